@@ -1,0 +1,1 @@
+"""What the sidecar, the operator and the command line share."""

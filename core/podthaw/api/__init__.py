@@ -1,0 +1,1 @@
+"""The custom resources as typed records. The CRDs are generated from them."""

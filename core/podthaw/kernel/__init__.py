@@ -1,0 +1,1 @@
+"""Read-only readers of cgroups and /proc under a given root, and recordings."""

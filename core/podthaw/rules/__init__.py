@@ -1,0 +1,1 @@
+"""Rates, diagnosis and remediation policy. Pure: no file, clock or network."""

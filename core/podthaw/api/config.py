@@ -1,0 +1,149 @@
+"""PodthawConfig."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from podthaw.api.record import Condition, Json, Record, from_json
+
+CONFIG_NAME = "default"
+SETTINGS_NAME = "podthaw-sidecar"  # the ConfigMap through which the operator hands `Settings` to the sidecars
+SETTINGS_KEY = "settings.json"
+
+_DNS_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+Name = Annotated[str, Meta(pattern=_DNS_NAME, max_length=253)]
+LabelValue = Annotated[str, Meta(pattern=r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$", max_length=63)]
+Quantity = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?$")]
+Count = Annotated[int, Meta(ge=1, le=10000)]
+Retention = Annotated[int, Meta(ge=1, le=30 * 86400)]
+
+
+class Mode(StrEnum):
+    OFF = "Off"
+    DRY_RUN = "DryRun"
+    SAFE = "Safe"
+
+
+class PullSecret(Record):
+    name: Name
+    """A Secret in podthaw's namespace."""
+
+
+class Toleration(Record):
+    key: str | None = None
+    """The taint's key. Absent, with Exists, matches every taint."""
+    operator: Literal["Exists", "Equal"] | None = None
+    """How the value is compared."""
+    value: str | None = None
+    """The taint's value."""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """The taint's effect. Absent matches all."""
+    toleration_seconds: int | None = None
+    """How long a NoExecute taint is tolerated."""
+
+
+class Resources(Record):
+    requests: dict[str, Quantity] | None = None
+    """Requests, by resource name."""
+    limits: dict[str, Quantity] | None = None
+    """Limits, by resource name."""
+
+
+class Intervals(Record):
+    sample_seconds: Annotated[int, Meta(ge=1, le=60)] = 1
+    """Time between samples."""
+    window_seconds: Annotated[int, Meta(ge=2, le=300)] = 15
+    """The span of published rates, and the least time between routine writes of one PodUsage."""
+    heartbeat_seconds: Annotated[int, Meta(ge=5, le=86400)] = 300
+    """How often an unchanged object is written. Stretched where the write budget demands it."""
+    sustained_seconds: Annotated[int, Meta(ge=5, le=3600)] = 60
+    """How long a pod or thread must stay hot to count as sustained or pinned."""
+    stuck_after_seconds: Annotated[int, Meta(ge=1, le=86400)] = 30
+    """How long past its deletion deadline a pod gets a StuckPod."""
+
+
+class Retentions(Record):
+    resolved_seconds: Retention = 86400
+    """How long a resolved StuckPod is kept."""
+    inspection_seconds: Retention = 3600
+    """How long a PodInspection is kept."""
+    snapshot_seconds: Retention = 21600
+    """How long a PodSnapshot is kept."""
+    snapshots_per_node: Annotated[int, Meta(ge=0, le=1000)] = 10
+    """How many PodSnapshots of each reason a node keeps. 0 writes none."""
+
+
+class Publishing(Record):
+    writes_per_second: Count = 20
+    """The average rate of API writes, for all sidecars together."""
+    namespaces: list[Name] = []
+    """Write PodUsage only in these namespaces. Empty means all."""
+    pods: Literal["All", "Notable"] = "All"
+    """Notable writes PodUsage only for pods that are hot, throttled, frozen, near their memory limit or OOM-killed."""
+
+
+class Remediation(Record):
+    mode: Literal["Off", "DryRun", "Safe"] = "Safe"
+    """Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods. Quote "Off" in YAML."""
+    kill_unkilled: bool = False
+    """Also kill tasks that the kubelet failed to kill (causes NotKilled and HookRunning)."""
+    force_delete: bool = False
+    """Also force-delete a pod once fresh evidence proves that nothing of it is left on its node."""
+    removable_finalizers: list[str] = []
+    """Finalizers that may be removed once nothing of the pod is left on its node."""
+    max_attempts: Annotated[int, Meta(ge=1, le=10)] = 3
+    """Tries per pod before podthaw gives up."""
+    max_actions_per_node_per_minute: Count = 5
+    """The limit on actions on one node."""
+    max_actions_per_minute: Count = 20
+    """The limit on actions in the cluster."""
+    max_unhealthy_nodes_percent: Annotated[int, Meta(ge=0, le=100)] = 20
+    """Actions pause while more than this share of nodes, and at least two, are not Ready."""
+
+
+class ConfigSpec(Record):
+    image: Annotated[str, Meta(pattern=r"^\S+$")] | None = None
+    """The sidecar's image. Default: the operator's."""
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """The sidecar's pull policy. Default: the operator's."""
+    image_pull_secrets: list[PullSecret] | None = None
+    """The sidecar's pull secrets. Default: the operator's."""
+    node_selector: dict[str, LabelValue] | None = None
+    """Run sidecars only on Linux nodes with these labels."""
+    tolerations: list[Toleration] | None = None
+    """The sidecar's tolerations. Default: every taint."""
+    resources: Resources | None = None
+    """The sidecar's resources. Default: requests of 10m and 80Mi, and a limit of 384Mi, which leaves room for perf."""
+    priority_class_name: Name = "system-node-critical"
+    """The sidecar's priority class."""
+    intervals: Intervals = field(default_factory=Intervals)
+    """Timing."""
+    retention: Retentions = field(default_factory=Retentions)
+    """How long records are kept."""
+    publishing: Publishing = field(default_factory=Publishing)
+    """What the sidecars write to the API server, and how fast."""
+    remediation: Remediation = field(default_factory=Remediation)
+    """What podthaw may do to a stuck pod."""
+
+
+class ConfigStatus(Record):
+    observed_generation: int | None = None
+    """The metadata.generation that this describes."""
+    desired_sidecars: int | None = None
+    """Nodes that should run a sidecar."""
+    ready_sidecars: int | None = None
+    """Nodes that run a ready one."""
+    conditions: list[Condition] = []
+    """Ready, Progressing and Degraded."""
+
+
+class Settings(Record):
+    """What a sidecar needs to know of the configuration and the cluster."""
+
+    config: ConfigSpec = field(default_factory=ConfigSpec)
+    sidecars: int = 1
+
+
+def config_of(resource: Json | None) -> ConfigSpec:
+    return from_json((resource or {}).get("spec") or {}, ConfigSpec)

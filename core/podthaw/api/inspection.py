@@ -1,0 +1,100 @@
+"""PodInspection."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
+
+from podthaw.api.config import Name
+from podthaw.api.record import Record
+from podthaw.api.usage import UsageStatus
+
+MAX_SECONDS = 30
+
+
+class InspectionPhase(StrEnum):
+    RUNNING = "Running"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Activity(StrEnum):
+    IDLE = "Idle"
+    FROZEN = "Frozen"
+    POLLING = "Polling"
+    SPINNING = "Spinning"
+    FORKING = "Forking"
+    IN_KERNEL = "InKernel"
+    WAITING = "Waiting"
+    CANNOT_TELL = "CannotTell"
+
+
+class InspectionSpec(Record):
+    pod_name: Name
+    """A pod in the same namespace."""
+    seconds: Annotated[int, Meta(ge=1, le=MAX_SECONDS)] = 5
+    """How long to watch it."""
+    node_name: str | None = None
+    """The pod's node. The operator fills this in."""
+
+
+class Function(Record):
+    name: str
+    """The symbol, or the binary in brackets where it has no symbols."""
+    kernel: bool
+    """Whether it is in the kernel."""
+    samples: int
+    """CPU samples that landed in it."""
+
+
+class Stack(Record):
+    frames: list[str]
+    """The thread's name, then the functions, outermost first. Kernel functions end in _[k]."""
+    samples: int
+    """CPU samples with this stack."""
+
+
+class Syscall(Record):
+    name: str
+    """The system call, or "other" for all that are not counted by name."""
+    count: int
+    """How often it was entered."""
+
+
+class Wait(Record):
+    function: str
+    """The kernel function."""
+    threads: int
+    """Threads that were in uninterruptible sleep there."""
+
+
+class Profile(Record):
+    source: str
+    """perf, or proc where perf is not available."""
+    note: str | None = None
+    """What is missing, and why."""
+    samples: int | None = None
+    """CPU samples taken, at 99 a second."""
+    functions: list[Function] = []
+    """Where the CPU went, hottest first."""
+    stacks: list[Stack] = []
+    """The same by call stack, for a flame graph."""
+    syscalls: list[Syscall] = []
+    """System calls, most frequent first."""
+    waits: list[Wait] = []
+    """Where threads spent most of the time in uninterruptible sleep."""
+    truncated: bool = False
+    """Whether rare stacks were left out."""
+
+
+class InspectionStatus(Record):
+    phase: str | None = None
+    """Running, Succeeded or Failed."""
+    activity: str | None = None
+    """Idle, Frozen, Polling, Spinning, Forking, InKernel, Waiting or CannotTell."""
+    verdict: str | None = None
+    """What the pod is doing, in words, or why the inspection failed."""
+    usage: UsageStatus | None = None
+    """The whole process tree, with every thread."""
+    profile: Profile | None = None
+    """Functions and system calls."""

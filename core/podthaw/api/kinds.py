@@ -1,0 +1,45 @@
+"""Where each resource lives in the API."""
+
+from typing import NamedTuple
+
+from podthaw.api.record import API_VERSION, Json, Record, to_json
+
+
+class Kind(NamedTuple):
+    api_version: str
+    name: str
+    namespaced: bool = True
+
+    @property
+    def plural(self) -> str:
+        return self.name.lower() + "s"
+
+    def path(self, name: str | None = None, namespace: str | None = None) -> str:
+        parts = ["/apis" if "/" in self.api_version else "/api", self.api_version]
+        if self.namespaced and namespace:
+            parts += ["namespaces", namespace]
+        return "/".join([*parts, self.plural, *([name] if name else [])])
+
+    def document(self, metadata: Json, **parts: Record | Json) -> Json:
+        body = {key: to_json(part) if isinstance(part, Record) else part for key, part in parts.items()}
+        return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, **body}
+
+    def reference(self, name: str, uid: str) -> Json:
+        return {"apiVersion": self.api_version, "kind": self.name, "name": name, "uid": uid}
+
+
+CONFIG = Kind(API_VERSION, "PodthawConfig", namespaced=False)
+POD_USAGE = Kind(API_VERSION, "PodUsage")
+NODE_USAGE = Kind(API_VERSION, "NodeUsage", namespaced=False)
+STUCK_POD = Kind(API_VERSION, "StuckPod", namespaced=False)
+INSPECTION = Kind(API_VERSION, "PodInspection")
+SNAPSHOT = Kind(API_VERSION, "PodSnapshot")
+
+POD = Kind("v1", "Pod")
+NODE = Kind("v1", "Node", namespaced=False)
+NAMESPACES = Kind("v1", "Namespace", namespaced=False)
+EVENT = Kind("v1", "Event")
+CONFIG_MAP = Kind("v1", "ConfigMap")
+DAEMON_SET = Kind("apps/v1", "DaemonSet")
+DEPLOYMENT = Kind("apps/v1", "Deployment")
+LEASE = Kind("coordination.k8s.io/v1", "Lease")

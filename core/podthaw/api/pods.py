@@ -1,0 +1,225 @@
+"""The few facts that podthaw takes from Kubernetes' own objects.
+
+The records mirror the API's shape, so decoding an object into one and encoding it again strips
+everything else: commands, environment, volumes and foreign annotations.
+"""
+
+import re
+from datetime import datetime
+
+from msgspec import field
+
+from podthaw.api.record import REMEDIATION_ANNOTATION, Json, Record, from_json
+
+_MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+_HASH_ANNOTATION = "kubernetes.io/config.hash"
+_KEPT_ANNOTATIONS = (_MIRROR_ANNOTATION, _HASH_ANNOTATION, REMEDIATION_ANNOTATION)
+_SUFFIXES = {"": 1, "n": 1e-9, "u": 1e-6, "m": 1e-3} | {
+    suffix: base**power
+    for base, suffixes in ((1000, "k M G T P E"), (1024, "Ki Mi Gi Ti Pi Ei"))
+    for power, suffix in enumerate(suffixes.split(), 1)
+}
+
+
+def parse_quantity(text: str | float) -> float | None:
+    match = re.fullmatch(r"(\d+\.?\d*(?:[eE][-+]?\d{1,2})?|\.\d+)([A-Za-z]*)", str(text)[:40])
+    return float(match[1]) * _SUFFIXES[match[2]] if match and match[2] in _SUFFIXES else None
+
+
+def opted_out(annotations: dict[str, str]) -> bool:
+    """Any value opts out: a typo must not get a pod killed."""
+    return REMEDIATION_ANNOTATION in annotations
+
+
+class Present(Record):
+    """Only the presence of the field matters."""
+
+
+class Owner(Record):
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+
+
+class Metadata(Record):
+    name: str
+    uid: str
+    namespace: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    finalizers: list[str] = []
+    owner_references: list[Owner] = []
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
+
+    def __post_init__(self) -> None:
+        self.annotations = {key: value for key, value in self.annotations.items() if key in _KEPT_ANNOTATIONS}
+
+
+class Hook(Record):
+    exec: Present | None = None
+
+
+class Lifecycle(Record):
+    pre_stop: Hook | None = None
+    post_start: Hook | None = None
+
+
+class Requests(Record):
+    requests: dict[str, str | float] = {}
+
+
+class ContainerSpec(Record):
+    name: str
+    lifecycle: Lifecycle | None = None
+    resources: Requests | None = None
+    restart_policy: str | None = None
+
+    def request(self, resource: str) -> float | None:
+        return parse_quantity(self.resources.requests.get(resource, "")) if self.resources else None
+
+
+class Terminated(Record):
+    reason: str | None = None
+    container_id: str | None = None
+    finished_at: datetime | None = None
+
+
+class ContainerState(Record):
+    running: Present | None = None
+    waiting: Present | None = None
+    terminated: Terminated | None = None
+
+
+class ContainerStatus(Record):
+    name: str
+    container_id: str | None = None
+    state: ContainerState = field(default_factory=ContainerState)
+    last_state: ContainerState = field(default_factory=ContainerState)
+
+    @property
+    def endings(self) -> list[Terminated]:
+        return [state.terminated for state in (self.state, self.last_state) if state.terminated]
+
+
+class PodSpec(Record):
+    node_name: str | None = None
+    termination_grace_period_seconds: int = 30
+    containers: list[ContainerSpec] = []
+    init_containers: list[ContainerSpec] = []
+
+
+class PodStatus(Record):
+    phase: str | None = None
+    container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
+    ephemeral_container_statuses: list[ContainerStatus] = []
+
+
+def bare_id(container_id: str) -> str:
+    return container_id.rpartition("//")[2]
+
+
+class Pod(Record):
+    metadata: Metadata
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def mirror(self) -> bool:
+        return _MIRROR_ANNOTATION in self.metadata.annotations
+
+    @property
+    def cgroup_uid(self) -> str:
+        """A static pod's cgroup carries its config hash, not the mirror's UID."""
+        annotations = self.metadata.annotations
+        if self.mirror:
+            return annotations.get(_HASH_ANNOTATION) or annotations[_MIRROR_ANNOTATION]
+        return self.metadata.uid
+
+    @property
+    def deadline(self) -> float | None:
+        stamp = self.metadata.deletion_timestamp
+        return stamp.timestamp() if stamp else None
+
+    @property
+    def grace_seconds(self) -> int:
+        """A force deletion sets the grace period to 0, yet the kubelet still grants the spec's."""
+        return self.metadata.deletion_grace_period_seconds or self.spec.termination_grace_period_seconds
+
+    @property
+    def statuses(self) -> list[ContainerStatus]:
+        status = self.status
+        return status.container_statuses + status.init_container_statuses + status.ephemeral_container_statuses
+
+    @property
+    def running_containers(self) -> list[ContainerStatus]:
+        return [status for status in self.statuses if status.state.running is not None]
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def container_names(self) -> dict[str, str]:
+        """Names by the runtime's ID, for present and previous instances."""
+        return {
+            bare_id(container_id): status.name
+            for status in self.statuses
+            for container_id in (status.container_id, *(ending.container_id for ending in status.endings))
+            if container_id
+        }
+
+    @property
+    def oom_killed(self) -> set[str]:
+        """IDs of container instances that the runtime reports as OOM-killed."""
+        endings = [ending for status in self.statuses for ending in status.endings]
+        return {bare_id(ending.container_id or "") for ending in endings if ending.reason == "OOMKilled"}
+
+    @property
+    def long_running_containers(self) -> list[ContainerSpec]:
+        return self.spec.containers + [c for c in self.spec.init_containers if c.restart_policy == "Always"]
+
+    @property
+    def workload(self) -> str | None:
+        owner = next((owner for owner in self.metadata.owner_references if owner.controller), None)
+        if owner is None:
+            return None
+        suffix = f"-{self.metadata.labels.get('pod-template-hash')}"
+        if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
+            return f"Deployment/{owner.name.removesuffix(suffix)}"
+        return f"{owner.kind}/{owner.name}"
+
+
+def pod_of(document: Json) -> Pod:
+    return from_json(document, Pod)
+
+
+class Subject(Record):
+    uid: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+
+
+class Event(Record):
+    involved_object: Subject = field(default_factory=Subject)
+    reason: str = ""
+    message: str = ""
+
+
+class NodeCondition(Record):
+    type: str
+    status: str
+
+
+class NodeConditions(Record):
+    conditions: list[NodeCondition] = []
+
+
+class Node(Record):
+    metadata: Subject = field(default_factory=Subject)
+    status: NodeConditions = field(default_factory=NodeConditions)
+
+    @property
+    def ready(self) -> bool:
+        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)

@@ -1,0 +1,87 @@
+"""The base of every record, and the names that all kinds share.
+
+A field's description is the string literal under it; `podthaw.api.crds` copies it into the CRD.
+Fields that hold an enum are typed `str`, so that an old reader accepts a value added later.
+"""
+
+import hashlib
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+GROUP = "podthaw.dev"
+API_VERSION = f"{GROUP}/v1"
+NAMESPACE = "podthaw-system"
+NODE_LABEL = f"{GROUP}/node"
+ORPHANS_LABEL = f"{GROUP}/orphans"
+REMEDIATION_ANNOTATION = f"{GROUP}/remediation"
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_ACRONYMS = {"id": "ID", "uid": "UID"}
+
+
+def _camel(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(_ACRONYMS.get(word, word.capitalize()) for word in rest)
+
+
+class Record(msgspec.Struct, rename=_camel, omit_defaults=True):
+    """`None` stands for unknown and is left out of the JSON."""
+
+
+def to_json(record: Record) -> Json:
+    document: Json = msgspec.to_builtins(record)
+    return document
+
+
+def from_json(document: object, kind: type[T]) -> T:
+    return msgspec.convert(document, kind)
+
+
+class Condition(Record):
+    type: str
+    """What the condition is about."""
+    status: str
+    """True, False or Unknown."""
+    reason: str
+    """The reason, as one word for programs."""
+    message: str
+    """The reason, for people."""
+    last_transition_time: str
+    """When the status last changed."""
+    observed_generation: int | None = None
+    """The metadata.generation that this describes."""
+
+
+def keep_transition_times(new: list[Condition], old: list[Condition]) -> list[Condition]:
+    since = {(c.type, c.status): c.last_transition_time for c in old}
+    return [
+        msgspec.structs.replace(c, last_transition_time=since.get((c.type, c.status), c.last_transition_time))
+        for c in new
+    ]
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def parse_time(text: str) -> float:
+    moment = datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def fit_name(stem: str, suffix: str, limit: int = 253) -> str:
+    """An object name that ends in `suffix`, with `stem` cut to fit."""
+    return f"{stem[: limit - len(suffix) - 1].rstrip('.-')}-{suffix}"
+
+
+def node_label(node: str) -> str:
+    """A node's name can have 253 characters and a label value only 63."""
+    return node if len(node) <= 63 else fit_name(node, digest(node), 63)

@@ -1,0 +1,257 @@
+"""StuckPod."""
+
+from enum import StrEnum
+
+from podthaw.api.record import Condition, Record, fit_name
+
+
+class Phase(StrEnum):
+    STUCK = "Stuck"
+    RELEASING = "Releasing"
+    ORPHANED = "Orphaned"
+    RESOLVED = "Resolved"
+
+
+class Cause(StrEnum):
+    FROZEN = "Frozen"
+    FREEZING = "Freezing"
+    BLOCKED_IO = "BlockedIO"
+    TRACED = "Traced"
+    UNREAPED = "Unreaped"
+    STARVED = "Starved"
+    CORE_DUMP = "CoreDump"
+    HOOK_RUNNING = "HookRunning"
+    NOT_KILLED = "NotKilled"
+    VOLUME_UNMOUNT = "VolumeUnmount"
+    NETWORK_TEARDOWN = "NetworkTeardown"
+    RUNTIME_STUCK = "RuntimeStuck"
+    FINALIZER = "Finalizer"
+    NODE_UNREACHABLE = "NodeUnreachable"
+    UNKNOWN = "Unknown"
+
+
+class Stage(StrEnum):
+    NOTICE = "KubeletNotice"
+    HOOK = "Hook"
+    STOP = "StopContainers"
+    NETWORK = "TeardownNetwork"
+    VOLUMES = "UnmountVolumes"
+    OBJECT = "RemoveObject"
+
+
+class Verdict(StrEnum):
+    SAFE = "Safe"
+    UNSAFE = "Unsafe"
+    UNKNOWN = "Unknown"
+
+
+class Freezer(StrEnum):
+    THAWED = "THAWED"
+    FREEZING = "FREEZING"
+    FROZEN = "FROZEN"
+
+
+class Action(StrEnum):
+    KILL_AND_THAW = "KillAndThaw"
+    KILL = "Kill"
+    FORCE_DELETE = "ForceDelete"
+    REMOVE_FINALIZERS = "RemoveFinalizers"
+
+
+class Outcome(StrEnum):
+    STARTED = "Started"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    REFUSED = "Refused"
+    INTERRUPTED = "Interrupted"
+    DRY_RUN = "DryRun"
+
+
+class Request(Record):
+    id: str
+    """Names the request. Its outcome carries the same id."""
+    action: str
+    """KillAndThaw or Kill."""
+    dry_run: bool
+    """Whether to record the action without doing it."""
+    evidence_id: str
+    """The evidence it rests on. The sidecar refuses evidence that it did not take within the last minute."""
+    expires_at: str
+    """When the operator withdraws it, by the operator's clock."""
+
+
+class StuckSpec(Record):
+    pod_name: str
+    """The pod's name, or its UID where the name is unknown."""
+    pod_uid: str
+    """The pod's UID."""
+    namespace: str | None = None
+    """The pod's namespace."""
+    node_name: str | None = None
+    """The pod's node. Absent if it was never scheduled."""
+    probe_id: str | None = None
+    """The operator changes this to ask for new evidence, and times the answer on its own clock."""
+    request: Request | None = None
+    """What the operator asks the sidecar to do."""
+
+
+class CgroupEvidence(Record):
+    path: str
+    """The path within its hierarchy."""
+    freezer: str | None = None
+    """THAWED, FREEZING or FROZEN."""
+    self_frozen: bool | None = None
+    """Whether this cgroup was frozen itself, and not only through its parent."""
+    ancestor: bool = False
+    """Whether it lies above the pod."""
+    steady: bool = False
+    """Whether it was frozen or freezing in both samples."""
+
+
+class Neighbour(Record):
+    pid: int
+    """The process ID on the node."""
+    command: str | None = None
+    """The kernel's short name."""
+    state: str | None = None
+    """The kernel's state letter."""
+
+
+class TaskEvidence(Record):
+    pid: int
+    """The process ID on the node."""
+    tid: int
+    """The thread ID on the node."""
+    command: str
+    """The kernel's short name."""
+    state: str
+    """The kernel's state letter."""
+    wchan: str | None = None
+    """The kernel function it waits in."""
+    stack: list[str] = []
+    """Its kernel stack, innermost first."""
+    kill_pending: bool | None = None
+    """Whether SIGKILL was sent and has not finished it."""
+    cgroup: str | None = None
+    """Its cgroup, in the freezer's hierarchy where there is one."""
+    container: str | None = None
+    """Its container's name or short ID."""
+    container_init: bool = False
+    """Whether it belongs to its container's first process."""
+    sandbox: bool = False
+    """Whether it belongs to the pod's sandbox, which is stopped last."""
+    steady: bool = False
+    """Whether it was in the same state and wait in both samples."""
+    ran: bool | None = None
+    """Whether it was scheduled between the samples."""
+    core_dumping: bool = False
+    """Whether it is writing a core dump."""
+    tracer: Neighbour | None = None
+    """The process that traces it."""
+    outside_parent: Neighbour | None = None
+    """Its parent, where that is outside the pod."""
+
+
+class MountEvidence(Record):
+    path: str
+    """The mount point on the node."""
+    type: str
+    """The filesystem type."""
+    source: str
+    """The device or the remote export."""
+    device: str
+    """major:minor."""
+    held: bool = False
+    """Whether it is a volume or container root of the pod, which must be unmounted before the pod is gone."""
+
+
+class Evidence(Record):
+    id: str
+    """Names this pair of samples."""
+    complete: bool
+    """Whether everything could be read. Incomplete evidence proves nothing absent."""
+    sampled_at: str | None = None
+    """When the second sample was taken, by the node's clock."""
+    probe_id: str | None = None
+    """The spec.probeID that this answers."""
+    gaps: list[str] = []
+    """What could not be read."""
+    cgroup_version: str | None = None
+    """v1, v2 or hybrid."""
+    cgroups: list[CgroupEvidence] = []
+    """The pod's cgroups, frozen ones first, and any frozen ancestor."""
+    tasks: list[TaskEvidence] = []
+    """Its threads, the most telling first."""
+    task_count: int | None = None
+    """All its threads, zombies included."""
+    mounts: list[MountEvidence] = []
+    """Its mounts, and the filesystems that its blocked tasks can see."""
+    shims: list[Neighbour] = []
+    """The runtime's processes that are parents of its containers."""
+    suspended_devices: list[str] = []
+    """Suspended device-mapper devices on the node."""
+    throttled: bool = False
+    """Whether its CPU quota throttled it between the samples."""
+    memory_exhausted: bool = False
+    """Whether one of its cgroups is at its memory limit."""
+    kill_delivered: bool = False
+    """Whether every container that still has tasks has been sent SIGKILL."""
+    kubelet_waited_seconds: int | None = None
+    """How long the sidecar has seen both the deletion and a live kubelet."""
+    truncated: bool = False
+    """Whether a list was cut."""
+
+
+class Diagnosis(Record):
+    cause: str
+    """The deepest cause that the evidence supports. The runbook has an entry for each."""
+    summary: str
+    """One sentence that names the blocker."""
+    force_delete: str
+    """Whether force deletion is Safe, Unsafe or Unknown."""
+    force_delete_reason: str
+    """Why."""
+    next_step: str
+    """One command or action, and what it destroys."""
+    blocker: str | None = None
+    """The cgroup, mount, process, finalizer or node. For BlockedIO the kind of wait, such as NFS."""
+    stage: str | None = None
+    """What is held up: KubeletNotice, Hook, StopContainers, TeardownNetwork, UnmountVolumes or RemoveObject."""
+    group: str | None = None
+    """The same for all pods that one thing blocks."""
+    other_causes: list[str] = []
+    """Shallower causes that the evidence also supports."""
+
+
+class ActionRecord(Record):
+    id: str
+    """The request's id."""
+    action: str
+    """KillAndThaw, Kill, ForceDelete or RemoveFinalizers."""
+    at: str
+    """When it began."""
+    outcome: str
+    """Started, Succeeded, Failed, Refused, Interrupted or DryRun."""
+    detail: str
+    """What was done, or would have been."""
+
+
+class StuckStatus(Record):
+    phase: str | None = None
+    """Stuck, Releasing, Orphaned (the object is gone, its processes are not) or Resolved."""
+    act_not_before: str | None = None
+    """When twice the grace period will have passed with a live kubelet. A pending SIGKILL ends the wait sooner."""
+    resolved_at: str | None = None
+    """When the pod was found gone."""
+    diagnosis: Diagnosis | None = None
+    """Why the pod is stuck."""
+    evidence: Evidence | None = None
+    """What the sidecar saw."""
+    actions: list[ActionRecord] = []
+    """What podthaw did."""
+    conditions: list[Condition] = []
+    """Remediation: whether podthaw is acting, and if not, why."""
+
+
+def stuck_pod_name(namespace: str | None, name: str, uid: str) -> str:
+    return fit_name(f"{namespace}.{name}" if namespace else name, uid[:8])

@@ -1,0 +1,269 @@
+"""PodUsage, NodeUsage and PodSnapshot."""
+
+from enum import StrEnum
+
+from podthaw.api.record import Condition, Record
+
+
+class Pattern(StrEnum):
+    IDLE = "Idle"
+    ACTIVE = "Active"
+    SPIKE = "Spike"
+    SUSTAINED = "Sustained"
+
+
+class SnapshotReason(StrEnum):
+    OOM_KILL = "OOMKill"
+    SUSTAINED_BURN = "SustainedBurn"
+    DELETED = "Deleted"
+
+
+THREAD_PINNED = "ThreadPinned"
+FROZEN = "Frozen"
+
+
+class Cpu(Record):
+    millicores: int | None = None
+    """Average use over the window."""
+    peak_millicores: int | None = None
+    """The highest use between two samples in the window."""
+    limit_millicores: int | None = None
+    """The cgroup's quota. Absent when there is none."""
+    request_millicores: int | None = None
+    """The request in the pod's spec."""
+    throttled_percent: int | None = None
+    """The share of quota periods that were throttled. For a pod, the highest of it and its containers."""
+    short_lived_millicores: int | None = None
+    """The part of millicores that no living process accounts for: processes that have exited."""
+    pattern: str | None = None
+    """Idle, Active, Spike (hot now or in the last minute) or Sustained (hot for sustainedSeconds)."""
+    since: str | None = None
+    """When the Spike or the Sustained burn began."""
+    average1m_millicores: int | None = None
+    """Average use over the last minute. Absent until a minute was observed."""
+    peak1m_millicores: int | None = None
+    """The highest use in the last minute."""
+    average5m_millicores: int | None = None
+    """Average use over the last five minutes. Absent until they were observed."""
+    peak5m_millicores: int | None = None
+    """The highest use in the last five minutes."""
+
+
+class Memory(Record):
+    working_set_bytes: int | None = None
+    """Usage less inactive file cache, as the kubelet counts it."""
+    rss_bytes: int | None = None
+    """Anonymous memory."""
+    cache_bytes: int | None = None
+    """Page cache."""
+    swap_bytes: int | None = None
+    """Swap in use."""
+    limit_bytes: int | None = None
+    """The cgroup's limit. Absent when there is none."""
+    request_bytes: int | None = None
+    """The request in the pod's spec."""
+    oom_kills: int | None = None
+    """Processes killed for lack of memory."""
+
+
+class Io(Record):
+    read_bytes_per_second: int | None = None
+    """Read from block devices over the window."""
+    write_bytes_per_second: int | None = None
+    """Written to block devices over the window."""
+
+
+class Pressure(Record):
+    cpu_percent: int | None = None
+    """The share of the window in which some task waited for a CPU."""
+    memory_percent: int | None = None
+    """The share in which some task waited for memory."""
+    io_percent: int | None = None
+    """The share in which some task waited for I/O."""
+
+
+class Tasks(Record):
+    processes: int
+    """Processes in the cgroup."""
+    threads: int | None = None
+    """Their threads."""
+    uninterruptible: int | None = None
+    """Processes in state D."""
+    stopped: int | None = None
+    """Processes in state T or t."""
+    zombie: int | None = None
+    """Processes in state Z."""
+
+
+class Thread(Record):
+    tid: int
+    """The thread's ID on the node."""
+    name: str
+    """The thread's name."""
+    millicores: int | None = None
+    """Its CPU use."""
+    state: str | None = None
+    """The kernel's state letter."""
+
+
+class Process(Record):
+    pid: int
+    """The process ID on the node."""
+    ppid: int
+    """Its parent's ID on the node."""
+    command: str
+    """The kernel's short name. Arguments are never read."""
+    state: str
+    """The kernel's state letter."""
+    nice: int
+    """The nice value."""
+    threads: int
+    """The number of threads."""
+    rss_bytes: int
+    """Resident memory."""
+    vms_bytes: int
+    """Virtual memory."""
+    user_milliseconds: int
+    """CPU time in user code since it started."""
+    system_milliseconds: int
+    """CPU time in the kernel since it started."""
+    container: str | None = None
+    """The container's name, or its short ID where the name is unknown."""
+    container_pid: int | None = None
+    """The process ID inside the container."""
+    millicores: int | None = None
+    """Its own CPU use over the window."""
+    short_lived_millicores: int | None = None
+    """CPU use of its children that exited in the window."""
+    tree_millicores: int | None = None
+    """CPU use of it and all its descendants, exited ones included."""
+    io: Io | None = None
+    """Its disk I/O."""
+    hottest_thread: Thread | None = None
+    """Its busiest thread, where threads were read."""
+    thread_list: list[Thread] = []
+    """Its threads, busiest first. In a PodUsage only the busy threads of hot processes."""
+
+
+class Container(Record):
+    id: str
+    """The runtime's ID."""
+    name: str | None = None
+    """The name in the pod's spec. Absent for a container that the pod's status does not list."""
+    cpu: Cpu | None = None
+    """CPU."""
+    memory: Memory | None = None
+    """Memory."""
+    io: Io | None = None
+    """Disk I/O."""
+    tasks: Tasks | None = None
+    """Process counts."""
+
+
+class UsageSpec(Record):
+    pod_uid: str
+    """The pod's UID."""
+    node_name: str | None = None
+    """The node it runs on."""
+    workload: str | None = None
+    """What controls the pod, such as Deployment/web."""
+
+
+class UsageStatus(Record):
+    sampled_at: str | None = None
+    """When the latest sample was taken, by the node's clock."""
+    valid_until: str | None = None
+    """Past this, treat the figures as stale."""
+    window_seconds: int | None = None
+    """The span of the rates."""
+    cpu: Cpu | None = None
+    """CPU of the pod's cgroup."""
+    memory: Memory | None = None
+    """Memory of the pod's cgroup."""
+    io: Io | None = None
+    """Disk I/O."""
+    pressure: Pressure | None = None
+    """Pressure stall information."""
+    tasks: Tasks | None = None
+    """Process counts."""
+    containers: list[Container] = []
+    """The same by container, without the sandbox."""
+    processes: list[Process] = []
+    """The heaviest processes first."""
+    truncated: bool = False
+    """Whether containers or processes were left out."""
+    conditions: list[Condition] = []
+    """ThreadPinned and Frozen, each present only while it is true."""
+
+
+class NodeSpec(Record):
+    node_name: str
+    """The node."""
+
+
+class Orphan(Record):
+    pod_uid: str
+    """The UID in the cgroup's name."""
+    processes: int
+    """How many processes still run."""
+    namespace: str | None = None
+    """The pod's namespace, if the sidecar saw the pod."""
+    pod_name: str | None = None
+    """The pod's name, if the sidecar saw the pod."""
+
+
+class Unavailable(Record):
+    value: str
+    """What is absent from this node's figures."""
+    reason: str
+    """Why."""
+
+
+class NodeStatus(Record):
+    sampled_at: str | None = None
+    """When the latest sample was taken, by the node's clock."""
+    valid_until: str | None = None
+    """Past this, treat the figures as stale."""
+    window_seconds: int | None = None
+    """The span of the rates."""
+    cgroup_version: str | None = None
+    """v1, v2 or hybrid."""
+    cgroup_driver: str | None = None
+    """systemd or cgroupfs, judged by the names of pod cgroups."""
+    kernel: str | None = None
+    """The kernel's release."""
+    cpus: int | None = None
+    """Online CPUs."""
+    cpu: Cpu | None = None
+    """CPU use of the whole node."""
+    memory_total_bytes: int | None = None
+    """The node's memory."""
+    memory_available_bytes: int | None = None
+    """Memory available without swapping."""
+    pressure: Pressure | None = None
+    """Pressure stall information of the whole node."""
+    pods: int | None = None
+    """Pod cgroups on the node."""
+    tasks: Tasks | None = None
+    """Process counts of all pods."""
+    orphaned_pods: int | None = None
+    """Pods whose object is gone while their processes run."""
+    orphans: list[Orphan] = []
+    """Those pods."""
+    truncated: bool = False
+    """Whether orphans were left out."""
+    unavailable: list[Unavailable] = []
+    """What cannot be read on this node."""
+
+
+class SnapshotSpec(Record):
+    namespace: str
+    """The pod's namespace."""
+    pod_name: str
+    """The pod's name."""
+    pod_uid: str
+    """The pod's UID."""
+    node_name: str
+    """The node it ran on."""
+    reason: str
+    """OOMKill, SustainedBurn or Deleted."""

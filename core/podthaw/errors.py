@@ -1,0 +1,7 @@
+class UnusableInput(Exception):
+    """A problem the user can fix. The message is one line that names the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

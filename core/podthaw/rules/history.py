@@ -1,0 +1,107 @@
+"""What is remembered of one pod."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from podthaw.rules import rates
+from podthaw.rules.burn import Burn, CpuHistory, hot_threshold, pinned_threshold
+from podthaw.rules.samples import TICKS_PER_SECOND, PodSample, ProcessSample, ProcessTable, Stat
+
+Timed = TypeVar("Timed", PodSample, ProcessTable)
+_KEPT_PROCESS_READINGS = 5000  # bounds the memory of a pod with thousands of processes
+
+
+def window_of(items: Sequence[Timed], seconds: float) -> Sequence[Timed]:
+    """The items that cover the last `seconds`."""
+    first = len(items) - 1
+    while first > 0 and items[first].at > items[-1].at - seconds + 0.1:
+        first -= 1
+    return items[max(first, 0) :]
+
+
+class HotThread(NamedTuple):
+    process: ProcessSample
+    thread: Stat
+    burn: Burn
+
+
+class PodHistory:
+    def __init__(self, cpus: int | None, keep_seconds: float = float("inf")) -> None:
+        self.ceiling = rates.ceiling_ns(cpus)
+        self.keep_seconds = keep_seconds
+        self.cpu = CpuHistory(self.ceiling)
+        self.samples: Sequence[PodSample] = ()
+        self.tables: Sequence[ProcessTable] = ()
+        self.hot_threads: dict[tuple[int, int], HotThread] = {}
+        self.frozen_since: float | None = None
+        self._oom_kills: dict[str, int] = {}
+
+    def add_sample(self, sample: PodSample) -> None:
+        self.samples = window_of((*self.samples, sample), self.keep_seconds)
+        self.cpu.threshold = hot_threshold(self.limit_millicores())
+        if not any(cgroup.frozen for cgroup in (sample.pod, *sample.containers.values())):
+            self.frozen_since = None
+        elif self.frozen_since is None:
+            self.frozen_since = sample.at
+        for container_id, container in sample.containers.items():
+            if container.oom_kills:
+                self._oom_kills[container_id] = container.oom_kills
+
+    def add_table(self, table: ProcessTable) -> None:
+        if self.tables:
+            self._follow_hot_threads(self.tables[-1], table)
+        tables = list(window_of((*self.tables, table), self.keep_seconds))
+        if self.keep_seconds != float("inf") and len(tables) * len(table.processes) > _KEPT_PROCESS_READINGS:
+            # Thin from the middle: rates need only the ends.
+            del tables[len(tables) // 2 : min(len(tables) // 2 + 1, len(tables) - 2)]
+        self.tables = tables
+
+    def note_oom_killed(self, container_ids: set[str]) -> None:
+        """Count the runtime's reports too: a killed container's cgroup can vanish between two samples."""
+        for container_id in container_ids:
+            self._oom_kills.setdefault(container_id, 1)
+
+    @property
+    def oom_kills(self) -> int | None:
+        """On v1 a pod's own counter leaves out its containers'."""
+        latest = self.samples[-1] if self.samples else None
+        counted = sum(self._oom_kills.values()) or None
+        cgroups = (latest.pod, *latest.containers.values()) if latest else ()
+        return rates.highest([counted, *(cgroup.oom_kills for cgroup in cgroups)])
+
+    @property
+    def frozen(self) -> bool:
+        """Seen in two samples: runc freezes a container briefly to update it."""
+        return self.frozen_since is not None and self.frozen_since < self.samples[-1].at
+
+    def limit_millicores(self, container_id: str | None = None) -> int | None:
+        """The tightest quota on a container, or on any part of the pod."""
+        if not self.samples:
+            return None
+        sample = self.samples[-1]
+        cgroups = [sample.pod, *(c for key, c in sample.containers.items() if container_id in (None, key))]
+        if container_id is None and sample.pod.limit_millicores:
+            return sample.pod.limit_millicores
+        return min((cgroup.limit_millicores for cgroup in cgroups if cgroup.limit_millicores), default=None)
+
+    def pinned_thread(self, seconds: float) -> HotThread | None:
+        pinned = [hot for hot in self.hot_threads.values() if hot.burn.sustained(self.tables[-1].at, seconds)]
+        return min(pinned, key=lambda hot: hot.burn.since, default=None)
+
+    def _follow_hot_threads(self, before: ProcessTable, table: ProcessTable) -> None:
+        for pid, process in table.processes.items():
+            earlier = before.processes.get(pid)
+            if earlier is None or earlier.stat.ticks == process.stat.ticks or table.at <= before.at:
+                continue
+            threshold = pinned_threshold(self.limit_millicores(process.container_id))
+            needed = threshold / 1000 * TICKS_PER_SECOND * (table.at - before.at)
+            were = {pid: earlier.stat} if process.stat.threads == 1 == earlier.stat.threads else earlier.threads
+            for tid, thread in ({pid: process.stat} if process.stat.threads == 1 else process.threads or {}).items():
+                was = (were or {}).get(tid)
+                if was and was.start_ticks == thread.start_ticks and thread.ticks - was.ticks >= needed:
+                    known = self.hot_threads.get((tid, thread.start_ticks))
+                    hot = self.hot_threads[tid, thread.start_ticks] = HotThread(
+                        process, thread, known.burn if known else Burn()
+                    )
+                    hot.burn.hot_during(before.at, table.at)
+        self.hot_threads = {key: hot for key, hot in self.hot_threads.items() if hot.burn.ongoing(table.at)}

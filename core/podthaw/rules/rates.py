@@ -1,0 +1,51 @@
+"""Rates from counters. None is ever negative or absurd."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+Point = tuple[float, int]
+
+_MOST_CPUS = 1024
+
+
+def ceiling_ns(cpus: int | None) -> float:
+    """The most CPU time per second that can be real. Twice the CPUs, since counters advance in steps."""
+    return 2e9 * (cpus or _MOST_CPUS)
+
+
+def last_run(readings: Iterable[tuple[float, int | None]], ceiling: float = float("inf")) -> list[Point]:
+    """The readings since the last baseline: a counter that falls or leaps starts a new one."""
+    run: list[Point] = []
+    for at, value in readings:
+        if value is None:
+            continue
+        if run and not (at > run[-1][0] and 0 <= value - run[-1][1] <= ceiling * (at - run[-1][0])):
+            run = []
+        run.append((at, value))
+    return run
+
+
+def per_second(run: Sequence[Point]) -> float | None:
+    return (run[-1][1] - run[0][1]) / (run[-1][0] - run[0][0]) if len(run) > 1 else None
+
+
+def millicores(run: Sequence[Point]) -> int | None:
+    return scaled(per_second(run), 1e-6)
+
+
+def peak_millicores(run: Sequence[Point]) -> int | None:
+    return scaled(max(((b - a) / (end - start) for (start, a), (end, b) in pairwise(run)), default=None), 1e-6)
+
+
+def scaled(value: float | None, factor: float = 1) -> int | None:
+    return None if value is None else round(value * factor)
+
+
+def total(values: Iterable[int | None]) -> int | None:
+    """The sum, unknown if any part is or if there are none."""
+    parts = list(values)
+    return sum(filter(None, parts)) if parts and None not in parts else None
+
+
+def highest(values: Iterable[int | None]) -> int | None:
+    return max((value for value in values if value is not None), default=None)

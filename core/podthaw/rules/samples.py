@@ -1,0 +1,140 @@
+"""Raw readings: what `podthaw.kernel` produces and the rules consume. `None` is unknown.
+
+Times are seconds since boot, so a step of the wall clock changes no rate. A sample is never
+changed once another thread can see it.
+"""
+
+from msgspec import Struct
+
+TICKS_PER_SECOND = 100  # USER_HZ, the same on every architecture that Kubernetes runs on
+NS_PER_TICK = 1_000_000_000 // TICKS_PER_SECOND
+SANDBOX_COMMAND = "pause"
+
+
+class Stat(Struct, gc=False):
+    """/proc/PID/stat, or a thread's."""
+
+    pid: int
+    command: str
+    state: str
+    ppid: int
+    user_ticks: int
+    system_ticks: int
+    children_ticks: int
+    nice: int
+    threads: int
+    start_ticks: int
+    vms_bytes: int
+    rss_bytes: int
+
+    @property
+    def ticks(self) -> int:
+        return self.user_ticks + self.system_ticks
+
+
+class ProcessSample(Struct, gc=False):
+    stat: Stat
+    container_id: str | None
+    container_pid: int | None = None
+    io_bytes: tuple[int, int] | None = None
+    threads: dict[int, Stat] | None = None
+
+
+class ProcessTable(Struct, gc=False):
+    at: float
+    processes: dict[int, ProcessSample]
+    listed: dict[str | None, int]  # PIDs by container, read or not
+    complete: bool
+    cpu_ns: dict[str | None, int]  # cgroup counters from the same instant; the pod's under None
+
+
+class CgroupSample(Struct, gc=False):
+    cpu_ns: int | None = None
+    periods: int | None = None
+    throttled_periods: int | None = None
+    limit_millicores: int | None = None
+    usage_bytes: int | None = None
+    working_set_bytes: int | None = None
+    rss_bytes: int | None = None
+    cache_bytes: int | None = None
+    swap_bytes: int | None = None
+    limit_bytes: int | None = None
+    oom_kills: int | None = None
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+    cpu_stall_us: int | None = None
+    memory_stall_us: int | None = None
+    io_stall_us: int | None = None
+    frozen: bool | None = None
+
+
+class PodSample(Struct, gc=False):
+    at: float
+    pod: CgroupSample
+    containers: dict[str, CgroupSample]
+
+
+class NodeSample(Struct):
+    at: float
+    cpus: int | None
+    busy_ns: int | None
+    memory_total_bytes: int | None
+    memory_available_bytes: int | None
+    stalls: CgroupSample
+
+
+class Status(Struct):
+    """/proc/PID/status, or a thread's."""
+
+    command: str
+    state: str
+    pid: int | None = None
+    ppid: int | None = None
+    tracer_pid: int | None = None
+    container_pid: int | None = None
+    kill_pending: bool | None = None
+    core_dumping: bool = False
+    switches: int | None = None
+
+
+class TaskSample(Struct):
+    pid: int
+    tid: int
+    status: Status
+    cgroup: str | None = None
+    container_id: str | None = None
+    start_ticks: int | None = None
+    wchan: str | None = None
+    stack: tuple[str, ...] = ()
+
+
+class FreezerSample(Struct):
+    path: str
+    state: str | None
+    self_frozen: bool | None
+    ancestor: bool = False
+
+
+class Mount(Struct):
+    path: str
+    type: str
+    source: str
+    device: str
+    root: str
+
+
+class PodState(Struct):
+    """One look at everything that can keep a pod from terminating."""
+
+    at: float
+    cgroup_version: str | None = None
+    freezers: list[FreezerSample] = []
+    tasks: list[TaskSample] = []
+    unread_tasks: int = 0
+    neighbours: dict[int, Status] = {}  # parents and tracers
+    held_mounts: list[Mount] = []
+    visible_mounts: list[Mount] = []
+    suspended_devices: list[str] = []
+    throttled_periods: int = 0
+    memory_exhausted: bool = False
+    gaps: list[str] = []
