@@ -164,7 +164,12 @@ DEFINITIONS = [
         "Asks for a short profile of a pod in the same namespace.",
         inspection.InspectionSpec,
         inspection.InspectionStatus,
-        [_column("Pod", ".spec.podName"), _column("Phase", ".status.phase"), _AGE, _column("Verdict", ".status.verdict")],
+        [
+            _column("Pod", ".spec.podName"),
+            _column("Phase", ".status.phase"),
+            _AGE,
+            _column("Verdict", ".status.verdict"),
+        ],
         _immutable("podName", "seconds"),
     ),
     Definition(
@@ -188,7 +193,11 @@ def custom_resource_definition(definition: Definition) -> Json:
     if definition.spec_rules:
         spec["x-kubernetes-validations"] = definition.spec_rules
     status = {"description": "What podthaw found.", **_schema(types.type_info(definition.status), False)}
-    root: Json = {"description": definition.description, "type": "object", "properties": {"spec": spec, "status": status}}
+    root: Json = {
+        "description": definition.description,
+        "type": "object",
+        "properties": {"spec": spec, "status": status},
+    }
     if kind is kinds.CONFIG:
         spec["default"] = {}
         rule = f"self.metadata.name == '{config.CONFIG_NAME}'"
@@ -205,7 +214,12 @@ def custom_resource_definition(definition: Definition) -> Json:
         "spec": {
             "group": GROUP,
             "scope": "Namespaced" if kind.namespaced else "Cluster",
-            "names": {"kind": kind.name, "plural": kind.plural, "singular": kind.name.lower(), "categories": ["podthaw"]},
+            "names": {
+                "kind": kind.name,
+                "plural": kind.plural,
+                "singular": kind.name.lower(),
+                "categories": ["podthaw"],
+            },
             "versions": [version | {"schema": {"openAPIV3Schema": root}}],
         },
     }

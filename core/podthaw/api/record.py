@@ -20,7 +20,7 @@ REMEDIATION_ANNOTATION = f"{GROUP}/remediation"
 Json = dict[str, Any]
 T = TypeVar("T")
 
-_ACRONYMS = {"id": "ID", "uid": "UID"}
+_ACRONYMS = {"id": "ID", "uid": "UID", "pid": "PID"}
 
 
 def _camel(name: str) -> str:

@@ -183,7 +183,7 @@ class Evidence(Record):
     tasks: list[TaskEvidence] = []
     """Its threads, the most telling first."""
     task_count: int | None = None
-    """All its threads, zombies included."""
+    """All its threads, zombies included. Absent if a cgroup could not be listed."""
     mounts: list[MountEvidence] = []
     """Its mounts, and the filesystems that its blocked tasks can see."""
     shims: list[Neighbour] = []

@@ -6,7 +6,7 @@ from itertools import takewhile
 from podthaw.api.usage import Pattern
 from podthaw.rules import rates
 
-HISTORY_SECONDS = 300
+_HISTORY_SECONDS = 300
 _HOT_MILLICORES = 500
 _PINNED_MILLICORES = 800
 _IDLE_MILLICORES = 10
@@ -48,11 +48,12 @@ class Burn:
 
 
 class CpuHistory:
-    """Five minutes of one CPU counter. An idle stretch is stored as its two ends."""
+    """The recent readings of one CPU counter. An idle stretch is stored as its two ends."""
 
-    __slots__ = ("burn", "ceiling", "points", "threshold")
+    __slots__ = ("burn", "ceiling", "keep_seconds", "points", "threshold")
 
-    def __init__(self, ceiling: float) -> None:
+    def __init__(self, ceiling: float, keep_seconds: float) -> None:
+        self.keep_seconds = max(keep_seconds, _HISTORY_SECONDS)
         self.points: deque[rates.Point] = deque()
         self.burn = Burn()
         self.ceiling = ceiling
@@ -71,7 +72,7 @@ class CpuHistory:
             elif cpu_ns - before_ns >= self.threshold * 1e6 * (at - before):
                 self.burn.hot_during(before, at)
         points.append((at, cpu_ns))
-        while len(points) > 2 and points[1][0] <= at - HISTORY_SECONDS:
+        while len(points) > 2 and points[1][0] <= at - self.keep_seconds:
             points.popleft()
 
     def last(self, seconds: float) -> list[rates.Point]:

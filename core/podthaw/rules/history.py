@@ -29,7 +29,7 @@ class PodHistory:
     def __init__(self, cpus: int | None, keep_seconds: float = float("inf")) -> None:
         self.ceiling = rates.ceiling_ns(cpus)
         self.keep_seconds = keep_seconds
-        self.cpu = CpuHistory(self.ceiling)
+        self.cpu = CpuHistory(self.ceiling, keep_seconds)
         self.samples: Sequence[PodSample] = ()
         self.tables: Sequence[ProcessTable] = ()
         self.hot_threads: dict[tuple[int, int], HotThread] = {}

@@ -74,15 +74,6 @@ class PodSample(Struct, gc=False):
     containers: dict[str, CgroupSample]
 
 
-class NodeSample(Struct):
-    at: float
-    cpus: int | None
-    busy_ns: int | None
-    memory_total_bytes: int | None
-    memory_available_bytes: int | None
-    stalls: CgroupSample
-
-
 class Status(Struct):
     """/proc/PID/status, or a thread's."""
 
@@ -131,6 +122,7 @@ class PodState(Struct):
     freezers: list[FreezerSample] = []
     tasks: list[TaskSample] = []
     unread_tasks: int = 0
+    all_tasks_listed: bool = True
     neighbours: dict[int, Status] = {}  # parents and tracers
     held_mounts: list[Mount] = []
     visible_mounts: list[Mount] = []

@@ -74,7 +74,9 @@ def _container(container_id: str, series: Series, name: str | None, pod: Pod | N
         request_millicores=_requested(specs, "cpu", 1000),
         throttled_percent=_throttled_percent(series),
     )
-    return Container(container_id, name, cpu if _known(cpu) else None, _memory(latest, specs, latest.oom_kills), _io(series))
+    return Container(
+        container_id, name, cpu if _known(cpu) else None, _memory(latest, specs, latest.oom_kills), _io(series)
+    )
 
 
 def _pod_cpu(history: PodHistory, window: float, sustained_seconds: float, boot_time: float | None) -> Cpu:
@@ -98,7 +100,9 @@ def _conditions(history: PodHistory, names: dict[str, str], sustained: float, bo
     conditions = []
     if history.frozen and history.frozen_since is not None:
         message = "The pod's cgroup, or one inside it, is frozen. podthaw leaves it alone unless the pod is deleted."
-        conditions.append(Condition(FROZEN, "True", "CgroupFrozen", message, format_time(boot_time + history.frozen_since)))
+        conditions.append(
+            Condition(FROZEN, "True", "CgroupFrozen", message, format_time(boot_time + history.frozen_since))
+        )
     if hot := history.pinned_thread(sustained):
         process, container_id = hot.process.stat, hot.process.container_id or ""
         limit = history.limit_millicores(container_id)
@@ -129,7 +133,11 @@ def pod_usage(
     hidden = sandboxes(tables[-1]) - names.keys() if pod and tables else set()
     containers = [
         _container(
-            key, [(s.at, s.containers[key]) for s in samples if key in s.containers], names.get(key), pod, history.ceiling
+            key,
+            [(s.at, s.containers[key]) for s in samples if key in s.containers],
+            names.get(key),
+            pod,
+            history.ceiling,
         )
         for key in sorted(latest.containers.keys() - hidden, key=lambda key: (names.get(key, "~"), key))
     ]

@@ -1,0 +1,142 @@
+"""Reads and writes a folder or .tar.gz of plain files. What is read is untrusted: it goes to memory, never to disk."""
+
+import gzip
+import io
+import os
+import stat
+import tarfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from podthaw.errors import UnusableInput, first_line
+
+MOST_BYTES = 512 << 20
+MOST_ENTRIES = 500_000
+_LONGEST_PATH = 4096
+_LARGEST_HEADER = 1 << 20
+
+Entries = dict[str, bytes | None]  # None is a folder
+
+
+def _too_large(source: object) -> UnusableInput:
+    return UnusableInput(
+        f"{source} is too large: a recording holds at most {MOST_BYTES >> 20} MiB in {MOST_ENTRIES:,} files"
+    )
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+    queue = [""]
+    for prefix in queue:
+        with os.scandir(folder / prefix) as entries:
+            for entry in entries:
+                info = entry.stat(follow_symlinks=False)
+                if stat.S_ISDIR(info.st_mode):
+                    queue.append(f"{prefix}{entry.name}/")
+                if stat.S_ISDIR(info.st_mode) or stat.S_ISREG(
+                    info.st_mode
+                ):  # links, pipes and devices are never opened
+                    yield prefix + entry.name, info
+
+
+def _read_folder(folder: Path) -> Entries:
+    found, size = {}, 0
+    for name, info in _walk(folder):
+        found[name] = info
+        size += info.st_size if stat.S_ISREG(info.st_mode) else 0
+        if size > MOST_BYTES or len(found) > MOST_ENTRIES:
+            raise _too_large(folder)
+    entries: Entries = {}
+    for name, info in found.items():
+        if stat.S_ISDIR(info.st_mode):
+            entries[name] = None
+            continue
+        try:
+            with open(os.open(folder / name, os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0)), "rb") as file:
+                entries[name] = file.read(info.st_size)
+        except PermissionError:
+            continue  # the same as a file that is missing
+    return entries
+
+
+class _Unzipped(gzip.GzipFile):
+    """Refuses a huge read before making it: tar headers can announce any size."""
+
+    allowed = _LARGEST_HEADER
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= self.allowed or self.tell() > MOST_BYTES + 1536 * MOST_ENTRIES:
+            raise _too_large("the archive")
+        return super().read(size)
+
+
+def _inside(name: str, source: str) -> str:
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts or len(name) > _LONGEST_PATH:
+        raise UnusableInput(f"{source} holds the path {name[:80]!r}, which leads outside the recording")
+    return "/".join(parts)
+
+
+def read_tar(file: BinaryIO, source: str) -> Entries:
+    entries: Entries = {}
+    size = 0
+    try:
+        with _Unzipped(fileobj=file, mode="rb") as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+            for number, member in enumerate(archive):
+                name = _inside(member.name, source)
+                size += abs(member.size)
+                if size > MOST_BYTES or number >= MOST_ENTRIES:
+                    raise _too_large(source)
+                if member.isdir():
+                    entries[name] = None
+                elif member.islnk() and (target := entries.get(_inside(member.linkname, source))) is not None:
+                    entries[name] = target
+                elif member.isreg() and (content := archive.extractfile(member)):
+                    stream.allowed = max(member.size, _LARGEST_HEADER)
+                    entries[name] = content.read()
+                    stream.allowed = _LARGEST_HEADER
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, ValueError, RecursionError) as error:
+        raise UnusableInput(f"{source} is not a folder or a whole .tar.gz: {first_line(error)}") from error
+    return entries
+
+
+def read(path: Path) -> Entries:
+    try:
+        if path.is_dir():
+            return _read_folder(path)
+        if path.exists() and not path.is_file():
+            raise UnusableInput(f"{path} is not a folder or a .tar.gz")
+        with path.open("rb") as file:
+            return read_tar(file, str(path))
+    except OSError as error:
+        raise UnusableInput(f"cannot read {error.filename or path}: {error.strerror}") from error
+
+
+def write_tar(entries: Mapping[str, bytes | None], file: BinaryIO) -> None:
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) as stream, tarfile.open(fileobj=stream, mode="w|") as archive:
+        for name, data in sorted(entries.items()):
+            member = tarfile.TarInfo(name)
+            member.type, member.mode = (tarfile.DIRTYPE, 0o755) if data is None else (tarfile.REGTYPE, 0o644)
+            member.size = len(data or b"")
+            archive.addfile(member, io.BytesIO(data or b""))
+
+
+def require_free(path: Path) -> None:
+    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+        raise UnusableInput(f"{path} already exists: choose another name")
+
+
+def write(entries: Mapping[str, bytes | None], path: Path) -> None:
+    require_free(path)
+    try:
+        if path.name.endswith((".tar.gz", ".tgz")):
+            with path.open("xb") as file:
+                write_tar(entries, file)
+            return
+        for name, data in entries.items():
+            (path / name if data is None else (path / name).parent).mkdir(parents=True, exist_ok=True)
+            if data is not None:
+                (path / name).write_bytes(data)
+    except OSError as error:
+        raise UnusableInput(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,69 @@
+"""Takes samples of a live machine by running the readers and keeping every file that they read."""
+
+import os
+import re
+import time
+
+from podthaw.errors import UnusableInput
+from podthaw.kernel import parse
+from podthaw.kernel.discovery import CGROUP_ROOT
+from podthaw.kernel.state import StateReader
+from podthaw.kernel.survey import survey
+from podthaw.kernel.tree import LiveTree, MemoryTree, Tree
+
+
+class _Tee(Tree):
+    is_live = True
+
+    def __init__(self, live: LiveTree) -> None:
+        self._live, self.page_size = live, live.page_size
+        self.files: dict[str, bytes] = {}
+        self.folders: set[str] = set()
+
+    def read(self, path: str, whole: bool = False) -> bytes | None:
+        data = self.files.get(path)
+        if data is None and (data := self._live.read(path, whole)) is not None:
+            # A filesystem's options can hold user names and keys.
+            data = re.sub(rb"(?m)( - \S+ \S*) .*$", rb"\1 -", data) if path.endswith("/mountinfo") else data
+            self.files[path] = data
+        return data
+
+    def glance(self, path: str) -> bytes | None:
+        return self._live.read(path)
+
+    def subdirs(self, path: str) -> list[str] | None:
+        if path.startswith(CGROUP_ROOT):
+            self.folders.add(path)
+        return self._live.subdirs(path)
+
+    def is_dir(self, path: str) -> bool:
+        return self._live.is_dir(path)
+
+    def copy(self) -> MemoryTree:
+        tree = MemoryTree()
+        tree.page_size = self.page_size
+        for folder in self.folders:
+            if self._live.is_dir(folder):
+                tree.add_folder(folder)
+        for path, data in list(self.files.items()):  # a reader that hung may still add one
+            tree.add_file(path, data)
+        return tree
+
+
+def capture(root: str, samples: int, interval: float, with_evidence: bool = True) -> list[Tree]:
+    live = LiveTree(root)
+    if parse.uptime(live.read("proc/uptime")) is None or not live.is_dir(CGROUP_ROOT):
+        where = os.path.abspath(root)
+        raise UnusableInput(f"{where} has no readable proc/uptime and {CGROUP_ROOT}: run this on a Linux node")
+    taken: list[Tree] = []
+    for index in range(samples):
+        if index:
+            time.sleep(interval)
+        tee = _Tee(live)
+        tee.read("proc/stat")
+        list(survey(tee))
+        if with_evidence:
+            reader = StateReader(tee, time.monotonic)
+            reader.read(dict.fromkeys(reader.uids, ()))
+        taken.append(tee.copy())
+    return taken

@@ -1,0 +1,126 @@
+"""Reads one cgroup's counters, as the kubelet defines them."""
+
+from podthaw.api.stuck import Freezer
+from podthaw.kernel import parse
+from podthaw.kernel.discovery import Dirs, Layout, PodCgroups
+from podthaw.kernel.tree import Tree
+from podthaw.rules import rates
+from podthaw.rules.samples import CgroupSample, PodSample
+
+_SUMMED = (
+    *("cpu_ns", "usage_bytes", "working_set_bytes", "rss_bytes", "cache_bytes", "swap_bytes"),
+    *("read_bytes", "write_bytes"),
+)
+
+
+def _working_set(usage: int | None, inactive_file: int | None) -> int | None:
+    return None if usage is None or inactive_file is None else max(0, usage - inactive_file)
+
+
+class CgroupReader:
+    def __init__(self, tree: Tree, layout: Layout) -> None:
+        self.tree, self.layout, self._v2 = tree, layout, layout.v2
+
+    def _file(self, dirs: Dirs, controller: str, name: str) -> bytes | None:
+        return self.tree.read(f"{dirs[controller]}/{name}") if controller in dirs else None
+
+    def cpu_file(self, dirs: Dirs) -> str | None:
+        return f"{dirs['cpuacct']}/{'cpu.stat' if self._v2 else 'cpuacct.usage'}" if "cpuacct" in dirs else None
+
+    def cpu_ns_in(self, data: bytes | None) -> int | None:
+        if not self._v2:
+            return parse.number(data)
+        microseconds = parse.keyed(data, b"usage_usec")
+        return None if microseconds is None else microseconds * 1000
+
+    def cpu_ns(self, dirs: Dirs) -> int | None:
+        path = self.cpu_file(dirs)
+        return self.cpu_ns_in(self.tree.read(path)) if path else None
+
+    def pod_cpu_ns(self, pod: PodCgroups) -> int | None:
+        own = None if pod.scattered else self.cpu_ns(pod.dirs)
+        return rates.total(map(self.cpu_ns, pod.containers.values())) if own is None else own
+
+    def memory_bytes(self, dirs: Dirs) -> int | None:
+        return parse.number(self._file(dirs, "memory", "memory.current" if self._v2 else "memory.usage_in_bytes"))
+
+    def task_count(self, dirs: Dirs) -> int | None:
+        """Threads and zombies together."""
+        return parse.number(self._file(dirs, "pids", "pids.current"))
+
+    def members(self, path: str) -> list[int] | None:
+        """The PIDs in one cgroup. A threaded v2 cgroup lists only its threads."""
+        listed = parse.pids(self.tree.read(f"{path}/cgroup.procs"))
+        if listed is not None:
+            return listed
+        tids = parse.pids(self.tree.read(f"{path}/{'cgroup.threads' if self._v2 else 'tasks'}"))
+        if tids is None:
+            return None
+        statuses = ((tid, parse.status(self.tree.read(f"proc/{tid}/status"))) for tid in tids[:1000])
+        return list(dict.fromkeys((status and status.pid) or tid for tid, status in statuses))
+
+    def freezer(self, path: str) -> tuple[Freezer | None, bool | None]:
+        """The state, and whether the cgroup was frozen itself."""
+        if self._v2:
+            requested = parse.number(self.tree.read(f"{path}/cgroup.freeze"))
+            frozen = parse.keyed(self.tree.read(f"{path}/cgroup.events"), b"frozen")
+            known = None if frozen is None else Freezer.FREEZING if requested else Freezer.THAWED
+            return Freezer.FROZEN if frozen else known, None if requested is None else bool(requested)
+        state = Freezer.__members__.get(parse.text(self.tree.read(f"{path}/freezer.state") or b"").strip())
+        if state is Freezer.THAWED:
+            return state, False
+        own = parse.number(self.tree.read(f"{path}/freezer.self_freezing"))
+        if own is None and parse.number(self.tree.read(f"{path}/freezer.parent_freezing")) == 0 and state:
+            own = 1
+        return state, None if own is None else bool(own)
+
+    def _frozen(self, path: str) -> bool:
+        if self._v2:  # an empty cgroup below a frozen one reads frozen too, which is as good a sign
+            return b"frozen 1" in (self.tree.read(f"{path}/cgroup.events") or b"")
+        return (self.tree.read(f"{path}/freezer.state") or b"").startswith((b"FROZEN", b"FREEZING"))
+
+    def sample(self, dirs: Dirs, with_pressure: bool = False) -> CgroupSample:
+        cpu, memory = self._file(dirs, "cpu", "cpu.stat"), self._file(dirs, "memory", "memory.stat")
+        usage = self.memory_bytes(dirs)
+        sample = CgroupSample(
+            cpu_ns=self.cpu_ns_in(cpu) if self._v2 else self.cpu_ns(dirs),
+            periods=parse.keyed(cpu, b"nr_periods"),
+            throttled_periods=parse.keyed(cpu, b"nr_throttled"),
+            usage_bytes=usage,
+        )
+        if self._v2:
+            quota, _, period = (self._file(dirs, "cpu", "cpu.max") or b"").partition(b" ")
+            sample.limit_millicores = parse.quota_millicores(quota, period)
+            sample.working_set_bytes = _working_set(usage, parse.keyed(memory, b"inactive_file"))
+            sample.rss_bytes, sample.cache_bytes = parse.keyed(memory, b"anon"), parse.keyed(memory, b"file")
+            sample.swap_bytes = parse.number(self._file(dirs, "memory", "memory.swap.current"))
+            sample.limit_bytes = parse.limit(self._file(dirs, "memory", "memory.max"))
+            sample.oom_kills = parse.keyed(self._file(dirs, "memory", "memory.events"), b"oom_kill")
+            sample.read_bytes, sample.write_bytes = parse.io_stat(self._file(dirs, "blkio", "io.stat"))
+            if with_pressure:
+                sample.cpu_stall_us = parse.stall_us(self._file(dirs, "cpu", "cpu.pressure"))
+                sample.memory_stall_us = parse.stall_us(self._file(dirs, "cpu", "memory.pressure"))
+                sample.io_stall_us = parse.stall_us(self._file(dirs, "cpu", "io.pressure"))
+            return sample
+        quota_us = self._file(dirs, "cpu", "cpu.cfs_quota_us")
+        if parse.number(quota_us):
+            sample.limit_millicores = parse.quota_millicores(quota_us, self._file(dirs, "cpu", "cpu.cfs_period_us"))
+        sample.working_set_bytes = _working_set(usage, parse.keyed(memory, b"total_inactive_file"))
+        sample.rss_bytes, sample.cache_bytes = parse.keyed(memory, b"total_rss"), parse.keyed(memory, b"total_cache")
+        sample.swap_bytes = parse.keyed(memory, b"total_swap")
+        sample.limit_bytes = parse.limit(self._file(dirs, "memory", "memory.limit_in_bytes"))
+        sample.oom_kills = parse.keyed(self._file(dirs, "memory", "memory.oom_control"), b"oom_kill")
+        name = "blkio.throttle.io_service_bytes"
+        transferred = self._file(dirs, "blkio", f"{name}_recursive") or self._file(dirs, "blkio", name)
+        sample.read_bytes, sample.write_bytes = parse.blkio_bytes(transferred)
+        return sample
+
+    def sample_pod(self, pod: PodCgroups, at: float) -> PodSample:
+        own = self.sample(pod.dirs, with_pressure=True)
+        containers = {key: self.sample(dirs) for key, dirs in pod.containers.items()}
+        for name in _SUMMED:
+            if pod.scattered or getattr(own, name) is None:
+                setattr(own, name, rates.total(getattr(container, name) for container in containers.values()))
+        freezer = self.layout.mount_of("freezer")
+        own.frozen = any(self._frozen(member.path) for member in pod.members if member.mount == freezer)
+        return PodSample(at, own, containers)

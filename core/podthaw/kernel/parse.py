@@ -1,0 +1,175 @@
+"""Parsers of the kernel's text formats. What is missing, cut short or garbled is None; nothing raises.
+
+Formats: proc(5), and admin-guide/cgroup-v2 and admin-guide/cgroup-v1 in the kernel's documentation.
+"""
+
+import re
+
+from podthaw.rules.samples import Mount, Stat, Status
+
+_NO_LIMIT = 1 << 62  # v1 writes "no limit" as the largest multiple of the page size
+_LARGEST = 1 << 64
+_SIGKILL_BIT = 1 << 8
+_STAT = re.compile(
+    rb"(\d{1,10}) \((.*)\) ([A-Za-z]) (\d{1,10}) (?:\S+ ){9}(\d{1,15}) (\d{1,15}) (\d{1,15}) (\d{1,15}) \S+ "
+    rb"(-?\d{1,2}) (\d{1,10}) \S+ (\d{1,18}) (\d{1,18}) (\d{1,14})\s",
+    re.DOTALL,
+)
+_STATUS_LINE = re.compile(
+    rb"^(Name|State|Tgid|PPid|TracerPid|NSpid|SigPnd|ShdPnd|CoreDumping|(?:non)?voluntary_ctxt_switches):[\t ](.*)$",
+    re.MULTILINE,
+)
+_FRAME = re.compile(rb"^(?:\[<[0-9a-f]+>\] )?([A-Za-z_][\w.]*)", re.MULTILINE)
+_MOUNT = re.compile(rb"^\d+ \d+ (\d+:\d+) (\S+) (\S+) \S+(?: \S+)*? - (\S+) (\S*)", re.MULTILINE)
+
+
+def text(data: bytes) -> str:
+    return data.decode("utf-8", "backslashreplace")
+
+
+def path_text(path: str) -> str:
+    """A path from the filesystem, with any bytes that are not UTF-8 as escapes."""
+    return text(path.encode("utf-8", "surrogateescape"))
+
+
+def number(data: bytes | None) -> int | None:
+    digits = data.strip() if data else b""
+    return value if digits.isdigit() and len(digits) <= 20 and (value := int(digits)) < _LARGEST else None
+
+
+def limit(data: bytes | None) -> int | None:
+    value = number(data)
+    return value if value is not None and value < _NO_LIMIT else None
+
+
+def keyed(data: bytes | None, key: bytes) -> int | None:
+    """The value on the line `key value`."""
+    if not data:
+        return None
+    if data.startswith(key + b" "):
+        start = len(key) + 1
+    elif (found := data.find(b"\n" + key + b" ")) >= 0:
+        start = found + len(key) + 2
+    else:
+        return None
+    end = data.find(b"\n", start)
+    return number(data[start:end]) if end >= 0 else None  # with no newline the number may be cut short
+
+
+def quota_millicores(quota: bytes | None, period: bytes | None) -> int | None:
+    allowed, every = number(quota), number(period)
+    return max(1, round(1000 * allowed / every)) if allowed and every else None
+
+
+def stall_us(data: bytes | None) -> int | None:
+    """The `some` total of a pressure file."""
+    match = re.match(rb"some .*total=(\d+)\n", data or b"")
+    return number(match[1]) if match else None
+
+
+def io_stat(data: bytes | None) -> tuple[int | None, int | None]:
+    """Bytes read and written, from v2's io.stat. A line can name several devices, or carry no counters."""
+    if data is None or not re.fullmatch(rb"(?:(?:\d+:\d+[ -~]*|[ a-z]+=[ -~]*)?\n)*", data):
+        return None, None
+    read, written = (sum(map(int, re.findall(rb"\b%s=(\d{1,20})\s" % key, data))) for key in (b"rbytes", b"wbytes"))
+    return read, written
+
+
+def blkio_bytes(data: bytes | None) -> tuple[int | None, int | None]:
+    if keyed(data, b"Total") is None:
+        return None, None
+    read, written = (sum(map(int, re.findall(rb" %s (\d{1,20})\n" % key, data or b""))) for key in (b"Read", b"Write"))
+    return read, written
+
+
+def pids(data: bytes | None) -> list[int] | None:
+    words = (data or b"").split()
+    if data is None or not all(word.isdigit() and len(word) <= 10 for word in words):
+        return None
+    return list(map(int, words))
+
+
+def stat(data: bytes | None, page_size: int) -> Stat | None:
+    # The name can hold anything, ") " included, so the pattern takes the last one that fits.
+    match = _STAT.match(data) if data else None
+    if match is None:
+        return None
+    pid, name, state, ppid, user, system, child_user, child_system, nice, threads, start, vms, rss = match.groups()
+    return Stat(
+        int(pid),
+        text(name),
+        state.decode(),
+        int(ppid),
+        int(user),
+        int(system),
+        int(child_user) + int(child_system),
+        int(nice),
+        int(threads),
+        int(start),
+        int(vms),
+        int(rss) * page_size,
+    )
+
+
+def status(data: bytes | None) -> Status | None:
+    fields = dict(_STATUS_LINE.findall(data or b""))
+    state = fields.get(b"State", b"").strip()[:1]
+    if b"Name" not in fields or not state.isalpha():
+        return None
+    masks = [fields[key].strip() for key in (b"SigPnd", b"ShdPnd") if key in fields]
+    pending = [bool(int(mask, 16) & _SIGKILL_BIT) for mask in masks if re.fullmatch(rb"[0-9a-f]{16,32}", mask)]
+    switches = [number(fields.get(kind + b"voluntary_ctxt_switches")) for kind in (b"", b"non")]
+    return Status(
+        command=text(re.sub(rb"\\([n\\])", lambda m: b"\n" if m[1] == b"n" else b"\\", fields[b"Name"])),
+        state=state.decode(),
+        pid=number(fields.get(b"Tgid")),
+        ppid=number(fields.get(b"PPid")),
+        tracer_pid=number(fields.get(b"TracerPid")) or None,
+        container_pid=number((fields.get(b"NSpid", b"").split() or [b""])[-1]),
+        kill_pending=True if any(pending) else False if len(pending) == 2 else None,
+        core_dumping=number(fields.get(b"CoreDumping")) == 1,
+        switches=None if switches[0] is None else switches[0] + (switches[1] or 0),
+    )
+
+
+def process_io(data: bytes | None) -> tuple[int, int] | None:
+    read, written = keyed(data, b"read_bytes:"), keyed(data, b"write_bytes:")
+    return None if read is None or written is None else (read, written)
+
+
+def stack(data: bytes | None) -> tuple[str, ...]:
+    """Function names, without offsets, modules or the compiler's suffixes such as .isra.0."""
+    return tuple(name.decode().partition(".")[0][:80] for name in _FRAME.findall(data or b""))
+
+
+def wchan(data: bytes | None) -> str | None:
+    return next(iter(stack(data)), None)
+
+
+def _unescape(path: bytes) -> str:
+    return text(re.sub(rb"\\([0-3][0-7]{2})", lambda match: bytes([int(match[1], 8)]), path))
+
+
+def mountinfo(data: bytes | None) -> list[Mount] | None:
+    """None unless every line parses: a mount that is missed would pass for one that is gone."""
+    found = _MOUNT.findall(data or b"")
+    if not found or len(found) != len((data or b"").strip().split(b"\n")):
+        return None
+    return [
+        Mount(_unescape(path), text(kind), _unescape(source), device.decode(), _unescape(root))
+        for device, root, path, kind, source in found
+    ]
+
+
+def uptime(data: bytes | None) -> float | None:
+    match = re.match(rb"\d{1,10}(\.\d{1,9})?(?=\s|$)", data or b"")
+    return float(match[0]) if match else None
+
+
+def boot_time(proc_stat: bytes | None) -> int | None:
+    seconds = keyed(proc_stat, b"btime")
+    return seconds if seconds is not None and seconds < 1e11 else None
+
+
+def cpu_count(proc_stat: bytes | None) -> int | None:
+    return len(re.findall(rb"^cpu\d+ ", proc_stat or b"", re.MULTILINE)) or None

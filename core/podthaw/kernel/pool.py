@@ -1,0 +1,92 @@
+"""Runs reads that can block for ever, as any read of a wedged process's files can."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+MOST_WORKERS = 32
+_STALL_SECONDS = 0.05
+
+
+class _Batch:
+    def __init__(self, jobs: list[tuple[Any, Callable[[], Any]]]) -> None:
+        self.waiting = deque(jobs)
+        self.left = len(jobs)
+        self.results: dict[Any, Any] = {}
+        self.done = threading.Event()
+
+
+class DeadlinePool:
+    """One worker does a whole batch; another joins only when it stalls. Workers never hold up exit."""
+
+    def __init__(self, most_workers: int = MOST_WORKERS) -> None:
+        self._most_workers = most_workers
+        self._batches: SimpleQueue[_Batch] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._running: set[Hashable] = set()
+        self._idle = 0
+        self.workers = 0
+
+    @property
+    def blocked(self) -> int:
+        return len(self._running)
+
+    def run(self, jobs: Mapping[K, Callable[[], V]], seconds: float) -> dict[K, V]:
+        """The results that are in after `seconds`. A key whose earlier job has not returned is left alone."""
+        batch = _Batch([(key, job) for key, job in jobs.items() if key not in self._running])
+        deadline = time.monotonic() + seconds
+        left_before = batch.left
+        while batch.left and (remaining := deadline - time.monotonic()) > 0:
+            if batch.waiting and batch.left == left_before and not self._add_worker(batch):
+                break
+            left_before = batch.left
+            batch.done.wait(min(_STALL_SECONDS, remaining))
+        with self._lock:
+            batch.waiting.clear()
+            return dict(batch.results)
+
+    def _add_worker(self, batch: _Batch) -> bool:
+        """False if no worker has the batch and none is to be had."""
+        with self._lock:
+            if self._idle:
+                self._idle -= 1
+            elif self.workers < self._most_workers:
+                self.workers += 1
+                threading.Thread(target=self._work, name="proc-reader", daemon=True).start()
+            else:
+                return len(self._running) < self.workers or batch.left > len(batch.waiting)
+        self._batches.put(batch)
+        return True
+
+    def _work(self) -> None:
+        while True:
+            batch = self._batches.get()
+            while self._do_one(batch):
+                pass
+
+    def _do_one(self, batch: _Batch) -> bool:
+        with self._lock:
+            if not batch.waiting:
+                self._idle += 1
+                if not batch.left:
+                    batch.done.set()
+                return False
+            key, job = batch.waiting.popleft()
+            self._running.add(key)
+        try:
+            results = {key: job()}
+        except Exception:
+            logging.getLogger(__name__).exception("Reading %s failed", key)
+            results = {}
+        with self._lock:
+            self._running.discard(key)
+            batch.results |= results
+            batch.left -= 1
+        return True

@@ -1,0 +1,154 @@
+"""Reads the process table of one pod. Call it through a DeadlinePool."""
+
+from collections.abc import Callable
+
+from podthaw.kernel import parse
+from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.discovery import PodCgroups
+from podthaw.kernel.threads import ThreadWatch, list_threads, read_threads
+from podthaw.rules.samples import ProcessSample, ProcessTable, Stat
+
+_HOT_TICKS_PER_SECOND = 1.5
+_MOST_HUNG = 2  # each hung read costs a worker, and one pod must not take them all
+_ZOMBIE_SEARCH_READS = 128
+
+
+class ProcessReader:
+    """Reads at most `budget` processes and as many threads per call, the busy ones always."""
+
+    def __init__(self, cgroups: CgroupReader, clock: Callable[[], float], budget: int, every_thread: bool) -> None:
+        self._cgroups, self._tree, self._clock = cgroups, cgroups.tree, clock
+        self._budget, self._every_thread = budget, every_thread
+        self._last: dict[int, tuple[bytes, ProcessSample]] = {}
+        self._last_at = 0.0
+        self._busy: list[int] = []
+        self._cursor = 0
+        self._watches: dict[int, ThreadWatch] = {}
+        self.reading: set[int] = set()  # what stays in here between calls has hung
+
+    def read(self, pod: PodCgroups, thorough: bool = True) -> ProcessTable | None:
+        """A thorough read adds I/O counters and looks for zombies."""
+        if len(self.reading) >= _MOST_HUNG:
+            return None
+        owners, complete = self._list(pod)
+        at = self._clock()
+        counters = {None: self._cgroups.pod_cpu_ns(pod)} | {
+            key: self._cgroups.cpu_ns(dirs) for key, dirs in pod.containers.items()
+        }
+        listed: dict[str | None, int] = dict.fromkeys([None, *pod.containers], 0) if complete or owners else {}
+        table = ProcessTable(at, {}, listed, complete, {key: ns for key, ns in counters.items() if ns is not None})
+        owners |= {pid: seen.container_id for pid, (_, seen) in self._last.items() if seen.stat.state == "Z"}
+        previous, self._last = self._last, {}
+        self._read_all(self._choose(owners), owners, previous, table, thorough)
+        if thorough and (hidden := self._find_zombies(pod, table, owners)):
+            owners |= hidden
+            self._read_all(list(hidden), owners, previous, table, thorough)
+        for container_id in owners.values():
+            listed[container_id] = listed.get(container_id, 0) + 1
+        table.complete &= len(table.processes) == len(owners)
+        self._watches = {pid: watch for pid, watch in self._watches.items() if pid in table.processes}
+        self._last_at = at
+        return table
+
+    def _list(self, pod: PodCgroups) -> tuple[dict[int, str | None], bool]:
+        """Each PID's container, from the first hierarchy that lists any."""
+        complete = False
+        for mount in self._cgroups.layout.hierarchies:
+            lists = [(m.container_id, self._cgroups.members(m.path)) for m in pod.members if m.mount == mount]
+            owners = {pid: container_id for container_id, pids in lists for pid in pids or ()}
+            # A PID outside our namespace is listed as 0.
+            whole = bool(lists) and pod.whole and 0 not in owners and all(pids is not None for _, pids in lists)
+            if owners:
+                return owners, whole
+            complete |= whole
+        return {}, complete
+
+    def _choose(self, owners: dict[int, str | None]) -> list[int]:
+        if len(owners) <= self._budget:
+            return list(owners)
+        # The window moves by half its width, so that each process is seen twice in a row and gets a rate.
+        pids = sorted(owners)
+        self._cursor = (self._cursor + self._budget // 4) % len(pids)
+        window = (pids + pids[: self._budget])[self._cursor : self._cursor + self._budget // 2]
+        return list(dict.fromkeys([*(pid for pid in self._busy[: self._budget // 2] if pid in owners), *window]))
+
+    def _read_all(
+        self,
+        pids: list[int],
+        owners: dict[int, str | None],
+        previous: dict[int, tuple[bytes, ProcessSample]],
+        table: ProcessTable,
+        thorough: bool,
+    ) -> None:
+        tree, thread_budget, used = self._tree, self._budget, {}
+        for pid in pids:
+            if pid in self.reading or not pid:
+                continue
+            self.reading.add(pid)
+            try:
+                data = tree.read(f"proc/{pid}/stat")
+                raw, before = previous.get(pid, (None, None))
+                if data and before and data == raw and not (thorough or before.threads):
+                    sample = before
+                elif data and (stat := before.stat if before and data == raw else parse.stat(data, tree.page_size)):
+                    if before and before.stat.start_ticks != stat.start_ticks:
+                        before = None
+                        self._watches.pop(pid, None)
+                    sample = self._describe(pid, stat, owners[pid], before, thorough)
+                    used[pid] = stat.ticks - before.stat.ticks if before else 0
+                    thread_budget -= self._add_threads(sample, used[pid], table.at, thread_budget)
+                else:
+                    if data is None and tree.is_live and not tree.is_dir(f"proc/{pid}"):
+                        del owners[pid]  # it exited since it was listed
+                    continue
+                table.processes[pid], self._last[pid] = sample, (data, sample)
+            finally:
+                self.reading.discard(pid)
+        if len(owners) > self._budget:
+            self._busy = sorted(filter(used.get, used), key=lambda pid: -used[pid])
+
+    def _describe(
+        self, pid: int, stat: Stat, container_id: str | None, before: ProcessSample | None, thorough: bool
+    ) -> ProcessSample:
+        if before:
+            container_pid = before.container_pid
+        else:
+            status = parse.status(self._tree.read(f"proc/{pid}/status"))
+            container_pid = status.container_pid if status else None
+        io_bytes = parse.process_io(self._tree.read(f"proc/{pid}/io")) if thorough else None
+        return ProcessSample(stat, container_id, container_pid, io_bytes)
+
+    def _add_threads(self, sample: ProcessSample, used_ticks: int, at: float, budget: int) -> int:
+        """Returns the reads spent."""
+        pid = sample.stat.pid
+        if self._every_thread:
+            tids = list_threads(self._tree, pid)[: max(0, budget)]
+            sample.threads = read_threads(self._tree, pid, tids) or None
+            return len(tids)
+        if sample.stat.threads == 1 or budget <= 0 or used_ticks < max(1, _HOT_TICKS_PER_SECOND * (at - self._last_at)):
+            return 0
+        if pid not in self._watches:
+            self._watches[pid] = ThreadWatch(self._tree, pid)
+        sample.threads, spent = self._watches[pid].read(used_ticks, budget)
+        return spent
+
+    def _find_zombies(
+        self, pod: PodCgroups, table: ProcessTable, owners: dict[int, str | None]
+    ) -> dict[int, str | None]:
+        """No cgroup lists a zombie, but its parent does, and pids.current tells when there is one to look for."""
+        charged = self._cgroups.task_count(pod.dirs)
+        if len(owners) > self._budget or charged == sum(p.stat.threads for p in table.processes.values()):
+            return {}
+        found: dict[int, str | None] = {}
+        reads = _ZOMBIE_SEARCH_READS
+        for pid, parent in table.processes.items():
+            many = charged is not None and 1 < parent.stat.threads <= reads
+            for tid in list_threads(self._tree, pid) if many else [pid]:
+                if (reads := reads - 1) < 0:
+                    return found
+                children = parse.pids(self._tree.read(f"proc/{pid}/task/{tid}/children")) or []
+                for child in [child for child in children if child not in owners][: self._budget - len(found)]:
+                    status = parse.status(self._tree.read(f"proc/{child}/status"))
+                    if status and status.state == "Z":
+                        found[child] = parent.container_id
+        return found

@@ -1,0 +1,133 @@
+"""A tree of kernel files: live under a root, or recorded in memory. Paths are relative to the root."""
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections import defaultdict
+
+_CHUNK = 16384
+_LARGEST_FILE = 32 << 20
+_VANISHED = (errno.ENOENT, errno.ESRCH, errno.ENODEV, errno.ENOTDIR)
+_MOST_HELD = 700  # below the usual soft limit of 1,024 descriptors
+
+
+class Tree(ABC):
+    page_size = 4096
+    is_live = False
+
+    @abstractmethod
+    def read(self, path: str, whole: bool = False) -> bytes | None:
+        """None if it cannot be read. `whole` is for files with long lines, where a short read is not the end."""
+
+    @abstractmethod
+    def subdirs(self, path: str) -> list[str] | None:
+        """Without links. Empty if the folder is gone, None if it is there and cannot be listed."""
+
+    @abstractmethod
+    def is_dir(self, path: str) -> bool: ...
+
+    def glance(self, path: str) -> bytes | None:
+        """As `read`, but a capture leaves the file out."""
+        return self.read(path)
+
+
+class LiveTree(Tree):
+    page_size = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
+    is_live = True
+
+    def __init__(self, root: str = "/") -> None:
+        self.prefix = os.path.join(os.path.abspath(root), "")
+
+    def read(self, path: str, whole: bool = False) -> bytes | None:
+        try:
+            descriptor = os.open(self.prefix + path, os.O_RDONLY)
+        except OSError:
+            return None
+        try:
+            data = chunk = os.read(descriptor, _CHUNK)
+            while chunk and (whole or len(data) >= 2048):
+                data += (chunk := os.read(descriptor, _CHUNK * 16))
+                if len(data) > _LARGEST_FILE:
+                    return None
+            return data
+        except OSError:
+            return None
+        finally:
+            os.close(descriptor)
+
+    def subdirs(self, path: str) -> list[str] | None:
+        # A cgroup holds some 60 files, and its link count tells without listing them that it has no child.
+        if path.startswith("sys/") and self.link_count(path) == 2:
+            return []
+        try:
+            with os.scandir(self.prefix + path) as entries:
+                return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        except OSError as error:
+            return [] if error.errno in _VANISHED else None
+
+    def is_dir(self, path: str) -> bool:
+        return os.path.isdir(self.prefix + path)
+
+    def link_count(self, path: str) -> int | None:
+        try:
+            return os.stat(self.prefix + path).st_nlink
+        except OSError:
+            return None
+
+
+class PollingTree(LiveTree):
+    """Keeps polled cgroup files open, which makes a read several times cheaper."""
+
+    def __init__(self, root: str = "/") -> None:
+        super().__init__(root)
+        self._held: dict[str, int] = {}
+        # A plain file can be replaced under an open descriptor; the kernel's have no size and cannot.
+        probes = [f"{self.prefix}sys/fs/cgroup/{name}cgroup.procs" for name in ("", "memory/")]
+        self._holds = any(
+            os.path.isfile(probe) and os.stat(probe).st_size == 0 and os.statvfs(probe).f_blocks == 0
+            for probe in probes
+        )
+
+    def poll(self, path: str) -> bytes | None:
+        """As `read`, for a small file that one thread reads again and again."""
+        descriptor = self._held.get(path)
+        try:
+            if descriptor is None:
+                if not self._holds or len(self._held) >= _MOST_HELD:
+                    return self.read(path)
+                descriptor = self._held[path] = os.open(self.prefix + path, os.O_RDONLY)
+            return os.pread(descriptor, 1024, 0)
+        except OSError:
+            self.release(path)
+            return None
+
+    def release(self, path: str) -> None:
+        if (descriptor := self._held.pop(path, None)) is not None:
+            os.close(descriptor)
+
+
+class MemoryTree(Tree):
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self.folders: defaultdict[str, set[str]] = defaultdict(set)
+
+    def add_folder(self, path: str) -> None:
+        self.folders[path]
+        while path:
+            path, _, name = path.rpartition("/")
+            if name in self.folders[path]:
+                break
+            self.folders[path].add(name)
+
+    def add_file(self, path: str, data: bytes) -> None:
+        self.files[path] = data
+        self.add_folder(path.rpartition("/")[0])
+
+    def read(self, path: str, whole: bool = False) -> bytes | None:
+        return self.files.get(path)
+
+    def subdirs(self, path: str) -> list[str] | None:
+        return sorted(self.folders.get(path, ()))
+
+    def is_dir(self, path: str) -> bool:
+        return path in self.folders

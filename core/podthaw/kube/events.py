@@ -1,0 +1,45 @@
+"""Events: posting ours, and reading the kubelet's."""
+
+import time
+
+from podthaw.api.kinds import EVENT
+from podthaw.api.pods import Event
+from podthaw.api.record import Json, digest, fit_name, format_time, from_json
+from podthaw.kube.client import ApiError, Client
+from podthaw.rules.diagnosis import bears_on_termination
+from podthaw.rules.text import clip, printable
+
+
+def post_event(
+    client: Client, subject: Json, key: str, reason: str, message: str, warning: bool = True, host: str | None = None
+) -> None:
+    """Posts once for each subject and key, also across restarts: the Event's name is made from them."""
+    now = format_time(time.time())
+    name = fit_name(subject["name"], digest(f"{subject['uid']}/{reason}/{key}"))
+    event = EVENT.document({"name": name, "namespace": subject.get("namespace") or "default"}) | {
+        "involvedObject": subject,
+        "reason": reason,
+        "message": clip(printable(message), 1000),
+        "type": "Warning" if warning else "Normal",
+        "source": {"component": client.agent} | ({"host": host} if host else {}),
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    try:
+        client.create(EVENT, event)
+    except ApiError as error:
+        if error.status not in (403, 404):  # a namespace that is terminating or gone takes no Events
+            raise
+
+
+def termination_events(client: Client, namespace: str | None, uid: str | None = None) -> list[Event]:
+    """The warnings that bear on termination, for one pod or for all, oldest first."""
+    selector = "type=Warning," + (f"involvedObject.uid={uid}" if uid else "involvedObject.kind=Pod")
+    documents = sorted(
+        client.items(EVENT, namespace, fieldSelector=selector), key=lambda e: e.get("lastTimestamp") or ""
+    )
+    theirs = (
+        from_json(d, Event) for d in documents if not d.get("source", {}).get("component", "").startswith("podthaw")
+    )
+    return list(filter(bears_on_termination, theirs))

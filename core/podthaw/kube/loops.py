@@ -1,0 +1,66 @@
+"""Loops that outlive any failure of the API server."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+
+from podthaw.kube.client import ApiError
+
+log = logging.getLogger(__name__)
+_LONGEST_BACKOFF_SECONDS = 20
+
+
+def start_thread(name: str, target: Callable[[], None]) -> None:
+    threading.Thread(target=target, name=name, daemon=True).start()
+
+
+class Backoff:
+    def __init__(self, what: str) -> None:
+        self._what, self._failures, self._logged = what, 0, ""
+
+    def succeeded(self) -> None:
+        self._failures, self._logged = 0, ""
+
+    def failed(self, error: Exception) -> float:
+        """Logs the failure, once in a row, and returns the seconds to wait."""
+        if str(error) != self._logged:
+            log.warning("%s failed: %s", self._what, error, exc_info=None if isinstance(error, ApiError) else error)
+        self._failures, self._logged = self._failures + 1, str(error)
+        delay = min(_LONGEST_BACKOFF_SECONDS, 0.25 * 2.0 ** min(self._failures, 10)) * random.uniform(0.5, 1)
+        return max(delay, error.retry_after if isinstance(error, ApiError) else 0)
+
+
+class Loop:
+    """Runs `step` every `seconds`, and sooner when woken."""
+
+    def __init__(self, name: str, step: Callable[[], None], seconds: float) -> None:
+        self.name, self._step, self._seconds = name, step, seconds
+        self._woken = threading.Event()
+        self._step_began: float | None = None
+
+    def start(self) -> None:
+        start_thread(self.name, self._run)
+
+    def wake(self, *_: object) -> None:
+        self._woken.set()
+
+    def hung(self, seconds: float) -> bool:
+        began = self._step_began
+        return began is not None and time.monotonic() - began > seconds
+
+    def _run(self) -> None:
+        backoff = Backoff(self.name)
+        while True:
+            self._woken.clear()
+            self._step_began = time.monotonic()
+            try:
+                self._step()
+            except Exception as error:
+                self._step_began = None
+                time.sleep(backoff.failed(error))
+            else:
+                self._step_began = None
+                backoff.succeeded()
+                self._woken.wait(self._seconds)

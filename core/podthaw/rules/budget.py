@@ -1,0 +1,75 @@
+"""One node's share of the cluster's write budget, and what is worth a write."""
+
+from typing import NamedTuple
+
+from podthaw.api.usage import Pattern
+
+URGENT_ALLOWANCE = 6  # writes that a node may borrow, so that a pod that turns hot shows at any cluster size
+_BURST_SECONDS = 10
+
+
+class WriteBudget:
+    """A token bucket that starts empty, at a random phase, so that a restart of all sidecars is no stampede."""
+
+    def __init__(self, per_second: float, now: float, phase: float) -> None:
+        self.per_second = per_second
+        self._tokens, self._at = phase, now
+
+    def _refill(self, now: float) -> None:
+        most = max(1.0, self.per_second * _BURST_SECONDS)
+        self._tokens, self._at = min(most, self._tokens + (now - self._at) * self.per_second), now
+
+    def allows(self, now: float, urgent: bool = False) -> bool:
+        self._refill(now)
+        return self._tokens >= 1 - (URGENT_ALLOWANCE if urgent else 0)
+
+    def spend(self, now: float) -> None:
+        self._refill(now)
+        self._tokens -= 1
+
+
+def heartbeat_seconds(configured: float, objects: int, per_second: float) -> float:
+    """Heartbeats may use half of the budget; the rest is for changes."""
+    return max(configured, 2 * objects / per_second)
+
+
+class Gist(NamedTuple):
+    """The few figures by which a pod's change is judged."""
+
+    millicores: int | None
+    working_set_bytes: int | None
+    pattern: str | None
+    oom_kills: int | None
+    flags: tuple[bool, ...]
+    containers: frozenset[str]
+    strained: bool  # throttled, or near its memory limit
+
+    @property
+    def hot(self) -> bool:
+        return self.pattern in (Pattern.SPIKE, Pattern.SUSTAINED)
+
+    @property
+    def notable(self) -> bool:
+        return self.hot or self.strained or bool(self.oom_kills) or any(self.flags)
+
+
+def _differs(old: int | None, new: int | None, least: int, share: float) -> bool:
+    if old is None or new is None:
+        return old != new
+    return abs(new - old) > max(least, share * max(old, new))
+
+
+def urgent(old: Gist | None, new: Gist) -> bool:
+    if old is None:
+        return new.hot or any(new.flags)
+    raised = any(now and not before for before, now in zip(old.flags, new.flags, strict=True))
+    return (new.hot and not old.hot) or (new.oom_kills or 0) > (old.oom_kills or 0) or raised
+
+
+def material(old: Gist, new: Gist) -> bool:
+    return (
+        _differs(old.millicores, new.millicores, 15, 0.08)
+        or _differs(old.working_set_bytes, new.working_set_bytes, 4 << 20, 0.1)
+        or (old.pattern != new.pattern and (old.hot or new.hot))
+        or (old.oom_kills, old.flags, old.containers) != (new.oom_kills, new.flags, new.containers)
+    )

@@ -1,0 +1,90 @@
+"""Says in words what an inspected pod is doing."""
+
+from collections.abc import Callable
+
+from podthaw.api.inspection import Activity, Profile
+from podthaw.api.usage import FROZEN, UsageStatus
+from podthaw.rules.text import count, printable
+from podthaw.rules.waits import wait_of
+
+_SLEEPS = {"nanosleep", "clock_nanosleep"}
+# Calls that ask whether something has happened. A flood of reads or writes may well be real work.
+_QUESTIONS = {"ioctl", "poll", "ppoll", "select", "pselect6", "epoll_wait", "epoll_pwait", "sched_yield", "wait4"}
+_FORKS = {"clone", "clone3", "fork", "vfork"}
+_BUSY_MILLICORES = 20
+_ENOUGH_SAMPLES = 20
+
+Answer = tuple[Activity, str]
+
+
+def _frozen(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
+    if any(condition.type == FROZEN for condition in usage.conditions) and used < _BUSY_MILLICORES:
+        return Activity.FROZEN, "frozen: its cgroup is frozen, so its tasks do not run"
+    return None
+
+
+def _quiet(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
+    if profile.waits and used < 300:
+        longest = profile.waits[0]
+        wait = wait_of(longest.function, ())
+        what = "the kernel" if wait is None else "disk" if wait.blocker == "BlockDevice" else wait.waiting_for
+        return Activity.WAITING, f"waiting on {what}: {count(longest.threads, 'thread')} in {longest.function}"
+    return (Activity.IDLE, f"idle: {used}m of CPU") if used < _BUSY_MILLICORES else None
+
+
+def _forking(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
+    short_lived = (usage.cpu and usage.cpu.short_lived_millicores) or 0
+    if short_lived < 0.4 * used:
+        return None
+    forks = sum(call.count for call in profile.syscalls if call.name in _FORKS)
+    parent = max(usage.processes, key=lambda process: process.short_lived_millicores or 0, default=None)
+    who = f" of {parent.command} (PID {parent.pid})" if parent and parent.short_lived_millicores else ""
+    counted = f", in {count(forks, 'fork')}" if forks else ""
+    return Activity.FORKING, f"forking: short-lived children{who} use {short_lived}m of {used}m{counted}"
+
+
+def _polling(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
+    if not profile.syscalls or not usage.window_seconds:
+        return None
+    top, total = profile.syscalls[0], sum(call.count for call in profile.syscalls)
+    sleeps = sum(call.count for call in profile.syscalls if call.name in _SLEEPS)
+    per_cpu_second = top.count / (usage.window_seconds * used / 1000)
+    if top.name in _QUESTIONS and top.count >= 0.8 * total and per_cpu_second >= 2000 and top.count >= 20 * sleeps:
+        return Activity.POLLING, f"polling: {top.count:,} {top.name} calls for {count(sleeps, 'sleep')}"
+    return None
+
+
+def _hot_function(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
+    if not profile.functions or not profile.samples or profile.samples < _ENOUGH_SAMPLES:
+        return None
+    top = profile.functions[0]
+    share = f"{top.samples / profile.samples:.0%} of samples"
+    if not top.kernel and not top.name.startswith("[") and top.samples >= 0.6 * profile.samples:
+        return Activity.SPINNING, f"spinning in user code in `{top.name}` ({share})"
+    in_kernel = [function for function in profile.functions if function.kernel]
+    if sum(function.samples for function in in_kernel) >= 0.6 * profile.samples:
+        call = f", mostly called through {profile.syscalls[0].name}" if profile.syscalls else ""
+        return Activity.IN_KERNEL, f"busy in the kernel, most in `{in_kernel[0].name}`{call}"
+    return None
+
+
+_RULES: tuple[Callable[[UsageStatus, Profile, int], Answer | None], ...] = (
+    *(_frozen, _quiet, _forking, _polling, _hot_function),
+)
+
+
+def judge(usage: UsageStatus, profile: Profile) -> Answer:
+    used = usage.cpu.millicores if usage.cpu else None
+    if used is None:
+        return Activity.CANNOT_TELL, "cannot tell: the pod's CPU use could not be read"
+    activity, words = next(filter(None, (rule(usage, profile, used) for rule in _RULES)), None) or _undecided(
+        usage, profile, used
+    )
+    return activity, printable(words)
+
+
+def _undecided(usage: UsageStatus, profile: Profile, used: int) -> Answer:
+    top = usage.processes[0] if usage.processes else None
+    who = f", most of it in {top.command} (PID {top.pid})" if top and 2 * (top.millicores or 0) > used else ""
+    why = "no function or system call stands out" if profile.source == "perf" else "without perf nothing shows where"
+    return Activity.CANNOT_TELL, f"cannot tell: it uses {used}m{who}, and {why}"

@@ -1,0 +1,84 @@
+"""What kernel stacks mean. To teach podthaw a new wait, add a row."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Wait(NamedTuple):
+    blocker: str
+    symbols: re.Pattern[str]  # matched against the start of every frame, since the top one is often generic
+    filesystems: tuple[str, ...]
+    waiting_for: str
+    spins: bool = False
+
+
+def _any(*prefixes: str) -> re.Pattern[str]:
+    return re.compile("|".join(prefixes))
+
+
+# The first row that matches wins: a write to a frozen or remote filesystem can pass through the block layer too.
+WAITS = (
+    Wait("GPU", _any("uvm_", "nv_", r"_nv\d+", "nvidia_", "os_acquire_", "amdgpu_", "kfd_", "dma_fence_"), (), "the GPU driver", True),
+    Wait("FrozenFilesystem", _any("percpu_rwsem_wait$", "__sb_start_write", "sb_start_"), ("ext", "xfs", "btrfs", "f2fs"), "a frozen filesystem"),
+    Wait("NFS", _any("rpc_wait", "__rpc_execute", "rpc_execute", "rpc_run_task", "nfs[34]?_", "__nfs_"), ("nfs",), "an NFS server"),
+    Wait("CIFS", _any("cifs_", "smb2_", "SMB2_", "wait_for_response$", "compound_send_recv"), ("cifs", "smb3"), "an SMB server"),
+    Wait("Ceph", _any("ceph_", "__ceph_", "rbd_"), ("ceph",), "a Ceph cluster"),
+    # fuse_dev_* is a server that waits for work, which is healthy.
+    Wait("FUSE", _any("request_wait_answer", "_?_?fuse_(?!dev_)"), ("fuse",), "a FUSE server"),
+    Wait(
+        "BlockDevice",
+        _any(
+            *("io_schedule", "blk_", "__bio_queue_enter", "submit_bio_wait", "dm_", "md_", "jbd2_", "xlog_"),
+            *("wait_transaction_locked", "__wait_on_buffer", "bit_wait_io", "folio_wait_", "wait_on_page_"),
+            *("__iomap_dio_rw", "__?blkdev_", "blkdev_", "rq_qos_wait", "balance_dirty_pages"),
+        ),
+        ("ext", "xfs", "btrfs", "f2fs"),
+        "a block device",
+    ),
+)  # fmt: skip
+
+# percpu_rwsem_wait also guards forks and cgroup moves, which have nothing to do with a filesystem.
+_NOT_A_FILESYSTEM = _any("cgroup_", "cpus_read_lock", "copy_process", "exit_signals")
+_EXITING = _any("zap_pid_ns_processes")
+_MEMORY_STARVED = _any("mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "mem_cgroup_oom_synchronize")
+_FREEZABLE = _any(
+    *("__refrigerator", "do_freezer_trap", "get_signal", "hrtimer_nanosleep", "do_nanosleep", "do_wait", "futex_"),
+    *(
+        "ep_poll",
+        "do_epoll",
+        "do_sys_poll",
+        "do_select",
+        "pipe_read",
+        "sigsuspend",
+        "__do_sys_pause",
+        "do_sigtimedwait",
+    ),
+)
+
+
+def _has(symbols: re.Pattern[str], wchan: str | None, stack: Sequence[str]) -> bool:
+    return any(symbols.match(frame) for frame in (wchan or "", *stack))
+
+
+def wait_of(wchan: str | None, stack: Sequence[str]) -> Wait | None:
+    wait = next((wait for wait in WAITS if _has(wait.symbols, wchan, stack)), None)
+    return None if wait and wait.blocker == "FrozenFilesystem" and _has(_NOT_A_FILESYSTEM, wchan, stack) else wait
+
+
+def awaits_its_namespace(wchan: str | None, stack: Sequence[str]) -> bool:
+    """A container's init that is exiting and waits for the others: a symptom, never the cause."""
+    return _has(_EXITING, wchan, stack)
+
+
+def starved_of_memory(wchan: str | None, stack: Sequence[str]) -> bool:
+    return _has(_MEMORY_STARVED, wchan, stack)
+
+
+def freezable(wchan: str | None, stack: Sequence[str]) -> bool:
+    """From Linux 6.1 a frozen task keeps showing the ordinary wait in which it was frozen."""
+    return _has(_FREEZABLE, wchan, stack)
+
+
+def is_shim(command: str | None) -> bool:
+    return (command or "").startswith(("containerd-shim", "conmon"))
