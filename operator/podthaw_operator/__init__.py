@@ -1,0 +1,1 @@
+"""Deploys the sidecars, notices stuck pods, and decides what to do about them."""

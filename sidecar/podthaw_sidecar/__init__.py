@@ -1,0 +1,1 @@
+"""Samples, publishes, and carries out requests on its own node."""

@@ -1,6 +1,5 @@
 """PodthawConfig."""
 
-from enum import StrEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
@@ -17,12 +16,6 @@ LabelValue = Annotated[str, Meta(pattern=r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0
 Quantity = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?$")]
 Count = Annotated[int, Meta(ge=1, le=10000)]
 Retention = Annotated[int, Meta(ge=1, le=30 * 86400)]
-
-
-class Mode(StrEnum):
-    OFF = "Off"
-    DRY_RUN = "DryRun"
-    SAFE = "Safe"
 
 
 class PullSecret(Record):

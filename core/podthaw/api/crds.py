@@ -87,7 +87,7 @@ class Definition(NamedTuple):
     spec: type[Record]
     status: type[Record]
     columns: list[Json]
-    spec_rules: list[Json] = []  # noqa: RUF012
+    spec_rules: list[Json] = []
 
 
 _AGE = _column("Age", ".metadata.creationTimestamp", "date")

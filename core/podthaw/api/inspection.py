@@ -3,10 +3,10 @@
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from podthaw.api.config import Name
-from podthaw.api.record import Record
+from podthaw.api.record import Identity, Record
 from podthaw.api.usage import UsageStatus
 
 MAX_SECONDS = 30
@@ -98,3 +98,13 @@ class InspectionStatus(Record):
     """The whole process tree, with every thread."""
     profile: Profile | None = None
     """Functions and system calls."""
+
+
+class PodInspection(Record):
+    metadata: Identity
+    spec: InspectionSpec
+    status: InspectionStatus = field(default_factory=InspectionStatus)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in (InspectionPhase.SUCCEEDED, InspectionPhase.FAILED)

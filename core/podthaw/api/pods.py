@@ -171,6 +171,10 @@ class Pod(Record):
         }
 
     @property
+    def current_container_names(self) -> dict[str, str]:
+        return {bare_id(status.container_id): status.name for status in self.statuses if status.container_id}
+
+    @property
     def oom_killed(self) -> set[str]:
         """IDs of container instances that the runtime reports as OOM-killed."""
         endings = [ending for status in self.statuses for ending in status.endings]

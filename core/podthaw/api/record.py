@@ -16,6 +16,8 @@ NAMESPACE = "podthaw-system"
 NODE_LABEL = f"{GROUP}/node"
 ORPHANS_LABEL = f"{GROUP}/orphans"
 REMEDIATION_ANNOTATION = f"{GROUP}/remediation"
+SIDECAR_LABELS = {"app.kubernetes.io/name": "podthaw", "app.kubernetes.io/component": "sidecar"}
+SIDECAR_PORT = 9753
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -39,6 +41,14 @@ def to_json(record: Record) -> Json:
 
 def from_json(document: object, kind: type[T]) -> T:
     return msgspec.convert(document, kind)
+
+
+class Identity(Record):
+    name: str
+    uid: str = ""
+    namespace: str | None = None
+    resource_version: str | None = None
+    creation_timestamp: str | None = None
 
 
 class Condition(Record):

@@ -2,7 +2,9 @@
 
 from enum import StrEnum
 
-from podthaw.api.record import Condition, Record, fit_name
+from msgspec import field
+
+from podthaw.api.record import Condition, Identity, Json, Record, fit_name, from_json
 
 
 class Phase(StrEnum):
@@ -58,6 +60,9 @@ class Action(StrEnum):
     REMOVE_FINALIZERS = "RemoveFinalizers"
 
 
+NODE_ACTIONS = (Action.KILL_AND_THAW, Action.KILL)  # the sidecar's; the others are the operator's
+
+
 class Outcome(StrEnum):
     STARTED = "Started"
     SUCCEEDED = "Succeeded"
@@ -77,7 +82,7 @@ class Request(Record):
     evidence_id: str
     """The evidence it rests on. The sidecar refuses evidence that it did not take within the last minute."""
     expires_at: str
-    """When the operator withdraws it, by the operator's clock."""
+    """When the operator withdraws it."""
 
 
 class StuckSpec(Record):
@@ -171,7 +176,7 @@ class Evidence(Record):
     complete: bool
     """Whether everything could be read. Incomplete evidence proves nothing absent."""
     sampled_at: str | None = None
-    """When the second sample was taken, by the node's clock."""
+    """When the second sample was taken."""
     probe_id: str | None = None
     """The spec.probeID that this answers."""
     gaps: list[str] = []
@@ -251,6 +256,16 @@ class StuckStatus(Record):
     """What podthaw did."""
     conditions: list[Condition] = []
     """Remediation: whether podthaw is acting, and if not, why."""
+
+
+class StuckPod(Record):
+    metadata: Identity
+    spec: StuckSpec
+    status: StuckStatus = field(default_factory=StuckStatus)
+
+
+def stuck_pod_of(document: Json) -> StuckPod:
+    return from_json(document, StuckPod)
 
 
 def stuck_pod_name(namespace: str | None, name: str, uid: str) -> str:

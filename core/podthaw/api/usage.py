@@ -171,7 +171,7 @@ class UsageSpec(Record):
 
 class UsageStatus(Record):
     sampled_at: str | None = None
-    """When the latest sample was taken, by the node's clock."""
+    """When the latest sample was taken."""
     valid_until: str | None = None
     """Past this, treat the figures as stale."""
     window_seconds: int | None = None
@@ -221,7 +221,7 @@ class Unavailable(Record):
 
 class NodeStatus(Record):
     sampled_at: str | None = None
-    """When the latest sample was taken, by the node's clock."""
+    """When the latest sample was taken."""
     valid_until: str | None = None
     """Past this, treat the figures as stale."""
     window_seconds: int | None = None

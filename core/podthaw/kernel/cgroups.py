@@ -19,16 +19,16 @@ def _working_set(usage: int | None, inactive_file: int | None) -> int | None:
 
 class CgroupReader:
     def __init__(self, tree: Tree, layout: Layout) -> None:
-        self.tree, self.layout, self._v2 = tree, layout, layout.v2
+        self.tree, self.layout = tree, layout
 
     def _file(self, dirs: Dirs, controller: str, name: str) -> bytes | None:
         return self.tree.read(f"{dirs[controller]}/{name}") if controller in dirs else None
 
     def cpu_file(self, dirs: Dirs) -> str | None:
-        return f"{dirs['cpuacct']}/{'cpu.stat' if self._v2 else 'cpuacct.usage'}" if "cpuacct" in dirs else None
+        return f"{dirs['cpuacct']}/{'cpu.stat' if self.layout.v2 else 'cpuacct.usage'}" if "cpuacct" in dirs else None
 
     def cpu_ns_in(self, data: bytes | None) -> int | None:
-        if not self._v2:
+        if not self.layout.v2:
             return parse.number(data)
         microseconds = parse.keyed(data, b"usage_usec")
         return None if microseconds is None else microseconds * 1000
@@ -42,7 +42,7 @@ class CgroupReader:
         return rates.total(map(self.cpu_ns, pod.containers.values())) if own is None else own
 
     def memory_bytes(self, dirs: Dirs) -> int | None:
-        return parse.number(self._file(dirs, "memory", "memory.current" if self._v2 else "memory.usage_in_bytes"))
+        return parse.number(self._file(dirs, "memory", "memory.current" if self.layout.v2 else "memory.usage_in_bytes"))
 
     def task_count(self, dirs: Dirs) -> int | None:
         """Threads and zombies together."""
@@ -53,7 +53,7 @@ class CgroupReader:
         listed = parse.pids(self.tree.read(f"{path}/cgroup.procs"))
         if listed is not None:
             return listed
-        tids = parse.pids(self.tree.read(f"{path}/{'cgroup.threads' if self._v2 else 'tasks'}"))
+        tids = parse.pids(self.tree.read(f"{path}/{'cgroup.threads' if self.layout.v2 else 'tasks'}"))
         if tids is None:
             return None
         statuses = ((tid, parse.status(self.tree.read(f"proc/{tid}/status"))) for tid in tids[:1000])
@@ -61,7 +61,7 @@ class CgroupReader:
 
     def freezer(self, path: str) -> tuple[Freezer | None, bool | None]:
         """The state, and whether the cgroup was frozen itself."""
-        if self._v2:
+        if self.layout.v2:
             requested = parse.number(self.tree.read(f"{path}/cgroup.freeze"))
             frozen = parse.keyed(self.tree.read(f"{path}/cgroup.events"), b"frozen")
             known = None if frozen is None else Freezer.FREEZING if requested else Freezer.THAWED
@@ -74,21 +74,23 @@ class CgroupReader:
             own = 1
         return state, None if own is None else bool(own)
 
-    def _frozen(self, path: str) -> bool:
-        if self._v2:  # an empty cgroup below a frozen one reads frozen too, which is as good a sign
-            return b"frozen 1" in (self.tree.read(f"{path}/cgroup.events") or b"")
-        return (self.tree.read(f"{path}/freezer.state") or b"").startswith((b"FROZEN", b"FREEZING"))
+    def _frozen(self, path: str) -> bool | None:
+        if self.layout.v2:
+            frozen = parse.keyed(self.tree.read(f"{path}/cgroup.events"), b"frozen")
+            return None if frozen is None else bool(frozen)
+        state = self.tree.read(f"{path}/freezer.state")
+        return state.startswith((b"FROZEN", b"FREEZING")) if state else None
 
     def sample(self, dirs: Dirs, with_pressure: bool = False) -> CgroupSample:
         cpu, memory = self._file(dirs, "cpu", "cpu.stat"), self._file(dirs, "memory", "memory.stat")
         usage = self.memory_bytes(dirs)
         sample = CgroupSample(
-            cpu_ns=self.cpu_ns_in(cpu) if self._v2 else self.cpu_ns(dirs),
+            cpu_ns=self.cpu_ns_in(cpu) if self.layout.v2 else self.cpu_ns(dirs),
             periods=parse.keyed(cpu, b"nr_periods"),
             throttled_periods=parse.keyed(cpu, b"nr_throttled"),
             usage_bytes=usage,
         )
-        if self._v2:
+        if self.layout.v2:
             quota, _, period = (self._file(dirs, "cpu", "cpu.max") or b"").partition(b" ")
             sample.limit_millicores = parse.quota_millicores(quota, period)
             sample.working_set_bytes = _working_set(usage, parse.keyed(memory, b"inactive_file"))
@@ -122,5 +124,6 @@ class CgroupReader:
             if pod.scattered or getattr(own, name) is None:
                 setattr(own, name, rates.total(getattr(container, name) for container in containers.values()))
         freezer = self.layout.mount_of("freezer")
-        own.frozen = any(self._frozen(member.path) for member in pod.members if member.mount == freezer)
+        states = {self._frozen(member.path) for member in pod.members if member.mount == freezer} - {None}
+        own.frozen = any(states) if states else None
         return PodSample(at, own, containers)

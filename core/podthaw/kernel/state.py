@@ -88,14 +88,14 @@ class StateReader:
 
     def _add_tasks(self, pod: PodCgroups, state: PodState) -> None:
         homes: dict[int, tuple[str, str | None]] = {}
-        read, unread, freezer = set(), {}, self._layout.mount_of("freezer")
+        read, unread, freezer = set(), [], self._layout.mount_of("freezer")
         for member in sorted(pod.members, key=lambda member: member.mount == freezer):
             path = parse.path_text(member.path.removeprefix(member.mount))
             pids = self._cgroups.members(member.path)
             if pids is not None:
                 read.add(path)
             elif self._tree.is_dir(member.path):
-                unread[path] = None
+                unread.append(path)
             homes |= dict.fromkeys(pids or (), (path, member.container_id))
         if missed := [path for path in unread if path not in read]:
             state.all_tasks_listed = False
@@ -128,7 +128,7 @@ class StateReader:
                 uid == pod.uid or parent or (uid is None and zombie.status.ppid in shims)
             ):
                 state.tasks.append(
-                    TaskSample(zombie.pid, zombie.tid, zombie.status, None, parent and parent.container_id)
+                    TaskSample(zombie.pid, zombie.tid, zombie.status, None, parent.container_id if parent else None)
                 )
         self._add_neighbours(state)
 

@@ -6,6 +6,7 @@ The generated API classes are not used: they double the process's memory and dec
 import os
 import time
 from collections.abc import Callable, Iterator
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urlencode
 
@@ -22,6 +23,7 @@ from podthaw.errors import UnusableInput, first_line
 _PAGE = 500
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 _WATCH_SLACK_SECONDS = 10
+_CLOCK_TOLERANCE_SECONDS = 3  # the Date header has whole seconds, and takes time to arrive
 
 
 class ApiError(Exception):
@@ -30,6 +32,11 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status, self.retry_after = status, retry_after
+
+    @property
+    def about_one_object(self) -> bool:
+        """Whether requests for other objects may well succeed."""
+        return self.status in (400, 403, 404, 409, 413, 422)
 
 
 def _refusal(response: urllib3.BaseHTTPResponse) -> ApiError:
@@ -58,6 +65,7 @@ class Client:
         self.agent, self._timeout, self._quiet_until = agent, timeout, 0.0
         self.on_write: Callable[[], None] = lambda: None
         self.namespace = "default"
+        self._server_clock: tuple[str, float] | None = None
         self._settings = Configuration()
         self._settings.connection_pool_maxsize = 16
         path = path or os.environ.get("KUBECONFIG")
@@ -74,6 +82,29 @@ class Client:
             problem = f"cannot use the kubeconfig {path or '~/.kube/config'}: {first_line(error).rstrip('.')}"
             raise UnusableInput(f"{problem}. Set KUBECONFIG or --context") from error
         self.server: str = self._settings.host
+
+    def connection(self) -> Json:
+        """The present credentials, in the terms of kopf's ConnectionInfo."""
+        settings = self._settings
+        header = next((auth["value"] for auth in settings.auth_settings().values()), None) or ""
+        scheme, _, token = header.partition(" ")
+        return {
+            "server": settings.host,
+            "ca_path": settings.ssl_ca_cert,
+            "insecure": not settings.verify_ssl,
+            "scheme": scheme or None,
+            "token": token or None,
+            "certificate_path": settings.cert_file,
+            "private_key_path": settings.key_file,
+        }
+
+    def now(self) -> float:
+        """The time by the API server's clock, which every timestamp that podthaw writes or judges follows."""
+        local = time.time()
+        if self._server_clock is None or not (fields := parsedate_tz(self._server_clock[0])):
+            return local
+        server = mktime_tz(fields) + 0.5 + time.monotonic() - self._server_clock[1]
+        return local if abs(server - local) < _CLOCK_TOLERANCE_SECONDS else server
 
     def _send(
         self, method: str, path: str, query: Json, body: object, headers: dict[str, str], timeout: float, stream: bool
@@ -95,6 +126,8 @@ class Client:
                 retries=False,
                 preload_content=not stream,
             )
+            if date := response.headers.get("Date"):
+                self._server_clock = date, time.monotonic()
             if response.status < 300:
                 return response
             refusal = _refusal(response)

@@ -1,7 +1,5 @@
 """Events: posting ours, and reading the kubelet's."""
 
-import time
-
 from podthaw.api.kinds import EVENT
 from podthaw.api.pods import Event
 from podthaw.api.record import Json, digest, fit_name, format_time, from_json
@@ -12,9 +10,9 @@ from podthaw.rules.text import clip, printable
 
 def post_event(
     client: Client, subject: Json, key: str, reason: str, message: str, warning: bool = True, host: str | None = None
-) -> None:
-    """Posts once for each subject and key, also across restarts: the Event's name is made from them."""
-    now = format_time(time.time())
+) -> bool:
+    """Posts once for each subject and key, also across restarts, and tells whether this was the once."""
+    now = format_time(client.now())
     name = fit_name(subject["name"], digest(f"{subject['uid']}/{reason}/{key}"))
     event = EVENT.document({"name": name, "namespace": subject.get("namespace") or "default"}) | {
         "involvedObject": subject,
@@ -27,10 +25,11 @@ def post_event(
         "count": 1,
     }
     try:
-        client.create(EVENT, event)
+        return client.create(EVENT, event) is not None
     except ApiError as error:
         if error.status not in (403, 404):  # a namespace that is terminating or gone takes no Events
             raise
+        return False
 
 
 def termination_events(client: Client, namespace: str | None, uid: str | None = None) -> list[Event]:

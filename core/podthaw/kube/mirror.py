@@ -38,8 +38,8 @@ class Mirror(Generic[T]):
         self.listed = False  # whether it has ever been complete
         self.current = False  # whether it is being watched now
 
-    def start(self) -> None:
-        start_thread(f"watch-{self._kind.plural}", self._run)
+    def start(self, after_list: Callable[[], object] = lambda: None) -> None:
+        start_thread(f"watch-{self._kind.plural}", lambda: self._run(after_list))
 
     def get(self, uid: str) -> T | None:
         return self._items.get(uid)
@@ -47,12 +47,14 @@ class Mirror(Generic[T]):
     def values(self) -> list[T]:
         return list(self._items.values())
 
-    def _run(self) -> None:
+    def _run(self, after_list: Callable[[], object]) -> None:
         backoff, version = Backoff(f"Watching {self._kind.plural}"), None
         while True:
             try:
-                version = version or self._list()
-                self.listed = self.current = True
+                if version is None:
+                    version, self.listed = self._list(), True
+                    after_list()
+                self.current = True
                 started, seconds = time.monotonic(), random.randint(*WATCH_SECONDS)
                 for event in self._client.watch(
                     self._kind, self._namespace, self._metadata_only, version, seconds, **self._selectors

@@ -53,7 +53,7 @@ class Gist(NamedTuple):
         return self.hot or self.strained or bool(self.oom_kills) or any(self.flags)
 
 
-def _differs(old: int | None, new: int | None, least: int, share: float) -> bool:
+def differs(old: int | None, new: int | None, least: int, share: float) -> bool:
     if old is None or new is None:
         return old != new
     return abs(new - old) > max(least, share * max(old, new))
@@ -63,13 +63,14 @@ def urgent(old: Gist | None, new: Gist) -> bool:
     if old is None:
         return new.hot or any(new.flags)
     raised = any(now and not before for before, now in zip(old.flags, new.flags, strict=True))
-    return (new.hot and not old.hot) or (new.oom_kills or 0) > (old.oom_kills or 0) or raised
+    heated = new.hot and new.pattern != old.pattern and old.pattern != Pattern.SUSTAINED
+    return heated or (new.oom_kills or 0) > (old.oom_kills or 0) or raised
 
 
 def material(old: Gist, new: Gist) -> bool:
     return (
-        _differs(old.millicores, new.millicores, 15, 0.08)
-        or _differs(old.working_set_bytes, new.working_set_bytes, 4 << 20, 0.1)
+        differs(old.millicores, new.millicores, 15, 0.08)
+        or differs(old.working_set_bytes, new.working_set_bytes, 4 << 20, 0.1)
         or (old.pattern != new.pattern and (old.hot or new.hot))
         or (old.oom_kills, old.flags, old.containers) != (new.oom_kills, new.flags, new.containers)
     )

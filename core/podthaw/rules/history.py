@@ -1,13 +1,17 @@
 """What is remembered of one pod."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from podthaw.rules import rates
 from podthaw.rules.burn import Burn, CpuHistory, hot_threshold, pinned_threshold
 from podthaw.rules.samples import TICKS_PER_SECOND, PodSample, ProcessSample, ProcessTable, Stat
 
 Timed = TypeVar("Timed", PodSample, ProcessTable)
+IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
 _KEPT_PROCESS_READINGS = 5000  # bounds the memory of a pod with thousands of processes
 
 
@@ -55,6 +59,32 @@ class PodHistory:
             # Thin from the middle: rates need only the ends.
             del tables[len(tables) // 2 : min(len(tables) // 2 + 1, len(tables) - 2)]
         self.tables = tables
+
+    def tables_over(self, window: float) -> Sequence[ProcessTable]:
+        """The tables of the CPU window. One holds for as long as the pod uses no CPU, so it is moved to the ends."""
+        run, tables = self.cpu.last(window), list(self.tables)
+
+        def holds_at(table: ProcessTable, point: rates.Point) -> bool:
+            return table.at < point[0] and 0 <= point[1] - table.cpu_ns.get(None, point[1] + 1) < IDLE_NS
+
+        if not (run and tables):
+            return window_of(tables, window)
+        if holds_at(tables[-1], run[-1]):
+            tables.append(replace(tables[-1], at=run[-1][0]))
+        first, *rest = window_of(tables, window)
+        return [replace(first, at=run[0][0]) if rest and holds_at(first, run[0]) else first, *rest]
+
+    def until(self, at: float) -> "PodHistory":
+        """The history as it was at that time."""
+        earlier = copy(self)
+        earlier.samples = [sample for sample in self.samples if sample.at <= at] or self.samples[:1]
+        earlier.tables = [table for table in self.tables if table.at <= at]
+        earlier.cpu = CpuHistory(self.ceiling, self.keep_seconds)
+        earlier.cpu.threshold = self.cpu.threshold
+        for point in self.cpu.points:
+            if point[0] <= at:
+                earlier.cpu.add(*point)
+        return earlier
 
     def note_oom_killed(self, container_ids: set[str]) -> None:
         """Count the runtime's reports too: a killed container's cgroup can vanish between two samples."""

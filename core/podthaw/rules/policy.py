@@ -1,11 +1,10 @@
 """Whether podthaw may act on a pod. The operator asks before it requests, and the sidecar again before it kills."""
 
-from collections import deque
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from podthaw.api.config import Mode, Remediation
+from podthaw.api.config import Remediation
 from podthaw.api.pods import opted_out
 from podthaw.api.record import REMEDIATION_ANNOTATION
 from podthaw.api.stuck import Action, ActionRecord, Cause, Diagnosis, Outcome, Verdict
@@ -66,7 +65,7 @@ def seconds_to_wait(case: Case) -> float | None:
 def decide(case: Case, diagnosis: Diagnosis, config: Remediation, namespace_annotations: dict[str, str]) -> Decision:
     """`case.evidence` must be fresh or absent."""
     pod = case.pod
-    if config.mode == Mode.OFF:
+    if config.mode == "Off":
         return Decision("ModeOff", "remediation.mode is Off.")
     if pod is None:
         return Decision("ReportOnly", "podthaw acts only on a pod whose object it can check.")
@@ -83,7 +82,7 @@ def decide(case: Case, diagnosis: Diagnosis, config: Remediation, namespace_anno
         return Decision(
             "Waiting", "Waiting for the kubelet's SIGKILL, or for twice the grace period with a live kubelet."
         )
-    return Decision(wanted.reason, wanted.message, wanted.action, config.mode == Mode.DRY_RUN, wanted.finalizers)
+    return Decision(wanted.reason, wanted.message, wanted.action, config.mode == "DryRun", wanted.finalizers)
 
 
 def after_earlier_tries(decision: Decision, actions: Sequence[ActionRecord], config: Remediation) -> Decision:
@@ -114,15 +113,12 @@ class ActionLimiter:
     """A sliding minute of actions."""
 
     def __init__(self) -> None:
-        self._taken: deque[tuple[float, str | None]] = deque()
+        self._taken: list[tuple[float, str | None]] = []
 
     def record(self, at: float, node: str | None) -> None:
         self._taken.append((at, node))
 
-    def take(self, now: float, node: str | None, config: Remediation) -> bool:
-        self._taken = deque(entry for entry in self._taken if entry[0] > now - 60)
+    def allows(self, now: float, node: str | None, config: Remediation) -> bool:
+        self._taken = [entry for entry in self._taken if entry[0] > now - 60]
         on_node = sum(where == node for _, where in self._taken)
-        if len(self._taken) >= config.max_actions_per_minute or on_node >= config.max_actions_per_node_per_minute:
-            return False
-        self.record(now, node)
-        return True
+        return len(self._taken) < config.max_actions_per_minute and on_node < config.max_actions_per_node_per_minute

@@ -115,10 +115,15 @@ class ProcessRates:
         samples = self._table.processes
         return [p for pid, p in self._by_pid.items() if container_id in (None, samples[pid].container_id)]
 
+    def cgroup_millicores(self, container_id: str | None) -> int | None:
+        """The cgroup's rate over the very same span as its processes'."""
+        readings = ((table.at, table.cpu_ns.get(container_id)) for table in self._tables)
+        return rates.millicores(rates.last_run(readings, self._ceiling))
+
     def short_lived_millicores(self, container_id: str | None) -> int | None:
         """What the cgroup used and no living process did."""
-        run = rates.last_run(((table.at, table.cpu_ns.get(container_id)) for table in self._tables), self._ceiling)
-        used, living = rates.millicores(run), rates.total([0, *(p.millicores for p in self._members(container_id))])
+        used = self.cgroup_millicores(container_id)
+        living = rates.total([0, *(process.millicores for process in self._members(container_id))])
         if used is None or living is None or not self._table.complete:
             return None
         return max(0, used - living)

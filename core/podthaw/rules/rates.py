@@ -47,5 +47,9 @@ def total(values: Iterable[int | None]) -> int | None:
     return sum(filter(None, parts)) if parts and None not in parts else None
 
 
+def first_known(*values: int | None) -> int | None:
+    return next((value for value in values if value is not None), None)
+
+
 def highest(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)

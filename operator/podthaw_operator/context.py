@@ -1,0 +1,103 @@
+"""What the operator knows of the cluster."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from podthaw.api.config import ConfigSpec
+from podthaw.api.kinds import NODE, NODE_USAGE, POD
+from podthaw.api.pods import Node
+from podthaw.api.record import NAMESPACE, ORPHANS_LABEL, Json, from_json, parse_time
+from podthaw.api.usage import NodeStatus, Orphan
+from podthaw.kube.client import Client
+from podthaw.kube.lease import Leadership
+from podthaw.kube.mirror import Mirror
+from podthaw.rules.case import NodeState
+
+
+class Terminating(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    deadline: float
+    version: str
+
+
+def _terminating(document: Json) -> Terminating | None:
+    metadata = document["metadata"]
+    if not (stamp := metadata.get("deletionTimestamp")):
+        return None
+    return Terminating(
+        metadata["namespace"], metadata["name"], metadata["uid"], parse_time(stamp), metadata["resourceVersion"]
+    )
+
+
+def _readiness(document: Json) -> tuple[str, bool]:
+    return document["metadata"]["name"], from_json(document, Node).ready
+
+
+def _orphans(document: Json) -> dict[str, tuple[str, Orphan]]:
+    node = document["metadata"]["name"]
+    return {orphan.pod_uid: (node, orphan) for orphan in from_json(document.get("status", {}), NodeStatus).orphans}
+
+
+class Context:
+    """Healthy pods are watched by metadata alone, and nothing of them is kept."""
+
+    def __init__(self, client: Client, identity: str) -> None:
+        self.client = client
+        self.leadership = Leadership(client, "podthaw-operator", NAMESPACE, identity)
+        self.config = ConfigSpec()
+        self._configured = False
+        self._ready: dict[str, bool] = {}
+        self.on_pod: Callable[[str], None] = lambda uid: None
+        self.on_node: Callable[[str], None] = lambda name: None
+        self.on_config: Callable[[], None] = lambda: None
+        self.terminating = Mirror(client, POD, _terminating, self._pod_changed, metadata_only=True)
+        self.nodes = Mirror(client, NODE, _readiness, self._node_changed)
+        self._orphans = Mirror(client, NODE_USAGE, _orphans, self._orphans_changed, labelSelector=ORPHANS_LABEL)
+        self._mirrors = (self.terminating, self.nodes, self._orphans)
+
+    def start(self, after_list: Callable[[], None]) -> None:
+        for mirror in self._mirrors:
+            mirror.start(after_list)
+
+    @property
+    def informed(self) -> bool:
+        return self._configured and all(mirror.listed for mirror in self._mirrors)
+
+    @property
+    def leading(self) -> bool:
+        return self.leadership.held and self.informed
+
+    @property
+    def orphans(self) -> dict[str, tuple[str, Orphan]]:
+        """By the pod's UID, with the node."""
+        return {uid: entry for found in self._orphans.values() for uid, entry in found.items()}
+
+    def configure(self, config: ConfigSpec) -> None:
+        changed, self.config, self._configured = config != self.config, config, True
+        if changed:
+            self.on_config()
+
+    def node_state(self, name: str | None) -> NodeState:
+        if name is None:
+            return NodeState.UNKNOWN
+        return {True: NodeState.READY, False: NodeState.NOT_READY, None: NodeState.GONE}[self._ready.get(name)]
+
+    def _pod_changed(self, old: Terminating | None, new: Terminating | None) -> None:
+        if pod := new or old:
+            self.on_pod(pod.uid)
+
+    def _node_changed(self, old: tuple[str, bool] | None, new: tuple[str, bool] | None) -> None:
+        if new:
+            self._ready[new[0]] = new[1]
+        elif old and all(name != old[0] for name, _ in self.nodes.values()):  # a relist adds a successor first
+            self._ready.pop(old[0], None)
+        if node := new or old:
+            self.on_node(node[0])
+
+    def _orphans_changed(
+        self, old: dict[str, tuple[str, Orphan]] | None, new: dict[str, tuple[str, Orphan]] | None
+    ) -> None:
+        for uid in (old or {}).keys() ^ (new or {}).keys():
+            self.on_pod(uid)

@@ -1,0 +1,63 @@
+"""The sidecar DaemonSet that a configuration asks for."""
+
+import msgspec
+
+from podthaw.api.config import ConfigSpec
+from podthaw.api.record import SIDECAR_LABELS, SIDECAR_PORT, Json
+
+NAME = "podthaw-sidecar"
+_RESOURCES = {"requests": {"cpu": "10m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
+
+
+def _probe(path: str, period: int, failures: int) -> Json:
+    # Generous, since the sidecar is needed most on a node that is overloaded.
+    return {
+        "httpGet": {"path": path, "port": "metrics"},
+        "periodSeconds": period,
+        "timeoutSeconds": 10,
+        "failureThreshold": failures,
+    }
+
+
+def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
+    """What the configuration leaves open follows the operator's own pod, so one image change moves both."""
+    operator = next((c for c in operator_pod["containers"] if c["name"] == "operator"), operator_pod["containers"][0])
+    container = {
+        "name": "sidecar",
+        "image": config.image or operator["image"],
+        "imagePullPolicy": config.image_pull_policy or operator.get("imagePullPolicy"),
+        "command": ["podthaw-sidecar"],
+        "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "ports": [{"name": "metrics", "containerPort": SIDECAR_PORT}],
+        "resources": _RESOURCES if config.resources is None else config.resources,
+        "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
+        "startupProbe": _probe("/healthz", 2, 150),
+        "livenessProbe": _probe("/healthz", 30, 5),
+        "readinessProbe": _probe("/readyz", 30, 3),
+        # Over the runtime's own cgroup mount, which for a privileged container would reset the node's mount options.
+        "volumeMounts": [{"name": "cgroup", "mountPath": "/sys/fs/cgroup"}, {"name": "tmp", "mountPath": "/tmp"}],
+    }
+    secrets = (
+        operator_pod.get("imagePullSecrets", []) if config.image_pull_secrets is None else config.image_pull_secrets
+    )
+    pod = {
+        "serviceAccountName": NAME,
+        "hostPID": True,
+        "enableServiceLinks": False,
+        "priorityClassName": config.priority_class_name,
+        # It needs no clean shutdown, and this way a dead node cannot hold up uninstalling.
+        "terminationGracePeriodSeconds": 0,
+        "nodeSelector": {"kubernetes.io/os": "linux"} | (config.node_selector or {}),
+        "tolerations": [{"operator": "Exists"}] if config.tolerations is None else config.tolerations,
+        "imagePullSecrets": secrets,
+        "containers": [container],
+        "volumes": [
+            {"name": "cgroup", "hostPath": {"path": "/sys/fs/cgroup", "type": "Directory"}},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+    }
+    return {
+        "selector": {"matchLabels": SIDECAR_LABELS},
+        "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": "10%"}},
+        "template": {"metadata": {"labels": SIDECAR_LABELS}, "spec": msgspec.to_builtins(pod)},
+    }

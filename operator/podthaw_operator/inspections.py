@@ -1,0 +1,43 @@
+"""Routes each PodInspection to its pod's node, and removes it when it has expired."""
+
+import logging
+
+from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection
+from podthaw.api.kinds import INSPECTION, POD
+from podthaw.api.record import NODE_LABEL, Json, from_json, node_label, parse_time
+from podthaw.kube.client import ApiError
+from podthaw_operator.context import Context
+
+log = logging.getLogger(__name__)
+
+
+def tend_inspections(context: Context) -> None:
+    if not context.leading:
+        return
+    for document in context.client.items(INSPECTION, metadata_only=True):
+        metadata = document["metadata"]
+        age = context.client.now() - parse_time(metadata["creationTimestamp"])
+        try:
+            if age > context.config.retention.inspection_seconds:
+                context.client.delete(INSPECTION, metadata["name"], metadata["namespace"], metadata["uid"])
+            elif NODE_LABEL not in metadata.get("labels", {}):
+                _route(context, metadata)
+        except ApiError as error:
+            if not error.about_one_object:
+                raise
+            log.warning("Tending the PodInspection %s failed: %s", metadata["name"], error)
+
+
+def _route(context: Context, metadata: Json) -> None:
+    client, name, namespace = context.client, metadata["name"], metadata["namespace"]
+    request = from_json(client.request("GET", INSPECTION.path(name, namespace)), PodInspection)
+    pod = client.get(POD, request.spec.pod_name, namespace)
+    node = pod["spec"].get("nodeName") if pod else None
+    if node is None:
+        reason = f"the pod {request.spec.pod_name} " + (
+            "is not scheduled yet" if pod else f"does not exist in {namespace}"
+        )
+        status = InspectionStatus(InspectionPhase.FAILED, verdict=reason)
+        client.apply(INSPECTION, INSPECTION.document({"name": name, "namespace": namespace}, status=status), "status")
+    labels = {NODE_LABEL: node_label(node or "")}
+    client.merge(INSPECTION, name, namespace, {"metadata": {"labels": labels}, "spec": {"nodeName": node}})

@@ -1,0 +1,36 @@
+"""podthaw-operator."""
+
+import sys
+
+import click
+from prometheus_client import disable_created_metrics, generate_latest
+
+from podthaw.kube.client import Client
+from podthaw.program import run
+from podthaw.serving import METRICS_TYPE, configure_logging, probe, serve
+from podthaw_operator import metrics
+from podthaw_operator.wiring import Operator
+
+
+@click.command()
+@click.option("--listen", default=":9754", metavar="HOST:PORT", show_default=True, help="For /metrics and the probes.")
+@click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or the pod's service account.")
+@click.version_option(package_name="podthaw")
+def command(listen: str, kubeconfig: str | None) -> None:
+    """Deploy the sidecars, notice stuck pods, and decide what to do about them."""
+    configure_logging()
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    operator = Operator(Client("podthaw-operator", kubeconfig))
+    serve(
+        listen,
+        {
+            "/metrics": lambda: (200, METRICS_TYPE, generate_latest(metrics.REGISTRY)),
+            "/healthz": lambda: probe(operator.dead()),
+            "/readyz": lambda: probe(None if operator.context.informed else "the cluster has not been listed yet"),
+        },
+    )
+    operator.run()
+
+
+def main() -> None:
+    sys.exit(run(command))

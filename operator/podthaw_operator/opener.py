@@ -1,0 +1,67 @@
+"""Opens a StuckPod for each pod that is overdue or orphaned."""
+
+import logging
+import time
+
+from podthaw.api.kinds import POD, STUCK_POD
+from podthaw.api.record import NODE_LABEL, node_label
+from podthaw.api.stuck import StuckSpec, stuck_pod_name
+from podthaw.kube.client import ApiError
+from podthaw_operator.context import Context
+from podthaw_operator.docket import Docket
+from podthaw_operator.probes import new_id
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 10
+
+
+class Opener:
+    def __init__(self, context: Context, docket: Docket) -> None:
+        self._context, self._docket = context, docket
+        self._nodes: dict[str, str | None] = {}
+        self._tried: dict[str, float] = {}
+
+    def step(self) -> None:
+        context = self._context
+        if not context.leading:
+            return
+        now, wait = context.client.now(), context.config.intervals.stuck_after_seconds
+        self._tried = {uid: at for uid, at in self._tried.items() if time.monotonic() - at < _RETRY_SECONDS}
+        known = self._docket.pod_uids() | self._tried.keys()
+        late = [pod for pod in context.terminating.values() if now >= pod.deadline + wait / 2 and pod.uid not in known]
+        self._nodes = {pod.uid: self._nodes[pod.uid] for pod in late if pod.uid in self._nodes}
+        self._docket.yielding = any(now >= pod.deadline + wait for pod in late)
+        try:
+            # The metadata watch does not tell the node. It is looked up ahead, so that a crowd falls due in one write each.
+            for pod in sorted(late, key=lambda pod: pod.deadline):
+                if pod.uid not in self._nodes:
+                    document = context.client.get(POD, pod.name, pod.namespace)
+                    if document is None or document["metadata"]["uid"] != pod.uid:
+                        continue
+                    self._nodes[pod.uid] = document["spec"].get("nodeName")
+                if now >= pod.deadline + wait:
+                    self._open(StuckSpec(pod.name, pod.uid, pod.namespace, self._nodes[pod.uid]))
+        finally:
+            self._docket.yielding = False
+        for uid, (node, orphan) in context.orphans.items():
+            if uid not in known:
+                self._open(StuckSpec(orphan.pod_name or uid, uid, orphan.namespace, node))
+
+    def _open(self, spec: StuckSpec) -> None:
+        asked_at = self._tried[spec.pod_uid] = time.monotonic()
+        spec.probe_id = new_id() if spec.node_name else None
+        metadata = {
+            "name": stuck_pod_name(spec.namespace, spec.pod_name, spec.pod_uid),
+            "labels": {NODE_LABEL: node_label(spec.node_name)} if spec.node_name else {},
+        }
+        try:
+            created = self._context.client.create(STUCK_POD, STUCK_POD.document(metadata, spec=spec))
+        except ApiError as error:
+            del self._tried[spec.pod_uid]
+            if not error.about_one_object:
+                raise
+            self._tried[spec.pod_uid] = asked_at
+            log.warning("Cannot create the StuckPod %s: %s", metadata["name"], error)
+            return
+        if created and (handler := self._docket.noticed(created)) and spec.probe_id:
+            handler.probes.asked(spec.probe_id, asked_at)

@@ -1,0 +1,69 @@
+"""What the parts of a sidecar in a cluster share."""
+
+import random
+import time
+from dataclasses import dataclass, field
+
+from podthaw.api.config import Settings
+from podthaw.api.kinds import NODE, Kind
+from podthaw.api.pods import Pod
+from podthaw.api.record import NODE_LABEL, Json, node_label
+from podthaw.api.usage import UsageStatus
+from podthaw.kube.client import ApiError, Client
+from podthaw.rules.budget import WriteBudget
+from podthaw.rules.history import PodHistory
+from podthaw.rules.usage import pod_usage
+from podthaw_sidecar.sampler import Sampler, clock
+
+
+@dataclass
+class Context:
+    client: Client
+    node: str
+    sampler: Sampler
+    settings: Settings = field(default_factory=Settings)
+    budget: WriteBudget = field(default_factory=lambda: WriteBudget(0, time.monotonic(), random.random()))
+    writes: int = 0
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {NODE_LABEL: node_label(self.node)}
+
+    @property
+    def selector(self) -> str:
+        return f"{NODE_LABEL}={node_label(self.node)}"
+
+    @property
+    def boot_time(self) -> float:
+        return self.client.now() - clock()
+
+    def configure(self, settings: Settings) -> None:
+        self.settings, self.sampler.intervals = settings, settings.config.intervals
+        self.budget.per_second = settings.config.publishing.writes_per_second / max(1, settings.sidecars)
+
+    def count_write(self) -> None:
+        self.writes += 1
+        self.budget.spend(time.monotonic())
+
+    def may_write(self, urgent: bool = False) -> bool:
+        return self.budget.allows(time.monotonic(), urgent)
+
+    def in_scope(self, pod: Pod) -> bool:
+        namespaces = self.settings.config.publishing.namespaces
+        return not namespaces or pod.metadata.namespace in namespaces
+
+    def usage(self, history: PodHistory, pod: Pod | None) -> UsageStatus:
+        """Call it under the sampler's lock."""
+        intervals = self.settings.config.intervals
+        return pod_usage(history, pod, self.boot_time, intervals.window_seconds, intervals.sustained_seconds)
+
+    def node_owner(self) -> Json:
+        node = self.client.get(NODE, self.node)
+        if node is None:
+            raise ApiError(404, f"the node {self.node} does not exist")
+        return NODE.reference(self.node, node["metadata"]["uid"])
+
+    def write_status(self, kind: Kind, metadata: Json, status: Json) -> Json:
+        """The UID makes sure that a successor of the same name is not written to."""
+        identity = {key: metadata[key] for key in ("name", "namespace", "uid") if metadata.get(key)}
+        return self.client.apply(kind, kind.document(identity, status=status), "status")

@@ -1,0 +1,69 @@
+"""podthaw-sidecar."""
+
+import gc
+import os
+import signal
+import sys
+
+import click
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from podthaw.api.record import SIDECAR_PORT
+from podthaw.errors import UnusableInput
+from podthaw.kernel.discovery import CGROUP_ROOT
+from podthaw.program import run
+from podthaw.serving import METRICS_TYPE, configure_logging, probe, serve
+from podthaw_sidecar.metrics import SidecarCollector
+from podthaw_sidecar.sampler import Sampler, clock
+
+_STALLED_SECONDS = 120
+
+
+@click.command()
+@click.option("--standalone", is_flag=True, help="Run with no cluster: only serve /metrics, with pods named by UID.")
+@click.option("--root", default="/", metavar="DIR", show_default=True, help="Sample DIR/proc and DIR/sys/fs/cgroup.")
+@click.option(
+    "--listen", default=f":{SIDECAR_PORT}", metavar="HOST:PORT", show_default=True, help="For /metrics and the probes."
+)
+@click.option("--node", envvar="NODE_NAME", show_envvar=True, help="This node's name.")
+@click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or the pod's service account.")
+@click.version_option(package_name="podthaw")
+def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconfig: str | None) -> None:
+    """Sample this node's pods, publish their usage, and carry out the operator's requests."""
+    if not os.path.isdir(os.path.join(root, CGROUP_ROOT)):
+        raise UnusableInput(f"--root {root} has no {CGROUP_ROOT}")
+    if not standalone and not node:
+        raise UnusableInput("give --node or NODE_NAME, or run with --standalone")
+    configure_logging()
+    sampler, agent = Sampler(root), None
+    if node and not standalone:
+        from podthaw_sidecar.agent import Agent  # the Kubernetes client is half of the sidecar's memory
+
+        agent = Agent(sampler, node, kubeconfig)
+    registry = CollectorRegistry()
+    registry.register(agent.collector if agent else SidecarCollector(sampler))
+    ProcessCollector("podthaw", registry=registry)
+
+    def dead() -> str | None:
+        """Never because of the API server: an outage must not restart every sidecar."""
+        if clock() - sampler.last_tick > _STALLED_SECONDS:
+            return "sampling has stalled"
+        return agent.hung() if agent else None
+
+    routes = {
+        "/metrics": lambda: (200, METRICS_TYPE, generate_latest(registry)),
+        "/healthz": lambda: probe(dead()),
+        "/readyz": lambda: probe(agent.unready() if agent else None),
+    }
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))  # every step can be resumed, and a hung read cannot be joined
+    gc.freeze()  # what was imported never becomes garbage, so collections need not walk it
+    sampler.tick()
+    serve(listen, routes | ({"/usage": agent.usage} if agent else {}))
+    if agent:
+        agent.start()
+    sampler.run()
+
+
+def main() -> None:
+    sys.exit(run(sidecar))

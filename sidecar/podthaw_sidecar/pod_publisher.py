@@ -1,0 +1,199 @@
+"""Writes each PodUsage on a material change and on a slow heartbeat, within the node's write budget."""
+
+import logging
+import random
+import time
+from dataclasses import dataclass
+
+from podthaw.api.kinds import POD, POD_USAGE
+from podthaw.api.pods import Pod
+from podthaw.api.record import Json, format_time, to_json
+from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec
+from podthaw.kube.client import ApiError
+from podthaw.kube.events import post_event
+from podthaw.kube.mirror import Mirror
+from podthaw.rules import budget
+from podthaw.rules.budget import Gist
+from podthaw.rules.history import PodHistory
+from podthaw.rules.usage import capped, gist, only_busy_threads
+from podthaw_sidecar.context import Context
+from podthaw_sidecar.local_pods import LocalPods
+from podthaw_sidecar.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+_PROCESSES, _THREADS = 5, 6
+_URGENT_GAP_SECONDS = 3
+_RETRY_SECONDS = 10
+_FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
+
+
+@dataclass(slots=True)
+class _Entry:
+    revision: int = -1
+    gist: Gist | None = None
+    written: Gist | None = None
+    written_at: float = float("-inf")
+    heartbeat_at: float = float("-inf")
+    retry_at: float = float("-inf")
+    changed: bool = False
+    urgent: bool = False
+    announced: str = ""
+
+
+def _identity(document: Json) -> tuple[str, Json] | None:
+    metadata = document["metadata"]
+    owners = metadata.get("ownerReferences") or [{"uid": ""}]
+    return owners[0]["uid"], {key: metadata[key] for key in ("name", "namespace", "uid")}
+
+
+class PodPublisher:
+    def __init__(self, context: Context, pods: LocalPods, snapshots: Snapshots) -> None:
+        self._context, self._pods, self._snapshots = context, pods, snapshots
+        self._entries: dict[str, _Entry] = {}
+        self._objects: dict[str, Json] = {}  # by the pod's UID
+        self._ownerless: dict[str, float] = {}
+        self.mirror = Mirror(
+            context.client,
+            POD_USAGE,
+            _identity,
+            self._object_changed,
+            metadata_only=True,
+            labelSelector=context.selector,
+        )
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        configured = self._context.settings.config.intervals.heartbeat_seconds
+        return budget.heartbeat_seconds(configured, len(self._objects) + 1, self._context.budget.per_second)
+
+    def valid_until(self) -> str:
+        heartbeat = self.heartbeat_seconds
+        return format_time(self._context.client.now() + heartbeat + max(10, 0.2 * heartbeat))
+
+    def _object_changed(self, old: tuple[str, Json] | None, new: tuple[str, Json] | None) -> None:
+        if old and self._objects.get(old[0]) == old[1]:
+            self._objects.pop(old[0], None)
+        if new:
+            self._objects[new[0]] = new[1]
+
+    def step(self) -> None:
+        context, now = self._context, time.monotonic()
+        with context.sampler.lock:
+            wanted = {pod.metadata.uid: pod for uid, pod in self._pods.by_cgroup.items() if self._judge(uid, pod)}
+        if len(self._entries) > len(self._pods.by_cgroup):
+            self._entries = {uid: entry for uid, entry in self._entries.items() if self._pods.mirror.get(uid)}
+        window = context.settings.config.intervals.window_seconds
+        due = [
+            (not entry.urgent, now < entry.heartbeat_at, entry.written_at, uid)
+            for uid in wanted
+            if now >= (entry := self._entries[uid]).retry_at
+            and (
+                now >= entry.heartbeat_at
+                or uid not in self._objects
+                or (entry.changed and now - entry.written_at >= (_URGENT_GAP_SECONDS if entry.urgent else window))
+            )
+        ]
+        for routine, _, _, uid in sorted(due):
+            if not context.may_write(urgent=not routine):
+                return
+            try:
+                self._write(wanted[uid], self._entries[uid])
+            except ApiError as error:
+                if not error.about_one_object:
+                    raise
+                log.info("Cannot write the usage of %s now: %s", wanted[uid].metadata.name, error)
+                self._entries[uid].retry_at = now + _RETRY_SECONDS
+        self._remove_unwanted(wanted, now)
+
+    def _judge(self, cgroup_uid: str, pod: Pod) -> bool:
+        """Brings the pod's entry up to date, and tells whether the pod should have a PodUsage."""
+        config, tracked = self._context.settings.config, self._context.sampler.pods.get(cgroup_uid)
+        if tracked is None or not tracked.history.samples or not self._context.in_scope(pod):
+            return False
+        entry = self._entries.get(pod.metadata.uid) or self._entries.setdefault(pod.metadata.uid, _Entry())
+        before, history = entry.gist, tracked.history
+        if (
+            before is None
+            or entry.revision != tracked.revision
+            or before.hot
+            or history.cpu.burn.ongoing(tracked.detail_at)
+            or (before.millicores or 0) >= 10
+        ):
+            points = history.cpu.points
+            if before is None and points and points[-1][0] - points[0][0] < _FIRST_POINTS_SECONDS:
+                return False
+            entry.revision = tracked.revision
+            entry.gist = new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
+            entry.urgent = budget.urgent(entry.written, new)
+            entry.changed = entry.urgent or entry.written is None or budget.material(entry.written, new)
+            if before and new.pattern == Pattern.SUSTAINED != before.pattern:
+                self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
+            if before and (new.oom_kills or 0) > (before.oom_kills or 0):
+                self._snapshots.take(SnapshotReason.OOM_KILL, pod, history)
+        return config.publishing.pods == "All" or (entry.gist is not None and entry.gist.notable)
+
+    def _write(self, pod: Pod, entry: _Entry) -> None:
+        context, metadata = self._context, pod.metadata
+        if metadata.uid not in self._objects:
+            self._create(pod)
+        with context.sampler.lock:
+            if (history := context.sampler.history(pod.cgroup_uid)) is None:
+                return
+            status = capped(only_busy_threads(context.usage(history, pod)), _PROCESSES, _THREADS)
+            pinned = self._pinned_key(history)
+        status.valid_until = self.valid_until()
+        if (identity := self._objects.get(metadata.uid)) is None:
+            return
+        context.write_status(POD_USAGE, identity, to_json(status))
+        entry.written, entry.written_at, entry.changed, entry.urgent = entry.gist, time.monotonic(), False, False
+        entry.heartbeat_at = entry.written_at + self.heartbeat_seconds * random.uniform(0.75, 1)
+        condition = next((c for c in status.conditions if c.type == THREAD_PINNED), None)
+        if condition and pinned != entry.announced:
+            subject = POD.reference(metadata.name, metadata.uid) | {"namespace": metadata.namespace}
+            post_event(context.client, subject, pinned, THREAD_PINNED, condition.message, host=context.node)
+            entry.announced = pinned
+
+    def _pinned_key(self, history: PodHistory) -> str:
+        hot = history.pinned_thread(self._context.settings.config.intervals.sustained_seconds)
+        return f"{hot.thread.pid}/{hot.thread.start_ticks}" if hot else ""
+
+    def _create(self, pod: Pod) -> None:
+        context, metadata = self._context, pod.metadata
+        for _, identity in self.mirror.values():
+            if (identity["namespace"], identity["name"]) == (metadata.namespace, metadata.name):
+                context.client.delete(POD_USAGE, metadata.name, metadata.namespace, identity["uid"])  # a predecessor's
+        document = POD_USAGE.document(
+            {
+                "name": metadata.name,
+                "namespace": metadata.namespace,
+                "labels": context.labels,
+                "ownerReferences": [POD.reference(metadata.name, metadata.uid)],
+            },
+            spec=UsageSpec(metadata.uid, context.node, pod.workload),
+        )
+        created = context.client.create(POD_USAGE, document)
+        if created is None:
+            self._clear_impostor(pod)
+            raise ApiError(409, "a PodUsage of that name is still there")
+        self._object_changed(None, _identity(created))
+
+    def _clear_impostor(self, pod: Pod) -> None:
+        """One of ours that has lost its label is invisible to the watch, and would block its successor for ever."""
+        name, namespace = pod.metadata.name, pod.metadata.namespace
+        found = self._context.client.get(POD_USAGE, name, namespace)
+        if found and found["spec"].get("nodeName") == self._context.node:
+            self._context.client.delete(POD_USAGE, name, namespace, found["metadata"]["uid"])
+
+    def _remove_unwanted(self, wanted: dict[str, Pod], now: float) -> None:
+        """Such as a finished pod's. The garbage collector is given time to remove those of deleted pods."""
+        self._ownerless = {uid: self._ownerless.get(uid, now) for uid in list(self._objects) if uid not in wanted}
+        for uid, since in self._ownerless.items():
+            identity = self._objects.get(uid)
+            if (
+                identity
+                and now - since > self._context.settings.config.intervals.window_seconds
+                and self._context.may_write()
+            ):
+                self._context.client.delete(POD_USAGE, identity["name"], identity["namespace"], identity["uid"])
+                self._objects.pop(uid, None)

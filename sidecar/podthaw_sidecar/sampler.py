@@ -1,0 +1,183 @@
+"""The sampling loop. Its work follows activity: one counter read tells that a pod is idle."""
+
+import logging
+import random
+import threading
+import time
+from functools import partial
+
+from podthaw.api.config import Intervals
+from podthaw.kernel import parse
+from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.discovery import Root, detect_layout, find_pods, list_pod
+from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.processes import ProcessReader
+from podthaw.kernel.tree import PollingTree
+from podthaw.rules.history import IDLE_NS, PodHistory
+
+log = logging.getLogger(__name__)
+
+# Seconds between reads of all of a pod's cgroup files.
+_DETAIL_BUSY, _DETAIL_QUIET, _DETAIL_IDLE = 5, 15, 60
+_MEMORY_CHECK_TICKS = 5
+_FULL_WALK_SECONDS = 60
+_READS_PER_POD = 256  # processes, and again threads, per tick
+_CGROUPS_PER_POD = 128
+_PROCESS_SHARE = 0.5  # of the interval, that a tick waits for /proc
+_DEPARTED_SECONDS = 60  # the runtime's word of an OOM kill can come after the cgroup is gone
+_MOST_DEPARTED = 200
+
+
+def clock() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class TrackedPod:
+    def __init__(self, reader: CgroupReader, uid: str, roots: list[Root], history: PodHistory) -> None:
+        self.cgroups = list_pod(reader.tree, reader.layout, uid, roots, _CGROUPS_PER_POD)
+        self.history = history
+        self.processes = ProcessReader(reader, clock, _READS_PER_POD, every_thread=False)
+        self.cpu_file: str | None = None
+        self.raw_cpu: bytes | None = None
+        self.cpu_ns: int | None = None
+        self.revision = 0  # counts detailed samples
+        self.detail_at = self.table_at = float("-inf")
+        self.detail_cpu_ns = self.table_cpu_ns = 0
+        self.links: int | None = None
+        self.unsettled = 2  # detailed samples owed at once
+        self.phase = random.randrange(_MEMORY_CHECK_TICKS)
+        self.stagger = random.uniform(0.2, 1)  # of the first wait, so that pods do not all fall due together
+
+
+class Sampler:
+    """Hold `lock` to read `pods` or a history: all that is read under it belongs to one moment."""
+
+    def __init__(self, root: str) -> None:
+        self.tree = PollingTree(root)
+        self.reader = CgroupReader(self.tree, detect_layout(self.tree))
+        self.intervals = Intervals()
+        self.pool = DeadlinePool()
+        self.lock = threading.Lock()
+        self.pods: dict[str, TrackedPod] = {}
+        self.departed: dict[str, tuple[float, PodHistory]] = {}
+        self.ticks = self.missed_ticks = 0
+        self.tick_seconds = 0.0
+        self.last_tick = clock()
+        self._cpus: int | None = None
+        self._listings: dict[str, list[str] | None] = {}
+        self._next_walk = 0.0
+
+    def history(self, uid: str) -> PodHistory | None:
+        if pod := self.pods.get(uid):
+            return pod.history if pod.history.samples else None
+        return self.departed[uid][1] if uid in self.departed else None
+
+    def run(self) -> None:
+        """Goes on from a first `tick`."""
+        due = clock() + self.intervals.sample_seconds
+        while True:
+            time.sleep(max(0, due - clock()))
+            began = clock()
+            try:
+                self.tick()
+            except Exception:
+                log.exception("A tick failed")
+            self.last_tick = now = clock()
+            self.tick_seconds += now - began
+            interval = self.intervals.sample_seconds
+            missed = int((now - due) // interval)
+            self.missed_ticks += missed
+            due += (missed + 1) * interval
+
+    def tick(self) -> None:
+        with self.lock:
+            self._discover(clock())
+            due = self._sample_cgroups()
+        if due:
+            due.sort(key=lambda entry: entry[0].table_at)  # whoever the deadline cut off goes first next time
+            jobs = {
+                (pod, len(pod.processes.reading)): partial(pod.processes.read, pod.cgroups, thorough)
+                for pod, thorough in due
+            }
+            tables = self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds)
+            with self.lock:
+                for (pod, _), table in tables.items():
+                    if table:
+                        pod.history.add_table(table)
+                        pod.table_at, pod.table_cpu_ns = table.at, pod.cpu_ns or 0
+        self.ticks += 1
+
+    def _sample_cgroups(self) -> list[tuple[TrackedPod, bool]]:
+        """Returns the pods whose processes are due, and whether thoroughly."""
+        due, poll, phase = [], self.tree.poll, self.ticks % _MEMORY_CHECK_TICKS
+        for pod in self.pods.values():
+            raw = poll(pod.cpu_file) if pod.cpu_file else None
+            now = clock()
+            if raw is None or raw != pod.raw_cpu:
+                pod.raw_cpu, pod.cpu_ns = raw, self.reader.cpu_ns_in(raw)
+                if pod.cpu_ns is None:
+                    pod.cpu_ns = self.reader.pod_cpu_ns(pod.cgroups)
+            used = 0
+            if pod.cpu_ns is not None:
+                pod.history.cpu.add(now, pod.cpu_ns)
+                used = abs(pod.cpu_ns - pod.detail_cpu_ns)
+            busy = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
+            wait = _DETAIL_BUSY if busy or used >= 5 * IDLE_NS else _DETAIL_QUIET if used else _DETAIL_IDLE
+            if (
+                pod.unsettled
+                or now - pod.detail_at >= wait * pod.stagger - 0.1
+                or (busy and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links)
+                or (pod.phase == phase and not busy and self._memory_moved(pod))
+            ):
+                self._sample_in_detail(pod, now)
+                due.append((pod, True))
+            elif busy:
+                due.append((pod, False))
+        return due
+
+    def _memory_moved(self, pod: TrackedPod) -> bool:
+        before, now = pod.history.samples[-1].pod.usage_bytes, self.reader.memory_bytes(pod.cgroups.dirs)
+        return now is not None and (before is None or abs(now - before) > 0.01 * before) and not pod.cgroups.scattered
+
+    def _sample_in_detail(self, pod: TrackedPod, now: float) -> None:
+        before = pod.cgroups
+        links = self.tree.link_count(before.roots[0].path)
+        pod.cgroups = list_pod(self.tree, self.reader.layout, before.uid, before.roots, _CGROUPS_PER_POD)
+        cpu_file = None if pod.cgroups.scattered else self.reader.cpu_file(pod.cgroups.dirs)
+        if cpu_file != pod.cpu_file:
+            self.tree.release(pod.cpu_file or "")
+        pod.history.keep_seconds = self.intervals.window_seconds + _DETAIL_QUIET
+        pod.history.add_sample(self.reader.sample_pod(pod.cgroups, now))
+        if pod.revision > 1:
+            pod.stagger = 1
+        pod.cpu_file, pod.links, pod.detail_at, pod.detail_cpu_ns = cpu_file, links, now, pod.cpu_ns or 0
+        pod.revision += 1
+        # A new container's cgroups appear one hierarchy at a time, and a freeze needs a second look.
+        again = before.containers != pod.cgroups.containers or pod.history.frozen_since == now
+        pod.unsettled = max(pod.unsettled - 1, int(again))
+
+    def _discover(self, now: float) -> None:
+        changed = any(self.tree.subdirs(path) != names for path, names in self._listings.items())
+        if now < self._next_walk and not changed:
+            return
+        self.reader.layout = detect_layout(self.tree)
+        self._cpus = parse.cpu_count(self.tree.read("proc/stat", whole=True))
+        found = find_pods(self.tree, self.reader.layout)
+        first = next(iter(self.reader.layout.hierarchies))
+        self._listings = {
+            parent.path: self.tree.subdirs(parent.path) for parent in found.parents if parent.mount == first
+        }
+        settled = found.roots.keys() == self.pods.keys() and bool(self._listings) and not changed
+        self._next_walk = now + (_FULL_WALK_SECONDS if settled else 0 if self._listings else 2)
+        for uid in self.pods.keys() - found.roots.keys():
+            gone = self.pods.pop(uid)
+            self.tree.release(gone.cpu_file or "")
+            self.departed[uid] = now, gone.history
+        recent = [entry for entry in self.departed.items() if now - entry[1][0] < _DEPARTED_SECONDS]
+        self.departed = dict(recent[-_MOST_DEPARTED:])
+        for uid, roots in found.roots.items():
+            if (pod := self.pods.get(uid)) is None:
+                history = PodHistory(self._cpus, self.intervals.window_seconds + _DETAIL_QUIET)
+                self.pods[uid] = TrackedPod(self.reader, uid, roots, history)
+            elif set(pod.cgroups.roots) != set(roots):
+                pod.cgroups.roots, pod.unsettled = roots, 1
