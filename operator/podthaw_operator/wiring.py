@@ -4,8 +4,11 @@ Only `on.event` handlers are used: kopf's others write annotations and finalizer
 miss what vanishes during a relist, so they only wake loops, which also run on a timer and read afresh.
 """
 
+import asyncio
+import itertools
 import socket
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import kopf
@@ -26,6 +29,13 @@ from podthaw_operator.opener import Opener
 _HUNG_SECONDS = 900
 _DEAF_SECONDS = 600  # several of kopf's watch timeouts
 _WATCH_SECONDS = 90
+
+
+class _Forever:
+    """kopf's watchers die when their retries run out."""
+
+    def __iter__(self) -> Iterator[float]:
+        return itertools.chain((1, 1, 2, 3, 5), itertools.repeat(10))
 
 
 class Operator:
@@ -77,13 +87,16 @@ class Operator:
         return next((f"{loop.name} hangs" for loop in self._loops if loop.hung(_HUNG_SECONDS)), None)
 
     def _registry(self) -> kopf.OperatorRegistry:
-        registry = kopf.OperatorRegistry()
+        registry, logins = kopf.OperatorRegistry(), itertools.count()
 
         def on_event(kind: Kind) -> Any:
             return kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
 
         async def login(**_: Any) -> kopf.ConnectionInfo:
-            return kopf.ConnectionInfo(**self._client.connection(), default_namespace=NAMESPACE)
+            # kopf gives up on credentials that it has seen fail, so each login differs, if only by its priority.
+            attempt = next(logins)
+            await asyncio.sleep(min(attempt, 3))
+            return kopf.ConnectionInfo(**self._client.connection(), default_namespace=NAMESPACE, priority=attempt)
 
         async def deployed(name: str, meta: kopf.Meta, resource: kopf.Resource, **_: Any) -> None:
             if (resource.plural, name) == (DAEMON_SET.plural, daemonset.NAME):
@@ -103,6 +116,7 @@ class Operator:
         settings = kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
+        settings.networking.error_backoffs = _Forever()
         settings.watching.server_timeout = _WATCH_SECONDS
         settings.watching.client_timeout = _WATCH_SECONDS + 10
         settings.watching.connect_timeout = 10

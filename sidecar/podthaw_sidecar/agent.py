@@ -62,12 +62,16 @@ class Agent:
         self.collector = SidecarCollector(sampler, lambda uid: self._pods.by_cgroup.get(uid), self._values)
 
     def start(self) -> None:
-        self._pods.mirror.start(after_list=lambda: [loop.wake() for loop in self._loops])
+        self._pods.mirror.start(after_list=self._wake_all)
         self._configuration.start()
         for part in (self._snapshots, self._usages, self._casework, self._inspector, self._node):
             part.mirror.start()
         for loop in self._loops:
             loop.start()
+
+    def _wake_all(self) -> None:
+        for loop in self._loops:
+            loop.wake()
 
     def unready(self) -> str | None:
         return None if self._pods.mirror.listed else "this node's pods have not been listed yet"

@@ -2,7 +2,9 @@
 
 from enum import StrEnum
 
-from podthaw.api.record import Condition, Record
+from msgspec import field
+
+from podthaw.api.record import Condition, Identity, Record
 
 
 class Pattern(StrEnum):
@@ -47,6 +49,8 @@ class Cpu(Record):
     """Average use over the last five minutes. Absent until they were observed."""
     peak5m_millicores: int | None = None
     """The highest use in the last five minutes."""
+    highest_millicores: int | None = None
+    """The highest 15-second average since the sidecar first saw the pod."""
 
 
 class Memory(Record):
@@ -64,6 +68,8 @@ class Memory(Record):
     """The request in the pod's spec."""
     oom_kills: int | None = None
     """Processes killed for lack of memory."""
+    highest_working_set_bytes: int | None = None
+    """The highest working set since the sidecar first saw the pod."""
 
 
 class Io(Record):
@@ -196,6 +202,12 @@ class UsageStatus(Record):
     """ThreadPinned and Frozen, each present only while it is true."""
 
 
+class PodUsage(Record):
+    metadata: Identity
+    spec: UsageSpec
+    status: UsageStatus = field(default_factory=UsageStatus)
+
+
 class NodeSpec(Record):
     node_name: str
     """The node."""
@@ -267,3 +279,9 @@ class SnapshotSpec(Record):
     """The node it ran on."""
     reason: str
     """OOMKill, SustainedBurn or Deleted."""
+
+
+class PodSnapshot(Record):
+    metadata: Identity
+    spec: SnapshotSpec
+    status: UsageStatus = field(default_factory=UsageStatus)

@@ -43,6 +43,8 @@ class Gist(NamedTuple):
     flags: tuple[bool, ...]
     containers: frozenset[str]
     strained: bool  # throttled, or near its memory limit
+    highest_millicores: int | None
+    highest_working_set: int | None
 
     @property
     def hot(self) -> bool:
@@ -71,6 +73,8 @@ def material(old: Gist, new: Gist) -> bool:
     return (
         differs(old.millicores, new.millicores, 15, 0.08)
         or differs(old.working_set_bytes, new.working_set_bytes, 4 << 20, 0.1)
+        or differs(old.highest_millicores or 0, new.highest_millicores or 0, 15, 0.08)
+        or differs(old.highest_working_set, new.highest_working_set, 4 << 20, 0.1)
         or (old.pattern != new.pattern and (old.hot or new.hot))
         or (old.oom_kills, old.flags, old.containers) != (new.oom_kills, new.flags, new.containers)
     )

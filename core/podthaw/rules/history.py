@@ -38,11 +38,15 @@ class PodHistory:
         self.tables: Sequence[ProcessTable] = ()
         self.hot_threads: dict[tuple[int, int], HotThread] = {}
         self.frozen_since: float | None = None
+        self.highest_millicores: int | None = None
+        self.highest_working_set: int | None = None
         self._oom_kills: dict[str, int] = {}
 
     def add_sample(self, sample: PodSample) -> None:
         self.samples = window_of((*self.samples, sample), self.keep_seconds)
         self.cpu.threshold = hot_threshold(self.limit_millicores())
+        self.highest_millicores = rates.highest([self.highest_millicores, rates.millicores(self.cpu.covering(15))])
+        self.highest_working_set = rates.highest([self.highest_working_set, sample.pod.working_set_bytes])
         if not any(cgroup.frozen for cgroup in (sample.pod, *sample.containers.values())):
             self.frozen_since = None
         elif self.frozen_since is None:

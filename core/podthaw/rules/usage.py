@@ -94,6 +94,7 @@ def _pod_cpu(history: PodHistory, window: float, sustained_seconds: float, boot_
         peak1m_millicores=rates.peak_millicores(minute),
         average5m_millicores=rates.millicores(five),
         peak5m_millicores=rates.peak_millicores(five),
+        highest_millicores=history.highest_millicores,
     )
 
 
@@ -162,6 +163,8 @@ def pod_usage(
         containers=containers,
         conditions=_conditions(history, names, sustained_seconds, boot_time or 0),
     )
+    if status.memory:
+        status.memory.highest_working_set_bytes = history.highest_working_set
     if tables:
         processes = ProcessRates(tables, lambda key: names.get(key) or short_id(key), history.ceiling)
         status.tasks, status.processes = count_tasks(tables[-1]), processes.heaviest_first
@@ -198,6 +201,8 @@ def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
         (history.frozen, history.pinned_thread(sustained_seconds) is not None),
         frozenset(latest.containers),
         strained,
+        history.highest_millicores,
+        history.highest_working_set,
     )
 
 

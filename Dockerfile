@@ -1,0 +1,31 @@
+# Any Debian bookworm will do as the base, such as one made with debootstrap where no registry can be reached.
+ARG BASE=docker.io/library/debian:bookworm-slim
+
+FROM ${BASE} AS runtime
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends python3 linux-perf \
+ && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /usr/share/doc
+
+FROM runtime AS dependencies
+# A CA bundle, where PyPI is reached through a proxy.
+ARG PIP_CERT
+RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv ca-certificates
+COPY requirements.lock /src/
+RUN python3 -m venv /opt/build \
+ && python3 -m venv --without-pip /opt/podthaw \
+ && /opt/build/bin/pip install --no-cache-dir hatchling "pip>=23" \
+ && /opt/build/bin/pip --python /opt/podthaw/bin/python install --no-cache-dir --require-hashes -r /src/requirements.lock
+
+FROM dependencies AS application
+COPY . /src/
+RUN /opt/build/bin/pip wheel --no-build-isolation --no-deps --wheel-dir /wheel /src \
+ && /opt/build/bin/pip --python /opt/podthaw/bin/python install --no-deps --root /application /wheel/*.whl
+
+FROM runtime
+COPY --from=dependencies /opt/podthaw /opt/podthaw
+COPY --from=application /application/opt/podthaw /opt/podthaw
+# glibc would otherwise give each thread a heap of its own.
+ENV PATH=/opt/podthaw/bin:/usr/sbin:/usr/bin:/sbin:/bin MALLOC_ARENA_MAX=2
+# The sidecar's pod overrides this; the operator is never root.
+USER 65532:65532
+CMD ["podthaw-operator"]

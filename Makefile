@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/installed
+
+.PHONY: test lint test-node demo down image manifests bench lock
+
+test: lint  ## linters, unit tests, and cluster tests against a real API server on loopback
+	@scripts/need openssl
+	@$(BIN)/python scripts/tools.py cluster checks >/dev/null
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-node: $(VENV)  ## tests/node against the cluster that KUBECONFIG names, or else a throwaway one
+	@scripts/need cc
+	$(if $(KUBECONFIG),,scripts/cluster) $(BIN)/pytest -v tests/node $(ARGS)
+
+demo: $(VENV)  ## a throwaway cluster, a busy pod, and a pod that will not terminate
+	@scripts/cluster scripts/demo
+
+down: $(VENV)  ## removes the throwaway cluster
+	@scripts/cluster down
+
+image:  ## IMAGE=name:tag chooses the name
+	@scripts/image
+
+manifests: $(VENV)  ## the CRDs, install.yaml and the chart, from the records and manifests/base
+	$(BIN)/python scripts/generate.py
+
+bench: $(VENV)  ## what podthaw costs; see docs/performance.md
+	@scripts/need cc openssl prometheus-process-exporter
+	$(BIN)/python -m bench $(ARGS)
+
+lock:  ## needs uv
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --generate-hashes pyproject.toml -o requirements.lock
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra dev -c requirements.lock pyproject.toml -o requirements-dev.lock
+
+$(VENV): pyproject.toml requirements-dev.lock
+	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+	  { echo "Missing: Python 3.11 or later with venv (on Debian: python3-venv). PYTHON=... names another."; exit 1; }
+	@echo "Installing Python packages into .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --requirement requirements-dev.lock
+	@$(BIN)/pip install --quiet --no-deps --editable .
+	@touch $@

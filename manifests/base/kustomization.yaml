@@ -1,0 +1,11 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - crds.yaml
+  - operator-rbac.yaml
+  - sidecar-rbac.yaml
+  - user-rbac.yaml
+  - admission.yaml
+  - flow-control.yaml
+  - operator.yaml

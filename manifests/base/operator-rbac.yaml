@@ -1,0 +1,42 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: podthaw-operator, namespace: podthaw-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: podthaw-operator}
+rules:
+  - {apiGroups: [podthaw.dev], resources: [podthawconfigs], verbs: [get, list, watch]}
+  - {apiGroups: [podthaw.dev], resources: [nodeusages], verbs: [list, watch]}
+  - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [podthaw.dev], resources: [podthawconfigs/status, stuckpods/status, podinspections/status], verbs: [patch]}
+  # patch and delete serve the two opt-ins. An admission policy confines them to pods that are already terminating.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [list, create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: podthaw-operator}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: podthaw-operator}
+subjects: [{kind: ServiceAccount, name: podthaw-operator, namespace: podthaw-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podthaw-operator, namespace: podthaw-system}
+rules:
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [podthaw-sidecar], verbs: [get, update]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [podthaw-sidecar], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: podthaw-operator, namespace: podthaw-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-operator}
+subjects: [{kind: ServiceAccount, name: podthaw-operator, namespace: podthaw-system}]

@@ -1,0 +1,50 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: podthaw-sidecar, namespace: podthaw-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: podthaw-sidecar}
+rules:
+  # An admission policy confines every write to the sidecar's own node.
+  - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [podthaw.dev], resources: [podsnapshots], verbs: [list, watch, create, delete]}
+  - {apiGroups: [podthaw.dev], resources: [nodeusages], verbs: [list, watch, create, patch]}
+  - {apiGroups: [podthaw.dev], resources: [stuckpods, podinspections], verbs: [list, watch]}
+  - apiGroups: [podthaw.dev]
+    resources: [podusages/status, nodeusages/status, stuckpods/status, podinspections/status]
+    verbs: [patch]
+  - {apiGroups: [podthaw.dev], resources: [podthawconfigs], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: podthaw-sidecar}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: podthaw-sidecar}
+subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podthaw-sidecar, namespace: podthaw-system}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [podthaw-sidecar], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: podthaw-sidecar, namespace: podthaw-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-sidecar}
+subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podthaw-sidecar, namespace: kube-node-lease}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: podthaw-sidecar, namespace: kube-node-lease}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-sidecar}
+subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]

@@ -1,0 +1,44 @@
+groups:
+  - name: podthaw
+    rules:
+      - alert: PodStuckTerminating
+        expr: sum by (namespace, cause) (podthaw_stuck_pods{phase!="Orphaned"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods in {{ $labels.namespace }} will not terminate ({{ $labels.cause }}). Run: podthaw why -n {{ $labels.namespace }}"
+      - alert: PodProcessesOrphaned
+        expr: max by (node) (podthaw_node_orphaned_processes) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Processes on {{ $labels.node }} have outlived their pod. Run: podthaw why -A"
+      - alert: PodThreadPinned
+        expr: max by (namespace, pod) (podthaw_pod_thread_pinned) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A thread stays pinned. Run: podthaw inspect -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodFrozen
+        expr: max by (namespace, pod) (podthaw_pod_frozen) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} is frozen and does no work."
+      - alert: PodOOMKilled
+        expr: max by (namespace, pod) (increase(podthaw_pod_oom_kills_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A process was OOM-killed. Run: podthaw snapshots -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodthawSidecarNotSampling
+        expr: max by (node) (podthaw_sidecar_last_tick_age_seconds) > 90
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The podthaw sidecar on {{ $labels.node }} has stopped sampling."
+      - alert: PodthawOperatorDown
+        expr: absent(podthaw_operator_leader == 1)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No podthaw operator leads, so stuck pods go unnoticed."
