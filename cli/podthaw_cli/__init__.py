@@ -1,0 +1,1 @@
+"""`podthaw`, also installed as `kubectl-podthaw`."""

@@ -13,41 +13,49 @@ from podthaw.kernel.tree import LiveTree, MemoryTree, Tree
 
 
 class _Tee(Tree):
-    is_live = True
-
-    def __init__(self, live: LiveTree) -> None:
-        self._live, self.page_size = live, live.page_size
+    def __init__(self, source: Tree) -> None:
+        self._source, self.page_size, self.is_live = source, source.page_size, source.is_live
         self.files: dict[str, bytes] = {}
         self.folders: set[str] = set()
 
     def read(self, path: str, whole: bool = False) -> bytes | None:
         data = self.files.get(path)
-        if data is None and (data := self._live.read(path, whole)) is not None:
+        if data is None and (data := self._source.read(path, whole)) is not None:
             # A filesystem's options can hold user names and keys.
             data = re.sub(rb"(?m)( - \S+ \S*) .*$", rb"\1 -", data) if path.endswith("/mountinfo") else data
             self.files[path] = data
         return data
 
     def glance(self, path: str) -> bytes | None:
-        return self._live.read(path)
+        return self._source.read(path)
 
     def subdirs(self, path: str) -> list[str] | None:
         if path.startswith(CGROUP_ROOT):
             self.folders.add(path)
-        return self._live.subdirs(path)
+        return self._source.subdirs(path)
 
     def is_dir(self, path: str) -> bool:
-        return self._live.is_dir(path)
+        return self._source.is_dir(path)
 
     def copy(self) -> MemoryTree:
         tree = MemoryTree()
         tree.page_size = self.page_size
         for folder in self.folders:
-            if self._live.is_dir(folder):
+            if self._source.is_dir(folder):
                 tree.add_folder(folder)
         for path, data in list(self.files.items()):  # a reader that hung may still add one
             tree.add_file(path, data)
         return tree
+
+
+def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
+    tee = _Tee(source)
+    tee.read("proc/stat", whole=True)
+    list(survey(tee))
+    if with_evidence:
+        reader = StateReader(tee, time.monotonic)
+        reader.read(dict.fromkeys(reader.uids, ()))
+    return tee.copy()
 
 
 def capture(root: str, samples: int, interval: float, with_evidence: bool = True) -> list[Tree]:
@@ -59,11 +67,5 @@ def capture(root: str, samples: int, interval: float, with_evidence: bool = True
     for index in range(samples):
         if index:
             time.sleep(interval)
-        tee = _Tee(live)
-        tee.read("proc/stat")
-        list(survey(tee))
-        if with_evidence:
-            reader = StateReader(tee, time.monotonic)
-            reader.read(dict.fromkeys(reader.uids, ()))
-        taken.append(tee.copy())
+        taken.append(keep_what_is_read(live, with_evidence))
     return taken

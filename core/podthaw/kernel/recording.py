@@ -13,6 +13,7 @@ from podthaw.kernel import parse
 from podthaw.kernel.archive import Entries
 from podthaw.kernel.saved import load_objects
 from podthaw.kernel.tree import MemoryTree, Tree
+from podthaw.rules.diagnosis import bears_on_termination
 
 VERSION = 1
 _SAMPLE = re.compile(r"((?:[^/]+/)??)([0-9]{1,6})/((?:proc|sys)(?:/.*)?)", re.DOTALL)
@@ -85,7 +86,9 @@ def pack(recording: Recording) -> Entries:
         entries |= {f"{number}/{path}": data for path, data in tree.files.items()}
     if recording.pods is not None:
         entries["pods.json"] = _listed("Pod", recording.pods)
-        entries["events.json"] = _listed("Event", recording.events)
+        if not recording.lists_every_pod and len(recording.pods) == 1:  # a List would make orphans of all the others
+            entries["pods.json"] = json.dumps(json.loads(entries["pods.json"] or b"")["items"][0], indent=1).encode()
+        entries["events.json"] = _listed("Event", list(filter(bears_on_termination, recording.events)))
     if recording.nodes:
         entries["node.json"] = _listed("Node", recording.nodes)
     return entries

@@ -1,0 +1,219 @@
+"""The cluster as a source."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import msgspec
+from msgspec.structs import replace
+
+from podthaw.api.kinds import NODE, POD, POD_USAGE, SNAPSHOT, STUCK_POD
+from podthaw.api.pods import Node, Pod, pod_of
+from podthaw.api.record import NAMESPACE, SIDECAR_LABELS, SIDECAR_PORT, Identity, Json, from_json, parse_time
+from podthaw.api.stuck import Phase, StuckPod, Verdict, stuck_pod_of
+from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
+from podthaw.errors import UnusableInput, first_line
+from podthaw.kube.client import ApiError, Client
+from podthaw.kube.events import termination_events
+from podthaw.rules.case import Case, NodeState
+from podthaw.rules.text import count
+from podthaw_cli.options import Scope
+from podthaw_cli.records import STUCK_AFTER_SECONDS, diagnosed
+
+_INSTALL = "install it with kubectl apply -f manifests/install.yaml"
+_TRUSTED_SECONDS = 600  # the operator renews evidence well within this, unless it is down
+
+
+def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
+    diagnosis, evidence = record.status.diagnosis, record.status.evidence
+    old = (
+        evidence is not None
+        and evidence.sampled_at is not None
+        and now - parse_time(evidence.sampled_at) > _TRUSTED_SECONDS
+    )
+    if old and diagnosis and diagnosis.force_delete == Verdict.SAFE and record.status.phase != Phase.RESOLVED:
+        reason = "The evidence is stale: check that podthaw's operator runs."
+        record.status.diagnosis = replace(diagnosis, force_delete=Verdict.UNKNOWN, force_delete_reason=reason)
+    return record
+
+
+class Cluster:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.client = Client("podthaw", scope.kubeconfig, scope.context)
+        self.namespace = None if scope.all_namespaces else scope.namespace or self.client.namespace
+        self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
+        self.notices: list[str] = []
+        self._node_states: dict[str | None, NodeState] = {}
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns the API server's refusal into one line that says what to do."""
+        try:
+            yield
+        except ApiError as error:
+            reason = first_line(error).rstrip(".")
+            raise UnusableInput(
+                {
+                    0: f"cannot reach the cluster at {self.client.server} ({reason}): check KUBECONFIG and --context",
+                    401: "the cluster rejected your credentials: log in again",
+                    403: f"access denied ({reason}): ask for the role podthaw-view, or podthaw-edit to inspect",
+                    404: reason if '"' in reason else f"podthaw is not installed in this cluster: {_INSTALL}",
+                }.get(error.status, f"the API server answered {error.status}: {reason}")
+            ) from error
+        except msgspec.ValidationError as error:
+            raise UnusableInput(f"the cluster holds an object that this podthaw cannot read: {error}") from error
+
+    def now(self) -> float:
+        return self.client.now()
+
+    def _pod_documents(self, metadata_only: bool = False) -> Iterator[Json]:
+        scope = self._scope
+        terms = [
+            f"{field}={value}"
+            for field, value in (("metadata.name", scope.pod), ("spec.nodeName", scope.node))
+            if value
+        ]
+        return self.client.items(
+            POD, self.namespace, metadata_only, labelSelector=scope.selector, fieldSelector=",".join(terms) or None
+        )
+
+    def pod_names(self) -> list[str]:
+        with self.explaining():
+            return [document["metadata"]["name"] for document in self._pod_documents(metadata_only=True)]
+
+    def oom_killed(self) -> list[tuple[str | None, str]]:
+        with self.explaining():
+            return [
+                (pod.metadata.namespace, pod.metadata.name)
+                for pod in map(pod_of, self._pod_documents())
+                if pod.oom_killed
+            ]
+
+    def sidecars(self) -> dict[str, str]:
+        """The running sidecar pod of each node."""
+        selector = ",".join(f"{key}={value}" for key, value in SIDECAR_LABELS.items())
+        pods = self.client.items(POD, NAMESPACE, labelSelector=selector, fieldSelector="status.phase=Running")
+        return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in pods}
+
+    def _ask_sidecars(self, nodes: set[str | None]) -> dict[str, PodUsage]:
+        def ask(name: str) -> list[PodUsage]:
+            try:
+                path = f"{POD.path(f'{name}:{SIDECAR_PORT}', NAMESPACE)}/proxy/usage"
+                return from_json(self.client.request("GET", path)["items"], list[PodUsage])
+            except ApiError:
+                return []
+
+        try:
+            names = [name for node, name in self.sidecars().items() if node in nodes]
+        except ApiError:
+            return {}
+        with ThreadPoolExecutor(16) as pool:
+            return {usage.spec.pod_uid: usage for usages in pool.map(ask, names) for usage in usages}
+
+    def usages(self) -> list[PodUsage]:
+        """One for each running pod. Where none is published, the node's sidecar is asked."""
+        self.notices = []
+        with self.explaining():
+            named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
+            documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
+            known = {
+                u.spec.pod_uid: u for document in documents if (u := from_json(document, PodUsage)).status.sampled_at
+            }
+            pods = [pod for pod in map(pod_of, self._pod_documents()) if pod.spec.node_name and not pod.finished]
+            if self._scope.pod and not pods:
+                raise UnusableInput(f"no pod {self._scope.pod} runs {self.where}")
+            if nodes := {pod.spec.node_name for pod in pods if pod.metadata.uid not in known}:
+                known = self._ask_sidecars(nodes) | known
+        if missing := sum(pod.metadata.uid not in known for pod in pods):
+            self.notices.append(
+                f"No figures for {count(missing, 'pod')}: not started, no sidecar on the node, or not published "
+                f"(reading those needs pods/proxy in {NAMESPACE})."
+            )
+        return [
+            known.get(pod.metadata.uid)
+            or PodUsage(
+                Identity(pod.metadata.name, namespace=pod.metadata.namespace),
+                UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload),
+            )
+            for pod in pods
+        ]
+
+    def snapshots(self) -> list[PodSnapshot]:
+        with self.explaining():
+            found = [from_json(document, PodSnapshot) for document in self.client.items(SNAPSHOT, self.namespace)]
+            # A pod that is gone has no labels left to match.
+            selected = {d["metadata"]["uid"] for d in self._pod_documents(True)} if self._scope.selector else None
+        return [
+            snapshot
+            for snapshot in found
+            if self._scope.pod in (None, snapshot.spec.pod_name)
+            and self._scope.node in (None, snapshot.spec.node_name)
+            and (selected is None or snapshot.spec.pod_uid in selected)
+        ]
+
+    def _records(self) -> list[StuckPod]:
+        try:
+            records = [stuck_pod_of(document) for document in self.client.items(STUCK_POD)]
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            why = "podthaw is not installed" if error.status == 404 else "You may not read StuckPods"
+            self.notices.append(
+                f"{why}, so there is no evidence from the nodes: only finalizers, node state and events."
+            )
+            return []
+        scope = self._scope
+        return [
+            _distrust_if_old(record, self.now())
+            for record in records
+            if self.namespace in (None, record.spec.namespace)
+            and scope.node in (None, record.spec.node_name)
+            and scope.pod in (None, record.spec.pod_name)
+        ]
+
+    def node_state(self, name: str | None) -> NodeState:
+        if name not in self._node_states:
+            try:
+                node = self.client.get(NODE, name) if name else None
+                gone = NodeState.GONE if name else NodeState.UNKNOWN
+                self._node_states[name] = (
+                    gone if node is None else NodeState.READY if from_json(node, Node).ready else NodeState.NOT_READY
+                )
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                self._node_states[name] = NodeState.UNKNOWN
+        return self._node_states[name]
+
+    def _diagnose(self, pod: Pod) -> StuckPod:
+        try:
+            events = termination_events(self.client, pod.metadata.namespace, pod.metadata.uid)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            events = []
+        case = Case(pod, None, self.node_state(pod.spec.node_name), events, self.now() - (pod.deadline or 0))
+        return diagnosed(case, pod.metadata.uid, pod.spec.node_name)
+
+    def stuck(self) -> list[StuckPod]:
+        """podthaw's own record where there is one, and otherwise what the API alone can tell."""
+        self.notices, self._node_states = [], {}
+        with self.explaining():
+            pods = [document["metadata"] for document in self._pod_documents(metadata_only=True)]
+            records = self._records()
+            by_uid = {r.spec.pod_uid: r for r in records if r.status.diagnosis and r.status.phase != Phase.RESOLVED}
+            items = [record for record in records if record.status.phase == Phase.ORPHANED and not self._scope.selector]
+            for metadata in (metadata for metadata in pods if "deletionTimestamp" in metadata):
+                overdue = self.now() - parse_time(metadata["deletionTimestamp"])
+                if record := by_uid.get(metadata["uid"]):
+                    items.append(record)
+                elif overdue >= (0 if self._scope.pod else STUCK_AFTER_SECONDS) and (
+                    document := self.client.get(POD, metadata["name"], metadata["namespace"])
+                ):
+                    items.append(self._diagnose(pod_of(document)))
+        if self._scope.pod and not pods and not items:
+            if not records:
+                raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and no record of one")
+            return [max(records, key=lambda record: record.metadata.creation_timestamp or "")]
+        return items

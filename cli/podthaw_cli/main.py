@@ -1,0 +1,150 @@
+"""The commands. Each imports its work when it runs, so that --help and completion stay quick."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from podthaw.program import run
+from podthaw_cli.options import (
+    CONNECTION,
+    EVERYWHERE,
+    NAMESPACE,
+    OFFLINE,
+    ROOT,
+    SELECTION,
+    Scope,
+    output_option,
+    pod_argument,
+    scoped,
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@scoped(*CONNECTION, *NAMESPACE, *EVERYWHERE)
+@click.version_option(package_name="podthaw", message="podthaw %(version)s")
+def podthaw(scope: Scope) -> None:
+    """What a pod uses, down to the thread, and why it will not terminate."""
+    context = click.get_current_context()  # kubectl takes these before the command too
+    context.default_map = {
+        context.invoked_subcommand or "": {key: value for key, value in context.params.items() if value}
+    }
+
+
+@podthaw.command()
+@pod_argument()
+@scoped(*CONNECTION, *SELECTION, *OFFLINE)
+@output_option
+@click.option("--containers", is_flag=True, help="One row for each container.")
+@click.option("--processes", is_flag=True, help="The process tree of each pod.")
+@click.option("--threads", is_flag=True, help="One row for each thread.")
+@click.option("--group-by", type=click.Choice(["workload", "namespace", "node"]), help="Add the pods up.")
+@click.option("--sort-by", type=click.Choice(["cpu", "memory", "name"]), default="cpu", help="Default: cpu.")
+@click.option("-w", "--watch", is_flag=True, help="Repeat until interrupted.")
+def top(scope: Scope, **options: Any) -> None:
+    """Show usage by pod, container, process or thread."""
+    from podthaw_cli.top import show_top
+
+    show_top(scope, **options)
+
+
+@podthaw.command()
+@pod_argument()
+@scoped(*CONNECTION, *SELECTION, *OFFLINE)
+@output_option
+def why(scope: Scope, output: str | None) -> None:
+    """Say why each stuck pod is stuck, and whether forcing it is safe."""
+    from podthaw_cli.why import show_why
+
+    show_why(scope, output)
+
+
+@podthaw.command()
+@pod_argument(required=True)
+@scoped(*CONNECTION, *NAMESPACE)
+@output_option
+@click.option("--seconds", type=click.IntRange(1, 30), default=5, help="How long to watch the pod. Default: 5.")
+@click.option("--flamegraph", type=click.Path(path_type=Path, dir_okay=False), help="Also draw the stacks to this SVG.")
+@click.option(
+    "--timeout", type=click.IntRange(1), default=180, metavar="SECONDS", help="When to give up. Default: 180."
+)
+def inspect(scope: Scope, **options: Any) -> None:
+    """Profile a pod for a few seconds, and say what it is doing."""
+    from podthaw_cli.inspection import show_inspection
+
+    show_inspection(scope, **options)
+
+
+@podthaw.command()
+@pod_argument()
+@scoped(*CONNECTION, *NAMESPACE, *EVERYWHERE)
+@output_option
+def snapshots(scope: Scope, output: str | None) -> None:
+    """Show what ran just before an OOM kill, a sustained burn or a deletion."""
+    from podthaw_cli.snapshots import show_snapshots
+
+    show_snapshots(scope, output)
+
+
+@podthaw.command()
+@scoped(*CONNECTION, *SELECTION, *OFFLINE)
+@click.option("--max-cpu", metavar="QUANTITY", help="A budget for each pod's 15-second average, such as 500m.")
+@click.option("--max-memory", metavar="QUANTITY", help="A budget for each pod's working set, such as 256Mi.")
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a report.")
+def check(scope: Scope, **options: Any) -> int:
+    """Exit 1 if a pod is stuck, has leaked processes, was OOM-killed or went over a budget."""
+    from podthaw_cli.check import run_check
+
+    return run_check(scope, **options)
+
+
+@podthaw.command()
+@scoped(*CONNECTION, *SELECTION, *OFFLINE)
+def live(scope: Scope) -> None:
+    """Browse nodes, pods, processes and threads as they change, or play a recording."""
+    from podthaw_cli.live import show_live
+
+    show_live(scope)
+
+
+@podthaw.command()
+@click.argument("path", type=click.Path(path_type=Path, allow_dash=True, readable=False))
+@scoped(*CONNECTION, *ROOT)
+@click.option("--node", "from_node", metavar="NAME", help="Record this node of the cluster, through its sidecar.")
+@click.option("--local", "here", is_flag=True, help="Record this machine, which is the default.")
+@click.option(
+    "--from",
+    "original",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="PATH",
+    help="Copy a recording, stripping its objects.",
+)
+@click.option("--samples", type=click.IntRange(1, 600), default=2, help="Default: 2.")
+@click.option(
+    "--interval", type=click.FloatRange(0.1, 600), default=2.0, metavar="SECONDS", help="Between samples. Default: 2."
+)
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a sentence.")
+def capture(scope: Scope, **options: Any) -> None:
+    """Write a recording to a folder, a .tar.gz, or with - to standard output."""
+    from podthaw_cli.capture import write_capture
+
+    write_capture(scope, **options)
+
+
+@podthaw.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a script that completes podthaw in the shell."""
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer is not None
+    click.echo(completer(podthaw, {}, "podthaw", "_PODTHAW_COMPLETE").source())
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a name may not fit the locale
+    as_plugin = Path(sys.argv[0]).name.startswith("kubectl-")
+    sys.exit(run(podthaw, "kubectl podthaw" if as_plugin else "podthaw"))

@@ -1,0 +1,101 @@
+"""The options that the commands share, with kubectl's names and meanings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from podthaw.errors import UnusableInput
+
+if TYPE_CHECKING:
+    from podthaw_cli.cluster import Cluster
+    from podthaw_cli.source import Source
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where to read, and which pods."""
+
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespace: str | None = None
+    all_namespaces: bool = False
+    selector: str | None = None
+    node: str | None = None
+    pod: str | None = None
+    local: bool = False
+    recording: Path | None = None
+    root: str = "/"
+
+    def cluster(self) -> "Cluster":
+        from podthaw_cli.cluster import Cluster  # each source is imported on use, so that --help stays quick
+
+        return Cluster(self)
+
+    def source(self) -> "Source":
+        if self.local and self.recording is not None:
+            raise UnusableInput("give --local or --from, not both")
+        if not self.local and self.recording is None:
+            return self.cluster()
+        from podthaw_cli.replay import Local, Replay
+
+        return Replay.of_file(self.recording, self) if self.recording is not None else Local(self)
+
+
+def _pod_names(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
+    given = {name: context.params.get(name) for name in ("kubeconfig", "context", "namespace")}
+    try:
+        return [name for name in Scope(**given).cluster().pod_names() if name.startswith(prefix)]  # type: ignore[arg-type]
+    except UnusableInput:
+        return []
+
+
+def pod_argument(required: bool = False) -> Decorator:
+    return click.argument("pod", required=required, shell_complete=_pod_names)
+
+
+CONNECTION = (
+    click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or ~/.kube/config."),
+    click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
+)
+NAMESPACE = (
+    click.option("-n", "--namespace", metavar="NAME", help="Default: the context's; all for --local and --from."),
+)
+EVERYWHERE = (click.option("-A", "--all-namespaces", is_flag=True, help="Pods of every namespace."),)
+SELECTION = (
+    *NAMESPACE,
+    *EVERYWHERE,
+    click.option("-l", "--selector", metavar="QUERY", help="Only pods with these labels, such as app=web."),
+    click.option("--node", metavar="NAME", help="Only pods on this node."),
+)
+ROOT = (click.option("--root", default="/", metavar="DIR", help="Where this machine's proc and sys are."),)
+OFFLINE = (
+    click.option("--local", is_flag=True, help="Read this machine, not the cluster."),
+    click.option(
+        "--from", "recording", type=click.Path(path_type=Path, readable=False), metavar="PATH", help="Read a recording."
+    ),
+    *ROOT,
+)
+output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Default: a table.")
+
+
+def scoped(*options: Decorator) -> Decorator:
+    """Adds the options, and hands their values to the command as one Scope."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(command)
+        def with_scope(**values: Any) -> Any:
+            scope = Scope(**{field.name: values.pop(field.name) for field in fields(Scope) if field.name in values})
+            return command(scope, **values)
+
+        decorated: Callable[..., Any] = with_scope
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
