@@ -69,7 +69,7 @@ def show_inspection(scope: Scope, output: str | None, seconds: int, flamegraph: 
         _print(status.usage, status.profile, wide=output == "wide")
     notify(
         *filter(
-            None, [status.profile.note, status.usage.truncated and "The lightest processes or threads were left out."]
+            None, [status.profile.note, "The lightest processes or threads were left out." * status.usage.truncated]
         )
     )
     if flamegraph and not status.profile.stacks:

@@ -41,7 +41,7 @@ class LiveView(App[None]):
     ENABLE_COMMAND_PALETTE = False
     BINDINGS = [
         Binding("enter", "open", "Open", priority=True),
-        Binding("escape,backspace", "back", "Back"),
+        Binding("escape,backspace", "close", "Back"),
         Binding("space", "pause", "Pause"),
         Binding("left", "step(-1)", "Earlier", priority=True),
         Binding("right", "step(1)", "Later", priority=True),
@@ -110,7 +110,7 @@ class LiveView(App[None]):
             self._trail.append(line)
             self._draw()
 
-    def action_back(self) -> None:
+    def action_close(self) -> None:
         if self._trail:
             self._draw(self._trail.pop().place)
 

@@ -8,7 +8,7 @@ from podthaw.api.record import Identity, digest, format_time
 from podthaw.api.stuck import Evidence, StuckPod
 from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput
-from podthaw.kernel import archive, parse
+from podthaw.kernel import archive
 from podthaw.kernel.capture import capture
 from podthaw.kernel.recording import Recording, unpack
 from podthaw.kernel.state import StateReader
@@ -51,10 +51,7 @@ class Replay:
 
     @cached_property
     def _readers(self) -> list[StateReader]:
-        return [
-            StateReader(tree, lambda at=parse.uptime(tree.read("proc/uptime")): at or 0)  # type: ignore[misc]
-            for tree in self.recording.samples[-2:]
-        ]
+        return [StateReader(tree) for tree in self.recording.samples[-2:]]
 
     @cached_property
     def _node(self) -> str | None:

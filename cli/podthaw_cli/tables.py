@@ -67,7 +67,7 @@ def as_tree(processes: list[Process]) -> Iterator[tuple[int, Process]]:
     for process in processes:
         children.setdefault(process.ppid if process.ppid in pids else None, []).append(process)
     while children:  # more than one round only if a torn read has made a cycle
-        stack = [(0, process) for process in reversed(children.pop(None, None) or children.popitem()[1])]
+        stack = [(0, process) for process in reversed(children.pop(None, []) or children.popitem()[1])]
         while stack:
             depth, process = stack.pop()
             yield depth, process

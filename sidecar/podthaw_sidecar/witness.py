@@ -27,14 +27,14 @@ class Witness:
         names = {uid: pod.container_names if pod else {} for uid, pod in pods.items()}
         cgroups = {uid: pod.cgroup_uid if pod else uid for uid, pod in pods.items()}
         targets, began = {cgroups[uid]: names[uid].keys() for uid in uids}, clock()
-        before = StateReader(self._context.sampler.tree, clock).read(targets)
+        before = StateReader(self._context.sampler.tree).read(targets)
         time.sleep(_GAP_SECONDS)
-        after = StateReader(self._context.sampler.tree, clock).read(targets)
+        after = StateReader(self._context.sampler.tree).read(targets)
         self._taken = {key: entry for key, entry in self._taken.items() if began - entry[1] < _VOUCH_SECONDS}
         found = {}
         for uid, cgroup in cgroups.items():
             evidence = found[uid] = compare(uuid.uuid4().hex[:12], before[cgroup], after[cgroup], names[uid])
-            evidence.sampled_at = format_time(self._context.boot_time + after[cgroup].at)
+            evidence.sampled_at = format_time(self._context.client.now())
             evidence.kubelet_waited_seconds = self._kubelet.waited_seconds(self._pods.deletion_seen.get(uid))
             self._taken[evidence.id] = uid, began
         return found

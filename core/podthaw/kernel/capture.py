@@ -53,7 +53,7 @@ def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
     tee.read("proc/stat", whole=True)
     list(survey(tee))
     if with_evidence:
-        reader = StateReader(tee, time.monotonic)
+        reader = StateReader(tee)
         reader.read(dict.fromkeys(reader.uids, ()))
     return tee.copy()
 

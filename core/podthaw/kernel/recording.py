@@ -88,7 +88,7 @@ def pack(recording: Recording) -> Entries:
         entries["pods.json"] = _listed("Pod", recording.pods)
         if not recording.lists_every_pod and len(recording.pods) == 1:  # a List would make orphans of all the others
             entries["pods.json"] = json.dumps(json.loads(entries["pods.json"] or b"")["items"][0], indent=1).encode()
-        entries["events.json"] = _listed("Event", list(filter(bears_on_termination, recording.events)))
+        entries["events.json"] = _listed("Event", [e for e in recording.events if bears_on_termination(e)])
     if recording.nodes:
         entries["node.json"] = _listed("Node", recording.nodes)
     return entries

@@ -1,6 +1,6 @@
 """Reads everything that can keep a pod from terminating."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from podthaw.api.stuck import Freezer
@@ -24,8 +24,8 @@ _status_pool, _wait_pool = DeadlinePool(4), DeadlinePool()
 class StateReader:
     """One look at the node. Make a new one for each sample."""
 
-    def __init__(self, tree: Tree, clock: Callable[[], float]) -> None:
-        self._tree, self._clock = tree, clock
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
         self._layout = detect_layout(tree, every_hierarchy=True)
         self._cgroups = CgroupReader(tree, self._layout)
         self._found = find_pods(tree, self._layout)
@@ -46,7 +46,7 @@ class StateReader:
         return states
 
     def _read_pod(self, pod: PodCgroups, container_ids: set[str]) -> PodState:
-        state = PodState(self._clock(), self._layout.version, self._freezers(pod))
+        state = PodState(self._layout.version, self._freezers(pod))
         if self._found.unreadable or not pod.whole:
             state.gaps.append(
                 f"part of the cgroup tree could not be listed ({listing(self._found.unreadable) or pod.uid})"

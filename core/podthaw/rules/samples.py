@@ -117,7 +117,6 @@ class Mount(Struct):
 class PodState(Struct):
     """One look at everything that can keep a pod from terminating."""
 
-    at: float
     cgroup_version: str | None = None
     freezers: list[FreezerSample] = []
     tasks: list[TaskSample] = []

@@ -1,0 +1,343 @@
+"""Makes each cause really happen, and holds podthaw to the runbook. Where a next step is a command, it is run."""
+
+import re
+import time
+
+import pytest
+
+from podthaw.api.kinds import NODE_USAGE, POD
+from tests.node.conftest import FILES
+from tests.support.kube import dig, throughout, until
+from tests.support.metrics import metric
+
+WORK = "/test/workloads"
+IDLE, WRITE = [WORK, "idle"], [WORK, "write", "/data/file"]
+HUNG_FUSE_SERVER = """
+import stat, time, fusepy
+class Hung(fusepy.Operations):
+    def getattr(self, path, fh=None):
+        return {"st_mode": (stat.S_IFDIR if path == "/" else stat.S_IFREG) | 0o777, "st_nlink": 1, "st_size": 9}
+    def read(self, *arguments):
+        time.sleep(1e6)
+fusepy.FUSE(Hung(), "/mnt/fuse", foreground=True, allow_other=True, direct_io=True)
+"""
+
+
+def diagnosed(node, pod, cause, seconds=120):
+    record = node.kube.record_with(pod, "status.diagnosis.cause", cause, seconds)
+    print(record["status"]["diagnosis"]["summary"])
+    return record["status"]
+
+
+def follow(node, status):
+    node.sh(re.search("`(.*?)`", status["diagnosis"]["nextStep"])[1])
+
+
+def assert_only_reported_then_freed(node, pod, free):
+    status = node.kube.record(pod)["status"]
+    assert node.kube.find(pod) and "actions" not in status
+    free(node, status)
+    until(lambda: not node.kube.find(pod), 180, "the pod is gone")
+    assert "actions" not in node.kube.record_with(pod, "status.phase", "Resolved")["status"]
+
+
+def assert_freed_unaided(node, pod):
+    until(lambda: not node.kube.find(pod), 90, "the pod is gone")
+    assert not dig(node.kube.record(pod), "status.actions")
+
+
+def test_a_frozen_pod_is_released_within_15_seconds(node, kube):
+    node.configure(intervals={})
+    pod = node.start("frozen", "sleep 1000 & sleep 1000 & wait")
+    cgroup, pids = node.cgroup(pod), node.pids(pod)
+    node.freeze(cgroup)
+    kube.delete_pod(pod)
+    if node.v2:
+        return assert_freed_unaided(node, pod)
+    until(lambda: kube.record(pod))
+    appeared = time.monotonic()
+    status = diagnosed(node, pod, "Frozen")
+    until(lambda: not kube.find(pod))
+    seconds = time.monotonic() - appeared
+    record = kube.record_with(pod, "status.phase", "Resolved")
+    print(
+        f"gone {seconds:.1f} s after the StuckPod appeared\n{kube.kubectl('get', 'stuckpod', record['metadata']['name'])}"
+    )
+    print(kube.cli("why", "-n", node.namespace, "frozen").stdout)
+    assert seconds < 15
+    assert cgroup.endswith(status["diagnosis"]["blocker"]) and f"PID {pids[0]}" in status["diagnosis"]["summary"]
+    assert set(pids) <= {task["pid"] for task in record["status"]["evidence"]["tasks"]}
+    assert [(a["action"], a["outcome"]) for a in record["status"]["actions"]] == [("KillAndThaw", "Succeeded")]
+    assert {"StuckTerminating", "KillAndThawSucceeded"} <= {event["reason"] for event in kube.events(pod)}
+    return None
+
+
+def test_a_dry_run_leaves_a_frozen_pod_and_says_what_it_would_do(node, kube):
+    if node.v2:
+        pytest.skip("on v2 a frozen pod dies by itself")
+    node.configure(mode="DryRun")
+    pod = node.start("frozen", IDLE)
+    node.freeze(node.cgroup(pod))
+    kube.delete_pod(pod)
+    status = kube.record_with(pod, "status.actions.0.outcome", "DryRun")["status"]
+    assert re.fullmatch(r"Would kill \d+ processes and thaw /.*pod.*\.", status["actions"][0]["detail"])
+    throughout(lambda: kube.find(pod), 20)
+    print(kube.kubectl("get", "pods", "-n", node.namespace), kube.cli("why", "-n", node.namespace).stdout)
+    assert len(kube.record(pod)["status"]["actions"]) == 1
+    node.record("frozen")
+    follow(node, status)
+    until(lambda: not kube.find(pod))
+
+
+def test_a_frozen_child_cgroup_beside_a_task_that_forks(node, kube):
+    node.configure(mode="Off")
+    pod = node.start("nested", "sleep 1000 & while :; do sleep 0.2; done")
+    child = node.container_cgroup(pod) + "/outer/inner"
+    sleeper = node.sh("pgrep -nfx 'sleep 1000'")
+    node.sh(f"mkdir -p {child}; echo {sleeper} > {child}/cgroup.procs")
+    node.freeze(child)
+    node.freeze(child.removesuffix("/inner"))
+    kube.delete_pod(pod)
+    if node.v2:
+        node.configure()
+        return assert_freed_unaided(node, pod)
+    assert diagnosed(node, pod, "Frozen")["diagnosis"]["blocker"].endswith("/outer")
+    node.record("frozen-child")
+    node.configure()
+    until(lambda: not kube.find(pod), 120)
+    assert (
+        "/outer/inner"
+        in kube.record_with(pod, "status.actions.0.outcome", "Succeeded")["status"]["actions"][0]["detail"]
+    )
+    return None
+
+
+def frozen_filesystem(lab, name):
+    pod = lab.start(name, WRITE, volume=lab.block_device())
+    pid = lab.pids(pod)[0]
+    lab.sh("fsfreeze --freeze /mnt/disk", "fsfreeze --unfreeze /mnt/disk")
+    lab.await_blocked(pid, "percpu_rwsem_wait")
+    return pod, pid
+
+
+def test_a_cgroup_stuck_in_freezing(lab, kube):
+    lab.configure(mode="Off")
+    pod, pid = frozen_filesystem(lab, "freezing")
+    lab.freeze(lab.cgroup(pod))
+    kube.delete_pod(pod)
+    diagnosis = diagnosed(lab, pod, "Freezing")["diagnosis"]
+    assert f"held up by workloads (PID {pid})" in diagnosis["summary"] and "BlockedIO" in diagnosis["otherCauses"]
+    lab.record("freezing")
+    lab.configure()
+    action = kube.record_with(pod, "status.actions.0.outcome", "Failed", 120)["status"]["actions"][0]
+    assert "thawed" in action["detail"] and f"still there: PID {pid}" in action["detail"]
+    follow(lab, diagnosed(lab, pod, "BlockedIO"))
+    until(lambda: not kube.find(pod), 180)
+
+
+def blocked_by(lab, pod, blocker, named, recording):
+    lab.kube.delete_pod(pod)
+    status = diagnosed(lab, pod, "BlockedIO")
+    assert (status["diagnosis"]["blocker"], status["diagnosis"]["forceDelete"]) == (blocker, "Unsafe")
+    assert named in status["diagnosis"]["summary"] and status["evidence"]["tasks"][0]["stack"]
+    lab.record(recording)
+
+
+def test_fsfreeze(lab):
+    pod, _ = frozen_filesystem(lab, "fsfreeze")
+    blocked_by(lab, pod, "FrozenFilesystem", "/mnt/disk", "fsfreeze")
+    assert_only_reported_then_freed(lab, pod, follow)
+
+
+def test_a_suspended_block_device(lab):
+    pod = lab.start("suspended", WRITE, volume=lab.block_device())
+    lab.sh("dmsetup suspend --nolockfs --noflush podthaw-test", "dmsetup resume podthaw-test")
+    lab.await_blocked(lab.pids(pod)[0], "fsync")
+    blocked_by(lab, pod, "BlockDevice", "podthaw-test", "suspended-device")
+    assert_only_reported_then_freed(lab, pod, follow)
+
+
+def test_a_hung_fuse_server(lab):
+    lab.run("sh", "-c", f"mkdir -p /mnt/fuse; cat > {FILES}/hung.py", stdin=HUNG_FUSE_SERVER.encode())
+    lab.undo.append("umount -l /mnt/fuse")
+    lab.background("fuse", f"-p KillSignal=SIGKILL python3 {FILES}/hung.py")
+    until(lambda: lab.sh("findmnt /mnt/fuse", check=False))
+    pod = lab.start("fuse", ["cat", "/data/file"], volume={"hostPath": {"path": "/mnt/fuse"}})
+    blocked_by(lab, pod, "FUSE", "/mnt/fuse", "fuse")
+    assert_only_reported_then_freed(lab, pod, follow)
+
+
+def test_a_dead_nfs_server_groups_its_pods(lab, kube):
+    lab.sh(
+        "mkdir -p /srv/export; systemctl start nfs-server; exportfs -o rw,no_root_squash,fsid=0,insecure 127.0.0.1:/srv/export; "
+        "echo Y > /proc/fs/nfsd/v4_end_grace || true"
+    )
+    volume = {"nfs": {"server": "127.0.0.1", "path": "/"}}
+    pods = [lab.start(name, [WORK, "write", f"/data/{name}"], volume=volume) for name in ("nfs-a", "nfs-b")]
+    until(lambda: lab.sh("cat /srv/export/nfs-[ab]", check=False) == "xx", 150)
+    rule = "INPUT -i lo -p tcp --dport 2049 -j DROP"
+    lab.sh(f"iptables -I {rule}", f"iptables -D {rule}")
+    for pod in pods:
+        lab.await_blocked(lab.pids(pod)[0], "nfs")
+    kube.delete_pod(pods[0])
+    diagnosed(lab, pods[0], "BlockedIO")
+    blocked_by(lab, pods[1], "NFS", "127.0.0.1:/", "nfs")
+    assert kube.cli("why", "-n", lab.namespace).stdout.startswith("2 pods, BlockedIO: 127.0.0.1")
+    assert_only_reported_then_freed(lab, pods[0], lambda *_: lab.clean_up())
+
+
+def test_a_ptrace_stopped_task(node, kube):
+    pod = node.start("traced", "sleep 1000 & wait")
+    node.background("tracer", f"{FILES}/workloads trace {node.pids(pod)[-1]}")
+    kube.delete_pod(pod)
+    status = diagnosed(node, pod, "Traced")
+    assert (
+        status["diagnosis"]["blocker"] == f"workloads (PID {node.sh('systemctl show -P MainPID podthaw-test-tracer')})"
+    )
+    node.record("traced")
+    assert_only_reported_then_freed(node, pod, follow)
+
+
+def test_a_hung_prestop_hook_is_named_and_left_to_the_kubelet(node, kube):
+    node.configure({"stuckAfterSeconds": 1}, killUnkilled=True)
+    pod = node.start("prestop", IDLE, grace=45, lifecycle={"preStop": {"exec": {"command": ["sleep", "1000"]}}})
+    kube.delete_pod(pod)
+    until(lambda: len(node.pids(pod)) == 2)
+    node.record("prestop")
+    until(lambda: kube.now() > 1 + kube_deadline(kube, pod))
+    named = until(lambda: dig(kube.record(pod), "status.diagnosis.cause") or not kube.find(pod))
+    print("named:", named)
+    assert_freed_unaided(node, pod)
+
+
+def kube_deadline(kube, pod):
+    from podthaw.api.pods import pod_of
+
+    return pod_of(found).deadline if (found := kube.find(pod)) else 0
+
+
+def test_a_hung_poststart_hook_is_killed_only_when_opted_in(node, kube):
+    pod = node.create("poststart", IDLE, lifecycle={"postStart": {"exec": {"command": ["sleep", "1001"]}}})
+    until(lambda: node.sh("pgrep -fx 'sleep 1001'", check=False), 120)
+    node.undo.append("pkill -fx 'sleep 1001'")
+    kube.delete_pod(pod)
+    assert diagnosed(node, pod, "HookRunning")["diagnosis"]["blocker"] == "app/postStart"
+    node.record("poststart")
+    assert dig(kube.record(pod), "status.conditions.0.reason") == "NotEnabled"
+    node.configure(killUnkilled=True)
+    kube.record_with(pod, "status.actions.0.outcome", "Succeeded", 120)
+    until(lambda: not kube.find(pod), 120)
+
+
+def test_a_stopped_shim(node, kube):
+    pod = node.start("shim", IDLE)
+    shim = node.sh(f"ps -o ppid= -p {node.pids(pod)[0]}")
+    node.sh(f"kill -STOP {shim}", f"kill -CONT {shim}")
+    kube.delete_pod(pod)
+    status = diagnosed(node, pod, "NotKilled")
+    assert f"(PID {shim}) is stopped" in status["diagnosis"]["summary"] and "actions" not in status
+    node.record("stopped-shim")
+    node.configure(killUnkilled=True, forceDelete=True)
+    kube.record_with(pod, "status.actions.0.outcome", "Succeeded", 120)
+    status = diagnosed(node, pod, "Unreaped" if node.version != "v1" else "RuntimeStuck")
+    assert status["diagnosis"]["forceDelete"] == "Unsafe"
+    node.record("killed-under-stopped-shim")
+    node.sh(f"kill -CONT {shim}")
+    until(lambda: not kube.find(pod), 180)
+
+
+def test_a_busy_volume(node, kube):
+    node.configure(forceDelete=True)
+    pod = node.start("volume", IDLE, volume={"emptyDir": {"medium": "Memory"}})
+    mount = f"/var/lib/kubelet/pods/{pod['metadata']['uid']}/volumes/kubernetes.io~empty-dir/data"
+    node.background("holder", f"--working-directory={mount} sleep 1000")
+    kube.delete_pod(pod)
+    diagnosis = diagnosed(node, pod, "VolumeUnmount")["diagnosis"]
+    assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe")
+    node.record("busy-volume")
+    assert_only_reported_then_freed(node, pod, lambda *_: node.clean_up())
+
+
+def test_a_finalizer_is_removed_only_when_allow_listed(node, kube):
+    pod = node.start("finalizer", IDLE, metadata={"finalizers": ["example.com/backup"]})
+    kube.delete_pod(pod)
+    diagnosed(node, pod, "Finalizer")
+    assert "actions" not in kube.record_with(pod, "status.diagnosis.forceDelete", "Safe")["status"]
+    node.record("finalizer")
+    node.configure(removableFinalizers=["example.com/backup"])
+    until(lambda: not kube.find(pod), 120)
+    kube.record_with(pod, "status.actions.0.outcome", "Succeeded")
+
+
+def test_a_stopped_kubelet_its_orphans_and_a_pod_that_shuts_down_after_it_returns(own_shell, kube):
+    node = own_shell
+    node.configure(killUnkilled=True, forceDelete=True)
+    slow = node.create("slow", "trap 'sleep 20; touch /test/clean; exit' TERM; sleep 1000 & wait", grace=30)
+    slow, forced = node.running(slow), node.start("forced", IDLE)
+    node.sh(f"rm -f {FILES}/clean; systemctl stop kubelet", "systemctl start kubelet")
+    kube.delete_pod(slow)
+    kube.delete_pod(forced, grace=0)
+    assert diagnosed(node, slow, "NodeUnreachable", 150)["diagnosis"]["forceDelete"] == "Unknown"
+    orphan = kube.record_with(forced, "status.diagnosis.forceDelete", "Unsafe")
+    assert (orphan["status"]["phase"], orphan["spec"]["podName"]) == ("Orphaned", "forced")
+    assert kube.get(NODE_USAGE, node.name)["status"]["orphans"][0]["podUID"] == forced["metadata"]["uid"]
+    assert (
+        metric(node.sh(f"curl -s {node.sidecar()['status']['podIP']}:9753/metrics"), "podthaw_node_orphaned_pods") == 1
+    )
+    node.record("stopped-kubelet", through_kubelet=False)
+    throughout(lambda: kube.find(slow), 20)  # by now the deletion is more than twice the grace period old
+    node.clean_up()
+    assert_freed_unaided(node, slow)
+    assert node.sh(f"ls {FILES}/clean")
+    kube.record_with(forced, "status.phase", "Resolved", 120)
+
+
+def test_a_static_pod_outlives_its_mirror_even_when_frozen(node, kube):
+    node.configure(killUnkilled=True, forceDelete=True)
+    folder = node.sh("ls -d /etc/static-pods /etc/kubernetes/manifests 2>/dev/null | head -1")
+    manifest = (
+        f"{{apiVersion: v1, kind: Pod, metadata: {{name: static, namespace: {node.namespace}}}, spec: "
+        f"{{terminationGracePeriodSeconds: 1, containers: [{{name: app, image: '{node.image}', command: [sleep, '1002']}}]}}}}"
+    )
+    node.run("sh", "-c", f"cat > {folder}/static.yaml", stdin=manifest.encode())
+    node.undo.append(f"rm {folder}/static.yaml")
+    mirror = node.running(until(lambda: kube.get(POD, f"static-{node.name}", node.namespace), 120))
+    until(lambda: dig(kube.usage(mirror), "containers.0.name") == "app")
+    pid = node.sh("pgrep -fx 'sleep 1002'")
+    node.freeze(node.cgroup({"metadata": {"uid": mirror["metadata"]["annotations"]["kubernetes.io/config.hash"]}}))
+    kube.merge(POD, mirror["metadata"]["name"], node.namespace, {"metadata": {"finalizers": ["example.com/hold"]}})
+    kube.delete_pod(mirror)
+    kube.record_with(mirror, "status.conditions.0.reason", "MirrorPod")
+    throughout(lambda: "actions" not in kube.record(mirror)["status"], 30)
+    assert node.sh("pgrep -fx 'sleep 1002'") == pid and "ShdPnd:\t0000000000000000" in node.sh(
+        f"cat /proc/{pid}/status"
+    )
+
+
+def test_twenty_wedged_pods_do_not_slow_the_sidecar_or_keep_it_from_ending(lab, kube):
+    volume = lab.block_device()
+    busy = lab.create("busy", [WORK, "spin"], resources={"limits": {"cpu": "100m"}})
+    wedged = [lab.create(f"wedged-{n}", [WORK, "write", f"/data/{n}", "3000000"], volume=volume) for n in range(20)]
+    for pod in (busy, *wedged):
+        lab.running(pod)
+    lab.sh("fsfreeze --freeze /mnt/disk; sleep 4", "fsfreeze --unfreeze /mnt/disk")
+    for pod in wedged:
+        kube.delete_pod(pod)
+    for pod in wedged:
+        kube.record_with(pod, "status.diagnosis.cause", "BlockedIO", 240)
+    began, before = time.monotonic(), lab.metrics()
+    time.sleep(60)
+    seconds, after = time.monotonic() - began, lab.metrics()
+
+    def growth(name, **labels):
+        return metric(after, name, **labels) - metric(before, name, **labels)
+
+    pid = lab.sidecar_pid()
+    threads = int(lab.sh(f"ls /proc/{pid}/task | wc -l"))
+    print(f"{growth('podthaw_sidecar_ticks_total'):.0f} ticks in {seconds:.0f} s, {threads} threads")
+    assert growth("podthaw_sidecar_ticks_total") == pytest.approx(seconds, abs=3) and threads < 64
+    assert growth("podthaw_pod_cpu_usage_seconds_total", pod="busy") == pytest.approx(0.1 * seconds, rel=0.15)
+    kube.delete_pod(lab.sidecar())
+    until(lambda: not lab.sh(f"ls -d /proc/{pid}", check=False), 60, "the sidecar has ended")
+    lab.clean_up()
+    lab.install()

@@ -1,0 +1,59 @@
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.kube import INSTALL, TOP, dig, until
+
+
+def test_the_operator_is_not_root_and_the_nodes_cgroup_mount_is_as_it_was(node):
+    assert node.sh("ps -o uid= -C podthaw-operato", check=False) in ("65532", "")
+    if node.v2 and "LAB_SHARE" in os.environ:  # systemd's option, which a fresh cgroup2 mount would drop
+        assert "nsdelegate" in node.sh("findmnt -no OPTIONS /sys/fs/cgroup")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_top_local_works_when_installed_outside_the_checkout(lab, source, tmp_path):
+    pod = lab.start("spin", ["/test/workloads", "spin"], resources={"limits": {"cpu": "200m"}})
+    # The lab has no route out, so the dependencies are this environment's, handed over through the share.
+    share = Path(os.environ["LAB_SHARE"])
+    for name in ("click", "msgspec", "yaml"):
+        shutil.copytree(
+            Path(importlib.import_module(name).__file__).parent, share / "dependencies" / name, dirs_exist_ok=True
+        )
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "-qw", "--no-isolation", "-o", tmp_path, TOP], check=True)
+    requirement = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{TOP}"
+    options = ["-q", "--upgrade", "--no-index", "--no-deps", "--no-build-isolation", "--target", share / source]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, requirement], check=True, cwd=tmp_path)
+    output = lab.sh(
+        f"cd /; PYTHONPATH=/share/{source}:/share/dependencies python3 /share/{source}/bin/podthaw top --local -o json"
+    )
+    usage = next(item for item in json.loads(output)["items"] if item["metadata"]["name"] == pod["metadata"]["uid"])
+    assert dig(usage, "status.processes.0.command") == "spinner"
+    assert dig(usage, "status.cpu.millicores") == pytest.approx(200, rel=0.15)
+
+
+def test_uninstalling_leaves_nothing_even_with_a_stuck_pod(own_shell, kube):
+    pod = own_shell.start("held", ["/test/workloads", "idle"], metadata={"finalizers": ["example.com/hold"]})
+    kube.delete_pod(pod)
+    kube.record_with(pod, "status.diagnosis.cause", "Finalizer")
+    try:
+        kube.kubectl("delete", "-f", INSTALL, "--timeout=180s")
+        kinds = set(kube.kubectl("api-resources", "--verbs=list", "-o", "name").split()) - {
+            "events",
+            "events.events.k8s.io",
+        }
+        left = kube.kubectl(
+            "get", ",".join(kinds), "-A", "-o", "custom-columns=A:.kind,B:.metadata.namespace,C:.metadata.name"
+        )
+        assert [line for line in left.splitlines() if "podthaw" in line and own_shell.name not in line] == []
+        until(lambda: not own_shell.sh("pgrep -x 'podthaw-sidecar|podthaw-operato'", check=False))
+        assert "podthaw" not in json.dumps(kube.find(pod)["metadata"].get("annotations"))
+    finally:
+        own_shell.install()
