@@ -1,0 +1,150 @@
+import json
+import os
+import signal
+import sys
+import time
+
+from podthaw.api.kinds import INSPECTION, NAMESPACES, NODE, NODE_USAGE, POD_USAGE, SNAPSHOT
+from tests.support.kube import dig, throughout, until
+from tests.support.metrics import metric
+
+SPIN = (sys.executable, "-c", "while True: pass")
+
+
+def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube):
+    world.start_operator()
+    node = world.node("v2", name="n" * 200 + ".example.test")
+    idle, busy = node.run("i" * 253, labels={"app": "idle"}), node.run("busy", SPIN)
+    for cgroup in (busy.cgroup, busy.container):
+        cgroup.set_quota(100)  # so that it counts as hot however loaded this machine is
+    usage = until(lambda: dig(usage := kube.usage(busy.pod), "conditions.0.type") == "ThreadPinned" and usage)
+    assert usage["cpu"]["pattern"] == "Sustained" and usage["processes"][0]["pid"] == busy.process.pid
+    assert usage["containers"][0]["name"] == "app" and usage["memory"]["workingSetBytes"] == 10 << 20
+    assert "swapBytes" not in usage["memory"] and "limitBytes" not in usage["memory"] and "io" not in usage
+    assert usage["validUntil"] > usage["sampledAt"]
+    assert len(json.dumps(kube.get(POD_USAGE, "busy", world.namespace), separators=(",", ":"))) < 4096
+    until(lambda: [event["reason"] for event in kube.events(busy.pod)] == ["ThreadPinned"])
+    assert "Sustained" in kube.kubectl("get", "podusages", "-n", world.namespace)
+    assert metric(node.sidecar.get("/metrics"), "podthaw_pod_thread_pinned", namespace=world.namespace, pod="busy") == 1
+    assert not any(item["status"].get("processes") for item in json.loads(node.sidecar.get("/usage"))["items"])
+    busy.process.send_signal(signal.SIGSTOP)
+
+    assert [item["metadata"]["name"] for item in kube.cli_items("top", "-n", world.namespace)] == ["busy", "i" * 253]
+    assert len(kube.cli_items("top", "-A", "-l", "app=idle", "--node", node.name)) == 1
+    assert "OverCPUBudget" in kube.cli("check", "-n", world.namespace, "--max-cpu=50m", status=1).stdout
+    assert "0 problems" in kube.cli("check", "-n", world.namespace, "--max-cpu=2", "--max-memory=11Mi").stdout
+    missing = {entry["value"] for entry in until(lambda: dig(kube.get(NODE_USAGE, node.name), "status.unavailable"))}
+    assert {"swap", "pressure", "io"} <= missing and "memory" not in missing
+
+    def idle_version():
+        return kube.get(POD_USAGE, "i" * 253, world.namespace)["metadata"]["resourceVersion"]
+
+    version = idle_version()
+    throughout(lambda: idle_version() == version, 5)
+    idle.set_memory(50 << 20, oom_kills=1)
+    until(lambda: dig(kube.usage(idle.pod), "memory.oomKills") == 1, 20)
+    kube.kubectl("label", "podusage", "-n", world.namespace, "busy", "podthaw.dev/node-")
+    kube.kubectl("delete", "podusage", "-n", world.namespace, "i" * 253)
+    kube.kubectl("delete", "nodeusage", node.name)
+    until(lambda: kube.usage(idle.pod) and dig(kube.get(NODE_USAGE, node.name), "status"))
+    until(lambda: dig(kube.get(POD_USAGE, "busy", world.namespace), "metadata.labels"))
+
+    kube.delete_pod(idle.pod)
+    idle.process.kill()
+    until(lambda: not kube.get(POD_USAGE, "i" * 253, world.namespace))
+    assert "iii" not in node.sidecar.get("/metrics")
+    until(
+        lambda: (
+            {s["spec"]["reason"] for s in kube.items(SNAPSHOT, world.namespace)}
+            == {"SustainedBurn", "OOMKill", "Deleted"}
+        )
+    )
+    assert "sleep" in kube.cli("snapshots", "-n", world.namespace, "i" * 253).stdout
+    assert "OOMKilled" in kube.cli("check", "-n", world.namespace, status=1).stdout
+    world.configure(retention={"snapshotSeconds": 1})
+    until(lambda: not list(kube.items(SNAPSHOT, world.namespace)))
+
+
+def test_a_deleted_namespace_or_node_takes_its_objects_along(world, kube):
+    world.start_operator()
+    node = world.node()
+    workload = node.run("pod")
+    until(lambda: kube.usage(workload.pod) and kube.get(NODE_USAGE, node.name))
+    workload.freeze()
+    kube.request("DELETE", NAMESPACES.path(world.namespace))
+    until(lambda: not kube.get(NAMESPACES, world.namespace), 90)
+    record = kube.record_with(workload.pod, "status.phase", "Resolved")
+    assert "KillAndThawSucceeded" in [event["reason"] for event in kube.events(record)]
+    assert [s["metadata"]["namespace"] for s in kube.items(SNAPSHOT) if s["spec"]["nodeName"] == node.name] == [
+        "podthaw-system"
+    ]
+    kube.request("DELETE", NODE.path(node.name))
+    until(
+        lambda: (
+            not kube.get(NODE_USAGE, node.name)
+            and not [s for s in kube.items(SNAPSHOT) if s["spec"]["nodeName"] == node.name]
+        )
+    )
+
+
+def test_writes_keep_to_the_budget_and_a_hot_pod_still_shows(world, kube):
+    for number in range(19):
+        world.plane.add_node(f"other-{number}")
+    kube.kubectl("delete", "daemonset", "-n", "podthaw-system", "--all")
+    world.configure(publishing={"writesPerSecond": 2})
+    world.start_operator()
+    until(
+        lambda: (
+            '"sidecars":19'
+            in kube.kubectl("get", "configmap", "-n", "podthaw-system", "-o", "jsonpath={..data.settings\\.json}")
+        )
+    )
+    proxy = world.proxy()
+    node = world.node("v2", server=proxy.url)
+    began = time.monotonic()
+    for number in range(12):
+        node.run(f"idle-{number}")
+    node.sidecar.ready()
+    time.sleep(4)
+    hot = node.run("hot", SPIN)
+    hot.cgroup.set_quota(100)
+    until(lambda: dig(kube.usage(hot.pod), "cpu.pattern") in ("Spike", "Sustained"), 15)
+    writes = sum(method != "GET" for _, method, _, _ in proxy.requests)
+    assert writes <= 1 + 6 + 1 + 0.1 * (
+        time.monotonic() - began
+    )  # its phase, the allowance, a second request, the rate
+    result = kube.cli("top", "-n", world.namespace)
+    assert len(result.stdout.splitlines()) == 14 and "No figures for" in result.stderr
+
+    world.configure(publishing={"pods": "Notable", "writesPerSecond": 200})
+    until(lambda: [usage["metadata"]["name"] for usage in kube.items(POD_USAGE, world.namespace)] == ["hot"])
+
+
+def test_an_inspection_sees_only_its_own_namespace_falls_back_to_proc_and_expires(world, kube):
+    world.start_operator()
+    node = world.node("v2", env={"PATH": os.devnull})
+    workload = node.run("pod")
+    until(lambda: kube.usage(workload.pod))
+    result = kube.cli("inspect", "-n", world.namespace, "pod", "--seconds=1")
+    assert (
+        result.stdout.startswith("pod (0m): idle")
+        and "sleep" in result.stdout
+        and "perf is not installed" in result.stderr
+    )
+
+    other = kube.new_namespace()
+    assert "does not exist" in kube.cli("inspect", "-n", other, "pod", status=2).stderr
+    forged = {"name": "forged", "namespace": other, "labels": {"podthaw.dev/node": node.name}}
+    kube.create(INSPECTION, INSPECTION.document(forged, spec={"podName": "pod", "nodeName": node.name}))
+    uid = workload.pod["metadata"]["uid"]
+    world.create_pod(
+        "mirror",
+        node.name,
+        namespace=other,
+        annotations={"kubernetes.io/config.mirror": uid, "kubernetes.io/config.hash": uid},
+    )
+    assert "is not running" in kube.cli("inspect", "-n", other, "mirror", status=2).stderr
+    status = until(lambda: dig(kube.get(INSPECTION, "forged", other), "status"))
+    assert status["phase"] == "Failed" and "usage" not in status
+    world.configure(retention={"inspectionSeconds": 1})
+    until(lambda: not list(kube.items(INSPECTION)))

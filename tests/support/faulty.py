@@ -1,0 +1,61 @@
+"""Runs the real operator or sidecar with the faults that the JSON in FAULTS names."""
+
+import importlib
+import json
+import os
+import sys
+import time
+from datetime import timedelta
+
+from kubernetes.config import incluster_config
+
+from podthaw.kube import client, mirror
+from podthaw_sidecar.release import Release
+
+CRASHED = 86
+
+
+def crash_after(owner, method, when=lambda *_: True):
+    original = getattr(owner, method)
+
+    def crashing(*arguments):
+        result = original(*arguments)
+        if when(*arguments):
+            os._exit(CRASHED)
+        return result
+
+    setattr(owner, method, crashing)
+
+
+def inject(skew=0, after_write=None, after_step=None, short_watches=False, account=None):
+    real_time = time.time
+    time.time = lambda: real_time() + skew
+    if after_write:  # the first write whose method, path and body hold all of these words
+        crash_after(
+            client.Client,
+            "_send",
+            lambda _, method, path, query, body, *rest: (
+                method != "GET" and all(w in f"{method} {path} {json.dumps(body)}" for w in after_write)
+            ),
+        )
+    if after_step:
+        crash_after(Release, after_step)
+    if short_watches:
+        mirror.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
+    if account:  # a folder that stands for the mounted service account
+        incluster_config.SERVICE_TOKEN_FILENAME, incluster_config.SERVICE_CERT_FILENAME = (
+            f"{account}/token",
+            f"{account}/ca.crt",
+        )
+        original = incluster_config.InClusterConfigLoader.__init__
+
+        def impatient(self, *arguments, **options):
+            original(self, *arguments, **options)
+            self._token_refresh_period = timedelta(seconds=2)
+
+        incluster_config.InClusterConfigLoader.__init__ = impatient
+
+
+if __name__ == "__main__":
+    inject(**json.loads(os.environ["FAULTS"]))
+    importlib.import_module(f"podthaw_{sys.argv.pop(1)}.main").main()
