@@ -19,7 +19,7 @@ RUN python3 -m venv /opt/build \
 FROM dependencies AS application
 COPY . /src/
 RUN /opt/build/bin/pip wheel --no-build-isolation --no-deps --wheel-dir /wheel /src \
- && /opt/build/bin/pip --python /opt/podthaw/bin/python install --no-deps --root /application /wheel/*.whl
+ && /opt/build/bin/pip --python /opt/podthaw/bin/python install --no-deps --no-warn-script-location --root /application /wheel/*.whl
 
 FROM runtime
 COPY --from=dependencies /opt/podthaw /opt/podthaw

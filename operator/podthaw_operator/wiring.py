@@ -130,4 +130,8 @@ class Operator:
         ).start()
         for loop in self._loops:
             loop.start()
-        kopf.run(registry=self._registry(), settings=settings, standalone=True, namespaces=[NAMESPACE])
+        # Left to itself, kopf asks for a user name, which the image's UID does not have.
+        identity: Any = socket.gethostname()
+        kopf.run(
+            registry=self._registry(), settings=settings, identity=identity, standalone=True, namespaces=[NAMESPACE]
+        )

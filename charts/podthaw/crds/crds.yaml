@@ -558,10 +558,12 @@ spec:
             description: What this object is about.
             type: object
             properties:
-              podName: {description: 'The pod''s name, or its UID where the name is unknown.', type: string}
-              podUID: {description: The pod's UID., type: string}
-              namespace: {description: The pod's namespace., type: string}
-              nodeName: {description: The pod's node. Absent if it was never scheduled., type: string}
+              podName: {description: 'The pod''s name, or its UID where the name is unknown.', type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
+                maxLength: 253}
+              podUID: {description: The pod's UID., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
+              namespace: {description: The pod's namespace., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
+              nodeName: {description: The pod's node. Absent if it was never scheduled., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
+                maxLength: 253}
               probeID: {description: 'The operator changes this to ask for new evidence, and times the answer on its own clock.',
                 type: string}
               request:
@@ -577,10 +579,14 @@ spec:
                 required: [id, action, dryRun, evidenceID, expiresAt]
             required: [podName, podUID]
             x-kubernetes-validations:
-            - {rule: 'self.?__namespace__ == oldSelf.?__namespace__', message: spec.namespace is immutable}
-            - {rule: 'self.?podName == oldSelf.?podName', message: spec.podName is immutable}
-            - {rule: 'self.?podUID == oldSelf.?podUID', message: spec.podUID is immutable}
-            - {rule: 'self.?nodeName == oldSelf.?nodeName', message: spec.nodeName is immutable}
+            - {rule: has(self.__namespace__) == has(oldSelf.__namespace__) && (!has(self.__namespace__) || self.__namespace__
+                == oldSelf.__namespace__), message: spec.namespace is immutable}
+            - {rule: has(self.podName) == has(oldSelf.podName) && (!has(self.podName) || self.podName == oldSelf.podName),
+              message: spec.podName is immutable}
+            - {rule: has(self.podUID) == has(oldSelf.podUID) && (!has(self.podUID) || self.podUID == oldSelf.podUID), message: spec.podUID
+                is immutable}
+            - {rule: has(self.nodeName) == has(oldSelf.nodeName) && (!has(self.nodeName) || self.nodeName == oldSelf.nodeName),
+              message: spec.nodeName is immutable}
           status:
             description: What podthaw found.
             type: object
@@ -780,8 +786,10 @@ spec:
               nodeName: {description: The pod's node. The operator fills this in., type: string}
             required: [podName]
             x-kubernetes-validations:
-            - {rule: 'self.?podName == oldSelf.?podName', message: spec.podName is immutable}
-            - {rule: 'self.?seconds == oldSelf.?seconds', message: spec.seconds is immutable}
+            - {rule: has(self.podName) == has(oldSelf.podName) && (!has(self.podName) || self.podName == oldSelf.podName),
+              message: spec.podName is immutable}
+            - {rule: has(self.seconds) == has(oldSelf.seconds) && (!has(self.seconds) || self.seconds == oldSelf.seconds),
+              message: spec.seconds is immutable}
           status:
             description: What podthaw found.
             type: object

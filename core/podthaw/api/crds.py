@@ -75,10 +75,8 @@ def _column(name: str, path: str, kind: str = "string", wide: bool = False) -> J
 
 
 def _immutable(*fields: str) -> list[Json]:
-    return [
-        {"rule": f"self.?{field} == oldSelf.?{field}", "message": f"spec.{field.strip('_')} is immutable"}
-        for field in fields
-    ]
+    rule = "has(self.{0}) == has(oldSelf.{0}) && (!has(self.{0}) || self.{0} == oldSelf.{0})"
+    return [{"rule": rule.format(field), "message": f"spec.{field.strip('_')} is immutable"} for field in fields]
 
 
 class Definition(NamedTuple):

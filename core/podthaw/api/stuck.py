@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import field
 
+from podthaw.api.config import Name
 from podthaw.api.record import Condition, Identity, Json, Record, fit_name, from_json
 
 
@@ -86,13 +87,13 @@ class Request(Record):
 
 
 class StuckSpec(Record):
-    pod_name: str
+    pod_name: Name
     """The pod's name, or its UID where the name is unknown."""
-    pod_uid: str
+    pod_uid: Name
     """The pod's UID."""
-    namespace: str | None = None
+    namespace: Name | None = None
     """The pod's namespace."""
-    node_name: str | None = None
+    node_name: Name | None = None
     """The pod's node. Absent if it was never scheduled."""
     probe_id: str | None = None
     """The operator changes this to ask for new evidence, and times the answer on its own clock."""
