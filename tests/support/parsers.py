@@ -1,0 +1,51 @@
+"""Every parser of kernel files with an example, for the property tests and the fuzzer."""
+
+from podthaw.kernel import parse
+from podthaw.rules.samples import Mount, Stat, Status
+
+PARSERS = [
+    (parse.number, b"4096\n", 4096),
+    (parse.limit, b"9223372036854710272\n", None),
+    (lambda data: parse.keyed(data, b"file"), b"inactive_file 1\nfile_mapped 2\nfile 345\n", 345),
+    (lambda data: parse.quota_millicores(data, b"100000"), b"20000", 200),
+    (parse.stall_us, b"some avg10=0.00 avg60=0.00 avg300=0.00 total=1234\n", 1234),
+    (parse.io_stat, b"7:0 \n8:0 8:16 rbytes=10 wbytes=20 rios=1 wios=2 dbytes=9\n", (10, 20)),
+    (parse.blkio_bytes, b"8:0 Read 10\n8:0 Write 20\n8:0 Total 30\nTotal 30\n", (10, 20)),
+    (parse.pids, b"7\n0\n", [7, 0]),
+    (
+        lambda data: parse.stat(data, 4096),
+        b"7 (a) b) S 1 7 7 0 -1 4194560 5 0 0 0 11 22 3 4 20 -5 2 0 900 8192 2 18446744073709551615 0 0\n",
+        Stat(7, "a) b", "S", 1, 11, 22, 7, -5, 2, 900, 8192, 8192),
+    ),
+    (
+        parse.status,
+        b"Name:\ta\\nb\nState:\tt (tracing stop)\nTgid:\t7\nPPid:\t1\nTracerPid:\t9\nNSpid:\t7\t1\nCoreDumping:\t0\n"
+        b"SigPnd:\t0000000000000000\nShdPnd:\t0000000000004100\nvoluntary_ctxt_switches:\t3\nnonvoluntary_ctxt_switches:\t4\n",
+        Status("a\nb", "t", 7, 1, 9, 1, True, False, 7),
+    ),
+    (parse.process_io, b"rchar: 1\nread_bytes: 2\nwrite_bytes: 3\ncancelled_write_bytes: 4\n", (2, 3)),
+    (
+        parse.stack,
+        b"[<0>] rpc_wait.isra.0+0xd/0x60 [sunrpc]\n[<0>] 0xffff\n[<0>] vfs_read+0x1/0x2\n",
+        ("rpc_wait", "vfs_read"),
+    ),
+    (parse.wchan, b"0", None),
+    (
+        parse.mountinfo,
+        b"9 1 0:5 / /a\\040b rw shared:1 - nfs4 srv:/x rw\n",
+        [Mount("/a b", "nfs4", "srv:/x", "0:5", "/")],
+    ),
+    (parse.uptime, b"12.34 5.00\n", 12.34),
+    (parse.boot_time, b"cpu 1\nbtime 1700000000\n", 1700000000),
+    (parse.cpu_count, b"cpu  1\ncpu0 1\ncpu1 1\n", 2),
+]
+
+
+def check_parsers(data):
+    for parser, _, _ in PARSERS:
+        value = parser(data)
+        assert all(
+            part >= 0
+            for part in (value if isinstance(value, tuple | list) else [value])
+            if isinstance(part, int | float)
+        )

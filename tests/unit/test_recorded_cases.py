@@ -1,0 +1,66 @@
+"""Replays what tests/node recorded on a real kubelet and kernel."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.in_process import in_process
+
+FOLDER = Path(__file__).parents[1] / "recordings"
+# The recording, its pod, the cause, words of the summary, and whether force deletion is safe.
+CASES = [
+    ("frozen-v1", "frozen", "Frozen", "is frozen", "Unsafe"),
+    ("frozen-child-v1", "nested", "Frozen", "/outer is frozen", "Unsafe"),
+    ("killed-under-stopped-shim-v1", "shim", "RuntimeStuck", "containerd-shim", "Unsafe"),
+    ("killed-under-stopped-shim-v2", "shim", "Unreaped", "containerd-shim", "Unsafe"),
+    *(
+        (f"{name}-{version}", *expected)
+        for version in ("v1", "v2")
+        for name, *expected in (
+            ("freezing", "freezing", "Freezing", "held up by workloads", "Unsafe"),
+            (
+                "fsfreeze",
+                "fsfreeze",
+                "BlockedIO",
+                "A frozen filesystem (/dev/mapper/podthaw-test on /mnt/disk)",
+                "Unsafe",
+            ),
+            ("suspended-device", "suspended", "BlockedIO", "suspended block device podthaw-test", "Unsafe"),
+            ("fuse", "fuse", "BlockedIO", "A FUSE server (Hung on /mnt/fuse)", "Unsafe"),
+            ("nfs", "nfs-b", "BlockedIO", "An NFS server (127.0.0.1:/", "Unsafe"),
+            ("traced", "traced", "Traced", "The tracer workloads", "Unsafe"),
+            ("prestop", "prestop", "HookRunning", "preStop hook of container app", "Unsafe"),
+            ("poststart", "poststart", "HookRunning", "postStart hook of container app", "Unsafe"),
+            ("stopped-shim", "shim", "NotKilled", "is stopped", "Unsafe"),
+            ("busy-volume", "volume", "VolumeUnmount", "empty-dir/data", "Unsafe"),
+            ("finalizer", "finalizer", "Finalizer", "example.com/backup", "Safe"),
+            ("stopped-kubelet", "slow", "NodeUnreachable", "node1 is not Ready", "Unknown"),
+        )
+    ),
+]
+
+
+def replay(command, name, *arguments):
+    return json.loads(in_process(command, "--from", FOLDER / f"{name}.tar.gz", *arguments, "-o", "json").out)["items"]
+
+
+@pytest.mark.parametrize(("name", "pod", "cause", "words", "verdict"), CASES, ids=[case[0] for case in CASES])
+def test_diagnosis(name, pod, cause, words, verdict):
+    [item] = replay("why", name, pod)
+    diagnosis = item["status"]["diagnosis"]
+    assert (diagnosis["cause"], diagnosis["forceDelete"]) == (cause, verdict) and words in diagnosis["summary"]
+    assert not [other for other in replay("why", name) if other["spec"].get("namespace") == "podthaw-system"]
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_orphan(version):
+    assert [item["status"]["phase"] for item in replay("why", f"stopped-kubelet-{version}")].count("Orphaned") == 1
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_pinned_thread(version):
+    [item] = replay("top", f"pinned-thread-{version}", "burn")
+    process = item["status"]["processes"][0]
+    assert (process["hottestThread"]["name"], len(process["threadList"])) == ("queue", 50)
+    assert item["status"]["cpu"]["millicores"] == pytest.approx(600, rel=0.1)

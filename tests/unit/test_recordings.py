@@ -1,0 +1,141 @@
+import gzip
+import io
+import json
+import os
+import tarfile
+
+import pytest
+import yaml
+
+from tests.support.in_process import in_process
+
+
+@pytest.fixture
+def busy(scene):
+    for index, node, pod, app in scene.samples():
+        pod.set_cpu(index)
+        app.set_pids(7)
+        node.process(7, user=index)
+        node.set_mounts(("/mnt", "cifs", "//server/share"))
+    scene.save(
+        "pods.json",
+        scene.pod(
+            annotations={"last-applied": "hunter2"},
+            container={"lifecycle": {"preStop": {"exec": {"command": ["hunter2"]}}}},
+        ),
+    )
+    scene.save("events.json", {"reason": "FailedPreStopHook", "message": "unmount --password hunter2"})
+    return scene
+
+
+def top(path, **options):
+    return in_process("top", "--from", path, "-o", "json", **options)
+
+
+def archive_of(path, *members):
+    with tarfile.open(path, "w:gz") as archive:
+        for name, attributes in members:
+            member = tarfile.TarInfo(name)
+            for key, value in attributes.items():
+                setattr(member, key, value)
+            archive.addfile(member, io.BytesIO())
+    return path
+
+
+@pytest.mark.parametrize("inside", [".", "some-folder"])
+def test_an_archive_reads_like_its_folder(busy, tmp_path, inside):
+    with tarfile.open(tmp_path / "r.tar.gz", "w:gz") as archive:
+        archive.add(busy.folder, inside)
+    assert top(tmp_path / "r.tar.gz").out == top(busy.folder).out
+
+
+@pytest.mark.parametrize("name", ["copy", "copy.tar.gz"])
+def test_a_capture_holds_no_secret_reads_the_same_and_overwrites_nothing(busy, tmp_path, name):
+    path = tmp_path / name
+    in_process("capture", path, "--from", busy.folder)
+    assert top(path).out == top(busy.folder).out
+    content = (
+        gzip.decompress(path.read_bytes())
+        if path.is_file()
+        else b"".join(p.read_bytes() for p in path.rglob("*") if p.is_file())
+    )
+    assert b"//server/share" in content and b"hunter2" not in content
+    assert "already exists" in in_process("capture", path, "--root", busy.folder / "0", status=2).err
+
+
+def test_a_capture_of_a_root(busy, tmp_path):
+    in_process("capture", tmp_path / "new", "--root", busy.folder / "0", "--interval=0.1")
+    assert (tmp_path / "new/1/proc/7/stat").exists() and not list((tmp_path / "new").rglob("cmdline"))
+    assert json.loads(top(tmp_path / "new").out)["items"][0]["metadata"]["name"] == busy.uid
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("dump", [lambda value: json.dumps(value, indent=1), yaml.safe_dump])
+@pytest.mark.parametrize("as_list", [True, False])
+def test_pods_json_as_people_save_it(busy, encoding, dump, as_list):
+    document = {"kind": "List", "items": [{"kind": "Service"}, busy.pod()]} if as_list else busy.pod()
+    (busy.folder / "pods.json").write_bytes(dump(document).replace("\n", "\r\n").encode(encoding))
+    assert busy.items("top")[0]["metadata"] == {"name": "db-0", "namespace": "shop"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("pods.json", '{"items": [', "pods.json is not valid"),
+        ("pods.json", "", "holds no Pod"),
+        ("pods.json", "NAME READY\ndb-0 1/1", "holds no Pod"),
+        ("pods.json", "[" * 100000, "pods.json is not valid"),
+        ("pods.json", "a: &a [1]\nb: *a", "aliases"),
+        ("pods.json", '{"metadata": {"name": "a"}}', "uid"),
+        ("pods.json", '{"metadata": {"name": "a", "uid": "u", "deletionTimestamp": "soon"}}', "deletionTimestamp"),
+        ("node.json", "a: b: c", "line 1"),
+        ("version", "2\n", "version '2'"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_named(busy, name, content, words):
+    (busy.folder / name).write_text(content)
+    assert words in top(busy.folder, status=2).err
+
+
+def test_links_and_pipes_are_never_opened(busy, tmp_path):
+    (tmp_path / "secret").write_text("7 (secret) S 1" + " 0" * 40)
+    for index in "01":
+        (busy.folder / index / "proc/7/stat").unlink()
+        (busy.folder / index / "proc/7/stat").symlink_to(tmp_path / "secret")
+    os.mkfifo(busy.folder / "node.json")
+    (busy.folder / "2").symlink_to("/")
+    with tarfile.open(tmp_path / "r.tar.gz", "w:gz") as archive:
+        archive.add(busy.folder, ".")
+    assert "secret" not in top(busy.folder).out + top(tmp_path / "r.tar.gz").out
+
+
+@pytest.mark.parametrize(
+    "member", [("../x", {}), ("/etc/x", {}), ("0/proc/x", {"type": tarfile.LNKTYPE, "linkname": "../x"})]
+)
+def test_a_path_that_escapes_is_refused(tmp_path, member):
+    assert "outside" in top(archive_of(tmp_path / "r.tar.gz", member), status=2).err
+
+
+@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
+def test_a_huge_member_is_refused_from_its_header(tmp_path, kind):
+    member = tarfile.TarInfo("0/proc/stat")
+    member.type, member.size = kind, 4 << 30
+    (tmp_path / "r.tar.gz").write_bytes(gzip.compress(member.tobuf() + bytes(4096)))
+    assert "too large" in top(tmp_path / "r.tar.gz", status=2).err
+
+
+def test_a_huge_folder_and_things_that_are_no_recording(busy, tmp_path):
+    (tmp_path / "text").write_text("hello")
+    in_process("capture", tmp_path / "whole.tar.gz", "--from", busy.folder)
+    (tmp_path / "cut.tar.gz").write_bytes((tmp_path / "whole.tar.gz").read_bytes()[:-200])
+    os.truncate(busy.folder / "0/proc/stat", 1 << 30)
+    cases = {
+        "recording": "too large",
+        "text": ".tar.gz",
+        "cut.tar.gz": ".tar.gz",
+        "missing": "No such file",
+        "recording/1/proc/7": "not a recording",
+    }
+    for name, words in cases.items():
+        assert words in top(tmp_path / name, status=2).err

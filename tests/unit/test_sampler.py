@@ -1,0 +1,177 @@
+import os
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+
+from podthaw.kernel.pool import MOST_WORKERS
+from podthaw.rules.usage import pod_usage
+from podthaw_sidecar import sampler as sampler_module
+from podthaw_sidecar.metrics import SidecarCollector
+from podthaw_sidecar.sampler import Sampler
+from tests.support.control_plane import Program
+from tests.support.fake_node import FakeNode
+from tests.support.kube import until
+from tests.support.metrics import metric
+
+
+def uid(number):
+    return f"{number:08x}-1111-4222-8333-444455556666"
+
+
+class Rig:
+    """One pod, and a clock that the test turns."""
+
+    def __init__(self, folder, monkeypatch):
+        self.now, self.node = 1000.0, FakeNode(folder)
+        monkeypatch.setattr(sampler_module, "clock", lambda: self.now)
+        self.pod = self.node.pod(uid(0))
+        self.app = self.pod.container("app")
+        self.sampler, self.reads = Sampler(str(folder)), []
+        read = self.sampler.tree.read
+        self.sampler.tree.read = lambda path, whole=False: (self.reads.append(path), read(path, whole))[1]
+
+    def tick(self, cpu_seconds=None):
+        for cgroup in (self.pod, self.app) if cpu_seconds is not None else ():
+            cgroup.set_cpu(cpu_seconds)
+        self.now += 1
+        self.reads.clear()
+        self.sampler.tick()
+
+    def usage(self):
+        return pod_usage(self.sampler.history(uid(0)), None, 0, 15)
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    return Rig(tmp_path, monkeypatch)
+
+
+def test_an_idle_pod_costs_one_read_and_its_processes_add_up_when_it_wakes_and_sleeps(rig):
+    rig.app.set_pids(7)
+    rig.node.process(7)
+    reads = []
+    for _ in range(110):
+        rig.tick()
+        reads.append(len(rig.reads))
+    assert sorted(reads)[70] == 1
+    for second in range(1, 4):
+        rig.node.process(7, user=second)
+        rig.tick(second)
+    for _ in range(2):
+        usage = rig.usage()
+        assert usage.cpu.millicores == usage.containers[0].cpu.millicores == usage.processes[0].millicores == 200
+        assert (usage.cpu.pattern, usage.cpu.peak_millicores) == ("Spike", 1000)
+        for _ in range(4):
+            rig.tick()
+
+
+def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig):
+    rig.app.set_pids(*range(7, 700))
+    for pid in range(8, 700):
+        rig.node.process(pid)
+    for tid in range(1000, 2000):
+        rig.node.process(7, tid=tid)
+    for second in range(1, 40):
+        rig.node.process(7, user=second, threads=1001)
+        rig.node.process(7, tid=7)
+        rig.node.process(7, "hot", tid=1500, user=second)
+        rig.tick(second)
+        assert len(rig.reads) < 4 * 256 + 50
+    usage = rig.usage()
+    assert (usage.processes[0].hottest_thread.name, usage.processes[0].hottest_thread.millicores) == ("hot", 1000)
+    assert usage.truncated and (usage.tasks.processes, usage.tasks.threads) == (693, None)
+    assert sum("/task/" in path for path in rig.reads) < 10
+
+
+def test_reads_that_hang_cost_a_bounded_number_of_workers_and_no_cgroup_sample(rig):
+    rig.app.set_pids(7, 8)
+    rig.node.process(7)
+    pipes = [rig.node.root / f"proc/{pid}/stat" for pid in (8, *range(100, 120))]
+    for pipe in pipes:
+        pipe.parent.mkdir()
+        os.mkfifo(pipe)
+    for pid in range(100, 120):
+        rig.node.pod(uid(pid)).set_pids(pid)
+    for second in range(1, 12):
+        rig.node.process(7, user=second)
+        rig.tick(second)
+    usage = rig.usage()
+    assert usage.cpu.millicores == 1000 and [(p.pid, p.millicores) for p in usage.processes] == [(7, 1000)]
+    assert 21 <= rig.sampler.pool.workers <= MOST_WORKERS and usage.tasks.threads is None
+    for pipe in pipes:
+        os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_concurrent_readers_never_mix_two_moments(rig):
+    """At second n the pod and its container have each used n seconds, and hold n pages."""
+    registry, mixed, seen, done = CollectorRegistry(), [], set(), threading.Event()
+    registry.register(SidecarCollector(rig.sampler))
+
+    def read():
+        while not done.is_set():
+            text = generate_latest(registry).decode()
+            values = {metric(text, f"podthaw_{level}_memory_working_set_bytes") for level in ("pod", "container")}
+            values.add((metric(text, "podthaw_pod_cpu_usage_seconds_total") or 0) * 4096)
+            (mixed.append if len(values) > 1 else seen.update)(values)
+
+    readers, interval = [threading.Thread(target=read) for _ in range(3)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    rig.tick()
+    try:
+        for reader in readers:
+            reader.start()
+        for second in range(1, 60):
+            for cgroup in (rig.pod, rig.app):
+                cgroup.set_memory(4096 * second)
+            rig.now += 5
+            rig.tick(second)
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+        for reader in readers:
+            reader.join()
+    assert not mixed and len(seen) > 10
+
+
+def test_process_figures_agree_with_psutil_on_a_real_process(tmp_path):
+    script = "import os, sys, time; os.nice(5); sum(range(9**7)); os.fork() or os._exit(0); print(flush=True); time.sleep(60)"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as child:
+        try:
+            child.stdout.readline()
+            theirs = psutil.Process(child.pid)
+            until(lambda: theirs.status() == "sleeping" and theirs.children()[0].status() == "zombie")
+            FakeNode(tmp_path, real_proc=True).pod(uid(0)).set_pids(child.pid)
+            sampler = Sampler(str(tmp_path))
+            sampler.tick()
+            usage = pod_usage(sampler.history(uid(0)), None, 0)
+            ours = usage.processes[0]
+            assert (ours.user_milliseconds, ours.nice, ours.vms_bytes, ours.ppid) == (
+                round(theirs.cpu_times().user * 1000),
+                5,
+                theirs.memory_info().vms,
+                os.getpid(),
+            )
+            assert ours.rss_bytes == pytest.approx(theirs.memory_info().rss, abs=1 << 20)
+            assert usage.tasks.zombie == int(os.path.exists(f"/proc/{child.pid}/task/{child.pid}/children"))
+        finally:
+            child.kill()
+
+
+def test_standalone_serves_metrics_that_follow_the_tree(tmp_path):
+    node = FakeNode(tmp_path / "node", "v1")
+    sidecar = Program(tmp_path, "sidecar", "--standalone", f"--root={node.root}").ready()
+    try:
+        pod = node.pod(uid(1))
+        pod.set_cpu(2.5)
+        until(lambda: metric(sidecar.get("/metrics"), "podthaw_pod_cpu_usage_seconds_total", pod=uid(1)) == 2.5, 20)
+        pod.set_memory(8192)
+        until(lambda: metric(sidecar.get("/metrics"), "podthaw_pod_memory_working_set_bytes", pod=uid(1)) == 8192, 20)
+        pod.remove()
+        until(lambda: uid(1) not in sidecar.get("/metrics"), 20)
+        assert sidecar.get("/healthz") and not sidecar.get("/other")
+    finally:
+        sidecar.stop()
