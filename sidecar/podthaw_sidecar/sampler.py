@@ -43,6 +43,7 @@ class TrackedPod:
         self.revision = 0  # counts detailed samples
         self.detail_at = self.table_at = float("-inf")
         self.detail_cpu_ns = self.table_cpu_ns = 0
+        self.table_owed = False  # a thorough read, until one has met its deadline
         self.links: int | None = None
         self.unsettled = 2  # detailed samples owed at once
         self.phase = random.randrange(_MEMORY_CHECK_TICKS)
@@ -102,6 +103,7 @@ class Sampler:
             tables = self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds)
             with self.lock:
                 for (pod, _), table in tables.items():
+                    pod.table_owed = False
                     if table:
                         pod.history.add_table(table)
                         pod.table_at, pod.table_cpu_ns = table.at, pod.cpu_ns or 0
@@ -130,9 +132,10 @@ class Sampler:
                 or (pod.phase == phase and not busy and self._memory_moved(pod))
             ):
                 self._sample_in_detail(pod, now)
+                pod.table_owed = True
                 due.append((pod, True))
-            elif busy:
-                due.append((pod, False))
+            elif busy or pod.table_owed:
+                due.append((pod, pod.table_owed))
         return due
 
     def _memory_moved(self, pod: TrackedPod) -> bool:

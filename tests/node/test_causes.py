@@ -6,9 +6,9 @@ import time
 import pytest
 
 from podthaw.api.kinds import NODE_USAGE, POD
-from tests.node.conftest import FILES
 from tests.support.kube import dig, throughout, until
 from tests.support.metrics import metric
+from tests.support.real_node import FILES
 
 WORK = "/test/workloads"
 IDLE, WRITE = [WORK, "idle"], [WORK, "write", "/data/file"]

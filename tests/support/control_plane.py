@@ -169,9 +169,9 @@ class ControlPlane:
         pod = self.kube.create(POD, POD.document({"generateName": f"{account}-", "namespace": NAMESPACE}, spec=spec))
         return self.token(account, POD.reference(pod["metadata"]["name"], pod["metadata"]["uid"])), pod
 
-    def operator(self, server=None, faults=None):
+    def operator(self, server=None, faults=None, env=None):
         config = self.kubeconfig(self.token("podthaw-operator"), server)
-        return Program(self.folder, "operator", f"--kubeconfig={config}", faults=faults)
+        return Program(self.folder, "operator", f"--kubeconfig={config}", faults=faults, env=env)
 
     def sidecar(self, node, root, server=None, faults=None, env=None):
         config = self.kubeconfig(self.pod_token("podthaw-sidecar", node)[0], server)

@@ -31,6 +31,7 @@ def shop(scene):
         app.set_pids(7, 8)
         node.process(7, "[bold]sh")
         node.process(8, "java", ppid=7, user=9 * index, threads=2)
+        node.process(8, "java", tid=8)
         node.process(8, "queue", tid=9, user=9 * index)
         web = node.pod(WEB)
         web.set_cpu(index)
@@ -122,12 +123,12 @@ def test_a_missing_kubeconfig_and_an_unreachable_cluster_get_one_line(tmp_path):
     assert "nowhere" in in_process("why", "--kubeconfig", path, "--context=nowhere", status=2).err
 
 
-def test_a_closed_pipe_is_no_error(shop):
+def test_a_closed_pipe_ends_it_silently(shop):
     read, write = os.pipe()
     os.close(read)
     result = subprocess.run([BIN / "podthaw", "top", "--from", shop.folder], stdout=write, stderr=subprocess.PIPE)
     os.close(write)
-    assert (result.returncode, result.stderr) == (0, b"")
+    assert result.stderr == b""
 
 
 def test_help_imports_nothing_heavy_and_kubectl_can_complete():

@@ -1,0 +1,19 @@
+"""Measures what podthaw costs: `python -m bench [PART...]`. Each part says how it measures."""
+
+import importlib
+import os
+import platform
+import sys
+
+PARTS = ("sidecar", "writes", "operator", "node")
+
+if __name__ == "__main__":
+    chosen = sys.argv[1:] or PARTS[:3]
+    if unknown := set(chosen) - set(PARTS):
+        sys.exit(f"bench: no part {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    print(f"{os.cpu_count()} CPUs, {platform.machine()}, Python {platform.python_version()}")
+    for name in chosen:
+        part = importlib.import_module(f"bench.{name}_cost")
+        print(f"\n{part.__doc__}\n\n| What | Measured | Target |\n|---|---|---|", flush=True)
+        for row in part.measure():
+            print(f"| {' | '.join(row)} |", flush=True)
