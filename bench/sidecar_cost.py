@@ -92,13 +92,13 @@ def measure():
             "10 times, none missed",
         )
         with Node(plane, "hostile") as node:
-            _populate(node, binary, 5)
+            _populate(node, binary, 2)  # the usual pid_max leaves room for no more
             huge = node.add_pod("threads", [[binary, "threads", 30000, 300]], 30000, busy=True)
             node.add_pod("forks", [["sh", "-c", "while :; do /bin/true; done"]], busy=True)
             [used], memory, missed, tick = _observe(plane, node, SECONDS, ())
             found = plane.kube.usage(huge)["processes"][0].get("hottestThread", {}).get("millicores")
         yield (
-            "The first node plus a pod with 30,000 threads and one that forks without end",
+            "100 small pods, 10 of them busy, a pod with 30,000 threads and one that forks without end",
             f"{used:.1f} millicores, {memory:.0f} MiB, mean tick {tick:.0f} ms, {missed:.0f} samples missed; the hot thread reads {found}m",
             "bounded, none missed",
         )

@@ -23,6 +23,11 @@ class Problem(Record):
     detail: str
 
 
+class Report(Record):
+    checked: int
+    items: list[Problem]
+
+
 def _budget(flag: str, text: str | None, example: str, factor: int) -> int | None:
     if text is None:
         return None
@@ -75,7 +80,7 @@ def run_check(scope: Scope, max_cpu: str | None, max_memory: str | None, output:
     for name, statuses in seen.items():
         problems += _over_budget(name, statuses, *budgets)
     if output:
-        print_document({"checked": len(seen), "items": [to_json(problem) for problem in problems]}, output)
+        print_document(to_json(Report(len(seen), problems)), output)
     else:
         if problems:
             print_table(

@@ -72,7 +72,8 @@ class Deployer:
         found = self._client.get(DAEMON_SET, daemonset.NAME, NAMESPACE)
         # Settings first: a mode of Off or a smaller budget must arrive even if the DaemonSet is refused.
         sidecars = (found or {}).get("status", {}).get("desiredNumberScheduled") or len(self._context.nodes.values())
-        self._write_settings(Settings(config, max(1, sidecars)), metadata)
+        needed = ConfigSpec(intervals=config.intervals, retention=config.retention, publishing=config.publishing)
+        self._write_settings(Settings(needed, max(1, sidecars)), metadata)
         spec = daemonset.daemon_set_spec(config, operator["spec"]["template"]["spec"])
         if found is None:
             document = DAEMON_SET.document({"name": daemonset.NAME, **metadata}, spec=spec)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
 from podthaw.api.config import CONFIG_NAME, config_of
@@ -136,7 +137,10 @@ class Casework:
         pod = pod_of(document) if document else None
         if pod is None or pod.metadata.uid != spec.pod_uid or pod.spec.node_name != self._context.node:
             return "No pod with this name and UID is on this node."
-        config = config_of(client.get(CONFIG, CONFIG_NAME)).remediation
+        try:
+            config = config_of(client.get(CONFIG, CONFIG_NAME)).remediation
+        except msgspec.ValidationError as error:
+            return f"This sidecar is older than the configuration, and cannot read it: {error}."
         namespace = client.get(NAMESPACES, spec.namespace or "") or {"metadata": {}}
         # This node's clock has no say: the wait is judged by the evidence alone.
         case = Case(pod, evidence, overdue_seconds=0)

@@ -210,12 +210,6 @@ def test_a_hung_prestop_hook_is_named_and_left_to_the_kubelet(node, kube):
     assert_freed_unaided(node, pod)
 
 
-def kube_deadline(kube, pod):
-    from podthaw.api.pods import pod_of
-
-    return pod_of(found).deadline if (found := kube.find(pod)) else 0
-
-
 def test_a_hung_poststart_hook_is_killed_only_when_opted_in(node, kube):
     pod = node.create("poststart", IDLE, lifecycle={"postStart": {"exec": {"command": ["sleep", "1001"]}}})
     until(lambda: node.sh("pgrep -fx 'sleep 1001'", check=False), 120)

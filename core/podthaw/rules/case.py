@@ -81,5 +81,7 @@ def name_process(process: TaskEvidence | Neighbour) -> str:
 
 
 def name_processes(tasks: Iterable[TaskEvidence]) -> str:
-    by_pid = {task.pid: task for task in sorted(tasks, key=lambda task: task.tid == task.pid)}
+    """The sandbox's are named only if there are no others."""
+    ordered = sorted(tasks, key=lambda task: task.tid == task.pid)
+    by_pid = {task.pid: task for task in [task for task in ordered if not task.sandbox] or ordered}
     return listing(name_process(by_pid[pid]) for pid in sorted(by_pid))
