@@ -208,7 +208,7 @@ class Cluster:
                 overdue = self.now() - parse_time(metadata["deletionTimestamp"])
                 if record := by_uid.get(metadata["uid"]):
                     items.append(record)
-                elif overdue >= (0 if self._scope.pod else STUCK_AFTER_SECONDS) and (
+                elif (self._scope.pod or overdue >= STUCK_AFTER_SECONDS) and (
                     document := self.client.get(POD, metadata["name"], metadata["namespace"])
                 ):
                     items.append(self._diagnose(pod_of(document)))

@@ -204,9 +204,7 @@ def test_a_hung_prestop_hook_is_named_and_left_to_the_kubelet(node, kube):
     kube.delete_pod(pod)
     until(lambda: len(node.pids(pod)) == 2)
     node.record("prestop")
-    until(lambda: kube.now() > 1 + kube_deadline(kube, pod))
-    named = until(lambda: dig(kube.record(pod), "status.diagnosis.cause") or not kube.find(pod))
-    print("named:", named)
+    assert dig(kube.cli_items("why", "-n", node.namespace, "prestop"), "0.status.diagnosis.cause") == "HookRunning"
     assert_freed_unaided(node, pod)
 
 

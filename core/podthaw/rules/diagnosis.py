@@ -49,6 +49,8 @@ def _unknown(case: Case, orphaned: bool) -> Finding:
         summary = (
             "This is the mirror of a static pod: deleting it stops nothing, and the kubelet has not replaced it yet."
         )
+    elif case.overdue_seconds is not None and case.overdue_seconds < 0:
+        summary = f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go."
     elif evidence is None:
         summary = "Finalizers, the node's state and the kubelet's events explain nothing, and there is no evidence from the node."
     elif pod and case.live_tasks and not kubelet_causes.past_twice_the_grace(case, pod):
