@@ -7,7 +7,7 @@ VENV := .venv/installed
 test: lint  ## linters, unit tests, and cluster tests against a real API server on loopback
 	@scripts/need openssl
 	@$(BIN)/python scripts/tools.py cluster checks >/dev/null
-	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
 
 lint: $(VENV)
 	$(BIN)/ruff check .

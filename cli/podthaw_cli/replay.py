@@ -145,9 +145,7 @@ class Replay:
         for uid in uids:
             if pod := self._pods.get(uid):
                 case = self._case(pod, evidence.get(uid))
-                if case.overdue_seconds is None or case.overdue_seconds >= (
-                    0 if self._scope.pod else STUCK_AFTER_SECONDS
-                ):
+                if self._scope.pod or case.overdue_seconds is None or case.overdue_seconds >= STUCK_AFTER_SECONDS:
                     items.append(diagnosed(case, uid, self._node))
             elif self.recording.pods is None or self.recording.lists_every_pod or self._scope.pod:
                 case = Case(None, evidence[uid])

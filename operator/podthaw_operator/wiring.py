@@ -6,6 +6,7 @@ miss what vanishes during a relist, so they only wake loops, which also run on a
 
 import asyncio
 import itertools
+import logging
 import socket
 import time
 from collections.abc import Iterator
@@ -56,7 +57,7 @@ class Operator:
         self._deaf_checks: list[float] = []
         context.on_pod = lambda uid: self._docket.reconsider(pod_uid=uid)
         context.on_node = lambda name: self._docket.reconsider(node=name)
-        context.on_config = self._docket.reconsider
+        context.on_config = self._wake_all
         metrics.REGISTRY.register(metrics.OperatorCollector(lambda: context.leading, self._open_cases))
 
     def _open_cases(self) -> list[tuple[str, ...]]:
@@ -113,6 +114,7 @@ class Operator:
         return registry
 
     def run(self) -> None:
+        logging.getLogger("kopf").setLevel(logging.WARNING)  # or it logs every event
         settings = kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True

@@ -100,9 +100,11 @@ class Casework:
         """Takes over from an earlier sidecar, and closes an action that it left open."""
         ours = _Ours(record.status.evidence, {a.id: a for a in record.status.actions if a.action in NODE_ACTIONS})
         for action in [action for action in ours.actions.values() if action.outcome == Outcome.STARTED]:
-            if Release(self._context.sampler.tree, record.spec.pod_uid).pids():
+            release = Release(self._context.sampler.tree, record.spec.pod_uid)
+            if release.pids() or not release.all_visible():
                 outcome, detail = Outcome.INTERRUPTED, "The sidecar restarted before the pod's tasks were gone."
             else:
+                release.thaw()  # with no task left, this is all that can remain to be done
                 outcome, detail = Outcome.SUCCEEDED, "The sidecar restarted midway; no task is left."
             ours.actions[action.id], ours.unsaved = replace(action, outcome=outcome, detail=detail), True
         return ours

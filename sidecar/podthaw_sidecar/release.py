@@ -33,7 +33,7 @@ class Release:
             pid for member in self._list().members for pid in self._reader.members(member.path) or ()
         } - self._spared
 
-    def _all_visible(self) -> bool:
+    def all_visible(self) -> bool:
         pod = self._list()
         lists = [(member.path, self._reader.members(member.path)) for member in pod.members]
         return pod.whole and all(
@@ -68,7 +68,7 @@ class Release:
             if self.problems:
                 return None
             if self.pids() <= set(listed):
-                if self._all_visible():
+                if self.all_visible():
                     return seen
                 self.problems.append("some of the pod's tasks cannot be listed")
                 return None
@@ -91,7 +91,7 @@ class Release:
                 self.problems.append(f"cannot signal by pidfd (Linux 5.3 or later): {error.strerror}")
 
     def thaw(self) -> list[str]:
-        """Call it only after a successful `kill`, so that no thawed task runs user code again."""
+        """Call it only once every task is killed, so that no thawed task runs user code again."""
         file, value = ("cgroup.freeze", b"0") if self._layout.v2 else ("freezer.state", b"THAWED")
         thawed = []
         for path in self.frozen_cgroups():

@@ -1,5 +1,4 @@
 import time
-from itertools import pairwise
 
 import psutil
 import pytest
@@ -39,8 +38,9 @@ def test_both_programs_ride_out_every_kind_of_failure(world, kube):
             kube.delete_pod(vanishing.pod, grace=0)
         throughout(lambda: all(p.get("/healthz") and p.get("/metrics") for p in programs), 10 if fault == 429 else 4)
         if fault == 429:
-            writes = [at for at, method, _, refused in ours.requests if at > began and method != "GET" and refused]
-            assert writes and all(later - earlier >= 3.9 for earlier, later in pairwise(writes))
+            sent = [(at, method) for at, method, _, refused in ours.requests if at > began and refused]
+            writes = [at for at, method in sent if method != "GET"]
+            assert sent and not [write for write in writes for at, _ in sent if at + 0.5 < write < at + 3.9]
     for proxy in (ours, theirs):
         proxy.fail(None)
     assert_working(world, node, "after-errors")

@@ -146,5 +146,6 @@ def test_an_inspection_sees_only_its_own_namespace_falls_back_to_proc_and_expire
     assert "is not running" in kube.cli("inspect", "-n", other, "mirror", status=2).stderr
     status = until(lambda: dig(kube.get(INSPECTION, "forged", other), "status"))
     assert status["phase"] == "Failed" and "usage" not in status
+    time.sleep(2)
     world.configure(retention={"inspectionSeconds": 1})
     until(lambda: not list(kube.items(INSPECTION)))
