@@ -12,7 +12,7 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.events import termination_events
 from podthaw.rules import policy
 from podthaw.rules.case import Case, NodeState
-from podthaw.rules.diagnosis import diagnose
+from podthaw.rules.diagnosis import KERNEL_RULES, diagnose
 from podthaw.rules.policy import FRESH_SECONDS, ActionLimiter, Decision
 from podthaw_operator import pod_actions
 from podthaw_operator.context import Context
@@ -39,6 +39,7 @@ class Handler:
         self._events: tuple[float, list[Event]] = (float("-inf"), [])
         self._closed_actions: int | None = None
         self._acted_at = float("-inf")
+        self._emptied_at: float | None = None
         self._gone_at: float | None = None
 
     @property
@@ -156,6 +157,8 @@ class Handler:
         ):
             report.status.phase = report.status.phase or Phase.STUCK
             return patience - waiting
+        if (wait := self._await_clean_up(report, case)) > 0:
+            return wait
         diagnosis = diagnose(case, pod.spec.node_name, pod.metadata.uid)
         if report.status.diagnosis and report.status.diagnosis.cause != diagnosis.cause:
             self.probes.hurry()
@@ -173,6 +176,15 @@ class Handler:
             self.probes.hurry()
         report.explain(Phase.STUCK, decision.reason, decision.message)
         return self._probe(report, open_cases)
+
+    def _await_clean_up(self, report: Report, case: Case) -> float:
+        """Tasks that were the blocker have just gone. The kubelet's last steps must not replace their diagnosis."""
+        diagnosis, now = report.status.diagnosis, time.monotonic()
+        if not (diagnosis and diagnosis.cause in KERNEL_RULES and case.no_task_left):
+            self._emptied_at = None
+            return 0
+        self._emptied_at = self._emptied_at or now
+        return self._emptied_at + _CLEAN_UP_SECONDS - now
 
     def _estimate_act_not_before(self, report: Report, case: Case) -> None:
         wait, old = policy.seconds_to_wait(case), report.status.act_not_before

@@ -17,7 +17,7 @@ from podthaw_sidecar.casework import Casework
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.inspector import Inspector
 from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.metrics import SidecarCollector, Values
+from podthaw_sidecar.metrics import Exposition, Values
 from podthaw_sidecar.node_publisher import NodePublisher
 from podthaw_sidecar.pod_publisher import PodPublisher
 from podthaw_sidecar.sampler import Sampler
@@ -59,7 +59,7 @@ class Agent:
             Loop("Publishing", self._publish, 2),
             Loop("Watching the kubelet", self._watch_kubelet, kubelet.POLL_SECONDS),
         ]
-        self.collector = SidecarCollector(sampler, lambda uid: self._pods.by_cgroup.get(uid), self._values)
+        self.exposition = Exposition(sampler, lambda uid: self._pods.by_cgroup.get(uid), self._values)
 
     def start(self) -> None:
         self._pods.mirror.start(after_list=self._wake_all)

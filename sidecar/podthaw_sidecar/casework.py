@@ -163,9 +163,10 @@ class Casework:
         if isinstance(verdict, str):
             self._note(record, request, Outcome.REFUSED, verdict)
             return None
-        shims = [task.pid for task in evidence.tasks if task.sandbox and is_shim(task.command)]
-        release = Release(self._context.sampler.tree, record.spec.pod_uid, shims)
         thaws = request.action == Action.KILL_AND_THAW
+        # The sandbox is the kubelet's to stop, unless it is about to be thawed.
+        spared = [task.pid for task in evidence.tasks if task.sandbox and (is_shim(task.command) or not thaws)]
+        release = Release(self._context.sampler.tree, record.spec.pod_uid, spared)
         plan = f"kill {count(len(release.pids()), 'process')}"
         plan += f" and thaw {listing(map(release.name, release.frozen_cgroups()), 2)}" if thaws else ""
         if verdict:

@@ -6,14 +6,13 @@ import signal
 import sys
 
 import click
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from podthaw.api.record import SIDECAR_PORT
 from podthaw.errors import UnusableInput
 from podthaw.kernel.discovery import CGROUP_ROOT
 from podthaw.program import run
 from podthaw.serving import METRICS_TYPE, configure_logging, probe, serve
-from podthaw_sidecar.metrics import SidecarCollector
+from podthaw_sidecar.metrics import Exposition
 from podthaw_sidecar.sampler import Sampler, clock
 
 _STALLED_SECONDS = 120
@@ -40,9 +39,7 @@ def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconf
         from podthaw_sidecar.agent import Agent  # the Kubernetes client is half of the sidecar's memory
 
         agent = Agent(sampler, node, kubeconfig)
-    registry = CollectorRegistry()
-    registry.register(agent.collector if agent else SidecarCollector(sampler))
-    ProcessCollector("podthaw", registry=registry)
+    exposition = agent.exposition if agent else Exposition(sampler)
 
     def dead() -> str | None:
         """Never because of the API server: an outage must not restart every sidecar."""
@@ -51,7 +48,7 @@ def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconf
         return agent.hung() if agent else None
 
     routes = {
-        "/metrics": lambda: (200, METRICS_TYPE, generate_latest(registry)),
+        "/metrics": lambda: (200, METRICS_TYPE, exposition.render()),
         "/healthz": lambda: probe(dead()),
         "/readyz": lambda: probe(agent.unready() if agent else None),
     }

@@ -1,11 +1,13 @@
-"""The sidecar's Prometheus series. They are built at each scrape, so they vanish with their pod."""
+"""The sidecar's Prometheus series. They are built at each scrape, so they vanish with their pod.
+
+The lines are written here: prometheus-client validates and escapes each label of each series anew, which for a
+node's 2,000 series costs a fifth of the sidecar's CPU.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from prometheus_client.metrics_core import Metric
-from prometheus_client.registry import Collector
-from prometheus_client.samples import Sample
+from prometheus_client import ProcessCollector, generate_latest
 
 from podthaw.api.pods import Pod
 from podthaw.rules import rates
@@ -20,7 +22,7 @@ _MOST_CONTAINERS = 64  # per pod
 class Series(NamedTuple):
     name: str  # a counter's ends in _total
     help: str
-    divisor: float = 1
+    divisor: float | None = None
 
 
 POD_SERIES = (
@@ -65,17 +67,25 @@ CLUSTER_SERIES = (
 )
 
 Values = tuple[float | None, ...]
-Row = tuple[dict[str, str], Values]
+Row = tuple[str, Values]  # labels as text
 
 
-def _families(table: tuple[Series, ...], rows: list[Row]) -> Iterator[Metric]:
-    for index, series in enumerate(table):
-        name, divisor = f"podthaw_{series.name}", series.divisor
-        family = Metric(name.removesuffix("_total"), series.help, "counter" if name.endswith("_total") else "gauge")
-        family.samples = [
-            Sample(name, labels, value / divisor) for labels, values in rows if (value := values[index]) is not None
+def _labels(**labels: str) -> str:
+    escaped = (value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n") for value in labels.values())
+    return "{" + ",".join(f'{key}="{value}"' for key, value in zip(labels, escaped, strict=True)) + "}"
+
+
+def _lines(table: tuple[Series, ...], rows: list[Row]) -> list[str]:
+    lines = []
+    for index, (suffix, help_text, divisor) in enumerate(table):
+        name = f"podthaw_{suffix}"
+        lines.append(f"# HELP {name} {help_text}\n# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n")
+        lines += [
+            f"{name}{labels} {value / divisor if divisor else value + 0}\n"
+            for labels, values in rows
+            if (value := values[index]) is not None
         ]
-        yield family
+    return lines
 
 
 def _pod_values(history: PodHistory, cpu_ns: int | None, sustained_seconds: float) -> Values:
@@ -88,7 +98,7 @@ def _pod_values(history: PodHistory, cpu_ns: int | None, sustained_seconds: floa
     )
 
 
-def _container_rows(history: PodHistory, labels: dict[str, str], pod: Pod | None) -> Iterator[Row]:
+def _container_rows(history: PodHistory, pod_labels: str, pod: Pod | None) -> Iterator[Row]:
     latest, table = history.samples[-1], history.tables[-1] if history.tables else None
     if pod:  # only the instance that runs now, so that no two series have the same labels
         names = pod.current_container_names
@@ -100,7 +110,7 @@ def _container_rows(history: PodHistory, labels: dict[str, str], pod: Pod | None
     ]:
         c, tasks = latest.containers[key], count_tasks(table, key) if table else None
         yield (
-            labels | {"container": name},
+            f"{pod_labels[:-1]},{_labels(container=name)[1:]}",
             (
                 rates.first_known(table.cpu_ns.get(key) if table and table.at >= latest.at else None, c.cpu_ns),
                 *((c.periods, c.throttled_periods) if c.limit_millicores or c.periods else (None, None)),
@@ -111,7 +121,7 @@ def _container_rows(history: PodHistory, labels: dict[str, str], pod: Pod | None
         )
 
 
-class SidecarCollector(Collector):
+class Exposition:
     def __init__(
         self,
         sampler: Sampler,
@@ -119,8 +129,9 @@ class SidecarCollector(Collector):
         cluster_values: Callable[[], Values] | None = None,
     ) -> None:
         self._sampler, self._pod_of, self._cluster_values = sampler, pod_of, cluster_values
+        self._process = ProcessCollector("podthaw", registry=None)
 
-    def collect(self) -> Iterator[Metric]:
+    def render(self) -> bytes:
         sampler = self._sampler
         pods: dict[tuple[str, str], Row] = {}
         containers: list[Row] = []
@@ -129,7 +140,7 @@ class SidecarCollector(Collector):
                 pod = self._pod_of(uid) if self._pod_of else None
                 key = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", uid)
                 if tracked.history.samples and key not in pods:
-                    labels = {"namespace": key[0], "pod": key[1]}
+                    labels = _labels(namespace=key[0], pod=key[1])
                     pods[key] = (
                         labels,
                         _pod_values(tracked.history, tracked.cpu_ns, sampler.intervals.sustained_seconds),
@@ -140,8 +151,8 @@ class SidecarCollector(Collector):
                 *(sampler.pool.workers, sum(len(pod.processes.reading) for pod in sampler.pods.values())),
                 len(sampler.pods),
             )
-        yield from _families(POD_SERIES, list(pods.values()))
-        yield from _families(CONTAINER_SERIES, containers)
-        yield from _families(SAMPLER_SERIES, [({}, own)])
+        lines = _lines(POD_SERIES, list(pods.values())) + _lines(CONTAINER_SERIES, containers)
+        lines += _lines(SAMPLER_SERIES, [("", own)])
         if self._cluster_values:
-            yield from _families(CLUSTER_SERIES, [({}, self._cluster_values())])
+            lines += _lines(CLUSTER_SERIES, [("", self._cluster_values())])
+        return "".join(lines).encode() + generate_latest(self._process)

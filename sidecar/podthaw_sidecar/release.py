@@ -17,7 +17,7 @@ _PIDFDS_AT_ONCE = 128
 
 class Release:
     def __init__(self, tree: LiveTree, uid: str, spared: Collection[int] = ()) -> None:
-        """`spared` are the runtime's own processes in the pod's cgroup, which must live to report its end."""
+        """`spared` are the runtime's own processes in the pod's cgroups."""
         self._tree, self._uid, self._spared = tree, uid, {0, 1, os.getpid(), *spared}
         self._layout = detect_layout(tree, every_hierarchy=True)
         self._reader = CgroupReader(tree, self._layout)

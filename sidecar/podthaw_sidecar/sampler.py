@@ -18,8 +18,11 @@ from podthaw.rules.history import IDLE_NS, PodHistory
 log = logging.getLogger(__name__)
 
 # Seconds between reads of all of a pod's cgroup files.
-_DETAIL_BUSY, _DETAIL_QUIET, _DETAIL_IDLE = 5, 15, 60
+_DETAIL_BUSY, _DETAIL_QUIET, _DETAIL_IDLE = 10, 30, 60
+_BUSY_NS = 250_000_000  # used since the last such read
+_IDLE_TABLE_SECONDS = 300  # processes that have not run have hardly changed
 _MEMORY_CHECK_TICKS = 5
+_BEFORE_OOM_SECONDS = 15  # history beyond the window, since a kill is noticed late
 _FULL_WALK_SECONDS = 60
 _READS_PER_POD = 256  # processes, and again threads, per tick
 _CGROUPS_PER_POD = 128
@@ -124,17 +127,17 @@ class Sampler:
                 pod.history.cpu.add(now, pod.cpu_ns)
                 used = abs(pod.cpu_ns - pod.detail_cpu_ns)
             busy = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
-            wait = _DETAIL_BUSY if busy or used >= 5 * IDLE_NS else _DETAIL_QUIET if used else _DETAIL_IDLE
-            if (
+            wait = _DETAIL_BUSY if used >= _BUSY_NS else _DETAIL_QUIET if used else _DETAIL_IDLE
+            changed = (
                 pod.unsettled
-                or now - pod.detail_at >= wait * pod.stagger - 0.1
                 or (busy and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links)
-                or (pod.phase == phase and not busy and self._memory_moved(pod))
-            ):
+                or (pod.phase == phase and self._memory_moved(pod))
+            )
+            if changed or now - pod.detail_at >= wait * pod.stagger - 0.1:
                 self._sample_in_detail(pod, now)
-                pod.table_owed = True
-                due.append((pod, True))
-            elif busy or pod.table_owed:
+                dormant = pod.cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
+                pod.table_owed |= bool(changed) or not dormant
+            if busy or pod.table_owed:
                 due.append((pod, pod.table_owed))
         return due
 
@@ -149,7 +152,7 @@ class Sampler:
         cpu_file = None if pod.cgroups.scattered else self.reader.cpu_file(pod.cgroups.dirs)
         if cpu_file != pod.cpu_file:
             self.tree.release(pod.cpu_file or "")
-        pod.history.keep_seconds = self.intervals.window_seconds + _DETAIL_QUIET
+        pod.history.keep_seconds = self.intervals.window_seconds + _BEFORE_OOM_SECONDS
         pod.history.add_sample(self.reader.sample_pod(pod.cgroups, now))
         if pod.revision > 1:
             pod.stagger = 1
@@ -180,7 +183,7 @@ class Sampler:
         self.departed = dict(recent[-_MOST_DEPARTED:])
         for uid, roots in found.roots.items():
             if (pod := self.pods.get(uid)) is None:
-                history = PodHistory(self._cpus, self.intervals.window_seconds + _DETAIL_QUIET)
+                history = PodHistory(self._cpus, self.intervals.window_seconds + _BEFORE_OOM_SECONDS)
                 self.pods[uid] = TrackedPod(self.reader, uid, roots, history)
             elif set(pod.cgroups.roots) != set(roots):
                 pod.cgroups.roots, pod.unsettled = roots, 1

@@ -62,6 +62,21 @@ def test_a_frozen_pod_through_off_dry_run_and_safe(world, kube):
     until(lambda: not kube.record(workload.pod))
 
 
+def test_the_diagnosis_is_kept_while_the_kubelet_cleans_up(world, kube):
+    world.configure(mode="Off")
+    world.start_operator()
+    node = world.node()
+    node.finishes_pods = False
+    workload = frozen_and_deleted(node, "freed-by-hand")
+    kube.record_with(workload.pod, "status.diagnosis.cause", "Frozen")
+    workload.process.kill()
+    workload.cgroup.set_freezer("THAWED")
+    kube.record_with(workload.pod, "status.evidence.taskCount", 0)
+    time.sleep(1)
+    kube.delete_pod(workload.pod, grace=0)
+    assert kube.record_with(workload.pod, "status.phase", "Resolved")["status"]["diagnosis"]["cause"] == "Frozen"
+
+
 def test_what_is_never_touched(world, kube):
     world.configure(killUnkilled=True, forceDelete=True)
     world.start_operator()

@@ -231,7 +231,7 @@ def test_a_stopped_shim(node, kube):
     node.record("stopped-shim")
     node.configure(killUnkilled=True, forceDelete=True)
     kube.record_with(pod, "status.actions.0.outcome", "Succeeded", 120)
-    status = diagnosed(node, pod, "Unreaped" if node.version != "v1" else "RuntimeStuck")
+    status = diagnosed(node, pod, "Unreaped")
     assert status["diagnosis"]["forceDelete"] == "Unsafe"
     node.record("killed-under-stopped-shim")
     node.sh(f"kill -CONT {shim}")

@@ -12,8 +12,6 @@ FOLDER = Path(__file__).parents[1] / "recordings"
 CASES = [
     ("frozen-v1", "frozen", "Frozen", "is frozen", "Unsafe"),
     ("frozen-child-v1", "nested", "Frozen", "/outer is frozen", "Unsafe"),
-    ("killed-under-stopped-shim-v1", "shim", "RuntimeStuck", "containerd-shim", "Unsafe"),
-    ("killed-under-stopped-shim-v2", "shim", "Unreaped", "containerd-shim", "Unsafe"),
     *(
         (f"{name}-{version}", *expected)
         for version in ("v1", "v2")
@@ -33,6 +31,7 @@ CASES = [
             ("prestop", "prestop", "HookRunning", "preStop hook of container app", "Unsafe"),
             ("poststart", "poststart", "HookRunning", "postStart hook of container app", "Unsafe"),
             ("stopped-shim", "shim", "NotKilled", "is stopped", "Unsafe"),
+            ("killed-under-stopped-shim", "shim", "Unreaped", "containerd-shim", "Unsafe"),
             ("busy-volume", "volume", "VolumeUnmount", "empty-dir/data", "Unsafe"),
             ("finalizer", "finalizer", "Finalizer", "example.com/backup", "Safe"),
             ("stopped-kubelet", "slow", "NodeUnreachable", "node1 is not Ready", "Unknown"),

@@ -5,12 +5,11 @@ import threading
 
 import psutil
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
 
 from podthaw.kernel.pool import MOST_WORKERS
 from podthaw.rules.usage import pod_usage
 from podthaw_sidecar import sampler as sampler_module
-from podthaw_sidecar.metrics import SidecarCollector
+from podthaw_sidecar.metrics import Exposition
 from podthaw_sidecar.sampler import Sampler
 from tests.support.control_plane import Program
 from tests.support.fake_node import FakeNode
@@ -108,12 +107,11 @@ def test_reads_that_hang_cost_a_bounded_number_of_workers_and_no_cgroup_sample(r
 
 def test_concurrent_readers_never_mix_two_moments(rig):
     """At second n the pod and its container have each used n seconds, and hold n pages."""
-    registry, mixed, seen, done = CollectorRegistry(), [], set(), threading.Event()
-    registry.register(SidecarCollector(rig.sampler))
+    exposition, mixed, seen, done = Exposition(rig.sampler), [], set(), threading.Event()
 
     def read():
         while not done.is_set():
-            text = generate_latest(registry).decode()
+            text = exposition.render().decode()
             values = {metric(text, f"podthaw_{level}_memory_working_set_bytes") for level in ("pod", "container")}
             values.add((metric(text, "podthaw_pod_cpu_usage_seconds_total") or 0) * 4096)
             (mixed.append if len(values) > 1 else seen.update)(values)
@@ -127,7 +125,7 @@ def test_concurrent_readers_never_mix_two_moments(rig):
         for second in range(1, 60):
             for cgroup in (rig.pod, rig.app):
                 cgroup.set_memory(4096 * second)
-            rig.now += 5
+            rig.now += 10
             rig.tick(second)
     finally:
         done.set()
