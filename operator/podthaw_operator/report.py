@@ -3,13 +3,23 @@
 from msgspec.structs import replace
 
 from podthaw.api.kinds import POD, STUCK_POD
-from podthaw.api.record import NODE_LABEL, Condition, Json, format_time, keep_transition_times, node_label, to_json
+from podthaw.api.record import (
+    NODE_LABEL,
+    Condition,
+    Json,
+    format_time,
+    keep_transition_times,
+    node_label,
+    parse_time,
+    to_json,
+)
 from podthaw.api.stuck import NODE_ACTIONS, Outcome, Phase, Request, StuckPod, StuckStatus, stuck_pod_of
 from podthaw.kube.client import Client
 from podthaw.kube.events import post_event
 from podthaw_operator import metrics
 
 REMEDIATION = "Remediation"
+_NEWS_SECONDS = 1800  # Events expire after an hour, and a restart must not post them anew
 
 
 def own_part(status: StuckStatus) -> StuckStatus:
@@ -65,7 +75,7 @@ class Report:
             reason = "Orphaned" if status.phase == Phase.ORPHANED else "StuckTerminating"
             self._post(f"{reason}/{diagnosis.cause}", reason, f"{diagnosis.cause}: {diagnosis.summary}", True)
         for action in status.actions:
-            if action.outcome != Outcome.STARTED:
+            if action.outcome != Outcome.STARTED and self._client.now() - parse_time(action.at) < _NEWS_SECONDS:
                 failed = action.outcome not in (Outcome.SUCCEEDED, Outcome.DRY_RUN)
                 if self._post(action.id, f"{action.action}{action.outcome}", action.detail, failed):
                     metrics.ACTIONS.labels(action.action, action.outcome).inc()

@@ -153,7 +153,8 @@ class Sampler:
         if cpu_file != pod.cpu_file:
             self.tree.release(pod.cpu_file or "")
         pod.history.keep_seconds = self.intervals.window_seconds + _BEFORE_OOM_SECONDS
-        pod.history.add_sample(self.reader.sample_pod(pod.cgroups, now))
+        last = None if pod.unsettled else pod.history.samples[-1]
+        pod.history.add_sample(self.reader.sample_pod(pod.cgroups, now, last))
         if pod.revision > 1:
             pod.stagger = 1
         pod.cpu_file, pod.links, pod.detail_at, pod.detail_cpu_ns = cpu_file, links, now, pod.cpu_ns or 0

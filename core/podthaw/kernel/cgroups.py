@@ -1,5 +1,7 @@
 """Reads one cgroup's counters, as the kubelet defines them."""
 
+from msgspec.structs import replace
+
 from podthaw.api.stuck import Freezer
 from podthaw.kernel import parse
 from podthaw.kernel.discovery import Dirs, Layout, PodCgroups
@@ -117,9 +119,19 @@ class CgroupReader:
         sample.read_bytes, sample.write_bytes = parse.blkio_bytes(transferred)
         return sample
 
-    def sample_pod(self, pod: PodCgroups, at: float) -> PodSample:
+    def sample_pod(self, pod: PodCgroups, at: float, before: PodSample | None = None) -> PodSample:
+        """If nothing in the pod's own cgroup differs from `before`, its containers are not read again."""
         own = self.sample(pod.dirs, with_pressure=True)
-        containers = {key: self.sample(dirs) for key, dirs in pod.containers.items()}
+        if (
+            before
+            and not pod.scattered
+            and None not in (own.cpu_ns, own.usage_bytes)
+            and own == replace(before.pod, frozen=None)
+            and before.containers.keys() == pod.containers.keys()
+        ):
+            containers = before.containers
+        else:
+            containers = {key: self.sample(dirs) for key, dirs in pod.containers.items()}
         for name in _SUMMED:
             if pod.scattered or getattr(own, name) is None:
                 setattr(own, name, rates.total(getattr(container, name) for container in containers.values()))
