@@ -1417,7 +1417,7 @@ spec:
       message: a podthaw sidecar's token must name its node
     - expression: >-
         variables.objects.all(o, variables.node ==
-          (request.resource.resource == 'events' ? o.?source.?host.orValue('') : o.?spec.?nodeName.orValue('')))
+        (request.resource.resource == 'events' ? o.?source.?host.orValue('') : o.?spec.?nodeName.orValue('')))
       message: a podthaw sidecar may write only the objects of its own node
     - expression: request.resource.resource != 'nodeusages' || variables.objects.all(o, o.metadata.name == variables.node)
       message: a podthaw sidecar may write only the NodeUsage of its own node
@@ -1443,8 +1443,8 @@ spec:
       message: the podthaw operator may touch only pods that are already terminating
     - expression: >-
         object == null || (object.spec == oldObject.spec
-          && object.metadata.?labels == oldObject.metadata.?labels
-          && object.metadata.?annotations == oldObject.metadata.?annotations)
+        && object.metadata.?labels == oldObject.metadata.?labels
+        && object.metadata.?annotations == oldObject.metadata.?annotations)
       message: the podthaw operator may change nothing of a pod but its finalizers
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,5 +1,6 @@
 """Makes each cause really happen, and holds podthaw to the runbook. Where a next step is a command, it is run."""
 
+import json
 import re
 import time
 
@@ -287,10 +288,11 @@ def test_a_stopped_kubelet_its_orphans_and_a_pod_that_shuts_down_after_it_return
 def test_a_static_pod_outlives_its_mirror_even_when_frozen(node, kube):
     node.configure(killUnkilled=True, forceDelete=True)
     folder = node.sh("ls -d /etc/static-pods /etc/kubernetes/manifests 2>/dev/null | head -1")
-    manifest = (
-        f"{{apiVersion: v1, kind: Pod, metadata: {{name: static, namespace: {node.namespace}}}, spec: "
-        f"{{terminationGracePeriodSeconds: 1, containers: [{{name: app, image: '{node.image}', command: [sleep, '1002']}}]}}}}"
-    )
+    spec = {
+        "terminationGracePeriodSeconds": 1,
+        "containers": [{"name": "app", "image": node.image, "command": ["sleep", "1002"]}],
+    }
+    manifest = json.dumps(POD.document({"name": "static", "namespace": node.namespace}, spec=spec))
     node.run("sh", "-c", f"cat > {folder}/static.yaml", stdin=manifest.encode())
     node.undo.append(f"rm {folder}/static.yaml")
     mirror = node.running(until(lambda: kube.get(POD, f"static-{node.name}", node.namespace), 120))
