@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 KUBERNETES = "1.34.3"
@@ -25,6 +26,24 @@ async def install_with_rattler(specs: list[str], prefix: Path) -> None:
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
+def add_promtool(folder: Path) -> None:
+    """conda-forge's Prometheus lacks it. Debian's package is only unpacked, since installing it starts a server."""
+    if found := shutil.which("promtool"):
+        shutil.copy(found, folder)
+        return
+    if not shutil.which("apt-get"):
+        raise RuntimeError("promtool is missing: put it on the PATH")
+    if os.geteuid() == 0:
+        subprocess.run(["apt-get", "update", "-qq"], capture_output=True, check=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        for package in ("promtool", "prometheus"):
+            if subprocess.run(["apt-get", "download", package], cwd=scratch, capture_output=True).returncode == 0:
+                subprocess.run(["dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), scratch], check=True)
+                shutil.copy(Path(scratch, "usr/bin/promtool"), folder)
+                return
+    raise RuntimeError("promtool is missing: put it on the PATH, or run apt-get update")
+
+
 def ensure(name: str) -> Path:
     specs, prefix = SETS[name], CACHE / "tools" / name
     stamp = prefix / "installed"
@@ -39,6 +58,8 @@ def ensure(name: str) -> Path:
                 subprocess.run(command, check=True, stdout=sys.stderr)
             else:
                 asyncio.run(install_with_rattler(specs, prefix))
+            if "prometheus" in specs:
+                add_promtool(prefix / "bin")
             stamp.write_text(" ".join(specs))
     return prefix / "bin"
 
@@ -47,5 +68,5 @@ if __name__ == "__main__":
     try:
         print(":".join(str(ensure(name)) for name in sys.argv[1:]), flush=True)
     except Exception as error:
-        sys.exit(f"Cannot install from conda-forge: {error}")
+        sys.exit(f"Cannot install the test programs: {error}")
     os._exit(0)  # rattler's threads can crash the interpreter as it shuts down
