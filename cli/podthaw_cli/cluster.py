@@ -18,7 +18,7 @@ from podthaw.kube.events import termination_events
 from podthaw.rules.case import Case, NodeState
 from podthaw.rules.text import count
 from podthaw_cli.options import Scope
-from podthaw_cli.records import STUCK_AFTER_SECONDS, diagnosed
+from podthaw_cli.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck
 
 _INSTALL = "install it with kubectl apply -f manifests/install.yaml"
 _TRUSTED_SECONDS = 600  # the operator renews evidence well within this, unless it is down
@@ -212,6 +212,8 @@ class Cluster:
                     document := self.client.get(POD, metadata["name"], metadata["namespace"])
                 ):
                     items.append(self._diagnose(pod_of(document)))
+        listed = {item.spec.pod_uid for item in items}
+        self.notices += not_yet_stuck(sum("deletionTimestamp" in pod and pod["uid"] not in listed for pod in pods))
         if self._scope.pod and not pods and not items:
             if not records:
                 raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and no record of one")

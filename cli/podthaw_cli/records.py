@@ -5,8 +5,14 @@ from podthaw.api.record import Identity
 from podthaw.api.stuck import Phase, StuckPod, StuckSpec, StuckStatus, stuck_pod_name
 from podthaw.rules.case import Case
 from podthaw.rules.diagnosis import diagnose
+from podthaw.rules.text import count
 
 STUCK_AFTER_SECONDS = Intervals().stuck_after_seconds
+
+
+def not_yet_stuck(pods: int) -> list[str]:
+    notice = f"Left out: {count(pods, 'terminating pod')} not yet {STUCK_AFTER_SECONDS} s overdue. Name one to see it."
+    return [notice] if pods else []
 
 
 def diagnosed(case: Case, uid: str, node: str | None, orphaned: bool = False) -> StuckPod:

@@ -18,7 +18,7 @@ from podthaw.rules.diagnosis import KERNEL_RULES, bears_on_termination
 from podthaw.rules.evidence import compare
 from podthaw.rules.usage import pod_usage
 from podthaw_cli.options import Scope
-from podthaw_cli.records import STUCK_AFTER_SECONDS, diagnosed
+from podthaw_cli.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck
 from podthaw_cli.selector import parse_selector
 
 _LOCAL_SECONDS = 1.5
@@ -152,6 +152,10 @@ class Replay:
                 orphaned = self.recording.lists_every_pod and "-" in uid and bool(evidence[uid].task_count)
                 if orphaned or any(rule(case) for rule in KERNEL_RULES.values()):
                     items.append(diagnosed(case, uid, self._node, orphaned))
+        listed = {item.spec.pod_uid for item in items}
+        self.notices += not_yet_stuck(
+            sum(self._pods[uid].metadata.uid not in listed for uid in uids if uid in self._pods)
+        )
         if any(item.status.phase == "Orphaned" for item in items):
             self.notices.append(
                 "A pod counts as orphaned if pods.json lacks it, so save that with kubectl get pods -A."

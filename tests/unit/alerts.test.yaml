@@ -1,6 +1,7 @@
 rule_files: [../../manifests/monitoring/alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'podthaw_stuck_pods{namespace="shop",phase="Stuck",cause="Frozen"}', values: 1+0x20}
       - {series: 'podthaw_stuck_pods{namespace="other",phase="Orphaned",cause="Unknown"}', values: 1+0x20}
       - {series: 'podthaw_node_orphaned_processes{node="a"}', values: 2+0x20}

@@ -57,6 +57,10 @@ def test_an_orphan(version):
     assert [item["status"]["phase"] for item in replay("why", f"stopped-kubelet-{version}")].count("Orphaned") == 1
 
 
+def test_the_sandbox_is_not_an_idle_pods_top_process():
+    assert replay("top", "nfs-v1", "nfs-a")[0]["status"]["processes"][0]["command"] == "workloads"
+
+
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_pinned_thread(version):
     [item] = replay("top", f"pinned-thread-{version}", "burn")

@@ -105,10 +105,13 @@ class ProcessRates:
 
     @property
     def heaviest_first(self) -> list[Process]:
-        return sorted(
-            self._by_pid.values(),
-            key=lambda p: (-(p.millicores or 0) - (p.short_lived_millicores or 0), -p.rss_bytes, p.pid),
-        )
+        samples, last = self._table.processes, sandboxes(self._table)
+
+        def lightness(p: Process) -> tuple[int, ...]:
+            used = (p.millicores or 0) + (p.short_lived_millicores or 0)
+            return -used, samples[p.pid].container_id in last, -p.rss_bytes, p.pid
+
+        return sorted(self._by_pid.values(), key=lightness)
 
     def _members(self, container_id: str | None) -> list[Process]:
         """A container's processes, or with None the pod's."""
