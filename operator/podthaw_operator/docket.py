@@ -8,6 +8,7 @@ from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import Json
 from podthaw.kube.client import ApiError
 from podthaw.kube.loops import Loop
+from podthaw.rules.budget import EVIDENCE_SHARE
 from podthaw.rules.policy import ActionLimiter
 from podthaw_operator.context import Context
 from podthaw_operator.handling import Handler
@@ -82,6 +83,7 @@ class Docket:
         with self._lock:
             due = sorted((at, name) for name, at in self._due.items() if at <= time.monotonic())
         open_cases = sum(handler.open for handler in self.handlers())
+        pace = open_cases / (EVIDENCE_SHARE * self._context.config.publishing.writes_per_second)
         for _, name in due:
             if self.yielding or not self._context.leading:
                 return
@@ -90,7 +92,7 @@ class Docket:
                 self._due.pop(name, None)
             wait: float | None = _RETRY_SECONDS
             try:
-                wait = handler.step(open_cases) if handler else None
+                wait = handler.step(pace) if handler else None
             except ApiError as error:
                 if not error.about_one_object:
                     raise

@@ -49,14 +49,14 @@ class Handler:
     def is_news(self, version: str) -> bool:
         return version not in self._versions
 
-    def step(self, open_cases: int) -> float | None:
+    def step(self, pace: float) -> float | None:
         """Returns the seconds until the next step, or None if the record is gone."""
         document = self._client.get(STUCK_POD, self._name)
         if document is None or document["metadata"]["uid"] != self.uid:
             return None
         report = Report(self._client, document, self._posted)
         self.spec = report.record.spec
-        wait = self._advance(report, open_cases)
+        wait = self._advance(report, pace)
         if wait is not None:
             report.save()
             report.announce()
@@ -65,7 +65,7 @@ class Handler:
             self._versions = [document["metadata"]["resourceVersion"], report.record.metadata.resource_version]
         return 0 if report.missed_news else wait
 
-    def _advance(self, report: Report, open_cases: int) -> float | None:
+    def _advance(self, report: Report, pace: float) -> float | None:
         spec, status = report.record.spec, report.status
         orphaned = spec.pod_uid in self._context.orphans
         if status.phase == Phase.RESOLVED and not orphaned and not self._context.terminating.get(spec.pod_uid):
@@ -78,11 +78,11 @@ class Handler:
             self._client.delete(STUCK_POD, self._name, None, self.uid)
             return None
         if pod and pod.deadline is not None:
-            return self._stuck(report, pod, open_cases)
+            return self._stuck(report, pod, pace)
         report.request(None)
         if pod:
             return self._resolve(report, "NotTerminating", "The pod has not been deleted.")
-        return self._orphaned(report, open_cases) if orphaned else self._gone(report)
+        return self._orphaned(report, pace) if orphaned else self._gone(report)
 
     def _expire(self, report: Report) -> float | None:
         resolved_at = report.status.resolved_at or report.record.metadata.creation_timestamp or ""
@@ -107,7 +107,7 @@ class Handler:
             return self._gone_at + _ORPHAN_NOTICE_SECONDS - now
         return self._resolve(report, "PodGone", "The pod is gone, and its node reports no process of it.")
 
-    def _probe(self, report: Report, open_cases: int, at_once: bool = False) -> float:
+    def _probe(self, report: Report, pace: float, at_once: bool = False) -> float:
         """Asks for evidence if it is due, and returns the seconds until there is something to do."""
         now, spec = time.monotonic(), report.record.spec
         if spec.node_name is None:
@@ -115,20 +115,20 @@ class Handler:
         waiting = self.probes.unanswered_for(report.record.status.evidence, now)
         if waiting is not None and waiting <= FRESH_SECONDS:
             return FRESH_SECONDS + 0.1 - waiting
-        if at_once or now >= self.probes.next_at(open_cases):
+        if at_once or now >= self.probes.next_at(pace):
             report.ask(probe_id := new_id())
             self.probes.asked(probe_id, now)
             return FRESH_SECONDS + 0.1
-        return self.probes.next_at(open_cases) - now
+        return self.probes.next_at(pace) - now
 
-    def _orphaned(self, report: Report, open_cases: int) -> float:
+    def _orphaned(self, report: Report, pace: float) -> float:
         spec = report.record.spec
         evidence = self.probes.current(report.record.status.evidence, time.monotonic())
         if evidence and evidence.task_count != 0:
             report.status.diagnosis = diagnose(Case(None, evidence), spec.node_name, spec.pod_uid, orphaned=True)
         report.status.resolved_at = report.status.act_not_before = self._gone_at = None
         report.explain(Phase.ORPHANED, "ReportOnly", "podthaw acts only on a pod whose object it can check.")
-        return self._probe(report, open_cases)
+        return self._probe(report, pace)
 
     def _case(self, report: Report, pod: Pod) -> Case:
         now, metadata = time.monotonic(), pod.metadata
@@ -138,13 +138,13 @@ class Handler:
         node = self._context.node_state(pod.spec.node_name)
         return Case(pod, evidence, node, self._events[1], self._client.now() - (pod.deadline or 0))
 
-    def _stuck(self, report: Report, pod: Pod, open_cases: int) -> float:
+    def _stuck(self, report: Report, pod: Pod, pace: float) -> float:
         record, now = report.record, time.monotonic()
         report.status.resolved_at = None
         if (wait := self._await_action(report)) is not None:
             return wait
         if self.probes.latest is None and record.spec.node_name:
-            self._probe(report, open_cases)
+            self._probe(report, pace)
         case = self._case(report, pod)
         waiting = self.probes.unanswered_for(record.status.evidence, now)
         patience = FRESH_SECONDS if record.status.evidence else _FIRST_EVIDENCE_SECONDS
@@ -171,11 +171,11 @@ class Handler:
             decision = policy.decide(case, diagnosis, config, namespace["metadata"].get("annotations", {}))
         decision = policy.after_earlier_tries(decision, record.status.actions, config)
         if decision.action:
-            return self._act_when_allowed(report, case, pod, decision, open_cases)
+            return self._act_when_allowed(report, case, pod, decision, pace)
         if decision.reason == "Waiting" and (policy.seconds_to_wait(case) or 0) < 60:
             self.probes.hurry()
         report.explain(Phase.STUCK, decision.reason, decision.message)
-        return self._probe(report, open_cases)
+        return self._probe(report, pace)
 
     def _await_clean_up(self, report: Report, case: Case) -> float:
         """Tasks that were the blocker have just gone. The kubelet's last steps must not replace their diagnosis."""
@@ -220,7 +220,7 @@ class Handler:
             return self._acted_at + _CLEAN_UP_SECONDS - now
         return None
 
-    def _act_when_allowed(self, report: Report, case: Case, pod: Pod, decision: Decision, open_cases: int) -> float:
+    def _act_when_allowed(self, report: Report, case: Case, pod: Pod, decision: Decision, pace: float) -> float:
         config, now, record = self._context.config.remediation, time.monotonic(), report.record
         nodes = self._context.nodes.values()
         if (
@@ -228,18 +228,18 @@ class Handler:
             or not self._context.nodes.current
         ):
             report.explain(Phase.STUCK, "Paused", "Too many nodes are not Ready, or their state is unknown.")
-            return min(2 * _PACED_SECONDS, self._probe(report, open_cases))
+            return min(2 * _PACED_SECONDS, self._probe(report, pace))
         if (backoff := self._acted_at + policy.backoff_seconds(record.status.actions) - now) > 0:
             report.explain(Phase.STUCK, "BackingOff", "The last try did not release the pod; see status.actions.")
             return backoff
         if not self._limiter.allows(now, pod.spec.node_name, config):
             report.explain(Phase.STUCK, "RateLimited", "The limit of actions per minute is reached.")
-            return min(2 * _PACED_SECONDS, self._probe(report, open_cases))
+            return min(2 * _PACED_SECONDS, self._probe(report, pace))
         taken_at = self.probes.asked_at(case.evidence)
         if case.node is not NodeState.UNKNOWN and (
             taken_at is None or taken_at < max(now - FRESH_SECONDS, self._acted_at)
         ):
-            return self._probe(report, open_cases, at_once=True)
+            return self._probe(report, pace, at_once=True)
         assert decision.action is not None
         self._limiter.record(now, pod.spec.node_name)
         report.explain(

@@ -6,7 +6,6 @@ from podthaw.api.stuck import Evidence
 from podthaw.rules.policy import FRESH_SECONDS
 
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 5, 60
-_PROBES_PER_SECOND = 2  # in the whole cluster; each costs two writes
 
 
 def new_id() -> str:
@@ -45,8 +44,9 @@ class Probes:
         silent = (self.unanswered_for(evidence, now) or 0) > FRESH_SECONDS
         return None if silent or self.asked_at(evidence) is None else evidence
 
-    def next_at(self, open_cases: int) -> float:
+    def next_at(self, pace: float) -> float:
+        """`pace` is the least interval that keeps all cases together within the write budget."""
         if self.latest is None:
             return 0
         interval = min(_LONGEST_INTERVAL, _FIRST_INTERVAL * 2 ** min(self._count // 2, 8))
-        return float(self._asked[self.latest] + max(interval, open_cases / _PROBES_PER_SECOND))
+        return float(self._asked[self.latest] + max(interval, pace))

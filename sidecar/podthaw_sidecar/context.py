@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass, field
 
 from podthaw.api.config import Settings
-from podthaw.api.kinds import NODE, Kind
+from podthaw.api.kinds import INSPECTION, NODE, STUCK_POD, Kind
 from podthaw.api.pods import Pod
 from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
 from podthaw.kube.client import ApiError, Client
-from podthaw.rules.budget import WriteBudget
+from podthaw.rules.budget import EVIDENCE_SHARE, WriteBudget
 from podthaw.rules.history import PodHistory
 from podthaw.rules.usage import pod_usage
 from podthaw_sidecar.sampler import Sampler, clock
@@ -39,11 +39,14 @@ class Context:
 
     def configure(self, settings: Settings) -> None:
         self.settings, self.sampler.intervals = settings, settings.config.intervals
-        self.budget.per_second = settings.config.publishing.writes_per_second / max(1, settings.sidecars)
+        for_usage = (1 - EVIDENCE_SHARE) * settings.config.publishing.writes_per_second
+        self.budget.per_second = for_usage / max(1, settings.sidecars)
 
-    def count_write(self) -> None:
+    def count_write(self, path: str) -> None:
+        """Answers to the operator and to users are paced by whoever asks, and must not starve this node's usage."""
         self.writes += 1
-        self.budget.spend(time.monotonic())
+        if f"/{STUCK_POD.plural}/" not in path and f"/{INSPECTION.plural}/" not in path:
+            self.budget.spend(time.monotonic())
 
     def may_write(self, urgent: bool = False) -> bool:
         return self.budget.allows(time.monotonic(), urgent)

@@ -39,6 +39,7 @@ class _Entry:
     changed: bool = False
     urgent: bool = False
     announced: str = ""
+    old_news: bool = False
 
 
 def _identity(document: Json) -> tuple[str, Json] | None:
@@ -65,7 +66,7 @@ class PodPublisher:
     @property
     def heartbeat_seconds(self) -> float:
         configured = self._context.settings.config.intervals.heartbeat_seconds
-        return budget.heartbeat_seconds(configured, len(self._objects) + 1, self._context.budget.per_second)
+        return budget.heartbeat_seconds(configured, len(self._entries) + 1, self._context.budget.per_second)
 
     def valid_until(self) -> str:
         heartbeat = self.heartbeat_seconds
@@ -85,7 +86,7 @@ class PodPublisher:
             self._entries = {uid: entry for uid, entry in self._entries.items() if self._pods.mirror.get(uid)}
         window = context.settings.config.intervals.window_seconds
         due = [
-            (not entry.urgent, now < entry.heartbeat_at, entry.written_at, uid)
+            (not entry.urgent, not (entry.gist and entry.gist.notable), now < entry.heartbeat_at, entry.written_at, uid)
             for uid in wanted
             if now >= (entry := self._entries[uid]).retry_at
             and (
@@ -94,7 +95,7 @@ class PodPublisher:
                 or (entry.changed and now - entry.written_at >= (_URGENT_GAP_SECONDS if entry.urgent else window))
             )
         ]
-        for routine, _, _, uid in sorted(due):
+        for routine, *_, uid in sorted(due):
             if not context.may_write(urgent=not routine):
                 return
             try:
@@ -125,7 +126,9 @@ class PodPublisher:
                 return False
             entry.revision = tracked.revision
             entry.gist = new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
-            entry.urgent = budget.urgent(entry.written, new)
+            # What was already hot at start-up waits its turn, or a restart of all sidecars would be a stampede.
+            entry.old_news = (tracked.inherited if before is None else entry.old_news) and (new.hot or any(new.flags))
+            entry.urgent = budget.urgent(entry.written, new) and not entry.old_news
             entry.changed = entry.urgent or entry.written is None or budget.material(entry.written, new)
             if before and new.pattern == Pattern.SUSTAINED != before.pattern:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)

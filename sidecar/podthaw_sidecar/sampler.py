@@ -36,7 +36,8 @@ def clock() -> float:
 
 
 class TrackedPod:
-    def __init__(self, reader: CgroupReader, uid: str, roots: list[Root], history: PodHistory) -> None:
+    def __init__(self, reader: CgroupReader, uid: str, roots: list[Root], history: PodHistory, inherited: bool) -> None:
+        self.inherited = inherited  # it was there before the sidecar
         self.cgroups = list_pod(reader.tree, reader.layout, uid, roots, _CGROUPS_PER_POD)
         self.history = history
         self.processes = ProcessReader(reader, clock, _READS_PER_POD, every_thread=False)
@@ -185,6 +186,6 @@ class Sampler:
         for uid, roots in found.roots.items():
             if (pod := self.pods.get(uid)) is None:
                 history = PodHistory(self._cpus, self.intervals.window_seconds + _BEFORE_OOM_SECONDS)
-                self.pods[uid] = TrackedPod(self.reader, uid, roots, history)
+                self.pods[uid] = TrackedPod(self.reader, uid, roots, history, inherited=not self.ticks)
             elif set(pod.cgroups.roots) != set(roots):
                 pod.cgroups.roots, pod.unsettled = roots, 1

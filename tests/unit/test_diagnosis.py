@@ -120,6 +120,7 @@ def test_a_frozen_ancestor_is_named(scene):
     for pod in (scene.pod(), scene.pod(overdue=5)):
         scene.save("pods.json", pod)
         assert scene.items("why") == []
+    assert "1 terminating pod not yet 30 s overdue" in in_process("why", "--from", scene.folder).err
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,14 @@ import threading
 import psutil
 import pytest
 
+from podthaw.api.kinds import POD_USAGE, STUCK_POD
 from podthaw.kernel.pool import MOST_WORKERS
+from podthaw.rules.budget import WriteBudget
 from podthaw.rules.usage import pod_usage
 from podthaw_sidecar import sampler as sampler_module
+from podthaw_sidecar.context import Context
 from podthaw_sidecar.metrics import Exposition
+from podthaw_sidecar.node import NodeReader
 from podthaw_sidecar.sampler import Sampler
 from tests.support.control_plane import Program
 from tests.support.fake_node import FakeNode
@@ -173,3 +177,38 @@ def test_standalone_serves_metrics_that_follow_the_tree(tmp_path):
         assert sidecar.get("/healthz") and not sidecar.get("/other")
     finally:
         sidecar.stop()
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_strange_node_reports_what_it_can_and_says_why_not_the_rest(tmp_path, monkeypatch, version):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", psutil.PROCFS_PATH)
+    node = FakeNode(tmp_path, version)
+    pod = node.pod(uid(0))
+    pod.set_memory(4096)
+    pod.container("gvisor").set_pids(7, 0)
+    node.process(7, "runsc-sandbox")
+    for path in list(tmp_path.rglob("*")):
+        if path.name in ("freezer.state", "cgroup.events"):
+            path.unlink()
+    sampler = Sampler(str(tmp_path))
+    sampler.tick()
+    status = NodeReader(sampler).status(0)
+    assert {entry.value for entry in status.unavailable} == {
+        "swap",
+        "io",
+        "pressure",
+        "freezer",
+        "processes",
+        "sandboxedProcesses",
+    }
+    assert (status.pods, status.cpus, status.memory_total_bytes, status.cgroup_version) == (1, 4, None, version)
+    assert pod_usage(sampler.history(uid(0)), None, 0).memory.working_set_bytes == 4096
+
+
+def test_evidence_does_not_use_up_a_nodes_write_budget(rig):
+    context = Context(None, "node", rig.sampler, budget=WriteBudget(0, 0, 1))
+    for _ in range(100):
+        context.count_write(STUCK_POD.path("stuck") + "/status")
+    assert context.may_write()
+    context.count_write(POD_USAGE.path("pod", "default") + "/status")
+    assert not context.may_write()

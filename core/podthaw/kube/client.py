@@ -63,7 +63,7 @@ class Client:
     def __init__(self, agent: str, path: str | None = None, context: str | None = None, timeout: float = 15) -> None:
         """Uses the given kubeconfig, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
         self.agent, self._timeout, self._quiet_until = agent, timeout, 0.0
-        self.on_write: Callable[[], None] = lambda: None
+        self.on_write: Callable[[str], None] = lambda path: None
         self.namespace = "default"
         self._server_clock: tuple[str, float] | None = None
         self._settings = Configuration()
@@ -112,7 +112,7 @@ class Client:
         if (quiet := self._quiet_until - time.monotonic()) > 0 and method != "GET":
             raise ApiError(429, "the API server asked for a pause", quiet)
         if method != "GET":
-            self.on_write()
+            self.on_write(path)
         headers = {"User-Agent": self.agent, "Accept": "application/json", **headers}
         headers |= {auth["key"]: auth["value"] for auth in self._settings.auth_settings().values() if auth["value"]}
         parameters = urlencode({key: value for key, value in query.items() if value is not None})

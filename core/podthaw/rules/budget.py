@@ -5,6 +5,7 @@ from typing import NamedTuple
 from podthaw.api.usage import Pattern
 
 URGENT_ALLOWANCE = 6  # writes that a node may borrow, so that a pod that turns hot shows at any cluster size
+EVIDENCE_SHARE = 0.1  # of the budget. The operator spends it, by the rate of its probes, where pods are stuck
 _BURST_SECONDS = 10
 
 
