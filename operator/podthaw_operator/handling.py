@@ -68,15 +68,16 @@ class Handler:
     def _advance(self, report: Report, pace: float) -> float | None:
         spec, status = report.record.spec, report.status
         orphaned = spec.pod_uid in self._context.orphans
-        if status.phase == Phase.RESOLVED and not orphaned and not self._context.terminating.get(spec.pod_uid):
+        terminating = self._context.terminating.get(spec.pod_uid)
+        if terminating and (terminating.namespace, terminating.name) != (spec.namespace, spec.pod_name):
+            return self._discard()  # it would keep the pod from getting a record of its own
+        if status.phase == Phase.RESOLVED and not orphaned and not terminating:
             return self._expire(report)
         document = self._client.get(POD, spec.pod_name, spec.namespace) if spec.namespace else None
         pod = pod_of(document) if document and document["metadata"]["uid"] == spec.pod_uid else None
         self._close_own_actions(report, pod)
         if pod and pod.spec.node_name != spec.node_name:
-            # Evidence from the wrong node would show nothing left of the pod.
-            self._client.delete(STUCK_POD, self._name, None, self.uid)
-            return None
+            return self._discard()  # evidence from the wrong node would show nothing left of the pod
         if pod and pod.deadline is not None:
             return self._stuck(report, pod, pace)
         report.request(None)
@@ -87,8 +88,9 @@ class Handler:
     def _expire(self, report: Report) -> float | None:
         resolved_at = report.status.resolved_at or report.record.metadata.creation_timestamp or ""
         left = parse_time(resolved_at) + self._context.config.retention.resolved_seconds - self._client.now()
-        if left > 0:
-            return left
+        return left if left > 0 else self._discard()
+
+    def _discard(self) -> float | None:
         self._client.delete(STUCK_POD, self._name, None, self.uid)
         return None
 

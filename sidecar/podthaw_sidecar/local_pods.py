@@ -16,8 +16,9 @@ _SETTLE_SECONDS = 3
 
 class LocalPods:
     def __init__(self, client: Client, node: str, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
-        self._on_change = on_change
-        self.mirror = Mirror(client, POD, pod_of, self._changed, fieldSelector=f"spec.nodeName={node}")
+        self._client, self._on_change, self._selector = client, on_change, f"spec.nodeName={node}"
+        self._confirmed: set[str] = set()
+        self.mirror = Mirror(client, POD, pod_of, self._changed, fieldSelector=self._selector)
         self.by_cgroup: dict[str, Pod] = {}
         self.deletion_seen: dict[str, float] = {}
         self._gone: dict[str, Pod] = {}
@@ -63,5 +64,12 @@ class LocalPods:
                     _SETTLE_SECONDS if uid in known_stuck else sampler.intervals.stuck_after_seconds
                 ):
                     orphans.append(Orphan(uid, count, *((was.metadata.namespace, was.metadata.name) if was else ())))
-        self._unowned_since = since
+        if {orphan.pod_uid for orphan in orphans} - self._confirmed:
+            # A watch can be silently dead, and would make an orphan of every new pod.
+            existing = {
+                pod["metadata"]["uid"] for pod in self._client.items(POD, None, True, fieldSelector=self._selector)
+            }
+            orphans = [orphan for orphan in orphans if orphan.pod_uid not in existing]
+            since = {uid: at for uid, at in since.items() if uid not in existing}
+        self._unowned_since, self._confirmed = since, {orphan.pod_uid for orphan in orphans}
         return sorted(orphans, key=lambda orphan: orphan.pod_uid)

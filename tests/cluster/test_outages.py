@@ -19,7 +19,7 @@ def assert_working(world, node, name):
     workload.freeze()
     world.kube.delete_pod(workload.pod)
     world.kube.record_with(workload.pod, "status.phase", "Resolved", 150)
-    assert not workload.alive
+    assert not workload.alive and world.kube.record(workload.pod)["spec"]["podName"] == name
 
 
 def test_both_programs_ride_out_every_kind_of_failure(world, kube):
@@ -46,7 +46,9 @@ def test_both_programs_ride_out_every_kind_of_failure(world, kube):
     assert_working(world, node, "after-errors")
     assert metric(node.sidecar.get("/metrics"), "podthaw_pod_frozen", pod="vanishing") is None
     ours.mute_watches()
+    unseen = node.run("unseen")
     assert_working(world, node, "after-silence")
+    assert kube.record(unseen.pod) is None, "a pod that the dead watch hid was taken for an orphan"
     for program, before in zip(programs, memory, strict=True):
         assert program.alive and psutil.Process(program.popen.pid).memory_info().rss < before + (10 << 20)
     assert witness.alive

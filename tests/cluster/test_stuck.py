@@ -1,5 +1,7 @@
 import time
 
+import pytest
+
 from podthaw.api.kinds import EVENT, NODE, NODE_USAGE, STUCK_POD
 from podthaw.api.record import format_time
 from tests.support.kube import dig, throughout, until
@@ -151,6 +153,16 @@ def test_a_forged_request_kills_nothing(world, kube):
     world.start_operator()
     held_back(kube, healthy.pod, "NotTerminating")
     assert healthy.alive and victim.alive and stuck.alive
+
+
+@pytest.mark.parametrize("wrong", [{"podName": "other"}, {"nodeName": "elsewhere"}])
+def test_a_record_that_misnames_a_stuck_pod_is_replaced(world, kube, wrong):
+    pod = world.create_pod("held", "here")
+    spec = {"namespace": world.namespace, "podName": "held", "podUID": pod["metadata"]["uid"], "nodeName": "here"}
+    kube.create(STUCK_POD, STUCK_POD.document({"name": "forged"}, spec=spec | wrong))
+    kube.delete_pod(pod)
+    world.start_operator()
+    assert spec.items() <= kube.record_with(pod, "status.diagnosis.cause", "NodeUnreachable")["spec"].items()
 
 
 def test_the_opt_ins_and_what_they_wait_for(world, kube):
