@@ -310,7 +310,7 @@ def test_a_static_pod_outlives_its_mirror_even_when_frozen(node, kube):
 
 def test_twenty_wedged_pods_do_not_slow_the_sidecar_or_keep_it_from_ending(lab, kube):
     volume = lab.block_device()
-    busy = lab.create("busy", [WORK, "spin"], resources={"limits": {"cpu": "100m"}})
+    busy = lab.start("busy", [WORK, "spin"], resources={"limits": {"cpu": "100m"}})
     wedged = [lab.create(f"wedged-{n}", [WORK, "write", f"/data/{n}", "3000000"], volume=volume) for n in range(20)]
     for pod in (busy, *wedged):
         lab.running(pod)
