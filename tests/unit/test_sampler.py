@@ -8,8 +8,8 @@ import pytest
 
 from podthaw.api.kinds import POD_USAGE, STUCK_POD
 from podthaw.kernel.pool import MOST_WORKERS
-from podthaw.rules.budget import WriteBudget
-from podthaw.rules.usage import pod_usage
+from podthaw.rules.budget import WriteBudget, material
+from podthaw.rules.usage import gist, pod_usage
 from podthaw_sidecar import sampler as sampler_module
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.metrics import Exposition
@@ -78,12 +78,15 @@ def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig):
         rig.node.process(pid)
     for tid in range(1000, 2000):
         rig.node.process(7, tid=tid)
+    gists = []
     for second in range(1, 40):
         rig.node.process(7, user=second, threads=1001)
         rig.node.process(7, tid=7)
         rig.node.process(7, "hot", tid=1500, user=second)
         rig.tick(second)
         assert len(rig.reads) < 4 * 256 + 50
+        gists.append(gist(rig.sampler.history(uid(0)), 15, 60))
+    assert material(gists[-1]._replace(threads_found=gists[0].threads_found), gists[-1]), "the find must be published"
     usage = rig.usage()
     assert (usage.processes[0].hottest_thread.name, usage.processes[0].hottest_thread.millicores) == ("hot", 1000)
     assert usage.truncated and (usage.tasks.processes, usage.tasks.threads) == (693, None)

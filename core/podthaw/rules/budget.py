@@ -46,6 +46,7 @@ class Gist(NamedTuple):
     strained: bool  # throttled, or near its memory limit
     highest_millicores: int | None
     highest_working_set: int | None
+    threads_found: bool  # among thousands of threads, the busy one is found well after the pod turns busy
 
     @property
     def hot(self) -> bool:
@@ -76,6 +77,7 @@ def material(old: Gist, new: Gist) -> bool:
         or differs(old.working_set_bytes, new.working_set_bytes, 4 << 20, 0.1)
         or differs(old.highest_millicores or 0, new.highest_millicores or 0, 15, 0.08)
         or differs(old.highest_working_set, new.highest_working_set, 4 << 20, 0.1)
+        or (new.threads_found and not old.threads_found and (new.millicores or 0) >= 100)
         or (old.pattern != new.pattern and (old.hot or new.hot))
         or (old.oom_kills, old.flags, old.containers) != (new.oom_kills, new.flags, new.containers)
     )

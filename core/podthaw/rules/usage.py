@@ -203,6 +203,7 @@ def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
         strained,
         history.highest_millicores,
         history.highest_working_set,
+        any(process.threads for table in history.tables[-1:] for process in table.processes.values()),
     )
 
 
