@@ -1,9 +1,11 @@
 """Knows how old a StuckPod's evidence is, by the operator's own clock: it cannot be older than the probe it answers."""
 
+import time
 import uuid
 
 from podthaw.api.stuck import Evidence
 from podthaw.rules.policy import FRESH_SECONDS
+from podthaw_operator.report import Report
 
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 5, 60
 
@@ -44,9 +46,23 @@ class Probes:
         silent = (self.unanswered_for(evidence, now) or 0) > FRESH_SECONDS
         return None if silent or self.asked_at(evidence) is None else evidence
 
-    def next_at(self, pace: float) -> float:
+    def _next_at(self, pace: float) -> float:
         """`pace` is the least interval that keeps all cases together within the write budget."""
         if self.latest is None:
             return 0
         interval = min(_LONGEST_INTERVAL, _FIRST_INTERVAL * 2 ** min(self._count // 2, 8))
         return float(self._asked[self.latest] + max(interval, pace))
+
+    def tend(self, report: Report, pace: float, at_once: bool = False) -> float:
+        """Asks for evidence if it is due, and returns the seconds until there is something to do."""
+        now, spec = time.monotonic(), report.record.spec
+        if spec.node_name is None:
+            return 300
+        waiting = self.unanswered_for(report.record.status.evidence, now)
+        if waiting is not None and waiting <= FRESH_SECONDS:
+            return FRESH_SECONDS + 0.1 - waiting
+        if at_once or now >= self._next_at(pace):
+            report.ask(probe_id := new_id())
+            self.asked(probe_id, now)
+            return FRESH_SECONDS + 0.1
+        return self._next_at(pace) - now

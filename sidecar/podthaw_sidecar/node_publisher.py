@@ -9,7 +9,7 @@ from podthaw.api.kinds import NODE_USAGE
 from podthaw.api.record import ORPHANS_LABEL, Json, to_json
 from podthaw.api.usage import NodeSpec, NodeStatus, Orphan
 from podthaw.kube.mirror import Mirror
-from podthaw.rules.budget import differs
+from podthaw.rules.changes import differs
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.node import NodeReader

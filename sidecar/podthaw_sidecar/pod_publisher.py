@@ -12,10 +12,10 @@ from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.mirror import Mirror
-from podthaw.rules import budget
-from podthaw.rules.budget import Gist
+from podthaw.rules.budget import heartbeat_seconds
+from podthaw.rules.changes import Gist, gist, material, urgent
 from podthaw.rules.history import PodHistory
-from podthaw.rules.usage import capped, gist, only_busy_threads
+from podthaw.rules.usage import capped, only_busy_threads
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.snapshots import Snapshots
@@ -66,7 +66,7 @@ class PodPublisher:
     @property
     def heartbeat_seconds(self) -> float:
         configured = self._context.settings.config.intervals.heartbeat_seconds
-        return budget.heartbeat_seconds(configured, len(self._entries) + 1, self._context.budget.per_second)
+        return heartbeat_seconds(configured, len(self._entries) + 1, self._context.budget.per_second)
 
     def valid_until(self) -> str:
         heartbeat = self.heartbeat_seconds
@@ -128,8 +128,8 @@ class PodPublisher:
             entry.gist = new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
             # What was already hot at start-up waits its turn, or a restart of all sidecars would be a stampede.
             entry.old_news = (tracked.inherited if before is None else entry.old_news) and (new.hot or any(new.flags))
-            entry.urgent = budget.urgent(entry.written, new) and not entry.old_news
-            entry.changed = entry.urgent or entry.written is None or budget.material(entry.written, new)
+            entry.urgent = urgent(entry.written, new) and not entry.old_news
+            entry.changed = entry.urgent or entry.written is None or material(entry.written, new)
             if before and new.pattern == Pattern.SUSTAINED != before.pattern:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
             if before and (new.oom_kills or 0) > (before.oom_kills or 0):

@@ -8,8 +8,9 @@ import pytest
 
 from podthaw.api.kinds import POD_USAGE, STUCK_POD
 from podthaw.kernel.pool import MOST_WORKERS
-from podthaw.rules.budget import WriteBudget, material
-from podthaw.rules.usage import gist, pod_usage
+from podthaw.rules.budget import WriteBudget
+from podthaw.rules.changes import gist, material
+from podthaw.rules.usage import pod_usage
 from podthaw_sidecar import sampler as sampler_module
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.metrics import Exposition

@@ -34,10 +34,6 @@ class DeadlinePool:
         self._idle = 0
         self.workers = 0
 
-    @property
-    def blocked(self) -> int:
-        return len(self._running)
-
     def run(self, jobs: Mapping[K, Callable[[], V]], seconds: float) -> dict[K, V]:
         """The results that are in after `seconds`. A key whose earlier job has not returned is left alone."""
         batch = _Batch([(key, job) for key, job in jobs.items() if key not in self._running])

@@ -9,7 +9,6 @@ from podthaw.api.pods import ContainerSpec, Pod
 from podthaw.api.record import Condition, Record, format_time
 from podthaw.api.usage import FROZEN, THREAD_PINNED, Container, Cpu, Io, Memory, Pattern, Pressure, UsageStatus
 from podthaw.rules import rates
-from podthaw.rules.budget import Gist
 from podthaw.rules.history import PodHistory, window_of
 from podthaw.rules.processes import ProcessRates, count_tasks, sandboxes
 from podthaw.rules.samples import CgroupSample
@@ -179,32 +178,6 @@ def pod_usage(
                 container.cpu.short_lived_millicores = processes.short_lived_millicores(container.id)
     status.cpu = cpu if _known(cpu) else None
     return status
-
-
-def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
-    """Much cheaper than the whole status."""
-    latest, millicores = history.samples[-1], rates.millicores(history.cpu.last(window))
-    earlier = window_of(history.samples, window)[0]
-    pairs = [(earlier.pod, latest.pod), *((earlier.containers.get(key, c), c) for key, c in latest.containers.items())]
-    strained = any(
-        (now.throttled_periods or 0) - (before.throttled_periods or 0)
-        > 0.25 * ((now.periods or 0) - (before.periods or 0))
-        > 0
-        or (now.limit_bytes and (now.working_set_bytes or 0) > 0.9 * now.limit_bytes)
-        for before, now in pairs
-    )
-    return Gist(
-        millicores,
-        latest.pod.working_set_bytes,
-        history.cpu.pattern(millicores, sustained_seconds),
-        history.oom_kills,
-        (history.frozen, history.pinned_thread(sustained_seconds) is not None),
-        frozenset(latest.containers),
-        strained,
-        history.highest_millicores,
-        history.highest_working_set,
-        any(process.threads for table in history.tables[-1:] for process in table.processes.values()),
-    )
 
 
 def capped(status: UsageStatus, processes: int, threads: int, containers: int = 16) -> UsageStatus:
