@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from podthaw.api.record import NAMESPACE
 from tests.support.kube import INSTALL, TOP, dig, until
 
 
 def test_the_operator_is_not_root_and_the_nodes_cgroup_mount_is_as_it_was(node):
-    assert node.sh("ps -o uid= -C podthaw-operato", check=False) in ("65532", "")
+    assert node.kube.kubectl("exec", "-n", NAMESPACE, "deploy/podthaw-operator", "--", "id", "-u") == "65532\n"
     if node.v2 and "LAB_SHARE" in os.environ:  # systemd's option, which a fresh cgroup2 mount would drop
         assert "nsdelegate" in node.sh("findmnt -no OPTIONS /sys/fs/cgroup")
 
