@@ -1,5 +1,5 @@
 # Any Debian bookworm will do as the base, such as one made with debootstrap where no registry can be reached.
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS runtime
 RUN apt-get update \

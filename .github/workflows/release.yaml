@@ -1,3 +1,4 @@
+# Set the repository variable REGISTRY to the image registry. For any but GitHub's, also set the secret REGISTRY_TOKEN.
 name: release
 on:
   push: {tags: ["v*"]}
@@ -13,15 +14,15 @@ jobs:
       - name: Name the image, and check that the tag is the package's version
         run: |
           test "$(.venv/bin/podthaw --version)" = "podthaw ${GITHUB_REF_NAME#v}"
-          echo "REPOSITORY=ghcr.io/${GITHUB_REPOSITORY,,}" >> "$GITHUB_ENV"
+          echo "REPOSITORY=${{ vars.REGISTRY }}/${GITHUB_REPOSITORY,,}" >> "$GITHUB_ENV"
           echo "VERSION=${GITHUB_REF_NAME#v}" >> "$GITHUB_ENV"
       - uses: docker/setup-qemu-action@v3
       - uses: docker/setup-buildx-action@v3
       - uses: docker/login-action@v3
         with:
-          registry: ghcr.io
+          registry: ${{ vars.REGISTRY }}
           username: ${{ github.actor }}
-          password: ${{ github.token }}
+          password: ${{ secrets.REGISTRY_TOKEN || github.token }}
       - uses: docker/build-push-action@v6
         with:
           context: .
