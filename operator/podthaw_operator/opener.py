@@ -57,10 +57,9 @@ class Opener:
         try:
             created = self._context.client.create(STUCK_POD, STUCK_POD.document(metadata, spec=spec))
         except ApiError as error:
-            del self._tried[spec.pod_uid]
             if not error.about_one_object:
+                del self._tried[spec.pod_uid]  # the loop's own backoff paces this retry
                 raise
-            self._tried[spec.pod_uid] = asked_at
             log.warning("Cannot create the StuckPod %s: %s", metadata["name"], error)
             return
         if created and (handler := self._docket.noticed(created)) and spec.probe_id:

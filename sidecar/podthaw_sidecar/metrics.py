@@ -80,7 +80,7 @@ def _lines(table: tuple[Series, ...], rows: list[Row]) -> list[str]:
     for index, (suffix, help_text, divisor) in enumerate(table):
         name = f"podthaw_{suffix}"
         lines.append(f"# HELP {name} {help_text}\n# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n")
-        lines += [
+        lines += [  # adding 0 turns a bool into a number
             f"{name}{labels} {value / divisor if divisor else value + 0}\n"
             for labels, values in rows
             if (value := values[index]) is not None
