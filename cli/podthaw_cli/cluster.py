@@ -9,7 +9,16 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import NODE, POD, POD_USAGE, SNAPSHOT, STUCK_POD
 from podthaw.api.pods import Node, Pod, pod_of
-from podthaw.api.record import NAMESPACE, SIDECAR_LABELS, SIDECAR_PORT, Identity, Json, from_json, parse_time
+from podthaw.api.record import (
+    NAMESPACE,
+    SIDECAR_LABELS,
+    SIDECAR_PORT,
+    UNRESOLVED,
+    Identity,
+    Json,
+    from_json,
+    parse_time,
+)
 from podthaw.api.stuck import Phase, StuckPod, Verdict, stuck_pod_of
 from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput, first_line
@@ -154,7 +163,8 @@ class Cluster:
 
     def _records(self) -> list[StuckPod]:
         try:
-            records = [stuck_pod_of(document) for document in self.client.items(STUCK_POD)]
+            documents = self.client.items(STUCK_POD, labelSelector=None if self._scope.pod else UNRESOLVED)
+            records = list(map(stuck_pod_of, documents))
         except ApiError as error:
             if error.status not in (403, 404):
                 raise

@@ -1,5 +1,7 @@
-"""Runs a command line so that bad input ends in one line and exit status 2."""
+"""How each program starts and ends: bad input gets one line and exit status 2."""
 
+import errno
+import logging
 import os
 import sys
 
@@ -8,22 +10,51 @@ import click
 from podthaw.errors import UnusableInput
 from podthaw.rules.text import printable
 
+_CLOSED_PIPE = 141  # as if by SIGPIPE. Click's own 1 is `podthaw check`'s word for a problem
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def configure_logging() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+
+def _discard_output() -> None:
+    """Or the flush at exit fails again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _invoke(command: click.Command, name: str) -> int:
+    stdout = sys.stdout
+    try:
+        status = command.main(prog_name=name, standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        status = 0
+    except SystemExit:
+        if sys.stdout is not stdout:  # click exits by itself on a closed pipe, and this is the only trace of why
+            raise BrokenPipeError from None
+        raise
+    sys.stdout.flush()
+    return status if isinstance(status, int) else 0
+
 
 def run(command: click.Command, name: str | None = None) -> int:
     name = name or os.path.basename(sys.argv[0])
     try:
-        status = command.main(prog_name=name, standalone_mode=False)
-        sys.stdout.flush()
-        return status if isinstance(status, int) else 0
-    except click.exceptions.NoArgsIsHelpError as error:
-        click.echo(error.format_message())
-        return 0
-    except (UnusableInput, click.ClickException) as error:
-        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        click.echo(f"{name}: {printable(' '.join(message.split()))}", err=True)
-        return 2
+        return _invoke(command, name)
+    except UnusableInput as error:
+        message = str(error)
+    except click.ClickException as error:
+        message = error.format_message()
     except click.Abort:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        return 0
+        _discard_output()
+        return _CLOSED_PIPE
+    except OSError as error:
+        if error.errno not in _UNWRITABLE:
+            raise
+        _discard_output()
+        message = f"cannot write the output: {error.strerror}"
+    click.echo(f"{name}: {printable(' '.join(message.split()))}", err=True)
+    return 2

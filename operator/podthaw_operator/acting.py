@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from podthaw.api.pods import Pod
 from podthaw.api.record import format_time, parse_time
-from podthaw.api.stuck import NODE_ACTIONS, ActionRecord, Outcome, Phase, Request
+from podthaw.api.stuck import NODE_ACTIONS, ActionRecord, Outcome, Phase, Request, new_id
 from podthaw.kube.client import ApiError
 from podthaw.rules import policy
 from podthaw.rules.case import Case, NodeState
 from podthaw.rules.policy import FRESH_SECONDS, ActionLimiter, Decision
 from podthaw_operator import pod_actions
 from podthaw_operator.context import Context
-from podthaw_operator.probes import Probes, new_id
+from podthaw_operator.probes import Probes
 from podthaw_operator.report import Report
 
 _REQUEST_SECONDS = 45

@@ -80,9 +80,7 @@ class Context:
             self.on_config()
 
     def node_state(self, name: str | None) -> NodeState:
-        if name is None:
-            return NodeState.UNKNOWN
-        return {True: NodeState.READY, False: NodeState.NOT_READY, None: NodeState.GONE}[self._ready.get(name)]
+        return NodeState.UNKNOWN if name is None else NodeState.of(self._ready.get(name))
 
     def _pod_changed(self, old: Terminating | None, new: Terminating | None) -> None:
         if pod := new or old:

@@ -1,11 +1,11 @@
-"""Which StuckPods exist, and when each is next looked at."""
+"""Which StuckPods are not shelved, and when each is next looked at."""
 
 import logging
 import threading
 import time
 
 from podthaw.api.kinds import STUCK_POD
-from podthaw.api.record import Json
+from podthaw.api.record import UNRESOLVED, Json
 from podthaw.kube.client import ApiError
 from podthaw.kube.loops import Loop
 from podthaw.rules.budget import EVIDENCE_SHARE
@@ -67,7 +67,7 @@ class Docket:
 
     def _resync(self) -> None:
         before = set(self._handlers)
-        for document in self._context.client.items(STUCK_POD, metadata_only=True):
+        for document in self._context.client.items(STUCK_POD, metadata_only=True, labelSelector=UNRESOLVED):
             before.discard(document["metadata"]["name"])
             self.noticed(document)
         with self._lock:

@@ -1,4 +1,4 @@
-"""One StuckPod, from first diagnosis to expiry. Each step observes afresh, decides, acts and reports."""
+"""One StuckPod, from first diagnosis to the shelf. Each step observes afresh, decides, acts and reports."""
 
 import time
 
@@ -11,6 +11,7 @@ from podthaw.rules import policy
 from podthaw.rules.case import Case
 from podthaw.rules.diagnosis import KERNEL_RULES, diagnose
 from podthaw.rules.policy import FRESH_SECONDS, ActionLimiter
+from podthaw_operator import shelf
 from podthaw_operator.acting import CLEAN_UP_SECONDS, Actor
 from podthaw_operator.context import Context
 from podthaw_operator.probes import Probes
@@ -43,9 +44,9 @@ class Handler:
         return version not in self._versions
 
     def step(self, pace: float) -> float | None:
-        """Returns the seconds until the next step, or None if the record is gone."""
+        """Returns the seconds until the next step, or None if the record is gone or shelved."""
         document = self._client.get(STUCK_POD, self._name)
-        if document is None or document["metadata"]["uid"] != self.uid:
+        if document is None or document["metadata"]["uid"] != self.uid or shelf.shelved(document):
             return None
         report = Report(self._client, document, self._posted)
         self.spec = report.record.spec
@@ -65,7 +66,7 @@ class Handler:
         if terminating and (terminating.namespace, terminating.name) != (spec.namespace, spec.pod_name):
             return self._discard()  # it would keep the pod from getting a record of its own
         if status.phase == Phase.RESOLVED and not orphaned and not terminating:
-            return self._expire(report)
+            return self._shelve(report)
         document = self._client.get(POD, spec.pod_name, spec.namespace) if spec.namespace else None
         pod = pod_of(document) if document and document["metadata"]["uid"] == spec.pod_uid else None
         self._actor.close_interrupted(report, pod)
@@ -78,10 +79,15 @@ class Handler:
             return self._resolve(report, "NotTerminating", "The pod has not been deleted.")
         return self._orphaned(report, pace) if orphaned else self._gone(report)
 
-    def _expire(self, report: Report) -> float | None:
-        resolved_at = report.status.resolved_at or report.record.metadata.creation_timestamp or ""
-        left = parse_time(resolved_at) + self._context.config.retention.resolved_seconds - self._client.now()
-        return left if left > 0 else self._discard()
+    def _shelve(self, report: Report) -> float | None:
+        record = report.record
+        resolved_at = parse_time(record.status.resolved_at or record.metadata.creation_timestamp or "")
+        left = resolved_at + self._context.config.retention.resolved_seconds - self._client.now()
+        if left > 0 and any(action.outcome == Outcome.STARTED for action in record.status.actions):
+            return left  # the sidecar must see the record to write the outcome
+        report.announce()
+        shelf.shelve(self._client, record.metadata, resolved_at)
+        return None
 
     def _discard(self) -> float | None:
         self._client.delete(STUCK_POD, self._name, None, self.uid)

@@ -1,13 +1,14 @@
 """podthaw-operator."""
 
+import gc
 import sys
 
 import click
 from prometheus_client import disable_created_metrics, generate_latest
 
 from podthaw.kube.client import Client
-from podthaw.program import run
-from podthaw.serving import METRICS_TYPE, configure_logging, probe, serve
+from podthaw.program import configure_logging, run
+from podthaw.serving import METRICS_TYPE, probe, serve
 from podthaw_operator import metrics
 from podthaw_operator.wiring import Operator
 
@@ -29,6 +30,9 @@ def command(listen: str, kubeconfig: str | None) -> None:
             "/readyz": lambda: probe(None if operator.context.informed else "the cluster has not been listed yet"),
         },
     )
+    # kopf leaves cycles behind each event. Python clears old ones only when they number a quarter of what it tracks.
+    gc.freeze()
+    gc.collect()
     operator.run()
 
 

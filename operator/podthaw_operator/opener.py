@@ -5,11 +5,11 @@ import time
 
 from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import NODE_LABEL, node_label
-from podthaw.api.stuck import StuckSpec, stuck_pod_name
+from podthaw.api.stuck import StuckSpec, new_id, stuck_pod_name
 from podthaw.kube.client import ApiError
+from podthaw_operator import shelf
 from podthaw_operator.context import Context
 from podthaw_operator.docket import Docket
-from podthaw_operator.probes import new_id
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 10
@@ -50,17 +50,16 @@ class Opener:
     def _open(self, spec: StuckSpec) -> None:
         asked_at = self._tried[spec.pod_uid] = time.monotonic()
         spec.probe_id = new_id() if spec.node_name else None
-        metadata = {
-            "name": stuck_pod_name(spec.namespace, spec.pod_name, spec.pod_uid),
-            "labels": {NODE_LABEL: node_label(spec.node_name)} if spec.node_name else {},
-        }
+        name = stuck_pod_name(spec.namespace, spec.pod_name, spec.pod_uid)
+        metadata = {"name": name, "labels": {NODE_LABEL: node_label(spec.node_name)} if spec.node_name else {}}
         try:
             created = self._context.client.create(STUCK_POD, STUCK_POD.document(metadata, spec=spec))
+            document = created or shelf.reopen(self._context.client, name)
         except ApiError as error:
             if not error.about_one_object:
                 del self._tried[spec.pod_uid]  # the loop's own backoff paces this retry
                 raise
-            log.warning("Cannot create the StuckPod %s: %s", metadata["name"], error)
+            log.warning("Cannot open the StuckPod %s: %s", name, error)
             return
-        if created and (handler := self._docket.noticed(created)) and spec.probe_id:
+        if (handler := self._docket.noticed(document)) and created and spec.probe_id:
             handler.probes.asked(spec.probe_id, asked_at)

@@ -1,17 +1,12 @@
 """Knows how old a StuckPod's evidence is, by the operator's own clock: it cannot be older than the probe it answers."""
 
 import time
-import uuid
 
-from podthaw.api.stuck import Evidence
+from podthaw.api.stuck import Evidence, new_id
 from podthaw.rules.policy import FRESH_SECONDS
 from podthaw_operator.report import Report
 
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 5, 60
-
-
-def new_id() -> str:
-    return uuid.uuid4().hex[:12]
 
 
 class Probes:

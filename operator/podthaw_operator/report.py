@@ -22,8 +22,12 @@ REMEDIATION = "Remediation"
 _NEWS_SECONDS = 1800  # Events expire after an hour, and a restart must not post them anew
 
 
-def own_part(status: StuckStatus) -> StuckStatus:
+def _own_part(status: StuckStatus) -> StuckStatus:
     return replace(status, evidence=None, actions=[a for a in status.actions if a.action not in NODE_ACTIONS])
+
+
+def _sidecars_part(status: StuckStatus) -> StuckStatus:
+    return StuckStatus(evidence=status.evidence, actions=[a for a in status.actions if a.action in NODE_ACTIONS])
 
 
 class Report:
@@ -32,16 +36,12 @@ class Report:
     def __init__(self, client: Client, document: Json, posted: set[str]) -> None:
         self._client, self._posted = client, posted
         self.record: StuckPod = stuck_pod_of(document)
-        self.status = own_part(self.record.status)
+        self.status = _own_part(self.record.status)
         self.missed_news = False
 
     def _written(self, document: Json) -> None:
         before, self.record = self.record.status, stuck_pod_of(document)
-        after = self.record.status
-        self.missed_news |= (before.evidence, [a for a in before.actions if a.action in NODE_ACTIONS]) != (
-            after.evidence,
-            [a for a in after.actions if a.action in NODE_ACTIONS],
-        )
+        self.missed_news |= _sidecars_part(before) != _sidecars_part(self.record.status)
 
     def explain(self, phase: Phase, reason: str, message: str) -> None:
         acting = str(phase is Phase.RELEASING)
@@ -49,7 +49,7 @@ class Report:
         self.status.phase, self.status.conditions = phase, keep_transition_times([condition], self.status.conditions)
 
     def save(self) -> None:
-        if self.status != own_part(self.record.status):
+        if self.status != _own_part(self.record.status):
             metadata = {"name": self.record.metadata.name, "uid": self.record.metadata.uid}
             self._written(self._client.apply(STUCK_POD, STUCK_POD.document(metadata, status=self.status), "status"))
 

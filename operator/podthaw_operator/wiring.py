@@ -15,12 +15,12 @@ from typing import Any
 import kopf
 
 from podthaw.api.kinds import CONFIG, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, INSPECTION, STUCK_POD, Kind
-from podthaw.api.record import NAMESPACE, NODE_LABEL
+from podthaw.api.record import NAMESPACE, NODE_LABEL, UNRESOLVED
 from podthaw.kube import lease
 from podthaw.kube.client import Client
 from podthaw.kube.loops import Loop
 from podthaw.kube.mirror import Mirror
-from podthaw_operator import daemonset, metrics
+from podthaw_operator import daemonset, metrics, shelf
 from podthaw_operator.context import Context
 from podthaw_operator.deployer import Deployer
 from podthaw_operator.docket import Docket
@@ -46,9 +46,11 @@ class Operator:
         self._deployer, self._docket = Deployer(context), Docket(context)
         self._deploying = Loop("Reconciling the DaemonSet", self._deploy, 30)
         self._inspecting = Loop("Tending inspections", lambda: tend_inspections(context), 30)
+        self._expiring = Loop("Expiring StuckPods", lambda: shelf.expire(context), 30)
         self._loops = [
             self._deploying,
             self._inspecting,
+            self._expiring,
             self._docket.loop,
             Loop("Opening StuckPods", Opener(context, self._docket).step, 0.5),
             Loop("Renewing the lease", self._renew, lease.RENEW_SECONDS),
@@ -66,8 +68,8 @@ class Operator:
 
     def _wake_all(self) -> None:
         self._docket.reconsider()
-        self._deploying.wake()
-        self._inspecting.wake()
+        for loop in (self._deploying, self._inspecting, self._expiring):
+            loop.wake()
 
     def _renew(self) -> None:
         held = self.context.leadership.held
@@ -123,6 +125,7 @@ class Operator:
         settings.watching.client_timeout = _WATCH_SECONDS + 10
         settings.watching.connect_timeout = 10
         settings.watching.chunk_size = 200
+        settings.watching.label_selectors[STUCK_POD.api_version, STUCK_POD.plural] = UNRESOLVED
         settings.queueing.idle_timeout = 0.1
         self.context.start(self._wake_all)
         # Not through kopf, which is confined to podthaw's namespace and would fetch whole results.

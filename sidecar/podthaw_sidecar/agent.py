@@ -44,7 +44,7 @@ class Agent:
         self._configuration = Mirror(
             client, CONFIG_MAP, _settings, self._configure, NAMESPACE, fieldSelector=f"metadata.name={SETTINGS_NAME}"
         )
-        self._pods = LocalPods(client, node, self._pod_changed)
+        self._pods = LocalPods(context, self._pod_changed)
         self._kubelet = kubelet.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)

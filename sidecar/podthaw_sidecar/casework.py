@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from podthaw.api.config import CONFIG_NAME, config_of
 from podthaw.api.kinds import CONFIG, NAMESPACES, POD, STUCK_POD
 from podthaw.api.pods import pod_of
-from podthaw.api.record import format_time, to_json
+from podthaw.api.record import UNRESOLVED, format_time, to_json
 from podthaw.api.stuck import (
     NODE_ACTIONS,
     Action,
@@ -62,7 +62,7 @@ class Casework:
             STUCK_POD,
             lambda document: record if (record := stuck_pod_of(document)).spec.node_name == context.node else None,
             lambda old, new: wake(),
-            labelSelector=context.selector,
+            labelSelector=f"{context.selector},{UNRESOLVED}",
         )
 
     def stuck_uids(self) -> set[str]:

@@ -25,6 +25,7 @@ _READS = 5000
 _MOST_PROCESSES, _MOST_THREADS = 300, 1500
 _PROFILED_THREADS = 32  # each costs a descriptor for every counted system call
 _PAUSE_SECONDS = 0.4
+_TASKS_KEPT_THROUGHOUT = 500  # of a larger pod only the first and the last tables are kept
 _pool = DeadlinePool(8)
 
 
@@ -87,23 +88,19 @@ class Inspection:
 
     def _look(self) -> None:
         cgroups = list_pod(self._reader.tree, self._reader.layout, self._pod.cgroup_uid, self._roots)
-        sample = self._reader.sample_pod(cgroups, clock())
-        self._history.add_sample(sample)
-        if sample.pod.cpu_ns is not None:
-            self._history.cpu.add(sample.at, sample.pod.cpu_ns)
+        self._history.add_sample_and_cpu(self._reader.sample_pod(cgroups, clock()))
         key = cgroups.uid, len(self._processes.reading)
-        if table := _pool.run({key: partial(self._processes.read, cgroups)}, 3).get(key):
-            self._history.add_table(table)
-            if (
-                len(self._history.tables) > 3
-                and len(table.processes) + sum(p.stat.threads for p in table.processes.values()) > 500
-            ):
-                self._history.tables = [*self._history.tables[:2], table]
-            self._looks += 1
-            for tid, function in (
-                _pool.run({cgroups.uid: partial(self._blocked_threads, table)}, 1).get(cgroups.uid, {}).items()
-            ):
-                self._waits.setdefault(tid, Counter())[function] += 1
+        table = _pool.run({key: partial(self._processes.read, cgroups)}, 3).get(key)
+        if table is None:
+            return
+        self._history.add_table(table)
+        tasks = len(table.processes) + sum(p.stat.threads for p in table.processes.values())
+        if len(self._history.tables) > 3 and tasks > _TASKS_KEPT_THROUGHOUT:
+            self._history.tables = [*self._history.tables[:2], table]
+        self._looks += 1
+        blocked = _pool.run({cgroups.uid: partial(self._blocked_threads, table)}, 1).get(cgroups.uid, {})
+        for tid, function in blocked.items():
+            self._waits.setdefault(tid, Counter())[function] += 1
 
     def _blocked_threads(self, table: ProcessTable) -> dict[int, str]:
         blocked = [

@@ -1,29 +1,28 @@
 """The pod objects of this node, and which cgroup belongs to which."""
 
-import threading
 from collections.abc import Callable
 
 from podthaw.api.kinds import POD
 from podthaw.api.pods import Pod, pod_of
 from podthaw.api.usage import Orphan
-from podthaw.kube.client import Client
 from podthaw.kube.mirror import Mirror
-from podthaw_sidecar.sampler import Sampler, clock
+from podthaw_sidecar.context import Context
+from podthaw_sidecar.sampler import clock
 
-_REMEMBERED = 256  # pods that are gone, in case their processes are not
+_DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
 _SETTLE_SECONDS = 3
 
 
 class LocalPods:
-    def __init__(self, client: Client, node: str, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
-        self._client, self._on_change, self._selector = client, on_change, f"spec.nodeName={node}"
+    def __init__(self, context: Context, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
+        self._client, self._sampler = context.client, context.sampler
+        self._on_change, self._selector = on_change, f"spec.nodeName={context.node}"
         self._confirmed: set[str] = set()
-        self.mirror = Mirror(client, POD, pod_of, self._changed, fieldSelector=self._selector)
+        self.mirror = Mirror(self._client, POD, pod_of, self._changed, fieldSelector=self._selector)
         self.by_cgroup: dict[str, Pod] = {}
         self.deletion_seen: dict[str, float] = {}
-        self._gone: dict[str, Pod] = {}
+        self._gone: dict[str, tuple[float, Pod]] = {}  # for as long as their cgroups outlive them
         self._unowned_since: dict[str, float] = {}
-        self._lock = threading.Lock()
 
     def _changed(self, old: Pod | None, new: Pod | None) -> None:
         claims: dict[str, list[Pod]] = {}
@@ -32,38 +31,46 @@ class LocalPods:
         # Anyone can annotate a pod as a mirror, and must not be shown another pod's processes for it.
         owners = {uid: [pod for pod in pods if not pod.mirror] or pods for uid, pods in claims.items()}
         self.by_cgroup = {uid: pods[0] for uid, pods in owners.items() if len(pods) == 1}
-        with self._lock:
-            if new and new.deadline is not None:
-                self.deletion_seen.setdefault(new.metadata.uid, clock())
-            if old and new is None:
-                self.deletion_seen.pop(old.metadata.uid, None)
-                self._gone = dict([*self._gone.items(), (old.cgroup_uid, old)][-_REMEMBERED:])
+        now = clock()
+        if new and new.deadline is not None:
+            self.deletion_seen.setdefault(new.metadata.uid, now)
+        if old and new is None:
+            self.deletion_seen.pop(old.metadata.uid, None)
+            self._gone = {
+                uid: (at, pod)
+                for uid, (at, pod) in self._gone.items()
+                if uid in self._sampler.pods or now - at < _DISCOVERY_SECONDS
+            } | {old.cgroup_uid: (now, old)}
         self._on_change(old, new)
 
     def last_known(self, uid: str) -> Pod | None:
-        return self.mirror.get(uid) or self._gone.get(uid)
+        gone = self._gone.get(uid)
+        return self.mirror.get(uid) or (gone[1] if gone else None)
 
-    def orphans(self, sampler: Sampler, known_stuck: set[str]) -> list[Orphan] | None:
+    def _unowned(self) -> dict[str, int]:
+        """How many processes each cgroup has that no pod claims. A static pod, whose UID is a hash, needs no object."""
+        with self._sampler.lock:
+            return {
+                uid: processes
+                for uid, tracked in self._sampler.pods.items()
+                if uid not in self.by_cgroup
+                and "-" in uid
+                and not ((was := self.last_known(uid)) and was.mirror)
+                and tracked.history.tables
+                and (processes := sum(tracked.history.tables[-1].listed.values()))
+            }
+
+    def orphans(self, known_stuck: set[str]) -> list[Orphan] | None:
         """Pods that are gone while their processes run. None while the API server cannot confirm it."""
         if not self.mirror.current:
             return None
         now, orphans, since = clock(), [], {}
-        with sampler.lock:
-            for uid in sampler.pods.keys() - self.by_cgroup.keys():
-                tables, was = sampler.pods[uid].history.tables, self._gone.get(uid)
-                # A static pod, whose UID is a hash, needs no object.
-                if (
-                    "-" not in uid
-                    or (was and was.mirror)
-                    or not tables
-                    or not (count := sum(tables[-1].listed.values()))
-                ):
-                    continue
-                since[uid] = self._unowned_since.get(uid, now)
-                if now - since[uid] >= (
-                    _SETTLE_SECONDS if uid in known_stuck else sampler.intervals.stuck_after_seconds
-                ):
-                    orphans.append(Orphan(uid, count, *((was.metadata.namespace, was.metadata.name) if was else ())))
+        for uid, processes in self._unowned().items():
+            since[uid] = self._unowned_since.get(uid, now)
+            wait = _SETTLE_SECONDS if uid in known_stuck else self._sampler.intervals.stuck_after_seconds
+            if now - since[uid] >= wait:
+                was = self.last_known(uid)
+                orphans.append(Orphan(uid, processes, *((was.metadata.namespace, was.metadata.name) if was else ())))
         if {orphan.pod_uid for orphan in orphans} - self._confirmed:
             # A watch can be silently dead, and would make an orphan of every new pod.
             existing = {

@@ -10,8 +10,8 @@ import click
 from podthaw.api.record import SIDECAR_PORT
 from podthaw.errors import UnusableInput
 from podthaw.kernel.discovery import CGROUP_ROOT
-from podthaw.program import run
-from podthaw.serving import METRICS_TYPE, configure_logging, probe, serve
+from podthaw.program import configure_logging, run
+from podthaw.serving import METRICS_TYPE, probe, serve
 from podthaw_sidecar.metrics import Exposition
 from podthaw_sidecar.sampler import Sampler, clock
 

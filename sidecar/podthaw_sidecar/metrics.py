@@ -105,9 +105,8 @@ def _container_rows(history: PodHistory, pod_labels: str, pod: Pod | None) -> It
     else:
         hidden = sandboxes(table) if table else set()
         names = {key: short_id(key) for key in latest.containers if key not in hidden}
-    for name, key in list({name: key for key, name in names.items() if key in latest.containers}.items())[
-        :_MOST_CONTAINERS
-    ]:
+    running = {name: key for key, name in names.items() if key in latest.containers}
+    for name, key in list(running.items())[:_MOST_CONTAINERS]:
         c, tasks = latest.containers[key], count_tasks(table, key) if table else None
         yield (
             f"{pod_labels[:-1]},{_labels(container=name)[1:]}",

@@ -47,7 +47,7 @@ class NodePublisher:
 
     def step(self) -> None:
         context, now, written = self._context, time.monotonic(), self._written
-        orphans = self._pods.orphans(context.sampler, self._stuck_uids())
+        orphans = self._pods.orphans(self._stuck_uids())
         self.orphans = self.orphans if orphans is None else orphans
         listed = (self.orphans or [])[:_MOST_ORPHANS]
         urgent = {o.pod_uid for o in listed} != {o.pod_uid for o in (written.orphans if written else ())}
@@ -65,9 +65,8 @@ class NodePublisher:
             return
         if not labelled:
             metadata = {"name": context.node, "labels": labels, "ownerReferences": [context.node_owner()]}
-            uid = context.client.apply(NODE_USAGE, NODE_USAGE.document(metadata, spec=NodeSpec(context.node)))[
-                "metadata"
-            ]["uid"]
+            document = NODE_USAGE.document(metadata, spec=NodeSpec(context.node))
+            uid = context.client.apply(NODE_USAGE, document)["metadata"]["uid"]
         status = replace(
             status,
             valid_until=self._usages.valid_until(),

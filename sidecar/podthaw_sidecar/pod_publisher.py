@@ -13,7 +13,7 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.mirror import Mirror
 from podthaw.rules.budget import heartbeat_seconds
-from podthaw.rules.changes import Gist, gist, material, urgent
+from podthaw.rules.changes import Changes, gist
 from podthaw.rules.history import PodHistory
 from podthaw.rules.usage import capped, only_busy_threads
 from podthaw_sidecar.context import Context
@@ -30,16 +30,23 @@ _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 
 @dataclass(slots=True)
 class _Entry:
+    changes: Changes
     revision: int = -1
-    gist: Gist | None = None
-    written: Gist | None = None
     written_at: float = float("-inf")
     heartbeat_at: float = float("-inf")
     retry_at: float = float("-inf")
-    changed: bool = False
-    urgent: bool = False
     announced: str = ""
-    old_news: bool = False
+
+    @property
+    def notable(self) -> bool:
+        return self.changes.latest is not None and self.changes.latest.notable
+
+    def due(self, now: float, window: float) -> bool:
+        gap = _URGENT_GAP_SECONDS if self.changes.urgent else window
+        return now >= self.heartbeat_at or (self.changes.due and now - self.written_at >= gap)
+
+    def rank(self, now: float) -> tuple[float, ...]:
+        return not self.changes.urgent, not self.notable, now < self.heartbeat_at, self.written_at
 
 
 def _identity(document: Json) -> tuple[str, Json] | None:
@@ -85,26 +92,21 @@ class PodPublisher:
         if len(self._entries) > len(self._pods.by_cgroup):
             self._entries = {uid: entry for uid, entry in self._entries.items() if self._pods.mirror.get(uid)}
         window = context.settings.config.intervals.window_seconds
-        due = [
-            (not entry.urgent, not (entry.gist and entry.gist.notable), now < entry.heartbeat_at, entry.written_at, uid)
+        due = {
+            uid: entry
             for uid in wanted
-            if now >= (entry := self._entries[uid]).retry_at
-            and (
-                now >= entry.heartbeat_at
-                or uid not in self._objects
-                or (entry.changed and now - entry.written_at >= (_URGENT_GAP_SECONDS if entry.urgent else window))
-            )
-        ]
-        for routine, *_, uid in sorted(due):
-            if not context.may_write(urgent=not routine):
+            if now >= (entry := self._entries[uid]).retry_at and (entry.due(now, window) or uid not in self._objects)
+        }
+        for uid, entry in sorted(due.items(), key=lambda item: item[1].rank(now)):
+            if not context.may_write(entry.changes.urgent):
                 return
             try:
-                self._write(wanted[uid], self._entries[uid])
+                self._write(wanted[uid], entry)
             except ApiError as error:
                 if not error.about_one_object:
                     raise
                 log.info("Cannot write the usage of %s now: %s", wanted[uid].metadata.name, error)
-                self._entries[uid].retry_at = now + _RETRY_SECONDS
+                entry.retry_at = now + _RETRY_SECONDS
         self._remove_unwanted(wanted, now)
 
     def _judge(self, cgroup_uid: str, pod: Pod) -> bool:
@@ -112,8 +114,9 @@ class PodPublisher:
         config, tracked = self._context.settings.config, self._context.sampler.pods.get(cgroup_uid)
         if tracked is None or not tracked.history.samples or not self._context.in_scope(pod):
             return False
-        entry = self._entries.get(pod.metadata.uid) or self._entries.setdefault(pod.metadata.uid, _Entry())
-        before, history = entry.gist, tracked.history
+        if (entry := self._entries.get(pod.metadata.uid)) is None:
+            entry = self._entries[pod.metadata.uid] = _Entry(Changes(tracked.inherited))
+        before, history = entry.changes.latest, tracked.history
         if (
             before is None
             or entry.revision != tracked.revision
@@ -125,16 +128,13 @@ class PodPublisher:
             if before is None and points and points[-1][0] - points[0][0] < _FIRST_POINTS_SECONDS:
                 return False
             entry.revision = tracked.revision
-            entry.gist = new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
-            # What was already hot at start-up waits its turn, or a restart of all sidecars would be a stampede.
-            entry.old_news = (tracked.inherited if before is None else entry.old_news) and (new.hot or any(new.flags))
-            entry.urgent = urgent(entry.written, new) and not entry.old_news
-            entry.changed = entry.urgent or entry.written is None or material(entry.written, new)
+            new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
+            entry.changes.see(new)
             if before and new.pattern == Pattern.SUSTAINED != before.pattern:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
             if before and (new.oom_kills or 0) > (before.oom_kills or 0):
                 self._snapshots.take(SnapshotReason.OOM_KILL, pod, history)
-        return config.publishing.pods == "All" or (entry.gist is not None and entry.gist.notable)
+        return config.publishing.pods == "All" or entry.notable
 
     def _write(self, pod: Pod, entry: _Entry) -> None:
         context, metadata = self._context, pod.metadata
@@ -149,7 +149,8 @@ class PodPublisher:
         if (identity := self._objects.get(metadata.uid)) is None:
             return
         context.write_status(POD_USAGE, identity, to_json(status))
-        entry.written, entry.written_at, entry.changed, entry.urgent = entry.gist, time.monotonic(), False, False
+        entry.changes.written()
+        entry.written_at = time.monotonic()
         entry.heartbeat_at = entry.written_at + self.heartbeat_seconds * random.uniform(0.75, 1)
         condition = next((c for c in status.conditions if c.type == THREAD_PINNED), None)
         if condition and pinned != entry.announced:
@@ -163,9 +164,6 @@ class PodPublisher:
 
     def _create(self, pod: Pod) -> None:
         context, metadata = self._context, pod.metadata
-        for _, identity in self.mirror.values():
-            if (identity["namespace"], identity["name"]) == (metadata.namespace, metadata.name):
-                context.client.delete(POD_USAGE, metadata.name, metadata.namespace, identity["uid"])  # a predecessor's
         document = POD_USAGE.document(
             {
                 "name": metadata.name,
@@ -175,18 +173,13 @@ class PodPublisher:
             },
             spec=UsageSpec(metadata.uid, context.node, pod.workload),
         )
-        created = context.client.create(POD_USAGE, document)
-        if created is None:
-            self._clear_impostor(pod)
-            raise ApiError(409, "a PodUsage of that name is still there")
+        if (created := context.client.create(POD_USAGE, document)) is None:
+            # A predecessor's, or one of ours that has lost its label. Another node's is the garbage collector's.
+            found = context.client.get(POD_USAGE, metadata.name, metadata.namespace)
+            if found and found["spec"].get("nodeName") == context.node:
+                context.client.delete(POD_USAGE, metadata.name, metadata.namespace, found["metadata"]["uid"])
+            created = context.client.request("POST", POD_USAGE.path(namespace=metadata.namespace), document)
         self._object_changed(None, _identity(created))
-
-    def _clear_impostor(self, pod: Pod) -> None:
-        """One of ours that has lost its label is invisible to the watch, and would block its successor for ever."""
-        name, namespace = pod.metadata.name, pod.metadata.namespace
-        found = self._context.client.get(POD_USAGE, name, namespace)
-        if found and found["spec"].get("nodeName") == self._context.node:
-            self._context.client.delete(POD_USAGE, name, namespace, found["metadata"]["uid"])
 
     def _remove_unwanted(self, wanted: dict[str, Pod], now: float) -> None:
         """Such as a finished pod's. The garbage collector is given time to remove those of deleted pods."""

@@ -1,10 +1,9 @@
 """Takes evidence."""
 
 import time
-import uuid
 
 from podthaw.api.record import format_time
-from podthaw.api.stuck import Evidence
+from podthaw.api.stuck import Evidence, new_id
 from podthaw.kernel.state import StateReader
 from podthaw.rules.evidence import compare
 from podthaw_sidecar.context import Context
@@ -33,7 +32,7 @@ class Witness:
         self._taken = {key: entry for key, entry in self._taken.items() if began - entry[1] < _VOUCH_SECONDS}
         found = {}
         for uid, cgroup in cgroups.items():
-            evidence = found[uid] = compare(uuid.uuid4().hex[:12], before[cgroup], after[cgroup], names[uid])
+            evidence = found[uid] = compare(new_id(), before[cgroup], after[cgroup], names[uid])
             evidence.sampled_at = format_time(self._context.client.now())
             evidence.kubelet_waited_seconds = self._kubelet.waited_seconds(self._pods.deletion_seen.get(uid))
             self._taken[evidence.id] = uid, began

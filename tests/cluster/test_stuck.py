@@ -1,9 +1,12 @@
 import time
+from urllib.parse import unquote
 
 import pytest
 
 from podthaw.api.kinds import EVENT, NODE, NODE_USAGE, STUCK_POD
-from podthaw.api.record import format_time
+from podthaw.api.record import RESOLVED_LABEL, format_time
+from podthaw.api.stuck import stuck_pod_name
+from podthaw.kube.client import Client
 from tests.support.kube import dig, throughout, until
 from tests.support.metrics import metric
 
@@ -60,6 +63,10 @@ def test_a_frozen_pod_through_off_dry_run_and_safe(world, kube):
         )
     )
     assert dig(kube.cli_items("why", "-n", world.namespace, "f" * 253), "0.status.phase") == "Resolved"
+    label = until(lambda: kube.record(workload.pod)["metadata"]["labels"].get(RESOLVED_LABEL))
+    assert format_time(int(label)) == record["status"]["resolvedAt"]
+    world.configure(retention={"resolvedSeconds": 600})
+    throughout(lambda: kube.record(workload.pod), 2)
     world.configure(retention={"resolvedSeconds": 1})
     until(lambda: not kube.record(workload.pod))
 
@@ -270,3 +277,42 @@ def test_processes_that_outlive_their_pod_are_reported_and_a_successor_is_left_a
     old.process.kill()
     kube.record_with(old.pod, "status.phase", "Resolved", 120)
     assert new.alive and kube.find(new.pod) and not outcomes(kube, old)
+
+
+def test_a_resolved_record_is_read_no_more_until_its_pod_is_stuck_again(world, kube):
+    pod = world.create_pod("held", None, finalizers=["example.com/hold"])
+    uid = pod["metadata"]["uid"]
+    name = stuck_pod_name(world.namespace, "held", uid)
+    spec = {"namespace": world.namespace, "podName": "held", "podUID": uid}
+    kube.create(STUCK_POD, STUCK_POD.document({"name": name}, spec=spec))
+    status = {"phase": "Resolved", "resolvedAt": format_time(time.time())}
+    earlier_operator = Client("podthaw-operator", kube.kubeconfig)  # of a release that set no label
+    earlier_operator.apply(STUCK_POD, STUCK_POD.document({"name": name}, status=status), "status")
+    world.start_operator()
+    until(lambda: RESOLVED_LABEL in kube.record(pod)["metadata"].get("labels", {}))
+    assert kube.record(pod)["status"] == status
+    world.operator.stop()
+
+    proxy = world.proxy()
+    world.start_operator(server=proxy.url).ready()
+    node = world.node(server=proxy.url)
+    until(lambda: kube.get(NODE_USAGE, node.name))
+    reads = [path for _, _, path, _ in proxy.requests if "/stuckpods" in path]
+    assert len(reads) >= 4 and all(RESOLVED_LABEL in unquote(path) for path in reads)
+
+    kube.delete_pod(pod)
+    record = kube.record_with(pod, "status.diagnosis.cause", "Finalizer")
+    assert record["status"]["phase"] == "Stuck" and RESOLVED_LABEL not in record["metadata"].get("labels", {})
+
+
+def test_an_orphan_keeps_its_name_however_many_pods_come_and_go(world, kube):
+    world.configure(intervals={"stuckAfterSeconds": 600})
+    world.start_operator()
+    node = world.node()
+    orphan = node.run("orphan")
+    until(lambda: kube.usage(orphan.pod))
+    kube.delete_pod(orphan.pod, grace=0)
+    for number in range(260):
+        kube.delete_pod(world.create_pod(f"brief-{number}", node.name), grace=0)
+    world.configure()
+    assert kube.record_with(orphan.pod, "status.phase", "Orphaned")["spec"]["podName"] == "orphan"

@@ -123,12 +123,22 @@ def test_a_missing_kubeconfig_and_an_unreachable_cluster_get_one_line(tmp_path):
     assert "nowhere" in in_process("why", "--kubeconfig", path, "--context=nowhere", status=2).err
 
 
-def test_a_closed_pipe_ends_it_silently(shop):
+@pytest.mark.parametrize("command", [["top"], ["check", "-l", "tier=db"], ["capture", "-"]], ids=lambda words: words[0])
+def test_a_closed_pipe_ends_it_silently_and_a_full_disk_in_one_line(shop, command):
+    def write_to(output):
+        result = subprocess.run(
+            [BIN / "podthaw", *command, "--from", shop.folder], stdout=output, stderr=subprocess.PIPE
+        )
+        os.close(output)
+        return result.returncode, result.stderr.decode()
+
     read, write = os.pipe()
     os.close(read)
-    result = subprocess.run([BIN / "podthaw", "top", "--from", shop.folder], stdout=write, stderr=subprocess.PIPE)
-    os.close(write)
-    assert result.stderr == b""
+    assert write_to(write) == (141, "")
+    assert write_to(os.open("/dev/full", os.O_WRONLY)) == (
+        2,
+        "podthaw: cannot write the output: No space left on device\n",
+    )
 
 
 def test_help_imports_nothing_heavy_and_kubectl_can_complete():

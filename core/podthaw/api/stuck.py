@@ -1,5 +1,6 @@
 """StuckPod."""
 
+import uuid
 from enum import StrEnum
 
 from msgspec import field
@@ -52,6 +53,9 @@ class Freezer(StrEnum):
     THAWED = "THAWED"
     FREEZING = "FREEZING"
     FROZEN = "FROZEN"
+
+
+COLD = (Freezer.FROZEN, Freezer.FREEZING)
 
 
 class Action(StrEnum):
@@ -263,6 +267,11 @@ class StuckPod(Record):
     metadata: Identity
     spec: StuckSpec
     status: StuckStatus = field(default_factory=StuckStatus)
+
+
+def new_id() -> str:
+    """For a probe, a piece of evidence or an action."""
+    return uuid.uuid4().hex[:12]
 
 
 def stuck_pod_of(document: Json) -> StuckPod:

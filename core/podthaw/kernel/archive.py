@@ -34,9 +34,8 @@ def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
                 info = entry.stat(follow_symlinks=False)
                 if stat.S_ISDIR(info.st_mode):
                     queue.append(f"{prefix}{entry.name}/")
-                if stat.S_ISDIR(info.st_mode) or stat.S_ISREG(
-                    info.st_mode
-                ):  # links, pipes and devices are never opened
+                # Links, pipes and devices are never opened.
+                if stat.S_ISDIR(info.st_mode) or stat.S_ISREG(info.st_mode):
                     yield prefix + entry.name, info
 
 

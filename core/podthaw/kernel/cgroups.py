@@ -77,6 +77,7 @@ class CgroupReader:
         return state, None if own is None else bool(own)
 
     def _frozen(self, path: str) -> bool | None:
+        """Reads one file, where `freezer` reads up to three."""
         if self.layout.v2:
             frozen = parse.keyed(self.tree.read(f"{path}/cgroup.events"), b"frozen")
             return None if frozen is None else bool(frozen)

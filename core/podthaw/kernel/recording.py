@@ -53,9 +53,8 @@ def _samples(entries: Entries) -> tuple[str, list[MemoryTree]]:
 def unpack(entries: Entries, source: str) -> Recording:
     prefix, trees = _samples(entries)
     version = entries.get(f"{prefix}version")
-    if version is not None and (given := version.decode(json.detect_encoding(version), "replace").strip()) != str(
-        VERSION
-    ):
+    given = str(VERSION) if version is None else version.decode(json.detect_encoding(version), "replace").strip()
+    if given != str(VERSION):
         raise UnusableInput(f"{source} has format version {given[:20]!r}, and this podthaw reads version {VERSION}")
     if not trees:
         raise UnusableInput(f"{source} is not a recording: it has no 0/proc or 0/sys/fs/cgroup")

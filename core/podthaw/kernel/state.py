@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from podthaw.api.stuck import Freezer
+from podthaw.api.stuck import COLD
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import PodCgroups, detect_layout, find_pods, list_pod
@@ -84,7 +84,7 @@ class StateReader:
             )
             for path in dict.fromkeys(above + own)
         ]
-        return [s for s in samples if not s.ancestor or s.state in (Freezer.FROZEN, Freezer.FREEZING)]
+        return [s for s in samples if not s.ancestor or s.state in COLD]
 
     def _add_tasks(self, pod: PodCgroups, state: PodState) -> None:
         homes: dict[int, tuple[str, str | None]] = {}

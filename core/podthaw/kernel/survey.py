@@ -39,9 +39,7 @@ def histories(samples: list[Tree]) -> dict[str, PodHistory]:
         present = []
         for uid, sample, table in survey(tree):
             history = found.setdefault(uid, PodHistory(cpus))
-            history.add_sample(sample)
-            if sample.pod.cpu_ns is not None:
-                history.cpu.add(sample.at, sample.pod.cpu_ns)
+            history.add_sample_and_cpu(sample)
             if table:
                 history.add_table(table)
             present.append(uid)

@@ -17,6 +17,11 @@ class NodeState(Enum):
     GONE = "Gone"
     UNKNOWN = "Unknown"
 
+    @classmethod
+    def of(cls, ready: bool | None) -> "NodeState":
+        """`ready` is None for a node that does not exist."""
+        return cls.GONE if ready is None else cls.READY if ready else cls.NOT_READY
+
 
 class Case(Struct, frozen=True):
     pod: Pod | None = None  # None where the object is gone or was not recorded

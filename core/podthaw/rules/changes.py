@@ -14,7 +14,8 @@ class Gist(NamedTuple):
     working_set_bytes: int | None
     pattern: str | None
     oom_kills: int | None
-    flags: tuple[bool, ...]
+    frozen: bool
+    pinned: bool
     containers: frozenset[str]
     strained: bool  # throttled, or near its memory limit
     highest_millicores: int | None
@@ -27,7 +28,13 @@ class Gist(NamedTuple):
 
     @property
     def notable(self) -> bool:
-        return self.hot or self.strained or bool(self.oom_kills) or any(self.flags)
+        return self.strained or bool(self.alarms)
+
+    @property
+    def alarms(self) -> set[str]:
+        """What is wrong with the pod. Each further OOM kill is an alarm of its own."""
+        raised = {"heat": self.hot or self.pinned, "frozen": self.frozen, f"kill {self.oom_kills}": self.oom_kills}
+        return {alarm for alarm, on in raised.items() if on}
 
 
 def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
@@ -47,7 +54,8 @@ def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
         latest.pod.working_set_bytes,
         history.cpu.pattern(millicores, sustained_seconds),
         history.oom_kills,
-        (history.frozen, history.pinned_thread(sustained_seconds) is not None),
+        history.frozen,
+        history.pinned_thread(sustained_seconds) is not None,
         frozenset(latest.containers),
         strained,
         history.highest_millicores,
@@ -62,12 +70,12 @@ def differs(old: int | None, new: int | None, least: int, share: float) -> bool:
     return abs(new - old) > max(least, share * max(old, new))
 
 
-def urgent(old: Gist | None, new: Gist) -> bool:
+def news(old: Gist | None, new: Gist) -> set[str]:
+    """The alarms that call for a write at once."""
     if old is None:
-        return new.hot or any(new.flags)
-    raised = any(now and not before for before, now in zip(old.flags, new.flags, strict=True))
-    heated = new.hot and new.pattern != old.pattern and old.pattern != Pattern.SUSTAINED
-    return heated or (new.oom_kills or 0) > (old.oom_kills or 0) or raised
+        return new.alarms
+    hotter = (new.hot and old.pattern not in (new.pattern, Pattern.SUSTAINED)) or (new.pinned and not old.pinned)
+    return (new.alarms - old.alarms) | ({"heat"} if hotter else set())
 
 
 def material(old: Gist, new: Gist) -> bool:
@@ -78,5 +86,30 @@ def material(old: Gist, new: Gist) -> bool:
         or differs(old.highest_working_set, new.highest_working_set, 4 << 20, 0.1)
         or (new.threads_found and not old.threads_found and (new.millicores or 0) >= 100)
         or (old.pattern != new.pattern and (old.hot or new.hot))
-        or (old.oom_kills, old.flags, old.containers) != (new.oom_kills, new.flags, new.containers)
+        or (old.oom_kills, old.containers) != (new.oom_kills, new.containers)
+        or (old.frozen, old.pinned) != (new.frozen, new.pinned)
     )
+
+
+class Changes:
+    """How one pod has changed since it was last written."""
+
+    __slots__ = ("_inherited", "_old_news", "_written", "due", "latest", "urgent")
+
+    def __init__(self, inherited: bool) -> None:
+        """`inherited` is whether the pod was there before the sidecar."""
+        self._inherited = inherited
+        self._old_news: set[str] = set()
+        self._written: Gist | None = None
+        self.latest: Gist | None = None
+        self.due = self.urgent = False
+
+    def see(self, new: Gist) -> None:
+        # What was already wrong at start-up waits its turn, or a restart of all sidecars would be a stampede.
+        self._old_news = new.alarms if self._inherited and self.latest is None else self._old_news & new.alarms
+        self.latest = new
+        self.urgent = bool(news(self._written, new) - self._old_news)
+        self.due = self.urgent or self._written is None or material(self._written, new)
+
+    def written(self) -> None:
+        self._written, self.due, self.urgent = self.latest, False, False

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from podthaw.api.stuck import CgroupEvidence, Evidence, Freezer, MountEvidence, Neighbour, TaskEvidence
+from podthaw.api.stuck import COLD, CgroupEvidence, Evidence, MountEvidence, Neighbour, TaskEvidence
 from podthaw.rules.samples import SANDBOX_COMMAND, PodState, TaskSample
 from podthaw.rules.text import clip, short_id
 from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
 
-MOST_TASKS, MOST_CGROUPS, MOST_MOUNTS, MOST_FRAMES, LONGEST_PATH = 32, 16, 16, 16, 400
-_COLD = (Freezer.FROZEN, Freezer.FREEZING)
+MOST_TASKS = 32
+MOST_CGROUPS = MOST_MOUNTS = MOST_FRAMES = 16
+LONGEST_PATH = 400
 
 
 def _neighbour(state: PodState, pid: int | None) -> Neighbour | None:
@@ -97,14 +98,14 @@ def _telling_frames(task: TaskEvidence) -> list[str]:
 
 
 def compare(evidence_id: str, before: PodState | None, after: PodState, names: Mapping[str, str]) -> Evidence:
-    was_cold = {sample.path for sample in before.freezers if sample.state in _COLD} if before else set()
+    was_cold = {sample.path for sample in before.freezers if sample.state in COLD} if before else set()
     cgroups = [
         CgroupEvidence(
-            clip(s.path, LONGEST_PATH), s.state, s.self_frozen, s.ancestor, s.state in _COLD and s.path in was_cold
+            clip(s.path, LONGEST_PATH), s.state, s.self_frozen, s.ancestor, s.state in COLD and s.path in was_cold
         )
         for s in after.freezers
     ]
-    cgroups.sort(key=lambda cgroup: (not cgroup.self_frozen, cgroup.freezer not in _COLD))
+    cgroups.sort(key=lambda cgroup: (not cgroup.self_frozen, cgroup.freezer not in COLD))
     tasks = sorted(_tasks(before, after, names), key=_interest)
     delivered = _kill_delivered(tasks) and after.all_tasks_listed and not after.unread_tasks
     for task in tasks[:MOST_TASKS]:
@@ -118,6 +119,7 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
     ]
     mounts.sort(key=lambda mount: mount.type in ("tmpfs", "overlay"))
     kept_mounts = mounts[:MOST_MOUNTS] + [mount for mount in mounts[MOST_MOUNTS:] if mount.held][:1]
+    shims = [Neighbour(pid, s.command, s.state) for pid, s in sorted(after.neighbours.items()) if is_shim(s.command)]
     gaps = list(dict.fromkeys([*after.gaps, *(before.gaps if before else ["there is only one sample"])]))
     return Evidence(
         id=evidence_id,
@@ -128,9 +130,7 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
         tasks=tasks[:MOST_TASKS],
         task_count=len(tasks) + after.unread_tasks if after.all_tasks_listed else None,
         mounts=kept_mounts,
-        shims=[Neighbour(pid, s.command, s.state) for pid, s in sorted(after.neighbours.items()) if is_shim(s.command)][
-            :8
-        ],
+        shims=shims[:8],
         suspended_devices=after.suspended_devices[:8],
         throttled=before is not None and after.throttled_periods > before.throttled_periods,
         memory_exhausted=after.memory_exhausted,

@@ -55,6 +55,12 @@ class PodHistory:
             if container.oom_kills:
                 self._oom_kills[container_id] = container.oom_kills
 
+    def add_sample_and_cpu(self, sample: PodSample) -> None:
+        """For a reader that does not poll the CPU counter between samples."""
+        self.add_sample(sample)
+        if sample.pod.cpu_ns is not None:
+            self.cpu.add(sample.at, sample.pod.cpu_ns)
+
     def add_table(self, table: ProcessTable) -> None:
         if self.tables:
             self._follow_hot_threads(self.tables[-1], table)

@@ -1,7 +1,5 @@
 """Says in words what an inspected pod is doing."""
 
-from collections.abc import Callable
-
 from podthaw.api.inspection import Activity, Profile
 from podthaw.api.usage import FROZEN, UsageStatus
 from podthaw.rules.text import count, printable
@@ -68,18 +66,15 @@ def _hot_function(usage: UsageStatus, profile: Profile, used: int) -> Answer | N
     return None
 
 
-_RULES: tuple[Callable[[UsageStatus, Profile, int], Answer | None], ...] = (
-    *(_frozen, _quiet, _forking, _polling, _hot_function),
-)
+_RULES = (_frozen, _quiet, _forking, _polling, _hot_function)
 
 
 def judge(usage: UsageStatus, profile: Profile) -> Answer:
     used = usage.cpu.millicores if usage.cpu else None
     if used is None:
         return Activity.CANNOT_TELL, "cannot tell: the pod's CPU use could not be read"
-    activity, words = next(filter(None, (rule(usage, profile, used) for rule in _RULES)), None) or _undecided(
-        usage, profile, used
-    )
+    answers = (rule(usage, profile, used) for rule in _RULES)
+    activity, words = next(filter(None, answers), None) or _undecided(usage, profile, used)
     return activity, printable(words)
 
 

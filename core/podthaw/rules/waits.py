@@ -44,16 +44,8 @@ _EXITING = _any("zap_pid_ns_processes")
 _MEMORY_STARVED = _any("mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "mem_cgroup_oom_synchronize")
 _FREEZABLE = _any(
     *("__refrigerator", "do_freezer_trap", "get_signal", "hrtimer_nanosleep", "do_nanosleep", "do_wait", "futex_"),
-    *(
-        "ep_poll",
-        "do_epoll",
-        "do_sys_poll",
-        "do_select",
-        "pipe_read",
-        "sigsuspend",
-        "__do_sys_pause",
-        "do_sigtimedwait",
-    ),
+    *("ep_poll", "do_epoll", "do_sys_poll", "do_select", "pipe_read"),
+    *("sigsuspend", "__do_sys_pause", "do_sigtimedwait"),
 )
 
 
