@@ -24,8 +24,9 @@ RUN /opt/build/bin/pip wheel --no-build-isolation --no-deps --wheel-dir /wheel /
 FROM runtime
 COPY --from=dependencies /opt/podthaw /opt/podthaw
 COPY --from=application /application/opt/podthaw /opt/podthaw
-# glibc would otherwise give each thread a heap of its own.
-ENV PATH=/opt/podthaw/bin:/usr/sbin:/usr/bin:/sbin:/bin MALLOC_ARENA_MAX=2
+ENV PATH=/opt/podthaw/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# glibc would otherwise give each thread a heap of its own, and keep the 256 KiB buffers of closed connections.
+ENV MALLOC_ARENA_MAX=2 MALLOC_MMAP_THRESHOLD_=131072
 # The sidecar's pod overrides this; the operator is never root.
 USER 65532:65532
 CMD ["podthaw-operator"]
