@@ -70,12 +70,10 @@ def write_capture(
     if original is not None:
         recording = unpack(archive.read(original), str(original))
         recording.samples = [keep_what_is_read(tree) for tree in recording.samples]
+    elif from_node:
+        recording = _from_node(scope, from_node, samples, interval)
     else:
-        recording = (
-            _from_node(scope, from_node, samples, interval)
-            if from_node
-            else Recording(capture(scope.root, samples, interval))
-        )
+        recording = Recording(capture(scope.root, samples, interval))
     if to_stdout:
         archive.write_tar(pack(recording), sys.stdout.buffer)
         return

@@ -46,6 +46,15 @@ def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
     return record
 
 
+@contextmanager
+def _if_allowed() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status != 403:
+            raise
+
+
 class Cluster:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -53,7 +62,7 @@ class Cluster:
         self.namespace = None if scope.all_namespaces else scope.namespace or self.client.namespace
         self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
         self.notices: list[str] = []
-        self._node_states: dict[str | None, NodeState] = {}
+        self._node_states: dict[str, NodeState] = {}
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -122,7 +131,6 @@ class Cluster:
 
     def usages(self) -> list[PodUsage]:
         """One for each running pod. Where none is published, the node's sidecar is asked."""
-        self.notices = []
         with self.explaining():
             named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
             documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
@@ -182,33 +190,26 @@ class Cluster:
             and scope.pod in (None, record.spec.pod_name)
         ]
 
-    def node_state(self, name: str | None) -> NodeState:
+    def _node_state(self, name: str | None) -> NodeState:
+        if name is None:
+            return NodeState.UNKNOWN
         if name not in self._node_states:
-            try:
-                node = self.client.get(NODE, name) if name else None
-                gone = NodeState.GONE if name else NodeState.UNKNOWN
-                self._node_states[name] = (
-                    gone if node is None else NodeState.READY if from_json(node, Node).ready else NodeState.NOT_READY
-                )
-            except ApiError as error:
-                if error.status != 403:
-                    raise
-                self._node_states[name] = NodeState.UNKNOWN
+            self._node_states[name] = NodeState.UNKNOWN
+            with _if_allowed():
+                node = self.client.get(NODE, name)
+                self._node_states[name] = NodeState.of(None if node is None else from_json(node, Node).ready)
         return self._node_states[name]
 
     def _diagnose(self, pod: Pod) -> StuckPod:
-        try:
+        events = []
+        with _if_allowed():
             events = termination_events(self.client, pod.metadata.namespace, pod.metadata.uid)
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            events = []
-        case = Case(pod, None, self.node_state(pod.spec.node_name), events, self.now() - (pod.deadline or 0))
+        case = Case(pod, None, self._node_state(pod.spec.node_name), events, self.now() - (pod.deadline or 0))
         return diagnosed(case, pod.metadata.uid, pod.spec.node_name)
 
     def stuck(self) -> list[StuckPod]:
         """podthaw's own record where there is one, and otherwise what the API alone can tell."""
-        self.notices, self._node_states = [], {}
+        self._node_states = {}
         with self.explaining():
             pods = [document["metadata"] for document in self._pod_documents(metadata_only=True)]
             records = self._records()

@@ -47,19 +47,10 @@ def draw(stacks: list[Stack], title: str) -> str:
     queue = [("all", root, float(_MARGIN), height - _MARGIN - _ROW)]
     for name, frame, x, y in queue:
         width, label, box = frame.samples * scale, name.removesuffix(_KERNEL_MARK), ElementTree.SubElement(svg, "g")
-        ElementTree.SubElement(
-            box, "title"
-        ).text = f"{label}: {frame.samples} samples, {frame.samples / max(1, root.samples):.1%}"
-        ElementTree.SubElement(
-            box,
-            "rect",
-            x=f"{x:.1f}",
-            y=str(y),
-            width=f"{width:.1f}",
-            height=str(_ROW),
-            fill=_colour(name),
-            stroke="white",
-        )
+        tip = f"{label}: {frame.samples} samples, {frame.samples / max(1, root.samples):.1%}"
+        place = {"x": f"{x:.1f}", "y": str(y), "width": f"{width:.1f}", "height": str(_ROW)}
+        ElementTree.SubElement(box, "title").text = tip
+        ElementTree.SubElement(box, "rect", place, fill=_colour(name), stroke="white")
         if (room := int((width - 6) / _CHARACTER)) >= 3:
             ElementTree.SubElement(box, "text", x=f"{x + 3:.1f}", y=str(y + 13)).text = clip(label, room)
         for callee_name, callee in sorted(frame.callees.items()):

@@ -67,11 +67,10 @@ def show_inspection(scope: Scope, output: str | None, seconds: int, flamegraph: 
     else:
         say(title)
         _print(status.usage, status.profile, wide=output == "wide")
-    notify(
-        *filter(
-            None, [status.profile.note, "The lightest processes or threads were left out." * status.usage.truncated]
-        )
-    )
+    if status.profile.note:
+        notify(status.profile.note)
+    if status.usage.truncated:
+        notify("The lightest processes or threads were left out.")
     if flamegraph and not status.profile.stacks:
         notify("No stack was sampled, so there is no flame graph.")
     elif flamegraph:

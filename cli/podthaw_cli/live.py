@@ -26,6 +26,7 @@ _DEEPEST = 3
 
 
 def _frame(source: Source) -> Frame:
+    source.notices.clear()
     usages = source.usages()
     return Frame(source.now(), usages, source.stuck())
 

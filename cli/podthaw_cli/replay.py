@@ -5,7 +5,7 @@ from pathlib import Path
 
 from podthaw.api.pods import Pod
 from podthaw.api.record import Identity, digest, format_time
-from podthaw.api.stuck import Evidence, StuckPod
+from podthaw.api.stuck import Evidence, Phase, StuckPod
 from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput
 from podthaw.kernel import archive
@@ -31,9 +31,9 @@ class Replay:
         self.recording, self._scope = recording, scope
         self._matches = parse_selector(scope.selector or "")
         self._pods = {pod.cgroup_uid: pod for pod in recording.pods or ()}
-        self.notices = ["There is one sample, so there are no rates and nothing counts as stuck in the kernel."] * (
-            len(recording.samples) < 2
-        )
+        self.notices: list[str] = []
+        if len(recording.samples) == 1:
+            self.notices.append("There is one sample, so there are no rates and nothing counts as stuck in the kernel.")
 
     @classmethod
     def of_file(cls, path: Path, scope: Scope) -> "Replay":
@@ -65,15 +65,9 @@ class Replay:
 
     def _selected(self, uid: str, pod: Pod | None) -> bool:
         scope, metadata = self._scope, pod.metadata if pod else None
+        names = (uid, metadata.name, metadata.uid, f"{metadata.namespace}/{metadata.name}") if metadata else (uid,)
         return (
-            scope.pod
-            in (
-                None,
-                uid,
-                metadata and metadata.name,
-                metadata and metadata.uid,
-                metadata and f"{metadata.namespace}/{metadata.name}",
-            )
+            scope.pod in (None, *names)
             and (scope.all_namespaces or scope.namespace in (None, metadata and metadata.namespace))
             and (scope.node is None or scope.node == (pod.spec.node_name if pod else self._node))
             and self._matches(metadata.labels if metadata else {})
@@ -112,13 +106,7 @@ class Replay:
 
     def _case(self, pod: Pod, evidence: Evidence | None) -> Case:
         node = next((node for node in self.recording.nodes if node.metadata.name in (None, pod.spec.node_name)), None)
-        state = (
-            NodeState.UNKNOWN
-            if node is None or not node.status.conditions
-            else NodeState.READY
-            if node.ready
-            else NodeState.NOT_READY
-        )
+        state = NodeState.of(node.ready) if node and node.status.conditions else NodeState.UNKNOWN
         events = [
             event
             for event in filter(bears_on_termination, self.recording.events)
@@ -156,7 +144,7 @@ class Replay:
         self.notices += not_yet_stuck(
             sum(self._pods[uid].metadata.uid not in listed for uid in uids if uid in self._pods)
         )
-        if any(item.status.phase == "Orphaned" for item in items):
+        if any(item.status.phase == Phase.ORPHANED for item in items):
             self.notices.append(
                 "A pod counts as orphaned if pods.json lacks it, so save that with kubectl get pods -A."
             )
@@ -168,7 +156,6 @@ class Local(Replay):
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(Recording([]), scope)
-        self.notices = []
 
     def _sample(self, with_evidence: bool) -> None:
         self.recording = Recording(capture(self._scope.root, 2, _LOCAL_SECONDS, with_evidence))

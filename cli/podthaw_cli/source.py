@@ -7,7 +7,7 @@ from podthaw.api.usage import PodSnapshot, PodUsage
 
 
 class Source(Protocol):
-    notices: list[str]  # what the user should know about the last answer
+    notices: list[str]  # what the user should know about the answers so far; a caller that repeats clears them
     where: str  # completes "No pods ..."
 
     def now(self) -> float | None: ...

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from podthaw.api.record import parse_time
-from podthaw.api.usage import Container, Cpu, Io, Memory, PodUsage, Process, Thread, UsageStatus
+from podthaw.api.usage import FROZEN, Container, Cpu, Io, Memory, PodUsage, Process, Thread, UsageStatus
 from podthaw.rules.text import short_id
 from podthaw_cli.output import UNKNOWN, Row, age, cores, share, size
 
@@ -37,23 +37,22 @@ def freshness(status: UsageStatus, now: float | None) -> str:
 
 def condition_of(usage: PodUsage, now: float | None) -> str | None:
     """A flag such as Frozen, or the CPU pattern and how long it has lasted."""
-    cpu, flags = usage.status.cpu or Cpu(), [condition.type for condition in usage.status.conditions]
-    if "Frozen" in flags:
-        return "Frozen"
+    if any(condition.type == FROZEN for condition in usage.status.conditions):
+        return FROZEN
+    cpu = usage.status.cpu or Cpu()
     return f"{cpu.pattern} {age(cpu.since, now)}" if cpu.since and now else cpu.pattern
 
 
 def usage_cells(usage: UsageStatus | Container, wide: bool) -> list[object]:
     cpu, memory, io, tasks = usage.cpu or Cpu(), usage.memory or Memory(), usage.io or Io(), usage.tasks
     cells: list[object] = [
-        *(
-            cores(cpu.millicores),
-            share(cpu.millicores, cpu.request_millicores),
-            share(cpu.millicores, cpu.limit_millicores),
-        ),
+        cores(cpu.millicores),
+        share(cpu.millicores, cpu.request_millicores),
+        share(cpu.millicores, cpu.limit_millicores),
         share(cpu.throttled_percent, 100),
         size(memory.working_set_bytes),
-        *(share(memory.working_set_bytes, memory.request_bytes), share(memory.working_set_bytes, memory.limit_bytes)),
+        share(memory.working_set_bytes, memory.request_bytes),
+        share(memory.working_set_bytes, memory.limit_bytes),
     ]
     if wide:
         cells += [memory.oom_kills, size(io.read_bytes_per_second), size(io.write_bytes_per_second)]

@@ -2,13 +2,15 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from podthaw.api.kinds import POD_USAGE
-from podthaw.api.usage import Cpu, Memory, PodUsage, UsageStatus
+from podthaw.api.usage import Cpu, Memory, PodUsage, Process, UsageStatus
 from podthaw.errors import UnusableInput
 from podthaw.rules import rates
 from podthaw_cli import tables
@@ -17,12 +19,17 @@ from podthaw_cli.output import Row, notify, print_items, print_table
 from podthaw_cli.tables import millicores_of, working_set_of
 
 _WATCH_SECONDS = 3
-SORT_KEYS: dict[str, Callable[[PodUsage], Any]] = {
+_SORT_KEYS: dict[str, Callable[[PodUsage], Any]] = {
     "cpu": lambda usage: -(millicores_of(usage.status) or 0),
     "memory": lambda usage: -(working_set_of(usage.status) or 0),
     "name": lambda usage: 0,
 }
-GROUP_KEYS: dict[str, Callable[[PodUsage], str | None]] = {
+_PROCESS_SORT_KEYS: dict[str, Callable[[Process], Any]] = {
+    "cpu": lambda process: -(process.tree_millicores or 0),
+    "memory": lambda process: -process.rss_bytes,
+    "name": lambda process: process.command,
+}
+_GROUP_KEYS: dict[str, Callable[[PodUsage], str | None]] = {
     "workload": lambda usage: "/".join(
         filter(None, [usage.metadata.namespace, usage.spec.workload or f"Pod/{usage.metadata.name}"])
     ),
@@ -32,7 +39,7 @@ GROUP_KEYS: dict[str, Callable[[PodUsage], str | None]] = {
 
 
 def in_order(usages: list[PodUsage], sort_by: str) -> list[PodUsage]:
-    return sorted(usages, key=lambda u: (SORT_KEYS[sort_by](u), u.metadata.namespace or "", u.metadata.name))
+    return sorted(usages, key=lambda u: (_SORT_KEYS[sort_by](u), u.metadata.namespace or "", u.metadata.name))
 
 
 def added_up(members: list[PodUsage]) -> UsageStatus:
@@ -57,74 +64,50 @@ def added_up(members: list[PodUsage]) -> UsageStatus:
 def grouped(usages: list[PodUsage], group_by: str) -> dict[str | None, list[PodUsage]]:
     groups: dict[str | None, list[PodUsage]] = {}
     for usage in usages:
-        groups.setdefault(GROUP_KEYS[group_by](usage), []).append(usage)
+        groups.setdefault(_GROUP_KEYS[group_by](usage), []).append(usage)
     return groups
 
 
-def _group_table(usages: list[PodUsage], group_by: str, sort_by: str, now: float | None) -> tuple[Row, list[Row]]:
+def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: float | None) -> None:
+    groups = grouped(usages, group_by)
+    totals = {name: replace(members[0], status=added_up(members)) for name, members in groups.items()}
     rows = []
-    for name, members in grouped(usages, group_by).items():
-        total = PodUsage(members[0].metadata, members[0].spec, added_up(members))
-        doubtful = sum(millicores_of(u.status) is None or tables.is_stale(u.status, now) for u in members)
-        rows.append(
-            (
-                (SORT_KEYS[sort_by](total), name or ""),
-                (name, len(members), *tables.usage_cells(total.status, False), doubtful),
-            )
-        )
-    return (group_by.upper(), "PODS", *tables.USAGE_HEADER, "STALE-OR-UNKNOWN"), [
-        row for _, row in sorted(rows, key=lambda r: r[0])
-    ]
+    for name in sorted(groups, key=lambda name: (_SORT_KEYS[sort_by](totals[name]), name or "")):
+        doubtful = sum(millicores_of(u.status) is None or tables.is_stale(u.status, now) for u in groups[name])
+        rows.append((name, len(groups[name]), *tables.usage_cells(totals[name].status, False), doubtful))
+    print_table((group_by.upper(), "PODS", *tables.USAGE_HEADER, "STALE-OR-UNKNOWN"), rows)
 
 
-def _table(
-    usages: list[PodUsage], view: str, wide: bool, sort_by: str, now: float | None
-) -> tuple[Row, list[tuple[PodUsage, Row]]]:
-    header = (*tables.USAGE_HEADER, *(tables.WIDE_USAGE_HEADER if wide else ()))
+def _header(view: str, wide: bool) -> Row:
+    usage = (*tables.USAGE_HEADER, *(tables.WIDE_USAGE_HEADER if wide else ()))
+    return {
+        "pods": (*usage, "PATTERN", "TOP-PROCESS"),
+        "containers": ("CONTAINER", *usage),
+        "processes": tables.process_header(wide),
+        "threads": tables.THREAD_HEADER,
+    }[view]
+
+
+def _rows(usage: PodUsage, view: str, wide: bool, sort_by: str, now: float | None) -> Iterable[Row]:
+    status = usage.status
     if view == "containers":
-        rows = [(u, (tables.name_of(c), *tables.usage_cells(c, wide))) for u in usages for c in u.status.containers]
-        return ("CONTAINER", *header), list(rows)
+        return [(tables.name_of(container), *tables.usage_cells(container, wide)) for container in status.containers]
     if view == "processes":
-        keys: dict[str, Callable[[Any], Any]] = {
-            "cpu": lambda p: -(p.tree_millicores or 0),
-            "memory": lambda p: -p.rss_bytes,
-            "name": lambda p: p.command,
-        }
-        return tables.process_header(wide), [
-            (u, row) for u in usages for row in tables.process_rows(sorted(u.status.processes, key=keys[sort_by]), wide)
-        ]
+        return tables.process_rows(sorted(status.processes, key=_PROCESS_SORT_KEYS[sort_by]), wide)
     if view == "threads":
-        return tables.THREAD_HEADER, [(u, row) for u in usages for row in tables.thread_rows(u.status.processes)]
-    return (*header, "PATTERN", "TOP-PROCESS"), [
-        (
-            u,
-            (
-                *tables.usage_cells(u.status, wide),
-                tables.condition_of(u, now),
-                next((p.command for p in u.status.processes), None),
-            ),
-        )
-        for u in usages
-    ]
+        return tables.thread_rows(status.processes)
+    top_process = status.processes[0].command if status.processes else None
+    return [(*tables.usage_cells(status, wide), tables.condition_of(usage, now), top_process)]
 
 
 def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by: str, now: float | None) -> None:
-    header, rows = _table(usages, view, wide, sort_by, now)
     namespaces = scope.all_namespaces or len({usage.metadata.namespace for usage in usages}) > 1
-    ages = any(usage.status.valid_until for usage in usages)
-    print_table(
-        (*["NAMESPACE"] * namespaces, "POD", *["AGE"] * ages, *["NODE"] * wide, *header),
-        (
-            (
-                *[u.metadata.namespace] * namespaces,
-                u.metadata.name,
-                *[tables.freshness(u.status, now)] * ages,
-                *[u.spec.node_name] * wide,
-                *row,
-            )
-            for u, row in rows
-        ),
-    )
+    shown = (namespaces, True, any(usage.status.valid_until for usage in usages), wide)
+    rows: list[Row] = []
+    for usage in usages:
+        pod = (usage.metadata.namespace, usage.metadata.name, tables.freshness(usage.status, now), usage.spec.node_name)
+        rows += [(*compress(pod, shown), *row) for row in _rows(usage, view, wide, sort_by, now)]
+    print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide)), rows)
     if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):
         notify("Only the heaviest processes are listed. podthaw inspect POD shows them all.")
 
@@ -145,10 +128,11 @@ def show_top(scope: Scope, output: str | None, group_by: str | None, sort_by: st
         elif not usages:
             notify(f"No pods found {source.where}.")
         elif group_by:
-            print_table(*_group_table(usages, group_by, sort_by, source.now()))
+            _print_groups(usages, group_by, sort_by, source.now())
         else:
             _print(usages, scope, view, output == "wide", sort_by, source.now())
         notify(*source.notices)
+        source.notices.clear()
         if not watch:
             return
         click.echo("---" if output == "yaml" else "")
