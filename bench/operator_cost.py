@@ -6,7 +6,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.rig import control_plane, cpu_seconds, peak_mib
+from bench.rig import IMAGE_ENVIRONMENT, control_plane, cpu_seconds, peak_mib
 from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import parse_time
 from podthaw.kube.mirror import Mirror
@@ -41,7 +41,7 @@ def _restart(plane):
     if "operator" in plane.processes:
         plane.processes["operator"].stop()
     plane.free_the_lease()
-    plane.processes["operator"] = operator = plane.operator(env={"MALLOC_ARENA_MAX": "2"})
+    plane.processes["operator"] = operator = plane.operator(env=IMAGE_ENVIRONMENT)
     operator.ready()
     time.sleep(5)
     return operator.popen.pid

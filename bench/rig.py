@@ -1,6 +1,7 @@
 """What the parts share: a control plane, a node of plain files with real processes, and meters."""
 
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -14,10 +15,11 @@ from podthaw.api.kinds import DAEMON_SET, POD
 from podthaw.api.record import NAMESPACE
 from tests.support.control_plane import ControlPlane, fetch
 from tests.support.fake_node import FakeNode, container_id
-from tests.support.kube import until
+from tests.support.kube import TOP, until
 
 SECONDS = int(os.environ.get("BENCH_SECONDS", 120))
 MIB = 1 << 20
+IMAGE_ENVIRONMENT = dict(re.findall(r"(MALLOC_\w+)=(\d+)", (TOP / "Dockerfile").read_text()))
 # The lines of a real cgroup's files that podthaw does not need, but has to get past.
 _MEMORY_STAT = (
     "anon 5000000\nfile 900000\n"
@@ -29,10 +31,10 @@ _PRESSURE = "some avg10=0.00 avg60=0.00 avg300=0.00 total=1\nfull avg10=0.00 avg
 
 
 @contextmanager
-def control_plane():
+def control_plane(controllers=False):
     with (
         tempfile.TemporaryDirectory(prefix="podthaw-bench-") as folder,
-        ControlPlane(folder, controllers=False) as plane,
+        ControlPlane(folder, controllers) as plane,
     ):
         plane.install()
         yield plane

@@ -7,7 +7,7 @@ import shutil
 import statistics
 import time
 
-from bench.rig import SECONDS, Node, control_plane, cpu_seconds, peak_mib, scrape
+from bench.rig import IMAGE_ENVIRONMENT, SECONDS, Node, control_plane, cpu_seconds, peak_mib, scrape
 from podthaw.api.kinds import POD_USAGE
 from tests.support.control_plane import Process, free_port
 from tests.support.metrics import metric
@@ -30,7 +30,7 @@ def _populate(node, binary, processes_per_pod):
 
 def _observe(plane, node, seconds, peer_intervals=()):
     """Millicores of the sidecar and each peer, the sidecar's peak MiB, its missed ticks and its mean tick in ms."""
-    sidecar = plane.sidecar(node.name, node.tree.root, env={"MALLOC_ARENA_MAX": "2"})
+    sidecar = plane.sidecar(node.name, node.tree.root, env=IMAGE_ENVIRONMENT)
     node.callback(sidecar.stop)
     programs = [sidecar.ready()]
     scrape(node, sidecar.port, 15)

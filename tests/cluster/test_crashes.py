@@ -27,13 +27,6 @@ def crashed(program):
     assert program.popen.returncode == CRASHED
 
 
-def stuck(node, name):
-    workload = node.run(name)
-    workload.freeze()
-    node.kube.delete_pod(workload.pod)
-    return workload
-
-
 def assert_released_once(kube, workload):
     record = kube.record_with(workload.pod, "status.phase", "Resolved", 120)
     outcomes = [action["outcome"] for action in record["status"]["actions"]]
@@ -52,7 +45,7 @@ def replace(node, workload):
 def test_the_sidecar_dies_after_each_step(world, kube, replaced):
     world.start_operator()
     nodes = {step: world.node(faults=faults) for step, faults in SIDECAR_STEPS.items()}
-    workloads = {step: stuck(node, step) for step, node in nodes.items()}
+    workloads = {step: node.run_stuck(step) for step, node in nodes.items()}
     successors = []
     for step, node in nodes.items():
         crashed(node.sidecar)
@@ -73,7 +66,7 @@ def test_the_operator_dies_after_each_step(world, kube):
     node = world.node()
     bystanders = []
     for step, words in OPERATOR_STEPS.items():
-        workload, doomed = stuck(node, step), stuck(node, f"{step}-replaced")
+        workload, doomed = node.run_stuck(step), node.run_stuck(f"{step}-replaced")
         crashed(world.start_operator(faults={"after_write": [*words, f".{step}-"]}))
         bystanders.append(replace(node, doomed))
         world.start_operator()

@@ -11,13 +11,6 @@ from tests.support.kube import dig, throughout, until
 from tests.support.metrics import metric
 
 
-def frozen_and_deleted(node, name, **options):
-    workload = node.run(name, **options)
-    workload.freeze()
-    node.kube.delete_pod(workload.pod)
-    return workload
-
-
 def outcomes(kube, workload):
     return [action["outcome"] for action in dig(kube.record(workload.pod), "status.actions") or []]
 
@@ -30,7 +23,7 @@ def test_a_frozen_pod_through_off_dry_run_and_safe(world, kube):
     world.configure(mode="Off")
     world.start_operator()
     node = world.node()
-    bystander, workload = node.run("bystander"), frozen_and_deleted(node, "f" * 253)
+    bystander, workload = node.run("bystander"), node.run_stuck("f" * 253)
     bystander.freeze()
     status = kube.record_with(workload.pod, "status.diagnosis.cause", "Frozen")["status"]
     assert (
@@ -76,7 +69,7 @@ def test_the_diagnosis_is_kept_while_the_kubelet_cleans_up(world, kube):
     world.start_operator()
     node = world.node()
     node.finishes_pods = False
-    workload = frozen_and_deleted(node, "freed-by-hand")
+    workload = node.run_stuck("freed-by-hand")
     kube.record_with(workload.pod, "status.diagnosis.cause", "Frozen")
     workload.process.kill()
     workload.cgroup.set_freezer("THAWED")
@@ -94,11 +87,10 @@ def test_what_is_never_touched(world, kube):
     exempt = kube.new_namespace(annotations={"podthaw.dev/remediation": "off"})
     static = "a" * 32
     cases = [
-        (frozen_and_deleted(node, "pod-opt-out", annotations={"podthaw.dev/remediation": "off"}), "OptedOut"),
-        (frozen_and_deleted(node, "namespace-opt-out", namespace=exempt), "OptedOut"),
+        (node.run_stuck("pod-opt-out", annotations={"podthaw.dev/remediation": "off"}), "OptedOut"),
+        (node.run_stuck("namespace-opt-out", namespace=exempt), "OptedOut"),
         (
-            frozen_and_deleted(
-                node,
+            node.run_stuck(
                 "mirror",
                 uid=static,
                 annotations={"kubernetes.io/config.mirror": static},
@@ -106,7 +98,7 @@ def test_what_is_never_touched(world, kube):
             ),
             "MirrorPod",
         ),
-        (frozen_and_deleted(silent, "kubelet-away"), "Waiting"),
+        (silent.run_stuck("kubelet-away"), "Waiting"),
     ]
     for workload, reason in cases:
         held_back(kube, workload.pod, reason)
@@ -123,7 +115,7 @@ def test_a_forged_request_kills_nothing(world, kube):
     healthy.freeze()
     until(lambda: kube.usage(healthy.pod))
     world.operator.stop()  # so that the sidecar alone stands in the way
-    stuck = frozen_and_deleted(node, "stuck", grace=600)
+    stuck = node.run_stuck("stuck", grace=600)
     forgeries = [
         ("healthy", healthy, "not past a deletion deadline"),
         ("stuck", victim, "No pod with this name and UID"),
@@ -151,12 +143,8 @@ def test_a_forged_request_kills_nothing(world, kube):
                 "expiresAt": format_time(time.time() + 60),
             }
             kube.merge(STUCK_POD, f"forged-{number}", None, {"spec": {"request": request}})
-            assert (
-                words
-                in kube.record_with(workload.pod, f"status.actions.{index}.outcome", "Refused")["status"]["actions"][
-                    index
-                ]["detail"]
-            )
+            record = kube.record_with(workload.pod, f"status.actions.{index}.outcome", "Refused")
+            assert words in dig(record, f"status.actions.{index}.detail")
     world.start_operator()
     held_back(kube, healthy.pod, "NotTerminating")
     assert healthy.alive and victim.alive and stuck.alive
@@ -199,7 +187,7 @@ def test_actions_are_limited_and_pause_when_many_nodes_are_down(world, kube):
         world.plane.add_node(name, ready=False)
     world.start_operator()
     node = world.node()
-    workloads = [frozen_and_deleted(node, name) for name in ("a", "b")]
+    workloads = [node.run_stuck(name) for name in ("a", "b")]
     for workload in workloads:
         held_back(kube, workload.pod, "Paused")
     world.plane.add_node("down-2", ready=True)
@@ -263,7 +251,7 @@ def test_processes_that_outlive_their_pod_are_reported_and_a_successor_is_left_a
     world.configure(mode="Off")
     world.start_operator()
     node = world.node()
-    old = frozen_and_deleted(node, "db-0")
+    old = node.run_stuck("db-0")
     kube.record_with(old.pod, "status.diagnosis.cause", "Frozen")
     kube.delete_pod(old.pod, grace=0)
     new = node.run("db-0")

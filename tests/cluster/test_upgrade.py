@@ -59,9 +59,8 @@ def test_a_released_sidecar_works_with_this_operator(world, kube, tmp_path):
         pytest.skip("this clone does not have the released commit")
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
     world.start_operator()
-    workload = world.node(env={"PYTHONPATH": f"{tmp_path}/core:{tmp_path}/sidecar", "PYTHONDONTWRITEBYTECODE": ""}).run(
-        "pod"
-    )
+    released = {"PYTHONPATH": f"{tmp_path}/core:{tmp_path}/sidecar", "PYTHONDONTWRITEBYTECODE": ""}
+    workload = world.node(env=released).run("pod")
     until(lambda: kube.usage(workload.pod))
     assert (tmp_path / "sidecar/podthaw_sidecar/__pycache__").exists()
     workload.freeze()

@@ -119,6 +119,7 @@ def test_writes_keep_to_the_budget_and_a_hot_pod_still_shows(world, kube):
     )  # its phase, the allowance, a second request, the rate
     result = kube.cli("top", "-n", world.namespace)
     assert len(result.stdout.splitlines()) == 14 and "No figures for" in result.stderr
+    assert "No figures for" in kube.cli("check", "-n", world.namespace).stderr
 
     world.configure(publishing={"pods": "Notable", "writesPerSecond": 200})
     until(lambda: [usage["metadata"]["name"] for usage in kube.items(POD_USAGE, world.namespace)] == ["hot"])

@@ -25,9 +25,8 @@ class Node:
     def install(self):
         if self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE) is None:
             self.kube.install()
-        self.image = self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE)["spec"]["template"]["spec"]["containers"][
-            0
-        ]["image"]
+        operator = self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE)
+        self.image = dig(operator, "spec.template.spec.containers.0.image")
         until(lambda: dig(self.sidecar(), "status.containerStatuses.0.ready"), 400, "a ready sidecar")
         self.version = until(lambda: dig(self.kube.get(NODE_USAGE, self.name), "status.cgroupVersion"), 120)
         self.v2 = self.version == "v2"

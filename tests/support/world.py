@@ -6,16 +6,15 @@ bookkeeping and for the kubelet; tests/node has the real ones.
 
 import itertools
 import subprocess
+import sys
 import threading
 from contextlib import suppress
 from datetime import UTC, datetime
 
 import psutil
-import pytest
 
 from podthaw.api.kinds import LEASE, NODE, POD, STUCK_POD
 from podthaw.kube.client import ApiError
-from tests.support.control_plane import ControlPlane
 from tests.support.fake_node import FakeNode, container_id
 from tests.support.proxy import Proxy
 
@@ -71,6 +70,13 @@ class Node:
             self.workloads.append(workload := Workload(self, pod, command, uid or pod["metadata"]["uid"]))
         running = {"name": "app", "containerID": f"containerd://{container_id(workload.key)}", "state": {"running": {}}}
         self.world.set_status(pod, phase="Running", containerStatuses=[running])
+        return workload
+
+    def run_stuck(self, name, **options):
+        """A pod that is frozen and then deleted."""
+        workload = self.run(name, **options)
+        workload.freeze()
+        self.kube.delete_pod(workload.pod)
         return workload
 
     def renew_lease(self):
@@ -184,24 +190,5 @@ class World:
         for kind in (NODE, STUCK_POD):
             self.kube.request("DELETE", kind.path())
         logs = {running.log.name: running.log.read_text() for running in self._running if hasattr(running, "log")}
-        print(*(f"--- {name}\n{text[-4000:]}" for name, text in logs.items()), sep="\n")
+        sys.stderr.writelines(f"--- {name}\n{text[-4000:]}\n" for name, text in logs.items() if text)
         assert not [name for name, text in logs.items() if "Traceback" in text]
-
-
-@pytest.fixture(scope="session")
-def plane(tmp_path_factory):
-    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
-        plane.install()
-        yield plane
-
-
-@pytest.fixture
-def kube(plane):
-    return plane.kube
-
-
-@pytest.fixture
-def world(plane, tmp_path):
-    world = World(plane, tmp_path)
-    yield world
-    world.end()

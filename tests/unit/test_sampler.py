@@ -157,7 +157,7 @@ def test_process_figures_agree_with_psutil_on_a_real_process(tmp_path):
             ours = usage.processes[0]
             assert (ours.user_milliseconds, ours.nice, ours.vms_bytes, ours.ppid) == (
                 round(theirs.cpu_times().user * 1000),
-                5,
+                theirs.nice(),
                 theirs.memory_info().vms,
                 os.getpid(),
             )
