@@ -25,8 +25,9 @@ FROM runtime
 COPY --from=dependencies /opt/podthaw /opt/podthaw
 COPY --from=application /application/opt/podthaw /opt/podthaw
 ENV PATH=/opt/podthaw/bin:/usr/sbin:/usr/bin:/sbin:/bin
-# glibc would otherwise give each thread a heap of its own, and keep the 256 KiB buffers of closed connections.
-ENV MALLOC_ARENA_MAX=2 MALLOC_MMAP_THRESHOLD_=131072
+# glibc would otherwise give each thread a heap of its own, keep the 256 KiB buffers of closed connections, and cache
+# small freed blocks for each thread, which fragments the heap under pod churn.
+ENV GLIBC_TUNABLES=glibc.malloc.arena_max=2:glibc.malloc.mmap_threshold=131072:glibc.malloc.tcache_count=0
 # The sidecar's pod overrides this; the operator is never root.
 USER 65532:65532
 CMD ["podthaw-operator"]

@@ -19,7 +19,7 @@ from tests.support.kube import TOP, until
 
 SECONDS = int(os.environ.get("BENCH_SECONDS", 120))
 MIB = 1 << 20
-IMAGE_ENVIRONMENT = dict(re.findall(r"(MALLOC_\w+)=(\d+)", (TOP / "Dockerfile").read_text()))
+IMAGE_ENVIRONMENT = dict(re.findall(r"(GLIBC_TUNABLES)=(\S+)", (TOP / "Dockerfile").read_text()))
 # The lines of a real cgroup's files that podthaw does not need, but has to get past.
 _MEMORY_STAT = (
     "anon 5000000\nfile 900000\n"
