@@ -32,7 +32,7 @@ def command(listen: str, kubeconfig: str | None) -> None:
     )
     # kopf leaves cycles behind each event. Python clears old ones only when they number a quarter of what it tracks.
     gc.freeze()
-    gc.collect()
+    gc.collect()  # finds nothing, but recounts what is tracked
     operator.run()
 
 
