@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-PARTS = ("sidecar", "writes", "operator", "churn", "node")  # the last two are long, or need a cluster
+PARTS = ("sidecar", "writes", "operator", "baseline", "churn", "node")  # the last three run only when named
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or PARTS[:3]

@@ -13,10 +13,10 @@ from tests.support.control_plane import Process, free_port
 from tests.support.metrics import metric
 from tests.support.workloads import build_workloads
 
-_WARM_UP_SECONDS = 35
+WARM_UP_SECONDS = 35
 
 
-def _populate(node, binary, processes_per_pod):
+def populate(node, binary, processes_per_pod):
     pause = shutil.copy(binary, node.tree.root / "pause")
     for number in range(100):
         busy = number < 10
@@ -40,7 +40,7 @@ def _observe(plane, node, seconds, peer_intervals=()):
         programs.append(Process(plane.folder / "peer.log", "prometheus-process-exporter", *flags))
         node.callback(programs[-1].stop)
         scrape(node, port, interval)
-    time.sleep(_WARM_UP_SECONDS)
+    time.sleep(WARM_UP_SECONDS)
     first, before = sidecar.get("/metrics"), [cpu_seconds(program.popen.pid) for program in programs]
     time.sleep(seconds)
     used = [
@@ -60,7 +60,7 @@ def measure():
         binary, operator = build_workloads(plane.folder), plane.operator()
         plane.processes["operator"] = operator
         with Node(plane, "base") as node:
-            _populate(node, binary, 5)
+            populate(node, binary, 5)
             (base, each_second, each_15), memory, missed, _ = _observe(plane, node, SECONDS, (1, 15))
         yield (
             "100 pods, 500 processes, 3,000 threads, 10 pods busy",
@@ -84,7 +84,7 @@ def measure():
             "4 KiB",
         )
         with Node(plane, "tenfold") as node:
-            _populate(node, binary, 50)
+            populate(node, binary, 50)
             [used], memory, missed, _ = _observe(plane, node, SECONDS / 2)
         yield (
             "5,000 processes, 30,000 threads",
@@ -92,7 +92,7 @@ def measure():
             "10 times, none missed",
         )
         with Node(plane, "hostile") as node:
-            _populate(node, binary, 2)  # the usual pid_max leaves room for no more
+            populate(node, binary, 2)  # the usual pid_max leaves room for no more
             huge = node.add_pod("threads", [[binary, "threads", 30000, 300]], 30000, busy=True)
             node.add_pod("forks", [["sh", "-c", "while :; do /bin/true; done"]], busy=True)
             [used], memory, missed, tick = _observe(plane, node, SECONDS, ())

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 from bench.rig import SECONDS, Node, claim_cluster_size, control_plane
-from podthaw.rules.budget import URGENT_ALLOWANCE
+from podthaw.rules.usage.budget import URGENT_ALLOWANCE
 from tests.support.kube import dig, until
 from tests.support.metrics import metric
 from tests.support.workloads import build_workloads

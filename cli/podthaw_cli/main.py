@@ -14,11 +14,11 @@ from podthaw_cli.options import (
     OFFLINE,
     ROOT,
     SELECTION,
-    Scope,
     output_option,
     pod_argument,
     scoped,
 )
+from podthaw_cli.scope import Scope
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -44,7 +44,7 @@ def podthaw(scope: Scope) -> None:
 @click.option("-w", "--watch", is_flag=True, help="Repeat until interrupted.")
 def top(scope: Scope, **options: Any) -> None:
     """Show usage by pod, container, process or thread."""
-    from podthaw_cli.top import show_top
+    from podthaw_cli.commands.top import show_top
 
     show_top(scope, **options)
 
@@ -55,7 +55,7 @@ def top(scope: Scope, **options: Any) -> None:
 @output_option
 def why(scope: Scope, output: str | None) -> None:
     """Say why each stuck pod is stuck, and whether forcing it is safe."""
-    from podthaw_cli.why import show_why
+    from podthaw_cli.commands.why import show_why
 
     show_why(scope, output)
 
@@ -71,7 +71,7 @@ def why(scope: Scope, output: str | None) -> None:
 )
 def inspect(scope: Scope, **options: Any) -> None:
     """Profile a pod for a few seconds, and say what it is doing."""
-    from podthaw_cli.inspection import show_inspection
+    from podthaw_cli.commands.inspect import show_inspection
 
     show_inspection(scope, **options)
 
@@ -82,7 +82,7 @@ def inspect(scope: Scope, **options: Any) -> None:
 @output_option
 def snapshots(scope: Scope, output: str | None) -> None:
     """Show what ran just before an OOM kill, a sustained burn or a deletion."""
-    from podthaw_cli.snapshots import show_snapshots
+    from podthaw_cli.commands.snapshots import show_snapshots
 
     show_snapshots(scope, output)
 
@@ -94,7 +94,7 @@ def snapshots(scope: Scope, output: str | None) -> None:
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a report.")
 def check(scope: Scope, **options: Any) -> int:
     """Exit 1 if a pod is stuck, has leaked processes, was OOM-killed or went over a budget."""
-    from podthaw_cli.check import run_check
+    from podthaw_cli.commands.check import run_check
 
     return run_check(scope, **options)
 
@@ -103,7 +103,7 @@ def check(scope: Scope, **options: Any) -> int:
 @scoped(*CONNECTION, *SELECTION, *OFFLINE)
 def live(scope: Scope) -> None:
     """Browse nodes, pods, processes and threads as they change, or play a recording."""
-    from podthaw_cli.live import show_live
+    from podthaw_cli.commands.live import show_live
 
     show_live(scope)
 
@@ -127,7 +127,7 @@ def live(scope: Scope) -> None:
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a sentence.")
 def capture(scope: Scope, **options: Any) -> None:
     """Write a recording to a folder, a .tar.gz, or with - to standard output."""
-    from podthaw_cli.capture import write_capture
+    from podthaw_cli.commands.capture import write_capture
 
     write_capture(scope, **options)
 

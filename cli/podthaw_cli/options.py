@@ -1,56 +1,25 @@
 """The options that the commands share, with kubectl's names and meanings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from podthaw.errors import UnusableInput
-
-if TYPE_CHECKING:
-    from podthaw_cli.cluster import Cluster
-    from podthaw_cli.source import Source
+from podthaw_cli.scope import Scope
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-@dataclass(frozen=True)
-class Scope:
-    """Where to read, and which pods."""
-
-    kubeconfig: str | None = None
-    context: str | None = None
-    namespace: str | None = None
-    all_namespaces: bool = False
-    selector: str | None = None
-    node: str | None = None
-    pod: str | None = None
-    local: bool = False
-    recording: Path | None = None
-    root: str = "/"
-
-    def cluster(self) -> "Cluster":
-        from podthaw_cli.cluster import Cluster  # each source is imported on use, so that --help stays quick
-
-        return Cluster(self)
-
-    def source(self) -> "Source":
-        if self.local and self.recording is not None:
-            raise UnusableInput("give --local or --from, not both")
-        if not self.local and self.recording is None:
-            return self.cluster()
-        from podthaw_cli.replay import Local, Replay
-
-        return Replay.of_file(self.recording, self) if self.recording is not None else Local(self)
-
-
 def _pod_names(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
+    from podthaw_cli.sources.cluster import Cluster  # on use, so that --help stays quick
+
     given = {name: context.params.get(name) for name in ("kubeconfig", "context", "namespace")}
     try:
-        return [name for name in Scope(**given).cluster().pod_names() if name.startswith(prefix)]  # type: ignore[arg-type]
+        return [name for name in Cluster(Scope(**given)).pod_names() if name.startswith(prefix)]  # type: ignore[arg-type]
     except UnusableInput:
         return []
 

@@ -17,7 +17,7 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [podthawconfigs], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [list, create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

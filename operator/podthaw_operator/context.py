@@ -10,8 +10,9 @@ from podthaw.api.record import NAMESPACE, ORPHANS_LABEL, Json, from_json, parse_
 from podthaw.api.usage import NodeStatus, Orphan
 from podthaw.kube.client import Client
 from podthaw.kube.lease import Leadership
-from podthaw.kube.mirror import Mirror
-from podthaw.rules.case import NodeState
+from podthaw.kube.watch_cache import WatchCache
+from podthaw.rules.actions.limits import too_many_unhealthy
+from podthaw.rules.stuck.case import NodeState
 
 
 class Terminating(NamedTuple):
@@ -52,18 +53,18 @@ class Context:
         self.on_pod: Callable[[str], None] = lambda uid: None
         self.on_node: Callable[[str], None] = lambda name: None
         self.on_config: Callable[[], None] = lambda: None
-        self.terminating = Mirror(client, POD, _terminating, self._pod_changed, metadata_only=True)
-        self.nodes = Mirror(client, NODE, _readiness, self._node_changed)
-        self._orphans = Mirror(client, NODE_USAGE, _orphans, self._orphans_changed, labelSelector=ORPHANS_LABEL)
-        self._mirrors = (self.terminating, self.nodes, self._orphans)
+        self.terminating = WatchCache(client, POD, _terminating, self._pod_changed, metadata_only=True)
+        self.nodes = WatchCache(client, NODE, _readiness, self._node_changed)
+        self._orphans = WatchCache(client, NODE_USAGE, _orphans, self._orphans_changed, labelSelector=ORPHANS_LABEL)
+        self._caches = (self.terminating, self.nodes, self._orphans)
 
     def start(self, after_list: Callable[[], None]) -> None:
-        for mirror in self._mirrors:
-            mirror.start(after_list)
+        for cache in self._caches:
+            cache.start(after_list)
 
     @property
     def informed(self) -> bool:
-        return self._configured and all(mirror.listed for mirror in self._mirrors)
+        return self._configured and all(cache.listed for cache in self._caches)
 
     @property
     def leading(self) -> bool:
@@ -73,6 +74,12 @@ class Context:
     def orphans(self) -> dict[str, tuple[str, Orphan]]:
         """By the pod's UID, with the node."""
         return {uid: entry for found in self._orphans.values() for uid, entry in found.items()}
+
+    @property
+    def nodes_healthy(self) -> bool:
+        nodes = self.nodes.values()
+        unready = sum(not ready for _, ready in nodes)
+        return self.nodes.current and not too_many_unhealthy(len(nodes), unready, self.config.remediation)
 
     def configure(self, config: ConfigSpec) -> None:
         changed, self.config, self._configured = config != self.config, config, True

@@ -1,75 +1,71 @@
-"""Wires kopf's watches of podthaw's own kinds to the loops that do the work.
+"""Wires kopf's handlers, the watches and the loops together.
 
-Only `on.event` handlers are used: kopf's others write annotations and finalizers. They never retry and
-miss what vanishes during a relist, so they only wake loops, which also run on a timer and read afresh.
+kopf's `on.event` handlers never retry, and miss what vanishes during a relist. So they only wake loops, which also run
+on a timer and read afresh.
 """
 
-import asyncio
-import itertools
-import logging
 import socket
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import kopf
 
-from podthaw.api.kinds import CONFIG, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, INSPECTION, STUCK_POD, Kind
-from podthaw.api.record import NAMESPACE, NODE_LABEL, UNRESOLVED
+from podthaw.api.kinds import CONFIG_MAP, DAEMON_SET, DEPLOYMENT, INSPECTION, STUCK_POD, Kind
+from podthaw.api.record import NODE_LABEL
 from podthaw.kube import lease
 from podthaw.kube.client import Client
 from podthaw.kube.loops import Loop
-from podthaw.kube.mirror import Mirror
-from podthaw_operator import daemonset, metrics, shelf
+from podthaw.kube.watch_cache import WatchCache
+from podthaw_operator import metrics
 from podthaw_operator.context import Context
-from podthaw_operator.deployer import Deployer
-from podthaw_operator.docket import Docket
+from podthaw_operator.deploy import daemonset, handlers
+from podthaw_operator.deploy.deployer import Deployer
 from podthaw_operator.inspections import tend_inspections
-from podthaw_operator.opener import Opener
+from podthaw_operator.kopf_setup import run_kopf
+from podthaw_operator.stuck import retention
+from podthaw_operator.stuck.opener import Opener
+from podthaw_operator.stuck.queue import WorkQueue
 
 _HUNG_SECONDS = 900
 _DEAF_SECONDS = 600  # several of kopf's watch timeouts
-_WATCH_SECONDS = 90
-
-
-class _Forever:
-    """kopf's watchers die when their retries run out."""
-
-    def __iter__(self) -> Iterator[float]:
-        return itertools.chain((1, 1, 2, 3, 5), itertools.repeat(10))
 
 
 class Operator:
     def __init__(self, client: Client) -> None:
         self._client = client
         self.context = context = Context(client, socket.gethostname())
-        self._deployer, self._docket = Deployer(context), Docket(context)
-        self._deploying = Loop("Reconciling the DaemonSet", self._deploy, 30)
+        self._deployer, self._queue = Deployer(context), WorkQueue(context)
+        self._repairing = Loop("Repairing the DaemonSet", self._repair, 30)
         self._inspecting = Loop("Tending inspections", lambda: tend_inspections(context), 30)
-        self._expiring = Loop("Expiring StuckPods", lambda: shelf.expire(context), 30)
+        self._expiring = Loop("Expiring StuckPods", lambda: retention.expire(context), 30)
         self._loops = [
-            self._deploying,
+            self._repairing,
             self._inspecting,
             self._expiring,
-            self._docket.loop,
-            Loop("Opening StuckPods", Opener(context, self._docket).step, 0.5),
+            self._queue.loop,
+            Loop("Opening StuckPods", Opener(context, self._queue).step, 0.5),
             Loop("Renewing the lease", self._renew, lease.RENEW_SECONDS),
         ]
         self._heard_version: str | None = None
         self._deaf_checks: list[float] = []
-        context.on_pod = lambda uid: self._docket.reconsider(pod_uid=uid)
-        context.on_node = lambda name: self._docket.reconsider(node=name)
-        context.on_config = self._wake_all
+        context.on_pod = lambda uid: self._queue.reconsider(pod_uid=uid)
+        context.on_node = lambda name: self._queue.reconsider(node=name)
+        context.on_config = self._reconsider_all
         metrics.REGISTRY.register(metrics.OperatorCollector(lambda: context.leading, self._open_cases))
 
     def _open_cases(self) -> list[tuple[str, ...]]:
-        handlers = self._docket.handlers()
-        return [(h.spec.namespace or "", *h.labels) for h in handlers if h.spec and h.labels and h.open]
+        return [
+            (r.spec.namespace or "", *r.labels) for r in self._queue.reconcilers() if r.spec and r.labels and r.open
+        ]
+
+    def _reconsider_all(self) -> None:
+        self._queue.reconsider()
+        self._inspecting.wake()
+        self._expiring.wake()
 
     def _wake_all(self) -> None:
-        self._docket.reconsider()
-        for loop in (self._deploying, self._inspecting, self._expiring):
-            loop.wake()
+        self._reconsider_all()
+        self._repairing.wake()
 
     def _renew(self) -> None:
         held = self.context.leadership.held
@@ -77,8 +73,8 @@ class Operator:
         if not held and self.context.leadership.held:
             self._wake_all()
 
-    def _deploy(self) -> None:
-        self._deployer.step()
+    def _repair(self) -> None:
+        self._deployer.repair()
         # A watcher of kopf's can die while the process lives. Only passes that reached the API server count.
         deaf = self.context.leading and self._deployer.daemon_set_version not in (None, self._heard_version)
         self._deaf_checks = [*self._deaf_checks[:20], time.monotonic()] if deaf else []
@@ -90,53 +86,32 @@ class Operator:
         return next((f"{loop.name} hangs" for loop in self._loops if loop.hung(_HUNG_SECONDS)), None)
 
     def _registry(self) -> kopf.OperatorRegistry:
-        registry, logins = kopf.OperatorRegistry(), itertools.count()
+        registry = kopf.OperatorRegistry()
 
         def on_event(kind: Kind) -> Any:
             return kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
 
-        async def login(**_: Any) -> kopf.ConnectionInfo:
-            # kopf gives up on credentials that it has seen fail, so each login differs, if only by its priority.
-            attempt = next(logins)
-            await asyncio.sleep(min(attempt, 3))
-            return kopf.ConnectionInfo(**self._client.connection(), default_namespace=NAMESPACE, priority=attempt)
-
         async def deployed(name: str, meta: kopf.Meta, resource: kopf.Resource, **_: Any) -> None:
             if (resource.plural, name) == (DAEMON_SET.plural, daemonset.NAME):
                 self._heard_version, self._deaf_checks = meta["resourceVersion"], []
-            self._deploying.wake()
+            self._repairing.wake()
 
         async def stuck(event: kopf.RawEvent, **_: Any) -> None:
-            self._docket.noticed(dict(event["object"]), deleted=event["type"] == "DELETED")
+            self._queue.noticed(dict(event["object"]), deleted=event["type"] == "DELETED")
 
-        kopf.on.login(registry=registry)(login)
-        for kind in (CONFIG, DAEMON_SET, DEPLOYMENT, CONFIG_MAP):
+        handlers.register(registry, self.context, self._deployer, self._repairing.wake)
+        for kind in (DAEMON_SET, DEPLOYMENT, CONFIG_MAP):
             on_event(kind)(deployed)
         on_event(STUCK_POD)(stuck)
         return registry
 
     def run(self) -> None:
-        logging.getLogger("kopf").setLevel(logging.WARNING)  # or it logs every event
-        settings = kopf.OperatorSettings()
-        settings.posting.enabled = False
-        settings.scanning.disabled = True
-        settings.networking.error_backoffs = _Forever()
-        settings.watching.server_timeout = _WATCH_SECONDS
-        settings.watching.client_timeout = _WATCH_SECONDS + 10
-        settings.watching.connect_timeout = 10
-        settings.watching.chunk_size = 200
-        settings.watching.label_selectors[STUCK_POD.api_version, STUCK_POD.plural] = UNRESOLVED
-        settings.queueing.idle_timeout = 0.1
         self.context.start(self._wake_all)
         # Not through kopf, which is confined to podthaw's namespace and would fetch whole results.
         unrouted = f"!{NODE_LABEL}"
-        Mirror(
+        WatchCache(
             self._client, INSPECTION, lambda _: True, self._inspecting.wake, metadata_only=True, labelSelector=unrouted
         ).start()
         for loop in self._loops:
             loop.start()
-        # Left to itself, kopf asks for a user name, which the image's UID does not have.
-        identity: Any = socket.gethostname()
-        kopf.run(
-            registry=self._registry(), settings=settings, identity=identity, standalone=True, namespaces=[NAMESPACE]
-        )
+        run_kopf(self._registry(), self._client)

@@ -9,20 +9,20 @@ from podthaw.api.record import NAMESPACE, Json
 from podthaw.api.usage import SnapshotReason, UsageSpec
 from podthaw.kube.client import Client
 from podthaw.kube.loops import Loop
-from podthaw.kube.mirror import Mirror
-from podthaw.rules.usage import capped
+from podthaw.kube.watch_cache import WatchCache
+from podthaw.rules.usage.status import capped
 from podthaw.serving import Response
-from podthaw_sidecar import kubelet
-from podthaw_sidecar.casework import Casework
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.inspector import Inspector
+from podthaw_sidecar.evidence import kubelet
+from podthaw_sidecar.evidence.observer import Observer
+from podthaw_sidecar.inspection.inspector import Inspector
 from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.metrics import Exposition, Values
-from podthaw_sidecar.node_publisher import NodePublisher
-from podthaw_sidecar.pod_publisher import PodPublisher
-from podthaw_sidecar.sampler import Sampler
-from podthaw_sidecar.snapshots import Snapshots
-from podthaw_sidecar.witness import Witness
+from podthaw_sidecar.publishing.metrics import ClusterFacts, Exposition
+from podthaw_sidecar.publishing.node import NodePublisher
+from podthaw_sidecar.publishing.pods import PodPublisher
+from podthaw_sidecar.publishing.snapshots import Snapshots
+from podthaw_sidecar.sampling.sampler import Sampler
+from podthaw_sidecar.stuck_pods import StuckPods
 
 _HUNG_SECONDS = 900  # far beyond any step's own deadlines
 _REMIND_SECONDS = 30
@@ -41,31 +41,32 @@ class Agent:
         client = Client("podthaw-sidecar", kubeconfig)
         self._context = context = Context(client, node, sampler)
         client.on_write = context.count_write
-        self._configuration = Mirror(
+        self._configuration = WatchCache(
             client, CONFIG_MAP, _settings, self._configure, NAMESPACE, fieldSelector=f"metadata.name={SETTINGS_NAME}"
         )
         self._pods = LocalPods(context, self._pod_changed)
         self._kubelet = kubelet.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)
-        casework = Loop("Working on stuck pods", self._work_on_cases, _REMIND_SECONDS)
+        stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _REMIND_SECONDS)
         inspections = Loop("Inspecting", lambda: self._inspector.step(), _REMIND_SECONDS)
-        self._casework = Casework(context, Witness(context, self._pods, self._kubelet), casework.wake)
+        self._stuck = StuckPods(context, Observer(context, self._pods, self._kubelet), stuck_pods.wake)
         self._inspector = Inspector(context, self._pods, inspections.wake)
-        self._node = NodePublisher(context, self._pods, self._usages, self._casework.stuck_uids)
+        self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
         self._loops = [
-            casework,
+            stuck_pods,
             inspections,
             Loop("Publishing", self._publish, 2),
             Loop("Watching the kubelet", self._watch_kubelet, kubelet.POLL_SECONDS),
         ]
-        self.exposition = Exposition(sampler, lambda uid: self._pods.by_cgroup.get(uid), self._values)
+        self.exposition = Exposition(sampler, lambda uid: self._pods.by_cgroup.get(uid), self._cluster_facts)
 
     def start(self) -> None:
-        self._pods.mirror.start(after_list=self._wake_all)
+        self._pods.cache.start(after_list=self._wake_all)
         self._configuration.start()
-        for part in (self._snapshots, self._usages, self._casework, self._inspector, self._node):
-            part.mirror.start()
+        for part in (self._snapshots, self._usages, self._stuck, self._inspector, self._node):
+            part.cache.start()
+        self._node.collector.start()
         for loop in self._loops:
             loop.start()
 
@@ -74,7 +75,7 @@ class Agent:
             loop.wake()
 
     def unready(self) -> str | None:
-        return None if self._pods.mirror.listed else "this node's pods have not been listed yet"
+        return None if self._pods.cache.listed else "this node's pods have not been listed yet"
 
     def hung(self) -> str | None:
         return next((f"{loop.name} hangs" for loop in self._loops if loop.hung(_HUNG_SECONDS)), None)
@@ -84,8 +85,8 @@ class Agent:
             self._context.configure(new)
 
     def _publish(self) -> None:
-        mirrors = (self._pods.mirror, self._usages.mirror, self._node.mirror)
-        if self._context.budget.per_second and self._context.sampler.ticks and all(mirror.listed for mirror in mirrors):
+        caches = (self._pods.cache, self._usages.cache, self._node.cache)
+        if self._context.budget.per_second and self._context.sampler.ticks and all(cache.listed for cache in caches):
             # The node's own object goes first, but its failure must not hold up the pods'.
             try:
                 self._node.step()
@@ -93,9 +94,9 @@ class Agent:
                 self._usages.step()
                 self._snapshots.step()
 
-    def _work_on_cases(self) -> None:
-        if self._pods.mirror.listed:
-            self._casework.step()
+    def _work_on_stuck_pods(self) -> None:
+        if self._pods.cache.listed:
+            self._stuck.step()
 
     def _watch_kubelet(self) -> None:
         if self._pods.deletion_seen:
@@ -106,28 +107,26 @@ class Agent:
         assert pod is not None
         if (new and self._pods.by_cgroup.get(new.cgroup_uid) is not new) or (new is None and pod.mirror):
             return
-        with sampler.lock:
-            history = sampler.history(pod.cgroup_uid)
-            if history and new:
-                history.note_oom_killed(new.oom_killed)
-            if history and old and new and new.oom_killed - old.oom_killed:
-                self._snapshots.take(SnapshotReason.OOM_KILL, new, history)
-            if history and old and old.deadline is None and (new is None or new.deadline is not None):
-                self._snapshots.take(SnapshotReason.DELETED, old, history)
+        if (history := sampler.history(pod.cgroup_uid)) is None:
+            return
+        if new and new.oom_killed:
+            sampler.report_oom_killed(pod.cgroup_uid, new.oom_killed)
+            history = history.with_oom_killed(new.oom_killed)
+        if old and new and new.oom_killed - old.oom_killed:
+            self._snapshots.take(SnapshotReason.OOM_KILL, new, history)
+        if old and old.deadline is None and (new is None or new.deadline is not None):
+            self._snapshots.take(SnapshotReason.DELETED, old, history)
 
-    def _values(self) -> Values:
-        orphans = self._node.orphans
-        counts = (None, None) if orphans is None else (len(orphans), sum(orphan.processes for orphan in orphans))
-        return self._context.writes, *counts
+    def _cluster_facts(self) -> ClusterFacts:
+        return ClusterFacts(self._context.writes, self._node.orphans)
 
     def usage(self) -> Response:
         """Every pod's totals, for `podthaw top`. Anyone on the pod network can ask, so no process is named."""
-        context, items = self._context, []
+        context, view, items = self._context, self._context.sampler.view, []
         for uid, pod in self._pods.by_cgroup.items():
-            with context.sampler.lock:
-                if uid not in context.sampler.pods or (history := context.sampler.history(uid)) is None:
-                    continue
-                status = capped(context.usage(history, pod), processes=0, threads=0)
+            if uid not in view.pods or (history := view.history(uid)) is None:
+                continue
+            status = capped(context.usage(history, pod), processes=0, threads=0)
             status.conditions = []
             metadata = {"name": pod.metadata.name, "namespace": pod.metadata.namespace}
             items.append(

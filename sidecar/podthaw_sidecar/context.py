@@ -10,10 +10,10 @@ from podthaw.api.pods import Pod
 from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
 from podthaw.kube.client import ApiError, Client
-from podthaw.rules.budget import EVIDENCE_SHARE, WriteBudget
-from podthaw.rules.history import PodHistory
-from podthaw.rules.usage import pod_usage
-from podthaw_sidecar.sampler import Sampler, clock
+from podthaw.rules.usage.budget import EVIDENCE_SHARE, WriteBudget
+from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.status import pod_usage
+from podthaw_sidecar.sampling.sampler import Sampler, clock
 
 
 @dataclass
@@ -56,7 +56,6 @@ class Context:
         return not namespaces or pod.metadata.namespace in namespaces
 
     def usage(self, history: PodHistory, pod: Pod | None) -> UsageStatus:
-        """Call it under the sampler's lock."""
         intervals = self.settings.config.intervals
         return pod_usage(history, pod, self.boot_time, intervals.window_seconds, intervals.sustained_seconds)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from podthaw.api.kinds import POD
 from podthaw.api.pods import Pod, pod_of
 from podthaw.api.usage import Orphan
-from podthaw.kube.mirror import Mirror
+from podthaw.kube.watch_cache import WatchCache
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.sampler import clock
+from podthaw_sidecar.sampling.sampler import clock
 
 _DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
 _SETTLE_SECONDS = 3
@@ -18,7 +18,7 @@ class LocalPods:
         self._client, self._sampler = context.client, context.sampler
         self._on_change, self._selector = on_change, f"spec.nodeName={context.node}"
         self._confirmed: set[str] = set()
-        self.mirror = Mirror(self._client, POD, pod_of, self._changed, fieldSelector=self._selector)
+        self.cache = WatchCache(self._client, POD, pod_of, self._changed, fieldSelector=self._selector)
         self.by_cgroup: dict[str, Pod] = {}
         self.deletion_seen: dict[str, float] = {}
         self._gone: dict[str, tuple[float, Pod]] = {}  # for as long as their cgroups outlive them
@@ -26,7 +26,7 @@ class LocalPods:
 
     def _changed(self, old: Pod | None, new: Pod | None) -> None:
         claims: dict[str, list[Pod]] = {}
-        for pod in self.mirror.values():
+        for pod in self.cache.values():
             claims.setdefault(pod.cgroup_uid, []).append(pod)
         # Anyone can annotate a pod as a mirror, and must not be shown another pod's processes for it.
         owners = {uid: [pod for pod in pods if not pod.mirror] or pods for uid, pods in claims.items()}
@@ -39,30 +39,29 @@ class LocalPods:
             self._gone = {
                 uid: (at, pod)
                 for uid, (at, pod) in self._gone.items()
-                if uid in self._sampler.pods or now - at < _DISCOVERY_SECONDS
+                if uid in self._sampler.view.pods or now - at < _DISCOVERY_SECONDS
             } | {old.cgroup_uid: (now, old)}
         self._on_change(old, new)
 
     def last_known(self, uid: str) -> Pod | None:
         gone = self._gone.get(uid)
-        return self.mirror.get(uid) or (gone[1] if gone else None)
+        return self.cache.get(uid) or (gone[1] if gone else None)
 
     def _unowned(self) -> dict[str, int]:
         """How many processes each cgroup has that no pod claims. A static pod, whose UID is a hash, needs no object."""
-        with self._sampler.lock:
-            return {
-                uid: processes
-                for uid, tracked in self._sampler.pods.items()
-                if uid not in self.by_cgroup
-                and "-" in uid
-                and not ((was := self.last_known(uid)) and was.mirror)
-                and tracked.history.tables
-                and (processes := sum(tracked.history.tables[-1].listed.values()))
-            }
+        return {
+            uid: processes
+            for uid, sampled in self._sampler.view.pods.items()
+            if uid not in self.by_cgroup
+            and "-" in uid
+            and not ((was := self.last_known(uid)) and was.mirror)
+            and sampled.history.tables
+            and (processes := sum(sampled.history.tables[-1].listed.values()))
+        }
 
     def orphans(self, known_stuck: set[str]) -> list[Orphan] | None:
         """Pods that are gone while their processes run. None while the API server cannot confirm it."""
-        if not self.mirror.current:
+        if not self.cache.current:
             return None
         now, orphans, since = clock(), [], {}
         for uid, processes in self._unowned().items():

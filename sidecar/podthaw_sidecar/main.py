@@ -12,8 +12,8 @@ from podthaw.errors import UnusableInput
 from podthaw.kernel.discovery import CGROUP_ROOT
 from podthaw.program import configure_logging, run
 from podthaw.serving import METRICS_TYPE, probe, serve
-from podthaw_sidecar.metrics import Exposition
-from podthaw_sidecar.sampler import Sampler, clock
+from podthaw_sidecar.publishing.metrics import Exposition
+from podthaw_sidecar.sampling.sampler import Sampler, clock
 
 _STALLED_SECONDS = 120
 

@@ -2,14 +2,14 @@
 
 import gzip
 import json
-import subprocess
 
 import pytest
 
 from podthaw.api.crds import DEFINITIONS
 from tests.support.contract import RELEASED
 from tests.support.control_plane import ControlPlane
-from tests.support.kube import TOP, podthaw, until
+from tests.support.kube import podthaw, until
+from tests.support.released import environment_of
 
 KINDS = {definition.kind.name: definition.kind for definition in DEFINITIONS}
 
@@ -52,14 +52,9 @@ def holds(found, stored):
 
 
 def test_a_released_sidecar_works_with_this_operator(world, kube, tmp_path):
-    archive = subprocess.run(
-        ["git", "archive", (RELEASED / "commit").read_text().strip(), "core", "sidecar"], cwd=TOP, capture_output=True
-    )
-    if archive.returncode:
+    if not (released := environment_of((RELEASED / "commit").read_text().strip(), tmp_path)):
         pytest.skip("this clone does not have the released commit")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
     world.start_operator()
-    released = {"PYTHONPATH": f"{tmp_path}/core:{tmp_path}/sidecar", "PYTHONDONTWRITEBYTECODE": ""}
     workload = world.node(env=released).run("pod")
     until(lambda: kube.usage(workload.pod))
     assert (tmp_path / "sidecar/podthaw_sidecar/__pycache__").exists()

@@ -5,12 +5,12 @@ import json
 import msgspec
 
 from podthaw.api.crds import DEFINITIONS, custom_resource_definition
-from podthaw_cli.check import Report
+from podthaw_cli.commands.check import Report
 from podthaw_cli.main import podthaw
 from podthaw_operator import metrics as operator_metrics
 from podthaw_operator.main import command as operator
-from podthaw_sidecar import metrics as sidecar_metrics
 from podthaw_sidecar.main import sidecar
+from podthaw_sidecar.publishing import metrics as sidecar_metrics
 from tests.support.kube import TOP
 
 RELEASED = TOP / "tests/released"

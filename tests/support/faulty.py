@@ -9,8 +9,8 @@ from datetime import timedelta
 
 from kubernetes.config import incluster_config
 
-from podthaw.kube import client, mirror
-from podthaw_sidecar.release import Release
+from podthaw.kube import client, watch_cache
+from podthaw_sidecar.remediation.release import Release
 
 CRASHED = 86
 
@@ -41,7 +41,7 @@ def inject(skew=0, after_write=None, after_step=None, short_watches=False, accou
     if after_step:
         crash_after(Release, after_step)
     if short_watches:
-        mirror.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
+        watch_cache.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
     if account:  # a folder that stands for the mounted service account
         incluster_config.SERVICE_TOKEN_FILENAME, incluster_config.SERVICE_CERT_FILENAME = (
             f"{account}/token",

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from podthaw.api.kinds import DEPLOYMENT, NODE, NODE_USAGE, POD
 from podthaw.api.record import NAMESPACE
-from podthaw.kernel import archive, recording
+from podthaw.recording import archive
+from podthaw.recording.format import pack, unpack
 from tests.support.kube import dig, until
 from tests.support.workloads import build_workloads
 
@@ -139,7 +140,7 @@ class Node:
         entries = archive.read_tar(io.BytesIO(packed), name)
         entries["pods.json"] = self.kube.kubectl("get", "pods", "-A", "-o", "json").encode()
         entries["node.json"] = self.kube.kubectl("get", "node", self.name, "-o", "json").encode()
-        archive.write(recording.pack(recording.unpack(entries, name)), path)
+        archive.write(pack(unpack(entries, name)), path)
 
     def clean_up(self):
         while self.undo:

@@ -12,10 +12,10 @@ from textual.widgets import DataTable
 from podthaw.api.inspection import Stack
 from podthaw.api.record import Identity, parse_time
 from podthaw.api.usage import PodUsage, UsageSpec, UsageStatus
-from podthaw_cli.flamegraph import draw
-from podthaw_cli.live import live_view
-from podthaw_cli.options import Scope
-from podthaw_cli.tables import freshness
+from podthaw_cli.commands.live import live_view
+from podthaw_cli.render.flamegraph import draw
+from podthaw_cli.render.tables import freshness
+from podthaw_cli.scope import Scope
 from tests.support.control_plane import free_port
 from tests.support.in_process import in_process
 from tests.support.kube import BIN

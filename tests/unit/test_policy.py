@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from podthaw.api.config import Remediation
 from podthaw.api.pods import ContainerState, ContainerStatus, Metadata, Pod, PodSpec, PodStatus, Present
 from podthaw.api.stuck import Action, Evidence
-from podthaw.rules.budget import URGENT_ALLOWANCE, WriteBudget
-from podthaw.rules.case import Case, NodeState
-from podthaw.rules.diagnosis import diagnose
-from podthaw.rules.evidence import compare
-from podthaw.rules.policy import FRESH_SECONDS, decide
+from podthaw.rules.actions.policy import FRESH_SECONDS, decide
+from podthaw.rules.lifecycle.probes import Probes
 from podthaw.rules.samples import FreezerSample, Mount, PodState, Status, TaskSample
-from podthaw_operator.probes import Probes
+from podthaw.rules.stuck.case import Case, NodeState
+from podthaw.rules.stuck.diagnosis import diagnose
+from podthaw.rules.stuck.evidence import compare
+from podthaw.rules.usage.budget import URGENT_ALLOWANCE, WriteBudget
 
 NAMES = {"a": "app", "b": "helper"}
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from podthaw.kernel.tree import LiveTree
-from podthaw_sidecar.release import Release
+from podthaw_sidecar.remediation.release import Release
 from tests.support.fake_node import Cgroup, FakeNode
 
 UID, OTHER = "aaaaaaaa-1111-4222-8333-444455556666", "bbbbbbbb-1111-4222-8333-444455556666"

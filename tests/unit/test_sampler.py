@@ -8,14 +8,14 @@ import pytest
 
 from podthaw.api.kinds import POD_USAGE, STUCK_POD
 from podthaw.kernel.pool import MOST_WORKERS
-from podthaw.rules.budget import WriteBudget
-from podthaw.rules.changes import gist, material
-from podthaw.rules.usage import pod_usage
-from podthaw_sidecar import sampler as sampler_module
+from podthaw.rules.usage.budget import WriteBudget
+from podthaw.rules.usage.changes import gist, material
+from podthaw.rules.usage.status import pod_usage
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.metrics import Exposition
-from podthaw_sidecar.node import NodeReader
-from podthaw_sidecar.sampler import Sampler
+from podthaw_sidecar.publishing.metrics import Exposition
+from podthaw_sidecar.sampling import sampler as sampler_module
+from podthaw_sidecar.sampling.node import NodeReader
+from podthaw_sidecar.sampling.sampler import Sampler
 from tests.support.control_plane import Program
 from tests.support.fake_node import FakeNode
 from tests.support.kube import until

@@ -7,7 +7,7 @@ import tomllib
 import yaml
 
 from podthaw.api.stuck import Cause
-from podthaw.rules.steps import STEPS, render
+from podthaw.rules.stuck.steps import STEPS, render
 from scripts import generate, tools
 from tests.support.contract import contract
 from tests.support.kube import INSTALL, TOP

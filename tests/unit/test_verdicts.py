@@ -2,8 +2,8 @@ import pytest
 
 from podthaw.api.inspection import Function, Profile, Syscall, Wait
 from podthaw.api.usage import Cpu, UsageStatus
-from podthaw.rules.verdict import judge
-from podthaw_sidecar.perf import parse_counts, parse_stacks
+from podthaw.rules.usage.verdict import judge
+from podthaw_sidecar.inspection.perf import parse_counts, parse_stacks
 
 
 def sampled(*functions, **syscalls):

@@ -174,6 +174,8 @@ spec:
                   required: [type, status, reason, message, lastTransitionTime]
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
+              kopf: {description: 'kopf''s own notes: the spec that it last handled, and any retry that is pending.', type: object,
+                x-kubernetes-preserve-unknown-fields: true}
         x-kubernetes-validations:
         - {rule: self.metadata.name == 'default', message: metadata.name must be default}
 ---
@@ -571,7 +573,8 @@ spec:
                 type: object
                 properties:
                   id: {description: Names the request. Its outcome carries the same id., type: string}
-                  action: {description: KillAndThaw or Kill., type: string}
+                  action: {description: 'An action that the sidecar carries out, such as KillAndThaw. It refuses one that
+                      it does not know.', type: string}
                   dryRun: {description: Whether to record the action without doing it., type: boolean}
                   evidenceID: {description: The evidence it rests on. The sidecar refuses evidence that it did not take within
                       the last minute., type: string}
@@ -725,7 +728,7 @@ spec:
                   type: object
                   properties:
                     id: {description: The request's id., type: string}
-                    action: {description: 'KillAndThaw, Kill, ForceDelete or RemoveFinalizers.', type: string}
+                    action: {description: 'The action, such as KillAndThaw or ForceDelete.', type: string}
                     at: {description: When it began., type: string}
                     outcome: {description: 'Started, Succeeded, Failed, Refused, Interrupted or DryRun.', type: string}
                     detail: {description: 'What was done, or would have been.', type: string}

@@ -129,6 +129,8 @@ class ConfigStatus(Record):
     """Nodes that run a ready one."""
     conditions: list[Condition] = []
     """Ready, Progressing and Degraded."""
+    kopf: Json | None = None
+    """kopf's own notes: the spec that it last handled, and any retry that is pending."""
 
 
 class Settings(Record):

@@ -62,6 +62,8 @@ def _schema(kind: types.Type, with_defaults: bool) -> Json:
             if key := _LIST_KEYS.get(getattr(kind.item_type, "cls", object)):
                 schema |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
             return schema
+        case types.DictType(value_type=types.AnyType()):
+            return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         case types.DictType():
             return {"type": "object", "additionalProperties": _schema(kind.value_type, with_defaults)}
         case types.LiteralType():

@@ -1,6 +1,6 @@
 """The few facts that podthaw takes from Kubernetes' own objects.
 
-The records mirror the API's shape, so decoding an object into one and encoding it again strips
+The records follow the API's shape, so decoding an object into one and encoding it again strips
 everything else: commands, environment, volumes and foreign annotations.
 """
 

@@ -43,7 +43,9 @@ class Stage(StrEnum):
     OBJECT = "RemoveObject"
 
 
-class Verdict(StrEnum):
+class Safety(StrEnum):
+    """Of force deletion."""
+
     SAFE = "Safe"
     UNSAFE = "Unsafe"
     UNKNOWN = "Unknown"
@@ -65,9 +67,6 @@ class Action(StrEnum):
     REMOVE_FINALIZERS = "RemoveFinalizers"
 
 
-NODE_ACTIONS = (Action.KILL_AND_THAW, Action.KILL)  # the sidecar's; the others are the operator's
-
-
 class Outcome(StrEnum):
     STARTED = "Started"
     SUCCEEDED = "Succeeded"
@@ -77,11 +76,32 @@ class Outcome(StrEnum):
     DRY_RUN = "DryRun"
 
 
+class Reason(StrEnum):
+    """Of the condition Remediation."""
+
+    MODE_OFF = "ModeOff"
+    REPORT_ONLY = "ReportOnly"
+    NOT_DUE = "NotDue"
+    MIRROR_POD = "MirrorPod"
+    OPTED_OUT = "OptedOut"
+    NOT_ENABLED = "NotEnabled"
+    WAITING = "Waiting"
+    PAUSED = "Paused"
+    BACKING_OFF = "BackingOff"
+    RATE_LIMITED = "RateLimited"
+    DRY_RUN = "DryRun"
+    RELEASING = "Releasing"
+    GAVE_UP = "GaveUp"
+    RELEASED = "Released"
+    POD_GONE = "PodGone"
+    NOT_TERMINATING = "NotTerminating"
+
+
 class Request(Record):
     id: str
     """Names the request. Its outcome carries the same id."""
     action: str
-    """KillAndThaw or Kill."""
+    """An action that the sidecar carries out, such as KillAndThaw. It refuses one that it does not know."""
     dry_run: bool
     """Whether to record the action without doing it."""
     evidence_id: str
@@ -237,7 +257,7 @@ class ActionRecord(Record):
     id: str
     """The request's id."""
     action: str
-    """KillAndThaw, Kill, ForceDelete or RemoveFinalizers."""
+    """The action, such as KillAndThaw or ForceDelete."""
     at: str
     """When it began."""
     outcome: str

@@ -1,1 +1,1 @@
-"""Read-only readers of cgroups and /proc under a given root, and recordings."""
+"""Read-only readers of cgroups and /proc under a given root."""

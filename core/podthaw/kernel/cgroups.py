@@ -6,13 +6,16 @@ from podthaw.api.stuck import Freezer
 from podthaw.kernel import parse
 from podthaw.kernel.discovery import Dirs, Layout, PodCgroups
 from podthaw.kernel.tree import Tree
-from podthaw.rules import rates
 from podthaw.rules.samples import CgroupSample, PodSample
+from podthaw.rules.usage import rates
+from podthaw.rules.usage.figures import FIGURES
 
-_SUMMED = (
-    *("cpu_ns", "usage_bytes", "working_set_bytes", "rss_bytes", "cache_bytes", "swap_bytes"),
-    *("read_bytes", "write_bytes"),
-)
+_ADDED_UP = [figure.name for figure in FIGURES if figure.adds_up]
+# By whether the node is on v2: each figure that is one number in one file.
+_DECLARED = {
+    v2: [(figure.name, file) for figure in FIGURES if (file := figure.v2 if v2 else figure.v1)] for v2 in (False, True)
+}
+_FILES = {v2: {file.name: file.name.partition(".")[0] for _, file in declared} for v2, declared in _DECLARED.items()}
 
 
 def _working_set(usage: int | None, inactive_file: int | None) -> int | None:
@@ -85,40 +88,40 @@ class CgroupReader:
         return state.startswith((b"FROZEN", b"FREEZING")) if state else None
 
     def sample(self, dirs: Dirs, with_pressure: bool = False) -> CgroupSample:
-        cpu, memory = self._file(dirs, "cpu", "cpu.stat"), self._file(dirs, "memory", "memory.stat")
-        usage = self.memory_bytes(dirs)
-        sample = CgroupSample(
-            cpu_ns=self.cpu_ns_in(cpu) if self.layout.v2 else self.cpu_ns(dirs),
-            periods=parse.keyed(cpu, b"nr_periods"),
-            throttled_periods=parse.keyed(cpu, b"nr_throttled"),
-            usage_bytes=usage,
-        )
-        if self.layout.v2:
-            quota, _, period = (self._file(dirs, "cpu", "cpu.max") or b"").partition(b" ")
-            sample.limit_millicores = parse.quota_millicores(quota, period)
-            sample.working_set_bytes = _working_set(usage, parse.keyed(memory, b"inactive_file"))
-            sample.rss_bytes, sample.cache_bytes = parse.keyed(memory, b"anon"), parse.keyed(memory, b"file")
-            sample.swap_bytes = parse.number(self._file(dirs, "memory", "memory.swap.current"))
-            sample.limit_bytes = parse.limit(self._file(dirs, "memory", "memory.max"))
-            sample.oom_kills = parse.keyed(self._file(dirs, "memory", "memory.events"), b"oom_kill")
-            sample.read_bytes, sample.write_bytes = parse.io_stat(self._file(dirs, "blkio", "io.stat"))
-            if with_pressure:
-                sample.cpu_stall_us = parse.stall_us(self._file(dirs, "cpu", "cpu.pressure"))
-                sample.memory_stall_us = parse.stall_us(self._file(dirs, "cpu", "memory.pressure"))
-                sample.io_stall_us = parse.stall_us(self._file(dirs, "cpu", "io.pressure"))
-            return sample
+        v2, sample = self.layout.v2, CgroupSample()
+        files = {name: self._file(dirs, "cpu" if v2 else controller, name) for name, controller in _FILES[v2].items()}
+        for name, file in _DECLARED[v2]:
+            data = files[file.name]
+            sample.set(
+                name,
+                parse.keyed(data, file.key) if file.key else parse.limit(data) if file.is_limit else parse.number(data),
+            )
+        inactive_file = parse.keyed(files["memory.stat"], b"inactive_file" if v2 else b"total_inactive_file")
+        sample.working_set_bytes = _working_set(sample.usage_bytes, inactive_file)
+        if v2:
+            sample.cpu_ns = self.cpu_ns_in(files["cpu.stat"])
+            self._add_v2_formats(sample, dirs, with_pressure)
+        else:
+            sample.cpu_ns = self.cpu_ns(dirs)
+            self._add_v1_formats(sample, dirs)
+        return sample
+
+    def _add_v2_formats(self, sample: CgroupSample, dirs: Dirs, with_pressure: bool) -> None:
+        quota, _, period = (self._file(dirs, "cpu", "cpu.max") or b"").partition(b" ")
+        sample.limit_millicores = parse.quota_millicores(quota, period)
+        sample.read_bytes, sample.write_bytes = parse.io_stat(self._file(dirs, "blkio", "io.stat"))
+        if with_pressure:
+            sample.cpu_stall_us = parse.stall_us(self._file(dirs, "cpu", "cpu.pressure"))
+            sample.memory_stall_us = parse.stall_us(self._file(dirs, "cpu", "memory.pressure"))
+            sample.io_stall_us = parse.stall_us(self._file(dirs, "cpu", "io.pressure"))
+
+    def _add_v1_formats(self, sample: CgroupSample, dirs: Dirs) -> None:
         quota_us = self._file(dirs, "cpu", "cpu.cfs_quota_us")
         if parse.number(quota_us):
             sample.limit_millicores = parse.quota_millicores(quota_us, self._file(dirs, "cpu", "cpu.cfs_period_us"))
-        sample.working_set_bytes = _working_set(usage, parse.keyed(memory, b"total_inactive_file"))
-        sample.rss_bytes, sample.cache_bytes = parse.keyed(memory, b"total_rss"), parse.keyed(memory, b"total_cache")
-        sample.swap_bytes = parse.keyed(memory, b"total_swap")
-        sample.limit_bytes = parse.limit(self._file(dirs, "memory", "memory.limit_in_bytes"))
-        sample.oom_kills = parse.keyed(self._file(dirs, "memory", "memory.oom_control"), b"oom_kill")
         name = "blkio.throttle.io_service_bytes"
         transferred = self._file(dirs, "blkio", f"{name}_recursive") or self._file(dirs, "blkio", name)
         sample.read_bytes, sample.write_bytes = parse.blkio_bytes(transferred)
-        return sample
 
     def sample_pod(self, pod: PodCgroups, at: float, before: PodSample | None = None) -> PodSample:
         """If nothing in the pod's own cgroup differs from `before`, its containers are not read again."""
@@ -133,9 +136,9 @@ class CgroupReader:
             containers = before.containers
         else:
             containers = {key: self.sample(dirs) for key, dirs in pod.containers.items()}
-        for name in _SUMMED:
-            if pod.scattered or getattr(own, name) is None:
-                setattr(own, name, rates.total(getattr(container, name) for container in containers.values()))
+        for name in _ADDED_UP:
+            if pod.scattered or own.get(name) is None:
+                own.set(name, rates.total(container.get(name) for container in containers.values()))
         freezer = self.layout.mount_of("freezer")
         states = {self._frozen(member.path) for member in pod.members if member.mount == freezer} - {None}
         own.frozen = any(states) if states else None

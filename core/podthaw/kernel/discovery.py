@@ -121,6 +121,11 @@ def find_pods(tree: Tree, layout: Layout) -> Findings:
     return found
 
 
+def pod_uids(tree: Tree) -> list[str]:
+    """Every pod that has a cgroup in some hierarchy."""
+    return list(find_pods(tree, detect_layout(tree, every_hierarchy=True)).roots)
+
+
 def _with_kata_overhead(tree: Tree, pod: PodCgroups) -> Iterator[Root]:
     yield from pod.roots
     # Kata keeps its hypervisor outside the pod, under the ID of the sandbox.

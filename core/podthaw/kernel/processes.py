@@ -1,4 +1,4 @@
-"""Reads the process table of one pod. Call it through a DeadlinePool."""
+"""Reads the process table of one pod. Call it through a DeadlinePool, with the reader as the job's key."""
 
 from collections.abc import Callable
 
@@ -25,6 +25,20 @@ class ProcessReader:
         self._cursor = 0
         self._watches: dict[int, ThreadWatch] = {}
         self.reading: set[int] = set()  # what stays in here between calls has hung
+        self._pid_in_hand: int | None = None
+        self._overdue_pid: int | None = None
+        self._replaced = False
+
+    def for_next_read(self) -> "ProcessReader":
+        """Itself, or once a read has hung, a successor that passes over that process. So no two reads share a reader."""
+        pid = self._pid_in_hand
+        if pid is None or pid != self._overdue_pid:
+            self._overdue_pid = pid
+            return self
+        self._replaced = True
+        successor = ProcessReader(self._cgroups, self._clock, self._budget, self._every_thread)
+        successor.reading = self.reading
+        return successor
 
     def read(self, pod: PodCgroups, thorough: bool = True) -> ProcessTable | None:
         """A thorough read adds I/O counters and looks for zombies."""
@@ -82,9 +96,10 @@ class ProcessReader:
     ) -> None:
         tree, thread_budget, used = self._tree, self._budget, {}
         for pid in pids:
-            if pid in self.reading or not pid:
+            if pid in self.reading or not pid or self._replaced:
                 continue
             self.reading.add(pid)
+            self._pid_in_hand = pid
             try:
                 data = tree.read(f"proc/{pid}/stat")
                 raw, before = previous.get(pid, (None, None))
@@ -103,6 +118,7 @@ class ProcessReader:
                     continue
                 table.processes[pid], self._last[pid] = sample, (data, sample)
             finally:
+                self._pid_in_hand = None
                 self.reading.discard(pid)
         if len(owners) > self._budget:
             self._busy = sorted(filter(used.get, used), key=lambda pid: -used[pid])

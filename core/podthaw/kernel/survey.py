@@ -9,8 +9,8 @@ from podthaw.kernel.discovery import detect_layout, find_pods, list_pod
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import Tree
-from podthaw.rules.history import PodHistory
 from podthaw.rules.samples import PodSample, ProcessTable
+from podthaw.rules.usage.history import PodHistory
 
 _BUDGET = 50_000
 _READ_SECONDS = 10

@@ -8,7 +8,7 @@ from podthaw.rules.samples import Status, TaskSample
 
 MOST_THREADS = 2000
 
-Wait = tuple[int | None, str | None, tuple[str, ...]]
+WaitSample = tuple[int | None, str | None, tuple[str, ...]]  # start time, wchan and stack
 
 
 def _read(tree: Tree, pid: int, tid: int, name: str) -> bytes | None:
@@ -32,8 +32,8 @@ def read_tasks(tree: Tree, pid: int) -> tuple[list[TaskSample], int]:
     return tasks, len(tids) - len(tasks)
 
 
-def read_waits(tree: Tree, tasks: list[TaskSample]) -> list[Wait]:
-    """Start time, wchan and stack. These reads can hang."""
+def read_waits(tree: Tree, tasks: list[TaskSample]) -> list[WaitSample]:
+    """These reads can hang."""
     waits = []
     for task in tasks:
         stat, wchan, stack = (_read(tree, task.pid, task.tid, name) for name in ("stat", "wchan", "stack"))

@@ -30,6 +30,9 @@ class Tree(ABC):
         """As `read`, but a capture leaves the file out."""
         return self.read(path)
 
+    def keep(self, path: str, data: bytes) -> None:  # noqa: B027
+        """Adds a file to the capture, if this tree is being captured."""
+
 
 class LiveTree(Tree):
     page_size = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096

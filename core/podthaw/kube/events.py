@@ -4,7 +4,7 @@ from podthaw.api.kinds import EVENT
 from podthaw.api.pods import Event
 from podthaw.api.record import Json, digest, fit_name, format_time, from_json
 from podthaw.kube.client import ApiError, Client
-from podthaw.rules.diagnosis import bears_on_termination
+from podthaw.rules.stuck.case import bears_on_termination
 from podthaw.rules.text import clip, printable
 
 

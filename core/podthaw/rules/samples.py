@@ -66,6 +66,17 @@ class CgroupSample(Struct, gc=False):
     memory_stall_us: int | None = None
     io_stall_us: int | None = None
     frozen: bool | None = None
+    others: dict[str, int | None] | None = None  # the figures that no rule needs by name
+
+    def get(self, name: str) -> int | None:
+        value: int | None = self.others[name] if self.others and name in self.others else getattr(self, name, None)
+        return value
+
+    def set(self, name: str, value: int | None) -> None:
+        if hasattr(self, name):
+            setattr(self, name, value)
+        else:
+            self.others = {**(self.others or {}), name: value}
 
 
 class PodSample(Struct, gc=False):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Wait(NamedTuple):
+class WaitKind(NamedTuple):
     blocker: str
     symbols: re.Pattern[str]  # matched against the start of every frame, since the top one is often generic
     filesystems: tuple[str, ...]
@@ -19,14 +19,14 @@ def _any(*prefixes: str) -> re.Pattern[str]:
 
 # The first row that matches wins: a write to a frozen or remote filesystem can pass through the block layer too.
 WAITS = (
-    Wait("GPU", _any("uvm_", "nv_", r"_nv\d+", "nvidia_", "os_acquire_", "amdgpu_", "kfd_", "dma_fence_"), (), "the GPU driver", True),
-    Wait("FrozenFilesystem", _any("percpu_rwsem_wait$", "__sb_start_write", "sb_start_"), ("ext", "xfs", "btrfs", "f2fs"), "a frozen filesystem"),
-    Wait("NFS", _any("rpc_wait", "__rpc_execute", "rpc_execute", "rpc_run_task", "nfs[34]?_", "__nfs_"), ("nfs",), "an NFS server"),
-    Wait("CIFS", _any("cifs_", "smb2_", "SMB2_", "wait_for_response$", "compound_send_recv"), ("cifs", "smb3"), "an SMB server"),
-    Wait("Ceph", _any("ceph_", "__ceph_", "rbd_"), ("ceph",), "a Ceph cluster"),
+    WaitKind("GPU", _any("uvm_", "nv_", r"_nv\d+", "nvidia_", "os_acquire_", "amdgpu_", "kfd_", "dma_fence_"), (), "the GPU driver", True),
+    WaitKind("FrozenFilesystem", _any("percpu_rwsem_wait$", "__sb_start_write", "sb_start_"), ("ext", "xfs", "btrfs", "f2fs"), "a frozen filesystem"),
+    WaitKind("NFS", _any("rpc_wait", "__rpc_execute", "rpc_execute", "rpc_run_task", "nfs[34]?_", "__nfs_"), ("nfs",), "an NFS server"),
+    WaitKind("CIFS", _any("cifs_", "smb2_", "SMB2_", "wait_for_response$", "compound_send_recv"), ("cifs", "smb3"), "an SMB server"),
+    WaitKind("Ceph", _any("ceph_", "__ceph_", "rbd_"), ("ceph",), "a Ceph cluster"),
     # fuse_dev_* is a server that waits for work, which is healthy.
-    Wait("FUSE", _any("request_wait_answer", "_?_?fuse_(?!dev_)"), ("fuse",), "a FUSE server"),
-    Wait(
+    WaitKind("FUSE", _any("request_wait_answer", "_?_?fuse_(?!dev_)"), ("fuse",), "a FUSE server"),
+    WaitKind(
         "BlockDevice",
         _any(
             *("io_schedule", "blk_", "__bio_queue_enter", "submit_bio_wait", "dm_", "md_", "jbd2_", "xlog_"),
@@ -53,7 +53,7 @@ def _has(symbols: re.Pattern[str], wchan: str | None, stack: Sequence[str]) -> b
     return any(symbols.match(frame) for frame in (wchan or "", *stack))
 
 
-def wait_of(wchan: str | None, stack: Sequence[str]) -> Wait | None:
+def wait_of(wchan: str | None, stack: Sequence[str]) -> WaitKind | None:
     wait = next((wait for wait in WAITS if _has(wait.symbols, wchan, stack)), None)
     return None if wait and wait.blocker == "FrozenFilesystem" and _has(_NOT_A_FILESYSTEM, wchan, stack) else wait
 

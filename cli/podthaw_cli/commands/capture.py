@@ -1,0 +1,87 @@
+"""`podthaw capture`."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+from podthaw.errors import UnusableInput
+from podthaw.evidence.sources import kubelet
+from podthaw.recording import archive
+from podthaw.recording.capture import add_readings, capture, keep_what_is_read
+from podthaw.recording.format import Recording, pack, unpack
+from podthaw.rules.text import count
+from podthaw_cli.render.output import notify, print_document
+from podthaw_cli.scope import Scope
+
+
+def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
+    """Through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
+    from podthaw.api.kinds import NODE, POD
+    from podthaw.api.pods import Node, pod_of
+    from podthaw.api.record import NAMESPACE, from_json
+    from podthaw.kube.events import termination_events
+    from podthaw_cli.sources.cluster import Cluster
+
+    cluster = Cluster(scope)
+    with cluster.explaining():
+        document = cluster.client.request("GET", NODE.path(node))
+        if (sidecar := cluster.sidecars().get(node)) is None:
+            raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {NAMESPACE} -o wide")
+        flags = [
+            f"--{name}={value}"
+            for name, value in (("kubeconfig", scope.kubeconfig), ("context", scope.context))
+            if value
+        ]
+        command = ["podthaw", "capture", "-", f"--samples={samples}", f"--interval={interval}"]
+        try:
+            result = subprocess.run(
+                ["kubectl", *flags, "exec", "-n", NAMESPACE, sidecar, "--", *command], capture_output=True, check=False
+            )
+        except OSError as error:
+            raise UnusableInput(f"--node needs kubectl: {error.strerror}") from error
+        if result.returncode:
+            raise UnusableInput(f"cannot record {node}: {result.stderr.decode(errors='replace').strip()[-300:]}")
+        recording = unpack(archive.read_tar(io.BytesIO(result.stdout), f"the answer from {node}"), node)
+        recording.pods = [pod_of(pod) for pod in cluster.client.items(POD, fieldSelector=f"spec.nodeName={node}")]
+        terminating = [pod.metadata for pod in recording.pods if pod.deadline is not None]
+        recording.events = [
+            e for pod in terminating for e in termination_events(cluster.client, pod.namespace, pod.uid)
+        ]
+        add_readings(recording.samples[-1], kubelet.SOURCE, cluster.kubelet_waits(node))
+    recording.nodes, recording.lists_every_pod = [from_json(document, Node)], True
+    return recording
+
+
+def write_capture(
+    scope: Scope,
+    path: Path,
+    from_node: str | None,
+    here: bool,
+    original: Path | None,
+    samples: int,
+    interval: float,
+    output: str | None,
+) -> None:
+    if bool(from_node) + here + (original is not None) > 1:
+        raise UnusableInput("give only one of --node, --local and --from")
+    to_stdout = str(path) == "-"
+    if to_stdout and sys.stdout.isatty():
+        raise UnusableInput("a recording is binary: redirect it, or give a path")
+    if not to_stdout:
+        archive.require_free(path)
+    if original is not None:
+        recording = unpack(archive.read(original), str(original))
+        recording.samples = [keep_what_is_read(tree) for tree in recording.samples]
+    elif from_node:
+        recording = _from_node(scope, from_node, samples, interval)
+    else:
+        recording = Recording(capture(scope.root, samples, interval))
+    if to_stdout:
+        archive.write_tar(pack(recording), sys.stdout.buffer)
+        return
+    archive.write(pack(recording), path)
+    if output:
+        print_document({"path": str(path), "samples": len(recording.samples)}, output)
+    else:
+        notify(f"Wrote {count(len(recording.samples), 'sample')} to {path}.")

@@ -1,0 +1,174 @@
+"""`podthaw live`."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+
+from msgspec.structs import replace
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.widgets import DataTable, Footer, Static
+
+from podthaw.errors import UnusableInput
+from podthaw.kube.loops import start_thread
+from podthaw.rules.text import clip, printable
+from podthaw_cli.commands.why import full_name
+from podthaw_cli.render.live_rows import Frame, Line, Place, Trends, level_at
+from podthaw_cli.render.output import cell, cores
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.opening import open_source
+from podthaw_cli.sources.replay import Replay
+from podthaw_cli.sources.source import Source
+
+_WIDE_COLUMNS = 150
+_DEEPEST = 3
+
+
+def _frame(source: Source) -> Frame:
+    source.notices.clear()
+    usages = source.usages()
+    return Frame(source.now(), usages, source.stuck())
+
+
+class LiveView(App[None]):
+    """Everything from a pod is wrapped in Text, so that none of it is read as markup."""
+
+    CSS = """
+    #path { height: 1; background: $primary; color: $text; padding: 0 1; }
+    DataTable { height: 1fr; }
+    #panel { height: auto; max-height: 40%; border-top: solid $error; padding: 0 1; }
+    """
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS = [
+        Binding("enter", "open", "Open", priority=True),
+        Binding("escape,backspace", "close", "Back"),
+        Binding("space", "pause", "Pause"),
+        Binding("left", "step(-1)", "Earlier", priority=True),
+        Binding("right", "step(1)", "Later", priority=True),
+        Binding("q", "quit", "Quit"),
+    ]
+
+    def __init__(self, frame_at: Callable[[int], Frame], frames: int | None, seconds: float) -> None:
+        """`frames` is the length of a recording, or None for a source that goes on."""
+        super().__init__()
+        self._frame_at, self._frames, self._seconds = frame_at, frames, seconds
+        self._index, self._paused, self._loading, self._problem = 0, False, False, ""
+        self._frame, self._trends = frame_at(0), Trends()
+        self._trends.add(self._frame)
+        self._trail: list[Line] = []
+        self._lines: list[Line] = []
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="path")
+        yield DataTable(cursor_type="row")
+        with VerticalScroll(id="panel"):
+            yield Static(id="stuck")
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self.set_interval(self._seconds, lambda: None if self._paused else self._load(self._index + 1))
+        self._draw()
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._draw)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "step" or self._frames is not None
+
+    def _load(self, index: int) -> None:
+        if self._loading or index < 0 or (self._frames is not None and index >= self._frames):
+            return
+        self._loading = True
+
+        def load() -> None:
+            try:
+                result: Frame | str = self._frame_at(index)
+            except UnusableInput as error:
+                result = str(error)
+            if self.is_running:
+                self.call_from_thread(self._loaded, index, result)
+
+        start_thread("load", load)
+
+    def _loaded(self, index: int, result: Frame | str) -> None:
+        self._loading, self._problem = False, result if isinstance(result, str) else ""
+        if isinstance(result, Frame):
+            if index < self._index:
+                self._trends = Trends()
+                for earlier in range(index):
+                    self._trends.add(self._frame_at(earlier))
+            self._index, self._frame = index, result
+            self._trends.add(result)
+        self._draw()
+
+    def _selected(self) -> Line | None:
+        row = self.query_one(DataTable).cursor_row
+        return self._lines[row] if 0 <= row < len(self._lines) else None
+
+    def action_open(self) -> None:
+        if (line := self._selected()) and len(self._trail) < _DEEPEST:
+            self._trail.append(line)
+            self._draw()
+
+    def action_close(self) -> None:
+        if self._trail:
+            self._draw(self._trail.pop().place)
+
+    def action_pause(self) -> None:
+        self._paused = not self._paused
+        self._draw()
+
+    def action_step(self, by: int) -> None:
+        self._paused = True
+        self._load(self._index + by)
+
+    def _draw(self, select: Place | None = None) -> None:
+        table, selected = self.query_one(DataTable), self._selected()
+        select = select or (selected.place if selected else None)
+        level = level_at(self._frame, self._trail[-1].place if self._trail else ())
+        wide = self.size.width >= _WIDE_COLUMNS
+        trend, name_width = (24, 56) if wide else (10, max(16, self.size.width - 52))
+        scroll = table.scroll_y
+        table.clear(columns=True)
+        table.add_columns(
+            *map(str, (level.header[0], "CPU", "TREND", *level.header[1:], *(level.wide_header if wide else ())))
+        )
+        for line in level.lines:
+            cells = (
+                clip(cell(line.name), name_width),
+                cores(line.millicores),
+                self._trends.sparkline(line.place, trend),
+                *line.cells,
+            )
+            table.add_row(*(Text(cell(value)) for value in (*cells, *(line.wide_cells if wide else ()))))
+        self._lines = level.lines
+        table.scroll_y = scroll
+        table.move_cursor(row=next((i for i, line in enumerate(level.lines) if line.place == select), 0))
+        position = f"[{self._index + 1}/{self._frames}] " if self._frames else ""
+        path = " > ".join(["cluster", *(line.name.lstrip(" └") for line in self._trail)])
+        problem = f"NOT UPDATING: {self._problem} " if self._problem else ""
+        self.query_one("#path", Static).update(Text(printable(f"{problem}{position}{'paused ' * self._paused}{path}")))
+        stuck = [f"{full_name(r)}: {d.cause}. {d.summary}" for r in self._frame.stuck if (d := r.status.diagnosis)]
+        self.query_one("#panel").display = bool(stuck)
+        self.query_one("#stuck", Static).update(Text("\n".join([f"Stuck pods: {len(stuck)}", *map(printable, stuck)])))
+
+
+def live_view(scope: Scope) -> LiveView:
+    source = open_source(scope)
+    if scope.recording is None or not isinstance(source, Replay):
+        return LiveView(lambda _: _frame(source), None, 0.5 if scope.local else 3)
+    whole = source.recording
+
+    @cache
+    def frame_at(index: int) -> Frame:
+        return _frame(Replay(replace(whole, samples=whole.samples[index : index + 2]), scope))
+
+    return LiveView(frame_at, max(1, len(whole.samples) - 1), 1)
+
+
+def show_live(scope: Scope) -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise UnusableInput("the live view needs a terminal: use podthaw top --watch in a pipe")
+    live_view(scope).run()

@@ -1,0 +1,25 @@
+"""`podthaw snapshots`."""
+
+from podthaw.api.kinds import SNAPSHOT
+from podthaw_cli.render import tables
+from podthaw_cli.render.output import age, cores, notify, print_items, print_table, say, size
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.cluster import Cluster
+
+
+def show_snapshots(scope: Scope, output: str | None) -> None:
+    cluster = Cluster(scope)
+    snapshots = sorted(cluster.snapshots(), key=lambda snapshot: snapshot.status.sampled_at or "")
+    if output in ("json", "yaml"):
+        print_items(SNAPSHOT, snapshots, output)
+        return
+    if not snapshots:
+        notify(f"No snapshots {cluster.where}.")
+    for snapshot in snapshots:
+        spec, status, wide = snapshot.spec, snapshot.status, output == "wide"
+        used = f"{cores(tables.millicores_of(status))}, {size(tables.working_set_of(status))}"
+        say(
+            f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {age(status.sampled_at, cluster.now())} ago ({used})"
+        )
+        if scope.pod or wide:
+            print_table(tables.process_header(wide), tables.process_rows(status.processes, wide), indent="  ")

@@ -1,0 +1,98 @@
+"""`podthaw top`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from itertools import compress
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from podthaw.api.kinds import POD_USAGE
+from podthaw.api.usage import PodUsage, Process
+from podthaw.errors import UnusableInput
+from podthaw_cli.render import tables
+from podthaw_cli.render.groups import SORT_KEYS, added_up, grouped, in_order
+from podthaw_cli.render.output import Row, notify, print_items, print_table
+from podthaw_cli.render.tables import millicores_of
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.opening import open_source
+
+_WATCH_SECONDS = 3
+_PROCESS_SORT_KEYS: dict[str, Callable[[Process], Any]] = {
+    "cpu": lambda process: -(process.tree_millicores or 0),
+    "memory": lambda process: -process.rss_bytes,
+    "name": lambda process: process.command,
+}
+
+
+def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: float | None) -> None:
+    groups = grouped(usages, group_by)
+    totals = {name: replace(members[0], status=added_up(members)) for name, members in groups.items()}
+    rows = []
+    for name in sorted(groups, key=lambda name: (SORT_KEYS[sort_by](totals[name]), name or "")):
+        doubtful = sum(millicores_of(u.status) is None or tables.is_stale(u.status, now) for u in groups[name])
+        rows.append((name, len(groups[name]), *tables.usage_cells(totals[name].status, False), doubtful))
+    print_table((group_by.upper(), "PODS", *tables.usage_header(False), "STALE-OR-UNKNOWN"), rows)
+
+
+def _header(view: str, wide: bool) -> Row:
+    usage = tables.usage_header(wide)
+    return {
+        "pods": (*usage, "PATTERN", "TOP-PROCESS"),
+        "containers": ("CONTAINER", *usage),
+        "processes": tables.process_header(wide),
+        "threads": tables.THREAD_HEADER,
+    }[view]
+
+
+def _rows(usage: PodUsage, view: str, wide: bool, sort_by: str, now: float | None) -> Iterable[Row]:
+    status = usage.status
+    if view == "containers":
+        return [(tables.name_of(container), *tables.usage_cells(container, wide)) for container in status.containers]
+    if view == "processes":
+        return tables.process_rows(sorted(status.processes, key=_PROCESS_SORT_KEYS[sort_by]), wide)
+    if view == "threads":
+        return tables.thread_rows(status.processes)
+    top_process = status.processes[0].command if status.processes else None
+    return [(*tables.usage_cells(status, wide), tables.condition_of(usage, now), top_process)]
+
+
+def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by: str, now: float | None) -> None:
+    namespaces = scope.all_namespaces or len({usage.metadata.namespace for usage in usages}) > 1
+    shown = (namespaces, True, any(usage.status.valid_until for usage in usages), wide)
+    rows: list[Row] = []
+    for usage in usages:
+        pod = (usage.metadata.namespace, usage.metadata.name, tables.freshness(usage.status, now), usage.spec.node_name)
+        rows += [(*compress(pod, shown), *row) for row in _rows(usage, view, wide, sort_by, now)]
+    print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide)), rows)
+    if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):
+        notify("Only the heaviest processes are listed. podthaw inspect POD shows them all.")
+
+
+def show_top(scope: Scope, output: str | None, group_by: str | None, sort_by: str, watch: bool, **views: bool) -> None:
+    view = next((name for name in ("threads", "processes", "containers") if views[name]), "pods")
+    if group_by and view != "pods":
+        raise UnusableInput(f"--group-by adds up pods, so it does not go with --{view}")
+    if watch and scope.recording is not None:
+        raise UnusableInput("a recording does not change: play it with podthaw live --from")
+    source = open_source(scope)
+    while True:
+        usages = in_order(source.usages(), sort_by)
+        if watch and sys.stdout.isatty():
+            click.clear()
+        if output in ("json", "yaml"):
+            print_items(POD_USAGE, usages, output)
+        elif not usages:
+            notify(f"No pods found {source.where}.")
+        elif group_by:
+            _print_groups(usages, group_by, sort_by, source.now())
+        else:
+            _print(usages, scope, view, output == "wide", sort_by, source.now())
+        notify(*source.notices)
+        source.notices.clear()
+        if not watch:
+            return
+        click.echo("---" if output == "yaml" else "")
+        time.sleep(0 if scope.local else _WATCH_SECONDS)

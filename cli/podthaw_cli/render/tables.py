@@ -1,0 +1,125 @@
+"""The rows of usage tables, for `top`, `inspect`, `snapshots` and the live view."""
+
+from collections.abc import Callable, Iterator
+
+from podthaw.api.record import parse_time
+from podthaw.api.usage import FROZEN, Container, Cpu, Io, PodUsage, Process, Thread, UsageStatus
+from podthaw.rules.text import short_id
+from podthaw.rules.usage.figure import Column, Unit, field_of
+from podthaw.rules.usage.figures import FIGURES
+from podthaw_cli.render.output import Row, age, cores, share, size
+
+_SPELLINGS: dict[Unit, Callable[[int | None], object]] = {
+    Unit.MILLICORES: cores,
+    Unit.BYTES: size,
+    Unit.PERCENT: lambda value: share(value, 100),
+    Unit.COUNT: lambda value: value,
+}
+_USAGE_COLUMNS = sorted(
+    ((column, figure.field) for figure in FIGURES for column in figure.columns if figure.field),
+    key=lambda entry: entry[0].wide,
+)
+_PROCESS_COLUMNS: dict[str, Callable[[Process], object]] = {
+    "CONTAINER": lambda p: p.container,
+    "PID": lambda p: p.pid,
+    "STATE": lambda p: p.state,
+    "CPU": lambda p: cores(p.millicores),
+    "TREE-CPU": lambda p: cores(p.tree_millicores),
+    "RSS": lambda p: size(p.rss_bytes),
+    "THREADS": lambda p: p.threads,
+}
+_WIDE_PROCESS_COLUMNS: dict[str, Callable[[Process], object]] = _PROCESS_COLUMNS | {
+    "NS-PID": lambda p: p.container_pid,
+    "NICE": lambda p: p.nice,
+    "USER": lambda p: f"{p.user_milliseconds / 1000:.2f}s",
+    "SYSTEM": lambda p: f"{p.system_milliseconds / 1000:.2f}s",
+    "VMS": lambda p: size(p.vms_bytes),
+    "READ/S": lambda p: size((p.io or Io()).read_bytes_per_second),
+    "WRITE/S": lambda p: size((p.io or Io()).write_bytes_per_second),
+}
+THREAD_HEADER = ("CONTAINER", "PID", "COMMAND", "TID", "STATE", "CPU", "THREAD")
+_DEEPEST_INDENT = 12
+
+
+def millicores_of(usage: UsageStatus | Container) -> int | None:
+    return usage.cpu.millicores if usage.cpu else None
+
+
+def working_set_of(usage: UsageStatus | Container) -> int | None:
+    return usage.memory.working_set_bytes if usage.memory else None
+
+
+def name_of(container: Container) -> str:
+    return container.name or short_id(container.id)
+
+
+def is_stale(status: UsageStatus, now: float | None) -> bool:
+    return status.valid_until is not None and now is not None and parse_time(status.valid_until) < now
+
+
+def freshness(status: UsageStatus, now: float | None) -> str:
+    return f"stale {age(status.sampled_at, now)}" if is_stale(status, now) else age(status.sampled_at, now)
+
+
+def condition_of(usage: PodUsage, now: float | None) -> str | None:
+    """A flag such as Frozen, or the CPU pattern and how long it has lasted."""
+    if any(condition.type == FROZEN for condition in usage.status.conditions):
+        return FROZEN
+    cpu = usage.status.cpu or Cpu()
+    return f"{cpu.pattern} {age(cpu.since, now)}" if cpu.since and now else cpu.pattern
+
+
+def usage_header(wide: bool) -> list[str]:
+    return [column.header for column, _ in _USAGE_COLUMNS if wide or not column.wide]
+
+
+def _usage_cell(usage: UsageStatus | Container, column: Column, field: str) -> object:
+    value = field_of(usage, field)
+    return share(value, field_of(usage, column.share_of)) if column.share_of else _SPELLINGS[column.unit](value)
+
+
+def usage_cells(usage: UsageStatus | Container, wide: bool) -> list[object]:
+    return [_usage_cell(usage, column, field) for column, field in _USAGE_COLUMNS if wide or not column.wide]
+
+
+def as_tree(processes: list[Process]) -> Iterator[tuple[int, Process]]:
+    """Each process with its depth, parents first and siblings in the order given."""
+    pids, children = {process.pid for process in processes}, dict[int | None, list[Process]]()
+    for process in processes:
+        children.setdefault(process.ppid if process.ppid in pids else None, []).append(process)
+    while children:  # more than one round only if a torn read has made a cycle
+        stack = [(0, process) for process in reversed(children.pop(None, []) or children.popitem()[1])]
+        while stack:
+            depth, process = stack.pop()
+            yield depth, process
+            stack += [(depth + 1, child) for child in reversed(children.pop(process.pid, []))]
+
+
+def indented(depth: int, text: str) -> str:
+    return "  " * min(depth - 1, _DEEPEST_INDENT) + "└ " + text if depth else text
+
+
+def process_rows(processes: list[Process], wide: bool) -> Iterator[Row]:
+    columns = _WIDE_PROCESS_COLUMNS if wide else _PROCESS_COLUMNS
+    for depth, process in as_tree(processes):
+        yield *(cell_of(process) for cell_of in columns.values()), indented(depth, process.command)
+        if process.short_lived_millicores:
+            used = cores(process.short_lived_millicores)
+            cells = {"CONTAINER": process.container, "CPU": used, "TREE-CPU": used}
+            yield *map(cells.get, columns), indented(depth + 1, "(short-lived children)")
+
+
+def process_header(wide: bool) -> Row:
+    return (*(_WIDE_PROCESS_COLUMNS if wide else _PROCESS_COLUMNS), "COMMAND")
+
+
+def threads_of(process: Process) -> list[Thread]:
+    """A published process with one thread does not repeat itself as that thread."""
+    if process.thread_list or process.threads > 1:
+        return process.thread_list
+    return [Thread(process.pid, process.command, process.millicores, process.state)]
+
+
+def thread_rows(processes: list[Process]) -> list[Row]:
+    threads = sorted(((p, t) for p in processes for t in threads_of(p)), key=lambda pair: -(pair[1].millicores or 0))
+    return [(p.container, p.pid, p.command, t.tid, t.state, cores(t.millicores), t.name) for p, t in threads]

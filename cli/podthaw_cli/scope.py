@@ -1,0 +1,20 @@
+"""What a command was asked about."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where to read, and which pods."""
+
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespace: str | None = None
+    all_namespaces: bool = False
+    selector: str | None = None
+    node: str | None = None
+    pod: str | None = None
+    local: bool = False
+    recording: Path | None = None
+    root: str = "/"

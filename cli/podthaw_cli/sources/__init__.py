@@ -1,0 +1,1 @@
+"""What the commands read from: the cluster, this machine or a recording."""

@@ -1,0 +1,225 @@
+"""The cluster as a source."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import msgspec
+from msgspec.structs import replace
+
+from podthaw.api.kinds import POD, POD_USAGE, SNAPSHOT, STUCK_POD
+from podthaw.api.pods import Pod, pod_of
+from podthaw.api.record import (
+    NAMESPACE,
+    SIDECAR_LABELS,
+    SIDECAR_PORT,
+    UNRESOLVED,
+    Identity,
+    Json,
+    from_json,
+    parse_time,
+)
+from podthaw.api.stuck import Phase, Safety, StuckPod, stuck_pod_of
+from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
+from podthaw.errors import UnusableInput, first_line
+from podthaw.kube.cases import read_events, read_node_state
+from podthaw.kube.client import ApiError, Client
+from podthaw.rules.stuck.case import NodeState, build_case
+from podthaw.rules.text import count
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck
+
+_INSTALL = "install it with kubectl apply -f manifests/install.yaml"
+_TRUSTED_SECONDS = 600  # the operator renews evidence well within this, unless it is down
+
+
+def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
+    diagnosis, evidence = record.status.diagnosis, record.status.evidence
+    old = (
+        evidence is not None
+        and evidence.sampled_at is not None
+        and now - parse_time(evidence.sampled_at) > _TRUSTED_SECONDS
+    )
+    if old and diagnosis and diagnosis.force_delete == Safety.SAFE and record.status.phase != Phase.RESOLVED:
+        reason = "The evidence is stale: check that podthaw's operator runs."
+        record.status.diagnosis = replace(diagnosis, force_delete=Safety.UNKNOWN, force_delete_reason=reason)
+    return record
+
+
+class Cluster:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.client = Client("podthaw", scope.kubeconfig, scope.context)
+        self.namespace = None if scope.all_namespaces else scope.namespace or self.client.namespace
+        self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
+        self.notices: list[str] = []
+        self._node_states: dict[str | None, NodeState] = {}
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns the API server's refusal into one line that says what to do."""
+        try:
+            yield
+        except ApiError as error:
+            reason = first_line(error).rstrip(".")
+            raise UnusableInput(
+                {
+                    0: f"cannot reach the cluster at {self.client.server} ({reason}): check KUBECONFIG and --context",
+                    401: "the cluster rejected your credentials: log in again",
+                    403: f"access denied ({reason}): ask for the role podthaw-view, or podthaw-edit to inspect",
+                    404: reason if '"' in reason else f"podthaw is not installed in this cluster: {_INSTALL}",
+                }.get(error.status, f"the API server answered {error.status}: {reason}")
+            ) from error
+        except msgspec.ValidationError as error:
+            raise UnusableInput(f"the cluster holds an object that this podthaw cannot read: {error}") from error
+
+    def now(self) -> float:
+        return self.client.now()
+
+    def _pod_documents(self, metadata_only: bool = False) -> Iterator[Json]:
+        scope = self._scope
+        terms = [
+            f"{field}={value}"
+            for field, value in (("metadata.name", scope.pod), ("spec.nodeName", scope.node))
+            if value
+        ]
+        return self.client.items(
+            POD, self.namespace, metadata_only, labelSelector=scope.selector, fieldSelector=",".join(terms) or None
+        )
+
+    def pod_names(self) -> list[str]:
+        with self.explaining():
+            return [document["metadata"]["name"] for document in self._pod_documents(metadata_only=True)]
+
+    def oom_killed(self) -> list[tuple[str | None, str]]:
+        with self.explaining():
+            return [
+                (pod.metadata.namespace, pod.metadata.name)
+                for pod in map(pod_of, self._pod_documents())
+                if pod.oom_killed
+            ]
+
+    def sidecars(self) -> dict[str, str]:
+        """The running sidecar pod of each node."""
+        selector = ",".join(f"{key}={value}" for key, value in SIDECAR_LABELS.items())
+        pods = self.client.items(POD, NAMESPACE, labelSelector=selector, fieldSelector="status.phase=Running")
+        return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in pods}
+
+    def _ask_sidecars(self, nodes: set[str | None]) -> dict[str, PodUsage]:
+        def ask(name: str) -> list[PodUsage]:
+            try:
+                path = f"{POD.path(f'{name}:{SIDECAR_PORT}', NAMESPACE)}/proxy/usage"
+                return from_json(self.client.request("GET", path)["items"], list[PodUsage])
+            except ApiError:
+                return []
+
+        try:
+            names = [name for node, name in self.sidecars().items() if node in nodes]
+        except ApiError:
+            return {}
+        with ThreadPoolExecutor(16) as pool:
+            return {usage.spec.pod_uid: usage for usages in pool.map(ask, names) for usage in usages}
+
+    def usages(self) -> list[PodUsage]:
+        """One for each running pod. Where none is published, the node's sidecar is asked."""
+        with self.explaining():
+            named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
+            documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
+            known = {
+                u.spec.pod_uid: u for document in documents if (u := from_json(document, PodUsage)).status.sampled_at
+            }
+            pods = [pod for pod in map(pod_of, self._pod_documents()) if pod.spec.node_name and not pod.finished]
+            if self._scope.pod and not pods:
+                raise UnusableInput(f"no pod {self._scope.pod} runs {self.where}")
+            if nodes := {pod.spec.node_name for pod in pods if pod.metadata.uid not in known}:
+                known = self._ask_sidecars(nodes) | known
+        if missing := sum(pod.metadata.uid not in known for pod in pods):
+            self.notices.append(
+                f"No figures for {count(missing, 'pod')}: not started, no sidecar on the node, or not published "
+                f"(reading those needs pods/proxy in {NAMESPACE})."
+            )
+        return [
+            known.get(pod.metadata.uid)
+            or PodUsage(
+                Identity(pod.metadata.name, namespace=pod.metadata.namespace),
+                UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload),
+            )
+            for pod in pods
+        ]
+
+    def snapshots(self) -> list[PodSnapshot]:
+        with self.explaining():
+            found = [from_json(document, PodSnapshot) for document in self.client.items(SNAPSHOT, self.namespace)]
+            # A pod that is gone has no labels left to match.
+            selected = {d["metadata"]["uid"] for d in self._pod_documents(True)} if self._scope.selector else None
+        return [
+            snapshot
+            for snapshot in found
+            if self._scope.pod in (None, snapshot.spec.pod_name)
+            and self._scope.node in (None, snapshot.spec.node_name)
+            and (selected is None or snapshot.spec.pod_uid in selected)
+        ]
+
+    def _all_records(self) -> list[StuckPod]:
+        try:
+            documents = self.client.items(STUCK_POD, labelSelector=None if self._scope.pod else UNRESOLVED)
+            return list(map(stuck_pod_of, documents))
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            why = "podthaw is not installed" if error.status == 404 else "You may not read StuckPods"
+            self.notices.append(
+                f"{why}, so there is no evidence from the nodes: only finalizers, node state and events."
+            )
+            return []
+
+    def _records(self) -> list[StuckPod]:
+        scope = self._scope
+        return [
+            _distrust_if_old(record, self.now())
+            for record in self._all_records()
+            if self.namespace in (None, record.spec.namespace)
+            and scope.node in (None, record.spec.node_name)
+            and scope.pod in (None, record.spec.pod_name)
+        ]
+
+    def kubelet_waits(self, node: str) -> dict[str, int]:
+        """By pod UID, how long the node's sidecar last said that a live kubelet has known of the deletion."""
+        return {
+            record.spec.pod_uid: evidence.kubelet_waited_seconds
+            for record in self._all_records()
+            if record.spec.node_name == node
+            and (evidence := record.status.evidence)
+            and evidence.kubelet_waited_seconds is not None
+        }
+
+    def _diagnose(self, pod: Pod) -> StuckPod:
+        node = pod.spec.node_name
+        if node not in self._node_states:
+            self._node_states[node] = read_node_state(self.client, node)
+        case = build_case(pod, None, self._node_states[node], read_events(self.client, pod), self.now())
+        return diagnosed(case, pod.metadata.uid, node)
+
+    def stuck(self) -> list[StuckPod]:
+        """podthaw's own record where there is one, and otherwise what the API alone can tell."""
+        self._node_states = {}
+        with self.explaining():
+            pods = [document["metadata"] for document in self._pod_documents(metadata_only=True)]
+            records = self._records()
+            by_uid = {r.spec.pod_uid: r for r in records if r.status.diagnosis and r.status.phase != Phase.RESOLVED}
+            items = [record for record in records if record.status.phase == Phase.ORPHANED and not self._scope.selector]
+            for metadata in (metadata for metadata in pods if "deletionTimestamp" in metadata):
+                overdue = self.now() - parse_time(metadata["deletionTimestamp"])
+                if record := by_uid.get(metadata["uid"]):
+                    items.append(record)
+                elif (self._scope.pod or overdue >= STUCK_AFTER_SECONDS) and (
+                    document := self.client.get(POD, metadata["name"], metadata["namespace"])
+                ):
+                    items.append(self._diagnose(pod_of(document)))
+        listed = {item.spec.pod_uid for item in items}
+        self.notices += not_yet_stuck(sum("deletionTimestamp" in pod and pod["uid"] not in listed for pod in pods))
+        if self._scope.pod and not pods and not items:
+            if not records:
+                raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and no record of one")
+            return [max(records, key=lambda record: record.metadata.creation_timestamp or "")]
+        return items

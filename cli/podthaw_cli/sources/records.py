@@ -1,0 +1,30 @@
+"""Builds the StuckPods that the command line diagnoses by itself."""
+
+from podthaw.api.config import Intervals
+from podthaw.api.record import Identity
+from podthaw.api.stuck import Phase, StuckPod, StuckSpec, StuckStatus, stuck_pod_name
+from podthaw.rules.stuck.case import Case
+from podthaw.rules.stuck.diagnosis import diagnose
+from podthaw.rules.text import count
+
+STUCK_AFTER_SECONDS = Intervals().stuck_after_seconds
+
+
+def not_yet_stuck(pods: int) -> list[str]:
+    notice = f"Left out: {count(pods, 'terminating pod')} not yet {STUCK_AFTER_SECONDS} s overdue. Name one to see it."
+    return [notice] if pods else []
+
+
+def diagnosed(case: Case, uid: str, node: str | None, orphaned: bool = False) -> StuckPod:
+    pod = case.pod
+    spec = (
+        StuckSpec(pod.metadata.name, pod.metadata.uid, pod.metadata.namespace, pod.spec.node_name)
+        if pod
+        else StuckSpec(uid, uid, None, node)
+    )
+    status = StuckStatus(
+        phase=Phase.ORPHANED if orphaned else Phase.STUCK,
+        diagnosis=diagnose(case, spec.node_name or node, spec.pod_uid, orphaned),
+        evidence=case.evidence,
+    )
+    return StuckPod(Identity(stuck_pod_name(spec.namespace, spec.pod_name, spec.pod_uid)), spec, status)

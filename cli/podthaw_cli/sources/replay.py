@@ -1,0 +1,160 @@
+"""A recording as a source. This machine is a recording made on the spot, so both take the same path."""
+
+from functools import cached_property
+from pathlib import Path
+
+from podthaw.api.pods import Pod
+from podthaw.api.record import Identity, digest, format_time
+from podthaw.api.stuck import Evidence, Phase, StuckPod
+from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
+from podthaw.errors import UnusableInput
+from podthaw.evidence.collect import evidence_of, look
+from podthaw.evidence.source import Subject
+from podthaw.kernel.discovery import pod_uids
+from podthaw.kernel.survey import histories
+from podthaw.recording import archive
+from podthaw.recording.capture import capture
+from podthaw.recording.format import Recording, unpack
+from podthaw.rules.stuck.case import Case, NodeState, build_case
+from podthaw.rules.stuck.causes.table import KERNEL_RULES
+from podthaw.rules.usage.status import pod_usage
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck
+from podthaw_cli.sources.selector import parse_selector
+
+_LOCAL_SECONDS = 1.5
+
+
+class Replay:
+    where = "in the recording"
+
+    def __init__(self, recording: Recording, scope: Scope) -> None:
+        self.recording, self._scope = recording, scope
+        self._matches = parse_selector(scope.selector or "")
+        self._pods = {pod.cgroup_uid: pod for pod in recording.pods or ()}
+        self.notices: list[str] = []
+        if len(recording.samples) == 1:
+            self.notices.append("There is one sample, so there are no rates and nothing counts as stuck in the kernel.")
+
+    @classmethod
+    def of_file(cls, path: Path, scope: Scope) -> "Replay":
+        return cls(unpack(archive.read(path), str(path)), scope)
+
+    def now(self) -> float | None:
+        return self.recording.wall_time
+
+    def snapshots(self) -> list[PodSnapshot]:
+        return []
+
+    def oom_killed(self) -> list[tuple[str | None, str]]:
+        pods = [pod for uid, pod in self._pods.items() if pod.oom_killed and self._selected(uid, pod)]
+        return [(pod.metadata.namespace, pod.metadata.name) for pod in pods]
+
+    @cached_property
+    def _present(self) -> set[str]:
+        """The pods that have a cgroup in the last sample."""
+        return set(pod_uids(self.recording.samples[-1]))
+
+    @cached_property
+    def _node(self) -> str | None:
+        """The recorded node: that of the pods whose cgroups are there, or else the only one that is named."""
+        present = {self._pods[uid].spec.node_name for uid in self._present if uid in self._pods}
+        named = {node.metadata.name for node in self.recording.nodes}
+        for candidates in (present, named, {pod.spec.node_name for pod in self._pods.values()}):
+            if len(candidates := candidates - {None}) == 1:
+                return candidates.pop()
+        return None
+
+    def _selected(self, uid: str, pod: Pod | None) -> bool:
+        scope, metadata = self._scope, pod.metadata if pod else None
+        names = (uid, metadata.name, metadata.uid, f"{metadata.namespace}/{metadata.name}") if metadata else (uid,)
+        return (
+            scope.pod in (None, *names)
+            and (scope.all_namespaces or scope.namespace in (None, metadata and metadata.namespace))
+            and (scope.node is None or scope.node == (pod.spec.node_name if pod else self._node))
+            and self._matches(metadata.labels if metadata else {})
+        )
+
+    def _require_named_pod(self, uids: set[str]) -> None:
+        if self._scope.pod and not any(self._selected(uid, self._pods.get(uid)) for uid in uids):
+            hint = " (without pods.json, pods are named by UID)" if self.recording.pods is None else ""
+            raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}{hint}")
+
+    def usages(self) -> list[PodUsage]:
+        found, items = histories(self.recording.samples), []
+        self._require_named_pod(set(found))
+        for uid, history in found.items():
+            if self._selected(uid, pod := self._pods.get(uid)):
+                history.note_oom_killed(pod.oom_killed if pod else set())
+                status = pod_usage(history, pod, self.recording.boot_time if self.now() else None)
+                if pod is None:
+                    items.append(PodUsage(Identity(uid), UsageSpec(uid, self._node), status))
+                else:
+                    identity = Identity(pod.metadata.name, namespace=pod.metadata.namespace)
+                    items.append(
+                        PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload), status)
+                    )
+        return items
+
+    def _evidence(self, uids: list[str]) -> dict[str, Evidence]:
+        subjects = {uid: Subject(uid, self._pods[uid].container_names if uid in self._pods else {}) for uid in uids}
+        *earlier, last = (look(tree, subjects) for tree in self.recording.samples[-2:])
+        found, now = {}, self.now()
+        for uid, subject in subjects.items():
+            found[uid] = evidence_of(digest(f"{uid}{now}"), uid, subject, earlier[0] if earlier else None, last)
+            found[uid].sampled_at = None if now is None else format_time(now)
+        return found
+
+    def _case(self, pod: Pod, evidence: Evidence | None) -> Case:
+        node = next((node for node in self.recording.nodes if node.metadata.name in (None, pod.spec.node_name)), None)
+        state = NodeState.of(node.ready) if node and node.status.conditions else NodeState.UNKNOWN
+        return build_case(pod, evidence, state, self.recording.events, self.now())
+
+    def stuck(self) -> list[StuckPod]:
+        present = self._present
+        self._require_named_pod(present | self._pods.keys())
+        uids = [uid for uid in sorted(present | self._pods.keys()) if self._selected(uid, self._pods.get(uid))]
+        uids = [uid for uid in uids if uid not in self._pods or self._pods[uid].deadline is not None]
+        # That another node's pod has no cgroup here says nothing about it.
+        evidence = self._evidence(
+            [uid for uid in uids if uid in present or (self._node and self._pods[uid].spec.node_name == self._node)]
+        )
+        items = []
+        for uid in uids:
+            if pod := self._pods.get(uid):
+                case = self._case(pod, evidence.get(uid))
+                if self._scope.pod or case.overdue_seconds is None or case.overdue_seconds >= STUCK_AFTER_SECONDS:
+                    items.append(diagnosed(case, uid, self._node))
+            elif self.recording.pods is None or self.recording.lists_every_pod or self._scope.pod:
+                case = build_case(None, evidence[uid])
+                orphaned = self.recording.lists_every_pod and "-" in uid and bool(evidence[uid].task_count)
+                if orphaned or any(rule(case) for rule in KERNEL_RULES.values()):
+                    items.append(diagnosed(case, uid, self._node, orphaned))
+        listed = {item.spec.pod_uid for item in items}
+        self.notices += not_yet_stuck(
+            sum(self._pods[uid].metadata.uid not in listed for uid in uids if uid in self._pods)
+        )
+        if any(item.status.phase == Phase.ORPHANED for item in items):
+            self.notices.append(
+                "A pod counts as orphaned if pods.json lacks it, so save that with kubectl get pods -A."
+            )
+        return items
+
+
+class Local(Replay):
+    where = "on this machine"
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(Recording([]), scope)
+
+    def _sample(self, with_evidence: bool) -> None:
+        self.recording = Recording(capture(self._scope.root, 2, _LOCAL_SECONDS, with_evidence))
+        self.__dict__.pop("_present", None)
+
+    def usages(self) -> list[PodUsage]:
+        self._sample(with_evidence=False)
+        return super().usages()
+
+    def stuck(self) -> list[StuckPod]:
+        self._sample(with_evidence=True)
+        return super().stuck()

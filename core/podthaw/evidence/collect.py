@@ -1,0 +1,98 @@
+"""Takes one look through every source, and folds two looks into Evidence."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Generic
+
+import msgspec
+from msgspec.structs import asdict
+
+from podthaw.api.stuck import Evidence
+from podthaw.errors import first_line
+from podthaw.evidence import sources
+from podthaw.evidence.source import EvidenceSource, Reading, Subject, Subjects
+from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.tree import Tree
+from podthaw.rules.stuck.evidence import MOST_GAPS
+from podthaw.rules.text import clip
+
+FOLDER = "sources"  # in each sample of a recording
+_ANSWER_SECONDS = 5
+_pool = DeadlinePool(8)
+_BLANK = asdict(Evidence("", complete=True))
+
+SOURCES: tuple[EvidenceSource[Any], ...] = tuple(
+    importlib.import_module(f"{sources.__name__}.{module.name}").SOURCE
+    for module in pkgutil.iter_modules(sources.__path__)
+)
+
+
+class Answer(msgspec.Struct, Generic[Reading], omit_defaults=True):
+    """What one source said in one look."""
+
+    pods: Mapping[str, Reading] = {}
+    problem: str | None = None
+
+
+Look = dict[str, Answer[Any]]  # by the source's name
+
+
+def _ask(source: EvidenceSource[Any], tree: Tree, subjects: Subjects) -> Answer[Any]:
+    try:
+        return Answer(source.read(tree, subjects))
+    except OSError as error:
+        return Answer(problem=f"the source {source.name} could not be read: {error.strerror or first_line(error)}")
+
+
+def _path(source: EvidenceSource[Any]) -> str:
+    return f"{FOLDER}/{source.name}.json"
+
+
+def _replay(source: EvidenceSource[Any], tree: Tree) -> Answer[Any]:
+    """A source that a recording lacks says nothing: it may be older than the source."""
+    path = _path(source)
+    try:
+        answer: Answer[Any] = msgspec.json.decode(tree.glance(path) or b"{}", type=Answer[source.recorded_as])  # type: ignore[name-defined]
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        return Answer(problem=f"the recording's {path} cannot be read: {first_line(error)}")
+    return answer
+
+
+def as_files(source: EvidenceSource[Reading], answer: Answer[Reading]) -> dict[str, bytes]:
+    return {_path(source): msgspec.json.encode(answer)} if answer.pods or answer.problem else {}
+
+
+def look(tree: Tree, subjects: Subjects, asked: Iterable[EvidenceSource[Any]] = SOURCES) -> Look:
+    """Sources that read files do so in any tree. The others are asked with a deadline, or else replayed."""
+    answers: Look = {}
+    others = []
+    for source in asked:
+        if source.recorded_as is None:
+            answers[source.name] = _ask(source, tree, subjects)
+        else:
+            others.append(source)
+    jobs = {source.name: partial(_ask, source, tree, subjects) for source in others if tree.is_live}
+    live = _pool.run(jobs, _ANSWER_SECONDS)
+    for source in others:
+        silence: Answer[Any] = Answer(problem=f"the source {source.name} did not answer")
+        answers[source.name] = live.get(source.name, silence) if tree.is_live else _replay(source, tree)
+        for path, data in as_files(source, answers[source.name]).items():
+            tree.keep(path, data)
+    return answers
+
+
+def evidence_of(evidence_id: str, key: str, subject: Subject, before: Look | None, after: Look) -> Evidence:
+    fields: dict[str, Any] = {}
+    gaps: list[str] = []
+    for source in SOURCES:
+        earlier, last = before[source.name] if before else Answer(), after[source.name]
+        gaps += [clip(answer.problem, 300) for answer in (last, earlier) if answer.problem]
+        if key in last.pods:
+            part = source.summarise(earlier.pods.get(key), last.pods[key], subject)
+            fields |= {name: value for name, value in asdict(part).items() if value != _BLANK[name]}
+            gaps += part.gaps
+    gaps = list(dict.fromkeys(gaps))[:MOST_GAPS]
+    fields.update(id=evidence_id, complete=not gaps, gaps=gaps)
+    return Evidence(**fields)

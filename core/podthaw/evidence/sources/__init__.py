@@ -1,0 +1,1 @@
+"""Each module here is one source of evidence, named SOURCE. Nothing else lists them."""

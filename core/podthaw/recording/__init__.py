@@ -1,0 +1,1 @@
+"""Recordings: their format, their archives, and the Kubernetes objects saved in them."""

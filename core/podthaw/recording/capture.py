@@ -1,0 +1,82 @@
+"""Takes samples of a live machine by running the readers and keeping every file that they read."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+
+from podthaw.errors import UnusableInput
+from podthaw.evidence.collect import Answer, as_files, look
+from podthaw.evidence.source import EvidenceSource, Reading, Subject
+from podthaw.kernel import parse
+from podthaw.kernel.discovery import CGROUP_ROOT, pod_uids
+from podthaw.kernel.survey import survey
+from podthaw.kernel.tree import LiveTree, MemoryTree, Tree
+
+
+class _Tee(Tree):
+    def __init__(self, source: Tree) -> None:
+        self._source, self.page_size, self.is_live = source, source.page_size, source.is_live
+        self.files: dict[str, bytes] = {}
+        self.folders: set[str] = set()
+
+    def read(self, path: str, whole: bool = False) -> bytes | None:
+        data = self.files.get(path)
+        if data is None and (data := self._source.read(path, whole)) is not None:
+            # A filesystem's options can hold user names and keys.
+            data = re.sub(rb"(?m)( - \S+ \S*) .*$", rb"\1 -", data) if path.endswith("/mountinfo") else data
+            self.files[path] = data
+        return data
+
+    def glance(self, path: str) -> bytes | None:
+        return self._source.read(path)
+
+    def keep(self, path: str, data: bytes) -> None:
+        self.files[path] = data
+
+    def subdirs(self, path: str) -> list[str] | None:
+        if path.startswith(CGROUP_ROOT):
+            self.folders.add(path)
+        return self._source.subdirs(path)
+
+    def is_dir(self, path: str) -> bool:
+        return self._source.is_dir(path)
+
+    def copy(self) -> MemoryTree:
+        tree = MemoryTree()
+        tree.page_size = self.page_size
+        for folder in self.folders:
+            if self._source.is_dir(folder):
+                tree.add_folder(folder)
+        for path, data in list(self.files.items()):  # a reader that hung may still add one
+            tree.add_file(path, data)
+        return tree
+
+
+def add_readings(sample: Tree, source: EvidenceSource[Reading], readings: Mapping[str, Reading]) -> None:
+    """Adds to a recorded sample what a source said that the capture could not ask by itself."""
+    assert isinstance(sample, MemoryTree)
+    for path, data in as_files(source, Answer(readings)).items():
+        sample.add_file(path, data)
+
+
+def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
+    tee = _Tee(source)
+    tee.read("proc/stat", whole=True)
+    list(survey(tee))
+    if with_evidence:
+        look(tee, {uid: Subject(uid, {}) for uid in pod_uids(tee)})
+    return tee.copy()
+
+
+def capture(root: str, samples: int, interval: float, with_evidence: bool = True) -> list[Tree]:
+    live = LiveTree(root)
+    if parse.uptime(live.read("proc/uptime")) is None or not live.is_dir(CGROUP_ROOT):
+        where = os.path.abspath(root)
+        raise UnusableInput(f"{where} has no readable proc/uptime and {CGROUP_ROOT}: run this on a Linux node")
+    taken: list[Tree] = []
+    for index in range(samples):
+        if index:
+            time.sleep(interval)
+        taken.append(keep_what_is_read(live, with_evidence))
+    return taken

@@ -1,0 +1,1 @@
+"""What podthaw can do to a stuck pod, and when it may."""

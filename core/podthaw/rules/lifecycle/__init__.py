@@ -1,0 +1,1 @@
+"""The life of a StuckPod, as a state machine."""

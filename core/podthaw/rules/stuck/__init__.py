@@ -1,0 +1,1 @@
+"""Why a pod is stuck: its evidence, its causes and its diagnosis."""

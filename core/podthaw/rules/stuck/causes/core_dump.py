@@ -1,0 +1,22 @@
+"""CoreDump: the kernel is writing a task's core dump."""
+
+from podthaw.api.stuck import Stage
+from podthaw.rules.stuck.case import Case, Finding, name_processes
+from podthaw.rules.text import count
+
+STEPS = {
+    "CoreDump": (
+        "Wait for the dump, or on {node}: `kill -9 {pid}`, and stop any helper named in `kernel.core_pattern`. "
+        "This destroys the core dump."
+    ),
+}
+
+
+def core_dump(case: Case) -> Finding | None:
+    dumping = [task for task in case.tasks if task.core_dumping]
+    if not dumping:
+        return None
+    summary = (
+        f"The kernel is still writing a core dump of {name_processes(dumping)}, with {count(len(dumping), 'thread')}."
+    )
+    return Finding(name_processes(dumping), summary, Stage.STOP, "CoreDump", {"pid": str(dumping[0].pid)})

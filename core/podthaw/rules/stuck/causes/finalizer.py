@@ -1,0 +1,37 @@
+"""Finalizer: the node is done, and a controller is not."""
+
+from podthaw.api.stuck import Stage
+from podthaw.rules.stuck.case import Case, Finding
+from podthaw.rules.text import listing
+
+STEPS = {
+    "Finalizer": (
+        "Repair the finalizer's controller, or: `kubectl patch pod {pod} -n {namespace} -p {patch}`. "
+        "This destroys the chance of the clean-up that the finalizer stands for."
+    ),
+}
+_USUAL_OWNERS = {
+    "batch.kubernetes.io/job-tracking": "the Job controller",
+    "foregroundDeletion": "the garbage collector",
+    "orphan": "the garbage collector",
+    "kueue.x-k8s.io/managed": "Kueue",
+    "workflows.argoproj.io/status": "Argo Workflows",
+}
+
+
+def _owner(name: str) -> str:
+    return _USUAL_OWNERS.get(name) or f"the controller of {name.partition('/')[0]}"
+
+
+def finalizer(case: Case) -> Finding | None:
+    pod = case.pod
+    if pod is None or not pod.metadata.finalizers or not all(task.sandbox for task in case.tasks):
+        return None
+    if pod.running_containers and not (pod.finished or pod.mirror or case.no_task_left):
+        return None
+    if case.node_down and not (pod.finished or pod.metadata.deletion_grace_period_seconds == 0):
+        return None
+    names = pod.metadata.finalizers
+    owned = listing(f"{name} (usually removed by {_owner(name)})" for name in names)
+    summary = f"The node is done with the pod, which waits for the finalizer{'s' * (len(names) > 1)} {owned}."
+    return Finding(names[0], summary, Stage.OBJECT, "Finalizer", {"finalizer": names[0]}, names[0])

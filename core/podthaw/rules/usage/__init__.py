@@ -1,0 +1,1 @@
+"""What a running pod uses: rates, history, figures and findings."""

@@ -1,0 +1,120 @@
+"""What change in a pod is worth a write, and how soon."""
+
+from typing import NamedTuple
+
+from podthaw.api.usage import Pattern
+from podthaw.rules.usage import rates
+from podthaw.rules.usage.figures import FIGURES
+from podthaw.rules.usage.history import PodHistory, window_of
+
+_MATERIAL = {figure.name: figure.material for figure in FIGURES if figure.material}
+_BUSY_MILLICORES = 100
+
+
+class Gist(NamedTuple):
+    """The few figures by which a pod's change is judged."""
+
+    millicores: int | None
+    working_set_bytes: int | None
+    pattern: str | None
+    oom_kills: int | None
+    frozen: bool
+    pinned: bool
+    containers: frozenset[str]
+    strained: bool  # throttled, or near its memory limit
+    highest_millicores: int | None
+    highest_working_set: int | None
+    threads_found: bool  # among thousands of threads, the busy one is found well after the pod turns busy
+    others: tuple[tuple[str, int | None], ...] = ()  # the figures with a material change that no rule needs by name
+
+    def get(self, name: str) -> int | None:
+        value: int | None = getattr(self, name) if name in self._fields else dict(self.others).get(name)
+        return value
+
+    @property
+    def hot(self) -> bool:
+        return self.pattern in (Pattern.SPIKE, Pattern.SUSTAINED)
+
+    @property
+    def notable(self) -> bool:
+        return self.strained or bool(self.alarms)
+
+    @property
+    def alarms(self) -> set[str]:
+        """What is wrong with the pod. Each further OOM kill is an alarm of its own."""
+        raised = {"heat": self.hot or self.pinned, "frozen": self.frozen, f"kill {self.oom_kills}": self.oom_kills}
+        return {alarm for alarm, on in raised.items() if on}
+
+
+_OTHERS = [figure for figure in FIGURES if figure.material and figure.name not in Gist._fields]
+
+
+def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
+    """Much cheaper than the whole status."""
+    latest, millicores = history.samples[-1], rates.millicores(history.cpu.last(window))
+    samples = window_of(history.samples, window)
+    earlier = samples[0]
+    pairs = [(earlier.pod, latest.pod), *((earlier.containers.get(key, c), c) for key, c in latest.containers.items())]
+    strained = any(
+        (now.throttled_periods or 0) - (before.throttled_periods or 0)
+        > 0.25 * ((now.periods or 0) - (before.periods or 0))
+        > 0
+        or (now.limit_bytes and (now.working_set_bytes or 0) > 0.9 * now.limit_bytes)
+        for before, now in pairs
+    )
+    return Gist(
+        millicores=millicores,
+        working_set_bytes=latest.pod.working_set_bytes,
+        pattern=history.cpu.pattern(millicores, sustained_seconds),
+        oom_kills=history.oom_kills,
+        frozen=history.frozen,
+        pinned=history.pinned_thread(sustained_seconds) is not None,
+        containers=frozenset(latest.containers),
+        strained=strained,
+        highest_millicores=history.highest_millicores,
+        highest_working_set=history.highest_working_set,
+        threads_found=any(process.threads for table in history.tables[-1:] for process in table.processes.values()),
+        others=tuple((figure.name, figure.summarise([(s.at, s.pod) for s in samples])) for figure in _OTHERS),
+    )
+
+
+def news(old: Gist | None, new: Gist) -> set[str]:
+    """The alarms that call for a write at once."""
+    if old is None:
+        return new.alarms
+    hotter = (new.hot and old.pattern not in (new.pattern, Pattern.SUSTAINED)) or (new.pinned and not old.pinned)
+    return (new.alarms - old.alarms) | ({"heat"} if hotter else set())
+
+
+def material(old: Gist, new: Gist) -> bool:
+    found_the_busy_thread = new.threads_found and not old.threads_found and (new.millicores or 0) >= _BUSY_MILLICORES
+    return (
+        any(change.between(old.get(name), new.get(name)) for name, change in _MATERIAL.items())
+        or found_the_busy_thread
+        or (old.pattern != new.pattern and (old.hot or new.hot))
+        or old.containers != new.containers
+    )
+
+
+class Changes:
+    """How one pod has changed since it was last written."""
+
+    __slots__ = ("_inherited", "_old_news", "_written", "due", "latest", "urgent")
+
+    def __init__(self, inherited: bool) -> None:
+        """`inherited` is whether the pod was there before the sidecar."""
+        self._inherited = inherited
+        self._old_news: set[str] = set()
+        self._written: Gist | None = None
+        self.latest: Gist | None = None
+        self.due = self.urgent = False
+
+    def see(self, new: Gist) -> None:
+        # What was already wrong at start-up waits its turn, or a restart of all sidecars would be a stampede.
+        self._old_news = new.alarms if self._inherited and self.latest is None else self._old_news & new.alarms
+        self.latest = new
+        self.urgent = bool(news(self._written, new) - self._old_news)
+        self.due = self.urgent or self._written is None or material(self._written, new)
+
+    def written(self) -> None:
+        self._written, self.due, self.urgent = self.latest, False, False

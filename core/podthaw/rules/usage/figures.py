@@ -1,0 +1,208 @@
+"""Every figure of a pod, declared once. Columns stand in this order. A test holds docs/metrics.md to the metrics."""
+
+from collections.abc import Callable
+
+from podthaw.rules.usage.figure import (
+    CgroupFile,
+    Column,
+    Figure,
+    Material,
+    Metric,
+    Present,
+    Unit,
+    latest,
+    per_second,
+    percent_of_time,
+)
+
+_CPU_CHANGE = Material(15, 0.08)
+_MEMORY_CHANGE = Material(4 << 20, 0.1)
+_WORKING_SET = "Memory in use less inactive file cache."
+
+
+def _under_a_quota(name: str) -> Callable[[Present], int | None]:
+    return lambda now: now.sample.get(name) if now.sample.limit_millicores or now.sample.periods else None
+
+
+def _frozen(now: Present) -> bool | None:
+    return None if now.history is None or now.sample.frozen is None else now.history.frozen
+
+
+def _pinned(now: Present) -> bool | None:
+    if now.history is None or now.tasks is None:
+        return None
+    return now.history.pinned_thread(now.sustained_seconds) is not None
+
+
+FIGURES = (
+    Figure(
+        "cpu_ns",
+        adds_up=True,
+        pod_metric=Metric("pod_cpu_usage_seconds_total", "CPU time of the pod's cgroup.", 1e9),
+        container_metric=Metric("container_cpu_usage_seconds_total", "CPU time of the container's cgroup.", 1e9),
+        at_scrape=lambda now: now.cpu_ns,
+    ),
+    Figure(
+        "millicores",
+        "cpu.millicores",
+        columns=(
+            Column("CPU", Unit.MILLICORES),
+            Column("CPU/REQ", Unit.PERCENT, share_of="cpu.request_millicores"),
+            Column("CPU/LIM", Unit.PERCENT, share_of="cpu.limit_millicores"),
+        ),
+        material=_CPU_CHANGE,
+    ),
+    Figure("highest_millicores", "cpu.highest_millicores", material=_CPU_CHANGE._replace(counts_from_zero=True)),
+    Figure("limit_millicores", "cpu.limit_millicores", over_window=latest),
+    Figure("throttled_percent", "cpu.throttled_percent", columns=(Column("THROTTLED", Unit.PERCENT),)),
+    Figure(
+        "periods",
+        v1=CgroupFile("cpu.stat", b"nr_periods"),
+        v2=CgroupFile("cpu.stat", b"nr_periods"),
+        container_metric=Metric(
+            "container_cpu_periods_total", "Quota periods that have passed. Absent without a quota."
+        ),
+        at_scrape=_under_a_quota("periods"),
+    ),
+    Figure(
+        "throttled_periods",
+        v1=CgroupFile("cpu.stat", b"nr_throttled"),
+        v2=CgroupFile("cpu.stat", b"nr_throttled"),
+        container_metric=Metric(
+            "container_cpu_throttled_periods_total", "Quota periods that were throttled. Absent without a quota."
+        ),
+        at_scrape=_under_a_quota("throttled_periods"),
+    ),
+    Figure(
+        "usage_bytes",
+        v1=CgroupFile("memory.usage_in_bytes"),
+        v2=CgroupFile("memory.current"),
+        adds_up=True,
+    ),
+    Figure(
+        "working_set_bytes",
+        "memory.working_set_bytes",
+        adds_up=True,
+        over_window=latest,
+        pod_metric=Metric("pod_memory_working_set_bytes", _WORKING_SET),
+        container_metric=Metric("container_memory_working_set_bytes", _WORKING_SET),
+        columns=(
+            Column("MEMORY", Unit.BYTES),
+            Column("MEM/REQ", Unit.PERCENT, share_of="memory.request_bytes"),
+            Column("MEM/LIM", Unit.PERCENT, share_of="memory.limit_bytes"),
+        ),
+        material=_MEMORY_CHANGE,
+    ),
+    Figure("highest_working_set", "memory.highest_working_set_bytes", material=_MEMORY_CHANGE),
+    Figure(
+        "rss_bytes",
+        "memory.rss_bytes",
+        v1=CgroupFile("memory.stat", b"total_rss"),
+        v2=CgroupFile("memory.stat", b"anon"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_rss_bytes", "Anonymous memory."),
+    ),
+    Figure(
+        "cache_bytes",
+        "memory.cache_bytes",
+        v1=CgroupFile("memory.stat", b"total_cache"),
+        v2=CgroupFile("memory.stat", b"file"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_cache_bytes", "Page cache."),
+    ),
+    Figure(
+        "swap_bytes",
+        "memory.swap_bytes",
+        v1=CgroupFile("memory.stat", b"total_swap"),
+        v2=CgroupFile("memory.swap.current"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_swap_bytes", "Swap in use."),
+    ),
+    Figure(
+        "limit_bytes",
+        "memory.limit_bytes",
+        v1=CgroupFile("memory.limit_in_bytes", is_limit=True),
+        v2=CgroupFile("memory.max", is_limit=True),
+        over_window=latest,
+        container_metric=Metric("container_memory_limit_bytes", "The memory limit. Absent without one."),
+    ),
+    Figure(
+        "oom_kills",
+        "memory.oom_kills",
+        v1=CgroupFile("memory.oom_control", b"oom_kill"),
+        v2=CgroupFile("memory.events", b"oom_kill"),
+        over_window=latest,
+        pod_metric=Metric("pod_oom_kills_total", "Processes killed for lack of memory."),
+        at_scrape=lambda now: now.history.oom_kills if now.history else None,
+        columns=(Column("OOM", Unit.COUNT, wide=True),),
+        material=Material(0, 0),
+    ),
+    Figure(
+        "read_bytes",
+        "io.read_bytes_per_second",
+        adds_up=True,
+        over_window=per_second,
+        container_metric=Metric("container_io_read_bytes_total", "Read from block devices."),
+        columns=(Column("READ/S", Unit.BYTES, wide=True),),
+    ),
+    Figure(
+        "write_bytes",
+        "io.write_bytes_per_second",
+        adds_up=True,
+        over_window=per_second,
+        container_metric=Metric("container_io_written_bytes_total", "Written to block devices."),
+        columns=(Column("WRITE/S", Unit.BYTES, wide=True),),
+    ),
+    *(
+        Figure(
+            f"{resource}_stall_us",
+            f"pressure.{resource}_percent",
+            over_window=percent_of_time,
+            pod_metric=Metric(
+                f"pod_pressure_{resource}_waiting_seconds_total", f"Time in which some task waited for {what}.", 1e6
+            ),
+        )
+        for resource, what in (("cpu", "a CPU"), ("memory", "memory"), ("io", "I/O"))
+    ),
+    Figure(
+        "processes",
+        "tasks.processes",
+        container_metric=Metric("container_processes", "Processes."),
+        at_scrape=lambda now: now.tasks.processes if now.tasks else None,
+        columns=(Column("PROCS", Unit.COUNT, wide=True),),
+    ),
+    Figure(
+        "threads",
+        "tasks.threads",
+        container_metric=Metric("container_threads", "Threads."),
+        at_scrape=lambda now: now.tasks.threads if now.tasks else None,
+        columns=(Column("THREADS", Unit.COUNT, wide=True),),
+    ),
+    Figure(
+        "uninterruptible",
+        "tasks.uninterruptible",
+        pod_metric=Metric("pod_uninterruptible_processes", "Processes in state D."),
+        at_scrape=lambda now: now.tasks.uninterruptible if now.tasks else None,
+    ),
+    Figure(
+        "zombie",
+        "tasks.zombie",
+        pod_metric=Metric("pod_zombie_processes", "Processes in state Z."),
+        at_scrape=lambda now: now.tasks.zombie if now.tasks else None,
+    ),
+    Figure(
+        "frozen",
+        pod_metric=Metric("pod_frozen", "1 if the pod's cgroup, or one inside it, is frozen."),
+        at_scrape=_frozen,
+        material=Material(0, 0),
+    ),
+    Figure(
+        "pinned",
+        pod_metric=Metric("pod_thread_pinned", "1 if a thread stays pinned to a core or at its CPU limit."),
+        at_scrape=_pinned,
+        material=Material(0, 0),
+    ),
+)

@@ -1,0 +1,169 @@
+"""What is remembered of one pod."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+from msgspec.structs import replace
+
+from podthaw.rules.samples import TICKS_PER_SECOND, PodSample, ProcessSample, ProcessTable, Stat
+from podthaw.rules.usage import rates
+from podthaw.rules.usage.burn import Burn, CpuHistory, hot_threshold, pinned_threshold
+
+Timed = TypeVar("Timed", PodSample, ProcessTable)
+History = TypeVar("History", bound="PodHistory")
+IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
+_KEPT_PROCESS_READINGS = 5000  # bounds the memory of a pod with thousands of processes
+
+
+def window_of(items: Sequence[Timed], seconds: float) -> Sequence[Timed]:
+    """The items that cover the last `seconds`."""
+    first = len(items) - 1
+    while first > 0 and items[first].at > items[-1].at - seconds + 0.1:
+        first -= 1
+    return items[max(first, 0) :]
+
+
+class HotThread(NamedTuple):
+    process: ProcessSample
+    thread: Stat
+    burn: Burn
+
+
+class PodHistory:
+    def __init__(self, cpus: int | None, keep_seconds: float = float("inf")) -> None:
+        self.ceiling = rates.ceiling_ns(cpus)
+        self.keep_seconds = keep_seconds
+        self.cpu = CpuHistory(self.ceiling, keep_seconds)
+        self.samples: Sequence[PodSample] = ()
+        self.tables: Sequence[ProcessTable] = ()
+        self.hot_threads: Mapping[tuple[int, int], HotThread] = {}
+        self.frozen_since: float | None = None
+        self.highest_millicores: int | None = None
+        self.highest_working_set: int | None = None
+        self._oom_kills: dict[str, int] = {}
+
+    def add_sample(self, sample: PodSample) -> None:
+        self.samples = window_of((*self.samples, sample), self.keep_seconds)
+        self.cpu.threshold = hot_threshold(self.limit_millicores())
+        self.highest_millicores = rates.highest([self.highest_millicores, rates.millicores(self.cpu.covering(15))])
+        self.highest_working_set = rates.highest([self.highest_working_set, sample.pod.working_set_bytes])
+        if not any(cgroup.frozen for cgroup in (sample.pod, *sample.containers.values())):
+            self.frozen_since = None
+        elif self.frozen_since is None:
+            self.frozen_since = sample.at
+        if killed := {key: container.oom_kills for key, container in sample.containers.items() if container.oom_kills}:
+            self._oom_kills = self._oom_kills | killed
+
+    def add_sample_and_cpu(self, sample: PodSample) -> None:
+        """For a reader that does not poll the CPU counter between samples."""
+        self.add_sample(sample)
+        if sample.pod.cpu_ns is not None:
+            self.cpu.add(sample.at, sample.pod.cpu_ns)
+
+    def add_table(self, table: ProcessTable) -> None:
+        if self.tables:
+            self._follow_hot_threads(self.tables[-1], table)
+        tables = list(window_of((*self.tables, table), self.keep_seconds))
+        if self.keep_seconds != float("inf") and len(tables) * len(table.processes) > _KEPT_PROCESS_READINGS:
+            # Thin from the middle: rates need only the ends.
+            del tables[len(tables) // 2 : min(len(tables) // 2 + 1, len(tables) - 2)]
+        self.tables = tuple(tables)
+
+    def tables_over(self, window: float) -> Sequence[ProcessTable]:
+        """The tables of the CPU window. One holds for as long as the pod uses no CPU, so it is moved to the ends."""
+        run, tables = self.cpu.last(window), list(self.tables)
+
+        def holds_at(table: ProcessTable, point: rates.Point) -> bool:
+            return table.at < point[0] and 0 <= point[1] - table.cpu_ns.get(None, point[1] + 1) < IDLE_NS
+
+        if not (run and tables):
+            return window_of(tables, window)
+        if holds_at(tables[-1], run[-1]):
+            tables.append(replace(tables[-1], at=run[-1][0]))
+        first, *rest = window_of(tables, window)
+        return [replace(first, at=run[0][0]) if rest and holds_at(first, run[0]) else first, *rest]
+
+    def _copy(self, kind: type[History], **changes: object) -> History:
+        """Shallow, which is enough: but for `cpu`, each attribute is replaced and never changed in place."""
+        copied = object.__new__(kind)
+        vars(copied).update(vars(self), **changes)
+        return copied
+
+    def view(self) -> "HistoryView":
+        return self._copy(HistoryView, cpu=self.cpu.copy())
+
+    def until(self, at: float) -> Self:
+        """The history as it was at that time."""
+        cpu = CpuHistory(self.ceiling, self.keep_seconds)
+        cpu.threshold = self.cpu.threshold
+        for point in self.cpu.points:
+            if point[0] <= at:
+                cpu.add(*point)
+        samples = tuple(sample for sample in self.samples if sample.at <= at) or self.samples[:1]
+        return self._copy(type(self), cpu=cpu, samples=samples, tables=tuple(t for t in self.tables if t.at <= at))
+
+    def note_oom_killed(self, container_ids: set[str]) -> None:
+        """Count the runtime's reports too: a killed container's cgroup can vanish between two samples."""
+        self._oom_kills = dict.fromkeys(container_ids, 1) | self._oom_kills
+
+    @property
+    def oom_kills(self) -> int | None:
+        """On v1 a pod's own counter leaves out its containers'."""
+        latest = self.samples[-1] if self.samples else None
+        counted = sum(self._oom_kills.values()) or None
+        cgroups = (latest.pod, *latest.containers.values()) if latest else ()
+        return rates.highest([counted, *(cgroup.oom_kills for cgroup in cgroups)])
+
+    @property
+    def frozen(self) -> bool:
+        """Seen in two samples: runc freezes a container briefly to update it."""
+        return self.frozen_since is not None and self.frozen_since < self.samples[-1].at
+
+    def limit_millicores(self, container_id: str | None = None) -> int | None:
+        """The tightest quota on a container, or on any part of the pod."""
+        if not self.samples:
+            return None
+        sample = self.samples[-1]
+        cgroups = [sample.pod, *(c for key, c in sample.containers.items() if container_id in (None, key))]
+        if container_id is None and sample.pod.limit_millicores:
+            return sample.pod.limit_millicores
+        return min((cgroup.limit_millicores for cgroup in cgroups if cgroup.limit_millicores), default=None)
+
+    def pinned_thread(self, seconds: float) -> HotThread | None:
+        pinned = [hot for hot in self.hot_threads.values() if hot.burn.sustained(self.tables[-1].at, seconds)]
+        return min(pinned, key=lambda hot: hot.burn.since, default=None)
+
+    def _follow_hot_threads(self, before: ProcessTable, table: ProcessTable) -> None:
+        hot_threads = dict(self.hot_threads)
+        for pid, process in table.processes.items():
+            earlier = before.processes.get(pid)
+            if earlier is None or earlier.stat.ticks == process.stat.ticks or table.at <= before.at:
+                continue
+            threshold = pinned_threshold(self.limit_millicores(process.container_id))
+            needed = threshold / 1000 * TICKS_PER_SECOND * (table.at - before.at)
+            were = {pid: earlier.stat} if process.stat.threads == 1 == earlier.stat.threads else earlier.threads
+            for tid, thread in ({pid: process.stat} if process.stat.threads == 1 else process.threads or {}).items():
+                was = (were or {}).get(tid)
+                if was and was.start_ticks == thread.start_ticks and thread.ticks - was.ticks >= needed:
+                    known = hot_threads.get((tid, thread.start_ticks))
+                    burn = known.burn.copy() if known else Burn()
+                    burn.hot_during(before.at, table.at)
+                    hot_threads[tid, thread.start_ticks] = HotThread(process, thread, burn)
+        self.hot_threads = {key: hot for key, hot in hot_threads.items() if hot.burn.ongoing(table.at)}
+
+
+class HistoryView(PodHistory):
+    """A history that never changes, so that any thread can read it with no lock."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a view of a history cannot be changed ({name})")
+
+    def idle_until(self, at: float) -> "HistoryView":
+        cpu = self.cpu.copy()
+        cpu.idle_until(at)
+        return self._copy(HistoryView, cpu=cpu)
+
+    def with_oom_killed(self, container_ids: set[str]) -> "HistoryView":
+        history = self._copy(PodHistory)
+        history.note_oom_killed(container_ids)
+        return history.view()

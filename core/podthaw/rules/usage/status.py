@@ -1,0 +1,192 @@
+"""Builds a PodUsage status from a pod's history."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import get_args
+
+from msgspec.structs import fields, replace
+
+from podthaw.api.pods import ContainerSpec, Pod
+from podthaw.api.record import Condition, format_time
+from podthaw.api.usage import FROZEN, THREAD_PINNED, Container, Cpu, Pattern, Pressure, UsageStatus
+from podthaw.rules.samples import CgroupSample
+from podthaw.rules.text import short_id
+from podthaw.rules.usage import rates
+from podthaw.rules.usage.figures import FIGURES
+from podthaw.rules.usage.history import PodHistory, window_of
+from podthaw.rules.usage.processes import ProcessRates, count_tasks, sandboxes
+
+Series = Sequence[tuple[float, CgroupSample]]
+_GROUPS = {field.name: get_args(field.type)[0] for field in fields(UsageStatus) if get_args(field.type)}
+
+
+def _run(series: Series, counter: str, ceiling: float = float("inf")) -> list[rates.Point]:
+    read = attrgetter(counter)
+    return rates.last_run(((at, read(sample)) for at, sample in series), ceiling)
+
+
+def _put(usage: UsageStatus | Container, field: str, value: int | None) -> None:
+    """A group such as `memory` is there only once something in it is known."""
+    group, _, name = field.partition(".")
+    if value is None or not hasattr(usage, group):
+        return
+    if getattr(usage, group) is None:
+        setattr(usage, group, _GROUPS[group]())
+    setattr(getattr(usage, group), name, value)
+
+
+def _add_declared_figures(usage: UsageStatus | Container, series: Series) -> None:
+    for figure in FIGURES:
+        if figure.field and figure.over_window:
+            _put(usage, figure.field, figure.summarise(series))
+
+
+def _throttled_percent(series: Series) -> int | None:
+    periods, throttled = (rates.per_second(_run(series, name)) for name in ("periods", "throttled_periods"))
+    if periods is None or throttled is None:
+        return None
+    return min(100, round(100 * throttled / periods)) if periods else 0
+
+
+def pressure(series: Series) -> Pressure | None:
+    usage = UsageStatus()
+    if series:
+        _add_declared_figures(usage, series)
+    return usage.pressure
+
+
+def _add_requests(usage: UsageStatus | Container, specs: list[ContainerSpec]) -> None:
+    for field, resource, factor in (("cpu.request_millicores", "cpu", 1000), ("memory.request_bytes", "memory", 1)):
+        _put(usage, field, rates.scaled(sum(spec.request(resource) or 0 for spec in specs), factor) or None)
+
+
+def _container(container_id: str, series: Series, name: str | None, pod: Pod | None, ceiling: float) -> Container:
+    container = Container(container_id, name)
+    _add_declared_figures(container, series)
+    _add_requests(
+        container, [s for s in pod.spec.containers + pod.spec.init_containers if s.name == name] if pod else []
+    )
+    _put(container, "cpu.millicores", rates.millicores(_run(series, "cpu_ns", ceiling)))
+    _put(container, "cpu.throttled_percent", _throttled_percent(series))
+    return container
+
+
+def _pod_cpu(history: PodHistory, window: float, sustained_seconds: float, boot_time: float | None) -> Cpu:
+    run, minute, five = history.cpu.last(window), history.cpu.covering(60), history.cpu.covering(300)
+    average = rates.millicores(run)
+    pattern = history.cpu.pattern(average, sustained_seconds)
+    hot = pattern in (Pattern.SPIKE, Pattern.SUSTAINED)
+    return Cpu(
+        millicores=average,
+        peak_millicores=rates.peak_millicores(run),
+        pattern=pattern,
+        since=format_time(boot_time + history.cpu.burn.since) if hot and boot_time is not None else None,
+        average1m_millicores=rates.millicores(minute),
+        peak1m_millicores=rates.peak_millicores(minute),
+        average5m_millicores=rates.millicores(five),
+        peak5m_millicores=rates.peak_millicores(five),
+        highest_millicores=history.highest_millicores,
+    )
+
+
+def _conditions(history: PodHistory, names: dict[str, str], sustained: float, boot_time: float) -> list[Condition]:
+    conditions = []
+    if history.frozen and history.frozen_since is not None:
+        message = "The pod's cgroup, or one inside it, is frozen. podthaw leaves it alone unless the pod is deleted."
+        conditions.append(
+            Condition(FROZEN, "True", "CgroupFrozen", message, format_time(boot_time + history.frozen_since))
+        )
+    if hot := history.pinned_thread(sustained):
+        process, container_id = hot.process.stat, hot.process.container_id or ""
+        limit = history.limit_millicores(container_id)
+        at_limit = limit is not None and limit < 1000
+        since = format_time(boot_time + hot.burn.since)
+        message = (
+            f"Thread {hot.thread.pid} ({hot.thread.command}) of process {process.pid} ({process.command}) in container "
+            f"{names.get(container_id) or short_id(container_id)} has been pinned "
+            f"{f'at the CPU limit of {limit}m' if at_limit else 'to a core'} since {since}."
+        )
+        conditions.append(Condition(THREAD_PINNED, "True", "AtLimit" if at_limit else "AtCore", message, since))
+    return conditions
+
+
+def pod_usage(
+    history: PodHistory,
+    pod: Pod | None,
+    boot_time: float | None,
+    window: float = float("inf"),
+    sustained_seconds: float = 60,
+) -> UsageStatus:
+    """Usage over the last `window` seconds, with every process. The history holds at least one sample."""
+    samples, tables = window_of(history.samples, window), history.tables_over(window)
+    latest = samples[-1]
+    names = pod.container_names if pod else {}
+    series = [(sample.at, sample.pod) for sample in samples]
+    hidden = sandboxes(tables[-1]) - names.keys() if pod and tables else set()
+    containers = [
+        _container(
+            key,
+            [(s.at, s.containers[key]) for s in samples if key in s.containers],
+            names.get(key),
+            pod,
+            history.ceiling,
+        )
+        for key in sorted(latest.containers.keys() - hidden, key=lambda key: (names.get(key, "~"), key))
+    ]
+    cpu = _pod_cpu(history, window, sustained_seconds, boot_time)
+    cpu.throttled_percent = rates.highest(
+        [_throttled_percent(series), *(c.cpu.throttled_percent for c in containers if c.cpu)]
+    )
+    run = history.cpu.last(window)
+    if len(run) < 2:
+        run = [(samples[0].at, 0), (latest.at, 0)]
+    status = UsageStatus(
+        sampled_at=None if boot_time is None else format_time(boot_time + max(latest.at, run[-1][0])),
+        window_seconds=round(run[-1][0] - run[0][0]) if run[-1][0] > run[0][0] else None,
+        cpu=cpu,
+        containers=containers,
+        conditions=_conditions(history, names, sustained_seconds, boot_time or 0),
+    )
+    _add_declared_figures(status, series)
+    _add_requests(status, pod.long_running_containers if pod else [])
+    _put(status, "memory.oom_kills", history.oom_kills)
+    if status.memory:
+        status.memory.highest_working_set_bytes = history.highest_working_set
+    if tables:
+        processes = ProcessRates(tables, lambda key: names.get(key) or short_id(key), history.ceiling)
+        status.tasks, status.processes = count_tasks(tables[-1]), processes.heaviest_first
+        status.truncated = len(status.processes) < sum(tables[-1].listed.values())
+        cpu.short_lived_millicores = processes.short_lived_millicores(None)
+        for container in containers:
+            container.tasks = count_tasks(tables[-1], container.id)
+            if container.cpu:
+                container.cpu.millicores = rates.first_known(
+                    processes.cgroup_millicores(container.id), container.cpu.millicores
+                )
+                container.cpu.short_lived_millicores = processes.short_lived_millicores(container.id)
+    status.cpu = None if cpu == Cpu() else cpu
+    return status
+
+
+def capped(status: UsageStatus, processes: int, threads: int, containers: int = 16) -> UsageStatus:
+    """The status with at most so many processes, threads in all, and containers; the heaviest stay."""
+    kept, cut = [], len(status.processes) > processes or len(status.containers) > containers
+    for process in status.processes[:processes]:
+        kept.append(replace(process, thread_list=process.thread_list[:threads]))
+        cut |= len(process.thread_list) > threads
+        threads -= len(kept[-1].thread_list)
+    heaviest = sorted(status.containers, key=lambda c: -((c.cpu and c.cpu.millicores) or 0))[:containers]
+    return replace(
+        status,
+        processes=kept,
+        containers=[container for container in status.containers if container in heaviest],
+        truncated=status.truncated or cut,
+    )
+
+
+def only_busy_threads(status: UsageStatus) -> UsageStatus:
+    processes = [
+        replace(p, thread_list=[thread for thread in p.thread_list if thread.millicores and p.threads > 1])
+        for p in status.processes
+    ]
+    return replace(status, processes=processes)

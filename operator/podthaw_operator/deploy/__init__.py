@@ -1,0 +1,1 @@
+"""The PodthawConfig, and the DaemonSet that it asks for."""

@@ -1,0 +1,1 @@
+"""Carries out the actions that change a pod's object."""

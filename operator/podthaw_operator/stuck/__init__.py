@@ -1,0 +1,1 @@
+"""Opens, reconciles and retires StuckPods."""

@@ -1,0 +1,65 @@
+"""Opens a StuckPod for each pod that is overdue or orphaned."""
+
+import logging
+import time
+
+from podthaw.api.kinds import POD, STUCK_POD
+from podthaw.api.record import NODE_LABEL, node_label
+from podthaw.api.stuck import StuckSpec, new_id, stuck_pod_name
+from podthaw.kube.client import ApiError
+from podthaw_operator.context import Context
+from podthaw_operator.stuck import retention
+from podthaw_operator.stuck.queue import WorkQueue
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 10
+
+
+class Opener:
+    def __init__(self, context: Context, queue: WorkQueue) -> None:
+        self._context, self._queue = context, queue
+        self._nodes: dict[str, str | None] = {}
+        self._tried: dict[str, float] = {}
+
+    def step(self) -> None:
+        context = self._context
+        if not context.leading:
+            return
+        now, wait = context.client.now(), context.config.intervals.stuck_after_seconds
+        self._tried = {uid: at for uid, at in self._tried.items() if time.monotonic() - at < _RETRY_SECONDS}
+        known = self._queue.pod_uids() | self._tried.keys()
+        late = [pod for pod in context.terminating.values() if now >= pod.deadline + wait / 2 and pod.uid not in known]
+        self._nodes = {pod.uid: self._nodes[pod.uid] for pod in late if pod.uid in self._nodes}
+        self._queue.yielding = any(now >= pod.deadline + wait for pod in late)
+        try:
+            # The metadata watch does not tell the node. It is looked up ahead, so that a crowd falls due in one write each.
+            for pod in sorted(late, key=lambda pod: pod.deadline):
+                if pod.uid not in self._nodes:
+                    document = context.client.get(POD, pod.name, pod.namespace)
+                    if document is None or document["metadata"]["uid"] != pod.uid:
+                        continue
+                    self._nodes[pod.uid] = document["spec"].get("nodeName")
+                if now >= pod.deadline + wait:
+                    self._open(StuckSpec(pod.name, pod.uid, pod.namespace, self._nodes[pod.uid]))
+        finally:
+            self._queue.yielding = False
+        for uid, (node, orphan) in context.orphans.items():
+            if uid not in known:
+                self._open(StuckSpec(orphan.pod_name or uid, uid, orphan.namespace, node))
+
+    def _open(self, spec: StuckSpec) -> None:
+        asked_at = self._tried[spec.pod_uid] = time.monotonic()
+        spec.probe_id = new_id() if spec.node_name else None
+        name = stuck_pod_name(spec.namespace, spec.pod_name, spec.pod_uid)
+        metadata = {"name": name, "labels": {NODE_LABEL: node_label(spec.node_name)} if spec.node_name else {}}
+        try:
+            created = self._context.client.create(STUCK_POD, STUCK_POD.document(metadata, spec=spec))
+            document = created or retention.reopen(self._context.client, name)
+        except ApiError as error:
+            if not error.about_one_object:
+                del self._tried[spec.pod_uid]  # the loop's own backoff paces this retry
+                raise
+            log.warning("Cannot open the StuckPod %s: %s", name, error)
+            return
+        if (reconciler := self._queue.noticed(document)) and created and spec.probe_id:
+            reconciler.timers.probes.asked(spec.probe_id, asked_at)

@@ -1,0 +1,118 @@
+"""One StuckPod. Each step observes afresh, asks the state machine, and writes what that answers."""
+
+import time
+
+from msgspec.structs import replace
+
+from podthaw.api.kinds import STUCK_POD
+from podthaw.api.pods import Event, Pod
+from podthaw.api.record import Json, from_json, parse_time
+from podthaw.api.stuck import Phase, StuckPod, StuckSpec, new_id
+from podthaw.kube.cases import read_namespace_annotations, read_pod
+from podthaw.kube.events import termination_events
+from podthaw.rules.actions.limits import ActionLimiter
+from podthaw.rules.lifecycle.machine import advance
+from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, Transition, resolved_at
+from podthaw_operator.context import Context
+from podthaw_operator.releases.acting import change_pod
+from podthaw_operator.stuck import retention
+from podthaw_operator.stuck.writer import RecordWriter
+
+_EVENTS_SECONDS = 15
+
+
+class Reconciler:
+    def __init__(self, context: Context, limiter: ActionLimiter, document: Json) -> None:
+        self._context, self._client, self._limiter = context, context.client, limiter
+        self._name, self.uid = document["metadata"]["name"], document["metadata"]["uid"]
+        self.spec = from_json(document["spec"], StuckSpec) if "spec" in document else None
+        self.timers = Timers()
+        self.labels: tuple[str, str] | None = None  # phase and cause, for metrics
+        self._versions: list[str | None] = []
+        self._posted: set[str] = set()
+        self._events: tuple[float, list[Event]] = (float("-inf"), [])
+        self._counted_earlier_actions = False
+
+    @property
+    def open(self) -> bool:
+        return self.labels is None or self.labels[0] != Phase.RESOLVED
+
+    def is_news(self, version: str) -> bool:
+        return version not in self._versions
+
+    def step(self, least_probe_interval: float) -> float | None:
+        """Returns the seconds until the next step, or None if there is no next."""
+        document = self._client.get(STUCK_POD, self._name)
+        if document is None or document["metadata"]["uid"] != self.uid or retention.retired(document):
+            return None
+        writer = RecordWriter(self._client, document, self._posted)
+        self.spec = writer.record.spec
+        self._count_earlier_actions(writer.record)
+        seen = self._observe(writer.record, least_probe_interval)
+        transition = advance(self.timers, seen, self._now())
+        if transition.state is State.CHECKING_NAMESPACE and seen.pod:
+            seen = replace(seen, namespace_annotations=read_namespace_annotations(self._client, seen.pod))
+            transition = advance(self.timers, seen, self._now())
+        if transition.state is State.DISCARDED:
+            self._client.delete(STUCK_POD, self._name, None, self.uid)
+            return None
+        if transition.state is State.RETIRED:
+            writer.announce()
+            retention.retire(self._client, writer.record.metadata, resolved_at(writer.record))
+            return None
+        self._write(writer, transition, seen.pod)
+        diagnosis = transition.status.diagnosis
+        self.labels = (transition.status.phase or Phase.STUCK, diagnosis.cause if diagnosis else "")
+        self._versions = [document["metadata"]["resourceVersion"], writer.record.metadata.resource_version]
+        return 0 if writer.missed_news else transition.wait_seconds
+
+    def _now(self) -> Now:
+        return Now(time.monotonic(), self._client.now())
+
+    def _count_earlier_actions(self, record: StuckPod) -> None:
+        """What an earlier leader did in the last minute counts against the limits too."""
+        now = self._now()
+        for action in () if self._counted_earlier_actions else record.status.actions:
+            self._limiter.record(now.monotonic - max(0, now.wall - parse_time(action.at)), record.spec.node_name)
+        self._counted_earlier_actions = True
+
+    def _observe(self, record: StuckPod, least_probe_interval: float) -> Observation:
+        context, spec = self._context, record.spec
+        terminating = context.terminating.get(spec.pod_uid)
+        orphaned = spec.pod_uid in context.orphans
+        worth_reading = terminating or orphaned or record.status.phase != Phase.RESOLVED
+        pod = read_pod(self._client, spec) if worth_reading else None
+        return Observation(
+            record=record,
+            config=context.config,
+            unused_id=new_id(),
+            pod=pod,
+            terminating_as=terminating and (terminating.namespace, terminating.name),
+            orphaned=orphaned,
+            node=context.node_state(spec.node_name),
+            events=self._recent_events(pod) if pod and pod.deadline is not None else [],
+            nodes_healthy=context.nodes_healthy,
+            within_rate_limit=self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation),
+            least_probe_interval=least_probe_interval,
+        )
+
+    def _recent_events(self, pod: Pod) -> list[Event]:
+        if time.monotonic() - self._events[0] > _EVENTS_SECONDS:
+            self._events = time.monotonic(), termination_events(self._client, pod.metadata.namespace, pod.metadata.uid)
+        return self._events[1]
+
+    def _write(self, writer: RecordWriter, transition: Transition, pod: Pod | None) -> None:
+        if transition.withdraws_request:
+            writer.request(None)
+        if transition.probe_id:
+            writer.ask(transition.probe_id)
+        self.timers = transition.timers  # only now, since a probe that was never written must not be awaited
+        if transition.state is State.ACTING:
+            self._limiter.record(time.monotonic(), writer.record.spec.node_name)
+        if transition.pod_change and pod:
+            change_pod(self._context, writer, transition.status, pod, transition.pod_change)
+        else:
+            writer.save(transition.status)
+        if transition.request:
+            writer.request(transition.request)
+        writer.announce()

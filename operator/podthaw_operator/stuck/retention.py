@@ -1,0 +1,28 @@
+"""Resolved StuckPods. A label takes each out of every watch, so that a day's worth costs no program any memory."""
+
+from podthaw.api.kinds import STUCK_POD
+from podthaw.api.record import RESOLVED_LABEL, Identity, Json
+from podthaw.kube.client import Client
+from podthaw_operator.context import Context
+
+
+def retired(document: Json) -> bool:
+    return RESOLVED_LABEL in document["metadata"].get("labels", {})
+
+
+def retire(client: Client, record: Identity, resolved_at: float) -> None:
+    metadata = {"uid": record.uid, "labels": {RESOLVED_LABEL: str(int(resolved_at))}}
+    client.merge(STUCK_POD, record.name, None, {"metadata": metadata})
+
+
+def reopen(client: Client, name: str) -> Json:
+    return client.merge(STUCK_POD, name, None, {"metadata": {"labels": {RESOLVED_LABEL: None}}})
+
+
+def expire(context: Context) -> None:
+    if not context.leading:
+        return
+    client = context.client
+    oldest_kept = int(client.now() - context.config.retention.resolved_seconds)
+    for document in client.items(STUCK_POD, metadata_only=True, labelSelector=f"{RESOLVED_LABEL}<{oldest_kept}"):
+        client.delete(STUCK_POD, document["metadata"]["name"], None, document["metadata"]["uid"])

@@ -1,0 +1,66 @@
+"""Writes the operator's part of one StuckPod, and the Events that go with it."""
+
+from podthaw.api.kinds import POD, STUCK_POD
+from podthaw.api.record import NODE_LABEL, Json, node_label, parse_time, to_json
+from podthaw.api.stuck import Outcome, Phase, Request, StuckPod, StuckStatus, stuck_pod_of
+from podthaw.kube.client import Client
+from podthaw.kube.events import post_event
+from podthaw.rules.lifecycle.model import operators_part, sidecars_part
+from podthaw_operator import metrics
+
+_NEWS_SECONDS = 1800  # Events expire after an hour, and a restart must not post them anew
+
+
+class RecordWriter:
+    """Holds the record as the API server last returned it."""
+
+    def __init__(self, client: Client, document: Json, posted: set[str]) -> None:
+        self._client, self._posted = client, posted
+        self.record: StuckPod = stuck_pod_of(document)
+        self.missed_news = False  # the sidecar wrote meanwhile
+
+    def _written(self, document: Json) -> None:
+        before, self.record = self.record.status, stuck_pod_of(document)
+        self.missed_news |= sidecars_part(before) != sidecars_part(self.record.status)
+
+    def save(self, status: StuckStatus) -> None:
+        if status != operators_part(self.record.status):
+            metadata = {"name": self.record.metadata.name, "uid": self.record.metadata.uid}
+            self._written(self._client.apply(STUCK_POD, STUCK_POD.document(metadata, status=status), "status"))
+
+    def _patch_spec(self, spec: Json) -> None:
+        node = self.record.spec.node_name
+        # The label is how the node's sidecar finds the record, so one that was removed is put back.
+        metadata = {"uid": self.record.metadata.uid, "labels": {NODE_LABEL: node and node_label(node)}}
+        self._written(
+            self._client.merge(STUCK_POD, self.record.metadata.name, None, {"metadata": metadata, "spec": spec})
+        )
+
+    def ask(self, probe_id: str) -> None:
+        self._patch_spec({"probeID": probe_id})
+
+    def request(self, request: Request | None) -> None:
+        self._patch_spec({"request": request and to_json(request)})
+
+    def announce(self) -> None:
+        """Each cause, outcome and orphaning gets one Event on the pod and one on the record."""
+        status, diagnosis = self.record.status, self.record.status.diagnosis
+        if diagnosis and status.phase != Phase.RESOLVED:
+            reason = "Orphaned" if status.phase == Phase.ORPHANED else "StuckTerminating"
+            self._post(f"{reason}/{diagnosis.cause}", reason, f"{diagnosis.cause}: {diagnosis.summary}", True)
+        for action in status.actions:
+            if action.outcome != Outcome.STARTED and self._client.now() - parse_time(action.at) < _NEWS_SECONDS:
+                failed = action.outcome not in (Outcome.SUCCEEDED, Outcome.DRY_RUN)
+                if self._post(action.id, f"{action.action}{action.outcome}", action.detail, failed):
+                    metrics.ACTIONS.labels(action.action, action.outcome).inc()
+
+    def _post(self, key: str, reason: str, message: str, warning: bool) -> bool:
+        if key in self._posted:
+            return False
+        spec, metadata = self.record.spec, self.record.metadata
+        if spec.namespace:
+            pod = POD.reference(spec.pod_name, spec.pod_uid) | {"namespace": spec.namespace}
+            post_event(self._client, pod, key, reason, message, warning)
+        new = post_event(self._client, STUCK_POD.reference(metadata.name, metadata.uid), key, reason, message, warning)
+        self._posted.add(key)
+        return new

@@ -1,0 +1,1 @@
+"""Takes evidence about stuck pods."""

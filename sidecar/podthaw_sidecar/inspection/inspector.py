@@ -1,0 +1,76 @@
+"""Works through this node's PodInspections, one at a time."""
+
+import logging
+from collections.abc import Callable
+
+from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection
+from podthaw.api.kinds import INSPECTION
+from podthaw.api.record import Json, from_json, to_json
+from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kube.client import ApiError
+from podthaw.kube.watch_cache import WatchCache
+from podthaw_sidecar.context import Context
+from podthaw_sidecar.inspection.profiler import Inspection
+from podthaw_sidecar.local_pods import LocalPods
+
+log = logging.getLogger(__name__)
+_MOST_WAITING = 4  # for each namespace, so that one team cannot keep the others waiting
+
+
+class Inspector:
+    def __init__(self, context: Context, pods: LocalPods, wake: Callable[[], None]) -> None:
+        self._context, self._pods = context, pods
+        self._done: set[str] = set()
+        self.cache = WatchCache(
+            context.client, INSPECTION, self._pending, lambda *_: wake(), labelSelector=context.selector
+        )
+
+    def _pending(self, document: Json) -> PodInspection | None:
+        request = from_json(document, PodInspection)
+        return None if request.finished or request.spec.node_name != self._context.node else request
+
+    def step(self) -> None:
+        pending = sorted(self.cache.values(), key=lambda request: request.metadata.creation_timestamp or "")
+        self._done &= {request.metadata.uid for request in pending}
+        queues: dict[str | None, list[PodInspection]] = {}
+        for request in pending if self._pods.cache.listed else ():
+            if request.metadata.uid not in self._done:
+                queues.setdefault(request.metadata.namespace, []).append(request)
+        for queue in queues.values():
+            for request in queue[_MOST_WAITING:]:
+                self._fail(
+                    request, f"{_MOST_WAITING} inspections of this namespace already wait on this node; try again later"
+                )
+            self._inspect(queue[0])
+
+    def _inspect(self, request: PodInspection) -> None:
+        sampler, wanted = self._context.sampler, (request.metadata.namespace, request.spec.pod_name)
+        # The namespace is the inspection's own, which is all that keeps a team to its own pods.
+        pod = next(
+            (p for p in self._pods.by_cgroup.values() if (p.metadata.namespace, p.metadata.name) == wanted), None
+        )
+        view = sampler.view
+        sampled = view.pods.get(pod.cgroup_uid) if pod else None
+        if pod is None or sampled is None:
+            self._fail(request, f"the pod {request.spec.pod_name} is not running on the node {self._context.node}")
+        elif self._report(request, InspectionStatus(InspectionPhase.RUNNING)):
+            inspection = Inspection(
+                CgroupReader(sampler.tree, view.layout), pod, list(sampled.roots), self._context.boot_time
+            )
+            self._report(request, inspection.run(request.spec.seconds))
+
+    def _fail(self, request: PodInspection, reason: str) -> None:
+        self._report(request, InspectionStatus(InspectionPhase.FAILED, verdict=reason))
+
+    def _report(self, request: PodInspection, status: InspectionStatus) -> bool:
+        written = True
+        try:
+            self._context.write_status(INSPECTION, to_json(request.metadata), to_json(status))
+        except ApiError as error:
+            if not error.about_one_object:
+                raise
+            log.info("Cannot write to the PodInspection %s: %s", request.metadata.name, error)
+            written = False
+        if not written or status.phase != InspectionPhase.RUNNING:
+            self._done.add(request.metadata.uid)
+        return written

@@ -1,0 +1,1 @@
+"""PodUsage, NodeUsage, PodSnapshot and /metrics."""

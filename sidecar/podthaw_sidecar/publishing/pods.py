@@ -1,0 +1,201 @@
+"""Writes each PodUsage on a material change and on a slow heartbeat, within the node's write budget."""
+
+import logging
+import random
+import time
+from dataclasses import dataclass
+
+from podthaw.api.kinds import POD, POD_USAGE
+from podthaw.api.pods import Pod
+from podthaw.api.record import Json, format_time, to_json
+from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec
+from podthaw.kube.client import ApiError
+from podthaw.kube.events import post_event
+from podthaw.kube.watch_cache import WatchCache
+from podthaw.rules.usage.budget import heartbeat_seconds
+from podthaw.rules.usage.changes import Changes, gist
+from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.status import capped, only_busy_threads
+from podthaw_sidecar.context import Context
+from podthaw_sidecar.local_pods import LocalPods
+from podthaw_sidecar.publishing.snapshots import Snapshots
+from podthaw_sidecar.sampling.view import NodeView, PodView
+
+log = logging.getLogger(__name__)
+
+_PROCESSES, _THREADS = 5, 6
+_URGENT_GAP_SECONDS = 3
+_RETRY_SECONDS = 10
+_ACTIVE_MILLICORES = 10
+_FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
+
+
+@dataclass(slots=True)
+class _Entry:
+    changes: Changes
+    revision: int = -1
+    written_at: float = float("-inf")
+    heartbeat_at: float = float("-inf")
+    retry_at: float = float("-inf")
+    announced: str = ""
+
+    @property
+    def notable(self) -> bool:
+        return self.changes.latest is not None and self.changes.latest.notable
+
+    def may_have_changed(self, sampled: PodView) -> bool:
+        before, history = self.changes.latest, sampled.history
+        if before is None or self.revision != sampled.revision:
+            return True
+        return (
+            before.hot
+            or history.cpu.burn.ongoing(history.samples[-1].at)
+            or (before.millicores or 0) >= _ACTIVE_MILLICORES
+        )
+
+    def due(self, now: float, window: float) -> bool:
+        gap = _URGENT_GAP_SECONDS if self.changes.urgent else window
+        return now >= self.heartbeat_at or (self.changes.due and now - self.written_at >= gap)
+
+    def rank(self, now: float) -> tuple[float, ...]:
+        return not self.changes.urgent, not self.notable, now < self.heartbeat_at, self.written_at
+
+
+def _identity(document: Json) -> tuple[str, Json] | None:
+    metadata = document["metadata"]
+    owners = metadata.get("ownerReferences") or [{"uid": ""}]
+    return owners[0]["uid"], {key: metadata[key] for key in ("name", "namespace", "uid")}
+
+
+class PodPublisher:
+    def __init__(self, context: Context, pods: LocalPods, snapshots: Snapshots) -> None:
+        self._context, self._pods, self._snapshots = context, pods, snapshots
+        self._entries: dict[str, _Entry] = {}
+        self._objects: dict[str, Json] = {}  # by the pod's UID
+        self._ownerless: dict[str, float] = {}
+        self.cache = WatchCache(
+            context.client,
+            POD_USAGE,
+            _identity,
+            self._object_changed,
+            metadata_only=True,
+            labelSelector=context.selector,
+        )
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        configured = self._context.settings.config.intervals.heartbeat_seconds
+        return heartbeat_seconds(configured, len(self._entries) + 1, self._context.budget.per_second)
+
+    def valid_until(self) -> str:
+        heartbeat = self.heartbeat_seconds
+        return format_time(self._context.client.now() + heartbeat + max(10, 0.2 * heartbeat))
+
+    def _object_changed(self, old: tuple[str, Json] | None, new: tuple[str, Json] | None) -> None:
+        if old and self._objects.get(old[0]) == old[1]:
+            self._objects.pop(old[0], None)
+        if new:
+            self._objects[new[0]] = new[1]
+
+    def step(self) -> None:
+        context, now = self._context, time.monotonic()
+        view, pods = context.sampler.view, self._pods.by_cgroup  # both are replaced, and neither changes, as we go
+        if len(self._entries) > len(pods):
+            present = {pod.metadata.uid for pod in pods.values()}
+            self._entries = {uid: entry for uid, entry in self._entries.items() if uid in present}
+        wanted = {pod.metadata.uid: pod for pod in pods.values() if self._judge(view, pod)}
+        window = context.settings.config.intervals.window_seconds
+        due = {
+            uid: entry
+            for uid in wanted
+            if now >= (entry := self._entries[uid]).retry_at and (entry.due(now, window) or uid not in self._objects)
+        }
+        for uid, entry in sorted(due.items(), key=lambda item: item[1].rank(now)):
+            if not context.may_write(entry.changes.urgent):
+                return
+            try:
+                self._write(wanted[uid], entry)
+            except ApiError as error:
+                if not error.about_one_object:
+                    raise
+                log.info("Cannot write the usage of %s now: %s", wanted[uid].metadata.name, error)
+                entry.retry_at = now + _RETRY_SECONDS
+        self._remove_unwanted(wanted, now)
+
+    def _judge(self, view: NodeView, pod: Pod) -> bool:
+        """Brings the pod's entry up to date, and tells whether the pod should have a PodUsage."""
+        config, sampled = self._context.settings.config, view.pods.get(pod.cgroup_uid)
+        if sampled is None or not self._context.in_scope(pod):
+            return False
+        if (entry := self._entries.get(pod.metadata.uid)) is None:
+            entry = self._entries[pod.metadata.uid] = _Entry(Changes(sampled.inherited))
+        before = entry.changes.latest
+        if entry.may_have_changed(sampled) and (history := view.history(pod.cgroup_uid)):
+            points = history.cpu.points
+            if before is None and points and points[-1][0] - points[0][0] < _FIRST_POINTS_SECONDS:
+                return False
+            entry.revision = sampled.revision
+            new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
+            entry.changes.see(new)
+            if before and new.pattern == Pattern.SUSTAINED != before.pattern:
+                self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
+            if before and (new.oom_kills or 0) > (before.oom_kills or 0):
+                self._snapshots.take(SnapshotReason.OOM_KILL, pod, history)
+        return config.publishing.pods == "All" or entry.notable
+
+    def _write(self, pod: Pod, entry: _Entry) -> None:
+        context, metadata = self._context, pod.metadata
+        if metadata.uid not in self._objects:
+            self._create(pod)
+        if (history := context.sampler.history(pod.cgroup_uid)) is None:
+            return
+        status = capped(only_busy_threads(context.usage(history, pod)), _PROCESSES, _THREADS)
+        pinned = self._pinned_key(history)
+        status.valid_until = self.valid_until()
+        if (identity := self._objects.get(metadata.uid)) is None:
+            return
+        context.write_status(POD_USAGE, identity, to_json(status))
+        entry.changes.written()
+        entry.written_at = time.monotonic()
+        entry.heartbeat_at = entry.written_at + self.heartbeat_seconds * random.uniform(0.75, 1)
+        condition = next((c for c in status.conditions if c.type == THREAD_PINNED), None)
+        if condition and pinned != entry.announced:
+            subject = POD.reference(metadata.name, metadata.uid) | {"namespace": metadata.namespace}
+            post_event(context.client, subject, pinned, THREAD_PINNED, condition.message, host=context.node)
+            entry.announced = pinned
+
+    def _pinned_key(self, history: PodHistory) -> str:
+        hot = history.pinned_thread(self._context.settings.config.intervals.sustained_seconds)
+        return f"{hot.thread.pid}/{hot.thread.start_ticks}" if hot else ""
+
+    def _create(self, pod: Pod) -> None:
+        context, metadata = self._context, pod.metadata
+        document = POD_USAGE.document(
+            {
+                "name": metadata.name,
+                "namespace": metadata.namespace,
+                "labels": context.labels,
+                "ownerReferences": [POD.reference(metadata.name, metadata.uid)],
+            },
+            spec=UsageSpec(metadata.uid, context.node, pod.workload),
+        )
+        if (created := context.client.create(POD_USAGE, document)) is None:
+            # A predecessor's, or one of ours that has lost its label. Another node's is the garbage collector's.
+            found = context.client.get(POD_USAGE, metadata.name, metadata.namespace)
+            if found and found["spec"].get("nodeName") == context.node:
+                context.client.delete(POD_USAGE, metadata.name, metadata.namespace, found["metadata"]["uid"])
+            created = context.client.request("POST", POD_USAGE.path(namespace=metadata.namespace), document)
+        self._object_changed(None, _identity(created))
+
+    def _remove_unwanted(self, wanted: dict[str, Pod], now: float) -> None:
+        """Such as a finished pod's. The garbage collector is given time to remove those of deleted pods."""
+        self._ownerless = {uid: self._ownerless.get(uid, now) for uid in list(self._objects) if uid not in wanted}
+        for uid, since in self._ownerless.items():
+            identity = self._objects.get(uid)
+            if (
+                identity
+                and now - since > self._context.settings.config.intervals.window_seconds
+                and self._context.may_write()
+            ):
+                self._context.client.delete(POD_USAGE, identity["name"], identity["namespace"], identity["uid"])
+                self._objects.pop(uid, None)

@@ -1,0 +1,1 @@
+"""Checks the operator's requests, and carries them out."""

@@ -1,0 +1,229 @@
+"""The sampling loop. Its work follows activity: one counter read tells that a pod is idle."""
+
+import logging
+import random
+import time
+from collections import deque
+from functools import partial
+from types import MappingProxyType
+
+from msgspec.structs import replace
+
+from podthaw.api.config import Intervals
+from podthaw.kernel import parse
+from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.discovery import Root, detect_layout, find_pods, list_pod
+from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.processes import ProcessReader
+from podthaw.kernel.tree import PollingTree
+from podthaw.rules.usage.history import IDLE_NS, HistoryView, PodHistory
+from podthaw_sidecar.sampling.view import NodeView, PodView
+
+log = logging.getLogger(__name__)
+
+# Seconds between reads of all of a pod's cgroup files.
+_DETAIL_BUSY, _DETAIL_QUIET, _DETAIL_IDLE = 10, 30, 60
+_BUSY_NS = 250_000_000  # used since the last such read
+_IDLE_TABLE_SECONDS = 300  # processes that have not run have hardly changed
+_MEMORY_CHECK_TICKS = 5
+_BEFORE_OOM_SECONDS = 15  # history beyond the window, since a kill is noticed late
+_FULL_WALK_SECONDS = 60
+_READS_PER_POD = 256  # processes, and again threads, per tick
+_CGROUPS_PER_POD = 128
+_PROCESS_SHARE = 0.5  # of the interval, that a tick waits for /proc
+_DEPARTED_SECONDS = 60  # the runtime's word of an OOM kill can come after the cgroup is gone
+_MOST_DEPARTED = 200
+
+
+def clock() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class _TrackedPod:
+    def __init__(self, reader: CgroupReader, uid: str, roots: list[Root], history: PodHistory, inherited: bool) -> None:
+        self.inherited = inherited
+        self.cgroups = list_pod(reader.tree, reader.layout, uid, roots, _CGROUPS_PER_POD)
+        self.history = history
+        self.processes = ProcessReader(reader, clock, _READS_PER_POD, every_thread=False)
+        self.cpu_file: str | None = None
+        self.raw_cpu: bytes | None = None
+        self.cpu_ns: int | None = None
+        self.revision = 0
+        self.detail_at = self.table_at = float("-inf")
+        self.detail_cpu_ns = self.table_cpu_ns = 0
+        self.table_owed = False  # a thorough read, until one has met its deadline
+        self.links: int | None = None
+        self.unsettled = 2  # detailed samples owed at once
+        self.phase = random.randrange(_MEMORY_CHECK_TICKS)
+        self.stagger = random.uniform(0.2, 1)  # of the first wait, so that pods do not all fall due together
+        self.view: PodView | None = None  # None once it is out of date
+
+    def renew_view(self) -> PodView:
+        self.view = PodView(tuple(self.cgroups.roots), self.history.view(), self.cpu_ns, self.revision, self.inherited)
+        return self.view
+
+
+class Sampler:
+    """Only the loop's own thread touches a tracked pod. Every other reads `view`, which each tick replaces."""
+
+    def __init__(self, root: str) -> None:
+        self.tree = PollingTree(root)
+        self.intervals = Intervals()
+        self.pool = DeadlinePool()
+        self.ticks = self.missed_ticks = 0
+        self.tick_seconds = 0.0
+        self.last_tick = clock()
+        self._reader = CgroupReader(self.tree, detect_layout(self.tree))
+        self.view = NodeView(self._reader.layout)
+        self._pods: dict[str, _TrackedPod] = {}
+        self._departed: dict[str, tuple[float, HistoryView]] = {}
+        self._oom_reports: deque[tuple[str, set[str]]] = deque()
+        self._cpus: int | None = None
+        self._listings: dict[str, list[str] | None] = {}
+        self._next_walk = 0.0
+
+    def history(self, uid: str) -> HistoryView | None:
+        return self.view.history(uid)
+
+    def report_oom_killed(self, uid: str, container_ids: set[str]) -> None:
+        """The runtime's word, from any thread. The next view counts it."""
+        self._oom_reports.append((uid, container_ids))
+
+    def run(self) -> None:
+        """Goes on from a first `tick`."""
+        due = clock() + self.intervals.sample_seconds
+        while True:
+            time.sleep(max(0, due - clock()))
+            began = clock()
+            try:
+                self.tick()
+            except Exception:
+                log.exception("A tick failed")
+            self.last_tick = now = clock()
+            self.tick_seconds += now - began
+            interval = self.intervals.sample_seconds
+            missed = int((now - due) // interval)
+            self.missed_ticks += missed
+            due += (missed + 1) * interval
+
+    def tick(self) -> None:
+        began = clock()
+        self._discover(began)
+        self._take_oom_reports()
+        self._read_processes(self._sample_cgroups(began))
+        pods = self._pods
+        self.view = NodeView(
+            self._reader.layout,
+            began,
+            MappingProxyType({uid: pod.view or pod.renew_view() for uid, pod in pods.items()}),
+            MappingProxyType({uid: history for uid, (_, history) in self._departed.items()}),
+            sum([len(pod.processes.reading) for pod in pods.values()]),
+        )
+        self.ticks += 1
+
+    def _take_oom_reports(self) -> None:
+        while self._oom_reports:
+            uid, container_ids = self._oom_reports.popleft()
+            if pod := self._pods.get(uid):
+                pod.history.note_oom_killed(container_ids)
+                pod.revision, pod.view = pod.revision + 1, None
+            elif uid in self._departed:
+                at, history = self._departed[uid]
+                self._departed[uid] = at, history.with_oom_killed(container_ids)
+
+    def _read_processes(self, due: list[_TrackedPod]) -> None:
+        due.sort(key=lambda pod: pod.table_at)  # whoever the deadline cut off goes first next time
+        for pod in due:
+            pod.processes = pod.processes.for_next_read()
+        jobs = {pod.processes: partial(pod.processes.read, pod.cgroups, pod.table_owed) for pod in due}
+        tables = self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds) if jobs else {}
+        for pod in due:
+            pod.table_owed &= pod.processes not in tables
+            if table := tables.get(pod.processes):
+                pod.history.add_table(table)
+                pod.table_at, pod.table_cpu_ns, pod.view = table.at, pod.cpu_ns or 0, None
+
+    def _sample_cgroups(self, now: float) -> list[_TrackedPod]:
+        """Returns the pods whose processes are due."""
+        due, poll, phase = [], self.tree.poll, self.ticks % _MEMORY_CHECK_TICKS
+        for pod in self._pods.values():
+            raw = poll(pod.cpu_file) if pod.cpu_file else None
+            if raw is None or raw != pod.raw_cpu:
+                self._note_cpu(pod, raw)
+            used = 0 if pod.cpu_ns is None else abs(pod.cpu_ns - pod.detail_cpu_ns)
+            busy = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
+            wait = _DETAIL_BUSY if used >= _BUSY_NS else _DETAIL_QUIET if used else _DETAIL_IDLE
+            changed = (
+                pod.unsettled
+                or (busy and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links)
+                or (pod.phase == phase and self._memory_moved(pod))
+            )
+            if changed or now - pod.detail_at >= wait * pod.stagger - 0.1:
+                if pod.cpu_ns is not None:
+                    pod.history.cpu.idle_until(now)
+                self._sample_in_detail(pod, clock())
+                dormant = pod.cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
+                pod.table_owed |= bool(changed) or not dormant
+            if busy or pod.table_owed:
+                due.append(pod)
+        return due
+
+    def _note_cpu(self, pod: _TrackedPod, raw: bytes | None) -> None:
+        """Nothing is noted while a counter stands still, so the idle stretch up to the last tick is added first."""
+        now = clock()
+        if pod.cpu_ns is not None:
+            pod.history.cpu.idle_until(self.view.at)
+        pod.raw_cpu, pod.cpu_ns, pod.view = raw, self._reader.cpu_ns_in(raw), None
+        if pod.cpu_ns is None:
+            pod.cpu_ns = self._reader.pod_cpu_ns(pod.cgroups)
+        if pod.cpu_ns is not None:
+            pod.history.cpu.add(now, pod.cpu_ns)
+
+    def _memory_moved(self, pod: _TrackedPod) -> bool:
+        before, now = pod.history.samples[-1].pod.usage_bytes, self._reader.memory_bytes(pod.cgroups.dirs)
+        return now is not None and (before is None or abs(now - before) > 0.01 * before) and not pod.cgroups.scattered
+
+    def _sample_in_detail(self, pod: _TrackedPod, now: float) -> None:
+        before = pod.cgroups
+        links = self.tree.link_count(before.roots[0].path)
+        pod.cgroups = list_pod(self.tree, self._reader.layout, before.uid, before.roots, _CGROUPS_PER_POD)
+        cpu_file = None if pod.cgroups.scattered else self._reader.cpu_file(pod.cgroups.dirs)
+        if cpu_file != pod.cpu_file:
+            self.tree.release(pod.cpu_file or "")
+        pod.history.keep_seconds = self.intervals.window_seconds + _BEFORE_OOM_SECONDS
+        last = None if pod.unsettled else pod.history.samples[-1]
+        pod.history.add_sample(self._reader.sample_pod(pod.cgroups, now, last))
+        if pod.revision > 1:
+            pod.stagger = 1
+        pod.cpu_file, pod.links, pod.detail_at, pod.detail_cpu_ns = cpu_file, links, now, pod.cpu_ns or 0
+        pod.revision, pod.view = pod.revision + 1, None
+        # A new container's cgroups appear one hierarchy at a time, and a freeze needs a second look.
+        again = before.containers != pod.cgroups.containers or pod.history.frozen_since == now
+        pod.unsettled = max(pod.unsettled - 1, int(again))
+
+    def _discover(self, now: float) -> None:
+        changed = any(self.tree.subdirs(path) != names for path, names in self._listings.items())
+        if now < self._next_walk and not changed:
+            return
+        self._reader.layout = detect_layout(self.tree)
+        self._cpus = parse.cpu_count(self.tree.read("proc/stat", whole=True))
+        found = find_pods(self.tree, self._reader.layout)
+        first = next(iter(self._reader.layout.hierarchies))
+        self._listings = {
+            parent.path: self.tree.subdirs(parent.path) for parent in found.parents if parent.mount == first
+        }
+        settled = found.roots.keys() == self._pods.keys() and bool(self._listings) and not changed
+        self._next_walk = now + (_FULL_WALK_SECONDS if settled else 0 if self._listings else 2)
+        for uid in self._pods.keys() - found.roots.keys():
+            gone = self._pods.pop(uid)
+            self.tree.release(gone.cpu_file or "")
+            if last_seen := self.view.history(uid):
+                self._departed[uid] = now, last_seen
+        recent = [entry for entry in self._departed.items() if now - entry[1][0] < _DEPARTED_SECONDS]
+        self._departed = dict(recent[-_MOST_DEPARTED:])
+        for uid, roots in found.roots.items():
+            if (pod := self._pods.get(uid)) is None:
+                history = PodHistory(self._cpus, self.intervals.window_seconds + _BEFORE_OOM_SECONDS)
+                self._pods[uid] = _TrackedPod(self._reader, uid, roots, history, inherited=not self.ticks)
+            elif set(pod.cgroups.roots) != set(roots):
+                pod.cgroups, pod.unsettled = replace(pod.cgroups, roots=roots), 1

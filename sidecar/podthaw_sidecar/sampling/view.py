@@ -1,0 +1,31 @@
+"""What the sampler hands out. A view belongs to one tick and never changes, so it is read with no lock."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from msgspec import Struct
+
+from podthaw.kernel.discovery import Layout, Root
+from podthaw.rules.usage.history import HistoryView
+
+
+class PodView(Struct, frozen=True):
+    roots: tuple[Root, ...]
+    history: HistoryView  # its CPU readings end when the pod last ran; NodeView.history has them up to the tick
+    cpu_ns: int | None
+    revision: int  # counts the changes other than of CPU time and processes
+    inherited: bool  # it was there before the sidecar
+
+
+class NodeView(Struct, frozen=True):
+    layout: Layout
+    at: float = 0
+    pods: Mapping[str, PodView] = MappingProxyType({})  # by the UID in the cgroup's name
+    departed: Mapping[str, HistoryView] = MappingProxyType({})
+    hung_processes: int = 0
+
+    def history(self, uid: str) -> HistoryView | None:
+        """Also of a pod whose cgroup has just gone."""
+        if (pod := self.pods.get(uid)) is None:
+            return self.departed.get(uid)
+        return pod.history if pod.cpu_ns is None else pod.history.idle_until(self.at)

@@ -1,0 +1,61 @@
+"""Watches this node's StuckPods: answers the operator's probes, and hands its requests to the remediator."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from podthaw.api.kinds import STUCK_POD
+from podthaw.api.record import UNRESOLVED
+from podthaw.api.stuck import Phase, StuckPod, stuck_pod_of
+from podthaw.kube.watch_cache import WatchCache
+from podthaw_sidecar.context import Context
+from podthaw_sidecar.evidence.observer import Observer
+from podthaw_sidecar.remediation.remediator import Job, Remediator
+from podthaw_sidecar.stuck_status import OwnStatus
+
+
+class StuckPods:
+    def __init__(self, context: Context, observer: Observer, wake: Callable[[], None]) -> None:
+        self._context, self._observer, self._remediator = context, observer, Remediator(context, observer)
+        self._statuses: dict[str, OwnStatus] = {}
+        self.cache = WatchCache(
+            context.client,
+            STUCK_POD,
+            lambda document: record if (record := stuck_pod_of(document)).spec.node_name == context.node else None,
+            lambda old, new: wake(),
+            labelSelector=f"{context.selector},{UNRESOLVED}",
+        )
+
+    def stuck_uids(self) -> set[str]:
+        return {record.spec.pod_uid for record in self.cache.values()}
+
+    def step(self) -> None:
+        records = self.cache.values()
+        self._statuses = {r.metadata.uid: self._statuses.get(r.metadata.uid) or self._adopt(r) for r in records}
+        probed = [record for record in records if self._probe_is_open(record)]
+        requested = [
+            (r, request) for r in records if (request := r.spec.request) and request.id not in self._own(r).actions
+        ]
+        if uids := {record.spec.pod_uid for record in probed} | {record.spec.pod_uid for record, _ in requested}:
+            evidence = self._observer.observe(uids)
+            for record in probed:
+                self._own(record).set_evidence(replace(evidence[record.spec.pod_uid], probe_id=record.spec.probe_id))
+            jobs = [Job(r.spec, request, evidence[r.spec.pod_uid], self._own(r)) for r, request in requested]
+            self._remediator.run(jobs, time.monotonic())
+        for status in self._statuses.values():
+            if status.unsaved:
+                status.save()
+
+    def _own(self, record: StuckPod) -> OwnStatus:
+        return self._statuses[record.metadata.uid]
+
+    def _probe_is_open(self, record: StuckPod) -> bool:
+        evidence, probe_id = self._own(record).evidence, record.spec.probe_id
+        answered = evidence is not None and evidence.probe_id == probe_id
+        return probe_id is not None and not answered and record.status.phase != Phase.RESOLVED
+
+    def _adopt(self, record: StuckPod) -> OwnStatus:
+        status = OwnStatus(self._context, record)
+        self._remediator.close_interrupted(record.spec, status)
+        return status

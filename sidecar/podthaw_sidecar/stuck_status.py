@@ -1,0 +1,44 @@
+"""The part of one StuckPod's status that the sidecar owns: the evidence, and its own actions."""
+
+import logging
+
+from podthaw.api.kinds import STUCK_POD
+from podthaw.api.record import format_time, to_json
+from podthaw.api.stuck import ActionRecord, Evidence, Outcome, StuckPod, StuckStatus
+from podthaw.kube.client import ApiError
+from podthaw.rules.lifecycle.model import sidecars_part
+from podthaw.rules.text import clip, printable
+from podthaw_sidecar.context import Context
+
+log = logging.getLogger(__name__)
+_MOST_ACTIONS = 48
+
+
+class OwnStatus:
+    def __init__(self, context: Context, record: StuckPod) -> None:
+        """Takes over what an earlier sidecar wrote."""
+        self._context, self._identity, written = context, record.metadata, sidecars_part(record.status)
+        self.evidence = written.evidence
+        self.actions = {action.id: action for action in written.actions}
+        self.unsaved = False
+
+    def set_evidence(self, evidence: Evidence) -> None:
+        self.evidence, self.unsaved = evidence, True
+
+    def set_action(self, action_id: str, action: str, outcome: Outcome, detail: str) -> None:
+        at = self.actions[action_id].at if action_id in self.actions else format_time(self._context.client.now())
+        record = ActionRecord(action_id, action, at, outcome, clip(printable(detail), 600))
+        self.actions[action_id], self.unsaved = record, True
+        log.info("%s of %s: %s. %s", printable(action), self._identity.name, outcome, record.detail)
+
+    def save(self) -> None:
+        """If the API server refuses this one object, it stays `unsaved`."""
+        status = StuckStatus(evidence=self.evidence, actions=list(self.actions.values())[-_MOST_ACTIONS:])
+        try:
+            self._context.write_status(STUCK_POD, to_json(self._identity), to_json(status))
+        except ApiError as error:
+            if not error.about_one_object:
+                raise
+            log.warning("Cannot write to the StuckPod %s: %s", self._identity.name, error)
+        else:
+            self.unsaved = False
