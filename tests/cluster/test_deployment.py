@@ -135,3 +135,20 @@ def test_of_two_operators_one_acts_and_the_other_takes_over(world, kube):
     operators[leader].stop()
     kube.delete_pod(second)
     kube.record_with(second, "status.diagnosis.cause", "Finalizer")
+
+
+def test_kopf_handles_the_config_retries_a_refusal_and_leaves_only_status(world, kube):
+    def notes(path):
+        return dig(kube.get(CONFIG, "default"), f"status.kopf.{path}")
+
+    world.start_operator()
+    until(lambda: condition(kube, "Ready"))
+    kube.configure(resources={"requests": {"memory": "2Gi"}, "limits": {"memory": "1Gi"}})
+    until(lambda: (notes("progress.deploy.retries") or 0) >= 2, 30)
+    assert "resources.requests" in notes("progress.deploy.message") and condition(kube, "Degraded")["status"] == "True"
+    kube.configure(intervals={"sampleSeconds": 7})
+    until(lambda: condition(kube, "Degraded").get("status") == "False", 10)
+    until(lambda: '"sampleSeconds":7' in (notes("last-handled-configuration") or "").replace(" ", ""))
+    metadata = kube.get(CONFIG, "default")["metadata"]
+    assert not notes("progress") and not {"finalizers", "annotations"} & metadata.keys()
+    assert {entry["manager"] for entry in metadata["managedFields"]} == {"tests", "podthaw-operator"}

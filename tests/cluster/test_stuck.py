@@ -3,12 +3,14 @@ from urllib.parse import unquote
 
 import pytest
 
-from podthaw.api.kinds import EVENT, NODE, NODE_USAGE, STUCK_POD
-from podthaw.api.record import RESOLVED_LABEL, format_time
+from podthaw.api.kinds import EVENT, NODE, NODE_USAGE, POD, STUCK_POD
+from podthaw.api.record import NAMESPACE, RESOLVED_LABEL, SIDECAR_LABELS, format_time
 from podthaw.api.stuck import stuck_pod_name
 from podthaw.kube.client import Client
-from tests.support.kube import dig, throughout, until
+from tests.support.fake_node import put
+from tests.support.kube import BIN, dig, items, throughout, until
 from tests.support.metrics import metric
+from tests.support.source_copy import SourceCopy
 
 
 def outcomes(kube, workload):
@@ -304,3 +306,37 @@ def test_an_orphan_keeps_its_name_however_many_pods_come_and_go(world, kube):
         kube.delete_pod(world.create_pod(f"brief-{number}", node.name), grace=0)
     world.configure()
     assert kube.record_with(orphan.pod, "status.phase", "Orphaned")["spec"]["podName"] == "orphan"
+
+
+def test_an_action_added_as_the_docs_say_is_requested_checked_and_carried_out(world, kube, tmp_path):
+    source = SourceCopy(tmp_path / "source")
+    source.follow("action")
+    world.configure(killUnkilled=True)
+    world.start_operator(env=source.path)
+    knowing, older = world.node(env=source.path), world.node()
+    workloads = [node.run(f"on-{node.name}") for node in (knowing, older)]
+    for workload in workloads:
+        kube.delete_pod(workload.pod)
+    done, refused = (
+        kube.record_with(workload.pod, "status.actions.0.outcome", outcome)["status"]["actions"][0]
+        for workload, outcome in zip(workloads, ("Succeeded", "Refused"), strict=True)
+    )
+    assert (done["action"], workloads[0].process.wait()) == ("KillAgain", -9)
+    assert refused["detail"] == "This sidecar carries out no action named KillAgain." and workloads[1].alive
+
+
+def test_a_capture_holds_what_the_sidecar_knows_of_the_kubelet(world, kube, tmp_path):
+    world.start_operator()
+    node = world.node("v2")
+    workload = node.run("unkilled")
+    kube.delete_pod(workload.pod)
+    kube.record_with(workload.pod, "status.diagnosis.cause", "NotKilled")
+    [sidecar] = kube.items(POD, NAMESPACE, fieldSelector=f"spec.nodeName={node.name}")
+    kube.merge(POD, sidecar["metadata"]["name"], NAMESPACE, {"metadata": {"labels": SIDECAR_LABELS}})
+    world.set_status(sidecar, phase="Running")
+    # No kubelet is here to serve `kubectl exec`, so this runs its command on the node's tree.
+    put(tmp_path / "bin/kubectl", f"#!/bin/sh\nexec {BIN}/podthaw capture - --interval=0.1 --root {node.tree.root}\n")
+    (tmp_path / "bin/kubectl").chmod(0o755)
+    kube.cli("capture", tmp_path / "r.tar.gz", "--node", node.name, env={"PATH": str(tmp_path / "bin")})
+    [replayed] = items("why", "unkilled", "--from", tmp_path / "r.tar.gz")
+    assert replayed["status"]["evidence"]["kubeletWaitedSeconds"] >= 2

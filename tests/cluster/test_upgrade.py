@@ -6,9 +6,10 @@ import json
 import pytest
 
 from podthaw.api.crds import DEFINITIONS
+from podthaw.api.kinds import CONFIG
 from tests.support.contract import RELEASED
 from tests.support.control_plane import ControlPlane
-from tests.support.kube import podthaw, until
+from tests.support.kube import dig, podthaw, throughout, until
 from tests.support.released import environment_of
 
 KINDS = {definition.kind.name: definition.kind for definition in DEFINITIONS}
@@ -61,3 +62,16 @@ def test_a_released_sidecar_works_with_this_operator(world, kube, tmp_path):
     workload.freeze()
     kube.delete_pod(workload.pod)
     kube.record_with(workload.pod, "status.conditions.0.reason", "Released")
+
+
+def test_the_operator_works_before_the_crds_are_upgraded(tmp_path):
+    with ControlPlane(tmp_path, controllers=False) as plane:
+        kube = plane.kube
+        kube.kubectl("apply", "-f", "-", stdin=gzip.decompress((RELEASED / "install.yaml.gz").read_bytes()).decode())
+        kube.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        plane.processes["operator"] = plane.operator().ready()
+        for generation in (1, 2):
+            kube.configure(intervals={"sampleSeconds": generation})
+            until(lambda: dig(kube.get(CONFIG, "default"), "status.observedGeneration") == generation)  # noqa: B023
+        version = kube.get(CONFIG, "default")["metadata"]["resourceVersion"]
+        throughout(lambda: kube.get(CONFIG, "default")["metadata"]["resourceVersion"] == version, 2)

@@ -8,45 +8,20 @@ import pytest
 
 from podthaw.api.kinds import POD_USAGE, STUCK_POD
 from podthaw.kernel.pool import MOST_WORKERS
+from podthaw.kernel.processes import ProcessReader
 from podthaw.rules.usage.budget import WriteBudget
 from podthaw.rules.usage.changes import gist, material
 from podthaw.rules.usage.status import pod_usage
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.publishing.metrics import Exposition
-from podthaw_sidecar.sampling import sampler as sampler_module
 from podthaw_sidecar.sampling.node import NodeReader
 from podthaw_sidecar.sampling.sampler import Sampler
+from podthaw_sidecar.sampling.slow_collector import SlowCollector
 from tests.support.control_plane import Program
 from tests.support.fake_node import FakeNode
 from tests.support.kube import until
 from tests.support.metrics import metric
-
-
-def uid(number):
-    return f"{number:08x}-1111-4222-8333-444455556666"
-
-
-class Rig:
-    """One pod, and a clock that the test turns."""
-
-    def __init__(self, folder, monkeypatch):
-        self.now, self.node = 1000.0, FakeNode(folder)
-        monkeypatch.setattr(sampler_module, "clock", lambda: self.now)
-        self.pod = self.node.pod(uid(0))
-        self.app = self.pod.container("app")
-        self.sampler, self.reads = Sampler(str(folder)), []
-        read = self.sampler.tree.read
-        self.sampler.tree.read = lambda path, whole=False: (self.reads.append(path), read(path, whole))[1]
-
-    def tick(self, cpu_seconds=None):
-        for cgroup in (self.pod, self.app) if cpu_seconds is not None else ():
-            cgroup.set_cpu(cpu_seconds)
-        self.now += 1
-        self.reads.clear()
-        self.sampler.tick()
-
-    def usage(self):
-        return pod_usage(self.sampler.history(uid(0)), None, 0, 15)
+from tests.support.sampling import Rig, uid
 
 
 @pytest.fixture
@@ -111,6 +86,62 @@ def test_reads_that_hang_cost_a_bounded_number_of_workers_and_no_cgroup_sample(r
     assert 21 <= rig.sampler.pool.workers <= MOST_WORKERS and usage.tasks.threads is None
     for pipe in pipes:
         os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_a_reader_that_hangs_is_never_given_a_second_job(rig, monkeypatch):
+    rig.app.set_pids(7, 8)
+    rig.node.process(8)
+    (rig.node.root / "proc/7").mkdir()
+    os.mkfifo(pipe := rig.node.root / "proc/7/stat")
+    at_work, shared, read = [], [], ProcessReader.read
+
+    def watched(reader, *arguments):
+        shared.extend([reader] * (reader in at_work))
+        at_work.append(reader)
+        table = read(reader, *arguments)
+        at_work.remove(reader)
+        return table
+
+    monkeypatch.setattr(ProcessReader, "read", watched)
+    for second in range(1, 6):
+        rig.tick(second)
+    assert not shared and [process.pid for process in rig.usage().processes] == [8]
+    assert rig.sampler.view.hung_processes == 1
+    os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_a_view_never_changes_and_is_read_while_a_cgroup_read_hangs(rig):
+    rig.app.set_pids(7)
+    for second in range(1, 4):
+        rig.node.process(7, user=second)
+        rig.tick(second)
+    view, usage = rig.sampler.view, rig.usage()
+    (counter := rig.pod.folder("") / "cpu.stat").unlink()
+    os.mkfifo(counter)
+    tick = threading.Thread(target=rig.tick)
+    tick.start()
+    with counter.open("w") as pipe:  # opens once the tick waits at the other end
+        assert metric(Exposition(rig.sampler).render().decode(), "podthaw_pod_cpu_usage_seconds_total") == 3
+        counter.unlink()
+        pipe.write("usage_usec 4000000\n")
+    tick.join()
+    rig.sampler.report_oom_killed(uid(0), {"gone"})
+    for second in range(5, 80):
+        rig.node.process(7, user=second)
+        rig.tick(second)
+    assert pod_usage(view.history(uid(0)), None, 0, 15) == usage and rig.usage().memory.oom_kills == 1
+    with pytest.raises(AttributeError):
+        view.history(uid(0)).note_oom_killed({"other"})
+
+
+def test_a_slow_collector_keeps_its_last_result_through_a_failure_and_a_hang():
+    answers, hung = (
+        iter([lambda: "first", lambda: 1 / 0, lambda: hung.set() or threading.Event().wait()]),
+        threading.Event(),
+    )
+    collector = SlowCollector("test", lambda: next(answers)(), lambda _: 0)
+    collector.start()
+    assert hung.wait(10) and collector.latest == "first"
 
 
 def test_concurrent_readers_never_mix_two_moments(rig):

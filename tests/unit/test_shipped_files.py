@@ -6,7 +6,8 @@ import tomllib
 
 import yaml
 
-from podthaw.api.stuck import Cause
+from podthaw.api.stuck import Action, Cause
+from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.stuck.steps import STEPS, render
 from scripts import generate, tools
 from tests.support.contract import contract
@@ -81,3 +82,11 @@ def test_the_docs_name_every_setting_flag_and_metric():
             if key.startswith(prefix) and "[]" not in key
         }
         assert [name for name in names if name not in text] == []
+
+
+def test_the_security_page_says_what_each_action_destroys():
+    page = (TOP / "docs/security.md").read_text()
+    assert [
+        name for name, entry in ACTIONS.items() if not re.search(rf"`{name}` .*{re.escape(entry.destroys)}", page)
+    ] == []
+    assert ACTIONS.keys() == set(Action)
