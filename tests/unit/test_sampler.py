@@ -48,6 +48,27 @@ def test_an_idle_pod_costs_one_read_and_its_processes_add_up_when_it_wakes_and_s
             rig.tick()
 
 
+def test_a_container_that_rests_beside_a_busy_one_is_listed_but_not_read_until_it_runs(rig):
+    sandbox = rig.pod.container("sandbox")
+    sandbox.set_pids(5)
+    rig.app.set_pids(7)
+    rig.node.process(5, "pause")
+    for second in range(1, 5):
+        rig.node.process(7, user=second)
+        rig.tick(second)
+    rig.tick(4.1)
+    assert [p.pid for p in rig.usage().processes] == [7, 5] and rig.usage().tasks.processes == 2
+    rig.node.process(5, "pause", state="T")
+    sandbox.set_cpu(0.001)
+    rig.tick(4.2)
+    assert rig.usage().tasks.stopped == 1
+    reads = []
+    for tenth in range(3, 9):
+        rig.tick(4 + tenth / 10)
+        reads += rig.reads
+    assert reads.count("proc/5/stat") <= 1 < reads.count("proc/7/stat")
+
+
 def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig):
     rig.app.set_pids(*range(7, 700))
     for pid in range(8, 700):

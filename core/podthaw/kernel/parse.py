@@ -46,14 +46,9 @@ def keyed(data: bytes | None, key: bytes) -> int | None:
     """The value on the line `key value`."""
     if not data:
         return None
-    if data.startswith(key + b" "):
-        start = len(key) + 1
-    elif (found := data.find(b"\n" + key + b" ")) >= 0:
-        start = found + len(key) + 2
-    else:
-        return None
-    end = data.find(b"\n", start)
-    return number(data[start:end]) if end >= 0 else None  # with no newline the number may be cut short
+    _, found, rest = (b"\n" + data).partition(b"\n%b " % key)
+    value, newline, _ = rest.partition(b"\n")
+    return number(value) if found and newline else None  # with no newline the number may be cut short
 
 
 def quota_millicores(quota: bytes | None, period: bytes | None) -> int | None:

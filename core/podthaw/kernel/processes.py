@@ -21,6 +21,7 @@ class ProcessReader:
         self._budget, self._every_thread = budget, every_thread
         self._last: dict[int, tuple[bytes, ProcessSample]] = {}
         self._last_at = 0.0
+        self._last_counters: dict[str | None, int] = {}  # of a table that was complete
         self._busy: list[int] = []
         self._cursor = 0
         self._watches: dict[int, ThreadWatch] = {}
@@ -44,16 +45,22 @@ class ProcessReader:
         """A thorough read adds I/O counters and looks for zombies."""
         if len(self.reading) >= _MOST_HUNG:
             return None
-        owners, complete = self._list(pod)
         at = self._clock()
         counters = {None: self._cgroups.pod_cpu_ns(pod)} | {
             key: self._cgroups.cpu_ns(dirs) for key, dirs in pod.containers.items()
         }
+        resting = set() if thorough else self._resting(counters)
+        owners, complete = self._list(pod, resting)
         listed: dict[str | None, int] = dict.fromkeys([None, *pod.containers], 0) if complete or owners else {}
         table = ProcessTable(at, {}, listed, complete, {key: ns for key, ns in counters.items() if ns is not None})
         owners |= {pid: seen.container_id for pid, (_, seen) in self._last.items() if seen.stat.state == "Z"}
         previous, self._last = self._last, {}
-        self._read_all(self._choose(owners), owners, previous, table, thorough)
+        for pid, (data, seen) in previous.items() if resting else ():
+            if seen.container_id in resting:
+                owners[pid], table.processes[pid], self._last[pid] = seen.container_id, seen, (data, seen)
+        self._read_all(
+            [pid for pid in self._choose(owners) if pid not in table.processes], owners, previous, table, thorough
+        )
         if thorough and (hidden := self._find_zombies(pod, table, owners)):
             owners |= hidden
             self._read_all(list(hidden), owners, previous, table, thorough)
@@ -61,14 +68,20 @@ class ProcessReader:
             listed[container_id] = listed.get(container_id, 0) + 1
         table.complete &= len(table.processes) == len(owners)
         self._watches = {pid: watch for pid, watch in self._watches.items() if pid in table.processes}
-        self._last_at = at
+        self._last_at, self._last_counters = at, table.cpu_ns if table.complete else {}
         return table
 
-    def _list(self, pod: PodCgroups) -> tuple[dict[int, str | None], bool]:
+    def _resting(self, counters: dict[str | None, int | None]) -> set[str]:
+        """The containers, such as the sandbox, that have not run while another has. Nothing in them has changed."""
+        same = {key for key, ns in counters.items() if key and ns is not None and ns == self._last_counters.get(key)}
+        return same if len(same) < len(counters) - 1 else set()
+
+    def _list(self, pod: PodCgroups, resting: set[str]) -> tuple[dict[int, str | None], bool]:
         """Each PID's container, from the first hierarchy that lists any."""
         complete = False
         for mount in self._cgroups.layout.hierarchies:
-            lists = [(m.container_id, self._cgroups.members(m.path)) for m in pod.members if m.mount == mount]
+            members = [m for m in pod.members if m.mount == mount and m.container_id not in resting]
+            lists = [(m.container_id, self._cgroups.members(m.path)) for m in members]
             owners = {pid: container_id for container_id, pids in lists for pid in pids or ()}
             # A PID outside our namespace is listed as 0.
             whole = bool(lists) and pod.whole and 0 not in owners and all(pids is not None for _, pids in lists)

@@ -26,6 +26,10 @@ class Tree(ABC):
     @abstractmethod
     def is_dir(self, path: str) -> bool: ...
 
+    def names(self, path: str) -> list[str]:
+        """As `subdirs`, but a live tree also lists links and files, which is quicker than telling them apart."""
+        return self.subdirs(path) or []
+
     def glance(self, path: str) -> bytes | None:
         """As `read`, but a capture leaves the file out."""
         return self.read(path)
@@ -67,6 +71,12 @@ class LiveTree(Tree):
                 return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
         except OSError as error:
             return [] if error.errno in _VANISHED else None
+
+    def names(self, path: str) -> list[str]:
+        try:
+            return os.listdir(self.prefix + path)
+        except OSError:
+            return []
 
     def is_dir(self, path: str) -> bool:
         return os.path.isdir(self.prefix + path)

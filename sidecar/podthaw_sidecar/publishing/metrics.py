@@ -5,6 +5,7 @@ node's 2,000 series costs a fifth of the sidecar's CPU.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -32,8 +33,8 @@ class ClusterFacts(NamedTuple):
     orphans: list[Orphan] | None
 
 
-POD_SERIES: Table[Present] = {figure.pod_metric: figure.scrape for figure in FIGURES if figure.pod_metric}
-CONTAINER_SERIES: Table[Present] = {f.container_metric: f.scrape for f in FIGURES if f.container_metric}
+POD_SERIES: Table[Present] = {figure.pod_metric: figure.scraper() for figure in FIGURES if figure.pod_metric}
+CONTAINER_SERIES: Table[Present] = {f.container_metric: f.scraper() for f in FIGURES if f.container_metric}
 SAMPLER_SERIES: Table[Sampler] = {
     Metric("sidecar_ticks_total", "Samples taken."): lambda s: s.ticks,
     Metric("sidecar_missed_ticks_total", "Samples skipped because the one before was late."): lambda s: s.missed_ticks,
@@ -56,6 +57,7 @@ CLUSTER_SERIES: Table[ClusterFacts] = {
 }
 
 
+@lru_cache(maxsize=512)
 def _labels(**labels: str) -> str:
     escaped = (value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n") for value in labels.values())
     return "{" + ",".join(f'{key}="{value}"' for key, value in zip(labels, escaped, strict=True)) + "}"

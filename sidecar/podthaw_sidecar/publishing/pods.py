@@ -13,7 +13,7 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.usage.budget import heartbeat_seconds
-from podthaw.rules.usage.changes import Changes, gist
+from podthaw.rules.usage.changes import Changes, Gist, gist
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.status import capped, only_busy_threads
 from podthaw_sidecar.context import Context
@@ -27,6 +27,7 @@ _PROCESSES, _THREADS = 5, 6
 _URGENT_GAP_SECONDS = 3
 _RETRY_SECONDS = 10
 _ACTIVE_MILLICORES = 10
+_NOTICEABLE_NS = 50_000_000
 _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 
 
@@ -34,6 +35,8 @@ _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 class _Entry:
     changes: Changes
     revision: int = -1
+    cpu_ns: int = 0
+    restless: bool = True  # its figures change with time alone, even if it runs no more
     written_at: float = float("-inf")
     heartbeat_at: float = float("-inf")
     retry_at: float = float("-inf")
@@ -44,14 +47,16 @@ class _Entry:
         return self.changes.latest is not None and self.changes.latest.notable
 
     def may_have_changed(self, sampled: PodView) -> bool:
-        before, history = self.changes.latest, sampled.history
-        if before is None or self.revision != sampled.revision:
-            return True
         return (
-            before.hot
-            or history.cpu.burn.ongoing(history.samples[-1].at)
-            or (before.millicores or 0) >= _ACTIVE_MILLICORES
+            self.restless
+            or self.revision != sampled.revision
+            or abs((sampled.cpu_ns or 0) - self.cpu_ns) >= _NOTICEABLE_NS
         )
+
+    def see(self, sampled: PodView, new: Gist) -> None:
+        self.changes.see(new)
+        self.revision, self.cpu_ns = sampled.revision, sampled.cpu_ns or 0
+        self.restless = new.hot or new.pinned or (new.millicores or 0) >= _ACTIVE_MILLICORES
 
     def due(self, now: float, window: float) -> bool:
         gap = _URGENT_GAP_SECONDS if self.changes.urgent else window
@@ -103,7 +108,7 @@ class PodPublisher:
         if len(self._entries) > len(pods):
             present = {pod.metadata.uid for pod in pods.values()}
             self._entries = {uid: entry for uid, entry in self._entries.items() if uid in present}
-        wanted = {pod.metadata.uid: pod for pod in pods.values() if self._judge(view, pod)}
+        wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._judge(view, uid, pod)}
         window = context.settings.config.intervals.window_seconds
         due = {
             uid: entry
@@ -122,21 +127,20 @@ class PodPublisher:
                 entry.retry_at = now + _RETRY_SECONDS
         self._remove_unwanted(wanted, now)
 
-    def _judge(self, view: NodeView, pod: Pod) -> bool:
+    def _judge(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
         """Brings the pod's entry up to date, and tells whether the pod should have a PodUsage."""
-        config, sampled = self._context.settings.config, view.pods.get(pod.cgroup_uid)
+        config, sampled = self._context.settings.config, view.pods.get(cgroup_uid)
         if sampled is None or not self._context.in_scope(pod):
             return False
         if (entry := self._entries.get(pod.metadata.uid)) is None:
             entry = self._entries[pod.metadata.uid] = _Entry(Changes(sampled.inherited))
         before = entry.changes.latest
-        if entry.may_have_changed(sampled) and (history := view.history(pod.cgroup_uid)):
+        if entry.may_have_changed(sampled) and (history := view.history(cgroup_uid)):
             points = history.cpu.points
             if before is None and points and points[-1][0] - points[0][0] < _FIRST_POINTS_SECONDS:
                 return False
-            entry.revision = sampled.revision
             new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
-            entry.changes.see(new)
+            entry.see(sampled, new)
             if before and new.pattern == Pattern.SUSTAINED != before.pattern:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
             if before and (new.oom_kills or 0) > (before.oom_kills or 0):

@@ -52,6 +52,7 @@ class _TrackedPod:
         self.detail_at = self.table_at = float("-inf")
         self.detail_cpu_ns = self.table_cpu_ns = 0
         self.table_owed = False  # a thorough read, until one has met its deadline
+        self.rests_until = 0.0  # before this, only its CPU counter and its memory can make work
         self.links: int | None = None
         self.unsettled = 2  # detailed samples owed at once
         self.phase = random.randrange(_MEMORY_CHECK_TICKS)
@@ -79,7 +80,7 @@ class Sampler:
         self._departed: dict[str, tuple[float, HistoryView]] = {}
         self._oom_reports: deque[tuple[str, set[str]]] = deque()
         self._cpus: int | None = None
-        self._listings: dict[str, list[str] | None] = {}
+        self._listings: dict[str, list[str]] = {}
         self._next_walk = 0.0
 
     def history(self, uid: str) -> HistoryView | None:
@@ -117,7 +118,7 @@ class Sampler:
             began,
             MappingProxyType({uid: pod.view or pod.renew_view() for uid, pod in pods.items()}),
             MappingProxyType({uid: history for uid, (_, history) in self._departed.items()}),
-            sum([len(pod.processes.reading) for pod in pods.values()]),
+            sum(len(pod.processes.reading) for pod in pods.values() if pod.processes.reading),
         )
         self.ticks += 1
 
@@ -150,6 +151,8 @@ class Sampler:
             raw = poll(pod.cpu_file) if pod.cpu_file else None
             if raw is None or raw != pod.raw_cpu:
                 self._note_cpu(pod, raw)
+            elif now < pod.rests_until and not pod.unsettled and (pod.phase != phase or not self._memory_moved(pod)):
+                continue
             used = 0 if pod.cpu_ns is None else abs(pod.cpu_ns - pod.detail_cpu_ns)
             busy = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
             wait = _DETAIL_BUSY if used >= _BUSY_NS else _DETAIL_QUIET if used else _DETAIL_IDLE
@@ -158,7 +161,9 @@ class Sampler:
                 or (busy and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links)
                 or (pod.phase == phase and self._memory_moved(pod))
             )
-            if changed or now - pod.detail_at >= wait * pod.stagger - 0.1:
+            detail_due = pod.detail_at + wait * pod.stagger - 0.1
+            pod.rests_until = 0 if changed or busy or pod.table_owed else detail_due
+            if changed or now >= detail_due:
                 if pod.cpu_ns is not None:
                     pod.history.cpu.idle_until(now)
                 self._sample_in_detail(pod, clock())
@@ -202,7 +207,7 @@ class Sampler:
         pod.unsettled = max(pod.unsettled - 1, int(again))
 
     def _discover(self, now: float) -> None:
-        changed = any(self.tree.subdirs(path) != names for path, names in self._listings.items())
+        changed = any(self.tree.names(path) != names for path, names in self._listings.items())
         if now < self._next_walk and not changed:
             return
         self._reader.layout = detect_layout(self.tree)
@@ -210,7 +215,7 @@ class Sampler:
         found = find_pods(self.tree, self._reader.layout)
         first = next(iter(self._reader.layout.hierarchies))
         self._listings = {
-            parent.path: self.tree.subdirs(parent.path) for parent in found.parents if parent.mount == first
+            parent.path: self.tree.names(parent.path) for parent in found.parents if parent.mount == first
         }
         settled = found.roots.keys() == self._pods.keys() and bool(self._listings) and not changed
         self._next_walk = now + (_FULL_WALK_SECONDS if settled else 0 if self._listings else 2)

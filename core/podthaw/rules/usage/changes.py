@@ -28,7 +28,7 @@ class Gist(NamedTuple):
     others: tuple[tuple[str, int | None], ...] = ()  # the figures with a material change that no rule needs by name
 
     def get(self, name: str) -> int | None:
-        value: int | None = getattr(self, name) if name in self._fields else dict(self.others).get(name)
+        value: int | None = getattr(self, name) if hasattr(self, name) else dict(self.others).get(name)
         return value
 
     @property

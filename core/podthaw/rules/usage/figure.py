@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from podthaw.api.usage import Container, Tasks, UsageStatus
 from podthaw.rules.samples import CgroupSample
@@ -57,7 +60,7 @@ class Material(NamedTuple):
         return differs(old, new, self.least, self.share)
 
 
-class Present(NamedTuple):
+class Present(Struct, frozen=True):
     """A pod or one of its containers, as it is at a scrape."""
 
     sample: CgroupSample
@@ -85,8 +88,11 @@ class Figure(NamedTuple):
     def summarise(self, series: Sequence[tuple[float, CgroupSample]]) -> int | None:
         return self.over_window([(at, sample.get(self.name)) for at, sample in series]) if self.over_window else None
 
-    def scrape(self, present: Present) -> float | None:
-        return self.at_scrape(present) if self.at_scrape else present.sample.get(self.name)
+    def scraper(self) -> Callable[[Present], float | None]:
+        if self.at_scrape:
+            return self.at_scrape
+        named = self.name in CgroupSample.__struct_fields__
+        return attrgetter(f"sample.{self.name}") if named else lambda now: now.sample.get(self.name)
 
 
 def field_of(usage: UsageStatus | Container, field: str) -> int | None:

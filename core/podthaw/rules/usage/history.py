@@ -124,10 +124,13 @@ class PodHistory:
         if not self.samples:
             return None
         sample = self.samples[-1]
-        cgroups = [sample.pod, *(c for key, c in sample.containers.items() if container_id in (None, key))]
-        if container_id is None and sample.pod.limit_millicores:
-            return sample.pod.limit_millicores
-        return min((cgroup.limit_millicores for cgroup in cgroups if cgroup.limit_millicores), default=None)
+        tightest = sample.pod.limit_millicores
+        if container_id is None and tightest:
+            return tightest
+        for key, container in sample.containers.items():
+            if container.limit_millicores and container_id in (None, key):
+                tightest = min(tightest or container.limit_millicores, container.limit_millicores)
+        return tightest or None
 
     def pinned_thread(self, seconds: float) -> HotThread | None:
         pinned = [hot for hot in self.hot_threads.values() if hot.burn.sustained(self.tables[-1].at, seconds)]
@@ -141,6 +144,8 @@ class PodHistory:
                 continue
             threshold = pinned_threshold(self.limit_millicores(process.container_id))
             needed = threshold / 1000 * TICKS_PER_SECOND * (table.at - before.at)
+            if 2 * (process.stat.ticks - earlier.stat.ticks) < needed:  # far too little for any of its threads
+                continue
             were = {pid: earlier.stat} if process.stat.threads == 1 == earlier.stat.threads else earlier.threads
             for tid, thread in ({pid: process.stat} if process.stat.threads == 1 else process.threads or {}).items():
                 was = (were or {}).get(tid)
@@ -149,7 +154,8 @@ class PodHistory:
                     burn = known.burn.copy() if known else Burn()
                     burn.hot_during(before.at, table.at)
                     hot_threads[tid, thread.start_ticks] = HotThread(process, thread, burn)
-        self.hot_threads = {key: hot for key, hot in hot_threads.items() if hot.burn.ongoing(table.at)}
+        if hot_threads:
+            self.hot_threads = {key: hot for key, hot in hot_threads.items() if hot.burn.ongoing(table.at)}
 
 
 class HistoryView(PodHistory):
