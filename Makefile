@@ -32,7 +32,7 @@ manifests: $(VENV)  ## the CRDs, install.yaml and the chart, from the records an
 	$(BIN)/python scripts/generate.py
 
 bench: $(VENV)  ## what podthaw costs; see docs/performance.md
-	@scripts/need cc openssl prometheus-process-exporter
+	@scripts/need cc openssl prometheus-process-exporter /usr/bin/time
 	$(BIN)/python -m bench $(ARGS)
 
 lock:  ## needs uv

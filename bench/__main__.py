@@ -6,7 +6,16 @@ import os
 import platform
 import sys
 
-PARTS = ("sidecar", "writes", "operator", "baseline", "churn", "node")  # the last three run only when named
+PARTS = (
+    "sidecar",
+    "writes",
+    "operator",
+    "crowd",
+    "inputs",
+    "baseline",
+    "churn",
+    "node",
+)  # all but the first three run only when named
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or PARTS[:3]

@@ -100,6 +100,16 @@ def check(scope: Scope, **options: Any) -> int:
 
 
 @podthaw.command()
+@scoped(*CONNECTION, click.option("--node", metavar="NAME", help="Only this node's sidecar."))
+@output_option
+def status(scope: Scope, output: str | None) -> int:
+    """Say whether podthaw itself can be trusted right now. Exit 1 if not."""
+    from podthaw_cli.commands.status import show_status
+
+    return show_status(scope, output)
+
+
+@podthaw.command()
 @scoped(*CONNECTION, *SELECTION, *OFFLINE)
 def live(scope: Scope) -> None:
     """Browse nodes, pods, processes and threads as they change, or play a recording."""

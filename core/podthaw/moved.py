@@ -91,7 +91,10 @@ RENAMED: dict[str, dict[str, str]] = {
         "Verdict": "podthaw.api.stuck:Safety",
         "NODE_ACTIONS": "podthaw.rules.actions.table:NODE_ACTIONS",
     },
-    "podthaw.kernel.tasks": {"Wait": "podthaw.kernel.tasks:WaitSample"},
+    "podthaw.kernel.tasks": {
+        "Wait": "podthaw.kernel.tasks:WaitSample",
+        "find_zombies": "podthaw.kernel.scan:find_zombies",
+    },
     "podthaw.kube.mirror": {"Mirror": "podthaw.kube.watch_cache:WatchCache"},
     "podthaw.rules.waits": {"Wait": "podthaw.rules.waits:WaitKind"},
     "podthaw_operator.docket": {"Docket": "podthaw_operator.stuck.queue:WorkQueue"},

@@ -14,6 +14,12 @@ _CLOSED_PIPE = 141  # as if by SIGPIPE. Click's own 1 is `podthaw check`'s word 
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def version() -> str:
+    from importlib import metadata  # slow to import, and --help does without
+
+    return metadata.version("podthaw")
+
+
 def configure_logging() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 

@@ -282,7 +282,7 @@ spec:
                   threads: {description: Their threads., type: integer}
                   uninterruptible: {description: Processes in state D., type: integer}
                   stopped: {description: Processes in state T or t., type: integer}
-                  zombie: {description: Processes in state Z., type: integer}
+                  zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found., type: integer}
                 required: [processes]
               containers:
                 description: The same by container, without the sandbox.
@@ -343,7 +343,8 @@ spec:
                         threads: {description: Their threads., type: integer}
                         uninterruptible: {description: Processes in state D., type: integer}
                         stopped: {description: Processes in state T or t., type: integer}
-                        zombie: {description: Processes in state Z., type: integer}
+                        zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
+                          type: integer}
                       required: [processes]
                   required: [id]
               processes:
@@ -410,6 +411,7 @@ spec:
                   required: [type, status, reason, message, lastTransitionTime]
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
+              omittedContainers: {description: 'How many containers were left out, if any.', type: integer}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -499,7 +501,7 @@ spec:
                   threads: {description: Their threads., type: integer}
                   uninterruptible: {description: Processes in state D., type: integer}
                   stopped: {description: Processes in state T or t., type: integer}
-                  zombie: {description: Processes in state Z., type: integer}
+                  zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found., type: integer}
                 required: [processes]
               orphanedPods: {description: Pods whose object is gone while their processes run., type: integer}
               orphans:
@@ -523,6 +525,44 @@ spec:
                     value: {description: What is absent from this node's figures., type: string}
                     reason: {description: Why., type: string}
                   required: [value, reason]
+              frozenTerminatingPods:
+                description: The UIDs of deleted pods that are frozen. The operator works on those first.
+                type: array
+                items: {type: string}
+              sidecar:
+                description: The sidecar's own health.
+                type: object
+                properties:
+                  version: {description: The sidecar's release., type: string}
+                  reportedAt: {description: When the sidecar found all this., type: string}
+                  samples: {description: Samples that were due in the last five minutes., type: integer}
+                  missedSamples: {description: Those that were skipped because the one before was late., type: integer}
+                  failedSamples: {description: Those that ended in an error., type: integer}
+                  sampleAgeSeconds: {description: The age of the last sample that worked., type: integer}
+                  unpublishedPods: {description: Pods whose PodUsage is due and not yet written., type: integer}
+                  oldestUnpublishedSeconds: {description: How long the first of them has waited., type: integer}
+                  refusedWrites:
+                    description: What the API server refuses.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        resource: {description: 'What was to be written, such as podusages.', type: string}
+                        code: {description: The API server's HTTP status., type: integer}
+                        message: {description: The API server's reason., type: string}
+                        count: {description: How often it has refused., type: integer}
+                        namespace: {description: The objects' namespace., type: string}
+                      required: [resource, code, message, count]
+                  problems:
+                    description: Why the sidecar is degraded. Empty if it is not.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        reason: {description: 'One word for programs, such as MissedSamples or WritesRefused.', type: string}
+                        message: {description: 'What is wrong, for people.', type: string}
+                      required: [reason, message]
+                required: [version, reportedAt, samples, missedSamples, failedSamples]
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -864,7 +904,8 @@ spec:
                       threads: {description: Their threads., type: integer}
                       uninterruptible: {description: Processes in state D., type: integer}
                       stopped: {description: Processes in state T or t., type: integer}
-                      zombie: {description: Processes in state Z., type: integer}
+                      zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
+                        type: integer}
                     required: [processes]
                   containers:
                     description: The same by container, without the sandbox.
@@ -925,7 +966,8 @@ spec:
                             threads: {description: Their threads., type: integer}
                             uninterruptible: {description: Processes in state D., type: integer}
                             stopped: {description: Processes in state T or t., type: integer}
-                            zombie: {description: Processes in state Z., type: integer}
+                            zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
+                              type: integer}
                           required: [processes]
                       required: [id]
                   processes:
@@ -992,6 +1034,7 @@ spec:
                       required: [type, status, reason, message, lastTransitionTime]
                     x-kubernetes-list-type: map
                     x-kubernetes-list-map-keys: [type]
+                  omittedContainers: {description: 'How many containers were left out, if any.', type: integer}
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -1145,7 +1188,7 @@ spec:
                   threads: {description: Their threads., type: integer}
                   uninterruptible: {description: Processes in state D., type: integer}
                   stopped: {description: Processes in state T or t., type: integer}
-                  zombie: {description: Processes in state Z., type: integer}
+                  zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found., type: integer}
                 required: [processes]
               containers:
                 description: The same by container, without the sandbox.
@@ -1206,7 +1249,8 @@ spec:
                         threads: {description: Their threads., type: integer}
                         uninterruptible: {description: Processes in state D., type: integer}
                         stopped: {description: Processes in state T or t., type: integer}
-                        zombie: {description: Processes in state Z., type: integer}
+                        zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
+                          type: integer}
                       required: [processes]
                   required: [id]
               processes:
@@ -1273,5 +1317,6 @@ spec:
                   required: [type, status, reason, message, lastTransitionTime]
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
+              omittedContainers: {description: 'How many containers were left out, if any.', type: integer}
             x-kubernetes-map-type: atomic
         required: [spec]

@@ -7,6 +7,8 @@ rules:
   - apiGroups: [podthaw.dev]
     resources: [podusages, podsnapshots, podinspections, nodeusages, stuckpods, podthawconfigs]
     verbs: [get, list, watch]
+  # The operator reports its health there.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

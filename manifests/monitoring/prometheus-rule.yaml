@@ -41,3 +41,14 @@ spec:
       for: 10m
       labels: {severity: warning}
       annotations: {summary: 'No podthaw operator leads, so stuck pods go unnoticed.'}
+    - alert: PodthawDegraded
+      expr: max(podthaw_degraded) == 1
+      for: 5m
+      labels: {severity: warning}
+      annotations: {summary: 'podthaw may be missing pods or showing old figures. Run: podthaw status'}
+    - alert: PodthawSidecarDegraded
+      expr: max by (node) (podthaw_sidecar_degraded) == 1
+      for: 5m
+      labels: {severity: warning}
+      annotations: {summary: 'The podthaw sidecar on {{ $labels.node }} is degraded. Run: podthaw status --node {{ $labels.node
+          }}'}

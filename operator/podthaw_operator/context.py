@@ -1,12 +1,13 @@
 """What the operator knows of the cluster."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from podthaw.api.config import ConfigSpec
+from podthaw.api.health import OPERATOR_LEASE
 from podthaw.api.kinds import NODE, NODE_USAGE, POD
 from podthaw.api.pods import Node
-from podthaw.api.record import NAMESPACE, ORPHANS_LABEL, Json, from_json, parse_time
+from podthaw.api.record import FROZEN_LABEL, NAMESPACE, ORPHANS_LABEL, Json, from_json, parse_time
 from podthaw.api.usage import NodeStatus, Orphan
 from podthaw.kube.client import Client
 from podthaw.kube.lease import Leadership
@@ -21,6 +22,8 @@ class Terminating(NamedTuple):
     uid: str
     deadline: float
     version: str
+    finalizers: tuple[str, ...]
+    kubelet_is_done: bool
 
 
 def _terminating(document: Json) -> Terminating | None:
@@ -28,7 +31,13 @@ def _terminating(document: Json) -> Terminating | None:
     if not (stamp := metadata.get("deletionTimestamp")):
         return None
     return Terminating(
-        metadata["namespace"], metadata["name"], metadata["uid"], parse_time(stamp), metadata["resourceVersion"]
+        metadata["namespace"],
+        metadata["name"],
+        metadata["uid"],
+        parse_time(stamp),
+        metadata["resourceVersion"],
+        tuple(metadata.get("finalizers", ())),
+        kubelet_is_done=metadata.get("deletionGracePeriodSeconds") == 0,
     )
 
 
@@ -41,12 +50,16 @@ def _orphans(document: Json) -> dict[str, tuple[str, Orphan]]:
     return {orphan.pod_uid: (node, orphan) for orphan in from_json(document.get("status", {}), NodeStatus).orphans}
 
 
+def _frozen_pods(document: Json) -> frozenset[str]:
+    return frozenset(from_json(document.get("status", {}), NodeStatus).frozen_terminating_pods)
+
+
 class Context:
     """Healthy pods are watched by metadata alone, and nothing of them is kept."""
 
     def __init__(self, client: Client, identity: str) -> None:
         self.client = client
-        self.leadership = Leadership(client, "podthaw-operator", NAMESPACE, identity)
+        self.leadership = Leadership(client, OPERATOR_LEASE, NAMESPACE, identity)
         self.config = ConfigSpec()
         self._configured = False
         self._ready: dict[str, bool] = {}
@@ -56,15 +69,19 @@ class Context:
         self.terminating = WatchCache(client, POD, _terminating, self._pod_changed, metadata_only=True)
         self.nodes = WatchCache(client, NODE, _readiness, self._node_changed)
         self._orphans = WatchCache(client, NODE_USAGE, _orphans, self._orphans_changed, labelSelector=ORPHANS_LABEL)
-        self._caches = (self.terminating, self.nodes, self._orphans)
+        self._frozen = WatchCache(client, NODE_USAGE, _frozen_pods, self._frozen_changed, labelSelector=FROZEN_LABEL)
+        self.caches: list[WatchCache[Any]] = [self.terminating, self.nodes, self._orphans, self._frozen]
+        self.frozen: frozenset[str] = frozenset()  # the UIDs of deleted pods that their nodes report as frozen
+        self.deploy_problem: str | None = None
+        self.degraded: str | None = None  # what is wrong with podthaw itself
 
     def start(self, after_list: Callable[[], None]) -> None:
-        for cache in self._caches:
+        for cache in self.caches:
             cache.start(after_list)
 
     @property
     def informed(self) -> bool:
-        return self._configured and all(cache.listed for cache in self._caches)
+        return self._configured and all(cache.listed for cache in self.caches)
 
     @property
     def leading(self) -> bool:
@@ -77,9 +94,8 @@ class Context:
 
     @property
     def nodes_healthy(self) -> bool:
-        nodes = self.nodes.values()
-        unready = sum(not ready for _, ready in nodes)
-        return self.nodes.current and not too_many_unhealthy(len(nodes), unready, self.config.remediation)
+        nodes = list(self._ready.values())
+        return self.nodes.current and not too_many_unhealthy(len(nodes), nodes.count(False), self.config.remediation)
 
     def configure(self, config: ConfigSpec) -> None:
         changed, self.config, self._configured = config != self.config, config, True
@@ -105,4 +121,9 @@ class Context:
         self, old: dict[str, tuple[str, Orphan]] | None, new: dict[str, tuple[str, Orphan]] | None
     ) -> None:
         for uid in (old or {}).keys() ^ (new or {}).keys():
+            self.on_pod(uid)
+
+    def _frozen_changed(self, old: frozenset[str] | None, new: frozenset[str] | None) -> None:
+        self.frozen = frozenset().union(*self._frozen.values())
+        for uid in (new or frozenset()) - (old or frozenset()):
             self.on_pod(uid)

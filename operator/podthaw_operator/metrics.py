@@ -2,23 +2,40 @@
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from podthaw.api.stuck import Outcome
+from podthaw.rules.actions.table import ACTIONS as ACTION_TABLE
+
 REGISTRY = CollectorRegistry()
 ACTIONS = Counter("podthaw_actions", "Actions on stuck pods that have ended.", ["action", "outcome"], registry=REGISTRY)
+for _action, _outcome in product(ACTION_TABLE, set(Outcome) - {Outcome.STARTED}):
+    ACTIONS.labels(_action, _outcome)  # increase() cannot see a series rise from nothing to 1
 ProcessCollector("podthaw", registry=REGISTRY)
 
 
 class OperatorCollector(Collector):
-    def __init__(self, leading: Callable[[], bool], open_cases: Callable[[], list[tuple[str, ...]]]) -> None:
-        self._leading, self._open_cases = leading, open_cases
+    def __init__(
+        self,
+        leading: Callable[[], bool],
+        open_cases: Callable[[], list[tuple[str, ...]]],
+        degraded: Callable[[], bool] = bool,
+    ) -> None:
+        self._leading, self._open_cases, self._degraded = leading, open_cases, degraded
 
     def collect(self) -> Iterator[Metric]:
         leading = self._leading()
         yield GaugeMetricFamily("podthaw_operator_leader", "1 if this operator is the one that acts.", leading)
+        degraded = GaugeMetricFamily(
+            "podthaw_degraded", "1 if podthaw status lists a degraded part. Only the leader knows."
+        )
+        if leading:
+            degraded.add_metric([], self._degraded())
+        yield degraded
         stuck = GaugeMetricFamily("podthaw_stuck_pods", "Unresolved StuckPods.", labels=["namespace", "phase", "cause"])
         for labels, pods in Tally(self._open_cases() if leading else ()).items():
             stuck.add_metric(labels, pods)

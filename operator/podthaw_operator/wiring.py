@@ -14,12 +14,13 @@ from podthaw.api.kinds import CONFIG_MAP, DAEMON_SET, DEPLOYMENT, INSPECTION, ST
 from podthaw.api.record import NODE_LABEL
 from podthaw.kube import lease
 from podthaw.kube.client import Client
-from podthaw.kube.loops import Loop
+from podthaw.kube.loops import Backoff, Loop
 from podthaw.kube.watch_cache import WatchCache
 from podthaw_operator import metrics
 from podthaw_operator.context import Context
 from podthaw_operator.deploy import daemonset, handlers
 from podthaw_operator.deploy.deployer import Deployer
+from podthaw_operator.health import HealthCheck
 from podthaw_operator.inspections import tend_inspections
 from podthaw_operator.kopf_setup import run_kopf
 from podthaw_operator.stuck import retention
@@ -43,15 +44,22 @@ class Operator:
             self._inspecting,
             self._expiring,
             self._queue.loop,
-            Loop("Opening StuckPods", Opener(context, self._queue).step, 0.5),
+            Opener(context, self._queue).loop,
             Loop("Renewing the lease", self._renew, lease.RENEW_SECONDS),
         ]
+        health = HealthCheck(context, self._backoffs, self._repairing.wake)
+        self._loops.append(Loop("Checking podthaw's health", health.step, 2))
         self._heard_version: str | None = None
         self._deaf_checks: list[float] = []
         context.on_pod = lambda uid: self._queue.reconsider(pod_uid=uid)
         context.on_node = lambda name: self._queue.reconsider(node=name)
         context.on_config = self._reconsider_all
-        metrics.REGISTRY.register(metrics.OperatorCollector(lambda: context.leading, self._open_cases))
+        metrics.REGISTRY.register(
+            metrics.OperatorCollector(lambda: context.leading, self._open_cases, lambda: bool(context.degraded))
+        )
+
+    def _backoffs(self) -> list[Backoff]:
+        return [cache.backoff for cache in self.context.caches] + [loop.backoff for loop in self._loops]
 
     def _open_cases(self) -> list[tuple[str, ...]]:
         return [

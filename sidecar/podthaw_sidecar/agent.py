@@ -1,5 +1,8 @@
 """Connects the sampler to a cluster."""
 
+from contextlib import ExitStack
+from typing import Any
+
 import msgspec
 
 from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
@@ -8,7 +11,7 @@ from podthaw.api.pods import Pod
 from podthaw.api.record import NAMESPACE, Json
 from podthaw.api.usage import SnapshotReason, UsageSpec
 from podthaw.kube.client import Client
-from podthaw.kube.loops import Loop
+from podthaw.kube.loops import Backoff, Loop
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.usage.status import capped
 from podthaw.serving import Response
@@ -17,6 +20,7 @@ from podthaw_sidecar.evidence import kubelet
 from podthaw_sidecar.evidence.observer import Observer
 from podthaw_sidecar.inspection.inspector import Inspector
 from podthaw_sidecar.local_pods import LocalPods
+from podthaw_sidecar.publishing.health import HealthCheck
 from podthaw_sidecar.publishing.metrics import ClusterFacts, Exposition
 from podthaw_sidecar.publishing.node import NodePublisher
 from podthaw_sidecar.publishing.pods import PodPublisher
@@ -50,9 +54,12 @@ class Agent:
         self._usages = PodPublisher(context, self._pods, self._snapshots)
         stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _REMIND_SECONDS)
         inspections = Loop("Inspecting", lambda: self._inspector.step(), _REMIND_SECONDS)
-        self._stuck = StuckPods(context, Observer(context, self._pods, self._kubelet), stuck_pods.wake)
+        self._stuck = StuckPods(context, self._pods, Observer(context, self._pods, self._kubelet), stuck_pods.wake)
         self._inspector = Inspector(context, self._pods, inspections.wake)
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
+        self._health = HealthCheck(context, self._pods, self._usages, self._backoffs)
+        parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node)
+        self._caches: list[WatchCache[Any]] = [self._pods.cache, self._configuration, *(part.cache for part in parts)]
         self._loops = [
             stuck_pods,
             inspections,
@@ -63,9 +70,9 @@ class Agent:
 
     def start(self) -> None:
         self._pods.cache.start(after_list=self._wake_all)
-        self._configuration.start()
-        for part in (self._snapshots, self._usages, self._stuck, self._inspector, self._node):
-            part.cache.start()
+        for cache in self._caches:
+            if cache is not self._pods.cache:
+                cache.start()
         self._node.collector.start()
         for loop in self._loops:
             loop.start()
@@ -84,15 +91,24 @@ class Agent:
         if new:
             self._context.configure(new)
 
+    def _backoffs(self) -> list[Backoff]:
+        return [cache.backoff for cache in self._caches] + [loop.backoff for loop in self._loops]
+
     def _publish(self) -> None:
-        caches = (self._pods.cache, self._usages.cache, self._node.cache)
-        if self._context.budget.per_second and self._context.sampler.ticks and all(cache.listed for cache in caches):
-            # The node's own object goes first, but its failure must not hold up the pods'.
-            try:
-                self._node.step()
-            finally:
-                self._usages.step()
-                self._snapshots.step()
+        context, health = self._context, self._health.check()
+        may_publish = context.budget.per_second > 0
+        with ExitStack() as afterwards:  # a failure of one must not hold up the others. The last added runs first
+            afterwards.callback(self._post_health_if_unreported)
+            if may_publish and self._pods.cache.listed and self._usages.cache.listed:
+                afterwards.callback(self._snapshots.step)
+                if not context.sampler.stalled:
+                    afterwards.callback(self._usages.step)
+            if may_publish and self._node.cache.listed:
+                self._node.step(health)
+
+    def _post_health_if_unreported(self) -> None:
+        if self._health.post_if_unreported(self._node.reported):
+            self._node.write_again()  # only a newer report tells that the Event no longer holds
 
     def _work_on_stuck_pods(self) -> None:
         if self._pods.cache.listed:
@@ -118,12 +134,12 @@ class Agent:
             self._snapshots.take(SnapshotReason.DELETED, old, history)
 
     def _cluster_facts(self) -> ClusterFacts:
-        return ClusterFacts(self._context.writes, self._node.orphans)
+        return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest)
 
     def usage(self) -> Response:
         """Every pod's totals, for `podthaw top`. Anyone on the pod network can ask, so no process is named."""
         context, view, items = self._context, self._context.sampler.view, []
-        for uid, pod in self._pods.by_cgroup.items():
+        for uid, pod in () if context.sampler.stalled else self._pods.by_cgroup.items():
             if uid not in view.pods or (history := view.history(uid)) is None:
                 continue
             status = capped(context.usage(history, pod), processes=0, threads=0)

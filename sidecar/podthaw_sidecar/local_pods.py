@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from podthaw.api.kinds import POD
-from podthaw.api.pods import Pod, pod_of
+from podthaw.api.pods import TEMPLATE_HASH_LABEL, Pod, pod_of
+from podthaw.api.record import Json
 from podthaw.api.usage import Orphan
 from podthaw.kube.watch_cache import WatchCache
 from podthaw_sidecar.context import Context
@@ -13,27 +14,48 @@ _DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the
 _SETTLE_SECONDS = 3
 
 
+def _reduced(document: Json) -> Pod:
+    pod = pod_of(document)
+    pod.metadata.labels = {key: value for key, value in pod.metadata.labels.items() if key == TEMPLATE_HASH_LABEL}
+    return pod
+
+
 class LocalPods:
     def __init__(self, context: Context, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
         self._client, self._sampler = context.client, context.sampler
         self._on_change, self._selector = on_change, f"spec.nodeName={context.node}"
         self._confirmed: set[str] = set()
-        self.cache = WatchCache(self._client, POD, pod_of, self._changed, fieldSelector=self._selector)
+        self.cache = WatchCache(self._client, POD, _reduced, self._changed, fieldSelector=self._selector)
         self.by_cgroup: dict[str, Pod] = {}
+        self._claims: dict[str, dict[str, Pod]] = {}  # by the cgroup's UID, and then the pod's
         self.deletion_seen: dict[str, float] = {}
         self._gone: dict[str, tuple[float, Pod]] = {}  # for as long as their cgroups outlive them
         self._unowned_since: dict[str, float] = {}
 
+    def _reassign(self, old: Pod | None, new: Pod | None) -> None:
+        by_cgroup = dict(self.by_cgroup)  # replaced whole, since other threads read it
+        if old:
+            self._claims[old.cgroup_uid].pop(old.metadata.uid)
+        if new:
+            self._claims.setdefault(new.cgroup_uid, {})[new.metadata.uid] = new
+        for uid in {pod.cgroup_uid for pod in (old, new) if pod}:
+            claims = list(self._claims[uid].values())
+            # Anyone can annotate a pod as a mirror, and must not be shown another pod's processes for it.
+            owners = [pod for pod in claims if not pod.mirror] or claims
+            if len(owners) == 1:
+                by_cgroup[uid] = owners[0]
+            else:
+                by_cgroup.pop(uid, None)
+            if not claims:
+                del self._claims[uid]
+        self.by_cgroup = by_cgroup
+
     def _changed(self, old: Pod | None, new: Pod | None) -> None:
-        claims: dict[str, list[Pod]] = {}
-        for pod in self.cache.values():
-            claims.setdefault(pod.cgroup_uid, []).append(pod)
-        # Anyone can annotate a pod as a mirror, and must not be shown another pod's processes for it.
-        owners = {uid: [pod for pod in pods if not pod.mirror] or pods for uid, pods in claims.items()}
-        self.by_cgroup = {uid: pods[0] for uid, pods in owners.items() if len(pods) == 1}
+        self._reassign(old, new)
         now = clock()
-        if new and new.deadline is not None:
-            self.deletion_seen.setdefault(new.metadata.uid, now)
+        if new and new.deadline is not None and new.metadata.uid not in self.deletion_seen:
+            self.deletion_seen[new.metadata.uid] = now
+            self._sampler.look_closely(new.cgroup_uid)
         if old and new is None:
             self.deletion_seen.pop(old.metadata.uid, None)
             self._gone = {
@@ -46,6 +68,11 @@ class LocalPods:
     def last_known(self, uid: str) -> Pod | None:
         gone = self._gone.get(uid)
         return self.cache.get(uid) or (gone[1] if gone else None)
+
+    def frozen_terminating(self) -> list[str]:
+        """The UIDs of the deleted pods that are frozen."""
+        sampled = self._sampler.view.pods
+        return sorted(uid for uid in list(self.deletion_seen) if uid in sampled and sampled[uid].history.frozen)
 
     def _unowned(self) -> dict[str, int]:
         """How many processes each cgroup has that no pod claims. A static pod, whose UID is a hash, needs no object."""

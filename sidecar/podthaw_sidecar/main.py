@@ -55,7 +55,7 @@ def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconf
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))  # every step can be resumed, and a hung read cannot be joined
     gc.freeze()  # what was imported never becomes garbage, so collections need not walk it
-    sampler.tick()
+    sampler.try_tick()
     serve(listen, routes | ({"/usage": agent.usage} if agent else {}))
     if agent:
         agent.start()

@@ -9,15 +9,20 @@ from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import UNRESOLVED
 from podthaw.api.stuck import Phase, StuckPod, stuck_pod_of
 from podthaw.kube.watch_cache import WatchCache
+from podthaw.rules.lifecycle.urgency import awaits_an_action
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence.observer import Observer
+from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.remediation.remediator import Job, Remediator
 from podthaw_sidecar.stuck_status import OwnStatus
 
+_BATCH, _BESIDE_URGENT_WORK = 100, 20
+
 
 class StuckPods:
-    def __init__(self, context: Context, observer: Observer, wake: Callable[[], None]) -> None:
+    def __init__(self, context: Context, pods: LocalPods, observer: Observer, wake: Callable[[], None]) -> None:
         self._context, self._observer, self._remediator = context, observer, Remediator(context, observer)
+        self._pods, self._wake = pods, wake
         self._statuses: dict[str, OwnStatus] = {}
         self.cache = WatchCache(
             context.client,
@@ -33,10 +38,10 @@ class StuckPods:
     def step(self) -> None:
         records = self.cache.values()
         self._statuses = {r.metadata.uid: self._statuses.get(r.metadata.uid) or self._adopt(r) for r in records}
-        probed = [record for record in records if self._probe_is_open(record)]
         requested = [
             (r, request) for r in records if (request := r.spec.request) and request.id not in self._own(r).actions
         ]
+        probed = self._next_to_answer([record for record in records if self._probe_is_open(record)], bool(requested))
         if uids := {record.spec.pod_uid for record in probed} | {record.spec.pod_uid for record, _ in requested}:
             evidence = self._observer.observe(uids)
             for record in probed:
@@ -46,6 +51,17 @@ class StuckPods:
         for status in self._statuses.values():
             if status.unsaved:
                 status.save()
+
+    def _next_to_answer(self, probed: list[StuckPod], in_a_hurry: bool) -> list[StuckPod]:
+        """A look at thousands of pods takes long, so they go in batches, behind what can end in an action."""
+        frozen = set(self._pods.frozen_terminating())
+        first = [r for r in probed if r.spec.pod_uid in frozen or awaits_an_action(r.status)]
+        most = len(first[:_BATCH]) + _BESIDE_URGENT_WORK if first or in_a_hurry else _BATCH
+        ahead = {record.metadata.uid for record in first}
+        ordered = sorted(probed, key=lambda r: (r.spec.pod_uid not in frozen, r.metadata.uid not in ahead))
+        if len(ordered) > most:
+            self._wake()
+        return ordered[:most]
 
     def _own(self, record: StuckPod) -> OwnStatus:
         return self._statuses[record.metadata.uid]

@@ -37,7 +37,7 @@ class OwnStatus:
         try:
             self._context.write_status(STUCK_POD, to_json(self._identity), to_json(status))
         except ApiError as error:
-            if not error.about_one_object:
+            if not error.may_be_about_one_object:
                 raise
             log.warning("Cannot write to the StuckPod %s: %s", self._identity.name, error)
         else:

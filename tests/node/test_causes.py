@@ -335,3 +335,65 @@ def test_twenty_wedged_pods_do_not_slow_the_sidecar_or_keep_it_from_ending(lab, 
     until(lambda: not lab.sh(f"ls -d /proc/{pid}", check=False), 60, "the sidecar has ended")
     lab.clean_up()
     lab.install()
+
+
+def test_kill_spares_the_sandbox_of_a_pod_with_many_threads(node, kube):
+    pod = node.start("many", [WORK, "threads", "50"])
+    shim = node.sh(f"ps -o ppid= -p {node.pids(pod)[0]}")
+    pause = node.sh(f"pgrep -x -P {shim} pause")
+    node.sh(f"kill -STOP {shim}", f"kill -CONT {shim}")
+    node.configure(killUnkilled=True)
+    kube.delete_pod(pod)
+    status = kube.record_with(pod, "status.actions.0.outcome", "Succeeded", 120)["status"]
+    assert status["actions"][0]["detail"].startswith("Killed 1 process;") and node.sh(f"ps -o state= -p {pause}") == "S"
+
+
+def test_a_killed_init_of_a_nested_pid_namespace_does_not_end_the_grace_period(node, kube):
+    if node.v2:
+        pytest.skip("only on v1 does a frozen task outlive SIGKILL")
+    node.configure({"stuckAfterSeconds": 1})
+    pod = node.start("nest", [WORK, "nest"], grace=60, securityContext={"capabilities": {"add": ["SYS_ADMIN"]}})
+    nested, child = node.sh("pgrep -x nested"), node.container_cgroup(pod) + "/job"
+    node.sh(f"mkdir {child}; echo {nested} > {child}/cgroup.procs")
+    node.freeze(child)
+    node.sh(f"kill -KILL {nested}")
+    kube.delete_pod(pod)
+    node.record("nested-pid-namespace")
+    [item] = json.loads(node.in_sidecar("podthaw", "why", "--local", "-o", "json", pod["metadata"]["uid"]))["items"]
+    tasks = {task["command"]: task for task in item["status"]["evidence"]["tasks"]}
+    assert (
+        tasks["nested"]["killPending"]
+        and "containerInit" not in tasks["nested"]
+        and tasks["workloads"]["containerInit"]
+    )
+    assert "killDelivered" not in item["status"]["evidence"]
+
+
+def test_a_volume_that_only_the_kubelets_own_mount_namespace_holds(lab, kube):
+    override = "/etc/systemd/system/kubelet.service.d"
+    restart = "systemctl daemon-reload; systemctl restart kubelet"
+    lab.sh(
+        f"mkdir -p {override}; printf '[Service]\\nMountFlags=slave\\n' > {override}/own.conf; {restart}",
+        f"rm -r {override}; {restart}",
+    )
+    lab.configure(forceDelete=True)
+    pod = lab.start("own-mounts", IDLE, volume={"emptyDir": {"medium": "Memory"}})
+    mount = f"/var/lib/kubelet/pods/{pod['metadata']['uid']}/volumes/kubernetes.io~empty-dir/data"
+    assert not lab.sh(f"grep {mount} /proc/1/mountinfo", check=False)
+    lab.background("holder", f"nsenter -m -t {lab.sh('pgrep -x kubelet')} sh -c 'cd {mount}; exec sleep 1000'")
+    kube.delete_pod(pod)
+    diagnosis = diagnosed(lab, pod, "VolumeUnmount")["diagnosis"]
+    assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe")
+    lab.record("kubelet-mounts")
+    assert_only_reported_then_freed(lab, pod, lambda *_: lab.sh("systemctl stop podthaw-test-holder"))
+
+
+def test_500_zombies_on_a_starved_node_are_counted_and_blind_no_other_pod(node, kube):
+    noisy = node.start("zombies", [WORK, "zombies", "515"])
+    pod = node.start("held", IDLE, metadata={"finalizers": ["example.com/backup"]})
+    for number in range(6):
+        node.background(f"burn-{number}", f"-p Slice=kubepods.slice {FILES}/workloads spin")
+    kube.delete_pod(pod)
+    assert kube.record_with(pod, "status.diagnosis.forceDelete", "Safe", 240)["status"]["evidence"]["complete"]
+    assert until(lambda: dig(kube.usage(noisy), "tasks.zombie"), 120) == 515
+    print(kube.cli("status", status=(0, 1)).stdout)

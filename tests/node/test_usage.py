@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -164,3 +165,29 @@ def test_the_node_reports_itself_and_metrics_name_the_pod(node, kube):
     assert status["cpus"] == int(node.sh("getconf _NPROCESSORS_ONLN"))
     assert status["memoryTotalBytes"] == int(node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo")) << 10
     assert node.v2 or "pressure" in [entry["value"] for entry in status["unavailable"]]
+
+
+def test_io_through_a_stack_of_devices_counts_once(lab, kube):
+    rate = 64 << 10
+    script = f"while :; do dd if=/dev/zero of=/data/file bs={rate} count=1 oflag=direct conv=notrunc 2>/dev/null; sleep 1; done"
+    lab.configure({"heartbeatSeconds": 10})
+    pod = lab.start("writer", script, volume=lab.block_device())
+    device = lab.sh("dmsetup info -c --noheadings -o major,minor podthaw-test")
+    file = f"{lab.cgroup(pod, 'blkio')}/{'io.stat' if lab.v2 else 'blkio.throttle.io_service_bytes_recursive'}"
+
+    def on_top():
+        return int(re.search(rf"{device} (?:rbytes=\d+ wbytes=|Write )(\d+)", lab.sh(f"cat {file}"))[1])
+
+    def ours():
+        return metric(lab.metrics(), "podthaw_container_io_written_bytes_total", pod="writer") or 0
+
+    counted = until(lambda: (total := ours()) > 30 * rate and total, 180)
+    print(lab.sh(f"cat {file}"), counted)
+    assert 0.6 * on_top() < counted <= 1.05 * on_top()
+
+
+def test_status_names_the_node_and_its_release(node, kube):
+    operator, sidecar = json.loads(kube.cli("status", "-o", "json", status=(0, 1)).stdout)["items"]
+    print(kube.cli("status", "-o", "wide", status=(0, 1)).stdout)
+    assert (operator["state"], sidecar["node"], sidecar["version"]) == ("Healthy", node.name, operator["version"])
+    assert {problem["reason"] for problem in sidecar.get("problems", ())} <= {"MissedSamples"}  # the guest is slow

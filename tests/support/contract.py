@@ -5,6 +5,7 @@ import json
 import msgspec
 
 from podthaw.api.crds import DEFINITIONS, custom_resource_definition
+from podthaw.rules.health import ComponentStatus
 from podthaw_cli.commands.check import Report
 from podthaw_cli.main import podthaw
 from podthaw_operator import metrics as operator_metrics
@@ -45,6 +46,8 @@ def contract():
         found |= dict(_fields(f"crd {definition.kind.name}", schema))
     for name, schema in msgspec.json.schema(Report)["$defs"].items():
         found |= dict(_fields(f"json check {name}", schema))
+    for name, schema in msgspec.json.schema(ComponentStatus)["$defs"].items():
+        found |= dict(_fields(f"json status {name}", schema))
     for name, command in (("podthaw", podthaw), ("podthaw-sidecar", sidecar), ("podthaw-operator", operator)):
         found |= dict(_flags(name, command))
     for table in ("POD", "CONTAINER", "SAMPLER", "CLUSTER"):

@@ -16,7 +16,9 @@ from podthaw.kube.client import ApiError
 from scripts import tools
 from tests.support.kube import BIN, TOP, Kube, until
 
-CONTROLLERS = "garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller"
+CONTROLLERS = (
+    "garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller,resourcequota-controller"
+)
 
 
 def free_port():
@@ -97,7 +99,7 @@ class ControlPlane:
         self.processes = {
             name: Process(self.folder / f"{name}.log", programs / name, *text.split()) for name, text in flags.items()
         }
-        self.kube = Kube(self.kubeconfig(token))
+        self.admin_token, self.kube = token, Kube(self.kubeconfig(token))
         self._controllers = controllers and [
             programs / "kube-controller-manager",
             *(

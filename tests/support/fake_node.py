@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 BOOT_TIME = 1_767_600_000
@@ -24,7 +25,7 @@ def put(path, text):
 
 class Cgroup:
     def __init__(self, node, path):
-        self.node, self.path = node, path
+        self.node, self.path, self._frozen = node, path, False
         self.set_pids()
         self.set_cpu(0)
         self.set_memory(0)
@@ -47,6 +48,12 @@ class Cgroup:
     def set_pids(self, *pids):
         for mount in V1_MOUNTS[:1] if self.node.v2 else V1_MOUNTS:
             self.write(mount, cgroup_procs="".join(f"{pid}\n" for pid in pids))
+        self.set_populated(bool(pids))
+
+    def set_populated(self, populated):
+        self._populated = populated
+        if self.node.v2:
+            self.write("", cgroup_events=f"populated {int(populated)}\nfrozen {int(self._frozen)}\n")
 
     def set_cpu(self, seconds, periods=0, throttled=0):
         stat = f"nr_periods {periods}\nnr_throttled {throttled}\n"
@@ -75,7 +82,9 @@ class Cgroup:
     def set_freezer(self, state, own=True):
         itself = int(own and state != "THAWED")
         if self.node.v2:
-            self.write("", cgroup_freeze=f"{itself}\n", cgroup_events=f"populated 1\nfrozen {int(state == 'FROZEN')}\n")
+            self._frozen = state == "FROZEN"
+            self.write("", cgroup_freeze=f"{itself}\n")
+            self.set_populated(self._populated)
         else:
             self.write("freezer", freezer_state=f"{state}\n", freezer_self_freezing=f"{itself}\n")
 
@@ -126,14 +135,15 @@ class FakeNode:
 
     def process(
         self, pid, name="app", state="S", ppid=1, user=0, system=0, children=0, start=100, threads=1, tid=None,
-        wchan="0", stack=(), kill=False, tracer=0, switches=1, dumping=0, inner=None,
+        wchan="0", stack=(), kill=False, tracer=0, switches=1, dumping=0, inner=None, nested=None,
     ):  # fmt: skip
-        """Times are in seconds. With `tid` it is a further thread."""
+        """Times are in seconds. With `tid` it is a further thread. `nested` is its PID in a namespace of its own."""
+        nested = f"\t{nested}" if nested else ""
         name = name if isinstance(name, bytes) else name.encode()
         ticks = " ".join(str(round(100 * seconds)) for seconds in (user, system, children, 0))
         rest = f"{state} {ppid} 1 1 0 -1 0 0 0 0 0 {ticks} 20 0 {threads} 0 {100 * start} 4096000 250 18446744073709551615 0\n"
         status = (
-            f"State:\t{state} (?)\nTgid:\t{pid}\nPPid:\t{ppid}\nTracerPid:\t{tracer}\nNSpid:\t{pid}\t{inner or pid}\n"
+            f"State:\t{state} (?)\nTgid:\t{pid}\nPPid:\t{ppid}\nTracerPid:\t{tracer}\nNSpid:\t{pid}\t{inner or pid}{nested}\n"
             f"CoreDumping:\t{dumping}\nSigPnd:\t{0:016x}\nShdPnd:\t{256 * kill:016x}\n"
             f"voluntary_ctxt_switches:\t{switches}\nnonvoluntary_ctxt_switches:\t0\n"
         )
@@ -143,3 +153,32 @@ class FakeNode:
             put(self.root / folder / "wchan", wchan)
             put(self.root / folder / "stack", "".join(f"[<0>] {frame}+0x1a/0x40\n" for frame in stack))
             put(self.root / folder / "cmdline", "app\0--password=hunter2\0")
+
+    def zombies(self, parent, pids, cgroup):
+        for pid in pids:
+            self.process(pid, "child", "Z", ppid=parent)
+            put(self.root / f"proc/{pid}/cgroup", f"0::/{cgroup.path}\n")
+        put(self.root / f"proc/{parent}/task/{parent}/children", " ".join(map(str, pids)))
+
+    def disk(self, number, slaves=(), partitions=None):
+        """`slaves` and `partitions` map names to device numbers."""
+        folder = self.root / "sys/dev/block" / number
+        put(folder / "dev", f"{number}\n")
+        for path, numbers in ((folder / "slaves", dict(slaves)), (folder, partitions or {})):
+            for other, its_number in numbers.items():
+                put(path / other / "dev", f"{its_number}\n")
+
+    @contextmanager
+    def hanging(self, *paths):
+        """Reads of these files block, as they do on a wedged process."""
+        for pipe in (pipes := [self.root / path for path in paths]):
+            pipe.parent.mkdir(parents=True, exist_ok=True)
+            pipe.unlink(missing_ok=True)
+            os.mkfifo(pipe)
+        try:
+            yield
+        finally:
+            for pipe in pipes:
+                descriptor = os.open(pipe, os.O_RDWR)
+                pipe.unlink()
+                os.close(descriptor)

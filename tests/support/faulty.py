@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ from kubernetes.config import incluster_config
 
 from podthaw.kube import client, watch_cache
 from podthaw_sidecar.remediation.release import Release
+from podthaw_sidecar.sampling.sampler import Sampler
 
 CRASHED = 86
 
@@ -27,7 +29,7 @@ def crash_after(owner, method, when=lambda *_: True):
     setattr(owner, method, crashing)
 
 
-def inject(skew=0, after_write=None, after_step=None, short_watches=False, account=None):
+def inject(skew=0, after_write=None, after_step=None, short_watches=False, account=None, broken_sampler=False):
     real_time = time.time
     time.time = lambda: real_time() + skew
     if after_write:  # the first write whose method, path and body hold all of these words
@@ -40,6 +42,9 @@ def inject(skew=0, after_write=None, after_step=None, short_watches=False, accou
         )
     if after_step:
         crash_after(Release, after_step)
+    if broken_sampler:
+        Sampler._sample_cgroups = lambda *_: 1 / 0
+        logging.getLogger(Sampler.__module__).disabled = True
     if short_watches:
         watch_cache.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
     if account:  # a folder that stands for the mounted service account

@@ -44,7 +44,9 @@ def dig(document, path):
 
 def podthaw(*arguments, status=0, **options):
     result = subprocess.run([BIN / "podthaw", *map(str, arguments)], capture_output=True, text=True, **options)
-    assert result.returncode == status and "Traceback" not in result.stderr, result.stdout + result.stderr
+    assert (
+        result.returncode in (status if isinstance(status, tuple) else (status,)) and "Traceback" not in result.stderr
+    ), result.stdout + result.stderr
     return result
 
 

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Proxy:
     def __init__(self, plane):
         self.fault = None  # an HTTP status, or "down"
+        self.only = ""  # the fault is for the paths that hold this
         self.requests = []  # time, method, path, and whether it was refused
         self._era, self._muted_era = 0, -1
         proxy, context = self, ssl.create_default_context(cafile=plane.ca)
@@ -21,7 +22,7 @@ class Proxy:
 
             def forward(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                fault, era, self.close_connection = proxy.fault, proxy._era, True
+                fault, era, self.close_connection = proxy.fault if proxy.only in self.path else None, proxy._era, True
                 proxy.requests.append((time.monotonic(), self.command, self.path, fault is not None))
                 if fault == "down":
                     return

@@ -46,6 +46,9 @@ class Node:
     def sidecar_pid(self):
         return self.sh("pgrep -x podthaw-sidecar")
 
+    def in_sidecar(self, *command):
+        return self.kube.kubectl("exec", "-n", NAMESPACE, self.sidecar()["metadata"]["name"], "--", *command)
+
     def metrics(self):
         path = POD.path(self.sidecar()["metadata"]["name"] + ":9753", NAMESPACE)
         return self.kube.kubectl("get", "--raw", f"{path}/proxy/metrics")

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,6 +45,11 @@ int main(int argc, char **argv) {
   if (!strcmp(mode, "spin")) spin("spinner");
   if (!strcmp(mode, "child") && !fork()) spin("spinner");
   if (!strcmp(mode, "zombie") && !fork()) return 0;
+  if (!strcmp(mode, "zombies")) for (int i = 0; i < number; i++) if (!fork()) return 0;
+  if (!strcmp(mode, "nest")) { /* its child is PID 1 of a new PID namespace */
+    if (unshare(CLONE_NEWPID)) { perror("unshare"); return 1; }
+    if (!fork()) prctl(PR_SET_NAME, "nested");
+  }
   if (!strcmp(mode, "threads")) { /* threads COUNT [MILLICORES of the one that works] */
     int millicores = argc > 3 ? atoi(argv[3]) : 0;
     start(number / 2, idle, 0);

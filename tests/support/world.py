@@ -173,7 +173,7 @@ class World:
             "application/merge-patch+json",
         )
 
-    def end(self):
+    def stop(self):
         self._ended.set()
         self._thread.join()
         for running in self._running:
@@ -181,6 +181,10 @@ class World:
         for workload in (workload for node in self.nodes for workload in node.workloads):
             workload.process.kill()
             workload.process.wait()
+
+    def end(self):
+        """Also leaves the API server clean for the next test, and checks the logs."""
+        self.stop()
         for pod in self.kube.items(POD):
             with suppress(ApiError):
                 self.kube.merge(

@@ -15,7 +15,21 @@ tests:
       - {series: 'podthaw_sidecar_last_tick_age_seconds{node="a"}', values: 0+60x20}
       - {series: 'podthaw_sidecar_last_tick_age_seconds{node="b"}', values: 1+0x20}
       - {series: podthaw_operator_leader, values: 1+0x5 0+0x15}
+      - {series: podthaw_degraded, values: 0+0x10 1+0x10}
+      - {series: 'podthaw_sidecar_degraded{node="a"}', values: 1+0x20}
+      - {series: 'podthaw_sidecar_degraded{node="b"}', values: 0+0x17 1+0x3}
     alert_rule_test:
+      - {eval_time: 12m, alertname: PodthawDegraded}
+      - eval_time: 20m
+        alertname: PodthawDegraded
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "podthaw may be missing pods or showing old figures. Run: podthaw status"}
+      - eval_time: 20m
+        alertname: PodthawSidecarDegraded
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations: {summary: "The podthaw sidecar on a is degraded. Run: podthaw status --node a"}
       - {eval_time: 4m, alertname: PodStuckTerminating}
       - {eval_time: 10m, alertname: PodthawOperatorDown}
       - eval_time: 20m

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
@@ -15,6 +16,7 @@ from podthaw.api.record import Identity, format_time
 from podthaw.api.stuck import ActionRecord, CgroupEvidence, Evidence, StuckPod, StuckSpec, TaskEvidence
 from podthaw.rules.lifecycle.machine import advance
 from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, sidecars_part
+from podthaw.rules.lifecycle.urgency import Urgency, least_probe_intervals
 from podthaw.rules.stuck.case import NodeState
 
 START = 1_800_000_000
@@ -208,3 +210,26 @@ def test_whatever_happens_an_action_rests_on_fresh_evidence_that_no_earlier_one_
 
     check()
     assert max(acted) > 1
+
+
+@pytest.mark.parametrize(
+    ("remediation", "facts", "change", "urgency"),
+    [
+        ({}, FROZEN, {}, Urgency.DEFAULT_ACTION),
+        ({}, EMPTY, {"reported_frozen": True}, Urgency.DEFAULT_ACTION),
+        ({"force_delete": True}, EMPTY, {"within_rate_limit": False}, Urgency.OPTED_IN_ACTION),
+        ({"kill_unkilled": True}, FROZEN | {"cgroups": []}, {}, Urgency.UNDECIDED),
+        ({}, EMPTY, {}, Urgency.ROUTINE),
+        ({"mode": "Off"}, FROZEN, {"reported_frozen": True}, Urgency.ROUTINE),
+    ],
+)
+def test_what_can_end_in_an_action_is_urgent(remediation, facts, change, urgency):
+    life = Life(**remediation)
+    life.diagnosed(facts, **change)
+    assert life.last.urgency is urgency
+
+
+def test_a_crowd_slows_only_its_own_probes_and_all_stay_within_the_budget():
+    counts = Counter({Urgency.DEFAULT_ACTION: 1, Urgency.ROUTINE: 2000})
+    intervals = least_probe_intervals(counts, 20)
+    assert intervals[Urgency.DEFAULT_ACTION] < 5 and sum(n / intervals[urgency] for urgency, n in counts.items()) == 2

@@ -14,32 +14,38 @@ from podthaw.rules.stuck.diagnosis import diagnose
 from podthaw.rules.stuck.evidence import compare
 from podthaw.rules.usage.budget import URGENT_ALLOWANCE, WriteBudget
 
-NAMES = {"a": "app", "b": "helper"}
+NAMES = {"a": "app", "b": "helper", "z": "app"}  # z is an earlier instance of a
 
 
 def rarely(random):
     return random.random() < 0.12
 
 
-def random_state(random):
-    tasks = [
-        TaskSample(
+def random_container(random, key, first_pid):
+    """Its first task is its true init. The others are exec'd beside it, or descend from it, some in namespaces of their own."""
+    tasks, depth, own_namespace = [], random.choice([0, 0, 0, -1]), random.random() < 0.5
+    pids = random.sample(range(first_pid, first_pid + 100), random.choice([0, 1, 2, 4, 40]))
+    for age, pid in enumerate(pids):
+        nested = age > 0 and random.random() < 0.4
+        status = Status(
+            random.choice(["app", "pause", "conmon"]),
+            random.choice("SSSRDtT" + "Z" * (age > 0)),
             pid,
-            pid,
-            Status(
-                random.choice(["app", "pause", "conmon"]),
-                random.choice("SSSRDZtT"),
-                pid,
-                1,
-                kill_pending=random.choice([True, False, False, None]),
-            ),
-            "/top/pod/c",
-            random.choice("abc"),
-            pid,
-            random.choice([None, None, None, "nfs_wait", "do_wait"]),
+            random.choice([1, pids[0]]) if age else 1,
+            container_pid=1 if nested or (age == 0 and own_namespace and depth == 0) else pid,
+            kill_pending=random.choice([True, False, False, None]),
+            pid_nesting=depth + nested,
         )
-        for pid in range(10, 10 + random.choice([0, 0, 1, 2, 4, 40]))
-    ]
+        start = None if rarely(random) else 100 + age * random.randrange(2)
+        tasks.append(
+            TaskSample(pid, pid, status, "/top/pod/c", key, start, random.choice([None, None, None, "nfs_wait"]))
+        )
+    return tasks
+
+
+def random_state(random):
+    keys = random.choice(["", "", "a", "a", "ab", "abc", "az"])
+    tasks = [task for number, key in enumerate(keys, 1) for task in random_container(random, key, 100 * number)]
     frozen_at = random.choice([None, None, "/top", "/top/pod", "/top/pod/c"])
     freezers = [
         FreezerSample(
@@ -56,7 +62,7 @@ def random_state(random):
 def test_no_early_foreign_or_unproven_action():
     seen = set()
 
-    @settings(max_examples=1500)
+    @settings(max_examples=2500)
     @given(st.randoms(use_true_random=True))
     def check(random):
         after = random_state(random)
@@ -91,9 +97,10 @@ def test_no_early_foreign_or_unproven_action():
         assert deleted and case.overdue_seconds >= 0 and not annotations and not namespace and evidence
         assert config.mode != "Off" and decision.dry_run == (config.mode == "DryRun")
         if (waited or 0) < 60 or case.node_down:
-            for container in "ab":
-                live = [t for t in after.tasks if t.container_id == container and t.status.state != "Z"]
-                assert not live or any(task.status.kill_pending for task in live)
+            for container in NAMES:
+                true_init = next((task for task in after.tasks if task.container_id == container), None)
+                assert true_init is None or true_init.status.kill_pending
+            seen.add("early")
             assert after.tasks and not after.unread_tasks and after.all_tasks_listed
         if decision.action is Action.KILL_AND_THAW:
             assert (
@@ -107,7 +114,7 @@ def test_no_early_foreign_or_unproven_action():
             assert config.force_delete if decision.action is Action.FORCE_DELETE else decision.finalizers == ("ours",)
 
     check()
-    assert seen == {None, *Action}
+    assert seen == {None, "early", *Action}
 
 
 @given(st.lists(st.sampled_from(["ask", "answer", "forge", "wait"]), max_size=30))

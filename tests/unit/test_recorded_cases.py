@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from podthaw.kernel.survey import survey
+from podthaw.recording import archive
+from podthaw.recording.format import unpack
 from tests.support.in_process import in_process
 
 FOLDER = Path(__file__).parents[1] / "recordings"
@@ -67,3 +70,8 @@ def test_a_pinned_thread(version):
     process = item["status"]["processes"][0]
     assert (process["hottestThread"]["name"], len(process["threadList"])) == ("queue", 50)
     assert item["status"]["cpu"]["millicores"] == pytest.approx(600, rel=0.1)
+
+
+def test_io_through_a_volume_on_a_loop_device_counts_once():
+    recording = unpack(archive.read(FOLDER / "fsfreeze-v2.tar.gz"), "")
+    assert max(sample.pod.write_bytes for _, sample, _ in survey(recording.samples[-1])) == 19456

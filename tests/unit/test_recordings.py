@@ -6,7 +6,11 @@ import tarfile
 
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
+from podthaw.json_stream import JsonStream
+from podthaw_cli.render.yaml_text import as_yaml
 from tests.support.in_process import in_process
 
 
@@ -88,6 +92,11 @@ def test_pods_json_as_people_save_it(busy, encoding, dump, as_list):
         ("pods.json", "a: &a [1]\nb: *a", "aliases"),
         ("pods.json", '{"metadata": {"name": "a"}}', "uid"),
         ("pods.json", '{"metadata": {"name": "a", "uid": "u", "deletionTimestamp": "soon"}}', "deletionTimestamp"),
+        ("pods.json", "a: " + "[" * 20000, "nest"),
+        ("pods.json", "[" + "{}," * 1000 + "{}]", "metadata"),
+        ("events.json", "[" + "0," * 600_000 + "0]", "too many objects"),
+        ("events.json", '{"a": "' + "x" * (9 << 20) + '"}', "over 8 MiB"),
+        ("events.json", "a:\n" + "- b\n" * 600_000, "too many values"),
         ("node.json", "a: b: c", "line 1"),
         ("version", "2\n", "version '2'"),
     ],
@@ -139,3 +148,36 @@ def test_a_huge_folder_and_things_that_are_no_recording(busy, tmp_path):
     }
     for name, words in cases.items():
         assert words in top(tmp_path / name, status=2).err
+
+
+def test_a_small_archive_of_very_deep_folders_is_refused(tmp_path):
+    members = [(f"0/proc/{number}/{'a/' * 2000}x", {}) for number in range(100)]
+    assert "too many or too deep" in top(archive_of(tmp_path / "r.tar.gz", *members), status=2).err
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-(10**12), 10**12) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=12,
+)
+
+
+@given(st.lists(JSON), JSON, st.integers(1, 40), st.sampled_from([None, 2]))
+def test_a_list_reads_the_same_however_it_arrives_in_pieces(items, metadata, size, indent):
+    data, rest = (
+        json.dumps({"items": items, "metadata": [metadata], "n": -1.5e10}, indent=indent, ensure_ascii=False).encode(),
+        {},
+    )
+    assert list(JsonStream(data[at : at + size] for at in range(0, len(data), size)).items(rest)) == items
+    assert rest == {"items": [], "metadata": [metadata], "n": -1.5e10}
+    with pytest.raises(ValueError):
+        list(JsonStream([data[:-size]]).items({}))
+
+
+@given(
+    st.dictionaries(
+        st.text(), JSON | st.sampled_from(["no", "1", "1e3", "null", "2026-01-05T10:00:00Z", "", "~", "a: b"])
+    )
+)
+def test_yaml_output_reads_back_the_same(document):
+    assert yaml.safe_load(as_yaml(document)) == document

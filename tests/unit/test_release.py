@@ -7,9 +7,11 @@ import subprocess
 
 import pytest
 
+from podthaw.api.pods import ContainerStatus, Metadata, Pod, PodStatus
 from podthaw.kernel.tree import LiveTree
+from podthaw_sidecar.remediation.executor import load_executors
 from podthaw_sidecar.remediation.release import Release
-from tests.support.fake_node import Cgroup, FakeNode
+from tests.support.fake_node import Cgroup, FakeNode, container_id
 
 UID, OTHER = "aaaaaaaa-1111-4222-8333-444455556666", "bbbbbbbb-1111-4222-8333-444455556666"
 
@@ -104,3 +106,44 @@ def test_a_failed_thaw_is_recorded_and_the_others_go_on(tmp_path, monkeypatch, c
         release.thaw() == [f"/{child.path}"]
         and ["EBUSY" in problem for problem in release.problems] == [True] * problems
     )
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize(("action", "spared"), [("Kill", {"pause", "conmon"}), ("KillAndThaw", {"conmon"})])
+def test_the_runtimes_own_processes_are_spared_however_many_threads_the_pod_has(
+    tmp_path, spawn, version, action, spared
+):
+    node = FakeNode(tmp_path, version)
+    pod, processes = node.pod(UID), {name: spawn() for name in ("app", "pause", "conmon", "unnamed")}
+    homes = {name: pod.container(name) for name in processes} | {"conmon": pod.child("crio-conmon-x.scope")}
+    for name, process in processes.items():
+        homes[name].set_pids(process.pid)
+        node.process(process.pid, "pause" if name == "app" else name)
+    for tid in range(100, 140):
+        node.process(processes["app"].pid, tid=tid)
+    load_executors()[action](LiveTree(tmp_path), (UID,), pod_with_container("app")).carry_out()
+    assert all(processes[name].wait(10) == -9 for name in processes.keys() - spared)
+    assert not any(died(processes[name]) for name in spared) and not list(tmp_path.rglob("cgroup.kill"))
+
+
+def pod_with_container(name):
+    return Pod(Metadata("db", UID), status=PodStatus(container_statuses=[ContainerStatus(name, container_id(name))]))
+
+
+def test_nothing_is_killed_beside_a_process_that_may_be_the_runtimes_and_cannot_be_read(tmp_path, spawn):
+    node, app, unknown = FakeNode(tmp_path, "v1"), spawn(), spawn()
+    pod = node.pod(UID)
+    pod.container("app").set_pids(app.pid)
+    pod.container("sandbox").set_pids(unknown.pid)
+    with node.hanging(f"proc/{unknown.pid}/status"):
+        executor = load_executors()["Kill"](LiveTree(tmp_path), (UID,), pod_with_container("app"))
+        executor.carry_out()
+    outcome, detail = executor.verify(0)
+    assert outcome == "Failed" and "could not be read" in detail and not died(app) and not died(unknown)
+
+
+def test_a_thread_that_outlives_the_kill_is_no_success(tmp_path):
+    FakeNode(tmp_path).pod(UID).container("app").write("", cgroup_threads="8\n")
+    executor = load_executors()["Kill"](LiveTree(tmp_path), (UID,), pod_with_container("app"))
+    executor.carry_out()
+    assert executor.verify(0) == ("Failed", "Killed 0 processes; still there: PID 8.")

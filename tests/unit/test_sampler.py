@@ -13,6 +13,7 @@ from podthaw.rules.usage.budget import WriteBudget
 from podthaw.rules.usage.changes import gist, material
 from podthaw.rules.usage.status import pod_usage
 from podthaw_sidecar.context import Context
+from podthaw_sidecar.publishing import metrics as metrics_module
 from podthaw_sidecar.publishing.metrics import Exposition
 from podthaw_sidecar.sampling.node import NodeReader
 from podthaw_sidecar.sampling.sampler import Sampler
@@ -129,6 +130,70 @@ def test_a_reader_that_hangs_is_never_given_a_second_job(rig, monkeypatch):
     assert not shared and [process.pid for process in rig.usage().processes] == [8]
     assert rig.sampler.view.hung_processes == 1
     os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_processes_that_can_no_longer_be_read_are_dropped_and_containers_follow_their_cgroup(rig):
+    rig.app.set_pids(7, 8, 9)
+    for second in range(1, 20):
+        for pid in (7, 8, 9):
+            rig.node.process(pid, user=second * (pid == 9))
+        rig.tick(second)
+    assert rig.usage().containers[0].cpu.millicores == 1000
+    with rig.node.hanging("proc/7/stat", "proc/8/stat"):
+        for tenth in range(1, 60):
+            rig.tick(19 + tenth / 10)
+        usage = rig.usage()
+    assert (usage.cpu.millicores, usage.containers[0].cpu.millicores) == (100, 100)
+    assert not usage.processes and usage.tasks is usage.containers[0].tasks is None
+
+
+@pytest.mark.parametrize(("charged", "findable", "zombies"), [(516, True, 515), (None, True, 515), (516, False, None)])
+def test_zombies_are_counted_in_full_or_not_at_all(rig, charged, findable, zombies):
+    rig.app.set_pids(7)
+    rig.node.process(7)
+    rig.node.zombies(7, range(100, 615) if findable else (), rig.app)
+    if charged:
+        rig.pod.write("", pids_current=f"{charged}\n")
+    for second in range(1, 25):
+        rig.tick(second)
+        usage = rig.usage()
+        assert usage.tasks.zombie == usage.containers[0].tasks.zombie == zombies and len(rig.reads) < 300
+    assert usage.tasks.processes == 1 + (zombies or 0)
+
+
+def test_a_thread_is_no_longer_pinned_soon_after_its_pod_goes_idle(rig):
+    rig.app.set_pids(7)
+    pinned = []
+    for second in range(1, 80):
+        rig.node.process(7, user=min(second, 70))
+        rig.tick(min(second, 70))
+        pinned.append(metric(Exposition(rig.sampler).render().decode(), "podthaw_pod_thread_pinned"))
+    assert pinned[69] == 1 and pinned[-3:] == [0, 0, 0] and not rig.usage().conditions
+
+
+@pytest.mark.parametrize(
+    ("start", "seconds", "highest"), [*((start, 15, 1000) for start in range(20, 30, 3)), (1, 9, 600)]
+)
+def test_the_highest_average_does_not_depend_on_when_the_burst_falls(rig, start, seconds, highest):
+    for second in range(1, 110):
+        rig.tick(min(max(0, second - start), seconds))
+    assert rig.usage().cpu.highest_millicores == highest
+
+
+def test_a_sampler_whose_ticks_fail_looks_stalled_and_exports_no_old_figure(rig, monkeypatch):
+    monkeypatch.setattr(metrics_module, "clock", lambda: rig.now)
+    rig.tick(1)
+    monkeypatch.setattr(rig.sampler.tree, "poll", lambda path: 1 / 0)
+    for _ in range(40):
+        rig.now += 1
+        rig.sampler.try_tick()
+    text = Exposition(rig.sampler).render().decode()
+    assert (
+        metric(text, "podthaw_sidecar_last_tick_age_seconds")
+        == metric(text, "podthaw_sidecar_failed_ticks_total")
+        == 40
+    )
+    assert metric(text, "podthaw_pod_cpu_usage_seconds_total") is None
 
 
 def test_a_view_never_changes_and_is_read_while_a_cgroup_read_hangs(rig):

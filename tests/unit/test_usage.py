@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.fake_node import Cgroup, FakeNode, container_id, put
+from tests.support.in_process import in_process
 
 OTHER = "99999999-1111-4222-8333-444455556666"
 
@@ -193,3 +194,75 @@ def test_kata_overhead_and_a_static_pods_hash(scene):
     )
     [item] = scene.items("top")
     assert (item["metadata"]["name"], item["status"]["processes"][0]["pid"]) == ("db-0", 7)
+
+
+LVM = {"253:0": {"sda2": "8:2"}}
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize(
+    ("slaves", "written", "total"),
+    [
+        (LVM, {"253:0": 100, "8:0": 100}, 100),
+        (LVM, {"253:0": 100, "8:0": 130}, 130),
+        (LVM, {"253:0": 100, "8:0": 100, "8:16": 100}, 200),
+        (LVM | {"253:1": {"sda2": "8:2"}}, {"253:0": 100, "253:1": 50, "8:0": 150}, 150),
+        ({"9:0": {"sda": "8:0", "sdb": "8:16"}}, {"9:0": 100, "8:0": 100, "8:16": 100}, 100),
+        ({"9:0": {"sda": "8:0", "sdb": "8:16"}}, {"9:0": 100, "8:0": 60, "8:16": 40}, 100),
+        (LVM | {"253:2": {"dm-0": "253:0"}}, {"253:2": 100, "8:0": 90}, 100),
+        ({}, {"253:0": 100, "8:0": 100}, 200),
+        (None, {"253:0": 100, "7:0": 100, "8:0": 30}, 130),
+        (None, {"8:0": 100, "8:16": 100}, 200),
+    ],
+    ids=[
+        "LVM",
+        "and directly",
+        "and another disk",
+        "two volumes",
+        "mirror",
+        "stripe",
+        "three layers",
+        "virtio",
+        "no sysfs",
+        "two disks",
+    ],
+)
+def test_io_on_stacked_devices_counts_once(scene, version, slaves, written, total):
+    for index, node, pod, _ in scene.samples(version=version):
+        for number in written.keys() | slaves.keys() if slaves is not None else ():
+            node.disk(number, slaves.get(number, ()), {"sda2": "8:2"} if number == "8:0" else None)
+        counters = {number: 10 * index * rate for number, rate in written.items()}
+        pod.write("blkio", io_stat="".join(f"{number} rbytes=0 wbytes={n} rios=0\n" for number, n in counters.items()))
+        v1 = "".join(f"{number} Read 0\n{number} Write {n}\n" for number, n in counters.items())
+        put(pod.folder("blkio") / "blkio.throttle.io_service_bytes", f"{v1}Total 1\n")
+    assert scene.usage()["io"]["writeBytesPerSecond"] == total
+    in_process("capture", scene.folder.with_name("copy"), "--from", scene.folder)
+    scene.folder = scene.folder.with_name("copy")
+    assert scene.usage()["io"]["writeBytesPerSecond"] == total
+
+
+def test_a_device_that_is_gone_costs_no_figure(scene):
+    for index, _, pod, _ in scene.samples():
+        pod.write(
+            "", io_stat=f"7:1 7:0 rbytes={10000 * index} wbytes=0 rios=1\n(unknown) rbytes=0 wbytes={500 * index} \n"
+        )
+    assert scene.usage()["io"] == {"readBytesPerSecond": 1000, "writeBytesPerSecond": 50}
+
+
+def test_the_empty_cgroup_of_crios_sandbox_is_no_container(scene):
+    for _, node, pod, app in scene.samples():
+        app.set_pids(7)
+        node.process(7)
+        pod.child(f"crio-{container_id('sandbox')}")
+    scene.save("pods.json", scene.pod())
+    assert [container["name"] for container in scene.usage()["containers"]] == ["app"]
+
+
+def test_a_request_for_the_whole_pod_replaces_the_containers_sum(scene):
+    list(scene.samples())
+    pod = scene.pod(container={"resources": {"requests": {"cpu": "100m", "memory": "1Mi"}}})
+    pod["spec"]["resources"] = {"requests": {"cpu": "1"}}
+    scene.save("pods.json", pod)
+    usage = scene.usage()
+    assert (usage["cpu"]["requestMillicores"], usage["memory"]["requestBytes"]) == (1000, 1 << 20)
+    assert usage["containers"][0]["cpu"]["requestMillicores"] == 100

@@ -30,7 +30,8 @@ def _run(cluster: Cluster, pod: str, seconds: int, timeout: int) -> PodInspectio
         while not inspection.finished:
             if time.monotonic() > deadline:
                 silent = f"the sidecar on {inspection.spec.node_name}" if inspection.spec.node_name else "the operator"
-                raise UnusableInput(f"{silent} did not answer in {timeout} s: check kubectl get pods -n podthaw-system")
+                why = " ".join(cluster.troubles([inspection.spec.node_name])) or "Run podthaw status."
+                raise UnusableInput(f"{silent} did not answer in {timeout} s. {why}")
             time.sleep(0.5)
             inspection = from_json(cluster.client.request("GET", path), PodInspection)
     return inspection
@@ -52,15 +53,19 @@ def _print(usage: UsageStatus, profile: Profile, wide: bool) -> None:
     if profile.syscalls:
         say()
         print_table(("CALLS", "SYSCALL"), [(f"{call.count:,}", call.name) for call in profile.syscalls[:rows]])
+    if rows and max(len(tables.thread_rows(usage.processes)), len(profile.functions), len(profile.syscalls)) > rows:
+        notify(f"Threads, functions and system calls are cut to {rows} rows. -o wide shows more.")
 
 
 def show_inspection(scope: Scope, output: str | None, seconds: int, flamegraph: Path | None, timeout: int) -> None:
     if flamegraph and not os.access(flamegraph.parent, os.W_OK):
         raise UnusableInput(f"cannot write {flamegraph}: its folder is missing or read-only")
-    inspection = _run(Cluster(scope), scope.pod or "", seconds, timeout)
+    cluster = Cluster(scope)
+    inspection = _run(cluster, scope.pod or "", seconds, timeout)
     status = inspection.status
     if status.phase == InspectionPhase.FAILED or status.usage is None or status.profile is None:
-        raise UnusableInput(status.verdict or "the inspection failed")
+        troubles = cluster.troubles([inspection.spec.node_name]) if inspection.spec.node_name else []
+        raise UnusableInput(". ".join([status.verdict or "the inspection failed", *troubles]))
     title = f"{scope.pod} ({cores(tables.millicores_of(status.usage))}): {status.verdict}"
     if output in ("json", "yaml"):
         print_document(as_document(INSPECTION, inspection), output)

@@ -23,3 +23,5 @@ def show_snapshots(scope: Scope, output: str | None) -> None:
         )
         if scope.pod or wide:
             print_table(tables.process_header(wide), tables.process_rows(status.processes, wide), indent="  ")
+            if status.truncated:
+                say("  The lightest processes are left out.")

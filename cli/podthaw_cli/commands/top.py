@@ -67,8 +67,19 @@ def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by:
         pod = (usage.metadata.namespace, usage.metadata.name, tables.freshness(usage.status, now), usage.spec.node_name)
         rows += [(*compress(pod, shown), *row) for row in _rows(usage, view, wide, sort_by, now)]
     print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide)), rows)
+    if view == "containers":
+        _notify_of_omitted_containers(usages)
     if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):
         notify("Only the heaviest processes are listed. podthaw inspect POD shows them all.")
+
+
+def _notify_of_omitted_containers(usages: list[PodUsage]) -> None:
+    for usage in usages:
+        listed, omitted = len(usage.status.containers), usage.status.omitted_containers
+        if omitted:
+            notify(
+                f"Only the {listed} busiest of the {listed + omitted} containers of {usage.metadata.name} are listed."
+            )
 
 
 def show_top(scope: Scope, output: str | None, group_by: str | None, sort_by: str, watch: bool, **views: bool) -> None:

@@ -56,6 +56,8 @@ def _print_case(record: StuckPod, diagnosis: Diagnosis, now: float | None, detai
     _line("Evidence", f"{age(evidence.sampled_at, now)} old, {tasks}" + "".join(f"; {gap}" for gap in evidence.gaps))
     if shown := evidence.tasks if detailed else [task for task in evidence.tasks if not task.sandbox][:_BRIEF_TASKS]:
         _print_tasks(shown, stacks=detailed)
+    if detailed and evidence.truncated:
+        say("    The evidence lists only the most telling tasks, cgroups and mounts.")
 
 
 def show_why(scope: Scope, output: str | None) -> None:

@@ -20,6 +20,8 @@ _COLOURS = {
     "Safe": "green",
     "Frozen": "cyan",
     "stale": "magenta",
+    "Degraded": "red",
+    "Healthy": "green",
 }
 
 Row = Sequence[object]
@@ -84,12 +86,12 @@ def print_table(header: Row, rows: Iterable[Row], indent: str = "") -> None:
 
 
 def print_document(document: Json, output: str) -> None:
-    text = json.dumps(document, indent=2)
     if output == "yaml":
-        import yaml
+        from podthaw_cli.render.yaml_text import as_yaml
 
-        text = yaml.safe_dump(json.loads(text), sort_keys=False).rstrip()
-    click.echo(text)
+        click.echo(as_yaml(document), nl=False)
+    else:
+        click.echo(json.dumps(document, indent=2))
 
 
 def as_document(kind: Kind, record: Record) -> Json:

@@ -1,18 +1,19 @@
 """The cluster as a source."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import msgspec
 from msgspec.structs import replace
 
+from podthaw.api.health import Health
 from podthaw.api.kinds import POD, POD_USAGE, SNAPSHOT, STUCK_POD
 from podthaw.api.pods import Pod, pod_of
 from podthaw.api.record import (
     NAMESPACE,
-    SIDECAR_LABELS,
     SIDECAR_PORT,
+    SIDECAR_SELECTOR,
     UNRESOLVED,
     Identity,
     Json,
@@ -24,26 +25,47 @@ from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput, first_line
 from podthaw.kube.cases import read_events, read_node_state
 from podthaw.kube.client import ApiError, Client
+from podthaw.kube.health import HealthReader
+from podthaw.rules.health import in_words
 from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.text import count
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck
 
 _INSTALL = "install it with kubectl apply -f manifests/install.yaml"
+_MOST_TROUBLES = 5
 _TRUSTED_SECONDS = 600  # the operator renews evidence well within this, unless it is down
 
 
-def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
-    diagnosis, evidence = record.status.diagnosis, record.status.evidence
-    old = (
-        evidence is not None
-        and evidence.sampled_at is not None
-        and now - parse_time(evidence.sampled_at) > _TRUSTED_SECONDS
+def _has_old_evidence(record: StuckPod, now: float) -> bool:
+    sampled_at = record.status.evidence.sampled_at if record.status.evidence else None
+    return (
+        sampled_at is not None
+        and now - parse_time(sampled_at) > _TRUSTED_SECONDS
+        and record.status.phase != Phase.RESOLVED
     )
-    if old and diagnosis and diagnosis.force_delete == Safety.SAFE and record.status.phase != Phase.RESOLVED:
+
+
+def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
+    diagnosis = record.status.diagnosis
+    if diagnosis and diagnosis.force_delete == Safety.SAFE and _has_old_evidence(record, now):
         reason = "The evidence is stale: check that podthaw's operator runs."
         record.status.diagnosis = replace(diagnosis, force_delete=Safety.UNKNOWN, force_delete_reason=reason)
     return record
+
+
+def _lacks_evidence(record: StuckPod, now: float) -> bool:
+    diagnosis, diagnosed_here = record.status.diagnosis, not record.metadata.uid
+    return (
+        diagnosed_here
+        or diagnosis is None
+        or diagnosis.force_delete == Safety.UNKNOWN
+        or _has_old_evidence(record, now)
+    )
+
+
+def _is_fresh(usage: PodUsage | None, now: float) -> bool:
+    return usage is not None and (usage.status.valid_until is None or parse_time(usage.status.valid_until) >= now)
 
 
 class Cluster:
@@ -76,6 +98,20 @@ class Cluster:
     def now(self) -> float:
         return self.client.now()
 
+    def troubles(self, nodes: Collection[str | None]) -> list[str]:
+        """What is wrong with the operator and those nodes' sidecars, where that can be read: why an answer is missing."""
+        reader, named = HealthReader(self.client), set(filter(None, nodes))
+        try:
+            components = [reader.operator(), *reader.sidecars(min(named, default=None) if len(named) < 2 else None)]
+        except (ApiError, msgspec.ValidationError):
+            return []
+        unwell = [s for s in components if s.state in (Health.DEGRADED, Health.STARTING) and s.node in (None, *named)]
+        more = [f"More is wrong with podthaw on {count(len(unwell) - _MOST_TROUBLES, 'node')}: run podthaw status."]
+        return [in_words(status) for status in unwell[:_MOST_TROUBLES]] + more * (len(unwell) > _MOST_TROUBLES)
+
+    def _explain_missing(self, nodes: Collection[str | None]) -> None:
+        self.notices += [trouble for trouble in self.troubles(nodes) if trouble not in self.notices] if nodes else []
+
     def _pod_documents(self, metadata_only: bool = False) -> Iterator[Json]:
         scope = self._scope
         terms = [
@@ -101,8 +137,7 @@ class Cluster:
 
     def sidecars(self) -> dict[str, str]:
         """The running sidecar pod of each node."""
-        selector = ",".join(f"{key}={value}" for key, value in SIDECAR_LABELS.items())
-        pods = self.client.items(POD, NAMESPACE, labelSelector=selector, fieldSelector="status.phase=Running")
+        pods = self.client.items(POD, NAMESPACE, labelSelector=SIDECAR_SELECTOR, fieldSelector="status.phase=Running")
         return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in pods}
 
     def _ask_sidecars(self, nodes: set[str | None]) -> dict[str, PodUsage]:
@@ -138,6 +173,8 @@ class Cluster:
                 f"No figures for {count(missing, 'pod')}: not started, no sidecar on the node, or not published "
                 f"(reading those needs pods/proxy in {NAMESPACE})."
             )
+        now = self.now()
+        self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
         return [
             known.get(pod.metadata.uid)
             or PodUsage(
@@ -216,6 +253,7 @@ class Cluster:
                     document := self.client.get(POD, metadata["name"], metadata["namespace"])
                 ):
                     items.append(self._diagnose(pod_of(document)))
+        self._explain_missing({item.spec.node_name for item in items if _lacks_evidence(item, self.now())})
         listed = {item.spec.pod_uid for item in items}
         self.notices += not_yet_stuck(sum("deletionTimestamp" in pod and pod["uid"] not in listed for pod in pods))
         if self._scope.pod and not pods and not items:

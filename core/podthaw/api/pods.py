@@ -11,9 +11,11 @@ from msgspec import field
 
 from podthaw.api.record import REMEDIATION_ANNOTATION, Json, Record, from_json
 
+TEMPLATE_HASH_LABEL = "pod-template-hash"
 _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _HASH_ANNOTATION = "kubernetes.io/config.hash"
 _KEPT_ANNOTATIONS = (_MIRROR_ANNOTATION, _HASH_ANNOTATION, REMEDIATION_ANNOTATION)
+_LONGEST_KEPT = 253
 _SUFFIXES = {"": 1, "n": 1e-9, "u": 1e-6, "m": 1e-3} | {
     suffix: base**power
     for base, suffixes in ((1000, "k M G T P E"), (1024, "Ki Mi Gi Ti Pi Ei"))
@@ -53,7 +55,9 @@ class Metadata(Record):
     deletion_grace_period_seconds: int | None = None
 
     def __post_init__(self) -> None:
-        self.annotations = {key: value for key, value in self.annotations.items() if key in _KEPT_ANNOTATIONS}
+        self.annotations = {
+            key: value[:_LONGEST_KEPT] for key, value in self.annotations.items() if key in _KEPT_ANNOTATIONS
+        }
 
 
 class Hook(Record):
@@ -68,6 +72,9 @@ class Lifecycle(Record):
 class Requests(Record):
     requests: dict[str, str | float] = {}
 
+    def of(self, resource: str) -> float | None:
+        return parse_quantity(self.requests.get(resource, ""))
+
 
 class ContainerSpec(Record):
     name: str
@@ -76,7 +83,7 @@ class ContainerSpec(Record):
     restart_policy: str | None = None
 
     def request(self, resource: str) -> float | None:
-        return parse_quantity(self.resources.requests.get(resource, "")) if self.resources else None
+        return self.resources.of(resource) if self.resources else None
 
 
 class Terminated(Record):
@@ -107,6 +114,7 @@ class PodSpec(Record):
     termination_grace_period_seconds: int = 30
     containers: list[ContainerSpec] = []
     init_containers: list[ContainerSpec] = []
+    resources: Requests | None = None
 
 
 class PodStatus(Record):
@@ -189,7 +197,7 @@ class Pod(Record):
         owner = next((owner for owner in self.metadata.owner_references if owner.controller), None)
         if owner is None:
             return None
-        suffix = f"-{self.metadata.labels.get('pod-template-hash')}"
+        suffix = f"-{self.metadata.labels.get(TEMPLATE_HASH_LABEL)}"
         if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
             return f"Deployment/{owner.name.removesuffix(suffix)}"
         return f"{owner.kind}/{owner.name}"

@@ -15,10 +15,12 @@ API_VERSION = f"{GROUP}/v1"
 NAMESPACE = "podthaw-system"
 NODE_LABEL = f"{GROUP}/node"
 ORPHANS_LABEL = f"{GROUP}/orphans"
+FROZEN_LABEL = f"{GROUP}/frozen-pods"  # on a NodeUsage that lists any
 RESOLVED_LABEL = f"{GROUP}/resolved"  # on a StuckPod: when, in Unix seconds
 UNRESOLVED = f"!{RESOLVED_LABEL}"
 REMEDIATION_ANNOTATION = f"{GROUP}/remediation"
 SIDECAR_LABELS = {"app.kubernetes.io/name": "podthaw", "app.kubernetes.io/component": "sidecar"}
+SIDECAR_SELECTOR = ",".join(f"{key}={value}" for key, value in SIDECAR_LABELS.items())
 SIDECAR_PORT = 9753
 
 Json = dict[str, Any]

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import field
 
+from podthaw.api.health import SidecarHealth
 from podthaw.api.record import Condition, Identity, Record
 
 
@@ -98,7 +99,7 @@ class Tasks(Record):
     stopped: int | None = None
     """Processes in state T or t."""
     zombie: int | None = None
-    """Processes in state Z."""
+    """Processes in state Z. Absent if the kernel counts tasks that were not found."""
 
 
 class Thread(Record):
@@ -200,6 +201,8 @@ class UsageStatus(Record):
     """Whether containers or processes were left out."""
     conditions: list[Condition] = []
     """ThreadPinned and Frozen, each present only while it is true."""
+    omitted_containers: int | None = None
+    """How many containers were left out, if any."""
 
 
 class PodUsage(Record):
@@ -266,6 +269,10 @@ class NodeStatus(Record):
     """Whether orphans were left out."""
     unavailable: list[Unavailable] = []
     """What cannot be read on this node."""
+    frozen_terminating_pods: list[str] = []
+    """The UIDs of deleted pods that are frozen. The operator works on those first."""
+    sidecar: SidecarHealth | None = None
+    """The sidecar's own health."""
 
 
 class SnapshotSpec(Record):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from podthaw.api.stuck import Freezer
 from podthaw.kernel import parse
 from podthaw.kernel.discovery import Dirs, Layout, PodCgroups
+from podthaw.kernel.disks import Disks
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import CgroupSample, PodSample
 from podthaw.rules.usage import rates
@@ -25,6 +26,7 @@ def _working_set(usage: int | None, inactive_file: int | None) -> int | None:
 class CgroupReader:
     def __init__(self, tree: Tree, layout: Layout) -> None:
         self.tree, self.layout = tree, layout
+        self.disks = Disks(tree)
 
     def _file(self, dirs: Dirs, controller: str, name: str) -> bytes | None:
         return self.tree.read(f"{dirs[controller]}/{name}") if controller in dirs else None
@@ -53,12 +55,22 @@ class CgroupReader:
         """Threads and zombies together."""
         return parse.number(self._file(dirs, "pids", "pids.current"))
 
+    def populated(self, dirs: Dirs) -> bool | None:
+        """Whether a live task is in the cgroup or below it, by the kernel's own flag. Only v2 has one."""
+        flag = parse.keyed(self._file(dirs, "freezer" if self.layout.v2 else "unified", "cgroup.events"), b"populated")
+        return None if flag is None else bool(flag)
+
+    def threads(self, path: str) -> list[int] | None:
+        """The other list of one cgroup. Only it has a process whose last thread is exiting."""
+        unified = self.layout.v2 or path.startswith(f"{self.layout.mount_of('unified')}/")
+        return parse.pids(self.tree.read(f"{path}/{'cgroup.threads' if unified else 'tasks'}"))
+
     def members(self, path: str) -> list[int] | None:
         """The PIDs in one cgroup. A threaded v2 cgroup lists only its threads."""
         listed = parse.pids(self.tree.read(f"{path}/cgroup.procs"))
         if listed is not None:
             return listed
-        tids = parse.pids(self.tree.read(f"{path}/{'cgroup.threads' if self.layout.v2 else 'tasks'}"))
+        tids = self.threads(path)
         if tids is None:
             return None
         statuses = ((tid, parse.status(self.tree.read(f"proc/{tid}/status"))) for tid in tids[:1000])
@@ -109,7 +121,9 @@ class CgroupReader:
     def _add_v2_formats(self, sample: CgroupSample, dirs: Dirs, with_pressure: bool) -> None:
         quota, _, period = (self._file(dirs, "cpu", "cpu.max") or b"").partition(b" ")
         sample.limit_millicores = parse.quota_millicores(quota, period)
-        sample.read_bytes, sample.write_bytes = parse.io_stat(self._file(dirs, "blkio", "io.stat"))
+        sample.read_bytes, sample.write_bytes = self.disks.total(
+            parse.io_by_device(self._file(dirs, "blkio", "io.stat"))
+        )
         if with_pressure:
             sample.cpu_stall_us = parse.stall_us(self._file(dirs, "cpu", "cpu.pressure"))
             sample.memory_stall_us = parse.stall_us(self._file(dirs, "cpu", "memory.pressure"))
@@ -121,7 +135,7 @@ class CgroupReader:
             sample.limit_millicores = parse.quota_millicores(quota_us, self._file(dirs, "cpu", "cpu.cfs_period_us"))
         name = "blkio.throttle.io_service_bytes"
         transferred = self._file(dirs, "blkio", f"{name}_recursive") or self._file(dirs, "blkio", name)
-        sample.read_bytes, sample.write_bytes = parse.blkio_bytes(transferred)
+        sample.read_bytes, sample.write_bytes = self.disks.total(parse.blkio_by_device(transferred))
 
     def sample_pod(self, pod: PodCgroups, at: float, before: PodSample | None = None) -> PodSample:
         """If nothing in the pod's own cgroup differs from `before`, its containers are not read again."""

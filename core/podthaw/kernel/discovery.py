@@ -19,6 +19,7 @@ _CGROUPFS_POD = re.compile(rf"pod({_UID})")
 _POD_PARENT = re.compile(
     r"(?:^|/)(?:(?:[^/]*-)?kubepods(?:-burstable|-besteffort)?\.slice|kubepods(?:/burstable|/besteffort)?)$"
 )
+_KUBELET_SERVICE = re.compile(r"^kubelet$|(?:kubelet|kubelite|k3s|k0s|rke2).*\.service$")
 _CONTAINER = re.compile(r"(?!crio-conmon-)(?:[a-z-]+[-_])?([0-9a-f]{64})(?:\.scope)?")
 
 Dirs = dict[str, str]  # one cgroup's folder, by controller
@@ -82,6 +83,7 @@ class Findings(Struct):
     roots: dict[str, list[Root]] = field(default_factory=dict)
     parents: list[Root] = field(default_factory=list)  # where new pods will appear
     unreadable: list[str] = field(default_factory=list)
+    kubelet_services: list[str] = field(default_factory=list)  # judged by their names alone
 
 
 def _pod_at(parent: str, name: str) -> tuple[str, str | None] | None:
@@ -116,6 +118,8 @@ def find_pods(tree: Tree, layout: Layout) -> Findings:
                     holds_pods = True
                 else:
                     queue.append((f"{path}/{name}", depth + 1))
+                    if _KUBELET_SERVICE.search(name):
+                        found.kubelet_services.append(f"{path}/{name}")
             if holds_pods:
                 found.parents.append(Root(mount, path))
     return found

@@ -4,11 +4,12 @@ Formats: proc(5), and admin-guide/cgroup-v2 and admin-guide/cgroup-v1 in the ker
 """
 
 import re
+from collections.abc import Iterable
 
 from podthaw.rules.samples import Mount, Stat, Status
 
 _NO_LIMIT = 1 << 62  # v1 writes "no limit" as the largest multiple of the page size
-_LARGEST = 1 << 64
+_LARGEST = 1 << 63  # the API server takes no larger integer, and a counter that large has wrapped
 _SIGKILL_BIT = 1 << 8
 _STAT = re.compile(
     rb"(\d{1,10}) \((.*)\) ([A-Za-z]) (\d{1,10}) (?:\S+ ){9}(\d{1,15}) (\d{1,15}) (\d{1,15}) (\d{1,15}) \S+ "
@@ -21,6 +22,9 @@ _STATUS_LINE = re.compile(
 )
 _FRAME = re.compile(rb"^(?:\[<[0-9a-f]+>\] )?([A-Za-z_][\w.]*)", re.MULTILINE)
 _MOUNT = re.compile(rb"^\d+ \d+ (\d+:\d+) (\S+) (\S+) \S+(?: \S+)*? - (\S+) (\S*)", re.MULTILINE)
+
+
+Transfers = dict[str, tuple[int, int]]  # bytes read and written, by major:minor
 
 
 def text(data: bytes) -> str:
@@ -62,19 +66,40 @@ def stall_us(data: bytes | None) -> int | None:
     return number(match[1]) if match else None
 
 
-def io_stat(data: bytes | None) -> tuple[int | None, int | None]:
-    """Bytes read and written, from v2's io.stat. A line can name several devices, or carry no counters."""
-    if data is None or not re.fullmatch(rb"(?:(?:\d+:\d+[ -~]*|[ a-z]+=[ -~]*)?\n)*", data):
+def _by_device(rows: Iterable[tuple[bytes, bytes, bytes]]) -> Transfers:
+    found: Transfers = {}
+    for device, read, written in rows:
+        before = found.get(device.decode(), (0, 0))
+        found[device.decode()] = before[0] + int(read or 0), before[1] + int(written or 0)
+    return found
+
+
+def io_by_device(data: bytes | None) -> Transfers | None:
+    """From v2's io.stat. A device with no counters can lack its newline, and one that is gone is named (unknown)."""
+    if data is None or not re.fullmatch(rb"(?:(?:(?:\d+:\d+|\(unknown\))[ -~]*|[ a-z]+=[ -~]*)?\n)*", data):
+        return None
+    return _by_device(re.findall(rb"(?<!\S)(\S{1,20}) +rbytes=(\d{1,18}) wbytes=(\d{1,18})\s", data))
+
+
+def blkio_by_device(data: bytes | None) -> Transfers | None:
+    if keyed(data, b"Total") is None:
+        return None
+    return _by_device(re.findall(rb"(?m)^([!-~]+) (?:Read (\d{1,18})|Write (\d{1,18}))\n", data or b""))
+
+
+def _added_up(transfers: Transfers | None) -> tuple[int | None, int | None]:
+    if transfers is None:
         return None, None
-    read, written = (sum(map(int, re.findall(rb"\b%s=(\d{1,20})\s" % key, data))) for key in (b"rbytes", b"wbytes"))
-    return read, written
+    return sum(read for read, _ in transfers.values()), sum(written for _, written in transfers.values())
+
+
+def io_stat(data: bytes | None) -> tuple[int | None, int | None]:
+    """The plain sum of all devices. `podthaw.kernel.disks` counts stacked ones once."""
+    return _added_up(io_by_device(data))
 
 
 def blkio_bytes(data: bytes | None) -> tuple[int | None, int | None]:
-    if keyed(data, b"Total") is None:
-        return None, None
-    read, written = (sum(map(int, re.findall(rb" %s (\d{1,20})\n" % key, data or b""))) for key in (b"Read", b"Write"))
-    return read, written
+    return _added_up(blkio_by_device(data))
 
 
 def pids(data: bytes | None) -> list[int] | None:
@@ -114,13 +139,15 @@ def status(data: bytes | None) -> Status | None:
     masks = [fields[key].strip() for key in (b"SigPnd", b"ShdPnd") if key in fields]
     pending = [bool(int(mask, 16) & _SIGKILL_BIT) for mask in masks if re.fullmatch(rb"[0-9a-f]{16,32}", mask)]
     switches = [number(fields.get(kind + b"voluntary_ctxt_switches")) for kind in (b"", b"non")]
+    own_pids = fields.get(b"NSpid", b"").split()
     return Status(
         command=text(re.sub(rb"\\([n\\])", lambda m: b"\n" if m[1] == b"n" else b"\\", fields[b"Name"])),
         state=state.decode(),
         pid=number(fields.get(b"Tgid")),
         ppid=number(fields.get(b"PPid")),
         tracer_pid=number(fields.get(b"TracerPid")) or None,
-        container_pid=number((fields.get(b"NSpid", b"").split() or [b""])[-1]),
+        container_pid=number(own_pids[-1]) if own_pids else None,
+        pid_nesting=len(own_pids) - 2 if own_pids else 0,
         kill_pending=True if any(pending) else False if len(pending) == 2 else None,
         core_dumping=number(fields.get(b"CoreDumping")) == 1,
         switches=None if switches[0] is None else switches[0] + (switches[1] or 0),

@@ -1,10 +1,12 @@
 """Reads the process table of one pod. Call it through a DeadlinePool, with the reader as the job's key."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import PodCgroups
+from podthaw.kernel.tasks import is_gone
 from podthaw.kernel.threads import ThreadWatch, list_threads, read_threads
 from podthaw.rules.samples import ProcessSample, ProcessTable, Stat
 
@@ -24,6 +26,7 @@ class ProcessReader:
         self._last_counters: dict[str | None, int] = {}  # of a table that was complete
         self._busy: list[int] = []
         self._cursor = 0
+        self._unread_zombies: dict[str | None, int] | None = None  # as of the last thorough read
         self._watches: dict[int, ThreadWatch] = {}
         self.reading: set[int] = set()  # what stays in here between calls has hung
         self._pid_in_hand: int | None = None
@@ -38,7 +41,7 @@ class ProcessReader:
             return self
         self._replaced = True
         successor = ProcessReader(self._cgroups, self._clock, self._budget, self._every_thread)
-        successor.reading = self.reading
+        successor.reading, successor._unread_zombies = self.reading, self._unread_zombies
         return successor
 
     def read(self, pod: PodCgroups, thorough: bool = True) -> ProcessTable | None:
@@ -49,6 +52,7 @@ class ProcessReader:
         counters = {None: self._cgroups.pod_cpu_ns(pod)} | {
             key: self._cgroups.cpu_ns(dirs) for key, dirs in pod.containers.items()
         }
+        charged = self._cgroups.task_count(pod.dirs) if thorough else None
         resting = set() if thorough else self._resting(counters)
         owners, complete = self._list(pod, resting)
         listed: dict[str | None, int] = dict.fromkeys([None, *pod.containers], 0) if complete or owners else {}
@@ -61,9 +65,11 @@ class ProcessReader:
         self._read_all(
             [pid for pid in self._choose(owners) if pid not in table.processes], owners, previous, table, thorough
         )
-        if thorough and (hidden := self._find_zombies(pod, table, owners)):
+        if thorough:
+            hidden, self._unread_zombies = self._find_zombies(pod, table, owners, charged)
             owners |= hidden
             self._read_all(list(hidden), owners, previous, table, thorough)
+        table.unread_zombies = self._unread_zombies
         for container_id in owners.values():
             listed[container_id] = listed.get(container_id, 0) + 1
         table.complete &= len(table.processes) == len(owners)
@@ -126,7 +132,7 @@ class ProcessReader:
                     used[pid] = stat.ticks - before.stat.ticks if before else 0
                     thread_budget -= self._add_threads(sample, used[pid], table.at, thread_budget)
                 else:
-                    if data is None and tree.is_live and not tree.is_dir(f"proc/{pid}"):
+                    if data is None and is_gone(tree, pid):
                         del owners[pid]  # it exited since it was listed
                     continue
                 table.processes[pid], self._last[pid] = sample, (data, sample)
@@ -162,22 +168,41 @@ class ProcessReader:
         return spent
 
     def _find_zombies(
-        self, pod: PodCgroups, table: ProcessTable, owners: dict[int, str | None]
-    ) -> dict[int, str | None]:
-        """No cgroup lists a zombie, but its parent does, and pids.current tells when there is one to look for."""
-        charged = self._cgroups.task_count(pod.dirs)
-        if len(owners) > self._budget or charged == sum(p.stat.threads for p in table.processes.values()):
-            return {}
-        found: dict[int, str | None] = {}
-        reads = _ZOMBIE_SEARCH_READS
+        self, pod: PodCgroups, table: ProcessTable, owners: dict[int, str | None], charged_before: int | None
+    ) -> tuple[dict[int, str | None], dict[str | None, int] | None]:
+        """Zombies to read, and how many more each container has, unless that cannot be told.
+
+        No cgroup lists a zombie, but its parent does, and pids.current tells how many there are to look for.
+        """
+        if len(owners) > self._budget:
+            return {}, None
+        counts = [count for count in (charged_before, self._cgroups.task_count(pod.dirs)) if count is not None]
+        expected = min(counts) - sum(p.stat.threads for p in table.processes.values()) if counts else None
+        if expected is not None and expected <= 0:
+            return {}, {}
+        children, searched_all = self._unlisted_children(table, owners, every_thread=expected is not None)
+        room = max(0, self._budget // 4 - sum(p.stat.state == "Z" for p in table.processes.values()))
+        statuses = {pid: parse.status(self._tree.read(f"proc/{pid}/status")) for pid in list(children)[:room]}
+        found = {pid: children[pid] for pid, status in statuses.items() if status and status.state == "Z"}
+        rest = list(children.values())[room:]
+        if expected is None:
+            return found, dict(Counter(rest)) if searched_all and (not rest or len(found) == room) else None
+        enough = len(found) + len(rest) >= expected
+        return found, dict(Counter(rest[: max(0, expected - len(found))])) if enough else None
+
+    def _unlisted_children(
+        self, table: ProcessTable, owners: dict[int, str | None], every_thread: bool
+    ) -> tuple[dict[int, str | None], bool]:
+        """Each with its parent's container; and whether every parent was asked."""
+        children: dict[int, str | None] = {}
+        reads = max(_ZOMBIE_SEARCH_READS, self._budget // 2)
         for pid, parent in table.processes.items():
-            many = charged is not None and 1 < parent.stat.threads <= reads
+            many = every_thread and 1 < parent.stat.threads <= reads
+            if parent.stat.state == "Z" and not many:
+                continue
             for tid in list_threads(self._tree, pid) if many else [pid]:
                 if (reads := reads - 1) < 0:
-                    return found
-                children = parse.pids(self._tree.read(f"proc/{pid}/task/{tid}/children")) or []
-                for child in [child for child in children if child not in owners][: self._budget - len(found)]:
-                    status = parse.status(self._tree.read(f"proc/{child}/status"))
-                    if status and status.state == "Z":
-                        found[child] = parent.container_id
-        return found
+                    return children, False
+                listed = parse.pids(self._tree.read(f"proc/{pid}/task/{tid}/children")) or []
+                children |= {child: parent.container_id for child in listed if child not in owners}
+        return children, True

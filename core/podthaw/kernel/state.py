@@ -6,31 +6,55 @@ from functools import partial
 from podthaw.api.stuck import COLD
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import PodCgroups, detect_layout, find_pods, list_pod
+from podthaw.kernel.members import TaskLister
 from podthaw.kernel.pool import DeadlinePool
-from podthaw.kernel.tasks import MOST_THREADS, find_zombies, read_status, read_tasks, read_waits
+from podthaw.kernel.scan import scan_processes
+from podthaw.kernel.tasks import MOST_THREADS, pod_of_process, read_status, read_waits
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import FreezerSample, Mount, PodState, TaskSample
-from podthaw.rules.text import count, listing
-from podthaw.rules.waits import is_shim, wait_of
+from podthaw.rules.text import listing
+from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
 
 _READ_SECONDS = 3
-_MOST_PROCESSES = 2000
+_MOST_DAEMONS = 8
+_MOST_CHILDREN = 64
 _PSEUDO_FILESYSTEMS = {"proc", "sysfs", "tmpfs", "devpts", "devtmpfs", "mqueue", "cgroup", "cgroup2", "overlay", "nsfs"}
-# A hung exec blocks `stack` but not `status`, so the two must not compete for workers.
-_status_pool, _wait_pool = DeadlinePool(4), DeadlinePool()
+_wait_pool = DeadlinePool()
 
 
 class StateReader:
-    """One look at the node. Make a new one for each sample."""
+    """One look at the node. Make a new one for each sample. No read of /proc is made without a deadline."""
 
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree
+        self._tree, self._proc = tree, DeadlineTree(tree)
         self._layout = detect_layout(tree, every_hierarchy=True)
-        self._cgroups = CgroupReader(tree, self._layout)
+        self._cgroups, self._tasks = CgroupReader(self._proc, self._layout), TaskLister(tree, self._layout)
         self._found = find_pods(tree, self._layout)
-        self._mounts = parse.mountinfo(tree.read("proc/1/mountinfo", whole=True))
-        self._zombies = _status_pool.run({id(self): partial(find_zombies, tree)}, _READ_SECONDS * 3).get(id(self))
+        likely_kubelets = [pid for path in self._found.kubelet_services for pid in self._cgroups.members(path) or ()]
+        self._scan = scan_processes(tree, first=likely_kubelets)
+        self._mount_gaps: list[str] = []
+        self._mounts = self._read_mounts()
+        self._mounts_under: dict[str, list[Mount]] = {}  # by each part of the path that can be a UID or an ID
+        for mount in self._mounts:
+            for part in dict.fromkeys(mount.path.split("/")):
+                self._mounts_under.setdefault(part, []).append(mount)
+
+    def _read_mounts(self) -> list[Mount]:
+        """The kubelet and the runtime can have a mount namespace of their own, which PID 1 does not see."""
+        daemons = sorted(self._scan.daemons, key=lambda daemon: not daemon.is_kubelet)[:_MOST_DAEMONS]
+        if not self._scan.finished and not any(daemon.is_kubelet for daemon in daemons):
+            self._mount_gaps.append("the kubelet, whose mount table may be its own, was not found in time")
+        required = {1: "node"} | {daemon.pid: "kubelet" for daemon in daemons if daemon.is_kubelet}
+        mounts: dict[tuple[str, str], Mount] = {}
+        for pid in dict.fromkeys([1, *(daemon.pid for daemon in daemons)]):
+            table = parse.mountinfo(self._proc.read(f"proc/{pid}/mountinfo", whole=True))
+            if table is None and pid in required:
+                self._mount_gaps.append(f"the {required[pid]}'s mount table could not be read")
+            for mount in table or ():
+                mounts.setdefault((mount.path, mount.device), mount)
+        return list(mounts.values())
 
     @property
     def uids(self) -> list[str]:
@@ -43,6 +67,7 @@ class StateReader:
         self._add_waits(states)
         for state in states.values():
             self._add_surroundings(state)
+            self._doubt_zombies(state)
         return states
 
     def _read_pod(self, pod: PodCgroups, container_ids: set[str]) -> PodState:
@@ -54,18 +79,18 @@ class StateReader:
         if not self._found.parents:
             state.gaps.append("no kubepods cgroup was found")
         state.all_tasks_listed = not state.gaps
-        if self._mounts is None:
-            state.gaps.append("the node's mount table could not be read")
-        marks = {pod.uid, *container_ids}
-        state.held_mounts = [mount for mount in self._mounts or () if marks.intersection(mount.path.split("/"))]
+        state.gaps += self._mount_gaps
+        held = {id(mount) for mark in {pod.uid, *container_ids} for mount in self._mounts_under.get(mark, ())}
+        state.held_mounts = [mount for mount in self._mounts if id(mount) in held] if held else []
         for dirs in (pod.dirs, *pod.containers.values()):
             sample = self._cgroups.sample(dirs)
             state.throttled_periods += sample.throttled_periods or 0
             state.memory_exhausted |= bool(
                 sample.limit_bytes and (sample.working_set_bytes or 0) >= 0.98 * sample.limit_bytes
             )
-        self._add_tasks(pod, state)
+        self._tasks.add_tasks(pod, state)
         self._add_zombies(pod, state)
+        self._tasks.add_unlisted(pod, state)
         return state
 
     def _freezers(self, pod: PodCgroups) -> list[FreezerSample]:
@@ -86,43 +111,17 @@ class StateReader:
         ]
         return [s for s in samples if not s.ancestor or s.state in COLD]
 
-    def _add_tasks(self, pod: PodCgroups, state: PodState) -> None:
-        homes: dict[int, tuple[str, str | None]] = {}
-        read, unread, freezer = set(), [], self._layout.mount_of("freezer")
-        for member in sorted(pod.members, key=lambda member: member.mount == freezer):
-            path = parse.path_text(member.path.removeprefix(member.mount))
-            pids = self._cgroups.members(member.path)
-            if pids is not None:
-                read.add(path)
-            elif self._tree.is_dir(member.path):
-                unread.append(path)
-            homes |= dict.fromkeys(pids or (), (path, member.container_id))
-        if missed := [path for path in unread if path not in read]:
-            state.all_tasks_listed = False
-            state.gaps.append(f"the tasks of {listing(missed, 1)} could not be listed")
-        if homes.pop(0, None):
-            state.unread_tasks += 1
-            state.gaps.append("a task is in a PID namespace that cannot be seen from here")
-        jobs = {(id(self._tree), pid): partial(read_tasks, self._tree, pid) for pid in list(homes)[:_MOST_PROCESSES]}
-        results, missing = _status_pool.run(jobs, _READ_SECONDS * 3), 0
-        for pid, (cgroup, container_id) in homes.items():
-            tasks, left_out = results.get((id(self._tree), pid), ([], 1))
-            missing += left_out
-            for task in tasks:
-                task.cgroup, task.container_id = cgroup, container_id
-            state.tasks += tasks
-        if missing:
-            state.unread_tasks += missing
-            state.gaps.append(f"{count(missing, 'listed task')} could not be read")
-
     def _add_zombies(self, pod: PodCgroups, state: PodState) -> None:
-        if self._zombies is None:
-            state.gaps.append("the search for zombies did not finish")
         members = {task.pid: task for task in state.tasks}
         self._add_neighbours(state)
         # v1 shows no cgroup for a zombie, so it is also known by its parent: one of the pod's tasks, or its shim.
         shims = {pid for pid, status in state.neighbours.items() if is_shim(status.command)}
-        for zombie, uid in self._zombies or ():
+        found = (
+            self._scan.zombies
+            if self._scan.finished
+            else self._scan.zombies + self._zombies_of([*shims, *members], members)
+        )
+        for zombie, uid in {zombie.pid: (zombie, uid) for zombie, uid in found}.values():
             parent = members.get(zombie.status.ppid or 0)
             if zombie.pid not in members and (
                 uid == pod.uid or parent or (uid is None and zombie.status.ppid in shims)
@@ -132,11 +131,27 @@ class StateReader:
                 )
         self._add_neighbours(state)
 
+    def _zombies_of(self, parents: list[int], known: Collection[int]) -> list[tuple[TaskSample, str | None]]:
+        """Where one pod's zombies usually are, for when there was no time to look at every process of the node."""
+        lists = (self._proc.read(f"proc/{pid}/task/{pid}/children") for pid in parents[:_MOST_CHILDREN])
+        children = [pid for data in lists for pid in parse.pids(data) or () if pid not in known][:_MOST_CHILDREN]
+        statuses = ((pid, read_status(self._proc, pid, pid)) for pid in children)
+        return [
+            (TaskSample(pid, pid, status), pod_of_process(self._proc, pid))
+            for pid, status in statuses
+            if status and status.state == "Z"
+        ]
+
+    def _doubt_zombies(self, state: PodState) -> None:
+        """A zombie holds no file, mount or address. One that was missed matters only if something waits for it."""
+        if not self._scan.finished and any(awaits_its_namespace(task.wchan, task.stack) for task in state.tasks):
+            state.gaps.append("the search for zombies did not finish")
+
     def _add_neighbours(self, state: PodState) -> None:
         members = {task.pid for task in state.tasks}
         wanted = {task.status.tracer_pid for task in state.tasks} | ({t.status.ppid for t in state.tasks} - members)
         for pid in wanted - state.neighbours.keys():
-            if pid and (status := read_status(self._tree, pid, pid)):
+            if pid and (status := read_status(self._proc, pid, pid)):
                 state.neighbours[pid] = status
 
     def _add_waits(self, states: dict[str, PodState]) -> None:
@@ -157,11 +172,11 @@ class StateReader:
         if not any(task.status.state == "D" or wait_of(task.wchan, task.stack) for task in state.tasks):
             return
         state.suspended_devices = self._suspended_devices()
-        host: list[Mount] = [mount for mount in self._mounts or () if mount.type not in _PSEUDO_FILESYSTEMS]
+        host: list[Mount] = [mount for mount in self._mounts if mount.type not in _PSEUDO_FILESYSTEMS]
         # An exiting task has no mount table any more, so its fellows are asked too.
         devices: set[str] = set()
         for pid in list(dict.fromkeys(t.pid for t in sorted(state.tasks, key=lambda t: t.status.state != "D")))[:8]:
-            devices |= {m.device for m in parse.mountinfo(self._tree.read(f"proc/{pid}/mountinfo", whole=True)) or ()}
+            devices |= {m.device for m in parse.mountinfo(self._proc.read(f"proc/{pid}/mountinfo", whole=True)) or ()}
         by_device = {
             m.device: m for m in sorted(host, key=lambda m: (m.root == "/", -len(m.path))) if m.device in devices
         }

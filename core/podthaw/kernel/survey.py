@@ -42,5 +42,7 @@ def histories(samples: list[Tree]) -> dict[str, PodHistory]:
             history.add_sample_and_cpu(sample)
             if table:
                 history.add_table(table)
+            else:
+                history.forget_processes()
             present.append(uid)
     return {uid: found[uid] for uid in present}

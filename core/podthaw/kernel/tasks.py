@@ -42,19 +42,11 @@ def read_waits(tree: Tree, tasks: list[TaskSample]) -> list[WaitSample]:
     return waits
 
 
-def find_zombies(tree: Tree) -> list[tuple[TaskSample, str | None]]:
-    """Every zombie on the node, with the pod that its cgroup file names, if any. No cgroup lists them."""
-    zombies = []
-    for name in tree.subdirs("proc") or ():
-        if not (name.isascii() and name.isdigit()):
-            continue
-        glance = tree.glance(f"proc/{name}/status")
-        if glance is not None and b"State:\tZ" not in glance:
-            continue
-        status = read_status(tree, int(name), int(name))
-        if status and status.state == "Z":
-            paths = [line.split(":", 2)[-1] for line in parse.text(tree.read(f"proc/{name}/cgroup") or b"").split("\n")]
-            zombies.append(
-                (TaskSample(int(name), int(name), status), next(filter(None, map(pod_in_path, paths)), None))
-            )
-    return zombies
+def pod_of_process(tree: Tree, pid: int) -> str | None:
+    paths = [line.split(":", 2)[-1] for line in parse.text(tree.read(f"proc/{pid}/cgroup") or b"").split("\n")]
+    return next(filter(None, map(pod_in_path, paths)), None)
+
+
+def is_gone(tree: Tree, pid: int) -> bool:
+    """Whether a task that cannot be read has just exited. A recording cannot tell."""
+    return tree.is_live and not tree.is_dir(f"proc/{pid}")

@@ -3,7 +3,9 @@
 The generated API classes are not used: they double the process's memory and decode every field.
 """
 
+import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from email.utils import mktime_tz, parsedate_tz
@@ -19,10 +21,15 @@ from kubernetes.client.rest import RESTClientObject
 from podthaw.api.kinds import Kind
 from podthaw.api.record import Json
 from podthaw.errors import UnusableInput, first_line
+from podthaw.json_stream import JsonStream
+from podthaw.kube.refusals import Refusals, resource_of
 
 _PAGE = 500
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 _WATCH_SLACK_SECONDS = 10
+_CHUNK = 1 << 17
+_NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_USAGE = {"podusages", "nodeusages", "podsnapshots"}  # which give way whenever the API server is busy
 _CLOCK_TOLERANCE_SECONDS = 3  # the Date header has whole seconds, and takes time to arrive
 
 
@@ -37,6 +44,11 @@ class ApiError(Exception):
     def about_one_object(self) -> bool:
         """Whether requests for other objects may well succeed."""
         return self.status in (400, 403, 404, 409, 413, 422)
+
+    @property
+    def may_be_about_one_object(self) -> bool:
+        """A webhook that cannot be reached gives 500, also where it guards only one namespace."""
+        return self.about_one_object or self.status == 500
 
 
 def _refusal(response: urllib3.BaseHTTPResponse) -> ApiError:
@@ -59,10 +71,22 @@ def _decode(data: bytes) -> Json:
         raise ApiError(0, "the answer is not a Kubernetes object") from error
 
 
+def _encode(body: object) -> bytes:
+    """The API server parses an apply as YAML, which refuses or folds some characters that JSON takes as they are."""
+    try:
+        data = msgspec.json.encode(body)
+    except UnicodeEncodeError:  # a path with bytes that are not UTF-8
+        data = re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(body, ensure_ascii=False)).encode()
+    if data.isascii() and b"\x7f" not in data:
+        return data
+    return _NOT_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", data.decode()).encode()
+
+
 class Client:
     def __init__(self, agent: str, path: str | None = None, context: str | None = None, timeout: float = 15) -> None:
         """Uses the given kubeconfig, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
-        self.agent, self._timeout, self._quiet_until = agent, timeout, 0.0
+        self.agent, self._timeout, self.refusals = agent, timeout, Refusals()
+        self._quiet_until: dict[str, float] = {}  # by resource
         self.on_write: Callable[[str], None] = lambda path: None
         self.namespace = "default"
         self._server_clock: tuple[str, float] | None = None
@@ -106,12 +130,16 @@ class Client:
         server = mktime_tz(fields) + 0.5 + time.monotonic() - self._server_clock[1]
         return local if abs(server - local) < _CLOCK_TOLERANCE_SECONDS else server
 
+    def pause_seconds(self, resource: str) -> float:
+        """How long the API server has asked that none of these be written."""
+        return max(0, self._quiet_until.get(resource, 0) - time.monotonic())
+
     def _send(
         self, method: str, path: str, query: Json, body: object, headers: dict[str, str], timeout: float, stream: bool
     ) -> urllib3.BaseHTTPResponse:
-        if (quiet := self._quiet_until - time.monotonic()) > 0 and method != "GET":
-            raise ApiError(429, "the API server asked for a pause", quiet)
         if method != "GET":
+            if quiet := self.pause_seconds(resource_of(path)[0]):
+                raise ApiError(429, "the API server asked for a pause", quiet)
             self.on_write(path)
         headers = {"User-Agent": self.agent, "Accept": "application/json", **headers}
         headers |= {auth["key"]: auth["value"] for auth in self._settings.auth_settings().values() if auth["value"]}
@@ -120,7 +148,7 @@ class Client:
             response: urllib3.BaseHTTPResponse = self._pool.urlopen(
                 method,
                 f"{self.server}{path}{'?' * bool(parameters)}{parameters}",
-                body=None if body is None else msgspec.json.encode(body),
+                body=None if body is None else _encode(body),
                 headers=headers,
                 timeout=urllib3.Timeout(connect=min(self._timeout, 5), read=timeout),
                 retries=False,
@@ -129,12 +157,15 @@ class Client:
             if date := response.headers.get("Date"):
                 self._server_clock = date, time.monotonic()
             if response.status < 300:
+                self.refusals.accepted(method, path)
                 return response
             refusal = _refusal(response)
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise _no_answer(error) from error
         if refusal.retry_after:
-            self._quiet_until = time.monotonic() + refusal.retry_after
+            self._quiet_until |= dict.fromkeys((resource_of(path)[0], *_USAGE), time.monotonic() + refusal.retry_after)
+        if method != "GET":
+            self.refusals.refused(method, path, refusal.status, str(refusal))
         raise refusal
 
     def request(
@@ -180,25 +211,47 @@ class Client:
         options = {"preconditions": {"uid": uid}} | ({} if grace is None else {"gracePeriodSeconds": grace})
         self._unless(404, lambda: self.request("DELETE", kind.path(name, namespace), options))
 
+    def _page(self, path: str, query: Json, metadata_only: bool, rest: Json) -> Iterator[Json]:
+        """Decoded as it arrives: 500 objects can be half a gigabyte, of which the caller keeps little."""
+        headers = {"Accept": _METADATA.format("List")} if metadata_only else {}
+        response = self._send("GET", path, query, None, headers, self._timeout, True)
+        try:
+            stream = JsonStream(response.stream(_CHUNK))
+            yield from stream.items(rest)
+            if stream.peek() or "metadata" not in rest:
+                raise ValueError
+        except ValueError as error:
+            raise ApiError(0, "the answer is not a Kubernetes object") from error
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise _no_answer(error) from error
+        finally:
+            if not response.isclosed():  # type: ignore[attr-defined]
+                response.close()  # half read, so the connection is of no more use
+            response.release_conn()
+
     def pages(
         self, kind: Kind, namespace: str | None = None, metadata_only: bool = False, **selectors: object
     ) -> Iterator[Json]:
-        headers = {"Accept": _METADATA.format("List")} if metadata_only else {}
+        """Each page whole. `items` needs less memory."""
+        for rest, items in self.streamed_pages(kind, namespace, metadata_only, **selectors):
+            rest["items"] = list(items)
+            yield rest
+
+    def streamed_pages(
+        self, kind: Kind, namespace: str | None = None, metadata_only: bool = False, **selectors: object
+    ) -> Iterator[tuple[Json, Iterator[Json]]]:
+        """Each page's own fields, which are there once its items have been read, and those items."""
         query = {"limit": _PAGE, **selectors}
-        while True:
-            page = _decode(
-                self._send("GET", kind.path(None, namespace), query, None, headers, self._timeout, False).data
-            )
-            yield page
-            query["continue"] = page["metadata"].get("continue")
-            if not query["continue"]:
-                return
+        while query.get("continue") != "":
+            rest: Json = {}
+            yield rest, self._page(kind.path(None, namespace), query, metadata_only, rest)
+            query["continue"] = rest["metadata"].get("continue", "")
 
     def items(
         self, kind: Kind, namespace: str | None = None, metadata_only: bool = False, **selectors: object
     ) -> Iterator[Json]:
-        for page in self.pages(kind, namespace, metadata_only, **selectors):
-            yield from page["items"] or ()
+        for _, items in self.streamed_pages(kind, namespace, metadata_only, **selectors):
+            yield from items
 
     def watch(
         self, kind: Kind, namespace: str | None, metadata_only: bool, version: str, seconds: int, **selectors: object

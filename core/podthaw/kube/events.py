@@ -27,7 +27,9 @@ def post_event(
     try:
         return client.create(EVENT, event) is not None
     except ApiError as error:
-        if error.status not in (403, 404):  # a namespace that is terminating or gone takes no Events
+        if (
+            not error.about_one_object
+        ):  # a namespace that is terminating or gone takes no Events, and a policy may refuse them
             raise
         return False
 

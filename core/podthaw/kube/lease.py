@@ -18,6 +18,7 @@ class Leadership:
         self._identity = f"{holder}_{uuid.uuid4().hex[:8]}"
         self._seen: tuple[str, float] | None = None
         self._held_until = 0.0
+        self.annotations: dict[str, str] = {}  # written with each renewal
 
     @property
     def held(self) -> bool:
@@ -28,14 +29,17 @@ class Leadership:
         spec = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": _DURATION_SECONDS,
-            "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "renewTime": datetime.fromtimestamp(self._client.now(), UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
         lease = self._client.get(LEASE, self._name, self._namespace)
         if lease is None:
             if self._seen and not self.held and began - self._seen[1] < _DURATION_SECONDS:
                 return  # deleted under its holder, who may not know yet
             won = self._client.create(
-                LEASE, LEASE.document({"name": self._name, "namespace": self._namespace}, spec=spec)
+                LEASE,
+                LEASE.document(
+                    {"name": self._name, "namespace": self._namespace, "annotations": self.annotations}, spec=spec
+                ),
             )
         else:
             version = lease["metadata"]["resourceVersion"]
@@ -46,7 +50,9 @@ class Leadership:
                 self._held_until = 0
                 return
             try:
-                won = self._client.replace(LEASE, lease | {"spec": spec})
+                annotations = lease["metadata"].get("annotations", {}) | self.annotations
+                metadata = lease["metadata"] | {"annotations": annotations}
+                won = self._client.replace(LEASE, lease | {"metadata": metadata, "spec": spec})
             except ApiError as error:
                 if error.status != 409:
                     raise

@@ -6,10 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from podthaw.api.health import HealthProblem
 from podthaw.kube.client import ApiError
+from podthaw.rules.text import clip, printable
 
 log = logging.getLogger(__name__)
 _LONGEST_BACKOFF_SECONDS = 20
+_PASSING_FAILURES = 4
 
 
 def start_thread(name: str, target: Callable[[], None]) -> None:
@@ -19,6 +22,15 @@ def start_thread(name: str, target: Callable[[], None]) -> None:
 class Backoff:
     def __init__(self, what: str) -> None:
         self._what, self._failures, self._logged = what, 0, ""
+        self._failed_at = float("-inf")
+
+    @property
+    def problem(self) -> HealthProblem | None:
+        """While it fails again and again."""
+        lately = time.monotonic() - self._failed_at < 1.5 * _LONGEST_BACKOFF_SECONDS
+        if self._failures < _PASSING_FAILURES or not lately:
+            return None
+        return HealthProblem("Failing", f"{self._what} keeps failing: {clip(printable(self._logged), 400)}")
 
     def succeeded(self) -> None:
         self._failures, self._logged = 0, ""
@@ -28,6 +40,10 @@ class Backoff:
         if str(error) != self._logged:
             log.warning("%s failed: %s", self._what, error, exc_info=None if isinstance(error, ApiError) else error)
         self._failures, self._logged = self._failures + 1, str(error)
+        unreachable = (
+            isinstance(error, ApiError) and error.status == 0
+        )  # which nobody could be told of until it is over
+        self._failed_at = float("-inf") if unreachable else time.monotonic()
         delay = min(_LONGEST_BACKOFF_SECONDS, 0.25 * 2.0 ** min(self._failures, 10)) * random.uniform(0.5, 1)
         return max(delay, error.retry_after if isinstance(error, ApiError) else 0)
 
@@ -37,6 +53,7 @@ class Loop:
 
     def __init__(self, name: str, step: Callable[[], None], seconds: float) -> None:
         self.name, self._step, self._seconds = name, step, seconds
+        self.backoff = Backoff(name)
         self._woken = threading.Event()
         self._step_began: float | None = None
 
@@ -51,7 +68,7 @@ class Loop:
         return began is not None and time.monotonic() - began > seconds
 
     def _run(self) -> None:
-        backoff = Backoff(self.name)
+        backoff = self.backoff
         while True:
             self._woken.clear()
             self._step_began = time.monotonic()

@@ -35,6 +35,7 @@ class WatchCache(Generic[T]):
         self._client, self._kind, self._reduce, self._on_change = client, kind, reduce, on_change
         self._namespace, self._metadata_only, self._selectors = namespace, metadata_only, selectors
         self._items: dict[str, T] = {}
+        self.backoff = Backoff(f"Watching {kind.plural}")
         self.listed = False  # whether it has ever been complete
         self.current = False  # whether it is being watched now
 
@@ -48,7 +49,7 @@ class WatchCache(Generic[T]):
         return list(self._items.values())
 
     def _run(self, after_list: Callable[[], object]) -> None:
-        backoff, version = Backoff(f"Watching {self._kind.plural}"), None
+        backoff, version = self.backoff, None
         while True:
             try:
                 if version is None:
@@ -74,11 +75,13 @@ class WatchCache(Generic[T]):
 
     def _list(self) -> str:
         missing, version = set(self._items), ""
-        for page in self._client.pages(self._kind, self._namespace, self._metadata_only, **self._selectors):
-            version = page["metadata"]["resourceVersion"]
-            for document in page["items"] or ():
+        for page, items in self._client.streamed_pages(
+            self._kind, self._namespace, self._metadata_only, **self._selectors
+        ):
+            for document in items:
                 missing.discard(document["metadata"]["uid"])
                 self._store(document["metadata"]["uid"], document)
+            version = page["metadata"]["resourceVersion"]
         for uid in missing:
             self._store(uid, None)
         return version

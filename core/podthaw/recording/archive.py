@@ -15,6 +15,7 @@ from podthaw.errors import UnusableInput, first_line
 MOST_BYTES = 512 << 20
 MOST_ENTRIES = 500_000
 _LONGEST_PATH = 4096
+_COPIES_OF_A_NAME = 2  # tarfile's, and ours
 _LARGEST_HEADER = 1 << 20
 
 Entries = dict[str, bytes | None]  # None is a folder
@@ -84,7 +85,7 @@ def read_tar(file: BinaryIO, source: str) -> Entries:
         with _Unzipped(fileobj=file, mode="rb") as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
             for number, member in enumerate(archive):
                 name = _inside(member.name, source)
-                size += abs(member.size)
+                size += abs(member.size) + len(member.name) * _COPIES_OF_A_NAME
                 if size > MOST_BYTES or number >= MOST_ENTRIES:
                     raise _too_large(source)
                 if member.isdir():

@@ -34,6 +34,9 @@ class _Tee(Tree):
     def keep(self, path: str, data: bytes) -> None:
         self.files[path] = data
 
+    def names(self, path: str) -> list[str]:
+        return self._source.names(path)
+
     def subdirs(self, path: str) -> list[str] | None:
         if path.startswith(CGROUP_ROOT):
             self.folders.add(path)

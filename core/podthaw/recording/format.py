@@ -12,11 +12,12 @@ from podthaw.errors import UnusableInput
 from podthaw.evidence.collect import FOLDER
 from podthaw.kernel import parse
 from podthaw.kernel.tree import MemoryTree, Tree
-from podthaw.recording.archive import Entries
+from podthaw.recording.archive import MOST_ENTRIES, Entries
 from podthaw.recording.saved import load_objects
 from podthaw.rules.stuck.case import bears_on_termination
 
 VERSION = 1
+_MOST_FOLDER_BYTES = 128 << 20
 _SAMPLE = re.compile(rf"((?:[^/]+/)??)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
 
 
@@ -51,7 +52,19 @@ def _samples(entries: Entries) -> tuple[str, list[MemoryTree]]:
     return prefix, [tree for _, tree in sorted(found.get(prefix, {}).items())]
 
 
+def _refuse_too_many_folders(entries: Entries, source: str) -> None:
+    """One short name in an archive can imply thousands of folders, each of which is kept by its whole path."""
+    folders: set[str] = set()
+    size = 0
+    for name in entries:
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders.add(name)
+            if (size := size + len(name)) > _MOST_FOLDER_BYTES or len(folders) > MOST_ENTRIES:
+                raise UnusableInput(f"{source} is too large: its folders are too many or too deep")
+
+
 def unpack(entries: Entries, source: str) -> Recording:
+    _refuse_too_many_folders(entries, source)
     prefix, trees = _samples(entries)
     version = entries.get(f"{prefix}version")
     given = str(VERSION) if version is None else version.decode(json.detect_encoding(version), "replace").strip()

@@ -1,14 +1,24 @@
 """Reads Kubernetes objects as people save them: a List or one object, JSON or YAML, in any Unicode encoding."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import yaml
 
 from podthaw.errors import UnusableInput, first_line
+from podthaw.json_stream import JsonStream
+from podthaw.recording.yaml_stream import YamlStream
 
 T = TypeVar("T")
+
+_CHUNK = 1 << 18
+# About what real objects come to in the 512 MiB that a recording may hold.
+_MOST_OBJECTS = 500_000
+_MOST_BRACKETS = 12_000_000
+_MOST_COMMAS = 30_000_000
+_A_LIST = object()  # marks that a document was a list, which can be empty
 
 
 class Saved(NamedTuple):
@@ -16,44 +26,67 @@ class Saved(NamedTuple):
     is_list: bool
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None} if None in fields.values() else fields
 
 
-def _documents(text: str) -> list[Any]:
-    if text.startswith(("{", "[")):
-        documents, end = [], 0
-        while end < len(text):  # `jq '.items[]'` prints one object after another
-            document, end = json.JSONDecoder().raw_decode(text, end)
-            documents.append(document)
-            while text[end : end + 1].isspace():
-                end += 1
-        return documents
-    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
-        raise ValueError("YAML aliases are not accepted, since they can expand without bound")
-    return [document for document in yaml.safe_load_all(text) if document is not None]
+def _list_or_object(fields: dict[str, Any]) -> object:
+    return _A_LIST if "items" in fields or str(fields.get("kind")).endswith("List") else fields
 
 
-def load_objects(name: str, data: bytes, kind: str, record: type[T]) -> Saved:
+def _from_json(stream: JsonStream) -> Iterator[Any]:
+    while start := stream.peek():  # `jq '.items[]'` prints one object after another
+        fields: dict[str, Any] = {}
+        yield from stream.elements() if start == "[" else stream.items(fields)
+        yield _A_LIST if start == "[" else _list_or_object(fields)
+
+
+def _from_yaml(stream: YamlStream) -> Iterator[Any]:
+    for start in stream.documents():
+        fields: dict[str, Any] = {}
+        if isinstance(start, yaml.SequenceStartEvent):
+            yield from stream.elements()
+            yield _A_LIST
+        elif isinstance(start, yaml.MappingStartEvent):
+            yield from stream.items(fields)
+            yield _list_or_object(fields)
+        elif (scalar := stream.value(start)) is not None:
+            yield scalar
+
+
+def _objects(name: str, data: bytes) -> Iterator[Any]:
+    encoding = json.detect_encoding(data)
     try:
-        documents = _without_nulls(_documents(data.decode(json.detect_encoding(data)).lstrip("\ufeff").strip()))
+        stream = JsonStream((data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK)), encoding, _without_nulls)
+        if stream.peek() in ("{", "["):
+            yield from _from_json(stream)
+        else:
+            yield from _from_yaml(YamlStream(data if encoding == "utf-8" else data.decode(encoding).encode()))
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UnusableInput(f"{name} is not valid JSON or YAML: {error.problem}{line}") from error
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise UnusableInput(f"{name} is not valid JSON or YAML: {first_line(error)}") from error
-    items, is_list = [], False
-    for document in documents:
-        if isinstance(document, dict) and ("items" in document or str(document.get("kind")).endswith("List")):
-            document = document.get("items", [])
-        is_list |= isinstance(document, list)
-        items += document if isinstance(document, list) else [document]
-    wanted = [item for item in items if isinstance(item, dict) and item.get("kind", kind) == kind]
-    if not wanted and (items or not is_list):
+
+
+def load_objects(name: str, data: bytes, kind: str, record: type[T]) -> Saved:
+    """Only the record of each object is kept, so memory does not follow what else the file holds."""
+    too_large = UnusableInput(f"{name} holds too many objects: save those of one node")
+    if data.count(b"{") + data.count(b"[") > _MOST_BRACKETS or data.count(b",") > _MOST_COMMAS:
+        raise too_large
+    wanted, is_list, others = [], False, False
+    for number, item in enumerate(_objects(name, data)):
+        if number > _MOST_OBJECTS:
+            raise too_large
+        if item is _A_LIST:
+            is_list = True
+        elif isinstance(item, dict) and item.get("kind", kind) == kind:
+            try:
+                wanted.append(msgspec.convert(item, record, strict=False))
+            except msgspec.ValidationError as error:
+                raise UnusableInput(f"{name} holds a {kind} that cannot be read: {first_line(error)}") from error
+        else:
+            others = True
+    if not wanted and (others or not is_list):
         raise UnusableInput(f"{name} holds no {kind}: save it with kubectl get {kind.lower()}s -o json")
-    try:
-        return Saved(msgspec.convert(wanted, list[record], strict=False), is_list)  # type: ignore[valid-type]
-    except msgspec.ValidationError as error:
-        raise UnusableInput(f"{name} holds a {kind} that cannot be read: {first_line(error)}") from error
+    return Saved(wanted, is_list)

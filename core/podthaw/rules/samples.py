@@ -46,6 +46,7 @@ class ProcessTable(Struct, gc=False):
     listed: dict[str | None, int]  # PIDs by container, read or not
     complete: bool
     cpu_ns: dict[str | None, int]  # cgroup counters from the same instant; the pod's under None
+    unread_zombies: dict[str | None, int] | None = {}  # by container, beyond those above. None if some were not found
 
 
 class CgroupSample(Struct, gc=False):
@@ -97,6 +98,7 @@ class Status(Struct):
     kill_pending: bool | None = None
     core_dumping: bool = False
     switches: int | None = None
+    pid_nesting: int = 0  # its PID namespace's depth: 0 in an ordinary container, and -1 on the node
 
 
 class TaskSample(Struct):

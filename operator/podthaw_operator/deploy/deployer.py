@@ -45,7 +45,10 @@ class Deployer:
                 if error.status == 409 or not error.about_one_object or resource is None:
                     raise
                 problem = str(error)
-            return Pass(status_patch(resource, found, problem, self._client.now()) if resource else {}, problem)
+            self._context.deploy_problem = problem
+            if resource is None:
+                return Pass()
+            return Pass(status_patch(resource, found, problem, self._context.degraded, self._client.now()), problem)
 
     def repair(self) -> None:
         """For what changes no PodthawConfig: drift, the sidecars' readiness, a new leader, and having none."""

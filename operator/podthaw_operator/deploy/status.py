@@ -6,7 +6,7 @@ from podthaw.api.record import Condition, Json, format_time, from_json, keep_tra
 _OURS = ("observedGeneration", "desiredSidecars", "readySidecars", "conditions")  # the rest is kopf's
 
 
-def _conditions(daemon_set: Json | None, problem: str | None) -> dict[str, tuple[bool, str, str]]:
+def _conditions(daemon_set: Json | None, problem: str | None, degraded: str | None) -> dict[str, tuple[bool, str, str]]:
     """By type: whether it is true, its reason and its message."""
     status = (daemon_set or {}).get("status", {})
     desired, ready = status.get("desiredNumberScheduled", 0), status.get("numberReady", 0)
@@ -18,25 +18,31 @@ def _conditions(daemon_set: Json | None, problem: str | None) -> dict[str, tuple
     elif rolling or ready < desired:
         readiness = (False, "RollingOut" if rolling else "SidecarsNotReady", counts)
     elif desired:
-        readiness = (True, "SidecarsReady", counts)
+        readiness = (
+            True,
+            "SidecarsReady",
+            f"{counts[:-1]}, but podthaw is degraded: run podthaw status." if degraded else counts,
+        )
     else:
         readiness = (False, "NoNodes", "No node matches the selector and tolerations.")
+    if problem or degraded:
+        health = (True, "ReconcileFailed" if problem else "Unhealthy", problem or degraded or "")
+    else:
+        health = (False, "Reconciled", "The DaemonSet is as configured.")
     return {
         "Ready": readiness,
         "Progressing": (rolling, "RollingOut" if rolling else "Settled", counts),
-        "Degraded": (True, "ReconcileFailed", problem)
-        if problem
-        else (False, "Reconciled", "The DaemonSet is as configured."),
+        "Degraded": health,
     }
 
 
-def status_patch(config: Json, daemon_set: Json | None, problem: str | None, now: float) -> Json:
+def status_patch(config: Json, daemon_set: Json | None, problem: str | None, degraded: str | None, now: float) -> Json:
     """A merge patch of the status, which is empty if nothing has changed."""
     written, generation = config.get("status", {}), config["metadata"]["generation"]
     counts = (daemon_set or {}).get("status", {})
     conditions = [
         Condition(kind, str(true), reason, message, format_time(now), generation)
-        for kind, (true, reason, message) in _conditions(daemon_set, problem).items()
+        for kind, (true, reason, message) in _conditions(daemon_set, problem, degraded).items()
     ]
     conditions = keep_transition_times(conditions, from_json(written, ConfigStatus).conditions)
     status = to_json(

@@ -7,12 +7,15 @@ from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import NODE_LABEL, node_label
 from podthaw.api.stuck import StuckSpec, new_id, stuck_pod_name
 from podthaw.kube.client import ApiError
-from podthaw_operator.context import Context
+from podthaw.kube.loops import Loop
+from podthaw.rules.lifecycle.urgency import Urgency, urgency_at_a_glance
+from podthaw_operator.context import Context, Terminating
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.queue import WorkQueue
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 10
+_SLICE_SECONDS = 0.5  # then the order is worked out anew, so that a frozen pod does not wait for a crowd
 
 
 class Opener:
@@ -20,6 +23,7 @@ class Opener:
         self._context, self._queue = context, queue
         self._nodes: dict[str, str | None] = {}
         self._tried: dict[str, float] = {}
+        self.loop = Loop("Opening StuckPods", self.step, 0.5)
 
     def step(self) -> None:
         context = self._context
@@ -30,10 +34,14 @@ class Opener:
         known = self._queue.pod_uids() | self._tried.keys()
         late = [pod for pod in context.terminating.values() if now >= pod.deadline + wait / 2 and pod.uid not in known]
         self._nodes = {pod.uid: self._nodes[pod.uid] for pod in late if pod.uid in self._nodes}
-        self._queue.yielding = any(now >= pod.deadline + wait for pod in late)
+        self._queue.yielding, began = any(now >= pod.deadline + wait for pod in late), time.monotonic()
+        unfinished = False
         try:
             # The metadata watch does not tell the node. It is looked up ahead, so that a crowd falls due in one write each.
-            for pod in sorted(late, key=lambda pod: pod.deadline):
+            for pod in sorted(late, key=lambda pod: (now < pod.deadline + wait, *self._rank(pod))):
+                if unfinished := time.monotonic() > began + _SLICE_SECONDS:
+                    self.loop.wake()
+                    break
                 if pod.uid not in self._nodes:
                     document = context.client.get(POD, pod.name, pod.namespace)
                     if document is None or document["metadata"]["uid"] != pod.uid:
@@ -42,10 +50,14 @@ class Opener:
                 if now >= pod.deadline + wait:
                     self._open(StuckSpec(pod.name, pod.uid, pod.namespace, self._nodes[pod.uid]))
         finally:
-            self._queue.yielding = False
+            self._queue.yielding &= unfinished
         for uid, (node, orphan) in context.orphans.items():
             if uid not in known:
                 self._open(StuckSpec(orphan.pod_name or uid, uid, orphan.namespace, node))
+
+    def _rank(self, pod: Terminating) -> tuple[Urgency, bool, float]:
+        urgency = urgency_at_a_glance(self._context.config.remediation, pod.uid in self._context.frozen, pod.finalizers)
+        return urgency, pod.kubelet_is_done, pod.deadline
 
     def _open(self, spec: StuckSpec) -> None:
         asked_at = self._tried[spec.pod_uid] = time.monotonic()

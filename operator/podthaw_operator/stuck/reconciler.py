@@ -7,18 +7,20 @@ from msgspec.structs import replace
 from podthaw.api.kinds import STUCK_POD
 from podthaw.api.pods import Event, Pod
 from podthaw.api.record import Json, from_json, parse_time
-from podthaw.api.stuck import Phase, StuckPod, StuckSpec, new_id
+from podthaw.api.stuck import Evidence, Phase, StuckPod, StuckSpec, new_id
 from podthaw.kube.cases import read_namespace_annotations, read_pod
 from podthaw.kube.events import termination_events
 from podthaw.rules.actions.limits import ActionLimiter
 from podthaw.rules.lifecycle.machine import advance
 from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, Transition, resolved_at
+from podthaw.rules.lifecycle.urgency import Urgency, urgency_at_a_glance
 from podthaw_operator.context import Context
 from podthaw_operator.releases.acting import change_pod
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.writer import RecordWriter
 
 _EVENTS_SECONDS = 15
+_ANNOUNCE_AGAIN_SECONDS = 30
 
 
 class Reconciler:
@@ -27,6 +29,9 @@ class Reconciler:
         self._name, self.uid = document["metadata"]["name"], document["metadata"]["uid"]
         self.spec = from_json(document["spec"], StuckSpec) if "spec" in document else None
         self.timers = Timers()
+        self.state: State | None = None
+        self.urgency = Urgency.UNDECIDED
+        self.awaits_the_sidecar = False
         self.labels: tuple[str, str] | None = None  # phase and cause, for metrics
         self._versions: list[str | None] = []
         self._posted: set[str] = set()
@@ -40,15 +45,26 @@ class Reconciler:
     def is_news(self, version: str) -> bool:
         return version not in self._versions
 
-    def step(self, least_probe_interval: float) -> float | None:
-        """Returns the seconds until the next step, or None if there is no next."""
+    def glance(self, evidence: Evidence | None = None) -> None:
+        """Moves it ahead, until its next step, if what the watches deliver may end in an action."""
+        context, uid = self._context, self.spec.pod_uid if self.spec else ""
+        finalizers = pod.finalizers if (pod := context.terminating.get(uid)) else ()
+        urgency = urgency_at_a_glance(context.config.remediation, uid in context.frozen, finalizers, evidence)
+        if urgency.ends_in_an_action:
+            self.urgency = min(self.urgency, urgency)
+
+    def step(self, least_probe_interval: float, gives_way: bool) -> float | None:
+        """Returns the seconds until the next step, or None if there is no next.
+
+        With `gives_way`, what is left of the limit on actions is for a more urgent StuckPod.
+        """
         document = self._client.get(STUCK_POD, self._name)
         if document is None or document["metadata"]["uid"] != self.uid or retention.retired(document):
             return None
         writer = RecordWriter(self._client, document, self._posted)
         self.spec = writer.record.spec
         self._count_earlier_actions(writer.record)
-        seen = self._observe(writer.record, least_probe_interval)
+        seen = self._observe(writer.record, least_probe_interval, gives_way)
         transition = advance(self.timers, seen, self._now())
         if transition.state is State.CHECKING_NAMESPACE and seen.pod:
             seen = replace(seen, namespace_annotations=read_namespace_annotations(self._client, seen.pod))
@@ -61,10 +77,14 @@ class Reconciler:
             retention.retire(self._client, writer.record.metadata, resolved_at(writer.record))
             return None
         self._write(writer, transition, seen.pod)
-        diagnosis = transition.status.diagnosis
+        self.state, self.urgency, diagnosis = transition.state, transition.urgency, transition.status.diagnosis
         self.labels = (transition.status.phase or Phase.STUCK, diagnosis.cause if diagnosis else "")
         self._versions = [document["metadata"]["resourceVersion"], writer.record.metadata.resource_version]
-        return 0 if writer.missed_news else transition.wait_seconds
+        unanswered = self.timers.probes.unanswered_for(writer.record.status.evidence, time.monotonic())
+        self.awaits_the_sidecar = unanswered is not None or writer.record.spec.request is not None
+        if writer.missed_news:
+            return 0
+        return min(transition.wait_seconds, _ANNOUNCE_AGAIN_SECONDS) if writer.owes_events else transition.wait_seconds
 
     def _now(self) -> Now:
         return Now(time.monotonic(), self._client.now())
@@ -76,7 +96,7 @@ class Reconciler:
             self._limiter.record(now.monotonic - max(0, now.wall - parse_time(action.at)), record.spec.node_name)
         self._counted_earlier_actions = True
 
-    def _observe(self, record: StuckPod, least_probe_interval: float) -> Observation:
+    def _observe(self, record: StuckPod, least_probe_interval: float, gives_way: bool) -> Observation:
         context, spec = self._context, record.spec
         terminating = context.terminating.get(spec.pod_uid)
         orphaned = spec.pod_uid in context.orphans
@@ -89,10 +109,12 @@ class Reconciler:
             pod=pod,
             terminating_as=terminating and (terminating.namespace, terminating.name),
             orphaned=orphaned,
+            reported_frozen=spec.pod_uid in context.frozen,
             node=context.node_state(spec.node_name),
             events=self._recent_events(pod) if pod and pod.deadline is not None else [],
             nodes_healthy=context.nodes_healthy,
-            within_rate_limit=self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation),
+            within_rate_limit=not gives_way
+            and self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation),
             least_probe_interval=least_probe_interval,
         )
 

@@ -2,7 +2,7 @@
 
 from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import RESOLVED_LABEL, Identity, Json
-from podthaw.kube.client import Client
+from podthaw.kube.client import ApiError, Client
 from podthaw_operator.context import Context
 
 
@@ -24,5 +24,10 @@ def expire(context: Context) -> None:
         return
     client = context.client
     oldest_kept = int(client.now() - context.config.retention.resolved_seconds)
-    for document in client.items(STUCK_POD, metadata_only=True, labelSelector=f"{RESOLVED_LABEL}<{oldest_kept}"):
-        client.delete(STUCK_POD, document["metadata"]["name"], None, document["metadata"]["uid"])
+    expired = client.items(STUCK_POD, metadata_only=True, labelSelector=f"{RESOLVED_LABEL}<{oldest_kept}")
+    for name, uid in [(document["metadata"]["name"], document["metadata"]["uid"]) for document in expired]:
+        try:
+            client.delete(STUCK_POD, name, None, uid)
+        except ApiError as error:
+            if not error.about_one_object:  # such a refusal shows in podthaw status, and must not keep the others
+                raise

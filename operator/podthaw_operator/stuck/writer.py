@@ -3,7 +3,7 @@
 from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import NODE_LABEL, Json, node_label, parse_time, to_json
 from podthaw.api.stuck import Outcome, Phase, Request, StuckPod, StuckStatus, stuck_pod_of
-from podthaw.kube.client import Client
+from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
 from podthaw.rules.lifecycle.model import operators_part, sidecars_part
 from podthaw_operator import metrics
@@ -18,6 +18,7 @@ class RecordWriter:
         self._client, self._posted = client, posted
         self.record: StuckPod = stuck_pod_of(document)
         self.missed_news = False  # the sidecar wrote meanwhile
+        self.owes_events = False
 
     def _written(self, document: Json) -> None:
         before, self.record = self.record.status, stuck_pod_of(document)
@@ -44,6 +45,14 @@ class RecordWriter:
 
     def announce(self) -> None:
         """Each cause, outcome and orphaning gets one Event on the pod and one on the record."""
+        try:
+            self._post_all()
+        except ApiError as error:
+            if error.status not in (429, 500):  # an API server that will not take Events must not hold up the work
+                raise
+            self.owes_events = True
+
+    def _post_all(self) -> None:
         status, diagnosis = self.record.status, self.record.status.diagnosis
         if diagnosis and status.phase != Phase.RESOLVED:
             reason = "Orphaned" if status.phase == Phase.ORPHANED else "StuckTerminating"

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from prometheus_client import ProcessCollector, generate_latest
 
+from podthaw.api.health import SidecarHealth
 from podthaw.api.pods import Pod
 from podthaw.api.usage import Orphan
 from podthaw.rules.text import short_id
@@ -31,6 +32,7 @@ class ClusterFacts(NamedTuple):
 
     writes: int
     orphans: list[Orphan] | None
+    health: SidecarHealth | None
 
 
 POD_SERIES: Table[Present] = {figure.pod_metric: figure.scraper() for figure in FIGURES if figure.pod_metric}
@@ -38,8 +40,9 @@ CONTAINER_SERIES: Table[Present] = {f.container_metric: f.scraper() for f in FIG
 SAMPLER_SERIES: Table[Sampler] = {
     Metric("sidecar_ticks_total", "Samples taken."): lambda s: s.ticks,
     Metric("sidecar_missed_ticks_total", "Samples skipped because the one before was late."): lambda s: s.missed_ticks,
+    Metric("sidecar_failed_ticks_total", "Samples that ended in an error."): lambda s: s.failed_ticks,
     Metric("sidecar_tick_seconds_total", "Wall time spent sampling."): lambda s: s.tick_seconds,
-    Metric("sidecar_last_tick_age_seconds", "Time since the last sample."): lambda s: clock() - s.last_tick,
+    Metric("sidecar_last_tick_age_seconds", "Time since the last sample that worked."): lambda s: clock() - s.last_tick,
     Metric("sidecar_proc_workers", "Threads that read /proc for sampling."): lambda s: s.pool.workers,
     Metric("sidecar_hung_processes", "Processes whose /proc files are being read or do not answer."): lambda s: (
         s.view.hung_processes
@@ -48,6 +51,12 @@ SAMPLER_SERIES: Table[Sampler] = {
 }
 CLUSTER_SERIES: Table[ClusterFacts] = {
     Metric("sidecar_api_writes_total", "Write requests sent to the API server."): lambda facts: facts.writes,
+    Metric("sidecar_degraded", "1 if podthaw status lists a problem of this sidecar's."): lambda facts: (
+        bool(facts.health.problems) if facts.health else None
+    ),
+    Metric("sidecar_unpublished_pods", "Pods whose PodUsage is due and not yet written."): lambda facts: (
+        facts.health.unpublished_pods if facts.health else None
+    ),
     Metric("node_orphaned_pods", "Pods whose object is gone while their processes run."): lambda facts: (
         None if facts.orphans is None else len(facts.orphans)
     ),
@@ -106,7 +115,7 @@ class Exposition:
         sustained_seconds = self._sampler.intervals.sustained_seconds
         pods: dict[str, Present] = {}
         containers: dict[str, Present] = {}
-        for uid, sampled in self._sampler.view.pods.items():
+        for uid, sampled in () if self._sampler.stalled else self._sampler.view.pods.items():
             pod, history = self._pod_of(uid) if self._pod_of else None, sampled.history
             namespace, name = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", uid)
             if (labels := _labels(namespace=namespace, pod=name)) not in pods:

@@ -12,7 +12,7 @@ from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.usage.budget import heartbeat_seconds
+from podthaw.rules.usage.budget import Retry, heartbeat_seconds
 from podthaw.rules.usage.changes import Changes, Gist, gist
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.status import capped, only_busy_threads
@@ -26,9 +26,13 @@ log = logging.getLogger(__name__)
 _PROCESSES, _THREADS = 5, 6
 _URGENT_GAP_SECONDS = 3
 _RETRY_SECONDS = 10
+_FORGET_SECONDS = 600  # of a refusal that nothing has tried since
 _ACTIVE_MILLICORES = 10
 _NOTICEABLE_NS = 50_000_000
 _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
+
+
+_Requests = tuple[str | None, str]  # a namespace, and a kind of request in it
 
 
 @dataclass(slots=True)
@@ -40,6 +44,7 @@ class _Entry:
     written_at: float = float("-inf")
     heartbeat_at: float = float("-inf")
     retry_at: float = float("-inf")
+    refusals: int = 0  # in a row
     announced: str = ""
 
     @property
@@ -63,7 +68,7 @@ class _Entry:
         return now >= self.heartbeat_at or (self.changes.due and now - self.written_at >= gap)
 
     def rank(self, now: float) -> tuple[float, ...]:
-        return not self.changes.urgent, not self.notable, now < self.heartbeat_at, self.written_at
+        return self.refusals, not self.changes.urgent, not self.notable, now < self.heartbeat_at, self.written_at
 
 
 def _identity(document: Json) -> tuple[str, Json] | None:
@@ -78,6 +83,8 @@ class PodPublisher:
         self._entries: dict[str, _Entry] = {}
         self._objects: dict[str, Json] = {}  # by the pod's UID
         self._ownerless: dict[str, float] = {}
+        self._due_since: dict[str, float] = {}
+        self._retries: dict[_Requests, Retry] = {}
         self.cache = WatchCache(
             context.client,
             POD_USAGE,
@@ -110,22 +117,53 @@ class PodPublisher:
             self._entries = {uid: entry for uid, entry in self._entries.items() if uid in present}
         wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._judge(view, uid, pod)}
         window = context.settings.config.intervals.window_seconds
-        due = {
-            uid: entry
-            for uid in wanted
-            if now >= (entry := self._entries[uid]).retry_at and (entry.due(now, window) or uid not in self._objects)
-        }
-        for uid, entry in sorted(due.items(), key=lambda item: item[1].rank(now)):
-            if not context.may_write(entry.changes.urgent):
+        due = [uid for uid in wanted if self._entries[uid].due(now, window) or uid not in self._objects]
+        self._due_since = {uid: self._due_since.get(uid, now) for uid in due}
+        if self._retries:
+            self._retries = {key: retry for key, retry in self._retries.items() if now - retry.at < _FORGET_SECONDS}
+        for uid in sorted(due, key=lambda uid: (self._is_refused(wanted[uid]), self._entries[uid].rank(now))):
+            pod, entry = wanted[uid], self._entries[uid]
+            if now < entry.retry_at or ((retry := self._retry_of(pod)) and now < retry.at):
+                continue
+            if not context.may_write(entry.changes.urgent and not self._is_refused(pod)):
                 return
-            try:
-                self._write(wanted[uid], entry)
-            except ApiError as error:
-                if not error.about_one_object:
-                    raise
-                log.info("Cannot write the usage of %s now: %s", wanted[uid].metadata.name, error)
-                entry.retry_at = now + _RETRY_SECONDS
+            self._try_writing(pod, entry, now)
         self._remove_unwanted(wanted, now)
+
+    def backlog(self) -> tuple[int, float]:
+        """How many pods are due and not written, and for how many seconds the first has been."""
+        now = time.monotonic()
+        return len(self._due_since), now - min(self._due_since.values(), default=now)
+
+    def _next_request(self, pod: Pod) -> _Requests:
+        return pod.metadata.namespace, "status" if pod.metadata.uid in self._objects else "create"
+
+    def _retry_of(self, pod: Pod) -> Retry | None:
+        return self._retries.get(self._next_request(pod))
+
+    def _is_refused(self, pod: Pod) -> bool:
+        """Such a pod waits behind all others, and borrows nothing."""
+        return self._entries[pod.metadata.uid].refusals > 0 or self._retry_of(pod) is not None
+
+    def _try_writing(self, pod: Pod, entry: _Entry, now: float) -> None:
+        """A quota or a policy refuses a whole namespace, so one of its pods tries for all, less and less often."""
+        first_request = self._next_request(pod)
+        try:
+            self._write(pod, entry)
+        except ApiError as error:
+            if not error.may_be_about_one_object:
+                raise
+            log.info("Cannot write the usage of %s now: %s", pod.metadata.name, error)
+            entry.refusals += 1
+            if error.status in (404, 409):  # about this pod alone: its predecessor's object is still going
+                entry.retry_at = now + _RETRY_SECONDS
+            else:
+                self._retries.setdefault(self._next_request(pod), Retry()).refused(now)
+        else:
+            entry.refusals = 0
+            self._due_since.pop(pod.metadata.uid, None)
+            for request in (first_request, self._next_request(pod)):
+                self._retries.pop(request, None)
 
     def _judge(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
         """Brings the pod's entry up to date, and tells whether the pod should have a PodUsage."""
@@ -196,10 +234,19 @@ class PodPublisher:
         self._ownerless = {uid: self._ownerless.get(uid, now) for uid in list(self._objects) if uid not in wanted}
         for uid, since in self._ownerless.items():
             identity = self._objects.get(uid)
-            if (
-                identity
-                and now - since > self._context.settings.config.intervals.window_seconds
-                and self._context.may_write()
-            ):
-                self._context.client.delete(POD_USAGE, identity["name"], identity["namespace"], identity["uid"])
-                self._objects.pop(uid, None)
+            if identity and now - since > self._context.settings.config.intervals.window_seconds:
+                self._try_removing(uid, identity, now)
+
+    def _try_removing(self, uid: str, identity: Json, now: float) -> None:
+        request = identity["namespace"], "delete"
+        if (request in self._retries and now < self._retries[request].at) or not self._context.may_write():
+            return
+        try:
+            self._context.client.delete(POD_USAGE, identity["name"], identity["namespace"], identity["uid"])
+        except ApiError as error:
+            if not error.may_be_about_one_object:
+                raise
+            self._retries.setdefault(request, Retry()).refused(now)
+        else:
+            self._retries.pop(request, None)
+            self._objects.pop(uid, None)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from podthaw.api.record import GROUP, NAMESPACE, Json, digest, fit_name, parse_t
 from podthaw.api.usage import SnapshotReason, SnapshotSpec
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch_cache import WatchCache
+from podthaw.rules.usage.budget import Retry
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.status import capped, only_busy_threads
 from podthaw_sidecar.context import Context
@@ -55,6 +57,7 @@ class Snapshots:
         # Until it is written, one is kept out of the queue, from which a newer one could push it.
         self._in_hand: dict[SnapshotReason, Json] = {}
         self._last_kills: dict[str, float] = {}
+        self._retry = Retry()
         self._kills_lock = threading.Lock()
         self.cache = WatchCache(context.client, SNAPSHOT, _kept, metadata_only=True, labelSelector=context.selector)
 
@@ -81,6 +84,21 @@ class Snapshots:
             return self._last_kills.setdefault(uid, now) == now
 
     def step(self) -> None:
+        """A failure here must not hold up the PodUsages, nor spend their budget."""
+        if time.monotonic() < self._retry.at:
+            return
+        try:
+            self._write_waiting()
+            self._remove_expired()
+        except ApiError as error:
+            if not error.may_be_about_one_object:
+                raise
+            log.info("Cannot tend the snapshots now: %s", error)
+            self._retry.refused(time.monotonic())
+        else:
+            self._retry.accepted()
+
+    def _write_waiting(self) -> None:
         for reason, waiting in self._waiting.items():
             while (waiting or reason in self._in_hand) and self._context.may_write(
                 urgent=reason is SnapshotReason.OOM_KILL
@@ -89,7 +107,6 @@ class Snapshots:
                     self._in_hand[reason] = waiting.popleft()
                 self._write(self._in_hand[reason])
                 del self._in_hand[reason]
-        self._remove_expired()
 
     def _remove_expired(self) -> None:
         retention, now = self._context.settings.config.retention, self._context.client.now()
@@ -107,6 +124,6 @@ class Snapshots:
                 self._context.client.create(SNAPSHOT, document | {"metadata": metadata | {"namespace": namespace}})
                 return
             except ApiError as error:
-                if not error.about_one_object:
+                if not (error.about_one_object if namespace == NAMESPACE else error.may_be_about_one_object):
                     raise
                 log.info("Cannot keep the snapshot %s in %s: %s", metadata["name"], namespace, error)

@@ -7,6 +7,7 @@ import msgspec
 
 from podthaw.api.config import CONFIG_NAME, config_of
 from podthaw.api.kinds import CONFIG
+from podthaw.api.pods import Pod
 from podthaw.api.stuck import Evidence, Request, StuckSpec
 from podthaw.kube.cases import read_events, read_namespace_annotations, read_node_state, read_pod
 from podthaw.rules.actions.limits import ActionLimiter
@@ -23,6 +24,7 @@ class Refusal(NamedTuple):
 
 
 class Permit(NamedTuple):
+    pod: Pod
     target: tuple[str, ...]
     dry_run: bool
 
@@ -55,4 +57,4 @@ class RequestCheck:
         if not self._limiter.allows(time.monotonic(), self._node, config):
             return Refusal("The limit of actions per minute on this node is reached.")
         self._limiter.record(time.monotonic(), self._node)
-        return Permit(ACTIONS[request.action].target(case, config), decision.dry_run or request.dry_run)
+        return Permit(pod, ACTIONS[request.action].target(case, config), decision.dry_run or request.dry_run)

@@ -4,7 +4,8 @@ import importlib
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from podthaw.api.stuck import Evidence, Outcome
+from podthaw.api.pods import Pod
+from podthaw.api.stuck import Outcome
 from podthaw.kernel.tree import LiveTree
 from podthaw.rules.actions.table import Program, actions_of
 
@@ -18,7 +19,7 @@ class Executor(ABC):
     """One permitted action. Its module names it EXECUTOR."""
 
     @abstractmethod
-    def __init__(self, tree: LiveTree, target: tuple[str, ...], evidence: Evidence) -> None: ...
+    def __init__(self, tree: LiveTree, target: tuple[str, ...], pod: Pod) -> None: ...
 
     @abstractmethod
     def plan(self) -> str:

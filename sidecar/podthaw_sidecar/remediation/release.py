@@ -7,8 +7,10 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
 from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import PodCgroups, detect_layout, find_pods, list_pod
 from podthaw.kernel.parse import path_text
+from podthaw.kernel.threads import list_threads
 from podthaw.kernel.tree import LiveTree
 
 _MOST_ROUNDS = 50
@@ -20,7 +22,7 @@ class Release:
         """`spared` are the runtime's own processes in the pod's cgroups."""
         self._tree, self._uid, self._spared = tree, uid, {0, 1, os.getpid(), *spared}
         self._layout = detect_layout(tree, every_hierarchy=True)
-        self._reader = CgroupReader(tree, self._layout)
+        self._reader = CgroupReader(DeadlineTree(tree), self._layout)
         self._roots = find_pods(tree, self._layout).roots.get(uid, [])
         self._whole_cgroup = self._layout.v2 and not spared
         self.problems: list[str] = []
@@ -32,6 +34,14 @@ class Release:
         return {
             pid for member in self._list().members for pid in self._reader.members(member.path) or ()
         } - self._spared
+
+    def survivors(self) -> set[int]:
+        """As `pids`, or where that is empty, the threads of a process whose exit hangs, which it leaves out."""
+        if pids := self.pids():
+            return pids
+        spared = {tid for pid in self._spared - {0, 1, os.getpid()} for tid in list_threads(self._tree, pid)}
+        listed = {tid for member in self._list().members for tid in self._reader.threads(member.path) or ()}
+        return listed - spared - self._spared
 
     def all_visible(self) -> bool:
         pod = self._list()

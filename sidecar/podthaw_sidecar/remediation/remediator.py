@@ -54,7 +54,7 @@ class Remediator:
         if isinstance(permit, Refusal):
             job.note(Outcome.REFUSED, permit.reason)
             return None
-        executor = self._executors[job.request.action](self._tree, permit.target, job.evidence)
+        executor = self._executors[job.request.action](self._tree, permit.target, permit.pod)
         if permit.dry_run:
             job.note(Outcome.DRY_RUN, f"Would {executor.plan()}.")
             return None

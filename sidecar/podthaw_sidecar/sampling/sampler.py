@@ -10,12 +10,14 @@ from types import MappingProxyType
 from msgspec.structs import replace
 
 from podthaw.api.config import Intervals
+from podthaw.errors import first_line
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import Root, detect_layout, find_pods, list_pod
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
+from podthaw.rules.health import stalled_after_seconds
 from podthaw.rules.usage.history import IDLE_NS, HistoryView, PodHistory
 from podthaw_sidecar.sampling.view import NodeView, PodView
 
@@ -27,6 +29,7 @@ _BUSY_NS = 250_000_000  # used since the last such read
 _IDLE_TABLE_SECONDS = 300  # processes that have not run have hardly changed
 _MEMORY_CHECK_TICKS = 5
 _BEFORE_OOM_SECONDS = 15  # history beyond the window, since a kill is noticed late
+_MOST_UNREAD_TICKS = 5
 _FULL_WALK_SECONDS = 60
 _READS_PER_POD = 256  # processes, and again threads, per tick
 _CGROUPS_PER_POD = 128
@@ -53,6 +56,7 @@ class _TrackedPod:
         self.detail_cpu_ns = self.table_cpu_ns = 0
         self.table_owed = False  # a thorough read, until one has met its deadline
         self.rests_until = 0.0  # before this, only its CPU counter and its memory can make work
+        self.unread_ticks = 0  # in a row, in which its processes were due and could not be read
         self.links: int | None = None
         self.unsettled = 2  # detailed samples owed at once
         self.phase = random.randrange(_MEMORY_CHECK_TICKS)
@@ -71,7 +75,8 @@ class Sampler:
         self.tree = PollingTree(root)
         self.intervals = Intervals()
         self.pool = DeadlinePool()
-        self.ticks = self.missed_ticks = 0
+        self.ticks = self.missed_ticks = self.failed_ticks = 0
+        self.last_error: str | None = None
         self.tick_seconds = 0.0
         self.last_tick = clock()
         self._reader = CgroupReader(self.tree, detect_layout(self.tree))
@@ -79,12 +84,22 @@ class Sampler:
         self._pods: dict[str, _TrackedPod] = {}
         self._departed: dict[str, tuple[float, HistoryView]] = {}
         self._oom_reports: deque[tuple[str, set[str]]] = deque()
+        self._wanted_closely: deque[str] = deque()
         self._cpus: int | None = None
         self._listings: dict[str, list[str]] = {}
         self._next_walk = 0.0
 
     def history(self, uid: str) -> HistoryView | None:
         return self.view.history(uid)
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the view is too old to be published."""
+        return not self.ticks or clock() - self.last_tick > stalled_after_seconds(self.intervals.sample_seconds)
+
+    def look_closely(self, uid: str) -> None:
+        """From any thread: the next tick reads all of the pod's cgroup files, however idle it is."""
+        self._wanted_closely.append(uid)
 
     def report_oom_killed(self, uid: str, container_ids: set[str]) -> None:
         """The runtime's word, from any thread. The next view counts it."""
@@ -96,21 +111,28 @@ class Sampler:
         while True:
             time.sleep(max(0, due - clock()))
             began = clock()
-            try:
-                self.tick()
-            except Exception:
-                log.exception("A tick failed")
-            self.last_tick = now = clock()
+            self.try_tick()
+            now = clock()
             self.tick_seconds += now - began
             interval = self.intervals.sample_seconds
             missed = int((now - due) // interval)
             self.missed_ticks += missed
             due += (missed + 1) * interval
 
+    def try_tick(self) -> None:
+        """One that fails is counted, and leaves `last_tick` as it was."""
+        try:
+            self.tick()
+        except Exception as error:
+            problem = f"{type(error).__name__}: {first_line(error)}"
+            if problem != self.last_error:
+                log.exception("A tick failed")
+            self.failed_ticks, self.last_error = self.failed_ticks + 1, problem
+
     def tick(self) -> None:
         began = clock()
         self._discover(began)
-        self._take_oom_reports()
+        self._take_messages()
         self._read_processes(self._sample_cgroups(began))
         pods = self._pods
         self.view = NodeView(
@@ -120,9 +142,12 @@ class Sampler:
             MappingProxyType({uid: history for uid, (_, history) in self._departed.items()}),
             sum(len(pod.processes.reading) for pod in pods.values() if pod.processes.reading),
         )
-        self.ticks += 1
+        self.ticks, self.last_tick = self.ticks + 1, clock()
 
-    def _take_oom_reports(self) -> None:
+    def _take_messages(self) -> None:
+        while self._wanted_closely:
+            if pod := self._pods.get(self._wanted_closely.popleft()):
+                pod.unsettled = max(pod.unsettled, 1)
         while self._oom_reports:
             uid, container_ids = self._oom_reports.popleft()
             if pod := self._pods.get(uid):
@@ -139,10 +164,15 @@ class Sampler:
         jobs = {pod.processes: partial(pod.processes.read, pod.cgroups, pod.table_owed) for pod in due}
         tables = self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds) if jobs else {}
         for pod in due:
-            pod.table_owed &= pod.processes not in tables
+            pod.table_owed &= tables.get(pod.processes) is None
             if table := tables.get(pod.processes):
                 pod.history.add_table(table)
-                pod.table_at, pod.table_cpu_ns, pod.view = table.at, pod.cpu_ns or 0, None
+                pod.table_at, pod.table_cpu_ns, pod.unread_ticks, pod.view = table.at, pod.cpu_ns or 0, 0, None
+                continue
+            pod.unread_ticks += 1
+            if pod.unread_ticks >= _MOST_UNREAD_TICKS and pod.history.tables:
+                pod.history.forget_processes()
+                pod.revision, pod.view = pod.revision + 1, None
 
     def _sample_cgroups(self, now: float) -> list[_TrackedPod]:
         """Returns the pods whose processes are due."""
@@ -154,7 +184,8 @@ class Sampler:
             elif now < pod.rests_until and not pod.unsettled and (pod.phase != phase or not self._memory_moved(pod)):
                 continue
             used = 0 if pod.cpu_ns is None else abs(pod.cpu_ns - pod.detail_cpu_ns)
-            busy = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
+            ran = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
+            busy = ran or bool(pod.history.hot_threads)  # a hot thread is followed until it has cooled
             wait = _DETAIL_BUSY if used >= _BUSY_NS else _DETAIL_QUIET if used else _DETAIL_IDLE
             changed = (
                 pod.unsettled
@@ -182,7 +213,7 @@ class Sampler:
         if pod.cpu_ns is None:
             pod.cpu_ns = self._reader.pod_cpu_ns(pod.cgroups)
         if pod.cpu_ns is not None:
-            pod.history.cpu.add(now, pod.cpu_ns)
+            pod.history.add_cpu(now, pod.cpu_ns)
 
     def _memory_moved(self, pod: _TrackedPod) -> bool:
         before, now = pod.history.samples[-1].pod.usage_bytes, self._reader.memory_bytes(pod.cgroups.dirs)
@@ -211,6 +242,7 @@ class Sampler:
         if now < self._next_walk and not changed:
             return
         self._reader.layout = detect_layout(self.tree)
+        self._reader.disks.forget()
         self._cpus = parse.cpu_count(self.tree.read("proc/stat", whole=True))
         found = find_pods(self.tree, self._reader.layout)
         first = next(iter(self._reader.layout.hierarchies))

@@ -15,6 +15,11 @@ class SlowCollector(Generic[T]):
         """`seconds_after` is given the latest result, and says how long to wait for the next."""
         self._name, self._read, self._seconds_after = name, read, seconds_after
         self.latest: T | None = None  # replaced whole, and never changed
+        self._read_at = time.monotonic()
+
+    @property
+    def age_seconds(self) -> float:
+        return time.monotonic() - self._read_at
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=self._name, daemon=True).start()
@@ -22,7 +27,7 @@ class SlowCollector(Generic[T]):
     def _run(self) -> None:
         while True:
             try:
-                self.latest = self._read()
+                self.latest, self._read_at = self._read(), time.monotonic()
             except Exception:
                 log.exception("Reading %s failed", self._name)
             time.sleep(self._seconds_after(self.latest))

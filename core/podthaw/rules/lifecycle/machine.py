@@ -11,9 +11,11 @@ from podthaw.rules.actions.table import ACTIONS, Program
 from podthaw.rules.lifecycle.model import Now, Observation, PodChange, State, Timers, Transition, operators_part
 from podthaw.rules.lifecycle.probes import ANSWER_SECONDS, SLOWEST_PROBE_SECONDS
 from podthaw.rules.lifecycle.situation import REQUEST_SECONDS, Situation
+from podthaw.rules.lifecycle.urgency import awaits_an_action, urgency_of
 
 REMEDIATION = "Remediation"
 _RECHECK_SECONDS = 10  # nothing tells when a pause or a rate limit ends
+_RECHECKS_PER_PROBE = 10
 _UNSCHEDULED_SECONDS = 300  # with no node to ask, only a change of the pod brings news
 _RETIRE_SECONDS = 1
 _ESTIMATE_SLACK_SECONDS = 30  # actNotBefore is not rewritten for less
@@ -47,6 +49,12 @@ class _Step:
             self.probe_id, wait = at.seen.unused_id, ANSWER_SECONDS
             self.probes.asked(self.probe_id, at.now.monotonic)
         self.wait_seconds = min(wait, longest_wait)
+
+    def _check_again_soon(self) -> None:
+        """Less often where thousands wait, or they would crowd out every other StuckPod."""
+        self._probe_when_due(
+            longest_wait=max(_RECHECK_SECONDS, self.at.seen.least_probe_interval / _RECHECKS_PER_PROBE)
+        )
 
     def _diagnose(self) -> None:
         at, status = self.at, self.status
@@ -119,7 +127,7 @@ class _Step:
     def enter_paused(self) -> None:
         self._diagnose()
         self._explain(Phase.STUCK, Reason.PAUSED, "Too many nodes are not Ready, or their state is unknown.")
-        self._probe_when_due(longest_wait=_RECHECK_SECONDS)
+        self._check_again_soon()
 
     def enter_backing_off(self) -> None:
         self._diagnose()
@@ -129,7 +137,7 @@ class _Step:
     def enter_rate_limited(self) -> None:
         self._diagnose()
         self._explain(Phase.STUCK, Reason.RATE_LIMITED, "The limit of actions per minute is reached.")
-        self._probe_when_due(longest_wait=_RECHECK_SECONDS)
+        self._check_again_soon()
 
     def enter_awaiting_fresh_evidence(self) -> None:
         self._diagnose()
@@ -189,6 +197,7 @@ def advance(timers: Timers, seen: Observation, now: Now) -> Transition:
     if situation.terminating and not situation.settled:
         step.status.resolved_at = None
     enter(step)
+    wanted = state is State.ACTING or (awaits_an_action(step.status) and state is not State.AWAITING_CLEAN_UP)
     return Transition(
         state,
         replace(situation.timers, probes=step.probes),
@@ -198,4 +207,5 @@ def advance(timers: Timers, seen: Observation, now: Now) -> Transition:
         request=step.request,
         pod_change=step.pod_change,
         wait_seconds=step.wait_seconds,
+        urgency=urgency_of(step.status, situation.case, seen.config.remediation, wanted, seen.reported_frozen),
     )

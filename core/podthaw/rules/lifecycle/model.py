@@ -12,6 +12,7 @@ from podthaw.api.record import parse_time
 from podthaw.api.stuck import Request, StuckPod, StuckStatus
 from podthaw.rules.actions.table import NODE_ACTIONS
 from podthaw.rules.lifecycle.probes import Probes
+from podthaw.rules.lifecycle.urgency import Urgency
 from podthaw.rules.stuck.case import NodeState
 
 
@@ -47,6 +48,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     pod: Pod | None = None  # only if it has the record's UID
     terminating_as: tuple[str, str] | None = None  # namespace and name of the terminating pod with that UID
     orphaned: bool = False
+    reported_frozen: bool = False  # by its node, which may know before any evidence does
     node: NodeState = NodeState.UNKNOWN
     events: list[Event] = []
     namespace_annotations: dict[str, str] | None = None  # None until read, which only an action is worth
@@ -85,6 +87,7 @@ class Transition(Struct, frozen=True):
     request: Request | None
     pod_change: PodChange | None
     wait_seconds: float  # until the next step, if nothing happens before
+    urgency: Urgency
 
 
 def operators_part(status: StuckStatus) -> StuckStatus:

@@ -31,6 +31,8 @@ def _force_delete(case: Case, cause: Cause) -> tuple[Safety, str]:
         return Safety.UNSAFE, f"The node still has {listing(held, 1)} mounted, and a replacement could mount it too."
     if cause is Cause.NETWORK_TEARDOWN:
         return Safety.UNSAFE, "The sandbox still holds the pod's address."
+    if case.event("", "unmount"):
+        return Safety.UNKNOWN, "No mount of the pod was found on the node, but a volume is reported as stuck."
     if not evidence.complete or evidence.task_count is None:
         return Safety.UNKNOWN, f"The evidence is incomplete: {listing(evidence.gaps, 2)}."
     if case.node_down:
@@ -57,7 +59,7 @@ def diagnose(case: Case, node: str | None, uid: str, orphaned: bool = False) -> 
         summary=clip(printable(finding.summary), 1000),
         force_delete=safety,
         force_delete_reason=clip(printable(reason), 700),
-        next_step=clip(printable(render(finding.step, values)), 1500),
+        next_step=render(finding.step, values),
         blocker=clip(printable(finding.blocker), 400) or None,
         stage=finding.stage,
         group=clip(printable(f"{cause}: {shared}"), 300) if shared and cause is not Cause.UNKNOWN else None,

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from podthaw.api.stuck import COLD, CgroupEvidence, Evidence, MountEvidence, Neighbour, TaskEvidence
-from podthaw.rules.samples import SANDBOX_COMMAND, PodState, TaskSample
+from podthaw.rules.samples import PodState
+from podthaw.rules.stuck.roles import container_inits, sandbox_pids
 from podthaw.rules.text import clip, short_id
 from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
 
@@ -18,19 +19,10 @@ def _neighbour(state: PodState, pid: int | None) -> Neighbour | None:
     return None if not pid else Neighbour(pid, status.command, status.state) if status else Neighbour(pid)
 
 
-def _first_processes(tasks: list[TaskSample]) -> set[int]:
-    """Each container's init: PID 1 inside it, or where that is shared or unknown, its oldest process."""
-    first: dict[str | None, int] = {}
-    for task in sorted(tasks, key=lambda t: (t.status.container_pid != 1, t.start_ticks or 1 << 62, t.pid)):
-        first.setdefault(task.container_id, task.pid)
-    first.pop(None, None)
-    return set(first.values())
-
-
 def _tasks(before: PodState | None, after: PodState, names: Mapping[str, str]) -> list[TaskEvidence]:
     earlier = {task.tid: task for task in before.tasks} if before else {}
-    members, inits = {task.pid for task in after.tasks}, _first_processes(after.tasks)
-    sandboxes = {t.container_id for t in after.tasks if t.status.command == SANDBOX_COMMAND} - {None, *names}
+    members, inits = {task.pid for task in after.tasks}, container_inits(after.tasks)
+    sandbox = sandbox_pids(after.tasks, names)
     tasks = []
     for task in after.tasks:
         status, was = task.status, earlier.get(task.tid)
@@ -54,7 +46,7 @@ def _tasks(before: PodState | None, after: PodState, names: Mapping[str, str]) -
                 cgroup=task.cgroup and clip(task.cgroup, LONGEST_PATH),
                 container=task.container_id and (names.get(task.container_id) or short_id(task.container_id)),
                 container_init=task.pid in inits,
-                sandbox=task.container_id in sandboxes or (task.container_id is None and is_shim(status.command)),
+                sandbox=task.pid in sandbox,
                 steady=same_wait,
                 ran=was.status.switches != status.switches if was and counted else None,
                 core_dumping=status.core_dumping,
@@ -65,12 +57,13 @@ def _tasks(before: PodState | None, after: PodState, names: Mapping[str, str]) -
     return tasks
 
 
-def _kill_delivered(tasks: list[TaskEvidence]) -> bool:
+def _kill_delivered(tasks: list[TaskEvidence], state: PodState) -> bool:
     """Whether no container can still be in its grace period. One killed task proves nothing of the others."""
+    container_ids = {task.tid: task.container_id for task in state.tasks}  # two instances can have one name
     containers: dict[str | None, list[TaskEvidence]] = {}
     for task in tasks:
         if task.state != "Z" and not task.sandbox:
-            containers.setdefault(task.container, []).append(task)
+            containers.setdefault(container_ids[task.tid], []).append(task)
     return bool(containers) and all(
         any(task.kill_pending and task.container_init for task in members)
         or all(task.kill_pending or awaits_its_namespace(task.wchan, task.stack) for task in members)
@@ -108,7 +101,7 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
     ]
     cgroups.sort(key=lambda cgroup: (not cgroup.self_frozen, cgroup.freezer not in COLD))
     tasks = sorted(_tasks(before, after, names), key=_interest)
-    delivered = _kill_delivered(tasks) and after.all_tasks_listed and not after.unread_tasks
+    delivered = _kill_delivered(tasks, after) and after.all_tasks_listed and not after.unread_tasks
     for task in tasks[:MOST_TASKS]:
         task.stack = _telling_frames(task)
     held = {mount.device for mount in after.held_mounts}

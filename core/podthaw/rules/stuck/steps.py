@@ -1,12 +1,32 @@
 """Fills in a finding's next step. A test holds docs/runbook.md to the texts."""
 
+import re
 import shlex
 from string import Formatter
 
 from podthaw.rules.stuck.causes.table import STEPS
 
+# In the evidence a long name is cut, and a byte that is not text becomes an escape that a real name could hold too.
+_INEXACT = re.compile(r"…|\\x[89a-f][0-9a-f]")
+_LONGEST_VALUE = 1000
+
+
+def _quote(value: str) -> str:
+    """For the shell, on one line of printable text. A backtick would seem to end the command."""
+    if value.isprintable() and "`" not in value:
+        return shlex.quote(value)
+    plain = (char if char.isprintable() and char not in "\\'`" else _octal(char) for char in value)
+    return f"$'{''.join(plain)}'"
+
+
+def _octal(char: str) -> str:
+    return "".join(f"\\{byte:03o}" for byte in char.encode(errors="replace"))
+
 
 def render(step: str, values: dict[str, str]) -> str:
-    """Values are quoted for the shell, since a pod can choose some of them. An unknown one is its name in capitals."""
-    names = {name for _, name, _, _ in Formatter().parse(STEPS[step]) if name}
-    return STEPS[step].format_map({name: shlex.quote(values.get(name) or name.upper()) for name in names})
+    """A pod can choose some of the values. One that is unknown or inexact is its name in capitals, and is never cut."""
+    names = {name: values.get(name) or "" for _, name, _, _ in Formatter().parse(STEPS[step]) if name}
+    inexact = [name for name, value in names.items() if _INEXACT.search(value) or len(value) > _LONGEST_VALUE]
+    filled = {name: _quote(value) if value and name not in inexact else name.upper() for name, value in names.items()}
+    note = f" Fill in {' and '.join(map(str.upper, inexact))} yourself: the name is too long, or not text."
+    return STEPS[step].format_map(filled) + (note if inexact else "")

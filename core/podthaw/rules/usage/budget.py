@@ -3,6 +3,7 @@
 URGENT_ALLOWANCE = 6  # writes that a node may borrow, so that a pod that turns hot shows at any cluster size
 EVIDENCE_SHARE = 0.1  # of the budget. The operator spends it, by the rate of its probes, where pods are stuck
 _BURST_SECONDS = 10
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 120
 
 
 class WriteBudget:
@@ -28,3 +29,19 @@ class WriteBudget:
 def heartbeat_seconds(configured: float, objects: int, per_second: float) -> float:
     """Heartbeats may use half of the budget; the rest is for changes."""
     return max(configured, 2 * objects / per_second)
+
+
+class Retry:
+    """When a refused write is next worth its share of the budget."""
+
+    __slots__ = ("at", "refusals")
+
+    def __init__(self) -> None:
+        self.at, self.refusals = float("-inf"), 0
+
+    def refused(self, now: float) -> None:
+        self.at = now + min(_LONGEST_RETRY_SECONDS, _FIRST_RETRY_SECONDS * 2 ** min(self.refusals, 10))
+        self.refusals += 1
+
+    def accepted(self) -> None:
+        self.at, self.refusals = float("-inf"), 0

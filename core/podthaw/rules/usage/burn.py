@@ -102,6 +102,18 @@ class CpuHistory:
             run.append((max(at, start - 0.1), value) if run and value == run[-1][1] else (at, value))
         return run[::-1]
 
+    def span(self, seconds: float) -> tuple[float, int] | None:
+        """The length of `last` and the CPU time used in it, without the cost of the points between."""
+        if len(self.points) < 2:
+            return None
+        (end, end_ns), (start, start_ns) = self.points[-1], self.points[-1]
+        cut = end - seconds
+        for at, cpu_ns in reversed(self.points):
+            start, start_ns = max(at, cut) if cpu_ns == start_ns else at, cpu_ns
+            if at <= cut + 0.1:
+                break
+        return end - start, end_ns - start_ns
+
     def covering(self, seconds: float) -> list[rates.Point]:
         """As `last`, but empty unless the whole span was observed."""
         run = self.last(seconds)

@@ -12,6 +12,7 @@ from podthaw.rules.usage.burn import Burn, CpuHistory, hot_threshold, pinned_thr
 Timed = TypeVar("Timed", PodSample, ProcessTable)
 History = TypeVar("History", bound="PodHistory")
 IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
+_HIGHEST_SECONDS = 15
 _KEPT_PROCESS_READINGS = 5000  # bounds the memory of a pod with thousands of processes
 
 
@@ -39,13 +40,14 @@ class PodHistory:
         self.hot_threads: Mapping[tuple[int, int], HotThread] = {}
         self.frozen_since: float | None = None
         self.highest_millicores: int | None = None
+        self._highest_so_far = 0
         self.highest_working_set: int | None = None
         self._oom_kills: dict[str, int] = {}
 
     def add_sample(self, sample: PodSample) -> None:
         self.samples = window_of((*self.samples, sample), self.keep_seconds)
         self.cpu.threshold = hot_threshold(self.limit_millicores())
-        self.highest_millicores = rates.highest([self.highest_millicores, rates.millicores(self.cpu.covering(15))])
+        self._note_highest_cpu()
         self.highest_working_set = rates.highest([self.highest_working_set, sample.pod.working_set_bytes])
         if not any(cgroup.frozen for cgroup in (sample.pod, *sample.containers.values())):
             self.frozen_since = None
@@ -58,7 +60,27 @@ class PodHistory:
         """For a reader that does not poll the CPU counter between samples."""
         self.add_sample(sample)
         if sample.pod.cpu_ns is not None:
-            self.cpu.add(sample.at, sample.pod.cpu_ns)
+            self.add_cpu(sample.at, sample.pod.cpu_ns)
+
+    def add_cpu(self, at: float, cpu_ns: int) -> None:
+        self.cpu.add(at, cpu_ns)
+        self._note_highest_cpu()
+
+    def _note_highest_cpu(self) -> None:
+        """A shorter span counts as if the rest had been idle, and is shown once a whole one was observed."""
+        if (span := self.cpu.span(_HIGHEST_SECONDS)) is None:
+            return
+        seconds, used_ns = span
+        whole = seconds >= _HIGHEST_SECONDS - 1
+        self._highest_so_far = max(
+            self._highest_so_far, round(used_ns / 1e6 / (seconds if whole else _HIGHEST_SECONDS))
+        )
+        if whole or self.highest_millicores is not None:
+            self.highest_millicores = self._highest_so_far
+
+    def forget_processes(self) -> None:
+        """For when they can no longer be read, so that what was true of them is not shown as if it still were."""
+        self.tables, self.hot_threads = (), {}
 
     def add_table(self, table: ProcessTable) -> None:
         if self.tables:
@@ -100,7 +122,9 @@ class PodHistory:
             if point[0] <= at:
                 cpu.add(*point)
         samples = tuple(sample for sample in self.samples if sample.at <= at) or self.samples[:1]
-        return self._copy(type(self), cpu=cpu, samples=samples, tables=tuple(t for t in self.tables if t.at <= at))
+        tables = tuple(table for table in self.tables if table.at <= at)
+        hot_threads = self.hot_threads if tables else {}
+        return self._copy(type(self), cpu=cpu, samples=samples, tables=tables, hot_threads=hot_threads)
 
     def note_oom_killed(self, container_ids: set[str]) -> None:
         """Count the runtime's reports too: a killed container's cgroup can vanish between two samples."""
@@ -133,7 +157,10 @@ class PodHistory:
         return tightest or None
 
     def pinned_thread(self, seconds: float) -> HotThread | None:
-        pinned = [hot for hot in self.hot_threads.values() if hot.burn.sustained(self.tables[-1].at, seconds)]
+        if not self.hot_threads:
+            return None
+        now = max(self.tables[-1].at, self.cpu.points[-1][0] if self.cpu.points else 0)  # an idle pod gets no table
+        pinned = [hot for hot in self.hot_threads.values() if hot.burn.sustained(now, seconds)]
         return min(pinned, key=lambda hot: hot.burn.since, default=None)
 
     def _follow_hot_threads(self, before: ProcessTable, table: ProcessTable) -> None:

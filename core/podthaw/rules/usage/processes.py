@@ -150,12 +150,22 @@ def count_tasks(table: ProcessTable, container_id: str | None = None) -> Tasks |
     if listed is None or not table.listed:
         return None
     stats = [sample.stat for sample in table.processes.values() if container_id in (None, sample.container_id)]
+    unread = sum(n for key, n in (table.unread_zombies or {}).items() if container_id in (None, key))
     if len(stats) < listed:
-        return Tasks(listed)
+        return Tasks(listed + unread)
     states = [stat.state for stat in stats]
-    threads = sum(stat.threads for stat in stats)
-    return Tasks(len(stats), threads, states.count("D"), states.count("T") + states.count("t"), states.count("Z"))
+    return Tasks(
+        processes=len(stats) + unread,
+        threads=sum(stat.threads for stat in stats) + unread,
+        uninterruptible=states.count("D"),
+        stopped=states.count("T") + states.count("t"),
+        zombie=None if table.unread_zombies is None else states.count("Z") + unread,
+    )
 
 
 def sandboxes(table: ProcessTable) -> set[str | None]:
-    return {sample.container_id for sample in table.processes.values() if sample.stat.command == SANDBOX_COMMAND}
+    """The containers that look like one: with a pause process, or empty, as CRI-O leaves it."""
+    empty = {key for key, listed in table.listed.items() if key and not listed and table.complete and table.processes}
+    return empty | {
+        sample.container_id for sample in table.processes.values() if sample.stat.command == SANDBOX_COMMAND
+    }

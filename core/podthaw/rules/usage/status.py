@@ -6,7 +6,7 @@ from typing import get_args
 
 from msgspec.structs import fields, replace
 
-from podthaw.api.pods import ContainerSpec, Pod
+from podthaw.api.pods import ContainerSpec, Pod, Requests
 from podthaw.api.record import Condition, format_time
 from podthaw.api.usage import FROZEN, THREAD_PINNED, Container, Cpu, Pattern, Pressure, UsageStatus
 from podthaw.rules.samples import CgroupSample
@@ -55,9 +55,11 @@ def pressure(series: Series) -> Pressure | None:
     return usage.pressure
 
 
-def _add_requests(usage: UsageStatus | Container, specs: list[ContainerSpec]) -> None:
+def _add_requests(usage: UsageStatus | Container, specs: list[ContainerSpec], whole: Requests | None = None) -> None:
+    """A request for the whole pod takes the place of its containers' sum."""
     for field, resource, factor in (("cpu.request_millicores", "cpu", 1000), ("memory.request_bytes", "memory", 1)):
-        _put(usage, field, rates.scaled(sum(spec.request(resource) or 0 for spec in specs), factor) or None)
+        requested = (whole and whole.of(resource)) or sum(spec.request(resource) or 0 for spec in specs)
+        _put(usage, field, rates.scaled(requested, factor) or None)
 
 
 def _container(container_id: str, series: Series, name: str | None, pod: Pod | None, ceiling: float) -> Container:
@@ -148,14 +150,15 @@ def pod_usage(
         conditions=_conditions(history, names, sustained_seconds, boot_time or 0),
     )
     _add_declared_figures(status, series)
-    _add_requests(status, pod.long_running_containers if pod else [])
+    if pod:
+        _add_requests(status, pod.long_running_containers, pod.spec.resources)
     _put(status, "memory.oom_kills", history.oom_kills)
     if status.memory:
         status.memory.highest_working_set_bytes = history.highest_working_set
     if tables:
         processes = ProcessRates(tables, lambda key: names.get(key) or short_id(key), history.ceiling)
         status.tasks, status.processes = count_tasks(tables[-1]), processes.heaviest_first
-        status.truncated = len(status.processes) < sum(tables[-1].listed.values())
+        status.truncated = len(status.processes) < sum(tables[-1].listed.values()) or bool(tables[-1].unread_zombies)
         cpu.short_lived_millicores = processes.short_lived_millicores(None)
         for container in containers:
             container.tasks = count_tasks(tables[-1], container.id)
@@ -181,6 +184,7 @@ def capped(status: UsageStatus, processes: int, threads: int, containers: int = 
         processes=kept,
         containers=[container for container in status.containers if container in heaviest],
         truncated=status.truncated or cut,
+        omitted_containers=(status.omitted_containers or 0) + len(status.containers) - len(heaviest) or None,
     )
 
 

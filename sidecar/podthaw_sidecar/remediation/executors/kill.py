@@ -2,27 +2,40 @@
 
 import time
 
-from podthaw.api.stuck import Evidence, Outcome, TaskEvidence
+from podthaw.api.pods import Pod
+from podthaw.api.stuck import Outcome
+from podthaw.kernel.discovery import detect_layout, find_pods, list_pod
+from podthaw.kernel.members import TaskLister
 from podthaw.kernel.tree import LiveTree
+from podthaw.rules.samples import TaskSample
+from podthaw.rules.stuck.roles import sandbox_pids
 from podthaw.rules.text import count, listing
 from podthaw_sidecar.remediation.executor import Executor, Result
 from podthaw_sidecar.remediation.release import Release
 
 
 class Kill(Executor):
-    def __init__(self, tree: LiveTree, target: tuple[str, ...], evidence: Evidence) -> None:
+    def __init__(self, tree: LiveTree, target: tuple[str, ...], pod: Pod) -> None:
+        """Whom to spare is read from the node, since the lists in the evidence are cut."""
         [uid] = target
-        self._release = Release(tree, uid, [task.pid for task in evidence.tasks if self._spares(task)])
+        named, layout = set(pod.container_names), detect_layout(tree, every_hierarchy=True)
+        cgroups = list_pod(tree, layout, uid, find_pods(tree, layout).roots.get(uid, []))
+        others = TaskLister(tree, layout).outside_containers(cgroups, named)
+        sandbox = sandbox_pids(others or [], named)
+        self._release = Release(tree, uid, [t.pid for t in others or () if t.pid in sandbox and self._spares(t)])
+        if others is None:
+            self._release.problems.append("a process that may be the runtime's own could not be read")
         self._killed: set[int] | None = None
 
-    def _spares(self, task: TaskEvidence) -> bool:
-        return task.sandbox
+    def _spares(self, sandbox_process: TaskSample) -> bool:
+        return True
 
     def plan(self) -> str:
         return f"kill {count(len(self._release.pids()), 'process')}"
 
     def carry_out(self) -> None:
-        self._killed = self._release.kill()
+        if not self._release.problems:
+            self._killed = self._release.kill()
 
     def _done(self) -> str:
         if self._killed is None:
@@ -30,7 +43,7 @@ class Kill(Executor):
         return f"Killed {count(len(self._killed), 'process')}"
 
     def verify(self, deadline: float) -> Result:
-        while (left := self._release.pids()) and time.monotonic() < deadline:
+        while (left := self._release.survivors()) and time.monotonic() < deadline:
             time.sleep(0.1)
         remarks = self._release.problems + ([f"still there: PID {listing(map(str, sorted(left)), 5)}"] if left else [])
         outcome = Outcome.FAILED if left or self._killed is None else Outcome.SUCCEEDED
@@ -39,7 +52,7 @@ class Kill(Executor):
     @classmethod
     def resume(cls, tree: LiveTree, pod_uid: str) -> Result:
         release = Release(tree, pod_uid)
-        if release.pids() or not release.all_visible():
+        if release.survivors() or not release.all_visible():
             return Result(Outcome.INTERRUPTED, "The sidecar restarted before the pod's tasks were gone.")
         release.thaw()  # with no task left, this is all that can remain to be done
         return Result(Outcome.SUCCEEDED, "The sidecar restarted midway; no task is left.")

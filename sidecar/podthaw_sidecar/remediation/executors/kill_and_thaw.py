@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from podthaw.api.stuck import TaskEvidence
+from podthaw.rules.samples import TaskSample
 from podthaw.rules.text import listing
 from podthaw.rules.waits import is_shim
 from podthaw_sidecar.remediation.executors.kill import Kill
@@ -11,9 +11,9 @@ from podthaw_sidecar.remediation.executors.kill import Kill
 class KillAndThaw(Kill):
     _thawed: Sequence[str] = ()
 
-    def _spares(self, task: TaskEvidence) -> bool:
+    def _spares(self, sandbox_process: TaskSample) -> bool:
         """The sandbox is about to be thawed too, so only the runtime's own processes are spared."""
-        return task.sandbox and is_shim(task.command)
+        return is_shim(sandbox_process.status.command)
 
     def plan(self) -> str:
         return f"{super().plan()} and thaw {listing(map(self._release.name, self._release.frozen_cgroups()), 2)}"

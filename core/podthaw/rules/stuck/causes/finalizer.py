@@ -27,6 +27,8 @@ def finalizer(case: Case) -> Finding | None:
     pod = case.pod
     if pod is None or not pod.metadata.finalizers or not all(task.sandbox for task in case.tasks):
         return None
+    if case.evidence and (case.evidence.task_count or 0) > len(case.tasks):
+        return None
     if pod.running_containers and not (pod.finished or pod.mirror or case.no_task_left):
         return None
     if case.node_down and not (pod.finished or pod.metadata.deletion_grace_period_seconds == 0):

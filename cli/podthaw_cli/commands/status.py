@@ -1,0 +1,76 @@
+"""`podthaw status`."""
+
+from podthaw.api.health import Health
+from podthaw.api.record import to_json
+from podthaw.errors import UnusableInput
+from podthaw.kube.health import HealthReader
+from podthaw.rules.health import ComponentStatus, in_words
+from podthaw.rules.text import count, listing
+from podthaw_cli.render.output import Row, age, duration, notify, print_document, print_table, say
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.cluster import Cluster
+
+_HEADER = (
+    "COMPONENT",
+    "NODE",
+    "STATE",
+    "VERSION",
+    "REPORTED",
+    "SAMPLE-AGE",
+    "MISSED",
+    "UNPUBLISHED",
+    "REFUSED",
+    "CANNOT-READ",
+)
+
+
+def _row(status: ComponentStatus, now: float) -> Row:
+    reported = status.version is not None
+    return (
+        status.component,
+        status.node,
+        status.state,
+        status.version,
+        status.reported_at and f"{age(status.reported_at, now)} ago",
+        None if status.sample_age_seconds is None else duration(status.sample_age_seconds),
+        None
+        if status.samples is None
+        else f"{(status.missed_samples or 0) + (status.failed_samples or 0)}/{status.samples}",
+        status.unpublished_pods,
+        sum(write.count for write in status.refused_writes) if reported else None,
+        ",".join(entry.value for entry in status.unavailable) or ("nothing" if reported and status.node else None),
+    )
+
+
+def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
+    print_table(_HEADER, [_row(status, now) for status in components])
+    unwell = [status for status in components if status.state != Health.HEALTHY]
+    say()
+    for status in unwell:
+        say(in_words(status))
+    reasons: dict[str, list[str]] = {}
+    for status in components if wide else ():
+        for entry in status.unavailable:
+            reasons.setdefault(f"{entry.value}: {entry.reason}", []).append(status.node or "")
+    for reason, nodes in reasons.items():
+        say(f"Not read on {listing(nodes)}, {reason}.")
+    if not unwell:
+        say(f"podthaw is healthy on {count(len(components) - 1, 'node')}.")
+
+
+def show_status(scope: Scope, output: str | None) -> int:
+    cluster = Cluster(scope)
+    reader = HealthReader(cluster.client)
+    with cluster.explaining():
+        components = [reader.operator(), *reader.sidecars(scope.node)]
+    if scope.node and len(components) == 1:
+        raise UnusableInput(f"there is no node {scope.node}, or it is not meant to run a sidecar")
+    if output in ("json", "yaml"):
+        print_document({"items": [to_json(status) for status in components]}, output)
+    else:
+        _print(components, cluster.now(), wide=output == "wide")
+    if reader.forbidden:
+        notify(
+            f"You may not list {' or '.join(reader.forbidden)}, so a sidecar that is missing or silent may show late."
+        )
+    return 0 if all(status.state == Health.HEALTHY for status in components) else 1

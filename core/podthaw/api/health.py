@@ -1,0 +1,66 @@
+"""What podthaw says of its own health."""
+
+from enum import StrEnum
+
+from podthaw.api.record import GROUP, Record
+
+OPERATOR_LEASE = "podthaw-operator"
+HEALTH_ANNOTATION = f"{GROUP}/health"  # on that Lease: OperatorHealth, as JSON
+UNREPORTED_REASON = "SidecarDegraded"  # of the Event by which a sidecar speaks when it cannot write its NodeUsage
+
+
+class Health(StrEnum):
+    HEALTHY = "Healthy"
+    STARTING = "Starting"
+    DEGRADED = "Degraded"
+    UNKNOWN = "Unknown"
+
+
+class HealthProblem(Record):
+    reason: str
+    """One word for programs, such as MissedSamples or WritesRefused."""
+    message: str
+    """What is wrong, for people."""
+
+
+class RefusedWrite(Record):
+    resource: str
+    """What was to be written, such as podusages."""
+    code: int
+    """The API server's HTTP status."""
+    message: str
+    """The API server's reason."""
+    count: int
+    """How often it has refused."""
+    namespace: str | None = None
+    """The objects' namespace."""
+
+
+class SidecarHealth(Record):
+    version: str
+    """The sidecar's release."""
+    reported_at: str
+    """When the sidecar found all this."""
+    samples: int
+    """Samples that were due in the last five minutes."""
+    missed_samples: int
+    """Those that were skipped because the one before was late."""
+    failed_samples: int
+    """Those that ended in an error."""
+    sample_age_seconds: int | None = None
+    """The age of the last sample that worked."""
+    unpublished_pods: int | None = None
+    """Pods whose PodUsage is due and not yet written."""
+    oldest_unpublished_seconds: int | None = None
+    """How long the first of them has waited."""
+    refused_writes: list[RefusedWrite] = []
+    """What the API server refuses."""
+    problems: list[HealthProblem] = []
+    """Why the sidecar is degraded. Empty if it is not."""
+
+
+class OperatorHealth(Record):
+    version: str
+    refused_writes: list[RefusedWrite] = []
+    problems: list[HealthProblem] = []
+    nodes_without_sidecar: list[str] = []  # for a reader who may not list nodes

@@ -1,0 +1,107 @@
+"""Lists every task of one pod, and holds that list against all else that the kernel says of its cgroups."""
+
+from functools import partial
+
+from podthaw.kernel import parse
+from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.deadline_tree import DeadlineTree
+from podthaw.kernel.discovery import Layout, Member, PodCgroups
+from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.tasks import is_gone, read_status, read_tasks
+from podthaw.kernel.tree import Tree
+from podthaw.rules.samples import PodState, TaskSample
+from podthaw.rules.text import count, listing
+
+_READ_SECONDS = 9
+_MOST_PROCESSES = 2000
+_MOST_LONE_THREADS = 64
+_pool = DeadlinePool(8)  # of its own: a hung exec blocks `stack` but not `status`
+
+
+def _path(member: Member) -> str:
+    return parse.path_text(member.path.removeprefix(member.mount))
+
+
+class TaskLister:
+    def __init__(self, tree: Tree, layout: Layout) -> None:
+        self._tree, self._cgroups = tree, CgroupReader(DeadlineTree(tree), layout)
+        self._freezer = layout.mount_of("freezer")
+
+    def add_tasks(self, pod: PodCgroups, state: PodState) -> None:
+        # The freezer's hierarchy comes last, so that a task's cgroup is named as it is there.
+        members = sorted(pod.members, key=lambda member: member.mount == self._freezer)
+        missing = self._read(self._homes(members, state), state)
+        if not missing:
+            last_hierarchy = [member for member in members if member.mount == members[-1].mount]
+            missing = self._add_lone_threads(last_hierarchy, state)
+        if missing:
+            state.unread_tasks += missing
+            state.gaps.append(f"{count(missing, 'listed task')} could not be read")
+
+    def _homes(self, members: list[Member], state: PodState) -> dict[int, Member]:
+        homes: dict[int, Member] = {}
+        read, unread = set(), []
+        for member in members:
+            pids = self._cgroups.members(member.path)
+            if pids is not None:
+                read.add(_path(member))
+            elif self._tree.is_dir(member.path):
+                unread.append(_path(member))
+            homes |= dict.fromkeys(pids or (), member)
+        if missed := [path for path in unread if path not in read]:
+            state.all_tasks_listed = False
+            state.gaps.append(f"the tasks of {listing(missed, 1)} could not be listed")
+        if homes.pop(0, None):
+            state.unread_tasks += 1
+            state.gaps.append("a task is in a PID namespace that cannot be seen from here")
+        return homes
+
+    def _read(self, homes: dict[int, Member], state: PodState) -> int:
+        """Returns how many tasks could not be read."""
+        jobs = {(id(self._tree), pid): partial(read_tasks, self._tree, pid) for pid in list(homes)[:_MOST_PROCESSES]}
+        results, missing, known = _pool.run(jobs, _READ_SECONDS), 0, {task.tid for task in state.tasks}
+        for pid, member in homes.items():
+            tasks, left_out = results.get((id(self._tree), pid), ([], 1))
+            missing += left_out
+            for task in tasks:
+                task.cgroup, task.container_id = _path(member), member.container_id
+            state.tasks += [task for task in tasks if task.tid not in known]
+        return missing
+
+    def _add_lone_threads(self, members: list[Member], state: PodState) -> int:
+        """Those that only the list of threads has. Returns how many could not be read."""
+        known = {task.tid for task in state.tasks} | ({0} if state.unread_tasks else set())
+        lone = {tid: m for m in members for tid in self._cgroups.threads(m.path) or () if tid not in known}
+        homes, missing = {}, max(0, len(lone) - _MOST_LONE_THREADS)
+        for tid, member in list(lone.items())[:_MOST_LONE_THREADS]:
+            if status := read_status(self._cgroups.tree, tid, tid):
+                homes[status.pid or tid] = member
+            elif not (tid and is_gone(self._tree, tid)):
+                missing += 1
+        return missing + self._read(homes, state)
+
+    def add_unlisted(self, pod: PodCgroups, state: PodState) -> None:
+        """A cgroup in which no task was found must be empty by the kernel's own flag and count too."""
+        if state.unread_tasks:
+            return
+        occupied = {task.container_id for task in state.tasks}
+        stray_zombies = any(task.container_id is None and task.status.state == "Z" for task in state.tasks)
+        empty = [dirs for key, dirs in pod.containers.items() if key not in occupied]
+        unlisted = [
+            max(0 if stray_zombies else self._cgroups.task_count(dirs) or 0, bool(self._cgroups.populated(dirs)))
+            for dirs in (*empty, *([] if state.tasks else [pod.dirs]))
+        ]
+        if tasks := max(unlisted, default=0):
+            state.unread_tasks += tasks
+            state.gaps.append(f"the kernel counts {count(tasks, 'task')} in the pod's cgroup that no list shows")
+
+    def outside_containers(self, pod: PodCgroups, container_ids: set[str]) -> list[TaskSample] | None:
+        """The first thread of each process that is in none of those containers. None unless all could be read."""
+        found = {}
+        for member in (member for member in pod.members if member.container_id not in container_ids):
+            for pid in filter(None, self._cgroups.members(member.path) or ()):
+                if pid not in found and (status := read_status(self._cgroups.tree, pid, pid)):
+                    found[pid] = TaskSample(pid, pid, status, _path(member), member.container_id)
+                elif pid not in found and not is_gone(self._tree, pid):
+                    return None
+        return list(found.values())

@@ -1,0 +1,139 @@
+"""Reads what the cluster holds about podthaw's own health, as far as the reader's rights go."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from podthaw.api.config import CONFIG_NAME, ConfigSpec, config_of
+from podthaw.api.health import (
+    HEALTH_ANNOTATION,
+    OPERATOR_LEASE,
+    UNREPORTED_REASON,
+    Health,
+    HealthProblem,
+    OperatorHealth,
+)
+from podthaw.api.kinds import CONFIG, EVENT, LEASE, NODE, NODE_USAGE, POD, Kind
+from podthaw.api.record import NAMESPACE, SIDECAR_SELECTOR, Json, from_json, parse_time
+from podthaw.api.usage import NodeStatus
+from podthaw.kube.client import ApiError, Client
+from podthaw.rules.health import ComponentStatus, NodeFacts, SidecarPod, operator_status, sidecar_status
+
+
+def _sidecar_pod(pod: Json) -> SidecarPod:
+    status = pod.get("status", {})
+    ready: Json = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), {})
+    waiting = [c.get("state", {}).get("waiting", {}).get("reason") for c in status.get("containerStatuses", ())]
+    why = next(filter(None, (*waiting, ready.get("reason"))), None) or status.get("phase", "Pending")
+    is_ready = ready.get("status", str(status.get("phase") == "Running")) == "True"
+    return SidecarPod(parse_time(pod["metadata"]["creationTimestamp"]), None if is_ready else why)
+
+
+def _node_of(pod: Json) -> str | None:
+    """A DaemonSet names the node in the pod's affinity, before the scheduler has found room there."""
+    required = (
+        pod["spec"]
+        .get("affinity", {})
+        .get("nodeAffinity", {})
+        .get("requiredDuringSchedulingIgnoredDuringExecution", {})
+    )
+    named = (
+        name
+        for term in required.get("nodeSelectorTerms", ())
+        for f in term.get("matchFields", ())
+        for name in f["values"]
+    )
+    return pod["spec"].get("nodeName") or next(named, None)
+
+
+def _should_have_a_sidecar(labels: dict[str, str], config: ConfigSpec) -> bool:
+    """With tolerations of the user's own, a node that lacks one is taken to be left out on purpose."""
+    selected = (config.node_selector or {}).items() <= labels.items() and labels.get(
+        "kubernetes.io/os", "linux"
+    ) == "linux"
+    return selected and config.tolerations is None
+
+
+class HealthReader:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.forbidden: list[str] = []  # the resources that could not be looked at
+        self._nodes_without_sidecar: list[str] = []
+
+    def _if_allowed(
+        self, kind: Kind, namespace: str | None, metadata_only: bool = False, **selectors: object
+    ) -> Iterator[Json]:
+        try:
+            yield from self._client.items(kind, namespace, metadata_only, **selectors)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            self.forbidden.append(kind.plural)
+
+    def operator(self) -> ComponentStatus:
+        try:
+            lease = self._client.get(LEASE, OPERATOR_LEASE, NAMESPACE) or {"metadata": {}}
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            problem = HealthProblem("NotChecked", "You may not read its Lease: ask for the role podthaw-view.")
+            return ComponentStatus("operator", Health.UNKNOWN, problems=[problem])
+        try:
+            health = msgspec.json.decode(
+                lease["metadata"].get("annotations", {}).get(HEALTH_ANNOTATION, ""), type=OperatorHealth
+            )
+            self._nodes_without_sidecar = health.nodes_without_sidecar
+        except msgspec.DecodeError:
+            health = None
+        renewed = lease.get("spec", {}).get("renewTime")
+        return operator_status(parse_time(renewed) if renewed else None, health, self._client.now())
+
+    def sidecars(self, node: str | None = None, config: ConfigSpec | None = None) -> list[ComponentStatus]:
+        """Of every node that has one or should, or of that node. Needs the right to list NodeUsages."""
+        client, by_name = self._client, node and f"metadata.name={node}"
+        usages = {
+            document["metadata"]["name"]: from_json(document.get("status", {}), NodeStatus)
+            for document in client.items(NODE_USAGE, fieldSelector=by_name)
+        }
+        config = config or config_of(client.get(CONFIG, CONFIG_NAME))
+        nodes = {
+            (m := document["metadata"])["name"]: (
+                parse_time(m["creationTimestamp"]),
+                _should_have_a_sidecar(m.get("labels", {}), config),
+            )
+            for document in self._if_allowed(NODE, None, True, fieldSelector=by_name)
+        }
+        pods = {
+            _node_of(pod): _sidecar_pod(pod) for pod in self._if_allowed(POD, NAMESPACE, labelSelector=SIDECAR_SELECTOR)
+        }
+        events: dict[str | None, tuple[float, str]] = {}
+        for event in self._if_allowed(EVENT, NAMESPACE, fieldSelector=f"reason={UNREPORTED_REASON}"):
+            host, at = (
+                event.get("source", {}).get("host"),
+                event.get("lastTimestamp") or event["metadata"]["creationTimestamp"],
+            )
+            events[host] = max(events.get(host, (0, "")), (parse_time(at), event.get("message", "")))
+        if NODE.plural in self.forbidden:
+            names = {name for name in (*usages, *pods, *events, *self._nodes_without_sidecar) if name}
+        else:
+            names = {
+                name
+                for name, (_, wanted) in nodes.items()
+                if wanted or name in pods or _is_valid(usages.get(name), client.now())
+            }
+        return [
+            sidecar_status(
+                name,
+                NodeFacts(
+                    nodes[name][0] if name in nodes else None, usages.get(name), pods.get(name), events.get(name)
+                ),
+                client.now(),
+            )
+            for name in sorted(names)
+            if node in (None, name)
+        ]
+
+
+def _is_valid(usage: NodeStatus | None, now: float) -> bool:
+    """A NodeUsage outlives the sidecar of a node that the configuration has since left out."""
+    return usage is not None and usage.valid_until is not None and parse_time(usage.valid_until) >= now
