@@ -391,8 +391,8 @@ def test_a_volume_that_only_the_kubelets_own_mount_namespace_holds(lab, kube):
 def test_500_zombies_on_a_starved_node_are_counted_and_blind_no_other_pod(node, kube):
     noisy = node.start("zombies", [WORK, "zombies", "515"])
     pod = node.start("held", IDLE, metadata={"finalizers": ["example.com/backup"]})
-    for number in range(6):
-        node.background(f"burn-{number}", f"-p Slice=kubepods.slice {FILES}/workloads spin")
+    for number in range(4):  # each weighs as much as a pod that requests 100m
+        node.background(f"burn-{number}", f"-p Slice=kubepods-burstable.slice -p CPUWeight=4 {FILES}/workloads spin")
     kube.delete_pod(pod)
     assert kube.record_with(pod, "status.diagnosis.forceDelete", "Safe", 240)["status"]["evidence"]["complete"]
     assert until(lambda: dig(kube.usage(noisy), "tasks.zombie"), 120) == 515

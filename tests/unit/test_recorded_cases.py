@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parents[1] / "recordings"
 CASES = [
     ("frozen-v1", "frozen", "Frozen", "is frozen", "Unsafe"),
     ("frozen-child-v1", "nested", "Frozen", "/outer is frozen", "Unsafe"),
+    ("kubelet-mounts-v2", "own-mounts", "VolumeUnmount", "empty-dir/data", "Unsafe"),
     *(
         (f"{name}-{version}", *expected)
         for version in ("v1", "v2")
@@ -75,3 +76,10 @@ def test_a_pinned_thread(version):
 def test_io_through_a_volume_on_a_loop_device_counts_once():
     recording = unpack(archive.read(FOLDER / "fsfreeze-v2.tar.gz"), "")
     assert max(sample.pod.write_bytes for _, sample, _ in survey(recording.samples[-1])) == 19456
+
+
+def test_a_killed_init_of_a_nested_pid_namespace_is_not_the_kubelets_kill():
+    [item] = replay("why", "nested-pid-namespace-v1", "nest")
+    evidence = item["status"]["evidence"]
+    assert [task["command"] for task in evidence["tasks"] if task["killPending"]] == ["nested"]
+    assert "killDelivered" not in evidence
