@@ -182,11 +182,12 @@ def test_containers_outside_their_pods_cgroup(scene, version):
     )
 
 
-def test_kata_overhead_and_a_static_pods_hash(scene):
+@pytest.mark.parametrize("overhead", ["kata_overhead/{}", "kata.slice/kata-overhead.slice/runtime-rs-{}.scope"])
+def test_kata_overhead_and_a_static_pods_hash(scene, overhead):
     for index in range(2):
         node = FakeNode(scene.folder / str(index), driver="cgroupfs", uptime=1000 + index)
         node.pod("f" * 32).child(f"kata_{container_id('vm')}")
-        Cgroup(node, f"kata_overhead/{container_id('vm')}").set_pids(7)
+        Cgroup(node, overhead.format(container_id("vm"))).set_pids(7)
         node.process(7, "qemu-system-x86")
     scene.save(
         "pods.json",
@@ -266,3 +267,26 @@ def test_a_request_for_the_whole_pod_replaces_the_containers_sum(scene):
     usage = scene.usage()
     assert (usage["cpu"]["requestMillicores"], usage["memory"]["requestBytes"]) == (1000, 1 << 20)
     assert usage["containers"][0]["cpu"]["requestMillicores"] == 100
+
+
+@pytest.mark.parametrize(
+    ("name", "first_argument", "sandboxed"),
+    [
+        ("exe", "runsc-sandbox", True),
+        ("containerd-shim", "/opt/kata/bin/containerd-shim-kata-v2", True),
+        ("exe", "/proc/self/exe", False),
+        ("containerd-shim", "/usr/bin/containerd-shim-runc-v2", False),
+    ],
+)
+def test_a_container_inside_a_sandbox_has_no_figures_rather_than_zeros(scene, name, first_argument, sandboxed):
+    for index in range(2):
+        node = FakeNode(scene.folder / str(index), uptime=1000 + index)
+        pod = node.pod(scene.uid)
+        pod.container("app").set_memory(0)
+        pod.container("sandbox").set_pids(7)
+        node.process(7, name)
+        (node.root / "proc/7/cmdline").write_text(f"{first_argument}\0--password=hunter2\0")
+    scene.save("pods.json", scene.pod())
+    [item] = scene.items("top")
+    app = next(container for container in item["status"]["containers"] if container.get("name") == "app")
+    assert ("memory" not in app) == sandboxed

@@ -21,6 +21,7 @@ _POD_PARENT = re.compile(
 )
 _KUBELET_SERVICE = re.compile(r"^kubelet$|(?:kubelet|kubelite|k3s|k0s|rke2).*\.service$")
 _CONTAINER = re.compile(r"(?!crio-conmon-)(?:[a-z-]+[-_])?([0-9a-f]{64})(?:\.scope)?")
+_KATA_OVERHEAD = (("kata_overhead", "{}"), ("kata.slice/kata-overhead.slice", "runtime-rs-{}.scope"))
 
 Dirs = dict[str, str]  # one cgroup's folder, by controller
 
@@ -134,8 +135,10 @@ def _with_kata_overhead(tree: Tree, pod: PodCgroups) -> Iterator[Root]:
     yield from pod.roots
     # Kata keeps its hypervisor outside the pod, under the ID of the sandbox.
     for mount in dict.fromkeys(root.mount for root in pod.roots):
-        if tree.is_dir(overhead := f"{mount}/kata_overhead"):
-            yield from (Root(mount, f"{overhead}/{key}") for key in pod.containers if tree.is_dir(f"{overhead}/{key}"))
+        for parent, name in _KATA_OVERHEAD:
+            if tree.is_dir(f"{mount}/{parent}"):
+                paths = [f"{mount}/{parent}/{name.format(key)}" for key in pod.containers]
+                yield from (Root(mount, path) for path in paths if tree.is_dir(path))
 
 
 def list_pod(tree: Tree, layout: Layout, uid: str, roots: list[Root], most: int = 4096) -> PodCgroups:

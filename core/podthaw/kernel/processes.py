@@ -6,6 +6,7 @@ from collections.abc import Callable
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import PodCgroups
+from podthaw.kernel.sandboxes import is_sandbox_runtime
 from podthaw.kernel.tasks import is_gone
 from podthaw.kernel.threads import ThreadWatch, list_threads, read_threads
 from podthaw.rules.samples import ProcessSample, ProcessTable, Stat
@@ -151,7 +152,11 @@ class ProcessReader:
             status = parse.status(self._tree.read(f"proc/{pid}/status"))
             container_pid = status.container_pid if status else None
         io_bytes = parse.process_io(self._tree.read(f"proc/{pid}/io")) if thorough else None
-        return ProcessSample(stat, container_id, container_pid, io_bytes)
+        same_program = before is not None and before.stat.command == stat.command and not thorough
+        runtime = (
+            before.sandbox_runtime if before and same_program else is_sandbox_runtime(self._tree, pid, stat.command)
+        )
+        return ProcessSample(stat, container_id, container_pid, io_bytes, sandbox_runtime=runtime)
 
     def _add_threads(self, sample: ProcessSample, used_ticks: int, at: float, budget: int) -> int:
         """Returns the reads spent."""

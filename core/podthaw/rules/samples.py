@@ -38,6 +38,7 @@ class ProcessSample(Struct, gc=False):
     container_pid: int | None = None
     io_bytes: tuple[int, int] | None = None
     threads: dict[int, Stat] | None = None
+    sandbox_runtime: bool = False  # of gVisor or Kata
 
 
 class ProcessTable(Struct, gc=False):

@@ -163,6 +163,11 @@ def count_tasks(table: ProcessTable, container_id: str | None = None) -> Tasks |
     )
 
 
+def is_sandboxed(table: ProcessTable) -> bool:
+    """Under gVisor or Kata, all of a pod's use is charged to its sandbox, and its containers' cgroups are empty."""
+    return any(sample.sandbox_runtime for sample in table.processes.values())
+
+
 def sandboxes(table: ProcessTable) -> set[str | None]:
     """The containers that look like one: with a pause process, or empty, as CRI-O leaves it."""
     empty = {key for key, listed in table.listed.items() if key and not listed and table.complete and table.processes}

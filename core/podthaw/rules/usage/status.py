@@ -14,7 +14,7 @@ from podthaw.rules.text import short_id
 from podthaw.rules.usage import rates
 from podthaw.rules.usage.figures import FIGURES
 from podthaw.rules.usage.history import PodHistory, window_of
-from podthaw.rules.usage.processes import ProcessRates, count_tasks, sandboxes
+from podthaw.rules.usage.processes import ProcessRates, count_tasks, is_sandboxed, sandboxes
 
 Series = Sequence[tuple[float, CgroupSample]]
 _GROUPS = {field.name: get_args(field.type)[0] for field in fields(UsageStatus) if get_args(field.type)}
@@ -167,6 +167,8 @@ def pod_usage(
                     processes.cgroup_millicores(container.id), container.cpu.millicores
                 )
                 container.cpu.short_lived_millicores = processes.short_lived_millicores(container.id)
+        if is_sandboxed(tables[-1]):
+            status.containers = [c if tables[-1].listed.get(c.id) else Container(c.id, c.name) for c in containers]
     status.cpu = None if cpu == Cpu() else cpu
     return status
 
