@@ -6,7 +6,7 @@ VENV := .venv/installed
 
 test: lint  ## linters, unit tests, and cluster tests against a real API server on loopback
 	@scripts/need openssl
-	@$(BIN)/python scripts/tools.py cluster checks >/dev/null
+	@$(BIN)/python scripts/tools.py cluster checks helm3 >/dev/null
 	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
 
 lint: $(VENV)
@@ -29,7 +29,7 @@ image:  ## IMAGE=name:tag chooses the name
 	@scripts/image
 
 manifests: $(VENV)  ## the CRDs, install.yaml and the chart, from the records and manifests/base
-	$(BIN)/python scripts/generate.py
+	$(BIN)/python -m scripts.generate
 
 bench: $(VENV)  ## what podthaw costs; see docs/performance.md
 	@scripts/need cc openssl prometheus-process-exporter /usr/bin/time

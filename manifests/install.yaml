@@ -9,6 +9,16 @@ metadata:
     pod-security.kubernetes.io/audit: privileged
     pod-security.kubernetes.io/warn: privileged
 ---
+# GKE admits pods of the critical priority classes outside kube-system only where a quota covers them.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: podthaw-critical-pods, namespace: podthaw-system}
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
+---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: podthawconfigs.podthaw.dev}
@@ -494,7 +504,8 @@ spec:
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                   highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
               memoryTotalBytes: {description: The node's memory., type: integer}
-              memoryAvailableBytes: {description: Memory available without swapping., type: integer}
+              memoryAvailableBytes: {description: 'Memory available without swapping. On a node that is a container, the total
+                  less its working set, as for the kubelet.', type: integer}
               pressure:
                 description: Pressure stall information of the whole node.
                 type: object
@@ -1436,6 +1447,8 @@ rules:
     verbs: [get, list, watch]
   # The operator reports its health there.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get]}
+  # This tells the command line which namespace podthaw is in.
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [podthaw-sidecar], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -1563,6 +1576,7 @@ spec:
           image: localhost/podthaw:0.1.0
           imagePullPolicy: IfNotPresent
           command: [podthaw-operator]
+          env: [{name: PODTHAW_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}]
           ports: [{name: metrics, containerPort: 9754}]
           resources:
             requests: {cpu: 10m, memory: 100Mi}

@@ -1,12 +1,12 @@
 """Writes the files that follow from others: the CRDs, install.yaml, the PrometheusRule and the chart's templates."""
 
-import re
 from pathlib import Path
 
 import yaml
 
 from podthaw.api.crds import DEFINITIONS, custom_resource_definition
 from podthaw.api.record import NAMESPACE
+from scripts.chart import template_of
 
 TOP = Path(__file__).resolve().parent.parent
 BASE, MONITORING, CHART = TOP / "manifests/base", TOP / "manifests/monitoring", TOP / "charts/podthaw"
@@ -22,14 +22,6 @@ def dump(*documents: object) -> str:
     return yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=120, default_flow_style=None)
 
 
-def templated(operator: str) -> str:
-    image = '"{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"'
-    secrets = "      {{- with .Values.imagePullSecrets }}\n      imagePullSecrets: {{ toJson . }}\n      {{- end }}\n"
-    operator = re.sub(r"(?m)(^ +image: ).*", rf"\1{image}", operator)
-    operator = re.sub(r"(?m)(^ +imagePullPolicy: ).*", r"\1{{ .Values.image.pullPolicy }}", operator)
-    return operator.replace("      containers:\n", secrets + "      containers:\n")
-
-
 def generated() -> dict[Path, str]:
     crds = dump(*map(custom_resource_definition, DEFINITIONS))
     names = yaml.safe_load((BASE / "kustomization.yaml").read_text())["resources"]
@@ -42,15 +34,20 @@ def generated() -> dict[Path, str]:
             "spec": yaml.safe_load((MONITORING / "alerts.yaml").read_text()),
         }
     )
-    monitoring = "---\n".join([(MONITORING / "pod-monitor.yaml").read_text(), rule.replace("{{", "{{`{{`}}")])
-    templates = [templated(text) for name, text in parts.items() if name != "crds.yaml"]
+    monitoring = [(MONITORING / "pod-monitor.yaml").read_text(), rule]
+    network_policy = [(TOP / "manifests/network-policy.yaml").read_text()]
     files = {
         BASE / "crds.yaml": crds,
         TOP / "manifests/install.yaml": "---\n".join(parts.values()),
         MONITORING / "prometheus-rule.yaml": rule,
         CHART / "crds/crds.yaml": crds,
-        CHART / "templates/podthaw.yaml": "---\n".join(templates),
-        CHART / "templates/monitoring.yaml": f"{{{{- if .Values.monitoring }}}}\n{monitoring}{{{{- end }}}}\n",
+        CHART / "templates/podthaw.yaml": template_of([text for name, text in parts.items() if name != "crds.yaml"]),
+        CHART / "templates/monitoring.yaml": template_of(
+            monitoring, ".Values.monitoring", (".Values.monitoringLabels",)
+        ),
+        CHART / "templates/network-policy.yaml": template_of(
+            network_policy, "(.Values.networkPolicy | default dict).enabled"
+        ),
     }
     return {path: NOTICE + text for path, text in files.items()}
 

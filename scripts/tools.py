@@ -13,8 +13,9 @@ KUBERNETES = "1.34.3"
 SETS = {
     "cluster": [f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "etcd"],
     "node": [f"kubernetes-node={KUBERNETES}"],
-    "checks": ["kubernetes-helm", "prometheus", "actionlint"],
-    "kind": ["kubernetes-kind"],
+    "checks": ["kubernetes-helm=4", "prometheus", "actionlint"],
+    "helm3": ["kubernetes-helm=3"],
+    "kind": ["kubernetes-kind=0.31.0"],  # kind-config.yaml names the node image that goes with it
 }
 CACHE = Path(os.environ.get("PODTHAW_CACHE", Path.home() / ".cache" / "podthaw"))
 

@@ -17,7 +17,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 def _pod_names(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
     from podthaw_cli.sources.cluster import Cluster  # on use, so that --help stays quick
 
-    given = {name: context.params.get(name) for name in ("kubeconfig", "context", "namespace")}
+    given = {name: context.params.get(name) for name in ("kubeconfig", "context", "namespace", "as_user")}
     try:
         return [name for name in Cluster(Scope(**given)).pod_names() if name.startswith(prefix)]  # type: ignore[arg-type]
     except UnusableInput:
@@ -31,6 +31,11 @@ def pod_argument(required: bool = False) -> Decorator:
 CONNECTION = (
     click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or ~/.kube/config."),
     click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
+    click.option("--as", "as_user", metavar="USER", help="Impersonate this user."),
+    click.option(
+        "--as-group", "as_groups", metavar="GROUP", multiple=True, help="Impersonate this group too. Repeatable."
+    ),
+    click.option("--as-uid", metavar="UID", help="Impersonate this UID too."),
 )
 NAMESPACE = (
     click.option("-n", "--namespace", metavar="NAME", help="Default: the context's; all for --local and --from."),

@@ -18,3 +18,6 @@ class Scope:
     local: bool = False
     recording: Path | None = None
     root: str = "/"
+    as_user: str | None = None
+    as_groups: tuple[str, ...] = ()
+    as_uid: str | None = None

@@ -484,7 +484,8 @@ spec:
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                   highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
               memoryTotalBytes: {description: The node's memory., type: integer}
-              memoryAvailableBytes: {description: Memory available without swapping., type: integer}
+              memoryAvailableBytes: {description: 'Memory available without swapping. On a node that is a container, the total
+                  less its working set, as for the kubelet.', type: integer}
               pressure:
                 description: Pressure stall information of the whole node.
                 type: object

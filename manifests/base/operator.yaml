@@ -27,6 +27,7 @@ spec:
           image: localhost/podthaw:0.1.0
           imagePullPolicy: IfNotPresent
           command: [podthaw-operator]
+          env: [{name: PODTHAW_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}]
           ports: [{name: metrics, containerPort: 9754}]
           resources:
             requests: {cpu: 10m, memory: 100Mi}

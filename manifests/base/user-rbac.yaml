@@ -9,6 +9,8 @@ rules:
     verbs: [get, list, watch]
   # The operator reports its health there.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get]}
+  # This tells the command line which namespace podthaw is in.
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [podthaw-sidecar], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -7,7 +7,7 @@ from podthaw.api.config import ConfigSpec
 from podthaw.api.health import OPERATOR_LEASE
 from podthaw.api.kinds import NODE, NODE_USAGE, POD
 from podthaw.api.pods import Node
-from podthaw.api.record import FROZEN_LABEL, NAMESPACE, ORPHANS_LABEL, Json, from_json, parse_time
+from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, from_json, parse_time
 from podthaw.api.usage import NodeStatus, Orphan
 from podthaw.kube.client import Client
 from podthaw.kube.lease import Leadership
@@ -59,7 +59,7 @@ class Context:
 
     def __init__(self, client: Client, identity: str) -> None:
         self.client = client
-        self.leadership = Leadership(client, OPERATOR_LEASE, NAMESPACE, identity)
+        self.leadership = Leadership(client, OPERATOR_LEASE, client.home, identity)
         self.config = ConfigSpec()
         self._configured = False
         self._ready: dict[str, bool] = {}

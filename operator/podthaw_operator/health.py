@@ -47,7 +47,7 @@ class HealthCheck:
         context, now = self._context, time.monotonic()
         try:
             if context.leading and now >= self._next_reading:
-                self._sidecars = HealthReader(context.client).sidecars(config=context.config)
+                self._sidecars = HealthReader(context.client, context.client.home).sidecars(config=context.config)
                 self._next_reading = now + max(_FEWEST_SECONDS, len(self._sidecars) / _NODES_PER_SECOND)
         finally:
             self._conclude([operator_status(0, self.own(), 0), *self._sidecars])

@@ -10,7 +10,7 @@ from typing import Any
 import kopf
 
 from podthaw.api.kinds import STUCK_POD
-from podthaw.api.record import NAMESPACE, UNRESOLVED
+from podthaw.api.record import UNRESOLVED
 from podthaw.kube.client import Client
 
 _WATCH_SECONDS = 90
@@ -52,9 +52,9 @@ def run_kopf(registry: kopf.OperatorRegistry, client: Client) -> None:
         # kopf gives up on credentials that it has seen fail, so each login differs, if only by its priority.
         attempt = next(logins)
         await asyncio.sleep(min(attempt, 3))
-        return Connection(**client.connection(), default_namespace=NAMESPACE, priority=attempt)
+        return Connection(**client.connection(), default_namespace=client.home, priority=attempt)
 
     kopf.on.login(registry=registry)(login)
     logging.getLogger("kopf").setLevel(logging.WARNING)  # or it logs every event
     identity: Any = socket.gethostname()  # left to itself, kopf asks for a user name, which the image's UID lacks
-    kopf.run(registry=registry, settings=_settings(), identity=identity, standalone=True, namespaces=[NAMESPACE])
+    kopf.run(registry=registry, settings=_settings(), identity=identity, standalone=True, namespaces=[client.home])

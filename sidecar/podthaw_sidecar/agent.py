@@ -8,7 +8,7 @@ import msgspec
 from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
 from podthaw.api.kinds import CONFIG_MAP, POD_USAGE
 from podthaw.api.pods import Pod
-from podthaw.api.record import NAMESPACE, Json
+from podthaw.api.record import Json
 from podthaw.api.usage import SnapshotReason, UsageSpec
 from podthaw.kube.client import Client
 from podthaw.kube.loops import Backoff, Loop
@@ -46,7 +46,7 @@ class Agent:
         self._context = context = Context(client, node, sampler)
         client.on_write = context.count_write
         self._configuration = WatchCache(
-            client, CONFIG_MAP, _settings, self._configure, NAMESPACE, fieldSelector=f"metadata.name={SETTINGS_NAME}"
+            client, CONFIG_MAP, _settings, self._configure, client.home, fieldSelector=f"metadata.name={SETTINGS_NAME}"
         )
         self._pods = LocalPods(context, self._pod_changed)
         self._kubelet = kubelet.KubeletWatch(client, node)

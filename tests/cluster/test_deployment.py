@@ -33,7 +33,7 @@ def test_the_daemon_set_follows_the_config_and_is_repaired(world, kube):
         kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE), "spec.template.spec.containers.0.image"
     )
     # Pod Security is enforced on this API server, and admits the sidecar only in podthaw's namespace.
-    kube.request("POST", POD.path(namespace=NAMESPACE), POD.document({"name": "sidecar"}, spec=default), dryRun="All")
+    until(lambda: kube.admits(default, NAMESPACE))
     with pytest.raises(ApiError, match="violates PodSecurity"):
         kube.request(
             "POST", POD.path(namespace="default"), POD.document({"name": "sidecar"}, spec=default), dryRun="All"
@@ -152,3 +152,10 @@ def test_kopf_handles_the_config_retries_a_refusal_and_leaves_only_status(world,
     metadata = kube.get(CONFIG, "default")["metadata"]
     assert not notes("progress") and not {"finalizers", "annotations"} & metadata.keys()
     assert {entry["manager"] for entry in metadata["managedFields"]} == {"tests", "podthaw-operator"}
+
+
+def test_the_shipped_quota_is_what_admits_critical_pods_as_on_gke(kube):
+    operator = dig(kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE), "spec.template.spec")
+    until(lambda: kube.admits(operator, NAMESPACE))
+    with pytest.raises(ApiError, match="insufficient quota to match these scopes"):
+        kube.request("POST", POD.path(namespace="default"), POD.document({"name": "a"}, spec=operator), dryRun="All")

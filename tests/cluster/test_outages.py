@@ -75,7 +75,11 @@ def test_the_operator_notices_a_silently_dead_watch_and_both_survive_an_api_serv
 def test_service_account_tokens_rotate(world, kube, tmp_path):
     plane, node = world.plane, world.node(sidecar=False)
     plane.free_the_lease()
-    environment = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(plane.port)}
+    environment = {
+        "HOME": str(tmp_path),
+        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+        "KUBERNETES_SERVICE_PORT": str(plane.port),
+    }
 
     def rotate(name):
         token, pod = plane.pod_token(f"podthaw-{name}", node.name)

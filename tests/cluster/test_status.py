@@ -66,7 +66,7 @@ def refusing(kube, *resources):
 def test_with_no_config_from_healthy_to_missed_samples_and_a_dead_operator(world, kube):
     kube.kubectl("delete", "podthawconfig", "default")
     world.plane.free_the_lease()
-    assert "None has held the Lease" in kube.cli("status", status=1).stdout
+    assert "No operator has held the Lease" in kube.cli("status", status=1).stdout
     world.start_operator()
     node = world.node("v2")
     workload = node.run("pod")
@@ -99,8 +99,8 @@ def test_with_no_config_from_healthy_to_missed_samples_and_a_dead_operator(world
     world.operator.stop()
     world.plane.free_the_lease()
     kube.delete_pod(workload.pod)
-    assert "The operator: None has held" in kube.cli("why", "-n", world.namespace, "pod").stderr
-    assert "None has held" in kube.cli("inspect", "-n", world.namespace, "pod", "--timeout=1", status=2).stderr
+    assert "The operator: No operator has held" in kube.cli("why", "-n", world.namespace, "pod").stderr
+    assert "No operator has held" in kube.cli("inspect", "-n", world.namespace, "pod", "--timeout=1", status=2).stderr
 
 
 def test_a_sampler_whose_every_tick_fails(world, kube):

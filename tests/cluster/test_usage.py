@@ -5,7 +5,8 @@ import sys
 import time
 
 from podthaw.api.kinds import INSPECTION, NAMESPACES, NODE, NODE_USAGE, POD_USAGE, SNAPSHOT
-from tests.support.kube import dig, throughout, until
+from tests.support.action import CHECK_STEP, run_step
+from tests.support.kube import BIN, dig, throughout, until
 from tests.support.metrics import metric
 
 SPIN = (sys.executable, "-c", "while True: pass")
@@ -53,12 +54,11 @@ def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube):
     idle.process.kill()
     until(lambda: not kube.get(POD_USAGE, "i" * 253, world.namespace))
     assert "iii" not in node.sidecar.get("/metrics")
-    until(
-        lambda: (
-            {s["spec"]["reason"] for s in kube.items(SNAPSHOT, world.namespace)}
-            == {"SustainedBurn", "OOMKill", "Deleted"}
-        )
-    )
+
+    def reasons():
+        return {snapshot["spec"]["reason"] for snapshot in kube.items(SNAPSHOT, world.namespace)}
+
+    until(lambda: reasons() == {"SustainedBurn", "OOMKill", "Deleted"}, what=reasons)
     assert "sleep" in kube.cli("snapshots", "-n", world.namespace, "i" * 253).stdout
     assert "OOMKilled" in kube.cli("check", "-n", world.namespace, status=1).stdout
     world.configure(retention={"snapshotSeconds": 1})
@@ -154,3 +154,26 @@ def test_an_inspection_sees_only_its_own_namespace_falls_back_to_proc_and_expire
     time.sleep(2)
     world.configure(retention={"inspectionSeconds": 1})
     until(lambda: not list(kube.items(INSPECTION)))
+
+
+def test_the_actions_check_step_fails_a_run_and_says_why(world, kube):
+    environment = {"KUBECONFIG": kube.kubeconfig, "PATH": f"{BIN}:{os.environ['PATH']}"}
+    assert run_step(CHECK_STEP, environment, namespace=world.namespace).returncode == 0
+    world.start_operator()
+    kube.delete_pod(pod := world.create_pod("held", None, finalizers=["example.com/hold"]))
+    kube.record_with(pod, "status.diagnosis.cause", "Finalizer")
+    result = run_step(CHECK_STEP, environment, namespace=world.namespace)
+    assert result.returncode == 1 and "Next step" in result.stdout
+    assert run_step(CHECK_STEP, environment, **{"max-cpu": "$(false) lots"}).returncode == 2
+
+
+def test_a_burn_that_is_already_sustained_when_publishing_begins_gets_its_snapshot(world, kube):
+    world.start_operator()
+    world.configure(publishing={"namespaces": ["elsewhere"]})
+    node = world.node("v2")
+    busy = node.run("busy", SPIN)
+    for cgroup in (busy.cgroup, busy.container):
+        cgroup.set_quota(100)
+    time.sleep(12)  # well past sustainedSeconds; nothing shows a pod that is out of scope
+    world.configure()
+    until(lambda: [s["spec"]["reason"] for s in kube.items(SNAPSHOT, world.namespace)] == ["SustainedBurn"], 30)

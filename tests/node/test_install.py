@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from podthaw.api.kinds import NODE
 from podthaw.api.record import NAMESPACE
-from tests.support.kube import INSTALL, TOP, dig, until
+from tests.support.action import CHECK_STEP, INSTALL_STEP, run_step
+from tests.support.kube import BIN, INSTALL, TOP, dig, until
 
 
 def test_the_operator_is_not_root_and_the_nodes_cgroup_mount_is_as_it_was(node):
@@ -53,8 +56,25 @@ def test_uninstalling_leaves_nothing_even_with_a_stuck_pod(own_shell, kube):
         left = kube.kubectl(
             "get", ",".join(kinds), "-A", "-o", "custom-columns=A:.kind,B:.metadata.namespace,C:.metadata.name"
         )
-        assert [line for line in left.splitlines() if "podthaw" in line and own_shell.name not in line] == []
+        nodes = [node["metadata"]["name"] for node in kube.items(NODE)]  # kind names them after the cluster
+        assert [line for line in left.splitlines() if "podthaw" in re.sub("|".join(nodes), "", line)] == []
         until(lambda: not own_shell.sh("pgrep -x 'podthaw-sidecar|podthaw-operato'", check=False))
         assert "podthaw" not in json.dumps(kube.find(pod)["metadata"].get("annotations"))
     finally:
         own_shell.install()
+
+
+def test_the_example_workflow_installs_podthaw_and_fails_on_a_stuck_pod(own_shell, kube, tmp_path):
+    if not kube.kubectl("config", "current-context").startswith("kind-"):
+        pytest.skip("the action is for kind")
+    kube.kubectl("delete", "--ignore-not-found", "-f", INSTALL, "--timeout=300s")
+    environment = {"RUNNER_TEMP": str(tmp_path), "PATH": f"{os.environ['PATH']}:{BIN}"}
+    result = run_step(INSTALL_STEP, environment, image=own_shell.image)
+    assert result.returncode == 0, result.stdout + result.stderr
+    pod = own_shell.start("held", ["/test/workloads", "idle"], metadata={"finalizers": ["example.com/hold"]})
+    until(lambda: run_step(CHECK_STEP, environment, namespace=own_shell.namespace).returncode == 0, 180)
+    kube.delete_pod(pod)
+    kube.record_with(pod, "status.diagnosis.cause", "Finalizer", 240)
+    result = run_step(CHECK_STEP, environment, namespace=own_shell.namespace)
+    print(result.stdout)
+    assert result.returncode == 1 and "Stuck" in result.stdout and "Next step" in result.stdout

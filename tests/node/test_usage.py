@@ -191,3 +191,41 @@ def test_status_names_the_node_and_its_release(node, kube):
     print(kube.cli("status", "-o", "wide", status=(0, 1)).stdout)
     assert (operator["state"], sidecar["node"], sidecar["version"]) == ("Healthy", node.name, operator["version"])
     assert {problem["reason"] for problem in sidecar.get("problems", ())} <= {"MissedSamples"}  # the guest is slow
+
+
+def test_the_nodes_memory_and_cpu_agree_with_the_kubelet_where_the_node_is_a_container(node, kube):
+    if not node.sh("ls /.dockerenv /kind 2>/dev/null", check=False):
+        pytest.skip("the node is a machine")
+    node.configure({"heartbeatSeconds": 10})
+
+    def pairs():
+        theirs = json.loads(kube.kubectl("get", "--raw", f"/api/v1/nodes/{node.name}/proxy/stats/summary"))["node"]
+        ours = kube.get(NODE_USAGE, node.name)["status"]
+        return [
+            (
+                ours["memoryTotalBytes"] - ours["memoryAvailableBytes"],
+                ours["memoryTotalBytes"] - theirs["memory"]["availableBytes"],
+            ),
+            (ours["cpu"]["millicores"], theirs["cpu"]["usageNanoCores"] // 10**6),
+        ]
+
+    def agreeing():
+        (memory, cpu) = found = pairs()
+        return memory[0] == pytest.approx(memory[1], rel=0.03) and cpu[0] == pytest.approx(cpu[1], rel=0.2) and found
+
+    print("memory in use and millicores, ours and the kubelet's:", until(agreeing, 180, pairs))
+
+
+def test_under_gvisor_the_pods_total_is_right_and_its_container_is_not_shown_as_idle(lab, kube):
+    if not lab.sh("command -v runsc", check=False):
+        pytest.skip("needs LAB_STACK=trixie")
+    runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "gvisor"}}
+    if not kube.kubectl("get", "runtimeclass", "gvisor", "--ignore-not-found"):
+        kube.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", body=runtime_class | {"handler": "runsc"})
+    lab.configure({"heartbeatSeconds": 10})
+    pod = lab.start("boxed", [WORK, "spin"], runtime_class="gvisor", resources={"limits": {"cpu": "500m"}})
+    usage = usage_with(kube, pod, lambda usage: dig(usage, "cpu.millicores") == pytest.approx(500, rel=0.1))
+    lab.record("gvisor")
+    print(kube.cli("top", "-n", lab.namespace, "--processes").stdout, json.dumps(usage["containers"]))
+    assert not any("cpu" in c or "memory" in c for c in usage["containers"] if c.get("name") == "app")
+    until(lambda: "sandboxedProcesses" in str(kube.get(NODE_USAGE, lab.name)["status"].get("unavailable")), 90)

@@ -94,11 +94,12 @@ class ControlPlane:
             f"--endpoint-reconciler-type=none --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount --allow-privileged "
             f"--tls-cert-file={self.ca} --tls-private-key-file={key} --token-auth-file={self.folder}/tokens.csv "
             f"--service-account-issuer=https://test.invalid --service-account-key-file={key} --service-account-signing-key-file={key} "
-            f"--service-cluster-ip-range=10.96.0.0/24 --admission-control-config-file={TOP}/tests/support/pod-security.yaml",
+            f"--service-cluster-ip-range=10.96.0.0/24 --admission-control-config-file={TOP}/tests/support/admission.yaml",
         }
         self.processes = {
             name: Process(self.folder / f"{name}.log", programs / name, *text.split()) for name, text in flags.items()
         }
+        self.home = NAMESPACE
         self.admin_token, self.kube = token, Kube(self.kubeconfig(token))
         self._controllers = controllers and [
             programs / "kube-controller-manager",
@@ -152,9 +153,9 @@ class ControlPlane:
         path.write_text(json.dumps(config))
         return path
 
-    def token(self, account, bound_to=None, namespace=NAMESPACE):
+    def token(self, account, bound_to=None, namespace=None):
         spec = {"expirationSeconds": 7200} | ({"boundObjectRef": bound_to} if bound_to else {})
-        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+        path = f"/api/v1/namespaces/{namespace or self.home}/serviceaccounts/{account}/token"
         return self.kube.request("POST", path, {"spec": spec})["status"]["token"]
 
     def add_node(self, name, ready=True):
@@ -168,17 +169,26 @@ class ControlPlane:
     def pod_token(self, account, node):
         """A token like the one that the kubelet would mount, and the pod whose deletion revokes it."""
         spec = {"nodeName": node, "serviceAccountName": account, "containers": [{"name": "c", "image": "none"}]}
-        pod = self.kube.create(POD, POD.document({"generateName": f"{account}-", "namespace": NAMESPACE}, spec=spec))
+        pod = self.kube.create(POD, POD.document({"generateName": f"{account}-", "namespace": self.home}, spec=spec))
         return self.token(account, POD.reference(pod["metadata"]["name"], pod["metadata"]["uid"])), pod
+
+    def _environment(self, more):
+        return {"PODTHAW_NAMESPACE": self.home, **(more or {})}
 
     def operator(self, server=None, faults=None, env=None):
         config = self.kubeconfig(self.token("podthaw-operator"), server)
-        return Program(self.folder, "operator", f"--kubeconfig={config}", faults=faults, env=env)
+        return Program(self.folder, "operator", f"--kubeconfig={config}", faults=faults, env=self._environment(env))
 
     def sidecar(self, node, root, server=None, faults=None, env=None):
         config = self.kubeconfig(self.pod_token("podthaw-sidecar", node)[0], server)
         return Program(
-            self.folder, "sidecar", f"--kubeconfig={config}", f"--node={node}", f"--root={root}", faults=faults, env=env
+            self.folder,
+            "sidecar",
+            f"--kubeconfig={config}",
+            f"--node={node}",
+            f"--root={root}",
+            faults=faults,
+            env=self._environment(env),
         )
 
     def free_the_lease(self):

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from podthaw.api.kinds import CONFIG, EVENT, NAMESPACES, POD, POD_USAGE, STUCK_POD
-from podthaw.kube.client import Client
+from podthaw.kube.client import ApiError, Client
 from scripts import tools
 
 TOP = Path(__file__).resolve().parents[2]
@@ -82,6 +82,16 @@ class Kube(Client):
     def new_namespace(self, **metadata):
         document = NAMESPACES.document({"generateName": "test-", **metadata})
         return self.request("POST", NAMESPACES.path(), document)["metadata"]["name"]
+
+    def admits(self, pod_spec, namespace):
+        """A new quota refuses every pod until its controller has counted."""
+        try:
+            return self.request(
+                "POST", POD.path(namespace=namespace), POD.document({"name": "a"}, spec=pod_spec), dryRun="All"
+            )
+        except ApiError as error:
+            print(error)
+            return None
 
     def find(self, pod):
         """The pod as it is now, unless it is gone or replaced."""

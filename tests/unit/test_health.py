@@ -68,3 +68,9 @@ def test_only_lasting_refusals_count_and_a_success_ends_them():
     ]
     refusals.accepted("POST", path)
     assert refusals.current() == []
+
+
+def test_a_silent_sidecars_last_sample_is_not_shown_as_fresh():
+    assert sidecar_status("node1", NodeFacts(0, report()), NOW).sample_age_seconds is not None
+    for facts in (NodeFacts(0, report(-1)), NodeFacts(0, report(), SidecarPod(0, "ContainersNotReady"))):
+        assert sidecar_status("node1", facts, NOW).sample_age_seconds is None

@@ -233,3 +233,26 @@ def test_a_crowd_slows_only_its_own_probes_and_all_stay_within_the_budget():
     counts = Counter({Urgency.DEFAULT_ACTION: 1, Urgency.ROUTINE: 2000})
     intervals = least_probe_intervals(counts, 20)
     assert intervals[Urgency.DEFAULT_ACTION] < 5 and sum(n / intervals[urgency] for urgency, n in counts.items()) == 2
+
+
+@pytest.mark.parametrize("diagnosed_without_evidence", [False, True])
+@pytest.mark.parametrize(
+    ("late_evidence", "cause", "words"),
+    [
+        (None, "Unknown", "before its node had answered"),
+        (EMPTY, "Unknown", "showed nothing that blocked it."),
+        (FROZEN, "Frozen", "is frozen"),
+    ],
+)
+def test_a_pod_that_goes_before_it_is_explained_ends_with_a_true_diagnosis(
+    diagnosed_without_evidence, late_evidence, cause, words
+):
+    life = Life()
+    life.step()
+    life.step(8 * diagnosed_without_evidence)
+    if late_evidence:
+        life.answer(late_evidence)
+    if life.gone() is State.AWAITING_ORPHAN_NOTICE:
+        life.step(10)
+    diagnosis = life.record.status.diagnosis
+    assert (life.record.status.phase, diagnosis.cause) == ("Resolved", cause) and words in diagnosis.summary

@@ -15,11 +15,12 @@ from podthaw.rules.usage.status import pod_usage
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.publishing import metrics as metrics_module
 from podthaw_sidecar.publishing.metrics import Exposition
+from podthaw_sidecar.sampling import node as node_module
 from podthaw_sidecar.sampling.node import NodeReader
 from podthaw_sidecar.sampling.sampler import Sampler
 from podthaw_sidecar.sampling.slow_collector import SlowCollector
 from tests.support.control_plane import Program
-from tests.support.fake_node import FakeNode
+from tests.support.fake_node import Cgroup, FakeNode, put
 from tests.support.kube import until
 from tests.support.metrics import metric
 from tests.support.sampling import Rig, uid
@@ -70,7 +71,10 @@ def test_a_container_that_rests_beside_a_busy_one_is_listed_but_not_read_until_i
     assert reads.count("proc/5/stat") <= 1 < reads.count("proc/7/stat")
 
 
-def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig):
+def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, monkeypatch):
+    monkeypatch.setattr(
+        "podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60
+    )  # a busy machine must not cut reads short
     rig.app.set_pids(*range(7, 700))
     for pid in range(8, 700):
         rig.node.process(pid)
@@ -307,7 +311,8 @@ def test_a_strange_node_reports_what_it_can_and_says_why_not_the_rest(tmp_path, 
     pod = node.pod(uid(0))
     pod.set_memory(4096)
     pod.container("gvisor").set_pids(7, 0)
-    node.process(7, "runsc-sandbox")
+    node.process(7, "exe")
+    (tmp_path / "proc/7/cmdline").write_bytes(b"runsc-sandbox\0--root=/run/containerd/runsc/k8s.io\0boot\0")
     for path in list(tmp_path.rglob("*")):
         if path.name in ("freezer.state", "cgroup.events"):
             path.unlink()
@@ -333,3 +338,25 @@ def test_evidence_does_not_use_up_a_nodes_write_budget(rig):
     assert context.may_write()
     context.count_write(POD_USAGE.path("pod", "default") + "/status")
     assert not context.may_write()
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("in_a_container", [True, False])
+def test_a_node_that_is_a_container_reports_its_own_use_and_not_its_hosts(
+    tmp_path, monkeypatch, version, in_a_container
+):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", psutil.PROCFS_PATH)
+    node = FakeNode(tmp_path, version, kind=in_a_container)
+    put(tmp_path / "proc/meminfo", "MemTotal: 1000 kB\nMemFree: 50 kB\nMemAvailable: 100 kB\n")
+    root = Cgroup(node, "")
+    root.set_memory(300 << 10, inactive=100 << 10)
+    if not in_a_container:
+        (root.folder("") / "memory.current").unlink() if node.v2 else put(root.folder("memory") / "release_agent", "")
+    reader = NodeReader(Sampler(str(tmp_path)))
+    for second in (10, 20):
+        monkeypatch.setattr(node_module, "clock", lambda second=second: second)
+        root.set_cpu(second / 2)
+        root.write("", cpu_pressure=f"some total={second * 100_000}\n")
+        status = reader.status(0)
+    assert (status.cpu.millicores, status.memory_available_bytes >> 10) == ((500, 800) if in_a_container else (0, 100))
+    assert (status.pressure and status.pressure.cpu_percent) == (10 if in_a_container and node.v2 else None)

@@ -1,9 +1,11 @@
 """Manifests, the chart, workflows and docs, each checked by its own tool or against the code."""
 
+import os
 import re
 import subprocess
 import tomllib
 
+import pytest
 import yaml
 
 from podthaw.api.stuck import Action, Cause
@@ -26,33 +28,65 @@ def objects(text):
     }
 
 
-def helm(*options):
-    return objects(
-        run("checks", "helm", "template", "charts/podthaw", "--include-crds", "--kube-version=1.34.0", *options)
-    )
+@pytest.fixture(params=["helm3", "checks"], ids=["Helm 3", "Helm 4"])
+def helm(request):
+    command = ("template", "charts/podthaw", "--include-crds", "--kube-version=1.34.0", f"--kubeconfig={os.devnull}")
+    return lambda *options: objects(run(request.param, "helm", *command, *options))
 
 
 def test_generated_files_are_current():
     assert [path for path, text in generate.generated().items() if path.read_text() != text] == [], "run make manifests"
 
 
-def test_kubectl_kustomize_and_helm_install_the_same():
+def test_kubectl_kustomize_and_helm_install_the_same(helm):
     plain = objects(INSTALL.read_text())
     assert plain == objects(run("cluster", "kubectl", "kustomize", "manifests/base")) == helm()
     assert plain | objects(run("cluster", "kubectl", "kustomize", "manifests/monitoring")) == helm(
         "--set=monitoring=true"
     )
+    assert plain | objects((TOP / "manifests/network-policy.yaml").read_text()) == helm(
+        "--set=networkPolicy.enabled=true"
+    )
     version = tomllib.loads((TOP / "pyproject.toml").read_text())["project"]["version"]
     assert f"image: localhost/podthaw:{version}\n" in INSTALL.read_text()
 
 
-def test_helm_values():
+def test_helm_values(helm):
     found = helm(
         "--set=image.repository=example.test/p,image.tag=2,imagePullSecrets[0].name=pull,config.remediation.mode=DryRun"
     )
     pod = found["Deployment", "podthaw-system", "podthaw-operator"]["spec"]["template"]["spec"]
     assert (pod["containers"][0]["image"], pod["imagePullSecrets"]) == ("example.test/p:2", [{"name": "pull"}])
     assert found["PodthawConfig", None, "default"]["spec"] == {"remediation": {"mode": "DryRun"}}
+
+
+def test_the_operators_pod_labels_and_any_namespace(helm, tmp_path):
+    pod_values = {"tolerations": [{"operator": "Exists"}], "priorityClassName": "high"}
+    values = pod_values | {
+        "image": {"digest": "sha256:abc"},
+        "resources": {"requests": {"cpu": "1"}},
+        "nodeSelector": {"pool": "system"},
+        "commonLabels": {"team": "sre", "app.kubernetes.io/component": "ignored"},
+        "config": {"remediation": {"mode": "Off"}},
+        "monitoring": True,
+        "monitoringLabels": {"release": "prometheus"},
+        "networkPolicy": {"enabled": True, "from": [{"ipBlock": {"cidr": "192.0.2.0/24"}}]},
+    }
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    found = helm("--namespace=123", f"--values={tmp_path}/values.yaml")
+    template = found["Deployment", "123", "podthaw-operator"]["spec"]["template"]
+    pod, container = template["spec"], template["spec"]["containers"][0]
+    assert pod_values.items() <= pod.items() and pod["nodeSelector"] == {"kubernetes.io/os": "linux", "pool": "system"}
+    assert (container["image"], container["resources"]) == ("localhost/podthaw@sha256:abc", values["resources"])
+    assert template["metadata"]["labels"].items() >= {("team", "sre"), ("app.kubernetes.io/component", "operator")}
+    ours = {key: document for key, document in found.items() if key[0] != "CustomResourceDefinition"}
+    assert all(document["metadata"]["labels"]["team"] == "sre" for document in ours.values())
+    assert {key[0] for key, d in ours.items() if "release" in d["metadata"]["labels"]} == {
+        "PodMonitor",
+        "PrometheusRule",
+    }
+    assert found["NetworkPolicy", "123", "podthaw"]["spec"]["ingress"][0]["from"] == values["networkPolicy"]["from"]
+    assert "podthaw-system" not in str(ours) and "Namespace" not in {kind for kind, _, _ in found}
 
 
 def test_alert_rules():

@@ -19,7 +19,7 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
     """Through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
     from podthaw.api.kinds import NODE, POD
     from podthaw.api.pods import Node, pod_of
-    from podthaw.api.record import NAMESPACE, from_json
+    from podthaw.api.record import from_json
     from podthaw.kube.events import termination_events
     from podthaw_cli.sources.cluster import Cluster
 
@@ -27,16 +27,16 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
     with cluster.explaining():
         document = cluster.client.request("GET", NODE.path(node))
         if (sidecar := cluster.sidecars().get(node)) is None:
-            raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {NAMESPACE} -o wide")
-        flags = [
-            f"--{name}={value}"
-            for name, value in (("kubeconfig", scope.kubeconfig), ("context", scope.context))
-            if value
-        ]
+            raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
+        given = {"kubeconfig": scope.kubeconfig, "context": scope.context, "as": scope.as_user, "as-uid": scope.as_uid}
+        flags = [f"--{name}={value}" for name, value in given.items() if value]
+        flags += [f"--as-group={group}" for group in scope.as_groups]
         command = ["podthaw", "capture", "-", f"--samples={samples}", f"--interval={interval}"]
         try:
             result = subprocess.run(
-                ["kubectl", *flags, "exec", "-n", NAMESPACE, sidecar, "--", *command], capture_output=True, check=False
+                ["kubectl", *flags, "exec", "-n", cluster.home, sidecar, "--", *command],
+                capture_output=True,
+                check=False,
             )
         except OSError as error:
             raise UnusableInput(f"--node needs kubectl: {error.strerror}") from error

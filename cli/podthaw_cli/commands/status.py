@@ -3,7 +3,6 @@
 from podthaw.api.health import Health
 from podthaw.api.record import to_json
 from podthaw.errors import UnusableInput
-from podthaw.kube.health import HealthReader
 from podthaw.rules.health import ComponentStatus, in_words
 from podthaw.rules.text import count, listing
 from podthaw_cli.render.output import Row, age, duration, notify, print_document, print_table, say
@@ -60,8 +59,8 @@ def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
 
 def show_status(scope: Scope, output: str | None) -> int:
     cluster = Cluster(scope)
-    reader = HealthReader(cluster.client)
     with cluster.explaining():
+        reader = cluster.health()
         components = [reader.operator(), *reader.sidecars(scope.node)]
     if scope.node and len(components) == 1:
         raise UnusableInput(f"there is no node {scope.node}, or it is not meant to run a sidecar")

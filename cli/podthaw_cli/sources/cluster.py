@@ -1,17 +1,19 @@
 """The cluster as a source."""
 
+import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 
 import msgspec
 from msgspec.structs import replace
 
 from podthaw.api.health import Health
-from podthaw.api.kinds import POD, POD_USAGE, SNAPSHOT, STUCK_POD
+from podthaw.api.kinds import CLUSTER_ROLE_BINDING, POD, POD_USAGE, SNAPSHOT, STUCK_POD
 from podthaw.api.pods import Pod, pod_of
 from podthaw.api.record import (
-    NAMESPACE,
+    HOME_VARIABLE,
     SIDECAR_PORT,
     SIDECAR_SELECTOR,
     UNRESOLVED,
@@ -25,6 +27,7 @@ from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput, first_line
 from podthaw.kube.cases import read_events, read_node_state
 from podthaw.kube.client import ApiError, Client
+from podthaw.kube.connection import Impersonation
 from podthaw.kube.health import HealthReader
 from podthaw.rules.health import in_words
 from podthaw.rules.stuck.case import NodeState, build_case
@@ -71,11 +74,31 @@ def _is_fresh(usage: PodUsage | None, now: float) -> bool:
 class Cluster:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self.client = Client("podthaw", scope.kubeconfig, scope.context)
+        self.client = Client(
+            "podthaw",
+            scope.kubeconfig,
+            scope.context,
+            impersonation=Impersonation(scope.as_user, scope.as_groups, scope.as_uid),
+        )
         self.namespace = None if scope.all_namespaces else scope.namespace or self.client.namespace
         self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
         self.notices: list[str] = []
         self._node_states: dict[str | None, NodeState] = {}
+
+    @cached_property
+    def home(self) -> str:
+        """podthaw's namespace, from an object that no tenant can forge. The default for whoever may not read that."""
+        try:
+            binding = None if HOME_VARIABLE in os.environ else self.client.get(CLUSTER_ROLE_BINDING, "podthaw-sidecar")
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            binding = None
+        subjects = (binding or {}).get("subjects", ())
+        return next((s["namespace"] for s in subjects if "namespace" in s), self.client.home)
+
+    def health(self) -> HealthReader:
+        return HealthReader(self.client, self.home)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -88,7 +111,9 @@ class Cluster:
                 {
                     0: f"cannot reach the cluster at {self.client.server} ({reason}): check KUBECONFIG and --context",
                     401: "the cluster rejected your credentials: log in again",
-                    403: f"access denied ({reason}): ask for the role podthaw-view, or podthaw-edit to inspect",
+                    403: f"access denied ({reason})"
+                    if "cannot impersonate" in reason
+                    else f"access denied ({reason}): ask for the role podthaw-view, or podthaw-edit to inspect",
                     404: reason if '"' in reason else f"podthaw is not installed in this cluster: {_INSTALL}",
                 }.get(error.status, f"the API server answered {error.status}: {reason}")
             ) from error
@@ -100,8 +125,9 @@ class Cluster:
 
     def troubles(self, nodes: Collection[str | None]) -> list[str]:
         """What is wrong with the operator and those nodes' sidecars, where that can be read: why an answer is missing."""
-        reader, named = HealthReader(self.client), set(filter(None, nodes))
+        named = set(filter(None, nodes))
         try:
+            reader = self.health()
             components = [reader.operator(), *reader.sidecars(min(named, default=None) if len(named) < 2 else None)]
         except (ApiError, msgspec.ValidationError):
             return []
@@ -137,13 +163,13 @@ class Cluster:
 
     def sidecars(self) -> dict[str, str]:
         """The running sidecar pod of each node."""
-        pods = self.client.items(POD, NAMESPACE, labelSelector=SIDECAR_SELECTOR, fieldSelector="status.phase=Running")
+        pods = self.client.items(POD, self.home, labelSelector=SIDECAR_SELECTOR, fieldSelector="status.phase=Running")
         return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in pods}
 
     def _ask_sidecars(self, nodes: set[str | None]) -> dict[str, PodUsage]:
         def ask(name: str) -> list[PodUsage]:
             try:
-                path = f"{POD.path(f'{name}:{SIDECAR_PORT}', NAMESPACE)}/proxy/usage"
+                path = f"{POD.path(f'{name}:{SIDECAR_PORT}', self.home)}/proxy/usage"
                 return from_json(self.client.request("GET", path)["items"], list[PodUsage])
             except ApiError:
                 return []
@@ -171,7 +197,7 @@ class Cluster:
         if missing := sum(pod.metadata.uid not in known for pod in pods):
             self.notices.append(
                 f"No figures for {count(missing, 'pod')}: not started, no sidecar on the node, or not published "
-                f"(reading those needs pods/proxy in {NAMESPACE})."
+                f"(reading those needs pods/proxy in {self.home})."
             )
         now = self.now()
         self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})

@@ -12,7 +12,8 @@ import msgspec
 
 GROUP = "podthaw.dev"
 API_VERSION = f"{GROUP}/v1"
-NAMESPACE = "podthaw-system"
+NAMESPACE = "podthaw-system"  # unless the chart was told otherwise
+HOME_VARIABLE = "PODTHAW_NAMESPACE"
 NODE_LABEL = f"{GROUP}/node"
 ORPHANS_LABEL = f"{GROUP}/orphans"
 FROZEN_LABEL = f"{GROUP}/frozen-pods"  # on a NodeUsage that lists any

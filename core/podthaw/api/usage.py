@@ -254,7 +254,7 @@ class NodeStatus(Record):
     memory_total_bytes: int | None = None
     """The node's memory."""
     memory_available_bytes: int | None = None
-    """Memory available without swapping."""
+    """Memory available without swapping. On a node that is a container, the total less its working set, as for the kubelet."""
     pressure: Pressure | None = None
     """Pressure stall information of the whole node."""
     pods: int | None = None

@@ -14,14 +14,12 @@ from urllib.parse import urlencode
 
 import msgspec
 import urllib3
-from kubernetes import config as kubeconfig
-from kubernetes.client import Configuration
-from kubernetes.client.rest import RESTClientObject
 
 from podthaw.api.kinds import Kind
-from podthaw.api.record import Json
-from podthaw.errors import UnusableInput, first_line
+from podthaw.api.record import HOME_VARIABLE, NAMESPACE, Json
+from podthaw.errors import first_line
 from podthaw.json_stream import JsonStream
+from podthaw.kube.connection import Connection, Impersonation
 from podthaw.kube.refusals import Refusals, resource_of
 
 _PAGE = 500
@@ -83,35 +81,27 @@ def _encode(body: object) -> bytes:
 
 
 class Client:
-    def __init__(self, agent: str, path: str | None = None, context: str | None = None, timeout: float = 15) -> None:
-        """Uses the given kubeconfig, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+    def __init__(
+        self,
+        agent: str,
+        path: str | None = None,
+        context: str | None = None,
+        timeout: float = 15,
+        impersonation: Impersonation | None = None,
+    ) -> None:
+        self._connection = Connection(path, context, impersonation or Impersonation())
         self.agent, self._timeout, self.refusals = agent, timeout, Refusals()
         self._quiet_until: dict[str, float] = {}  # by resource
         self.on_write: Callable[[str], None] = lambda path: None
-        self.namespace = "default"
         self._server_clock: tuple[str, float] | None = None
-        self._settings = Configuration()
-        self._settings.connection_pool_maxsize = 16
-        path = path or os.environ.get("KUBECONFIG")
-        try:
-            if not path and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
-                kubeconfig.load_incluster_config(self._settings)
-            else:
-                kubeconfig.load_kube_config(path, context, self._settings, persist_config=False)
-                contexts, current = kubeconfig.list_kube_config_contexts(path)
-                chosen = next((entry for entry in contexts if entry["name"] == context), current)
-                self.namespace = chosen["context"].get("namespace") or "default"
-            self._pool = RESTClientObject(self._settings).pool_manager
-        except Exception as error:  # the loader passes on whatever YAML, files and exec plugins raise
-            problem = f"cannot use the kubeconfig {path or '~/.kube/config'}: {first_line(error).rstrip('.')}"
-            raise UnusableInput(f"{problem}. Set KUBECONFIG or --context") from error
-        self.server: str = self._settings.host
+        self.server: str = self._connection.settings.host
+        self.namespace = self._connection.namespace  # the context's
+        self.home = os.environ.get(HOME_VARIABLE) or NAMESPACE  # the namespace that podthaw is installed in
 
     def connection(self) -> Json:
         """The present credentials, in the terms of kopf's ConnectionInfo."""
-        settings = self._settings
-        header = next((auth["value"] for auth in settings.auth_settings().values()), None) or ""
-        scheme, _, token = header.partition(" ")
+        scheme, _, token = self._connection.headers().get("Authorization", "").partition(" ")
+        settings = self._connection.settings
         return {
             "server": settings.host,
             "ca_path": settings.ssl_ca_cert,
@@ -141,15 +131,15 @@ class Client:
             if quiet := self.pause_seconds(resource_of(path)[0]):
                 raise ApiError(429, "the API server asked for a pause", quiet)
             self.on_write(path)
-        headers = {"User-Agent": self.agent, "Accept": "application/json", **headers}
-        headers |= {auth["key"]: auth["value"] for auth in self._settings.auth_settings().values() if auth["value"]}
+        sent = self._connection.headers()
+        sent.update({"User-Agent": self.agent, "Accept": "application/json", **headers})
         parameters = urlencode({key: value for key, value in query.items() if value is not None})
         try:
-            response: urllib3.BaseHTTPResponse = self._pool.urlopen(
+            response: urllib3.BaseHTTPResponse = self._connection.pool.urlopen(
                 method,
                 f"{self.server}{path}{'?' * bool(parameters)}{parameters}",
                 body=None if body is None else _encode(body),
-                headers=headers,
+                headers=sent,
                 timeout=urllib3.Timeout(connect=min(self._timeout, 5), read=timeout),
                 retries=False,
                 preload_content=not stream,

@@ -14,7 +14,7 @@ from podthaw.api.health import (
     OperatorHealth,
 )
 from podthaw.api.kinds import CONFIG, EVENT, LEASE, NODE, NODE_USAGE, POD, Kind
-from podthaw.api.record import NAMESPACE, SIDECAR_SELECTOR, Json, from_json, parse_time
+from podthaw.api.record import SIDECAR_SELECTOR, Json, from_json, parse_time
 from podthaw.api.usage import NodeStatus
 from podthaw.kube.client import ApiError, Client
 from podthaw.rules.health import ComponentStatus, NodeFacts, SidecarPod, operator_status, sidecar_status
@@ -55,8 +55,8 @@ def _should_have_a_sidecar(labels: dict[str, str], config: ConfigSpec) -> bool:
 
 
 class HealthReader:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, home: str) -> None:
+        self._client, self._home = client, home
         self.forbidden: list[str] = []  # the resources that could not be looked at
         self._nodes_without_sidecar: list[str] = []
 
@@ -72,7 +72,7 @@ class HealthReader:
 
     def operator(self) -> ComponentStatus:
         try:
-            lease = self._client.get(LEASE, OPERATOR_LEASE, NAMESPACE) or {"metadata": {}}
+            lease = self._client.get(LEASE, OPERATOR_LEASE, self._home) or {"metadata": {}}
         except ApiError as error:
             if error.status != 403:
                 raise
@@ -104,10 +104,11 @@ class HealthReader:
             for document in self._if_allowed(NODE, None, True, fieldSelector=by_name)
         }
         pods = {
-            _node_of(pod): _sidecar_pod(pod) for pod in self._if_allowed(POD, NAMESPACE, labelSelector=SIDECAR_SELECTOR)
+            _node_of(pod): _sidecar_pod(pod)
+            for pod in self._if_allowed(POD, self._home, labelSelector=SIDECAR_SELECTOR)
         }
         events: dict[str | None, tuple[float, str]] = {}
-        for event in self._if_allowed(EVENT, NAMESPACE, fieldSelector=f"reason={UNREPORTED_REASON}"):
+        for event in self._if_allowed(EVENT, self._home, fieldSelector=f"reason={UNREPORTED_REASON}"):
             host, at = (
                 event.get("source", {}).get("host"),
                 event.get("lastTimestamp") or event["metadata"]["creationTimestamp"],

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from podthaw.api.health import Health, HealthProblem, OperatorHealth, RefusedWrite, SidecarHealth
-from podthaw.api.record import NAMESPACE, Record, format_time, parse_time
+from podthaw.api.record import Record, format_time, parse_time
 from podthaw.api.usage import NodeStatus, Unavailable
 from podthaw.rules.text import count, listing
 
@@ -11,7 +11,7 @@ RECENT_SECONDS = 300
 _FEWEST_LOST_SAMPLES, _LOST_SHARE = 5, 0.1
 _STARTING_SECONDS = 120
 _LEASE_SECONDS = 30  # twice its duration
-_LOOK = f"Check kubectl get pods -n {NAMESPACE} -o wide."
+_LOOK = "Check kubectl get pods -A -o wide -l app.kubernetes.io/name=podthaw."
 
 
 class ComponentStatus(Record):
@@ -92,7 +92,10 @@ def _silence(facts: NodeFacts, now: float) -> HealthProblem | None:
     if usage is None or usage.valid_until is None:
         if pod or facts.event:
             return HealthProblem("NoReport", f"It has not written its NodeUsage. {_LOOK}")
-        return HealthProblem("NoSidecar", f"None runs there. Check kubectl describe daemonset -n {NAMESPACE}.")
+        return HealthProblem(
+            "NoSidecar",
+            "No sidecar runs there. Check kubectl describe daemonsets -A -l app.kubernetes.io/name=podthaw.",
+        )
     if parse_time(usage.valid_until) < now:
         return HealthProblem("ReportOverdue", f"Its next report was due by {usage.valid_until}. {_LOOK}")
     return None
@@ -113,6 +116,7 @@ def sidecar_status(node: str, facts: NodeFacts, now: float) -> ComponentStatus:
         if born_at is not None and now - born_at < _STARTING_SECONDS and not status.problems:
             status.state = Health.STARTING
         status.problems = [silence, *status.problems]
+        status.sample_age_seconds = None  # what it was at the last report says nothing of now
     elif not health:
         status.state = Health.UNKNOWN
         status.problems = [HealthProblem("OldRelease", "Its release does not report its health.")]
@@ -128,7 +132,7 @@ def operator_status(renewed_at: float | None, health: OperatorHealth | None, now
     if renewed_at is None or now - renewed_at > _LEASE_SECONDS:
         since = "" if renewed_at is None else f" since {status.reported_at}"
         status.problems = [
-            HealthProblem("NoLeader", f"None has held the Lease{since}, so stuck pods go unnoticed. {_LOOK}")
+            HealthProblem("NoLeader", f"No operator has held the Lease{since}, so stuck pods go unnoticed. {_LOOK}")
         ]
     elif health is None:
         status.state = Health.UNKNOWN

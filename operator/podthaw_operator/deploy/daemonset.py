@@ -3,7 +3,7 @@
 import msgspec
 
 from podthaw.api.config import ConfigSpec
-from podthaw.api.record import SIDECAR_LABELS, SIDECAR_PORT, Json
+from podthaw.api.record import HOME_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
 
 NAME = "podthaw-sidecar"
 _RESOURCES = {"requests": {"cpu": "10m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
@@ -27,7 +27,10 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
         "image": config.image or operator["image"],
         "imagePullPolicy": config.image_pull_policy or operator.get("imagePullPolicy"),
         "command": ["podthaw-sidecar"],
-        "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "env": [
+            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+            for name, field in (("NODE_NAME", "spec.nodeName"), (HOME_VARIABLE, "metadata.namespace"))
+        ],
         "ports": [{"name": "metrics", "containerPort": SIDECAR_PORT}],
         "resources": _RESOURCES if config.resources is None else config.resources,
         "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},

@@ -7,7 +7,7 @@ import msgspec
 
 from podthaw.api.config import CONFIG_NAME, SETTINGS_KEY, SETTINGS_NAME, ConfigSpec, Settings, config_of
 from podthaw.api.kinds import CONFIG, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind
-from podthaw.api.record import NAMESPACE, SIDECAR_LABELS, Json
+from podthaw.api.record import SIDECAR_LABELS, Json
 from podthaw.kube.client import ApiError
 from podthaw_operator.context import Context
 from podthaw_operator.deploy import daemonset
@@ -56,13 +56,13 @@ class Deployer:
             self._client.merge(CONFIG, f"{CONFIG_NAME}/status", None, {"status": patch})
 
     def _deploy(self, config: ConfigSpec) -> Json:
-        operator = self._client.request("GET", DEPLOYMENT.path(OPERATOR_NAME, NAMESPACE))
+        operator = self._client.request("GET", DEPLOYMENT.path(OPERATOR_NAME, self._client.home))
         metadata = {
-            "namespace": NAMESPACE,
+            "namespace": self._client.home,
             "labels": SIDECAR_LABELS,
             "ownerReferences": [DEPLOYMENT.reference(OPERATOR_NAME, operator["metadata"]["uid"])],
         }
-        found = self._client.get(DAEMON_SET, daemonset.NAME, NAMESPACE)
+        found = self._client.get(DAEMON_SET, daemonset.NAME, self._client.home)
         # Settings first: a mode of Off or a smaller budget must arrive even if the DaemonSet is refused.
         sidecars = (found or {}).get("status", {}).get("desiredNumberScheduled") or len(self._context.nodes.values())
         needed = ConfigSpec(intervals=config.intervals, retention=config.retention, publishing=config.publishing)
@@ -70,7 +70,7 @@ class Deployer:
         spec = daemonset.daemon_set_spec(config, operator["spec"]["template"]["spec"])
         if found is None:
             document = DAEMON_SET.document({"name": daemonset.NAME, **metadata}, spec=spec)
-            found = self._client.request("POST", DAEMON_SET.path(namespace=NAMESPACE), document)
+            found = self._client.request("POST", DAEMON_SET.path(namespace=self._client.home), document)
         elif self._written != (spec, found["metadata"]["uid"], found["metadata"]["generation"]):
             # Replaced whole: an apply would keep what others have added, such as another container.
             restarted = found["spec"]["template"]["metadata"].get("annotations", {}).get(_RESTART_ANNOTATION)
@@ -90,7 +90,7 @@ class Deployer:
         step = 10 ** max(0, len(str(settings.sidecars)) - 2)
         settings.sidecars = -(-settings.sidecars // step) * step
         data = {SETTINGS_KEY: msgspec.json.encode(settings).decode()}
-        found = self._client.get(CONFIG_MAP, SETTINGS_NAME, NAMESPACE)
+        found = self._client.get(CONFIG_MAP, SETTINGS_NAME, self._client.home)
         if found is None:
             self._client.create(CONFIG_MAP, CONFIG_MAP.document({"name": SETTINGS_NAME, **metadata}, data=data))
         elif found.get("data") != data:

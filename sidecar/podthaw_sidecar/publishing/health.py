@@ -8,7 +8,7 @@ from typing import NamedTuple
 from podthaw.api.config import SETTINGS_NAME
 from podthaw.api.health import UNREPORTED_REASON, HealthProblem, SidecarHealth
 from podthaw.api.kinds import DAEMON_SET, NODE_USAGE
-from podthaw.api.record import NAMESPACE, format_time
+from podthaw.api.record import format_time
 from podthaw.kube.events import post_event
 from podthaw.kube.loops import Backoff
 from podthaw.program import version
@@ -105,7 +105,7 @@ class HealthCheck:
         if too_soon or context.client.pause_seconds(NODE_USAGE.plural):
             return False
         self._posted = now, set()  # so that a failure too is tried again no sooner
-        subject = DAEMON_SET.reference(SETTINGS_NAME, "") | {"namespace": NAMESPACE}
+        subject = DAEMON_SET.reference(SETTINGS_NAME, "") | {"namespace": context.client.home}
         message = " ".join(problem.message for problem in self.latest.problems)
         if post_event(
             context.client,

@@ -179,7 +179,7 @@ class PodPublisher:
                 return False
             new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
             entry.see(sampled, new)
-            if before and new.pattern == Pattern.SUSTAINED != before.pattern:
+            if new.pattern == Pattern.SUSTAINED != (before and before.pattern):
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
             if before and (new.oom_kills or 0) > (before.oom_kills or 0):
                 self._snapshots.take(SnapshotReason.OOM_KILL, pod, history)

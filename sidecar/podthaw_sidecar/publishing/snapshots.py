@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from podthaw.api.kinds import SNAPSHOT
 from podthaw.api.pods import Pod
-from podthaw.api.record import GROUP, NAMESPACE, Json, digest, fit_name, parse_time
+from podthaw.api.record import GROUP, Json, digest, fit_name, parse_time
 from podthaw.api.usage import SnapshotReason, SnapshotSpec
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch_cache import WatchCache
@@ -119,11 +119,12 @@ class Snapshots:
 
     def _write(self, document: Json) -> None:
         metadata = document["metadata"] | {"ownerReferences": [self._context.node_owner()]}
-        for namespace in (metadata["namespace"], NAMESPACE):  # nothing can be created in a terminating namespace
+        home = self._context.client.home
+        for namespace in (metadata["namespace"], home):  # nothing can be created in a terminating namespace
             try:
                 self._context.client.create(SNAPSHOT, document | {"metadata": metadata | {"namespace": namespace}})
                 return
             except ApiError as error:
-                if not (error.about_one_object if namespace == NAMESPACE else error.may_be_about_one_object):
+                if not (error.about_one_object if namespace == home else error.may_be_about_one_object):
                     raise
                 log.info("Cannot keep the snapshot %s in %s: %s", metadata["name"], namespace, error)

@@ -8,9 +8,10 @@ import psutil
 from podthaw.api.record import format_time
 from podthaw.api.usage import Cpu, NodeStatus, Tasks, Unavailable
 from podthaw.kernel import parse
+from podthaw.kernel.cgroups import CgroupReader
 from podthaw.rules.samples import CgroupSample
 from podthaw.rules.usage import rates
-from podthaw.rules.usage.processes import count_tasks
+from podthaw.rules.usage.processes import count_tasks, is_sandboxed
 from podthaw.rules.usage.status import pressure
 from podthaw_sidecar.sampling.sampler import Sampler, clock
 from podthaw_sidecar.sampling.view import PodView
@@ -26,7 +27,6 @@ _REASONS = {
     "pressure": ("cpu_stall_us", "pressure by pod needs cgroup v2 and a kernel with PSI enabled"),
     "freezer": ("frozen", "the freezer is not available"),
 }
-_SANDBOXED = ("runsc", "gvisor", "qemu-system", "cloud-hyperviso", "firecracker", "virtiofsd")
 _GARBLED = (OSError, ValueError, LookupError, TypeError, psutil.Error)
 
 
@@ -38,8 +38,20 @@ class NodeReader:
         self._previous: list[tuple[float, CgroupSample]] = []
         psutil.PROCFS_PATH = f"{sampler.tree.prefix}proc"
 
+    def _own_cgroup(self) -> CgroupSample | None:
+        """Where the node is itself a container, as in kind, /proc shows its host. The kubelet reads the cgroup too."""
+        tree, layout = self._sampler.tree, self._sampler.view.layout
+        dirs = {controller: mount for mount, controllers in layout.hierarchies.items() for controller in controllers}
+        reader = CgroupReader(tree, layout)
+        # The machine's own root has no memory.current on v2, and only it has a release_agent on v1.
+        if reader.memory_bytes(dirs) is None or tree.read(f"{dirs['memory']}/release_agent") is not None:
+            return None
+        return reader.sample(dirs, with_pressure=True)
+
     def _counters(self) -> CgroupSample:
         tree = self._sampler.tree
+        if (own := self._own_cgroup()) is not None:
+            return own
         cpu, memory, io = (parse.stall_us(tree.read(f"proc/pressure/{name}")) for name in ("cpu", "memory", "io"))
         sample = CgroupSample(cpu_stall_us=cpu, memory_stall_us=memory, io_stall_us=io)
         with suppress(*_GARBLED):
@@ -66,6 +78,11 @@ class NodeReader:
             with suppress(*_GARBLED), warnings.catch_warnings(action="ignore"):
                 memory = psutil.virtual_memory()
                 status.memory_total_bytes, status.memory_available_bytes = memory.total, memory.available
+        if (own := series[-1][1]).usage_bytes is not None:
+            total, working_set = status.memory_total_bytes, own.working_set_bytes
+            status.memory_available_bytes = (
+                None if total is None or working_set is None else max(0, total - working_set)
+            )
         self._add_pods(status, list(view.pods.values()))
         return status
 
@@ -87,6 +104,6 @@ class NodeReader:
         if partial := len(pods) - sum(table.complete for table in tables):
             reason = f"{partial} of the pods have processes that are hidden, hung, or too many to read at once"
             status.unavailable.append(Unavailable("processes", reason))
-        if any(p.stat.command.startswith(_SANDBOXED) for table in tables for p in table.processes.values()):
+        if any(map(is_sandboxed, tables)):
             reason = "a sandboxed runtime such as gVisor or Kata shows the node only its own processes"
             status.unavailable.append(Unavailable("sandboxedProcesses", reason))

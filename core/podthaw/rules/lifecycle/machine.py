@@ -92,6 +92,8 @@ class _Step:
             self._explain(Phase.RESOLVED, Reason.RELEASED, "podthaw released the pod.")
         else:
             self._explain(Phase.RESOLVED, Reason.POD_GONE, "The pod is gone.")
+            if not self.status.diagnosis or self.at.unexplained:
+                self.status.diagnosis = self.at.last_diagnosis
         self.status.resolved_at = self.status.resolved_at or format_time(self.at.now.wall)
         self.status.act_not_before, self.wait_seconds = None, _RETIRE_SECONDS
 

@@ -5,14 +5,14 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from podthaw.api.record import parse_time
-from podthaw.api.stuck import Diagnosis, Outcome, Phase
+from podthaw.api.stuck import Cause, Diagnosis, Outcome, Phase
 from podthaw.rules.actions import limits, policy
 from podthaw.rules.actions.policy import FRESH_SECONDS, Decision
 from podthaw.rules.actions.table import NODE_ACTIONS
 from podthaw.rules.lifecycle.model import Now, Observation, Timers, resolved_at
 from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
-from podthaw.rules.stuck.diagnosis import diagnose
+from podthaw.rules.stuck.diagnosis import diagnose, diagnose_departed
 
 REQUEST_SECONDS = 45  # then a request is withdrawn
 _CLOCK_SLACK_SECONDS = 5
@@ -109,6 +109,17 @@ class Situation:
     @cached_property
     def diagnosis(self) -> Diagnosis:
         return diagnose(self.case, self.spec.node_name, self.spec.pod_uid, orphaned=self.seen.pod is None)
+
+    @property
+    def unexplained(self) -> bool:
+        """An orphan's cause is Unknown too, but its diagnosis names what outlived the pod."""
+        diagnosis = self.status.diagnosis
+        return diagnosis is not None and diagnosis.cause == Cause.UNKNOWN and not diagnosis.blocker
+
+    @property
+    def last_diagnosis(self) -> Diagnosis:
+        """For a pod that went before a cause was found. Evidence that came too late for a step still counts."""
+        return diagnose_departed(self.status.evidence, self.spec.node_name, self.spec.pod_uid)
 
     @cached_property
     def decision(self) -> Decision:

@@ -2,8 +2,8 @@
 
 import json
 
-from podthaw.api.stuck import Cause, Diagnosis, Safety
-from podthaw.rules.stuck.case import Case
+from podthaw.api.stuck import Cause, Diagnosis, Evidence, Safety
+from podthaw.rules.stuck.case import Case, build_case
 from podthaw.rules.stuck.causes.table import RULES
 from podthaw.rules.stuck.causes.unknown import unknown
 from podthaw.rules.stuck.steps import render
@@ -65,3 +65,17 @@ def diagnose(case: Case, node: str | None, uid: str, orphaned: bool = False) -> 
         group=clip(printable(f"{cause}: {shared}"), 300) if shared and cause is not Cause.UNKNOWN else None,
         other_causes=[other for other in findings if other is not cause],
     )
+
+
+def diagnose_departed(evidence: Evidence | None, node: str | None, uid: str) -> Diagnosis:
+    """Of a pod that is gone, from the last evidence of it."""
+    diagnosis = diagnose(build_case(None, evidence), node, uid)
+    if diagnosis.cause == Cause.UNKNOWN:
+        if evidence is None:
+            seen = "before its node had answered"
+        else:
+            seen = f"and the last look at its node showed nothing that blocked it{', though it was incomplete' * (not evidence.complete)}"
+        diagnosis.summary, diagnosis.stage = f"The pod went late, {seen}. It may only have been slow.", None
+    diagnosis.force_delete, diagnosis.force_delete_reason = Safety.UNKNOWN, "The pod is gone."
+    diagnosis.next_step = "None: the pod is gone."
+    return diagnosis

@@ -27,7 +27,7 @@ def unknown(case: Case, orphaned: bool) -> Finding:
     elif case.overdue_seconds is not None and case.overdue_seconds < 0:
         summary = f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go."
     elif evidence is None:
-        summary = "Finalizers, the node's state and the kubelet's events explain nothing, and there is no evidence from the node."
+        summary = "Finalizers, the node's state and the kubelet's events explain nothing, and there is no fresh evidence from the node."
     elif pod and case.live_tasks and not past_twice_the_grace(case, pod):
         summary = (
             f"Nothing blocks {running}; the kubelet may still be counting the grace period of {pod.grace_seconds} s."

@@ -1,0 +1,31 @@
+name: podthaw
+description: Installs podthaw in a kind cluster, and fails a run on stuck pods, leaked processes, OOM kills or blown budgets.
+inputs:
+  command:
+    description: install, before your tests, or check, after them.
+    default: install
+  cluster:
+    description: For install, the kind cluster's name. By default the only one.
+  image:
+    description: For install, an image of podthaw that Docker has or can pull. By default it is built.
+  config:
+    description: For install, a file with a PodthawConfig. By default nothing is released, so that a stuck pod fails the run.
+  namespace:
+    description: For check, the namespace to look at. By default all.
+  max-cpu:
+    description: For check, a budget for each pod's 15-second average, such as 500m.
+  max-memory:
+    description: For check, a budget for each pod's working set, such as 256Mi.
+runs:
+  using: composite
+  steps:
+    - shell: bash
+      run: '"$GITHUB_ACTION_PATH/scripts/action" "$COMMAND"'
+      env:
+        COMMAND: ${{ inputs.command }}
+        CLUSTER: ${{ inputs.cluster }}
+        IMAGE: ${{ inputs.image }}
+        CONFIG: ${{ inputs.config }}
+        NAMESPACE: ${{ inputs.namespace }}
+        MAX_CPU: ${{ inputs.max-cpu }}
+        MAX_MEMORY: ${{ inputs.max-memory }}

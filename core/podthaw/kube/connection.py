@@ -1,0 +1,110 @@
+"""Where the API server is, how it is reached, and as whom: the same as for kubectl with the same files."""
+
+import ipaddress
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies_environment
+
+import urllib3
+from kubernetes import config as loaders
+from kubernetes.client import Configuration
+from kubernetes.client.rest import RESTClientObject
+
+from podthaw.api.record import Json
+from podthaw.errors import UnusableInput, first_line
+from podthaw.kube.exec_plugin import run_plugin
+from podthaw.kube.kubeconfig import Choice, choose, files_named
+
+_OWN_CREDENTIALS = {"token", "tokenFile", "username", "client-certificate", "client-certificate-data"}
+_SHORTEST_CREDENTIAL_SECONDS = 10  # for a plugin whose clock says that everything has expired
+
+
+class Impersonation(NamedTuple):
+    """Each part that is given takes the place of the kubeconfig's."""
+
+    user: str | None = None
+    groups: tuple[str, ...] = ()
+    uid: str | None = None
+
+
+def _impersonation_headers(user: Json, given: Impersonation) -> list[tuple[str, str]]:
+    name = given.user or user.get("as")
+    headers = [("Impersonate-Group", group) for group in given.groups or user.get("as-groups", ())]
+    headers += [("Impersonate-Uid", uid) for uid in [given.uid or user.get("as-uid")] if uid]
+    for key, values in user.get("as-user-extra", {}).items():
+        headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+    if headers and not name:
+        raise UnusableInput("a group or a UID can be impersonated only with a user: add --as")
+    return [(key, str(value)) for key, value in (("Impersonate-User", name), *headers) if value]
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _choose_proxy(settings: Configuration, cluster: Json) -> None:
+    server = urlsplit(settings.host)
+    if proxy := cluster.get("proxy-url"):
+        settings.no_proxy = None  # NO_PROXY is only about the environment's proxy
+    elif not _is_loopback(server.hostname or ""):
+        proxy = getproxies_environment().get(server.scheme)
+    if proxy and "://" not in proxy:
+        proxy = f"http://{proxy}"
+    # kubectl lets a SOCKS proxy resolve the server's name, which is often known only behind it.
+    settings.proxy = proxy and proxy.replace("socks5://", "socks5h://", 1)
+
+
+class Connection:
+    def __init__(self, path: str | None, context: str | None, impersonation: Impersonation) -> None:
+        """Uses the given kubeconfig, else KUBECONFIG, else ~/.kube/config, else the pod's service account."""
+        self._lock = threading.Lock()  # so that one thread renews the credentials for all
+        self._expires_at, self._choice = float("inf"), Choice({}, {}, None)
+        try:
+            files = files_named(path)
+            if files or path or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
+                self._choice = choose(files, context)
+            self._impersonation = _impersonation_headers(self._choice.user, impersonation)
+            self._load()
+        except UnusableInput:
+            raise
+        except Exception as error:  # the loaders pass on whatever YAML and files raise
+            named = path or os.environ.get("KUBECONFIG") or "~/.kube/config"
+            problem = f"cannot use the kubeconfig {named}: {first_line(error).rstrip('.')}"
+            raise UnusableInput(f"{problem}. Set KUBECONFIG or --context") from error
+        self.namespace = self._choice.namespace or "default"
+
+    def _load(self) -> None:
+        cluster, user, _ = self._choice
+        settings = Configuration()
+        settings.connection_pool_maxsize = 16
+        if "exec" in user and not _OWN_CREDENTIALS & user.keys():
+            user, expires_at = run_plugin(user["exec"], cluster)
+            self._expires_at = max(expires_at, time.time() + _SHORTEST_CREDENTIAL_SECONDS)
+        if cluster:
+            chosen = {
+                "current-context": "chosen",
+                "contexts": [{"name": "chosen", "context": {"cluster": "chosen", "user": "chosen"}}],
+                "clusters": [{"name": "chosen", "cluster": {k: v for k, v in cluster.items() if k != "proxy-url"}}],
+                "users": [{"name": "chosen", "user": {key: value for key, value in user.items() if key != "exec"}}],
+            }
+            loaders.load_kube_config_from_dict(chosen, None, settings, persist_config=False)
+            _choose_proxy(settings, cluster)
+        else:
+            loaders.load_incluster_config(settings)
+        self.settings = settings
+        self.pool: urllib3.PoolManager = RESTClientObject(settings).pool_manager
+
+    def headers(self) -> urllib3.HTTPHeaderDict:
+        """The credentials for the next request. A plugin's are kept until they have expired."""
+        with self._lock:
+            if time.time() >= self._expires_at:
+                self._load()
+        headers = urllib3.HTTPHeaderDict(self._impersonation)
+        headers.update({auth["key"]: auth["value"] for auth in self.settings.auth_settings().values() if auth["value"]})
+        return headers
