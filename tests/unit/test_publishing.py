@@ -18,6 +18,8 @@ from tests.support.sampling import Rig, uid
 class Api:
     """Keeps what is written, and calls `meanwhile` in the middle of each creation."""
 
+    home = "podthaw-system"
+
     def __init__(self):
         self.created, self.statuses, self.meanwhile = [], [], lambda: None
 
