@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -72,9 +73,8 @@ def test_a_container_that_rests_beside_a_busy_one_is_listed_but_not_read_until_i
 
 
 def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, monkeypatch):
-    monkeypatch.setattr(
-        "podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60
-    )  # a busy machine must not cut reads short
+    # A busy machine must not cut reads short.
+    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60)
     rig.app.set_pids(*range(7, 700))
     for pid in range(8, 700):
         rig.node.process(pid)
@@ -89,6 +89,7 @@ def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, mon
         assert len(rig.reads) < 4 * 256 + 50
         gists.append(gist(rig.sampler.history(uid(0)), 15, 60))
     assert material(gists[-1]._replace(threads_found=gists[0].threads_found), gists[-1]), "the find must be published"
+    assert all(seen.threads_found for seen in gists[-15:]), "a thorough read must not lose the busy process"
     usage = rig.usage()
     assert (usage.processes[0].hottest_thread.name, usage.processes[0].hottest_thread.millicores) == ("hot", 1000)
     assert usage.truncated and (usage.tasks.processes, usage.tasks.threads) == (693, None)
@@ -178,7 +179,9 @@ def test_a_thread_is_no_longer_pinned_soon_after_its_pod_goes_idle(rig):
 @pytest.mark.parametrize(
     ("start", "seconds", "highest"), [*((start, 15, 1000) for start in range(20, 30, 3)), (1, 9, 600)]
 )
-def test_the_highest_average_does_not_depend_on_when_the_burst_falls(rig, start, seconds, highest):
+@pytest.mark.parametrize("seed", range(3))
+def test_the_highest_average_does_not_depend_on_when_the_burst_falls(rig, monkeypatch, start, seconds, highest, seed):
+    monkeypatch.setattr("podthaw_sidecar.sampling.sampler.random", random.Random(seed))  # when full reads fall
     for second in range(1, 110):
         rig.tick(min(max(0, second - start), seconds))
     assert rig.usage().cpu.highest_millicores == highest

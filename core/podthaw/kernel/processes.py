@@ -69,7 +69,9 @@ class ProcessReader:
         if thorough:
             hidden, self._unread_zombies = self._find_zombies(pod, table, owners, charged)
             owners |= hidden
+            busy = self._busy  # a read of zombies alone says nothing of which processes are busy
             self._read_all(list(hidden), owners, previous, table, thorough)
+            self._busy = busy
         table.unread_zombies = self._unread_zombies
         for container_id in owners.values():
             listed[container_id] = listed.get(container_id, 0) + 1

@@ -71,7 +71,7 @@ class PodHistory:
         if (span := self.cpu.span(_HIGHEST_SECONDS)) is None:
             return
         seconds, used_ns = span
-        whole = seconds >= _HIGHEST_SECONDS - 1
+        whole = seconds >= _HIGHEST_SECONDS - 0.2
         self._highest_so_far = max(
             self._highest_so_far, round(used_ns / 1e6 / (seconds if whole else _HIGHEST_SECONDS))
         )
