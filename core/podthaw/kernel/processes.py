@@ -63,15 +63,14 @@ class ProcessReader:
         for pid, (data, seen) in previous.items() if resting else ():
             if seen.container_id in resting:
                 owners[pid], table.processes[pid], self._last[pid] = seen.container_id, seen, (data, seen)
-        self._read_all(
-            [pid for pid in self._choose(owners) if pid not in table.processes], owners, previous, table, thorough
-        )
+        chosen = [pid for pid in self._choose(owners) if pid not in table.processes]
+        used = self._read_all(chosen, owners, previous, table, thorough)
+        if len(owners) > self._budget:
+            self._busy = sorted(filter(used.get, used), key=lambda pid: -used[pid])
         if thorough:
             hidden, self._unread_zombies = self._find_zombies(pod, table, owners, charged)
             owners |= hidden
-            busy = self._busy  # a read of zombies alone says nothing of which processes are busy
             self._read_all(list(hidden), owners, previous, table, thorough)
-            self._busy = busy
         table.unread_zombies = self._unread_zombies
         for container_id in owners.values():
             listed[container_id] = listed.get(container_id, 0) + 1
@@ -115,7 +114,8 @@ class ProcessReader:
         previous: dict[int, tuple[bytes, ProcessSample]],
         table: ProcessTable,
         thorough: bool,
-    ) -> None:
+    ) -> dict[int, int]:
+        """Returns the clock ticks that each process has used since its last read."""
         tree, thread_budget, used = self._tree, self._budget, {}
         for pid in pids:
             if pid in self.reading or not pid or self._replaced:
@@ -142,8 +142,7 @@ class ProcessReader:
             finally:
                 self._pid_in_hand = None
                 self.reading.discard(pid)
-        if len(owners) > self._budget:
-            self._busy = sorted(filter(used.get, used), key=lambda pid: -used[pid])
+        return used
 
     def _describe(
         self, pid: int, stat: Stat, container_id: str | None, before: ProcessSample | None, thorough: bool
