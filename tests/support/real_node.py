@@ -4,17 +4,33 @@ import io
 import os
 import shlex
 import subprocess
+import time
 from pathlib import Path
 
 from podthaw.api.kinds import DEPLOYMENT, NODE, NODE_USAGE, POD
 from podthaw.api.record import NAMESPACE
+from podthaw.kube.client import ApiError
 from podthaw.recording import archive
 from podthaw.recording.format import pack, unpack
-from tests.support.kube import dig, until
+from tests.support.kube import Kube, dig, until
 from tests.support.workloads import build_workloads
 
 FILES = "/var/tmp/podthaw-test"
 QUICK = {"stuckAfterSeconds": 5, "windowSeconds": 10}
+
+
+class PatientKube(Kube):
+    """On an emulated node the API server can miss a TLS handshake, which is no fault of podthaw's."""
+
+    def _send(self, method, *arguments):
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                return super()._send(method, *arguments)
+            except ApiError as error:
+                if error.status != 0 or method == "POST" or time.monotonic() > deadline:
+                    raise
+                time.sleep(2)
 
 
 class Node:
