@@ -154,8 +154,8 @@ spec:
                     type: string
                     enum: [DryRun, 'Off', Safe]
                     default: Safe
-                  killUnkilled: {description: Also kill tasks that the kubelet failed to kill (causes NotKilled and HookRunning).,
-                    type: boolean, default: false}
+                  killUnkilled: {description: 'Also kill tasks that the kubelet failed to kill (causes NotKilled, HookRunning
+                      and NeverStarted).', type: boolean, default: false}
                   forceDelete: {description: Also force-delete a pod once fresh evidence proves that nothing of it is left
                       on its node., type: boolean, default: false}
                   removableFinalizers:
@@ -170,6 +170,13 @@ spec:
                     default: 20}
                   maxUnhealthyNodesPercent: {description: 'Actions pause while more than this share of nodes, and at least
                       two, are not Ready.', type: integer, minimum: 0, maximum: 100, default: 20}
+                default: {}
+              evidence:
+                description: What a sidecar may read about a stuck pod.
+                type: object
+                properties:
+                  logs: {description: 'Quote known errors from the logs of the kubelet, the runtime and the kernel. A change
+                      restarts the sidecars.', type: boolean, default: true}
                 default: {}
             default: {}
           status:
@@ -666,7 +673,8 @@ spec:
                 properties:
                   cause: {description: The deepest cause that the evidence supports. The runbook has an entry for each., type: string}
                   summary: {description: One sentence that names the blocker., type: string}
-                  forceDelete: {description: 'Whether force deletion is Safe, Unsafe or Unknown.', type: string}
+                  forceDelete: {description: 'Whether force deletion is Safe, Unsafe or Unknown, or would be Refused by admission.',
+                    type: string}
                   forceDeleteReason: {description: Why., type: string}
                   nextStep: {description: 'One command or action, and what it destroys.', type: string}
                   blocker: {description: 'The cgroup, mount, process, finalizer or node. For BlockedIO the kind of wait, such
@@ -676,6 +684,32 @@ spec:
                   group: {description: The same for all pods that one thing blocks., type: string}
                   otherCauses:
                     description: Shallower causes that the evidence also supports.
+                    type: array
+                    items: {type: string}
+                  quotes:
+                    description: What others report about it, the most telling first.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        source: {description: 'Who said it: event, kubelet, runtime, kernel, node or admission.', type: string}
+                        text: {description: 'The error. A long one loses its middle, since its reason stands at the end.',
+                          type: string}
+                        at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
+                      required: [source, text]
+                  blocks:
+                    description: The objects that wait for the pod to be gone.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        kind: {description: 'PersistentVolumeClaim, VolumeAttachment, StatefulSet or Namespace.', type: string}
+                        name: {description: The object's name., type: string}
+                        namespace: {description: The object's namespace., type: string}
+                        reason: {description: What it cannot do while the pod is there., type: string}
+                      required: [kind, name]
+                  unasked:
+                    description: What could not be asked, on the node or in the API.
                     type: array
                     items: {type: string}
                 required: [cause, summary, forceDelete, forceDeleteReason, nextStep]
@@ -745,6 +779,11 @@ spec:
                             command: {description: The kernel's short name., type: string}
                             state: {description: The kernel's state letter., type: string}
                           required: [pid]
+                        modules:
+                          description: The kernel modules on its stack.
+                          type: array
+                          items: {type: string}
+                        outlivedKill: {description: Whether SIGKILL was pending in both samples., type: boolean}
                       required: [pid, tid, command, state]
                   taskCount: {description: 'All its threads, zombies included. Absent if a cgroup could not be listed.', type: integer}
                   mounts:
@@ -759,6 +798,7 @@ spec:
                         device: {description: 'major:minor.', type: string}
                         held: {description: 'Whether it is a volume or container root of the pod, which must be unmounted
                             before the pod is gone.', type: boolean}
+                        nodeDisk: {description: Whether its device also holds the node's root or the kubelet's folder., type: boolean}
                       required: [path, type, source, device]
                   shims:
                     description: The runtime's processes that are parents of its containers.
@@ -780,6 +820,95 @@ spec:
                   kubeletWaitedSeconds: {description: How long the sidecar has seen both the deletion and a live kubelet.,
                     type: integer}
                   truncated: {description: Whether a list was cut., type: boolean}
+                  daemons:
+                    description: The node's kubelet and runtime. A state that differed between the samples is absent.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        state: {description: The kernel's state letter., type: string}
+                      required: [pid]
+                  leftoverCgroups:
+                    description: The folders of its cgroups, once they have no task.
+                    type: array
+                    items: {type: string}
+                  mountHelpers:
+                    description: Programs outside the pod that hang while they mount or unmount what may be its volume.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: 'The kernel''s short name, such as umount.nfs4 or kubelet.', type: string}
+                        mount: {description: 'The mount point that it was given, where that is known.', type: string}
+                        waitsFor: {description: 'The kind of its wait, such as NFS.', type: string}
+                      required: [pid, command]
+                  overload: {description: 'What the whole node is short of, with the figures. Absent if nothing.', type: string}
+                  runtime:
+                    description: What the container runtime says of the pod.
+                    type: object
+                    properties:
+                      name: {description: containerd or cri-o., type: string}
+                      reply: {description: 'Answered, Silent (no answer in time), Refused (an error, or nothing listens) or
+                          Gone (no socket and no process).', type: string}
+                      socket: {description: Its socket on the node., type: string}
+                      problem: {description: 'Why it gave no answer, or why it calls itself not ready.', type: string}
+                      sandboxes:
+                        description: The pod's sandboxes.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            id: {description: The first 12 characters of the runtime's ID., type: string}
+                            state: {description: 'Ready or NotReady for a sandbox. Created, Running, Exited or Unknown for
+                                a container.', type: string}
+                            name: {description: A container's name., type: string}
+                          required: [id, state]
+                      containers:
+                        description: The pod's containers, running ones first.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            id: {description: The first 12 characters of the runtime's ID., type: string}
+                            state: {description: 'Ready or NotReady for a sandbox. Created, Running, Exited or Unknown for
+                                a container.', type: string}
+                            name: {description: A container's name., type: string}
+                          required: [id, state]
+                    required: [name, reply]
+                  holders:
+                    description: The processes that keep its mounts busy. Absent unless one was found or every process was
+                      searched.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        mount: {description: The mount point that it keeps busy., type: string}
+                        through: {description: 'WorkingDirectory, Root, Program, OpenFile or Mapping.', type: string}
+                        unit: {description: 'Its systemd unit, where it is in no pod.', type: string}
+                        podUID: {description: Its pod's UID., type: string}
+                        pod: {description: 'Its pod, as namespace/name.', type: string}
+                      required: [pid, command, mount, through]
+                  quotes:
+                    description: Errors about it in the logs of the kubelet, the runtime and the kernel, oldest first.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        source: {description: 'Who said it: event, kubelet, runtime, kernel, node or admission.', type: string}
+                        text: {description: 'The error. A long one loses its middle, since its reason stands at the end.',
+                          type: string}
+                        at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
+                      required: [source, text]
+                  unasked:
+                    description: Each source that is missing, switched off or silent, and whose silence proves nothing either
+                      way.
+                    type: array
+                    items: {type: string}
                 required: [id, complete]
                 x-kubernetes-map-type: atomic
               actions:
@@ -1355,10 +1484,13 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podthawconfigs/status, stuckpods/status, podinspections/status], verbs: [patch]}
-  # patch and delete serve the two opt-ins. An admission policy confines them to pods that are already terminating.
+  # patch and delete serve the two opt-ins and dry runs. An admission policy confines them to pods that are already terminating.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  # What a stuck pod holds up, and whether its volumes' drivers are on its node.
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -54,7 +54,10 @@ def top(scope: Scope, **options: Any) -> None:
 @scoped(*CONNECTION, *SELECTION, *OFFLINE)
 @output_option
 def why(scope: Scope, output: str | None) -> None:
-    """Say why each stuck pod is stuck, and whether forcing it is safe."""
+    """Say why each stuck pod is stuck, and whether forcing it is safe.
+
+    With namespace/NAME or pvc/NAME in place of POD, say what holds that object.
+    """
     from podthaw_cli.commands.why import show_why
 
     show_why(scope, output)

@@ -51,7 +51,11 @@ ROOT = (click.option("--root", default="/", metavar="DIR", help="Where this mach
 OFFLINE = (
     click.option("--local", is_flag=True, help="Read this machine, not the cluster."),
     click.option(
-        "--from", "recording", type=click.Path(path_type=Path, readable=False), metavar="PATH", help="Read a recording."
+        "--from",
+        "recording",
+        type=click.Path(path_type=Path, readable=False),
+        metavar="PATH",
+        help="Read a recording, or saved objects.",
     ),
     *ROOT,
 )

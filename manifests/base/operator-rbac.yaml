@@ -11,10 +11,13 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podthawconfigs/status, stuckpods/status, podinspections/status], verbs: [patch]}
-  # patch and delete serve the two opt-ins. An admission policy confines them to pods that are already terminating.
+  # patch and delete serve the two opt-ins and dry runs. An admission policy confines them to pods that are already terminating.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  # What a stuck pod holds up, and whether its volumes' drivers are on its node.
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

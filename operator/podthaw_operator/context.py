@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from podthaw.api.config import ConfigSpec
 from podthaw.api.health import OPERATOR_LEASE
 from podthaw.api.kinds import NODE, NODE_USAGE, POD
-from podthaw.api.pods import Node
+from podthaw.api.pods import Node, NodeCondition
 from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, from_json, parse_time
 from podthaw.api.usage import NodeStatus, Orphan
 from podthaw.kube.client import Client
 from podthaw.kube.lease import Leadership
+from podthaw.kube.objects import LiveObjects
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.actions.limits import too_many_unhealthy
 from podthaw.rules.stuck.case import NodeState
@@ -41,8 +42,15 @@ def _terminating(document: Json) -> Terminating | None:
     )
 
 
-def _readiness(document: Json) -> tuple[str, bool]:
-    return document["metadata"]["name"], from_json(document, Node).ready
+class _Readiness(NamedTuple):
+    name: str
+    ready: bool
+    troubles: list[NodeCondition]
+
+
+def _readiness(document: Json) -> _Readiness:
+    node = from_json(document, Node)
+    return _Readiness(document["metadata"]["name"], node.ready, node.troubles)
 
 
 def _orphans(document: Json) -> dict[str, tuple[str, Orphan]]:
@@ -60,9 +68,10 @@ class Context:
     def __init__(self, client: Client, identity: str) -> None:
         self.client = client
         self.leadership = Leadership(client, OPERATOR_LEASE, client.home, identity)
+        self.objects = LiveObjects(client)
         self.config = ConfigSpec()
         self._configured = False
-        self._ready: dict[str, bool] = {}
+        self._nodes: dict[str, _Readiness] = {}
         self.on_pod: Callable[[str], None] = lambda uid: None
         self.on_node: Callable[[str], None] = lambda name: None
         self.on_config: Callable[[], None] = lambda: None
@@ -94,7 +103,7 @@ class Context:
 
     @property
     def nodes_healthy(self) -> bool:
-        nodes = list(self._ready.values())
+        nodes = [node.ready for node in list(self._nodes.values())]
         return self.nodes.current and not too_many_unhealthy(len(nodes), nodes.count(False), self.config.remediation)
 
     def configure(self, config: ConfigSpec) -> None:
@@ -103,19 +112,24 @@ class Context:
             self.on_config()
 
     def node_state(self, name: str | None) -> NodeState:
-        return NodeState.UNKNOWN if name is None else NodeState.of(self._ready.get(name))
+        node = self._nodes.get(name or "")
+        return NodeState.UNKNOWN if name is None else NodeState.of(node.ready if node else None)
+
+    def node_troubles(self, name: str | None) -> list[NodeCondition]:
+        node = self._nodes.get(name or "")
+        return node.troubles if node else []
 
     def _pod_changed(self, old: Terminating | None, new: Terminating | None) -> None:
         if pod := new or old:
             self.on_pod(pod.uid)
 
-    def _node_changed(self, old: tuple[str, bool] | None, new: tuple[str, bool] | None) -> None:
+    def _node_changed(self, old: _Readiness | None, new: _Readiness | None) -> None:
         if new:
-            self._ready[new[0]] = new[1]
-        elif old and all(name != old[0] for name, _ in self.nodes.values()):  # a relist adds a successor first
-            self._ready.pop(old[0], None)
+            self._nodes[new.name] = new
+        elif old and all(node.name != old.name for node in self.nodes.values()):  # a relist adds a successor first
+            self._nodes.pop(old.name, None)
         if node := new or old:
-            self.on_node(node[0])
+            self.on_node(node.name)
 
     def _orphans_changed(
         self, old: dict[str, tuple[str, Orphan]] | None, new: dict[str, tuple[str, Orphan]] | None

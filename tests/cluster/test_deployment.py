@@ -46,6 +46,7 @@ def test_the_daemon_set_follows_the_config_and_is_repaired(world, kube):
     }
     kube.configure(
         image="example.test/podthaw:2",
+        evidence={"logs": False},
         nodeSelector={"pool": "a"},
         resources={"limits": {"memory": "1Gi"}},
         intervals={"sampleSeconds": 2},
@@ -54,6 +55,7 @@ def test_the_daemon_set_follows_the_config_and_is_repaired(world, kube):
     configured = until(lambda: dig(pod := sidecar_pod(kube), "containers.0.image") == "example.test/podthaw:2" and pod)
     assert wanted.items() <= configured.items() and configured["nodeSelector"]["pool"] == "a"
     assert dig(configured, "containers.0.resources") == {"limits": {"memory": "1Gi"}}
+    assert {"name": "PODTHAW_LOGS", "value": "off"} in dig(configured, "containers.0.env")
 
     def settings():
         return json.loads(

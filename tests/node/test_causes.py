@@ -13,33 +13,6 @@ from tests.support.real_node import FILES
 
 WORK = "/test/workloads"
 IDLE, WRITE = [WORK, "idle"], [WORK, "write", "/data/file"]
-HUNG_FUSE_SERVER = """
-import stat, time, fusepy
-class Hung(fusepy.Operations):
-    def getattr(self, path, fh=None):
-        return {"st_mode": (stat.S_IFDIR if path == "/" else stat.S_IFREG) | 0o777, "st_nlink": 1, "st_size": 9}
-    def read(self, *arguments):
-        time.sleep(1e6)
-fusepy.FUSE(Hung(), "/mnt/fuse", foreground=True, allow_other=True, direct_io=True)
-"""
-
-
-def diagnosed(node, pod, cause, seconds=120):
-    record = node.kube.record_with(pod, "status.diagnosis.cause", cause, seconds)
-    print(record["status"]["diagnosis"]["summary"])
-    return record["status"]
-
-
-def follow(node, status):
-    node.sh(re.search("`(.*?)`", status["diagnosis"]["nextStep"])[1])
-
-
-def assert_only_reported_then_freed(node, pod, free):
-    status = node.kube.record(pod)["status"]
-    assert node.kube.find(pod) and "actions" not in status
-    free(node, status)
-    until(lambda: not node.kube.find(pod), 180, "the pod is gone")
-    assert "actions" not in node.kube.record_with(pod, "status.phase", "Resolved")["status"]
 
 
 def assert_freed_unaided(node, pod):
@@ -57,7 +30,7 @@ def test_a_frozen_pod_is_released_within_15_seconds(node, kube):
         return assert_freed_unaided(node, pod)
     until(lambda: kube.record(pod))
     appeared = time.monotonic()
-    status = diagnosed(node, pod, "Frozen")
+    status = node.diagnosed(pod, "Frozen")
     until(lambda: not kube.find(pod))
     seconds = time.monotonic() - appeared
     record = kube.record_with(pod, "status.phase", "Resolved")
@@ -86,7 +59,7 @@ def test_a_dry_run_leaves_a_frozen_pod_and_says_what_it_would_do(node, kube):
     print(kube.kubectl("get", "pods", "-n", node.namespace), kube.cli("why", "-n", node.namespace).stdout)
     assert len(kube.record(pod)["status"]["actions"]) == 1
     node.record("frozen")
-    follow(node, status)
+    node.follow(status)
     until(lambda: not kube.find(pod))
 
 
@@ -102,7 +75,7 @@ def test_a_frozen_child_cgroup_beside_a_task_that_forks(node, kube):
     if node.v2:
         node.configure()
         return assert_freed_unaided(node, pod)
-    assert diagnosed(node, pod, "Frozen")["diagnosis"]["blocker"].endswith("/outer")
+    assert node.diagnosed(pod, "Frozen")["diagnosis"]["blocker"].endswith("/outer")
     node.record("frozen-child")
     node.configure()
     until(lambda: not kube.find(pod), 120)
@@ -126,19 +99,19 @@ def test_a_cgroup_stuck_in_freezing(lab, kube):
     pod, pid = frozen_filesystem(lab, "freezing")
     lab.freeze(lab.cgroup(pod))
     kube.delete_pod(pod)
-    diagnosis = diagnosed(lab, pod, "Freezing")["diagnosis"]
+    diagnosis = lab.diagnosed(pod, "Freezing")["diagnosis"]
     assert f"held up by workloads (PID {pid})" in diagnosis["summary"] and "BlockedIO" in diagnosis["otherCauses"]
     lab.record("freezing")
     lab.configure()
     action = kube.record_with(pod, "status.actions.0.outcome", "Failed", 120)["status"]["actions"][0]
     assert "thawed" in action["detail"] and f"still there: PID {pid}" in action["detail"]
-    follow(lab, diagnosed(lab, pod, "BlockedIO"))
+    lab.follow(lab.diagnosed(pod, "BlockedIO"))
     until(lambda: not kube.find(pod), 180)
 
 
 def blocked_by(lab, pod, blocker, named, recording):
     lab.kube.delete_pod(pod)
-    status = diagnosed(lab, pod, "BlockedIO")
+    status = lab.diagnosed(pod, "BlockedIO")
     assert (status["diagnosis"]["blocker"], status["diagnosis"]["forceDelete"]) == (blocker, "Unsafe")
     assert named in status["diagnosis"]["summary"] and status["evidence"]["tasks"][0]["stack"]
     lab.record(recording)
@@ -147,7 +120,7 @@ def blocked_by(lab, pod, blocker, named, recording):
 def test_fsfreeze(lab):
     pod, _ = frozen_filesystem(lab, "fsfreeze")
     blocked_by(lab, pod, "FrozenFilesystem", "/mnt/disk", "fsfreeze")
-    assert_only_reported_then_freed(lab, pod, follow)
+    lab.assert_only_reported_then_freed(pod, lab.follow)
 
 
 def test_a_suspended_block_device(lab):
@@ -155,48 +128,39 @@ def test_a_suspended_block_device(lab):
     lab.sh("dmsetup suspend --nolockfs --noflush podthaw-test", "dmsetup resume podthaw-test")
     lab.await_blocked(lab.pids(pod)[0], "fsync")
     blocked_by(lab, pod, "BlockDevice", "podthaw-test", "suspended-device")
-    assert_only_reported_then_freed(lab, pod, follow)
+    lab.assert_only_reported_then_freed(pod, lab.follow)
 
 
 def test_a_hung_fuse_server(lab):
-    lab.run("sh", "-c", f"mkdir -p /mnt/fuse; cat > {FILES}/hung.py", stdin=HUNG_FUSE_SERVER.encode())
-    lab.undo.append("umount -l /mnt/fuse")
-    lab.background("fuse", f"-p KillSignal=SIGKILL python3 {FILES}/hung.py")
-    until(lambda: lab.sh("findmnt /mnt/fuse", check=False))
-    pod = lab.start("fuse", ["cat", "/data/file"], volume={"hostPath": {"path": "/mnt/fuse"}})
+    pod = lab.start("fuse", ["cat", "/data/file"], volume=lab.hung_fuse("read"))
     blocked_by(lab, pod, "FUSE", "/mnt/fuse", "fuse")
-    assert_only_reported_then_freed(lab, pod, follow)
+    lab.assert_only_reported_then_freed(pod, lab.follow)
 
 
 def test_a_dead_nfs_server_groups_its_pods(lab, kube):
-    lab.sh(
-        "mkdir -p /srv/export; systemctl start nfs-server; exportfs -o rw,no_root_squash,fsid=0,insecure 127.0.0.1:/srv/export; "
-        "echo Y > /proc/fs/nfsd/v4_end_grace || true"
-    )
-    volume = {"nfs": {"server": "127.0.0.1", "path": "/"}}
+    volume = lab.nfs_export()
     pods = [lab.start(name, [WORK, "write", f"/data/{name}"], volume=volume) for name in ("nfs-a", "nfs-b")]
     until(lambda: lab.sh("cat /srv/export/nfs-[ab]", check=False) == "xx", 150)
-    rule = "INPUT -i lo -p tcp --dport 2049 -j DROP"
-    lab.sh(f"iptables -I {rule}", f"iptables -D {rule}")
+    lab.cut_off_nfs()
     for pod in pods:
         lab.await_blocked(lab.pids(pod)[0], "nfs")
     kube.delete_pod(pods[0])
-    diagnosed(lab, pods[0], "BlockedIO")
+    lab.diagnosed(pods[0], "BlockedIO")
     blocked_by(lab, pods[1], "NFS", "127.0.0.1:/", "nfs")
     assert kube.cli("why", "-n", lab.namespace).stdout.startswith("2 pods, BlockedIO: 127.0.0.1")
-    assert_only_reported_then_freed(lab, pods[0], lambda *_: lab.clean_up())
+    lab.assert_only_reported_then_freed(pods[0], lambda *_: lab.clean_up())
 
 
 def test_a_ptrace_stopped_task(node, kube):
     pod = node.start("traced", "sleep 1000 & wait")
     node.background("tracer", f"{FILES}/workloads trace {node.pids(pod)[-1]}")
     kube.delete_pod(pod)
-    status = diagnosed(node, pod, "Traced")
+    status = node.diagnosed(pod, "Traced")
     assert (
         status["diagnosis"]["blocker"] == f"workloads (PID {node.sh('systemctl show -P MainPID podthaw-test-tracer')})"
     )
     node.record("traced")
-    assert_only_reported_then_freed(node, pod, follow)
+    node.assert_only_reported_then_freed(pod, node.follow)
 
 
 def test_a_hung_prestop_hook_is_named_and_left_to_the_kubelet(node, kube):
@@ -214,7 +178,7 @@ def test_a_hung_poststart_hook_is_killed_only_when_opted_in(node, kube):
     until(lambda: node.sh("pgrep -fx 'sleep 1001'", check=False), 120)
     node.undo.append("pkill -fx 'sleep 1001'")
     kube.delete_pod(pod)
-    assert diagnosed(node, pod, "HookRunning")["diagnosis"]["blocker"] == "app/postStart"
+    assert node.diagnosed(pod, "HookRunning")["diagnosis"]["blocker"] == "app/postStart"
     node.record("poststart")
     assert dig(kube.record(pod), "status.conditions.0.reason") == "NotEnabled"
     node.configure(killUnkilled=True)
@@ -227,16 +191,17 @@ def test_a_stopped_shim(node, kube):
     shim = node.sh(f"ps -o ppid= -p {node.pids(pod)[0]}")
     node.sh(f"kill -STOP {shim}", f"kill -CONT {shim}")
     kube.delete_pod(pod)
-    status = diagnosed(node, pod, "NotKilled")
+    status = node.diagnosed(pod, "NotKilled")
     assert f"(PID {shim}) is stopped" in status["diagnosis"]["summary"] and "actions" not in status
     node.record("stopped-shim")
     node.configure(killUnkilled=True, forceDelete=True)
     kube.record_with(pod, "status.actions.0.outcome", "Succeeded", 120)
-    status = diagnosed(node, pod, "Unreaped")
+    status = node.diagnosed(pod, "Unreaped")
     assert status["diagnosis"]["forceDelete"] == "Unsafe"
     node.record("killed-under-stopped-shim")
     node.sh(f"kill -CONT {shim}")
     until(lambda: not kube.find(pod), 180)
+    assert dig(kube.record_with(pod, "status.phase", "Resolved"), "status.conditions.0.reason") == "PodGone"
 
 
 def test_a_busy_volume(node, kube):
@@ -245,16 +210,17 @@ def test_a_busy_volume(node, kube):
     mount = f"/var/lib/kubelet/pods/{pod['metadata']['uid']}/volumes/kubernetes.io~empty-dir/data"
     node.background("holder", f"--working-directory={mount} sleep 1000")
     kube.delete_pod(pod)
-    diagnosis = diagnosed(node, pod, "VolumeUnmount")["diagnosis"]
-    assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe")
-    node.record("busy-volume")
-    assert_only_reported_then_freed(node, pod, lambda *_: node.clean_up())
+    holder = f"sleep (PID {node.sh('systemctl show -P MainPID podthaw-test-holder')}) of podthaw-test-holder.service"
+    diagnosis = node.diagnosed(pod, "VolumeUnmount", words="target is busy")["diagnosis"]
+    assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe") and holder in diagnosis["summary"]
+    node.record("held-volume")
+    node.assert_only_reported_then_freed(pod, node.follow)
 
 
 def test_a_finalizer_is_removed_only_when_allow_listed(node, kube):
     pod = node.start("finalizer", IDLE, metadata={"finalizers": ["example.com/backup"]})
     kube.delete_pod(pod)
-    diagnosed(node, pod, "Finalizer")
+    node.diagnosed(pod, "Finalizer")
     assert "actions" not in kube.record_with(pod, "status.diagnosis.forceDelete", "Safe")["status"]
     node.record("finalizer")
     node.configure(removableFinalizers=["example.com/backup"])
@@ -270,7 +236,7 @@ def test_a_stopped_kubelet_its_orphans_and_a_pod_that_shuts_down_after_it_return
     node.sh(f"rm -f {FILES}/clean; systemctl stop kubelet", "systemctl start kubelet")
     kube.delete_pod(slow)
     kube.delete_pod(forced, grace=0)
-    assert diagnosed(node, slow, "NodeUnreachable", 150)["diagnosis"]["forceDelete"] == "Unknown"
+    assert node.diagnosed(slow, "NodeUnreachable", 150)["diagnosis"]["forceDelete"] == "Unknown"
     orphan = kube.record_with(forced, "status.diagnosis.forceDelete", "Unsafe")
     assert (orphan["status"]["phase"], orphan["spec"]["podName"]) == ("Orphaned", "forced")
     assert kube.get(NODE_USAGE, node.name)["status"]["orphans"][0]["podUID"] == forced["metadata"]["uid"]
@@ -382,10 +348,10 @@ def test_a_volume_that_only_the_kubelets_own_mount_namespace_holds(lab, kube):
     assert not lab.sh(f"grep {mount} /proc/1/mountinfo", check=False)
     lab.background("holder", f"nsenter -m -t {lab.sh('pgrep -x kubelet')} sh -c 'cd {mount}; exec sleep 1000'")
     kube.delete_pod(pod)
-    diagnosis = diagnosed(lab, pod, "VolumeUnmount")["diagnosis"]
+    diagnosis = lab.diagnosed(pod, "VolumeUnmount")["diagnosis"]
     assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe")
     lab.record("kubelet-mounts")
-    assert_only_reported_then_freed(lab, pod, lambda *_: lab.sh("systemctl stop podthaw-test-holder"))
+    lab.assert_only_reported_then_freed(pod, lambda *_: lab.sh("systemctl stop podthaw-test-holder"))
 
 
 def test_500_zombies_on_a_starved_node_are_counted_and_blind_no_other_pod(node, kube):
@@ -397,3 +363,39 @@ def test_500_zombies_on_a_starved_node_are_counted_and_blind_no_other_pod(node, 
     assert kube.record_with(pod, "status.diagnosis.forceDelete", "Safe", 240)["status"]["evidence"]["complete"]
     assert until(lambda: dig(kube.usage(noisy), "tasks.zombie"), 120) == 515
     print(kube.cli("status", status=(0, 1)).stdout)
+
+
+def test_a_process_with_several_threads_that_hangs_while_exiting(lab, kube):
+    pod = lab.start("linger", [WORK, "linger", "/data/file"], volume=lab.hung_fuse("flush"))
+    kube.delete_pod(pod)
+    status = lab.diagnosed(pod, "BlockedIO", words="A FUSE server (Hung on /mnt/fuse)")
+    exiting = [task for task in status["evidence"]["tasks"] if "do_exit" in task.get("stack", ())]
+    assert exiting and exiting[0]["tid"] != exiting[0]["pid"] and lab.causes_seen(pod) == {"BlockedIO"}
+    lab.record("last-thread")
+    lab.assert_only_reported_then_freed(pod, lab.follow)
+
+
+def test_a_killed_task_that_its_quota_starves(lab, kube):
+    if not lab.v2:
+        pytest.skip("sets cpu.max")
+    pod = lab.start("starved", [WORK, "hold", "1000"])
+    cgroup = lab.container_cgroup(pod)
+    until(lambda: int(lab.sh(f"cat {cgroup}/memory.current")) > 1000 << 20, 120)
+    lab.sh(f"echo '1000 500000' > {cgroup}/cpu.max", f"echo max > {cgroup}/cpu.max")
+    kube.delete_pod(pod)
+    lab.diagnosed(pod, "Starved", words="CPU quota")
+    lab.record("starved")
+    lab.assert_only_reported_then_freed(pod, lambda _: lab.clean_up())
+
+
+def test_a_core_dump_whose_helper_hangs(lab, kube):
+    lab.hung_fuse("read")
+    pattern = "/proc/sys/kernel/core_pattern"
+    before = lab.sh(f"cat {pattern}")
+    lab.sh(f"echo '|/mnt/fuse/helper' > {pattern}", f"echo '{before}' > {pattern}")
+    pod = lab.start("dumping", [WORK, "crash"])
+    kube.delete_pod(pod)
+    status = lab.diagnosed(pod, "CoreDump", words="SIGKILL has not ended it")
+    assert "kernel.core_pattern" in status["diagnosis"]["nextStep"] and lab.causes_seen(pod) == {"CoreDump"}
+    lab.record("core-dump")
+    lab.assert_only_reported_then_freed(pod, lambda _: lab.clean_up())

@@ -134,7 +134,10 @@ class ControlPlane:
 
     def install(self):
         self.kube.install()
-        if self._controllers:  # started now, so that the garbage collector knows podthaw's kinds at once
+        self.start_controllers()  # only now, so that the garbage collector knows podthaw's kinds at once
+
+    def start_controllers(self):
+        if self._controllers:
             self.processes["controllers"] = Process(self.folder / "controllers.log", *self._controllers)
 
     def kubeconfig(self, token, server=None):

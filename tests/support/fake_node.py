@@ -23,6 +23,11 @@ def put(path, text):
     os.replace(draft, path)
 
 
+def _frame(frame):
+    function, space, module = frame.partition(" ")
+    return f"[<0>] {function}+0x1a/0x40{space}{module}\n"
+
+
 class Cgroup:
     def __init__(self, node, path):
         self.node, self.path, self._frozen = node, path, False
@@ -151,7 +156,7 @@ class FakeNode:
             put(self.root / folder / "stat", b"%d (%s) %s" % (tid or pid, name, rest.encode()))
             put(self.root / folder / "status", b"Name:\t%s\n%s" % (name.replace(b"\n", b"\\n"), status.encode()))
             put(self.root / folder / "wchan", wchan)
-            put(self.root / folder / "stack", "".join(f"[<0>] {frame}+0x1a/0x40\n" for frame in stack))
+            put(self.root / folder / "stack", "".join(map(_frame, stack)))
             put(self.root / folder / "cmdline", "app\0--password=hunter2\0")
 
     def zombies(self, parent, pids, cgroup):

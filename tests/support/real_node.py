@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -12,11 +13,24 @@ from podthaw.api.record import NAMESPACE
 from podthaw.kube.client import ApiError
 from podthaw.recording import archive
 from podthaw.recording.format import pack, unpack
+from podthaw_cli.commands.capture import add_what_the_api_says
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.cluster import Cluster
+from tests.support.coherence import assert_coherent
 from tests.support.kube import Kube, dig, until
 from tests.support.workloads import build_workloads
 
 FILES = "/var/tmp/podthaw-test"
 QUICK = {"stuckAfterSeconds": 5, "windowSeconds": 10}
+HUNG_FUSE_SERVER = """
+import stat, time, fusepy
+class Hung(fusepy.Operations):
+    def getattr(self, path, fh=None):
+        return {"st_mode": (stat.S_IFDIR if path == "/" else stat.S_IFREG) | 0o777, "st_nlink": 1, "st_size": 9}
+    def OPERATION(self, *arguments):
+        time.sleep(1e6)
+fusepy.FUSE(Hung(), "/mnt/fuse", foreground=True, allow_other=True, direct_io=True)
+"""
 
 
 class PatientKube(Kube):
@@ -90,7 +104,7 @@ class Node:
         limits = {"maxActionsPerNodePerMinute": 100, "maxActionsPerMinute": 100}
         self.kube.configure(intervals=QUICK if intervals is None else intervals, remediation=limits | remediation)
 
-    def create(self, name, command, grace=2, volume=None, metadata=None, runtime_class=None, **container):
+    def create(self, name, command, grace=2, volume=None, metadata=None, runtime_class=None, beside=(), **container):
         command = ["sh", "-c", command] if isinstance(command, str) else command
         volumes = [{"name": "test", "hostPath": {"path": FILES}}, *([{"name": "data", **volume}] if volume else [])]
         mounts = [{"name": volume["name"], "mountPath": f"/{volume['name']}"} for volume in volumes]
@@ -102,7 +116,8 @@ class Node:
             "volumes": volumes,
             "runtimeClassName": runtime_class,
             "containers": [
-                {"name": "app", "image": self.image, "command": command, "volumeMounts": mounts, **container}
+                {"name": "app", "image": self.image, "command": command, "volumeMounts": mounts, **container},
+                *beside,
             ],
         }
         return self.kube.create(
@@ -157,10 +172,58 @@ class Node:
             self.kube.cli("capture", path, "--node", self.name)
             return
         packed = self.run("nsenter", "-m", "-t", self.sidecar_pid(), "/opt/podthaw/bin/podthaw", "capture", "-")
-        entries = archive.read_tar(io.BytesIO(packed), name)
-        entries["pods.json"] = self.kube.kubectl("get", "pods", "-A", "-o", "json").encode()
-        entries["node.json"] = self.kube.kubectl("get", "node", self.name, "-o", "json").encode()
-        archive.write(pack(unpack(entries, name)), path)
+        recording = unpack(archive.read_tar(io.BytesIO(packed), name), name)
+        add_what_the_api_says(recording, Cluster(Scope(self.kube.kubeconfig)), self.name)
+        archive.write(pack(recording), path)
+
+    def diagnosed(self, pod, cause, seconds=120, words=""):
+        """The record's status, once it has that cause and those words in its summary."""
+
+        def matching():
+            status = dig(self.kube.record(pod), "status") or {}
+            return dig(status, "diagnosis.cause") == cause and words in status["diagnosis"]["summary"] and status
+
+        status = until(matching, seconds, lambda: f"{cause}, {words!r}: {dig(self.kube.record(pod), 'status')}")
+        print(self.kube.cli("why", "-n", pod["metadata"]["namespace"], pod["metadata"]["name"]).stdout)
+        assert_coherent(status)
+        return status
+
+    def causes_seen(self, pod):
+        """Each cause that the pod has had gets one Event."""
+        return {e["message"].partition(":")[0] for e in self.kube.events(pod) if e["reason"] == "StuckTerminating"}
+
+    def follow(self, status):
+        """Runs the first command of the next step."""
+        command = re.search("`(.*?)`", status["diagnosis"]["nextStep"])[1]
+        self.kube.kubectl(*shlex.split(command)[1:]) if command.startswith("kubectl ") else self.sh(command)
+
+    def assert_only_reported_then_freed(self, pod, free, seconds=180):
+        status = self.kube.record(pod)["status"]
+        assert self.kube.find(pod) and "actions" not in status
+        free(status)
+        until(lambda: not self.kube.find(pod), seconds, "the pod is gone")
+        status = self.kube.record_with(pod, "status.phase", "Resolved")["status"]
+        assert "actions" not in status and status["conditions"][0]["reason"] == "PodGone"
+
+    def hung_fuse(self, operation):
+        """A FUSE mount whose server never answers that operation, as a volume."""
+        script = HUNG_FUSE_SERVER.replace("OPERATION", operation)
+        self.run("sh", "-c", f"mkdir -p /mnt/fuse; cat > {FILES}/hung.py", stdin=script.encode())
+        self.undo.append("umount -l /mnt/fuse")
+        self.background("fuse", f"-p KillSignal=SIGKILL python3 {FILES}/hung.py")
+        until(lambda: self.sh("findmnt /mnt/fuse", check=False))
+        return {"hostPath": {"path": "/mnt/fuse"}}
+
+    def nfs_export(self):
+        self.sh(
+            "mkdir -p /srv/export; systemctl start nfs-server; exportfs -o rw,no_root_squash,fsid=0,insecure 127.0.0.1:/srv/export; "
+            "echo Y > /proc/fs/nfsd/v4_end_grace || true"
+        )
+        return {"nfs": {"server": "127.0.0.1", "path": "/"}}
+
+    def cut_off_nfs(self):
+        rule = "INPUT -i lo -p tcp --dport 2049 -j DROP"
+        self.sh(f"iptables -I {rule}", f"iptables -D {rule}")
 
     def clean_up(self):
         while self.undo:

@@ -18,6 +18,8 @@ static void *idle(void *unused) { for (;;) pause(); return unused; }
 __attribute__((noinline)) static void queue_poll(void) { while (!ready) {} }
 static void *spin(void *name) { prctl(PR_SET_NAME, name); queue_poll(); return 0; }
 static void stop_spinning(int number) { ready = number; }
+static void crash(int unused) { __builtin_trap(); }
+char *volatile held;
 
 /* Uses this many milliseconds of CPU in each second. */
 static void *duty(void *milliseconds) {
@@ -74,6 +76,13 @@ int main(int argc, char **argv) {
     int file = open(argv[2], O_WRONLY | O_CREAT, 0644);
     while (pwrite(file, "x", 1, 0) == 1 && !fsync(file)) usleep(argc > 3 ? atoi(argv[3]) : 200000);
     return 1;
+  }
+  if (!strcmp(mode, "hold")) memset(held = malloc((long)number << 20), 1, (long)number << 20); /* this many MiB */
+  if (!strcmp(mode, "crash")) signal(SIGTERM, crash);
+  if (!strcmp(mode, "linger")) { /* linger PATH: the thread that closes the file at the exit is not the first */
+    if (open(argv[2], O_RDONLY) < 0) return 1;
+    start(3, idle, 0);
+    pthread_exit(0);
   }
   if (!strcmp(mode, "trace")) /* stops a process, and holds it even at its exit */
     if (ptrace(PTRACE_SEIZE, number, 0, PTRACE_O_TRACEEXIT) || ptrace(PTRACE_INTERRUPT, number, 0, 0)) return 1;

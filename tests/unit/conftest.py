@@ -4,7 +4,8 @@ import pytest
 from hypothesis import settings
 
 from podthaw.api.record import format_time
-from tests.support.fake_node import BOOT_TIME, FakeNode, container_id
+from tests.support.coherence import assert_coherent
+from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,23 +27,40 @@ class Scene:
             pod = node.pod(self.uid)
             yield index, node, pod, pod.container("app")
 
-    def pod(self, overdue=None, running=True, container=None, node="node1", **metadata):
+    def pod(self, overdue=None, running=True, container=None, node="node1", spec=None, status=None, **metadata):
         state = {"running": {}} if running else {"terminated": {"exitCode": 137}}
         if overdue is not None:
-            metadata |= {"deletionTimestamp": format_time(BOOT_TIME + 1010 - overdue), "deletionGracePeriodSeconds": 30}
+            metadata = {"deletionTimestamp": self.ago(overdue), "deletionGracePeriodSeconds": 30} | metadata
         return {
             "kind": "Pod",
             "metadata": {"name": "db-0", "namespace": "shop", "uid": self.uid, "creationTimestamp": None} | metadata,
             "spec": {
                 "nodeName": node,
                 "containers": [{"name": "app", "env": [{"name": "P", "value": "hunter2"}], **(container or {})}],
+                **(spec or {}),
             },
             "status": {
                 "containerStatuses": [
                     {"name": "app", "containerID": f"containerd://{container_id('app')}", "state": state}
-                ]
+                ],
+                **(status or {}),
             },
         }
+
+    def ago(self, seconds):
+        return format_time(BOOT_TIME + 1010 - seconds)
+
+    def event(self, reason, message, ago=10):
+        subject = {"uid": self.uid}
+        return {"involvedObject": subject, "reason": reason, "message": message, "lastTimestamp": self.ago(ago)}
+
+    def node(self, status="True", reason="KubeletReady", message=""):
+        ready = {"type": "Ready", "status": status, "reason": reason, "message": message}
+        return {"kind": "Node", "metadata": {"name": "node1"}, "status": {"conditions": [ready]}}
+
+    def answer(self, source, reading, about="*"):
+        """What a source said in the last sample."""
+        put(self.folder / f"1/sources/{source}.json", json.dumps({"pods": {about: reading}}))
 
     def save(self, name, *objects):
         (self.folder / name).write_text(json.dumps({"kind": "List", "items": objects}))
@@ -56,6 +74,7 @@ class Scene:
 
     def diagnosis(self):
         [item] = self.items("why")
+        assert_coherent(item["status"])
         return item["status"]["diagnosis"]
 
 

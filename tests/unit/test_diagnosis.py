@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support.fake_node import Cgroup
+from tests.support.fake_node import Cgroup, put
 from tests.support.in_process import in_process
 
 
@@ -69,10 +69,11 @@ def test_starved(scene, limit):
     assert diagnosis["cause"] == "Starved" and limit in diagnosis["summary"]
 
 
-def test_an_init_that_waits_for_its_namespace_is_a_symptom(scene):
+@pytest.mark.parametrize("state", ["S", "D"])
+def test_an_init_that_waits_for_its_namespace_is_a_symptom(scene, state):
     for _, node, _, app in scene.samples():
         app.set_pids(7)
-        node.process(7, wchan="do_wait", stack=["do_wait", "zap_pid_ns_processes"], kill=True)
+        node.process(7, state=state, wchan="do_wait", stack=["do_wait", "zap_pid_ns_processes"], kill=True)
         node.process(8, "probe", state="Z", ppid=3)
         node.process(3, "nsenter", state="T")
         (node.root / "proc/8/cgroup").write_text(f"0::/{app.path}\n")
@@ -174,3 +175,73 @@ def test_a_pods_names_stay_text_in_the_terminal(scene):
     for command in (["why"], ["top", "--processes"], ["top", "--threads"], ["top", "-o", "wide"]):
         out = in_process(*command, "--from", scene.folder).out
         assert r"\x1b[2J\n\u202e" in out and out.replace("\n", "").isprintable()
+
+
+def on_a_volume(scene, kind, source, stack, state="D", others=()):
+    path = f"/var/lib/kubelet/pods/{scene.uid}/volumes/kubernetes.io~csi/pvc-1/mount"
+    one_task(scene, state=state, stack=stack, kill=True)
+    for index in "01":
+        lines = f"1 0 254:1 / / rw - ext4 /dev/vda rw\n50 1 0:50 / {path} rw - {kind} {source} rw\n{''.join(others)}"
+        put(scene.folder / index / "proc/1/mountinfo", lines)
+        put(scene.folder / index / "proc/7/mountinfo", lines)
+    diagnosis = scene.diagnosis()
+    assert diagnosis["cause"] == "BlockedIO" and path in diagnosis["summary"]
+    return diagnosis
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "state", "stack", "blocker"),
+    [
+        ("lustre", "192.0.2.7@tcp:/scratch", "S", ["ptlrpc_set_wait [ptlrpc]", "ll_xattr_list [lustre]"], "Lustre"),
+        ("lustre", "192.0.2.7@tcp:/scratch", "D", ["folio_wait_bit_common", "ll_fsync [lustre]"], "Lustre"),
+        ("gfs2", "/dev/sdc", "D", ["gfs2_glock_wait"], "GFS2"),
+        ("xfs", "/dev/sdc", "D", ["io_schedule", "xfs_file_fsync [xfs]"], "BlockDevice"),
+    ],
+)
+def test_any_filesystem_is_named_by_its_module(scene, kind, source, state, stack, blocker):
+    diagnosis = on_a_volume(scene, kind, source, stack, state)
+    assert diagnosis["blocker"] == blocker and source in diagnosis["summary"] and "otherCauses" not in diagnosis
+
+
+def test_virtiofs_has_no_connection_to_abort(scene):
+    assert "abort" not in on_a_volume(scene, "virtiofs", "share", ["fuse_simple_request"])["nextStep"]
+
+
+def test_a_csi_volumes_server_on_loopback_is_the_drivers_tunnel(scene):
+    diagnosis = on_a_volume(scene, "nfs4", "127.0.0.1:/", ["nfs_wb_all"])
+    assert "tunnel" in diagnosis["summary"] and "node plugin" in diagnosis["nextStep"]
+
+
+def test_the_disk_of_the_kubelets_folder_is_not_the_one_to_unfreeze(scene):
+    disk = ["60 1 8:1 / /mnt/data rw - ext4 /dev/sda1 rw\n", "61 1 8:1 /k /var/lib/kubelet rw - ext4 /dev/sda1 rw\n"]
+    assert "pvc-1/mount" in on_a_volume(scene, "ext4", "/dev/sdf", ["percpu_rwsem_wait"], others=disk)["nextStep"]
+
+
+@pytest.mark.parametrize("stack", [["request_wait_answer"], ["nfs_wb_all"], ["percpu_rwsem_wait"], ["io_schedule"]])
+def test_a_wait_whose_mount_is_not_known_has_a_step_with_no_placeholder(scene, stack):
+    one_task(scene, state="D", stack=stack, kill=True)
+    (scene.folder / "pods.json").unlink()
+    assert "does not answer the node" in scene.diagnosis()["nextStep"]
+
+
+@pytest.mark.parametrize(("killed", "cause"), [((True, True), "StuckInKernel"), ((False, True), "Unknown")])
+@pytest.mark.parametrize("state", ["R", "S"])
+def test_a_task_that_outlives_sigkill_in_two_samples(scene, state, killed, cause):
+    one_task(scene, lambda index: {"kill": killed[index], "switches": index}, state=state)
+    assert scene.diagnosis()["cause"] == cause
+
+
+def test_two_that_trace_each_other_are_not_to_be_killed_again(scene):
+    for _, node, _, app in scene.samples():
+        app.set_pids(7, 8)
+        for pid, other in ((7, 8), (8, 7)):
+            node.process(pid, "strace", "t", tracer=other, kill=True)
+    diagnosis = scene.diagnosis()
+    assert "trace each other" in diagnosis["summary"] and "kill -9" not in diagnosis["nextStep"]
+
+
+def test_a_frozen_task_in_a_thawed_cgroup(scene):
+    one_task(scene, version="v1", state="D", stack=["__refrigerator"], kill=True)
+    diagnosis = scene.diagnosis()
+    assert diagnosis["cause"] == "Frozen" and "although its cgroup" in diagnosis["summary"]
+    assert "otherCauses" not in diagnosis and "echo THAWED" in diagnosis["nextStep"]

@@ -256,3 +256,32 @@ def test_a_pod_that_goes_before_it_is_explained_ends_with_a_true_diagnosis(
         life.step(10)
     diagnosis = life.record.status.diagnosis
     assert (life.record.status.phase, diagnosis.cause) == ("Resolved", cause) and words in diagnosis.summary
+
+
+def stuck_on(wchan):
+    tasks = [TaskEvidence(7, 7, "app", "D" if wchan else "S", wchan, kill_pending=False, steady=True)]
+    return {"tasks": tasks, "task_count": 1}
+
+
+@pytest.mark.parametrize(("then", "cause"), [("nfs_wait", "BlockedIO"), (None, "NotKilled")])
+def test_one_odd_look_does_not_replace_a_cause_and_two_do(then, cause):
+    life = Life()
+    life.diagnosed(stuck_on("nfs_wait"))
+    for wchan, expected in ((None, "BlockedIO"), (then, cause)):
+        life.step(life.last.wait_seconds)
+        assert life.last.probe_id
+        life.answer(stuck_on(wchan))
+        life.step(1)
+        assert life.record.status.diagnosis.cause == expected
+
+
+def test_a_pod_that_outlasts_an_action_was_not_released_by_it():
+    life = Life()
+    life.diagnosed()
+    life.end_action("Succeeded")
+    life.step(1)
+    life.step(20)
+    life.answer(stuck_on("nfs_wait"))
+    life.step(1)
+    assert (life.gone(), life.reason) == (State.RESOLVED, "PodGone")
+    assert "outlasted podthaw's KillAndThaw" in life.record.status.conditions[0].message

@@ -8,6 +8,7 @@ import pytest
 from podthaw.kernel.survey import survey
 from podthaw.recording import archive
 from podthaw.recording.format import unpack
+from tests.support.coherence import assert_coherent
 from tests.support.in_process import in_process
 
 FOLDER = Path(__file__).parents[1] / "recordings"
@@ -52,6 +53,7 @@ def replay(command, name, *arguments):
 def test_diagnosis(name, pod, cause, words, verdict):
     [item] = replay("why", name, pod)
     diagnosis = item["status"]["diagnosis"]
+    assert_coherent(item["status"])
     assert (diagnosis["cause"], diagnosis["forceDelete"]) == (cause, verdict) and words in diagnosis["summary"]
     assert not [other for other in replay("why", name) if other["spec"].get("namespace") == "podthaw-system"]
 

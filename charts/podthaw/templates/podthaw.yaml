@@ -112,6 +112,21 @@ rules:
   - ''
   resources:
   - namespaces
+  - persistentvolumeclaims
+  - persistentvolumes
+  verbs:
+  - get
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - csinodes
+  - volumeattachments
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
   verbs:
   - get
 - apiGroups:

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from podthaw.errors import UnusableInput
 from podthaw.evidence.sources import kubelet
@@ -14,18 +15,33 @@ from podthaw.rules.text import count
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope
 
+if TYPE_CHECKING:
+    from podthaw_cli.sources.cluster import Cluster
 
-def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
-    """Through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
+
+def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -> None:
     from podthaw.api.kinds import NODE, POD
     from podthaw.api.pods import Node, pod_of
     from podthaw.api.record import from_json
-    from podthaw.kube.events import termination_events
+    from podthaw.kube.cases import read_all_facts, read_events
+
+    client = cluster.client
+    recording.pods = [pod_of(pod) for pod in client.items(POD, fieldSelector=f"spec.nodeName={node}")]
+    recording.nodes, recording.lists_every_pod = [from_json(client.request("GET", NODE.path(node)), Node)], True
+    for pod in (pod for pod in recording.pods if pod.deadline is not None):
+        recording.events += (events := read_events(client, pod))
+        recording.facts[pod.metadata.uid] = read_all_facts(client, cluster.objects(), pod, events)
+    add_readings(recording.samples[-1], kubelet.SOURCE, cluster.kubelet_waits(node))
+
+
+def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
+    """Through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
+    from podthaw.api.kinds import NODE
     from podthaw_cli.sources.cluster import Cluster
 
     cluster = Cluster(scope)
     with cluster.explaining():
-        document = cluster.client.request("GET", NODE.path(node))
+        cluster.client.request("GET", NODE.path(node))
         if (sidecar := cluster.sidecars().get(node)) is None:
             raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
         given = {"kubeconfig": scope.kubeconfig, "context": scope.context, "as": scope.as_user, "as-uid": scope.as_uid}
@@ -43,13 +59,7 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
         if result.returncode:
             raise UnusableInput(f"cannot record {node}: {result.stderr.decode(errors='replace').strip()[-300:]}")
         recording = unpack(archive.read_tar(io.BytesIO(result.stdout), f"the answer from {node}"), node)
-        recording.pods = [pod_of(pod) for pod in cluster.client.items(POD, fieldSelector=f"spec.nodeName={node}")]
-        terminating = [pod.metadata for pod in recording.pods if pod.deadline is not None]
-        recording.events = [
-            e for pod in terminating for e in termination_events(cluster.client, pod.namespace, pod.uid)
-        ]
-        add_readings(recording.samples[-1], kubelet.SOURCE, cluster.kubelet_waits(node))
-    recording.nodes, recording.lists_every_pod = [from_json(document, Node)], True
+        add_what_the_api_says(recording, cluster, node)
     return recording
 
 
@@ -73,6 +83,7 @@ def write_capture(
     if original is not None:
         recording = unpack(archive.read(original), str(original))
         recording.samples = [keep_what_is_read(tree) for tree in recording.samples]
+        notify(*(f"Left out: {reason}." for reason in recording.unread[:20]))
     elif from_node:
         recording = _from_node(scope, from_node, samples, interval)
     else:

@@ -156,7 +156,7 @@ class LiveView(App[None]):
 
 
 def live_view(scope: Scope) -> LiveView:
-    source = open_source(scope)
+    source = open_source(scope, for_figures=True)
     if scope.recording is None or not isinstance(source, Replay):
         return LiveView(lambda _: _frame(source), None, 0.5 if scope.local else 3)
     whole = source.recording

@@ -88,7 +88,7 @@ def show_top(scope: Scope, output: str | None, group_by: str | None, sort_by: st
         raise UnusableInput(f"--group-by adds up pods, so it does not go with --{view}")
     if watch and scope.recording is not None:
         raise UnusableInput("a recording does not change: play it with podthaw live --from")
-    source = open_source(scope)
+    source = open_source(scope, for_figures=True)
     while True:
         usages = in_order(source.usages(), sort_by)
         if watch and sys.stdout.isatty():

@@ -10,30 +10,30 @@ import msgspec
 from msgspec.structs import replace
 
 from podthaw.api.health import Health
-from podthaw.api.kinds import CLUSTER_ROLE_BINDING, POD, POD_USAGE, SNAPSHOT, STUCK_POD
-from podthaw.api.pods import Pod, pod_of
+from podthaw.api.kinds import CLUSTER_ROLE_BINDING, NAMESPACES, POD, POD_USAGE, SNAPSHOT, STUCK_POD
+from podthaw.api.pods import NodeCondition, Pod, pod_of
 from podthaw.api.record import (
     HOME_VARIABLE,
     SIDECAR_PORT,
     SIDECAR_SELECTOR,
     UNRESOLVED,
-    Identity,
     Json,
     from_json,
     parse_time,
 )
 from podthaw.api.stuck import Phase, Safety, StuckPod, stuck_pod_of
-from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
+from podthaw.api.usage import PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput, first_line
-from podthaw.kube.cases import read_events, read_node_state
+from podthaw.kube.cases import read_all_facts, read_events, read_node
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.connection import Impersonation
 from podthaw.kube.health import HealthReader
+from podthaw.kube.objects import LiveObjects
 from podthaw.rules.health import in_words
 from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.text import count
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck
+from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured
 
 _INSTALL = "install it with kubectl apply -f manifests/install.yaml"
 _MOST_TROUBLES = 5
@@ -72,6 +72,8 @@ def _is_fresh(usage: PodUsage | None, now: float) -> bool:
 
 
 class Cluster:
+    is_saved = False
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.client = Client(
@@ -83,7 +85,8 @@ class Cluster:
         self.namespace = None if scope.all_namespaces else scope.namespace or self.client.namespace
         self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
         self.notices: list[str] = []
-        self._node_states: dict[str | None, NodeState] = {}
+        self._node_states: dict[str | None, tuple[NodeState, list[NodeCondition]]] = {}
+        self._objects = LiveObjects(self.client)
 
     @cached_property
     def home(self) -> str:
@@ -96,6 +99,9 @@ class Cluster:
             binding = None
         subjects = (binding or {}).get("subjects", ())
         return next((s["namespace"] for s in subjects if "namespace" in s), self.client.home)
+
+    def objects(self) -> LiveObjects:
+        return self._objects
 
     def health(self) -> HealthReader:
         return HealthReader(self.client, self.home)
@@ -201,14 +207,7 @@ class Cluster:
             )
         now = self.now()
         self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
-        return [
-            known.get(pod.metadata.uid)
-            or PodUsage(
-                Identity(pod.metadata.name, namespace=pod.metadata.namespace),
-                UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload),
-            )
-            for pod in pods
-        ]
+        return [known.get(pod.metadata.uid) or unmeasured(pod) for pod in pods]
 
     def snapshots(self) -> list[PodSnapshot]:
         with self.explaining():
@@ -231,9 +230,7 @@ class Cluster:
             if error.status not in (403, 404):
                 raise
             why = "podthaw is not installed" if error.status == 404 else "You may not read StuckPods"
-            self.notices.append(
-                f"{why}, so there is no evidence from the nodes: only finalizers, node state and events."
-            )
+            self.notices.append(f"{why}, so there is no evidence from the nodes: only what the API says.")
             return []
 
     def _records(self) -> list[StuckPod]:
@@ -259,9 +256,24 @@ class Cluster:
     def _diagnose(self, pod: Pod) -> StuckPod:
         node = pod.spec.node_name
         if node not in self._node_states:
-            self._node_states[node] = read_node_state(self.client, node)
-        case = build_case(pod, None, self._node_states[node], read_events(self.client, pod), self.now())
+            self._node_states[node] = read_node(self.client, node)
+        (state, troubles), events = self._node_states[node], read_events(self.client, pod)
+        facts = read_all_facts(self.client, self._objects, pod, events)
+        case = build_case(pod, None, state, events, self.now(), troubles, facts)
         return diagnosed(case, pod.metadata.uid, node)
+
+    def terminating_namespaces(self) -> list[str]:
+        """Of those in scope, as far as the user may see."""
+        try:
+            if self.namespace:
+                found = list(filter(None, [self.client.get(NAMESPACES, self.namespace)]))
+            else:
+                found = list(
+                    self.client.items(NAMESPACES, metadata_only=True, fieldSelector="status.phase=Terminating")
+                )
+        except ApiError:
+            return []
+        return [document["metadata"]["name"] for document in found if "deletionTimestamp" in document["metadata"]]
 
     def stuck(self) -> list[StuckPod]:
         """podthaw's own record where there is one, and otherwise what the API alone can tell."""

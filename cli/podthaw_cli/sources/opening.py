@@ -5,7 +5,7 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.sources.source import Source
 
 
-def open_source(scope: Scope) -> Source:
+def open_source(scope: Scope, for_figures: bool = False) -> Source:
     """Each is imported on use: a node may lack the Kubernetes client, which is also slow to load."""
     if scope.local and scope.recording is not None:
         raise UnusableInput("give --local or --from, not both")
@@ -15,4 +15,9 @@ def open_source(scope: Scope) -> Source:
         return Cluster(scope)
     from podthaw_cli.sources.replay import Local, Replay
 
-    return Replay.of_file(scope.recording, scope) if scope.recording is not None else Local(scope)
+    if scope.recording is None:
+        return Local(scope)
+    replay = Replay.of_file(scope.recording, scope)
+    if for_figures and not replay.recording.samples:
+        raise UnusableInput("saved objects hold no usage: that takes a recording, which podthaw capture makes")
+    return replay

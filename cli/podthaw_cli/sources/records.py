@@ -1,8 +1,10 @@
-"""Builds the StuckPods that the command line diagnoses by itself."""
+"""Builds the records that the command line has not been given."""
 
 from podthaw.api.config import Intervals
+from podthaw.api.pods import Pod
 from podthaw.api.record import Identity
 from podthaw.api.stuck import Phase, StuckPod, StuckSpec, StuckStatus, stuck_pod_name
+from podthaw.api.usage import PodUsage, UsageSpec
 from podthaw.rules.stuck.case import Case
 from podthaw.rules.stuck.diagnosis import diagnose
 from podthaw.rules.text import count
@@ -13,6 +15,11 @@ STUCK_AFTER_SECONDS = Intervals().stuck_after_seconds
 def not_yet_stuck(pods: int) -> list[str]:
     notice = f"Left out: {count(pods, 'terminating pod')} not yet {STUCK_AFTER_SECONDS} s overdue. Name one to see it."
     return [notice] if pods else []
+
+
+def unmeasured(pod: Pod) -> PodUsage:
+    identity = Identity(pod.metadata.name, namespace=pod.metadata.namespace)
+    return PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload))
 
 
 def diagnosed(case: Case, uid: str, node: str | None, orphaned: bool = False) -> StuckPod:

@@ -1,38 +1,54 @@
 """A recording as a source. This machine is a recording made on the spot, so both take the same path."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
+from podthaw.api.kinds import NAMESPACES
+from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Pod
 from podthaw.api.record import Identity, digest, format_time
 from podthaw.api.stuck import Evidence, Phase, StuckPod
 from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput
-from podthaw.evidence.collect import evidence_of, look
+from podthaw.evidence.collect import evidence_of, first_look, look
 from podthaw.evidence.source import Subject
 from podthaw.kernel.discovery import pod_uids
 from podthaw.kernel.survey import histories
 from podthaw.recording import archive
 from podthaw.recording.capture import capture
 from podthaw.recording.format import Recording, unpack
+from podthaw.recording.objects import SavedObjects
 from podthaw.rules.stuck.case import Case, NodeState, build_case
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
+from podthaw.rules.text import listing
 from podthaw.rules.usage.status import pod_usage
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck
+from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured
 from podthaw_cli.sources.selector import parse_selector
 
 _LOCAL_SECONDS = 1.5
+_MOST_UNREAD = 5
+
+
+def _and_others(unread: list[str]) -> str:
+    return f"; and {listing((reason.partition(' ')[0] for reason in unread), 10)}" if unread else ""
 
 
 class Replay:
     where = "in the recording"
+    is_saved = True
 
     def __init__(self, recording: Recording, scope: Scope) -> None:
         self.recording, self._scope = recording, scope
+        self.namespace = None if scope.all_namespaces else scope.namespace
         self._matches = parse_selector(scope.selector or "")
         self._pods = {pod.cgroup_uid: pod for pod in recording.pods or ()}
         self.notices: list[str] = []
+        if unread := recording.unread:
+            self.notices.append(f"Not read: {'; '.join(unread[:_MOST_UNREAD])}{_and_others(unread[_MOST_UNREAD:])}.")
+        if not recording.samples and scope.recording is not None:
+            self.notices.append("There are saved objects and no kernel files, so there is no evidence from any node.")
         if len(recording.samples) == 1:
             self.notices.append("There is one sample, so there are no rates and nothing counts as stuck in the kernel.")
 
@@ -42,6 +58,19 @@ class Replay:
 
     def now(self) -> float | None:
         return self.recording.wall_time
+
+    def explaining(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def objects(self) -> SavedObjects:
+        return SavedObjects(self.recording.objects, self.recording.pods)
+
+    def terminating_namespaces(self) -> list[str]:
+        found = [o.metadata.name for o in self.recording.objects if o.kind == NAMESPACES.name and o.terminating]
+        return [name for name in found if self._scope.all_namespaces or self._scope.namespace in (None, name)]
+
+    def has_pod(self, full_name: str) -> bool:
+        return any(pod.full_name == full_name for pod in self._pods.values())
 
     def snapshots(self) -> list[PodSnapshot]:
         return []
@@ -53,7 +82,7 @@ class Replay:
     @cached_property
     def _present(self) -> set[str]:
         """The pods that have a cgroup in the last sample."""
-        return set(pod_uids(self.recording.samples[-1]))
+        return set(pod_uids(self.recording.samples[-1])) if self.recording.samples else set()
 
     @cached_property
     def _node(self) -> str | None:
@@ -81,6 +110,9 @@ class Replay:
             raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}{hint}")
 
     def usages(self) -> list[PodUsage]:
+        if not self.recording.samples:
+            self._require_named_pod(set(self._pods))
+            return [unmeasured(pod) for uid, pod in self._pods.items() if self._selected(uid, pod) and not pod.finished]
         found, items = histories(self.recording.samples), []
         self._require_named_pod(set(found))
         for uid, history in found.items():
@@ -96,19 +128,29 @@ class Replay:
                     )
         return items
 
+    def _pod_name(self, uid: str) -> str | None:
+        return self._pods[uid].full_name if uid in self._pods else None
+
+    def _subject(self, uid: str) -> Subject:
+        names = self._pods[uid].container_names if uid in self._pods else {}
+        return Subject(uid, names, self._pod_name(uid), self._pod_name)
+
     def _evidence(self, uids: list[str]) -> dict[str, Evidence]:
-        subjects = {uid: Subject(uid, self._pods[uid].container_names if uid in self._pods else {}) for uid in uids}
-        *earlier, last = (look(tree, subjects) for tree in self.recording.samples[-2:])
+        if not self.recording.samples:
+            return {}
+        subjects = {uid: self._subject(uid) for uid in uids}
+        earlier = [first_look(tree, subjects) for tree in self.recording.samples[-2:-1]]
+        last = look(self.recording.samples[-1], subjects)
         found, now = {}, self.now()
         for uid, subject in subjects.items():
             found[uid] = evidence_of(digest(f"{uid}{now}"), uid, subject, earlier[0] if earlier else None, last)
             found[uid].sampled_at = None if now is None else format_time(now)
         return found
 
-    def _case(self, pod: Pod, evidence: Evidence | None) -> Case:
+    def _case(self, pod: Pod, evidence: Evidence | None, facts: ApiFacts) -> Case:
         node = next((node for node in self.recording.nodes if node.metadata.name in (None, pod.spec.node_name)), None)
         state = NodeState.of(node.ready) if node and node.status.conditions else NodeState.UNKNOWN
-        return build_case(pod, evidence, state, self.recording.events, self.now())
+        return build_case(pod, evidence, state, self.recording.events, self.now(), node.troubles if node else (), facts)
 
     def stuck(self) -> list[StuckPod]:
         present = self._present
@@ -119,10 +161,10 @@ class Replay:
         evidence = self._evidence(
             [uid for uid in uids if uid in present or (self._node and self._pods[uid].spec.node_name == self._node)]
         )
-        items = []
+        items, facts = [], self.recording.facts_of([self._pods[uid] for uid in uids if uid in self._pods])
         for uid in uids:
             if pod := self._pods.get(uid):
-                case = self._case(pod, evidence.get(uid))
+                case = self._case(pod, evidence.get(uid), facts[pod.metadata.uid])
                 if self._scope.pod or case.overdue_seconds is None or case.overdue_seconds >= STUCK_AFTER_SECONDS:
                     items.append(diagnosed(case, uid, self._node))
             elif self.recording.pods is None or self.recording.lists_every_pod or self._scope.pod:

@@ -1,20 +1,31 @@
 """What the commands read from: the cluster, this machine or a recording."""
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from podthaw.api.stuck import StuckPod
 from podthaw.api.usage import PodSnapshot, PodUsage
+from podthaw.rules.chain.objects import Objects
 
 
 class Source(Protocol):
     notices: list[str]  # what the user should know about the answers so far; a caller that repeats clears them
     where: str  # completes "No pods ..."
+    namespace: str | None  # None for all
+    is_saved: bool
+
+    def explaining(self) -> AbstractContextManager[None]:
+        """Turns a failure to read into one line that says what to do."""
 
     def now(self) -> float | None: ...
 
     def usages(self) -> list[PodUsage]: ...
 
     def stuck(self) -> list[StuckPod]: ...
+
+    def objects(self) -> Objects: ...
+
+    def terminating_namespaces(self) -> list[str]: ...
 
     def snapshots(self) -> list[PodSnapshot]: ...
 

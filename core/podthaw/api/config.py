@@ -80,7 +80,7 @@ class Remediation(Record):
     mode: Literal["Off", "DryRun", "Safe"] = "Safe"
     """Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods. Quote "Off" in YAML."""
     kill_unkilled: bool = False
-    """Also kill tasks that the kubelet failed to kill (causes NotKilled and HookRunning)."""
+    """Also kill tasks that the kubelet failed to kill (causes NotKilled, HookRunning and NeverStarted)."""
     force_delete: bool = False
     """Also force-delete a pod once fresh evidence proves that nothing of it is left on its node."""
     removable_finalizers: list[str] = []
@@ -93,6 +93,11 @@ class Remediation(Record):
     """The limit on actions in the cluster."""
     max_unhealthy_nodes_percent: Annotated[int, Meta(ge=0, le=100)] = 20
     """Actions pause while more than this share of nodes, and at least two, are not Ready."""
+
+
+class EvidenceSettings(Record):
+    logs: bool = True
+    """Quote known errors from the logs of the kubelet, the runtime and the kernel. A change restarts the sidecars."""
 
 
 class ConfigSpec(Record):
@@ -118,6 +123,8 @@ class ConfigSpec(Record):
     """What the sidecars write to the API server, and how fast."""
     remediation: Remediation = field(default_factory=Remediation)
     """What podthaw may do to a stuck pod."""
+    evidence: EvidenceSettings = field(default_factory=EvidenceSettings)
+    """What a sidecar may read about a stuck pod."""
 
 
 class ConfigStatus(Record):

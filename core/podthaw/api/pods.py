@@ -1,7 +1,7 @@
 """The few facts that podthaw takes from Kubernetes' own objects.
 
 The records follow the API's shape, so decoding an object into one and encoding it again strips
-everything else: commands, environment, volumes and foreign annotations.
+everything else: commands, environment, the contents of volumes, and foreign annotations.
 """
 
 import re
@@ -16,6 +16,9 @@ _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _HASH_ANNOTATION = "kubernetes.io/config.hash"
 _KEPT_ANNOTATIONS = (_MIRROR_ANNOTATION, _HASH_ANNOTATION, REMEDIATION_ANNOTATION)
 _LONGEST_KEPT = 253
+_SANDBOX_READY = "PodReadyToStartContainers"
+# Conditions that tell of trouble when they are True. One whose name ends in Ready does so when it is not.
+_NODE_TROUBLE = re.compile("Pressure|Unavailable|Deadlock|Read[Oo]nly|Unhealthy|Problem|Frequent|Corrupt")
 _SUFFIXES = {"": 1, "n": 1e-9, "u": 1e-6, "m": 1e-3} | {
     suffix: base**power
     for base, suffixes in ((1000, "k M G T P E"), (1024, "Ki Mi Gi Ti Pi Ei"))
@@ -92,9 +95,13 @@ class Terminated(Record):
     finished_at: datetime | None = None
 
 
+class Waiting(Record):
+    reason: str | None = None
+
+
 class ContainerState(Record):
     running: Present | None = None
-    waiting: Present | None = None
+    waiting: Waiting | None = None
     terminated: Terminated | None = None
 
 
@@ -103,10 +110,47 @@ class ContainerStatus(Record):
     container_id: str | None = None
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
+    started: bool | None = None
+
+    @property
+    def waiting_reason(self) -> str | None:
+        return getattr(self.state.waiting, "reason", None)
+
+    @property
+    def ever_ran(self) -> bool:
+        """The kubelet also calls a container terminated that it never created."""
+        return bool(self.container_id) or self.state.running is not None or any(e.container_id for e in self.endings)
 
     @property
     def endings(self) -> list[Terminated]:
         return [state.terminated for state in (self.state, self.last_state) if state.terminated]
+
+
+class ClaimSource(Record):
+    claim_name: str = ""
+
+
+class CsiSource(Record):
+    driver: str = ""
+
+
+class HostPathSource(Record):
+    path: str = ""
+
+
+class Volume(Record):
+    name: str = ""
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: Present | None = None
+    csi: CsiSource | None = None
+    host_path: HostPathSource | None = None
+
+    @property
+    def telling(self) -> bool:
+        """Storage that can hold a pod up, or a folder by which a CSI or network plugin is known."""
+        if self.host_path:
+            return "/plugins/" in self.host_path.path or "/cni/net.d" in self.host_path.path
+        return (self.persistent_volume_claim, self.ephemeral, self.csi) != (None, None, None)
 
 
 class PodSpec(Record):
@@ -115,6 +159,16 @@ class PodSpec(Record):
     containers: list[ContainerSpec] = []
     init_containers: list[ContainerSpec] = []
     resources: Requests | None = None
+    volumes: list[Volume] = []
+
+    def __post_init__(self) -> None:
+        self.volumes = [volume for volume in self.volumes if volume.telling]
+
+
+class PodCondition(Record):
+    type: str = ""
+    status: str = ""
+    last_transition_time: datetime | None = None
 
 
 class PodStatus(Record):
@@ -122,6 +176,10 @@ class PodStatus(Record):
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
     ephemeral_container_statuses: list[ContainerStatus] = []
+    conditions: list[PodCondition] = []
+
+    def __post_init__(self) -> None:
+        self.conditions = [condition for condition in self.conditions if condition.type == _SANDBOX_READY]
 
 
 def bare_id(container_id: str) -> str:
@@ -167,6 +225,28 @@ class Pod(Record):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def kubelet_is_done(self) -> bool:
+        """Its last step is a delete with no grace period, after which only finalizers keep the object."""
+        return self.finished and self.metadata.deletion_grace_period_seconds == 0
+
+    @property
+    def sandbox_stopped(self) -> PodCondition | None:
+        return next((condition for condition in self.status.conditions if condition.status == "False"), None)
+
+    @property
+    def claims(self) -> list[str]:
+        """The names of its PersistentVolumeClaims."""
+        return [
+            v.persistent_volume_claim.claim_name if v.persistent_volume_claim else f"{self.metadata.name}-{v.name}"
+            for v in self.spec.volumes
+            if v.persistent_volume_claim or v.ephemeral is not None
+        ]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace or 'default'}/{self.metadata.name}"
 
     @property
     def container_names(self) -> dict[str, str]:
@@ -217,11 +297,30 @@ class Event(Record):
     involved_object: Subject = field(default_factory=Subject)
     reason: str = ""
     message: str = ""
+    last_timestamp: datetime | None = None
+
+
+def in_core_terms(event: Json) -> Json:
+    """An Event of events.k8s.io has other names for the same fields, and a series keeps its time elsewhere."""
+    series = event.get("series")
+    times = (
+        series.get("lastObservedTime") if isinstance(series, dict) else None,
+        *map(event.get, ("lastTimestamp", "deprecatedLastTimestamp", "eventTime", "firstTimestamp")),
+    )
+    return {
+        "involvedObject": event.get("involvedObject") or event.get("regarding") or {},
+        "reason": event.get("reason") or "",
+        "message": event.get("message") or event.get("note") or "",
+        "lastTimestamp": next(filter(None, times), None),
+    }
 
 
 class NodeCondition(Record):
     type: str
     status: str
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
 
 
 class NodeConditions(Record):
@@ -235,3 +334,12 @@ class Node(Record):
     @property
     def ready(self) -> bool:
         return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
+
+    @property
+    def troubles(self) -> list[NodeCondition]:
+        """The conditions that tell of something wrong."""
+        return [
+            c
+            for c in self.status.conditions
+            if (c.status != "True" if c.type.endswith("Ready") else c.status == "True" and _NODE_TROUBLE.search(c.type))
+        ]

@@ -6,6 +6,7 @@ from enum import StrEnum
 from msgspec import field
 
 from podthaw.api.config import Name
+from podthaw.api.findings import Blocked, Holder, MountHelper, Quote, RuntimeEvidence
 from podthaw.api.record import Condition, Identity, Json, Record, fit_name, from_json
 
 
@@ -31,6 +32,12 @@ class Cause(StrEnum):
     RUNTIME_STUCK = "RuntimeStuck"
     FINALIZER = "Finalizer"
     NODE_UNREACHABLE = "NodeUnreachable"
+    RUNTIME_DOWN = "RuntimeDown"
+    ADMISSION_BLOCKED = "AdmissionBlocked"
+    NEVER_STARTED = "NeverStarted"
+    STUCK_IN_KERNEL = "StuckInKernel"
+    KUBELET_STUCK = "KubeletStuck"
+    NODE_OVERLOADED = "NodeOverloaded"
     UNKNOWN = "Unknown"
 
 
@@ -48,6 +55,7 @@ class Safety(StrEnum):
 
     SAFE = "Safe"
     UNSAFE = "Unsafe"
+    REFUSED = "Refused"
     UNKNOWN = "Unknown"
 
 
@@ -180,6 +188,10 @@ class TaskEvidence(Record):
     """The process that traces it."""
     outside_parent: Neighbour | None = None
     """Its parent, where that is outside the pod."""
+    modules: list[str] = []
+    """The kernel modules on its stack."""
+    outlived_kill: bool = False
+    """Whether SIGKILL was pending in both samples."""
 
 
 class MountEvidence(Record):
@@ -193,6 +205,8 @@ class MountEvidence(Record):
     """major:minor."""
     held: bool = False
     """Whether it is a volume or container root of the pod, which must be unmounted before the pod is gone."""
+    node_disk: bool = False
+    """Whether its device also holds the node's root or the kubelet's folder."""
 
 
 class Evidence(Record):
@@ -230,6 +244,22 @@ class Evidence(Record):
     """How long the sidecar has seen both the deletion and a live kubelet."""
     truncated: bool = False
     """Whether a list was cut."""
+    daemons: list[Neighbour] = []
+    """The node's kubelet and runtime. A state that differed between the samples is absent."""
+    leftover_cgroups: list[str] = []
+    """The folders of its cgroups, once they have no task."""
+    mount_helpers: list[MountHelper] = []
+    """Programs outside the pod that hang while they mount or unmount what may be its volume."""
+    overload: str | None = None
+    """What the whole node is short of, with the figures. Absent if nothing."""
+    runtime: RuntimeEvidence | None = None
+    """What the container runtime says of the pod."""
+    holders: list[Holder] | None = None
+    """The processes that keep its mounts busy. Absent unless one was found or every process was searched."""
+    quotes: list[Quote] = []
+    """Errors about it in the logs of the kubelet, the runtime and the kernel, oldest first."""
+    unasked: list[str] = []
+    """Each source that is missing, switched off or silent, and whose silence proves nothing either way."""
 
 
 class Diagnosis(Record):
@@ -238,7 +268,7 @@ class Diagnosis(Record):
     summary: str
     """One sentence that names the blocker."""
     force_delete: str
-    """Whether force deletion is Safe, Unsafe or Unknown."""
+    """Whether force deletion is Safe, Unsafe or Unknown, or would be Refused by admission."""
     force_delete_reason: str
     """Why."""
     next_step: str
@@ -251,6 +281,12 @@ class Diagnosis(Record):
     """The same for all pods that one thing blocks."""
     other_causes: list[str] = []
     """Shallower causes that the evidence also supports."""
+    quotes: list[Quote] = []
+    """What others report about it, the most telling first."""
+    blocks: list[Blocked] = []
+    """The objects that wait for the pod to be gone."""
+    unasked: list[str] = []
+    """What could not be asked, on the node or in the API."""
 
 
 class ActionRecord(Record):

@@ -9,17 +9,17 @@ from typing import Any, Generic
 import msgspec
 from msgspec.structs import asdict
 
-from podthaw.api.stuck import Evidence
+from podthaw.api.stuck import COLD, Evidence
 from podthaw.errors import first_line
 from podthaw.evidence import sources
-from podthaw.evidence.source import EvidenceSource, Reading, Subject, Subjects
+from podthaw.evidence.source import WHOLE_NODE, EvidenceSource, Reading, Subject, Subjects
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.tree import Tree
 from podthaw.rules.stuck.evidence import MOST_GAPS
 from podthaw.rules.text import clip
 
 FOLDER = "sources"  # in each sample of a recording
-_ANSWER_SECONDS = 5
+_ANSWER_SECONDS = 8  # beyond each source's own deadline, and what a starved node adds to it
 _pool = DeadlinePool(8)
 _BLANK = asdict(Evidence("", complete=True))
 
@@ -64,18 +64,10 @@ def as_files(source: EvidenceSource[Reading], answer: Answer[Reading]) -> dict[s
     return {_path(source): msgspec.json.encode(answer)} if answer.pods or answer.problem else {}
 
 
-def look(tree: Tree, subjects: Subjects, asked: Iterable[EvidenceSource[Any]] = SOURCES) -> Look:
-    """Sources that read files do so in any tree. The others are asked with a deadline, or else replayed."""
-    answers: Look = {}
-    others = []
+def _ask_or_replay(tree: Tree, subjects: Subjects, asked: list[EvidenceSource[Any]]) -> Look:
+    jobs = {source.name: partial(_ask, source, tree, subjects) for source in asked if tree.is_live}
+    live, answers = _pool.run(jobs, _ANSWER_SECONDS), {}
     for source in asked:
-        if source.recorded_as is None:
-            answers[source.name] = _ask(source, tree, subjects)
-        else:
-            others.append(source)
-    jobs = {source.name: partial(_ask, source, tree, subjects) for source in others if tree.is_live}
-    live = _pool.run(jobs, _ANSWER_SECONDS)
-    for source in others:
         silence: Answer[Any] = Answer(problem=f"the source {source.name} did not answer")
         answers[source.name] = live.get(source.name, silence) if tree.is_live else _replay(source, tree)
         for path, data in as_files(source, answers[source.name]).items():
@@ -83,16 +75,42 @@ def look(tree: Tree, subjects: Subjects, asked: Iterable[EvidenceSource[Any]] = 
     return answers
 
 
+def look(tree: Tree, subjects: Subjects, asked: Iterable[EvidenceSource[Any]] = SOURCES) -> Look:
+    """Sources that read files do so in any tree. The others are asked with a deadline, or else replayed."""
+    asked = list(asked)
+    answers = {source.name: _ask(source, tree, subjects) for source in asked if source.recorded_as is None}
+    answers |= _ask_or_replay(tree, subjects, [s for s in asked if s.recorded_as is not None and not s.builds_on])
+    later = [source for source in asked if source.builds_on]
+    if later and tree.is_live:
+        seen = {key: evidence_of("", key, subject, None, answers) for key, subject in subjects.items()}
+        # The kernel alone explains a frozen pod, whose release must not wait for a slow source.
+        thawed = [key for key in subjects if not any(cgroup.freezer in COLD for cgroup in seen[key].cgroups)]
+        subjects = {key: subjects[key]._replace(seen=seen[key]) for key in thawed}
+    return answers | (_ask_or_replay(tree, subjects, later) if subjects else {})
+
+
+def first_look(tree: Tree, subjects: Subjects, asked: Iterable[EvidenceSource[Any]] = SOURCES) -> Look:
+    """Of two, without the sources that are asked only once."""
+    return look(tree, subjects, [source for source in asked if not source.builds_on])
+
+
+def _reading(answer: Answer[Reading], key: str) -> Reading | None:
+    return answer.pods.get(key, answer.pods.get(WHOLE_NODE))
+
+
 def evidence_of(evidence_id: str, key: str, subject: Subject, before: Look | None, after: Look) -> Evidence:
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"id": evidence_id, "complete": False}
     gaps: list[str] = []
-    for source in SOURCES:
-        earlier, last = before[source.name] if before else Answer(), after[source.name]
-        gaps += [clip(answer.problem, 300) for answer in (last, earlier) if answer.problem]
-        if key in last.pods:
-            part = source.summarise(earlier.pods.get(key), last.pods[key], subject)
+    unasked: list[str] = []
+    for source in sorted(SOURCES, key=lambda source: len(source.builds_on)):
+        earlier, last = ((one or {}).get(source.name) or Answer() for one in (before, after))
+        problems = [clip(answer.problem, 300) for answer in (last, earlier) if answer.problem]
+        (gaps if source.proves_absence else unasked).extend(problems)
+        if (reading := _reading(last, key)) is not None:
+            part = source.summarise(_reading(earlier, key), reading, subject._replace(seen=Evidence(**fields)))
             fields |= {name: value for name, value in asdict(part).items() if value != _BLANK[name]}
             gaps += part.gaps
-    gaps = list(dict.fromkeys(gaps))[:MOST_GAPS]
-    fields.update(id=evidence_id, complete=not gaps, gaps=gaps)
+            unasked += part.unasked
+    gaps, unasked = (list(dict.fromkeys(lines))[:MOST_GAPS] for lines in (gaps, unasked))
+    fields.update(id=evidence_id, complete=not gaps, gaps=gaps, unasked=unasked)
     return Evidence(**fields)

@@ -9,12 +9,17 @@ from podthaw.kernel.tree import Tree
 
 Reading = TypeVar("Reading")
 
+WHOLE_NODE = "*"  # the key of a reading that stands for every pod with none of its own
+
 
 class Subject(NamedTuple):
     """A pod that the sources are asked about."""
 
     cgroup_uid: str
     container_names: Mapping[str, str]  # by the runtime's ID
+    full_name: str | None = None
+    pod_names: Callable[[str], str | None] = lambda uid: None  # of the node's other pods
+    seen: Evidence = Evidence("", complete=False)  # so far, for a source that builds on others
 
 
 Subjects = Mapping[str, Subject]
@@ -29,3 +34,7 @@ class EvidenceSource(Generic[Reading]):
     """From the look before, if there is one, and the last. Pure, and sets only this source's own fields."""
     recorded_as: type[Reading] | None = None
     """The type of a reading that does not come from the tree's files, and so is recorded as JSON."""
+    builds_on: tuple[str, ...] = ()
+    """The sources whose evidence it needs. Such a source is asked only in the last look, and not about a frozen pod."""
+    proves_absence: bool = True
+    """Whether force deletion can be Safe only if this source did not fail."""

@@ -164,6 +164,17 @@ def stack(data: bytes | None) -> tuple[str, ...]:
     return tuple(name.decode().partition(".")[0][:80] for name in _FRAME.findall(data or b""))
 
 
+def stack_modules(data: bytes | None) -> tuple[str, ...]:
+    """The modules that a stack's functions belong to, innermost first."""
+    return tuple(dict.fromkeys(name.decode() for name in re.findall(rb"(?m) \[(\w{1,60})[^]\n]*\]$", data or b"")))
+
+
+def stall_percent(data: bytes | None, kind: bytes) -> float | None:
+    """The 10-second average on the `some` or `full` line of a pressure file."""
+    match = re.search(rb"(?m)^%b avg10=(\d{1,3}\.\d\d) " % kind, data or b"")
+    return float(match[1]) if match else None
+
+
 def wchan(data: bytes | None) -> str | None:
     return next(iter(stack(data)), None)
 

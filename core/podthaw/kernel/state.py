@@ -8,6 +8,8 @@ from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import PodCgroups, detect_layout, find_pods, list_pod
+from podthaw.kernel.helpers import read_helpers
+from podthaw.kernel.load import read_load
 from podthaw.kernel.members import TaskLister
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.scan import scan_processes
@@ -21,6 +23,7 @@ _READ_SECONDS = 3
 _MOST_DAEMONS = 8
 _MOST_CHILDREN = 64
 _PSEUDO_FILESYSTEMS = {"proc", "sysfs", "tmpfs", "devpts", "devtmpfs", "mqueue", "cgroup", "cgroup2", "overlay", "nsfs"}
+_NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")
 _wait_pool = DeadlinePool()
 
 
@@ -65,13 +68,18 @@ class StateReader:
         listed = {uid: list_pod(self._tree, self._layout, uid, self._found.roots.get(uid, [])) for uid in pods}
         states = {uid: self._read_pod(listed[uid], {*ids, *listed[uid].containers}) for uid, ids in pods.items()}
         self._add_waits(states)
-        for state in states.values():
+        daemons = {daemon.pid: daemon.status for daemon in self._scan.daemons if daemon.status}
+        helpers, load = read_helpers(self._tree, self._scan), read_load(self._proc)
+        for uid, state in states.items():
+            state.daemons, state.load = daemons, load
+            state.helpers = [helper for helper in helpers if helper.target is None or uid in helper.target]
             self._add_surroundings(state)
             self._doubt_zombies(state)
         return states
 
     def _read_pod(self, pod: PodCgroups, container_ids: set[str]) -> PodState:
         state = PodState(self._layout.version, self._freezers(pod))
+        state.cgroup_folders = [f"/{parse.path_text(root.path)}" for root in pod.roots]
         if self._found.unreadable or not pod.whole:
             state.gaps.append(
                 f"part of the cgroup tree could not be listed ({listing(self._found.unreadable) or pod.uid})"
@@ -169,14 +177,17 @@ class StateReader:
 
     def _add_surroundings(self, state: PodState) -> None:
         """The filesystems and devices that a blocked task could be waiting for."""
-        if not any(task.status.state == "D" or wait_of(task.wchan, task.stack) for task in state.tasks):
+        if not any(t.status.state == "D" or t.modules or wait_of(t.wchan, t.stack) for t in state.tasks):
             return
+        state.node_devices = {mount.device for mount in self._mounts if mount.path in _NODE_FOLDERS}
         state.suspended_devices = self._suspended_devices()
         host: list[Mount] = [mount for mount in self._mounts if mount.type not in _PSEUDO_FILESYSTEMS]
         # An exiting task has no mount table any more, so its fellows are asked too.
         devices: set[str] = set()
         for pid in list(dict.fromkeys(t.pid for t in sorted(state.tasks, key=lambda t: t.status.state != "D")))[:8]:
-            devices |= {m.device for m in parse.mountinfo(self._proc.read(f"proc/{pid}/mountinfo", whole=True)) or ()}
+            seen = parse.mountinfo(self._proc.read(f"proc/{pid}/mountinfo", whole=True)) or []
+            devices |= {mount.device for mount in seen}
+            state.node_devices |= {mount.device for mount in seen if mount.root.endswith("/etc-hosts")}
         by_device = {
             m.device: m for m in sorted(host, key=lambda m: (m.root == "/", -len(m.path))) if m.device in devices
         }

@@ -33,11 +33,11 @@ def read_tasks(tree: Tree, pid: int) -> tuple[list[TaskSample], int]:
 
 
 def read_waits(tree: Tree, tasks: list[TaskSample]) -> list[WaitSample]:
-    """These reads can hang."""
+    """These reads can hang. Each task is also given the modules on its stack."""
     waits = []
     for task in tasks:
         stat, wchan, stack = (_read(tree, task.pid, task.tid, name) for name in ("stat", "wchan", "stack"))
-        parsed = parse.stat(stat, tree.page_size)
+        parsed, task.modules = parse.stat(stat, tree.page_size), parse.stack_modules(stack)
         waits.append((parsed.start_ticks if parsed else None, parse.wchan(wchan), parse.stack(stack)))
     return waits
 

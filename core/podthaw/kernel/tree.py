@@ -14,6 +14,7 @@ _MOST_HELD = 700  # below the usual soft limit of 1,024 descriptors
 class Tree(ABC):
     page_size = 4096
     is_live = False
+    prefix = ""  # a live tree's folder, with a slash at its end
 
     @abstractmethod
     def read(self, path: str, whole: bool = False) -> bytes | None:

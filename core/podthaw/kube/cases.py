@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from podthaw.api.kinds import NAMESPACES, NODE, POD
-from podthaw.api.pods import Event, Node, Pod, pod_of
+from podthaw.api.objects import ApiFacts
+from podthaw.api.pods import Event, Node, NodeCondition, Pod, pod_of
 from podthaw.api.record import from_json
 from podthaw.api.stuck import StuckSpec
 from podthaw.kube.client import ApiError, Client
+from podthaw.kube.dry_run import dry_run, worth_a_dry_run
 from podthaw.kube.events import termination_events
-from podthaw.rules.stuck.case import NodeState
+from podthaw.rules.chain.facts import read_facts
+from podthaw.rules.chain.objects import Objects, noting
+from podthaw.rules.stuck.case import NodeState, tells_of_stopping
 
 
 @contextmanager
@@ -21,12 +25,27 @@ def _if_allowed() -> Iterator[None]:
             raise
 
 
-def read_node_state(client: Client, name: str | None) -> NodeState:
+def read_node(client: Client, name: str | None) -> tuple[NodeState, list[NodeCondition]]:
+    """Its state, and the conditions that tell of trouble."""
     if name is not None:
         with _if_allowed():
-            node = client.get(NODE, name)
-            return NodeState.of(None if node is None else from_json(node, Node).ready)
-    return NodeState.UNKNOWN
+            if (document := client.get(NODE, name)) is None:
+                return NodeState.GONE, []
+            node = from_json(document, Node)
+            return NodeState.of(node.ready), node.troubles
+    return NodeState.UNKNOWN, []
+
+
+def read_node_state(client: Client, name: str | None) -> NodeState:
+    return read_node(client, name)[0]
+
+
+def read_all_facts(client: Client, objects: Objects, pod: Pod, events: list[Event]) -> ApiFacts:
+    """With the dry run, for a caller that can wait for a slow webhook."""
+    facts = read_facts(pod, objects, any(map(tells_of_stopping, events)))
+    with noting(facts.unasked):
+        facts.dry_run = dry_run(client, pod) if worth_a_dry_run(pod) else None
+    return facts
 
 
 def read_events(client: Client, pod: Pod) -> list[Event]:

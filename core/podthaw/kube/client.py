@@ -161,7 +161,12 @@ class Client:
     def request(
         self, method: str, path: str, body: object = None, content_type: str = "application/json", **query: object
     ) -> Json:
-        return _decode(self._send(method, path, query, body, {"Content-Type": content_type}, self._timeout, False).data)
+        return self.slow_request(method, path, body, content_type, self._timeout, **query)
+
+    def slow_request(
+        self, method: str, path: str, body: object, content_type: str, seconds: float, **query: object
+    ) -> Json:
+        return _decode(self._send(method, path, query, body, {"Content-Type": content_type}, seconds, False).data)
 
     def _unless(self, status: int, call: Callable[[], Json]) -> Json | None:
         try:

@@ -1,7 +1,7 @@
 """Events: posting ours, and reading the kubelet's."""
 
 from podthaw.api.kinds import EVENT
-from podthaw.api.pods import Event
+from podthaw.api.pods import Event, in_core_terms
 from podthaw.api.record import Json, digest, fit_name, format_time, from_json
 from podthaw.kube.client import ApiError, Client
 from podthaw.rules.stuck.case import bears_on_termination
@@ -35,12 +35,14 @@ def post_event(
 
 
 def termination_events(client: Client, namespace: str | None, uid: str | None = None) -> list[Event]:
-    """The warnings that bear on termination, for one pod or for all, oldest first."""
-    selector = "type=Warning," + (f"involvedObject.uid={uid}" if uid else "involvedObject.kind=Pod")
+    """The events that bear on termination, for one pod or for all, oldest first."""
+    selector = f"involvedObject.uid={uid}" if uid else "involvedObject.kind=Pod"
     documents = sorted(
         client.items(EVENT, namespace, fieldSelector=selector), key=lambda e: e.get("lastTimestamp") or ""
     )
     theirs = (
-        from_json(d, Event) for d in documents if not d.get("source", {}).get("component", "").startswith("podthaw")
+        from_json(in_core_terms(d), Event)
+        for d in documents
+        if not d.get("source", {}).get("component", "").startswith("podthaw")
     )
     return list(filter(bears_on_termination, theirs))

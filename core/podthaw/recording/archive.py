@@ -1,10 +1,12 @@
-"""Reads and writes a folder or .tar.gz of plain files. What is read is untrusted: it goes to memory, never to disk."""
+"""Reads and writes a folder or an archive of plain files. What is read is untrusted: it goes to memory, never to disk."""
 
 import gzip
 import io
 import os
+import re
 import stat
 import tarfile
+import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,11 +16,26 @@ from podthaw.errors import UnusableInput, first_line
 
 MOST_BYTES = 512 << 20
 MOST_ENTRIES = 500_000
+_MOST_WITH_LOGS = 4 << 30  # which are passed over, and cost only time
 _LONGEST_PATH = 4096
 _COPIES_OF_A_NAME = 2  # tarfile's, and ours
 _LARGEST_HEADER = 1 << 20
 
+_LOG = re.compile(r"(?:\.log(?:\.[\w.-]+)?|(?:^|/)logs\.txt)$")
+_DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$")
+_GZIP, _ZIP, _TAR = b"\x1f\x8b", b"PK", b"ustar"
+_TAR_MARK_AT = 257
+
 Entries = dict[str, bytes | None]  # None is a folder
+
+
+def is_daemon_log(name: str) -> bool:
+    return bool(_DAEMON_LOG.search(name))
+
+
+def is_other_log(name: str) -> bool:
+    """Containers' logs are most of a dump's size. They are listed with no content."""
+    return bool(_LOG.search(name)) and not is_daemon_log(name)
 
 
 def _too_large(source: object) -> UnusableInput:
@@ -44,7 +61,7 @@ def _read_folder(folder: Path) -> Entries:
     found, size = {}, 0
     for name, info in _walk(folder):
         found[name] = info
-        size += info.st_size if stat.S_ISREG(info.st_mode) else 0
+        size += info.st_size if stat.S_ISREG(info.st_mode) and not is_other_log(name) else 0
         if size > MOST_BYTES or len(found) > MOST_ENTRIES:
             raise _too_large(folder)
     entries: Entries = {}
@@ -54,21 +71,33 @@ def _read_folder(folder: Path) -> Entries:
             continue
         try:
             with open(os.open(folder / name, os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0)), "rb") as file:
-                entries[name] = file.read(info.st_size)
+                entries[name] = file.read(0 if is_other_log(name) else info.st_size)
         except PermissionError:
             continue  # the same as a file that is missing
     return entries
 
 
-class _Unzipped(gzip.GzipFile):
+class _Guarded(io.BufferedIOBase):
     """Refuses a huge read before making it: tar headers can announce any size."""
 
-    allowed = _LARGEST_HEADER
+    def __init__(self, file: BinaryIO) -> None:
+        compressed = file.read(len(_GZIP)) == _GZIP
+        file.seek(0)
+        self._file = gzip.GzipFile(fileobj=file, mode="rb") if compressed else file
+        self.allowed = _LARGEST_HEADER
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= self.allowed or self.tell() > MOST_BYTES + 1536 * MOST_ENTRIES:
+        if size is None or not 0 <= size <= self.allowed or self.tell() > _MOST_WITH_LOGS:
             raise _too_large("the archive")
-        return super().read(size)
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if offset > _MOST_WITH_LOGS:
+            raise _too_large("the archive")
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
 
 
 def _inside(name: str, source: str) -> str:
@@ -82,23 +111,67 @@ def read_tar(file: BinaryIO, source: str) -> Entries:
     entries: Entries = {}
     size = 0
     try:
-        with _Unzipped(fileobj=file, mode="rb") as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+        with _Guarded(file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
             for number, member in enumerate(archive):
                 name = _inside(member.name, source)
-                size += abs(member.size) + len(member.name) * _COPIES_OF_A_NAME
+                size += abs(member.size) * (not is_other_log(name)) + len(member.name) * _COPIES_OF_A_NAME
                 if size > MOST_BYTES or number >= MOST_ENTRIES:
                     raise _too_large(source)
                 if member.isdir():
                     entries[name] = None
                 elif member.islnk() and (target := entries.get(_inside(member.linkname, source))) is not None:
                     entries[name] = target
+                elif member.isreg() and is_other_log(name):
+                    entries[name] = b""
                 elif member.isreg() and (content := archive.extractfile(member)):
                     stream.allowed = max(member.size, _LARGEST_HEADER)
                     entries[name] = content.read()
                     stream.allowed = _LARGEST_HEADER
     except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, ValueError, RecursionError) as error:
-        raise UnusableInput(f"{source} is not a folder or a whole .tar.gz: {first_line(error)}") from error
+        raise UnusableInput(f"{source} is not a whole .tar or .tar.gz: {first_line(error)}") from error
     return entries
+
+
+def _read_zip(file: BinaryIO, source: str) -> Entries:
+    entries: Entries = {}
+    size = 0
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for number, member in enumerate(archive.infolist()):
+                path = member.filename.replace("\\", "/")  # as Windows PowerShell writes it
+                name, is_link = _inside(path, source), stat.S_ISLNK(member.external_attr >> 16)
+                length = 0 if is_other_log(name) else member.file_size
+                if (size := size + length + len(name)) > MOST_BYTES or number >= MOST_ENTRIES:
+                    raise _too_large(source)
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others expand unchecked
+                    raise NotImplementedError("its compression is not the usual one")
+                if path.endswith("/"):
+                    entries[name] = None
+                elif not is_link:
+                    with archive.open(member) as content:
+                        entries[name] = content.read(length)
+    except (zipfile.BadZipFile, EOFError, zlib.error, ValueError, RuntimeError, NotImplementedError) as error:
+        raise UnusableInput(f"{source} is not a whole .zip: {first_line(error)}") from error
+    return entries
+
+
+def _read_file(file: BinaryIO, path: Path) -> Entries:
+    """By its content. What is no archive is taken for one file of saved objects."""
+    start = file.read(_TAR_MARK_AT + len(_TAR))
+    file.seek(0)
+    if start.startswith(_ZIP):
+        return _read_zip(file, str(path))
+    if start.endswith(_TAR) or (
+        start.startswith(_GZIP) and not path.name.endswith((".json.gz", ".yaml.gz", ".yml.gz"))
+    ):
+        return read_tar(file, str(path))
+    try:
+        data = (gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file).read(MOST_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UnusableInput(f"{path} is not a whole .gz: {first_line(error)}") from error
+    if len(data) > MOST_BYTES:
+        raise _too_large(path)
+    return {path.name.removesuffix(".gz"): data}
 
 
 def read(path: Path) -> Entries:
@@ -106,9 +179,9 @@ def read(path: Path) -> Entries:
         if path.is_dir():
             return _read_folder(path)
         if path.exists() and not path.is_file():
-            raise UnusableInput(f"{path} is not a folder or a .tar.gz")
+            raise UnusableInput(f"{path} is not a folder or a plain file")
         with path.open("rb") as file:
-            return read_tar(file, str(path))
+            return _read_file(file, path)
     except OSError as error:
         raise UnusableInput(f"cannot read {error.filename or path}: {error.strerror}") from error
 

@@ -9,6 +9,7 @@ from podthaw.errors import UnusableInput
 from podthaw.evidence.collect import Answer, as_files, look
 from podthaw.evidence.source import EvidenceSource, Reading, Subject
 from podthaw.kernel import parse
+from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import CGROUP_ROOT, pod_uids
 from podthaw.kernel.survey import survey
 from podthaw.kernel.tree import LiveTree, MemoryTree, Tree
@@ -17,6 +18,7 @@ from podthaw.kernel.tree import LiveTree, MemoryTree, Tree
 class _Tee(Tree):
     def __init__(self, source: Tree) -> None:
         self._source, self.page_size, self.is_live = source, source.page_size, source.is_live
+        self.prefix = source.prefix
         self.files: dict[str, bytes] = {}
         self.folders: set[str] = set()
 
@@ -63,12 +65,18 @@ def add_readings(sample: Tree, source: EvidenceSource[Reading], readings: Mappin
         sample.add_file(path, data)
 
 
+def _uids_with_volumes(tree: Tree) -> set[str]:
+    """A pod's volumes can outlive its cgroup."""
+    mounts = parse.text(DeadlineTree(tree).read("proc/1/mountinfo", whole=True) or b"")
+    return set(re.findall(r"/pods/([0-9a-f-]{32,36})/volume", mounts))
+
+
 def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
     tee = _Tee(source)
     tee.read("proc/stat", whole=True)
     list(survey(tee))
     if with_evidence:
-        look(tee, {uid: Subject(uid, {}) for uid in pod_uids(tee)})
+        look(tee, {uid: Subject(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
     return tee.copy()
 
 

@@ -4,21 +4,30 @@ import json
 import re
 from collections.abc import Sequence
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from podthaw.api.objects import ApiFacts, ApiObject
 from podthaw.api.pods import Event, Node, Pod
 from podthaw.api.record import Record, to_json
-from podthaw.errors import UnusableInput
+from podthaw.errors import UnusableInput, first_line
 from podthaw.evidence.collect import FOLDER
 from podthaw.kernel import parse
 from podthaw.kernel.tree import MemoryTree, Tree
 from podthaw.recording.archive import MOST_ENTRIES, Entries
-from podthaw.recording.saved import load_objects
+from podthaw.recording.objects import SavedObjects
+from podthaw.recording.sorting import NAMED, Sorted
+from podthaw.rules.chain.facts import read_facts
 from podthaw.rules.stuck.case import bears_on_termination
+from podthaw.rules.stuck.log_lines import LogLine, quotes_about
+from podthaw.rules.stuck.quoting import scrub
+from podthaw.rules.text import short_id
 
 VERSION = 1
 _MOST_FOLDER_BYTES = 128 << 20
-_SAMPLE = re.compile(rf"((?:[^/]+/)??)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
+_FACTS = "facts.json"
+_SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
 
 
 class Recording(Struct):
@@ -27,6 +36,10 @@ class Recording(Struct):
     lists_every_pod: bool = False
     events: list[Event] = []
     nodes: list[Node] = []
+    objects: list[ApiObject] = []
+    facts: dict[str, ApiFacts] = {}  # by the pod's UID: what the API answered while the recording was made
+    log_lines: list[LogLine] = []
+    unread: list[str] = []  # the files that were not understood, each with the reason
 
     @property
     def boot_time(self) -> int | None:
@@ -34,15 +47,24 @@ class Recording(Struct):
 
     @property
     def wall_time(self) -> float | None:
-        uptime = parse.uptime(self.samples[-1].read("proc/uptime"))
+        uptime = parse.uptime(self.samples[-1].read("proc/uptime")) if self.samples else None
         return None if uptime is None or self.boot_time is None else self.boot_time + uptime
+
+    def facts_of(self, pods: Sequence[Pod]) -> dict[str, ApiFacts]:
+        """As they were recorded, or else as far as the saved objects and logs tell."""
+        objects, found = SavedObjects(self.objects, self.pods), {}
+        for pod in pods:
+            facts = self.facts.get(pod.metadata.uid) or read_facts(pod, objects, stopping_fails=True)
+            names = {pod.cgroup_uid, pod.full_name, *map(short_id, pod.container_names)}
+            found[pod.metadata.uid] = replace(facts, quotes=facts.quotes or quotes_about(self.log_lines, names))
+        return found
 
 
 def _samples(entries: Entries) -> tuple[str, list[MemoryTree]]:
     """The samples, and the folder they are in: an archive may hold the recording's folder or its contents."""
     found: dict[str, dict[int, MemoryTree]] = {}
     for name, data in entries.items():
-        if match := _SAMPLE.fullmatch(name):
+        if (match := _SAMPLE.fullmatch(name)) and not name.startswith("__MACOSX/"):
             trees = found.setdefault(match[1], {})
             tree = trees.get(int(match[2])) or trees.setdefault(int(match[2]), MemoryTree())
             tree.add_folder(match[3]) if data is None else tree.add_file(match[3], data)
@@ -63,26 +85,45 @@ def _refuse_too_many_folders(entries: Entries, source: str) -> None:
                 raise UnusableInput(f"{source} is too large: its folders are too many or too deep")
 
 
+def _add_saved_files(recording: Recording, entries: Entries, prefix: str) -> None:
+    found = Sorted()
+    for name, data in sorted(entries.items()):
+        own_name = name.removeprefix(prefix)
+        if data is None or own_name in ("version", "page-size") or _SAMPLE.fullmatch(name):
+            continue
+        if own_name == _FACTS:
+            try:
+                recording.facts = msgspec.json.decode(data, type=dict[str, ApiFacts])
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                found.unread.append(f"{_FACTS} cannot be read: {first_line(error)}")
+        else:
+            found.add(own_name, data, NAMED.get(own_name))
+    recording.pods = None if found.pods is None else list(found.pods.values())
+    # A dump has a list for each of some namespaces, and what `get all` saves is one namespace's.
+    whole = [name for name, is_list in found.pod_files.items() if is_list and "/" not in name and "pod" in name.lower()]
+    recording.lists_every_pod = bool(whole)
+    recording.events, recording.nodes, recording.objects = found.events, list(found.nodes.values()), found.objects
+    recording.log_lines, recording.unread = found.log_lines, found.unread
+
+
 def unpack(entries: Entries, source: str) -> Recording:
     _refuse_too_many_folders(entries, source)
     prefix, trees = _samples(entries)
-    version = entries.get(f"{prefix}version")
+    version = entries.get(f"{prefix}version") if trees or _FACTS in entries else None  # must-gather has one of its own
     given = str(VERSION) if version is None else version.decode(json.detect_encoding(version), "replace").strip()
     if given != str(VERSION):
         raise UnusableInput(f"{source} has format version {given[:20]!r}, and this podthaw reads version {VERSION}")
-    if not trees:
-        raise UnusableInput(f"{source} is not a recording: it has no 0/proc or 0/sys/fs/cgroup")
     for tree in trees:
         tree.page_size = min(parse.number(entries.get(f"{prefix}page-size")) or tree.page_size, 1 << 18)
     # A sample with no clock can be in no rate; it is used only if there is no other.
     timed: list[Tree] = [tree for tree in trees if parse.uptime(tree.read("proc/uptime")) is not None]
-    recording = Recording(timed or [trees[-1]])
-    if (data := entries.get(f"{prefix}pods.json")) is not None:
-        recording.pods, recording.lists_every_pod = load_objects("pods.json", data, "Pod", Pod)
-    if (data := entries.get(f"{prefix}events.json")) is not None:
-        recording.events = load_objects("events.json", data, "Event", Event).items
-    if (data := entries.get(f"{prefix}node.json")) is not None:
-        recording.nodes = load_objects("node.json", data, "Node", Node).items
+    recording = Recording(timed or list(trees[-1:]))
+    _add_saved_files(recording, entries, prefix)
+    if not (trees or recording.pods is not None or recording.objects):
+        why = f" ({recording.unread[0]})" if recording.unread else ""
+        raise UnusableInput(
+            f"{source} is not a recording: give a folder, .tar.gz or .zip with 0/proc, or saved pods{why}"
+        )
     return recording
 
 
@@ -91,17 +132,31 @@ def _listed(kind: str, records: Sequence[Record]) -> bytes:
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=1).encode()
 
 
+def _pack_objects(recording: Recording) -> Entries:
+    entries: Entries = {}
+    if (pods := recording.pods) is not None:
+        # A List in pods.json would make orphans of all the pods that it lacks.
+        entries["pods.json" if recording.lists_every_pod else "some.json"] = _listed("Pod", pods)
+        if not recording.lists_every_pod and len(pods) == 1:
+            entries = {
+                "pods.json": json.dumps({"apiVersion": "v1", "kind": "Pod", **to_json(pods[0])}, indent=1).encode()
+            }
+        events = [replace(e, message=scrub(e.message)) for e in recording.events if bears_on_termination(e)]
+        entries["events.json"] = _listed("Event", events)
+        if facts := recording.facts_of([pod for pod in pods if pod.deadline is not None]):
+            entries[_FACTS] = msgspec.json.encode(facts)
+    if recording.nodes:
+        entries["node.json"] = _listed("Node", recording.nodes)
+    if recording.objects:
+        entries["objects.json"] = _listed("", recording.objects)
+    return entries
+
+
 def pack(recording: Recording) -> Entries:
-    entries: Entries = {"version": b"%d\n" % VERSION, "page-size": b"%d\n" % recording.samples[0].page_size}
+    page_size = recording.samples[0].page_size if recording.samples else Tree.page_size
+    entries: Entries = {"version": b"%d\n" % VERSION, "page-size": b"%d\n" % page_size}
     for number, tree in enumerate(recording.samples):
         assert isinstance(tree, MemoryTree)
         entries |= {f"{number}/{path}": None for path, children in tree.folders.items() if path and not children}
         entries |= {f"{number}/{path}": data for path, data in tree.files.items()}
-    if recording.pods is not None:
-        entries["pods.json"] = _listed("Pod", recording.pods)
-        if not recording.lists_every_pod and len(recording.pods) == 1:  # a List would make orphans of all the others
-            entries["pods.json"] = json.dumps(json.loads(entries["pods.json"] or b"")["items"][0], indent=1).encode()
-        entries["events.json"] = _listed("Event", [e for e in recording.events if bears_on_termination(e)])
-    if recording.nodes:
-        entries["node.json"] = _listed("Node", recording.nodes)
-    return entries
+    return entries | _pack_objects(recording)

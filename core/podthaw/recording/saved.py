@@ -18,7 +18,12 @@ _CHUNK = 1 << 18
 _MOST_OBJECTS = 500_000
 _MOST_BRACKETS = 12_000_000
 _MOST_COMMAS = 30_000_000
-_A_LIST = object()  # marks that a document was a list, which can be empty
+
+
+class EndOfList(NamedTuple):
+    """Marks that a document was a list, which can be empty."""
+
+    kind: str | None = None  # of its items, where it says
 
 
 class Saved(NamedTuple):
@@ -31,14 +36,15 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _list_or_object(fields: dict[str, Any]) -> object:
-    return _A_LIST if "items" in fields or str(fields.get("kind")).endswith("List") else fields
+    kind = str(fields.get("kind") or "")
+    return EndOfList(kind.removesuffix("List") or None) if "items" in fields or kind.endswith("List") else fields
 
 
 def _from_json(stream: JsonStream) -> Iterator[Any]:
     while start := stream.peek():  # `jq '.items[]'` prints one object after another
         fields: dict[str, Any] = {}
         yield from stream.elements() if start == "[" else stream.items(fields)
-        yield _A_LIST if start == "[" else _list_or_object(fields)
+        yield EndOfList() if start == "[" else _list_or_object(fields)
 
 
 def _from_yaml(stream: YamlStream) -> Iterator[Any]:
@@ -46,7 +52,7 @@ def _from_yaml(stream: YamlStream) -> Iterator[Any]:
         fields: dict[str, Any] = {}
         if isinstance(start, yaml.SequenceStartEvent):
             yield from stream.elements()
-            yield _A_LIST
+            yield EndOfList()
         elif isinstance(start, yaml.MappingStartEvent):
             yield from stream.items(fields)
             yield _list_or_object(fields)
@@ -69,16 +75,22 @@ def _objects(name: str, data: bytes) -> Iterator[Any]:
         raise UnusableInput(f"{name} is not valid JSON or YAML: {first_line(error)}") from error
 
 
-def load_objects(name: str, data: bytes, kind: str, record: type[T]) -> Saved:
-    """Only the record of each object is kept, so memory does not follow what else the file holds."""
+def documents(name: str, data: bytes) -> Iterator[Any]:
+    """Each object of a file, one at a time, with a mark after the items of each list."""
     too_large = UnusableInput(f"{name} holds too many objects: save those of one node")
     if data.count(b"{") + data.count(b"[") > _MOST_BRACKETS or data.count(b",") > _MOST_COMMAS:
         raise too_large
-    wanted, is_list, others = [], False, False
     for number, item in enumerate(_objects(name, data)):
         if number > _MOST_OBJECTS:
             raise too_large
-        if item is _A_LIST:
+        yield item
+
+
+def load_objects(name: str, data: bytes, kind: str, record: type[T]) -> Saved:
+    """The objects of one kind, for a program that knows what a file holds."""
+    wanted, is_list, others = [], False, False
+    for item in documents(name, data):
+        if isinstance(item, EndOfList):
             is_list = True
         elif isinstance(item, dict) and item.get("kind", kind) == kind:
             try:

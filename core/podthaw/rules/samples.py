@@ -111,6 +111,26 @@ class TaskSample(Struct):
     start_ticks: int | None = None
     wchan: str | None = None
     stack: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+
+
+class HelperSample(Struct):
+    """A mount or umount program, or a thread of the kubelet, that waits in the kernel."""
+
+    task: TaskSample
+    target: str | None
+
+
+class LoadSample(Struct):
+    """How hard pressed the whole node is."""
+
+    cpus: int | None = None
+    runnable: int | None = None
+    cpu_stall_percent: float | None = None  # some task waited, over the last 10 s
+    memory_stall_percent: float | None = None  # every task waited
+    io_stall_percent: float | None = None  # likewise
+    available_percent: float | None = None
+    paged_kib: int | None = None
 
 
 class FreezerSample(Struct):
@@ -143,3 +163,8 @@ class PodState(Struct):
     throttled_periods: int = 0
     memory_exhausted: bool = False
     gaps: list[str] = []
+    daemons: dict[int, Status] = {}  # the kubelet and the runtime
+    cgroup_folders: list[str] = []
+    helpers: list[HelperSample] = []
+    node_devices: set[str] = set()  # of the node's root and the kubelet's folder
+    load: LoadSample | None = None

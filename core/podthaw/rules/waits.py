@@ -4,6 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+KUBELETS = ("kubelet", "kubelite", "hyperkube", "k3s", "k3s-server", "k3s-agent")  # the programs that hold one
+RUNTIMES = ("containerd", "crio")
+
 
 class WaitKind(NamedTuple):
     blocker: str
@@ -25,7 +28,7 @@ WAITS = (
     WaitKind("CIFS", _any("cifs_", "smb2_", "SMB2_", "wait_for_response$", "compound_send_recv"), ("cifs", "smb3"), "an SMB server"),
     WaitKind("Ceph", _any("ceph_", "__ceph_", "rbd_"), ("ceph",), "a Ceph cluster"),
     # fuse_dev_* is a server that waits for work, which is healthy.
-    WaitKind("FUSE", _any("request_wait_answer", "_?_?fuse_(?!dev_)"), ("fuse",), "a FUSE server"),
+    WaitKind("FUSE", _any("request_wait_answer", "_?_?fuse_(?!dev_)"), ("fuse", "virtiofs"), "a FUSE server"),
     WaitKind(
         "BlockDevice",
         _any(
@@ -40,6 +43,7 @@ WAITS = (
 
 # percpu_rwsem_wait also guards forks and cgroup moves, which have nothing to do with a filesystem.
 _NOT_A_FILESYSTEM = _any("cgroup_", "cpus_read_lock", "copy_process", "exit_signals")
+_REFRIGERATOR = _any("__refrigerator")
 _EXITING = _any("zap_pid_ns_processes")
 _MEMORY_STARVED = _any("mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "mem_cgroup_oom_synchronize")
 _FREEZABLE = _any(
@@ -70,6 +74,11 @@ def starved_of_memory(wchan: str | None, stack: Sequence[str]) -> bool:
 def freezable(wchan: str | None, stack: Sequence[str]) -> bool:
     """From Linux 6.1 a frozen task keeps showing the ordinary wait in which it was frozen."""
     return _has(_FREEZABLE, wchan, stack)
+
+
+def in_the_refrigerator(wchan: str | None, stack: Sequence[str]) -> bool:
+    """Where the v1 freezer parks a task."""
+    return _has(_REFRIGERATOR, wchan, stack)
 
 
 def is_shim(command: str | None) -> bool:

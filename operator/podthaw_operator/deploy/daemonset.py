@@ -3,7 +3,7 @@
 import msgspec
 
 from podthaw.api.config import ConfigSpec
-from podthaw.api.record import HOME_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
+from podthaw.api.record import HOME_VARIABLE, LOGS_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
 
 NAME = "podthaw-sidecar"
 _RESOURCES = {"requests": {"cpu": "10m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
@@ -22,6 +22,8 @@ def _probe(path: str, period: int, failures: int) -> Json:
 def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
     """What the configuration leaves open follows the operator's own pod, so one image change moves both."""
     operator = next((c for c in operator_pod["containers"] if c["name"] == "operator"), operator_pod["containers"][0])
+    # A variable, so that it also holds for a capture that is run in the sidecar's container.
+    switches = [] if config.evidence.logs else [{"name": LOGS_VARIABLE, "value": "off"}]
     container = {
         "name": "sidecar",
         "image": config.image or operator["image"],
@@ -30,7 +32,8 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
         "env": [
             {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
             for name, field in (("NODE_NAME", "spec.nodeName"), (HOME_VARIABLE, "metadata.namespace"))
-        ],
+        ]
+        + switches,
         "ports": [{"name": "metrics", "containerPort": SIDECAR_PORT}],
         "resources": _RESOURCES if config.resources is None else config.resources,
         "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},

@@ -5,11 +5,10 @@ import time
 from msgspec.structs import replace
 
 from podthaw.api.kinds import STUCK_POD
-from podthaw.api.pods import Event, Pod
+from podthaw.api.pods import Pod
 from podthaw.api.record import Json, from_json, parse_time
 from podthaw.api.stuck import Evidence, Phase, StuckPod, StuckSpec, new_id
 from podthaw.kube.cases import read_namespace_annotations, read_pod
-from podthaw.kube.events import termination_events
 from podthaw.rules.actions.limits import ActionLimiter
 from podthaw.rules.lifecycle.machine import advance
 from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, Transition, resolved_at
@@ -17,9 +16,9 @@ from podthaw.rules.lifecycle.urgency import Urgency, urgency_at_a_glance
 from podthaw_operator.context import Context
 from podthaw_operator.releases.acting import change_pod
 from podthaw_operator.stuck import retention
+from podthaw_operator.stuck.facts import Facts
 from podthaw_operator.stuck.writer import RecordWriter
 
-_EVENTS_SECONDS = 15
 _ANNOUNCE_AGAIN_SECONDS = 30
 
 
@@ -35,7 +34,7 @@ class Reconciler:
         self.labels: tuple[str, str] | None = None  # phase and cause, for metrics
         self._versions: list[str | None] = []
         self._posted: set[str] = set()
-        self._events: tuple[float, list[Event]] = (float("-inf"), [])
+        self._facts = Facts(context)
         self._counted_earlier_actions = False
 
     @property
@@ -102,6 +101,7 @@ class Reconciler:
         orphaned = spec.pod_uid in context.orphans
         worth_reading = terminating or orphaned or record.status.phase != Phase.RESOLVED
         pod = read_pod(self._client, spec) if worth_reading else None
+        events, facts = self._facts.about(pod) if pod and pod.deadline is not None else ([], None)
         return Observation(
             record=record,
             config=context.config,
@@ -111,17 +111,14 @@ class Reconciler:
             orphaned=orphaned,
             reported_frozen=spec.pod_uid in context.frozen,
             node=context.node_state(spec.node_name),
-            events=self._recent_events(pod) if pod and pod.deadline is not None else [],
+            node_troubles=context.node_troubles(spec.node_name),
+            events=events,
+            facts=facts,
             nodes_healthy=context.nodes_healthy,
             within_rate_limit=not gives_way
             and self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation),
             least_probe_interval=least_probe_interval,
         )
-
-    def _recent_events(self, pod: Pod) -> list[Event]:
-        if time.monotonic() - self._events[0] > _EVENTS_SECONDS:
-            self._events = time.monotonic(), termination_events(self._client, pod.metadata.namespace, pod.metadata.uid)
-        return self._events[1]
 
     def _write(self, writer: RecordWriter, transition: Transition, pod: Pod | None) -> None:
         if transition.withdraws_request:

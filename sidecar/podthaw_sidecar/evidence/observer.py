@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence, new_id
-from podthaw.evidence.collect import SOURCES, evidence_of, look
+from podthaw.evidence.collect import SOURCES, evidence_of, first_look, look
 from podthaw.evidence.source import Subject, Subjects
 from podthaw.evidence.sources import kubelet as kubelet_source
 from podthaw.kernel.tree import Tree
@@ -29,12 +29,18 @@ class Observer:
 
     def _subject(self, uid: str) -> Subject:
         pod = self._pods.last_known(uid)
-        return Subject(pod.cgroup_uid, pod.container_names) if pod else Subject(uid, {})
+        if pod is None:
+            return Subject(uid, {}, None, self._pod_name)
+        return Subject(pod.cgroup_uid, pod.container_names, pod.full_name, self._pod_name)
+
+    def _pod_name(self, cgroup_uid: str) -> str | None:
+        pod = self._pods.by_cgroup.get(cgroup_uid)
+        return pod.full_name if pod else None
 
     def observe(self, uids: set[str]) -> dict[str, Evidence]:
         """Two looks at each pod."""
         subjects, tree, began = {uid: self._subject(uid) for uid in uids}, self._context.sampler.tree, clock()
-        before = look(tree, subjects, self._sources)
+        before = first_look(tree, subjects, self._sources)
         time.sleep(_GAP_SECONDS)
         after = look(tree, subjects, self._sources)
         self._taken = {key: entry for key, entry in self._taken.items() if began - entry[1] < _VOUCH_SECONDS}

@@ -9,7 +9,7 @@ from podthaw.api.config import CONFIG_NAME, config_of
 from podthaw.api.kinds import CONFIG
 from podthaw.api.pods import Pod
 from podthaw.api.stuck import Evidence, Request, StuckSpec
-from podthaw.kube.cases import read_events, read_namespace_annotations, read_node_state, read_pod
+from podthaw.kube.cases import read_events, read_namespace_annotations, read_node, read_pod
 from podthaw.rules.actions.limits import ActionLimiter
 from podthaw.rules.actions.policy import decide
 from podthaw.rules.actions.table import ACTIONS, NODE_ACTIONS
@@ -49,7 +49,8 @@ class RequestCheck:
         except msgspec.ValidationError as error:
             return Refusal(f"This sidecar is older than the configuration, and cannot read it: {error}.")
         # This node's clock has no say: the wait is judged by the evidence alone.
-        case = build_case(pod, evidence, read_node_state(client, self._node), read_events(client, pod), pod.deadline)
+        state, troubles = read_node(client, self._node)
+        case = build_case(pod, evidence, state, read_events(client, pod), pod.deadline, troubles)
         diagnosis = diagnose(case, self._node, spec.pod_uid)
         decision = decide(case, diagnosis, config, read_namespace_annotations(client, pod))
         if decision.action != request.action:

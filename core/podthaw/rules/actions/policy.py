@@ -8,7 +8,7 @@ from podthaw.api.config import Remediation
 from podthaw.api.pods import opted_out
 from podthaw.api.record import REMEDIATION_ANNOTATION
 from podthaw.api.stuck import Action, ActionRecord, Diagnosis, Outcome, Reason
-from podthaw.rules.actions.table import ACTIONS
+from podthaw.rules.actions.table import ACTIONS, NO_SAFE_ACTION
 from podthaw.rules.stuck.case import Case, NodeState
 
 FRESH_SECONDS = 30  # the oldest evidence that the operator acts on
@@ -26,9 +26,7 @@ def _wanted(case: Case, diagnosis: Diagnosis, config: Remediation) -> Decision:
     candidates = [entry for entry in ACTIONS.values() if diagnosis.cause in entry.causes]
     entry = next((entry for entry in candidates if entry.proof.holds(case, diagnosis)), None)
     if entry is None:
-        return Decision(
-            Reason.REPORT_ONLY, candidates[0].proof.otherwise if candidates else "podthaw does not know this cause."
-        )
+        return Decision(Reason.REPORT_ONLY, candidates[0].proof.otherwise if candidates else NO_SAFE_ACTION)
     if entry.opt_in and not entry.opt_in.given(case, config):
         return Decision(Reason.NOT_ENABLED, entry.opt_in.otherwise)
     finalizers = entry.target(case, config) if entry.action is Action.REMOVE_FINALIZERS else ()

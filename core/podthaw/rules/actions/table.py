@@ -8,6 +8,8 @@ from podthaw.api.config import Remediation
 from podthaw.api.stuck import Action, Cause, Diagnosis, Safety
 from podthaw.rules.stuck.case import Case, within
 
+NO_SAFE_ACTION = "podthaw has no safe action for this cause."
+
 
 class Program(Enum):
     SIDECAR = "sidecar"
@@ -16,7 +18,7 @@ class Program(Enum):
 
 class Proof(NamedTuple):
     holds: Callable[[Case, Diagnosis], bool]
-    otherwise: str = "podthaw has no safe action for this cause."
+    otherwise: str = NO_SAFE_ACTION
 
 
 class OptIn(NamedTuple):
@@ -53,6 +55,7 @@ def _thawable(case: Case, diagnosis: Diagnosis) -> bool:
     return bool(own) and all(any(within(cgroup.path, top.path) for top in own) for cgroup in cold)
 
 
+_FORCE_IS_NO_ANSWER = {Cause.FROZEN, Cause.FREEZING, Cause.FINALIZER, Cause.ADMISSION_BLOCKED, Cause.NODE_OVERLOADED}
 _NOTHING_IS_LEFT = Proof(lambda case, diagnosis: diagnosis.force_delete == Safety.SAFE)
 
 # For a cause with several, the first whose proof holds is chosen.
@@ -63,7 +66,9 @@ _ENTRIES = (
         executor="kill_and_thaw",
         causes={Cause.FROZEN, Cause.FREEZING},
         target=_the_pod,
-        proof=Proof(_thawable, "The frozen cgroup lies above the pod and holds others too."),
+        proof=Proof(
+            _thawable, "podthaw thaws only a frozen cgroup at or below the pod, and that is not what holds it."
+        ),
         opt_in=None,
         doing="Killing the pod's tasks, then thawing its cgroups.",
         destroys="The frozen processes and their unsaved state.",
@@ -72,7 +77,7 @@ _ENTRIES = (
         Action.KILL,
         carried_out_by=Program.SIDECAR,
         executor="kill",
-        causes={Cause.NOT_KILLED, Cause.HOOK_RUNNING},
+        causes={Cause.NOT_KILLED, Cause.HOOK_RUNNING, Cause.NEVER_STARTED},
         target=_the_pod,
         proof=Proof(lambda case, diagnosis: bool(case.live_tasks)),
         opt_in=OptIn(lambda case, config: config.kill_unkilled, "remediation.killUnkilled is off."),
@@ -97,7 +102,7 @@ _ENTRIES = (
         Action.FORCE_DELETE,
         carried_out_by=Program.OPERATOR,
         executor="force_delete",
-        causes=set(Cause) - {Cause.FROZEN, Cause.FREEZING, Cause.FINALIZER},
+        causes=set(Cause) - _FORCE_IS_NO_ANSWER,
         target=_the_pod,
         proof=_NOTHING_IS_LEFT,
         opt_in=OptIn(lambda case, config: config.force_delete, "remediation.forceDelete is off."),

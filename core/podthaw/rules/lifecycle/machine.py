@@ -60,7 +60,8 @@ class _Step:
         at, status = self.at, self.status
         if status.diagnosis and status.diagnosis.cause != at.diagnosis.cause:
             self.probes.hurry()
-        status.diagnosis = at.diagnosis
+        if at.unconfirmed_seconds <= 0:
+            status.diagnosis = at.diagnosis
         if (wait := policy.seconds_to_wait(at.case)) is None:
             status.act_not_before = None
             return
@@ -91,7 +92,12 @@ class _Step:
         elif self.at.released:
             self._explain(Phase.RESOLVED, Reason.RELEASED, "podthaw released the pod.")
         else:
-            self._explain(Phase.RESOLVED, Reason.POD_GONE, "The pod is gone.")
+            outlasted = (
+                f" It had outlasted podthaw's {self.at.status.actions[-1].action}."
+                if self.at.last_action_succeeded
+                else ""
+            )
+            self._explain(Phase.RESOLVED, Reason.POD_GONE, f"The pod is gone.{outlasted}")
             if not self.status.diagnosis or self.at.unexplained:
                 self.status.diagnosis = self.at.last_diagnosis
         self.status.resolved_at = self.status.resolved_at or format_time(self.at.now.wall)
@@ -124,7 +130,8 @@ class _Step:
         if decision.reason == Reason.WAITING and due_soon:
             self.probes.hurry()
         self._explain(Phase.STUCK, decision.reason, decision.message)
-        self._probe_when_due()
+        unconfirmed = self.at.unconfirmed_seconds
+        self._probe_when_due(longest_wait=unconfirmed if unconfirmed > 0 else float("inf"))
 
     def enter_paused(self) -> None:
         self._diagnose()

@@ -7,7 +7,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from podthaw.api.config import ConfigSpec
-from podthaw.api.pods import Event, Pod
+from podthaw.api.objects import ApiFacts
+from podthaw.api.pods import Event, NodeCondition, Pod
 from podthaw.api.record import parse_time
 from podthaw.api.stuck import Request, StuckPod, StuckStatus
 from podthaw.rules.actions.table import NODE_ACTIONS
@@ -55,6 +56,8 @@ class Observation(Struct, frozen=True, kw_only=True):
     nodes_healthy: bool = True
     within_rate_limit: bool = True
     least_probe_interval: float = 0  # keeps all StuckPods together within the write budget
+    node_troubles: list[NodeCondition] = []
+    facts: ApiFacts | None = None
 
 
 class Timers(Struct, frozen=True):
@@ -65,6 +68,15 @@ class Timers(Struct, frozen=True):
     acted_at: float = float("-inf")
     emptied_at: float | None = None
     gone_at: float | None = None
+    rival: "Rival | None" = None
+
+
+class Rival(NamedTuple):
+    """A cause other than the one on record, and when and on which evidence it first appeared."""
+
+    cause: str
+    since: float
+    evidence_id: str | None
 
 
 class PodChange(NamedTuple):

@@ -5,11 +5,11 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from podthaw.api.record import parse_time
-from podthaw.api.stuck import Cause, Diagnosis, Outcome, Phase
+from podthaw.api.stuck import Cause, Diagnosis, Outcome, Phase, Reason
 from podthaw.rules.actions import limits, policy
 from podthaw.rules.actions.policy import FRESH_SECONDS, Decision
 from podthaw.rules.actions.table import NODE_ACTIONS
-from podthaw.rules.lifecycle.model import Now, Observation, Timers, resolved_at
+from podthaw.rules.lifecycle.model import Now, Observation, Rival, Timers, resolved_at
 from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
 from podthaw.rules.stuck.diagnosis import diagnose, diagnose_departed
@@ -18,6 +18,7 @@ REQUEST_SECONDS = 45  # then a request is withdrawn
 _CLOCK_SLACK_SECONDS = 5
 _CLEAN_UP_SECONDS = 20  # for the kubelet's last steps, which must not replace the diagnosis that explains the case
 _FIRST_EVIDENCE_SECONDS = 8  # then the pod is diagnosed without
+CONFIRM_SECONDS = 10  # for which a new cause must last, where no second look confirms it sooner
 _ORPHAN_NOTICE_SECONDS = 10  # for the sidecar to say that processes have outlived the object
 
 
@@ -28,7 +29,7 @@ class Situation:
         self.seen, self.now, self.spec, self.status = seen, now, seen.record.spec, seen.record.status
         self._ended = [action for action in self.status.actions if action.outcome != Outcome.STARTED]
         evidence = timers.probes.current(self.status.evidence, now.monotonic)
-        self.case = build_case(seen.pod, evidence, seen.node, seen.events, now.wall)
+        self.case = build_case(seen.pod, evidence, seen.node, seen.events, now.wall, seen.node_troubles, seen.facts)
         self.timers = self._brought_up_to_date(timers)
 
     def _brought_up_to_date(self, timers: Timers) -> Timers:
@@ -44,7 +45,26 @@ class Situation:
             acted_at=self.now.monotonic if an_action_ended else timers.acted_at,
             emptied_at=since(timers.emptied_at, blocker_left),
             gone_at=since(timers.gone_at, self.seen.pod is None and not self.seen.orphaned),
+            rival=self._rival(timers.rival),
         )
+
+    def _rival(self, earlier: Rival | None) -> Rival | None:
+        written, evidence = self.status.diagnosis, self.case.evidence
+        if written is None or not self.terminating or written.cause == self.diagnosis.cause:
+            return None
+        if earlier and earlier.cause == self.diagnosis.cause:
+            return earlier
+        return Rival(self.diagnosis.cause, self.now.monotonic, evidence.id if evidence else None)
+
+    @property
+    def unconfirmed_seconds(self) -> float:
+        """One odd look does not replace a cause. Nothing is held back that changes the verdict or leads to an action."""
+        rival, written, evidence = self.timers.rival, self.status.diagnosis, self.case.evidence
+        if rival is None or written is None or written.cause == Cause.UNKNOWN or self._wanted.action is not None:
+            return 0
+        if written.force_delete != self.diagnosis.force_delete or (evidence and evidence.id != rival.evidence_id):
+            return 0
+        return rival.since + CONFIRM_SECONDS - self.now.monotonic
 
     @property
     def misnames_its_pod(self) -> bool:
@@ -61,8 +81,14 @@ class Situation:
         return self.seen.pod is not None and self.seen.pod.deadline is not None
 
     @property
-    def released(self) -> bool:
+    def last_action_succeeded(self) -> bool:
         return bool(self.status.actions) and self.status.actions[-1].outcome == Outcome.SUCCEEDED
+
+    @property
+    def released(self) -> bool:
+        """A pod that outlasts an action is diagnosed anew, which ends the reason Releasing. Then something else freed it."""
+        reasons = {condition.reason for condition in self.status.conditions}
+        return self.last_action_succeeded and not reasons.isdisjoint((Reason.RELEASING, Reason.RELEASED))
 
     @property
     def last_outcome_seconds(self) -> float:
@@ -74,7 +100,7 @@ class Situation:
     @property
     def orphan_notice_seconds(self) -> float:
         had_tasks = self.status.evidence is not None and bool(self.status.evidence.tasks)
-        if self.timers.gone_at is None or self.released or not had_tasks:
+        if self.timers.gone_at is None or self.last_action_succeeded or not had_tasks:
             return 0
         return self.timers.gone_at + _ORPHAN_NOTICE_SECONDS - self.now.monotonic
 

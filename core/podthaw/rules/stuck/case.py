@@ -1,14 +1,29 @@
 """What a rule is given, and what it answers."""
 
+import re
 from collections.abc import Iterable
 from enum import Enum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from podthaw.api.pods import Event, Pod
-from podthaw.api.stuck import CgroupEvidence, Evidence, Freezer, Neighbour, Stage, TaskEvidence
+from podthaw.api.findings import Holder, MountHelper, Quote
+from podthaw.api.objects import ApiFacts
+from podthaw.api.pods import Event, NodeCondition, Pod
+from podthaw.api.stuck import CgroupEvidence, Evidence, Freezer, MountEvidence, Neighbour, Stage, TaskEvidence
 from podthaw.rules.text import listing
 from podthaw.rules.waits import awaits_its_namespace
+
+_START_REASONS = (
+    "FailedMount",
+    "FailedAttachVolume",
+    "FailedMapVolume",
+    "FailedCreatePodSandBox",
+    "NetworkNotReady",
+    "Pulling",
+    "Pulled",
+)
+_PULL = re.compile("Failed to pull image |Back-off pulling image ")
+_UNMOUNT = re.compile(r"(?is).{0,80}?(?:unmount(?!ed volumes)|UnmapVolume)")
 
 
 class NodeState(Enum):
@@ -29,6 +44,33 @@ class Case(Struct, frozen=True):
     node: NodeState = NodeState.UNKNOWN
     events: list[Event] = []
     overdue_seconds: float | None = None
+    node_troubles: list[NodeCondition] = []
+    facts: ApiFacts = field(default_factory=ApiFacts)
+
+    @property
+    def now(self) -> float | None:
+        deadline = self.pod.deadline if self.pod else None
+        return None if deadline is None or self.overdue_seconds is None else deadline + self.overdue_seconds
+
+    @property
+    def kubelet_away(self) -> bool:
+        """A kubelet that itself reports its node as not Ready is up, and goes on stopping pods."""
+        return self.node_down and not any(c.reason == "KubeletNotReady" for c in self.node_troubles)
+
+    @property
+    def nothing_runs(self) -> bool:
+        """Not even the sandbox. Without evidence, as far as the pod's status tells."""
+        if self.evidence:
+            return self.evidence.task_count == 0
+        return self.pod is not None and self.pod.finished
+
+    @property
+    def stopped_shim(self) -> Neighbour | None:
+        return next((s for s in self.evidence.shims if s.state in ("T", "t", "D")), None) if self.evidence else None
+
+    @property
+    def held_mounts(self) -> list[MountEvidence]:
+        return [mount for mount in self.evidence.mounts if mount.held] if self.evidence else []
 
     @property
     def node_down(self) -> bool:
@@ -68,9 +110,22 @@ class Case(Struct, frozen=True):
         return next(matching, None)
 
 
+def tells_of_starting(event: Event) -> bool:
+    """What a pod waited for. The `unmounted volumes` of a FailedMount are those that are not mounted yet."""
+    return event.reason in _START_REASONS or (
+        event.reason in ("Failed", "BackOff") and bool(_PULL.match(event.message))
+    )
+
+
+def tells_of_stopping(event: Event) -> bool:
+    if event.reason == "FailedSync":
+        return event.message.startswith("error determining status")
+    return event.reason == "FailedKillPod" or bool(_UNMOUNT.match(event.message) and "Hook" not in event.reason)
+
+
 def bears_on_termination(event: Event) -> bool:
-    """The events that rules read. Others, such as a failed hook's, can quote commands."""
-    return event.reason == "FailedKillPod" or ("unmount" in event.message.lower() and "Hook" not in event.reason)
+    """The events that rules read. Others, such as a failed hook's or a failed start's, can quote commands."""
+    return tells_of_stopping(event) or tells_of_starting(event)
 
 
 def _is_about(event: Event, pod: Pod) -> bool:
@@ -86,12 +141,16 @@ def build_case(
     node: NodeState = NodeState.UNKNOWN,
     events: Iterable[Event] = (),
     now: float | None = None,
+    node_troubles: Iterable[NodeCondition] = (),
+    facts: ApiFacts | None = None,
 ) -> Case:
     """The one way to a Case, so that the operator, the sidecar and a recording judge alike. `now` is wall time."""
     if pod is None:
         return Case(None, evidence)
     own_events = [event for event in events if _is_about(event, pod) and bears_on_termination(event)]
-    return Case(pod, evidence, node, own_events, None if now is None or pod.deadline is None else now - pod.deadline)
+    own_events.sort(key=lambda event: event.last_timestamp.timestamp() if event.last_timestamp else 0)
+    overdue = None if now is None or pod.deadline is None else now - pod.deadline
+    return Case(pod, evidence, node, own_events, overdue, list(node_troubles), facts or ApiFacts())
 
 
 class Finding(Struct, frozen=True):
@@ -101,11 +160,25 @@ class Finding(Struct, frozen=True):
     step: str  # a key of its cause's STEPS
     values: dict[str, str] = {}  # for the step's placeholders
     shared_by: str | None = None  # what other pods can be blocked by too, if not the node
+    quotes: list[Quote] = []  # that it rests on
+    may_be_slowness: bool = False  # it shows only that a step is not done yet, which a starved node explains as well
 
 
 def kubelet_at_work(case: Case) -> Pod | None:
     """The pod, if a kubelet should be stopping it. Deleting a mirror pod stops nothing."""
-    return None if case.pod is None or case.pod.mirror or case.node_down else case.pod
+    return None if case.pod is None or case.pod.mirror or case.kubelet_away else case.pod
+
+
+def kubelet_not_done(case: Case) -> Pod | None:
+    """The pod, if its object still waits for a kubelet that is at work."""
+    pod = kubelet_at_work(case)
+    return pod if pod and pod.spec.node_name and not pod.kubelet_is_done else None
+
+
+def pod_values(full_name: str) -> dict[str, str]:
+    """For a step that names another pod."""
+    namespace, _, name = full_name.partition("/")
+    return {"other_pod": name, "other_namespace": namespace}
 
 
 def past_twice_the_grace(case: Case, pod: Pod, slack: float = 0) -> bool:
@@ -119,7 +192,7 @@ def within(path: str | None, top: str) -> bool:
     return path is not None and (path == top or path.startswith(top + "/"))
 
 
-def name_process(process: TaskEvidence | Neighbour) -> str:
+def name_process(process: TaskEvidence | Neighbour | Holder | MountHelper) -> str:
     return f"{process.command} (PID {process.pid})" if process.command else f"PID {process.pid}"
 
 

@@ -1,69 +1,63 @@
-"""Why a pod is stuck, and whether force deletion is safe."""
+"""Why a pod is stuck, and what to do."""
 
-import json
-
+from podthaw.api.findings import Quote
 from podthaw.api.stuck import Cause, Diagnosis, Evidence, Safety
-from podthaw.rules.stuck.case import Case, build_case
+from podthaw.rules.stuck.case import Case, Finding, build_case
 from podthaw.rules.stuck.causes.table import RULES
 from podthaw.rules.stuck.causes.unknown import unknown
-from podthaw.rules.stuck.steps import render
-from podthaw.rules.text import clip, count, listing, printable
+from podthaw.rules.stuck.quoting import clip_middle
+from podthaw.rules.stuck.reports import failures, kernel_quotes, node_quotes
+from podthaw.rules.stuck.safety import force_deletion
+from podthaw.rules.stuck.steps import UNNAMED_NODE, can_fill, render
+from podthaw.rules.text import clip, printable
+
+_MOST_QUOTES = 6
+_LONGEST_SLOWNESS_SECONDS = 900  # a teardown that takes longer no longer counts as advancing
 
 
-def _force_delete(case: Case, cause: Cause) -> tuple[Safety, str]:
-    pod, evidence = case.pod, case.evidence
-    if pod and not pod.spec.node_name and evidence is None:
-        return Safety.SAFE, "The pod was never scheduled, so it has no processes."
-    if cause is Cause.NODE_UNREACHABLE:
-        seen = " Its tasks were alive at the last look." if case.tasks else ""
-        return Safety.UNKNOWN, f"No kubelet confirms that the pod has stopped, and its processes may still run.{seen}"
-    if evidence is None:
-        return (
-            Safety.UNKNOWN,
-            "There is no fresh evidence from the node, and age is no proof that the processes are gone.",
-        )
-    if left := evidence.task_count or len(evidence.tasks):
-        return (
-            Safety.UNSAFE,
-            f"The node still has {count(left, 'task')} of the pod, and a replacement could start beside it.",
-        )
-    if held := [mount.path for mount in evidence.mounts if mount.held]:
-        return Safety.UNSAFE, f"The node still has {listing(held, 1)} mounted, and a replacement could mount it too."
-    if cause is Cause.NETWORK_TEARDOWN:
-        return Safety.UNSAFE, "The sandbox still holds the pod's address."
-    if case.event("", "unmount"):
-        return Safety.UNKNOWN, "No mount of the pod was found on the node, but a volume is reported as stuck."
-    if not evidence.complete or evidence.task_count is None:
-        return Safety.UNKNOWN, f"The evidence is incomplete: {listing(evidence.gaps, 2)}."
-    if case.node_down:
-        return (
-            Safety.UNKNOWN,
-            "Nothing of the pod is left on the node, but its kubelet is away and may not know of the deletion.",
-        )
-    return Safety.SAFE, "No task, mount or sandbox of the pod is left on the node."
+def _findings(case: Case) -> dict[Cause, Finding]:
+    found = {cause: finding for cause, rule in RULES.items() if (finding := rule(case))}
+    if Cause.NODE_OVERLOADED in found and (case.overdue_seconds or 0) < _LONGEST_SLOWNESS_SECONDS:
+        return {cause: finding for cause, finding in found.items() if not finding.may_be_slowness}
+    return found
+
+
+def _quotes(case: Case, finding: Finding) -> list[Quote]:
+    """An Event and the kubelet's log often say the same, but for a prefix."""
+    kept: list[Quote] = []
+    for said in (*finding.quotes, *failures(case), *kernel_quotes(case), *node_quotes(case)):
+        if not any(said.text[-200:] in other.text or other.text[-200:] in said.text for other in kept):
+            kept.append(said)
+    return kept[:_MOST_QUOTES]
+
+
+def _next_step(case: Case, finding: Finding, node: str | None, uid: str) -> str:
+    values = {"node": node or UNNAMED_NODE, "uid": uid, **finding.values}
+    if case.pod:
+        values |= {"pod": case.pod.metadata.name, "namespace": case.pod.metadata.namespace or "default"}
+    return render(finding.step if can_fill(finding.step, values) else "Unnamed", values)
 
 
 def diagnose(case: Case, node: str | None, uid: str, orphaned: bool = False) -> Diagnosis:
-    findings = {cause: finding for cause, rule in RULES.items() if (finding := rule(case))}
+    findings = _findings(case)
     cause, finding = next(iter(findings.items()), None) or (Cause.UNKNOWN, unknown(case, orphaned))
-    values = {"node": node or "", "uid": uid, **finding.values}
-    if case.pod:
-        values |= {"pod": case.pod.metadata.name, "namespace": case.pod.metadata.namespace or "default"}
-    if "finalizer" in values:
-        patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [values["finalizer"]]}}
-        values["patch"] = json.dumps(patch, separators=(",", ":"))
-    safety, reason = _force_delete(case, cause)
-    shared = finding.shared_by or (f"{finding.blocker} on {node}" if cause is Cause.BLOCKED_IO else node)
+    safety, reason = force_deletion(case, cause)
+    shared = finding.shared_by or (
+        f"{finding.blocker} on {node or UNNAMED_NODE}" if cause is Cause.BLOCKED_IO else node
+    )
     return Diagnosis(
         cause=cause,
-        summary=clip(printable(finding.summary), 1000),
+        summary=clip_middle(printable(finding.summary), 1000),
         force_delete=safety,
         force_delete_reason=clip(printable(reason), 700),
-        next_step=render(finding.step, values),
+        next_step=_next_step(case, finding, node, uid),
         blocker=clip(printable(finding.blocker), 400) or None,
         stage=finding.stage,
         group=clip(printable(f"{cause}: {shared}"), 300) if shared and cause is not Cause.UNKNOWN else None,
         other_causes=[other for other in findings if other is not cause],
+        quotes=_quotes(case, finding),
+        blocks=case.facts.blocks,
+        unasked=[*(case.evidence.unasked if case.evidence else ()), *case.facts.unasked],
     )
 
 

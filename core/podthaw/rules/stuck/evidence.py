@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+from podthaw.api.findings import MountHelper
 from podthaw.api.stuck import COLD, CgroupEvidence, Evidence, MountEvidence, Neighbour, TaskEvidence
 from podthaw.rules.samples import PodState
+from podthaw.rules.stuck.load import overload
 from podthaw.rules.stuck.roles import container_inits, sandbox_pids
 from podthaw.rules.text import clip, short_id
 from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
@@ -52,6 +54,8 @@ def _tasks(before: PodState | None, after: PodState, names: Mapping[str, str]) -
                 core_dumping=status.core_dumping,
                 tracer=_neighbour(after, status.tracer_pid),
                 outside_parent=None if status.ppid in members else _neighbour(after, status.ppid),
+                modules=list(task.modules[:8]),
+                outlived_kill=bool(was and was.status.kill_pending and status.kill_pending),
             )
         )
     return tasks
@@ -74,7 +78,7 @@ def _kill_delivered(tasks: list[TaskEvidence], state: PodState) -> bool:
 def _interest(task: TaskEvidence) -> tuple[bool, ...]:
     """Sorts the telling tasks first, so that a cut list leads to the same diagnosis."""
     known_wait = wait_of(task.wchan, task.stack) is not None
-    telling = task.core_dumping or task.tracer is not None or known_wait
+    telling = task.core_dumping or task.tracer is not None or known_wait or bool(task.modules)
     return (
         task.sandbox,
         not telling,
@@ -89,6 +93,25 @@ def _telling_frames(task: TaskEvidence) -> list[str]:
     wait = wait_of(task.wchan, task.stack)
     deep = [frame for frame in task.stack[MOST_FRAMES:] if wait and wait.symbols.match(frame)]
     return task.stack[:MOST_FRAMES] + deep[:1]
+
+
+def _daemons(before: PodState | None, after: PodState) -> list[Neighbour]:
+    earlier = {pid: status.state for pid, status in before.daemons.items()} if before else {}
+    return [
+        Neighbour(pid, status.command, status.state if earlier.get(pid, status.state) == status.state else None)
+        for pid, status in sorted(after.daemons.items())[:8]
+    ]
+
+
+def _hung_helpers(before: PodState | None, after: PodState) -> list[MountHelper]:
+    """Those that were there in both samples: a healthy one is done in milliseconds."""
+    earlier = {helper.task.tid for helper in before.helpers} if before else set()
+    found = []
+    for helper in (helper for helper in after.helpers if helper.task.tid in earlier):
+        task, wait = helper.task, wait_of(helper.task.wchan, helper.task.stack)
+        target = helper.target and clip(helper.target, LONGEST_PATH)
+        found.append(MountHelper(task.pid, task.status.command, target, wait and wait.blocker))
+    return sorted(found, key=lambda helper: (helper.mount is None, helper.waits_for is None))[:4]
 
 
 def compare(evidence_id: str, before: PodState | None, after: PodState, names: Mapping[str, str]) -> Evidence:
@@ -107,7 +130,12 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
     held = {mount.device for mount in after.held_mounts}
     mounts = [
         MountEvidence(
-            clip(m.path, LONGEST_PATH), clip(m.type, 64), clip(m.source, 200), m.device, m in after.held_mounts
+            clip(m.path, LONGEST_PATH),
+            clip(m.type, 64),
+            clip(m.source, 200),
+            m.device,
+            m in after.held_mounts,
+            m.device in after.node_devices,
         )
         for m in after.held_mounts + [mount for mount in after.visible_mounts if mount.device not in held]
     ]
@@ -130,4 +158,8 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
         memory_exhausted=after.memory_exhausted,
         kill_delivered=delivered,
         truncated=len(tasks) > MOST_TASKS or len(cgroups) > MOST_CGROUPS or len(mounts) > MOST_MOUNTS,
+        daemons=_daemons(before, after),
+        leftover_cgroups=[] if tasks else [clip(path, LONGEST_PATH) for path in after.cgroup_folders[:4]],
+        mount_helpers=_hung_helpers(before, after),
+        overload=overload(before.load if before else None, after.load),
     )

@@ -1,8 +1,14 @@
 """BlockedIO: a task waits in the kernel for a filesystem or a device."""
 
+import re
+
 from podthaw.api.stuck import MountEvidence, Stage, TaskEvidence
-from podthaw.rules.stuck.case import Case, Finding, name_processes
-from podthaw.rules.waits import WaitKind, starved_of_memory, wait_of
+from podthaw.rules.stuck import mounts
+from podthaw.rules.stuck.case import Case, Finding, name_processes, pod_values
+from podthaw.rules.stuck.quoting import gist
+from podthaw.rules.stuck.reports import kernel_quotes
+from podthaw.rules.text import listing
+from podthaw.rules.waits import WAITS, WaitKind, awaits_its_namespace, in_the_refrigerator, starved_of_memory, wait_of
 
 STEPS = {
     "NFS": (
@@ -34,12 +40,52 @@ STEPS = {
         "Read the stack in the evidence and `dmesg` on {node}, which destroys nothing. "
         "If the wait never ends, only a reboot frees the task."
     ),
+    "Filesystem": (
+        "Restore the way from {node} to {server}, which destroys nothing. Failing that, on {node}: `umount -f {mount}`. "
+        "This destroys unwritten data for every user of that mount."
+    ),
+    "Virtiofs": (
+        "Restore the virtiofs server that shares {server}, which runs on the machine that hosts {node}. That destroys "
+        "nothing. Failing that, restart {node} from that machine, which destroys the work of every pod on it."
+    ),
+    "Tunnel": (
+        "Restart the CSI driver's node plugin, which is among `kubectl get pods -A -o wide --field-selector "
+        "spec.nodeName={node}`, and check its way to the storage. That interrupts the node's other mounts of this "
+        "driver, and destroys nothing."
+    ),
+    "NamedTunnel": (
+        "Restart the CSI driver's node plugin: `kubectl delete pod {other_pod} -n {other_namespace}`, and check its way "
+        "to the storage. That interrupts the node's other mounts of this driver, and destroys nothing."
+    ),
+    "SomeMount": (
+        "Find out from the storage's side which filesystem or device of the pod does not answer {node}, and restore it. "
+        "This destroys nothing."
+    ),
 }
+_NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")
+
+
+def _by_module(case: Case, task: TaskEvidence) -> WaitKind | None:
+    """A filesystem with no row in WAITS is known by its module, or where it is built in, by its functions' prefix."""
+    for mount in case.evidence.mounts if case.evidence else ():
+        kind = mount.type
+        if kind in task.modules or any(frame.startswith(f"{kind}_") for frame in task.stack):
+            name = kind.capitalize() if len(kind) > 5 else kind.upper()
+            return WaitKind(name, re.compile(re.escape(kind)), (kind,), f"the {name} filesystem")
+    return None
+
+
+def known_wait(case: Case, task: TaskEvidence) -> WaitKind | None:
+    """Any filesystem can wait for a page, which says nothing of a local disk unless the filesystem lies on one."""
+    known, named = wait_of(task.wchan, task.stack), _by_module(case, task)
+    if known and known.blocker == "BlockDevice" and named and not named.filesystems[0].startswith(known.filesystems):
+        return named
+    return known or named
 
 
 def _blocked(case: Case, task: TaskEvidence) -> bool:
-    wait = wait_of(task.wchan, task.stack)
-    if not task.steady or task.state in "ZXtT":
+    wait = known_wait(case, task)
+    if not task.steady or task.state in "ZXtT" or awaits_its_namespace(task.wchan, task.stack):
         return False
     if wait and wait.spins:
         return task.state != "S" or bool(task.kill_pending)
@@ -48,44 +94,64 @@ def _blocked(case: Case, task: TaskEvidence) -> bool:
         return False
     if wait:
         return task.state == "D" or (task.state == "S" and wait.blocker != "BlockDevice")
-    explained = task.core_dumping or starved_of_memory(task.wchan, task.stack) or case.held_by_freezer(task)
-    return task.state == "D" and not explained
+    frozen = case.held_by_freezer(task) or in_the_refrigerator(task.wchan, task.stack)
+    dumping = task.core_dumping or any(other.core_dumping for other in case.tasks if other.pid == task.pid)
+    return task.state == "D" and not (dumping or frozen or starved_of_memory(task.wchan, task.stack))
 
 
 def _suspects(case: Case, wait: WaitKind) -> list[MountEvidence]:
-    mounts = case.evidence.mounts if case.evidence else []
-    fitting = {m.device: m for m in reversed(mounts) if wait.filesystems and m.type.startswith(wait.filesystems)}
+    everything = case.evidence.mounts if case.evidence else []
+    fitting = {m.device: m for m in reversed(everything) if wait.filesystems and m.type.startswith(wait.filesystems)}
     # Every pod sees the node's own disk through /etc/hosts; were that blocked, the node would be too.
-    return [m for m in reversed(fitting.values()) if m.path not in ("/", "/var", "/var/lib", "/var/lib/kubelet")]
+    found = [mount for mount in reversed(fitting.values()) if mount.path not in _NODE_FOLDERS]
+    return [mount for mount in found if not mount.node_disk] or found
+
+
+def _suspended(wait: WaitKind, suspects: list[MountEvidence], suspended: list[str], waiting: str) -> Finding:
+    ours = [name for name in suspended if any(mount.source.endswith(f"/{name}") for mount in suspects)] or suspended
+    summary = f"The suspended block device {' or '.join(ours)} {waiting}"
+    if len(ours) > 1:
+        return Finding(wait.blocker, summary, Stage.STOP, "SomeMount")
+    return Finding(wait.blocker, summary, Stage.STOP, "SuspendedDevice", {"device": ours[0]})
+
+
+def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str) -> Finding:
+    server = mounts.server_of(mount)
+    if mounts.is_tunnel(mount):
+        summary += f" The server on {server} is not the storage itself, but the CSI driver's own tunnel to it."
+        plugin = next((d.pod for d in case.facts.drivers if d.volume == mounts.csi_volume(mount.path)), None)
+        if plugin:
+            return Finding(wait.blocker, summary, Stage.STOP, "NamedTunnel", pod_values(plugin))
+        return Finding(wait.blocker, summary, Stage.STOP, "Tunnel" if case.pod else "SomeMount")
+    values = {
+        "mount": mount.path,
+        "connection": mount.device.partition(":")[2],
+        "server": server or mount.source,
+        "device": mount.source,
+    }
+    step = "Virtiofs" if mount.type == "virtiofs" else wait.blocker if wait in WAITS else "Filesystem"
+    return Finding(wait.blocker, summary, Stage.STOP, step, values, server)
 
 
 def blocked_io(case: Case) -> Finding | None:
     blocked = [task for task in case.tasks if _blocked(case, task)]
     if not blocked or case.evidence is None:
         return None
-    wait = next(filter(None, (wait_of(task.wchan, task.stack) for task in blocked)), None)
-    blocked = [task for task in blocked if wait_of(task.wchan, task.stack) is wait]
-    who, where = name_processes(blocked), blocked[0].wchan or next(iter(blocked[0].stack), "an unknown function")
+    wait = next(filter(None, (known_wait(case, task) for task in blocked)), None)
+    blocked = [task for task in blocked if known_wait(case, task) == wait]
+    first, errors = blocked[0], [said for said in kernel_quotes(case) if not said.text.startswith("INFO: task")]
+    where = first.wchan or next(iter(first.stack), "an unknown function")
+    waiting = f"keeps {name_processes(blocked)} waiting in {where}."
+    logged = f" The kernel logged: {gist(errors[0], 200)}" if errors else ""
     if wait is None:
-        return Finding("Unknown", f"The kernel keeps {who} waiting in {where}.", Stage.STOP, "UnknownWait")
-    suspects, suspended = _suspects(case, wait), case.evidence.suspended_devices
-    if wait.blocker == "BlockDevice" and suspended:
-        ours = [name for name in suspended if any(mount.source.endswith(f"/{name}") for mount in suspects)] or suspended
-        summary = f"The suspended block device {' or '.join(ours)} keeps {who} waiting in {where}."
-        return Finding(
-            wait.blocker, summary, Stage.STOP, "SuspendedDevice", {"device": ours[0]} if len(ours) == 1 else {}
-        )
-    mounts = " or ".join(f"{mount.source} on {mount.path}" for mount in suspects[:3])
-    summary = f"{wait.waiting_for[0].upper()}{wait.waiting_for[1:]}{f' ({mounts})' if mounts else ''} keeps {who} waiting in {where}."
-    if len(suspects) != 1:
-        return Finding(wait.blocker, summary, Stage.STOP, wait.blocker)
-    mount = suspects[0]
-    server = mount.source.lstrip("/").partition("/")[0].rstrip(":") or mount.source
-    values = {
-        "mount": mount.path,
-        "connection": mount.device.partition(":")[2],
-        "server": server,
-        "device": mount.source,
-    }
-    remote = wait.blocker in ("NFS", "CIFS", "Ceph")
-    return Finding(wait.blocker, summary, Stage.STOP, wait.blocker, values, server if remote else None)
+        module = f" Its stack passes through the module {listing(first.modules, 2)}." if first.modules else ""
+        return Finding("Unknown", f"The kernel {waiting}{module}{logged}", Stage.STOP, "UnknownWait")
+    suspects = _suspects(case, wait)
+    if wait.blocker == "BlockDevice" and case.evidence.suspended_devices:
+        return _suspended(wait, suspects, case.evidence.suspended_devices, waiting)
+    named = " or ".join(f"{mount.source} on {mount.path}" for mount in suspects[:3])
+    what = "a virtiofs server" if suspects and all(m.type == "virtiofs" for m in suspects) else wait.waiting_for
+    summary = f"{what[0].upper()}{what[1:]}{f' ({named})' if named else ''} {waiting}{logged}"
+    if len(suspects) == 1:
+        return _on_one_mount(case, wait, suspects[0], summary)
+    return Finding(wait.blocker, summary, Stage.STOP, "GPU" if wait.spins else "SomeMount")

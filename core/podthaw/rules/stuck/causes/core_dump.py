@@ -9,6 +9,10 @@ STEPS = {
         "Wait for the dump, or on {node}: `kill -9 {pid}`, and stop any helper named in `kernel.core_pattern`. "
         "This destroys the core dump."
     ),
+    "CoreDumpHangs": (
+        "Another kill is no use. Repair the helper or the disk that `kernel.core_pattern` names on {node}, "
+        "which destroys nothing."
+    ),
 }
 
 
@@ -19,4 +23,7 @@ def core_dump(case: Case) -> Finding | None:
     summary = (
         f"The kernel is still writing a core dump of {name_processes(dumping)}, with {count(len(dumping), 'thread')}."
     )
+    if waiting := next((task for task in dumping if task.outlived_kill and task.steady and task.wchan), None):
+        summary += f" SIGKILL has not ended it, since it waits in {waiting.wchan}."
+        return Finding(name_processes(dumping), summary, Stage.STOP, "CoreDumpHangs")
     return Finding(name_processes(dumping), summary, Stage.STOP, "CoreDump", {"pid": str(dumping[0].pid)})

@@ -1,7 +1,10 @@
 """Finalizer: the node is done, and a controller is not."""
 
+import json
+
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding
+from podthaw.rules.stuck.causes.never_started import never_started
 from podthaw.rules.text import listing
 
 STEPS = {
@@ -19,7 +22,12 @@ _USUAL_OWNERS = {
 }
 
 
-def _owner(name: str) -> str:
+def removal_patch(name: str) -> str:
+    """A strategic merge patch that takes away this one finalizer."""
+    return json.dumps({"metadata": {"$deleteFromPrimitiveList/finalizers": [name]}}, separators=(",", ":"))
+
+
+def owner_of(name: str) -> str:
     return _USUAL_OWNERS.get(name) or f"the controller of {name.partition('/')[0]}"
 
 
@@ -27,13 +35,17 @@ def finalizer(case: Case) -> Finding | None:
     pod = case.pod
     if pod is None or not pod.metadata.finalizers or not all(task.sandbox for task in case.tasks):
         return None
+    if never_started(case):
+        return None
     if case.evidence and (case.evidence.task_count or 0) > len(case.tasks):
         return None
     if pod.running_containers and not (pod.finished or pod.mirror or case.no_task_left):
         return None
-    if case.node_down and not (pod.finished or pod.metadata.deletion_grace_period_seconds == 0):
+    if case.kubelet_away and not (pod.finished or pod.metadata.deletion_grace_period_seconds == 0):
         return None
     names = pod.metadata.finalizers
-    owned = listing(f"{name} (usually removed by {_owner(name)})" for name in names)
-    summary = f"The node is done with the pod, which waits for the finalizer{'s' * (len(names) > 1)} {owned}."
-    return Finding(names[0], summary, Stage.OBJECT, "Finalizer", {"finalizer": names[0]}, names[0])
+    owned = listing(f"{name} (usually removed by {owner_of(name)})" for name in names)
+    done = (pod.kubelet_is_done or case.nothing_runs) and not (case.tasks or case.held_mounts)
+    lead = "The node is done with the pod, which waits" if done and pod.spec.node_name else "The pod waits"
+    summary = f"{lead} for the finalizer{'s' * (len(names) > 1)} {owned}."
+    return Finding(names[0], summary, Stage.OBJECT, "Finalizer", {"patch": removal_patch(names[0])}, names[0])

@@ -3,7 +3,7 @@
 from podthaw.api.stuck import CgroupEvidence, Freezer, Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes, within
 from podthaw.rules.text import listing
-from podthaw.rules.waits import freezable, wait_of
+from podthaw.rules.waits import freezable, in_the_refrigerator, wait_of
 
 STEPS = {
     "Frozen": (
@@ -14,6 +14,10 @@ STEPS = {
     "FrozenAncestor": (
         "Find out who froze it; then, on {node}: `echo {thawed} > {file}`. "
         "This destroys nothing, but resumes every pod below that cgroup."
+    ),
+    "FrozenTask": (
+        "On {node}, freeze and thaw its cgroup once more: `echo FROZEN > {file}; echo THAWED > {file}`. "
+        "This destroys nothing."
     ),
 }
 
@@ -36,9 +40,21 @@ def _freezer_finding(case: Case, origin: CgroupEvidence, summary: str) -> Findin
     return Finding(origin.path, summary, Stage.STOP, "FrozenAncestor" if above else "Frozen", values)
 
 
+def _frozen_in_a_thawed_cgroup(case: Case) -> Finding | None:
+    """A thaw on v1 can miss a task that is just being frozen."""
+    thawed = {c.path for c in case.evidence.cgroups if c.freezer == Freezer.THAWED} if case.evidence else set()
+    tasks = [t for t in case.tasks if t.steady and t.cgroup in thawed and in_the_refrigerator(t.wchan, t.stack)]
+    if not tasks or (cgroup := tasks[0].cgroup) is None:
+        return None
+    summary = (
+        f"{name_processes(tasks)} is frozen although its cgroup {cgroup} is not, and cannot exit, not even on SIGKILL."
+    )
+    return Finding(cgroup, summary, Stage.STOP, "FrozenTask", {"file": f"/sys/fs/cgroup/freezer{cgroup}/freezer.state"})
+
+
 def frozen(case: Case) -> Finding | None:
     if (origin := _freezer_origin(case, Freezer.FROZEN)) is None:
-        return None
+        return _frozen_in_a_thawed_cgroup(case)
     held = name_processes(t for t in case.tasks if within(t.cgroup, origin.path)) or "its tasks"
     where = ", above the pod," if origin.ancestor else ""
     v2 = case.evidence is not None and case.evidence.cgroup_version == "v2"

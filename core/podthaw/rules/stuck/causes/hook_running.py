@@ -1,8 +1,11 @@
 """HookRunning: a lifecycle hook has not returned."""
 
-from podthaw.api.pods import ContainerSpec, Pod
+from itertools import takewhile
+
+from podthaw.api.pods import ContainerSpec, ContainerStatus, Pod
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, past_twice_the_grace
+from podthaw.rules.stuck.causes.never_started import last_start_event
 
 STEPS = {
     "HookRunning": (
@@ -11,6 +14,28 @@ STEPS = {
     ),
 }
 _KUBELET_SLACK_SECONDS = 30
+_WHILE_CREATING = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
+
+
+def _turn_has_come(pod: Pod, container: ContainerSpec) -> bool:
+    """Each init container before it has ended, or if it is a native sidecar, has started."""
+    statuses = {status.name: status for status in pod.status.init_container_statuses}
+    for earlier in takewhile(lambda other: other is not container, pod.spec.init_containers):
+        status = statuses.get(earlier.name)
+        up = status and status.state.running is not None and status.started is not False
+        if not (status and (up if earlier.restart_policy == "Always" else status.state.terminated)):
+            return False
+    return True
+
+
+def _in_post_start(case: Case, pod: Pod, container: ContainerSpec, status: ContainerStatus) -> bool:
+    if not _turn_has_come(pod, container) or status.waiting_reason not in _WHILE_CREATING:
+        return False
+    if case.evidence is None:
+        return last_start_event(case) is None
+    # The kubelet publishes no ID until the hook returns, so the container's tasks have no name yet.
+    others = {other.name for other in pod.statuses} - {container.name}
+    return any(task.container not in others for task in case.live_tasks)
 
 
 def _running_hook(case: Case, pod: Pod, container: ContainerSpec) -> str | None:
@@ -20,8 +45,7 @@ def _running_hook(case: Case, pod: Pod, container: ContainerSpec) -> str | None:
     if hooks is None or status is None or status.state.terminated or any(task.kill_pending for task in tasks):
         return None
     if hooks.post_start and status.state.running is None:
-        # The kubelet publishes no ID until the hook returns, so the container's tasks have no name yet.
-        return "postStart" if case.evidence is None or case.live_tasks else None
+        return "postStart" if _in_post_start(case, pod, container, status) else None
     if hooks.pre_stop and status.state.running is not None and (tasks or case.evidence is None):
         exec_running = hooks.pre_stop.exec is not None and any(t.outside_parent and not t.container_init for t in tasks)
         return "preStop" if exec_running or not past_twice_the_grace(case, pod, _KUBELET_SLACK_SECONDS) else None

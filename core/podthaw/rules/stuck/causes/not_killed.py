@@ -1,8 +1,11 @@
 """NotKilled: the SIGKILL that is long due has not arrived."""
 
-from podthaw.api.stuck import Stage
+from podthaw.api.pods import Pod
+from podthaw.api.stuck import Stage, TaskEvidence
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, name_process, name_processes, past_twice_the_grace
-from podthaw.rules.text import clip
+from podthaw.rules.stuck.causes.never_started import has_not_started
+from podthaw.rules.stuck.quoting import gist
+from podthaw.rules.stuck.reports import only_timeouts, stop_failures
 
 STEPS = {
     "StoppedShim": "On {node}: `kill -CONT {pid}`. This destroys nothing; the kubelet then kills the pod's tasks.",
@@ -12,18 +15,31 @@ STEPS = {
 }
 
 
+def _native_sidecar(pod: Pod, tasks: list[TaskEvidence]) -> str | None:
+    """The one that all of those tasks belong to."""
+    names = {task.container for task in tasks}
+    return next((c.name for c in pod.spec.init_containers if c.restart_policy == "Always" and names == {c.name}), None)
+
+
 def not_killed(case: Case) -> Finding | None:
     pod, tasks = kubelet_at_work(case), case.live_tasks
     if pod is None or not past_twice_the_grace(case, pod) or any(task.kill_pending for task in tasks):
         return None
     killable = [task for task in tasks if task.kill_pending is False and not case.held_by_freezer(task)]
-    if not killable or case.evidence is None:
+    if not killable:
         return None
-    who = name_processes(killable)
-    if shim := next((shim for shim in case.evidence.shims if shim.state in ("T", "t", "D")), None):
+    who, errors = name_processes(killable), stop_failures(case)
+    if shim := case.stopped_shim:
         summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}, so no SIGKILL has reached {who}."
-        return Finding(name_process(shim), summary, Stage.STOP, "StoppedShim", {"pid": str(shim.pid)})
-    event = case.event("FailedKillPod", "")
-    reported = f"; the kubelet reports: {clip(event.message, 200)}" if event else ""
-    summary = f"No SIGKILL has reached {who}, long past the deadline{reported}."
-    return Finding(who, summary, Stage.STOP, "NotKilled", {"pid": str(killable[0].pid)})
+        if shim.state != "D":
+            return Finding(name_process(shim), summary, Stage.STOP, "StoppedShim", {"pid": str(shim.pid)})
+        return Finding(name_process(shim), summary, Stage.STOP, "NotKilled", {"pid": str(killable[0].pid)})
+    reported = f"; the kubelet reports: {gist(errors[0])}" if errors else "."
+    summary = f"No SIGKILL has reached {who}, long past the deadline{reported}"
+    if sidecar := _native_sidecar(pod, killable):
+        early = ", since the pod was deleted before its other containers had started" if has_not_started(pod) else ""
+        summary = f"The native sidecar {sidecar} was never stopped{early}. {summary}"
+    values = {"pid": str(killable[0].pid)}
+    return Finding(
+        who, summary, Stage.STOP, "NotKilled", values, quotes=errors[:1], may_be_slowness=only_timeouts(errors)
+    )

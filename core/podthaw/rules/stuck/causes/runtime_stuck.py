@@ -1,29 +1,62 @@
-"""RuntimeStuck: the runtime does not finish stopping a container."""
+"""RuntimeStuck: the runtime answers, but does not finish stopping a container or the sandbox."""
 
-from podthaw.api.pods import bare_id
+from podthaw.api.findings import Reply
+from podthaw.api.pods import Pod, bare_id
 from podthaw.api.stuck import Stage
-from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, name_process
-from podthaw.rules.text import clip, short_id
+from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done, name_process
+from podthaw.rules.stuck.causes.never_started import never_started
+from podthaw.rules.stuck.causes.volume_unmount import busy_rootfs
+from podthaw.rules.stuck.quoting import gist
+from podthaw.rules.stuck.reports import NETWORK, only_timeouts, stop_failures, unmount_failures
+from podthaw.rules.text import short_id
 
 STEPS = {
     "RuntimeStuck": (
         "On {node}: `crictl rm --force {container}`, and restart the runtime if that hangs. "
         "This destroys the container's record and its writable layer."
     ),
+    "SandboxStuck": (
+        "On {node}: `crictl rmp --force $(crictl pods -q --label io.kubernetes.pod.uid={uid})`, and restart the runtime "
+        "if that hangs. This destroys the sandbox's record, and can leak its address."
+    ),
 }
 
 
+def _running_container(case: Case, pod: Pod) -> tuple[str, str] | None:
+    """Its name and ID. The runtime's own word is newer than the pod's status."""
+    runtime = case.evidence.runtime if case.evidence else None
+    if runtime and runtime.reply == Reply.ANSWERED:
+        return next(((c.name or c.id, c.id) for c in runtime.containers if c.state in ("Running", "Unknown")), None)
+    return next(((s.name, short_id(bare_id(s.container_id or ""))) for s in pod.running_containers), None)
+
+
+def _sandbox_is_up(case: Case) -> bool:
+    runtime = case.evidence.runtime if case.evidence else None
+    return bool(case.tasks) or (runtime is not None and any(sandbox.state == "Ready" for sandbox in runtime.sandboxes))
+
+
 def runtime_stuck(case: Case) -> Finding | None:
-    pod = kubelet_at_work(case)
-    if pod is None or not pod.running_containers or case.event("", "unmount"):
+    pod, errors = kubelet_not_done(case), [said for said in stop_failures(case) if not NETWORK.search(said.text)]
+    if pod is None or not (case.no_task_left if case.evidence else errors):
         return None
-    container = pod.running_containers[0]
-    container_id = short_id(bare_id(container.container_id or ""))
-    if case.evidence is None and (event := case.event("FailedKillPod", "deadline", "timeout", "timed out")):
-        summary = f"The runtime does not stop container {container.name} ({container_id}): {clip(event.message, 300)}"
-    elif case.evidence and case.no_task_left:
-        shim = f", whose shim is {name_process(case.evidence.shims[0])}," if case.evidence.shims else ""
-        summary = f"No task is left, yet the runtime still reports container {container.name} ({container_id}){shim} as running."
+    if unmount_failures(case) or busy_rootfs(case) or never_started(case):
+        return None
+    reported = f": {gist(errors[0])}" if errors else "."
+    if running := _running_container(case, pod):
+        blocker, step, values = running[0], "RuntimeStuck", {"container": running[1]}
+        container = f"container {running[0]}{f' ({running[1]})' if running[1] else ''}"
+        summary = (
+            f"The processes of {container} have ended, yet the runtime still reports it as running{reported}"
+            if case.evidence
+            else f"The runtime does not stop {container}{reported}"
+        )
+    elif errors or _sandbox_is_up(case):
+        blocker, step, values = "sandbox", "SandboxStuck", {}
+        summary = f"The pod's containers have ended, but the runtime does not finish stopping its sandbox{reported}"
     else:
         return None
-    return Finding(container.name, summary, Stage.STOP, "RuntimeStuck", {"container": container_id})
+    if shim := case.stopped_shim:
+        summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}. {summary}"
+        step, values = (step, values) if shim.state == "D" else ("StoppedShim", {"pid": str(shim.pid)})
+    slow = only_timeouts(errors) and shim is None
+    return Finding(blocker, summary, Stage.STOP, step, values, quotes=errors[:1], may_be_slowness=slow)

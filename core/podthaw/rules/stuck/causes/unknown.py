@@ -2,37 +2,77 @@
 
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes, past_twice_the_grace
+from podthaw.rules.stuck.quoting import gist
+from podthaw.rules.stuck.reports import failures
 from podthaw.rules.text import count
 
+_KUBELET_LOG = "`kubectl debug node/{node} -it --image=busybox -- chroot /host journalctl -u kubelet --grep {uid}`"
 STEPS = {
     "Orphaned": (
         "Make sure that the kubelet on {node} runs: it kills what it finds orphaned. "
         "This destroys the processes' unsaved state."
     ),
-    "Unknown": "Read the kubelet's log on {node}: `journalctl -u kubelet | grep {uid}`. This destroys nothing.",
+    "Unknown": (
+        f"Read `kubectl describe pod {{pod}} -n {{namespace}}`, and then the kubelet's log: {_KUBELET_LOG}. "
+        "This destroys nothing."
+    ),
+    "SuspectAdmission": (
+        "Ask whether admission refuses the delete: `kubectl delete pod {pod} -n {namespace} --force --dry-run=server`. "
+        f"If not, read the kubelet's log: {_KUBELET_LOG}. This destroys nothing."
+    ),
+    "Unscheduled": "Delete it once more: `kubectl delete pod {pod} -n {namespace} --force`. This destroys only the object.",
+    "Unnamed": (
+        "The evidence does not single out what to act on. `kubectl podthaw why -A -o yaml` lists the pod's tasks and "
+        "mounts, and the runbook has the step for this cause. This destroys nothing."
+    ),
 }
 
 
+def _only_the_delete_is_left(case: Case) -> bool:
+    return case.nothing_runs and not case.held_mounts and case.facts.dry_run is None
+
+
+def _summary(case: Case) -> tuple[str, str]:
+    evidence, pod, errors = case.evidence, case.pod, failures(case)
+    if pod and pod.mirror:
+        return (
+            "This is the mirror of a static pod: deleting it stops nothing, and the kubelet has not replaced it yet.",
+            "Unknown",
+        )
+    if pod and not pod.spec.node_name:
+        return "The pod was never scheduled and has no finalizer, yet its object is still there.", "Unscheduled"
+    if case.overdue_seconds is not None and case.overdue_seconds < 0:
+        return f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go.", "Unknown"
+    if errors:
+        return f"No cause was found, but the kubelet reports: {gist(errors[0])}", "Unknown"
+    if pod and _only_the_delete_is_left(case):
+        seen = "Nothing of the pod is left on the node" if evidence else "The pod's containers have ended"
+        unseen = "" if evidence else " There is no fresh evidence from the node, so a volume could be stuck as well."
+        suspect = "Suspect an admission webhook or policy that refuses the kubelet's last delete"
+        return f"{seen}, yet its object stays. {suspect}; that has not been asked.{unseen}", "SuspectAdmission"
+    if evidence is None:
+        return (
+            "No cause was found in the finalizers, the node's state or the kubelet's events, and there is no fresh evidence from the node.",
+            "Unknown",
+        )
+    if pod and case.live_tasks and not past_twice_the_grace(case, pod):
+        running = name_processes(case.live_tasks)
+        return (
+            f"Nothing blocks {running}; the kubelet may still be counting the grace period of {pod.grace_seconds} s.",
+            "Unknown",
+        )
+    gap = f", but {evidence.gaps[0]}" if evidence.gaps else ""
+    return (
+        f"The pod is still stuck, and no cause was found in the freezer, {count(len(case.tasks), 'task')}, mounts, finalizers or events{gap}.",
+        "Unknown",
+    )
+
+
 def unknown(case: Case, orphaned: bool) -> Finding:
-    evidence, pod = case.evidence, case.pod
-    running = name_processes(case.live_tasks or case.tasks)
     if orphaned:
+        running = name_processes(case.live_tasks or case.tasks)
         return Finding(
             running, f"The pod's object is gone, but {running or 'a task'} still runs.", Stage.STOP, "Orphaned"
         )
-    if pod and pod.mirror:
-        summary = (
-            "This is the mirror of a static pod: deleting it stops nothing, and the kubelet has not replaced it yet."
-        )
-    elif case.overdue_seconds is not None and case.overdue_seconds < 0:
-        summary = f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go."
-    elif evidence is None:
-        summary = "Finalizers, the node's state and the kubelet's events explain nothing, and there is no fresh evidence from the node."
-    elif pod and case.live_tasks and not past_twice_the_grace(case, pod):
-        summary = (
-            f"Nothing blocks {running}; the kubelet may still be counting the grace period of {pod.grace_seconds} s."
-        )
-    else:
-        gap = f", but {evidence.gaps[0]}" if evidence.gaps else ""
-        summary = f"The freezer, {count(len(case.tasks), 'task')}, mounts, finalizers and events explain nothing{gap}."
-    return Finding("", summary, Stage.STOP if case.tasks else Stage.OBJECT, "Unknown")
+    summary, step = _summary(case)
+    return Finding("", summary, Stage.STOP if case.tasks else Stage.OBJECT, step)

@@ -4,10 +4,12 @@ from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_process, name_processes
 
 STEPS = {
-    "Unreaped": (
-        "On {node}: `kill -CONT {pid}` resumes a stopped parent and destroys nothing. "
-        "If it is not stopped, killing it hands the zombies to init."
+    "Unreaped": ("On {node}: `kill -CONT {pid}` resumes the stopped parent. This destroys nothing."),
+    "UnreapedByLiveParent": (
+        "On {node}: `kill -9 {pid}` hands the zombies to init. This destroys the parent, "
+        "and if that is a shim, the runtime's hold on the rest of this pod."
     ),
+    "UnreapedByInit": "On {node}: `systemctl daemon-reexec` makes init collect them. This destroys nothing.",
 }
 
 
@@ -18,4 +20,7 @@ def unreaped(case: Case) -> Finding | None:
         return None
     stopped = ", which is stopped," if parent.state in ("T", "t") else ""
     summary = f"Only zombies are left, and their parent {name_process(parent)}{stopped} does not reap {name_processes(zombies)}."
-    return Finding(name_process(parent), summary, Stage.STOP, "Unreaped", {"pid": str(parent.pid)})
+    step = "Unreaped" if stopped else "UnreapedByInit" if parent.pid == 1 else "UnreapedByLiveParent"
+    return Finding(
+        name_process(parent), summary, Stage.STOP, step, {"pid": str(parent.pid)}, may_be_slowness=not stopped
+    )

@@ -1,0 +1,95 @@
+"""Prints StuckPods for people."""
+
+import click
+
+from podthaw.api.findings import Reply
+from podthaw.api.stuck import Diagnosis, Phase, StuckPod, TaskEvidence
+from podthaw.rules.text import count, listing
+from podthaw_cli.render.output import age, paint, print_table, say
+
+_BRIEF_TASKS = 6
+
+
+def full_name(record: StuckPod) -> str:
+    return "/".join(filter(None, [record.spec.namespace, record.spec.pod_name]))
+
+
+def print_line(label: str, text: str) -> None:
+    say(f"  {label + ':':<14}{text}")
+
+
+def _print_tasks(tasks: list[TaskEvidence], stacks: bool) -> None:
+    kill = {True: "pending", False: "no", None: None}
+    rows = [(t.container, t.pid, t.tid, t.state, kill[t.kill_pending], t.wchan, t.command) for t in tasks]
+    print_table(("CONTAINER", "PID", "TID", "STATE", "SIGKILL", "WAITS-IN", "COMMAND"), rows, indent="    ")
+    by_stack: dict[tuple[str, ...], list[str]] = {}
+    for task in tasks if stacks else ():
+        by_stack.setdefault(tuple(task.stack), []).append(str(task.tid))
+    for stack, tids in by_stack.items():
+        if stack:
+            say(f"    Kernel stack of {listing(tids, 8)}: {' < '.join(stack)}")
+
+
+def _print_case(record: StuckPod, diagnosis: Diagnosis, now: float | None, detailed: bool) -> None:
+    status, evidence = record.status, record.status.evidence
+    print_line("Why", diagnosis.summary)
+    print_line(
+        "Held up at",
+        (diagnosis.stage or "-") + (f" (also: {', '.join(diagnosis.other_causes)})" if diagnosis.other_causes else ""),
+    )
+    if status.phase != Phase.RESOLVED:
+        click.echo(
+            f"  Force delete: {paint(diagnosis.force_delete if diagnosis.force_delete.isalpha() else '?')}", nl=False
+        )
+        say(f". {diagnosis.force_delete_reason}")
+        print_line("Next step", diagnosis.next_step)
+    for condition in status.conditions:
+        print_line("podthaw", condition.message)
+    for action in status.actions if detailed else status.actions[-1:]:
+        print_line("Action", f"{action.action} {age(action.at, now)} ago: {action.outcome}. {action.detail}")
+    for blocked in diagnosis.blocks if status.phase != Phase.RESOLVED else ():
+        name = "/".join(filter(None, [blocked.namespace, blocked.name]))
+        print_line("Holds up", f"{blocked.kind} {name}{f', which {blocked.reason}' if blocked.reason else ''}.")
+    for said in diagnosis.quotes if detailed else ():
+        when = f", {age(said.at, now)} ago" if said.at and now else f", at {said.at}" if said.at else ""
+        print_line("Reported", f"({said.source}{when}) {said.text}")
+    if diagnosis.unasked:
+        print_line("Not asked", "; ".join(diagnosis.unasked))
+    if evidence is None:
+        print_line("Evidence", "none from the node")
+        return
+    tasks = count(evidence.task_count, "task") if evidence.task_count is not None else "tasks not all listed"
+    print_line(
+        "Evidence", f"{age(evidence.sampled_at, now)} old, {tasks}" + "".join(f"; {gap}" for gap in evidence.gaps)
+    )
+    if (runtime := evidence.runtime) and runtime.reply == Reply.ANSWERED:
+        listed = [f"sandbox {s.id} {s.state}" for s in runtime.sandboxes] + [
+            f"{c.name} {c.state}" for c in runtime.containers
+        ]
+        print_line("Runtime", f"{runtime.name} lists {listing(listed, 6) or 'nothing of the pod'}")
+    if shown := evidence.tasks if detailed else [task for task in evidence.tasks if not task.sandbox][:_BRIEF_TASKS]:
+        _print_tasks(shown, stacks=detailed)
+    if detailed and evidence.truncated:
+        say("    The evidence lists only the most telling tasks, cgroups and mounts.")
+
+
+def print_stuck_pods(records: list[StuckPod], now: float | None, wide: bool) -> None:
+    """Pods that one thing blocks are told of once."""
+    groups: dict[object, list[StuckPod]] = {}
+    for record in records:
+        shared = record.status.diagnosis and record.status.diagnosis.group
+        groups.setdefault(shared if shared and not wide else id(record), []).append(record)
+    for index, members in enumerate(sorted(groups.values(), key=len, reverse=True)):
+        first, diagnosis = members[0], members[0].status.diagnosis
+        click.echo(nl=bool(index))
+        if len(members) > 1 and diagnosis:
+            say(f"{len(members)} pods, {diagnosis.group}")
+            print_line("Pods", listing(map(full_name, members), 20))
+            print_line("For example", full_name(first))
+        else:
+            where = f" on {first.spec.node_name}" if first.spec.node_name else ""
+            say(
+                f"{full_name(first)}{where}: {diagnosis.cause if diagnosis else 'not diagnosed'} ({first.status.phase})"
+            )
+        if diagnosis:
+            _print_case(first, diagnosis, now, detailed=wide or len(records) == 1)

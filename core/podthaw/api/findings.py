@@ -1,0 +1,97 @@
+"""What the runtime, the logs and the API add to the kernel's evidence about a stuck pod."""
+
+from enum import StrEnum
+
+from podthaw.api.record import Record
+
+
+class Speaker(StrEnum):
+    """Of a quote."""
+
+    EVENT = "event"
+    KUBELET = "kubelet"
+    RUNTIME = "runtime"
+    KERNEL = "kernel"
+    NODE = "node"
+    ADMISSION = "admission"
+
+
+class Quote(Record):
+    source: str
+    """Who said it: event, kubelet, runtime, kernel, node or admission."""
+    text: str
+    """The error. A long one loses its middle, since its reason stands at the end."""
+    at: str | None = None
+    """When it was last said. For a node's condition, since when it holds."""
+
+
+class Reply(StrEnum):
+    """Of the runtime."""
+
+    ANSWERED = "Answered"
+    SILENT = "Silent"
+    REFUSED = "Refused"
+    GONE = "Gone"
+
+
+class RuntimeObject(Record):
+    id: str
+    """The first 12 characters of the runtime's ID."""
+    state: str
+    """Ready or NotReady for a sandbox. Created, Running, Exited or Unknown for a container."""
+    name: str | None = None
+    """A container's name."""
+
+
+class RuntimeEvidence(Record):
+    name: str
+    """containerd or cri-o."""
+    reply: str
+    """Answered, Silent (no answer in time), Refused (an error, or nothing listens) or Gone (no socket and no process)."""
+    socket: str | None = None
+    """Its socket on the node."""
+    problem: str | None = None
+    """Why it gave no answer, or why it calls itself not ready."""
+    sandboxes: list[RuntimeObject] = []
+    """The pod's sandboxes."""
+    containers: list[RuntimeObject] = []
+    """The pod's containers, running ones first."""
+
+
+class Holder(Record):
+    pid: int
+    """The process ID on the node."""
+    command: str
+    """The kernel's short name."""
+    mount: str
+    """The mount point that it keeps busy."""
+    through: str
+    """WorkingDirectory, Root, Program, OpenFile or Mapping."""
+    unit: str | None = None
+    """Its systemd unit, where it is in no pod."""
+    pod_uid: str | None = None
+    """Its pod's UID."""
+    pod: str | None = None
+    """Its pod, as namespace/name."""
+
+
+class MountHelper(Record):
+    pid: int
+    """The process ID on the node."""
+    command: str
+    """The kernel's short name, such as umount.nfs4 or kubelet."""
+    mount: str | None = None
+    """The mount point that it was given, where that is known."""
+    waits_for: str | None = None
+    """The kind of its wait, such as NFS."""
+
+
+class Blocked(Record):
+    kind: str
+    """PersistentVolumeClaim, VolumeAttachment, StatefulSet or Namespace."""
+    name: str
+    """The object's name."""
+    namespace: str | None = None
+    """The object's namespace."""
+    reason: str | None = None
+    """What it cannot do while the pod is there."""

@@ -1,0 +1,69 @@
+"""Known errors in the logs of the kubelet, the runtime and the kernel."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+from podthaw.api.record import LOGS_VARIABLE, Record
+from podthaw.api.stuck import Evidence
+from podthaw.errors import first_line
+from podthaw.evidence.source import WHOLE_NODE, EvidenceSource, Subject, Subjects
+from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.tree import Tree
+from podthaw.node import logs
+from podthaw.node.root import node_root
+from podthaw.rules.stuck.kernel_lines import kernel_topics, known_kernel_lines
+from podthaw.rules.stuck.log_lines import LogLine, known_lines, quotes_about
+from podthaw.rules.text import short_id
+
+_SECONDS = 4
+_pool = DeadlinePool(4)
+
+
+class Logs(Record):
+    lines: list[LogLine] = []
+    unasked: list[str] = []
+
+
+def _daemons(root: str) -> list[LogLine]:
+    found = [logs.read_journal(root), *(logs.read_file(root + path) for path in logs.FILES)]
+    if all(entries is None for entries in found):
+        raise OSError("the node has no journal and no known log file")
+    return [line for entries in found for line in known_lines(entries or ())]
+
+
+def _kernel(prefix: str) -> list[LogLine]:
+    return known_kernel_lines(logs.read_kernel_log(f"{prefix}dev/kmsg", time.time() - time.monotonic()))
+
+
+def _trying(what: str, read: Callable[[], list[LogLine]]) -> Logs:
+    try:
+        return Logs(read())
+    except OSError as error:
+        return Logs(unasked=[f"{what}: {error.strerror or first_line(error)}"])
+
+
+def _read(tree: Tree, subjects: Subjects) -> dict[str, Logs]:
+    if os.environ.get(LOGS_VARIABLE) == "off":
+        return {WHOLE_NODE: Logs(unasked=["the logs, since evidence.logs is off"])}
+    readers = {
+        "the logs of the kubelet and the runtime": partial(_daemons, node_root(tree.prefix)),
+        "the kernel's log": partial(_kernel, tree.prefix),
+    }
+    results = _pool.run({(tree.prefix, what): partial(_trying, what, read) for what, read in readers.items()}, _SECONDS)
+    parts = [results.get((tree.prefix, what)) or Logs(unasked=[f"{what}: no answer in time"]) for what in readers]
+    return {WHOLE_NODE: Logs([line for p in parts for line in p.lines], [what for p in parts for what in p.unasked])}
+
+
+def _summarise(before: Logs | None, after: Logs, subject: Subject) -> Evidence:
+    runtime = subject.seen.runtime
+    names = {subject.cgroup_uid, subject.full_name or "", *map(short_id, subject.container_names)}
+    names |= {found.id for found in runtime.sandboxes + runtime.containers} if runtime else set()
+    quotes = quotes_about(after.lines, kernel_topics(subject.seen)) + quotes_about(after.lines, names)
+    return Evidence("", complete=True, quotes=sorted(quotes, key=lambda said: said.at or ""), unasked=after.unasked)
+
+
+SOURCE = EvidenceSource(
+    "logs", _read, _summarise, recorded_as=Logs, builds_on=("kernel", "runtime"), proves_absence=False
+)

@@ -1,0 +1,76 @@
+"""Finds the processes that keep a mount busy. Links are read and never followed: a stat hangs on a dead mount."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from podthaw.api.findings import Holder
+from podthaw.api.stuck import MountEvidence
+from podthaw.kernel import parse
+from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.tasks import pod_of_process, read_status
+from podthaw.kernel.tree import LiveTree
+from podthaw.rules.text import clip
+
+_SECONDS = 4
+_MOST_FILES = 20_000  # of one process
+_OWN_PART = re.compile(r"[0-9a-f]{64}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+_UNIT = re.compile(rb"(?m)^(?:0:|\d+:name=systemd):.*/([^/\n]+\.(?:service|scope))(?:/.*)?$")
+_pool = DeadlinePool(8)
+
+
+class Search(NamedTuple):
+    holders: list[Holder]
+    finished: bool
+
+
+def _tail(path: str) -> str:
+    """From the pod's UID or the container's ID on. A container can see the kubelet's folder under any other path."""
+    own = _OWN_PART.search(path)
+    return path[own.start() :] if own else path
+
+
+def _paths(tree: LiveTree, pid: int) -> Iterator[tuple[str, str]]:
+    folder = f"{tree.prefix}proc/{pid}"
+    links = [("WorkingDirectory", "cwd"), ("Root", "root"), ("Program", "exe")]
+    links += [("OpenFile", f"fd/{number}") for number in tree.names(f"proc/{pid}/fd")[:_MOST_FILES]]
+    for through, link in links:
+        try:
+            yield through, parse.path_text(os.readlink(f"{folder}/{link}"))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    mapped = re.findall(rb"(?m) (/.*)$", tree.read(f"proc/{pid}/maps", whole=True) or b"")
+    yield from (("Mapping", parse.text(path)) for path in dict.fromkeys(mapped))
+
+
+def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> list[Holder] | None:
+    """None where the process may not be looked at."""
+    found: dict[str, str] = {}
+    try:
+        for through, path in _paths(tree, pid):
+            if _OWN_PART.search(path):
+                found |= {tail: through for tail in mounts if tail not in found and f"{tail}/" in f"{path}/"}
+    except PermissionError:
+        return None
+    if not found or (status := read_status(tree, pid, pid)) is None:
+        return []
+    # Anyone can make a folder of the same name, but not on the same device.
+    devices = {mount.device for mount in parse.mountinfo(tree.read(f"proc/{pid}/mountinfo", whole=True)) or ()}
+    uid, unit = pod_of_process(tree, pid), _UNIT.search(tree.read(f"proc/{pid}/cgroup") or b"")
+    name = clip(parse.text(unit[1]), 255) if unit and uid is None else None
+    return [
+        Holder(pid, clip(status.command, 64), mounts[tail].path, through, name, uid)
+        for tail, through in found.items()
+        if mounts[tail].device in devices
+    ]
+
+
+def find_holders(tree: LiveTree, mounts: list[MountEvidence]) -> Search:
+    by_tail = {_tail(mount.path): mount for mount in mounts}
+    pids = [int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()]
+    jobs = {(tree.prefix, pid): partial(_holds, tree, pid, by_tail) for pid in pids}
+    results = _pool.run(jobs, _SECONDS)
+    holders = [holder for key in sorted(results) for holder in results[key] or ()]
+    return Search(holders, len(results) == len(jobs) and None not in results.values())

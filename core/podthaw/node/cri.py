@@ -1,0 +1,136 @@
+"""Four read-only calls of the Container Runtime Interface. The field numbers are those of cri-api's v1/api.proto.
+
+Only what is declared here is decoded, so labels and annotations are never kept.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from grpclib.client import Channel
+from grpclib.const import Cardinality, Status
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from pure_protobuf.annotations import Field
+from pure_protobuf.exceptions import ProtobufValueError
+from pure_protobuf.message import BaseMessage
+
+Message = TypeVar("Message", bound=BaseMessage)
+
+
+@dataclass
+class Empty(BaseMessage):
+    """Each request here is valid with no field set."""
+
+
+@dataclass
+class Version(BaseMessage):
+    runtime_name: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class Condition(BaseMessage):
+    type: Annotated[str, Field(1)] = ""
+    status: Annotated[bool, Field(2)] = False
+    reason: Annotated[str, Field(3)] = ""
+    message: Annotated[str, Field(4)] = ""
+
+
+@dataclass
+class Conditions(BaseMessage):
+    conditions: Annotated[list[Condition], Field(1)] = field(default_factory=list)
+
+
+@dataclass
+class StatusResponse(BaseMessage):
+    status: Annotated[Conditions, Field(1)] = field(default_factory=Conditions)
+
+
+@dataclass
+class SandboxMetadata(BaseMessage):
+    uid: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class Sandbox(BaseMessage):
+    id: Annotated[str, Field(1)] = ""
+    metadata: Annotated[SandboxMetadata, Field(2)] = field(default_factory=SandboxMetadata)
+    state: Annotated[int, Field(3)] = 0
+
+
+@dataclass
+class Sandboxes(BaseMessage):
+    items: Annotated[list[Sandbox], Field(1)] = field(default_factory=list)
+
+
+@dataclass
+class ContainerMetadata(BaseMessage):
+    name: Annotated[str, Field(1)] = ""
+
+
+@dataclass
+class Container(BaseMessage):
+    id: Annotated[str, Field(1)] = ""
+    sandbox_id: Annotated[str, Field(2)] = ""
+    metadata: Annotated[ContainerMetadata, Field(3)] = field(default_factory=ContainerMetadata)
+    state: Annotated[int, Field(6)] = 0
+
+
+@dataclass
+class Containers(BaseMessage):
+    items: Annotated[list[Container], Field(1)] = field(default_factory=list)
+
+
+class Codec(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message: Any, message_type: Any) -> bytes:
+        return bytes(message)
+
+    def decode(self, data: bytes, message_type: Any) -> Any:
+        return message_type.loads(data)
+
+
+class Listing(NamedTuple):
+    name: str
+    conditions: list[Condition]
+    sandboxes: list[Sandbox]
+    containers: list[Container]
+
+
+class NotServed(OSError):
+    """The socket's server has no CRI, as with the containerd that Docker runs."""
+
+
+async def _call(channel: Channel, method: str, answer: type[Message]) -> Message:
+    route = f"/runtime.v1.RuntimeService/{method}"
+    async with channel.request(route, Cardinality.UNARY_UNARY, Empty, answer) as stream:
+        await stream.send_message(Empty(), end=True)
+        message = await stream.recv_message()
+    return message or answer()
+
+
+async def _list(path: str, seconds: float) -> Listing:
+    channel = Channel(path=path, codec=Codec())
+    try:
+        async with asyncio.timeout(seconds):
+            return Listing(
+                (await _call(channel, "Version", Version)).runtime_name,
+                (await _call(channel, "Status", StatusResponse)).status.conditions,
+                (await _call(channel, "ListPodSandbox", Sandboxes)).items,
+                (await _call(channel, "ListContainers", Containers)).items,
+            )
+    finally:
+        channel.close()
+
+
+def list_everything(path: str, seconds: float) -> Listing:
+    """Raises an OSError: TimeoutError where the runtime is silent."""
+    try:
+        return asyncio.run(_list(path, seconds))
+    except GRPCError as error:
+        raise (NotServed if error.status is Status.UNIMPLEMENTED else OSError)(
+            error.message or error.status.name
+        ) from error
+    except (ProtocolError, StreamTerminatedError, ProtobufValueError, ValueError, EOFError) as error:
+        raise OSError(f"its answer broke off ({error})") from error

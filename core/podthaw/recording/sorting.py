@@ -1,0 +1,115 @@
+"""Finds the Kubernetes objects and the logs among saved files, whatever they are called."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from podthaw.api.objects import READ_KINDS, ApiObject, stripped
+from podthaw.api.pods import Event, Node, Pod, in_core_terms
+from podthaw.errors import UnusableInput, first_line
+from podthaw.node.logs import journal_entry
+from podthaw.recording.archive import is_daemon_log, is_other_log
+from podthaw.recording.saved import EndOfList, documents
+from podthaw.rules.stuck.log_lines import LogLine, known_lines
+
+# The names that the format gives. A file of one of these must hold its kind, or the recording is refused.
+NAMED = {"pods.json": "Pod", "events.json": "Event", "node.json": "Node"}
+_LITTER = re.compile(r"(?:^|/)(?:__MACOSX/|\._[^/]*$|\.DS_Store$|Thumbs\.db$)")
+# `kubectl cluster-info dump` prints each container's log between its lists.
+_LOG_START, _LOG_END = b"==== START logs for ", b"==== END logs for "
+_MOST_KINDLESS = 20_000
+
+
+def _without_logs(data: bytes) -> bytes:
+    if _LOG_START not in data:
+        return data
+    first, *rest = data.split(_LOG_START)
+    return b"".join([first, *(part.partition(_LOG_END)[2].partition(b"\n")[2] for part in rest)])
+
+
+def _kind_by_shape(document: dict[str, Any]) -> str | None:
+    """The items of a typed list have no kind, and in YAML the list's own comes after them."""
+    spec = document.get("spec")
+    if "involvedObject" in document or "regarding" in document:
+        return "Event"
+    return "Pod" if isinstance(spec, dict) and "containers" in spec else None
+
+
+def _with_kinds(name: str, data: bytes, default: str | None) -> Iterator[tuple[str | None, Any]]:
+    """Each object with its kind. A list's end has the kind None."""
+    kindless: list[dict[str, Any]] = []
+    for document in documents(name, _without_logs(data)):
+        if isinstance(document, EndOfList):
+            yield from ((document.kind, item) for item in kindless if document.kind)
+            kindless = []
+            yield None, document
+        elif isinstance(document, dict):
+            if kind := document.get("kind") or _kind_by_shape(document) or default:
+                yield str(kind), document
+            elif len(kindless) < _MOST_KINDLESS:
+                kindless.append({part: document[part] for part in ("metadata", "spec", "status") if part in document})
+
+
+class Sorted:
+    """Only the record of each object is kept, so memory does not follow what else the files hold."""
+
+    def __init__(self) -> None:
+        self.pods: dict[str, Pod] | None = None
+        self.events: list[Event] = []
+        self.nodes: dict[str | None, Node] = {}
+        self.objects: list[ApiObject] = []
+        self.log_lines: list[LogLine] = []
+        self.pod_files: dict[str, bool] = {}  # with whether each is a list
+        self.unread: list[str] = []  # each with the reason
+
+    def add(self, name: str, data: bytes, required_kind: str | None = None) -> None:
+        if _LITTER.search(name):
+            return
+        if is_daemon_log(name):
+            self.log_lines += known_lines(map(journal_entry, data.decode(errors="replace").splitlines()))
+        elif is_other_log(name):
+            self.unread.append(f"{name} is a log of neither the kubelet nor the runtime")
+        else:
+            try:
+                self._add_objects(name, data, required_kind)
+            except UnusableInput as error:
+                if required_kind:
+                    raise
+                self.unread.append(str(error))
+
+    def _add_objects(self, name: str, data: bytes, required_kind: str | None) -> None:
+        kinds, list_kinds = set(), set()
+        for kind, document in _with_kinds(name, data, required_kind):
+            if kind is None:
+                list_kinds.add(document.kind)
+                continue
+            kinds.add(kind)
+            try:
+                self._add_object(kind, document)
+            except msgspec.ValidationError as error:
+                raise UnusableInput(f"{name} holds a {kind[:60]} that cannot be read: {first_line(error)}") from error
+        if required_kind and required_kind not in kinds and (kinds or not list_kinds):
+            raise UnusableInput(
+                f"{name} holds no {required_kind}: save it with kubectl get {required_kind.lower()}s -o json"
+            )
+        if not kinds and not list_kinds:
+            raise UnusableInput(f"{name} holds no Kubernetes object")
+        if "Pod" in (*kinds, *list_kinds, required_kind):
+            self.pods, self.pod_files[name] = self.pods or {}, bool(list_kinds)
+
+    def _add_object(self, kind: str, document: dict[str, Any]) -> None:
+        metadata = document.get("metadata")
+        if kind == "Pod":
+            pod = msgspec.convert(document, Pod, strict=False)
+            self.pods = self.pods or {}
+            if pod.deadline is not None or pod.metadata.uid not in self.pods:  # of two copies, the later one is deleted
+                self.pods[pod.metadata.uid] = pod
+        elif kind == "Event":
+            self.events.append(msgspec.convert(in_core_terms(document), Event, strict=False))
+        elif kind == "Node" and "/" not in str(document.get("apiVersion")):  # other groups have Nodes too
+            node = msgspec.convert(document, Node, strict=False)
+            self.nodes[node.metadata.name] = node
+        elif kind in READ_KINDS or (isinstance(metadata, dict) and metadata.get("finalizers")):
+            self.objects.append(msgspec.convert(stripped(document, kind), ApiObject, strict=False))

@@ -1,0 +1,1 @@
+"""What a stuck pod holds up, and what holds a namespace or a claim."""

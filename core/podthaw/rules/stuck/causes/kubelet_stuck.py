@@ -1,0 +1,61 @@
+"""KubeletStuck: nothing of the pod is left but what the kubelet cannot finish."""
+
+import re
+
+from podthaw.api.findings import Quote
+from podthaw.api.stuck import Stage
+from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done
+from podthaw.rules.stuck.quoting import gist
+from podthaw.rules.stuck.reports import last_step_failures, stop_failures, unmount_failures
+
+STEPS = {
+    "KubeletStuck": (
+        "On {node}: `systemctl restart kubelet`, which makes it clean up afresh. "
+        "Running containers outlive that, so it destroys nothing."
+    ),
+    "VolumeFolder": (
+        "On {node}: `umount {folder}/mount; rm -f {folder}/vol_data.json; rmdir {folder}/mount {folder}; systemctl restart kubelet`. "
+        "This destroys nothing, since it refuses a busy mount and a folder with data, but the driver is not told."
+    ),
+}
+_LOST_NOTE = re.compile(r"(/[^\s\[\]\"]+)/vol_data\.json")
+
+
+def lost_note(case: Case) -> Quote | None:
+    """Without its vol_data.json, the kubelet cannot tell which driver to ask to unmount a volume."""
+    return next(
+        (said for said in unmount_failures(case) + last_step_failures(case) if _LOST_NOTE.search(said.text)), None
+    )
+
+
+def kubelet_stuck(case: Case) -> Finding | None:
+    pod, evidence = kubelet_not_done(case), case.evidence
+    if pod is None or not case.nothing_runs:
+        return None
+    if (said := lost_note(case)) and (match := _LOST_NOTE.search(said.text)):
+        summary = f"The kubelet has lost the vol_data.json of a volume, and cannot unmount it without: {gist(said)}"
+        return Finding(match[1], summary, Stage.VOLUMES, "VolumeFolder", {"folder": match[1]}, quotes=[said])
+    if case.held_mounts or stop_failures(case) or unmount_failures(case):
+        return None
+    quotes, cgroups = last_step_failures(case)[:1], evidence.leftover_cgroups if evidence else []
+    accepted = case.facts.dry_run is not None and not (
+        case.facts.dry_run.refusal or case.facts.dry_run.removes_finalizers
+    )
+    if not quotes and (pod.metadata.finalizers or not pod.finished):
+        return None
+    logged = f": {gist(quotes[0])}" if quotes else "."
+    if cgroups and (not quotes or "cgroup" in quotes[0].text):
+        blocker, summary = (
+            cgroups[0],
+            f"Nothing of the pod is left but its empty cgroup {cgroups[0]}, which the kubelet does not remove{logged}",
+        )
+    elif quotes:
+        blocker, summary = "kubelet", f"Nothing of the pod runs, but the kubelet cannot finish cleaning up{logged}"
+    elif accepted and evidence and evidence.complete:
+        blocker, summary = (
+            "kubelet",
+            "Nothing of the pod is left, and the API server would accept its last delete, but the kubelet has not sent it.",
+        )
+    else:
+        return None
+    return Finding(blocker, summary, Stage.OBJECT, "KubeletStuck", quotes=quotes, may_be_slowness=not quotes)

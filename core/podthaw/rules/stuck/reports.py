@@ -1,0 +1,93 @@
+"""What the kubelet and others have reported about a pod, and whether it still holds."""
+
+import re
+
+from podthaw.api.findings import Quote, Speaker
+from podthaw.api.record import parse_time
+from podthaw.rules.stuck.case import Case, tells_of_stopping
+from podthaw.rules.stuck.quoting import quote
+
+# The kubelet retries within seconds, but a call can hang for 2 minutes, and a repeated Event is let through every 5.
+_LOG_SECONDS, _EVENT_SECONDS = 180, 600
+_RETRY_SECONDS = 30
+
+NETWORK = re.compile(r"destroy network|network namespace|\bnetns\b|\bCNI\b|cni plugin|networkPlugin|tear ?down network|plugin type=")  # fmt: skip
+TIMEOUT = re.compile(r"(?i)deadline ?exceeded|timeout|timed out")
+_VOLUME = re.compile(r"(?i)^(?!\[?(?:error killing|failed to \"Kill)).{0,80}?(?:Un(?:mount|map)Volume|unmount(?!ed))")
+_LAST_STEPS = re.compile("mounted volumes=|Failed to delete |orphaned pod |Could not construct volume|failed to delete cgroup")  # fmt: skip
+
+
+def _seconds(said: Quote) -> float | None:
+    return None if said.at is None else parse_time(said.at)
+
+
+def _all(case: Case) -> list[Quote]:
+    """Oldest first, with what has no time before the rest."""
+    events = [quote(Speaker.EVENT, e.message, e.last_timestamp) for e in case.events if tells_of_stopping(e)]
+    logged = [*(case.evidence.quotes if case.evidence else ()), *case.facts.quotes]
+    return sorted((q for q in logged + events if q.source != Speaker.KERNEL), key=lambda said: said.at or "")
+
+
+def _is_old(case: Case, said: Quote) -> bool:
+    at, now = _seconds(said), case.now
+    assert case.pod is not None
+    lasts = _EVENT_SECONDS if said.source == Speaker.EVENT else _LOG_SECONDS
+    return at is not None and now is not None and now - at > lasts + case.pod.grace_seconds
+
+
+def _stopping_has_since_worked(case: Case, said: Quote, later_steps: list[Quote]) -> bool:
+    assert case.pod is not None
+    at, runtime = _seconds(said), case.evidence.runtime if case.evidence else None
+    if runtime and runtime.reply == "Answered" and not runtime.sandboxes:
+        return True
+    if at is not None and any((_seconds(later) or 0) > at for later in later_steps):
+        return True
+    # The sandbox counts as stopped before its network is torn down, so a failure that goes on after that stands.
+    if (stopped := case.pod.sandbox_stopped) is None:
+        return False
+    if at is None or stopped.last_transition_time is None:
+        return at is None
+    return at < stopped.last_transition_time.timestamp() and (case.now is None or case.now - at > _RETRY_SECONDS)
+
+
+def _is_of_a_later_step(said: Quote) -> bool:
+    return said.source != Speaker.RUNTIME and bool(_VOLUME.search(said.text) or _LAST_STEPS.match(said.text))
+
+
+def failures(case: Case) -> list[Quote]:
+    """The errors of the pod's teardown that still hold, the latest first."""
+    if case.pod is None or case.pod.kubelet_is_done:
+        return []
+    recent = [said for said in _all(case) if not _is_old(case, said)]
+    later = [said for said in recent if _is_of_a_later_step(said)]
+    return [said for said in reversed(recent) if said in later or not _stopping_has_since_worked(case, said, later)]
+
+
+def stop_failures(case: Case) -> list[Quote]:
+    """Of stopping the containers and the sandbox. One that gives a reason comes before a bare timeout."""
+    found = [said for said in failures(case) if not _is_of_a_later_step(said)]
+    return sorted(found, key=lambda said: bool(TIMEOUT.search(said.text)) and not NETWORK.search(said.text))
+
+
+def unmount_failures(case: Case) -> list[Quote]:
+    return [said for said in failures(case) if said.source != Speaker.RUNTIME and _VOLUME.search(said.text)]
+
+
+def last_step_failures(case: Case) -> list[Quote]:
+    """Of removing the pod's folders, its cgroup and its object."""
+    return [said for said in failures(case) if _LAST_STEPS.match(said.text)]
+
+
+def kernel_quotes(case: Case) -> list[Quote]:
+    return [said for said in reversed(case.evidence.quotes) if said.source == Speaker.KERNEL] if case.evidence else []
+
+
+def node_quotes(case: Case) -> list[Quote]:
+    return [
+        quote(Speaker.NODE, f"{c.type}={c.status}: {c.message or c.reason}".removesuffix(": "), c.last_transition_time)
+        for c in case.node_troubles
+    ]
+
+
+def only_timeouts(quotes: list[Quote]) -> bool:
+    return all(TIMEOUT.search(said.text) for said in quotes)

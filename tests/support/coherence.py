@@ -1,0 +1,22 @@
+"""What must be true of every diagnosis, whatever its cause."""
+
+import re
+from string import Formatter
+
+from podthaw.rules.stuck.steps import STEPS
+
+_NAMES = {name.upper() for text in STEPS.values() for _, name, _, _ in Formatter().parse(text) if name}
+_PLACEHOLDER = re.compile(rf"(?<![\w:-])(?:{'|'.join(_NAMES - {'THAWED'})})(?![\w:-])")
+
+
+def assert_coherent(status):
+    diagnosis, evidence = status["diagnosis"], status.get("evidence", {})
+    words = f"{diagnosis['summary']} {diagnosis['forceDeleteReason']}"
+    assert "Fill in " in diagnosis["nextStep"] or not _PLACEHOLDER.search(diagnosis["nextStep"]), diagnosis
+    assert not re.search(r"\bNone\b|\{\w+\}", f"{words} {diagnosis['nextStep']}"), diagnosis
+    if re.search("No task|Nothing of the pod (is left|runs)|node is done with", words):
+        assert not re.search(r"still has \d+ task|sandbox still runs", words) and not evidence.get("taskCount"), (
+            diagnosis
+        )
+    if "containers have ended" in words:
+        assert not re.search(r"still has \d+ task", words), diagnosis
