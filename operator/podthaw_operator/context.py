@@ -1,5 +1,6 @@
 """What the operator knows of the cluster."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,11 @@ class _Readiness(NamedTuple):
     name: str
     ready: bool
     troubles: list[NodeCondition]
+
+    @property
+    def gist(self) -> object:
+        """A message can count the seconds, which is no news for every StuckPod of the node."""
+        return self.ready, [(c.type, c.status, re.sub(r"[\d.]+[hms]?", "", c.message)) for c in self.troubles]
 
 
 def _readiness(document: Json) -> _Readiness:
@@ -128,7 +134,7 @@ class Context:
             self._nodes[new.name] = new
         elif old and all(node.name != old.name for node in self.nodes.values()):  # a relist adds a successor first
             self._nodes.pop(old.name, None)
-        if node := new or old:
+        if (node := new or old) and not (old and new and old.gist == new.gist):
             self.on_node(node.name)
 
     def _orphans_changed(

@@ -129,19 +129,20 @@ def test_a_namespace_that_a_config_maps_finalizer_holds(node, kube):
 def test_a_secret_that_the_kubelet_logs_reaches_no_record_and_no_recording(lab, kube, tmp_path):
     secret = f"planted-{lab.namespace}"
     verbosity = "curl -sk -X PUT https://127.0.0.1:10250/debug/flags/v -d"
-    lab.sh(f"{verbosity} 5", f"{verbosity} 0")
-    environment = [{"name": "PASSWORD", "value": f"{secret}\0"}]  # the runtime chokes on it, and says on what
-    broken = {"name": "broken", "image": lab.image, "command": ["true"], "env": environment}
-    volume = {"emptyDir": {"medium": "Memory"}}
-    pod = lab.start("secretive", IDLE, volume=volume, env=[{"name": "PASSWORD", "value": secret}], beside=[broken])
-    until(lambda: secret in lab.sh("journalctl -u kubelet --since=-3min --all | grep planted-", check=False), 90)
-    print(lab.sh("journalctl -u kubelet -u containerd --since=-3min --all | grep planted- | cut -c-700 | head -5"))
+    lab.sh(f"{verbosity} 4", f"{verbosity} 0")
+    # Some kubelets log the spec of each container that they start, and all log the output of a hook that fails.
+    environment = [{"name": "PASSWORD", "value": secret}]
+    hook = {"preStop": {"exec": {"command": ["sh", "-c", f"env >&2; exit 1 # {secret}"]}}}
+    pod = lab.start("secretive", IDLE, 5, {"emptyDir": {"medium": "Memory"}}, env=environment, lifecycle=hook)
     lab.sh(f"{verbosity} 0")
     mount = f"/var/lib/kubelet/pods/{pod['metadata']['uid']}/volumes/kubernetes.io~empty-dir/data"
     lab.background("holder", f"--working-directory={mount} sleep 1000")
     kube.delete_pod(pod)
     status = lab.diagnosed(pod, "VolumeUnmount", words="target is busy")
+    logged = lab.sh("journalctl -u kubelet --since=-5min --all | grep planted-")
+    print(logged)
     kube.cli("capture", tmp_path / "node.tar.gz", "--node", lab.name)
     recording = gzip.decompress((tmp_path / "node.tar.gz").read_bytes()).decode(errors="replace")
     ours = [event for event in kube.events(pod) if event["reason"] == "StuckTerminating"]
-    assert "target is busy" in recording and secret not in recording + json.dumps([status, ours])
+    assert f"PASSWORD={secret}" in logged and "target is busy" in recording
+    assert secret not in recording + json.dumps([status, ours])

@@ -57,6 +57,7 @@ def plugin(lab, kube):
     plugin.start()
     yield plugin
     lab.clean_up()
+    kube.kubectl("delete", "pod", "db", "-n", lab.namespace, "--ignore-not-found", "--force")  # after a failure
     plugin.stop()
     kube.kubectl("delete", "--wait=false", "pv", f"{lab.namespace}-data")
 

@@ -223,6 +223,7 @@ def test_under_gvisor_the_pods_total_is_right_and_its_container_is_not_shown_as_
     if not kube.kubectl("get", "runtimeclass", "gvisor", "--ignore-not-found"):
         kube.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", body=runtime_class | {"handler": "runsc"})
     lab.configure({"heartbeatSeconds": 10})
+    lab.undo.append("pkill -9 -f '^runsc-sandbox'")  # runc's shim sees no exit of a container inside the sandbox
     pod = lab.start("boxed", [WORK, "spin"], runtime_class="gvisor", resources={"limits": {"cpu": "500m"}})
     usage = usage_with(kube, pod, lambda usage: dig(usage, "cpu.millicores") == pytest.approx(500, rel=0.1))
     lab.record("gvisor")

@@ -289,3 +289,18 @@ def test_only_a_starved_node_explains_slowness(scene, figures, overdue, cause):
 def test_a_starved_node_hides_no_real_cause(scene):
     running(scene, lambda node: (load(node, 40, 99), node.process(3, "containerd-shim", "T")))
     assert expect(scene, "NotKilled", "kill -CONT 3")["otherCauses"] == ["NodeOverloaded"]
+
+
+def test_a_network_plugin_that_is_not_ready_holds_a_sandbox(scene):
+    only_the_sandbox(scene)
+    scene.save("pods.json", scene.pod(overdue=300, running=False))
+    message = "container runtime network not ready: NetworkReady=false reason:NetworkPluginNotReady"
+    scene.save("node.json", scene.node("False", "KubeletNotReady", message))
+    expect(scene, "NetworkTeardown", "NetworkPluginNotReady")
+
+
+def test_a_pod_that_never_started_and_that_the_kubelet_has_let_go_waits_for_its_finalizer(scene):
+    nothing_left(scene)
+    status, metadata = {"containerStatuses": [waiting()]}, {"finalizers": ["a/b"], "deletionGracePeriodSeconds": 0}
+    scene.save("pods.json", scene.pod(overdue=300, status=status, **metadata))
+    expect(scene, "Finalizer", verdict="Safe")

@@ -86,7 +86,9 @@ def test_a_zombie_leader_with_a_blocked_thread(scene):
         app.set_pids(7)
         node.process(7, state="Z")
         node.process(7, tid=8, state="D", wchan="request_wait_answer")
-    assert scene.diagnosis()["blocker"] == "FUSE"
+        node.set_mounts(("/mnt/bucket", "fuse.s3fs", "s3fs"))
+        put(node.root / "proc/7/task/8/mountinfo", (node.root / "proc/1/mountinfo").read_text())
+    assert scene.diagnosis()["blocker"] == "FUSE" and "/mnt/bucket" in scene.diagnosis()["summary"]
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

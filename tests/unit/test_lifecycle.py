@@ -85,7 +85,7 @@ class Life:
 
 def test_a_frozen_pod_from_its_first_probe_to_retirement():
     life = Life()
-    assert (life.step(), life.last.wait_seconds) == (State.AWAITING_FIRST_EVIDENCE, 8) and life.record.spec.probe_id
+    assert (life.step(), life.last.wait_seconds) == (State.AWAITING_FIRST_EVIDENCE, 14) and life.record.spec.probe_id
     life.answer(FROZEN, waited=0)
     assert (life.step(1), life.reason, life.last.wait_seconds) == (State.REPORTING, "Waiting", 4)
     assert life.record.status.act_not_before == format_time(START + 61)
@@ -146,7 +146,7 @@ def test_a_silent_sidecar_turns_safe_into_unknown():
 def test_a_pod_is_diagnosed_without_evidence_that_never_comes():
     life = Life()
     life.step()
-    assert (life.step(8), life.record.status.diagnosis.cause) == (State.REPORTING, "Unknown")
+    assert (life.step(14), life.record.status.diagnosis.cause) == (State.REPORTING, "Unknown")
 
 
 def test_a_new_operator_acts_on_no_evidence_of_its_predecessors_and_closes_its_action():
@@ -249,7 +249,7 @@ def test_a_pod_that_goes_before_it_is_explained_ends_with_a_true_diagnosis(
 ):
     life = Life()
     life.step()
-    life.step(8 * diagnosed_without_evidence)
+    life.step(14 * diagnosed_without_evidence)
     if late_evidence:
         life.answer(late_evidence)
     if life.gone() is State.AWAITING_ORPHAN_NOTICE:

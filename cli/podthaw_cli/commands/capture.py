@@ -30,7 +30,7 @@ def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -
     recording.nodes, recording.lists_every_pod = [from_json(client.request("GET", NODE.path(node)), Node)], True
     for pod in (pod for pod in recording.pods if pod.deadline is not None):
         recording.events += (events := read_events(client, pod))
-        recording.facts[pod.metadata.uid] = read_all_facts(client, cluster.objects(), pod, events)
+        recording.facts[pod.metadata.uid] = read_all_facts(cluster.objects(), pod, events)
     add_readings(recording.samples[-1], kubelet.SOURCE, cluster.kubelet_waits(node))
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from podthaw.api.kinds import CLAIM, NAMESPACES, STUCK_POD
+from podthaw.api.kinds import CLAIM, NAMESPACES, POD, STUCK_POD
+from podthaw.errors import UnusableInput
 from podthaw.rules.text import listing
 from podthaw_cli.commands.why_held import show_what_holds
 from podthaw_cli.render.output import notify, print_items
@@ -12,10 +13,8 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.sources.opening import open_source
 from podthaw_cli.sources.source import Source
 
-_KINDS = dict.fromkeys(("namespace", "namespaces", "ns"), NAMESPACES) | dict.fromkeys(
-    ("pvc", "pvcs", "persistentvolumeclaim", "persistentvolumeclaims"), CLAIM
-)
-_POD = ("pod", "pods", "po")
+_SHORT_NAMES = {POD: "po", NAMESPACES: "ns", CLAIM: "pvc"}
+_KINDS = {name: kind for kind, short in _SHORT_NAMES.items() for name in (short, kind.name.lower(), kind.plural)}
 
 
 def _show_pods(source: Source, scope: Scope, output: str | None) -> None:
@@ -37,19 +36,18 @@ def _show_pods(source: Source, scope: Scope, output: str | None) -> None:
 
 
 def show_why(scope: Scope, output: str | None) -> None:
+    source = open_source(scope)
     prefix, _, name = (scope.pod or "").partition("/")
-    kind = _KINDS.get(prefix.lower())
-    if name and (kind or prefix.lower() in _POD) and not _is_a_recorded_pod(scope):
-        if kind:
-            return show_what_holds(scope, kind, name, output)
+    # In a recording a pod can also be given as NAMESPACE/NAME, and its namespace can be called ns.
+    kind = _KINDS.get(prefix.lower()) if name and not source.has_pod(scope.pod or "") else None
+    if kind is None:
+        _show_pods(source, scope, output)
+    elif kind is POD:
         scope = replace(scope, pod=name)
-    return _show_pods(open_source(scope), scope, output)
-
-
-def _is_a_recorded_pod(scope: Scope) -> bool:
-    """In a recording a pod can be given as NAMESPACE/NAME, and its namespace can be called ns."""
-    if scope.recording is None:
-        return False
-    from podthaw_cli.sources.replay import Replay
-
-    return Replay.of_file(scope.recording, scope).has_pod(scope.pod or "")
+        _show_pods(source.about(scope), scope, output)
+    elif scope.local:
+        raise UnusableInput(f"a {kind.name} is in the API and not on this machine: leave out --local")
+    else:
+        namespace = name if kind is NAMESPACES else scope.namespace
+        everything = replace(scope, pod=None, namespace=namespace, all_namespaces=False, selector=None, node=None)
+        show_what_holds(source.about(everything), kind, name, output)

@@ -1,7 +1,5 @@
 """`podthaw why namespace/NAME` and `podthaw why pvc/NAME`."""
 
-from dataclasses import replace
-
 import click
 
 from podthaw.api.kinds import NAMESPACES, POD, STUCK_POD, Kind
@@ -14,8 +12,6 @@ from podthaw.rules.chain.namespace import namespace_blockers
 from podthaw.rules.chain.objects import Unreadable
 from podthaw_cli.render.output import as_document, duration, notify, print_document, say
 from podthaw_cli.render.stuck import print_line, print_stuck_pods
-from podthaw_cli.scope import Scope
-from podthaw_cli.sources.opening import open_source
 from podthaw_cli.sources.source import Source
 
 _MOST_SHOWN = 20
@@ -64,11 +60,7 @@ def _print(found: ApiObject, blockers: list[Blocker], records: list[StuckPod], n
         print_stuck_pods(records, now, wide)
 
 
-def show_what_holds(scope: Scope, kind: Kind, name: str, output: str | None) -> None:
-    if scope.local:
-        raise UnusableInput(f"a {kind.name} is in the API and not on this machine: leave out --local")
-    namespace = name if kind is NAMESPACES else scope.namespace
-    source = open_source(replace(scope, pod=None, namespace=namespace, all_namespaces=False, selector=None, node=None))
+def show_what_holds(source: Source, kind: Kind, name: str, output: str | None) -> None:
     with source.explaining():
         found, records, unasked = _find(source, kind, name), _stuck_pods(source), list[str]()
         diagnoses = {record.spec.pod_uid: record.status.diagnosis for record in records if record.status.diagnosis}

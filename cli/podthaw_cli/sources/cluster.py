@@ -100,6 +100,12 @@ class Cluster:
         subjects = (binding or {}).get("subjects", ())
         return next((s["namespace"] for s in subjects if "namespace" in s), self.client.home)
 
+    def about(self, scope: Scope) -> "Cluster":
+        return Cluster(scope)
+
+    def has_pod(self, full_name: str) -> bool:
+        return False
+
     def objects(self) -> LiveObjects:
         return self._objects
 
@@ -258,7 +264,7 @@ class Cluster:
         if node not in self._node_states:
             self._node_states[node] = read_node(self.client, node)
         (state, troubles), events = self._node_states[node], read_events(self.client, pod)
-        facts = read_all_facts(self.client, self._objects, pod, events)
+        facts = read_all_facts(self._objects, pod, events)
         case = build_case(pod, None, state, events, self.now(), troubles, facts)
         return diagnosed(case, pod.metadata.uid, node)
 

@@ -59,6 +59,9 @@ class Replay:
     def now(self) -> float | None:
         return self.recording.wall_time
 
+    def about(self, scope: Scope) -> "Replay":
+        return Local(scope) if scope.local else Replay(self.recording, scope)
+
     def explaining(self) -> AbstractContextManager[None]:
         return nullcontext()
 

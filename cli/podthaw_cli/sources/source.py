@@ -6,6 +6,7 @@ from typing import Protocol
 from podthaw.api.stuck import StuckPod
 from podthaw.api.usage import PodSnapshot, PodUsage
 from podthaw.rules.chain.objects import Objects
+from podthaw_cli.scope import Scope
 
 
 class Source(Protocol):
@@ -16,6 +17,12 @@ class Source(Protocol):
 
     def explaining(self) -> AbstractContextManager[None]:
         """Turns a failure to read into one line that says what to do."""
+
+    def about(self, scope: Scope) -> "Source":
+        """The same cluster or recording, with another selection."""
+
+    def has_pod(self, full_name: str) -> bool:
+        """Whether it takes this NAMESPACE/NAME for a pod's name, as only a recording does."""
 
     def now(self) -> float | None: ...
 

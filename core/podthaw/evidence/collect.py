@@ -19,7 +19,7 @@ from podthaw.rules.stuck.evidence import MOST_GAPS
 from podthaw.rules.text import clip
 
 FOLDER = "sources"  # in each sample of a recording
-_ANSWER_SECONDS = 8  # beyond each source's own deadline, and what a starved node adds to it
+_ANSWER_SECONDS = 10  # beyond each source's own deadline, and what a starved node adds to it
 _pool = DeadlinePool(8)
 _BLANK = asdict(Evidence("", complete=True))
 

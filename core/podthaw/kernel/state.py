@@ -182,10 +182,11 @@ class StateReader:
         state.node_devices = {mount.device for mount in self._mounts if mount.path in _NODE_FOLDERS}
         state.suspended_devices = self._suspended_devices()
         host: list[Mount] = [mount for mount in self._mounts if mount.type not in _PSEUDO_FILESYSTEMS]
-        # An exiting task has no mount table any more, so its fellows are asked too.
+        # A thread that has exited has no mount table any more, so its fellows are asked too.
         devices: set[str] = set()
-        for pid in list(dict.fromkeys(t.pid for t in sorted(state.tasks, key=lambda t: t.status.state != "D")))[:8]:
-            seen = parse.mountinfo(self._proc.read(f"proc/{pid}/mountinfo", whole=True)) or []
+        for task in sorted(state.tasks, key=lambda t: (t.status.state != "D", t.tid != t.pid))[:8]:
+            paths = (f"proc/{task.pid}/mountinfo", f"proc/{task.pid}/task/{task.tid}/mountinfo")
+            seen = next(filter(None, (parse.mountinfo(self._proc.read(path, whole=True)) for path in paths)), [])
             devices |= {mount.device for mount in seen}
             state.node_devices |= {mount.device for mount in seen if mount.root.endswith("/etc-hosts")}
         by_device = {

@@ -9,10 +9,11 @@ from podthaw.api.pods import Event, Node, NodeCondition, Pod, pod_of
 from podthaw.api.record import from_json
 from podthaw.api.stuck import StuckSpec
 from podthaw.kube.client import ApiError, Client
-from podthaw.kube.dry_run import dry_run, worth_a_dry_run
+from podthaw.kube.dry_run import worth_a_dry_run
 from podthaw.kube.events import termination_events
+from podthaw.kube.objects import LiveObjects
 from podthaw.rules.chain.facts import read_facts
-from podthaw.rules.chain.objects import Objects, noting
+from podthaw.rules.chain.objects import noting
 from podthaw.rules.stuck.case import NodeState, tells_of_stopping
 
 
@@ -40,11 +41,11 @@ def read_node_state(client: Client, name: str | None) -> NodeState:
     return read_node(client, name)[0]
 
 
-def read_all_facts(client: Client, objects: Objects, pod: Pod, events: list[Event]) -> ApiFacts:
+def read_all_facts(objects: LiveObjects, pod: Pod, events: list[Event]) -> ApiFacts:
     """With the dry run, for a caller that can wait for a slow webhook."""
     facts = read_facts(pod, objects, any(map(tells_of_stopping, events)))
     with noting(facts.unasked):
-        facts.dry_run = dry_run(client, pod) if worth_a_dry_run(pod) else None
+        facts.dry_run = objects.dry_run(pod) if worth_a_dry_run(pod) else None
     return facts
 
 

@@ -9,15 +9,17 @@ from typing import Any, TypeVar
 import msgspec
 
 from podthaw.api.kinds import POD, Kind
-from podthaw.api.objects import ApiObject, object_of
+from podthaw.api.objects import ApiObject, DryRun, object_of
 from podthaw.api.pods import Pod, pod_of
 from podthaw.kube.client import ApiError, Client
+from podthaw.kube.dry_run import dry_run
 from podthaw.rules.chain.objects import Unreadable, is_plugin
 
 T = TypeVar("T")
 
 _SHARED_SECONDS = 15  # a crowd of stuck pods asks for the same namespace and the same node
 _MOST_REMAINING = 20
+_SLOW_SECONDS, _PATIENCE_SECONDS = 1, 20  # for one dry run, and for all the slow ones
 
 
 class _Resource(Kind):
@@ -46,7 +48,7 @@ class LiveObjects:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._answers: dict[Hashable, Any] = {}
-        self._expires_at = 0.0
+        self._expires_at = self._dry_run_seconds = 0.0
 
     def _shared(self, key: Hashable, read: Callable[[], T]) -> T:
         if time.monotonic() > self._expires_at:
@@ -73,6 +75,17 @@ class LiveObjects:
         documents = self._client.items(POD, fieldSelector=f"spec.nodeName={node}", resourceVersion="0", limit=None)
         with _reading(f"the pods on {node}"):
             return self._shared(node, lambda: list(filter(is_plugin, map(pod_of, documents))))
+
+    def dry_run(self, pod: Pod) -> DryRun:
+        """A webhook that hangs would otherwise cost its timeout for each pod."""
+        if self._dry_run_seconds > _PATIENCE_SECONDS:
+            raise Unreadable("admission, which was slow to answer for other pods")
+        began = time.monotonic()
+        try:
+            return self._shared(("dry run", pod.metadata.uid), lambda: dry_run(self._client, pod))
+        finally:
+            if (seconds := time.monotonic() - began) > _SLOW_SECONDS:
+                self._dry_run_seconds += seconds
 
     def remaining(self, resource: str, group: str, namespace: str) -> list[ApiObject]:
         with _reading(f"the {resource} of {namespace}"):

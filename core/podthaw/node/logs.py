@@ -13,7 +13,8 @@ from podthaw.rules.stuck.log_lines import Entry
 
 WINDOW_SECONDS = 300  # the kubelet retries a failed unmount every 122 s at the slowest
 _JOURNAL_SECONDS = 3
-_MOST_BYTES = 4 << 20
+_MOST_BYTES = 2 << 20
+_TAB = " " * 8  # as journalctl prints one
 _LONGEST_LINE = 32768
 _MOST_KERNEL_RECORDS = 50_000
 _UNITS = (
@@ -35,9 +36,10 @@ def journal_entry(line: str) -> Entry:
     """A line as journalctl prints it, or any other line as it is."""
     if (match := _JOURNAL_LINE.match(line)) is None:
         return None, line
+    text = match[2].replace(_TAB, "\t", 1) if match[2].startswith(_TAB) else match[2]
     with suppress(ValueError):
-        return parse_time(match[1]), match[2]
-    return None, match[2]
+        return parse_time(match[1]), text
+    return None, text
 
 
 def _has_journal(root: str) -> bool:

@@ -34,7 +34,7 @@ _STATE_FOLDERS = {"run/crio": "cri-o"} | {
         "var/snap/microk8s/common/run/containerd",
     )
 }
-ANSWER_SECONDS = 3
+ANSWER_SECONDS = 5
 _SANDBOX_STATES = {0: "Ready", 1: "NotReady"}
 _CONTAINER_STATES = {0: "Created", 1: "Running", 2: "Exited"}
 

@@ -17,7 +17,7 @@ from podthaw.rules.stuck.diagnosis import diagnose, diagnose_departed
 REQUEST_SECONDS = 45  # then a request is withdrawn
 _CLOCK_SLACK_SECONDS = 5
 _CLEAN_UP_SECONDS = 20  # for the kubelet's last steps, which must not replace the diagnosis that explains the case
-_FIRST_EVIDENCE_SECONDS = 8  # then the pod is diagnosed without
+_FIRST_EVIDENCE_SECONDS = 14  # enough for a look that waits out a silent runtime; then the pod is diagnosed without
 CONFIRM_SECONDS = 10  # for which a new cause must last, where no second look confirms it sooner
 _ORPHAN_NOTICE_SECONDS = 10  # for the sidecar to say that processes have outlived the object
 

@@ -55,7 +55,10 @@ class Case(Struct, frozen=True):
     @property
     def kubelet_away(self) -> bool:
         """A kubelet that itself reports its node as not Ready is up, and goes on stopping pods."""
-        return self.node_down and not any(c.reason == "KubeletNotReady" for c in self.node_troubles)
+        says_why = any(
+            c.type == "Ready" and c.status == "False" and (c.reason or c.message) for c in self.node_troubles
+        )
+        return self.node_down and not says_why
 
     @property
     def nothing_runs(self) -> bool:

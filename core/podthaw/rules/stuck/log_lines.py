@@ -123,12 +123,13 @@ def _known(at: float | None, line: str) -> LogLine | None:
 def known_lines(entries: Iterable[Entry]) -> list[LogLine]:
     """Oldest first, as the entries must be. Of an error that repeats, the last stands."""
     found: dict[tuple[str, ...], LogLine] = {}
-    for at, text in _joined(entries):
-        if line := _known(at, text):
-            key = (line.quote.text[:60], *line.about)
-            found.pop(key, None)
-            found[key] = line
-    return list(found.values())[-_MOST_LINES:]
+    seen = set()  # some errors are logged ten times a second
+    for at, text in reversed(list(_joined(entries))):
+        if (body := text.partition("] ")[2] or text) not in seen and len(found) < _MOST_LINES:
+            seen.add(body)
+            if line := _known(at, text):
+                found.setdefault((line.quote.text[:60], *line.about), line)
+    return list(reversed(found.values()))
 
 
 def quotes_about(lines: Iterable[LogLine], names: Collection[str]) -> list[Quote]:

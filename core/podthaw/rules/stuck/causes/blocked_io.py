@@ -57,6 +57,11 @@ STEPS = {
         "Restart the CSI driver's node plugin: `kubectl delete pod {other_pod} -n {other_namespace}`, and check its way "
         "to the storage. That interrupts the node's other mounts of this driver, and destroys nothing."
     ),
+    "SomeExport": "Bring the server {server} back, which destroys nothing.",
+    "SomeFrozenFilesystem": (
+        "On {node}, run `fsfreeze --unfreeze` on each mount that the summary names; it refuses one that is not frozen. "
+        "This destroys any snapshot that is being taken of it."
+    ),
     "SomeMount": (
         "Find out from the storage's side which filesystem or device of the pod does not answer {node}, and restore it. "
         "This destroys nothing."
@@ -154,4 +159,9 @@ def blocked_io(case: Case) -> Finding | None:
     summary = f"{what[0].upper()}{what[1:]}{f' ({named})' if named else ''} {waiting}{logged}"
     if len(suspects) == 1:
         return _on_one_mount(case, wait, suspects[0], summary)
+    servers = {None if mounts.is_tunnel(mount) else mounts.server_of(mount) for mount in suspects}
+    if len(servers) == 1 and (server := servers.pop()):
+        return Finding(wait.blocker, summary, Stage.STOP, "SomeExport", {"server": server}, server)
+    if suspects and wait.blocker == "FrozenFilesystem":
+        return Finding(wait.blocker, summary, Stage.STOP, "SomeFrozenFilesystem")
     return Finding(wait.blocker, summary, Stage.STOP, "GPU" if wait.spins else "SomeMount")

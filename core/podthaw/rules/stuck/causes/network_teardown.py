@@ -2,10 +2,11 @@
 
 import re
 
+from podthaw.api.findings import Quote
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, pod_values
 from podthaw.rules.stuck.quoting import gist
-from podthaw.rules.stuck.reports import NETWORK, stop_failures
+from podthaw.rules.stuck.reports import NETWORK, node_quotes, stop_failures
 
 _RETRIES = "The kubelet retries. Force deletion can leak the pod's address."
 STEPS = {
@@ -32,8 +33,14 @@ def _plugin_pod(case: Case, plugin: str | None) -> str | None:
     return named[0] if len(named) == 1 else None
 
 
+def _error(case: Case) -> Quote | None:
+    """A plugin that is not ready fails every teardown, which counts for a pod that is seen to have a sandbox."""
+    unready = [said for said in node_quotes(case) if "NetworkPluginNotReady" in said.text and case.tasks]
+    return next((said for said in stop_failures(case) + unready if NETWORK.search(said.text) or said in unready), None)
+
+
 def network_teardown(case: Case) -> Finding | None:
-    said = next((said for said in stop_failures(case) if NETWORK.search(said.text)), None)
+    said = _error(case)
     if kubelet_at_work(case) is None or said is None or (case.evidence and not case.no_task_left):
         return None
     plugin = next(reversed(_PLUGIN.findall(said.text)), None)

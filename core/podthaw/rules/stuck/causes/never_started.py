@@ -84,6 +84,8 @@ def never_started(case: Case) -> Finding | None:
     pod = kubelet_not_done(case)
     if pod is None or not has_not_started(pod):
         return None
+    if pod.metadata.deletion_grace_period_seconds == 0 and not case.tasks:  # its object no longer waits for the node
+        return None
     teardown_fails = stop_failures(case) or unmount_failures(case) or (case.evidence and case.evidence.holders)
     if teardown_fails or case.stopped_shim:
         return None

@@ -5,6 +5,7 @@ from podthaw.rules.stuck.case import Case, Finding, name_processes, past_twice_t
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import failures
 from podthaw.rules.text import count
+from podthaw.rules.waits import awaits_its_namespace
 
 _KUBELET_LOG = "`kubectl debug node/{node} -it --image=busybox -- chroot /host journalctl -u kubelet --grep {uid}`"
 STEPS = {
@@ -53,6 +54,11 @@ def _summary(case: Case) -> tuple[str, str]:
     if evidence is None:
         return (
             "No cause was found in the finalizers, the node's state or the kubelet's events, and there is no fresh evidence from the node.",
+            "Unknown",
+        )
+    if exiting := [task for task in case.tasks if awaits_its_namespace(task.wchan, task.stack) and not case.live_tasks]:
+        return (
+            f"{name_processes(exiting)} is exiting, and waits for a process of its PID namespace that was not found.",
             "Unknown",
         )
     if pod and case.live_tasks and not past_twice_the_grace(case, pod):
