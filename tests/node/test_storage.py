@@ -1,6 +1,7 @@
 """Volumes that hold a pod up, each made to really fail."""
 
 import json
+import time
 
 import pytest
 
@@ -107,20 +108,20 @@ def test_an_unmount_from_a_dead_nfs_server(lab, kube):
     lab.cut_off_nfs()
     kube.delete_pod(pod)
     diagnosis = lab.diagnosed(pod, "VolumeUnmount", words="its server 127.0.0.1 does not answer")["diagnosis"]
-    assert diagnosis["nextStep"].startswith("Bring the server 127.0.0.1 back")
+    assert diagnosis["nextStep"].startswith("Bring the server 127.0.0.1 back") and diagnosis["forceDelete"] == "Unsafe"
     lab.record("nfs-unmount")
     lab.assert_only_reported_then_freed(pod, lambda _: lab.clean_up(), 300)
 
 
-def test_a_pod_that_is_deleted_while_it_waits_for_a_volume(lab, kube):
+def test_a_pod_that_is_deleted_while_it_waits_for_a_volume(lab, kube, plugin):
     lab.configure(forceDelete=True)
-    volume = lab.nfs_export()
-    lab.cut_off_nfs()
-    pod = lab.create("waiting", IDLE, volume=volume)
-    until(lambda: lab.sh("pgrep -x mount.nfs", check=False))
+    lab.sh(f"touch {FILES}/csi-hangs", f"rm {FILES}/csi-hangs")
+    pod = lab.create("db", IDLE, volume={"persistentVolumeClaim": {"claimName": "data"}})
+    until(lambda: any("does not answer" in event["message"] for event in kube.events(pod)))
+    time.sleep(3)  # for the second attempt, which hangs
     kube.delete_pod(pod)
-    diagnosis = lab.diagnosed(pod, "NeverStarted", words="waited for the volume data")["diagnosis"]
-    assert diagnosis["forceDelete"] != "Safe" and lab.causes_seen(pod) == {"NeverStarted"}
+    diagnosis = lab.diagnosed(pod, "NeverStarted", 60, "the array does not answer")["diagnosis"]
+    assert "waited for a volume" in diagnosis["summary"] and diagnosis["forceDelete"] != "Safe"
     lab.record("waits-for-volume")
     lab.configure()
-    lab.assert_only_reported_then_freed(pod, lambda _: lab.clean_up(), 300)
+    lab.assert_only_reported_then_freed(pod, lambda _: lab.clean_up())

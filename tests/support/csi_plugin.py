@@ -1,4 +1,4 @@
-"""A CSI node plugin whose volumes are tmpfs. It runs in a pod, and refuses to unmount while /test/csi-fails exists."""
+"""A CSI node plugin whose volumes are tmpfs. It runs in a pod. /test/csi-fails makes unmounts fail, and /test/csi-hangs mounts hang."""
 
 import asyncio
 import os
@@ -42,7 +42,15 @@ class Unpublish(BaseMessage):
     target: Annotated[str, Field(2)] = ""
 
 
-def publish(request):
+attempted = set()
+
+
+async def publish(request):
+    if os.path.exists("/test/csi-hangs") and request.target not in attempted:
+        attempted.add(request.target)  # the first attempt times out at once, which saves the test two minutes
+        raise GRPCError(Status.DEADLINE_EXCEEDED, "the array does not answer")
+    while os.path.exists("/test/csi-hangs"):
+        await asyncio.sleep(1)
     os.makedirs(request.target, exist_ok=True)
     if not os.path.ismount(request.target):
         subprocess.run(["mount", "-t", "tmpfs", "disk", request.target], check=True)

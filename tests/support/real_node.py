@@ -142,7 +142,8 @@ class Node:
         return self.sh(f"echo {self.cgroup(pod)}/*{container_id}*")
 
     def pids(self, pod):
-        return sorted(map(int, self.sh(f"cat {self.container_cgroup(pod)}/cgroup.procs").split()))
+        listing = f"find {self.container_cgroup(pod)} -name cgroup.procs -exec cat {{}} +"  # crun nests one deeper
+        return sorted(map(int, self.sh(listing).split()))
 
     def freeze(self, cgroup):
         file, on, off = ("cgroup.freeze", 1, 0) if self.v2 else ("freezer.state", "FROZEN", "THAWED")

@@ -32,6 +32,12 @@ static void *duty(void *milliseconds) {
   }
 }
 
+/* With a file table of its own, it is this thread that closes the file when the process exits. */
+static void *open_alone(void *path) {
+  if (unshare(CLONE_FILES) || open(path, O_RDONLY) < 0) exit(1);
+  return idle(0);
+}
+
 static void start(int count, void *(*body)(void *), void *argument) {
   pthread_attr_t small;
   pthread_attr_init(&small);
@@ -79,11 +85,7 @@ int main(int argc, char **argv) {
   }
   if (!strcmp(mode, "hold")) memset(held = malloc((long)number << 20), 1, (long)number << 20); /* this many MiB */
   if (!strcmp(mode, "crash")) signal(SIGTERM, crash);
-  if (!strcmp(mode, "linger")) { /* linger PATH: the thread that closes the file at the exit is not the first */
-    if (open(argv[2], O_RDONLY) < 0) return 1;
-    start(3, idle, 0);
-    pthread_exit(0);
-  }
+  if (!strcmp(mode, "linger")) start(3, idle, 0), start(1, open_alone, argv[2]); /* linger PATH */
   if (!strcmp(mode, "trace")) /* stops a process, and holds it even at its exit */
     if (ptrace(PTRACE_SEIZE, number, 0, PTRACE_O_TRACEEXIT) || ptrace(PTRACE_INTERRUPT, number, 0, 0)) return 1;
   idle(0);

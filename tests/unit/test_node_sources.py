@@ -14,10 +14,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from podthaw.api.findings import RuntimeEvidence
 from podthaw.api.record import format_time
+from podthaw.api.stuck import Evidence
 from podthaw.node import cri, logs, runtime
 from podthaw.rules.stuck.log_lines import known_lines
 from podthaw.rules.stuck.quoting import LONGEST_QUOTE, gist, quote
+from podthaw_sidecar.evidence.runtime import RuntimeWatch
 from tests.support import grpc_server
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process
@@ -247,3 +250,14 @@ def test_a_holder_is_named_with_its_unit_unless_only_the_path_is_alike(live, lin
         os.symlink(f"/host{MOUNT}/hunter2", live.root / "proc/90" / link)
     words = f"backup (PID 90) of backup.service {through}" if same_device else "no process holds it"
     assert words in live.diagnosis()["summary"] and "hunter2" not in live.recorded()
+
+
+def test_the_wait_before_a_kill_starts_anew_when_the_runtime_is_back():
+    watch, waits = RuntimeWatch(), []
+    for now, problem in ((0, None), (100, "stopped"), (200, None), (230, None)):
+        evidence = Evidence(
+            "", True, kubelet_waited_seconds=500 + now, runtime=RuntimeEvidence("containerd", "", None, problem)
+        )
+        watch.shorten_waits([evidence], now)
+        waits.append(evidence.kubelet_waited_seconds)
+    assert waits == [500, 600, 0, 30]

@@ -17,6 +17,21 @@ CASES = [
     ("frozen-v1", "frozen", "Frozen", "is frozen", "Unsafe"),
     ("frozen-child-v1", "nested", "Frozen", "/outer is frozen", "Unsafe"),
     ("kubelet-mounts-v2", "own-mounts", "VolumeUnmount", "empty-dir/data", "Unsafe"),
+    ("runtime-stopped-v2", "app", "RuntimeDown", "containerd, is not running", "Unsafe"),
+    ("runtime-hung-v2", "app", "RuntimeDown", "is stopped by a signal", "Unsafe"),
+    ("runtime-frozen-v2", "app", "RuntimeDown", "did not answer", "Unsafe"),
+    ("cni-fails-v2", "network", "NetworkTeardown", "connection is unauthorized", "Unsafe"),
+    ("webhook-v2", "guarded", "AdmissionBlocked", "guard.example.com", "Refused"),
+    ("held-volume-v2", "volume", "VolumeUnmount", "of podthaw-test-holder.service", "Unsafe"),
+    ("overloaded-v2", "slow-0", "NodeOverloaded", "short of CPU", "Unknown"),
+    ("csi-gone-v2", "db", "VolumeUnmount", "disk.podthaw.test is not running", "Unsafe"),
+    ("csi-fails-v2", "db", "VolumeUnmount", "quota of logouts exceeded", "Unsafe"),
+    ("lost-vol-data-v2", "db", "KubeletStuck", "vol_data.json", "Unsafe"),
+    ("nfs-unmount-v2", "nfs", "VolumeUnmount", "its server 127.0.0.1 does not answer", "Unsafe"),
+    ("waits-for-volume-v2", "db", "NeverStarted", "waited for a volume", "Unknown"),
+    ("last-thread-v2", "linger", "BlockedIO", "A FUSE server (Hung on /mnt/fuse)", "Unsafe"),
+    ("starved-v2", "starved", "Starved", "CPU quota", "Unsafe"),
+    ("core-dump-v2", "dumping", "CoreDump", "SIGKILL has not ended it", "Unsafe"),
     *(
         (f"{name}-{version}", *expected)
         for version in ("v1", "v2")

@@ -6,7 +6,7 @@ from msgspec import field
 
 from podthaw.api.findings import Blocked, Quote
 from podthaw.api.kinds import API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME
-from podthaw.api.pods import NodeConditions, Subject
+from podthaw.api.pods import NfsSource, NodeConditions, Subject
 from podthaw.api.record import Json, Record, from_json
 
 READ_KINDS = {kind.name for kind in (API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME)}
@@ -34,6 +34,7 @@ class ObjectSpec(Record):
     volume_name: str | None = None
     access_modes: list[str] = []
     csi: CsiVolume | None = None
+    nfs: NfsSource | None = None
     drivers: list[Subject] | None = None
     replicas: int | None = None
     ordinals: Ordinals | None = None
@@ -87,6 +88,7 @@ class ApiFacts(Record):
     dry_run: DryRun | None = None
     quotes: list[Quote] = []  # from logs that were saved beside the objects
     unasked: list[str] = []
+    servers: dict[str, str] = {}  # of its NFS volumes, by the name of each one's folder
 
 
 class Blocker(Record):

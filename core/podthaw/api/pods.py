@@ -134,6 +134,10 @@ class CsiSource(Record):
     driver: str = ""
 
 
+class NfsSource(Record):
+    server: str = ""
+
+
 class HostPathSource(Record):
     path: str = ""
 
@@ -144,13 +148,14 @@ class Volume(Record):
     ephemeral: Present | None = None
     csi: CsiSource | None = None
     host_path: HostPathSource | None = None
+    nfs: NfsSource | None = None
 
     @property
     def telling(self) -> bool:
         """Storage that can hold a pod up, or a folder by which a CSI or network plugin is known."""
         if self.host_path:
             return "/plugins/" in self.host_path.path or "/cni/net.d" in self.host_path.path
-        return (self.persistent_volume_claim, self.ephemeral, self.csi) != (None, None, None)
+        return (self.persistent_volume_claim, self.ephemeral, self.csi, self.nfs) != (None,) * 4
 
 
 class PodSpec(Record):

@@ -11,6 +11,7 @@ from podthaw.evidence.sources import kubelet as kubelet_source
 from podthaw.kernel.tree import Tree
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence.kubelet import KubeletWatch
+from podthaw_sidecar.evidence.runtime import RuntimeWatch
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.sampling.sampler import clock
 
@@ -22,6 +23,7 @@ class Observer:
     def __init__(self, context: Context, pods: LocalPods, kubelet: KubeletWatch) -> None:
         self._context, self._pods, self._kubelet = context, pods, kubelet
         self._sources = [replace(s, read=self._kubelet_waits) if s is kubelet_source.SOURCE else s for s in SOURCES]
+        self._runtime = RuntimeWatch()
         self._taken: dict[str, tuple[str, float]] = {}
 
     def _kubelet_waits(self, tree: Tree, subjects: Subjects) -> dict[str, int]:
@@ -45,6 +47,7 @@ class Observer:
         after = look(tree, subjects, self._sources)
         self._taken = {key: entry for key, entry in self._taken.items() if began - entry[1] < _VOUCH_SECONDS}
         found = {uid: evidence_of(new_id(), uid, subject, before, after) for uid, subject in subjects.items()}
+        self._runtime.shorten_waits(found.values(), clock())
         for uid, evidence in found.items():
             evidence.sampled_at = format_time(self._context.client.now())
             self._taken[evidence.id] = uid, began

@@ -31,6 +31,8 @@ def _follow_claim(pod: Pod, name: str, objects: Objects, facts: ApiFacts) -> Non
     else:
         blocked.reason = "cannot be used on another node"
     volume = objects.get(VOLUME, claim.spec.volume_name) if claim and claim.spec.volume_name else None
+    if volume and volume.spec.nfs:
+        facts.servers[volume.metadata.name] = volume.spec.nfs.server
     if volume and volume.spec.csi:
         facts.drivers.append(CsiDriver(volume.metadata.name, volume.spec.csi.driver))
         if not pod.kubelet_is_done and (attached := objects.get(ATTACHMENT, _attachment_name(volume.spec.csi, node))):
@@ -89,6 +91,7 @@ def read_facts(pod: Pod, objects: Objects, stopping_fails: bool = False) -> ApiF
         with noting(facts.unasked):
             follow(pod, objects, facts)
     facts.drivers += [CsiDriver(volume.name, volume.csi.driver) for volume in pod.spec.volumes if volume.csi]
+    facts.servers |= {volume.name: volume.nfs.server for volume in pod.spec.volumes if volume.nfs}
     if node is None or pod.kubelet_is_done:
         return facts
     if facts.drivers:

@@ -72,6 +72,12 @@ class Case(Struct, frozen=True):
         return next((s for s in self.evidence.shims if s.state in ("T", "t", "D")), None) if self.evidence else None
 
     @property
+    def hung_unmount(self) -> MountHelper | None:
+        """umount takes a volume out of the mount table first, and can then hang while it writes back and disconnects."""
+        helpers, listed = self.evidence.mount_helpers if self.evidence else [], {m.path for m in self.held_mounts}
+        return next((h for h in helpers if "umount" in h.command and h.mount and h.mount not in listed), None)
+
+    @property
     def held_mounts(self) -> list[MountEvidence]:
         return [mount for mount in self.evidence.mounts if mount.held] if self.evidence else []
 

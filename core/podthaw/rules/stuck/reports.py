@@ -5,14 +5,16 @@ import re
 from podthaw.api.findings import Quote, Speaker
 from podthaw.api.record import parse_time
 from podthaw.rules.stuck.case import Case, tells_of_stopping
-from podthaw.rules.stuck.quoting import quote
+from podthaw.rules.stuck.quoting import gist, quote
 
 # The kubelet retries within seconds, but a call can hang for 2 minutes, and a repeated Event is let through every 5.
 _LOG_SECONDS, _EVENT_SECONDS = 180, 600
 _RETRY_SECONDS = 30
 
 NETWORK = re.compile(r"destroy network|network namespace|\bnetns\b|\bCNI\b|cni plugin|networkPlugin|tear ?down network|plugin type=")  # fmt: skip
-TIMEOUT = re.compile(r"(?i)deadline ?exceeded|timeout|timed out")
+TIMEOUT = re.compile(
+    r"(?i)deadline ?exceeded|timeout|timed out|context canceled"
+)  # the last is the runtime's side of one
 _VOLUME = re.compile(r"(?i)^(?!\[?(?:error killing|failed to \"Kill)).{0,80}?(?:Un(?:mount|map)Volume|unmount(?!ed))")
 _LAST_STEPS = re.compile("mounted volumes=|Failed to delete |orphaned pod |Could not construct volume|failed to delete cgroup")  # fmt: skip
 
@@ -87,6 +89,10 @@ def node_quotes(case: Case) -> list[Quote]:
         quote(Speaker.NODE, f"{c.type}={c.status}: {c.message or c.reason}".removesuffix(": "), c.last_transition_time)
         for c in case.node_troubles
     ]
+
+
+def reported(said: Quote, limit: int = 450) -> str:
+    return f"the {'runtime' if said.source == Speaker.RUNTIME else 'kubelet'} reports: {gist(said, limit)}"
 
 
 def only_timeouts(quotes: list[Quote]) -> bool:

@@ -17,6 +17,8 @@ def _what_is_left(case: Case, cause: Cause, evidence: Evidence) -> str | None:
         return f"The node still has {count(left, 'task')} of the pod, and a replacement could start beside it."
     if held := [mount.path for mount in case.held_mounts]:
         return f"The node still has {listing(held, 1)} mounted, and a replacement could mount it too."
+    if hung := case.hung_unmount:
+        return f"The unmount of {hung.mount} has not finished, and may yet write to the volume."
     return "The sandbox still holds the pod's address." if cause is Cause.NETWORK_TEARDOWN else None
 
 

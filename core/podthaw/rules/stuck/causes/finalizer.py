@@ -45,7 +45,7 @@ def finalizer(case: Case) -> Finding | None:
         return None
     names = pod.metadata.finalizers
     owned = listing(f"{name} (usually removed by {owner_of(name)})" for name in names)
-    done = (pod.kubelet_is_done or case.nothing_runs) and not (case.tasks or case.held_mounts)
+    done = (pod.kubelet_is_done or case.nothing_runs) and not (case.tasks or case.held_mounts or case.hung_unmount)
     lead = "The node is done with the pod, which waits" if done and pod.spec.node_name else "The pod waits"
     summary = f"{lead} for the finalizer{'s' * (len(names) > 1)} {owned}."
     return Finding(names[0], summary, Stage.OBJECT, "Finalizer", {"patch": removal_patch(names[0])}, names[0])

@@ -5,6 +5,7 @@ import re
 from podthaw.api.findings import Quote
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done
+from podthaw.rules.stuck.causes.admission_blocked import refusal_of_the_delete
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import last_step_failures, stop_failures, unmount_failures
 
@@ -35,7 +36,13 @@ def kubelet_stuck(case: Case) -> Finding | None:
     if (said := lost_note(case)) and (match := _LOST_NOTE.search(said.text)):
         summary = f"The kubelet has lost the vol_data.json of a volume, and cannot unmount it without: {gist(said)}"
         return Finding(match[1], summary, Stage.VOLUMES, "VolumeFolder", {"folder": match[1]}, quotes=[said])
-    if case.held_mounts or stop_failures(case) or unmount_failures(case):
+    if (
+        case.held_mounts
+        or case.hung_unmount
+        or refusal_of_the_delete(case)
+        or stop_failures(case)
+        or unmount_failures(case)
+    ):
         return None
     quotes, cgroups = last_step_failures(case)[:1], evidence.leftover_cgroups if evidence else []
     accepted = case.facts.dry_run is not None and not (

@@ -4,8 +4,7 @@ from podthaw.api.pods import Pod
 from podthaw.api.stuck import Stage, TaskEvidence
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, name_process, name_processes, past_twice_the_grace
 from podthaw.rules.stuck.causes.never_started import has_not_started
-from podthaw.rules.stuck.quoting import gist
-from podthaw.rules.stuck.reports import only_timeouts, stop_failures
+from podthaw.rules.stuck.reports import only_timeouts, reported, stop_failures
 
 STEPS = {
     "StoppedShim": "On {node}: `kill -CONT {pid}`. This destroys nothing; the kubelet then kills the pod's tasks.",
@@ -34,8 +33,8 @@ def not_killed(case: Case) -> Finding | None:
         if shim.state != "D":
             return Finding(name_process(shim), summary, Stage.STOP, "StoppedShim", {"pid": str(shim.pid)})
         return Finding(name_process(shim), summary, Stage.STOP, "NotKilled", {"pid": str(killable[0].pid)})
-    reported = f"; the kubelet reports: {gist(errors[0])}" if errors else "."
-    summary = f"No SIGKILL has reached {who}, long past the deadline{reported}"
+    ending = f"; {reported(errors[0])}" if errors else "."
+    summary = f"No SIGKILL has reached {who}, long past the deadline{ending}"
     if sidecar := _native_sidecar(pod, killable):
         early = ", since the pod was deleted before its other containers had started" if has_not_started(pod) else ""
         summary = f"The native sidecar {sidecar} was never stopped{early}. {summary}"

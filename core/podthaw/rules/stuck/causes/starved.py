@@ -6,11 +6,11 @@ from podthaw.rules.waits import starved_of_memory, wait_of
 
 STEPS = {
     "StarvedOfCpu": (
-        "On {node}, lift the quota of {cgroup} and of the pod's cgroup (`cpu.max`, or `cpu.cfs_quota_us` on v1). "
+        "On {node}, lift the quota of {cgroup} and of each cgroup above it, up to the pod's (`cpu.max`, or `cpu.cfs_quota_us` on v1). "
         "This destroys nothing."
     ),
     "StarvedOfMemory": (
-        "On {node}, raise the limit of {cgroup} and of the pod's cgroup (`memory.max` and `memory.high`, "
+        "On {node}, raise the limit of {cgroup} and of each cgroup above it, up to the pod's (`memory.max` and `memory.high`, "
         "or `memory.limit_in_bytes` on v1). This destroys nothing."
     ),
 }
@@ -29,5 +29,7 @@ def starved(case: Case) -> Finding | None:
         limit, step = "CPU quota", "StarvedOfCpu"
     else:
         return None
-    summary = f"SIGKILL is pending, but the {limit} of {dying[0].cgroup} keeps {name_processes(dying)} from exiting."
+    summary = (
+        f"SIGKILL is pending, but a {limit} at or above {dying[0].cgroup} keeps {name_processes(dying)} from exiting."
+    )
     return Finding(dying[0].cgroup or limit, summary, Stage.STOP, step, {"cgroup": dying[0].cgroup or ""})

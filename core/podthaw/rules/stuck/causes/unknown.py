@@ -2,8 +2,7 @@
 
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes, past_twice_the_grace
-from podthaw.rules.stuck.quoting import gist
-from podthaw.rules.stuck.reports import failures
+from podthaw.rules.stuck.reports import failures, reported
 from podthaw.rules.text import count
 from podthaw.rules.waits import awaits_its_namespace
 
@@ -45,7 +44,7 @@ def _summary(case: Case) -> tuple[str, str]:
     if case.overdue_seconds is not None and case.overdue_seconds < 0:
         return f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go.", "Unknown"
     if errors:
-        return f"No cause was found, but the kubelet reports: {gist(errors[0])}", "Unknown"
+        return f"No cause was found, but {reported(errors[0])}", "Unknown"
     if pod and _only_the_delete_is_left(case):
         seen = "Nothing of the pod is left on the node" if evidence else "The pod's containers have ended"
         unseen = "" if evidence else " There is no fresh evidence from the node, so a volume could be stuck as well."

@@ -3,15 +3,14 @@
 import re
 from typing import NamedTuple
 
-from podthaw.api.findings import Holder, Quote
+from podthaw.api.findings import Holder, MountHelper, Quote
 from podthaw.api.objects import CsiDriver
 from podthaw.api.pods import Pod
 from podthaw.api.stuck import MountEvidence, Stage
 from podthaw.rules.stuck import mounts
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, name_process, pod_values
 from podthaw.rules.stuck.causes.kubelet_stuck import lost_note
-from podthaw.rules.stuck.quoting import gist
-from podthaw.rules.stuck.reports import NETWORK, kernel_quotes, only_timeouts, stop_failures, unmount_failures
+from podthaw.rules.stuck.reports import NETWORK, kernel_quotes, only_timeouts, reported, stop_failures, unmount_failures
 from podthaw.rules.waits import WAITS
 
 _THEN = "The kubelet then unmounts the volume, within about two minutes."
@@ -24,6 +23,7 @@ STEPS = {
         "Bring the server {server} back, which destroys nothing. Failing that, on {node}: `umount -f -l {mount}`. "
         "This destroys unwritten data on that mount."
     ),
+    "UnmountWaitsForServer": "Bring the server {server} back, which destroys nothing. The unmount then ends by itself.",
     "CsiPluginGone": (
         f"Bring the driver's node plugin back to {{node}}: `kubectl get daemonsets -A` shows its DaemonSet, and "
         f"`kubectl get csinode {{node}} -o yaml` whether it has registered. This destroys nothing. {_THEN}"
@@ -40,6 +40,10 @@ STEPS = {
     "VolumeUnmount": (
         "On {node}, find what keeps it busy with `fuser -vm {mount}`, which destroys nothing, and stop that. "
         "The kubelet then unmounts it."
+    ),
+    "AwaitRetry": (
+        "Wait two minutes for the kubelet's next try, which destroys nothing. If it is still busy then, a loop device "
+        "or an NFS export on {node} holds it."
     ),
     "UnmountByHand": (
         "On {node}: `umount {mount}` either frees it or says why not. This destroys nothing, since it refuses a busy mount."
@@ -165,6 +169,8 @@ def _no_reason_found(case: Case, mount: MountEvidence) -> Why:
     searched = case.evidence is not None and case.evidence.holders is not None
     server, driver = mounts.server_of(mount), _driver_of(case, mount)
     lead = "no process holds it" if searched else "whether a process holds it is not known"
+    if searched and any("target is busy" in said.text for said in unmount_failures(case)):
+        return Why(mount, "it was busy at the kubelet's last try, and no process holds it now", "AwaitRetry")
     if mounts.csi_volume(mount.path):
         plugin = f"the node plugin of its CSI driver{f' {driver.name}' if driver else ''}"
         or_server = f", or its server {server}" if server and not mounts.is_tunnel(mount) else ""
@@ -198,18 +204,33 @@ def busy_rootfs(case: Case) -> bool:
     return bool(roots) and busy
 
 
+def _unmount_hangs(case: Case, hung: MountHelper) -> Finding:
+    """The mount table no longer has the volume's source, so the server's name comes from the API."""
+    path = hung.mount or ""
+    server = case.facts.servers.get(path.rpartition("/")[2])
+    kind = next((wait.waiting_for for wait in WAITS if wait.blocker == hung.waits_for), "the kernel")
+    words = f"its server {server} does not answer, and" if server else f"in a wait for {kind},"
+    summary = f"The pod's containers have ended, but {_noun(path)} is still being unmounted: {words} {name_process(hung)} hangs."
+    step = "UnmountWaitsForServer" if server else "SomeMount"
+    return Finding(
+        path, summary, Stage.VOLUMES, step, {"server": server or ""}, server, may_be_slowness=not hung.waits_for
+    )
+
+
 def volume_unmount(case: Case) -> Finding | None:
     pod = kubelet_at_work(case)
     if pod is None or not (case.no_task_left if case.evidence else not pod.running_containers) or lost_note(case):
         return None
+    if hung := case.hung_unmount:
+        return _unmount_hangs(case, hung)
     left, errors = _left_mounted(case, pod), unmount_failures(case)
     rootfs = busy_rootfs(case)
     left, errors = [m for m in left if mounts.is_rootfs(m.path) == rootfs], stop_failures(case) if rootfs else errors
-    reported = f" The kubelet reports: {gist(errors[0], 400)}" if errors else ""
+    ending = f" Meanwhile {reported(errors[0], 400)}" if errors else ""
     if not left:
         gone = errors and _UNREGISTERED.search(errors[0].text)
         step = "CsiPluginGone" if gone else "UnmountFails"
-        summary = f"A volume cannot be unmounted.{reported}"
+        summary = f"A volume cannot be unmounted.{ending}"
         return Finding("volume", summary, Stage.VOLUMES, step, quotes=errors[:1]) if errors else None
     found = next(
         filter(None, (why(case, pod, left) for why in (_held, _dead_server, _stale_sub_path, _csi_plugin))), None
@@ -217,7 +238,7 @@ def volume_unmount(case: Case) -> Finding | None:
     why = found or _no_reason_found(case, left[0])
     return Finding(
         why.mount.path,
-        f"The pod's containers have ended, but {_noun(why.mount.path)} is still mounted: {why.words}.{reported}",
+        f"The pod's containers have ended, but {_noun(why.mount.path)} is still mounted: {why.words}.{ending}",
         Stage.STOP if mounts.is_rootfs(why.mount.path) else Stage.VOLUMES,
         why.step,
         {"mount": why.mount.path, **why.values},
