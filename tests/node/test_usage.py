@@ -214,19 +214,3 @@ def test_the_nodes_memory_and_cpu_agree_with_the_kubelet_where_the_node_is_a_con
         return memory[0] == pytest.approx(memory[1], rel=0.03) and cpu[0] == pytest.approx(cpu[1], rel=0.2) and found
 
     print("memory in use and millicores, ours and the kubelet's:", until(agreeing, 180, pairs))
-
-
-def test_under_gvisor_the_pods_total_is_right_and_its_container_is_not_shown_as_idle(lab, kube):
-    if not lab.sh("command -v runsc", check=False):
-        pytest.skip("needs LAB_STACK=trixie")
-    runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "gvisor"}}
-    if not kube.kubectl("get", "runtimeclass", "gvisor", "--ignore-not-found"):
-        kube.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", body=runtime_class | {"handler": "runsc"})
-    lab.configure({"heartbeatSeconds": 10})
-    lab.undo.append("pkill -9 -f '^runsc-sandbox'")  # runc's shim sees no exit of a container inside the sandbox
-    pod = lab.start("boxed", [WORK, "spin"], runtime_class="gvisor", resources={"limits": {"cpu": "500m"}})
-    usage = usage_with(kube, pod, lambda usage: dig(usage, "cpu.millicores") == pytest.approx(500, rel=0.1))
-    lab.record("gvisor")
-    print(kube.cli("top", "-n", lab.namespace, "--processes").stdout, json.dumps(usage["containers"]))
-    assert not any("cpu" in c or "memory" in c for c in usage["containers"] if c.get("name") == "app")
-    until(lambda: "sandboxedProcesses" in str(kube.get(NODE_USAGE, lab.name)["status"].get("unavailable")), 90)

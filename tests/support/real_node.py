@@ -104,7 +104,7 @@ class Node:
         limits = {"maxActionsPerNodePerMinute": 100, "maxActionsPerMinute": 100}
         self.kube.configure(intervals=QUICK if intervals is None else intervals, remediation=limits | remediation)
 
-    def create(self, name, command, grace=2, volume=None, metadata=None, runtime_class=None, **container):
+    def create(self, name, command, grace=2, volume=None, metadata=None, **container):
         command = ["sh", "-c", command] if isinstance(command, str) else command
         volumes = [{"name": "test", "hostPath": {"path": FILES}}, *([{"name": "data", **volume}] if volume else [])]
         mounts = [{"name": volume["name"], "mountPath": f"/{volume['name']}"} for volume in volumes]
@@ -114,7 +114,6 @@ class Node:
             "automountServiceAccountToken": False,
             "securityContext": {"runAsUser": 0},
             "volumes": volumes,
-            "runtimeClassName": runtime_class,
             "containers": [
                 {"name": "app", "image": self.image, "command": command, "volumeMounts": mounts, **container},
             ],

@@ -304,3 +304,11 @@ def test_a_pod_that_never_started_and_that_the_kubelet_has_let_go_waits_for_its_
     status, metadata = {"containerStatuses": [waiting()]}, {"finalizers": ["a/b"], "deletionGracePeriodSeconds": 0}
     scene.save("pods.json", scene.pod(overdue=300, status=status, **metadata))
     expect(scene, "Finalizer", verdict="Safe")
+
+
+def test_a_mount_whose_holder_has_let_go_only_waits_for_the_next_try(scene):
+    nothing_left(scene, (f"/var/lib/kubelet/pods/{scene.uid}/volumes/x", "tmpfs", "tmpfs"))
+    scene.answer("holders", {"finished": True}, scene.uid)
+    scene.save("pods.json", scene.pod(overdue=300, running=False))
+    scene.save("events.json", scene.event("", "UnmountVolume.TearDown failed: target is busy."))
+    expect(scene, "VolumeUnmount", "no process holds it now", "Wait two minutes")
