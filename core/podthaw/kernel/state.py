@@ -16,6 +16,7 @@ from podthaw.kernel.scan import scan_processes
 from podthaw.kernel.tasks import MOST_THREADS, pod_of_process, read_status, read_waits
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import FreezerSample, Mount, PodState, TaskSample
+from podthaw.rules.stuck.mounts import NODE_FOLDERS
 from podthaw.rules.text import listing
 from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
 
@@ -23,7 +24,6 @@ _READ_SECONDS = 3
 _MOST_DAEMONS = 8
 _MOST_CHILDREN = 64
 _PSEUDO_FILESYSTEMS = {"proc", "sysfs", "tmpfs", "devpts", "devtmpfs", "mqueue", "cgroup", "cgroup2", "overlay", "nsfs"}
-_NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")
 _wait_pool = DeadlinePool()
 
 
@@ -179,7 +179,7 @@ class StateReader:
         """The filesystems and devices that a blocked task could be waiting for."""
         if not any(t.status.state == "D" or t.modules or wait_of(t.wchan, t.stack) for t in state.tasks):
             return
-        state.node_devices = {mount.device for mount in self._mounts if mount.path in _NODE_FOLDERS}
+        state.node_devices = {mount.device for mount in self._mounts if mount.path in NODE_FOLDERS}
         state.suspended_devices = self._suspended_devices()
         host: list[Mount] = [mount for mount in self._mounts if mount.type not in _PSEUDO_FILESYSTEMS]
         # A thread that has exited has no mount table any more, so its fellows are asked too.

@@ -2,8 +2,10 @@
 
 import re
 
+from podthaw.api.objects import ApiFacts, CsiDriver
 from podthaw.api.stuck import MountEvidence
 
+NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")  # where the node's own disks are mounted
 _REMOTE = ("nfs", "cifs", "smb3", "ceph", "lustre", "fuse.glusterfs", "fuse.sshfs")
 _CSI_VOLUME = re.compile(r"/kubernetes\.io~csi/([^/]+)|/kubernetes\.io/csi/volumeDevices/(?:publish/)?([^/]+)")
 _LOOPBACK = re.compile(r"127\.[\d.]+|localhost|\[::1\]")
@@ -20,6 +22,10 @@ def csi_volume(path: str) -> str | None:
     """The PersistentVolume's name, or an inline volume's."""
     match = _CSI_VOLUME.search(path)
     return match and (match[1] or match[2])
+
+
+def driver_of(mount: MountEvidence, facts: ApiFacts) -> CsiDriver | None:
+    return next((driver for driver in facts.drivers if driver.volume == csi_volume(mount.path)), None)
 
 
 def is_tunnel(mount: MountEvidence) -> bool:

@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from podthaw.api.findings import Quote, Speaker
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding
@@ -34,32 +36,32 @@ def is_by_admission(message: str) -> bool:
     return any(pattern.search(message) for pattern, _, _ in _REFUSERS)
 
 
+def _refused_dry_run(case: Case, of_finalizers: bool) -> Quote | None:
+    dry_run = case.facts.dry_run
+    if dry_run is None or not dry_run.refusal or dry_run.removes_finalizers != of_finalizers:
+        return None
+    return replace(quote(Speaker.ADMISSION, dry_run.refusal), at=dry_run.at)
+
+
 def refusal_of_the_delete(case: Case) -> Quote | None:
     """A dry run is made under our name, which a rule can treat differently, so it counts once only the delete is left."""
-    dry_run, evidence = case.facts.dry_run, case.evidence
+    evidence = case.evidence
     logged = next((said for said in last_step_failures(case) if is_by_admission(said.text)), None)
     only_the_delete_is_left = (
         case.nothing_runs and not case.held_mounts and not (evidence and evidence.leftover_cgroups)
     )
-    if dry_run and dry_run.refusal and not dry_run.removes_finalizers and only_the_delete_is_left:
-        said = quote(Speaker.ADMISSION, dry_run.refusal)
-        said.at = dry_run.at
+    if only_the_delete_is_left and (said := _refused_dry_run(case, of_finalizers=False)):
         return said
     return logged
 
 
 def admission_blocked(case: Case) -> Finding | None:
-    pod, dry_run = case.pod, case.facts.dry_run
-    if pod is None:
+    if (pod := case.pod) is None:
         return None
     if said := refusal_of_the_delete(case):
         request = "the kubelet's last delete of the pod"
-    elif dry_run and dry_run.refusal and dry_run.removes_finalizers and pod.metadata.finalizers:
-        said, request = (
-            quote(Speaker.ADMISSION, dry_run.refusal),
-            f"the removal of the finalizer {pod.metadata.finalizers[0]}",
-        )
-        said.at = dry_run.at
+    elif pod.metadata.finalizers and (said := _refused_dry_run(case, of_finalizers=True)):
+        request = f"the removal of the finalizer {pod.metadata.finalizers[0]}"
     else:
         return None
     for pattern, step, subject in _REFUSERS:

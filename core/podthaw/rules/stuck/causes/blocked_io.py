@@ -67,7 +67,6 @@ STEPS = {
         "This destroys nothing."
     ),
 }
-_NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")
 
 
 def _by_module(case: Case, task: TaskEvidence) -> WaitKind | None:
@@ -108,7 +107,7 @@ def _suspects(case: Case, wait: WaitKind) -> list[MountEvidence]:
     everything = case.evidence.mounts if case.evidence else []
     fitting = {m.device: m for m in reversed(everything) if wait.filesystems and m.type.startswith(wait.filesystems)}
     # Every pod sees the node's own disk through /etc/hosts; were that blocked, the node would be too.
-    found = [mount for mount in reversed(fitting.values()) if mount.path not in _NODE_FOLDERS]
+    found = [mount for mount in reversed(fitting.values()) if mount.path not in mounts.NODE_FOLDERS]
     return [mount for mount in found if not mount.node_disk] or found
 
 
@@ -124,9 +123,8 @@ def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str
     server = mounts.server_of(mount)
     if mounts.is_tunnel(mount):
         summary += f" The server on {server} is not the storage itself, but the CSI driver's own tunnel to it."
-        plugin = next((d.pod for d in case.facts.drivers if d.volume == mounts.csi_volume(mount.path)), None)
-        if plugin:
-            return Finding(wait.blocker, summary, Stage.STOP, "NamedTunnel", pod_values(plugin))
+        if (driver := mounts.driver_of(mount, case.facts)) and driver.pod:
+            return Finding(wait.blocker, summary, Stage.STOP, "NamedTunnel", pod_values(driver.pod))
         return Finding(wait.blocker, summary, Stage.STOP, "Tunnel" if case.pod else "SomeMount")
     values = {
         "mount": mount.path,

@@ -112,10 +112,6 @@ def _held(case: Case, pod: Pod, left: list[MountEvidence]) -> Why | None:
     )
 
 
-def _driver_of(case: Case, mount: MountEvidence) -> CsiDriver | None:
-    return next((driver for driver in case.facts.drivers if driver.volume == mounts.csi_volume(mount.path)), None)
-
-
 def _plugin_step(driver: CsiDriver | None) -> tuple[str, dict[str, str]]:
     return ("CsiPluginFails", pod_values(driver.pod)) if driver and driver.pod else ("CsiPlugin", {})
 
@@ -131,7 +127,7 @@ def _dead_server(case: Case, pod: Pod, left: list[MountEvidence]) -> Why | None:
         proof = f"{name_process(hung)} waits for it" if hung else "the kernel says so"
         if mounts.is_tunnel(mount):
             words = f"its server on {server} is the CSI driver's own tunnel, which does not answer ({proof})"
-            return Why(mount, words, *_plugin_step(_driver_of(case, mount)), quotes=logged)
+            return Why(mount, words, *_plugin_step(mounts.driver_of(mount, case.facts)), quotes=logged)
         searched = case.evidence is not None and case.evidence.holders is not None
         words = f"its server {server} does not answer, and {proof}. "
         words += "No process holds the mount" if searched else "Nothing has to hold the mount for that"
@@ -151,7 +147,7 @@ def _stale_sub_path(case: Case, pod: Pod, left: list[MountEvidence]) -> Why | No
 def _csi_plugin(case: Case, pod: Pod, left: list[MountEvidence]) -> Why | None:
     errors = unmount_failures(case)
     unregistered = next(filter(None, (_UNREGISTERED.search(said.text) for said in errors)), None)
-    csi = [(mount, _driver_of(case, mount)) for mount in left if mounts.csi_volume(mount.path)]
+    csi = [(mount, mounts.driver_of(mount, case.facts)) for mount in left if mounts.csi_volume(mount.path)]
     for mount, driver in csi:
         name = driver.name if driver else unregistered[1] if unregistered else None
         unreachable = any(_NO_SOCKET.search(said.text) for said in errors) and not (driver and driver.pod)
@@ -167,7 +163,7 @@ def _csi_plugin(case: Case, pod: Pod, left: list[MountEvidence]) -> Why | None:
 
 def _no_reason_found(case: Case, mount: MountEvidence) -> Why:
     searched = case.evidence is not None and case.evidence.holders is not None
-    server, driver = mounts.server_of(mount), _driver_of(case, mount)
+    server, driver = mounts.server_of(mount), mounts.driver_of(mount, case.facts)
     lead = "no process holds it" if searched else "whether a process holds it is not known"
     if searched and any("target is busy" in said.text for said in unmount_failures(case)):
         return Why(mount, "it was busy at the kubelet's last try, and no process holds it now", "AwaitRetry")
