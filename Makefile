@@ -19,7 +19,7 @@ test-node: $(VENV)  ## tests/node against the cluster that KUBECONFIG names, or 
 	@scripts/need cc
 	$(if $(KUBECONFIG),,scripts/cluster) $(BIN)/pytest -v tests/node $(ARGS)
 
-demo: $(VENV)  ## a throwaway cluster, a busy pod, and a pod that will not terminate
+demo: $(VENV)  ## a throwaway cluster, a busy pod, and a pod that hangs on a FUSE mount and is released
 	@scripts/cluster scripts/demo
 
 down: $(VENV)  ## removes the throwaway cluster

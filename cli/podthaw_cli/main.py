@@ -11,11 +11,13 @@ from podthaw_cli.options import (
     CONNECTION,
     EVERYWHERE,
     NAMESPACE,
+    NODE,
     OFFLINE,
     ROOT,
     SELECTION,
     output_option,
     pod_argument,
+    pod_arguments,
     scoped,
 )
 from podthaw_cli.scope import Scope
@@ -25,7 +27,7 @@ from podthaw_cli.scope import Scope
 @scoped(*CONNECTION, *NAMESPACE, *EVERYWHERE)
 @click.version_option(package_name="podthaw", message="podthaw %(version)s")
 def podthaw(scope: Scope) -> None:
-    """What a pod uses, down to the thread, and why it will not terminate."""
+    """What a pod uses, down to the thread, why it will not terminate, and how to release it."""
     context = click.get_current_context()  # kubectl takes these before the command too
     context.default_map = {
         context.invoked_subcommand or "": {key: value for key, value in context.params.items() if value}
@@ -61,6 +63,29 @@ def why(scope: Scope, output: str | None) -> None:
     from podthaw_cli.commands.why import show_why
 
     show_why(scope, output)
+
+
+@podthaw.command()
+@pod_arguments
+@scoped(*CONNECTION, *NAMESPACE, *EVERYWHERE, *NODE)
+@click.option("--all", "every_pod", is_flag=True, help="Every stuck pod of the namespace, in place of names.")
+@click.option("--action", metavar="ACTION", help="The remedy, such as AbortFuse. Default: the least destructive.")
+@click.option("--target", metavar="TARGET", help="Which one, where an action is offered for several.")
+@click.option("--dry-run", is_flag=True, help="Have the node make every check, and say what it would do.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1),
+    default=180,
+    metavar="SECONDS",
+    help="For the action, and again for the pod to go. Default: 180.",
+)
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Also print the PodRelease.")
+def release(scope: Scope, **options: Any) -> int:
+    """Show a stuck pod's remedy, ask, have it carried out, and follow the pod. Exit 1 unless it goes."""
+    from podthaw_cli.commands.release import run_release
+
+    return run_release(scope, **options)
 
 
 @podthaw.command()

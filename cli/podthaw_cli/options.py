@@ -28,6 +28,7 @@ def pod_argument(required: bool = False) -> Decorator:
     return click.argument("pod", required=required, shell_complete=_pod_names)
 
 
+pod_arguments = click.argument("pods", nargs=-1, metavar="[POD]...", shell_complete=_pod_names)
 CONNECTION = (
     click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or ~/.kube/config."),
     click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
@@ -41,11 +42,12 @@ NAMESPACE = (
     click.option("-n", "--namespace", metavar="NAME", help="Default: the context's; all for --local and --from."),
 )
 EVERYWHERE = (click.option("-A", "--all-namespaces", is_flag=True, help="Pods of every namespace."),)
+NODE = (click.option("--node", metavar="NAME", help="Only pods on this node."),)
 SELECTION = (
     *NAMESPACE,
     *EVERYWHERE,
     click.option("-l", "--selector", metavar="QUERY", help="Only pods with these labels, such as app=web."),
-    click.option("--node", metavar="NAME", help="Only pods on this node."),
+    *NODE,
 )
 ROOT = (click.option("--root", default="/", metavar="DIR", help="Where this machine's proc and sys are."),)
 OFFLINE = (

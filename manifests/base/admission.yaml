@@ -54,3 +54,21 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: podthaw-operator}
 spec: {policyName: podthaw-operator, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: podthaw-release}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [podthaw.dev], apiVersions: ["*"], operations: [CREATE], resources: [podreleases]}
+  validations:
+    - expression: object.spec.?requestedBy.orValue('') == request.userInfo.username
+      message: spec.requestedBy must be your own name, as kubectl auth whoami shows it
+      messageExpression: "'spec.requestedBy must be your own name, which is ' + request.userInfo.username"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: podthaw-release}
+spec: {policyName: podthaw-release, validationActions: [Deny]}

@@ -106,6 +106,8 @@ spec:
                     default: 21600}
                   snapshotsPerNode: {description: How many PodSnapshots of each reason a node keeps. 0 writes none., type: integer,
                     minimum: 0, maximum: 1000, default: 10}
+                  releaseSeconds: {description: 'How long a PodRelease is kept, from its creation. One that has not finished
+                      stays.', type: integer, minimum: 1, maximum: 2592000, default: 86400}
                 default: {}
               publishing:
                 description: What the sidecars write to the API server, and how fast.
@@ -129,8 +131,8 @@ spec:
                 type: object
                 properties:
                   mode:
-                    description: Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods. Quote
-                      "Off" in YAML.
+                    description: Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods, and
+                      does what is approved. Quote "Off" in YAML.
                     type: string
                     enum: [DryRun, 'Off', Safe]
                     default: Safe
@@ -150,6 +152,13 @@ spec:
                     default: 20}
                   maxUnhealthyNodesPercent: {description: 'Actions pause while more than this share of nodes, and at least
                       two, are not Ready.', type: integer, minimum: 0, maximum: 100, default: 20}
+                  automatic:
+                    description: Actions that need no PodRelease. One that can reach a running pod or the whole node cannot
+                      be listed.
+                    type: array
+                    items:
+                      type: string
+                      enum: [ForceDelete, Kill, KillAndThaw, KillHook, LiftLimits, RemoveFinalizers, RemoveSandbox, ResumeProcess]
                 default: {}
               evidence:
                 description: What a sidecar may read about a stuck pod.
@@ -627,6 +636,9 @@ spec:
                   evidenceID: {description: The evidence it rests on. The sidecar refuses evidence that it did not take within
                       the last minute., type: string}
                   expiresAt: {description: When the operator withdraws it., type: string}
+                  target: {description: The remedy's target. The sidecar refuses one that its own evidence does not offer.,
+                    type: string}
+                  release: {description: 'The PodRelease that approves it, which the sidecar reads for itself.', type: string}
                 required: [id, action, dryRun, evidenceID, expiresAt]
             required: [podName, podUID]
             x-kubernetes-validations:
@@ -692,6 +704,26 @@ spec:
                     description: What could not be asked, on the node or in the API.
                     type: array
                     items: {type: string}
+                  remedies:
+                    description: What a PodRelease can ask for, least destructive first. Empty where podthaw can do nothing.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        action: {description: 'What podthaw can do, such as AbortFuse.', type: string}
+                        target: {description: 'What it acts on: a mount, a device, a PID, a unit, a cgroup, a hook, a finalizer
+                            or the pod''s UID.', type: string}
+                        summary: {description: The same in words., type: string}
+                        destroys: {description: 'What is lost by it, in one sentence.', type: string}
+                        affects:
+                          description: The other pods that it reaches, as namespace/name, or by UID where the name is unknown.
+                          type: array
+                          items: {type: string}
+                        affectsUnknown: {description: 'Whether it may reach pods that are not listed, since the search for
+                            them did not finish.', type: boolean}
+                        wholeNode: {description: Whether it reaches every pod of the node., type: boolean}
+                        byHand: {description: The same as a command on the node., type: string}
+                      required: [action, target, summary, destroys]
                 required: [cause, summary, forceDelete, forceDeleteReason, nextStep]
                 x-kubernetes-map-type: atomic
               evidence:
@@ -889,6 +921,35 @@ spec:
                       way.
                     type: array
                     items: {type: string}
+                  sharing:
+                    description: Which other pods use the filesystems and suspended devices that it may wait for. One that
+                      is not listed was not searched.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        device: {description: 'A filesystem''s major:minor, or the name of a suspended device that lies under
+                            one of the pod''s filesystems.', type: string}
+                        pods:
+                          description: The other pods that have it mounted, as namespace/name or by UID. Absent if the search
+                            did not finish.
+                          type: array
+                          items: {type: string}
+                        waitingRequests: {description: 'For FUSE, how many requests its server has not answered.', type: integer}
+                      required: [device]
+                  tracers:
+                    description: Where the processes that trace it belong.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        tid: {description: 'The thread that traces, as the traced task names it.', type: integer}
+                        pid: {description: Its process ID on the node., type: integer}
+                        command: {description: The kernel's short name of that process., type: string}
+                        unit: {description: 'Its systemd unit, where it is in no pod.', type: string}
+                        podUID: {description: Its pod's UID., type: string}
+                        pod: {description: 'Its pod, as namespace/name.', type: string}
+                      required: [tid, pid, command]
                 required: [id, complete]
                 x-kubernetes-map-type: atomic
               actions:
@@ -902,6 +963,11 @@ spec:
                     at: {description: When it began., type: string}
                     outcome: {description: 'Started, Succeeded, Failed, Refused, Interrupted or DryRun.', type: string}
                     detail: {description: 'What was done, or would have been.', type: string}
+                    target: {description: The remedy's target., type: string}
+                    release: {description: The PodRelease that asked for it. Absent if podthaw acted by itself., type: string}
+                    requestedBy: {description: The API user who created that PodRelease., type: string}
+                    refusedByOperator: {description: 'Whether the operator refused the PodRelease, so that the node was never
+                        asked.', type: boolean}
                   required: [id, action, at, outcome, detail]
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [id]
@@ -920,6 +986,91 @@ spec:
                   required: [type, status, reason, message, lastTransitionTime]
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
+        required: [spec]
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: podreleases.podthaw.dev}
+spec:
+  group: podthaw.dev
+  scope: Cluster
+  names:
+    kind: PodRelease
+    plural: podreleases
+    singular: podrelease
+    categories: [podthaw]
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: Stuck-Pod, type: string, jsonPath: .spec.stuckPod}
+    - {name: Action, type: string, jsonPath: .spec.action}
+    - {name: Phase, type: string, jsonPath: .status.phase}
+    - {name: Requested-By, type: string, jsonPath: .spec.requestedBy}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    - {name: Detail, type: string, jsonPath: .status.detail}
+    - {name: Dry-Run, type: boolean, jsonPath: .spec.dryRun, priority: 1}
+    - {name: Target, type: string, jsonPath: .status.target, priority: 1}
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: Approves one remedy of a StuckPod, once. It is refused unless it can begin within five minutes.
+        type: object
+        properties:
+          spec:
+            description: What this object is about.
+            type: object
+            properties:
+              stuckPod: {description: The name of the StuckPod., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
+                maxLength: 253}
+              podUID: {description: 'The pod''s UID, so that a successor of the same name is never touched.', type: string,
+                pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
+              action: {description: The action of one of the diagnosis's remedies., type: string, pattern: '^[A-Za-z]+$',
+                maxLength: 63}
+              target: {description: That remedy's target. It may be left out where the action is offered for only one., type: string,
+                maxLength: 1024}
+              dryRun: {description: 'Whether to make every check, and say what would be done.', type: boolean}
+              requestedBy: {description: 'Your name in the API, as `kubectl auth whoami` shows it. An admission policy refuses
+                  any other, and none.', type: string, maxLength: 1024}
+              reach:
+                description: 'Whom the remedy may reach. Default: whom the StuckPod named when this was created.'
+                type: object
+                properties:
+                  affects:
+                    description: The other pods that it may reach.
+                    type: array
+                    items: {type: string, maxLength: 1024}
+                    maxItems: 1024
+                  affectsUnknown: {description: Whether it was approved although the search for those pods had not finished.,
+                    type: boolean}
+                  wholeNode: {description: Whether it may reach every pod of the node., type: boolean}
+            required: [stuckPod, podUID, action]
+            x-kubernetes-validations:
+            - {rule: self == oldSelf, message: 'the spec is immutable: create another PodRelease'}
+          status:
+            description: What podthaw found.
+            type: object
+            properties:
+              phase: {description: 'Pending, Running, Succeeded, Failed or Refused. Succeeded is said of the action: the StuckPod
+                  tells when the pod is gone.', type: string}
+              detail: {description: 'What it waits for, what was done, or why not.', type: string}
+              target: {description: The target that was approved., type: string}
+              reach:
+                description: Whom it was approved to reach. It is refused if it would reach more.
+                type: object
+                properties:
+                  affects:
+                    description: The other pods that it may reach.
+                    type: array
+                    items: {type: string, maxLength: 1024}
+                    maxItems: 1024
+                  affectsUnknown: {description: Whether it was approved although the search for those pods had not finished.,
+                    type: boolean}
+                  wholeNode: {description: Whether it may reach every pod of the node., type: boolean}
+              stuckPodUID: {description: 'The UID of the StuckPod, whose list of actions keeps the request from being carried
+                  out twice.', type: string}
         required: [spec]
 ---
 apiVersion: apiextensions.k8s.io/v1

@@ -10,8 +10,12 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [nodeusages], verbs: [list, watch]}
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [podthaw.dev], resources: [podthawconfigs/status, stuckpods/status, podinspections/status], verbs: [patch]}
-  # patch and delete serve the two opt-ins and dry runs. An admission policy confines them to pods that are already terminating.
+  # It cannot create one, so it cannot approve anything.
+  - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
+  - apiGroups: [podthaw.dev]
+    resources: [podthawconfigs/status, stuckpods/status, podinspections/status, podreleases/status]
+    verbs: [patch]
+  # patch and delete serve ForceDelete, RemoveFinalizers and dry runs. An admission policy confines them to pods that are already terminating.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   # What a stuck pod holds up, and whether its volumes' drivers are on its node.

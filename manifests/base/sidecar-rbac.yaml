@@ -14,7 +14,7 @@ rules:
   - apiGroups: [podthaw.dev]
     resources: [podusages/status, nodeusages/status, stuckpods/status, podinspections/status]
     verbs: [patch]
-  - {apiGroups: [podthaw.dev], resources: [podthawconfigs], verbs: [get]}
+  - {apiGroups: [podthaw.dev], resources: [podthawconfigs, podreleases], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}

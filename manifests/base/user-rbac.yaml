@@ -5,7 +5,7 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
   - apiGroups: [podthaw.dev]
-    resources: [podusages, podsnapshots, podinspections, nodeusages, stuckpods, podthawconfigs]
+    resources: [podusages, podsnapshots, podinspections, nodeusages, stuckpods, podreleases, podthawconfigs]
     verbs: [get, list, watch]
   # The operator reports its health there.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get]}
@@ -19,3 +19,11 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [create, delete]}
+---
+# Part of no built-in role: it amounts to approving every remedy on every node. See docs/security.md.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: podthaw-release}
+rules:
+  - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch]}

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from podthaw.api.config import ConfigSpec
 from podthaw.api.health import OPERATOR_LEASE
-from podthaw.api.kinds import NODE, NODE_USAGE, POD
+from podthaw.api.kinds import NODE, NODE_USAGE, POD, RELEASE
 from podthaw.api.pods import Node, NodeCondition
 from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, from_json, parse_time
+from podthaw.api.release import PodRelease, release_of
 from podthaw.api.usage import NodeStatus, Orphan
 from podthaw.kube.client import Client
 from podthaw.kube.lease import Leadership
@@ -68,6 +69,11 @@ def _frozen_pods(document: Json) -> frozenset[str]:
     return frozenset(from_json(document.get("status", {}), NodeStatus).frozen_terminating_pods)
 
 
+def _unfinished(document: Json) -> PodRelease | None:
+    release = release_of(document)
+    return None if release.finished else release
+
+
 class Context:
     """Healthy pods are watched by metadata alone, and nothing of them is kept."""
 
@@ -80,12 +86,14 @@ class Context:
         self._nodes: dict[str, _Readiness] = {}
         self.on_pod: Callable[[str], None] = lambda uid: None
         self.on_node: Callable[[str], None] = lambda name: None
+        self.on_release: Callable[[str], None] = lambda stuck_pod: None
         self.on_config: Callable[[], None] = lambda: None
         self.terminating = WatchCache(client, POD, _terminating, self._pod_changed, metadata_only=True)
         self.nodes = WatchCache(client, NODE, _readiness, self._node_changed)
         self._orphans = WatchCache(client, NODE_USAGE, _orphans, self._orphans_changed, labelSelector=ORPHANS_LABEL)
         self._frozen = WatchCache(client, NODE_USAGE, _frozen_pods, self._frozen_changed, labelSelector=FROZEN_LABEL)
-        self.caches: list[WatchCache[Any]] = [self.terminating, self.nodes, self._orphans, self._frozen]
+        self.releases = WatchCache(client, RELEASE, _unfinished, self._release_changed)
+        self.caches: list[WatchCache[Any]] = [self.terminating, self.nodes, self._orphans, self._frozen, self.releases]
         self.frozen: frozenset[str] = frozenset()  # the UIDs of deleted pods that their nodes report as frozen
         self.deploy_problem: str | None = None
         self.degraded: str | None = None  # what is wrong with podthaw itself
@@ -96,7 +104,8 @@ class Context:
 
     @property
     def informed(self) -> bool:
-        return self._configured and all(cache.listed for cache in self.caches)
+        """PodReleases are not waited for: Helm upgrades no CRD, and without that one all else must go on."""
+        return self._configured and all(cache.listed for cache in self.caches if cache is not self.releases)
 
     @property
     def leading(self) -> bool:
@@ -124,6 +133,15 @@ class Context:
     def node_troubles(self, name: str | None) -> list[NodeCondition]:
         node = self._nodes.get(name or "")
         return node.troubles if node else []
+
+    def releases_of(self, stuck_pod: str) -> list[PodRelease]:
+        """The unfinished ones. One that has begun comes first, and then the oldest."""
+        found = (release for release in self.releases.values() if release.spec.stuck_pod == stuck_pod)
+        return sorted(found, key=lambda r: (r.status.phase != "Running", r.created_at, r.metadata.name))
+
+    def _release_changed(self, old: PodRelease | None, new: PodRelease | None) -> None:
+        if release := new or old:
+            self.on_release(release.spec.stuck_pod)
 
     def _pod_changed(self, old: Terminating | None, new: Terminating | None) -> None:
         if pod := new or old:

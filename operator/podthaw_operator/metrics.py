@@ -15,6 +15,9 @@ REGISTRY = CollectorRegistry()
 ACTIONS = Counter("podthaw_actions", "Actions on stuck pods that have ended.", ["action", "outcome"], registry=REGISTRY)
 for _action, _outcome in product(ACTION_TABLE, set(Outcome) - {Outcome.STARTED}):
     ACTIONS.labels(_action, _outcome)  # increase() cannot see a series rise from nothing to 1
+RELEASES = Counter(
+    "podthaw_releases", "PodReleases that have ended.", ["action", "outcome", "requested_by"], registry=REGISTRY
+)
 ProcessCollector("podthaw", registry=REGISTRY)
 
 

@@ -23,6 +23,7 @@ from podthaw_operator.deploy.deployer import Deployer
 from podthaw_operator.health import HealthCheck
 from podthaw_operator.inspections import tend_inspections
 from podthaw_operator.kopf_setup import run_kopf
+from podthaw_operator.releases import tending
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.opener import Opener
 from podthaw_operator.stuck.queue import WorkQueue
@@ -38,8 +39,10 @@ class Operator:
         self._deployer, self._queue = Deployer(context), WorkQueue(context)
         self._repairing = Loop("Repairing the DaemonSet", self._repair, 30)
         self._inspecting = Loop("Tending inspections", lambda: tend_inspections(context), 30)
-        self._expiring = Loop("Expiring StuckPods", lambda: retention.expire(context), 30)
+        self._expiring = Loop("Expiring StuckPods and PodReleases", self._expire, 30)
+        self._ending_strays = Loop("Ending stray PodReleases", lambda: tending.end_strays(context), 5)
         self._loops = [
+            self._ending_strays,
             self._repairing,
             self._inspecting,
             self._expiring,
@@ -53,10 +56,19 @@ class Operator:
         self._deaf_checks: list[float] = []
         context.on_pod = lambda uid: self._queue.reconsider(pod_uid=uid)
         context.on_node = lambda name: self._queue.reconsider(node=name)
+        context.on_release = self._release_changed
         context.on_config = self._reconsider_all
         metrics.REGISTRY.register(
             metrics.OperatorCollector(lambda: context.leading, self._open_cases, lambda: bool(context.degraded))
         )
+
+    def _expire(self) -> None:
+        retention.expire(self.context)
+        tending.expire(self.context)
+
+    def _release_changed(self, stuck_pod: str) -> None:
+        self._queue.reconsider_one(stuck_pod)
+        self._ending_strays.wake()
 
     def _backoffs(self) -> list[Backoff]:
         return [cache.backoff for cache in self.context.caches] + [loop.backoff for loop in self._loops]

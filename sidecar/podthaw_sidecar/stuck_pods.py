@@ -21,7 +21,7 @@ _BATCH, _BESIDE_URGENT_WORK = 100, 20
 
 class StuckPods:
     def __init__(self, context: Context, pods: LocalPods, observer: Observer, wake: Callable[[], None]) -> None:
-        self._context, self._observer, self._remediator = context, observer, Remediator(context, observer)
+        self._context, self._observer, self._remediator = context, observer, Remediator(context, pods, observer)
         self._pods, self._wake = pods, wake
         self._statuses: dict[str, OwnStatus] = {}
         self.cache = WatchCache(
@@ -46,7 +46,7 @@ class StuckPods:
             evidence = self._observer.observe(uids)
             for record in probed:
                 self._own(record).set_evidence(replace(evidence[record.spec.pod_uid], probe_id=record.spec.probe_id))
-            jobs = [Job(r.spec, request, evidence[r.spec.pod_uid], self._own(r)) for r, request in requested]
+            jobs = [Job(r, request, evidence[r.spec.pod_uid], self._own(r)) for r, request in requested]
             self._remediator.run(jobs, time.monotonic())
         for status in self._statuses.values():
             if status.unsaved:

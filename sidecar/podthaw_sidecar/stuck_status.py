@@ -2,9 +2,11 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from podthaw.api.kinds import STUCK_POD
-from podthaw.api.record import format_time, to_json
-from podthaw.api.stuck import ActionRecord, Evidence, Outcome, StuckPod, StuckStatus
+from podthaw.api.record import to_json
+from podthaw.api.stuck import ActionRecord, Evidence, StuckPod, StuckStatus
 from podthaw.kube.client import ApiError
 from podthaw.rules.lifecycle.model import sidecars_part
 from podthaw.rules.text import clip, printable
@@ -25,11 +27,10 @@ class OwnStatus:
     def set_evidence(self, evidence: Evidence) -> None:
         self.evidence, self.unsaved = evidence, True
 
-    def set_action(self, action_id: str, action: str, outcome: Outcome, detail: str) -> None:
-        at = self.actions[action_id].at if action_id in self.actions else format_time(self._context.client.now())
-        record = ActionRecord(action_id, action, at, outcome, clip(printable(detail), 600))
-        self.actions[action_id], self.unsaved = record, True
-        log.info("%s of %s: %s. %s", printable(action), self._identity.name, outcome, record.detail)
+    def set_action(self, action: ActionRecord) -> None:
+        record = replace(action, detail=clip(printable(action.detail), 600))
+        self.actions[record.id], self.unsaved = record, True
+        log.info("%s of %s: %s. %s", printable(record.action), self._identity.name, record.outcome, record.detail)
 
     def save(self) -> None:
         """If the API server refuses this one object, it stays `unsaved`."""

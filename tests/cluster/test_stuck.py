@@ -121,7 +121,7 @@ def test_a_forged_request_kills_nothing(world, kube):
     forgeries = [
         ("healthy", healthy, "not past a deletion deadline"),
         ("stuck", victim, "No pod with this name and UID"),
-        ("stuck", stuck, "Waiting"),
+        ("stuck", stuck, "not past a deletion deadline"),
     ]
     for number, (name, workload, refusal) in enumerate(forgeries):
         spec = {

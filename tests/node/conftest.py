@@ -19,7 +19,9 @@ def installed(tmp_path_factory):
     node = Node(PatientKube(os.environ["KUBECONFIG"]))
     node.install()
     node.copy_workloads(tmp_path_factory.mktemp("workloads"))
-    return node
+    node.start_bystander()
+    yield node
+    node.end_bystander()
 
 
 @pytest.fixture

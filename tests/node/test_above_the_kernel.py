@@ -12,6 +12,7 @@ from tests.support.kube import dig, throughout, until
 from tests.support.real_node import FILES
 
 IDLE = ["/test/workloads", "idle"]
+RUNTIME_BACKOFF_SECONDS = 15  # the kubelet retries a failed stop after 10 s, with up to half as much of jitter
 FAILING_CNI = """#!/bin/sh
 [ "$CNI_COMMAND" = DEL ] || exec /usr/lib/cni/bridge.real
 echo '{"cniVersion": "0.4.0", "code": 999, "msg": "error getting ClusterInformation: connection is unauthorized: Unauthorized"}'
@@ -48,7 +49,7 @@ def test_a_runtime_that_is_down_is_the_one_cause_and_nothing_is_killed_for_it(la
     assert lab.causes_seen(pod) == {"RuntimeDown"} and lab.sh(f"ps -o state= -p {pid}") == "S"
     lab.record(name, through_kubelet=False)
     lab.configure()
-    lab.assert_only_reported_then_freed(pod, lambda status: lab.sh(undo) if "frozen" in name else lab.follow(status))
+    lab.release(pod, "ResumeProcess" if name == "runtime-hung" else "RestartService", backoff=RUNTIME_BACKOFF_SECONDS)
     until(lambda: is_ready(lab), 120)
 
 

@@ -12,6 +12,7 @@ from tests.support.metrics import metric
 from tests.support.real_node import FILES
 
 WORK = "/test/workloads"
+UNMOUNT_BACKOFF_SECONDS = 122  # the kubelet's longest wait between two tries
 IDLE, WRITE = [WORK, "idle"], [WORK, "write", "/data/file"]
 
 
@@ -59,7 +60,7 @@ def test_a_dry_run_leaves_a_frozen_pod_and_says_what_it_would_do(node, kube):
     print(kube.kubectl("get", "pods", "-n", node.namespace), kube.cli("why", "-n", node.namespace).stdout)
     assert len(kube.record(pod)["status"]["actions"]) == 1
     node.record("frozen")
-    node.follow(status)
+    node.by_hand(status)
     until(lambda: not kube.find(pod))
 
 
@@ -105,7 +106,7 @@ def test_a_cgroup_stuck_in_freezing(lab, kube):
     lab.configure()
     action = kube.record_with(pod, "status.actions.0.outcome", "Failed", 120)["status"]["actions"][0]
     assert "thawed" in action["detail"] and f"still there: PID {pid}" in action["detail"]
-    lab.follow(lab.diagnosed(pod, "BlockedIO"))
+    lab.by_hand(lab.diagnosed(pod, "BlockedIO"))
     until(lambda: not kube.find(pod), 180)
 
 
@@ -120,21 +121,22 @@ def blocked_by(lab, pod, blocker, named, recording):
 def test_fsfreeze(lab):
     pod, _ = frozen_filesystem(lab, "fsfreeze")
     blocked_by(lab, pod, "FrozenFilesystem", "/mnt/disk", "fsfreeze")
-    lab.assert_only_reported_then_freed(pod, lab.follow)
+    lab.release(pod, "UnfreezeFilesystem")
 
 
-def test_a_suspended_block_device(lab):
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_suspended_block_device(lab, freezes):
     pod = lab.start("suspended", WRITE, volume=lab.block_device())
-    lab.sh("dmsetup suspend --nolockfs --noflush podthaw-test", "dmsetup resume podthaw-test")
-    lab.await_blocked(lab.pids(pod)[0], "fsync")
-    blocked_by(lab, pod, "BlockDevice", "podthaw-test", "suspended-device")
-    lab.assert_only_reported_then_freed(pod, lab.follow)
+    lab.sh(f"dmsetup suspend {'' if freezes else '--nolockfs --noflush'} podthaw-test", "dmsetup resume podthaw-test")
+    lab.await_blocked(lab.pids(pod)[0], "percpu_rwsem_wait" if freezes else "fsync")
+    blocked_by(lab, pod, "BlockDevice", "podthaw-test", "suspended-and-frozen" if freezes else "suspended-device")
+    lab.release(pod, "ResumeDevice")
 
 
 def test_a_hung_fuse_server(lab):
     pod = lab.start("fuse", ["cat", "/data/file"], volume=lab.hung_fuse("read"))
     blocked_by(lab, pod, "FUSE", "/mnt/fuse", "fuse")
-    lab.assert_only_reported_then_freed(pod, lab.follow)
+    assert lab.release(pod, "AbortFuse")["status"]["reach"] == {}
 
 
 def test_a_dead_nfs_server_groups_its_pods(lab, kube):
@@ -159,8 +161,9 @@ def test_a_ptrace_stopped_task(node, kube):
     assert (
         status["diagnosis"]["blocker"] == f"workloads (PID {node.sh('systemctl show -P MainPID podthaw-test-tracer')})"
     )
+    assert "of podthaw-test-tracer.service" in status["diagnosis"]["remedies"][0]["summary"]
     node.record("traced")
-    node.assert_only_reported_then_freed(pod, node.follow)
+    node.release(pod, "KillTracer")
 
 
 def test_a_hung_prestop_hook_is_named_and_left_to_the_kubelet(node, kube):
@@ -214,7 +217,8 @@ def test_a_busy_volume(node, kube):
     diagnosis = node.diagnosed(pod, "VolumeUnmount", words="target is busy")["diagnosis"]
     assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe") and holder in diagnosis["summary"]
     node.record("held-volume")
-    node.assert_only_reported_then_freed(pod, node.follow)
+    node.configure()
+    node.release(pod, "KillHolder", backoff=UNMOUNT_BACKOFF_SECONDS)
 
 
 def test_a_finalizer_is_removed_only_when_allow_listed(node, kube):
@@ -351,7 +355,8 @@ def test_a_volume_that_only_the_kubelets_own_mount_namespace_holds(lab, kube):
     diagnosis = lab.diagnosed(pod, "VolumeUnmount")["diagnosis"]
     assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe")
     lab.record("kubelet-mounts")
-    lab.assert_only_reported_then_freed(pod, lambda *_: lab.sh("systemctl stop podthaw-test-holder"))
+    lab.configure()
+    lab.release(pod, "KillHolder", backoff=UNMOUNT_BACKOFF_SECONDS)
 
 
 def test_500_zombies_on_a_starved_node_are_counted_and_blind_no_other_pod(node, kube):
@@ -372,7 +377,8 @@ def test_a_process_with_several_threads_that_hangs_while_exiting(lab, kube):
     exiting = [task for task in status["evidence"]["tasks"] if "do_exit" in task.get("stack", ())]
     assert exiting and exiting[0]["tid"] != exiting[0]["pid"] and lab.causes_seen(pod) == {"BlockedIO"}
     lab.record("last-thread")
-    lab.assert_only_reported_then_freed(pod, lab.follow)
+    lab.sh("umount /sys/fs/fuse/connections", "systemctl start sys-fs-fuse-connections.mount")  # as on some nodes
+    lab.release(pod, "AbortFuse")
 
 
 def test_a_killed_task_that_its_quota_starves(lab, kube):
@@ -385,7 +391,7 @@ def test_a_killed_task_that_its_quota_starves(lab, kube):
     kube.delete_pod(pod)
     lab.diagnosed(pod, "Starved", words="CPU quota")
     lab.record("starved")
-    lab.assert_only_reported_then_freed(pod, lambda _: lab.clean_up())
+    lab.release(pod, "LiftLimits")
 
 
 def test_a_core_dump_whose_helper_hangs(lab, kube):

@@ -110,7 +110,7 @@ def test_an_unmount_from_a_dead_nfs_server(lab, kube):
     diagnosis = lab.diagnosed(pod, "VolumeUnmount", words="its server 127.0.0.1 does not answer")["diagnosis"]
     assert diagnosis["nextStep"].startswith("Bring the server 127.0.0.1 back") and diagnosis["forceDelete"] == "Unsafe"
     lab.record("nfs-unmount")
-    lab.assert_only_reported_then_freed(pod, lambda _: lab.clean_up(), 300)
+    lab.release(pod, "Unmount")
 
 
 def test_a_pod_that_is_deleted_while_it_waits_for_a_volume(lab, kube, plugin):

@@ -14,6 +14,11 @@ def assert_coherent(status):
     words = f"{diagnosis['summary']} {diagnosis['forceDeleteReason']}"
     assert "Fill in " in diagnosis["nextStep"] or not _PLACEHOLDER.search(diagnosis["nextStep"]), diagnosis
     assert not re.search(r"\bNone\b|\{\w+\}", f"{words} {diagnosis['nextStep']}"), diagnosis
+    remedies = diagnosis.get("remedies", [])
+    assert not re.search(r"(?i)\bon \S+: `(?!kubectl )", diagnosis["nextStep"]), diagnosis
+    assert remedies or "podthaw release" not in diagnosis["nextStep"], diagnosis
+    for remedy in remedies:
+        assert not re.search(r"\bNone\b|\{\w+\}", remedy["summary"]) and remedy["target"] and remedy["destroys"], remedy
     if re.search("No task|Nothing of the pod (is left|runs)|node is done with", words):
         assert not re.search(r"still has \d+ task|sandbox still runs", words) and not evidence.get("taskCount"), (
             diagnosis

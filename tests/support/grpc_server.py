@@ -1,6 +1,9 @@
 """A gRPC server on a Unix socket, for the stand-ins of a runtime and of a CSI plugin."""
 
+import asyncio
 import inspect
+import threading
+from contextlib import contextmanager
 
 from grpclib.const import Cardinality, Handler
 from grpclib.server import Server
@@ -31,3 +34,14 @@ async def start(path, routes):
     server = Server([_Routes(routes)], codec=Codec())
     await server.start(path=str(path))
     return server
+
+
+@contextmanager
+def serving():
+    """Yields a function like `start`, whose servers run in a thread of their own."""
+    loop, servers = asyncio.new_event_loop(), []
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    yield lambda path, routes: servers.append(asyncio.run_coroutine_threadsafe(start(path, routes), loop).result())
+    for server in servers:
+        loop.call_soon_threadsafe(server.close)
+    loop.call_soon_threadsafe(loop.stop)

@@ -1,15 +1,17 @@
 """A real node of the cluster under test, and ways to make things happen on it."""
 
 import io
+import json
 import os
 import re
 import shlex
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from podthaw.api.kinds import DEPLOYMENT, NODE, NODE_USAGE, POD
-from podthaw.api.record import NAMESPACE
+from podthaw.api.kinds import DEPLOYMENT, NAMESPACES, NODE, NODE_USAGE, POD
+from podthaw.api.record import NAMESPACE, parse_time
 from podthaw.kube.client import ApiError
 from podthaw.recording import archive
 from podthaw.recording.format import pack, unpack
@@ -21,6 +23,7 @@ from tests.support.kube import Kube, dig, until
 from tests.support.workloads import build_workloads
 
 FILES = "/var/tmp/podthaw-test"
+ON_CALL = "on-call@example.com"
 QUICK = {"stuckAfterSeconds": 5, "windowSeconds": 10}
 HUNG_FUSE_SERVER = """
 import stat, time, fusepy
@@ -51,7 +54,7 @@ class Node:
     def __init__(self, kube):
         self.kube = kube
         self.name = os.environ.get("NODE_NAME") or list(kube.items(NODE))[-1]["metadata"]["name"]
-        self.namespace, self.undo = None, []
+        self.namespace, self.undo, self.bystander = None, [], None
 
     def install(self):
         if self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE) is None:
@@ -136,9 +139,9 @@ class Node:
             f"find /sys/fs/cgroup/{'' if self.v2 else controller + '/'} -type d -name '*pod{pattern}*' | head -1"
         )
 
-    def container_cgroup(self, pod):
+    def container_cgroup(self, pod, controller="freezer"):
         container_id = dig(pod, "status.containerStatuses.0.containerID").rpartition("/")[2]
-        return self.sh(f"echo {self.cgroup(pod)}/*{container_id}*")
+        return self.sh(f"echo {self.cgroup(pod, controller)}/*{container_id}*")
 
     def pids(self, pod):
         listing = f"find {self.container_cgroup(pod)} -name cgroup.procs -exec cat {{}} +"  # crun nests one deeper
@@ -193,8 +196,57 @@ class Node:
 
     def follow(self, status):
         """Runs the first command of the next step."""
-        command = re.search("`(.*?)`", status["diagnosis"]["nextStep"])[1]
-        self.kube.kubectl(*shlex.split(command)[1:]) if command.startswith("kubectl ") else self.sh(command)
+        arguments = shlex.split(re.search("`(.*?)`", status["diagnosis"]["nextStep"])[1])
+        assert arguments[0] == "kubectl"
+        if arguments[1] == "debug":  # the lab has no registry
+            arguments[arguments.index("--image=busybox")] = "--image=lab.local/busybox:1"
+            arguments.insert(2, f"--namespace={self.namespace}")
+        self.kube.kubectl(*arguments[1:])
+
+    def by_hand(self, status):
+        self.sh(status["diagnosis"]["remedies"][0]["byHand"])
+
+    def start_bystander(self):
+        """A healthy pod that stays beside every test's."""
+        if self.bystander is None:
+            self.namespace = self.kube.new_namespace(labels={"pod-security.kubernetes.io/enforce": "privileged"})
+            self.bystander = self.start("bystander", ["/test/workloads", "idle"])
+            self._bystanders_state = self._state_of(self.bystander)
+            binding = ("on-call", "--clusterrole=podthaw-release", f"--user={ON_CALL}")
+            self.kube.kubectl("create", "clusterrolebinding", *binding, check=False)
+
+    def end_bystander(self):
+        if self.bystander:
+            self.kube.request("DELETE", NAMESPACES.path(self.bystander["metadata"]["namespace"]))
+            self.kube.kubectl("delete", "clusterrolebinding", "on-call")
+
+    def _state_of(self, pod):
+        [pid], cgroup = self.pids(pod), self.container_cgroup(pod)
+        return pid, self.sh(f"grep -E '^(State|ShdPnd|TracerPid)' /proc/{pid}/status; cat {cgroup}/cpu.max || true")
+
+    def release(self, pod, action, *options, backoff=0):
+        """Runs the next step's command as someone who has only the role podthaw-release, and times it."""
+        record = self.kube.record(pod)
+        assert not [done for done in record["status"].get("actions", ()) if "release" not in done]
+        command = re.search("`kubectl podthaw (release .*?)`", record["status"]["diagnosis"]["nextStep"])[1]
+        with ThreadPoolExecutor(1) as pool:
+            arguments = (*shlex.split(command), *options, "--yes", f"--as={ON_CALL}", "-o", "json")
+            running = pool.submit(self.kube.cli, *arguments, status=(0, 1))
+            until(lambda: running.done() or dig(self.kube.record(pod), "status.phase") == "Resolved", 400)
+            gone_at, result = self.kube.now(), running.result()
+        print(f"$ kubectl podthaw {command}\n{result.stderr}")
+        release = json.loads(result.stdout)
+        seconds = gone_at - parse_time(release["metadata"]["creationTimestamp"])
+        print(f"{action}: gone {seconds:.0f} s after the approval")
+        assert result.returncode == 0 and (release["spec"]["action"], release["status"]["phase"]) == (
+            action,
+            "Succeeded",
+        )
+        [done] = [a for a in self.kube.record(pod)["status"]["actions"] if a["id"] == release["metadata"]["uid"]]
+        assert done["requestedBy"] == ON_CALL and not self.kube.find(pod) and seconds <= 30 + backoff
+        assert self._state_of(self.bystander) == self._bystanders_state
+        assert dig(self.kube.find(self.bystander), "status.containerStatuses.0.restartCount") == 0
+        return release
 
     def assert_only_reported_then_freed(self, pod, free, seconds=180):
         status = self.kube.record(pod)["status"]

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 
 import psutil
 
-from podthaw.api.kinds import LEASE, NODE, POD, STUCK_POD
+from podthaw.api.kinds import LEASE, NODE, POD, RELEASE, STUCK_POD
 from podthaw.kube.client import ApiError
 from tests.support.fake_node import FakeNode, container_id
 from tests.support.proxy import Proxy
@@ -115,6 +115,7 @@ class World:
         self.plane, self.kube, self.folder = plane, plane.kube, folder
         self.namespace = self.kube.new_namespace()
         self.nodes, self._running, self._ended = [], [], threading.Event()
+        self.admin = "admin"
         self.configure()
         self._thread = threading.Thread(target=self._play, daemon=True)
         self._thread.start()
@@ -191,7 +192,7 @@ class World:
                     POD, pod["metadata"]["name"], pod["metadata"]["namespace"], {"metadata": {"finalizers": None}}
                 )
                 self.kube.delete_pod(pod, grace=0)
-        for kind in (NODE, STUCK_POD):
+        for kind in (NODE, STUCK_POD, RELEASE):
             self.kube.request("DELETE", kind.path())
         logs = {running.log.name: running.log.read_text() for running in self._running if hasattr(running, "log")}
         sys.stderr.writelines(f"--- {name}\n{text[-4000:]}\n" for name, text in logs.items() if text)

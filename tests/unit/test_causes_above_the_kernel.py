@@ -44,6 +44,7 @@ def running(scene, each=lambda node: None, **task):
 def expect(scene, cause, *words, verdict=None):
     diagnosis = scene.diagnosis()
     text = " ".join(diagnosis[key] for key in ("summary", "nextStep", "forceDeleteReason"))
+    text += "".join(f" {remedy.get('byHand')}" for remedy in diagnosis.get("remedies", ()))
     assert (diagnosis["cause"], [word for word in words if word not in text]) == (cause, []), diagnosis
     assert verdict in (None, diagnosis["forceDelete"]), diagnosis
     return diagnosis
@@ -71,14 +72,14 @@ def test_a_stopped_containerd_counts_unless_another_one_serves_the_kubelet(scene
     running(scene, lambda node: node.process(500, "containerd", "T"))
     if answers:
         scene.answer("runtime", {"runtime": {"name": "containerd", "reply": "Answered"}})
-    expect(scene, cause, "kill -9 7" if answers else "kill -CONT 500")
+    expect(scene, cause, "echo 7 | xargs kill -9" if answers else "kill -CONT 500")
 
 
 def test_a_runtime_that_k3s_runs_is_not_restarted_as_a_service_of_its_own(scene):
     running(scene)
     down = {"name": "containerd", "reply": "Silent", "socket": "/run/k3s/containerd/containerd.sock", "problem": "late"}
     scene.answer("runtime", {"runtime": down})
-    assert "systemctl" not in expect(scene, "RuntimeDown")["nextStep"]
+    assert "remedies" not in expect(scene, "RuntimeDown")
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_a_freeze_takes_two_samples_whatever_the_tasks_state(scene, version, sta
     found = [item["status"]["diagnosis"] for item in scene.items("why")]
     assert [diagnosis["cause"] for diagnosis in found] == [cause] * bool(cause)
     for diagnosis in found:
-        assert shlex.split(diagnosis["nextStep"].split("`")[1])[1].endswith("/a b;$(reboot)")
+        assert shlex.split(diagnosis["remedies"][0]["byHand"])[1].endswith("/a b;$(reboot)")
 
 
 def test_a_frozen_ancestor_is_named(scene):
@@ -216,7 +216,8 @@ def test_a_csi_volumes_server_on_loopback_is_the_drivers_tunnel(scene):
 
 def test_the_disk_of_the_kubelets_folder_is_not_the_one_to_unfreeze(scene):
     disk = ["60 1 8:1 / /mnt/data rw - ext4 /dev/sda1 rw\n", "61 1 8:1 /k /var/lib/kubelet rw - ext4 /dev/sda1 rw\n"]
-    assert "pvc-1/mount" in on_a_volume(scene, "ext4", "/dev/sdf", ["percpu_rwsem_wait"], others=disk)["nextStep"]
+    [remedy] = on_a_volume(scene, "ext4", "/dev/sdf", ["percpu_rwsem_wait"], others=disk)["remedies"]
+    assert remedy["target"].endswith("pvc-1/mount")
 
 
 @pytest.mark.parametrize("stack", [["request_wait_answer"], ["nfs_wb_all"], ["percpu_rwsem_wait"], ["io_schedule"]])

@@ -1,12 +1,10 @@
 """The runtime, the logs and the holders of a mount, each asked for real by a capture and then replayed."""
 
-import asyncio
 import json
 import os
 import shutil
 import socket
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -69,17 +67,10 @@ def live(scene, monkeypatch):
 
 @pytest.fixture
 def serve():
-    loop, servers = asyncio.new_event_loop(), []
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-
-    def start(path, **answers):
-        routes = {f"/runtime.v1.RuntimeService/{name}": (cri.Empty, lambda _, a=a: a) for name, a in answers.items()}
-        servers.append(asyncio.run_coroutine_threadsafe(grpc_server.start(path, routes), loop).result())
-
-    yield start
-    for server in servers:
-        loop.call_soon_threadsafe(server.close)
-    loop.call_soon_threadsafe(loop.stop)
+    with grpc_server.serving() as start:
+        yield lambda path, **answers: start(
+            path, {f"/runtime.v1.RuntimeService/{name}": (cri.Empty, lambda _, a=a: a) for name, a in answers.items()}
+        )
 
 
 def answers(ready=True):
@@ -102,7 +93,7 @@ def test_the_runtime_is_found_wherever_a_distribution_keeps_it_and_not_taken_for
         serve(live.socket("run/containerd/containerd.sock"))
     diagnosis = live.diagnosis()
     assert (diagnosis["cause"], diagnosis["forceDelete"]) == ("RuntimeStuck", "Unknown")
-    assert container_id("app")[:12] in diagnosis["nextStep"] and f'"/{path}"' in live.recorded()
+    assert container_id("app")[:12] in diagnosis["summary"] and f'"/{path}"' in live.recorded()
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_no_early_foreign_or_unproven_action():
             assert config.force_delete if decision.action is Action.FORCE_DELETE else decision.finalizers == ("ours",)
 
     check()
-    assert seen == {None, "early", *Action}
+    assert seen == {None, "early", "KillAndThaw", "Kill", "RemoveFinalizers", "ForceDelete"}
 
 
 @given(st.lists(st.sampled_from(["ask", "answer", "forge", "wait"]), max_size=30))

@@ -8,8 +8,10 @@ import subprocess
 import pytest
 
 from podthaw.api.pods import ContainerStatus, Metadata, Pod, PodStatus
+from podthaw.api.stuck import Evidence
 from podthaw.kernel.tree import LiveTree
-from podthaw_sidecar.remediation.executor import load_executors
+from podthaw.rules.stuck.case import Offer
+from podthaw_sidecar.remediation.executor import Permit, executor_of
 from podthaw_sidecar.remediation.release import Release
 from tests.support.fake_node import Cgroup, FakeNode, container_id
 
@@ -121,13 +123,15 @@ def test_the_runtimes_own_processes_are_spared_however_many_threads_the_pod_has(
         node.process(process.pid, "pause" if name == "app" else name)
     for tid in range(100, 140):
         node.process(processes["app"].pid, tid=tid)
-    load_executors()[action](LiveTree(tmp_path), (UID,), pod_with_container("app")).carry_out()
+    executor_for(action, tmp_path).carry_out()
     assert all(processes[name].wait(10) == -9 for name in processes.keys() - spared)
     assert not any(died(processes[name]) for name in spared) and not list(tmp_path.rglob("cgroup.kill"))
 
 
-def pod_with_container(name):
-    return Pod(Metadata("db", UID), status=PodStatus(container_statuses=[ContainerStatus(name, container_id(name))]))
+def executor_for(action, root):
+    status = PodStatus(container_statuses=[ContainerStatus("app", container_id("app"))])
+    permit = Permit(UID, Pod(Metadata("db", UID), status=status), Offer(action, UID), Evidence("", True))
+    return executor_of(action)(LiveTree(root), permit)
 
 
 def test_nothing_is_killed_beside_a_process_that_may_be_the_runtimes_and_cannot_be_read(tmp_path, spawn):
@@ -136,7 +140,7 @@ def test_nothing_is_killed_beside_a_process_that_may_be_the_runtimes_and_cannot_
     pod.container("app").set_pids(app.pid)
     pod.container("sandbox").set_pids(unknown.pid)
     with node.hanging(f"proc/{unknown.pid}/status"):
-        executor = load_executors()["Kill"](LiveTree(tmp_path), (UID,), pod_with_container("app"))
+        executor = executor_for("Kill", tmp_path)
         executor.carry_out()
     outcome, detail = executor.verify(0)
     assert outcome == "Failed" and "could not be read" in detail and not died(app) and not died(unknown)
@@ -144,6 +148,6 @@ def test_nothing_is_killed_beside_a_process_that_may_be_the_runtimes_and_cannot_
 
 def test_a_thread_that_outlives_the_kill_is_no_success(tmp_path):
     FakeNode(tmp_path).pod(UID).container("app").write("", cgroup_threads="8\n")
-    executor = load_executors()["Kill"](LiveTree(tmp_path), (UID,), pod_with_container("app"))
+    executor = executor_for("Kill", tmp_path)
     executor.carry_out()
     assert executor.verify(0) == ("Failed", "Killed 0 processes; still there: PID 8.")

@@ -143,10 +143,10 @@ def test_no_read_of_proc_can_hang_a_look(live, scene, path):
 
 @pytest.mark.parametrize("name", ["a\tb", "a\nb`reboot`", "it's \\t", "é\u202e\x7f1", "\x1b" * 390])
 def test_a_next_step_names_the_very_path_and_is_never_cut(name):
-    step = render("FrozenFilesystem", {"node": "n", "mount": f"/mnt/{name}"})
-    command = step.split("`")[1].replace("fsfreeze --unfreeze", "printf %s")
+    step = render("NFS", {"node": "n", "server": "s", "mount": f"/mnt/{name}"})
+    command = "printf %s " + step.split("`")[1].partition("umount -f ")[2]
     assert subprocess.check_output(["bash", "-c", command]).decode() == f"/mnt/{name}"
-    assert step.isprintable() and step.endswith("is being taken of it.")
+    assert step.isprintable() and step.endswith("every user of that mount.")
 
 
 @pytest.mark.parametrize("name", ["/".join(["d" * 200] * 3), "not-\udcff-text"])
@@ -156,7 +156,7 @@ def test_a_path_that_the_evidence_cannot_hold_is_not_put_into_a_command(scene, n
         child.set_freezer("FROZEN")
         child.set_pids(7)
         node.process(7)
-    step = scene.diagnosis()["nextStep"]
+    step = scene.diagnosis()["remedies"][0]["byHand"]
     assert "find FOLDER " in step and step.endswith(
-        "Fill in FOLDER and FILE yourself: the name is too long, or not text."
+        " # Fill in FOLDER and FILE yourself: the name is too long, or not text."
     )

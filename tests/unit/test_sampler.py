@@ -166,6 +166,20 @@ def test_zombies_are_counted_in_full_or_not_at_all(rig, charged, findable, zombi
     assert usage.tasks.processes == 1 + (zombies or 0)
 
 
+@pytest.mark.parametrize("burns_meanwhile", [True, False])
+def test_a_burn_is_not_begun_anew_each_time_a_starved_sidecar_misses_the_processes(rig, monkeypatch, burns_meanwhile):
+    rig.app.set_pids(7)
+    used, read = 0, ProcessReader.read
+    for second in range(1, 100):
+        missed = second % 30 in range(20, 27)
+        monkeypatch.setattr(ProcessReader, "read", (lambda *_: None) if missed else read)
+        used += burns_meanwhile or not missed
+        rig.node.process(7, user=used)
+        rig.tick(second)
+        assert second != 86 or not (rig.usage().conditions or rig.usage().processes)  # unknown, while they are missed
+    assert [condition.type for condition in rig.usage().conditions] == ["ThreadPinned"] * burns_meanwhile
+
+
 def test_a_thread_is_no_longer_pinned_soon_after_its_pod_goes_idle(rig):
     rig.app.set_pids(7)
     pinned = []

@@ -86,9 +86,19 @@ rules:
 - apiGroups:
   - podthaw.dev
   resources:
+  - podreleases
+  verbs:
+  - get
+  - list
+  - watch
+  - delete
+- apiGroups:
+  - podthaw.dev
+  resources:
   - podthawconfigs/status
   - stuckpods/status
   - podinspections/status
+  - podreleases/status
   verbs:
   - patch
 - apiGroups:
@@ -303,6 +313,7 @@ rules:
   - podthaw.dev
   resources:
   - podthawconfigs
+  - podreleases
   verbs:
   - get
 - apiGroups:
@@ -429,6 +440,7 @@ rules:
   - podinspections
   - nodeusages
   - stuckpods
+  - podreleases
   - podthawconfigs
   verbs:
   - get
@@ -466,6 +478,33 @@ rules:
   verbs:
   - create
   - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podthaw-release
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+rules:
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - podreleases
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - delete
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - stuckpods
+  verbs:
+  - get
+  - list
+  - watch
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -562,6 +601,42 @@ metadata:
   {{- end }}
 spec:
   policyName: podthaw-operator
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podthaw-release
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - podthaw.dev
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - podreleases
+  validations:
+  - expression: object.spec.?requestedBy.orValue('') == request.userInfo.username
+    message: spec.requestedBy must be your own name, as kubectl auth whoami shows it
+    messageExpression: '''spec.requestedBy must be your own name, which is '' + request.userInfo.username'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podthaw-release
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+spec:
+  policyName: podthaw-release
   validationActions:
   - Deny
 ---

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 from rich.text import Text
@@ -21,6 +22,9 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.sources.opening import open_source
 from podthaw_cli.sources.replay import Replay
 from podthaw_cli.sources.source import Source
+
+if TYPE_CHECKING:
+    from podthaw_cli.sources.cluster import Cluster
 
 _WIDE_COLUMNS = 150
 _DEEPEST = 3
@@ -47,16 +51,20 @@ class LiveView(App[None]):
         Binding("space", "pause", "Pause"),
         Binding("left", "step(-1)", "Earlier", priority=True),
         Binding("right", "step(1)", "Later", priority=True),
+        Binding("r", "release", "Release"),
         Binding("q", "quit", "Quit"),
     ]
 
-    def __init__(self, frame_at: Callable[[int], Frame], frames: int | None, seconds: float) -> None:
-        """`frames` is the length of a recording, or None for a source that goes on."""
+    def __init__(
+        self, frame_at: Callable[[int], Frame], frames: int | None, seconds: float, cluster: "Cluster | None" = None
+    ) -> None:
+        """`frames` is the length of a recording, or None for a source that goes on. Only in a cluster can pods be released."""
         super().__init__()
         self._frame_at, self._frames, self._seconds = frame_at, frames, seconds
         self._index, self._paused, self._loading, self._problem = 0, False, False, ""
         self._frame, self._trends = frame_at(0), Trends()
         self._trends.add(self._frame)
+        self._cluster = cluster
         self._trail: list[Line] = []
         self._lines: list[Line] = []
 
@@ -75,7 +83,9 @@ class LiveView(App[None]):
         self.call_after_refresh(self._draw)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "step" or self._frames is not None
+        if action == "release":
+            return self._cluster is not None and len(self.screen_stack) == 1 and bool(self._frame.stuck)
+        return action == "quit" or (len(self.screen_stack) == 1 and (action != "step" or self._frames is not None))
 
     def _load(self, index: int) -> None:
         if self._loading or index < 0 or (self._frames is not None and index >= self._frames):
@@ -116,6 +126,17 @@ class LiveView(App[None]):
         if self._trail:
             self._draw(self._trail.pop().place)
 
+    def action_release(self) -> None:
+        from podthaw_cli.commands.live_release import ReleaseScreen, on_offer  # a node may lack the Kubernetes client
+        from podthaw_cli.sources.releases import Releases
+
+        line = self._selected()
+        if self._cluster and (proposals := on_offer(self._frame.stuck)):
+            pod_uid = line.place[1] if line and len(line.place) > 1 else None
+            self.push_screen(ReleaseScreen(Releases(self._cluster), proposals, pod_uid))
+        else:
+            self.notify("podthaw has no remedy for these pods. podthaw why gives the next step.")
+
     def action_pause(self) -> None:
         self._paused = not self._paused
         self._draw()
@@ -150,6 +171,7 @@ class LiveView(App[None]):
         path = " > ".join(["cluster", *(line.name.lstrip(" └") for line in self._trail)])
         problem = f"NOT UPDATING: {self._problem} " if self._problem else ""
         self.query_one("#path", Static).update(Text(printable(f"{problem}{position}{'paused ' * self._paused}{path}")))
+        self.refresh_bindings()
         stuck = [f"{full_name(r)}: {d.cause}. {d.summary}" for r in self._frame.stuck if (d := r.status.diagnosis)]
         self.query_one("#panel").display = bool(stuck)
         self.query_one("#stuck", Static).update(Text("\n".join([f"Stuck pods: {len(stuck)}", *map(printable, stuck)])))
@@ -158,7 +180,12 @@ class LiveView(App[None]):
 def live_view(scope: Scope) -> LiveView:
     source = open_source(scope, for_figures=True)
     if scope.recording is None or not isinstance(source, Replay):
-        return LiveView(lambda _: _frame(source), None, 0.5 if scope.local else 3)
+        return LiveView(
+            lambda _: _frame(source),
+            None,
+            0.5 if scope.local else 3,
+            None if source.is_saved else cast("Cluster", source),
+        )
     whole = source.recording
 
     @cache

@@ -22,7 +22,7 @@ def _show_pods(source: Source, scope: Scope, output: str | None) -> None:
     if output in ("json", "yaml"):
         print_items(STUCK_POD, records, output)
     elif records:
-        print_stuck_pods(records, source.now(), wide=output == "wide")
+        print_stuck_pods(records, source.now(), output == "wide", source.is_saved)
     elif scope.pod:
         notify(f"The pod {scope.pod} is not stuck terminating.")
     else:

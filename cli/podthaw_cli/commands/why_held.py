@@ -39,7 +39,8 @@ def _stuck_pods(source: Source) -> list[StuckPod]:
         return []
 
 
-def _print(found: ApiObject, blockers: list[Blocker], records: list[StuckPod], now: float | None, wide: bool) -> None:
+def _print(found: ApiObject, blockers: list[Blocker], records: list[StuckPod], source: Source, wide: bool) -> None:
+    now = source.now()
     since, subject = found.metadata.deletion_timestamp, f"The {found.kind} {found.metadata.name}"
     if since is None:
         say(f"{subject} is not being deleted.{' It is in use:' * bool(blockers)}")
@@ -57,7 +58,7 @@ def _print(found: ApiObject, blockers: list[Blocker], records: list[StuckPod], n
         say(f"And {len(others) - _MOST_SHOWN} more, which -o wide shows.")
     if records:
         click.echo()
-        print_stuck_pods(records, now, wide)
+        print_stuck_pods(records, now, wide, source.is_saved)
 
 
 def show_what_holds(source: Source, kind: Kind, name: str, output: str | None) -> None:
@@ -72,5 +73,5 @@ def show_what_holds(source: Source, kind: Kind, name: str, output: str | None) -
         items = [as_document(STUCK_POD, record) for record in records]
         print_document({"items": items, "blockers": list(map(to_json, blockers))}, output)
     else:
-        _print(found, blockers, records, source.now(), output == "wide")
+        _print(found, blockers, records, source, output == "wide")
     notify(*(f"Could not read {what}." for what in unasked), *(source.notices if holding or source.is_saved else ()))

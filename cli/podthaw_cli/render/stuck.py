@@ -6,12 +6,10 @@ from podthaw.api.findings import Reply
 from podthaw.api.stuck import Diagnosis, Phase, StuckPod, TaskEvidence
 from podthaw.rules.text import count, listing
 from podthaw_cli.render.output import age, paint, print_table, say
+from podthaw_cli.render.remedies import cost_of
+from podthaw_cli.render.remedies import full_name as full_name
 
 _BRIEF_TASKS = 6
-
-
-def full_name(record: StuckPod) -> str:
-    return "/".join(filter(None, [record.spec.namespace, record.spec.pod_name]))
 
 
 def print_line(label: str, text: str) -> None:
@@ -30,7 +28,7 @@ def _print_tasks(tasks: list[TaskEvidence], stacks: bool) -> None:
             say(f"    Kernel stack of {listing(tids, 8)}: {' < '.join(stack)}")
 
 
-def _print_case(record: StuckPod, diagnosis: Diagnosis, now: float | None, detailed: bool) -> None:
+def _print_case(record: StuckPod, diagnosis: Diagnosis, now: float | None, detailed: bool, by_hand: bool) -> None:
     status, evidence = record.status, record.status.evidence
     print_line("Why", diagnosis.summary)
     print_line(
@@ -43,10 +41,16 @@ def _print_case(record: StuckPod, diagnosis: Diagnosis, now: float | None, detai
         )
         say(f". {diagnosis.force_delete_reason}")
         print_line("Next step", diagnosis.next_step)
+        for remedy in diagnosis.remedies:
+            print_line("Remedy", f"{remedy.action}: {remedy.summary}. {cost_of(remedy)}")
+            if by_hand and remedy.by_hand:
+                print_line("By hand", remedy.by_hand)
     for condition in status.conditions:
         print_line("podthaw", condition.message)
-    for action in status.actions if detailed else status.actions[-1:]:
-        print_line("Action", f"{action.action} {age(action.at, now)} ago: {action.outcome}. {action.detail}")
+    actions = sorted(status.actions, key=lambda action: action.at)
+    for action in actions if detailed else actions[-1:]:
+        who = f", for {action.requested_by or 'an unknown user'}" if action.release else ""
+        print_line("Action", f"{action.action} {age(action.at, now)} ago{who}: {action.outcome}. {action.detail}")
     for blocked in diagnosis.blocks if status.phase != Phase.RESOLVED else ():
         name = "/".join(filter(None, [blocked.namespace, blocked.name]))
         print_line("Holds up", f"{blocked.kind} {name}{f', which {blocked.reason}' if blocked.reason else ''}.")
@@ -73,8 +77,8 @@ def _print_case(record: StuckPod, diagnosis: Diagnosis, now: float | None, detai
         say("    The evidence lists only the most telling tasks, cgroups and mounts.")
 
 
-def print_stuck_pods(records: list[StuckPod], now: float | None, wide: bool) -> None:
-    """Pods that one thing blocks are told of once."""
+def print_stuck_pods(records: list[StuckPod], now: float | None, wide: bool, is_saved: bool = False) -> None:
+    """Pods that one thing blocks are told of once. Away from the cluster, a remedy can only be done by hand."""
     groups: dict[object, list[StuckPod]] = {}
     for record in records:
         shared = record.status.diagnosis and record.status.diagnosis.group
@@ -92,4 +96,4 @@ def print_stuck_pods(records: list[StuckPod], now: float | None, wide: bool) -> 
                 f"{full_name(first)}{where}: {diagnosis.cause if diagnosis else 'not diagnosed'} ({first.status.phase})"
             )
         if diagnosis:
-            _print_case(first, diagnosis, now, detailed=wide or len(records) == 1)
+            _print_case(first, diagnosis, now, detailed=wide or len(records) == 1, by_hand=wide or is_saved)

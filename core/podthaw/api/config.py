@@ -15,6 +15,10 @@ Name = Annotated[str, Meta(pattern=_DNS_NAME, max_length=253)]
 LabelValue = Annotated[str, Meta(pattern=r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$", max_length=63)]
 Quantity = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?$")]
 Count = Annotated[int, Meta(ge=1, le=10000)]
+# What reaches nothing but the stuck pod itself. ResumeProcess by itself resumes only that pod's shim.
+AutomaticAction = Literal[
+    "ResumeProcess", "LiftLimits", "KillHook", "RemoveSandbox", "KillAndThaw", "Kill", "RemoveFinalizers", "ForceDelete"
+]
 Retention = Annotated[int, Meta(ge=1, le=30 * 86400)]
 
 
@@ -65,6 +69,8 @@ class Retentions(Record):
     """How long a PodSnapshot is kept."""
     snapshots_per_node: Annotated[int, Meta(ge=0, le=1000)] = 10
     """How many PodSnapshots of each reason a node keeps. 0 writes none."""
+    release_seconds: Retention = 86400
+    """How long a PodRelease is kept, from its creation. One that has not finished stays."""
 
 
 class Publishing(Record):
@@ -78,7 +84,7 @@ class Publishing(Record):
 
 class Remediation(Record):
     mode: Literal["Off", "DryRun", "Safe"] = "Safe"
-    """Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods. Quote "Off" in YAML."""
+    """Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods, and does what is approved. Quote "Off" in YAML."""
     kill_unkilled: bool = False
     """Also kill tasks that the kubelet failed to kill (causes NotKilled, HookRunning and NeverStarted)."""
     force_delete: bool = False
@@ -93,6 +99,16 @@ class Remediation(Record):
     """The limit on actions in the cluster."""
     max_unhealthy_nodes_percent: Annotated[int, Meta(ge=0, le=100)] = 20
     """Actions pause while more than this share of nodes, and at least two, are not Ready."""
+    automatic: list[AutomaticAction] = []
+    """Actions that need no PodRelease. One that can reach a running pod or the whole node cannot be listed."""
+
+    @property
+    def kills_unkilled(self) -> bool:
+        return self.kill_unkilled or "Kill" in self.automatic
+
+    @property
+    def force_deletes(self) -> bool:
+        return self.force_delete or "ForceDelete" in self.automatic
 
 
 class EvidenceSettings(Record):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import inspect as types
 
-from podthaw.api import config, inspection, kinds, stuck, usage
+from podthaw.api import config, inspection, kinds, release, stuck, usage
 from podthaw.api.record import GROUP, Condition, Json, Record
 
 # Each writer owns its own entries of these lists under server-side apply.
@@ -59,6 +59,8 @@ def _schema(kind: types.Type, with_defaults: bool) -> Json:
             return _object_schema(kind, with_defaults)
         case types.ListType():
             schema: Json = {"type": "array", "items": _schema(kind.item_type, with_defaults)}
+            if kind.max_length is not None:
+                schema["maxItems"] = kind.max_length
             if key := _LIST_KEYS.get(getattr(kind.item_type, "cls", object)):
                 schema |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
             return schema
@@ -158,6 +160,23 @@ DEFINITIONS = [
         ],
         # CEL reserves the word namespace.
         _immutable("__namespace__", "podName", "podUID", "nodeName"),
+    ),
+    Definition(
+        kinds.RELEASE,
+        "Approves one remedy of a StuckPod, once. It is refused unless it can begin within five minutes.",
+        release.ReleaseSpec,
+        release.ReleaseStatus,
+        [
+            _column("Stuck-Pod", ".spec.stuckPod"),
+            _column("Action", ".spec.action"),
+            _column("Phase", ".status.phase"),
+            _column("Requested-By", ".spec.requestedBy"),
+            _AGE,
+            _column("Detail", ".status.detail"),
+            _column("Dry-Run", ".spec.dryRun", "boolean", wide=True),
+            _column("Target", ".status.target", wide=True),
+        ],
+        [{"rule": "self == oldSelf", "message": "the spec is immutable: create another PodRelease"}],
     ),
     Definition(
         kinds.INSPECTION,

@@ -75,6 +75,30 @@ class Holder(Record):
     """Its pod, as namespace/name."""
 
 
+class Tracer(Record):
+    tid: int
+    """The thread that traces, as the traced task names it."""
+    pid: int
+    """Its process ID on the node."""
+    command: str
+    """The kernel's short name of that process."""
+    unit: str | None = None
+    """Its systemd unit, where it is in no pod."""
+    pod_uid: str | None = None
+    """Its pod's UID."""
+    pod: str | None = None
+    """Its pod, as namespace/name."""
+
+
+class Sharing(Record):
+    device: str
+    """A filesystem's major:minor, or the name of a suspended device that lies under one of the pod's filesystems."""
+    pods: list[str] | None = None
+    """The other pods that have it mounted, as namespace/name or by UID. Absent if the search did not finish."""
+    waiting_requests: int | None = None
+    """For FUSE, how many requests its server has not answered."""
+
+
 class MountHelper(Record):
     pid: int
     """The process ID on the node."""

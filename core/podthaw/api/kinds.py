@@ -32,6 +32,7 @@ CONFIG = Kind(API_VERSION, "PodthawConfig", namespaced=False)
 POD_USAGE = Kind(API_VERSION, "PodUsage")
 NODE_USAGE = Kind(API_VERSION, "NodeUsage", namespaced=False)
 STUCK_POD = Kind(API_VERSION, "StuckPod", namespaced=False)
+RELEASE = Kind(API_VERSION, "PodRelease", namespaced=False)
 INSPECTION = Kind(API_VERSION, "PodInspection")
 SNAPSHOT = Kind(API_VERSION, "PodSnapshot")
 

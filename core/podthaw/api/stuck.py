@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import field
 
 from podthaw.api.config import Name
-from podthaw.api.findings import Blocked, Holder, MountHelper, Quote, RuntimeEvidence
+from podthaw.api.findings import Blocked, Holder, MountHelper, Quote, RuntimeEvidence, Sharing, Tracer
 from podthaw.api.record import Condition, Identity, Json, Record, fit_name, from_json
 
 
@@ -73,6 +73,18 @@ class Action(StrEnum):
     KILL = "Kill"
     FORCE_DELETE = "ForceDelete"
     REMOVE_FINALIZERS = "RemoveFinalizers"
+    RESUME_PROCESS = "ResumeProcess"
+    LIFT_LIMITS = "LiftLimits"
+    UNFREEZE_FILESYSTEM = "UnfreezeFilesystem"
+    RESUME_DEVICE = "ResumeDevice"
+    KILL_HOOK = "KillHook"
+    KILL_TRACER = "KillTracer"
+    KILL_HOLDER = "KillHolder"
+    REMOVE_SANDBOX = "RemoveSandbox"
+    RESTART_SERVICE = "RestartService"
+    UNMOUNT = "Unmount"
+    ABORT_FUSE = "AbortFuse"
+    KILL_ORPHANS = "KillOrphans"
 
 
 class Outcome(StrEnum):
@@ -103,6 +115,9 @@ class Reason(StrEnum):
     RELEASED = "Released"
     POD_GONE = "PodGone"
     NOT_TERMINATING = "NotTerminating"
+    NEEDS_APPROVAL = "NeedsApproval"
+    APPROVED = "Approved"
+    NOT_OFFERED = "NotOffered"
 
 
 class Request(Record):
@@ -116,6 +131,10 @@ class Request(Record):
     """The evidence it rests on. The sidecar refuses evidence that it did not take within the last minute."""
     expires_at: str
     """When the operator withdraws it."""
+    target: str | None = None
+    """The remedy's target. The sidecar refuses one that its own evidence does not offer."""
+    release: str | None = None
+    """The PodRelease that approves it, which the sidecar reads for itself."""
 
 
 class StuckSpec(Record):
@@ -260,6 +279,29 @@ class Evidence(Record):
     """Errors about it in the logs of the kubelet, the runtime and the kernel, oldest first."""
     unasked: list[str] = []
     """Each source that is missing, switched off or silent, and whose silence proves nothing either way."""
+    sharing: list[Sharing] = []
+    """Which other pods use the filesystems and suspended devices that it may wait for. One that is not listed was not searched."""
+    tracers: list[Tracer] = []
+    """Where the processes that trace it belong."""
+
+
+class Remedy(Record):
+    action: str
+    """What podthaw can do, such as AbortFuse."""
+    target: str
+    """What it acts on: a mount, a device, a PID, a unit, a cgroup, a hook, a finalizer or the pod's UID."""
+    summary: str
+    """The same in words."""
+    destroys: str
+    """What is lost by it, in one sentence."""
+    affects: list[str] = []
+    """The other pods that it reaches, as namespace/name, or by UID where the name is unknown."""
+    affects_unknown: bool = False
+    """Whether it may reach pods that are not listed, since the search for them did not finish."""
+    whole_node: bool = False
+    """Whether it reaches every pod of the node."""
+    by_hand: str | None = None
+    """The same as a command on the node."""
 
 
 class Diagnosis(Record):
@@ -287,6 +329,8 @@ class Diagnosis(Record):
     """The objects that wait for the pod to be gone."""
     unasked: list[str] = []
     """What could not be asked, on the node or in the API."""
+    remedies: list[Remedy] = []
+    """What a PodRelease can ask for, least destructive first. Empty where podthaw can do nothing."""
 
 
 class ActionRecord(Record):
@@ -300,6 +344,14 @@ class ActionRecord(Record):
     """Started, Succeeded, Failed, Refused, Interrupted or DryRun."""
     detail: str
     """What was done, or would have been."""
+    target: str | None = None
+    """The remedy's target."""
+    release: str | None = None
+    """The PodRelease that asked for it. Absent if podthaw acted by itself."""
+    requested_by: str | None = None
+    """The API user who created that PodRelease."""
+    refused_by_operator: bool = False
+    """Whether the operator refused the PodRelease, so that the node was never asked."""
 
 
 class StuckStatus(Record):

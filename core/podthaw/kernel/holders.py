@@ -10,14 +10,13 @@ from podthaw.api.findings import Holder
 from podthaw.api.stuck import MountEvidence
 from podthaw.kernel import parse
 from podthaw.kernel.pool import DeadlinePool
-from podthaw.kernel.tasks import pod_of_process, read_status
+from podthaw.kernel.tasks import home_of_process, read_status
 from podthaw.kernel.tree import LiveTree
 from podthaw.rules.text import clip
 
 _SECONDS = 4
 _MOST_FILES = 20_000  # of one process
 _OWN_PART = re.compile(r"[0-9a-f]{64}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
-_UNIT = re.compile(rb"(?m)^(?:0:|\d+:name=systemd):.*/([^/\n]+\.(?:service|scope))(?:/.*)?$")
 _pool = DeadlinePool(8)
 
 
@@ -58,18 +57,17 @@ def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> lis
         return []
     # Anyone can make a folder of the same name, but not on the same device.
     devices = {mount.device for mount in parse.mountinfo(tree.read(f"proc/{pid}/mountinfo", whole=True)) or ()}
-    uid, unit = pod_of_process(tree, pid), _UNIT.search(tree.read(f"proc/{pid}/cgroup") or b"")
-    name = clip(parse.text(unit[1]), 255) if unit and uid is None else None
+    unit, uid = home_of_process(tree, pid)
     return [
-        Holder(pid, clip(status.command, 64), mounts[tail].path, through, name, uid)
+        Holder(pid, clip(status.command, 64), mounts[tail].path, through, unit, uid)
         for tail, through in found.items()
         if mounts[tail].device in devices
     ]
 
 
-def find_holders(tree: LiveTree, mounts: list[MountEvidence]) -> Search:
+def find_holders(tree: LiveTree, mounts: list[MountEvidence], among: list[int] | None = None) -> Search:
     by_tail = {_tail(mount.path): mount for mount in mounts}
-    pids = [int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()]
+    pids = among or [int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()]
     jobs = {(tree.prefix, pid): partial(_holds, tree, pid, by_tail) for pid in pids}
     results = _pool.run(jobs, _SECONDS)
     holders = [holder for key in sorted(results) for holder in results[key] or ()]

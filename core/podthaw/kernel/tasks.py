@@ -1,12 +1,16 @@
 """Reads what each thread of a process is waiting for."""
 
+import re
+
 from podthaw.kernel import parse
 from podthaw.kernel.discovery import pod_in_path
 from podthaw.kernel.threads import list_threads
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import Status, TaskSample
+from podthaw.rules.text import clip
 
 MOST_THREADS = 2000
+_UNIT = re.compile(rb"(?m)^(?:0:|\d+:name=systemd):.*/([^/\n]+\.(?:service|scope))(?:/.*)?$")
 
 WaitSample = tuple[int | None, str | None, tuple[str, ...]]  # start time, wchan and stack
 
@@ -45,6 +49,12 @@ def read_waits(tree: Tree, tasks: list[TaskSample]) -> list[WaitSample]:
 def pod_of_process(tree: Tree, pid: int) -> str | None:
     paths = [line.split(":", 2)[-1] for line in parse.text(tree.read(f"proc/{pid}/cgroup") or b"").split("\n")]
     return next(filter(None, map(pod_in_path, paths)), None)
+
+
+def home_of_process(tree: Tree, pid: int) -> tuple[str | None, str | None]:
+    """Its systemd unit, or else its pod's UID."""
+    uid, unit = pod_of_process(tree, pid), _UNIT.search(tree.read(f"proc/{pid}/cgroup") or b"")
+    return clip(parse.text(unit[1]), 255) if unit and uid is None else None, uid
 
 
 def is_gone(tree: Tree, pid: int) -> bool:

@@ -56,9 +56,13 @@ def read_events(client: Client, pod: Pod) -> list[Event]:
 
 
 def read_namespace_annotations(client: Client, pod: Pod) -> dict[str, str]:
+    return annotations_of_namespace(client, pod.metadata.namespace)
+
+
+def annotations_of_namespace(client: Client, name: str | None) -> dict[str, str]:
     """A refusal is not passed over: the namespace may have opted out."""
-    namespace = client.get(NAMESPACES, pod.metadata.namespace or "") or {"metadata": {}}
-    return dict(namespace["metadata"].get("annotations", {}))
+    namespace = client.get(NAMESPACES, name) if name else None
+    return dict(namespace["metadata"].get("annotations", {})) if namespace else {}
 
 
 def read_pod(client: Client, spec: StuckSpec) -> Pod | None:

@@ -1,9 +1,10 @@
-"""Four read-only calls of the Container Runtime Interface. The field numbers are those of cri-api's v1/api.proto.
+"""Read-only calls of the Container Runtime Interface. The field numbers are those of cri-api's v1/api.proto.
 
-Only what is declared here is decoded, so labels and annotations are never kept.
+Only what is declared here is decoded, so labels are never kept, nor annotations but for the source of a pod.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from pure_protobuf.exceptions import ProtobufValueError
 from pure_protobuf.message import BaseMessage
 
 Message = TypeVar("Message", bound=BaseMessage)
+Answer = TypeVar("Answer")
 
 
 @dataclass
@@ -81,6 +83,24 @@ class Containers(BaseMessage):
     items: Annotated[list[Container], Field(1)] = field(default_factory=list)
 
 
+@dataclass
+class Annotation(BaseMessage):
+    key: Annotated[str, Field(1)] = ""
+    value: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class AnnotatedSandbox(BaseMessage):
+    id: Annotated[str, Field(1)] = ""
+    metadata: Annotated[SandboxMetadata, Field(2)] = field(default_factory=SandboxMetadata)
+    annotations: Annotated[list[Annotation], Field(6)] = field(default_factory=list)
+
+
+@dataclass
+class AnnotatedSandboxes(BaseMessage):
+    items: Annotated[list[AnnotatedSandbox], Field(1)] = field(default_factory=list)
+
+
 class Codec(CodecBase):
     __content_subtype__ = "proto"
 
@@ -102,32 +122,52 @@ class NotServed(OSError):
     """The socket's server has no CRI, as with the containerd that Docker runs."""
 
 
-async def _call(channel: Channel, method: str, answer: type[Message]) -> Message:
-    route = f"/runtime.v1.RuntimeService/{method}"
-    async with channel.request(route, Cardinality.UNARY_UNARY, Empty, answer) as stream:
-        await stream.send_message(Empty(), end=True)
+async def _call(channel: Channel, method: str, answer: type[Message], request: BaseMessage | None = None) -> Message:
+    request, route = request or Empty(), f"/runtime.v1.RuntimeService/{method}"
+    async with channel.request(route, Cardinality.UNARY_UNARY, type(request), answer) as stream:
+        await stream.send_message(request, end=True)
         message = await stream.recv_message()
     return message or answer()
 
 
-async def _list(path: str, seconds: float) -> Listing:
-    channel = Channel(path=path, codec=Codec())
-    try:
-        async with asyncio.timeout(seconds):
-            return Listing(
-                (await _call(channel, "Version", Version)).runtime_name,
-                (await _call(channel, "Status", StatusResponse)).status.conditions,
-                (await _call(channel, "ListPodSandbox", Sandboxes)).items,
-                (await _call(channel, "ListContainers", Containers)).items,
-            )
-    finally:
-        channel.close()
+async def _list(channel: Channel) -> Listing:
+    return Listing(
+        (await _call(channel, "Version", Version)).runtime_name,
+        (await _call(channel, "Status", StatusResponse)).status.conditions,
+        (await _call(channel, "ListPodSandbox", Sandboxes)).items,
+        (await _call(channel, "ListContainers", Containers)).items,
+    )
 
 
 def list_everything(path: str, seconds: float) -> Listing:
-    """Raises an OSError: TimeoutError where the runtime is silent."""
+    """Raises an OSError: TimeoutError where the runtime is silent. So do the others."""
+    return _converse(path, seconds, _list)
+
+
+def call(path: str, seconds: float, method: str, answer: type[Message], request: BaseMessage | None = None) -> Message:
+    return _converse(path, seconds, lambda channel: _call(channel, method, answer, request))
+
+
+def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:
+    """By each sandbox's whole ID, where the kubelet got the pod from: api, or for a static pod, file or http."""
+    return {
+        sandbox.id: next((a.value for a in sandbox.annotations if a.key == "kubernetes.io/config.source"), None)
+        for sandbox in call(path, seconds, "ListPodSandbox", AnnotatedSandboxes).items
+        if sandbox.metadata.uid == uid
+    }
+
+
+def _converse(path: str, seconds: float, talk: Callable[[Channel], Awaitable[Answer]]) -> Answer:
+    async def in_time() -> Answer:
+        channel = Channel(path=path, codec=Codec())
+        try:
+            async with asyncio.timeout(seconds):
+                return await talk(channel)
+        finally:
+            channel.close()
+
     try:
-        return asyncio.run(_list(path, seconds))
+        return asyncio.run(in_time())
     except GRPCError as error:
         raise (NotServed if error.status is Status.UNIMPLEMENTED else OSError)(
             error.message or error.status.name

@@ -83,3 +83,9 @@ def in_the_refrigerator(wchan: str | None, stack: Sequence[str]) -> bool:
 
 def is_shim(command: str | None) -> bool:
     return (command or "").startswith(("containerd-shim", "conmon"))
+
+
+def is_part_of_the_node(pid: int, command: str | None) -> bool:
+    """What no remedy kills. A name is enough: a process that borrows one is merely spared."""
+    helpers = ("dockerd", "cri-dockerd", "k0s", "rke2", "runc", "crun", "podthaw-sidecar")
+    return pid <= 1 or is_shim(command) or command in (*KUBELETS, *RUNTIMES, *helpers)

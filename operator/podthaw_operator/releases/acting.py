@@ -36,7 +36,9 @@ def change_pod(context: Context, writer: RecordWriter, status: StuckStatus, pod:
     plan = executor.plan(change.target)
 
     def record(outcome: Outcome, detail: str) -> None:
-        action = ActionRecord(change.id, change.action, at, outcome, detail[:600])
+        action = ActionRecord(change.id, change.action, at, outcome, detail[:600], ", ".join(change.target))
+        if change.release:
+            action.release, action.requested_by = change.release.metadata.name, change.release.spec.requested_by
         writer.save(replace(status, actions=[*status.actions, action]))
 
     if change.dry_run:

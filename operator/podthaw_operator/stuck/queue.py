@@ -80,6 +80,13 @@ class WorkQueue:
                     reconciler.glance()
         self.loop.wake()
 
+    def reconsider_one(self, name: str) -> None:
+        with self._lock:
+            if reconciler := self._reconcilers.get(name):
+                self._make_due(name)
+                reconciler.glance()
+        self.loop.wake()
+
     def _resync(self) -> None:
         before = set(self._reconcilers)
         for document in self._context.client.items(STUCK_POD, metadata_only=True, labelSelector=UNRESOLVED):

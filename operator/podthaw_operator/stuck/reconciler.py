@@ -5,16 +5,17 @@ import time
 from msgspec.structs import replace
 
 from podthaw.api.kinds import STUCK_POD
-from podthaw.api.pods import Pod
 from podthaw.api.record import Json, from_json, parse_time
+from podthaw.api.release import ReleasePhase
 from podthaw.api.stuck import Evidence, Phase, StuckPod, StuckSpec, new_id
-from podthaw.kube.cases import read_namespace_annotations, read_pod
+from podthaw.kube.cases import annotations_of_namespace, read_pod
 from podthaw.rules.actions.limits import ActionLimiter
 from podthaw.rules.lifecycle.machine import advance
 from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, Transition, resolved_at
 from podthaw.rules.lifecycle.urgency import Urgency, urgency_at_a_glance
 from podthaw_operator.context import Context
 from podthaw_operator.releases.acting import change_pod
+from podthaw_operator.releases.status import read_unfinished, write_status
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.facts import Facts
 from podthaw_operator.stuck.writer import RecordWriter
@@ -49,6 +50,7 @@ class Reconciler:
         context, uid = self._context, self.spec.pod_uid if self.spec else ""
         finalizers = pod.finalizers if (pod := context.terminating.get(uid)) else ()
         urgency = urgency_at_a_glance(context.config.remediation, uid in context.frozen, finalizers, evidence)
+        urgency = Urgency.DEFAULT_ACTION if context.releases_of(self._name) else urgency
         if urgency.ends_in_an_action:
             self.urgency = min(self.urgency, urgency)
 
@@ -65,8 +67,8 @@ class Reconciler:
         self._count_earlier_actions(writer.record)
         seen = self._observe(writer.record, least_probe_interval, gives_way)
         transition = advance(self.timers, seen, self._now())
-        if transition.state is State.CHECKING_NAMESPACE and seen.pod:
-            seen = replace(seen, namespace_annotations=read_namespace_annotations(self._client, seen.pod))
+        if transition.state is State.CHECKING_NAMESPACE:
+            seen = replace(seen, namespace_annotations=annotations_of_namespace(self._client, self.spec.namespace))
             transition = advance(self.timers, seen, self._now())
         if transition.state is State.DISCARDED:
             self._client.delete(STUCK_POD, self._name, None, self.uid)
@@ -75,7 +77,7 @@ class Reconciler:
             writer.announce()
             retention.retire(self._client, writer.record.metadata, resolved_at(writer.record))
             return None
-        self._write(writer, transition, seen.pod)
+        self._write(writer, transition, seen)
         self.state, self.urgency, diagnosis = transition.state, transition.urgency, transition.status.diagnosis
         self.labels = (transition.status.phase or Phase.STUCK, diagnosis.cause if diagnosis else "")
         self._versions = [document["metadata"]["resourceVersion"], writer.record.metadata.resource_version]
@@ -91,7 +93,8 @@ class Reconciler:
     def _count_earlier_actions(self, record: StuckPod) -> None:
         """What an earlier leader did in the last minute counts against the limits too."""
         now = self._now()
-        for action in () if self._counted_earlier_actions else record.status.actions:
+        earlier = () if self._counted_earlier_actions else record.status.actions
+        for action in (action for action in earlier if not action.refused_by_operator):
             self._limiter.record(now.monotonic - max(0, now.wall - parse_time(action.at)), record.spec.node_name)
         self._counted_earlier_actions = True
 
@@ -102,6 +105,8 @@ class Reconciler:
         worth_reading = terminating or orphaned or record.status.phase != Phase.RESOLVED
         pod = read_pod(self._client, spec) if worth_reading else None
         events, facts = self._facts.about(pod) if pod and pod.deadline is not None else ([], None)
+        releases = (read_unfinished(self._client, cached) for cached in context.releases_of(self._name))
+        release = next(filter(None, releases), None)
         return Observation(
             record=record,
             config=context.config,
@@ -115,12 +120,18 @@ class Reconciler:
             events=events,
             facts=facts,
             nodes_healthy=context.nodes_healthy,
-            within_rate_limit=not gives_way
+            within_rate_limit=(release is not None or not gives_way)
             and self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation),
             least_probe_interval=least_probe_interval,
+            release=release,
         )
 
-    def _write(self, writer: RecordWriter, transition: Transition, pod: Pod | None) -> None:
+    def _write(self, writer: RecordWriter, transition: Transition, seen: Observation) -> None:
+        # What a release waits for is on record before anything is done for it, and its end only after the StuckPod has it.
+        pod, release, progress = seen.pod, seen.release, transition.release_status
+        goes_on = progress is not None and progress.phase in (ReleasePhase.PENDING, ReleasePhase.RUNNING)
+        if release and progress and goes_on:
+            write_status(self._client, release, progress)
         if transition.withdraws_request:
             writer.request(None)
         if transition.probe_id:
@@ -134,4 +145,6 @@ class Reconciler:
             writer.save(transition.status)
         if transition.request:
             writer.request(transition.request)
+        if release and progress and not goes_on:
+            write_status(self._client, release, progress)
         writer.announce()

@@ -5,8 +5,10 @@ from podthaw.api.record import NODE_LABEL, Json, node_label, parse_time, to_json
 from podthaw.api.stuck import Outcome, Phase, Request, StuckPod, StuckStatus, stuck_pod_of
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
+from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.lifecycle.model import operators_part, sidecars_part
 from podthaw_operator import metrics
+from podthaw_operator.releases.status import asked_by
 
 _NEWS_SECONDS = 1800  # Events expire after an hour, and a restart must not post them anew
 
@@ -60,8 +62,10 @@ class RecordWriter:
         for action in status.actions:
             if action.outcome != Outcome.STARTED and self._client.now() - parse_time(action.at) < _NEWS_SECONDS:
                 failed = action.outcome not in (Outcome.SUCCEEDED, Outcome.DRY_RUN)
-                if self._post(action.id, f"{action.action}{action.outcome}", action.detail, failed):
-                    metrics.ACTIONS.labels(action.action, action.outcome).inc()
+                name = action.action if action.action in ACTIONS else "Unknown"  # a PodRelease can name anything
+                message = f"{action.detail} {asked_by(action.requested_by)}" if action.release else action.detail
+                if self._post(action.id, f"{name}{action.outcome}", message, failed):
+                    metrics.ACTIONS.labels(name, action.outcome).inc()
 
     def _post(self, key: str, reason: str, message: str, warning: bool) -> bool:
         if key in self._posted:

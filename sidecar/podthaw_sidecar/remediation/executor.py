@@ -1,13 +1,35 @@
 """What an executor is, and which one each of the sidecar's actions has."""
 
 import importlib
+import time
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from podthaw.api.pods import Pod
-from podthaw.api.stuck import Outcome
+from podthaw.api.stuck import Evidence, Outcome
+from podthaw.errors import first_line
 from podthaw.kernel.tree import LiveTree
-from podthaw.rules.actions.table import Program, actions_of
+from podthaw.rules.actions.table import ACTIONS
+from podthaw.rules.stuck.case import Offer
+
+
+class Permit(NamedTuple):
+    """All of it comes from the sidecar's own look at the node and the API, and none from the request."""
+
+    pod_uid: str
+    pod: Pod | None  # as last seen, for an orphan
+    offer: Offer
+    evidence: Evidence
+    dry_run: bool = False
+    requested_by: str | None = None
+
+
+class Begun(NamedTuple):
+    """What is on record of an action."""
+
+    pod_uid: str
+    target: str
+    seconds_ago: float
 
 
 class Result(NamedTuple):
@@ -15,15 +37,22 @@ class Result(NamedTuple):
     detail: str
 
 
+class Impossible(Exception):
+    """The node shows that the action must not be done. Raised before anything is changed."""
+
+
 class Executor(ABC):
     """One permitted action. Its module names it EXECUTOR."""
 
+    verify_seconds: float = 5
+
     @abstractmethod
-    def __init__(self, tree: LiveTree, target: tuple[str, ...], pod: Pod) -> None: ...
+    def __init__(self, tree: LiveTree, permit: Permit) -> None:
+        """Changes nothing, and may raise Impossible."""
 
     @abstractmethod
     def plan(self) -> str:
-        """Completes "About to …" and "Would …", and changes nothing."""
+        """Completes "About to …" and "Would …", and changes nothing. It names no other pod, since it goes into an Event."""
 
     @abstractmethod
     def carry_out(self) -> None: ...
@@ -34,12 +63,64 @@ class Executor(ABC):
 
     @classmethod
     @abstractmethod
-    def resume(cls, tree: LiveTree, pod_uid: str) -> Result:
+    def resume(cls, tree: LiveTree, begun: Begun) -> Result:
         """Closes an action that an earlier sidecar began. There is no permit any more, so it destroys nothing."""
 
 
-def load_executors() -> dict[str, type[Executor]]:
-    return {
-        name: importlib.import_module(f"{__package__}.executors.{entry.executor}").EXECUTOR
-        for name, entry in actions_of(Program.SIDECAR).items()
-    }
+class SingleStep(Executor):
+    """An action that is one step, which fails with an OSError."""
+
+    leaves_a_trace = True  # by which `missing_effect` can tell after a restart whether it was done
+
+    def __init__(self, tree: LiveTree, permit: Permit) -> None:
+        self.tree, self.permit, self.values = tree, permit, permit.offer.values
+        self._began, self._done = time.monotonic(), ""
+        self._error: OSError | Impossible | None = None
+
+    @abstractmethod
+    def act(self) -> str:
+        """Returns what it did, as a sentence with no full stop."""
+
+    @classmethod
+    def missing_effect(cls, tree: LiveTree, begun: Begun) -> str | None:
+        """What shows that it has not worked yet. The default is for a step that has worked if it did not fail."""
+        return None
+
+    def carry_out(self) -> None:
+        try:
+            self._done = self.act()
+        except (OSError, Impossible) as error:
+            self._error = error
+
+    def _missing(self) -> str | None:
+        begun = Begun(self.permit.pod_uid, self.permit.offer.target, time.monotonic() - self._began)
+        return self.missing_effect(self.tree, begun)
+
+    def verify(self, deadline: float) -> Result:
+        if isinstance(self._error, Impossible):
+            return Result(Outcome.REFUSED, str(self._error))
+        if self._error:
+            return Result(
+                Outcome.FAILED, f"Could not {self.plan()}: {self._error.strerror or first_line(self._error)}."
+            )
+        while (missing := self._missing()) and time.monotonic() < deadline:
+            time.sleep(0.25)
+        if missing:
+            return Result(Outcome.FAILED, f"{self._done}, but {missing}.")
+        return Result(Outcome.SUCCEEDED, f"{self._done}.")
+
+    @classmethod
+    def resume(cls, tree: LiveTree, begun: Begun) -> Result:
+        if not cls.leaves_a_trace:
+            return Result(
+                Outcome.INTERRUPTED, "The sidecar restarted midway. The next diagnosis tells whether it took effect."
+            )
+        if missing := cls.missing_effect(tree, begun):
+            return Result(Outcome.INTERRUPTED, f"The sidecar restarted midway, and {missing}.")
+        return Result(Outcome.SUCCEEDED, "The sidecar restarted midway; the action has taken effect.")
+
+
+def executor_of(action: str) -> type[Executor]:
+    """Imported on use: most nodes never have a stuck pod."""
+    executor: type[Executor] = importlib.import_module(f"{__package__}.executors.{ACTIONS[action].executor}").EXECUTOR
+    return executor

@@ -1,10 +1,9 @@
-"""The only code that signals a process or writes to a cgroup. It touches one UID's cgroups and never freezes."""
+"""Kills and thaws a pod. It touches one UID's cgroups and never freezes."""
 
 import errno
 import os
-import signal
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.deadline_tree import DeadlineTree
@@ -12,9 +11,19 @@ from podthaw.kernel.discovery import PodCgroups, detect_layout, find_pods, list_
 from podthaw.kernel.parse import path_text
 from podthaw.kernel.threads import list_threads
 from podthaw.kernel.tree import LiveTree
+from podthaw_sidecar.remediation.signals import signal_if
 
 _MOST_ROUNDS = 50
 _PIDFDS_AT_ONCE = 128
+
+
+def write_kernel_file(path: str, value: bytes) -> None:
+    """Never creates one."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, value)
+    finally:
+        os.close(descriptor)
 
 
 class Release:
@@ -58,11 +67,7 @@ class Release:
         return path_text(path.removeprefix(self._layout.mount_of("freezer") or ""))
 
     def _write(self, path: str, value: bytes) -> None:
-        descriptor = os.open(self._tree.prefix + path, os.O_WRONLY | os.O_TRUNC)
-        try:
-            os.write(descriptor, value)
-        finally:
-            os.close(descriptor)
+        write_kernel_file(self._tree.prefix + path, value)
 
     def kill(self) -> set[int] | None:
         """Sends SIGKILL until no new task appears. Returns the PIDs, or None if some task may have been missed."""
@@ -86,19 +91,10 @@ class Release:
         return None
 
     def _signal(self, pids: list[int]) -> None:
-        # A pidfd pins a process. If its PID is still listed after that, the process is the pod's or is dead.
-        with ExitStack() as stack:
-            pinned = {}
-            try:
-                for pid in pids:
-                    with suppress(ProcessLookupError):
-                        pinned[pid] = os.pidfd_open(pid)
-                        stack.callback(os.close, pinned[pid])
-                for pid in self.pids() & pinned.keys():
-                    with suppress(ProcessLookupError):
-                        signal.pidfd_send_signal(pinned[pid], signal.SIGKILL)
-            except OSError as error:
-                self.problems.append(f"cannot signal by pidfd (Linux 5.3 or later): {error.strerror}")
+        try:
+            signal_if(pids, self.pids)
+        except OSError as error:
+            self.problems.append(f"cannot signal by pidfd (Linux 5.3 or later): {error.strerror}")
 
     def thaw(self) -> list[str]:
         """Call it only once every task is killed, so that no thawed task runs user code again."""

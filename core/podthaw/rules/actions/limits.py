@@ -7,7 +7,7 @@ from podthaw.api.stuck import ActionRecord, Outcome
 
 
 def backoff_seconds(actions: Sequence[ActionRecord]) -> float:
-    tried = sum(record.outcome != Outcome.DRY_RUN for record in actions)
+    tried = sum(record.outcome != Outcome.DRY_RUN and not record.refused_by_operator for record in actions)
     return min(300, 5 * 2**tried) if tried else 0
 
 

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from podthaw.api.config import Remediation
-from podthaw.api.pods import opted_out
+from podthaw.api.pods import Pod, opted_out
 from podthaw.api.record import REMEDIATION_ANNOTATION
-from podthaw.api.stuck import Action, ActionRecord, Diagnosis, Outcome, Reason
-from podthaw.rules.actions.table import ACTIONS, NO_SAFE_ACTION
+from podthaw.api.stuck import Action, ActionRecord, Diagnosis, Outcome, Reason, Remedy
+from podthaw.rules.actions.table import ACTIONS, NO_SAFE_ACTION, ActionEntry
 from podthaw.rules.stuck.case import Case, NodeState
 
 FRESH_SECONDS = 30  # the oldest evidence that the operator acts on
+AWAITS_APPROVAL = "The remedy waits for a PodRelease."
+WAITING_FOR_GRACE = "Waiting for the kubelet's SIGKILL, or for twice the grace period with a live kubelet."
 
 
 class Decision(Struct, frozen=True):
@@ -20,17 +22,38 @@ class Decision(Struct, frozen=True):
     action: Action | None = None
     dry_run: bool = False
     finalizers: tuple[str, ...] = ()  # the target of RemoveFinalizers
+    target: str | None = None  # the remedy's
+
+
+def _reaches_others(remedy: Remedy) -> bool:
+    return bool(remedy.affects) or remedy.affects_unknown or remedy.whole_node
+
+
+def _is_automatic(entry: ActionEntry, remedy: Remedy, case: Case, config: Remediation) -> bool:
+    if entry.action is Action.REMOVE_FINALIZERS and remedy.target not in config.removable_finalizers:
+        return False
+    return (entry.opt_in is None or entry.opt_in.given(case, config)) and not _reaches_others(remedy)
+
+
+def _why_not_by_itself(case: Case, diagnosis: Diagnosis) -> Decision:
+    offered = [ACTIONS[remedy.action] for remedy in diagnosis.remedies]
+    if switch := next((entry.opt_in for entry in offered if entry.target and entry.opt_in), None):
+        return Decision(Reason.NOT_ENABLED, f"{switch.otherwise} {AWAITS_APPROVAL}")
+    if offered:
+        return Decision(Reason.NEEDS_APPROVAL, AWAITS_APPROVAL)
+    unproven = (entry.proof.otherwise for entry in ACTIONS.values() if diagnosis.cause in entry.causes)
+    return Decision(Reason.REPORT_ONLY, next(unproven, NO_SAFE_ACTION))
 
 
 def _wanted(case: Case, diagnosis: Diagnosis, config: Remediation) -> Decision:
-    candidates = [entry for entry in ACTIONS.values() if diagnosis.cause in entry.causes]
-    entry = next((entry for entry in candidates if entry.proof.holds(case, diagnosis)), None)
-    if entry is None:
-        return Decision(Reason.REPORT_ONLY, candidates[0].proof.otherwise if candidates else NO_SAFE_ACTION)
-    if entry.opt_in and not entry.opt_in.given(case, config):
-        return Decision(Reason.NOT_ENABLED, entry.opt_in.otherwise)
-    finalizers = entry.target(case, config) if entry.action is Action.REMOVE_FINALIZERS else ()
-    return Decision(Reason.RELEASING, entry.doing, entry.action, config.mode == "DryRun", finalizers)
+    for remedy in diagnosis.remedies:
+        if _is_automatic(entry := ACTIONS[remedy.action], remedy, case, config):
+            all_allowed = (
+                entry.target(case, config) if entry.target and entry.action is Action.REMOVE_FINALIZERS else ()
+            )
+            dry_run = config.mode == "DryRun"
+            return Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, all_allowed, remedy.target)
+    return _why_not_by_itself(case, diagnosis)
 
 
 def seconds_to_wait(case: Case) -> float | None:
@@ -44,32 +67,47 @@ def seconds_to_wait(case: Case) -> float | None:
     return max(0, max(2 * pod.grace_seconds, 1) - evidence.kubelet_waited_seconds)
 
 
-def decide(case: Case, diagnosis: Diagnosis, config: Remediation, namespace_annotations: dict[str, str]) -> Decision:
-    """`case.evidence` must be fresh or absent."""
-    pod = case.pod
+def objection(
+    pod: Pod | None, overdue: float | None, config: Remediation, annotations: dict[str, str]
+) -> Decision | None:
+    """What forbids every action, whoever asks. The pod is None for an orphan, and `annotations` are its namespace's."""
     if config.mode == "Off":
         return Decision(Reason.MODE_OFF, "remediation.mode is Off.")
-    if pod is None:
-        return Decision(Reason.REPORT_ONLY, "podthaw acts only on a pod whose object it can check.")
-    if pod.deadline is None or case.overdue_seconds is None or case.overdue_seconds < 0:
+    if pod and (pod.deadline is None or overdue is None or overdue < 0):
         return Decision(Reason.NOT_DUE, "The pod is not past a deletion deadline.")
-    if pod.mirror:
+    if pod and pod.mirror:
         return Decision(Reason.MIRROR_POD, "A static pod is meant to outlive its mirror.")
-    if opted_out(pod.metadata.annotations) or opted_out(namespace_annotations):
+    if (pod and opted_out(pod.metadata.annotations)) or opted_out(annotations):
         return Decision(Reason.OPTED_OUT, f"The pod or its namespace has the annotation {REMEDIATION_ANNOTATION}.")
+    return None
+
+
+def must_wait(case: Case, decision: Decision, approved: bool) -> bool:
+    """Whether the action could still cut short the grace period that a kubelet grants."""
+    pod, entry = case.pod, ACTIONS[decision.action or ""]
+    if pod and pod.spec.node_name and case.node is NodeState.GONE:
+        return True
+    # The kubelet grants no grace until a postStart hook has returned.
+    before_the_grace = entry.action is Action.KILL_HOOK and (decision.target or "").endswith("/postStart")
+    nothing_to_cut_short = before_the_grace or (approved and case.no_task_left)
+    return entry.awaits_grace and not nothing_to_cut_short and seconds_to_wait(case) != 0
+
+
+def decide(case: Case, diagnosis: Diagnosis, config: Remediation, namespace_annotations: dict[str, str]) -> Decision:
+    """What podthaw does by itself. `case.evidence` must be fresh or absent."""
+    if case.pod is None and config.mode != "Off":
+        return Decision(Reason.REPORT_ONLY, "By itself podthaw acts only on a pod whose object it can check.")
+    if forbidden := objection(case.pod, case.overdue_seconds, config, namespace_annotations):
+        return forbidden
     wanted = _wanted(case, diagnosis, config)
-    if wanted.action is None:
-        return wanted
-    if seconds_to_wait(case) != 0 or (case.node is NodeState.GONE and pod.spec.node_name):
-        return Decision(
-            Reason.WAITING, "Waiting for the kubelet's SIGKILL, or for twice the grace period with a live kubelet."
-        )
+    if wanted.action is not None and must_wait(case, wanted, approved=False):
+        return Decision(Reason.WAITING, WAITING_FOR_GRACE)
     return wanted
 
 
 def after_earlier_tries(decision: Decision, actions: Sequence[ActionRecord], config: Remediation) -> Decision:
     """Bounds the tries. A refusal did nothing, so it counts for less."""
-    outcomes = [record.outcome for record in actions if record.action == decision.action]
+    outcomes = [record.outcome for record in actions if record.action == decision.action and not record.release]
     if decision.action is None:
         return decision
     if decision.dry_run and Outcome.DRY_RUN in outcomes:

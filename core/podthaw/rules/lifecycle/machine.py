@@ -5,13 +5,17 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from podthaw.api.record import Condition, format_time, keep_transition_times, parse_time
-from podthaw.api.stuck import Outcome, Phase, Reason, Request
+from podthaw.api.release import PodRelease
+from podthaw.api.stuck import ActionRecord, Outcome, Phase, Reason, Request
 from podthaw.rules.actions import policy
-from podthaw.rules.actions.table import ACTIONS, Program
+from podthaw.rules.actions.policy import Decision
+from podthaw.rules.actions.table import ACTIONS, NO_SAFE_ACTION, Program
 from podthaw.rules.lifecycle.model import Now, Observation, PodChange, State, Timers, Transition, operators_part
 from podthaw.rules.lifecycle.probes import ANSWER_SECONDS, SLOWEST_PROBE_SECONDS
+from podthaw.rules.lifecycle.release import Need, progress_of
 from podthaw.rules.lifecycle.situation import REQUEST_SECONDS, Situation
-from podthaw.rules.lifecycle.urgency import awaits_an_action, urgency_of
+from podthaw.rules.lifecycle.urgency import Urgency, awaits_an_action, urgency_of
+from podthaw.rules.text import clip, printable
 
 REMEDIATION = "Remediation"
 _RECHECK_SECONDS = 10  # nothing tells when a pause or a rate limit ends
@@ -19,6 +23,7 @@ _RECHECKS_PER_PROBE = 10
 _UNSCHEDULED_SECONDS = 300  # with no node to ask, only a change of the pod brings news
 _RETIRE_SECONDS = 1
 _ESTIMATE_SLACK_SECONDS = 30  # actNotBefore is not rewritten for less
+_MOST_REFUSALS = 16
 
 
 class _Step:
@@ -32,6 +37,15 @@ class _Step:
         self.request: Request | None = None
         self.pod_change: PodChange | None = None
         self.wait_seconds = 0.0
+        self.release = situation.seen.release
+        self.progress = progress_of(situation, self.release) if self.release else None
+
+    def needs(self, *needs: Need) -> bool:
+        return self.progress is not None and self.progress.need in needs
+
+    @property
+    def _open_phase(self) -> Phase:
+        return Phase.ORPHANED if self.at.orphaned else Phase.STUCK
 
     def _explain(self, phase: Phase, reason: str, message: str) -> None:
         condition = Condition(
@@ -80,6 +94,24 @@ class _Step:
             for action in self.status.actions
         ]
 
+    def record_refusal(self) -> None:
+        if self.release is None or self.progress is None or not self.needs(Need.REFUSAL):
+            return
+        spec, actions = self.release.spec, self.status.actions
+        refusal = ActionRecord(
+            self.release.action_id,
+            spec.action,
+            format_time(self.at.now.wall),
+            Outcome.REFUSED,
+            clip(printable(self.progress.status.detail or ""), 600),
+            spec.target,
+            self.release.metadata.name,
+            spec.requested_by,
+            refused_by_operator=True,
+        )
+        dropped = [action for action in actions if action.refused_by_operator][: 1 - _MOST_REFUSALS]
+        self.status.actions = [*(action for action in actions if action not in dropped), refusal]
+
     def enter_with_no_work(self) -> None:
         pass
 
@@ -92,14 +124,13 @@ class _Step:
         elif self.at.released:
             self._explain(Phase.RESOLVED, Reason.RELEASED, "podthaw released the pod.")
         else:
-            outlasted = (
-                f" It had outlasted podthaw's {self.at.status.actions[-1].action}."
-                if self.at.last_action_succeeded
-                else ""
-            )
+            last = self.at.last_action if self.at.last_action_succeeded else None
+            outlasted = f" It had outlasted podthaw's {last.action}." if last else ""
             self._explain(Phase.RESOLVED, Reason.POD_GONE, f"The pod is gone.{outlasted}")
             if not self.status.diagnosis or self.at.unexplained:
                 self.status.diagnosis = self.at.last_diagnosis
+        if self.status.diagnosis:
+            self.status.diagnosis = replace(self.status.diagnosis, remedies=[])
         self.status.resolved_at = self.status.resolved_at or format_time(self.at.now.wall)
         self.status.act_not_before, self.wait_seconds = None, _RETIRE_SECONDS
 
@@ -107,14 +138,32 @@ class _Step:
         if (evidence := self.at.case.evidence) and evidence.task_count != 0:
             self.status.diagnosis = self.at.diagnosis
         self.status.resolved_at = self.status.act_not_before = None
-        self._explain(Phase.ORPHANED, Reason.REPORT_ONLY, "podthaw acts only on a pod whose object it can check.")
+        if self.status.diagnosis and self.status.diagnosis.remedies:
+            self._explain(Phase.ORPHANED, Reason.NEEDS_APPROVAL, policy.AWAITS_APPROVAL)
+        else:
+            self._explain(Phase.ORPHANED, Reason.REPORT_ONLY, NO_SAFE_ACTION)
         self._probe_when_due()
 
     def enter_awaiting_orphan_notice(self) -> None:
         self.wait_seconds = self.at.orphan_notice_seconds
 
     def enter_awaiting_outcome(self) -> None:
-        self.wait_seconds = self.at.request_seconds
+        self.wait_seconds = self.at.request_seconds or _RECHECK_SECONDS
+
+    def enter_awaiting_a_look(self) -> None:
+        self.probes.hurry()
+        self._probe_when_due(at_once=True)
+
+    def enter_holding_a_release(self) -> None:
+        assert self.progress is not None
+        self._explain(self._open_phase, Reason.APPROVED, self.progress.status.detail or "")
+        self.probes.hurry()
+        self._probe_when_due(at_once=self.needs(Need.EVIDENCE), longest_wait=_RECHECK_SECONDS / 2)
+
+    def enter_acting_on_a_release(self) -> None:
+        assert self.progress is not None and self.progress.decision is not None
+        self.status.diagnosis = self.at.diagnosis
+        self._act(self.progress.decision, self.release)
 
     def enter_awaiting_clean_up(self) -> None:
         self.wait_seconds = self.at.clean_up_seconds
@@ -154,59 +203,79 @@ class _Step:
 
     def enter_acting(self) -> None:
         self._diagnose()
-        at, decision = self.at, self.at.decision
-        assert decision.action is not None
+        self._act(self.at.decision, None)
+
+    def _act(self, decision: Decision, release: PodRelease | None) -> None:
+        at, entry = self.at, ACTIONS[decision.action or ""]
+        action_id = release.action_id if release else at.seen.unused_id
         if decision.dry_run:
-            self._explain(Phase.STUCK, Reason.DRY_RUN, decision.message)
+            self._explain(self._open_phase, Reason.DRY_RUN, decision.message)
         else:
-            self._explain(Phase.RELEASING, decision.reason, decision.message)
-        entry = ACTIONS[decision.action]
+            self._explain(Phase.ORPHANED if at.orphaned else Phase.RELEASING, decision.reason, decision.message)
         match entry.carried_out_by:
             case Program.OPERATOR:
-                target = entry.target(at.case, at.seen.config.remediation)
-                self.pod_change = PodChange(at.seen.unused_id, entry.action, target, decision.dry_run)
+                target = decision.finalizers or (decision.target or "",)
+                self.pod_change = PodChange(action_id, entry.action, target, decision.dry_run, release)
             case Program.SIDECAR:
                 assert at.case.evidence is not None
-                expires_at = format_time(at.now.wall + REQUEST_SECONDS)
                 self.request = Request(
-                    at.seen.unused_id, entry.action, decision.dry_run, at.case.evidence.id, expires_at
+                    action_id,
+                    entry.action,
+                    decision.dry_run,
+                    at.case.evidence.id,
+                    format_time(at.now.wall + REQUEST_SECONDS),
+                    decision.target,
+                    release.metadata.name if release else None,
                 )
                 self.wait_seconds = REQUEST_SECONDS
 
 
+_Row = tuple[State, Callable[[_Step], bool], Callable[[_Step], None]]
+
 # The first row whose condition holds is the state.
-_STATES: tuple[tuple[State, Callable[[Situation], bool], Callable[[_Step], None]], ...] = (
-    (State.DISCARDED, lambda at: at.misnames_its_pod, _Step.enter_with_no_work),
-    (State.AWAITING_OUTCOME, lambda at: at.settled and at.last_outcome_seconds > 0, _Step.enter_awaiting_last_outcome),
-    (State.RETIRED, lambda at: at.settled, _Step.enter_with_no_work),
-    (State.ORPHANED, lambda at: at.seen.pod is None and at.seen.orphaned, _Step.enter_orphaned),
-    (State.AWAITING_ORPHAN_NOTICE, lambda at: at.orphan_notice_seconds > 0, _Step.enter_awaiting_orphan_notice),
-    (State.RESOLVED, lambda at: not at.terminating, _Step.enter_resolved),
-    # From here on the pod is there, and terminating.
-    (State.AWAITING_OUTCOME, lambda at: at.request_seconds > 0, _Step.enter_awaiting_outcome),
-    (State.AWAITING_CLEAN_UP, lambda at: at.clean_up_seconds > 0, _Step.enter_awaiting_clean_up),
-    (State.AWAITING_FIRST_EVIDENCE, lambda at: at.first_evidence_seconds > 0, _Step.enter_awaiting_first_evidence),
-    (State.CHECKING_NAMESPACE, lambda at: at.needs_namespace, _Step.enter_with_no_work),
-    (State.REPORTING, lambda at: at.decision.action is None, _Step.enter_reporting),
+_STATES: tuple[_Row, ...] = (
+    (State.DISCARDED, lambda s: s.at.misnames_its_pod, _Step.enter_with_no_work),
+    (
+        State.AWAITING_OUTCOME,
+        lambda s: s.at.settled and s.at.last_outcome_seconds > 0,
+        _Step.enter_awaiting_last_outcome,
+    ),
+    (State.RETIRED, lambda s: s.at.settled, _Step.enter_with_no_work),
+    (State.AWAITING_ORPHAN_NOTICE, lambda s: s.at.orphan_notice_seconds > 0, _Step.enter_awaiting_orphan_notice),
+    (State.RESOLVED, lambda s: not s.at.present, _Step.enter_resolved),
+    # From here on the pod is terminating, or its processes have outlived it.
+    (State.AWAITING_OUTCOME, lambda s: s.at.request_seconds > 0 or s.needs(Need.OUTCOME), _Step.enter_awaiting_outcome),
+    (State.CHECKING_NAMESPACE, lambda s: s.needs(Need.NAMESPACE), _Step.enter_with_no_work),
+    (State.HOLDING_A_RELEASE, lambda s: s.needs(Need.EVIDENCE, Need.PATIENCE), _Step.enter_holding_a_release),
+    (State.ACTING, lambda s: s.needs(Need.ACTION), _Step.enter_acting_on_a_release),
+    # From here on no PodRelease waits.
+    (State.AWAITING_CLEAN_UP, lambda s: s.at.clean_up_seconds > 0, _Step.enter_awaiting_clean_up),
+    (State.AWAITING_FRESH_EVIDENCE, lambda s: s.at.has_not_looked_since_a_release, _Step.enter_awaiting_a_look),
+    (State.ORPHANED, lambda s: s.at.orphaned, _Step.enter_orphaned),
+    (State.AWAITING_FIRST_EVIDENCE, lambda s: s.at.first_evidence_seconds > 0, _Step.enter_awaiting_first_evidence),
+    (State.CHECKING_NAMESPACE, lambda s: s.at.needs_namespace, _Step.enter_with_no_work),
+    (State.REPORTING, lambda s: s.at.decision.action is None, _Step.enter_reporting),
     # From here on the policy wants an action.
-    (State.PAUSED, lambda at: not at.seen.nodes_healthy, _Step.enter_paused),
-    (State.BACKING_OFF, lambda at: at.backoff_seconds > 0, _Step.enter_backing_off),
-    (State.RATE_LIMITED, lambda at: not at.seen.within_rate_limit, _Step.enter_rate_limited),
-    (State.AWAITING_FRESH_EVIDENCE, lambda at: at.evidence_too_old_to_act, _Step.enter_awaiting_fresh_evidence),
-    (State.ACTING, lambda at: True, _Step.enter_acting),
+    (State.PAUSED, lambda s: not s.at.seen.nodes_healthy, _Step.enter_paused),
+    (State.BACKING_OFF, lambda s: s.at.backoff_seconds > 0, _Step.enter_backing_off),
+    (State.RATE_LIMITED, lambda s: not s.at.seen.within_rate_limit, _Step.enter_rate_limited),
+    (State.AWAITING_FRESH_EVIDENCE, lambda s: s.at.evidence_too_old_to_act, _Step.enter_awaiting_fresh_evidence),
+    (State.ACTING, lambda s: True, _Step.enter_acting),
 )
 
 
 def advance(timers: Timers, seen: Observation, now: Now) -> Transition:
     """Changes none of its arguments."""
     situation = Situation(timers, seen, now)
-    state, enter = next((state, enter) for state, holds, enter in _STATES if holds(situation))
     step = _Step(situation)
+    state, enter = next((state, enter) for state, holds, enter in _STATES if holds(step))
     step.close_interrupted()
+    step.record_refusal()
     if situation.terminating and not situation.settled:
         step.status.resolved_at = None
     enter(step)
     wanted = state is State.ACTING or (awaits_an_action(step.status) and state is not State.AWAITING_CLEAN_UP)
+    urgency = urgency_of(step.status, situation.case, seen.config.remediation, wanted, seen.reported_frozen)
     return Transition(
         state,
         replace(situation.timers, probes=step.probes),
@@ -216,5 +285,6 @@ def advance(timers: Timers, seen: Observation, now: Now) -> Transition:
         request=step.request,
         pod_change=step.pod_change,
         wait_seconds=step.wait_seconds,
-        urgency=urgency_of(step.status, situation.case, seen.config.remediation, wanted, seen.reported_frozen),
+        urgency=Urgency.DEFAULT_ACTION if seen.release else urgency,
+        release_status=step.progress.status if step.progress else None,
     )

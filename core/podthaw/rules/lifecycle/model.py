@@ -10,7 +10,8 @@ from podthaw.api.config import ConfigSpec
 from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Event, NodeCondition, Pod
 from podthaw.api.record import parse_time
-from podthaw.api.stuck import Request, StuckPod, StuckStatus
+from podthaw.api.release import PodRelease, ReleaseStatus
+from podthaw.api.stuck import ActionRecord, Request, StuckPod, StuckStatus
 from podthaw.rules.actions.table import NODE_ACTIONS
 from podthaw.rules.lifecycle.probes import Probes
 from podthaw.rules.lifecycle.urgency import Urgency
@@ -33,6 +34,7 @@ class State(Enum):
     RATE_LIMITED = auto()
     AWAITING_FRESH_EVIDENCE = auto()
     ACTING = auto()
+    HOLDING_A_RELEASE = auto()  # it is approved, and cannot begin yet
 
 
 class Now(NamedTuple):
@@ -58,6 +60,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     least_probe_interval: float = 0  # keeps all StuckPods together within the write budget
     node_troubles: list[NodeCondition] = []
     facts: ApiFacts | None = None
+    release: PodRelease | None = None  # the oldest unfinished one that names this record
 
 
 class Timers(Struct, frozen=True):
@@ -86,6 +89,7 @@ class PodChange(NamedTuple):
     action: str
     target: tuple[str, ...]
     dry_run: bool
+    release: PodRelease | None = None
 
 
 class Transition(Struct, frozen=True):
@@ -100,14 +104,19 @@ class Transition(Struct, frozen=True):
     pod_change: PodChange | None
     wait_seconds: float  # until the next step, if nothing happens before
     urgency: Urgency
+    release_status: ReleaseStatus | None = None  # written before all else, or where it is final, after
+
+
+def _is_the_sidecars(action: ActionRecord) -> bool:
+    return action.action in NODE_ACTIONS and not action.refused_by_operator
 
 
 def operators_part(status: StuckStatus) -> StuckStatus:
-    return replace(status, evidence=None, actions=[a for a in status.actions if a.action not in NODE_ACTIONS])
+    return replace(status, evidence=None, actions=[a for a in status.actions if not _is_the_sidecars(a)])
 
 
 def sidecars_part(status: StuckStatus) -> StuckStatus:
-    return StuckStatus(evidence=status.evidence, actions=[a for a in status.actions if a.action in NODE_ACTIONS])
+    return StuckStatus(evidence=status.evidence, actions=[a for a in status.actions if _is_the_sidecars(a)])
 
 
 def resolved_at(record: StuckPod) -> float:

@@ -5,12 +5,12 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from podthaw.api.record import parse_time
-from podthaw.api.stuck import Cause, Diagnosis, Outcome, Phase, Reason
+from podthaw.api.stuck import ActionRecord, Cause, Diagnosis, Outcome, Phase, Reason
 from podthaw.rules.actions import limits, policy
 from podthaw.rules.actions.policy import FRESH_SECONDS, Decision
 from podthaw.rules.actions.table import NODE_ACTIONS
 from podthaw.rules.lifecycle.model import Now, Observation, Rival, Timers, resolved_at
-from podthaw.rules.stuck.case import NodeState, build_case
+from podthaw.rules.stuck.case import build_case
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
 from podthaw.rules.stuck.diagnosis import diagnose, diagnose_departed
 
@@ -27,7 +27,9 @@ class Situation:
 
     def __init__(self, timers: Timers, seen: Observation, now: Now) -> None:
         self.seen, self.now, self.spec, self.status = seen, now, seen.record.spec, seen.record.status
-        self._ended = [action for action in self.status.actions if action.outcome != Outcome.STARTED]
+        # The two programs' entries are merged in no order. A refused PodRelease changed nothing, and delays nothing.
+        self._actions = sorted((a for a in self.status.actions if not a.refused_by_operator), key=lambda a: a.at)
+        self._ended = [action for action in self._actions if action.outcome != Outcome.STARTED]
         evidence = timers.probes.current(self.status.evidence, now.monotonic)
         self.case = build_case(seen.pod, evidence, seen.node, seen.events, now.wall, seen.node_troubles, seen.facts)
         self.timers = self._brought_up_to_date(timers)
@@ -62,6 +64,8 @@ class Situation:
         rival, written, evidence = self.timers.rival, self.status.diagnosis, self.case.evidence
         if rival is None or written is None or written.cause == Cause.UNKNOWN or self._wanted.action is not None:
             return 0
+        if self._was_releasing:  # then a change is to be expected
+            return 0
         if written.force_delete != self.diagnosis.force_delete or (evidence and evidence.id != rival.evidence_id):
             return 0
         return rival.since + CONFIRM_SECONDS - self.now.monotonic
@@ -81,8 +85,32 @@ class Situation:
         return self.seen.pod is not None and self.seen.pod.deadline is not None
 
     @property
+    def orphaned(self) -> bool:
+        return self.seen.pod is None and self.seen.orphaned
+
+    @property
+    def present(self) -> bool:
+        """Whether there is something to release."""
+        return self.terminating or self.orphaned
+
+    @property
+    def last_action(self) -> ActionRecord | None:
+        return self._actions[-1] if self._actions else None
+
+    @property
     def last_action_succeeded(self) -> bool:
-        return bool(self.status.actions) and self.status.actions[-1].outcome == Outcome.SUCCEEDED
+        return self.last_action is not None and self.last_action.outcome == Outcome.SUCCEEDED
+
+    @property
+    def _was_releasing(self) -> bool:
+        return any(condition.reason == Reason.RELEASING for condition in self.status.conditions)
+
+    @property
+    def has_not_looked_since_a_release(self) -> bool:
+        """Whoever asked is told the next cause, which must not rest on evidence from before the action."""
+        taken_at = self.timers.probes.asked_at(self.case.evidence)
+        asked_for = self.last_action is not None and self.last_action.release is not None
+        return asked_for and self._was_releasing and taken_at is not None and taken_at < self.timers.acted_at
 
     @property
     def released(self) -> bool:
@@ -93,7 +121,7 @@ class Situation:
     @property
     def last_outcome_seconds(self) -> float:
         """The sidecar must still see a resolved record to write the outcome of an action that it has begun."""
-        if len(self._ended) == len(self.status.actions):
+        if len(self._ended) == len(self._actions):
             return 0
         return resolved_at(self.seen.record) + self.seen.config.retention.resolved_seconds - self.now.wall
 
@@ -116,8 +144,8 @@ class Situation:
     @property
     def clean_up_seconds(self) -> float:
         last = self._ended[-1] if self._ended else None
-        killed = last is not None and last.outcome == Outcome.SUCCEEDED and last.action in NODE_ACTIONS
-        starts = [self.timers.acted_at if killed else None, self.timers.emptied_at]
+        acted = last is not None and last.outcome == Outcome.SUCCEEDED and last.action in NODE_ACTIONS
+        starts = [self.timers.acted_at if acted else None, None if self.orphaned else self.timers.emptied_at]
         ends = [start + _CLEAN_UP_SECONDS for start in starts if start is not None]
         return max(ends, default=self.now.monotonic) - self.now.monotonic
 
@@ -167,7 +195,7 @@ class Situation:
 
     @property
     def evidence_too_old_to_act(self) -> bool:
-        if self.case.node is NodeState.UNKNOWN:  # a pod that was never scheduled has none
+        if self.spec.node_name is None:  # a pod that was never scheduled has none
             return False
         taken_at = self.timers.probes.asked_at(self.case.evidence)
         return taken_at is None or taken_at < max(self.now.monotonic - FRESH_SECONDS, self.timers.acted_at)

@@ -10,12 +10,19 @@ from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.stuck.case import Case, build_case
 from podthaw.rules.usage.budget import EVIDENCE_SHARE
 
-_BEFORE_AN_ACTION = (Reason.WAITING, Reason.PAUSED, Reason.BACKING_OFF, Reason.RATE_LIMITED, Reason.RELEASING)
+_BEFORE_AN_ACTION = (
+    Reason.APPROVED,
+    Reason.WAITING,
+    Reason.PAUSED,
+    Reason.BACKING_OFF,
+    Reason.RATE_LIMITED,
+    Reason.RELEASING,
+)
 _DEFAULT_CAUSES = {cause for entry in ACTIONS.values() if entry.opt_in is None for cause in entry.causes}
 
 
 class Urgency(IntEnum):
-    DEFAULT_ACTION = 0  # a frozen pod, whose tasks hold on to the node
+    DEFAULT_ACTION = 0  # a frozen pod, whose tasks hold on to the node, or a PodRelease, for which a person waits
     OPTED_IN_ACTION = 1
     UNDECIDED = 2  # not diagnosed yet, or its tasks may yet give an opt-in its proof
     ROUTINE = 3
@@ -50,10 +57,10 @@ def urgency_at_a_glance(
     if reported_frozen or case.cold_cgroups:
         return Urgency.DEFAULT_ACTION
     removable = any(name in config.removable_finalizers for name in finalizers)
-    deletable = config.force_delete and not finalizers and evidence is not None and evidence.task_count == 0
+    deletable = config.force_deletes and not finalizers and evidence is not None and evidence.task_count == 0
     return (
         Urgency.OPTED_IN_ACTION
-        if removable or deletable or (config.kill_unkilled and case.live_tasks)
+        if removable or deletable or (config.kills_unkilled and case.live_tasks)
         else Urgency.UNDECIDED
     )
 

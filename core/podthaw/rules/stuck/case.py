@@ -6,10 +6,10 @@ from enum import Enum
 
 from msgspec import Struct, field
 
-from podthaw.api.findings import Holder, MountHelper, Quote
+from podthaw.api.findings import Holder, MountHelper, Quote, Tracer
 from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Event, NodeCondition, Pod
-from podthaw.api.stuck import CgroupEvidence, Evidence, Freezer, MountEvidence, Neighbour, Stage, TaskEvidence
+from podthaw.api.stuck import Action, CgroupEvidence, Evidence, Freezer, MountEvidence, Neighbour, Stage, TaskEvidence
 from podthaw.rules.text import listing
 from podthaw.rules.waits import awaits_its_namespace
 
@@ -162,6 +162,16 @@ def build_case(
     return Case(pod, evidence, node, own_events, overdue, list(node_troubles), facts or ApiFacts())
 
 
+class Offer(Struct, frozen=True):
+    """A remedy that a finding points to. The table of actions has its words."""
+
+    action: Action
+    target: str
+    values: dict[str, str] = {}  # for those words, and for its executor
+    affects: list[str] | None = []  # None where the search did not finish
+    whole_node: bool = False
+
+
 class Finding(Struct, frozen=True):
     blocker: str
     summary: str
@@ -171,6 +181,8 @@ class Finding(Struct, frozen=True):
     shared_by: str | None = None  # what other pods can be blocked by too, if not the node
     quotes: list[Quote] = []  # that it rests on
     may_be_slowness: bool = False  # it shows only that a step is not done yet, which a starved node explains as well
+    offers: list[Offer] = []
+    step_without_remedy: str = "Unnamed"  # in place of a step that names `podthaw release`, where nothing is offered
 
 
 def kubelet_at_work(case: Case) -> Pod | None:
@@ -201,7 +213,7 @@ def within(path: str | None, top: str) -> bool:
     return path is not None and (path == top or path.startswith(top + "/"))
 
 
-def name_process(process: TaskEvidence | Neighbour | Holder | MountHelper) -> str:
+def name_process(process: TaskEvidence | Neighbour | Holder | MountHelper | Tracer) -> str:
     return f"{process.command} (PID {process.pid})" if process.command else f"PID {process.pid}"
 
 

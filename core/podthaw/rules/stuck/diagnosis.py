@@ -1,14 +1,16 @@
 """Why a pod is stuck, and what to do."""
 
 from podthaw.api.findings import Quote
-from podthaw.api.stuck import Cause, Diagnosis, Evidence, Safety
-from podthaw.rules.stuck.case import Case, Finding, build_case
-from podthaw.rules.stuck.causes.table import RULES
+from podthaw.api.stuck import Action, Cause, Diagnosis, Evidence, Safety
+from podthaw.rules.actions.remedies import as_remedy, offers_of
+from podthaw.rules.stuck.case import Case, Finding, Offer, build_case
+from podthaw.rules.stuck.causes.table import RULES, STEPS
 from podthaw.rules.stuck.causes.unknown import unknown
+from podthaw.rules.stuck.offers import DEBUG_PREFIX, POD_TO_RELEASE
 from podthaw.rules.stuck.quoting import clip_middle
 from podthaw.rules.stuck.reports import failures, kernel_quotes, node_quotes
 from podthaw.rules.stuck.safety import force_deletion
-from podthaw.rules.stuck.steps import UNNAMED_NODE, can_fill, render
+from podthaw.rules.stuck.steps import UNNAMED_NODE, fill, fits
 from podthaw.rules.text import clip, printable
 
 _MOST_QUOTES = 6
@@ -31,26 +33,43 @@ def _quotes(case: Case, finding: Finding) -> list[Quote]:
     return kept[:_MOST_QUOTES]
 
 
-def _next_step(case: Case, finding: Finding, node: str | None, uid: str) -> str:
-    values = {"node": node or UNNAMED_NODE, "uid": uid, **finding.values}
+def _pod_values(case: Case, node: str | None, uid: str) -> dict[str, str]:
+    values = {"node": node or UNNAMED_NODE, "uid": uid}
     if case.pod:
         values |= {"pod": case.pod.metadata.name, "namespace": case.pod.metadata.namespace or "default"}
-    return render(finding.step if can_fill(finding.step, values) else "Unnamed", values)
+    return values
 
 
-def diagnose(case: Case, node: str | None, uid: str, orphaned: bool = False) -> Diagnosis:
+def _next_step(finding: Finding, offers: list[Offer], values: dict[str, str]) -> str:
+    """A step that names `podthaw release` tells of the first remedy, which is the one that the command chooses."""
+    text, values = STEPS[finding.step], values | finding.values
+    first = offers[0] if offers else None
+    if POD_TO_RELEASE in text:
+        if first is None or (finding.offers and first not in finding.offers) or first.action is Action.FORCE_DELETE:
+            text = STEPS[finding.step_without_remedy]
+        else:
+            command = POD_TO_RELEASE if "pod" in values else "release {uid}"
+            several = "target" in values and sum(offer.action is first.action for offer in offers) > 1
+            text = text.replace(POD_TO_RELEASE, command + " --target {target}" * several)
+    if values["node"] is UNNAMED_NODE:  # then the reader is on the node, or has only its files
+        text = text.replace(DEBUG_PREFIX, "")
+    return fill(text if fits(text, values) else STEPS["Unnamed"], values)
+
+
+def examine(case: Case, node: str | None, uid: str, orphaned: bool = False) -> tuple[Diagnosis, list[Offer]]:
+    """The diagnosis, and for each of its remedies what the executor needs to know."""
     findings = _findings(case)
     cause, finding = next(iter(findings.items()), None) or (Cause.UNKNOWN, unknown(case, orphaned))
     safety, reason = force_deletion(case, cause)
     shared = finding.shared_by or (
         f"{finding.blocker} on {node or UNNAMED_NODE}" if cause is Cause.BLOCKED_IO else node
     )
-    return Diagnosis(
+    diagnosis = Diagnosis(
         cause=cause,
         summary=clip_middle(printable(finding.summary), 1000),
         force_delete=safety,
         force_delete_reason=clip(printable(reason), 700),
-        next_step=_next_step(case, finding, node, uid),
+        next_step="",
         blocker=clip(printable(finding.blocker), 400) or None,
         stage=finding.stage,
         group=clip(printable(f"{cause}: {shared}"), 300) if shared and cause is not Cause.UNKNOWN else None,
@@ -59,6 +78,14 @@ def diagnose(case: Case, node: str | None, uid: str, orphaned: bool = False) -> 
         blocks=case.facts.blocks,
         unasked=[*(case.evidence.unasked if case.evidence else ()), *case.facts.unasked],
     )
+    offers, values = offers_of(case, diagnosis, finding, uid, orphaned), _pod_values(case, node, uid)
+    diagnosis.remedies = [as_remedy(offer, values) for offer in offers]
+    diagnosis.next_step = _next_step(finding, offers, values)
+    return diagnosis, offers
+
+
+def diagnose(case: Case, node: str | None, uid: str, orphaned: bool = False) -> Diagnosis:
+    return examine(case, node, uid, orphaned)[0]
 
 
 def diagnose_departed(evidence: Evidence | None, node: str | None, uid: str) -> Diagnosis:
@@ -71,5 +98,5 @@ def diagnose_departed(evidence: Evidence | None, node: str | None, uid: str) -> 
             seen = f"and the last look at its node showed nothing that blocked it{', though it was incomplete' * (not evidence.complete)}"
         diagnosis.summary, diagnosis.stage = f"The pod went late, {seen}. It may only have been slow.", None
     diagnosis.force_delete, diagnosis.force_delete_reason = Safety.UNKNOWN, "The pod is gone."
-    diagnosis.next_step = "None: the pod is gone."
+    diagnosis.next_step, diagnosis.remedies = "None: the pod is gone.", []
     return diagnosis

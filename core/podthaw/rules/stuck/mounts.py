@@ -6,6 +6,7 @@ from podthaw.api.objects import ApiFacts, CsiDriver
 from podthaw.api.stuck import MountEvidence
 
 NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")  # where the node's own disks are mounted
+FUSE_CONNECTIONS = "sys/fs/fuse/connections"
 _REMOTE = ("nfs", "cifs", "smb3", "ceph", "lustre", "fuse.glusterfs", "fuse.sshfs")
 _CSI_VOLUME = re.compile(r"/kubernetes\.io~csi/([^/]+)|/kubernetes\.io/csi/volumeDevices/(?:publish/)?([^/]+)")
 _LOOPBACK = re.compile(r"127\.[\d.]+|localhost|\[::1\]")
@@ -16,6 +17,12 @@ def server_of(mount: MountEvidence) -> str | None:
     if not mount.type.startswith(_REMOTE):
         return None
     return mount.source.lstrip("/").partition("/")[0].rstrip(":") or None
+
+
+def fuse_connection(mount: MountEvidence) -> str:
+    """Its name in fusectl, which is the kernel's own form of the device number. Only fuseblk has a major."""
+    major, _, minor = mount.device.partition(":")
+    return str(int(major) << 20 | int(minor)) if major.isdecimal() and minor.isdecimal() else ""
 
 
 def csi_volume(path: str) -> str | None:

@@ -45,3 +45,18 @@ def sandbox_pids(tasks: Sequence[TaskSample], named_containers: Collection[str])
     return {
         t.pid for t in tasks if t.container_id in sandboxes or (t.container_id is None and is_shim(t.status.command))
     }
+
+
+def exec_trees(tasks: Sequence[TaskSample]) -> set[int]:
+    """Of one container's processes, those that were started in it with exec, as a hook is, and their descendants."""
+    inits = container_inits(tasks)
+    roots = [process for found in _started_from_outside(tasks).values() for process in found]
+    first = next((process for process in roots if process.pid in inits), None)
+    # In a shared PID namespace an application's orphans go to the sandbox, and the runtime's children do not.
+    execs = [p for p in roots if first and p is not first and p.status.ppid == first.status.ppid]
+    if first is None or (first.status.pid_nesting < 0 and len(execs) > 1):  # with hostPID they go to the runtime too
+        return set()
+    found = [process.pid for process in execs]
+    for parent in found:
+        found += [task.pid for task in tasks if task.status.ppid == parent and task.pid not in found]
+    return set(found)

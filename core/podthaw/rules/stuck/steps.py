@@ -9,7 +9,7 @@ from podthaw.rules.stuck.causes.table import STEPS
 # In the evidence a long name is cut, and a byte that is not text becomes an escape that a real name could hold too.
 _INEXACT = re.compile(r"…|\\x[89a-f][0-9a-f]")
 _LONGEST_VALUE = 1000
-UNNAMED_NODE = "the node"  # of a recording with no objects; no step that can come up there has it in a command
+UNNAMED_NODE = "the node"  # of a recording with no objects
 
 
 def _quote(value: str) -> str:
@@ -31,17 +31,21 @@ def _placeholders(text: str) -> list[str]:
 
 
 def can_fill(step: str, values: dict[str, str]) -> bool:
-    return all(values.get(name) for name in _placeholders(STEPS[step]))
+    return fits(STEPS[step], values)
+
+
+def fits(text: str, values: dict[str, str]) -> bool:
+    return all(values.get(name) for name in _placeholders(text))
 
 
 def render(step: str, values: dict[str, str]) -> str:
     return fill(STEPS[step], values)
 
 
-def fill(text: str, values: dict[str, str]) -> str:
+def fill(text: str, values: dict[str, str], is_a_command: bool = False) -> str:
     """A pod can choose some of the values. One that is unknown or inexact is its name in capitals, and is never cut."""
     names = {name: values.get(name) or "" for name in _placeholders(text)}
     inexact = [name for name, value in names.items() if _INEXACT.search(value) or len(value) > _LONGEST_VALUE]
     filled = {name: _quote(value) if value and name not in inexact else name.upper() for name, value in names.items()}
-    note = f" Fill in {' and '.join(map(str.upper, inexact))} yourself: the name is too long, or not text."
+    note = f"{' #' * is_a_command} Fill in {' and '.join(map(str.upper, inexact))} yourself: the name is too long, or not text."
     return text.format_map(filled) + (note if inexact else "")

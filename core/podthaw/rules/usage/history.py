@@ -38,6 +38,7 @@ class PodHistory:
         self.samples: Sequence[PodSample] = ()
         self.tables: Sequence[ProcessTable] = ()
         self.hot_threads: Mapping[tuple[int, int], HotThread] = {}
+        self._before_the_gap: tuple[ProcessTable, Mapping[tuple[int, int], HotThread]] | None = None
         self.frozen_since: float | None = None
         self.highest_millicores: int | None = None
         self._highest_so_far = 0
@@ -80,10 +81,15 @@ class PodHistory:
 
     def forget_processes(self) -> None:
         """For when they can no longer be read, so that what was true of them is not shown as if it still were."""
+        if self.tables and self.hot_threads:
+            self._before_the_gap = self.tables[-1], self.hot_threads
         self.tables, self.hot_threads = (), {}
 
     def add_table(self, table: ProcessTable) -> None:
-        if self.tables:
+        if self._before_the_gap:  # the counters tell whether a burn went on, or a starved node would never show one
+            (before, self.hot_threads), self._before_the_gap = self._before_the_gap, None
+            self._follow_hot_threads(before, table)
+        elif self.tables:
             self._follow_hot_threads(self.tables[-1], table)
         tables = list(window_of((*self.tables, table), self.keep_seconds))
         if self.keep_seconds != float("inf") and len(tables) * len(table.processes) > _KEPT_PROCESS_READINGS:

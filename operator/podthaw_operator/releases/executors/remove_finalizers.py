@@ -1,4 +1,4 @@
-"""RemoveFinalizers: takes the allow-listed ones off the pod, unless the pod or its finalizers have changed."""
+"""RemoveFinalizers: takes the allowed or approved ones off the pod, unless the pod or its finalizers have changed."""
 
 from podthaw.api.kinds import POD
 from podthaw.api.pods import Pod

@@ -2,7 +2,6 @@
 
 import time
 
-from podthaw.api.pods import Pod
 from podthaw.api.stuck import Outcome
 from podthaw.kernel.discovery import detect_layout, find_pods, list_pod
 from podthaw.kernel.members import TaskLister
@@ -10,15 +9,15 @@ from podthaw.kernel.tree import LiveTree
 from podthaw.rules.samples import TaskSample
 from podthaw.rules.stuck.roles import sandbox_pids
 from podthaw.rules.text import count, listing
-from podthaw_sidecar.remediation.executor import Executor, Result
+from podthaw_sidecar.remediation.executor import Begun, Executor, Permit, Result
 from podthaw_sidecar.remediation.release import Release
 
 
 class Kill(Executor):
-    def __init__(self, tree: LiveTree, target: tuple[str, ...], pod: Pod) -> None:
+    def __init__(self, tree: LiveTree, permit: Permit) -> None:
         """Whom to spare is read from the node, since the lists in the evidence are cut."""
-        [uid] = target
-        named, layout = set(pod.container_names), detect_layout(tree, every_hierarchy=True)
+        uid, named = permit.pod_uid, set(permit.pod.container_names if permit.pod else ())
+        layout = detect_layout(tree, every_hierarchy=True)
         cgroups = list_pod(tree, layout, uid, find_pods(tree, layout).roots.get(uid, []))
         others = TaskLister(tree, layout).outside_containers(cgroups, named)
         sandbox = sandbox_pids(others or [], named)
@@ -50,8 +49,8 @@ class Kill(Executor):
         return Result(outcome, f"{self._done()}; {'; '.join(remarks) or 'no task is left'}.")
 
     @classmethod
-    def resume(cls, tree: LiveTree, pod_uid: str) -> Result:
-        release = Release(tree, pod_uid)
+    def resume(cls, tree: LiveTree, begun: Begun) -> Result:
+        release = Release(tree, begun.pod_uid)
         if release.survivors() or not release.all_visible():
             return Result(Outcome.INTERRUPTED, "The sidecar restarted before the pod's tasks were gone.")
         release.thaw()  # with no task left, this is all that can remain to be done

@@ -2,48 +2,43 @@
 
 import re
 
-from podthaw.api.stuck import MountEvidence, Stage, TaskEvidence
-from podthaw.rules.stuck import mounts
-from podthaw.rules.stuck.case import Case, Finding, name_processes, pod_values
+from podthaw.api.stuck import Action, MountEvidence, Stage, TaskEvidence
+from podthaw.rules.stuck import mounts, offers
+from podthaw.rules.stuck.case import Case, Finding, Offer, name_processes, pod_values
+from podthaw.rules.stuck.offers import RELEASE, on_the_node
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import kernel_quotes
 from podthaw.rules.text import listing
 from podthaw.rules.waits import WAITS, WaitKind, awaits_its_namespace, in_the_refrigerator, starved_of_memory, wait_of
 
+_FORCE_IT = (
+    f"Failing that: {on_the_node('umount -f {mount}')}. This destroys unwritten data for every user of that mount."
+)
+_KERNEL_LOG = on_the_node("dmesg")
 STEPS = {
-    "NFS": (
-        "Bring the NFS server {server} back, which destroys nothing. Failing that, on {node}: `umount -f {mount}`. "
-        "This destroys unwritten data for every user of that mount."
+    "NFS": f"Bring the NFS server {{server}} back, which destroys nothing. {_FORCE_IT}",
+    "CIFS": f"Bring the SMB server {{server}} back, which destroys nothing. {_FORCE_IT}",
+    "Ceph": f"Restore the connection to Ceph, which destroys nothing. {_FORCE_IT}",
+    "FUSE": f"Abort the FUSE connection: {RELEASE}. This destroys unwritten data, and breaks the mount for all its users.",
+    "SomeFuse": (
+        f"Find out which of the servers hangs, and give its mount to {RELEASE} with `--target`, which aborts that "
+        "connection. This destroys unwritten data, and breaks the mount for all its users."
     ),
-    "CIFS": (
-        "Bring the SMB server {server} back, which destroys nothing. Failing that, on {node}: `umount -f {mount}`. "
-        "This destroys unwritten data for every user of that mount."
-    ),
-    "Ceph": (
-        "Restore the connection to Ceph, which destroys nothing. Failing that, on {node}: `umount -f {mount}`. "
-        "This destroys unwritten data for every user of that mount."
-    ),
-    "FUSE": (
-        "On {node}: `echo 1 > /sys/fs/fuse/connections/{connection}/abort`. "
-        "This destroys unwritten data, and breaks the mount for all its users."
-    ),
-    "FrozenFilesystem": "On {node}: `fsfreeze --unfreeze {mount}`. This destroys any snapshot that is being taken of it.",
-    "SuspendedDevice": (
-        "On {node}: `dmsetup resume {device}`. This can destroy the snapshot or resize for which it was suspended."
+    "FrozenFilesystem": f"Unfreeze it: {RELEASE}. This destroys any snapshot that is being taken of it.",
+    "SuspendedDevice": f"Resume it: {RELEASE}. This can destroy the snapshot or resize for which it was suspended.",
+    "SomeSuspendedDevice": (
+        f"Make sure that the pod uses that device, then: {on_the_node('dmsetup resume {device}')}. "
+        "This can destroy the snapshot or resize for which it was suspended."
     ),
     "BlockDevice": (
-        "Look for I/O errors on {device} with `dmesg` on {node}, and restore the path to the storage. "
-        "This destroys nothing."
+        f"Look for I/O errors on {{device}} in {_KERNEL_LOG}, and restore the path to the storage. This destroys nothing."
     ),
     "GPU": "Drain and reboot {node}. This destroys the work of every pod on it.",
     "UnknownWait": (
-        "Read the stack in the evidence and `dmesg` on {node}, which destroys nothing. "
+        f"Read the stack in the evidence, and {_KERNEL_LOG}, which destroys nothing. "
         "If the wait never ends, only a reboot frees the task."
     ),
-    "Filesystem": (
-        "Restore the way from {node} to {server}, which destroys nothing. Failing that, on {node}: `umount -f {mount}`. "
-        "This destroys unwritten data for every user of that mount."
-    ),
+    "Filesystem": f"Restore the way from {{node}} to {{server}}, which destroys nothing. {_FORCE_IT}",
     "Virtiofs": (
         "Restore the virtiofs server that shares {server}, which runs on the machine that hosts {node}. That destroys "
         "nothing. Failing that, restart {node} from that machine, which destroys the work of every pod on it."
@@ -59,8 +54,8 @@ STEPS = {
     ),
     "SomeExport": "Bring the server {server} back, which destroys nothing.",
     "SomeFrozenFilesystem": (
-        "On {node}, run `fsfreeze --unfreeze` on each mount that the summary names; it refuses one that is not frozen. "
-        "This destroys any snapshot that is being taken of it."
+        f"Give each mount that the summary names to {RELEASE} with `--target`, which unfreezes it, and fails on one that "
+        "is not frozen. This destroys any snapshot that is being taken of it."
     ),
     "SomeMount": (
         "Find out from the storage's side which filesystem or device of the pod does not answer {node}, and restore it. "
@@ -111,12 +106,39 @@ def _suspects(case: Case, wait: WaitKind) -> list[MountEvidence]:
     return [mount for mount in found if not mount.node_disk] or found
 
 
-def _suspended(wait: WaitKind, suspects: list[MountEvidence], suspended: list[str], waiting: str) -> Finding:
-    ours = [name for name in suspended if any(mount.source.endswith(f"/{name}") for mount in suspects)] or suspended
-    summary = f"The suspended block device {' or '.join(ours)} {waiting}"
-    if len(ours) > 1:
-        return Finding(wait.blocker, summary, Stage.STOP, "SomeMount")
-    return Finding(wait.blocker, summary, Stage.STOP, "SuspendedDevice", {"device": ours[0]})
+def _has_open_requests(case: Case, mount: MountEvidence) -> bool:
+    """A FUSE connection with none is not the one that hangs, whatever else the pod can see."""
+    sharing = offers.sharing_of(case, mount.device)
+    return sharing is None or sharing.waiting_requests != 0
+
+
+def _offers(case: Case, wait: WaitKind, suspects: list[MountEvidence]) -> list[Offer]:
+    if wait.blocker == "FrozenFilesystem":
+        return [offers.on_a_mount(case, Action.UNFREEZE_FILESYSTEM, mount) for mount in suspects[:3]]
+    with_a_connection = [mount for mount in suspects if wait.blocker == "FUSE" and mount.type.startswith("fuse")]
+    return [
+        offers.on_a_mount(case, Action.ABORT_FUSE, mount, connection=mounts.fuse_connection(mount))
+        for mount in with_a_connection[:3]
+    ]
+
+
+def _suspended_below(case: Case, suspects: list[MountEvidence], suspended: list[str]) -> list[str]:
+    return [
+        name
+        for name in suspended
+        if offers.sharing_of(case, name) or any(mount.source.endswith(f"/{name}") for mount in suspects)
+    ]
+
+
+def _suspended(case: Case, ours: list[str], suspended: list[str], waiting: str) -> Finding:
+    """A device that is not seen to lie under one of the pod's filesystems is named, and not offered."""
+    named = ours or suspended
+    summary = f"The suspended block device {' or '.join(named)} {waiting}"
+    if not ours:
+        step = "SomeSuspendedDevice" if len(named) == 1 else "SomeMount"
+        return Finding("BlockDevice", summary, Stage.STOP, step, {"device": named[0]})
+    resumes = [Offer(Action.RESUME_DEVICE, name, {"device": name}, offers.other_users(case, name)) for name in ours]
+    return Finding("BlockDevice", summary, Stage.STOP, "SuspendedDevice", {"target": ours[0]}, offers=resumes)
 
 
 def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str) -> Finding:
@@ -126,14 +148,9 @@ def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str
         if (driver := mounts.driver_of(mount, case.facts)) and driver.pod:
             return Finding(wait.blocker, summary, Stage.STOP, "NamedTunnel", pod_values(driver.pod))
         return Finding(wait.blocker, summary, Stage.STOP, "Tunnel" if case.pod else "SomeMount")
-    values = {
-        "mount": mount.path,
-        "connection": mount.device.partition(":")[2],
-        "server": server or mount.source,
-        "device": mount.source,
-    }
+    values = {"mount": mount.path, "server": server or mount.source, "device": mount.source}
     step = "Virtiofs" if mount.type == "virtiofs" else wait.blocker if wait in WAITS else "Filesystem"
-    return Finding(wait.blocker, summary, Stage.STOP, step, values, server)
+    return Finding(wait.blocker, summary, Stage.STOP, step, values, server, offers=_offers(case, wait, [mount]))
 
 
 def blocked_io(case: Case) -> Finding | None:
@@ -149,9 +166,12 @@ def blocked_io(case: Case) -> Finding | None:
     if wait is None:
         module = f" Its stack passes through the module {listing(first.modules, 2)}." if first.modules else ""
         return Finding("Unknown", f"The kernel {waiting}{module}{logged}", Stage.STOP, "UnknownWait")
-    suspects = _suspects(case, wait)
-    if wait.blocker == "BlockDevice" and case.evidence.suspended_devices:
-        return _suspended(wait, suspects, case.evidence.suspended_devices, waiting)
+    suspects = [mount for mount in _suspects(case, wait) if _has_open_requests(case, mount)]
+    suspended = case.evidence.suspended_devices
+    ours = _suspended_below(case, suspects, suspended)
+    # Suspending a device freezes its filesystem too, and resuming it undoes both.
+    if (wait.blocker == "BlockDevice" and suspended) or (wait.blocker == "FrozenFilesystem" and ours):
+        return _suspended(case, ours, suspended, waiting)
     named = " or ".join(f"{mount.source} on {mount.path}" for mount in suspects[:3])
     what = "a virtiofs server" if suspects and all(m.type == "virtiofs" for m in suspects) else wait.waiting_for
     summary = f"{what[0].upper()}{what[1:]}{f' ({named})' if named else ''} {waiting}{logged}"
@@ -160,6 +180,7 @@ def blocked_io(case: Case) -> Finding | None:
     servers = {None if mounts.is_tunnel(mount) else mounts.server_of(mount) for mount in suspects}
     if len(servers) == 1 and (server := servers.pop()):
         return Finding(wait.blocker, summary, Stage.STOP, "SomeExport", {"server": server}, server)
-    if suspects and wait.blocker == "FrozenFilesystem":
-        return Finding(wait.blocker, summary, Stage.STOP, "SomeFrozenFilesystem")
+    if candidates := _offers(case, wait, suspects):
+        step = "SomeFuse" if wait.blocker == "FUSE" else "SomeFrozenFilesystem"
+        return Finding(wait.blocker, summary, Stage.STOP, step, offers=candidates)
     return Finding(wait.blocker, summary, Stage.STOP, "GPU" if wait.spins else "SomeMount")

@@ -2,11 +2,12 @@
 
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes
+from podthaw.rules.stuck.offers import on_the_node
 from podthaw.rules.text import count
 
 STEPS = {
     "CoreDump": (
-        "Wait for the dump, or on {node}: `kill -9 {pid}`, and stop any helper named in `kernel.core_pattern`. "
+        f"Wait for the dump, or: {on_the_node('kill -9 {pid}')}, and stop any helper named in `kernel.core_pattern`. "
         "This destroys the core dump."
     ),
     "CoreDumpHangs": (

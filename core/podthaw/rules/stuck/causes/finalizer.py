@@ -2,12 +2,17 @@
 
 import json
 
-from podthaw.api.stuck import Stage
-from podthaw.rules.stuck.case import Case, Finding
+from podthaw.api.stuck import Action, Stage
+from podthaw.rules.stuck.case import Case, Finding, Offer
 from podthaw.rules.stuck.causes.never_started import never_started
+from podthaw.rules.stuck.offers import RELEASE
 from podthaw.rules.text import listing
 
 STEPS = {
+    "RemovableFinalizer": (
+        f"Repair the finalizer's controller, or remove the finalizer: {RELEASE}. "
+        "This destroys the chance of the clean-up that the finalizer stands for."
+    ),
     "Finalizer": (
         "Repair the finalizer's controller, or: `kubectl patch pod {pod} -n {namespace} -p {patch}`. "
         "This destroys the chance of the clean-up that the finalizer stands for."
@@ -48,4 +53,13 @@ def finalizer(case: Case) -> Finding | None:
     done = (pod.kubelet_is_done or case.nothing_runs) and not (case.tasks or case.held_mounts or case.hung_unmount)
     lead = "The node is done with the pod, which waits" if done and pod.spec.node_name else "The pod waits"
     summary = f"{lead} for the finalizer{'s' * (len(names) > 1)} {owned}."
-    return Finding(names[0], summary, Stage.OBJECT, "Finalizer", {"patch": removal_patch(names[0])}, names[0])
+    return Finding(
+        names[0],
+        summary,
+        Stage.OBJECT,
+        "RemovableFinalizer",
+        {"patch": removal_patch(names[0]), "target": names[0]},
+        names[0],
+        offers=[Offer(Action.REMOVE_FINALIZERS, name, {"patch": removal_patch(name)}) for name in names[:8]],
+        step_without_remedy="Finalizer",
+    )

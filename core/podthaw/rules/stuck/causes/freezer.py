@@ -2,23 +2,21 @@
 
 from podthaw.api.stuck import CgroupEvidence, Freezer, Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes, within
+from podthaw.rules.stuck.offers import RELEASE, on_the_node
 from podthaw.rules.text import listing
 from podthaw.rules.waits import freezable, in_the_refrigerator, wait_of
 
+_THAW = on_the_node("""sh -c 'echo $1 > "$0"' {file} {thawed}""")
+_FREEZE_AND_THAW = on_the_node("""sh -c 'echo FROZEN > "$0"; echo THAWED > "$0"' {file}""")
 STEPS = {
     "Frozen": (
-        "In Safe mode podthaw releases it. By hand, on {node}: "
-        "`find {folder} -name cgroup.procs -exec cat '{{}}' + | xargs kill -9; echo {thawed} > {file}`. "
+        f"In Safe mode podthaw kills and thaws it by itself, unless its object is gone. To ask for that: {RELEASE}. "
         "This destroys the frozen processes and their unsaved state."
     ),
     "FrozenAncestor": (
-        "Find out who froze it; then, on {node}: `echo {thawed} > {file}`. "
-        "This destroys nothing, but resumes every pod below that cgroup."
+        f"Find out who froze it, then: {_THAW}. This destroys nothing, but resumes every pod below that cgroup."
     ),
-    "FrozenTask": (
-        "On {node}, freeze and thaw its cgroup once more: `echo FROZEN > {file}; echo THAWED > {file}`. "
-        "This destroys nothing."
-    ),
+    "FrozenTask": f"Freeze and thaw its cgroup once more: {_FREEZE_AND_THAW}. This destroys nothing.",
 }
 
 

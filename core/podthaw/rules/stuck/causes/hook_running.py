@@ -2,15 +2,22 @@
 
 from itertools import takewhile
 
-from podthaw.api.pods import ContainerSpec, ContainerStatus, Pod
-from podthaw.api.stuck import Stage
-from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, past_twice_the_grace
+from podthaw.api.pods import ContainerSpec, ContainerStatus, Lifecycle, Pod
+from podthaw.api.stuck import Action, Stage
+from podthaw.rules.stuck.case import Case, Finding, Offer, kubelet_at_work, past_twice_the_grace
 from podthaw.rules.stuck.causes.never_started import last_start_event
+from podthaw.rules.stuck.offers import RELEASE
 
 STEPS = {
+    "ExecHookRunning": (
+        f"Let the hook finish, or kill it: {RELEASE}. This destroys the hook's work; the application still gets its SIGTERM."
+    ),
     "HookRunning": (
-        "Let the hook finish, or set `remediation.killUnkilled` to have podthaw kill the pod's tasks. "
-        "Killing destroys the hook's work and the graceful shutdown."
+        f"Let the hook finish, or kill the pod's tasks: {RELEASE}. This destroys the hook's work and the graceful shutdown."
+    ),
+    "HookOutOfSight": (
+        "Let the hook finish, or end what it waits for; `kubectl describe pod {pod} -n {namespace}` shows the pod's "
+        "events. This destroys nothing."
     ),
 }
 _KUBELET_SLACK_SECONDS = 30
@@ -52,6 +59,19 @@ def _running_hook(case: Case, pod: Pod, container: ContainerSpec) -> str | None:
     return None
 
 
+def _kill_hook(case: Case, pod: Pod, container: ContainerSpec, hook: str) -> list[Offer]:
+    """Only a hook that runs a command has a process of its own, whose parent is the runtime's."""
+    hooks = container.lifecycle or Lifecycle()
+    handler = hooks.post_start if hook == "postStart" else hooks.pre_stop
+    others = {other.name for other in pod.statuses} - {container.name}
+    execs = [t for t in case.live_tasks if t.container not in others and t.outside_parent and not t.container_init]
+    containers = {task.container for task in execs}
+    if handler is None or handler.exec is None or len(containers) != 1 or not (name := containers.pop()):
+        return []
+    values = {"hook": hook, "container": container.name, "known_as": name, "pid": str(min(t.pid for t in execs))}
+    return [Offer(Action.KILL_HOOK, f"{container.name}/{hook}", values)]
+
+
 def hook_running(case: Case) -> Finding | None:
     if (pod := kubelet_at_work(case)) is None:
         return None
@@ -59,5 +79,13 @@ def hook_running(case: Case) -> Finding | None:
         if hook := _running_hook(case, pod, container):
             effect = "holds back every signal" if hook == "postStart" else "can double the grace period"
             summary = f"The {hook} hook of container {container.name} has not returned, which {effect}."
-            return Finding(f"{container.name}/{hook}", summary, Stage.HOOK, "HookRunning")
+            offers = _kill_hook(case, pod, container, hook)
+            return Finding(
+                f"{container.name}/{hook}",
+                summary,
+                Stage.HOOK,
+                "ExecHookRunning" if offers else "HookRunning",
+                offers=offers,
+                step_without_remedy="HookOutOfSight",
+            )
     return None

@@ -6,16 +6,24 @@ from podthaw.api.findings import Quote
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done
 from podthaw.rules.stuck.causes.admission_blocked import refusal_of_the_delete
+from podthaw.rules.stuck.offers import RELEASE, on_the_node, restart_the_kubelet
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import last_step_failures, stop_failures, unmount_failures
 
+_CLEAR_FOLDER = on_the_node(
+    """sh -c 'umount "$0/mount"; rm -f "$0/vol_data.json"; rmdir "$0/mount" "$0"; systemctl restart kubelet' {folder}"""
+)
 STEPS = {
     "KubeletStuck": (
-        "On {node}: `systemctl restart kubelet`, which makes it clean up afresh. "
+        f"Restart the kubelet, which makes it clean up afresh: {RELEASE}. "
         "Running containers outlive that, so it destroys nothing."
     ),
+    "EmbeddedKubeletStuck": (
+        "Restart the service that runs the kubelet on {node}, which makes it clean up afresh. "
+        "This can destroy running containers where they do not outlive it."
+    ),
     "VolumeFolder": (
-        "On {node}: `umount {folder}/mount; rm -f {folder}/vol_data.json; rmdir {folder}/mount {folder}; systemctl restart kubelet`. "
+        f"Clear the volume's folder and restart the kubelet: {_CLEAR_FOLDER}. "
         "This destroys nothing, since it refuses a busy mount and a folder with data, but the driver is not told."
     ),
 }
@@ -65,4 +73,6 @@ def kubelet_stuck(case: Case) -> Finding | None:
         )
     else:
         return None
-    return Finding(blocker, summary, Stage.OBJECT, "KubeletStuck", quotes=quotes, may_be_slowness=not quotes)
+    offers = restart_the_kubelet(case)
+    step = "KubeletStuck" if offers else "EmbeddedKubeletStuck"
+    return Finding(blocker, summary, Stage.OBJECT, step, quotes=quotes, may_be_slowness=not quotes, offers=offers)

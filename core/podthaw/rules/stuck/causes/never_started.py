@@ -6,6 +6,7 @@ from podthaw.api.findings import Quote, Speaker
 from podthaw.api.pods import Event, Pod
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done, name_process, name_processes, tells_of_starting
+from podthaw.rules.stuck.offers import RELEASE
 from podthaw.rules.stuck.quoting import gist, quote
 from podthaw.rules.stuck.reports import stop_failures, unmount_failures
 
@@ -19,7 +20,7 @@ STEPS = {
     ),
     "WaitsForInit": (
         "See what it is doing with `kubectl logs {pod} -n {namespace} -c {container}`, which destroys nothing. "
-        "With `remediation.killUnkilled`, podthaw kills it, which destroys its work."
+        f"Or kill it: {RELEASE}. This destroys its work."
     ),
     "WaitsToStart": (
         "Repair what `kubectl describe pod {pod} -n {namespace}` shows it waiting for, or wait for the attempt to "
@@ -77,7 +78,15 @@ def _running_init(case: Case, pod: Pod) -> Finding | None:
         return None
     still = f", and {name_processes(tasks)} still runs" if tasks else ""
     summary = f"The pod never started: it was deleted while it waited for the init container {name}{still}."
-    return Finding(name, summary, Stage.NOTICE, "WaitsForInit", {"container": name}, may_be_slowness=True)
+    return Finding(
+        name,
+        summary,
+        Stage.NOTICE,
+        "WaitsForInit",
+        {"container": name},
+        may_be_slowness=True,
+        step_without_remedy="WaitsToStart",
+    )
 
 
 def never_started(case: Case) -> Finding | None:

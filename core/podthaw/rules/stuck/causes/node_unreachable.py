@@ -3,6 +3,7 @@
 from podthaw.api.stuck import Neighbour, Stage
 from podthaw.rules.stuck.case import Case, Finding, NodeState, name_process
 from podthaw.rules.stuck.causes.runtime_down import runtime_down
+from podthaw.rules.stuck.offers import RELEASE, restart_the_kubelet, resume
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import node_quotes
 from podthaw.rules.waits import KUBELETS
@@ -12,6 +13,10 @@ STEPS = {
         "Bring the kubelet on {node} back. Only if the machine is off: "
         "`kubectl taint node {node} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute`. "
         "This destroys every pod on it and detaches their volumes."
+    ),
+    "KubeletDown": (
+        f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE}. "
+        "Running containers outlive that, so it destroys nothing."
     ),
     "NodeNotReady": (
         "Mend what the condition names; `kubectl describe node {node}` shows it with the node's events. "
@@ -43,5 +48,10 @@ def node_unreachable(case: Case) -> Finding | None:
     state = "no longer exists" if case.node is NodeState.GONE else "is not Ready"
     summary = f"The node {node} {state}, so no kubelet stops the pod or confirms that it has stopped."
     if case.evidence and case.evidence.daemons and case.node is not NodeState.GONE:
-        summary += f" The machine is up, and {_kubelets_process(case.evidence.daemons)}."
+        daemons = case.evidence.daemons
+        summary += f" The machine is up, and {_kubelets_process(daemons)}."
+        offers = [resume(d) for d in daemons if d.command in KUBELETS and d.state == "T"][:1] + restart_the_kubelet(
+            case
+        )
+        return Finding(node, summary, Stage.NOTICE, "KubeletDown" if offers else "NodeUnreachable", offers=offers)
     return Finding(node, summary, Stage.NOTICE, "NodeGone" if case.node is NodeState.GONE else "NodeUnreachable")

@@ -4,13 +4,12 @@ from podthaw.api.pods import Pod
 from podthaw.api.stuck import Stage, TaskEvidence
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, name_process, name_processes, past_twice_the_grace
 from podthaw.rules.stuck.causes.never_started import has_not_started
+from podthaw.rules.stuck.offers import RELEASE, resume
 from podthaw.rules.stuck.reports import only_timeouts, reported, stop_failures
 
 STEPS = {
-    "StoppedShim": "On {node}: `kill -CONT {pid}`. This destroys nothing; the kubelet then kills the pod's tasks.",
-    "NotKilled": (
-        "On {node}: `kill -9 {pid}`, or set `remediation.killUnkilled`. This destroys the process's unsaved state."
-    ),
+    "StoppedShim": f"Resume the shim: {RELEASE}. This destroys nothing; the kubelet then stops the pod.",
+    "NotKilled": f"Kill the pod's tasks: {RELEASE}. This destroys their unsaved state.",
 }
 
 
@@ -31,14 +30,11 @@ def not_killed(case: Case) -> Finding | None:
     if shim := case.stopped_shim:
         summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}, so no SIGKILL has reached {who}."
         if shim.state != "D":
-            return Finding(name_process(shim), summary, Stage.STOP, "StoppedShim", {"pid": str(shim.pid)})
-        return Finding(name_process(shim), summary, Stage.STOP, "NotKilled", {"pid": str(killable[0].pid)})
+            return Finding(name_process(shim), summary, Stage.STOP, "StoppedShim", offers=[resume(shim)])
+        return Finding(name_process(shim), summary, Stage.STOP, "NotKilled")
     ending = f"; {reported(errors[0])}" if errors else "."
     summary = f"No SIGKILL has reached {who}, long past the deadline{ending}"
     if sidecar := _native_sidecar(pod, killable):
         early = ", since the pod was deleted before its other containers had started" if has_not_started(pod) else ""
         summary = f"The native sidecar {sidecar} was never stopped{early}. {summary}"
-    values = {"pid": str(killable[0].pid)}
-    return Finding(
-        who, summary, Stage.STOP, "NotKilled", values, quotes=errors[:1], may_be_slowness=only_timeouts(errors)
-    )
+    return Finding(who, summary, Stage.STOP, "NotKilled", quotes=errors[:1], may_be_slowness=only_timeouts(errors))

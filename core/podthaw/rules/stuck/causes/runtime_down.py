@@ -5,17 +5,16 @@ import re
 from podthaw.api.findings import Quote, Reply
 from podthaw.api.pods import Pod
 from podthaw.api.stuck import Neighbour, Stage
-from podthaw.rules.stuck.case import Case, Finding, name_process
+from podthaw.rules.stuck.case import Case, Finding, Offer, name_process
+from podthaw.rules.stuck.offers import RELEASE, has_separate_daemons, restart, resume
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import node_quotes, stop_failures
 from podthaw.rules.waits import RUNTIMES
 
 _THEN = "The kubelet then stops the pod by itself, so do not kill it or force it."
 STEPS = {
-    "RuntimeStopped": f"On {{node}}: `kill -CONT {{pid}}`. This destroys nothing. {_THEN}",
-    "RuntimeDown": (
-        f"On {{node}}: `systemctl restart {{service}}`. Running containers outlive that, so it destroys nothing. {_THEN}"
-    ),
+    "RuntimeStopped": f"Resume it: {RELEASE}. This destroys nothing. {_THEN}",
+    "RuntimeDown": (f"Restart it: {RELEASE}. Running containers outlive that, so it destroys nothing. {_THEN}"),
     "EmbeddedRuntimeDown": (
         f"Restart the service that runs the container runtime on {{node}}, which can destroy running containers "
         f"where they do not outlive it. {_THEN}"
@@ -40,14 +39,12 @@ def _name(case: Case, pod: Pod) -> str | None:
     return next((scheme for scheme in schemes if scheme in (*_OWN_SERVICES, "docker")), None)
 
 
-def _restart(case: Case, name: str | None) -> tuple[str, dict[str, str]]:
-    """k3s, k0s, MicroK8s and RKE2 start containerd themselves."""
-    evidence = case.evidence
+def restart_the_runtime(case: Case, pod: Pod) -> list[Offer]:
+    """Nothing under k3s, k0s, MicroK8s and RKE2, which start containerd themselves."""
+    evidence, name = case.evidence, _name(case, pod)
     socket = evidence.runtime.socket if evidence and evidence.runtime else None
-    embedded = evidence is not None and any(d.command not in (*RUNTIMES, "kubelet") for d in evidence.daemons)
-    if name in _OWN_SERVICES and socket in _OWN_SOCKETS and not embedded:
-        return "RuntimeDown", {"service": _OWN_SERVICES[name]}
-    return "EmbeddedRuntimeDown", {}
+    has_its_own_service = socket in _OWN_SOCKETS and has_separate_daemons(case)
+    return [restart(_OWN_SERVICES[name])] if name in _OWN_SERVICES and has_its_own_service else []
 
 
 def _seen_on_the_node(case: Case) -> str | None:
@@ -74,14 +71,15 @@ def runtime_down(case: Case) -> Finding | None:
     if pod is None or pod.mirror or pod.kubelet_is_done or not pod.spec.node_name:
         return None
     name, reported, processes = _name(case, pod), _reported(case), _processes(case)
+    restarts = restart_the_runtime(case, pod)
     runtime = case.evidence.runtime if case.evidence else None
     who = f"The container runtime{f', {name},' if name else ''}"
     kubelet = "" if case.kubelet_away or not case.node_troubles else " The kubelet is up."
     stopped = [process for process in processes if process.state in ("T", "t")]
     if stopped and (runtime.reply != Reply.ANSWERED if runtime else stopped == processes):
         summary = f"The container runtime, {name_process(stopped[0])}, is stopped by a signal, so the kubelet can stop no pod."
-        values = {"pid": str(stopped[0].pid)}
-        return Finding(name or stopped[0].command or "", summary, Stage.STOP, "RuntimeStopped", values, quotes=reported)
+        blocker, offers = name or stopped[0].command or "", [resume(stopped[0]), *restarts]
+        return Finding(blocker, summary, Stage.STOP, "RuntimeStopped", quotes=reported, offers=offers)
     if seen := _seen_on_the_node(case):
         summary = f"{who} {seen}. Until it is back, the kubelet can stop no pod."
         slow = runtime is not None and runtime.reply == Reply.SILENT and all(p.state != "D" for p in processes)
@@ -89,5 +87,5 @@ def runtime_down(case: Case) -> Finding | None:
         summary, slow = f"{who} is at fault, says the kubelet: {gist(reported[0])}.{kubelet}", True
     else:
         return None
-    step, values = _restart(case, name)
-    return Finding(name or "runtime", summary, Stage.STOP, step, values, quotes=reported, may_be_slowness=slow)
+    step = "RuntimeDown" if restarts else "EmbeddedRuntimeDown"
+    return Finding(name or "runtime", summary, Stage.STOP, step, quotes=reported, may_be_slowness=slow, offers=restarts)

@@ -2,22 +2,23 @@
 
 from podthaw.api.findings import Reply
 from podthaw.api.pods import Pod, bare_id
-from podthaw.api.stuck import Stage
-from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done, name_process
+from podthaw.api.stuck import Action, Stage
+from podthaw.rules.stuck.case import Case, Finding, Offer, kubelet_not_done, name_process
 from podthaw.rules.stuck.causes.never_started import never_started
+from podthaw.rules.stuck.causes.runtime_down import restart_the_runtime
 from podthaw.rules.stuck.causes.volume_unmount import busy_rootfs
+from podthaw.rules.stuck.offers import RELEASE, resume
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import NETWORK, only_timeouts, stop_failures, unmount_failures
 from podthaw.rules.text import short_id
 
+_THEN = "If that fails, add `--action RestartService`."
 STEPS = {
     "RuntimeStuck": (
-        "On {node}: `crictl rm --force {container}`, and restart the runtime if that hangs. "
-        "This destroys the container's record and its writable layer."
+        f"Remove the pod from the runtime: {RELEASE}. This destroys its containers' records and writable layers. {_THEN}"
     ),
     "SandboxStuck": (
-        "On {node}: `crictl rmp --force $(crictl pods -q --label io.kubernetes.pod.uid={uid})`, and restart the runtime "
-        "if that hangs. This destroys the sandbox's record, and can leak its address."
+        f"Remove the sandbox: {RELEASE}. This destroys its record and its containers' writable layers. {_THEN}"
     ),
 }
 
@@ -43,7 +44,7 @@ def runtime_stuck(case: Case) -> Finding | None:
         return None
     reported = f": {gist(errors[0])}" if errors else "."
     if running := _running_container(case, pod):
-        blocker, step, values = running[0], "RuntimeStuck", {"container": running[1]}
+        blocker, step = running[0], "RuntimeStuck"
         container = f"container {running[0]}{f' ({running[1]})' if running[1] else ''}"
         summary = (
             f"The processes of {container} have ended, yet the runtime still reports it as running{reported}"
@@ -51,12 +52,13 @@ def runtime_stuck(case: Case) -> Finding | None:
             else f"The runtime does not stop {container}{reported}"
         )
     elif errors or _sandbox_is_up(case):
-        blocker, step, values = "sandbox", "SandboxStuck", {}
+        blocker, step = "sandbox", "SandboxStuck"
         summary = f"The pod's containers have ended, but the runtime does not finish stopping its sandbox{reported}"
     else:
         return None
+    offers = [Offer(Action.REMOVE_SANDBOX, pod.metadata.uid), *restart_the_runtime(case, pod)]
     if shim := case.stopped_shim:
         summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}. {summary}"
-        step, values = (step, values) if shim.state == "D" else ("StoppedShim", {"pid": str(shim.pid)})
+        step, offers = (step, offers) if shim.state == "D" else ("StoppedShim", [resume(shim)])
     slow = only_timeouts(errors) and shim is None
-    return Finding(blocker, summary, Stage.STOP, step, values, quotes=errors[:1], may_be_slowness=slow)
+    return Finding(blocker, summary, Stage.STOP, step, quotes=errors[:1], may_be_slowness=slow, offers=offers)

@@ -1,18 +1,19 @@
 """Starved: a killed task lacks the CPU or the memory to exit."""
 
-from podthaw.api.stuck import Stage
-from podthaw.rules.stuck.case import Case, Finding, name_processes
+from podthaw.api.stuck import Action, Stage
+from podthaw.rules.stuck.case import Case, Finding, Offer, name_processes
+from podthaw.rules.stuck.offers import RELEASE
 from podthaw.rules.waits import starved_of_memory, wait_of
 
 STEPS = {
-    "StarvedOfCpu": (
-        "On {node}, lift the quota of {cgroup} and of each cgroup above it, up to the pod's (`cpu.max`, or `cpu.cfs_quota_us` on v1). "
-        "This destroys nothing."
-    ),
-    "StarvedOfMemory": (
-        "On {node}, raise the limit of {cgroup} and of each cgroup above it, up to the pod's (`memory.max` and `memory.high`, "
-        "or `memory.limit_in_bytes` on v1). This destroys nothing."
-    ),
+    "StarvedOfCpu": f"Lift the quota, so that it can exit: {RELEASE}. This destroys nothing.",
+    "StarvedOfMemory": f"Lift the limit, so that it can exit: {RELEASE}. This destroys nothing.",
+}
+_BY_HAND = {  # by step, and whether the node has cgroup v2
+    ("StarvedOfCpu", True): {"top": "/sys/fs/cgroup", "files": "cpu.max", "none": "max"},
+    ("StarvedOfCpu", False): {"top": "/sys/fs/cgroup/cpu", "files": "cpu.cfs_quota_us", "none": "-1"},
+    ("StarvedOfMemory", True): {"top": "/sys/fs/cgroup", "files": "memory.max memory.high", "none": "max"},
+    ("StarvedOfMemory", False): {"top": "/sys/fs/cgroup/memory", "files": "memory.limit_in_bytes", "none": "-1"},
 }
 
 
@@ -32,4 +33,6 @@ def starved(case: Case) -> Finding | None:
     summary = (
         f"SIGKILL is pending, but a {limit} at or above {dying[0].cgroup} keeps {name_processes(dying)} from exiting."
     )
-    return Finding(dying[0].cgroup or limit, summary, Stage.STOP, step, {"cgroup": dying[0].cgroup or ""})
+    cgroup, by_hand = dying[0].cgroup, _BY_HAND[step, evidence.cgroup_version == "v2"]
+    offers = [Offer(Action.LIFT_LIMITS, cgroup, {"cgroup": cgroup, **by_hand})] if cgroup else []
+    return Finding(cgroup or limit, summary, Stage.STOP, step, offers=offers)

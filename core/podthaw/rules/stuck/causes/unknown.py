@@ -2,12 +2,17 @@
 
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes, past_twice_the_grace
+from podthaw.rules.stuck.offers import RELEASE
 from podthaw.rules.stuck.reports import failures, reported
 from podthaw.rules.text import count
 from podthaw.rules.waits import awaits_its_namespace
 
 _KUBELET_LOG = "`kubectl debug node/{node} -it --image=busybox -- chroot /host journalctl -u kubelet --grep {uid}`"
 STEPS = {
+    "KillOrphans": (
+        f"A kubelet that runs kills them once their grace period is over. To kill them now: {RELEASE}. "
+        "This destroys the processes' unsaved state."
+    ),
     "Orphaned": (
         "Make sure that the kubelet on {node} runs: it kills what it finds orphaned. "
         "This destroys the processes' unsaved state."
@@ -76,8 +81,7 @@ def _summary(case: Case) -> tuple[str, str]:
 def unknown(case: Case, orphaned: bool) -> Finding:
     if orphaned:
         running = name_processes(case.live_tasks or case.tasks)
-        return Finding(
-            running, f"The pod's object is gone, but {running or 'a task'} still runs.", Stage.STOP, "Orphaned"
-        )
+        summary = f"The pod's object is gone, but {running or 'a task'} still runs."
+        return Finding(running, summary, Stage.STOP, "KillOrphans", step_without_remedy="Orphaned")
     summary, step = _summary(case)
     return Finding("", summary, Stage.STOP if case.tasks else Stage.OBJECT, step)

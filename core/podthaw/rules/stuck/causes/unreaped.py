@@ -2,14 +2,17 @@
 
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_process, name_processes
+from podthaw.rules.stuck.offers import RELEASE, on_the_node, resume
+from podthaw.rules.waits import is_shim
 
 STEPS = {
-    "Unreaped": ("On {node}: `kill -CONT {pid}` resumes the stopped parent. This destroys nothing."),
+    "UnreapedByStoppedShim": f"Resume the shim: {RELEASE}. This destroys nothing.",
+    "Unreaped": f"Resume the stopped parent: {on_the_node('kill -CONT {pid}')}. This destroys nothing.",
     "UnreapedByLiveParent": (
-        "On {node}: `kill -9 {pid}` hands the zombies to init. This destroys the parent, "
+        f"Hand the zombies to init: {on_the_node('kill -9 {pid}')}. This destroys the parent, "
         "and if that is a shim, the runtime's hold on the rest of this pod."
     ),
-    "UnreapedByInit": "On {node}: `systemctl daemon-reexec` makes init collect them. This destroys nothing.",
+    "UnreapedByInit": f"Make init collect them: {on_the_node('systemctl daemon-reexec')}. This destroys nothing.",
 }
 
 
@@ -20,6 +23,8 @@ def unreaped(case: Case) -> Finding | None:
         return None
     stopped = ", which is stopped," if parent.state in ("T", "t") else ""
     summary = f"Only zombies are left, and their parent {name_process(parent)}{stopped} does not reap {name_processes(zombies)}."
+    if stopped and is_shim(parent.command):
+        return Finding(name_process(parent), summary, Stage.STOP, "UnreapedByStoppedShim", offers=[resume(parent)])
     step = "Unreaped" if stopped else "UnreapedByInit" if parent.pid == 1 else "UnreapedByLiveParent"
     return Finding(
         name_process(parent), summary, Stage.STOP, step, {"pid": str(parent.pid)}, may_be_slowness=not stopped

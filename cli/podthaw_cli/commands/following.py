@@ -1,0 +1,124 @@
+"""Creates the PodReleases of an approved proposal, and follows them and their pods to the end."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from podthaw.api.release import PodRelease, ReleasePhase
+from podthaw.api.stuck import Action, Cause, Phase, Reason, StuckPod
+from podthaw.errors import UnusableInput
+from podthaw.rules.actions.proposals import Member, Proposal, remedies_of
+from podthaw.rules.stuck.causes.table import KERNEL_RULES
+from podthaw.rules.text import count
+from podthaw_cli.render.remedies import full_name
+from podthaw_cli.sources.releases import Releases
+
+_POLL_SECONDS = 0.5
+_QUIET_SECONDS = 5  # for which a release may be pending before the reason is told
+_PASSING_SECONDS = 20  # the kubelet's retries pass through other causes on their way
+_LASTING_CAUSES = (*KERNEL_RULES, Cause.FINALIZER, Cause.ADMISSION_BLOCKED)
+
+
+class Ending(NamedTuple):
+    releases: list[PodRelease]
+    staying: list[StuckPod]
+    well: bool
+
+
+def _diagnosed_since(record: StuckPod, release: PodRelease, action_at: str) -> bool:
+    status = record.status
+    busy = any(condition.reason in (Reason.RELEASING, Reason.APPROVED) for condition in status.conditions)
+    looked = status.evidence is None or (status.evidence.sampled_at or "") > action_at
+    only_the_object_changed = release.spec.action in (Action.REMOVE_FINALIZERS, Action.FORCE_DELETE)
+    return not busy and (looked or only_the_object_changed)
+
+
+class Follower:
+    def __init__(self, releases: Releases, tell: Callable[[str], None], timeout: float) -> None:
+        """`timeout` is for each release to end, and again for the pods to go."""
+        self._releases, self._tell, self._timeout = releases, tell, timeout
+
+    def run(self, proposal: Proposal, dry_run: bool) -> Ending:
+        """One after another, so that none goes stale behind the rate limit, and a failure stops the rest."""
+        began, ended = time.monotonic(), list[PodRelease]()
+        asking = proposal.members[:1] if proposal.one_action else proposal.members
+        for member in asking:
+            if ended and self._current(member.record) is None:
+                continue
+            ended.append(release := self._await_end(member, dry_run))
+            lead = f"{full_name(member.record)}: " if len(asking) > 1 else ""
+            if release.status.phase != ReleasePhase.SUCCEEDED:
+                self._tell(f"{lead}{release.status.phase}. {release.status.detail}")
+                if untouched := len(asking) - asking.index(member) - 1:
+                    self._tell(f"Nothing was asked for the other {count(untouched, 'pod')}.")
+                return Ending(ended, [], False)
+            self._tell(f"{lead}{release.status.detail}")
+        if dry_run:
+            return Ending(ended, [], True)
+        staying = self._await_pods(proposal, ended[0])
+        gone, seconds = len(proposal.members) - len(staying), f"after {time.monotonic() - began:.0f} s"
+        if not staying:
+            self._tell(f"The pod is gone, {seconds}." if gone == 1 else f"All {gone} pods are gone, {seconds}.")
+        else:
+            some = f"{len(staying)} of the {count(len(proposal.members), 'pod')}"
+            self._tell(
+                f"{'The pod' if len(proposal.members) == 1 else some} {'is' if len(staying) == 1 else 'are'} still there, {seconds}."
+            )
+        return Ending(ended, staying, not staying)
+
+    def _current(self, known: StuckPod) -> StuckPod | None:
+        """None once the pod is gone."""
+        record = self._releases.record(known)
+        if record is None:
+            raise UnusableInput(f"the StuckPod {known.metadata.name} was deleted, so the pod cannot be followed")
+        return None if record.status.phase == Phase.RESOLVED else record
+
+    def _await_end(self, member: Member, dry_run: bool) -> PodRelease:
+        release, began, told = self._releases.create(member.record, member.remedy, dry_run), time.monotonic(), None
+        try:
+            while not (release := self._releases.release(release)).finished:
+                waited, status = time.monotonic() - began, release.status
+                if waited > self._timeout:
+                    raise UnusableInput(self._give_up(member, release))
+                if waited > _QUIET_SECONDS and status.phase == ReleasePhase.PENDING and status.detail != told:
+                    self._tell(told := status.detail or "")
+                time.sleep(_POLL_SECONDS)
+        except KeyboardInterrupt:
+            self._tell(f"{self._withdraw(release)}.")
+            raise
+        return release
+
+    def _withdraw(self, release: PodRelease) -> str:
+        """So that nothing happens behind the back of someone who has stopped watching."""
+        name = release.metadata.name
+        if self._releases.release(release).status.phase not in (None, ReleasePhase.PENDING):
+            return f"It has begun; see kubectl get podrelease {name}"
+        self._releases.withdraw(release)
+        return f"The PodRelease {name} was withdrawn"
+
+    def _give_up(self, member: Member, release: PodRelease) -> str:
+        why = release.status.detail or "The operator has not answered."
+        troubles = self._releases.cluster.troubles([member.record.spec.node_name])
+        return " ".join([f"no outcome in {self._timeout:.0f} s.", why, *troubles, self._withdraw(release)])
+
+    def _await_pods(self, proposal: Proposal, release: PodRelease) -> list[StuckPod]:
+        """Those that stay: for a new reason that will not pass, or beyond the timeout."""
+        first = self._releases.record(proposal.members[0].record)
+        action_at = next((a.at for a in (first.status.actions if first else ()) if a.id == release.action_id), "")
+        left, began, since = [member.record for member in proposal.members], time.monotonic(), dict[object, float]()
+        while left := list(filter(None, map(self._current, left))):
+            now, settled = time.monotonic(), 0
+            for record in (record for record in left if _diagnosed_since(record, release, action_at)):
+                diagnosis = record.status.diagnosis
+                cause = diagnosis.cause if diagnosis else None
+                is_new = (key := (record.metadata.name, cause)) not in since
+                lasted = now - since.setdefault(key, now)
+                has_remedy = any(remedy.action != Action.FORCE_DELETE for remedy in remedies_of(record))
+                if cause in _LASTING_CAUSES or (has_remedy and lasted > _PASSING_SECONDS):
+                    settled += 1
+                elif is_new and diagnosis and len(proposal.members) == 1:
+                    self._tell(f"Waiting for the kubelet. {diagnosis.summary}")
+            if settled == len(left) or now - began > self._timeout:
+                break
+            time.sleep(_POLL_SECONDS * max(1, len(left) / 10))
+        return left

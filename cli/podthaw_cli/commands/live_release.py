@@ -1,0 +1,84 @@
+"""The live view's dialogue for releasing a pod: choose a remedy, read what it destroys, approve, and follow it."""
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.screen import Screen
+from textual.widgets import Footer, OptionList, Static
+
+from podthaw.api.stuck import StuckPod
+from podthaw.errors import UnusableInput
+from podthaw.kube.loops import start_thread
+from podthaw.rules.actions.proposals import Member, Proposal, proposals_for, remedies_of
+from podthaw.rules.text import printable
+from podthaw_cli.commands.following import Follower
+from podthaw_cli.render.remedies import full_name, question_lines
+from podthaw_cli.sources.releases import Releases
+
+_TIMEOUT_SECONDS = 180
+
+
+def on_offer(records: list[StuckPod]) -> list[Proposal]:
+    """Every remedy of every pod that the operator has a record of. One that frees several pods stands once."""
+    known, found = [record for record in records if record.metadata.uid], list[Proposal]()
+    for member in (Member(record, remedy) for record in known for remedy in remedies_of(record)):
+        if not any(member in proposal.members for proposal in found):
+            found += proposals_for([member], known)
+    return found
+
+
+class ReleaseScreen(Screen[None]):
+    """Only `y` approves, and only once the question has been shown."""
+
+    BINDINGS = [Binding("y", "approve", "Go on"), Binding("escape,n", "app.pop_screen", "Back")]
+    DEFAULT_CSS = "OptionList { height: auto; max-height: 50%; } #question { padding: 1; }"
+
+    def __init__(self, releases: Releases, proposals: list[Proposal], selected_uid: str | None) -> None:
+        super().__init__()
+        self._releases = releases
+        self._proposals = sorted(proposals, key=lambda p: all(m.record.spec.pod_uid != selected_uid for m in p.members))
+        self._shown: Proposal | None = None
+        self._lines: list[str] = []
+        self._approved = False
+
+    def compose(self) -> ComposeResult:
+        firsts = (proposal.members[0] for proposal in self._proposals)
+        yield OptionList(*(Text(printable(f"{full_name(record)}: {remedy.summary}")) for record, remedy in firsts))
+        with VerticalScroll():
+            yield Static(id="question")
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self.query_one(OptionList).highlighted = 0
+
+    def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        if not self._approved:
+            self._shown = self._proposals[event.option_index]
+            self._lines = question_lines(self._shown)
+            self._add("Go on? [y/N]")
+
+    def _add(self, line: str) -> None:
+        self._lines.append(line)
+        if self.is_attached:
+            self.query_one("#question", Static).update(Text("\n".join(map(printable, self._lines))))
+
+    def action_approve(self) -> None:
+        if self._approved or (proposal := self._shown) is None:
+            return
+        self._approved, self.query_one(OptionList).disabled, app = True, True, self.app
+        self._add("Approved.")
+
+        def tell(line: str) -> None:
+            if app.is_running:
+                app.call_from_thread(self._add, line)
+
+        def follow() -> None:
+            try:
+                for record in Follower(self._releases, tell, _TIMEOUT_SECONDS).run(proposal, dry_run=False).staying:
+                    if diagnosis := record.status.diagnosis:
+                        tell(f"{full_name(record)}: {diagnosis.summary} Next step: {diagnosis.next_step}")
+            except UnusableInput as error:
+                tell(str(error))
+
+        start_thread("release", follow)

@@ -1,0 +1,81 @@
+"""PodRelease."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, field
+
+from podthaw.api.config import Name
+from podthaw.api.record import Identity, Json, Record, from_json, parse_time
+
+Text = Annotated[str, Meta(max_length=1024)]
+
+
+class ReleasePhase(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    REFUSED = "Refused"
+
+
+class Reach(Record):
+    affects: Annotated[list[Text], Meta(max_length=1024)] = []
+    """The other pods that it may reach."""
+    affects_unknown: bool = False
+    """Whether it was approved although the search for those pods had not finished."""
+    whole_node: bool = False
+    """Whether it may reach every pod of the node."""
+
+
+class ReleaseSpec(Record):
+    stuck_pod: Name
+    """The name of the StuckPod."""
+    pod_uid: Name
+    """The pod's UID, so that a successor of the same name is never touched."""
+    action: Annotated[str, Meta(pattern=r"^[A-Za-z]+$", max_length=63)]
+    """The action of one of the diagnosis's remedies."""
+    target: Text | None = None
+    """That remedy's target. It may be left out where the action is offered for only one."""
+    dry_run: bool = False
+    """Whether to make every check, and say what would be done."""
+    requested_by: Text | None = None
+    """Your name in the API, as `kubectl auth whoami` shows it. An admission policy refuses any other, and none."""
+    reach: Reach | None = None
+    """Whom the remedy may reach. Default: whom the StuckPod named when this was created."""
+
+
+class ReleaseStatus(Record):
+    phase: str | None = None
+    """Pending, Running, Succeeded, Failed or Refused. Succeeded is said of the action: the StuckPod tells when the pod is gone."""
+    detail: str | None = None
+    """What it waits for, what was done, or why not."""
+    target: str | None = None
+    """The target that was approved."""
+    reach: Reach | None = None
+    """Whom it was approved to reach. It is refused if it would reach more."""
+    stuck_pod_uid: str | None = None
+    """The UID of the StuckPod, whose list of actions keeps the request from being carried out twice."""
+
+
+class PodRelease(Record):
+    metadata: Identity
+    spec: ReleaseSpec
+    status: ReleaseStatus = field(default_factory=ReleaseStatus)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase not in (None, ReleasePhase.PENDING, ReleasePhase.RUNNING)
+
+    @property
+    def action_id(self) -> str:
+        """The id of its request and of its entry in the StuckPod's actions, so that it is carried out once at most."""
+        return self.metadata.uid
+
+    @property
+    def created_at(self) -> float:
+        return parse_time(self.metadata.creation_timestamp or "")
+
+
+def release_of(document: Json) -> PodRelease:
+    return from_json(document, PodRelease)

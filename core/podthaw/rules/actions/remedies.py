@@ -1,0 +1,58 @@
+"""Which remedies a finding leads to, and in what words."""
+
+from msgspec.structs import replace
+
+from podthaw.api.stuck import Action, Diagnosis, Remedy
+from podthaw.rules.actions.table import ACTIONS, ActionEntry, Program
+from podthaw.rules.stuck.case import Case, Finding, Offer
+from podthaw.rules.stuck.steps import fill, fits
+from podthaw.rules.text import clip, printable
+
+
+def _applies(entry: ActionEntry, case: Case, uid: str, orphaned: bool) -> bool:
+    if entry.action is Action.KILL_ORPHANS:
+        return orphaned and "-" in uid  # a static pod's UID is a hash, and it needs no object
+    if orphaned:
+        return entry.target is None
+    if case.pod is None:  # a recording without objects
+        return entry.carried_out_by is Program.SIDECAR
+    # Where a finalizer holds the pod, force deletion would do nothing.
+    return not (case.pod.mirror or (entry.action is Action.FORCE_DELETE and case.pod.metadata.finalizers))
+
+
+def offers_of(case: Case, diagnosis: Diagnosis, finding: Finding, uid: str, orphaned: bool) -> list[Offer]:
+    """Least destructive first."""
+    found, pids = [], " ".join(map(str, sorted({task.pid for task in case.live_tasks})))
+    for entry in ACTIONS.values():
+        if (
+            diagnosis.cause in entry.causes
+            and _applies(entry, case, uid, orphaned)
+            and entry.proof.holds(case, diagnosis)
+        ):
+            named = [offer for offer in finding.offers if offer.action is entry.action]
+            found += named or ([Offer(entry.action, uid, finding.values | {"pids": pids})] if entry.target else [])
+    return found
+
+
+def as_remedy(offer: Offer, pod_values: dict[str, str]) -> Remedy:
+    entry, uid = ACTIONS[offer.action], pod_values["uid"]
+    in_cgroups = {
+        "uid_pattern": f"*pod{uid.replace('-', '?')}*",
+        "uid_start": f"pod{uid[:8]}",
+    }  # systemd writes _ for -
+    values = pod_values | offer.values | in_cgroups | {"target": offer.target}
+    command = entry.by_hand if entry.by_hand is None or isinstance(entry.by_hand, str) else entry.by_hand[values["how"]]
+    remedy = Remedy(
+        offer.action,
+        offer.target,
+        clip(printable(entry.remedy.format_map(values)), 700),
+        entry.destroys,
+        offer.affects or [],
+        affects_unknown=offer.affects is None,
+        whole_node=offer.whole_node,
+    )
+    return (
+        replace(remedy, by_hand=fill(command, values, is_a_command=True))
+        if command and fits(command, values)
+        else remedy
+    )

@@ -1,0 +1,138 @@
+"""The life of a PodRelease. Like a StuckPod's, each step follows from what is on record."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from podthaw.api.release import PodRelease, ReleasePhase, ReleaseStatus
+from podthaw.api.stuck import ActionRecord, Outcome, Reason, StuckPod
+from podthaw.rules.actions.approval import (
+    VALID_SECONDS,
+    approval_in,
+    decide_approved,
+    mismatch,
+    reach_of,
+    remedy_named,
+)
+from podthaw.rules.actions.policy import Decision, objection
+from podthaw.rules.lifecycle.situation import Situation
+
+_OUTCOME_SECONDS = 900  # for a sidecar that went down with its own action to come back and say how it ended
+_PHASES: dict[str, ReleasePhase] = {
+    Outcome.STARTED: ReleasePhase.RUNNING,
+    Outcome.SUCCEEDED: ReleasePhase.SUCCEEDED,
+    Outcome.DRY_RUN: ReleasePhase.SUCCEEDED,
+    Outcome.REFUSED: ReleasePhase.REFUSED,
+}
+
+
+class Need(Enum):
+    """What the StuckPod's state machine must do for the release."""
+
+    NOTHING = auto()  # it has ended
+    REFUSAL = auto()  # to be put on record
+    OUTCOME = auto()
+    EVIDENCE = auto()
+    NAMESPACE = auto()
+    PATIENCE = auto()
+    ACTION = auto()
+
+
+class Progress(NamedTuple):
+    need: Need
+    status: ReleaseStatus
+    decision: Decision | None = None
+
+
+def _with(release: PodRelease, phase: ReleasePhase, detail: str) -> ReleaseStatus:
+    return replace(release.status, phase=phase, detail=detail)
+
+
+def _outcome_on_record(release: PodRelease, record: StuckPod | None) -> ActionRecord | None:
+    return next((a for a in record.status.actions if a.id == release.action_id), None) if record else None
+
+
+def _reported(release: PodRelease, action: ActionRecord) -> ReleaseStatus:
+    if action.outcome == Outcome.DRY_RUN and not release.spec.dry_run:
+        return _with(release, ReleasePhase.REFUSED, f"remediation.mode is DryRun. {action.detail}")
+    return _with(release, _PHASES.get(action.outcome, ReleasePhase.FAILED), action.detail)
+
+
+def _unanswered(release: PodRelease, why: str) -> ReleaseStatus:
+    """One that the node was asked to carry out may have been, so it is not called refused."""
+    if release.status.phase == ReleasePhase.RUNNING:
+        return _with(release, ReleasePhase.FAILED, f"{why} No outcome was reported, so it may have been carried out.")
+    return _with(release, ReleasePhase.REFUSED, why)
+
+
+def without_an_open_record(release: PodRelease, record: StuckPod | None) -> ReleaseStatus:
+    """The last word on a release whose StuckPod is missing or retired."""
+    if (action := _outcome_on_record(release, record)) and action.outcome != Outcome.STARTED:
+        return _reported(release, action)
+    if record is None:
+        return _unanswered(release, f"There is no StuckPod named {release.spec.stuck_pod}.")
+    return _unanswered(release, mismatch(release, record) or "The pod is gone, or was replaced.")
+
+
+def _end(release: PodRelease, why: str) -> Progress:
+    status = _unanswered(release, why)
+    return Progress(Need.REFUSAL if status.phase == ReleasePhase.REFUSED else Need.NOTHING, status)
+
+
+def _refuse(release: PodRelease, why: str) -> Progress:
+    return Progress(Need.REFUSAL, _with(release, ReleasePhase.REFUSED, why))
+
+
+def _hold(release: PodRelease, need: Need, why: str) -> Progress:
+    asked = release.status.phase == ReleasePhase.RUNNING
+    return Progress(need, _with(release, ReleasePhase.RUNNING if asked else ReleasePhase.PENDING, why))
+
+
+def _towards_the_action(at: Situation, release: PodRelease) -> Progress:
+    seen, config, approval = at.seen, at.seen.config.remediation, approval_in(release)
+    if approval is None:
+        return _refuse(release, "Its status was changed, and no longer says what was approved.")
+    if seen.namespace_annotations is None:
+        return _hold(release, Need.NAMESPACE, "Reading the pod's namespace.")
+    if forbidden := objection(seen.pod, at.case.overdue_seconds, config, seen.namespace_annotations):
+        return _end(release, forbidden.message)
+    if at.evidence_too_old_to_act:
+        return _hold(release, Need.EVIDENCE, f"Waiting for fresh evidence from the sidecar on {at.spec.node_name}.")
+    decision = decide_approved(at.case, at.diagnosis, config, seen.namespace_annotations, approval)
+    if decision.reason == Reason.WAITING:
+        return _hold(release, Need.PATIENCE, decision.message)
+    if decision.action is None:
+        return _end(release, decision.message)
+    if not seen.nodes_healthy:
+        why = "Paused: more nodes are not Ready than remediation.maxUnhealthyNodesPercent allows, or their state is unknown."
+        return _hold(release, Need.PATIENCE, why)
+    if not seen.within_rate_limit:
+        return _hold(release, Need.PATIENCE, "Waiting, since the limit of actions per minute is reached.")
+    return Progress(Need.ACTION, _with(release, ReleasePhase.RUNNING, decision.message), decision)
+
+
+def progress_of(at: Situation, release: PodRelease) -> Progress:
+    record, age, request = at.seen.record, at.now.wall - release.created_at, at.spec.request
+    if action := _outcome_on_record(release, record):
+        if action.outcome == Outcome.STARTED and age > VALID_SECONDS + _OUTCOME_SECONDS:
+            return _end(release, "The sidecar began it, and fell silent.")
+        return Progress(Need.OUTCOME if action.outcome == Outcome.STARTED else Need.NOTHING, _reported(release, action))
+    if request and request.id == release.action_id and at.request_seconds > 0 and at.present:
+        return Progress(Need.OUTCOME, release.status)
+    if why := mismatch(release, record):
+        return _end(release, why)
+    if not at.present:
+        return _end(release, "The pod is not terminating." if at.seen.pod else "The pod is gone, or was replaced.")
+    if age > VALID_SECONDS:
+        held_by = f" {release.status.detail}" if release.status.phase == ReleasePhase.PENDING else ""
+        return _end(
+            release, f"It has gone stale: it could not begin within {VALID_SECONDS} s of its approval.{held_by}"
+        )
+    if release.status.phase is None:  # what was approved is what the record said, before any new diagnosis
+        remedy = remedy_named(release.spec, record.status.diagnosis)
+        if isinstance(remedy, str):
+            return _refuse(release, remedy)
+        reach = release.spec.reach or reach_of(remedy)
+        release = replace(release, status=ReleaseStatus(None, None, remedy.target, reach, record.metadata.uid))
+    return _towards_the_action(at, release)
