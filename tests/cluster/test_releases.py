@@ -211,7 +211,7 @@ def test_orphans_are_released_by_their_uid_and_their_successor_is_left_alone(wor
     new = node.run("db-0")
     uid = old.pod["metadata"]["uid"]
     assert f"podthaw release {uid}`" in offering(kube, old.pod, "KillOrphans")["status"]["diagnosis"]["nextStep"]
-    assert "The pod is gone" in kube.cli("release", uid, "--yes").stdout
+    assert "Its processes are gone" in kube.cli("release", uid, "--yes").stdout
     assert old.process.wait() == -9 and new.alive
 
 

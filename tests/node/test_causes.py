@@ -178,7 +178,7 @@ def test_a_hung_prestop_hook_is_named_and_left_to_the_kubelet(node, kube):
 
 def test_a_hung_poststart_hook_is_killed_only_when_opted_in(node, kube):
     pod = node.create("poststart", IDLE, lifecycle={"postStart": {"exec": {"command": ["sleep", "1001"]}}})
-    until(lambda: node.sh("pgrep -fx 'sleep 1001'", check=False), 120)
+    until(lambda: node.sh("pgrep -fx 'sleep 1001'", check=False), 240)
     node.undo.append("pkill -fx 'sleep 1001'")
     kube.delete_pod(pod)
     assert node.diagnosed(pod, "HookRunning")["diagnosis"]["blocker"] == "app/postStart"

@@ -33,6 +33,13 @@ def _diagnosed_since(record: StuckPod, release: PodRelease, action_at: str) -> b
     return not busy and (looked or only_the_object_changed)
 
 
+def _how_many_stay(proposal: Proposal, staying: int) -> str:
+    if (pods := len(proposal.members)) > 1:
+        return f"{staying} of the {pods} pods stay{'s' * (staying == 1)}" if staying else f"All {pods} pods are gone"
+    subject = "Its processes are" if proposal.members[0].record.status.phase == Phase.ORPHANED else "The pod is"
+    return f"{subject} {'still there' if staying else 'gone'}"
+
+
 class Follower:
     def __init__(self, releases: Releases, tell: Callable[[str], None], timeout: float) -> None:
         """`timeout` is for each release to end, and again for the pods to go."""
@@ -42,28 +49,21 @@ class Follower:
         """One after another, so that none goes stale behind the rate limit, and a failure stops the rest."""
         began, ended = time.monotonic(), list[PodRelease]()
         asking = proposal.members[:1] if proposal.one_action else proposal.members
-        for member in asking:
+        for done, member in enumerate(asking, 1):
             if ended and self._current(member.record) is None:
                 continue
             ended.append(release := self._await_end(member, dry_run))
             lead = f"{full_name(member.record)}: " if len(asking) > 1 else ""
-            if release.status.phase != ReleasePhase.SUCCEEDED:
-                self._tell(f"{lead}{release.status.phase}. {release.status.detail}")
-                if untouched := len(asking) - asking.index(member) - 1:
-                    self._tell(f"Nothing was asked for the other {count(untouched, 'pod')}.")
+            worked = release.status.phase == ReleasePhase.SUCCEEDED
+            self._tell(f"{lead}{'' if worked else f'{release.status.phase}. '}{release.status.detail}")
+            if not worked and self._current(member.record):  # one that went by itself meanwhile is no failure
+                if done < len(asking):
+                    self._tell(f"Nothing was asked for the other {count(len(asking) - done, 'pod')}.")
                 return Ending(ended, [], False)
-            self._tell(f"{lead}{release.status.detail}")
         if dry_run:
             return Ending(ended, [], True)
         staying = self._await_pods(proposal, ended[0])
-        gone, seconds = len(proposal.members) - len(staying), f"after {time.monotonic() - began:.0f} s"
-        if not staying:
-            self._tell(f"The pod is gone, {seconds}." if gone == 1 else f"All {gone} pods are gone, {seconds}.")
-        else:
-            some = f"{len(staying)} of the {count(len(proposal.members), 'pod')}"
-            self._tell(
-                f"{'The pod' if len(proposal.members) == 1 else some} {'is' if len(staying) == 1 else 'are'} still there, {seconds}."
-            )
+        self._tell(f"{_how_many_stay(proposal, len(staying))}, after {time.monotonic() - began:.0f} s.")
         return Ending(ended, staying, not staying)
 
     def _current(self, known: StuckPod) -> StuckPod | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from podthaw.api.pods import Pod
 from podthaw.api.record import format_time
-from podthaw.api.stuck import ActionRecord, Outcome, StuckStatus
+from podthaw.api.stuck import ActionRecord, Diagnosis, Outcome, StuckStatus
 from podthaw.kube.client import ApiError, Client
 from podthaw.rules.actions.table import Program, actions_of
 from podthaw.rules.lifecycle.model import PodChange
@@ -20,6 +20,8 @@ class Executor(Protocol):
 
     def plan(self, target: tuple[str, ...]) -> str:
         """Completes "About to …" and "Would …"."""
+
+    def done(self, target: tuple[str, ...], diagnosis: Diagnosis | None) -> str: ...
 
     def carry_out(self, client: Client, pod: Pod, target: tuple[str, ...]) -> None:
         """Names the pod's UID in its request, so that a successor is never hit."""
@@ -52,4 +54,4 @@ def change_pod(context: Context, writer: RecordWriter, status: StuckStatus, pod:
     except ApiError as error:
         record(Outcome.FAILED, f"Could not {plan}: {error}")
     else:
-        record(Outcome.SUCCEEDED, f"Did {plan}: {status.diagnosis and status.diagnosis.force_delete_reason}")
+        record(Outcome.SUCCEEDED, executor.done(change.target, status.diagnosis))

@@ -74,6 +74,8 @@ class Reconciler:
             self._client.delete(STUCK_POD, self._name, None, self.uid)
             return None
         if transition.state is State.RETIRED:
+            if seen.release and transition.release_status:
+                write_status(self._client, seen.release, transition.release_status)
             writer.announce()
             retention.retire(self._client, writer.record.metadata, resolved_at(writer.record))
             return None

@@ -2,11 +2,16 @@
 
 from podthaw.api.kinds import POD
 from podthaw.api.pods import Pod
+from podthaw.api.stuck import Diagnosis
 from podthaw.kube.client import Client
 
 
 def plan(target: tuple[str, ...]) -> str:
     return f"remove the finalizer{'s' * (len(target) > 1)} {', '.join(target)}"
+
+
+def done(target: tuple[str, ...], diagnosis: Diagnosis | None) -> str:
+    return f"Removed the finalizer{'s' * (len(target) > 1)} {', '.join(target)}."
 
 
 def carry_out(client: Client, pod: Pod, target: tuple[str, ...]) -> None:
