@@ -13,6 +13,7 @@ from podthaw.api.kinds import POD, RELEASE, STUCK_POD
 from podthaw.api.record import NODE_LABEL, format_time, parse_time
 from podthaw.api.stuck import stuck_pod_of
 from podthaw.kube.client import Client
+from podthaw.node import cri
 from podthaw.rules.actions.table import NODE_ACTIONS
 from podthaw.rules.stuck.diagnosis import diagnose
 from podthaw_sidecar.context import Context
@@ -226,3 +227,15 @@ def test_a_static_pod_is_no_orphan_whatever_its_uid_looks_like(rig):
     rig.request(rig.stuck_pod("KillOrphans"))
     rig.world.create_pod("static", "node", annotations={"kubernetes.io/config.mirror": rig.scene.uid})
     assert (rig.outcome().outcome, rig.scene.effects) == ("Refused", [])
+
+
+@pytest.mark.parametrize(("source", "outcome"), [("file", "Refused"), ("api", "Succeeded")])
+def test_a_sidecar_that_never_saw_the_pod_asks_the_runtime_whether_it_is_static(rig, source, outcome):
+    remedy = rig.stuck_pod("KillOrphans")
+    annotations = [cri.Annotation("kubernetes.io/config.source", source)]
+    rig.scene.serve_runtime([cri.AnnotatedSandbox("5a" * 32, cri.SandboxMetadata(rig.scene.uid), annotations)])
+    rig.start_sidecar()
+    rig.kube.merge(STUCK_POD, rig.name, None, {"spec": {"probeID": "second"}})
+    rig.step()
+    rig.request(remedy)
+    assert rig.outcome().outcome == outcome and bool(rig.scene.effects) == (source == "api")

@@ -268,6 +268,8 @@ def test_a_static_pod_outlives_its_mirror_even_when_frozen(node, kube):
     mirror = node.running(until(lambda: kube.get(POD, f"static-{node.name}", node.namespace), 120))
     until(lambda: dig(kube.usage(mirror), "containers.0.name") == "app")
     pid = node.sh("pgrep -fx 'sleep 1002'")
+    ask = f"cri.sandboxes_of('/proc/1/root/run/containerd/containerd.sock', 60, '{mirror['metadata']['annotations']['kubernetes.io/config.hash']}')"
+    assert "'file'" in node.in_sidecar("python", "-c", f"from podthaw.node import cri; print({ask})")
     node.freeze(node.cgroup({"metadata": {"uid": mirror["metadata"]["annotations"]["kubernetes.io/config.hash"]}}))
     kube.merge(POD, mirror["metadata"]["name"], node.namespace, {"metadata": {"finalizers": ["example.com/hold"]}})
     kube.delete_pod(mirror)

@@ -110,12 +110,7 @@ class RemedyScene:
         (self.root / f"proc/{holder}/cwd").symlink_to(self.volume)
         self._kills(holder)
 
-    def RemoveSandbox(self):
-        sandboxes = [
-            cri.Sandbox(SANDBOX, cri.SandboxMetadata(self.uid)),
-            cri.Sandbox("6b" * 32, cri.SandboxMetadata(OTHER_UID)),
-        ]
-
+    def serve_runtime(self, sandboxes):
         def noting(method):
             def answer(request):
                 self.effects.append((method, request.pod_sandbox_id))
@@ -137,6 +132,13 @@ class RemedyScene:
             self.root / "run/containerd/containerd.sock",
             {f"/runtime.v1.RuntimeService/{n}": r for n, r in routes.items()},
         )
+
+    def RemoveSandbox(self):
+        sandboxes = [
+            cri.Sandbox(SANDBOX, cri.SandboxMetadata(self.uid)),
+            cri.Sandbox("6b" * 32, cri.SandboxMetadata(OTHER_UID)),
+        ]
+        self.serve_runtime(sandboxes)
         self.expected = [("StopPodSandbox", SANDBOX), ("RemovePodSandbox", SANDBOX)]
 
     def RestartService(self):

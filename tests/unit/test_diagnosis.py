@@ -205,6 +205,15 @@ def test_any_filesystem_is_named_by_its_module(scene, kind, source, state, stack
     assert diagnosis["blocker"] == blocker and source in diagnosis["summary"] and "otherCauses" not in diagnosis
 
 
+def test_a_fuse_mount_that_only_the_pod_sees_can_be_aborted(scene):
+    for _, node, _, app in scene.samples():
+        app.set_pids(7)
+        node.process(7, state="D", stack=["request_wait_answer"], kill=True)
+        node.set_mounts(("/data", "fuse.s3fs", "s3fs"), pid=7)
+    [remedy] = scene.diagnosis()["remedies"]
+    assert (remedy["target"], remedy["byHand"]) == ("/data", "echo 1 > /sys/fs/fuse/connections/50/abort")
+
+
 def test_virtiofs_has_no_connection_to_abort(scene):
     assert "abort" not in on_a_volume(scene, "virtiofs", "share", ["fuse_simple_request"])["nextStep"]
 

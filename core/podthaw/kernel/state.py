@@ -184,15 +184,17 @@ class StateReader:
         host: list[Mount] = [mount for mount in self._mounts if mount.type not in _PSEUDO_FILESYSTEMS]
         # A thread that has exited has no mount table any more, so its fellows are asked too.
         devices: set[str] = set()
+        own_fuse: list[Mount] = []  # a pod can mount one that the node does not see, and its connection can be aborted
         for task in sorted(state.tasks, key=lambda t: (t.status.state != "D", t.tid != t.pid))[:8]:
             paths = (f"proc/{task.pid}/mountinfo", f"proc/{task.pid}/task/{task.tid}/mountinfo")
             seen = next(filter(None, (parse.mountinfo(self._proc.read(path, whole=True)) for path in paths)), [])
             devices |= {mount.device for mount in seen}
+            own_fuse += [mount for mount in seen if mount.type.startswith("fuse")]
             state.node_devices |= {mount.device for mount in seen if mount.root.endswith("/etc-hosts")}
         by_device = {
             m.device: m for m in sorted(host, key=lambda m: (m.root == "/", -len(m.path))) if m.device in devices
         }
-        state.visible_mounts = list(by_device.values())
+        state.visible_mounts = list(({mount.device: mount for mount in own_fuse} | by_device).values())
 
     def _suspended_devices(self) -> list[str]:
         base = "sys/devices/virtual/block"

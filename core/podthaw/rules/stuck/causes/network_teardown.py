@@ -5,6 +5,7 @@ import re
 from podthaw.api.findings import Quote
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, pod_values
+from podthaw.rules.stuck.offers import on_the_node
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import NETWORK, node_quotes, stop_failures
 
@@ -20,7 +21,8 @@ STEPS = {
     ),
     "BusyNetworkNamespace": (
         "Something on {node} still has the network namespace mounted, usually a container that mounts the node's /run "
-        "without propagation. Restart that, or on old kernels: `sysctl fs.may_detach_mounts=1`. This destroys nothing."
+        f"without propagation. Restart that, or on old kernels: {on_the_node('sysctl fs.may_detach_mounts=1')}. "
+        "This destroys nothing."
     ),
 }
 _PLUGIN = re.compile(r'(?:plugin type=|CNI network )\\*"([\w.-]+)')
