@@ -116,7 +116,7 @@ def test_a_restart_is_refused_where_containers_would_die_with_it_and_ends_a_runt
     print(refused)
     assert "would kill running containers" in refused
     override("KillSignal=SIGURG")  # which a Go program ignores
-    release = lab.release(pod, "RestartService", "--action=RestartService", backoff=30)
+    release = lab.release(pod, "RestartService", first="ResumeProcess", backoff=30)
     assert "had to be killed" in release["status"]["detail"]
 
 

@@ -40,6 +40,8 @@ class PatientKube(Kube):
     """On an emulated node the API server can miss a TLS handshake, which is no fault of podthaw's."""
 
     def _send(self, method, *arguments):
+        if method == "GET" and "LAB_SHARE" not in os.environ:
+            time.sleep(1.5)  # on kind the API server shares the node's CPUs, and quick polls starve the node
         deadline = time.monotonic() + 120
         while True:
             try:
@@ -224,13 +226,13 @@ class Node:
         [pid], cgroup = self.pids(pod), self.container_cgroup(pod)
         return pid, self.sh(f"grep -E '^(State|ShdPnd|TracerPid)' /proc/{pid}/status; cat {cgroup}/cpu.max || true")
 
-    def release(self, pod, action, *options, backoff=0):
+    def release(self, pod, action, first=None, backoff=0):
         """Runs the next step's command as someone who has only the role podthaw-release, and times it."""
-        record = self.kube.record(pod)
+        record = self.kube.record_with(pod, "status.diagnosis.remedies.0.action", first or action, 180)
         assert not [done for done in record["status"].get("actions", ()) if "release" not in done]
         command = re.search("`kubectl podthaw (release .*?)`", record["status"]["diagnosis"]["nextStep"])[1]
         with ThreadPoolExecutor(1) as pool:
-            arguments = (*shlex.split(command), *options, "--yes", f"--as={ON_CALL}", "-o", "json")
+            arguments = (*shlex.split(command), *[f"--action={action}"] * bool(first), "--yes", f"--as={ON_CALL}", "-o", "json")
             running = pool.submit(self.kube.cli, *arguments, status=(0, 1))
             until(lambda: running.done() or dig(self.kube.record(pod), "status.phase") == "Resolved", 400)
             gone_at, result = self.kube.now(), running.result()

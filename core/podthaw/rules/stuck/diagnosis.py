@@ -41,7 +41,7 @@ def _pod_values(case: Case, node: str | None, uid: str) -> dict[str, str]:
 
 
 def _next_step(finding: Finding, offers: list[Offer], values: dict[str, str]) -> str:
-    """A step that names `podthaw release` tells of the first remedy, which is the one that the command chooses."""
+    """A step that names `podthaw release` tells of the first remedy, and names it, since the cause can change."""
     text, values = STEPS[finding.step], values | finding.values
     first = offers[0] if offers else None
     if POD_TO_RELEASE in text:
@@ -50,7 +50,7 @@ def _next_step(finding: Finding, offers: list[Offer], values: dict[str, str]) ->
         else:
             command = POD_TO_RELEASE if "pod" in values else "release {uid}"
             several = "target" in values and sum(offer.action is first.action for offer in offers) > 1
-            text = text.replace(POD_TO_RELEASE, command + " --target {target}" * several)
+            text = text.replace(POD_TO_RELEASE, f"{command} --action {first.action}" + " --target {target}" * several)
     if values["node"] is UNNAMED_NODE:  # then the reader is on the node, or has only its files
         text = text.replace(DEBUG_PREFIX, "")
     return fill(text if fits(text, values) else STEPS["Unnamed"], values)

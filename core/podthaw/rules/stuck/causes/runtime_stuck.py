@@ -12,7 +12,7 @@ from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import NETWORK, only_timeouts, stop_failures, unmount_failures
 from podthaw.rules.text import short_id
 
-_THEN = "If that fails, add `--action RestartService`."
+_THEN = "If that fails, use `--action RestartService`."
 STEPS = {
     "RuntimeStuck": (
         f"Remove the pod from the runtime: {RELEASE}. This destroys its containers' records and writable layers. {_THEN}"
