@@ -74,7 +74,10 @@ def test_the_command_asks_follows_the_pod_and_tells_who_asked(world, kube):
     bystander, workload = node.run("bystander"), unkilled(node, "db-0")
     record = offering(kube, workload.pod, "Kill")
     command = ("release", "db-0", "-n", world.namespace, f"--as={ALICE}")
-    assert f"`kubectl podthaw release db-0 -n {world.namespace} --action Kill`" in record["status"]["diagnosis"]["nextStep"]
+    assert (
+        f"`kubectl podthaw release db-0 -n {world.namespace} --action Kill`"
+        in record["status"]["diagnosis"]["nextStep"]
+    )
     assert "By hand" not in kube.cli("why", "-n", world.namespace).stdout
     assert f"echo {workload.process.pid} | xargs kill -9" in kube.cli("why", "-n", world.namespace, "-o", "wide").stdout
 
@@ -210,7 +213,10 @@ def test_orphans_are_released_by_their_uid_and_their_successor_is_left_alone(wor
     kube.delete_pod(old.pod, grace=0)
     new = node.run("db-0")
     uid = old.pod["metadata"]["uid"]
-    assert f"podthaw release {uid} --action KillOrphans`" in offering(kube, old.pod, "KillOrphans")["status"]["diagnosis"]["nextStep"]
+    assert (
+        f"podthaw release {uid} --action KillOrphans`"
+        in offering(kube, old.pod, "KillOrphans")["status"]["diagnosis"]["nextStep"]
+    )
     assert "Its processes are gone" in kube.cli("release", uid, "--yes").stdout
     assert old.process.wait() == -9 and new.alive
 

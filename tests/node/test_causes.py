@@ -214,8 +214,11 @@ def test_a_busy_volume(node, kube):
     node.background("holder", f"--working-directory={mount} sleep 1000")
     kube.delete_pod(pod)
     holder = f"sleep (PID {node.sh('systemctl show -P MainPID podthaw-test-holder')}) of podthaw-test-holder.service"
-    diagnosis = node.diagnosed(pod, "VolumeUnmount", words="target is busy")["diagnosis"]
-    assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe") and holder in diagnosis["summary"]
+    node.diagnosed(pod, "VolumeUnmount", words="target is busy")
+    diagnosis = node.diagnosed(pod, "VolumeUnmount", words=holder)[
+        "diagnosis"
+    ]  # on a starved node a search can run out
+    assert (diagnosis["blocker"], diagnosis["forceDelete"]) == (mount, "Unsafe")
     node.record("held-volume")
     node.configure()
     node.release(pod, "KillHolder", backoff=UNMOUNT_BACKOFF_SECONDS)

@@ -232,7 +232,14 @@ class Node:
         assert not [done for done in record["status"].get("actions", ()) if "release" not in done]
         command = re.search("`kubectl podthaw (release .*?)`", record["status"]["diagnosis"]["nextStep"])[1]
         with ThreadPoolExecutor(1) as pool:
-            arguments = (*shlex.split(command), *[f"--action={action}"] * bool(first), "--yes", f"--as={ON_CALL}", "-o", "json")
+            arguments = (
+                *shlex.split(command),
+                *[f"--action={action}"] * bool(first),
+                "--yes",
+                f"--as={ON_CALL}",
+                "-o",
+                "json",
+            )
             running = pool.submit(self.kube.cli, *arguments, status=(0, 1))
             until(lambda: running.done() or dig(self.kube.record(pod), "status.phase") == "Resolved", 400)
             gone_at, result = self.kube.now(), running.result()
