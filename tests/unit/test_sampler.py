@@ -180,6 +180,15 @@ def test_a_burn_is_not_begun_anew_each_time_a_starved_sidecar_misses_the_process
     assert [condition.type for condition in rig.usage().conditions] == ["ThreadPinned"] * burns_meanwhile
 
 
+def test_a_child_born_while_its_pod_is_being_read_does_not_hide_the_short_lived_ones(rig):
+    for second in range(1, 6):
+        rig.app.set_pids(7, 100 + second)
+        rig.node.process(7, children=second)
+        rig.node.process(100 + second, ppid=7, start=int(rig.now) + 2)  # a second after the tick began
+        rig.tick(second)
+    assert rig.usage().cpu.short_lived_millicores == rig.usage().processes[0].short_lived_millicores == 1000
+
+
 def test_a_thread_is_no_longer_pinned_soon_after_its_pod_goes_idle(rig):
     rig.app.set_pids(7)
     pinned = []
