@@ -389,10 +389,10 @@ def test_a_process_with_several_threads_that_hangs_while_exiting(lab, kube):
 def test_a_killed_task_that_its_quota_starves(lab, kube):
     if not lab.v2:
         pytest.skip("sets cpu.max")
-    pod = lab.start("starved", [WORK, "hold", "1000"])
+    pod = lab.start("starved", [WORK, "hold", "2200"])
     cgroup = lab.container_cgroup(pod)
-    until(lambda: int(lab.sh(f"cat {cgroup}/memory.current")) > 1000 << 20, 120)
-    lab.sh(f"echo '1000 500000' > {cgroup}/cpu.max", f"echo max > {cgroup}/cpu.max")
+    until(lambda: int(lab.sh(f"cat {cgroup}/memory.current")) > 2200 << 20, 180)
+    lab.sh(f"echo '1000 1000000' > {cgroup}/cpu.max", f"echo max > {cgroup}/cpu.max")
     kube.delete_pod(pod)
     lab.diagnosed(pod, "Starved", words="CPU quota")
     lab.record("starved")

@@ -91,7 +91,7 @@ def test_a_sandbox_that_nobody_stops_is_removed_through_the_runtime(lab, kube):
     lab.sh(f"pkill -STOP -x kubelet; kill -9 {lab.pids(pod)[0]}", "pkill -CONT -x kubelet")
     kube.delete_pod(pod)
     kube.record_with(pod, "status.diagnosis.remedies.0.action", "RemoveSandbox")
-    result = kube.cli("release", "sandbox", "-n", lab.namespace, "--yes", "--timeout=12", status=1)
+    result = kube.cli("release", "sandbox", "-n", lab.namespace, "--yes", "--timeout=25", status=1)
     print(result.stdout)
     assert "Stopped and removed the sandbox" in result.stdout and not lab.sh(f"ls -d /proc/{sandbox}", check=False)
     lab.clean_up()

@@ -15,7 +15,7 @@ from podthaw_cli.sources.releases import Releases
 
 _POLL_SECONDS = 0.5
 _QUIET_SECONDS = 5  # for which a release may be pending before the reason is told
-_PASSING_SECONDS = 20  # the kubelet's retries pass through other causes on their way
+_PASSING_SECONDS = 25  # the kubelet's retries pass through other causes on their way
 _LASTING_CAUSES = (*KERNEL_RULES, Cause.FINALIZER, Cause.ADMISSION_BLOCKED)
 
 
@@ -31,6 +31,18 @@ def _diagnosed_since(record: StuckPod, release: PodRelease, action_at: str) -> b
     looked = status.evidence is None or (status.evidence.sampled_at or "") > action_at
     only_the_object_changed = release.spec.action in (Action.REMOVE_FINALIZERS, Action.FORCE_DELETE)
     return not busy and (looked or only_the_object_changed)
+
+
+def _reason(record: StuckPod) -> object:
+    diagnosis = record.status.diagnosis
+    return record.metadata.name, diagnosis and (diagnosis.cause, diagnosis.blocker)
+
+
+def _will_stay(record: StuckPod, for_a_new_reason: bool, seconds: float) -> bool:
+    """The old reason proves nothing at first: the operator keeps it on record while the kubelet cleans up."""
+    if record.status.diagnosis and record.status.diagnosis.cause in _LASTING_CAUSES and for_a_new_reason:
+        return True
+    return seconds > _PASSING_SECONDS and any(remedy.action != Action.FORCE_DELETE for remedy in remedies_of(record))
 
 
 def _how_many_stay(proposal: Proposal, staying: int) -> str:
@@ -102,22 +114,19 @@ class Follower:
         return " ".join([f"no outcome in {self._timeout:.0f} s.", why, *troubles, self._withdraw(release)])
 
     def _await_pods(self, proposal: Proposal, release: PodRelease) -> list[StuckPod]:
-        """Those that stay: for a new reason that will not pass, or beyond the timeout."""
+        """Those that stay: for a reason that will not pass, or beyond the timeout."""
         first = self._releases.record(proposal.members[0].record)
         action_at = next((a.at for a in (first.status.actions if first else ()) if a.id == release.action_id), "")
         left, began, since = [member.record for member in proposal.members], time.monotonic(), dict[object, float]()
+        before = set(map(_reason, left))
         while left := list(filter(None, map(self._current, left))):
             now, settled = time.monotonic(), 0
             for record in (record for record in left if _diagnosed_since(record, release, action_at)):
-                diagnosis = record.status.diagnosis
-                cause = diagnosis.cause if diagnosis else None
-                is_new = (key := (record.metadata.name, cause)) not in since
-                lasted = now - since.setdefault(key, now)
-                has_remedy = any(remedy.action != Action.FORCE_DELETE for remedy in remedies_of(record))
-                if cause in _LASTING_CAUSES or (has_remedy and lasted > _PASSING_SECONDS):
+                is_new, lasted = (reason := _reason(record)) not in since, now - since.setdefault(reason, now)
+                if _will_stay(record, reason not in before, lasted):
                     settled += 1
-                elif is_new and diagnosis and len(proposal.members) == 1:
-                    self._tell(f"Waiting for the kubelet. {diagnosis.summary}")
+                elif is_new and reason not in before and record.status.diagnosis and len(proposal.members) == 1:
+                    self._tell(f"Waiting for the kubelet. {record.status.diagnosis.summary}")
             if settled == len(left) or now - began > self._timeout:
                 break
             time.sleep(_POLL_SECONDS * max(1, len(left) / 10))

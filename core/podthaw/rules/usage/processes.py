@@ -22,7 +22,10 @@ def _series(tables: Sequence[ProcessTable], latest: Stat) -> Series:
 
 def _cpu_rate(readings: list[tuple[float, int]], stat: Stat, start: float, ceiling: float) -> int | None:
     # What was born inside the window had used nothing when it opened.
-    if start <= stat.start_ticks / TICKS_PER_SECOND <= readings[0][0] + _LONGEST_READ_SECONDS and start < readings[0][0]:
+    if (
+        start <= stat.start_ticks / TICKS_PER_SECOND <= readings[0][0] + _LONGEST_READ_SECONDS
+        and start < readings[0][0]
+    ):
         readings = [(start, 0), *readings]
     return rates.millicores(rates.last_run(((at, ticks * NS_PER_TICK) for at, ticks in readings), ceiling))
 
