@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cache
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -14,11 +15,12 @@ from podthaw.api.findings import Sharing
 from podthaw.api.record import Identity, format_time
 from podthaw.api.release import PodRelease, Reach, ReleaseSpec
 from podthaw.api.stuck import Action, ActionRecord, Remedy, StuckPod, StuckSpec
-from podthaw.rules.actions.proposals import Member, proposals_for
+from podthaw.rules.actions.proposals import Member, Proposal, proposals_for
 from podthaw.rules.lifecycle.model import State, Timers
 from podthaw.rules.stuck.case import Case, NodeState
 from podthaw.rules.stuck.diagnosis import diagnose
 from podthaw.rules.stuck.evidence import compare
+from podthaw_cli.commands.following import Follower
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.replay import Replay
 from tests.unit.test_lifecycle import START, Life
@@ -289,3 +291,16 @@ def test_pods_that_each_have_their_own_path_to_one_fuse_connection_are_one_group
         stuck("b", "n", "AbortFuse", "/b", affects=["shop/a"]),
     )
     assert proposals_for([one], [two.record])[0].members == [one, two]
+
+
+@pytest.mark.parametrize(("now_recorded", "stays_at_once"), [("fuse-v2", False), ("traced-v2", True)])
+def test_a_cause_that_is_only_kept_on_record_is_not_told_as_the_next_one(now_recorded, stays_at_once):
+    before, record = Asked("fuse-v2").record, Asked(now_recorded).record
+    record.status.evidence.sampled_at, looks = format_time(START), []
+    cluster = SimpleNamespace(record=lambda _: looks.append(1) or (record if len(looks) < 4 else resolved))
+    resolved, release = (
+        replace(record, status=replace(record.status, phase="Resolved")),
+        PodRelease(Identity("r"), ReleaseSpec("a", UID, "AbortFuse")),
+    )
+    proposal = Proposal([Member(before, before.status.diagnosis.remedies[0])])
+    assert Follower(cluster, print, 60)._await_pods(proposal, release) == [record] * stays_at_once

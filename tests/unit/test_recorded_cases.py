@@ -30,6 +30,15 @@ CASES = [
     ("nfs-unmount-v2", "nfs", "VolumeUnmount", "its server 127.0.0.1 does not answer", "Unsafe"),
     ("waits-for-volume-v2", "db", "NeverStarted", "waited for a volume", "Unknown"),
     ("last-thread-v2", "linger", "BlockedIO", "A FUSE server (Hung on /mnt/fuse)", "Unsafe"),
+    ("fuse-shared-v2", "a", "BlockedIO", "A FUSE server (Hung on /mnt/fuse)", "Unsafe"),
+    (
+        "nfs-still-mounted-v2",
+        "nfs",
+        "VolumeUnmount",
+        "is still mounted: its server 127.0.0.1 does not answer",
+        "Unsafe",
+    ),
+    ("suspended-and-frozen-v2", "suspended", "BlockedIO", "suspended block device podthaw-test", "Unsafe"),
     ("starved-v2", "starved", "Starved", "CPU quota", "Unsafe"),
     ("core-dump-v2", "dumping", "CoreDump", "SIGKILL has not ended it", "Unsafe"),
     *(
@@ -71,6 +80,31 @@ def test_diagnosis(name, pod, cause, words, verdict):
     assert_coherent(item["status"])
     assert (diagnosis["cause"], diagnosis["forceDelete"]) == (cause, verdict) and words in diagnosis["summary"]
     assert not [other for other in replay("why", name) if other["spec"].get("namespace") == "podthaw-system"]
+
+
+@pytest.mark.parametrize(
+    ("name", "pod", "action", "affects", "by_hand"),
+    [
+        ("fuse-shared-v2", "a", "AbortFuse", ["b", "web"], "echo 1 > /sys/fs/fuse/connections/"),
+        (
+            "fuse-v2",
+            "fuse",
+            "AbortFuse",
+            None,
+            "echo 1 > /sys/fs/fuse/connections/115/abort",
+        ),  # nobody was searched for
+        ("suspended-and-frozen-v2", "suspended", "ResumeDevice", [], "dmsetup resume podthaw-test"),
+        ("nfs-still-mounted-v2", "nfs", "Unmount", [], "umount -c -i -f -l "),
+        ("nfs-unmount-v2", "nfs", "Unmount", [], "kill -9 7208"),
+        ("poststart-v1", "poststart", "KillHook", [], "kill -9 "),
+    ],
+)
+def test_the_first_remedy_and_whom_it_reaches(name, pod, action, affects, by_hand):
+    diagnosis = replay("why", name, pod)[0]["status"]["diagnosis"]
+    remedy = diagnosis["remedies"][0]
+    reached = None if remedy.get("affectsUnknown") else [other.partition("/")[2] for other in remedy.get("affects", ())]
+    assert (remedy["action"], reached) == (action, affects) and f"--action {action}`" in diagnosis["nextStep"]
+    assert f"By hand:      {by_hand}" in in_process("why", "--from", FOLDER / f"{name}.tar.gz", pod).out
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
