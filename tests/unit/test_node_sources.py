@@ -15,6 +15,9 @@ from hypothesis import strategies as st
 from podthaw.api.findings import RuntimeEvidence
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence
+from podthaw.evidence.collect import look
+from podthaw.evidence.source import Subject
+from podthaw.kernel.tree import LiveTree
 from podthaw.node import cri, logs, runtime
 from podthaw.rules.stuck.log_lines import known_lines
 from podthaw.rules.stuck.quoting import LONGEST_QUOTE, gist, quote
@@ -84,6 +87,19 @@ def answers(ready=True):
             [cri.Container(container_id("app"), "5a" * 32, cri.ContainerMetadata("app"), 1)]
         ),
     }
+
+
+def test_time_in_which_we_do_not_run_is_not_the_runtimes_silence(live, serve, monkeypatch):
+    serve(path := live.socket("run/containerd/containerd.sock"), **answers())
+    decode = cri.Codec.decode
+    monkeypatch.setattr(cri.Codec, "decode", lambda *a: (time.sleep(0.8 * (a[2] is not cri.Empty)), decode(*a))[1])
+    assert cri.list_everything(str(path), 2).name == "containerd"
+
+
+def test_no_log_is_read_for_pods_that_the_kubelet_is_done_with(live):
+    subjects = {UID: Subject(UID, {}, kubelet_is_done=True)}
+    assert not look(LiveTree(live.root), subjects)["logs"].pods
+    assert look(LiveTree(live.root), subjects | {"other": Subject("other", {})})["logs"].pods
 
 
 @pytest.mark.parametrize("path", runtime.SOCKETS)

@@ -94,7 +94,6 @@ def test_diagnosis(name, pod, cause, words, verdict):
             "echo 1 > /sys/fs/fuse/connections/115/abort",
         ),  # nobody was searched for
         ("suspended-and-frozen-v2", "suspended", "ResumeDevice", [], "dmsetup resume podthaw-test"),
-        ("nfs-still-mounted-v2", "nfs", "Unmount", [], "umount -c -i -f -l "),
         ("nfs-unmount-v2", "nfs", "Unmount", [], "kill -9 7208"),
         ("poststart-v1", "poststart", "KillHook", [], "kill -9 "),
     ],
@@ -105,6 +104,11 @@ def test_the_first_remedy_and_whom_it_reaches(name, pod, action, affects, by_han
     reached = None if remedy.get("affectsUnknown") else [other.partition("/")[2] for other in remedy.get("affects", ())]
     assert (remedy["action"], reached) == (action, affects) and f"--action {action}`" in diagnosis["nextStep"]
     assert f"By hand:      {by_hand}" in in_process("why", "--from", FOLDER / f"{name}.tar.gz", pod).out
+
+
+def test_nothing_is_unmounted_while_the_search_for_holders_is_unfinished():
+    diagnosis = replay("why", "nfs-still-mounted-v2", "nfs")[0]["status"]["diagnosis"]
+    assert "could hold a mount" in diagnosis["unasked"][0] and "remedies" not in diagnosis
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

@@ -20,6 +20,7 @@ class Subject(NamedTuple):
     full_name: str | None = None
     pod_names: Callable[[str], str | None] = lambda uid: None  # of the node's other pods
     seen: Evidence = Evidence("", complete=False)  # so far, for a source that builds on others
+    kubelet_is_done: bool = False  # then only finalizers keep it, and no error in a log applies any more
 
 
 Subjects = Mapping[str, Subject]

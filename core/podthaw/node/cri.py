@@ -4,6 +4,7 @@ Only what is declared here is decoded, so labels are never kept, nor annotations
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -18,6 +19,7 @@ from pure_protobuf.message import BaseMessage
 
 Message = TypeVar("Message", bound=BaseMessage)
 Answer = TypeVar("Answer")
+_WAIT_SECONDS = 0.1
 
 
 @dataclass
@@ -160,10 +162,15 @@ def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:
 def _converse(path: str, seconds: float, talk: Callable[[Channel], Awaitable[Answer]]) -> Answer:
     async def in_time() -> Answer:
         channel = Channel(path=path, codec=Codec())
+        talking = asyncio.ensure_future(talk(channel))
         try:
-            async with asyncio.timeout(seconds):
-                return await talk(channel)
+            # Counted in short waits, not by the clock: time in which this process got no CPU is not the runtime's silence.
+            for _ in range(math.ceil(seconds / _WAIT_SECONDS)):
+                if (await asyncio.wait([talking], timeout=_WAIT_SECONDS))[0]:
+                    return talking.result()
+            raise TimeoutError
         finally:
+            talking.cancel()
             channel.close()
 
     try:

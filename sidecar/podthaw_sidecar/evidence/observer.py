@@ -33,7 +33,9 @@ class Observer:
         pod = self._pods.last_known(uid)
         if pod is None:
             return Subject(uid, {}, None, self._pod_name)
-        return Subject(pod.cgroup_uid, pod.container_names, pod.full_name, self._pod_name)
+        return Subject(
+            pod.cgroup_uid, pod.container_names, pod.full_name, self._pod_name, kubelet_is_done=pod.kubelet_is_done
+        )
 
     def _pod_name(self, cgroup_uid: str) -> str | None:
         pod = self._pods.by_cgroup.get(cgroup_uid)

@@ -45,6 +45,8 @@ def _trying(what: str, read: Callable[[], list[LogLine]]) -> Logs:
 
 
 def _read(tree: Tree, subjects: Subjects) -> dict[str, Logs]:
+    if all(subject.kubelet_is_done for subject in subjects.values()):
+        return {}
     if os.environ.get(LOGS_VARIABLE) == "off":
         return {WHOLE_NODE: Logs(unasked=["the logs, since evidence.logs is off"])}
     readers = {
