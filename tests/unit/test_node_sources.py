@@ -21,6 +21,7 @@ from podthaw.kernel.tree import LiveTree
 from podthaw.node import cri, logs, runtime
 from podthaw.rules.stuck.log_lines import known_lines
 from podthaw.rules.stuck.quoting import LONGEST_QUOTE, gist, quote
+from podthaw_sidecar.evidence import paced
 from podthaw_sidecar.evidence.runtime import RuntimeWatch
 from tests.support import grpc_server
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
@@ -268,3 +269,19 @@ def test_the_wait_before_a_kill_starts_anew_when_the_runtime_is_back():
         watch.shorten_waits([evidence], now)
         waits.append(evidence.kubelet_waited_seconds)
     assert waits == [500, 600, 0, 30]
+
+
+@pytest.mark.parametrize(("cost", "reads"), [(0.01, 60), (1, 6), (4, 3)])
+def test_slow_logs_are_read_less_often_and_never_kept_for_long(monkeypatch, cost, reads):
+    now, taken = [0.0], []
+    monkeypatch.setattr(paced, "clock", lambda: now[0])
+
+    def read(*_):
+        taken.append(now[0])
+        now[0] += cost
+        return {"*": taken[-1]}
+
+    reader = paced.Paced(read)
+    for now[0] in range(60):
+        assert now[0] - reader(None, {})["*"] < 20
+    assert len(taken) == reads

@@ -2,15 +2,18 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence, new_id
 from podthaw.evidence.collect import SOURCES, evidence_of, first_look, look
 from podthaw.evidence.source import Subject, Subjects
 from podthaw.evidence.sources import kubelet as kubelet_source
+from podthaw.evidence.sources import logs
 from podthaw.kernel.tree import Tree
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence.kubelet import KubeletWatch
+from podthaw_sidecar.evidence.paced import Paced
 from podthaw_sidecar.evidence.runtime import RuntimeWatch
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.sampling.sampler import clock
@@ -22,7 +25,11 @@ _VOUCH_SECONDS = 60
 class Observer:
     def __init__(self, context: Context, pods: LocalPods, kubelet: KubeletWatch) -> None:
         self._context, self._pods, self._kubelet = context, pods, kubelet
-        self._sources = [replace(s, read=self._kubelet_waits) if s is kubelet_source.SOURCE else s for s in SOURCES]
+        readers: dict[str, Any] = {
+            kubelet_source.SOURCE.name: self._kubelet_waits,
+            logs.SOURCE.name: Paced(logs.SOURCE.read),
+        }
+        self._sources = [replace(source, read=readers.get(source.name, source.read)) for source in SOURCES]
         self._runtime = RuntimeWatch()
         self._taken: dict[str, tuple[str, float]] = {}
 

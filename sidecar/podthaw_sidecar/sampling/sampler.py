@@ -2,6 +2,7 @@
 
 import logging
 import random
+import sys
 import time
 from collections import deque
 from functools import partial
@@ -36,6 +37,7 @@ _CGROUPS_PER_POD = 128
 _PROCESS_SHARE = 0.5  # of the interval, that a tick waits for /proc
 _DEPARTED_SECONDS = 60  # the runtime's word of an OOM kill can come after the cgroup is gone
 _MOST_DEPARTED = 200
+_SWITCH_SECONDS = 0.001  # after each of its many reads, the loop waits this long for a thread that is computing
 
 
 def clock() -> float:
@@ -107,6 +109,7 @@ class Sampler:
 
     def run(self) -> None:
         """Goes on from a first `tick`."""
+        sys.setswitchinterval(_SWITCH_SECONDS)
         due = clock() + self.intervals.sample_seconds
         while True:
             time.sleep(max(0, due - clock()))
