@@ -1,14 +1,10 @@
 """Routes each PodInspection to its pod's node, and removes it when it has expired."""
 
-import logging
-
 from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection
 from podthaw.api.kinds import INSPECTION, POD
 from podthaw.api.record import NODE_LABEL, Json, from_json, node_label, parse_time
-from podthaw.kube.client import ApiError
+from podthaw.kube.loops import apart_from_the_others
 from podthaw_operator.context import Context
-
-log = logging.getLogger(__name__)
 
 
 def tend_inspections(context: Context) -> None:
@@ -17,15 +13,11 @@ def tend_inspections(context: Context) -> None:
     for document in context.client.items(INSPECTION, metadata_only=True):
         metadata = document["metadata"]
         age = context.client.now() - parse_time(metadata["creationTimestamp"])
-        try:
+        with apart_from_the_others(f"Tending the PodInspection {metadata['name']}"):
             if age > context.config.retention.inspection_seconds:
                 context.client.delete(INSPECTION, metadata["name"], metadata["namespace"], metadata["uid"])
             elif NODE_LABEL not in metadata.get("labels", {}):
                 _route(context, metadata)
-        except ApiError as error:
-            if not error.about_one_object:
-                raise
-            log.warning("Tending the PodInspection %s failed: %s", metadata["name"], error)
 
 
 def _route(context: Context, metadata: Json) -> None:

@@ -57,6 +57,10 @@ class ReleaseStatus(Record):
     stuck_pod_uid: str | None = None
     """The UID of the StuckPod, whose list of actions keeps the request from being carried out twice."""
 
+    @property
+    def finished(self) -> bool:
+        return self.phase not in (None, ReleasePhase.PENDING, ReleasePhase.RUNNING)
+
 
 class PodRelease(Record):
     metadata: Identity
@@ -65,7 +69,7 @@ class PodRelease(Record):
 
     @property
     def finished(self) -> bool:
-        return self.status.phase not in (None, ReleasePhase.PENDING, ReleasePhase.RUNNING)
+        return self.status.finished
 
     @property
     def action_id(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
+from podthaw.kernel.parse import path_text
 from podthaw.kernel.tree import Tree
 
 CGROUP_ROOT = "sys/fs/cgroup"
@@ -64,6 +65,11 @@ class Member(Struct):
     mount: str
     path: str
     container_id: str | None
+
+    @property
+    def name(self) -> str:
+        """Its path within its hierarchy, as the evidence has it."""
+        return path_text(self.path.removeprefix(self.mount))
 
 
 class PodCgroups(Struct):
@@ -162,3 +168,8 @@ def list_pod(tree: Tree, layout: Layout, uid: str, roots: list[Root], most: int 
                 queue.append(Member(root.mount, path, container_id))
         pod.members += queue
     return pod
+
+
+def find_pod(tree: Tree, layout: Layout, uid: str) -> PodCgroups:
+    """One pod's cgroups, by a walk of its own."""
+    return list_pod(tree, layout, uid, find_pods(tree, layout).roots.get(uid, []))

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import Layout, Member, PodCgroups
@@ -16,10 +15,6 @@ _READ_SECONDS = 9
 _MOST_PROCESSES = 2000
 _MOST_LONE_THREADS = 64
 _pool = DeadlinePool(8)  # of its own: a hung exec blocks `stack` but not `status`
-
-
-def _path(member: Member) -> str:
-    return parse.path_text(member.path.removeprefix(member.mount))
 
 
 class TaskLister:
@@ -44,9 +39,9 @@ class TaskLister:
         for member in members:
             pids = self._cgroups.members(member.path)
             if pids is not None:
-                read.add(_path(member))
+                read.add(member.name)
             elif self._tree.is_dir(member.path):
-                unread.append(_path(member))
+                unread.append(member.name)
             homes |= dict.fromkeys(pids or (), member)
         if missed := [path for path in unread if path not in read]:
             state.all_tasks_listed = False
@@ -64,7 +59,7 @@ class TaskLister:
             tasks, left_out = results.get((id(self._tree), pid), ([], 1))
             missing += left_out
             for task in tasks:
-                task.cgroup, task.container_id = _path(member), member.container_id
+                task.cgroup, task.container_id = member.name, member.container_id
             state.tasks += [task for task in tasks if task.tid not in known]
         return missing
 
@@ -101,7 +96,7 @@ class TaskLister:
         for member in (member for member in pod.members if member.container_id not in container_ids):
             for pid in filter(None, self._cgroups.members(member.path) or ()):
                 if pid not in found and (status := read_status(self._cgroups.tree, pid, pid)):
-                    found[pid] = TaskSample(pid, pid, status, _path(member), member.container_id)
+                    found[pid] = TaskSample(pid, pid, status, member.name, member.container_id)
                 elif pid not in found and not is_gone(self._tree, pid):
                     return None
         return list(found.values())

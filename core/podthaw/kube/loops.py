@@ -4,7 +4,8 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from podthaw.api.health import HealthProblem
 from podthaw.kube.client import ApiError
@@ -17,6 +18,17 @@ _PASSING_FAILURES = 4
 
 def start_thread(name: str, target: Callable[[], None]) -> None:
     threading.Thread(target=target, name=name, daemon=True).start()
+
+
+@contextmanager
+def apart_from_the_others(what: str) -> Iterator[None]:
+    """For one object of many: a refusal that is only about it is logged, and does not end the step."""
+    try:
+        yield
+    except ApiError as error:
+        if not error.about_one_object:
+            raise
+        log.warning("%s failed: %s", what, error)
 
 
 class Backoff:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 KUBELETS = ("kubelet", "kubelite", "hyperkube", "k3s", "k3s-server", "k3s-agent")  # the programs that hold one
 RUNTIMES = ("containerd", "crio")
+DAEMON_UNITS = ("containerd.service", "crio.service", "kubelet.service")  # all that podthaw restarts
 
 
 class WaitKind(NamedTuple):

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import Json, from_json, parse_time
-from podthaw.api.release import ReleasePhase
 from podthaw.api.stuck import Evidence, Phase, StuckPod, StuckSpec, new_id
 from podthaw.kube.cases import annotations_of_namespace, read_pod
 from podthaw.rules.actions.limits import ActionLimiter
@@ -131,8 +130,7 @@ class Reconciler:
     def _write(self, writer: RecordWriter, transition: Transition, seen: Observation) -> None:
         # What a release waits for is on record before anything is done for it, and its end only after the StuckPod has it.
         pod, release, progress = seen.pod, seen.release, transition.release_status
-        goes_on = progress is not None and progress.phase in (ReleasePhase.PENDING, ReleasePhase.RUNNING)
-        if release and progress and goes_on:
+        if release and progress and not progress.finished:
             write_status(self._client, release, progress)
         if transition.withdraws_request:
             writer.request(None)
@@ -147,6 +145,6 @@ class Reconciler:
             writer.save(transition.status)
         if transition.request:
             writer.request(transition.request)
-        if release and progress and not goes_on:
+        if release and progress and progress.finished:
             write_status(self._client, release, progress)
         writer.announce()

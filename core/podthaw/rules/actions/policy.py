@@ -25,14 +25,14 @@ class Decision(Struct, frozen=True):
     target: str | None = None  # the remedy's
 
 
-def _reaches_others(remedy: Remedy) -> bool:
+def reaches_others(remedy: Remedy) -> bool:
     return bool(remedy.affects) or remedy.affects_unknown or remedy.whole_node
 
 
 def _is_automatic(entry: ActionEntry, remedy: Remedy, case: Case, config: Remediation) -> bool:
     if entry.action is Action.REMOVE_FINALIZERS and remedy.target not in config.removable_finalizers:
         return False
-    return (entry.opt_in is None or entry.opt_in.given(case, config)) and not _reaches_others(remedy)
+    return (entry.opt_in is None or entry.opt_in.given(case, config)) and not reaches_others(remedy)
 
 
 def _why_not_by_itself(case: Case, diagnosis: Diagnosis) -> Decision:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from podthaw.api.stuck import Action, Remedy, StuckPod
+from podthaw.rules.actions.policy import reaches_others
 from podthaw.rules.actions.table import ACTIONS
 
 
@@ -49,7 +50,7 @@ def _same_question(first: Member, other: Member) -> bool:
     def gist(member: Member) -> object:
         diagnosis, remedy = member.record.status.diagnosis, member.remedy
         finalizer = remedy.target if remedy.action == Action.REMOVE_FINALIZERS else None
-        alone = not (remedy.affects or remedy.affects_unknown or remedy.whole_node)
+        alone = not reaches_others(remedy)
         return (diagnosis.cause, diagnosis.group, finalizer) if diagnosis and alone else member.record.metadata.name
 
     return gist(first) == gist(other)

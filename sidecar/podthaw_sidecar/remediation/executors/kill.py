@@ -3,7 +3,7 @@
 import time
 
 from podthaw.api.stuck import Outcome
-from podthaw.kernel.discovery import detect_layout, find_pods, list_pod
+from podthaw.kernel.discovery import detect_layout, find_pod
 from podthaw.kernel.members import TaskLister
 from podthaw.kernel.tree import LiveTree
 from podthaw.rules.samples import TaskSample
@@ -18,7 +18,7 @@ class Kill(Executor):
         """Whom to spare is read from the node, since the lists in the evidence are cut."""
         uid, named = permit.pod_uid, set(permit.pod.container_names if permit.pod else ())
         layout = detect_layout(tree, every_hierarchy=True)
-        cgroups = list_pod(tree, layout, uid, find_pods(tree, layout).roots.get(uid, []))
+        cgroups = find_pod(tree, layout, uid)
         others = TaskLister(tree, layout).outside_containers(cgroups, named)
         sandbox = sandbox_pids(others or [], named)
         self._release = Release(tree, uid, [t.pid for t in others or () if t.pid in sandbox and self._spares(t)])

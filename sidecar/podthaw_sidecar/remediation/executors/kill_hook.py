@@ -1,7 +1,7 @@
 """KillHook: SIGKILL for a hook's command and its children, and not for the application, which is owed its SIGTERM."""
 
 from podthaw.kernel.deadline_tree import DeadlineTree
-from podthaw.kernel.discovery import detect_layout, find_pods, list_pod
+from podthaw.kernel.discovery import detect_layout, find_pod
 from podthaw.kernel.members import TaskLister
 from podthaw.kernel.tasks import read_waits
 from podthaw.kernel.tree import LiveTree
@@ -25,7 +25,7 @@ class KillHook(SingleStep):
         """From the node, since the lists in the evidence are cut."""
         tree, uid, names = self.tree, self.permit.pod_uid, self.permit.pod.container_names if self.permit.pod else {}
         layout = detect_layout(tree, every_hierarchy=True)
-        cgroups = list_pod(tree, layout, uid, find_pods(tree, layout).roots.get(uid, []))
+        cgroups = find_pod(tree, layout, uid)
         tasks = [
             task
             for task in TaskLister(tree, layout).outside_containers(cgroups, set()) or ()

@@ -4,9 +4,8 @@ import errno
 
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.deadline_tree import DeadlineTree
-from podthaw.kernel.discovery import Member, detect_layout, find_pods, list_pod
+from podthaw.kernel.discovery import Member, detect_layout, find_pod
 from podthaw.kernel.members import TaskLister
-from podthaw.kernel.parse import path_text
 from podthaw.kernel.tree import LiveTree
 from podthaw.rules.stuck.case import within
 from podthaw.rules.stuck.roles import sandbox_pids
@@ -17,10 +16,6 @@ from podthaw_sidecar.remediation.release import write_kernel_file
 _V2_LIMITS = {"cpu.max": b"max", "memory.max": b"max", "memory.high": b"max"}
 # The limit with swap must never be below the one without.
 _V1_LIMITS = {"cpu.cfs_quota_us": b"-1", "memory.memsw.limit_in_bytes": b"-1", "memory.limit_in_bytes": b"-1"}
-
-
-def _name(member: Member) -> str:
-    return path_text(member.path.removeprefix(member.mount))
 
 
 class LiftLimits(SingleStep):
@@ -36,7 +31,7 @@ class LiftLimits(SingleStep):
     def _with_only_killed_tasks(self) -> list[Member]:
         """From the pod's own down to the target. The sandbox and the runtime's helpers, which only sleep, do not count."""
         tree, layout, permit = self.tree, self._layout, self.permit
-        pod = list_pod(tree, layout, permit.pod_uid, find_pods(tree, layout).roots.get(permit.pod_uid, []))
+        pod = find_pod(tree, layout, permit.pod_uid)
         processes = TaskLister(tree, layout).outside_containers(pod, set())
         if processes is None or not pod.whole:
             return []
@@ -47,11 +42,11 @@ class LiftLimits(SingleStep):
         return [
             member
             for member in pod.members
-            if within(permit.offer.target, _name(member)) and not any(within(m.path, member.path) for m in unkilled)
+            if within(permit.offer.target, member.name) and not any(within(m.path, member.path) for m in unkilled)
         ]
 
     def _how_many(self) -> str:
-        return count(len(set(map(_name, self._cgroups))), "cgroup")
+        return count(len({member.name for member in self._cgroups}), "cgroup")
 
     def plan(self) -> str:
         return f"lift the CPU and memory limits of {self._how_many()}"

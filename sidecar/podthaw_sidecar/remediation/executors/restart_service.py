@@ -8,12 +8,11 @@ from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import CGROUP_ROOT, detect_layout
 from podthaw.kernel.tasks import pod_of_process
 from podthaw.kernel.tree import LiveTree
-from podthaw.rules.waits import is_shim
+from podthaw.rules.waits import DAEMON_UNITS, is_shim
 from podthaw_sidecar.remediation.children import systemctl
 from podthaw_sidecar.remediation.executor import Begun, Impossible, Permit, SingleStep
 from podthaw_sidecar.remediation.signals import lives, signal_if, status_of
 
-_UNITS = ("containerd.service", "crio.service", "kubelet.service")
 _RESTARTED_WITH_IT = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
 _STOP_SECONDS = 8  # a daemon that hangs ignores SIGTERM, and systemd would wait 90 s
 _MOST_UNITS = 20
@@ -46,8 +45,8 @@ class RestartService(SingleStep):
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
         super().__init__(tree, permit)
         self._unit = self.values["unit"]
-        if self._unit not in _UNITS:
-            raise Impossible(f"podthaw restarts only {', '.join(_UNITS)}.")
+        if self._unit not in DAEMON_UNITS:
+            raise Impossible(f"podthaw restarts only {', '.join(DAEMON_UNITS)}.")
         try:
             self._state = _show(tree, self._unit)
             if self._state.get("LoadState") != "loaded":

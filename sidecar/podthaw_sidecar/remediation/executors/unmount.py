@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from podthaw.kernel.helpers import read_helpers
 from podthaw.kernel.holders import find_holders
-from podthaw.kernel.scan import scan_processes
+from podthaw.kernel.scan import Scan, scan_processes
 from podthaw.kernel.tree import LiveTree
 from podthaw.rules.text import listing
 from podthaw_sidecar.remediation.children import system_call
@@ -15,9 +15,9 @@ from podthaw_sidecar.remediation.signals import signal_if
 _DETACH_SECONDS = 5
 
 
-def _unmounting(tree: LiveTree, path: str) -> list[int]:
+def _unmounting(tree: LiveTree, path: str, scan: Scan | None = None) -> list[int]:
     """The umount programs that were given this mount point."""
-    helpers = read_helpers(tree, scan_processes(tree))
+    helpers = read_helpers(tree, scan or scan_processes(tree))
     return [h.task.pid for h in helpers if h.target == path and h.task.status.command.startswith("umount")]
 
 
@@ -60,9 +60,10 @@ class Unmount(SingleStep):
 
     @classmethod
     def missing_effect(cls, tree: LiveTree, begun: Begun) -> str | None:
-        if any(mount_at(tree, pid, begun.target) for pid in (1, *(d.pid for d in scan_processes(tree).daemons))):
+        scan = scan_processes(tree)
+        if any(mount_at(tree, pid, begun.target) for pid in (1, *(d.pid for d in scan.daemons))):
             return "it is still mounted"
-        return "an umount of it still hangs" if _unmounting(tree, begun.target) else None
+        return "an umount of it still hangs" if _unmounting(tree, begun.target, scan) else None
 
 
 EXECUTOR = Unmount

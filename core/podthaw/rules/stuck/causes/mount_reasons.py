@@ -10,7 +10,7 @@ from podthaw.api.stuck import Action, MountEvidence
 from podthaw.rules.stuck import mounts, offers
 from podthaw.rules.stuck.case import Case, Offer, name_process, pod_values
 from podthaw.rules.stuck.reports import kernel_quotes, unmount_failures
-from podthaw.rules.waits import WAITS
+from podthaw.rules.waits import DAEMON_UNITS, WAITS
 
 _HOW = {
     "WorkingDirectory": "has its working directory",
@@ -19,7 +19,6 @@ _HOW = {
     "OpenFile": "has a file open",
     "Mapping": "has a file mapped",
 }
-_DAEMON_UNITS = ("kubelet.service", "containerd.service", "crio.service")
 UNREGISTERED = re.compile(r"driver name (\S+) not found in the list of registered CSI drivers")
 _NO_SOCKET = re.compile(r"dial unix \S+: connect: ")
 _STALE = re.compile(r"(?i)stale (?:nfs )?file handle|transport endpoint is not connected|subPath")
@@ -55,7 +54,7 @@ def _held(case: Case, pod: Pod, left: list[MountEvidence]) -> Why | None:
     others = len({other.pid for other in holders}) - 1
     words = f"{name_process(holder)} {_home(holder, pod)} {_HOW.get(holder.through, 'holds something')} in it"
     words += f", and {others} more hold it" if others else ""
-    if holder.unit in _DAEMON_UNITS and holder.unit.startswith(f"{holder.command}."):
+    if holder.unit in DAEMON_UNITS and holder.unit.startswith(f"{holder.command}."):
         return Why(mount, words, "HeldByDaemon", offers=[offers.restart(holder.unit)])
     kills = [
         offer
