@@ -21,10 +21,11 @@ class _Batch:
         self.left = len(jobs)
         self.results: dict[Any, Any] = {}
         self.done = threading.Event()
+        self.joined = 0  # workers so far
 
 
 class DeadlinePool:
-    """One worker does a whole batch; another joins only when it stalls. Workers never hold up exit."""
+    """One worker does a whole batch; another takes over only when it stalls. Workers never hold up exit."""
 
     def __init__(self, most_workers: int = MOST_WORKERS) -> None:
         self._most_workers = most_workers
@@ -64,12 +65,15 @@ class DeadlinePool:
     def _work(self) -> None:
         while True:
             batch = self._batches.get()
-            while self._do_one(batch):
+            with self._lock:
+                batch.joined = turn = batch.joined + 1
+            while self._do_one(batch, turn):
                 pass
 
-    def _do_one(self, batch: _Batch) -> bool:
+    def _do_one(self, batch: _Batch, turn: int) -> bool:
         with self._lock:
-            if not batch.waiting:
+            # One that was merely slow gives way: workers side by side only fight the sampler for the interpreter.
+            if not batch.waiting or turn < batch.joined:
                 self._idle += 1
                 if not batch.left:
                     batch.done.set()

@@ -12,6 +12,7 @@ from podthaw.kernel.tree import Tree
 _SECONDS = 4
 _TRIED_THREADS = 8  # of a cgroup, since one that is exiting has no mount table
 _VOLUME = re.compile(r"/pods/([0-9a-f-]{32,36})/volume")
+_DEVICE = re.compile(rb"(?m)^\d+ \d+ (\d+:\d+) ")
 _BLOCK = "sys/devices/virtual/block"
 _pool = DeadlinePool(8)
 
@@ -20,8 +21,8 @@ def _devices_of(tree: Tree, layout: Layout, uid: str, roots: list[Root]) -> set[
     pod, reader, devices = list_pod(tree, layout, uid, roots), CgroupReader(tree, layout), set[str]()
     for member in (member for member in pod.members if member.mount == roots[0].mount):
         tids = (reader.threads(member.path) or reader.members(member.path) or [])[:_TRIED_THREADS]
-        tables = (parse.mountinfo(tree.read(f"proc/{tid}/mountinfo", whole=True)) for tid in tids)
-        devices |= {mount.device for mount in next(filter(None, tables), [])}
+        tables = (tree.read(f"proc/{tid}/mountinfo", whole=True) for tid in tids)
+        devices |= set(map(bytes.decode, _DEVICE.findall(next(filter(None, tables), b""))))
     return devices if pod.whole else None
 
 
