@@ -17,6 +17,7 @@ from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence
 from podthaw.evidence.collect import look
 from podthaw.evidence.source import Subject
+from podthaw.kernel import holders
 from podthaw.kernel.tree import LiveTree
 from podthaw.node import cri, logs, runtime
 from podthaw.rules.stuck.log_lines import known_lines
@@ -46,6 +47,7 @@ class Live:
         self.node.pod(UID)
 
     def diagnosis(self):
+        shutil.rmtree(self.scene.folder, ignore_errors=True)
         in_process("capture", self.scene.folder, "--root", self.root, "--interval=0.1")
         pod = self.scene.pod(overdue=0, running=False, deletionTimestamp=format_time(time.time() - 300))
         self.scene.save("pods.json", pod)
@@ -258,6 +260,18 @@ def test_a_holder_is_named_with_its_unit_unless_only_the_path_is_alike(live, lin
         os.symlink(f"/host{MOUNT}/hunter2", live.root / "proc/90" / link)
     words = f"backup (PID 90) of backup.service {through}" if same_device else "no process holds it"
     assert words in live.diagnosis()["summary"] and "hunter2" not in live.recorded()
+
+
+def test_searches_that_run_out_of_time_reach_the_holder_and_then_never_lose_it(live, monkeypatch):
+    live.node.set_mounts((MOUNT, "ext4", "/dev/sdb"))
+    for pid in range(80, 100):
+        live.node.process(pid, "backup")
+    live.node.set_mounts((MOUNT, "ext4", "/dev/sdb"), pid=90)
+    os.symlink(MOUNT, live.root / "proc/90/cwd")
+    monkeypatch.setattr(holders, "_turns", holders._Turns())
+    monkeypatch.setattr(holders._pool, "run", lambda jobs, seconds: {key: jobs[key]() for key in list(jobs)[:4]})
+    named = ["backup (PID 90)" in live.diagnosis()["summary"] for _ in range(9)]
+    assert named == sorted(named) and not named[0] and named[5]
 
 
 def test_the_wait_before_a_kill_starts_anew_when_the_runtime_is_back():

@@ -1,8 +1,9 @@
 """Finds the processes that keep a mount busy. Links are read and never followed: a stat hangs on a dead mount."""
 
+import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -65,10 +66,29 @@ def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> lis
     ]
 
 
+class _Turns:
+    """A starved node ends a search early. So the next starts with the known holders, and then with those it missed."""
+
+    def __init__(self) -> None:
+        self._holders: frozenset[int] = frozenset()
+        self._places: dict[int, int] = {}  # of the missed, in their order
+
+    def in_order(self, pids: Iterable[int]) -> list[int]:
+        return sorted(pids, key=lambda pid: (pid not in self._holders, self._places.get(pid, math.inf), -pid))
+
+    def note(self, holders: Iterable[int], missed: Iterable[int]) -> None:
+        self._holders, self._places = frozenset(holders), {pid: place for place, pid in enumerate(missed)}
+
+
+_turns = _Turns()
+
+
 def find_holders(tree: LiveTree, mounts: list[MountEvidence], among: list[int] | None = None) -> Search:
     by_tail = {_tail(mount.path): mount for mount in mounts}
-    pids = among or [int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()]
+    pids = among or _turns.in_order(int(name) for name in tree.names("proc") if name.isascii() and name.isdigit())
     jobs = {(tree.prefix, pid): partial(_holds, tree, pid, by_tail) for pid in pids}
     results = _pool.run(jobs, _SECONDS)
     holders = [holder for key in sorted(results) for holder in results[key] or ()]
+    if not among:
+        _turns.note((holder.pid for holder in holders), (key[1] for key in jobs if key not in results))
     return Search(holders, len(results) == len(jobs) and None not in results.values())
