@@ -6,7 +6,14 @@ from podthaw.api.kinds import CLAIM, VOLUME
 
 
 def apply(kube, *documents):
-    kube.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": documents}))
+    # Without validation, for which an API server on an emulated node takes minutes to give its schema.
+    kube.kubectl(
+        "apply",
+        "--validate=false",
+        "-f",
+        "-",
+        stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": documents}),
+    )
 
 
 def csi_claim(namespace, driver, name="data"):

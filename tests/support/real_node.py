@@ -24,6 +24,8 @@ from tests.support.workloads import build_workloads
 
 FILES = "/var/tmp/podthaw-test"
 ON_CALL = "on-call@example.com"
+# Emulated, kind's control plane fills the node's CPUs, and a pod gets its share by its request.
+CPU_REQUEST = os.environ.get("LAB_CPU_REQUEST")
 QUICK = {"stuckAfterSeconds": 5, "windowSeconds": 10}
 HUNG_FUSE_SERVER = """
 import stat, time, fusepy
@@ -38,6 +40,9 @@ fusepy.FUSE(Hung(), "/mnt/fuse", foreground=True, allow_other=True, direct_io=Tr
 
 class PatientKube(Kube):
     """On an emulated node the API server can miss a TLS handshake, which is no fault of podthaw's."""
+
+    def configure(self, **spec):
+        super().configure(**spec, **({"resources": {"requests": {"cpu": CPU_REQUEST}}} if CPU_REQUEST else {}))
 
     def _send(self, method, *arguments):
         if method == "GET" and "LAB_SHARE" not in os.environ:
@@ -62,6 +67,11 @@ class Node:
         if self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE) is None:
             self.kube.install()
         operator = self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE)
+        if CPU_REQUEST:
+            self.kube.configure()
+            self.kube.kubectl(
+                "set", "resources", "-n", NAMESPACE, "deployment", "--all", f"--requests=cpu={CPU_REQUEST}"
+            )
         self.image = dig(operator, "spec.template.spec.containers.0.image")
         until(lambda: dig(self.sidecar(), "status.containerStatuses.0.ready"), 400, "a ready sidecar")
         self.version = until(lambda: dig(self.kube.get(NODE_USAGE, self.name), "status.cgroupVersion"), 120)
