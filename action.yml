@@ -16,6 +16,8 @@ inputs:
     description: For check, a budget for each pod's 15-second average, such as 500m.
   max-memory:
     description: For check, a budget for each pod's working set, such as 256Mi.
+  fail-on:
+    description: For check, conditions that fail the run too, such as Throttled,MemoryGrowing, or all.
 runs:
   using: composite
   steps:
@@ -29,3 +31,4 @@ runs:
         NAMESPACE: ${{ inputs.namespace }}
         MAX_CPU: ${{ inputs.max-cpu }}
         MAX_MEMORY: ${{ inputs.max-memory }}
+        FAIL_ON: ${{ inputs.fail-on }}

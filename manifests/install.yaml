@@ -109,8 +109,8 @@ spec:
                       one PodUsage.', type: integer, minimum: 2, maximum: 300, default: 15}
                   heartbeatSeconds: {description: How often an unchanged object is written. Stretched where the write budget
                       demands it., type: integer, minimum: 5, maximum: 86400, default: 300}
-                  sustainedSeconds: {description: How long a pod or thread must stay hot to count as sustained or pinned.,
-                    type: integer, minimum: 5, maximum: 3600, default: 60}
+                  sustainedSeconds: {description: How long a pod or thread must stay hot to count as sustained or pinned.
+                      Throttling and stalls are flagged after half of it., type: integer, minimum: 5, maximum: 3600, default: 60}
                   stuckAfterSeconds: {description: How long past its deletion deadline a pod gets a StuckPod., type: integer,
                     minimum: 1, maximum: 86400, default: 30}
                 default: {}
@@ -140,8 +140,8 @@ spec:
                     type: array
                     items: {type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
                   pods:
-                    description: Notable writes PodUsage only for pods that are hot, throttled, frozen, near their memory
-                      limit or OOM-killed.
+                    description: Notable writes PodUsage only for pods that are hot, throttled, near their memory limit or
+                      OOM-killed, or have a condition.
                     type: string
                     enum: [All, Notable]
                     default: All
@@ -184,8 +184,8 @@ spec:
                 description: What a sidecar may read about a stuck pod.
                 type: object
                 properties:
-                  logs: {description: 'Quote known errors from the logs of the kubelet, the runtime and the kernel. A change
-                      restarts the sidecars.', type: boolean, default: true}
+                  logs: {description: 'Quote known errors from the logs of the kubelet, the runtime and the kernel, and name
+                      OOM victims. A change restarts the sidecars.', type: boolean, default: true}
                 default: {}
             default: {}
           status:
@@ -285,18 +285,41 @@ spec:
                     type: integer}
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                   highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
+                  stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                      gave to other machines.', type: integer}
               memory:
                 description: Memory of the pod's cgroup.
                 type: object
                 properties:
                   workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
                   rssBytes: {description: Anonymous memory., type: integer}
-                  cacheBytes: {description: Page cache., type: integer}
+                  cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                   swapBytes: {description: Swap in use., type: integer}
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                   requestBytes: {description: The request in the pod's spec., type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
                   highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod., type: integer}
+                  shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                  kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.', type: integer}
+                  kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes. Absent
+                      on cgroup v1., type: integer}
+                  socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                  highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there is
+                      none.', type: integer}
+                  growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with MemoryGrowing,
+                      and for an OOM kill.', type: integer}
+                  secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one, to the
+                      end of the node''s memory.', type: integer}
+                  tmpfs:
+                    description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        path: {description: Where it is mounted in the container., type: string}
+                        usedBytes: {description: What its files take., type: integer}
+                        sizeBytes: {description: The most that it can hold., type: integer}
+                      required: [path, usedBytes, sizeBytes]
               io:
                 description: Disk I/O.
                 type: object
@@ -319,6 +342,8 @@ spec:
                   uninterruptible: {description: Processes in state D., type: integer}
                   stopped: {description: Processes in state T or t., type: integer}
                   zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found., type: integer}
+                  limit: {description: 'The cgroup''s limit on PIDs, of which each thread and each zombie takes one. Absent
+                      when there is none.', type: integer}
                 required: [processes]
               containers:
                 description: The same by container, without the sandbox.
@@ -352,19 +377,43 @@ spec:
                         peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                         highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
                           type: integer}
+                        stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                            gave to other machines.', type: integer}
                     memory:
                       description: Memory.
                       type: object
                       properties:
                         workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
                         rssBytes: {description: Anonymous memory., type: integer}
-                        cacheBytes: {description: Page cache., type: integer}
+                        cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                         requestBytes: {description: The request in the pod's spec., type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
                           type: integer}
+                        shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                        kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                          type: integer}
+                        kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes.
+                            Absent on cgroup v1., type: integer}
+                        socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                        highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                            is none.', type: integer}
+                        growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with
+                            MemoryGrowing, and for an OOM kill.', type: integer}
+                        secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one,
+                            to the end of the node''s memory.', type: integer}
+                        tmpfs:
+                          description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              path: {description: Where it is mounted in the container., type: string}
+                              usedBytes: {description: What its files take., type: integer}
+                              sizeBytes: {description: The most that it can hold., type: integer}
+                            required: [path, usedBytes, sizeBytes]
                     io:
                       description: Disk I/O.
                       type: object
@@ -381,6 +430,8 @@ spec:
                         stopped: {description: Processes in state T or t., type: integer}
                         zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
                           type: integer}
+                        limit: {description: 'The cgroup''s limit on PIDs, of which each thread and each zombie takes one.
+                            Absent when there is none.', type: integer}
                       required: [processes]
                   required: [id]
               processes:
@@ -430,10 +481,13 @@ spec:
                           millicores: {description: Its CPU use., type: integer}
                           state: {description: The kernel's state letter., type: string}
                         required: [tid, name]
+                    openFiles: {description: Its open file descriptors., type: integer}
+                    openFilesLimit: {description: The soft limit on them., type: integer}
                   required: [pid, ppid, command, state, nice, threads, rssBytes, vmsBytes, userMilliseconds, systemMilliseconds]
               truncated: {description: Whether containers or processes were left out., type: boolean}
               conditions:
-                description: ThreadPinned and Frozen, each present only while it is true.
+                description: What is wrong, the gravest first. Each is present only while it is true, and its message names
+                  the culprit.
                 type: array
                 items:
                   type: object
@@ -448,6 +502,76 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
               omittedContainers: {description: 'How many containers were left out, if any.', type: integer}
+              network:
+                description: Traffic. Absent for a pod on the host's network, which has no counters of its own.
+                type: object
+                properties:
+                  receiveBytesPerSecond: {description: Received on every interface but loopback., type: integer}
+                  transmitBytesPerSecond: {description: Sent on every interface but loopback., type: integer}
+                  droppedPacketsPerMinute: {description: 'Packets that those interfaces dropped, in either direction.', type: integer}
+                  retransmitsPerMinute: {description: TCP segments that were sent again., type: integer}
+              unchecked:
+                description: The conditions that could not be judged. Absent where none was.
+                type: array
+                items: {type: string}
+              oom:
+                description: 'In a snapshot of an OOM kill: what was killed, and why.'
+                type: object
+                properties:
+                  at: {description: When the kill was noticed., type: string}
+                  scope: {description: 'Whose memory ran out: Container, Pod or Node. Absent, as are the victims, where the
+                      kernel''s log does not tell.', type: string}
+                  limitBytes: {description: The limit that was reached. Absent where the whole machine ran out., type: integer}
+                  container: {description: The container of the first victim., type: string}
+                  victims:
+                    description: The process that the kernel chose, and then up to nine that died with it.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: 'Its process ID, as the kernel logs it. Where the node is a container, that is
+                            the machine''s.', type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: Its resident memory when it was killed., type: integer}
+                      required: [pid, command, rssBytes]
+                  omittedVictims: {description: How many more died with it., type: integer}
+                  memory:
+                    description: What the memory of that container or pod was made of, and at least how fast it had grown.
+                    type: object
+                    properties:
+                      workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
+                      rssBytes: {description: Anonymous memory., type: integer}
+                      cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
+                      swapBytes: {description: Swap in use., type: integer}
+                      limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
+                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      oomKills: {description: Processes killed for lack of memory., type: integer}
+                      highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
+                        type: integer}
+                      shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                      kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                        type: integer}
+                      kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes. Absent
+                          on cgroup v1., type: integer}
+                      socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                      highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                          is none.', type: integer}
+                      growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with MemoryGrowing,
+                          and for an OOM kill.', type: integer}
+                      secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one, to
+                          the end of the node''s memory.', type: integer}
+                      tmpfs:
+                        description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            path: {description: Where it is mounted in the container., type: string}
+                            usedBytes: {description: What its files take., type: integer}
+                            sizeBytes: {description: The most that it can hold., type: integer}
+                          required: [path, usedBytes, sizeBytes]
+                  grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
+                  grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -471,6 +595,7 @@ spec:
     - {name: Available-Memory, type: integer, jsonPath: .status.memoryAvailableBytes}
     - {name: Pods, type: integer, jsonPath: .status.pods}
     - {name: Orphans, type: integer, jsonPath: .status.orphanedPods}
+    - {name: Top-Service, type: string, jsonPath: '.status.services[0].name'}
     - {name: Cgroups, type: string, jsonPath: .status.cgroupVersion}
     - {name: Sampled, type: date, jsonPath: .status.sampledAt}
     subresources:
@@ -519,6 +644,8 @@ spec:
                     type: integer}
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                   highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
+                  stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                      gave to other machines.', type: integer}
               memoryTotalBytes: {description: The node's memory., type: integer}
               memoryAvailableBytes: {description: 'Memory available without swapping. On a node that is a container, the total
                   less its working set, as for the kubelet.', type: integer}
@@ -539,6 +666,8 @@ spec:
                   uninterruptible: {description: Processes in state D., type: integer}
                   stopped: {description: Processes in state T or t., type: integer}
                   zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found., type: integer}
+                  limit: {description: 'The cgroup''s limit on PIDs, of which each thread and each zombie takes one. Absent
+                      when there is none.', type: integer}
                 required: [processes]
               orphanedPods: {description: Pods whose object is gone while their processes run., type: integer}
               orphans:
@@ -600,6 +729,260 @@ spec:
                         message: {description: 'What is wrong, for people.', type: string}
                       required: [reason, message]
                 required: [version, reportedAt, samples, missedSamples, failedSamples]
+              memoryWorkingSetBytes: {description: 'Memory in use, less inactive file cache.', type: integer}
+              parts:
+                description: pods, services and kernel, which add up to the node's CPU and working set. kernel is all that
+                  the others leave.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name: {description: 'A service''s cgroup, such as containerd.service; a pod''s name, or its UID where
+                        that is unknown; or a part of the node.', type: string}
+                    namespace: {description: A pod's namespace., type: string}
+                    cpu:
+                      description: CPU.
+                      type: object
+                      properties:
+                        millicores: {description: Average use over the window., type: integer}
+                        peakMillicores: {description: The highest use between two samples in the window., type: integer}
+                        limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
+                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
+                            of it and its containers.', type: integer}
+                        shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
+                            that have exited.', type: integer}
+                        pattern: {description: 'Idle, Active, Spike (hot now or in the last minute) or Sustained (hot for
+                            sustainedSeconds).', type: string}
+                        since: {description: When the Spike or the Sustained burn began., type: string}
+                        average1mMillicores: {description: Average use over the last minute. Absent until a minute was observed.,
+                          type: integer}
+                        peak1mMillicores: {description: The highest use in the last minute., type: integer}
+                        average5mMillicores: {description: Average use over the last five minutes. Absent until they were
+                            observed., type: integer}
+                        peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
+                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
+                          type: integer}
+                        stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                            gave to other machines.', type: integer}
+                    memory:
+                      description: Memory.
+                      type: object
+                      properties:
+                        workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
+                        rssBytes: {description: Anonymous memory., type: integer}
+                        cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
+                        swapBytes: {description: Swap in use., type: integer}
+                        limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
+                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        oomKills: {description: Processes killed for lack of memory., type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
+                          type: integer}
+                        shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                        kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                          type: integer}
+                        kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes.
+                            Absent on cgroup v1., type: integer}
+                        socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                        highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                            is none.', type: integer}
+                        growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with
+                            MemoryGrowing, and for an OOM kill.', type: integer}
+                        secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one,
+                            to the end of the node''s memory.', type: integer}
+                        tmpfs:
+                          description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              path: {description: Where it is mounted in the container., type: string}
+                              usedBytes: {description: What its files take., type: integer}
+                              sizeBytes: {description: The most that it can hold., type: integer}
+                            required: [path, usedBytes, sizeBytes]
+                    io:
+                      description: Disk I/O.
+                      type: object
+                      properties:
+                        readBytesPerSecond: {description: Read from block devices over the window., type: integer}
+                        writeBytesPerSecond: {description: Written to block devices over the window., type: integer}
+                    busiestProcess:
+                      description: 'For a busy service, or for the kernel''s part: the process that uses most of its CPU.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        millicores: {description: Its CPU use., type: integer}
+                      required: [pid, command, millicores]
+                  required: [name]
+              services:
+                description: The heaviest cgroups outside pods, by CPU, memory and disk I/O.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name: {description: 'A service''s cgroup, such as containerd.service; a pod''s name, or its UID where
+                        that is unknown; or a part of the node.', type: string}
+                    namespace: {description: A pod's namespace., type: string}
+                    cpu:
+                      description: CPU.
+                      type: object
+                      properties:
+                        millicores: {description: Average use over the window., type: integer}
+                        peakMillicores: {description: The highest use between two samples in the window., type: integer}
+                        limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
+                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
+                            of it and its containers.', type: integer}
+                        shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
+                            that have exited.', type: integer}
+                        pattern: {description: 'Idle, Active, Spike (hot now or in the last minute) or Sustained (hot for
+                            sustainedSeconds).', type: string}
+                        since: {description: When the Spike or the Sustained burn began., type: string}
+                        average1mMillicores: {description: Average use over the last minute. Absent until a minute was observed.,
+                          type: integer}
+                        peak1mMillicores: {description: The highest use in the last minute., type: integer}
+                        average5mMillicores: {description: Average use over the last five minutes. Absent until they were
+                            observed., type: integer}
+                        peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
+                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
+                          type: integer}
+                        stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                            gave to other machines.', type: integer}
+                    memory:
+                      description: Memory.
+                      type: object
+                      properties:
+                        workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
+                        rssBytes: {description: Anonymous memory., type: integer}
+                        cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
+                        swapBytes: {description: Swap in use., type: integer}
+                        limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
+                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        oomKills: {description: Processes killed for lack of memory., type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
+                          type: integer}
+                        shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                        kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                          type: integer}
+                        kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes.
+                            Absent on cgroup v1., type: integer}
+                        socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                        highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                            is none.', type: integer}
+                        growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with
+                            MemoryGrowing, and for an OOM kill.', type: integer}
+                        secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one,
+                            to the end of the node''s memory.', type: integer}
+                        tmpfs:
+                          description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              path: {description: Where it is mounted in the container., type: string}
+                              usedBytes: {description: What its files take., type: integer}
+                              sizeBytes: {description: The most that it can hold., type: integer}
+                            required: [path, usedBytes, sizeBytes]
+                    io:
+                      description: Disk I/O.
+                      type: object
+                      properties:
+                        readBytesPerSecond: {description: Read from block devices over the window., type: integer}
+                        writeBytesPerSecond: {description: Written to block devices over the window., type: integer}
+                    busiestProcess:
+                      description: 'For a busy service, or for the kernel''s part: the process that uses most of its CPU.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        millicores: {description: Its CPU use., type: integer}
+                      required: [pid, command, millicores]
+                  required: [name]
+              heaviestPods:
+                description: The pods that are most over their CPU request, and the heaviest by memory and disk I/O.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name: {description: 'A service''s cgroup, such as containerd.service; a pod''s name, or its UID where
+                        that is unknown; or a part of the node.', type: string}
+                    namespace: {description: A pod's namespace., type: string}
+                    cpu:
+                      description: CPU.
+                      type: object
+                      properties:
+                        millicores: {description: Average use over the window., type: integer}
+                        peakMillicores: {description: The highest use between two samples in the window., type: integer}
+                        limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
+                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
+                            of it and its containers.', type: integer}
+                        shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
+                            that have exited.', type: integer}
+                        pattern: {description: 'Idle, Active, Spike (hot now or in the last minute) or Sustained (hot for
+                            sustainedSeconds).', type: string}
+                        since: {description: When the Spike or the Sustained burn began., type: string}
+                        average1mMillicores: {description: Average use over the last minute. Absent until a minute was observed.,
+                          type: integer}
+                        peak1mMillicores: {description: The highest use in the last minute., type: integer}
+                        average5mMillicores: {description: Average use over the last five minutes. Absent until they were
+                            observed., type: integer}
+                        peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
+                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
+                          type: integer}
+                        stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                            gave to other machines.', type: integer}
+                    memory:
+                      description: Memory.
+                      type: object
+                      properties:
+                        workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
+                        rssBytes: {description: Anonymous memory., type: integer}
+                        cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
+                        swapBytes: {description: Swap in use., type: integer}
+                        limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
+                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        oomKills: {description: Processes killed for lack of memory., type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
+                          type: integer}
+                        shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                        kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                          type: integer}
+                        kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes.
+                            Absent on cgroup v1., type: integer}
+                        socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                        highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                            is none.', type: integer}
+                        growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with
+                            MemoryGrowing, and for an OOM kill.', type: integer}
+                        secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one,
+                            to the end of the node''s memory.', type: integer}
+                        tmpfs:
+                          description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              path: {description: Where it is mounted in the container., type: string}
+                              usedBytes: {description: What its files take., type: integer}
+                              sizeBytes: {description: The most that it can hold., type: integer}
+                            required: [path, usedBytes, sizeBytes]
+                    io:
+                      description: Disk I/O.
+                      type: object
+                      properties:
+                        readBytesPerSecond: {description: Read from block devices over the window., type: integer}
+                        writeBytesPerSecond: {description: Written to block devices over the window., type: integer}
+                    busiestProcess:
+                      description: 'For a busy service, or for the kernel''s part: the process that uses most of its CPU.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        millicores: {description: Its CPU use., type: integer}
+                      required: [pid, command, millicores]
+                  required: [name]
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -1171,19 +1554,43 @@ spec:
                       peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                       highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
                         type: integer}
+                      stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                          gave to other machines.', type: integer}
                   memory:
                     description: Memory of the pod's cgroup.
                     type: object
                     properties:
                       workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
                       rssBytes: {description: Anonymous memory., type: integer}
-                      cacheBytes: {description: Page cache., type: integer}
+                      cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                       swapBytes: {description: Swap in use., type: integer}
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                       requestBytes: {description: The request in the pod's spec., type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
                       highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
                         type: integer}
+                      shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                      kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                        type: integer}
+                      kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes. Absent
+                          on cgroup v1., type: integer}
+                      socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                      highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                          is none.', type: integer}
+                      growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with MemoryGrowing,
+                          and for an OOM kill.', type: integer}
+                      secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one, to
+                          the end of the node''s memory.', type: integer}
+                      tmpfs:
+                        description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            path: {description: Where it is mounted in the container., type: string}
+                            usedBytes: {description: What its files take., type: integer}
+                            sizeBytes: {description: The most that it can hold., type: integer}
+                          required: [path, usedBytes, sizeBytes]
                   io:
                     description: Disk I/O.
                     type: object
@@ -1207,6 +1614,8 @@ spec:
                       stopped: {description: Processes in state T or t., type: integer}
                       zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
                         type: integer}
+                      limit: {description: 'The cgroup''s limit on PIDs, of which each thread and each zombie takes one. Absent
+                          when there is none.', type: integer}
                     required: [processes]
                   containers:
                     description: The same by container, without the sandbox.
@@ -1240,19 +1649,43 @@ spec:
                             peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                             highestMillicores: {description: The highest 15-second average since the sidecar first saw the
                                 pod., type: integer}
+                            stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the
+                                hypervisor gave to other machines.', type: integer}
                         memory:
                           description: Memory.
                           type: object
                           properties:
                             workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
                             rssBytes: {description: Anonymous memory., type: integer}
-                            cacheBytes: {description: Page cache., type: integer}
+                            cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                             swapBytes: {description: Swap in use., type: integer}
                             limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                             requestBytes: {description: The request in the pod's spec., type: integer}
                             oomKills: {description: Processes killed for lack of memory., type: integer}
                             highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the
                                 pod., type: integer}
+                            shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                            kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                              type: integer}
+                            kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes.
+                                Absent on cgroup v1., type: integer}
+                            socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                            highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when
+                                there is none.', type: integer}
+                            growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with
+                                MemoryGrowing, and for an OOM kill.', type: integer}
+                            secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without
+                                one, to the end of the node''s memory.', type: integer}
+                            tmpfs:
+                              description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  path: {description: Where it is mounted in the container., type: string}
+                                  usedBytes: {description: What its files take., type: integer}
+                                  sizeBytes: {description: The most that it can hold., type: integer}
+                                required: [path, usedBytes, sizeBytes]
                         io:
                           description: Disk I/O.
                           type: object
@@ -1269,6 +1702,8 @@ spec:
                             stopped: {description: Processes in state T or t., type: integer}
                             zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
                               type: integer}
+                            limit: {description: 'The cgroup''s limit on PIDs, of which each thread and each zombie takes
+                                one. Absent when there is none.', type: integer}
                           required: [processes]
                       required: [id]
                   processes:
@@ -1318,10 +1753,13 @@ spec:
                               millicores: {description: Its CPU use., type: integer}
                               state: {description: The kernel's state letter., type: string}
                             required: [tid, name]
+                        openFiles: {description: Its open file descriptors., type: integer}
+                        openFilesLimit: {description: The soft limit on them., type: integer}
                       required: [pid, ppid, command, state, nice, threads, rssBytes, vmsBytes, userMilliseconds, systemMilliseconds]
                   truncated: {description: Whether containers or processes were left out., type: boolean}
                   conditions:
-                    description: ThreadPinned and Frozen, each present only while it is true.
+                    description: What is wrong, the gravest first. Each is present only while it is true, and its message
+                      names the culprit.
                     type: array
                     items:
                       type: object
@@ -1336,6 +1774,78 @@ spec:
                     x-kubernetes-list-type: map
                     x-kubernetes-list-map-keys: [type]
                   omittedContainers: {description: 'How many containers were left out, if any.', type: integer}
+                  network:
+                    description: Traffic. Absent for a pod on the host's network, which has no counters of its own.
+                    type: object
+                    properties:
+                      receiveBytesPerSecond: {description: Received on every interface but loopback., type: integer}
+                      transmitBytesPerSecond: {description: Sent on every interface but loopback., type: integer}
+                      droppedPacketsPerMinute: {description: 'Packets that those interfaces dropped, in either direction.',
+                        type: integer}
+                      retransmitsPerMinute: {description: TCP segments that were sent again., type: integer}
+                  unchecked:
+                    description: The conditions that could not be judged. Absent where none was.
+                    type: array
+                    items: {type: string}
+                  oom:
+                    description: 'In a snapshot of an OOM kill: what was killed, and why.'
+                    type: object
+                    properties:
+                      at: {description: When the kill was noticed., type: string}
+                      scope: {description: 'Whose memory ran out: Container, Pod or Node. Absent, as are the victims, where
+                          the kernel''s log does not tell.', type: string}
+                      limitBytes: {description: The limit that was reached. Absent where the whole machine ran out., type: integer}
+                      container: {description: The container of the first victim., type: string}
+                      victims:
+                        description: The process that the kernel chose, and then up to nine that died with it.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            pid: {description: 'Its process ID, as the kernel logs it. Where the node is a container, that
+                                is the machine''s.', type: integer}
+                            command: {description: The kernel's short name., type: string}
+                            rssBytes: {description: Its resident memory when it was killed., type: integer}
+                          required: [pid, command, rssBytes]
+                      omittedVictims: {description: How many more died with it., type: integer}
+                      memory:
+                        description: What the memory of that container or pod was made of, and at least how fast it had grown.
+                        type: object
+                        properties:
+                          workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
+                          rssBytes: {description: Anonymous memory., type: integer}
+                          cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
+                          swapBytes: {description: Swap in use., type: integer}
+                          limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
+                          requestBytes: {description: The request in the pod's spec., type: integer}
+                          oomKills: {description: Processes killed for lack of memory., type: integer}
+                          highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
+                            type: integer}
+                          shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                          kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                            type: integer}
+                          kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes.
+                              Absent on cgroup v1., type: integer}
+                          socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                          highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when
+                              there is none.', type: integer}
+                          growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with
+                              MemoryGrowing, and for an OOM kill.', type: integer}
+                          secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one,
+                              to the end of the node''s memory.', type: integer}
+                          tmpfs:
+                            description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                path: {description: Where it is mounted in the container., type: string}
+                                usedBytes: {description: What its files take., type: integer}
+                                sizeBytes: {description: The most that it can hold., type: integer}
+                              required: [path, usedBytes, sizeBytes]
+                      grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.',
+                        type: integer}
+                      grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -1410,6 +1920,7 @@ spec:
     - {name: Millicores, type: integer, jsonPath: .status.cpu.millicores}
     - {name: Working-Set, type: integer, jsonPath: .status.memory.workingSetBytes}
     - {name: Top-Process, type: string, jsonPath: '.status.processes[0].command'}
+    - {name: Victim, type: string, jsonPath: '.status.oom.victims[0].command'}
     - {name: Sampled, type: date, jsonPath: .status.sampledAt}
     - {name: Node, type: string, jsonPath: .spec.nodeName, priority: 1}
     schema:
@@ -1456,18 +1967,41 @@ spec:
                     type: integer}
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                   highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
+                  stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                      gave to other machines.', type: integer}
               memory:
                 description: Memory of the pod's cgroup.
                 type: object
                 properties:
                   workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
                   rssBytes: {description: Anonymous memory., type: integer}
-                  cacheBytes: {description: Page cache., type: integer}
+                  cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                   swapBytes: {description: Swap in use., type: integer}
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                   requestBytes: {description: The request in the pod's spec., type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
                   highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod., type: integer}
+                  shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                  kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.', type: integer}
+                  kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes. Absent
+                      on cgroup v1., type: integer}
+                  socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                  highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there is
+                      none.', type: integer}
+                  growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with MemoryGrowing,
+                      and for an OOM kill.', type: integer}
+                  secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one, to the
+                      end of the node''s memory.', type: integer}
+                  tmpfs:
+                    description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        path: {description: Where it is mounted in the container., type: string}
+                        usedBytes: {description: What its files take., type: integer}
+                        sizeBytes: {description: The most that it can hold., type: integer}
+                      required: [path, usedBytes, sizeBytes]
               io:
                 description: Disk I/O.
                 type: object
@@ -1490,6 +2024,8 @@ spec:
                   uninterruptible: {description: Processes in state D., type: integer}
                   stopped: {description: Processes in state T or t., type: integer}
                   zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found., type: integer}
+                  limit: {description: 'The cgroup''s limit on PIDs, of which each thread and each zombie takes one. Absent
+                      when there is none.', type: integer}
                 required: [processes]
               containers:
                 description: The same by container, without the sandbox.
@@ -1523,19 +2059,43 @@ spec:
                         peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
                         highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
                           type: integer}
+                        stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
+                            gave to other machines.', type: integer}
                     memory:
                       description: Memory.
                       type: object
                       properties:
                         workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
                         rssBytes: {description: Anonymous memory., type: integer}
-                        cacheBytes: {description: Page cache., type: integer}
+                        cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                         requestBytes: {description: The request in the pod's spec., type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
                           type: integer}
+                        shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                        kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                          type: integer}
+                        kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes.
+                            Absent on cgroup v1., type: integer}
+                        socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                        highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                            is none.', type: integer}
+                        growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with
+                            MemoryGrowing, and for an OOM kill.', type: integer}
+                        secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one,
+                            to the end of the node''s memory.', type: integer}
+                        tmpfs:
+                          description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              path: {description: Where it is mounted in the container., type: string}
+                              usedBytes: {description: What its files take., type: integer}
+                              sizeBytes: {description: The most that it can hold., type: integer}
+                            required: [path, usedBytes, sizeBytes]
                     io:
                       description: Disk I/O.
                       type: object
@@ -1552,6 +2112,8 @@ spec:
                         stopped: {description: Processes in state T or t., type: integer}
                         zombie: {description: Processes in state Z. Absent if the kernel counts tasks that were not found.,
                           type: integer}
+                        limit: {description: 'The cgroup''s limit on PIDs, of which each thread and each zombie takes one.
+                            Absent when there is none.', type: integer}
                       required: [processes]
                   required: [id]
               processes:
@@ -1601,10 +2163,13 @@ spec:
                           millicores: {description: Its CPU use., type: integer}
                           state: {description: The kernel's state letter., type: string}
                         required: [tid, name]
+                    openFiles: {description: Its open file descriptors., type: integer}
+                    openFilesLimit: {description: The soft limit on them., type: integer}
                   required: [pid, ppid, command, state, nice, threads, rssBytes, vmsBytes, userMilliseconds, systemMilliseconds]
               truncated: {description: Whether containers or processes were left out., type: boolean}
               conditions:
-                description: ThreadPinned and Frozen, each present only while it is true.
+                description: What is wrong, the gravest first. Each is present only while it is true, and its message names
+                  the culprit.
                 type: array
                 items:
                   type: object
@@ -1619,6 +2184,76 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
               omittedContainers: {description: 'How many containers were left out, if any.', type: integer}
+              network:
+                description: Traffic. Absent for a pod on the host's network, which has no counters of its own.
+                type: object
+                properties:
+                  receiveBytesPerSecond: {description: Received on every interface but loopback., type: integer}
+                  transmitBytesPerSecond: {description: Sent on every interface but loopback., type: integer}
+                  droppedPacketsPerMinute: {description: 'Packets that those interfaces dropped, in either direction.', type: integer}
+                  retransmitsPerMinute: {description: TCP segments that were sent again., type: integer}
+              unchecked:
+                description: The conditions that could not be judged. Absent where none was.
+                type: array
+                items: {type: string}
+              oom:
+                description: 'In a snapshot of an OOM kill: what was killed, and why.'
+                type: object
+                properties:
+                  at: {description: When the kill was noticed., type: string}
+                  scope: {description: 'Whose memory ran out: Container, Pod or Node. Absent, as are the victims, where the
+                      kernel''s log does not tell.', type: string}
+                  limitBytes: {description: The limit that was reached. Absent where the whole machine ran out., type: integer}
+                  container: {description: The container of the first victim., type: string}
+                  victims:
+                    description: The process that the kernel chose, and then up to nine that died with it.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: 'Its process ID, as the kernel logs it. Where the node is a container, that is
+                            the machine''s.', type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: Its resident memory when it was killed., type: integer}
+                      required: [pid, command, rssBytes]
+                  omittedVictims: {description: How many more died with it., type: integer}
+                  memory:
+                    description: What the memory of that container or pod was made of, and at least how fast it had grown.
+                    type: object
+                    properties:
+                      workingSetBytes: {description: 'Usage less inactive file cache, as the kubelet counts it.', type: integer}
+                      rssBytes: {description: Anonymous memory., type: integer}
+                      cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
+                      swapBytes: {description: Swap in use., type: integer}
+                      limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
+                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      oomKills: {description: Processes killed for lack of memory., type: integer}
+                      highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
+                        type: integer}
+                      shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
+                      kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
+                        type: integer}
+                      kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes. Absent
+                          on cgroup v1., type: integer}
+                      socketBytes: {description: Network buffers. Absent on cgroup v1., type: integer}
+                      highBytes: {description: 'memory.high, above which the kernel slows the cgroup down. Absent when there
+                          is none.', type: integer}
+                      growthBytesPerSecond: {description: 'How fast memory that cannot be reclaimed grows. Present with MemoryGrowing,
+                          and for an OOM kill.', type: integer}
+                      secondsToLimit: {description: 'At that pace, the time from sampledAt to the limit, or without one, to
+                          the end of the node''s memory.', type: integer}
+                      tmpfs:
+                        description: The pod's largest tmpfs mounts, of those that hold 1 MiB or more.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            path: {description: Where it is mounted in the container., type: string}
+                            usedBytes: {description: What its files take., type: integer}
+                            sizeBytes: {description: The most that it can hold., type: integer}
+                          required: [path, usedBytes, sizeBytes]
+                  grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
+                  grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---

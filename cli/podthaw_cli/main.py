@@ -52,6 +52,20 @@ def top(scope: Scope, **options: Any) -> None:
 
 
 @podthaw.command()
+@pod_argument(required=True)
+@scoped(*CONNECTION, *NAMESPACE, *OFFLINE)
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: sentences, and then tables.")
+def describe(scope: Scope, output: str | None) -> None:
+    """Say why a pod is slow, growing or killed, and then give its figures.
+
+    With node/NAME in place of POD, say what uses that node.
+    """
+    from podthaw_cli.commands.describe import show_description
+
+    show_description(scope, output)
+
+
+@podthaw.command()
 @pod_argument()
 @scoped(*CONNECTION, *SELECTION, *OFFLINE)
 @output_option
@@ -119,6 +133,12 @@ def snapshots(scope: Scope, output: str | None) -> None:
 @scoped(*CONNECTION, *SELECTION, *OFFLINE)
 @click.option("--max-cpu", metavar="QUANTITY", help="A budget for each pod's 15-second average, such as 500m.")
 @click.option("--max-memory", metavar="QUANTITY", help="A budget for each pod's working set, such as 256Mi.")
+@click.option(
+    "--fail-on",
+    metavar="CONDITIONS",
+    multiple=True,
+    help="Also fail on these, such as Throttled,MemoryGrowing, or on all.",
+)
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a report.")
 def check(scope: Scope, **options: Any) -> int:
     """Exit 1 if a pod is stuck, has leaked processes, was OOM-killed or went over a budget."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+UNNAMED_NODE = "this node"
+
 
 @dataclass(frozen=True)
 class Scope:

@@ -26,10 +26,69 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} is frozen and does no work."
       - alert: PodOOMKilled
-        expr: max by (namespace, pod) (increase(podthaw_pod_oom_kills_total[10m])) > 0
+        expr: >-
+          max by (namespace, pod) (increase(podthaw_pod_oom_kills_total[10m])) > 0
+          or max by (namespace, pod) (podthaw_pod_condition{condition="OOMKilled"}) == 1
         labels: {severity: warning}
         annotations:
           summary: "A process was OOM-killed. Run: podthaw snapshots -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodNearMemoryLimit
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="NearMemoryLimit"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod is near its memory limit. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodMemoryGrowing
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="MemoryGrowing"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod will run out of memory at this pace. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodMemoryStalled
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="MemoryStalled"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod is stalled on memory. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodTmpfsFull
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="TmpfsFull"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod has filled a tmpfs. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodNearOpenFilesLimit
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="NearOpenFilesLimit"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod is running out of file descriptors. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodNearTaskLimit
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="NearTaskLimit"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod is running out of PIDs. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodThrottled
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="Throttled"}) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A pod is held back by its CPU limit. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodCPUContended
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="CPUContended"}) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A pod waits for a CPU. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodIOStalled
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="IOStalled"}) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A pod waits for a disk. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
+      - alert: PodZombiesPiling
+        expr: max by (namespace, pod) (podthaw_pod_condition{condition="ZombiesPiling"}) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A pod is piling up zombies. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod }}"
       - alert: PodthawSidecarNotSampling
         expr: max by (node) (podthaw_sidecar_last_tick_age_seconds) > 90
         for: 2m

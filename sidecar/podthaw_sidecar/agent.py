@@ -4,12 +4,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
 from podthaw.api.kinds import CONFIG_MAP, POD_USAGE
 from podthaw.api.pods import Pod
 from podthaw.api.record import Json
-from podthaw.api.usage import SnapshotReason, UsageSpec
+from podthaw.api.usage import CONDITIONS, SnapshotReason, UsageSpec
 from podthaw.kube.client import Client
 from podthaw.kube.loops import Backoff, Loop
 from podthaw.kube.watch_cache import WatchCache
@@ -21,6 +22,7 @@ from podthaw_sidecar.evidence.observer import Observer
 from podthaw_sidecar.inspection.inspector import Inspector
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.publishing.health import HealthCheck
+from podthaw_sidecar.publishing.kills import KillPublisher
 from podthaw_sidecar.publishing.metrics import ClusterFacts, Exposition
 from podthaw_sidecar.publishing.node import NodePublisher
 from podthaw_sidecar.publishing.pods import PodPublisher
@@ -49,6 +51,7 @@ class Agent:
             client, CONFIG_MAP, _settings, self._configure, client.home, fieldSelector=f"metadata.name={SETTINGS_NAME}"
         )
         self._pods = LocalPods(context, self._pod_changed)
+        context.pod_of = lambda uid: self._pods.by_cgroup.get(uid)
         self._kubelet = kubelet.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)
@@ -60,13 +63,16 @@ class Agent:
         self._health = HealthCheck(context, self._pods, self._usages, self._backoffs)
         parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node)
         self._caches: list[WatchCache[Any]] = [self._pods.cache, self._configuration, *(part.cache for part in parts)]
+        self._kills = KillPublisher(context, self._pods, self._snapshots)
+        publishing = Loop("Publishing", self._publish, 2)
+        sampler.kills.on_kill = publishing.wake
         self._loops = [
             stuck_pods,
             inspections,
-            Loop("Publishing", self._publish, 2),
+            publishing,
             Loop("Watching the kubelet", self._watch_kubelet, kubelet.POLL_SECONDS),
         ]
-        self.exposition = Exposition(sampler, lambda uid: self._pods.by_cgroup.get(uid), self._cluster_facts)
+        self.exposition = Exposition(sampler, context.pod_of, self._cluster_facts)
 
     def start(self) -> None:
         self._pods.cache.start(after_list=self._wake_all)
@@ -104,7 +110,9 @@ class Agent:
                 if not context.sampler.stalled:
                     afterwards.callback(self._usages.step)
             if may_publish and self._node.cache.listed:
-                self._node.step(health)
+                afterwards.callback(self._node.step, health)
+            if may_publish and self._pods.cache.listed and self._snapshots.cache.listed:
+                self._kills.step()
 
     def _post_health_if_unreported(self) -> None:
         if self._health.post_if_unreported(self._node.reported):
@@ -125,11 +133,9 @@ class Agent:
             return
         if (history := sampler.history(pod.cgroup_uid)) is None:
             return
-        if new and new.oom_killed:
-            sampler.report_oom_killed(pod.cgroup_uid, new.oom_killed)
+        if new and new.oom_killed - (old.oom_killed if old else set()):
+            sampler.report_oom_killed(pod.cgroup_uid, new.oom_killed, old=old is None)
             history = history.with_oom_killed(new.oom_killed)
-        if old and new and new.oom_killed - old.oom_killed:
-            self._snapshots.take(SnapshotReason.OOM_KILL, new, history)
         if old and old.deadline is None and (new is None or new.deadline is not None):
             self._snapshots.take(SnapshotReason.DELETED, old, history)
 
@@ -137,13 +143,17 @@ class Agent:
         return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest)
 
     def usage(self) -> Response:
-        """Every pod's totals, for `podthaw top`. Anyone on the pod network can ask, so no process is named."""
+        """Every pod's totals, for `podthaw top`. Anyone on the pod network can ask, so no process, path or neighbour is named."""
         context, view, items = self._context, self._context.sampler.view, []
         for uid, pod in () if context.sampler.stalled else self._pods.by_cgroup.items():
             if uid not in view.pods or (history := view.history(uid)) is None:
                 continue
             status = capped(context.usage(history, pod), processes=0, threads=0)
-            status.conditions = []
+            status.conditions = [
+                replace(condition, message=CONDITIONS[condition.type]) for condition in status.conditions
+            ]
+            if status.memory:
+                status.memory.tmpfs = []
             metadata = {"name": pod.metadata.name, "namespace": pod.metadata.namespace}
             items.append(
                 POD_USAGE.document(

@@ -12,6 +12,7 @@ from podthaw.api.usage import UsageStatus
 from podthaw.kube.client import ApiError, Client
 from podthaw.rules.usage.budget import EVIDENCE_SHARE, WriteBudget
 from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.node import PodOf
 from podthaw.rules.usage.status import pod_usage
 from podthaw_sidecar.sampling.sampler import Sampler, clock
 
@@ -24,6 +25,7 @@ class Context:
     settings: Settings = field(default_factory=Settings)
     budget: WriteBudget = field(default_factory=lambda: WriteBudget(0, time.monotonic(), random.random()))
     writes: int = 0
+    pod_of: PodOf = field(default=lambda uid: None)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -57,7 +59,8 @@ class Context:
 
     def usage(self, history: PodHistory, pod: Pod | None) -> UsageStatus:
         intervals = self.settings.config.intervals
-        return pod_usage(history, pod, self.boot_time, intervals.window_seconds, intervals.sustained_seconds)
+        window, sustained = intervals.window_seconds, intervals.sustained_seconds
+        return pod_usage(history, pod, self.boot_time, window, sustained, self.pod_of)
 
     def node_owner(self) -> Json:
         node = self.client.get(NODE, self.node)

@@ -4,6 +4,8 @@ import gc
 import os
 import signal
 import sys
+import threading
+import time
 
 import click
 
@@ -13,6 +15,7 @@ from podthaw.kernel.discovery import CGROUP_ROOT
 from podthaw.program import configure_logging, run
 from podthaw.serving import METRICS_TYPE, probe, serve
 from podthaw_sidecar.publishing.metrics import Exposition
+from podthaw_sidecar.sampling.node import NodeReader
 from podthaw_sidecar.sampling.sampler import Sampler, clock
 
 _STALLED_SECONDS = 120
@@ -57,8 +60,11 @@ def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconf
     gc.freeze()  # what was imported never becomes garbage, so collections need not walk it
     sampler.try_tick()
     serve(listen, routes | ({"/usage": agent.usage} if agent else {}))
+    threading.Thread(target=sampler.kills.run, name="oom-kills", daemon=True).start()
     if agent:
         agent.start()
+    else:
+        NodeReader(sampler).collector(lambda: time.time() - clock()).start()
     sampler.run()
 
 

@@ -6,6 +6,7 @@ import time
 
 from podthaw.api.kinds import INSPECTION, NAMESPACES, NODE, NODE_USAGE, POD_USAGE, SNAPSHOT
 from tests.support.action import CHECK_STEP, run_step
+from tests.support.kernel_log import kill_records
 from tests.support.kube import BIN, dig, throughout, until
 from tests.support.metrics import metric
 
@@ -87,6 +88,48 @@ def test_a_deleted_namespace_or_node_takes_its_objects_along(world, kube):
     )
 
 
+def test_each_logged_kill_gives_one_snapshot_and_one_event_and_outlives_its_sidecar_and_namespace(world, kube):
+    world.start_operator()
+    node = world.node("v2", sidecar=False)
+    kmsg = node.tree.root / "dev/kmsg"
+    kmsg.parent.mkdir()
+    os.mkfifo(kmsg)
+    with open(kmsg, "r+b", buffering=0) as log:
+        node.start_sidecar()
+        workload = node.run("pod")
+        until(lambda: kube.usage(workload.pod))
+        path, stats = workload.container.path, {"anon": 60 << 20, "file": 0}
+        records = [
+            kill_records(time.monotonic() + n / 10, [(40 + n, "kid", 60 << 10)], path, path, stats=stats)
+            for n in (0, 1)
+        ]
+        log.write(b"".join(records))
+        workload.set_memory(3 << 20, oom_kills=2)
+
+        def reports(namespace=world.namespace):
+            found = [s for s in kube.items(SNAPSHOT, namespace) if s["spec"]["reason"] == "OOMKill"]
+            return sorted(dig(s, "status.oom.victims.0.pid") for s in found if s["spec"]["nodeName"] == node.name)
+
+        until(lambda: reports() == [40, 41] and len(kube.events(workload.pod)) == 2, what=reports)
+        until(lambda: "OOMKilled" in kube.kubectl("get", "podusages", "-n", world.namespace))
+        assert (
+            "kid (PID 41) in container app was OOM-killed" in kube.cli("describe", "-n", world.namespace, "pod").stdout
+        )
+        assert "OOMKilled" in (anyones := node.sidecar.get("/usage")) and "kid" not in anyones
+        node.sidecar.stop()
+        log.write(b"".join(records))  # the next sidecar finds them in the kernel's log
+        node.start_sidecar().ready()
+        until(lambda: metric(node.sidecar.get("/metrics"), "podthaw_pod_condition", pod="pod", condition="OOMKilled"))
+        throughout(lambda: reports() == [40, 41] and len(kube.events(workload.pod)) == 2, 4)
+        assert f"node/{node.name}" in kube.cli("describe", f"node/{node.name}").stdout
+        workload.process.kill()
+        kube.request("DELETE", NAMESPACES.path(world.namespace))
+        kube.delete_pod(workload.pod, grace=0)  # a namespace loses nothing else until its pods are gone
+        until(lambda: reports("podthaw-system") == [40, 41], 90)
+        assert "Its last OOM kill: kid" in kube.cli("describe", "-n", world.namespace, "pod").stdout
+    assert "you may not read NodeUsages" in kube.cli("describe", "node/none", status=2).stderr
+
+
 def test_writes_keep_to_the_budget_and_a_hot_pod_still_shows(world, kube):
     for number in range(19):
         world.plane.add_node(f"other-{number}")
@@ -165,6 +208,7 @@ def test_the_actions_check_step_fails_a_run_and_says_why(world, kube):
     result = run_step(CHECK_STEP, environment, namespace=world.namespace)
     assert result.returncode == 1 and "Next step" in result.stdout
     assert run_step(CHECK_STEP, environment, **{"max-cpu": "$(false) lots"}).returncode == 2
+    assert "not 'Slow'" in run_step(CHECK_STEP, environment, **{"fail-on": "Slow"}).stderr
 
 
 def test_a_burn_that_is_already_sustained_when_publishing_begins_gets_its_snapshot(world, kube):

@@ -34,7 +34,8 @@ def node(installed):
         if pod["metadata"].get("finalizers"):
             installed.kube.merge(POD, pod["metadata"]["name"], installed.namespace, {"metadata": {"finalizers": None}})
         installed.kube.delete_pod(pod, grace=1)
-    installed.kube.request("DELETE", NAMESPACES.path(installed.namespace))
+    if namespace := installed.kube.get(NAMESPACES, installed.namespace):
+        installed.kube.delete(NAMESPACES, installed.namespace, None, namespace["metadata"]["uid"])
     until(lambda: not list(installed.kube.items(POD, installed.namespace)), 300, "the test's pods are gone")
 
 

@@ -26,14 +26,16 @@ def test_a_limited_pod_reads_its_limit_and_the_kubelets_working_set(node, kube):
         volume={"emptyDir": {"medium": "Memory"}},
         resources=resources,
     )
-    usage = usage_with(kube, pod, lambda usage: dig(usage, "cpu.pattern") == "Sustained" and usage.get("conditions"))
+    usage = usage_with(
+        kube, pod, lambda usage: dig(usage, "cpu.pattern") == "Sustained" and "ThreadPinned" in str(usage)
+    )
     assert usage["cpu"]["millicores"] == pytest.approx(200, rel=0.1)
     # On a crowded node it does not reach its quota in every period.
     kernel = dict(map(str.split, node.sh(f"cat {node.container_cgroup(pod, 'cpu')}/cpu.stat").splitlines()))
     throttled = 100 * int(kernel["nr_throttled"]) / int(kernel["nr_periods"])
     assert usage["cpu"]["limitMillicores"] == 200 and usage["cpu"]["throttledPercent"] > max(50, throttled - 20)
     assert [c["name"] for c in usage["containers"]] == ["app"]
-    assert usage["conditions"][0]["reason"] == "AtLimit"
+    assert {(c["type"], c["reason"]) for c in usage["conditions"]} >= {("ThreadPinned", "AtLimit")}
     print(kube.kubectl("get", "podusages", "-A"))
 
     def compared():

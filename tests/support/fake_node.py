@@ -8,6 +8,7 @@ from pathlib import Path
 
 BOOT_TIME = 1_767_600_000
 V1_MOUNTS = ("cpu,cpuacct", "memory", "blkio", "pids", "freezer")
+V1_PARTS = ("total_rss", "total_cache", "total_shmem", "total_inactive_file")
 ROOT_MOUNT = "1 0 254:1 / / rw - ext4 /dev/vda rw\n"
 
 
@@ -60,8 +61,11 @@ class Cgroup:
         if self.node.v2:
             self.write("", cgroup_events=f"populated {int(populated)}\nfrozen {int(self._frozen)}\n")
 
-    def set_cpu(self, seconds, periods=0, throttled=0):
+    def set_cpu(self, seconds, periods=0, throttled=0, throttled_seconds=None):
         stat = f"nr_periods {periods}\nnr_throttled {throttled}\n"
+        if throttled_seconds is not None:
+            key, factor = ("throttled_usec", 1e6) if self.node.v2 else ("throttled_time", 1e9)
+            stat += f"{key} {round(throttled_seconds * factor)}\n"
         if self.node.v2:
             self.write("", cpu_stat=f"usage_usec {round(seconds * 1e6)}\n{stat}")
         else:
@@ -83,6 +87,22 @@ class Cgroup:
             self.write("memory", memory_usage_in_bytes=f"{usage}\n", memory_stat=stat)
             self.write("memory", memory_limit_in_bytes=f"{limit or 9223372036854771712}\n")
             self.write("memory", memory_oom_control=f"oom_kill_disable 0\nunder_oom 0\noom_kill {oom_kills}\n")
+
+    def set_parts(self, anon=0, cache=0, shmem=0, slab=0, limit=None):
+        """Bytes. The cache is active, and the slab reclaimable."""
+        self.set_memory(anon + cache + shmem + slab, limit=limit)
+        names = ("anon", "file", "shmem", "inactive_file") if self.node.v2 else V1_PARTS
+        stat = dict(zip(names, (anon, cache + shmem, shmem, 0), strict=True))
+        stat |= {"slab": slab, "slab_reclaimable": slab, "sock": 0} if self.node.v2 else {}
+        self.write("memory", memory_stat="".join(f"{key} {value}\n" for key, value in stat.items()))
+        if not self.node.v2:
+            put(self.folder("memory") / "memory.kmem.usage_in_bytes", f"{slab}\n")
+
+    def set_stall(self, resource, seconds):
+        lines = (
+            f"{kind} avg10=0.00 avg60=0.00 avg300=0.00 total={round(seconds * 1e6)}\n" for kind in ("some", "full")
+        )
+        put(self.folder("") / f"{resource}.pressure", "".join(lines))
 
     def set_freezer(self, state, own=True):
         itself = int(own and state != "THAWED")
@@ -111,8 +131,7 @@ class FakeNode:
         if real_proc:
             (self.root / "proc").symlink_to("/proc")
         else:
-            cpus = "".join(f"cpu{n} 1 0 1 1 0 0 0 0 0 0\n" for n in range(4))
-            put(self.root / "proc/stat", f"cpu  4 0 4 4 0 0 0 0 0 0\n{cpus}btime {BOOT_TIME}\n")
+            self.set_cpu(0.08)
             put(self.root / "proc/uptime", f"{uptime:.2f} 0.00\n")
             self.set_mounts()
 
@@ -130,6 +149,30 @@ class FakeNode:
             "/".join(filter(None, [self._top(), qos and f"{stem}.slice", f"{stem}-pod{uid.replace('-', '_')}.slice"])),
         )
 
+    def set_cpu(self, busy, stolen=0):
+        """Seconds, of its four CPUs together."""
+        cpus = "".join(f"cpu{n} 1 0 1 1 0 0 0 0 0 0\n" for n in range(4))
+        put(
+            self.root / "proc/stat",
+            f"cpu  {round(100 * busy)} 0 0 4 0 0 0 {round(100 * stolen)} 0 0\n{cpus}btime {BOOT_TIME}\n",
+        )
+
+    def all_pods(self):
+        return Cgroup(self, self._top())
+
+    def service(self, name):
+        return Cgroup(self, f"system.slice/{name}")
+
+    def set_network(self, pid, namespace, received=0, sent=0, dropped=0, retransmits=0):
+        link = self.root / f"proc/{pid}/ns/net"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(f"net:[{namespace}]")
+        rows = [("lo", 999_999 * received, 0, 999_999 * sent), ("eth0", received, dropped, sent)]
+        dev = "".join(f"{name:>6}: {rx} 1 0 {lost} 0 0 0 0 {tx} 1 0 0 0 0 0 0\n" for name, rx, lost, tx in rows)
+        put(self.root / f"proc/{pid}/net/dev", f"Inter-| Receive | Transmit\n face |bytes|bytes\n{dev}")
+        put(self.root / f"proc/{pid}/net/snmp", f"Tcp: MaxConn OutSegs RetransSegs\nTcp: -1 7 {retransmits}\n")
+
     def set_mounts(self, *mounts, pid=1):
         """Each is a path, a type and a source."""
         lines = [
@@ -140,13 +183,13 @@ class FakeNode:
 
     def process(
         self, pid, name="app", state="S", ppid=1, user=0, system=0, children=0, start=100, threads=1, tid=None,
-        wchan="0", stack=(), kill=False, tracer=0, switches=1, dumping=0, inner=None, nested=None,
+        wchan="0", stack=(), kill=False, tracer=0, switches=1, dumping=0, inner=None, nested=None, rss=250 * 4096,
     ):  # fmt: skip
         """Times are in seconds. With `tid` it is a further thread. `nested` is its PID in a namespace of its own."""
         nested = f"\t{nested}" if nested else ""
         name = name if isinstance(name, bytes) else name.encode()
         ticks = " ".join(str(round(100 * seconds)) for seconds in (user, system, children, 0))
-        rest = f"{state} {ppid} 1 1 0 -1 0 0 0 0 0 {ticks} 20 0 {threads} 0 {100 * start} 4096000 250 18446744073709551615 0\n"
+        rest = f"{state} {ppid} 1 1 0 -1 0 0 0 0 0 {ticks} 20 0 {threads} 0 {100 * start} 4096000 {rss // 4096} 18446744073709551615 0\n"
         status = (
             f"State:\t{state} (?)\nTgid:\t{pid}\nPPid:\t{ppid}\nTracerPid:\t{tracer}\nNSpid:\t{pid}\t{inner or pid}{nested}\n"
             f"CoreDumping:\t{dumping}\nSigPnd:\t{0:016x}\nShdPnd:\t{256 * kill:016x}\n"

@@ -1,7 +1,7 @@
 """Every parser of kernel files with an example, for the property tests and the fuzzer."""
 
 from podthaw.kernel import parse
-from podthaw.rules.samples import Mount, Stat, Status
+from podthaw.rules.samples import Mount, NetworkSample, Stat, Status
 
 PARSERS = [
     (parse.number, b"4096\n", 4096),
@@ -34,6 +34,17 @@ PARSERS = [
         parse.mountinfo,
         b"9 1 0:5 / /a\\040b rw shared:1 - nfs4 srv:/x rw\n",
         [Mount("/a b", "nfs4", "srv:/x", "0:5", "/")],
+    ),
+    (parse.full_stall_us, b"some avg10=0.00 total=9\nfull avg10=0.00 total=5\n", 5),
+    (parse.kernel_bytes, b"kernel_stack 1\npagetables 2\nslab_reclaimable 3\nslab 4\n", 7),
+    (lambda data: parse.meminfo_bytes(data, b"Inactive(file)"), b"Inactive: 1 kB\nInactive(file):   2 kB\n", 2048),
+    (parse.cpu_ticks, b"cpu  1 2 4 100 200 8 16 7 0 0\ncpu0 1\n", (31, 7)),
+    (parse.run_delay_ns, b"5000 1234 7\n", 1234),
+    (parse.open_files_limit, b"Limit\nMax open files            1024                 4096   files\n", 1024),
+    (
+        lambda data: parse.network(data, None),
+        b"Inter-|\n face |\n    lo: 9 1 0 0 0 0 0 0 9 1 0 0 0 0 0 0\n  eth0:1234 1 0 2 0 0 0 0   56 1 0 3 0 0 0 0\n",
+        NetworkSample(1234, 56, 5, None),
     ),
     (parse.uptime, b"12.34 5.00\n", 12.34),
     (parse.boot_time, b"cpu 1\nbtime 1700000000\n", 1700000000),

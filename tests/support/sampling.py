@@ -11,8 +11,8 @@ def uid(number):
 class Rig:
     """One pod, and a clock that the test turns."""
 
-    def __init__(self, folder, monkeypatch):
-        self.now, self.node = 1000.0, FakeNode(folder)
+    def __init__(self, folder, monkeypatch, version="v2"):
+        self.now, self.node = 1000.0, FakeNode(folder, version)
         monkeypatch.setattr(sampler_module, "clock", lambda: self.now)
         self.pod = self.node.pod(uid(0))
         self.app = self.pod.container("app")

@@ -8,8 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -47,6 +49,13 @@ static void start(int count, void *(*body)(void *), void *argument) {
     if (pthread_create(&thread, &small, body, argument)) { perror("pthread_create"); exit(1); }
 }
 
+static char *touched(long bytes) {
+  char *block = mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  madvise(block, bytes, MADV_NOHUGEPAGE);
+  for (long i = 0; i < bytes; i += 4096) block[i] = 1;
+  return block;
+}
+
 int main(int argc, char **argv) {
   const char *mode = argv[1];
   int number = argc > 2 ? atoi(argv[2]) : 0;
@@ -78,6 +87,27 @@ int main(int argc, char **argv) {
       volatile char *block = malloc(number << 18);
       for (int i = 0; i < number << 18; i += 4096) block[i] = 1;
     }
+  if (!strcmp(mode, "leak")) /* by this many KiB a second */
+    for (prctl(PR_SET_NAME, "leaker");; sleep(1)) touched(number << 10);
+  if (!strcmp(mode, "warm")) /* towards this many MiB, ever more slowly */
+    for (long left = (long)number << 20; left > 1 << 16; left -= left / 45, sleep(1)) touched(left / 45);
+  if (!strcmp(mode, "saw")) /* saw MIB SECONDS: a heap that fills, and is collected */
+    for (int seconds = atoi(argv[3]);;) {
+      char *blocks[seconds];
+      long step = ((long)number << 20) / seconds;
+      for (int i = 0; i < seconds; i++, sleep(1)) blocks[i] = touched(step);
+      for (int i = 0; i < seconds; i++) munmap(blocks[i], step);
+    }
+  if (!strcmp(mode, "read")) /* read PATH: again and again, at 4 MiB a second */
+    for (int file = open(argv[2], O_RDONLY); file >= 0; usleep(250000)) {
+      static char block[1 << 20];
+      if (read(file, block, sizeof block) <= 0) lseek(file, 0, SEEK_SET);
+    }
+  if (!strcmp(mode, "files")) { /* leaks descriptors up to this limit */
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){number, number});
+    while (open("/dev/null", O_RDONLY) >= 0) usleep(20000);
+  }
+  if (!strcmp(mode, "crowd")) start(number, spin, "hog"); /* this many threads spin */
   if (!strcmp(mode, "write")) { /* write PATH [microseconds between writes] */
     int file = open(argv[2], O_WRONLY | O_CREAT, 0644);
     while (pwrite(file, "x", 1, 0) == 1 && !fsync(file)) usleep(argc > 3 ? atoi(argv[3]) : 200000);

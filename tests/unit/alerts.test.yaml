@@ -67,3 +67,80 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "No podthaw operator leads, so stuck pods go unnoticed."}
+  - interval: 1m
+    input_series:
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="nearmemorylimit",condition="NearMemoryLimit"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="memorygrowing",condition="MemoryGrowing"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="memorystalled",condition="MemoryStalled"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="tmpfsfull",condition="TmpfsFull"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="nearopenfileslimit",condition="NearOpenFilesLimit"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="neartasklimit",condition="NearTaskLimit"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="throttled",condition="Throttled"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="cpucontended",condition="CPUContended"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="iostalled",condition="IOStalled"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="zombiespiling",condition="ZombiesPiling"}', values: 1+0x20}
+      # Killed before its first scrape, so its counter never rises.
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="job",condition="OOMKilled"}', values: 1+0x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: PodNearMemoryLimit}
+      - eval_time: 20m
+        alertname: PodNearMemoryLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: nearmemorylimit}
+            exp_annotations: {summary: "A pod is near its memory limit. Run: podthaw describe -n shop nearmemorylimit"}
+      - eval_time: 20m
+        alertname: PodMemoryGrowing
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: memorygrowing}
+            exp_annotations: {summary: "A pod will run out of memory at this pace. Run: podthaw describe -n shop memorygrowing"}
+      - {eval_time: 4m, alertname: PodMemoryStalled}
+      - eval_time: 20m
+        alertname: PodMemoryStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: memorystalled}
+            exp_annotations: {summary: "A pod is stalled on memory. Run: podthaw describe -n shop memorystalled"}
+      - {eval_time: 4m, alertname: PodTmpfsFull}
+      - eval_time: 20m
+        alertname: PodTmpfsFull
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: tmpfsfull}
+            exp_annotations: {summary: "A pod has filled a tmpfs. Run: podthaw describe -n shop tmpfsfull"}
+      - eval_time: 20m
+        alertname: PodNearOpenFilesLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: nearopenfileslimit}
+            exp_annotations: {summary: "A pod is running out of file descriptors. Run: podthaw describe -n shop nearopenfileslimit"}
+      - eval_time: 20m
+        alertname: PodNearTaskLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: neartasklimit}
+            exp_annotations: {summary: "A pod is running out of PIDs. Run: podthaw describe -n shop neartasklimit"}
+      - {eval_time: 4m, alertname: PodThrottled}
+      - eval_time: 20m
+        alertname: PodThrottled
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: shop, pod: throttled}
+            exp_annotations: {summary: "A pod is held back by its CPU limit. Run: podthaw describe -n shop throttled"}
+      - {eval_time: 4m, alertname: PodCPUContended}
+      - eval_time: 20m
+        alertname: PodCPUContended
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: shop, pod: cpucontended}
+            exp_annotations: {summary: "A pod waits for a CPU. Run: podthaw describe -n shop cpucontended"}
+      - {eval_time: 4m, alertname: PodIOStalled}
+      - eval_time: 20m
+        alertname: PodIOStalled
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: shop, pod: iostalled}
+            exp_annotations: {summary: "A pod waits for a disk. Run: podthaw describe -n shop iostalled"}
+      - {eval_time: 4m, alertname: PodZombiesPiling}
+      - eval_time: 20m
+        alertname: PodZombiesPiling
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: shop, pod: zombiespiling}
+            exp_annotations: {summary: "A pod is piling up zombies. Run: podthaw describe -n shop zombiespiling"}
+      - eval_time: 1m
+        alertname: PodOOMKilled
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: job}
+            exp_annotations: {summary: "A process was OOM-killed. Run: podthaw snapshots -n shop job"}

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from podthaw.api.stuck import Action, Cause
+from podthaw.api.usage import CONDITIONS
 from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.stuck.steps import STEPS, render
 from scripts import generate, tools
@@ -91,6 +92,11 @@ def test_the_operators_pod_labels_and_any_namespace(helm, tmp_path):
 
 def test_alert_rules():
     assert "SUCCESS" in run("checks", "promtool", "test", "rules", "tests/unit/alerts.test.yaml")
+
+
+def test_every_condition_has_a_tested_alert_and_a_row_in_the_docs():
+    tested, page = (TOP / "tests/unit/alerts.test.yaml").read_text(), (TOP / "docs/conditions.md").read_text()
+    assert [kind for kind in CONDITIONS if f"alertname: Pod{kind}\n" not in tested or f"| `{kind}` |" not in page] == []
 
 
 def test_workflows():

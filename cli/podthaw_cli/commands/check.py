@@ -1,13 +1,14 @@
 """`podthaw check`."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from podthaw.api.pods import parse_quantity
 from podthaw.api.record import Record, to_json
 from podthaw.api.stuck import Phase
-from podthaw.api.usage import Cpu, Memory, SnapshotReason, UsageStatus
+from podthaw.api.usage import CONDITIONS, OOM_KILLED, Cpu, Memory, SnapshotReason, UsageStatus
 from podthaw.errors import UnusableInput
-from podthaw.rules.text import count
+from podthaw.rules.text import count, in_a_row
 from podthaw.rules.usage import rates
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import cores, notify, print_document, print_table, say, size
@@ -50,7 +51,31 @@ def _over_budget(
             yield Problem(f"Over{what}Budget", *name, f"used {spell(used)} of {spell(budget)}")
 
 
-def run_check(scope: Scope, max_cpu: str | None, max_memory: str | None, output: str | None) -> int:
+def _chosen(fail_on: Sequence[str]) -> tuple[set[str], set[str]]:
+    """The conditions to fail on, and those of them that were named, which must also have been judged."""
+    by_spelling = {kind.lower(): kind for kind in CONDITIONS}
+    words = [word.strip() for text in fail_on for word in text.split(",")]
+    if (unknown := next((word for word in words if word.lower() not in (*by_spelling, "all")), None)) is not None:
+        raise UnusableInput(f"--fail-on takes all, or some of {', '.join(CONDITIONS)}; not {unknown!r}")
+    named = {by_spelling[word.lower()] for word in words if word.lower() != "all"}
+    return set(CONDITIONS) if "all" in map(str.lower, words) else named, named
+
+
+def _unjudged(status: UsageStatus) -> set[str]:
+    return set(CONDITIONS if status.unchecked is None else status.unchecked) - {c.type for c in status.conditions}
+
+
+def _flagged(name: Name, status: UsageStatus, chosen: set[str], named: set[str]) -> Iterator[Problem]:
+    """An OOM kill is a problem in any case."""
+    yield from (Problem(c.type, *name, c.message) for c in status.conditions if c.type in chosen - {OOM_KILLED})
+    if missing := sorted(named & _unjudged(status)):
+        yield Problem("NotMeasured", *name, f"there are no figures by which to judge {in_a_row(missing)}")
+
+
+def run_check(
+    scope: Scope, max_cpu: str | None, max_memory: str | None, output: str | None, fail_on: Sequence[str] = ()
+) -> int:
+    chosen, named = _chosen(fail_on)
     budgets = _budget("--max-cpu", max_cpu, "500m", 1000), _budget("--max-memory", max_memory, "256Mi", 1)
     source = open_source(scope)
     usages, snapshots = source.usages(), source.snapshots()
@@ -64,11 +89,13 @@ def run_check(scope: Scope, max_cpu: str | None, max_memory: str | None, output:
         for record in source.stuck()
     ]
     seen: dict[Name, list[UsageStatus]] = {}
+    passed_over: Counter[str] = Counter()
     for usage in usages:
-        fresh = not tables.is_stale(usage.status, source.now())
-        seen.setdefault((usage.metadata.namespace, usage.metadata.name), []).append(
-            usage.status if fresh else UsageStatus()
-        )
+        name = usage.metadata.namespace, usage.metadata.name
+        status = UsageStatus() if tables.is_stale(usage.status, source.now()) else usage.status
+        seen.setdefault(name, []).append(status)
+        problems += _flagged(name, status, chosen, named)
+        passed_over.update((chosen - named) & _unjudged(status))
     for snapshot in snapshots:
         if tables.millicores_of(snapshot.status) is not None:
             seen.setdefault((snapshot.spec.namespace, snapshot.spec.pod_name), []).append(snapshot.status)
@@ -88,5 +115,8 @@ def run_check(scope: Scope, max_cpu: str | None, max_memory: str | None, output:
                 ("PROBLEM", "NAMESPACE", "POD", "DETAIL"), [(p.problem, p.namespace, p.pod, p.detail) for p in problems]
             )
         say(f"Checked {count(len(seen), 'pod')} {source.where}: {count(len(problems), 'problem')}.")
+    if passed_over:
+        unchecked = [f"{kind} in {count(pods, 'pod')}" for kind, pods in sorted(passed_over.items())]
+        notify(f"Not checked: {in_a_row(unchecked)}.")
     notify(*source.notices)
     return 1 if problems else 0

@@ -32,8 +32,8 @@ _DEEPEST = 3
 
 def _frame(source: Source) -> Frame:
     source.notices.clear()
-    usages = source.usages()
-    return Frame(source.now(), usages, source.stuck())
+    usages, nodes = source.usages(), source.nodes()
+    return Frame(source.now(), usages, source.stuck(), nodes)
 
 
 class LiveView(App[None]):
@@ -118,7 +118,7 @@ class LiveView(App[None]):
         return self._lines[row] if 0 <= row < len(self._lines) else None
 
     def action_open(self) -> None:
-        if (line := self._selected()) and len(self._trail) < _DEEPEST:
+        if (line := self._selected()) and line.opens and len(self._trail) < _DEEPEST:
             self._trail.append(line)
             self._draw()
 

@@ -1,6 +1,7 @@
 """`podthaw snapshots`."""
 
 from podthaw.api.kinds import SNAPSHOT
+from podthaw.rules.usage import kills
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import age, cores, notify, print_items, print_table, say, size
 from podthaw_cli.scope import Scope
@@ -9,7 +10,7 @@ from podthaw_cli.sources.cluster import Cluster
 
 def show_snapshots(scope: Scope, output: str | None) -> None:
     cluster = Cluster(scope)
-    snapshots = sorted(cluster.snapshots(), key=lambda snapshot: snapshot.status.sampled_at or "")
+    snapshots = sorted(cluster.snapshots(moved=True), key=lambda snapshot: snapshot.status.sampled_at or "")
     if output in ("json", "yaml"):
         print_items(SNAPSHOT, snapshots, output)
         return
@@ -21,7 +22,9 @@ def show_snapshots(scope: Scope, output: str | None) -> None:
         say(
             f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {age(status.sampled_at, cluster.now())} ago ({used})"
         )
-        if scope.pod or wide:
+        if status.oom:
+            say(f"  {kills.in_words(status.oom)}")
+        if (scope.pod or wide) and status.processes:
             print_table(tables.process_header(wide), tables.process_rows(status.processes, wide), indent="  ")
             if status.truncated:
                 say("  The lightest processes are left out.")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from podthaw.api.kinds import POD_USAGE
 from podthaw.api.usage import PodUsage, Process
 from podthaw.errors import UnusableInput
-from podthaw_cli.render import tables
+from podthaw_cli.render import remarks, tables
 from podthaw_cli.render.groups import SORT_KEYS, added_up, grouped, in_order
 from podthaw_cli.render.output import Row, notify, print_items, print_table
 from podthaw_cli.render.tables import millicores_of
@@ -40,7 +40,7 @@ def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: floa
 def _header(view: str, wide: bool) -> Row:
     usage = tables.usage_header(wide)
     return {
-        "pods": (*usage, "PATTERN", "TOP-PROCESS"),
+        "pods": (*usage, "PATTERN", "FLAG", "TOP-PROCESS"),
         "containers": ("CONTAINER", *usage),
         "processes": tables.process_header(wide),
         "threads": tables.THREAD_HEADER,
@@ -56,7 +56,7 @@ def _rows(usage: PodUsage, view: str, wide: bool, sort_by: str, now: float | Non
     if view == "threads":
         return tables.thread_rows(status.processes)
     top_process = status.processes[0].command if status.processes else None
-    return [(*tables.usage_cells(status, wide), tables.condition_of(usage, now), top_process)]
+    return [(*tables.usage_cells(status, wide), tables.condition_of(usage, now), tables.flags_of(status), top_process)]
 
 
 def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by: str, now: float | None) -> None:
@@ -67,6 +67,8 @@ def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by:
         pod = (usage.metadata.namespace, usage.metadata.name, tables.freshness(usage.status, now), usage.spec.node_name)
         rows += [(*compress(pod, shown), *row) for row in _rows(usage, view, wide, sort_by, now)]
     print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide)), rows)
+    if view == "pods":
+        notify(*(f"{u.metadata.name}: {remark}" for u in usages if (remark := remarks.about_kernel_memory(u.status))))
     if view == "containers":
         _notify_of_omitted_containers(usages)
     if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):

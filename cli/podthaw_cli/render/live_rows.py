@@ -1,17 +1,19 @@
 """What the live view shows at each level: the cluster, a node, a pod and a process."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from podthaw.api.stuck import StuckPod
-from podthaw.api.usage import PodUsage
+from podthaw.api.usage import Cpu, Memory, NodeUsage, PodUsage
+from podthaw.rules.usage.node import KERNEL
 from podthaw_cli.render import tables
 from podthaw_cli.render.groups import added_up, grouped, in_order
 from podthaw_cli.render.output import Row, cores, size
+from podthaw_cli.scope import UNNAMED_NODE
 
 _BARS = "▁▂▃▄▅▆▇█"
 _KEPT = 60
-UNNAMED_NODE = "this node"
 
 Place = tuple[str, ...]  # node, pod UID, PID, TID: as many as the level is deep
 
@@ -20,6 +22,7 @@ class Frame(NamedTuple):
     now: float | None
     usages: list[PodUsage]
     stuck: list[StuckPod]
+    nodes: Sequence[NodeUsage] = ()
 
 
 class Line(NamedTuple):
@@ -28,6 +31,7 @@ class Line(NamedTuple):
     millicores: int | None
     cells: Row
     wide_cells: Row
+    opens: bool = True
 
 
 class Level(NamedTuple):
@@ -48,9 +52,9 @@ def _nodes(frame: Frame) -> Level:
 def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
     lines, wide = [], [header for header in tables.usage_header(True) if header not in ("CPU", "MEMORY")]
     for usage in in_order(usages, "cpu"):
-        status, name = usage.status, "/".join(filter(None, [usage.metadata.namespace, usage.metadata.name]))
-        stale = tables.is_stale(status, frame.now)
-        state = tables.freshness(status, frame.now) if stale else tables.condition_of(usage, frame.now)
+        status, name = usage.status, tables.full_name(usage)
+        flag = status.conditions[0].type if status.conditions else tables.condition_of(usage, frame.now)
+        state = tables.freshness(status, frame.now) if tables.is_stale(status, frame.now) else flag
         cells = dict(zip(tables.usage_header(True), tables.usage_cells(status, wide=True), strict=True))
         lines.append(
             Line(
@@ -61,7 +65,20 @@ def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
                 [cells[header] for header in wide],
             )
         )
-    return Level(("POD", "MEMORY", "PATTERN"), wide, lines)
+    return Level(("POD", "MEMORY", "STATE"), wide, lines + _outside_pods(frame, node, len(wide)))
+
+
+def _outside_pods(frame: Frame, node: str, wide_columns: int) -> list[Line]:
+    lines = []
+    for status in (usage.status for usage in frame.nodes if usage.metadata.name == node):
+        state = tables.freshness(status, frame.now) if tables.is_stale(status, frame.now) else "not a pod"
+        for one in (*status.services, *(part for part in status.parts if part.name == KERNEL)):
+            name = f"{one.name} ({one.busiest_process.command})" if one.busiest_process else one.name
+            cells = (size((one.memory or Memory()).working_set_bytes), state)
+            lines.append(
+                Line((node, one.name), name, (one.cpu or Cpu()).millicores, cells, [None] * wide_columns, opens=False)
+            )
+    return lines
 
 
 def _processes(usage: PodUsage, place: Place) -> Level:

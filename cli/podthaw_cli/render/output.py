@@ -10,7 +10,7 @@ import click
 
 from podthaw.api.kinds import Kind
 from podthaw.api.record import Json, Record, parse_time, to_json
-from podthaw.rules.text import printable
+from podthaw.rules.text import amount, printable
 
 UNKNOWN = "-"
 _COLOURS = {
@@ -19,6 +19,7 @@ _COLOURS = {
     "Unsafe": "red",
     "Safe": "green",
     "Frozen": "cyan",
+    "Stalled": "red",
     "stale": "magenta",
     "Degraded": "red",
     "Healthy": "green",
@@ -32,12 +33,7 @@ def cores(millicores: int | None) -> str:
 
 
 def size(value: int | None) -> str:
-    if value is None:
-        return UNKNOWN
-    for shift, unit in ((30, "Gi"), (20, "Mi"), (10, "Ki")):
-        if value >= (10 if unit == "Gi" else 1) << shift:
-            return f"{value / (1 << shift):.0f}{unit}"
-    return str(value)
+    return UNKNOWN if value is None else amount(value)
 
 
 def share(part: int | None, whole: int | None) -> str:

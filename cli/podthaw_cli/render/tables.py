@@ -3,7 +3,21 @@
 from collections.abc import Callable, Iterator
 
 from podthaw.api.record import parse_time
-from podthaw.api.usage import FROZEN, Container, Cpu, Io, PodUsage, Process, Thread, UsageStatus
+from podthaw.api.usage import (
+    CPU_CONTENDED,
+    FROZEN,
+    IO_STALLED,
+    MEMORY_STALLED,
+    Container,
+    Cpu,
+    Io,
+    NodeStatus,
+    Pattern,
+    PodUsage,
+    Process,
+    Thread,
+    UsageStatus,
+)
 from podthaw.rules.text import short_id
 from podthaw.rules.usage.figure import Column, Unit, field_of
 from podthaw.rules.usage.figures import FIGURES
@@ -34,6 +48,7 @@ _WIDE_PROCESS_COLUMNS: dict[str, Callable[[Process], object]] = _PROCESS_COLUMNS
     "USER": lambda p: f"{p.user_milliseconds / 1000:.2f}s",
     "SYSTEM": lambda p: f"{p.system_milliseconds / 1000:.2f}s",
     "VMS": lambda p: size(p.vms_bytes),
+    "FILES": lambda p: p.open_files,
     "READ/S": lambda p: size((p.io or Io()).read_bytes_per_second),
     "WRITE/S": lambda p: size((p.io or Io()).write_bytes_per_second),
 }
@@ -53,20 +68,30 @@ def name_of(container: Container) -> str:
     return container.name or short_id(container.id)
 
 
-def is_stale(status: UsageStatus, now: float | None) -> bool:
+def full_name(usage: PodUsage) -> str:
+    return "/".join(filter(None, [usage.metadata.namespace, usage.metadata.name]))
+
+
+def is_stale(status: UsageStatus | NodeStatus, now: float | None) -> bool:
     return status.valid_until is not None and now is not None and parse_time(status.valid_until) < now
 
 
-def freshness(status: UsageStatus, now: float | None) -> str:
+def freshness(status: UsageStatus | NodeStatus, now: float | None) -> str:
     return f"stale {age(status.sampled_at, now)}" if is_stale(status, now) else age(status.sampled_at, now)
 
 
 def condition_of(usage: PodUsage, now: float | None) -> str | None:
-    """A flag such as Frozen, or the CPU pattern and how long it has lasted."""
-    if any(condition.type == FROZEN for condition in usage.status.conditions):
+    """The CPU pattern and how long it has lasted. A pod that cannot run is not called idle."""
+    flags, cpu = {condition.type for condition in usage.status.conditions}, usage.status.cpu or Cpu()
+    if FROZEN in flags:
         return FROZEN
-    cpu = usage.status.cpu or Cpu()
+    if cpu.pattern == Pattern.IDLE and flags & {MEMORY_STALLED, IO_STALLED, CPU_CONTENDED}:
+        return "Stalled"
     return f"{cpu.pattern} {age(cpu.since, now)}" if cpu.since and now else cpu.pattern
+
+
+def flags_of(status: UsageStatus) -> str | None:
+    return ",".join(condition.type for condition in status.conditions) or None
 
 
 def usage_header(wide: bool) -> list[str]:

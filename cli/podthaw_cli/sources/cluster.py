@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from podthaw.api.health import Health
-from podthaw.api.kinds import CLUSTER_ROLE_BINDING, NAMESPACES, POD, POD_USAGE, SNAPSHOT, STUCK_POD
+from podthaw.api.kinds import CLUSTER_ROLE_BINDING, NAMESPACES, NODE_USAGE, POD, POD_USAGE, SNAPSHOT, STUCK_POD, Kind
 from podthaw.api.pods import NodeCondition, Pod, pod_of
 from podthaw.api.record import (
     HOME_VARIABLE,
@@ -22,7 +22,7 @@ from podthaw.api.record import (
     parse_time,
 )
 from podthaw.api.stuck import Phase, Safety, StuckPod, stuck_pod_of
-from podthaw.api.usage import PodSnapshot, PodUsage
+from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput, first_line
 from podthaw.kube.cases import read_all_facts, read_events, read_node
 from podthaw.kube.client import ApiError, Client
@@ -33,7 +33,7 @@ from podthaw.rules.health import in_words
 from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.text import count
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured
+from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, NoSuchPod, diagnosed, not_yet_stuck, unmeasured
 
 _INSTALL = "install it with kubectl apply -f manifests/install.yaml"
 _MOST_TROUBLES = 5
@@ -203,7 +203,7 @@ class Cluster:
             }
             pods = [pod for pod in map(pod_of, self._pod_documents()) if pod.spec.node_name and not pod.finished]
             if self._scope.pod and not pods:
-                raise UnusableInput(f"no pod {self._scope.pod} runs {self.where}")
+                raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}")
             if nodes := {pod.spec.node_name for pod in pods if pod.metadata.uid not in known}:
                 known = self._ask_sidecars(nodes) | known
         if missing := sum(pod.metadata.uid not in known for pod in pods):
@@ -215,15 +215,34 @@ class Cluster:
         self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
         return [known.get(pod.metadata.uid) or unmeasured(pod) for pod in pods]
 
-    def snapshots(self) -> list[PodSnapshot]:
+    def nodes(self) -> list[NodeUsage]:
+        named = f"metadata.name={self._scope.node}" if self._scope.node else None
         with self.explaining():
-            found = [from_json(document, PodSnapshot) for document in self.client.items(SNAPSHOT, self.namespace)]
+            return [from_json(document, NodeUsage) for document in self._if_allowed(NODE_USAGE, fields=named)]
+
+    def _if_allowed(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json]:
+        try:
+            return list(self.client.items(kind, namespace, fieldSelector=fields))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return []
+
+    def _moved_snapshots(self) -> list[Json]:
+        return [] if self.namespace in (None, self.home) else self._if_allowed(SNAPSHOT, self.home)
+
+    def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
+        """`moved` adds those that are kept in podthaw's namespace because their own was deleted."""
+        with self.explaining():
+            documents = [*self.client.items(SNAPSHOT, self.namespace), *(self._moved_snapshots() if moved else ())]
+            found = [from_json(document, PodSnapshot) for document in documents]
             # A pod that is gone has no labels left to match.
             selected = {d["metadata"]["uid"] for d in self._pod_documents(True)} if self._scope.selector else None
         return [
             snapshot
             for snapshot in found
             if self._scope.pod in (None, snapshot.spec.pod_name)
+            and self.namespace in (None, snapshot.spec.namespace, snapshot.metadata.namespace)
             and self._scope.node in (None, snapshot.spec.node_name)
             and (selected is None or snapshot.spec.pod_uid in selected)
         ]

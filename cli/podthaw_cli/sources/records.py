@@ -5,11 +5,16 @@ from podthaw.api.pods import Pod
 from podthaw.api.record import Identity
 from podthaw.api.stuck import Phase, StuckPod, StuckSpec, StuckStatus, stuck_pod_name
 from podthaw.api.usage import PodUsage, UsageSpec
+from podthaw.errors import UnusableInput
 from podthaw.rules.stuck.case import Case
 from podthaw.rules.stuck.diagnosis import diagnose
 from podthaw.rules.text import count
 
 STUCK_AFTER_SECONDS = Intervals().stuck_after_seconds
+
+
+class NoSuchPod(UnusableInput):
+    """No pod of that name runs."""
 
 
 def not_yet_stuck(pods: int) -> list[str]:

@@ -9,12 +9,13 @@ from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Pod
 from podthaw.api.record import Identity, digest, format_time
 from podthaw.api.stuck import Evidence, Phase, StuckPod
-from podthaw.api.usage import PodSnapshot, PodUsage, UsageSpec
+from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput
 from podthaw.evidence.collect import evidence_of, first_look, look
+from podthaw.evidence.oom_kills import logged_kills
 from podthaw.evidence.source import Subject
 from podthaw.kernel.discovery import pod_uids
-from podthaw.kernel.survey import histories
+from podthaw.kernel.survey import histories, survey_node
 from podthaw.recording import archive
 from podthaw.recording.capture import capture
 from podthaw.recording.format import Recording, unpack
@@ -22,8 +23,10 @@ from podthaw.recording.objects import SavedObjects
 from podthaw.rules.stuck.case import Case, NodeState, build_case
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
 from podthaw.rules.text import listing
+from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.node import node_status, surroundings
 from podthaw.rules.usage.status import pod_usage
-from podthaw_cli.scope import Scope
+from podthaw_cli.scope import UNNAMED_NODE, Scope
 from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured
 from podthaw_cli.sources.selector import parse_selector
 
@@ -75,7 +78,7 @@ class Replay:
     def has_pod(self, full_name: str) -> bool:
         return any(pod.full_name == full_name for pod in self._pods.values())
 
-    def snapshots(self) -> list[PodSnapshot]:
+    def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
         return []
 
     def oom_killed(self) -> list[tuple[str | None, str]]:
@@ -112,16 +115,31 @@ class Replay:
             hint = " (without pods.json, pods are named by UID)" if self.recording.pods is None else ""
             raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}{hint}")
 
+    @cached_property
+    def _histories(self) -> dict[str, PodHistory]:
+        return histories(self.recording.samples, logged_kills(self.recording.samples[-1]))
+
+    def nodes(self) -> list[NodeUsage]:
+        trees, name = self.recording.samples, self._node or UNNAMED_NODE
+        if not trees or (self._node and self._scope.node not in (None, self._node)):
+            return []
+        samples = [survey_node(tree) for tree in (*trees[:-1][:1], trees[-1])]
+        status = node_status(samples, surroundings(samples, self._histories), self._pods.get)
+        status.sampled_at = None if (now := self.now()) is None else format_time(now)
+        return [NodeUsage(Identity(name), NodeSpec(name), status)]
+
     def usages(self) -> list[PodUsage]:
         if not self.recording.samples:
             self._require_named_pod(set(self._pods))
             return [unmeasured(pod) for uid, pod in self._pods.items() if self._selected(uid, pod) and not pod.finished]
-        found, items = histories(self.recording.samples), []
+        found, items = self._histories, []
         self._require_named_pod(set(found))
         for uid, history in found.items():
             if self._selected(uid, pod := self._pods.get(uid)):
                 history.note_oom_killed(pod.oom_killed if pod else set())
-                status = pod_usage(history, pod, self.recording.boot_time if self.now() else None)
+                status = pod_usage(
+                    history, pod, self.recording.boot_time if self.now() else None, pod_of=self._pods.get
+                )
                 if pod is None:
                     items.append(PodUsage(Identity(uid), UsageSpec(uid, self._node), status))
                 else:
@@ -194,11 +212,17 @@ class Local(Replay):
 
     def _sample(self, with_evidence: bool) -> None:
         self.recording = Recording(capture(self._scope.root, 2, _LOCAL_SECONDS, with_evidence))
-        self.__dict__.pop("_present", None)
+        for cached in ("_present", "_histories"):
+            self.__dict__.pop(cached, None)
 
     def usages(self) -> list[PodUsage]:
         self._sample(with_evidence=False)
         return super().usages()
+
+    def nodes(self) -> list[NodeUsage]:
+        if not self.recording.samples:
+            self._sample(with_evidence=False)
+        return super().nodes()
 
     def stuck(self) -> list[StuckPod]:
         self._sample(with_evidence=True)

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from podthaw.api.stuck import StuckPod
-from podthaw.api.usage import PodSnapshot, PodUsage
+from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
 from podthaw.rules.chain.objects import Objects
 from podthaw_cli.scope import Scope
 
@@ -28,13 +28,16 @@ class Source(Protocol):
 
     def usages(self) -> list[PodUsage]: ...
 
+    def nodes(self) -> list[NodeUsage]:
+        """Those in scope, as far as the user may read them."""
+
     def stuck(self) -> list[StuckPod]: ...
 
     def objects(self) -> Objects: ...
 
     def terminating_namespaces(self) -> list[str]: ...
 
-    def snapshots(self) -> list[PodSnapshot]: ...
+    def snapshots(self, moved: bool = False) -> list[PodSnapshot]: ...
 
     def oom_killed(self) -> list[tuple[str | None, str]]:
         """Namespace and name of the pods whose own status tells of an OOM kill."""

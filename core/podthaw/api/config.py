@@ -55,7 +55,7 @@ class Intervals(Record):
     heartbeat_seconds: Annotated[int, Meta(ge=5, le=86400)] = 300
     """How often an unchanged object is written. Stretched where the write budget demands it."""
     sustained_seconds: Annotated[int, Meta(ge=5, le=3600)] = 60
-    """How long a pod or thread must stay hot to count as sustained or pinned."""
+    """How long a pod or thread must stay hot to count as sustained or pinned. Throttling and stalls are flagged after half of it."""
     stuck_after_seconds: Annotated[int, Meta(ge=1, le=86400)] = 30
     """How long past its deletion deadline a pod gets a StuckPod."""
 
@@ -79,7 +79,7 @@ class Publishing(Record):
     namespaces: list[Name] = []
     """Write PodUsage only in these namespaces. Empty means all."""
     pods: Literal["All", "Notable"] = "All"
-    """Notable writes PodUsage only for pods that are hot, throttled, frozen, near their memory limit or OOM-killed."""
+    """Notable writes PodUsage only for pods that are hot, throttled, near their memory limit or OOM-killed, or have a condition."""
 
 
 class Remediation(Record):
@@ -113,7 +113,7 @@ class Remediation(Record):
 
 class EvidenceSettings(Record):
     logs: bool = True
-    """Quote known errors from the logs of the kubelet, the runtime and the kernel. A change restarts the sidecars."""
+    """Quote known errors from the logs of the kubelet, the runtime and the kernel, and name OOM victims. A change restarts the sidecars."""
 
 
 class ConfigSpec(Record):

@@ -140,6 +140,7 @@ DEFINITIONS = [
             _column("Available-Memory", ".status.memoryAvailableBytes", "integer"),
             _column("Pods", ".status.pods", "integer"),
             _column("Orphans", ".status.orphanedPods", "integer"),
+            _column("Top-Service", ".status.services[0].name"),
             _column("Cgroups", ".status.cgroupVersion"),
             _SAMPLED,
         ],
@@ -199,7 +200,9 @@ DEFINITIONS = [
         [
             _column("Pod", ".spec.podName"),
             _column("Reason", ".spec.reason"),
-            *(_MILLICORES, _WORKING_SET, _TOP_PROCESS, _SAMPLED, _NODE),
+            *(_MILLICORES, _WORKING_SET, _TOP_PROCESS),
+            _column("Victim", ".status.oom.victims[0].command"),
+            *(_SAMPLED, _NODE),
         ],
     ),
 ]

@@ -277,6 +277,11 @@ class Pod(Record):
     def long_running_containers(self) -> list[ContainerSpec]:
         return self.spec.containers + [c for c in self.spec.init_containers if c.restart_policy == "Always"]
 
+    def request(self, resource: str) -> float | None:
+        """A request for the whole pod takes the place of its containers' sum."""
+        whole = self.spec.resources.of(resource) if self.spec.resources else None
+        return whole or sum(spec.request(resource) or 0 for spec in self.long_running_containers) or None
+
     @property
     def workload(self) -> str | None:
         owner = next((owner for owner in self.metadata.owner_references if owner.controller), None)

@@ -21,8 +21,41 @@ class SnapshotReason(StrEnum):
     DELETED = "Deleted"
 
 
+class OomScope(StrEnum):
+    CONTAINER = "Container"
+    POD = "Pod"
+    NODE = "Node"
+
+
 THREAD_PINNED = "ThreadPinned"
 FROZEN = "Frozen"
+OOM_KILLED = "OOMKilled"
+NEAR_MEMORY_LIMIT = "NearMemoryLimit"
+MEMORY_GROWING = "MemoryGrowing"
+MEMORY_STALLED = "MemoryStalled"
+TMPFS_FULL = "TmpfsFull"
+NEAR_OPEN_FILES_LIMIT = "NearOpenFilesLimit"
+NEAR_TASK_LIMIT = "NearTaskLimit"
+THROTTLED = "Throttled"
+CPU_CONTENDED = "CPUContended"
+IO_STALLED = "IOStalled"
+ZOMBIES_PILING = "ZombiesPiling"
+# The gravest first, which is their order in a status. Each with what it means, for where no process may be named.
+CONDITIONS = {
+    FROZEN: "The pod is frozen.",
+    OOM_KILLED: "A process was killed for lack of memory in the last 10 minutes.",
+    NEAR_MEMORY_LIMIT: "Memory that cannot be reclaimed is near the limit.",
+    MEMORY_GROWING: "Memory grows steadily, and will run out.",
+    MEMORY_STALLED: "The pod waits for memory to be reclaimed.",
+    TMPFS_FULL: "A tmpfs, such as /dev/shm, is nearly full.",
+    NEAR_OPEN_FILES_LIMIT: "A process is running out of file descriptors.",
+    NEAR_TASK_LIMIT: "The pod is running out of PIDs.",
+    THREAD_PINNED: "A thread stays pinned to a core or at its CPU limit.",
+    THROTTLED: "The pod's own CPU limit holds it back.",
+    CPU_CONTENDED: "The pod waits for a CPU that others have.",
+    IO_STALLED: "The pod waits for a disk.",
+    ZOMBIES_PILING: "A parent does not reap its children.",
+}
 
 
 class Cpu(Record):
@@ -52,6 +85,17 @@ class Cpu(Record):
     """The highest use in the last five minutes."""
     highest_millicores: int | None = None
     """The highest 15-second average since the sidecar first saw the pod."""
+    steal_percent: int | None = None
+    """For a node: the share of the CPU time that it wanted and that the hypervisor gave to other machines."""
+
+
+class Tmpfs(Record):
+    path: str
+    """Where it is mounted in the container."""
+    used_bytes: int
+    """What its files take."""
+    size_bytes: int
+    """The most that it can hold."""
 
 
 class Memory(Record):
@@ -60,7 +104,7 @@ class Memory(Record):
     rss_bytes: int | None = None
     """Anonymous memory."""
     cache_bytes: int | None = None
-    """Page cache."""
+    """Page cache, without tmpfs and shared memory."""
     swap_bytes: int | None = None
     """Swap in use."""
     limit_bytes: int | None = None
@@ -71,6 +115,33 @@ class Memory(Record):
     """Processes killed for lack of memory."""
     highest_working_set_bytes: int | None = None
     """The highest working set since the sidecar first saw the pod."""
+    shmem_bytes: int | None = None
+    """tmpfs and shared memory, which cannot be dropped as cache can."""
+    kernel_bytes: int | None = None
+    """The kernel's own memory for the cgroup: slab, stacks and page tables."""
+    kernel_reclaimable_bytes: int | None = None
+    """The part of kernelBytes that is a cache of names and inodes. Absent on cgroup v1."""
+    socket_bytes: int | None = None
+    """Network buffers. Absent on cgroup v1."""
+    high_bytes: int | None = None
+    """memory.high, above which the kernel slows the cgroup down. Absent when there is none."""
+    growth_bytes_per_second: int | None = None
+    """How fast memory that cannot be reclaimed grows. Present with MemoryGrowing, and for an OOM kill."""
+    seconds_to_limit: int | None = None
+    """At that pace, the time from sampledAt to the limit, or without one, to the end of the node's memory."""
+    tmpfs: list[Tmpfs] = []
+    """The pod's largest tmpfs mounts, of those that hold 1 MiB or more."""
+
+
+class Network(Record):
+    receive_bytes_per_second: int | None = None
+    """Received on every interface but loopback."""
+    transmit_bytes_per_second: int | None = None
+    """Sent on every interface but loopback."""
+    dropped_packets_per_minute: int | None = None
+    """Packets that those interfaces dropped, in either direction."""
+    retransmits_per_minute: int | None = None
+    """TCP segments that were sent again."""
 
 
 class Io(Record):
@@ -100,6 +171,8 @@ class Tasks(Record):
     """Processes in state T or t."""
     zombie: int | None = None
     """Processes in state Z. Absent if the kernel counts tasks that were not found."""
+    limit: int | None = None
+    """The cgroup's limit on PIDs, of which each thread and each zombie takes one. Absent when there is none."""
 
 
 class Thread(Record):
@@ -150,6 +223,10 @@ class Process(Record):
     """Its busiest thread, where threads were read."""
     thread_list: list[Thread] = []
     """Its threads, busiest first. In a PodUsage only the busy threads of hot processes."""
+    open_files: int | None = None
+    """Its open file descriptors."""
+    open_files_limit: int | None = None
+    """The soft limit on them."""
 
 
 class Container(Record):
@@ -165,6 +242,36 @@ class Container(Record):
     """Disk I/O."""
     tasks: Tasks | None = None
     """Process counts."""
+
+
+class Victim(Record):
+    pid: int
+    """Its process ID, as the kernel logs it. Where the node is a container, that is the machine's."""
+    command: str
+    """The kernel's short name."""
+    rss_bytes: int
+    """Its resident memory when it was killed."""
+
+
+class Oom(Record):
+    at: str | None = None
+    """When the kill was noticed."""
+    scope: str | None = None
+    """Whose memory ran out: Container, Pod or Node. Absent, as are the victims, where the kernel's log does not tell."""
+    limit_bytes: int | None = None
+    """The limit that was reached. Absent where the whole machine ran out."""
+    container: str | None = None
+    """The container of the first victim."""
+    victims: list[Victim] = []
+    """The process that the kernel chose, and then up to nine that died with it."""
+    omitted_victims: int | None = None
+    """How many more died with it."""
+    memory: Memory | None = None
+    """What the memory of that container or pod was made of, and at least how fast it had grown."""
+    grew_from_bytes: int | None = None
+    """The memory that could not be reclaimed, grewInSeconds before the kill."""
+    grew_in_seconds: int | None = None
+    """The span of growthBytesPerSecond."""
 
 
 class UsageSpec(Record):
@@ -200,9 +307,15 @@ class UsageStatus(Record):
     truncated: bool = False
     """Whether containers or processes were left out."""
     conditions: list[Condition] = []
-    """ThreadPinned and Frozen, each present only while it is true."""
+    """What is wrong, the gravest first. Each is present only while it is true, and its message names the culprit."""
     omitted_containers: int | None = None
     """How many containers were left out, if any."""
+    network: Network | None = None
+    """Traffic. Absent for a pod on the host's network, which has no counters of its own."""
+    unchecked: list[str] | None = None
+    """The conditions that could not be judged. Absent where none was."""
+    oom: Oom | None = None
+    """In a snapshot of an OOM kill: what was killed, and why."""
 
 
 class PodUsage(Record):
@@ -232,6 +345,30 @@ class Unavailable(Record):
     """What is absent from this node's figures."""
     reason: str
     """Why."""
+
+
+class BusiestProcess(Record):
+    pid: int
+    """The process ID on the node."""
+    command: str
+    """The kernel's short name."""
+    millicores: int
+    """Its CPU use."""
+
+
+class Consumer(Record):
+    name: str
+    """A service's cgroup, such as containerd.service; a pod's name, or its UID where that is unknown; or a part of the node."""
+    namespace: str | None = None
+    """A pod's namespace."""
+    cpu: Cpu | None = None
+    """CPU."""
+    memory: Memory | None = None
+    """Memory."""
+    io: Io | None = None
+    """Disk I/O."""
+    busiest_process: BusiestProcess | None = None
+    """For a busy service, or for the kernel's part: the process that uses most of its CPU."""
 
 
 class NodeStatus(Record):
@@ -273,6 +410,20 @@ class NodeStatus(Record):
     """The UIDs of deleted pods that are frozen. The operator works on those first."""
     sidecar: SidecarHealth | None = None
     """The sidecar's own health."""
+    memory_working_set_bytes: int | None = None
+    """Memory in use, less inactive file cache."""
+    parts: list[Consumer] = []
+    """pods, services and kernel, which add up to the node's CPU and working set. kernel is all that the others leave."""
+    services: list[Consumer] = []
+    """The heaviest cgroups outside pods, by CPU, memory and disk I/O."""
+    heaviest_pods: list[Consumer] = []
+    """The pods that are most over their CPU request, and the heaviest by memory and disk I/O."""
+
+
+class NodeUsage(Record):
+    metadata: Identity
+    spec: NodeSpec
+    status: NodeStatus = field(default_factory=NodeStatus)
 
 
 class SnapshotSpec(Record):

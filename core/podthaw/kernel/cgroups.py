@@ -19,10 +19,6 @@ _DECLARED = {
 _FILES = {v2: {file.name: file.name.partition(".")[0] for _, file in declared} for v2, declared in _DECLARED.items()}
 
 
-def _working_set(usage: int | None, inactive_file: int | None) -> int | None:
-    return None if usage is None or inactive_file is None else max(0, usage - inactive_file)
-
-
 class CgroupReader:
     def __init__(self, tree: Tree, layout: Layout) -> None:
         self.tree, self.layout = tree, layout
@@ -108,24 +104,27 @@ class CgroupReader:
                 name,
                 parse.keyed(data, file.key) if file.key else parse.limit(data) if file.is_limit else parse.number(data),
             )
-        inactive_file = parse.keyed(files["memory.stat"], b"inactive_file" if v2 else b"total_inactive_file")
-        sample.working_set_bytes = _working_set(sample.usage_bytes, inactive_file)
+        sample.working_set_bytes = self._working_set(sample.usage_bytes, files["memory.stat"])
+        if sample.cache_bytes is not None:  # the kernel counts tmpfs as cache too
+            sample.cache_bytes = max(0, sample.cache_bytes - (sample.shmem_bytes or 0))
         if v2:
             sample.cpu_ns = self.cpu_ns_in(files["cpu.stat"])
+            sample.throttled_ns = rates.scaled(parse.keyed(files["cpu.stat"], b"throttled_usec"), 1000)
+            sample.kernel_bytes = parse.kernel_bytes(files["memory.stat"])
             self._add_v2_formats(sample, dirs, with_pressure)
         else:
             sample.cpu_ns = self.cpu_ns(dirs)
+            sample.throttled_ns = parse.keyed(files["cpu.stat"], b"throttled_time")
             self._add_v1_formats(sample, dirs)
         return sample
 
     def _add_v2_formats(self, sample: CgroupSample, dirs: Dirs, with_pressure: bool) -> None:
         quota, _, period = (self._file(dirs, "cpu", "cpu.max") or b"").partition(b" ")
         sample.limit_millicores = parse.quota_millicores(quota, period)
-        sample.read_bytes, sample.write_bytes = self.disks.total(
-            parse.io_by_device(self._file(dirs, "blkio", "io.stat"))
-        )
+        sample.read_bytes, sample.write_bytes = self._io_bytes(dirs)
         if with_pressure:
-            sample.cpu_stall_us = parse.stall_us(self._file(dirs, "cpu", "cpu.pressure"))
+            cpu = self._file(dirs, "cpu", "cpu.pressure")
+            sample.cpu_stall_us, sample.cpu_full_stall_us = parse.stall_us(cpu), parse.full_stall_us(cpu)
             sample.memory_stall_us = parse.stall_us(self._file(dirs, "cpu", "memory.pressure"))
             sample.io_stall_us = parse.stall_us(self._file(dirs, "cpu", "io.pressure"))
 
@@ -133,9 +132,26 @@ class CgroupReader:
         quota_us = self._file(dirs, "cpu", "cpu.cfs_quota_us")
         if parse.number(quota_us):
             sample.limit_millicores = parse.quota_millicores(quota_us, self._file(dirs, "cpu", "cpu.cfs_period_us"))
+        sample.read_bytes, sample.write_bytes = self._io_bytes(dirs)
+
+    def _io_bytes(self, dirs: Dirs) -> tuple[int | None, int | None]:
+        if self.layout.v2:
+            return self.disks.total(parse.io_by_device(self._file(dirs, "blkio", "io.stat")))
         name = "blkio.throttle.io_service_bytes"
         transferred = self._file(dirs, "blkio", f"{name}_recursive") or self._file(dirs, "blkio", name)
-        sample.read_bytes, sample.write_bytes = self.disks.total(parse.blkio_by_device(transferred))
+        return self.disks.total(parse.blkio_by_device(transferred))
+
+    def totals(self, dirs: Dirs) -> CgroupSample:
+        """Only CPU time, the working set and disk I/O, which takes a third of the reads of `sample`."""
+        sample = CgroupSample(self.cpu_ns(dirs))
+        stat = self._file(dirs, "memory", "memory.stat")
+        sample.working_set_bytes = self._working_set(self.memory_bytes(dirs), stat)
+        sample.read_bytes, sample.write_bytes = self._io_bytes(dirs)
+        return sample
+
+    def _working_set(self, usage: int | None, memory_stat: bytes | None) -> int | None:
+        inactive_file = parse.keyed(memory_stat, b"inactive_file" if self.layout.v2 else b"total_inactive_file")
+        return None if usage is None or inactive_file is None else max(0, usage - inactive_file)
 
     def sample_pod(self, pod: PodCgroups, at: float, before: PodSample | None = None) -> PodSample:
         """If nothing in the pod's own cgroup differs from `before`, its containers are not read again."""

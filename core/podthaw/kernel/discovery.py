@@ -103,10 +103,24 @@ def _pod_at(parent: str, name: str) -> tuple[str, str | None] | None:
     return None
 
 
+def holds_pods(path: str) -> bool:
+    """Whether a cgroup is kubepods, or one of its classes of service."""
+    return bool(_POD_PARENT.search(path))
+
+
+def owner_of_path(path: str) -> tuple[str | None, str | None]:
+    """The outermost pod on a cgroup path, and the container in it."""
+    parts = path.split("/")
+    for index, name in enumerate(parts):
+        if pod := _pod_at("/".join(parts[:index]), name):
+            container = _CONTAINER.fullmatch(parts[index + 1]) if index + 1 < len(parts) else None
+            return pod[0], pod[1] or (container[1] if container else None)
+    return None, None
+
+
 def pod_in_path(path: str) -> str | None:
     """The UID of the outermost pod on a cgroup path."""
-    parts = path.split("/")
-    return next((pod[0] for i, name in enumerate(parts) if (pod := _pod_at("/".join(parts[:i]), name))), None)
+    return owner_of_path(path)[0]
 
 
 def find_pods(tree: Tree, layout: Layout) -> Findings:
@@ -118,16 +132,16 @@ def find_pods(tree: Tree, layout: Layout) -> Findings:
             names = tree.subdirs(path) if depth < _DEEPEST and len(queue) < _MOST_CGROUPS else None
             if names is None:
                 found.unreadable.append(path)
-            holds_pods = bool(_POD_PARENT.search(path))
+            is_parent = holds_pods(path)
             for name in names or ():
                 if pod := _pod_at(path, name):
                     found.roots.setdefault(pod[0], []).append(Root(mount, f"{path}/{name}", pod[1]))
-                    holds_pods = True
+                    is_parent = True
                 else:
                     queue.append((f"{path}/{name}", depth + 1))
                     if _KUBELET_SERVICE.search(name):
                         found.kubelet_services.append(f"{path}/{name}")
-            if holds_pods:
+            if is_parent:
                 found.parents.append(Root(mount, path))
     return found
 

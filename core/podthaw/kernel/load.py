@@ -1,20 +1,13 @@
 """Reads how hard pressed the whole node is."""
 
-import re
-
 from podthaw.kernel import parse
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import LoadSample
 
 
-def _kib(meminfo: bytes, key: bytes) -> int | None:
-    match = re.search(rb"(?m)^%b: +(\d{1,15}) kB$" % key, meminfo)
-    return int(match[1]) if match else None
-
-
 def read_load(tree: Tree) -> LoadSample:
     stat, meminfo = tree.read("proc/stat", whole=True), tree.read("proc/meminfo", whole=True) or b""
-    total, available = _kib(meminfo, b"MemTotal"), _kib(meminfo, b"MemAvailable")
+    total, available = parse.meminfo_bytes(meminfo, b"MemTotal"), parse.meminfo_bytes(meminfo, b"MemAvailable")
     vmstat = tree.read("proc/vmstat", whole=True)
     paged_in, paged_out = parse.keyed(vmstat, b"pgpgin"), parse.keyed(vmstat, b"pgpgout")
     return LoadSample(

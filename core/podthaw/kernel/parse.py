@@ -6,7 +6,7 @@ Formats: proc(5), and admin-guide/cgroup-v2 and admin-guide/cgroup-v1 in the ker
 import re
 from collections.abc import Iterable
 
-from podthaw.rules.samples import Mount, Stat, Status
+from podthaw.rules.samples import Mount, NetworkSample, Stat, Status
 
 _NO_LIMIT = 1 << 62  # v1 writes "no limit" as the largest multiple of the page size
 _LARGEST = 1 << 63  # the API server takes no larger integer, and a counter that large has wrapped
@@ -64,6 +64,57 @@ def stall_us(data: bytes | None) -> int | None:
     """The `some` total of a pressure file."""
     match = re.match(rb"some .*total=(\d+)\n", data or b"")
     return number(match[1]) if match else None
+
+
+def full_stall_us(data: bytes | None) -> int | None:
+    """The `full` total. For the CPU it is there from Linux 5.13."""
+    match = re.search(rb"\nfull .*total=(\d+)\n", data or b"")
+    return number(match[1]) if match else None
+
+
+def kernel_bytes(memory_stat: bytes | None) -> int | None:
+    """From v2's memory.stat, which has the sum only from Linux 5.18."""
+    if (whole := keyed(memory_stat, b"kernel")) is not None:
+        return whole
+    parts = [keyed(memory_stat, key) for key in (b"slab", b"kernel_stack", b"pagetables", b"percpu")]
+    return None if parts[0] is None else sum(filter(None, parts))
+
+
+def meminfo_bytes(meminfo: bytes | None, key: bytes) -> int | None:
+    match = re.search(rb"(?m)^%b: +(\d{1,15}) kB$" % re.escape(key), meminfo or b"")
+    return int(match[1]) << 10 if match else None
+
+
+def cpu_ticks(proc_stat: bytes | None) -> tuple[int | None, int | None]:
+    """Of all CPUs together: the time at work, and the time stolen by a hypervisor."""
+    match = re.match(rb"cpu +((?:\d{1,15} ){7}\d{1,15})\s", proc_stat or b"")
+    if match is None:
+        return None, None
+    user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, match[1].split())
+    return user + nice + system + irq + softirq, steal
+
+
+def run_delay_ns(schedstat: bytes | None) -> int | None:
+    """How long a thread has waited for a CPU. A kernel that does not count writes zeros."""
+    match = re.fullmatch(rb"[1-9]\d{0,18} (\d{1,18}) \d+\n", schedstat or b"")
+    return int(match[1]) if match else None
+
+
+def open_files_limit(limits: bytes | None) -> int | None:
+    match = re.search(rb"\nMax open files +(\d{1,12}) ", limits or b"")
+    return int(match[1]) if match else None
+
+
+def network(dev: bytes | None, snmp: bytes | None) -> NetworkSample | None:
+    """From net/dev and net/snmp."""
+    rows = re.findall(rb"(?m)^ *([^\s:]+):((?: *\d{1,18}\b){16})\n", dev or b"")
+    if not rows or len(rows) + 2 != len((dev or b"").splitlines()):
+        return None
+    counters = [list(map(int, numbers.split())) for name, numbers in rows if name != b"lo"]
+    received, sent, dropped = (sum(row[i] for row in counters for i in columns) for columns in ((0,), (8,), (3, 11)))
+    tcp = re.search(rb"(?m)^Tcp: (.*)\nTcp: (.*)\n", snmp or b"")
+    again = dict(zip(tcp[1].split(), tcp[2].split(), strict=False)).get(b"RetransSegs") if tcp else None
+    return NetworkSample(received, sent, dropped, number(again))
 
 
 def _by_device(rows: Iterable[tuple[bytes, bytes, bytes]]) -> Transfers:

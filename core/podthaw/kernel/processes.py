@@ -1,11 +1,14 @@
 """Reads the process table of one pod. Call it through a DeadlinePool, with the reader as the job's key."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import PodCgroups
+from podthaw.kernel.extras import ExtrasReader, Wanted
+from podthaw.kernel.open_files import add_open_files
 from podthaw.kernel.sandboxes import is_sandbox_runtime
 from podthaw.kernel.tasks import is_gone
 from podthaw.kernel.threads import ThreadWatch, list_threads, read_threads
@@ -33,6 +36,7 @@ class ProcessReader:
         self._pid_in_hand: int | None = None
         self._overdue_pid: int | None = None
         self._replaced = False
+        self._extras = ExtrasReader(self._tree)
 
     def for_next_read(self) -> "ProcessReader":
         """Itself, or once a read has hung, a successor that passes over that process. So no two reads share a reader."""
@@ -45,8 +49,8 @@ class ProcessReader:
         successor.reading, successor._unread_zombies = self.reading, self._unread_zombies
         return successor
 
-    def read(self, pod: PodCgroups, thorough: bool = True) -> ProcessTable | None:
-        """A thorough read adds I/O counters and looks for zombies."""
+    def read(self, pod: PodCgroups, thorough: bool = True, wanted: Wanted | None = None) -> ProcessTable | None:
+        """A thorough read adds I/O counters, open files and the extras, and looks for zombies."""
         if len(self.reading) >= _MOST_HUNG:
             return None
         at = self._clock()
@@ -75,9 +79,21 @@ class ProcessReader:
         for container_id in owners.values():
             listed[container_id] = listed.get(container_id, 0) + 1
         table.complete &= len(table.processes) == len(owners)
+        if thorough and not self._replaced:
+            table.extras = self._extras.read(table, wanted or Wanted(), self._in_hand)
         self._watches = {pid: watch for pid, watch in self._watches.items() if pid in table.processes}
         self._last_at, self._last_counters = at, table.cpu_ns if table.complete else {}
         return table
+
+    @contextmanager
+    def _in_hand(self, pid: int) -> Iterator[None]:
+        self.reading.add(pid)
+        self._pid_in_hand = pid
+        try:
+            yield
+        finally:
+            self._pid_in_hand = None
+            self.reading.discard(pid)
 
     def _resting(self, counters: dict[str | None, int | None]) -> set[str]:
         """The containers, such as the sandbox, that have not run while another has. Nothing in them has changed."""
@@ -120,7 +136,7 @@ class ProcessReader:
         for pid in pids:
             if pid in self.reading or not pid or self._replaced:
                 continue
-            self.reading.add(pid)
+            self.reading.add(pid)  # as `_in_hand`, which would double the cost of this loop
             self._pid_in_hand = pid
             try:
                 data = tree.read(f"proc/{pid}/stat")
@@ -157,7 +173,12 @@ class ProcessReader:
         runtime = (
             before.sandbox_runtime if before and same_program else is_sandbox_runtime(self._tree, pid, stat.command)
         )
-        return ProcessSample(stat, container_id, container_pid, io_bytes, sandbox_runtime=runtime)
+        sample = ProcessSample(stat, container_id, container_pid, io_bytes, sandbox_runtime=runtime)
+        if thorough and stat.state != "Z":
+            add_open_files(self._tree, sample, before)
+        elif before and stat.state != "Z":
+            sample.open_files, sample.open_files_limit = before.open_files, before.open_files_limit
+        return sample
 
     def _add_threads(self, sample: ProcessSample, used_ticks: int, at: float, budget: int) -> int:
         """Returns the reads spent."""

@@ -4,6 +4,7 @@ import errno
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 
 _CHUNK = 16384
 _LARGEST_FILE = 32 << 20
@@ -37,6 +38,18 @@ class Tree(ABC):
 
     def keep(self, path: str, data: bytes) -> None:  # noqa: B027
         """Adds a file to the capture, if this tree is being captured."""
+
+    def measure(self, path: str, ask: Callable[[], bytes | None]) -> bytes | None:
+        """What no file holds, and only a live machine can be asked. A capture keeps the answer as `path`."""
+        if not self.is_live:
+            return self.read(path)
+        try:
+            data = ask()
+        except OSError:
+            return None
+        if data is not None:
+            self.keep(path, data)
+        return data
 
 
 class LiveTree(Tree):

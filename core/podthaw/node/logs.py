@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from podthaw.api.record import parse_time
+from podthaw.node.kmsg import KernelLog
 from podthaw.rules.stuck.log_lines import Entry
 
 WINDOW_SECONDS = 300  # the kubelet retries a failed unmount every 122 s at the slowest
@@ -16,7 +17,6 @@ _JOURNAL_SECONDS = 3
 _MOST_BYTES = 2 << 20
 _TAB = " " * 8  # as journalctl prints one
 _LONGEST_LINE = 32768
-_MOST_KERNEL_RECORDS = 50_000
 _UNITS = (
     *("kubelet", "containerd", "crio", "k3s", "k3s-agent", "k0sworker", "k0scontroller"),
     *("snap.microk8s.daemon-kubelite", "snap.microk8s.daemon-containerd"),
@@ -29,7 +29,6 @@ FILES = (
 )
 _JOURNAL_LINE = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+][\d:]+)|\w{3} [ \d]\d [\d:.]+) \S+ [^\s:]+: ?(.*)")
 _CLOCK = re.compile(r'[IWEF]\d{4} (\d\d):(\d\d):(\d\d)|time="[\d-]{10}[T ](\d\d):(\d\d):(\d\d)')
-_KERNEL_RECORD = re.compile(rb"(?m)^([0-7]),\d+,(\d{1,18}),[^;\n]*;(.*)$")  # a higher priority was written by a program
 
 
 def journal_entry(line: str) -> Entry:
@@ -103,19 +102,5 @@ def read_file(path: str) -> list[Entry] | None:
 
 
 def read_kernel_log(path: str, boot_time: float) -> Iterator[Entry]:
-    """/dev/kmsg gives one record for each read, and reading it takes none away from others."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        for _ in range(_MOST_KERNEL_RECORDS):
-            try:
-                data = os.read(descriptor, 8192)
-            except BrokenPipeError:  # records were overwritten meanwhile
-                continue
-            except BlockingIOError:
-                return
-            if not data:
-                return
-            for _, microseconds, text in _KERNEL_RECORD.findall(data):
-                yield boot_time + int(microseconds) / 1e6, text.replace(b"\\x5c", b"\\").decode(errors="replace")
-    finally:
-        os.close(descriptor)
+    with KernelLog(path) as log:
+        yield from ((boot_time + at, text) for at, text in log.records())

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 from podthaw.errors import UnusableInput
 from podthaw.evidence.collect import Answer, as_files, look
+from podthaw.evidence.oom_kills import logged_kills
 from podthaw.evidence.source import EvidenceSource, Reading, Subject
 from podthaw.kernel import parse
 from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import CGROUP_ROOT, pod_uids
-from podthaw.kernel.survey import survey
+from podthaw.kernel.survey import survey, survey_node
 from podthaw.kernel.tree import LiveTree, MemoryTree, Tree
 
 
@@ -73,8 +74,10 @@ def _uids_with_volumes(tree: Tree) -> set[str]:
 
 def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
     tee = _Tee(source)
-    tee.read("proc/stat", whole=True)
     list(survey(tee))
+    tee.read("proc/stat", whole=True)
+    survey_node(tee)
+    logged_kills(tee)
     if with_evidence:
         look(tee, {uid: Subject(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
     return tee.copy()

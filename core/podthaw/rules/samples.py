@@ -39,6 +39,32 @@ class ProcessSample(Struct, gc=False):
     io_bytes: tuple[int, int] | None = None
     threads: dict[int, Stat] | None = None
     sandbox_runtime: bool = False  # of gVisor or Kata
+    open_files: int | None = None
+    open_files_limit: int | None = None
+
+
+class NetworkSample(Struct, gc=False):
+    """The counters of one network namespace."""
+
+    received_bytes: int
+    sent_bytes: int
+    dropped_packets: int
+    retransmits: int | None
+
+
+class TmpfsSample(Struct, gc=False):
+    path: str
+    used_bytes: int
+    size_bytes: int
+
+
+class PodExtras(Struct, gc=False):
+    """What can be read only through one of a pod's processes, and is read seldom."""
+
+    at: float
+    network: NetworkSample | None = None
+    tmpfs: tuple[TmpfsSample, ...] | None = None
+    run_delays_ns: dict[int, int] | None = None  # how long each thread has waited for a CPU, of the busiest few
 
 
 class ProcessTable(Struct, gc=False):
@@ -48,6 +74,7 @@ class ProcessTable(Struct, gc=False):
     complete: bool
     cpu_ns: dict[str | None, int]  # cgroup counters from the same instant; the pod's under None
     unread_zombies: dict[str | None, int] | None = {}  # by container, beyond those above. None if some were not found
+    extras: PodExtras | None = None
 
 
 class CgroupSample(Struct, gc=False):
@@ -69,6 +96,27 @@ class CgroupSample(Struct, gc=False):
     io_stall_us: int | None = None
     frozen: bool | None = None
     others: dict[str, int | None] | None = None  # the figures that no rule needs by name
+    shmem_bytes: int | None = None
+    kernel_bytes: int | None = None
+    kernel_reclaimable_bytes: int | None = None
+    socket_bytes: int | None = None
+    high_bytes: int | None = None
+    throttled_ns: int | None = None
+    cpu_full_stall_us: int | None = None  # while none of its own tasks had that CPU
+    task_count: int | None = None
+    task_limit: int | None = None
+
+    @property
+    def unreclaimable_bytes(self) -> int | None:
+        """What counts towards an OOM kill. v1 does not tell how much of the kernel's memory is a mere cache."""
+        if self.rss_bytes is None:
+            return None
+        return self.rss_bytes + (self.shmem_bytes or 0) + (self.socket_bytes or 0) + self.kernel_unreclaimable_bytes
+
+    @property
+    def kernel_unreclaimable_bytes(self) -> int:
+        reclaimable = self.kernel_reclaimable_bytes
+        return 0 if reclaimable is None else max(0, (self.kernel_bytes or 0) - reclaimable)
 
     def get(self, name: str) -> int | None:
         value: int | None = self.others[name] if self.others and name in self.others else getattr(self, name, None)
@@ -85,6 +133,20 @@ class PodSample(Struct, gc=False):
     at: float
     pod: CgroupSample
     containers: dict[str, CgroupSample]
+
+
+class NodeSample(Struct):
+    """The whole node, and its cgroups outside pods."""
+
+    at: float
+    cpus: int | None
+    whole: CgroupSample
+    steal_ns: int | None
+    total_bytes: int | None
+    available_bytes: int | None
+    pods: CgroupSample  # all of them together
+    services: dict[str, CgroupSample]  # by the cgroup's path in its hierarchy
+    processes: dict[str, dict[int, Stat]]  # of the busy ones; under "" of the root cgroup
 
 
 class Status(Struct):

@@ -15,6 +15,7 @@ from podthaw.api.pods import Pod
 from podthaw.api.usage import Orphan
 from podthaw.rules.text import short_id
 from podthaw.rules.usage import rates
+from podthaw.rules.usage.conditions.present import types_of
 from podthaw.rules.usage.figure import Metric, Present
 from podthaw.rules.usage.figures import FIGURES
 from podthaw.rules.usage.history import PodHistory
@@ -37,6 +38,9 @@ class ClusterFacts(NamedTuple):
 
 POD_SERIES: Table[Present] = {figure.pod_metric: figure.scraper() for figure in FIGURES if figure.pod_metric}
 CONTAINER_SERIES: Table[Present] = {f.container_metric: f.scraper() for f in FIGURES if f.container_metric}
+CONDITION_SERIES: Table[int] = {
+    Metric("pod_condition", "1 for each condition that a pod has. Absent while it has not."): lambda one: one
+}
 SAMPLER_SERIES: Table[Sampler] = {
     Metric("sidecar_ticks_total", "Samples taken."): lambda s: s.ticks,
     Metric("sidecar_missed_ticks_total", "Samples skipped because the one before was late."): lambda s: s.missed_ticks,
@@ -115,6 +119,7 @@ class Exposition:
         sustained_seconds = self._sampler.intervals.sustained_seconds
         pods: dict[str, Present] = {}
         containers: dict[str, Present] = {}
+        conditions: dict[str, int] = {}
         for uid, sampled in () if self._sampler.stalled else self._sampler.view.pods.items():
             pod, history = self._pod_of(uid) if self._pod_of else None, sampled.history
             namespace, name = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", uid)
@@ -122,7 +127,9 @@ class Exposition:
                 tasks = count_tasks(history.tables[-1]) if history.tables else None
                 pods[labels] = Present(history.samples[-1].pod, sampled.cpu_ns, tasks, history, sustained_seconds)
                 containers.update(_containers(history, labels, pod))
-        lines = _lines(POD_SERIES, pods) + _lines(CONTAINER_SERIES, containers)
+                for kind in types_of(history, sustained_seconds):
+                    conditions[f'{labels[:-1]},condition="{kind}"}}'] = 1
+        lines = _lines(POD_SERIES, pods) + _lines(CONTAINER_SERIES, containers) + _lines(CONDITION_SERIES, conditions)
         lines += _lines(SAMPLER_SERIES, {"": self._sampler})
         if self._cluster_facts:
             lines += _lines(CLUSTER_SERIES, {"": self._cluster_facts()})

@@ -14,17 +14,18 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.usage.budget import Retry
 from podthaw.rules.usage.figure import differs
+from podthaw.rules.usage.node import millicores_of
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.publishing.health import gist_of
 from podthaw_sidecar.publishing.pods import PodPublisher
 from podthaw_sidecar.sampling.node import NodeReader
-from podthaw_sidecar.sampling.slow_collector import SlowCollector
 
 log = logging.getLogger(__name__)
 
 _MOST_LISTED = 50
 _SLOW_READ_SECONDS = 30
+_WORTH_A_NAME_MILLICORES = 200
 _DEGRADED_SHARE = 0.1  # of the heartbeat: while something is wrong, its figures are kept fresher
 
 
@@ -37,6 +38,20 @@ def _news(old: NodeStatus, new: NodeStatus) -> bool:
     )
 
 
+def _busy_ones_differ(old: NodeStatus, new: NodeStatus) -> bool:
+    """One user of the CPUs can take another's place while the total stays."""
+    before, after = ({(c.namespace, c.name): c for c in (*s.services, *s.heaviest_pods)} for s in (old, new))
+
+    def is_news(key: tuple[str | None, str]) -> bool:
+        used = [millicores_of(listed[key]) if key in listed else 0 for listed in (before, after)]
+        first_named = (
+            key in after and after[key].busiest_process and not (key in before and before[key].busiest_process)
+        )
+        return differs(used[0], used[1], 200, 0.3) or bool(first_named and used[1] >= _WORTH_A_NAME_MILLICORES)
+
+    return any(map(is_news, before.keys() | after.keys()))
+
+
 def _material(old: NodeStatus, new: NodeStatus) -> bool:
     used = [status.cpu.millicores if status.cpu else None for status in (old, new)]
     return (
@@ -44,6 +59,7 @@ def _material(old: NodeStatus, new: NodeStatus) -> bool:
         or (old.pods, old.unavailable) != (new.pods, new.unavailable)
         or old.frozen_terminating_pods != new.frozen_terminating_pods
         or differs(used[0], used[1], 100, 0.2)
+        or _busy_ones_differ(old, new)
         or differs(old.memory_available_bytes, new.memory_available_bytes, 64 << 20, 0.1)
     )
 
@@ -53,10 +69,7 @@ class NodePublisher:
         self, context: Context, pods: LocalPods, usages: PodPublisher, stuck_uids: Callable[[], set[str]]
     ) -> None:
         self._context, self._pods, self._usages, self._stuck_uids = context, pods, usages, stuck_uids
-        reader = NodeReader(context.sampler)
-        self.collector = SlowCollector(
-            "the node's figures", lambda: reader.status(context.boot_time), self._seconds_after
-        )
+        self.collector = NodeReader(context.sampler, context.pod_of).collector(lambda: context.boot_time)
         self._written: NodeStatus | None = None
         self._heartbeat_at = float("-inf")
         self._retry = Retry()
@@ -68,10 +81,6 @@ class NodePublisher:
             metadata_only=True,
             fieldSelector=f"metadata.name={context.node}",
         )
-
-    def _seconds_after(self, status: NodeStatus | None) -> float:
-        """The first reading has no rates, so the second follows at once."""
-        return self._context.settings.config.intervals.window_seconds if status and status.window_seconds else 1
 
     def write_again(self) -> None:
         self._heartbeat_at = float("-inf")

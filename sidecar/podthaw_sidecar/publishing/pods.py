@@ -181,8 +181,6 @@ class PodPublisher:
             entry.see(sampled, new)
             if new.pattern == Pattern.SUSTAINED != (before and before.pattern):
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
-            if before and (new.oom_kills or 0) > (before.oom_kills or 0):
-                self._snapshots.take(SnapshotReason.OOM_KILL, pod, history)
         return config.publishing.pods == "All" or entry.notable
 
     def _write(self, pod: Pod, entry: _Entry) -> None:

@@ -1,15 +1,18 @@
 """Keeps a pod's process table from just before something happened to it, as a PodSnapshot."""
 
 import logging
-import threading
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from podthaw.api.kinds import SNAPSHOT
+import msgspec
+
+from podthaw.api.kinds import NAMESPACES, SNAPSHOT
 from podthaw.api.pods import Pod
-from podthaw.api.record import GROUP, Json, digest, fit_name, parse_time
-from podthaw.api.usage import SnapshotReason, SnapshotSpec
+from podthaw.api.record import GROUP, Json, digest, fit_name, parse_time, to_json
+from podthaw.api.usage import SnapshotReason, SnapshotSpec, UsageStatus
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.usage.budget import Retry
@@ -23,7 +26,6 @@ log = logging.getLogger(__name__)
 _REASON_LABEL = f"{GROUP}/reason"
 _PROCESSES, _THREADS = 20, 10
 _MOST_WAITING = 20  # of each reason
-_SAME_KILL_SECONDS = 10  # the cgroup's counter and the runtime both report one OOM kill
 
 
 class _Kept(NamedTuple):
@@ -32,22 +34,31 @@ class _Kept(NamedTuple):
     name: str
     namespace: str
     uid: str
+    pod_uid: str
+    whole: bytes | None  # of an OOM kill, which is to outlive its namespace
 
 
 def _kept(document: Json) -> _Kept:
-    metadata = document["metadata"]
-    reason = metadata["labels"].get(_REASON_LABEL, "")
+    metadata, spec = document["metadata"], document["spec"]
+    created, is_kill = parse_time(metadata["creationTimestamp"]), spec["reason"] == SnapshotReason.OOM_KILL
+    whole = msgspec.json.encode({"spec": spec, "status": document.get("status", {})}) if is_kill else None
     return _Kept(
-        parse_time(metadata["creationTimestamp"]), reason, metadata["name"], metadata["namespace"], metadata["uid"]
+        created, spec["reason"], metadata["name"], metadata["namespace"], metadata["uid"], spec["podUID"], whole
     )
 
 
-def _moment_before(reason: SnapshotReason, history: PodHistory) -> PodHistory:
-    if reason is not SnapshotReason.OOM_KILL or not history.tables:
-        return history
-    # The kill is noticed some seconds late. Just before it, the processes were at their largest.
-    fullest = max(reversed(history.tables), key=lambda t: sum(p.stat.rss_bytes for p in t.processes.values()))
-    return history.until(fullest.at)
+def _name(reason: SnapshotReason, pod: Pod, key: str) -> str:
+    return fit_name(pod.metadata.name, f"{reason.lower()}-{digest(f'{pod.metadata.uid}{key}')[:5]}")
+
+
+def _in_order_of_worth(snapshots: list[_Kept]) -> list[_Kept]:
+    """Each pod's newest comes before any pod's second, so that one that is killed again and again pushes out no other."""
+    turns: Counter[tuple[str, str]] = Counter()
+    ranked = []
+    for kept in sorted(snapshots, key=lambda kept: -kept.created):
+        turns[kept.reason, kept.pod_uid] += 1
+        ranked.append((turns[kept.reason, kept.pod_uid], kept))
+    return [kept for _, kept in sorted(ranked, key=lambda entry: entry[0])]
 
 
 class Snapshots:
@@ -56,40 +67,61 @@ class Snapshots:
         self._waiting: dict[SnapshotReason, deque[Json]] = {r: deque(maxlen=_MOST_WAITING) for r in SnapshotReason}
         # Until it is written, one is kept out of the queue, from which a newer one could push it.
         self._in_hand: dict[SnapshotReason, Json] = {}
-        self._last_kills: dict[str, float] = {}
+        self._vanished: deque[_Kept] = deque()
+        self._expired: set[str] = set()
         self._retry = Retry()
-        self._kills_lock = threading.Lock()
-        self.cache = WatchCache(context.client, SNAPSHOT, _kept, metadata_only=True, labelSelector=context.selector)
+        self.cache = WatchCache(context.client, SNAPSHOT, _kept, self._changed, labelSelector=context.selector)
+
+    def _changed(self, old: _Kept | None, new: _Kept | None) -> None:
+        if old is None or new is not None:
+            return
+        if old.whole and old.uid not in self._expired and old.namespace != self._context.client.home:
+            self._vanished.append(old)
+        self._expired.discard(old.uid)
 
     def take(self, reason: SnapshotReason, pod: Pod, history: PodHistory) -> None:
         """From any thread."""
-        context, metadata, now = self._context, pod.metadata, clock()
-        if not context.settings.config.retention.snapshots_per_node or not context.in_scope(pod):
-            return
-        if reason is SnapshotReason.OOM_KILL and not self._is_a_new_kill(metadata.uid, now):
-            return
-        status = capped(only_busy_threads(context.usage(_moment_before(reason, history), pod)), _PROCESSES, _THREADS)
-        name = fit_name(metadata.name, f"{reason.lower()}-{digest(f'{metadata.uid}{now}')[:5]}")
-        labels = context.labels | {_REASON_LABEL: reason}
-        spec = SnapshotSpec(metadata.namespace or "", metadata.name, metadata.uid, context.node, reason)
-        self._waiting[reason].append(
-            SNAPSHOT.document(
-                {"name": name, "namespace": metadata.namespace, "labels": labels}, spec=spec, status=status
-            )
-        )
+        if self._context.in_scope(pod):
+            self._add(reason, pod, str(clock()), self._context.usage(history, pod))
 
-    def _is_a_new_kill(self, uid: str, now: float) -> bool:
-        with self._kills_lock:
-            self._last_kills = {key: at for key, at in self._last_kills.items() if now - at < _SAME_KILL_SECONDS}
-            return self._last_kills.setdefault(uid, now) == now
+    def take_kill(self, pod: Pod, key: str, status: UsageStatus) -> None:
+        self._add(SnapshotReason.OOM_KILL, pod, key, status)
+
+    def has_kill(self, pod: Pod, key: str) -> bool:
+        """A new sidecar reads the same kills in the kernel's log as the one before it."""
+        name = _name(SnapshotReason.OOM_KILL, pod, key)
+        return any(kept.name == name for kept in self.cache.values())
+
+    def _add(self, reason: SnapshotReason, pod: Pod, key: str, status: UsageStatus) -> None:
+        metadata = pod.metadata
+        spec = SnapshotSpec(metadata.namespace or "", metadata.name, metadata.uid, self._context.node, reason)
+        parts = {"spec": to_json(spec), "status": to_json(capped(only_busy_threads(status), _PROCESSES, _THREADS))}
+        self._enqueue(reason, _name(reason, pod, key), metadata.namespace, parts)
+
+    def _enqueue(self, reason: SnapshotReason, name: str, namespace: str | None, parts: Json) -> None:
+        if self._context.settings.config.retention.snapshots_per_node:
+            labels = self._context.labels | {_REASON_LABEL: reason}
+            self._waiting[reason].append(
+                SNAPSHOT.document({"name": name, "namespace": namespace, "labels": labels}) | parts
+            )
 
     def step(self) -> None:
+        self._attempt(
+            self._keep_vanished, *(partial(self._write_waiting, r) for r in SnapshotReason), self._remove_expired
+        )
+
+    def write_kills(self) -> None:
+        """Ahead of all that is less urgent."""
+        if self._waiting[SnapshotReason.OOM_KILL]:
+            self._attempt(partial(self._write_waiting, SnapshotReason.OOM_KILL))
+
+    def _attempt(self, *steps: Callable[[], None]) -> None:
         """A failure here must not hold up the PodUsages, nor spend their budget."""
         if time.monotonic() < self._retry.at:
             return
         try:
-            self._write_waiting()
-            self._remove_expired()
+            for step in steps:
+                step()
         except ApiError as error:
             if not error.may_be_about_one_object:
                 raise
@@ -98,23 +130,34 @@ class Snapshots:
         else:
             self._retry.accepted()
 
-    def _write_waiting(self) -> None:
-        for reason, waiting in self._waiting.items():
-            while (waiting or reason in self._in_hand) and self._context.may_write(
-                urgent=reason is SnapshotReason.OOM_KILL
-            ):
-                if reason not in self._in_hand:
-                    self._in_hand[reason] = waiting.popleft()
-                self._write(self._in_hand[reason])
-                del self._in_hand[reason]
+    def _keep_vanished(self) -> None:
+        """One that went with its namespace moves to podthaw's. One that a user deleted stays deleted."""
+        client = self._context.client
+        while self._vanished:
+            kept = self._vanished[0]
+            namespace = client.get(NAMESPACES, kept.namespace)
+            if kept.whole and (namespace is None or "deletionTimestamp" in namespace["metadata"]):
+                self._enqueue(SnapshotReason.OOM_KILL, kept.name, client.home, msgspec.json.decode(kept.whole))
+            self._vanished.popleft()
+
+    def _write_waiting(self, reason: SnapshotReason) -> None:
+        waiting, urgent = self._waiting[reason], reason is SnapshotReason.OOM_KILL
+        while (waiting or reason in self._in_hand) and self._context.may_write(urgent):
+            if reason not in self._in_hand:
+                self._in_hand[reason] = waiting.popleft()
+            self._write(self._in_hand[reason])
+            del self._in_hand[reason]
 
     def _remove_expired(self) -> None:
         retention, now = self._context.settings.config.retention, self._context.client.now()
-        counts: dict[str, int] = {}
-        for kept in sorted(self.cache.values(), reverse=True):
-            counts[kept.reason] = newer = counts.get(kept.reason, 0) + 1
-            expired = newer > retention.snapshots_per_node or now - kept.created > retention.snapshot_seconds
+        counts: Counter[str] = Counter()
+        for kept in _in_order_of_worth(self.cache.values()):
+            counts[kept.reason] += 1
+            expired = (
+                counts[kept.reason] > retention.snapshots_per_node or now - kept.created > retention.snapshot_seconds
+            )
             if expired and self._context.may_write():
+                self._expired.add(kept.uid)
                 self._context.client.delete(SNAPSHOT, kept.name, kept.namespace, kept.uid)
 
     def _write(self, document: Json) -> None:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from functools import partial
 from types import MappingProxyType
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,11 +16,15 @@ from podthaw.errors import first_line
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import Root, detect_layout, find_pods, list_pod
+from podthaw.kernel.extras import Wanted
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
 from podthaw.rules.health import stalled_after_seconds
+from podthaw.rules.usage.conditions.table import judge
 from podthaw.rules.usage.history import IDLE_NS, HistoryView, PodHistory
+from podthaw.rules.usage.node import Surroundings
+from podthaw_sidecar.sampling.kills import KillWatch
 from podthaw_sidecar.sampling.view import NodeView, PodView
 
 log = logging.getLogger(__name__)
@@ -53,7 +58,7 @@ class _TrackedPod:
         self.cpu_file: str | None = None
         self.raw_cpu: bytes | None = None
         self.cpu_ns: int | None = None
-        self.revision = 0
+        self.revision = self.detailed = 0
         self.detail_at = self.table_at = float("-inf")
         self.detail_cpu_ns = self.table_cpu_ns = 0
         self.table_owed = False  # a thorough read, until one has met its deadline
@@ -63,11 +68,18 @@ class _TrackedPod:
         self.unsettled = 2  # detailed samples owed at once
         self.phase = random.randrange(_MEMORY_CHECK_TICKS)
         self.stagger = random.uniform(0.2, 1)  # of the first wait, so that pods do not all fall due together
+        self.wanted = Wanted()
         self.view: PodView | None = None  # None once it is out of date
 
     def renew_view(self) -> PodView:
         self.view = PodView(tuple(self.cgroups.roots), self.history.view(), self.cpu_ns, self.revision, self.inherited)
         return self.view
+
+
+class _Departed(NamedTuple):
+    at: float
+    history: PodHistory
+    view: HistoryView
 
 
 class Sampler:
@@ -84,8 +96,11 @@ class Sampler:
         self._reader = CgroupReader(self.tree, detect_layout(self.tree))
         self.view = NodeView(self._reader.layout)
         self._pods: dict[str, _TrackedPod] = {}
-        self._departed: dict[str, tuple[float, HistoryView]] = {}
-        self._oom_reports: deque[tuple[str, set[str]]] = deque()
+        self.kills = KillWatch(self.tree, clock)
+        self.surroundings = Surroundings()  # replaced whole, by whoever reads the node's figures
+        self._departed: dict[str, _Departed] = {}
+        self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
+        self._unjudged: set[str] = set()
         self._wanted_closely: deque[str] = deque()
         self._cpus: int | None = None
         self._listings: dict[str, list[str]] = {}
@@ -103,9 +118,9 @@ class Sampler:
         """From any thread: the next tick reads all of the pod's cgroup files, however idle it is."""
         self._wanted_closely.append(uid)
 
-    def report_oom_killed(self, uid: str, container_ids: set[str]) -> None:
-        """The runtime's word, from any thread. The next view counts it."""
-        self._oom_reports.append((uid, container_ids))
+    def report_oom_killed(self, uid: str, container_ids: set[str], old: bool = False) -> None:
+        """The runtime's word, from any thread. The next view counts it. An old one is not reported as a new kill."""
+        self._oom_reports.append((uid, container_ids, old))
 
     def run(self) -> None:
         """Goes on from a first `tick`."""
@@ -137,12 +152,14 @@ class Sampler:
         self._discover(began)
         self._take_messages()
         self._read_processes(self._sample_cgroups(began))
+        self._settle_kills()
+        self._judge(began)
         pods = self._pods
         self.view = NodeView(
             self._reader.layout,
             began,
             MappingProxyType({uid: pod.view or pod.renew_view() for uid, pod in pods.items()}),
-            MappingProxyType({uid: history for uid, (_, history) in self._departed.items()}),
+            MappingProxyType({uid: departed.view for uid, departed in self._departed.items()}),
             sum(len(pod.processes.reading) for pod in pods.values() if pod.processes.reading),
         )
         self.ticks, self.last_tick = self.ticks + 1, clock()
@@ -151,20 +168,46 @@ class Sampler:
         while self._wanted_closely:
             if pod := self._pods.get(self._wanted_closely.popleft()):
                 pod.unsettled = max(pod.unsettled, 1)
+        if self.kills.take_suspicion():
+            for pod in self._pods.values():
+                pod.unsettled = max(pod.unsettled, self._reader.pod_cpu_ns(pod.cgroups) != pod.detail_cpu_ns)
+
+    def _settle_kills(self) -> None:
+        for uid in self._unjudged:
+            if self._pods[uid].history.unreported_kills:
+                self.kills.counted(uid)
+        if not (self._oom_reports or self.kills.has_work):
+            return
+        histories = {uid: pod.history for tracked in (self._departed, self._pods) for uid, pod in tracked.items()}
+        changed = set()
         while self._oom_reports:
-            uid, container_ids = self._oom_reports.popleft()
-            if pod := self._pods.get(uid):
-                pod.history.note_oom_killed(container_ids)
-                pod.revision, pod.view = pod.revision + 1, None
-            elif uid in self._departed:
-                at, history = self._departed[uid]
-                self._departed[uid] = at, history.with_oom_killed(container_ids)
+            uid, container_ids, old = self._oom_reports.popleft()
+            if history := histories.get(uid):
+                unreported = history.unreported_kills
+                history.note_oom_killed(container_ids)
+                history.kills_accounted_for += history.unreported_kills - unreported if old else 0
+                self.kills.counted(uid)
+                changed.add(uid)
+        changed |= self.kills.settle(histories)
+        self._unjudged |= changed & self._pods.keys()
+        for uid in changed & self._departed.keys():
+            self._departed[uid] = self._departed[uid]._replace(view=histories[uid].view())
+
+    def _judge(self, now: float) -> None:
+        window, around = self.intervals.window_seconds, self.surroundings
+        around = around if now - around.at < stalled_after_seconds(window) else Surroundings()
+        while self._unjudged:
+            pod = self._pods[uid := self._unjudged.pop()]
+            judge(uid, pod.history, around, window, self.intervals.sustained_seconds / 2)
+            pod.revision, pod.view = pod.revision + 1, None
+            if pod.history.conditions.standings:
+                pod.rests_until = min(pod.rests_until, pod.detail_at + _DETAIL_BUSY - 0.1)
 
     def _read_processes(self, due: list[_TrackedPod]) -> None:
         due.sort(key=lambda pod: pod.table_at)  # whoever the deadline cut off goes first next time
         for pod in due:
             pod.processes = pod.processes.for_next_read()
-        jobs = {pod.processes: partial(pod.processes.read, pod.cgroups, pod.table_owed) for pod in due}
+        jobs = {pod.processes: partial(pod.processes.read, pod.cgroups, pod.table_owed, pod.wanted) for pod in due}
         tables = self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds) if jobs else {}
         for pod in due:
             pod.table_owed &= tables.get(pod.processes) is None
@@ -189,7 +232,8 @@ class Sampler:
             used = 0 if pod.cpu_ns is None else abs(pod.cpu_ns - pod.detail_cpu_ns)
             ran = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
             busy = ran or bool(pod.history.hot_threads)  # a hot thread is followed until it has cooled
-            wait = _DETAIL_BUSY if used >= _BUSY_NS else _DETAIL_QUIET if used else _DETAIL_IDLE
+            closely = used >= _BUSY_NS or pod.history.conditions.standings  # a stalled pod uses little CPU
+            wait = _DETAIL_BUSY if closely else _DETAIL_QUIET if used else _DETAIL_IDLE
             changed = (
                 pod.unsettled
                 or (busy and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links)
@@ -202,7 +246,7 @@ class Sampler:
                     pod.history.cpu.idle_until(now)
                 self._sample_in_detail(pod, clock())
                 dormant = pod.cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
-                pod.table_owed |= bool(changed) or not dormant
+                pod.table_owed |= bool(changed) or not dormant or pod.history.had_traffic
             if busy or pod.table_owed:
                 due.append(pod)
         return due
@@ -232,10 +276,14 @@ class Sampler:
         pod.history.keep_seconds = self.intervals.window_seconds + _BEFORE_OOM_SECONDS
         last = None if pod.unsettled else pod.history.samples[-1]
         pod.history.add_sample(self._reader.sample_pod(pod.cgroups, now, last))
-        if pod.revision > 1:
+        if pod.inherited and not pod.detailed:
+            pod.history.kills_accounted_for = pod.history.oom_kills or 0
+        pod.wanted = Wanted.after(pod.history.samples[-1].pod, self.surroundings.crowded is not False)
+        self._unjudged.add(before.uid)
+        if pod.detailed > 1:
             pod.stagger = 1
         pod.cpu_file, pod.links, pod.detail_at, pod.detail_cpu_ns = cpu_file, links, now, pod.cpu_ns or 0
-        pod.revision, pod.view = pod.revision + 1, None
+        pod.detailed += 1
         # A new container's cgroups appear one hierarchy at a time, and a freeze needs a second look.
         again = before.containers != pod.cgroups.containers or pod.history.frozen_since == now
         pod.unsettled = max(pod.unsettled - 1, int(again))
@@ -256,10 +304,11 @@ class Sampler:
         self._next_walk = now + (_FULL_WALK_SECONDS if settled else 0 if self._listings else 2)
         for uid in self._pods.keys() - found.roots.keys():
             gone = self._pods.pop(uid)
+            self._unjudged.discard(uid)
             self.tree.release(gone.cpu_file or "")
             if last_seen := self.view.history(uid):
-                self._departed[uid] = now, last_seen
-        recent = [entry for entry in self._departed.items() if now - entry[1][0] < _DEPARTED_SECONDS]
+                self._departed[uid] = _Departed(now, gone.history, last_seen)
+        recent = [entry for entry in self._departed.items() if now - entry[1].at < _DEPARTED_SECONDS]
         self._departed = dict(recent[-_MOST_DEPARTED:])
         for uid, roots in found.roots.items():
             if (pod := self._pods.get(uid)) is None:

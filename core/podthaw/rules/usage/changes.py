@@ -26,6 +26,8 @@ class Gist(NamedTuple):
     highest_working_set: int | None
     threads_found: bool  # among thousands of threads, the busy one is found well after the pod turns busy
     others: tuple[tuple[str, int | None], ...] = ()  # the figures with a material change that no rule needs by name
+    conditions: frozenset[str] = frozenset()  # other than Frozen and ThreadPinned
+    unchecked: frozenset[str] = frozenset()
 
     def get(self, name: str) -> int | None:
         value: int | None = getattr(self, name) if hasattr(self, name) else dict(self.others).get(name)
@@ -43,7 +45,7 @@ class Gist(NamedTuple):
     def alarms(self) -> set[str]:
         """What is wrong with the pod. Each further OOM kill is an alarm of its own."""
         raised = {"heat": self.hot or self.pinned, "frozen": self.frozen, f"kill {self.oom_kills}": self.oom_kills}
-        return {alarm for alarm, on in raised.items() if on}
+        return {alarm for alarm, on in raised.items() if on} | self.conditions
 
 
 _OTHERS = [figure for figure in FIGURES if figure.material and figure.name not in Gist._fields]
@@ -75,6 +77,8 @@ def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
         highest_working_set=history.highest_working_set,
         threads_found=any(process.threads for table in history.tables[-1:] for process in table.processes.values()),
         others=tuple((figure.name, figure.summarise([(s.at, s.pod) for s in samples])) for figure in _OTHERS),
+        conditions=frozenset(history.conditions.raised),
+        unchecked=history.conditions.unchecked or frozenset(),
     )
 
 
@@ -93,6 +97,8 @@ def material(old: Gist, new: Gist) -> bool:
         or found_the_busy_thread
         or (old.pattern != new.pattern and (old.hot or new.hot))
         or old.containers != new.containers
+        or old.conditions != new.conditions
+        or bool(old.unchecked - new.unchecked)
     )
 
 

@@ -34,6 +34,20 @@ def _pinned(now: Present) -> bool | None:
     return now.history.pinned_thread(now.sustained_seconds) is not None
 
 
+def _seconds_to_limit(now: Present) -> int | None:
+    return now.history.conditions.figures.get("memory.seconds_to_limit") if now.history else None
+
+
+def _traffic(name: str, metric: str, help_text: str, field: str | None = None, header: str | None = None) -> Figure:
+    return Figure(
+        name,
+        field and f"network.{field}",
+        pod_metric=Metric(f"pod_network_{metric}_total", help_text),
+        at_scrape=lambda now: getattr(now.history and now.history.network, name, None),
+        columns=(Column(header, Unit.BYTES, wide=True),) if header else (),
+    )
+
+
 FIGURES = (
     Figure(
         "cpu_ns",
@@ -110,7 +124,47 @@ FIGURES = (
         v2=CgroupFile("memory.stat", b"file"),
         adds_up=True,
         over_window=latest,
-        container_metric=Metric("container_memory_cache_bytes", "Page cache."),
+        container_metric=Metric("container_memory_cache_bytes", "Page cache, without tmpfs and shared memory."),
+    ),
+    Figure(
+        "shmem_bytes",
+        "memory.shmem_bytes",
+        v1=CgroupFile("memory.stat", b"total_shmem"),
+        v2=CgroupFile("memory.stat", b"shmem"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_shmem_bytes", "tmpfs and shared memory."),
+        columns=(Column("TMPFS", Unit.BYTES, wide=True),),
+    ),
+    Figure(
+        "kernel_bytes",
+        "memory.kernel_bytes",
+        v1=CgroupFile("memory.kmem.usage_in_bytes"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_kernel_bytes", "Slab, kernel stacks and page tables."),
+        columns=(Column("KERNEL", Unit.BYTES, wide=True),),
+    ),
+    Figure(
+        "kernel_reclaimable_bytes",
+        "memory.kernel_reclaimable_bytes",
+        v2=CgroupFile("memory.stat", b"slab_reclaimable"),
+        adds_up=True,
+        over_window=latest,
+    ),
+    Figure(
+        "socket_bytes",
+        "memory.socket_bytes",
+        v2=CgroupFile("memory.stat", b"sock"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_socket_bytes", "Network buffers. Absent on cgroup v1."),
+    ),
+    Figure("high_bytes", "memory.high_bytes", v2=CgroupFile("memory.high", is_limit=True), over_window=latest),
+    Figure(
+        "seconds_to_limit",
+        pod_metric=Metric("pod_memory_seconds_to_limit", "The time left at this pace. Absent without MemoryGrowing."),
+        at_scrape=_seconds_to_limit,
     ),
     Figure(
         "swap_bytes",
@@ -156,6 +210,10 @@ FIGURES = (
         container_metric=Metric("container_io_written_bytes_total", "Written to block devices."),
         columns=(Column("WRITE/S", Unit.BYTES, wide=True),),
     ),
+    _traffic("received_bytes", "receive_bytes", "Received, without loopback.", "receive_bytes_per_second", "RX/S"),
+    _traffic("sent_bytes", "transmit_bytes", "Sent, without loopback.", "transmit_bytes_per_second", "TX/S"),
+    _traffic("dropped_packets", "dropped_packets", "Packets that the pod's interfaces dropped."),
+    _traffic("retransmits", "retransmits", "TCP segments that were sent again."),
     *(
         Figure(
             f"{resource}_stall_us",
@@ -181,6 +239,8 @@ FIGURES = (
         at_scrape=lambda now: now.tasks.threads if now.tasks else None,
         columns=(Column("THREADS", Unit.COUNT, wide=True),),
     ),
+    Figure("task_count", v1=CgroupFile("pids.current"), v2=CgroupFile("pids.current")),
+    Figure("task_limit", v1=CgroupFile("pids.max", is_limit=True), v2=CgroupFile("pids.max", is_limit=True)),
     Figure(
         "uninterruptible",
         "tasks.uninterruptible",

@@ -5,11 +5,22 @@ from typing import NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
-from podthaw.rules.samples import TICKS_PER_SECOND, PodSample, ProcessSample, ProcessTable, Stat
+from podthaw.rules.samples import (
+    TICKS_PER_SECOND,
+    NetworkSample,
+    PodExtras,
+    PodSample,
+    ProcessSample,
+    ProcessTable,
+    Stat,
+)
 from podthaw.rules.usage import rates
 from podthaw.rules.usage.burn import Burn, CpuHistory, hot_threshold, pinned_threshold
+from podthaw.rules.usage.growth import Trend
+from podthaw.rules.usage.kill_log import Kill
+from podthaw.rules.usage.standing import Conditions
 
-Timed = TypeVar("Timed", PodSample, ProcessTable)
+Timed = TypeVar("Timed", PodSample, ProcessTable, PodExtras)
 History = TypeVar("History", bound="PodHistory")
 IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
 _HIGHEST_SECONDS = 15
@@ -43,7 +54,13 @@ class PodHistory:
         self.highest_millicores: int | None = None
         self._highest_so_far = 0
         self.highest_working_set: int | None = None
+        self.extras: Sequence[PodExtras] = ()
+        self.trends: Mapping[str | None, Trend] = {}  # by container; the pod's under None
+        self.conditions = Conditions()
+        self.last_kill: Kill | None = None
+        self.kills_accounted_for = 0  # those of `oom_kills` that were reported, or are older than this history
         self._oom_kills: dict[str, int] = {}
+        self._logged_kills: dict[str, int] = {}
 
     def add_sample(self, sample: PodSample) -> None:
         self.samples = window_of((*self.samples, sample), self.keep_seconds)
@@ -83,7 +100,7 @@ class PodHistory:
         """For when they can no longer be read, so that what was true of them is not shown as if it still were."""
         if self.tables and self.hot_threads:
             self._before_the_gap = self.tables[-1], self.hot_threads
-        self.tables, self.hot_threads = (), {}
+        self.tables, self.hot_threads, self.extras = (), {}, ()
 
     def add_table(self, table: ProcessTable) -> None:
         if self._before_the_gap:  # the counters tell whether a burn went on, or a starved node would never show one
@@ -96,6 +113,17 @@ class PodHistory:
             # Thin from the middle: rates need only the ends.
             del tables[len(tables) // 2 : min(len(tables) // 2 + 1, len(tables) - 2)]
         self.tables = tuple(tables)
+        if table.extras:
+            self.extras = window_of((*self.extras, table.extras), self.keep_seconds)
+
+    @property
+    def network(self) -> NetworkSample | None:
+        return self.extras[-1].network if self.extras else None
+
+    @property
+    def had_traffic(self) -> bool:
+        """Between the last two readings. Until there are two, that is not ruled out."""
+        return self.network is not None and (len(self.extras) < 2 or self.extras[-2].network != self.network)
 
     def tables_over(self, window: float) -> Sequence[ProcessTable]:
         """The tables of the CPU window. One holds for as long as the pod uses no CPU, so it is moved to the ends."""
@@ -130,7 +158,20 @@ class PodHistory:
         samples = tuple(sample for sample in self.samples if sample.at <= at) or self.samples[:1]
         tables = tuple(table for table in self.tables if table.at <= at)
         hot_threads = self.hot_threads if tables else {}
-        return self._copy(type(self), cpu=cpu, samples=samples, tables=tables, hot_threads=hot_threads)
+        extras = tuple(one for one in self.extras if one.at <= at)
+        return self._copy(type(self), cpu=cpu, samples=samples, tables=tables, hot_threads=hot_threads, extras=extras)
+
+    def note_kill(self, kill: Kill, old: bool = False) -> None:
+        """An old one is from before this history, so the first sample may have counted it already."""
+        key = kill.container_id or ""
+        self._logged_kills = self._logged_kills | {key: self._logged_kills.get(key, 0) + kill.counted}
+        logged = sum(self._logged_kills.values())
+        self.kills_accounted_for = max(logged, self.kills_accounted_for + (0 if old else kill.counted))
+        self.last_kill = kill
+
+    def kills_by_container(self) -> dict[str, int]:
+        keys = self._oom_kills.keys() | self._logged_kills.keys()
+        return {key: max(self._oom_kills.get(key, 0), self._logged_kills.get(key, 0)) for key in keys}
 
     def note_oom_killed(self, container_ids: set[str]) -> None:
         """Count the runtime's reports too: a killed container's cgroup can vanish between two samples."""
@@ -140,9 +181,13 @@ class PodHistory:
     def oom_kills(self) -> int | None:
         """On v1 a pod's own counter leaves out its containers'."""
         latest = self.samples[-1] if self.samples else None
-        counted = sum(self._oom_kills.values()) or None
+        counted = sum(self.kills_by_container().values()) if self._oom_kills or self._logged_kills else None
         cgroups = (latest.pod, *latest.containers.values()) if latest else ()
         return rates.highest([counted, *(cgroup.oom_kills for cgroup in cgroups)])
+
+    @property
+    def unreported_kills(self) -> int:
+        return max(0, (self.oom_kills or 0) - self.kills_accounted_for)
 
     @property
     def frozen(self) -> bool:

@@ -75,6 +75,8 @@ def _process(series: Series, start: float, container: str | None, ceiling: float
         io=_io(series),
         hottest_thread=threads[0] if threads and threads[0].millicores else None,
         thread_list=threads,
+        open_files=latest.open_files,
+        open_files_limit=latest.open_files_limit,
     )
 
 

@@ -6,17 +6,21 @@ from typing import get_args
 
 from msgspec.structs import fields, replace
 
-from podthaw.api.pods import ContainerSpec, Pod, Requests
-from podthaw.api.record import Condition, format_time
-from podthaw.api.usage import FROZEN, THREAD_PINNED, Container, Cpu, Pattern, Pressure, UsageStatus
+from podthaw.api.pods import ContainerSpec, Pod
+from podthaw.api.record import format_time
+from podthaw.api.usage import CONDITIONS, Container, Cpu, Network, Pattern, Pressure, Tmpfs, UsageStatus
 from podthaw.rules.samples import CgroupSample
 from podthaw.rules.text import short_id
 from podthaw.rules.usage import rates
+from podthaw.rules.usage.conditions.present import conditions_of
 from podthaw.rules.usage.figures import FIGURES
 from podthaw.rules.usage.history import PodHistory, window_of
+from podthaw.rules.usage.node import PodOf
 from podthaw.rules.usage.processes import ProcessRates, count_tasks, is_sandboxed, sandboxes
+from podthaw.rules.usage.standing import Naming
 
 Series = Sequence[tuple[float, CgroupSample]]
+_MOST_TMPFS = 3
 _GROUPS = {field.name: get_args(field.type)[0] for field in fields(UsageStatus) if get_args(field.type)}
 
 
@@ -55,19 +59,16 @@ def pressure(series: Series) -> Pressure | None:
     return usage.pressure
 
 
-def _add_requests(usage: UsageStatus | Container, specs: list[ContainerSpec], whole: Requests | None = None) -> None:
-    """A request for the whole pod takes the place of its containers' sum."""
+def _add_requests(usage: UsageStatus | Container, spec: Pod | ContainerSpec) -> None:
     for field, resource, factor in (("cpu.request_millicores", "cpu", 1000), ("memory.request_bytes", "memory", 1)):
-        requested = (whole and whole.of(resource)) or sum(spec.request(resource) or 0 for spec in specs)
-        _put(usage, field, rates.scaled(requested, factor) or None)
+        _put(usage, field, rates.scaled(spec.request(resource), factor) or None)
 
 
 def _container(container_id: str, series: Series, name: str | None, pod: Pod | None, ceiling: float) -> Container:
     container = Container(container_id, name)
     _add_declared_figures(container, series)
-    _add_requests(
-        container, [s for s in pod.spec.containers + pod.spec.init_containers if s.name == name] if pod else []
-    )
+    for spec in [s for s in pod.spec.containers + pod.spec.init_containers if s.name == name] if pod else []:
+        _add_requests(container, spec)
     _put(container, "cpu.millicores", rates.millicores(_run(series, "cpu_ns", ceiling)))
     _put(container, "cpu.throttled_percent", _throttled_percent(series))
     return container
@@ -91,25 +92,25 @@ def _pod_cpu(history: PodHistory, window: float, sustained_seconds: float, boot_
     )
 
 
-def _conditions(history: PodHistory, names: dict[str, str], sustained: float, boot_time: float) -> list[Condition]:
-    conditions = []
-    if history.frozen and history.frozen_since is not None:
-        message = "The pod's cgroup, or one inside it, is frozen. podthaw leaves it alone unless the pod is deleted."
-        conditions.append(
-            Condition(FROZEN, "True", "CgroupFrozen", message, format_time(boot_time + history.frozen_since))
-        )
-    if hot := history.pinned_thread(sustained):
-        process, container_id = hot.process.stat, hot.process.container_id or ""
-        limit = history.limit_millicores(container_id)
-        at_limit = limit is not None and limit < 1000
-        since = format_time(boot_time + hot.burn.since)
-        message = (
-            f"Thread {hot.thread.pid} ({hot.thread.command}) of process {process.pid} ({process.command}) in container "
-            f"{names.get(container_id) or short_id(container_id)} has been pinned "
-            f"{f'at the CPU limit of {limit}m' if at_limit else 'to a core'} since {since}."
-        )
-        conditions.append(Condition(THREAD_PINNED, "True", "AtLimit" if at_limit else "AtCore", message, since))
-    return conditions
+def _add_extras(status: UsageStatus, history: PodHistory, window: float) -> None:
+    extras = window_of(history.extras, window)
+
+    def rate(counter: str, seconds: int = 1) -> int | None:
+        readings = ((one.at, getattr(one.network, counter, None)) for one in extras)
+        return rates.scaled(rates.per_second(rates.last_run(readings)), seconds)
+
+    network = Network(rate("received_bytes"), rate("sent_bytes"), rate("dropped_packets", 60), rate("retransmits", 60))
+    status.network = network if history.network and network != Network() else None
+    if status.memory and extras:
+        status.memory.tmpfs = [Tmpfs(t.path, t.used_bytes, t.size_bytes) for t in extras[-1].tmpfs or ()][:_MOST_TMPFS]
+
+
+def _add_conditions(status: UsageStatus, history: PodHistory, naming: Naming, sustained_seconds: float) -> None:
+    status.conditions = conditions_of(history, naming, sustained_seconds)
+    if (unchecked := history.conditions.unchecked) is not None:
+        status.unchecked = [kind for kind in CONDITIONS if kind in unchecked]
+    for field, value in history.conditions.figures.items():
+        _put(status, field, value)
 
 
 def pod_usage(
@@ -118,6 +119,7 @@ def pod_usage(
     boot_time: float | None,
     window: float = float("inf"),
     sustained_seconds: float = 60,
+    pod_of: PodOf = lambda uid: None,
 ) -> UsageStatus:
     """Usage over the last `window` seconds, with every process. The history holds at least one sample."""
     samples, tables = window_of(history.samples, window), history.tables_over(window)
@@ -147,11 +149,12 @@ def pod_usage(
         window_seconds=round(run[-1][0] - run[0][0]) if run[-1][0] > run[0][0] else None,
         cpu=cpu,
         containers=containers,
-        conditions=_conditions(history, names, sustained_seconds, boot_time or 0),
     )
     _add_declared_figures(status, series)
+    _add_extras(status, history, window)
+    _add_conditions(status, history, Naming(pod, boot_time, pod_of), sustained_seconds)
     if pod:
-        _add_requests(status, pod.long_running_containers, pod.spec.resources)
+        _add_requests(status, pod)
     _put(status, "memory.oom_kills", history.oom_kills)
     if status.memory:
         status.memory.highest_working_set_bytes = history.highest_working_set
@@ -160,8 +163,12 @@ def pod_usage(
         status.tasks, status.processes = count_tasks(tables[-1]), processes.heaviest_first
         status.truncated = len(status.processes) < sum(tables[-1].listed.values()) or bool(tables[-1].unread_zombies)
         cpu.short_lived_millicores = processes.short_lived_millicores(None)
+        if status.tasks:
+            status.tasks.limit = latest.pod.task_limit
         for container in containers:
             container.tasks = count_tasks(tables[-1], container.id)
+            if container.tasks:
+                container.tasks.limit = latest.containers[container.id].task_limit
             if container.cpu:
                 container.cpu.millicores = rates.first_known(
                     processes.cgroup_millicores(container.id), container.cpu.millicores

@@ -1,0 +1,97 @@
+"""`podthaw describe`."""
+
+from dataclasses import replace
+
+from podthaw.api.kinds import NODE_USAGE, POD_USAGE
+from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
+from podthaw.errors import UnusableInput
+from podthaw.rules.text import amount
+from podthaw.rules.usage import kills
+from podthaw.rules.usage.node import io_of
+from podthaw_cli.render import remarks, tables
+from podthaw_cli.render.description import paragraph, print_node, print_pod
+from podthaw_cli.render.output import notify, print_items, say
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.opening import open_source
+from podthaw_cli.sources.records import NoSuchPod
+from podthaw_cli.sources.source import Source
+
+_NODE_PREFIXES = ("node/", "nodes/", "no/")
+_POD_PREFIXES = ("pod/", "pods/", "po/")
+
+
+def _last_kill(snapshots: list[PodSnapshot]) -> list[str]:
+    found = [snapshot.status.oom for snapshot in snapshots if snapshot.status.oom]
+    return [f"Its last OOM kill: {kills.in_words(max(found, key=lambda oom: oom.at or ''))}"] if found else []
+
+
+def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
+    """The names that a PodUsage leaves out, for whoever may read the node's figures."""
+    flags = {c.type for c in usage.status.conditions if "another namespace" in c.message}
+    nodes = source.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes() if flags else []
+    sentences: list[str] = []
+    for status in (node.status for node in nodes if not tables.is_stale(node.status, source.now())):
+        writer = max(status.heaviest_pods, key=io_of, default=None)
+        if CPU_CONTENDED in flags:
+            sentences += filter(None, [remarks.over_their_share(status)])
+        if IO_STALLED in flags and writer and io_of(writer):
+            sentences.append(
+                f"The pod that uses the disks most is {remarks.full_name(writer)} ({amount(io_of(writer))} a second)."
+            )
+    return sentences
+
+
+def _describe_pod(source: Source, scope: Scope, output: str | None) -> None:
+    try:
+        usages = source.usages()
+    except NoSuchPod:
+        if output or not (sentences := _last_kill(source.snapshots(moved=True))):
+            raise
+        say(f"No pod {scope.pod} runs {source.where}.")
+        paragraph(sentences[0])
+        return
+    if output:
+        print_items(POD_USAGE, usages, output)
+        return
+    for usage in usages:
+        stuck = [
+            f"It is terminating ({record.status.diagnosis.cause}): {record.status.diagnosis.summary} podthaw why says more."
+            for record in source.stuck()
+            if record.spec.pod_uid == usage.spec.pod_uid and record.status.diagnosis
+        ]
+        told = any(condition.type == OOM_KILLED for condition in usage.status.conditions)
+        own = [] if told else [s for s in source.snapshots() if s.spec.pod_uid == usage.spec.pod_uid]
+        print_pod(usage, source.now(), stuck, _last_kill(own) + _neighbours(source, scope, usage))
+
+
+def _flagged(source: Source) -> list[PodUsage]:
+    try:
+        return [usage for usage in source.usages() if usage.status.conditions]
+    except UnusableInput as error:
+        source.notices.append(f"The node's pods are not listed: {error}")
+        return []
+
+
+def _describe_node(scope: Scope, output: str | None) -> Source:
+    offline = scope.local or scope.recording is not None
+    source = open_source(replace(scope, node=None) if scope.local else scope, for_figures=True)
+    if not (nodes := source.nodes()):
+        why = "" if offline else ": the node has no sidecar, or you may not read NodeUsages"
+        raise UnusableInput(f"there are no figures of the node {scope.node} {source.where}{why}")
+    if output:
+        print_items(NODE_USAGE, nodes, output)
+    else:
+        print_node(nodes[0], source.now(), _flagged(source))
+    return source
+
+
+def show_description(scope: Scope, output: str | None) -> None:
+    name = scope.pod or ""
+    if name.startswith(_NODE_PREFIXES):
+        if not (node := name.partition("/")[2]):
+            raise UnusableInput("give the node's name, as in node/worker-1")
+        source = _describe_node(replace(scope, pod=None, node=node, all_namespaces=True), output)
+    else:
+        scope = replace(scope, pod=name.partition("/")[2]) if name.startswith(_POD_PREFIXES) else scope
+        _describe_pod(source := open_source(scope, for_figures=True), scope, output)
+    notify(*dict.fromkeys(source.notices))

@@ -1,0 +1,161 @@
+"""The text of `podthaw describe`: sentences first, and then the figures."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from podthaw.api.usage import CONDITIONS, Consumer, Cpu, Io, Memory, NodeUsage, PodUsage, UsageStatus
+from podthaw.rules.text import in_a_row, printable
+from podthaw.rules.usage.memory_words import made_of
+from podthaw_cli.render import remarks, tables
+from podthaw_cli.render.output import Row, age, cores, print_table, say, size
+
+_WIDEST = 120
+_MOST_PROCESSES = 10
+
+
+def paragraph(text: str) -> None:
+    """Wrapped only for a terminal, so that a sentence can be searched for in a pipe."""
+    width = min(_WIDEST, shutil.get_terminal_size().columns) if sys.stdout.isatty() else sys.maxsize
+    wrapper = textwrap.TextWrapper(width, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    for line in wrapper.wrap(printable(text)):
+        say(line)
+
+
+def _table(header: Row, rows: Iterable[Row]) -> None:
+    if rows := list(rows):
+        say()
+        print_table(header, rows, indent="  ")
+
+
+def _sampled(usage: PodUsage | NodeUsage, now: float | None) -> str:
+    status = usage.status
+    if status.sampled_at is None or now is None:
+        return ""
+    if tables.is_stale(status, now):
+        return f": STALE, last sampled {age(status.sampled_at, now)} ago. What follows may no longer be true"
+    return f", sampled {age(status.sampled_at, now)} ago" + (
+        f" over {status.window_seconds}s" if status.window_seconds else ""
+    )
+
+
+def _findings(status: UsageStatus, now: float | None) -> Iterator[str]:
+    for condition in status.conditions:
+        since = f" ({age(condition.last_transition_time, now)})" if now else ""
+        yield f"{condition.type}{since}: {condition.message}"
+    if status.unchecked is None:
+        measured = status.cpu or status.memory
+        yield "Its sidecar is too old to judge it." if measured else "There are no figures, so nothing was checked."
+    elif not status.conditions and len(status.unchecked) < len(CONDITIONS):
+        yield f"Nothing is wrong{' among what was checked' if status.unchecked else ' that its figures can show'}."
+    yield from remarks.about_a_pod(status)
+
+
+def _known(*parts: tuple[str, object]) -> str:
+    return ", ".join(words.format(value) for words, value in parts if value not in (None, "-"))
+
+
+def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
+    cpu, memory, io = status.cpu or Cpu(), status.memory or Memory(), status.io or Io()
+    yield (
+        "CPU",
+        _known(
+            ("{}", cores(cpu.millicores)),
+            ("peak {}", cores(cpu.peak_millicores)),
+            ("request {}", cores(cpu.request_millicores)),
+            ("limit {}", cores(cpu.limit_millicores)),
+            ("throttled {}%", cpu.throttled_percent or None),
+        ),
+    )
+    yield (
+        "Memory",
+        _known(
+            ("{} working set", size(memory.working_set_bytes)),
+            ("highest {}", size(memory.highest_working_set_bytes)),
+            ("request {}", size(memory.request_bytes)),
+            ("limit {}", size(memory.limit_bytes)),
+            ("swap {}", size(memory.swap_bytes or None)),
+        ),
+    )
+    yield "Made of", made_of(memory) or ""
+    yield "tmpfs", ", ".join(f"{t.path} {size(t.used_bytes)} of {size(t.size_bytes)}" for t in memory.tmpfs)
+    yield (
+        "Disk",
+        _known(("reads {}/s", size(io.read_bytes_per_second)), ("writes {}/s", size(io.write_bytes_per_second))),
+    )
+    if network := status.network:
+        yield (
+            "Network",
+            _known(
+                ("receives {}/s", size(network.receive_bytes_per_second)),
+                ("sends {}/s", size(network.transmit_bytes_per_second)),
+                ("drops {}/min", network.dropped_packets_per_minute),
+                ("retransmits {}/min", network.retransmits_per_minute),
+            ),
+        )
+    if waits := status.pressure:
+        yield (
+            "Waits",
+            _known(
+                ("for a CPU {}%", waits.cpu_percent),
+                ("for memory {}%", waits.memory_percent),
+                ("for I/O {}%", waits.io_percent),
+            ),
+        )
+    if tasks := status.tasks:
+        yield (
+            "Tasks",
+            _known(
+                ("processes {}", tasks.processes),
+                ("threads {}", tasks.threads),
+                ("zombies {}", tasks.zombie or None),
+                ("PID limit {}", tasks.limit),
+            ),
+        )
+
+
+def print_pod(usage: PodUsage, now: float | None, first: list[str], last: list[str]) -> None:
+    """`first` and `last` are sentences from other objects, which stand before and after its own."""
+    status, node = usage.status, f" on {usage.spec.node_name}" if usage.spec.node_name else ""
+    say(tables.full_name(usage) + node + _sampled(usage, now))
+    for sentence in (*first, *_findings(status, now), *last):
+        paragraph(sentence)
+    if status.unchecked:
+        paragraph(f"Not checked, for lack of figures or of time: {in_a_row(status.unchecked)}.")
+    if figures := [(label, text) for label, text in _figures(status) if text]:
+        say()
+        for label, text in figures:
+            say(f"  {label:<9}{text}")
+    if len(status.containers) > 1:
+        rows = [(tables.name_of(c), *tables.usage_cells(c, wide=False)) for c in status.containers]
+        _table(("CONTAINER", *tables.usage_header(wide=False)), rows)
+    _table(tables.process_header(wide=False), tables.process_rows(status.processes[:_MOST_PROCESSES], wide=False))
+
+
+def _consumer_cells(consumer: Consumer) -> Row:
+    cpu, memory, io = consumer.cpu or Cpu(), consumer.memory or Memory(), consumer.io or Io()
+    transferred = size(io.read_bytes_per_second), size(io.write_bytes_per_second)
+    return remarks.full_name(consumer), cores(cpu.millicores), size(memory.working_set_bytes), *transferred
+
+
+def print_node(usage: NodeUsage, now: float | None, flagged: list[PodUsage]) -> None:
+    status, columns = usage.status, ("CPU", "MEMORY", "READ/S", "WRITE/S")
+    say(f"node/{usage.metadata.name}{_sampled(usage, now)}")
+    for sentence in remarks.about_a_node(status):
+        paragraph(sentence)
+    for entry in status.unavailable:
+        paragraph(f"Not available: {entry.value}, because {entry.reason}.")
+    _table(("FLAGGED-POD", "FLAG"), ((tables.full_name(u), tables.flags_of(u.status)) for u in flagged))
+    whole = Consumer("the node", cpu=status.cpu, memory=Memory(status.memory_working_set_bytes))
+    _table(
+        ("PART", *columns[:2]), (_consumer_cells(part)[:3] for part in (*status.parts, *[whole] * bool(status.parts)))
+    )
+    _table(
+        ("SERVICE", *columns, "BUSIEST-PROCESS"),
+        ((*_consumer_cells(s), s.busiest_process and s.busiest_process.command) for s in status.services),
+    )
+    _table(
+        ("POD", *columns, "CPU-REQUEST"),
+        ((*_consumer_cells(pod), cores((pod.cpu or Cpu()).request_millicores)) for pod in status.heaviest_pods),
+    )

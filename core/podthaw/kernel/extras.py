@@ -1,0 +1,130 @@
+"""Reads what a pod's cgroups do not tell: its traffic, its tmpfs mounts, and without PSI, its wait for a CPU."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import psutil
+
+from podthaw.kernel import parse
+from podthaw.kernel.threads import list_threads
+from podthaw.kernel.tree import Tree
+from podthaw.rules.samples import (
+    SANDBOX_COMMAND,
+    CgroupSample,
+    Mount,
+    NetworkSample,
+    PodExtras,
+    ProcessTable,
+    TmpfsSample,
+)
+from podthaw.rules.text import clip
+
+_LEAST_TMPFS_BYTES = 1 << 20
+_MOST_MOUNT_TABLES, _MOST_TMPFS = 8, 32
+_MOST_THREADS = 64
+# A lookup through any other filesystem can hang.
+_LOCAL_FILESYSTEMS = {"overlay", "tmpfs", "devtmpfs", "ext4", "xfs", "btrfs"}
+
+Guard = Callable[[int], AbstractContextManager[object]]  # notes whose files are being read, in case they hang
+
+
+class Wanted(NamedTuple):
+    """What the pod's latest cgroup sample makes worth reading."""
+
+    shmem_bytes: int | None = None
+    run_queue: bool = False
+
+    @classmethod
+    def after(cls, sample: CgroupSample, node_is_crowded: bool = True) -> "Wanted":
+        return cls(sample.shmem_bytes, node_is_crowded and sample.cpu_stall_us is None)
+
+
+def _can_be_reached(mount: Mount, table: list[Mount]) -> bool:
+    """No other mount hides it, and none on the way to it can hang."""
+    on_the_way = [other for other in table if f"{mount.path}/".startswith(f"{other.path.rstrip('/')}/")]
+    return on_the_way[-1] is mount and all(other.type in _LOCAL_FILESYSTEMS for other in on_the_way)
+
+
+def _use_of(path: str) -> bytes:
+    usage = psutil.disk_usage(path)
+    return b"used %d\nsize %d\n" % (usage.used, usage.total)
+
+
+class ExtrasReader:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._tmpfs: tuple[TmpfsSample, ...] = ()
+        self._tmpfs_for: int | None = None  # the pod's shared memory when they were read
+
+    def read(self, table: ProcessTable, wanted: Wanted, guard: Guard) -> PodExtras:
+        alive = [process for process in table.processes.values() if process.stat.state != "Z"]
+        # A later process may have made namespaces of its own.
+        alive.sort(key=lambda process: (process.stat.start_ticks, process.stat.command != SANDBOX_COMMAND))
+        firsts = {p.container_id: p.stat.pid for p in reversed(alive) if p.stat.command != SANDBOX_COMMAND}
+        extras = PodExtras(table.at)
+        if alive:
+            with guard(alive[0].stat.pid):
+                extras.network = self._network(alive[0].stat.pid)
+        if wanted.shmem_bytes is not None and table.listed:
+            extras.tmpfs = self._tmpfs_mounts(list(firsts.values())[:_MOST_MOUNT_TABLES], wanted.shmem_bytes, guard)
+        if wanted.run_queue:
+            extras.run_delays_ns = self._run_delays(table, guard)
+        return extras
+
+    def _namespace(self, pid: int) -> bytes | None:
+        path = f"proc/{pid}/ns/net"
+        return self._tree.measure(f"{path}-link", lambda: os.fsencode(os.readlink(self._tree.prefix + path)))
+
+    def _network(self, pid: int) -> NetworkSample | None:
+        """On the host's network, the counters would be the node's."""
+        own, nodes = self._namespace(pid), self._namespace(1)
+        if own is None or nodes is None or own == nodes:
+            return None
+        return parse.network(*(self._tree.read(f"proc/{pid}/net/{name}", whole=True) for name in ("dev", "snmp")))
+
+    def _tmpfs_mounts(self, pids: list[int], shmem_bytes: int, guard: Guard) -> tuple[TmpfsSample, ...] | None:
+        if shmem_bytes < _LEAST_TMPFS_BYTES:
+            return ()
+        if shmem_bytes != self._tmpfs_for:
+            by_device: dict[str, TmpfsSample] = {}
+            for pid in pids:
+                with guard(pid):
+                    if (mounts := parse.mountinfo(self._tree.read(f"proc/{pid}/mountinfo", whole=True))) is None:
+                        return None
+                    by_device = dict(self._measure(pid, mounts)) | by_device
+            # One that holds much more than the pod is charged for is the node's.
+            own = [t for t in by_device.values() if _LEAST_TMPFS_BYTES <= t.used_bytes <= 2 * shmem_bytes]
+            self._tmpfs = tuple(sorted(own, key=lambda tmpfs: -tmpfs.used_bytes))
+            self._tmpfs_for = shmem_bytes if pids else None
+        return self._tmpfs
+
+    def _measure(self, pid: int, mounts: list[Mount]) -> Iterator[tuple[str, TmpfsSample]]:
+        for mount in [mount for mount in mounts if mount.type == "tmpfs"][:_MOST_TMPFS]:
+            if _can_be_reached(mount, mounts):
+                ask = partial(_use_of, f"{self._tree.prefix}proc/{pid}/root{mount.path}")
+                use = self._tree.measure(f"proc/{pid}/tmpfs-{mount.device.replace(':', '-')}", ask)
+                used, size = parse.keyed(use, b"used"), parse.keyed(use, b"size")
+                if used is not None and size:
+                    yield mount.device, TmpfsSample(clip(mount.path, 100), used, size)
+
+    def _threads(self, table: ProcessTable) -> Iterator[tuple[int, int]]:
+        """Those known to be busy first."""
+        alive = (process for process in table.processes.values() if process.stat.state != "Z")
+        processes = sorted(alive, key=lambda p: (p.stat.state != "R", -p.stat.ticks))
+        known = [(thread, p.stat.pid) for p in processes for thread in (p.threads or {}).values()]
+        yield from ((pid, thread.pid) for thread, pid in sorted(known, key=lambda entry: -entry[0].ticks))
+        for stat in (process.stat for process in processes):
+            tids = list_threads(self._tree, stat.pid) if stat.threads > 1 else [stat.pid]
+            yield from ((stat.pid, tid) for tid in tids)
+
+    def _run_delays(self, table: ProcessTable, guard: Guard) -> dict[int, int]:
+        delays = {}
+        for pid, tid in dict.fromkeys(islice(self._threads(table), _MOST_THREADS)):
+            with guard(pid):
+                if (delay := parse.run_delay_ns(self._tree.read(f"proc/{pid}/task/{tid}/schedstat"))) is not None:
+                    delays[tid] = delay
+        return delays

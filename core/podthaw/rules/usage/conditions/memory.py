@@ -1,0 +1,194 @@
+"""Memory that is killed for, near its limit, growing, or waited for."""
+
+from collections.abc import Sequence
+
+from podthaw.api.usage import OomScope
+from podthaw.rules.samples import CgroupSample, TmpfsSample
+from podthaw.rules.text import amount, capitalised, length_of_time, pace
+from podthaw.rules.usage import kills
+from podthaw.rules.usage.conditions.look import UNKNOWN, Answer, Look, named, rather_a_container
+from podthaw.rules.usage.growth import JUDGED_AFTER_SECONDS, Growth, Holders, Mark, Trend
+from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.memory_words import made_of, memory_of
+from podthaw.rules.usage.standing import Finding, Naming
+
+_KEPT_HOLDERS = 8
+_NO_TMPFS = "shared memory that is on no mounted tmpfs, such as memfd or System V segments"
+_KILL_REASONS: dict[str | None, str] = {
+    OomScope.CONTAINER: "ContainerLimit",
+    OomScope.POD: "PodLimit",
+    OomScope.NODE: "NodeOutOfMemory",
+}
+
+
+def _tmpfs(history: PodHistory) -> Sequence[TmpfsSample] | None:
+    return history.extras[-1].tmpfs if history.extras else None
+
+
+def _holders(history: PodHistory) -> Holders:
+    sizes = [(p.stat.rss_bytes, pid) for table in history.tables[-1:] for pid, p in table.processes.items()]
+    holders: dict[int | str, int] = {pid: size for size, pid in sorted(sizes, reverse=True)[:_KEPT_HOLDERS]}
+    holders.update((tmpfs.path, tmpfs.used_bytes) for tmpfs in _tmpfs(history) or ())
+    return holders
+
+
+def follow_trends(history: PodHistory) -> None:
+    """Of the pod, and of each container with a limit. A pod's begins anew with its containers."""
+    latest, trends = history.samples[-1], {}
+    same_containers = len(history.samples) < 2 or history.samples[-2].containers.keys() == latest.containers.keys()
+    for key, sample in ((None, latest.pod), *latest.containers.items()):
+        if (held := sample.unreclaimable_bytes) is not None and (key is None or sample.limit_bytes):
+            old = history.trends.get(key) if key or same_containers else None
+            new = old.add(latest.at, held, sample, lambda: _holders(history)) if old else None
+            trends[key] = new or Trend.begin(latest.at, held, sample)
+    history.trends = trends
+
+
+def oom_killed(look: Look) -> Answer:
+    kill = look.history.last_kill
+    if kill is None or look.samples[-1].at - kill.at > kills.RECENT_SECONDS:
+        return UNKNOWN if look.history.oom_kills is None else None
+    reason = _KILL_REASONS.get(kill.scope, "Killed")
+    return Finding(reason, lambda naming: kills.in_words(kills.oom_of(kill, naming)), since=kill.at)
+
+
+def _largest_holder(look: Look, key: str | None, sample: CgroupSample) -> str:
+    if (sample.shmem_bytes or 0) > (sample.rss_bytes or 0):
+        if not (mounts := _tmpfs(look.history)):
+            return "" if mounts is None else f" Most of it is {_NO_TMPFS}."
+        return (
+            f" The tmpfs {mounts[0].path} holds {amount(mounts[0].used_bytes)}, and only deleting its files frees that."
+        )
+    largest = max(look.processes(key), key=lambda process: process.stat.rss_bytes, default=None)
+    return f" The largest process is {named(largest)}, with {amount(largest.stat.rss_bytes)}." if largest else ""
+
+
+def near_memory_limit(look: Look) -> Answer:
+    if look.samples[-1].pod.unreclaimable_bytes is None:
+        return UNKNOWN
+    near = [
+        (held / limit * rather_a_container(key), key, sample, held, limit)
+        for key, sample in look.cgroups()
+        if (limit := sample.limit_bytes)
+        and (held := sample.unreclaimable_bytes or 0) >= look.threshold(0.9, 0.85) * limit
+    ]
+    if not near:
+        return None
+    _, key, sample, held, limit = max(near, key=lambda entry: entry[0])
+    holder = _largest_holder(look, key, sample)
+
+    def words(naming: Naming) -> str:
+        return (
+            f"{capitalised(naming.subject(key))} holds {amount(held)} that cannot be reclaimed, {held / limit:.0%} of its "
+            f"limit of {amount(limit)}, at which a process is killed. Its memory is {made_of(memory_of(sample))}.{holder}"
+        )
+
+    return Finding("Tmpfs" if (sample.shmem_bytes or 0) > (sample.rss_bytes or 0) else "NearLimit", words)
+
+
+def _grower(marks: Sequence[Mark], part: str, among: Holders) -> int | str | None:
+    """The process or tmpfs that accounts for at least half of what that part of the memory has gained."""
+    first = next((mark for mark in marks[:-1] if mark.holders is not None), None)
+    if first is None or first.holders is None or not among:
+        return None
+    gain, grower = max(((size - first.holders.get(key, 0), key) for key, size in among.items()), key=lambda g: g[0])
+    return grower if gain >= 0.5 * _gain(first, marks[-1], part) > 0 else None
+
+
+def _gain(earlier: Mark, later: Mark, part: str) -> int:
+    return (getattr(later.sample, part) or 0) - (getattr(earlier.sample, part) or 0)
+
+
+def _what_grows(look: Look, key: str | None, marks: Sequence[Mark]) -> tuple[str, str]:
+    """A reason, and the end of a sentence."""
+    parts = ("rss_bytes", "shmem_bytes", "kernel_unreclaimable_bytes", "socket_bytes")
+    part = max(parts, key=lambda part: _gain(marks[0], marks[-1], part))
+    if part == "rss_bytes":
+        holders, processes = _holders(look.history), {p.stat.pid: p for p in look.processes(key)}
+        grower = _grower(marks, part, {pid: holders[pid] for pid in processes if pid in holders})
+        process = processes.get(grower) if isinstance(grower, int) else None
+        return "Process", f"in {named(process)}" if process else "anonymous memory, in no single process"
+    if part == "shmem_bytes":
+        grower = _grower(marks, part, {tmpfs.path: tmpfs.used_bytes for tmpfs in _tmpfs(look.history) or ()})
+        return "Tmpfs", f"in the tmpfs {grower}" if grower else "in tmpfs or shared memory"
+    return ("Sockets", "in socket buffers") if part == "socket_bytes" else ("Kernel", "in the kernel's memory for it")
+
+
+def _growths(look: Look) -> list[tuple[Growth, str | None, int | None]]:
+    found = []
+    for key, trend in look.history.trends.items():
+        limit, spare = trend.latest.sample.limit_bytes, look.node.available_bytes
+        end = limit or (None if spare is None else trend.latest.bytes + spare)
+        if end and (growth := trend.growth(end, look.flagged)):
+            found.append((growth, key, limit))
+    return found
+
+
+def memory_growing(look: Look) -> Answer:
+    if not (growths := _growths(look)):
+        trends = look.history.trends.values()
+        return None if any(t.latest.at - t.began_at >= JUDGED_AFTER_SECONDS for t in trends) else UNKNOWN
+    growth, key, limit = min(growths, key=lambda entry: entry[0].seconds_left / rather_a_container(entry[1]))
+    reason, what = _what_grows(look, key, growth.marks)
+    first, latest = growth.marks[0], growth.marks[-1]
+    end = f"it reaches its limit of {amount(limit)}" if limit else "the node runs out of memory"
+
+    def words(naming: Naming) -> str:
+        return (
+            f"The memory of {naming.subject(key)} has grown by {pace(growth.bytes_per_second)} for "
+            f"{length_of_time(latest.at - first.at)} or more, to {amount(latest.bytes)}. The growth is {what}. At this pace "
+            f"{end} in about {length_of_time(growth.seconds_left)}{naming.time(latest.at + growth.seconds_left)}."
+        )
+
+    figures = {"growth_bytes_per_second": growth.bytes_per_second, "seconds_to_limit": growth.seconds_left}
+    return Finding(reason, words, {f"memory.{name}": round(value) for name, value in figures.items()})
+
+
+def _why_it_stalls(look: Look) -> tuple[str, str | None, str]:
+    """A reason, a container, and what follows its name."""
+    for key, sample in look.cgroups():
+        if sample.high_bytes and (used := sample.usage_bytes or 0) >= 0.9 * sample.high_bytes:
+            high = amount(sample.high_bytes)
+            return (
+                "MemoryHigh",
+                key,
+                f"uses {amount(used)} against a memory.high of {high}, above which the kernel slows it down and kills nothing. Raise memory.high, which Memory QoS derives from the request and the limit",
+            )
+    for key, sample in look.cgroups():
+        if sample.limit_bytes and (sample.usage_bytes or 0) >= 0.9 * sample.limit_bytes:
+            return (
+                "AtLimit",
+                key,
+                f"is at its limit of {amount(sample.limit_bytes)}, so the kernel keeps dropping pages that are needed again. Raise the limit",
+            )
+    spare = look.node.available_bytes
+    node = "" if spare is None else f", which has {amount(spare)} available"
+    return "Node", None, f"is at no limit of its own, so the memory is reclaimed for the node{node}"
+
+
+def memory_stalled(look: Look) -> Answer:
+    if (share := look.share_of_time("memory_stall_us")) is None:
+        return UNKNOWN
+    if share < look.threshold(0.2, 0.1):
+        return None
+    reason, key, why = _why_it_stalls(look)
+    return Finding(
+        reason,
+        lambda naming: (
+            f"The pod is stalled on memory {share:.0%} of the time. {capitalised(naming.subject(key))} {why}."
+        ),
+    )
+
+
+def tmpfs_full(look: Look) -> Answer:
+    if (mounts := _tmpfs(look.history)) is None:
+        return UNKNOWN
+    fullest = max(mounts, key=lambda tmpfs: tmpfs.used_bytes / tmpfs.size_bytes, default=None)
+    if fullest is None or fullest.used_bytes < look.threshold(0.95, 0.85) * fullest.size_bytes:
+        return None
+    advice = "Mount a larger emptyDir with the medium Memory there" if fullest.path == "/dev/shm" else "Raise its size"
+    message = (
+        f"The tmpfs {fullest.path} holds {amount(fullest.used_bytes)} of {amount(fullest.size_bytes)}, all of it the pod's "
+        f"memory. When it is full, writes fail and mapped pages raise SIGBUS. {advice}, or delete its files."
+    )
+    return Finding("Full", lambda naming: message)
