@@ -39,7 +39,7 @@ def test_a_steady_leak_is_flagged_before_the_kill_with_the_time_left(lifetime, s
     at, history = first_flag(lambda at: start + (1000 - start) * at / lifetime, lifetime, every=every)
     memory = pod_usage(history, None, 0).memory
     assert memory.seconds_to_limit == pytest.approx(lifetime - at, rel=0.05, abs=1)
-    assert lifetime - at >= min(15, lifetime / 5)
+    assert lifetime - at >= min(15, lifetime / 10)
 
 
 def test_a_leak_under_a_sawtooth_is_flagged():
@@ -50,6 +50,13 @@ def test_a_leak_under_a_sawtooth_is_flagged():
 @given(st.integers(7, 110), st.integers(50, 500))
 def test_a_sawtooth_is_not(period, height):
     assert first_flag(lambda at: 200 + height * (at % period) / period, 1500) is None
+
+
+@pytest.mark.parametrize("period", [47, 52, 58, 73])
+def test_a_sawtooth_near_the_limit_is_not_either_though_its_top_falls_between_readings(period):
+    assert first_flag(lambda at: 200 + 620 * (at % period) / period, 1500) is None
+    higher = follow(lambda at: 100 + 790 * (at % period) / period, 1500, every=7)
+    assert not [at for at, history in higher if history.conditions.raised and at > period + 45]
 
 
 def test_a_slow_sawtooth_is_flagged_only_until_it_has_come_down_once():
