@@ -18,6 +18,10 @@ inputs:
     description: For check, a budget for each pod's working set, such as 256Mi.
   fail-on:
     description: For check, conditions that fail the run too, such as Throttled,MemoryGrowing, or all.
+  since:
+    description: For check, judge what ran since then, such as 1h, and fail where a node was not watched. By default 6h, with no such failure.
+  junit:
+    description: For check, a file to write JUnit XML to.
 runs:
   using: composite
   steps:
@@ -32,3 +36,5 @@ runs:
         MAX_CPU: ${{ inputs.max-cpu }}
         MAX_MEMORY: ${{ inputs.max-memory }}
         FAIL_ON: ${{ inputs.fail-on }}
+        SINCE: ${{ inputs.since }}
+        JUNIT: ${{ inputs.junit }}

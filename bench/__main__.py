@@ -10,6 +10,8 @@ PARTS = (
     "sidecar",
     "writes",
     "operator",
+    "history",
+    "freshness",
     "crowd",
     "inputs",
     "baseline",

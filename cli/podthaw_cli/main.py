@@ -8,8 +8,10 @@ import click
 
 from podthaw.program import run
 from podthaw_cli.options import (
+    AT,
     CONNECTION,
     EVERYWHERE,
+    FROM,
     NAMESPACE,
     NODE,
     OFFLINE,
@@ -44,6 +46,7 @@ def podthaw(scope: Scope) -> None:
 @click.option("--group-by", type=click.Choice(["workload", "namespace", "node"]), help="Add the pods up.")
 @click.option("--sort-by", type=click.Choice(["cpu", "memory", "name"]), default="cpu", help="Default: cpu.")
 @click.option("-w", "--watch", is_flag=True, help="Repeat until interrupted.")
+@AT
 def top(scope: Scope, **options: Any) -> None:
     """Show usage by pod, container, process or thread."""
     from podthaw_cli.commands.top import show_top
@@ -63,6 +66,40 @@ def describe(scope: Scope, output: str | None) -> None:
     from podthaw_cli.commands.describe import show_description
 
     show_description(scope, output)
+
+
+@podthaw.command()
+@pod_argument(required=True)
+@scoped(*CONNECTION, *NAMESPACE, *FROM)
+@click.option(
+    "--since", metavar="TIME", help="Such as 2h, 03:10 or 2026-01-31T03:10Z. Default: an hour before --until."
+)
+@click.option("--until", metavar="TIME", help="Default: now.")
+@click.option(
+    "--step", metavar="LENGTH", help="The length of a step, such as 1m, where the node still has that detail."
+)
+@click.option("-o", "--output", type=click.Choice(["json", "yaml", "csv"]), help="Default: charts.")
+def history(scope: Scope, **options: Any) -> None:
+    """Chart a pod's past, with its peaks, kills, restarts and conditions, also when it is gone.
+
+    In place of POD, give a workload such as deployment/NAME, or node/NAME.
+    """
+    from podthaw_cli.commands.history import show_history
+
+    show_history(scope, **options)
+
+
+@podthaw.command()
+@click.argument("pod", required=False, metavar="[KIND/NAME]")
+@scoped(*CONNECTION, *SELECTION, *FROM)
+@click.option("--since", default="14d", metavar="TIME", help="Default: 14d.")
+@click.option("--min-span", default="1h", metavar="LENGTH", help="Decline what was watched for less. Default: 1h.")
+@click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide", "patch"]), help="Default: a table.")
+def recommend(scope: Scope, **options: Any) -> None:
+    """Suggest requests and limits from what each workload's containers have used. It changes nothing."""
+    from podthaw_cli.commands.recommend import show_recommendations
+
+    show_recommendations(scope, **options)
 
 
 @podthaw.command()
@@ -139,6 +176,11 @@ def snapshots(scope: Scope, output: str | None) -> None:
     multiple=True,
     help="Also fail on these, such as Throttled,MemoryGrowing, or on all.",
 )
+@click.option(
+    "--since", metavar="TIME", help="Judge what ran since then, and fail where that is not known. Default: 6h."
+)
+@click.option("--junit", type=click.Path(path_type=Path, dir_okay=False), help="Also write JUnit XML to this file.")
+@click.option("--markdown", type=click.Path(path_type=Path, dir_okay=False), help="Also add a summary to this file.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a report.")
 def check(scope: Scope, **options: Any) -> int:
     """Exit 1 if a pod is stuck, has leaked processes, was OOM-killed or went over a budget."""
@@ -159,11 +201,12 @@ def status(scope: Scope, output: str | None) -> int:
 
 @podthaw.command()
 @scoped(*CONNECTION, *SELECTION, *OFFLINE)
-def live(scope: Scope) -> None:
+@AT
+def live(scope: Scope, at: str | None) -> None:
     """Browse nodes, pods, processes and threads as they change, or play a recording."""
     from podthaw_cli.commands.live import show_live
 
-    show_live(scope)
+    show_live(scope, at)
 
 
 @podthaw.command()
@@ -182,6 +225,7 @@ def live(scope: Scope) -> None:
 @click.option(
     "--interval", type=click.FloatRange(0.1, 600), default=2.0, metavar="SECONDS", help="Between samples. Default: 2."
 )
+@click.option("--since", metavar="TIME", help="With --node, take the node's history along, such as 2h of it.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a sentence.")
 def capture(scope: Scope, **options: Any) -> None:
     """Write a recording to a folder, a .tar.gz, or with - to standard output."""

@@ -50,8 +50,7 @@ SELECTION = (
     *NODE,
 )
 ROOT = (click.option("--root", default="/", metavar="DIR", help="Where this machine's proc and sys are."),)
-OFFLINE = (
-    click.option("--local", is_flag=True, help="Read this machine, not the cluster."),
+FROM = (
     click.option(
         "--from",
         "recording",
@@ -59,8 +58,9 @@ OFFLINE = (
         metavar="PATH",
         help="Read a recording, or saved objects.",
     ),
-    *ROOT,
 )
+OFFLINE = (click.option("--local", is_flag=True, help="Read this machine, not the cluster."), *FROM, *ROOT)
+AT = click.option("--at", metavar="TIME", help="Go back to that time, such as 2h, 03:10 or 2026-01-31T03:10Z.")
 output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Default: a table.")
 
 

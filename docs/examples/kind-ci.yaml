@@ -16,4 +16,4 @@ jobs:
         run: make e2e
       - name: Fail on stuck pods, leaked processes, OOM kills and blown budgets
         uses: OWNER/podthaw@main
-        with: {command: check, namespace: default, max-cpu: 500m, max-memory: 256Mi}
+        with: {command: check, namespace: default, since: 6h, max-cpu: 500m, max-memory: 256Mi}

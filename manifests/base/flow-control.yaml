@@ -25,7 +25,7 @@ spec:
           serviceAccount: {name: podthaw-sidecar, namespace: podthaw-system}
       resourceRules:
         - apiGroups: [podthaw.dev]
-          resources: [podusages, podusages/status, nodeusages, nodeusages/status, podsnapshots]
+          resources: [podusages, podusages/status, nodeusages, nodeusages/status, podsnapshots, historyanswers]
           verbs: [create, update, patch, delete]
           namespaces: ["*"]
           clusterScope: true

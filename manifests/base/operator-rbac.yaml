@@ -10,10 +10,11 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [nodeusages], verbs: [list, watch]}
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [list, watch, delete]}
   # It cannot create one, so it cannot approve anything.
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
   - apiGroups: [podthaw.dev]
-    resources: [podthawconfigs/status, stuckpods/status, podinspections/status, podreleases/status]
+    resources: [podthawconfigs/status, stuckpods/status, podinspections/status, podreleases/status, historyrequests/status]
     verbs: [patch]
   # patch and delete serve ForceDelete, RemoveFinalizers and dry runs. An admission policy confines them to pods that are already terminating.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}

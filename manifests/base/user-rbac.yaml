@@ -5,7 +5,7 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
   - apiGroups: [podthaw.dev]
-    resources: [podusages, podsnapshots, podinspections, nodeusages, stuckpods, podreleases, podthawconfigs]
+    resources: [podusages, podsnapshots, podinspections, nodeusages, stuckpods, podreleases, podthawconfigs, historyrequests, historyanswers]
     verbs: [get, list, watch]
   # The operator reports its health there.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get]}
@@ -19,6 +19,16 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [create, delete]}
+---
+# Part of edit and not of view, since asking makes each node write an answer. Bind it to viewers who may ask.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podthaw-history
+  labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
+rules:
+  - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [get, create, delete]}
+  - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [list, watch]}
 ---
 # Part of no built-in role: it amounts to approving every remedy on every node. See docs/security.md.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -95,6 +95,7 @@ class Context:
         self.releases = WatchCache(client, RELEASE, _unfinished, self._release_changed)
         self.caches: list[WatchCache[Any]] = [self.terminating, self.nodes, self._orphans, self._frozen, self.releases]
         self.frozen: frozenset[str] = frozenset()  # the UIDs of deleted pods that their nodes report as frozen
+        self.sidecars: int | None = None  # how many nodes should run one
         self.deploy_problem: str | None = None
         self.degraded: str | None = None  # what is wrong with podthaw itself
 

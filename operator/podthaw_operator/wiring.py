@@ -21,6 +21,7 @@ from podthaw_operator.context import Context
 from podthaw_operator.deploy import daemonset, handlers
 from podthaw_operator.deploy.deployer import Deployer
 from podthaw_operator.health import HealthCheck
+from podthaw_operator.history_requests import HistoryRequests
 from podthaw_operator.inspections import tend_inspections
 from podthaw_operator.kopf_setup import run_kopf
 from podthaw_operator.releases import tending
@@ -41,7 +42,9 @@ class Operator:
         self._inspecting = Loop("Tending inspections", lambda: tend_inspections(context), 30)
         self._expiring = Loop("Expiring StuckPods and PodReleases", self._expire, 30)
         self._ending_strays = Loop("Ending stray PodReleases", lambda: tending.end_strays(context), 5)
+        self._requests = HistoryRequests(context)
         self._loops = [
+            self._requests.loop,
             self._ending_strays,
             self._repairing,
             self._inspecting,
@@ -82,6 +85,7 @@ class Operator:
         self._queue.reconsider()
         self._inspecting.wake()
         self._expiring.wake()
+        self._requests.loop.wake()
 
     def _wake_all(self) -> None:
         self._reconsider_all()
@@ -132,6 +136,7 @@ class Operator:
         WatchCache(
             self._client, INSPECTION, lambda _: True, self._inspecting.wake, metadata_only=True, labelSelector=unrouted
         ).start()
+        self._requests.cache.start()
         for loop in self._loops:
             loop.start()
         run_kopf(self._registry(), self._client)

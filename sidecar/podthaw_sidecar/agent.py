@@ -1,6 +1,7 @@
 """Connects the sampler to a cluster."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,6 +20,8 @@ from podthaw.serving import Response
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence import kubelet
 from podthaw_sidecar.evidence.observer import Observer
+from podthaw_sidecar.history.answers import Answers
+from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.inspection.inspector import Inspector
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.publishing.health import HealthCheck
@@ -32,6 +35,7 @@ from podthaw_sidecar.stuck_pods import StuckPods
 
 _HUNG_SECONDS = 900  # far beyond any step's own deadlines
 _REMIND_SECONDS = 30
+_RESUME_SECONDS, _SAVE_SECONDS = 0.5, 2
 
 
 def _settings(document: Json) -> Settings | None:
@@ -43,7 +47,7 @@ def _settings(document: Json) -> Settings | None:
 
 
 class Agent:
-    def __init__(self, sampler: Sampler, node: str, kubeconfig: str | None) -> None:
+    def __init__(self, sampler: Sampler, node: str, kubeconfig: str | None, history: Path | None = None) -> None:
         client = Client("podthaw-sidecar", kubeconfig)
         self._context = context = Context(client, node, sampler)
         client.on_write = context.count_write
@@ -60,8 +64,13 @@ class Agent:
         self._stuck = StuckPods(context, self._pods, Observer(context, self._pods, self._kubelet), stuck_pods.wake)
         self._inspector = Inspector(context, self._pods, inspections.wake)
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
-        self._health = HealthCheck(context, self._pods, self._usages, self._backoffs)
-        parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node)
+        self._recorder = recorder = Recorder(context, self._pods, history) if history else None
+        answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _REMIND_SECONDS)
+        self._answers = Answers(context, self._pods, recorder, answering.wake)
+        keeper = recorder.keeper if recorder else None
+        self._health = HealthCheck(context, self._pods, self._usages, self._backoffs, keeper)
+        parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node, self._answers)
+        self._history_loops = [answering, *([Loop("Recording", recorder.record, BATCH_SECONDS)] if recorder else ())]
         self._caches: list[WatchCache[Any]] = [self._pods.cache, self._configuration, *(part.cache for part in parts)]
         self._kills = KillPublisher(context, self._pods, self._snapshots)
         publishing = Loop("Publishing", self._publish, 2)
@@ -70,11 +79,14 @@ class Agent:
             stuck_pods,
             inspections,
             publishing,
+            *self._history_loops,
             Loop("Watching the kubelet", self._watch_kubelet, kubelet.POLL_SECONDS),
         ]
         self.exposition = Exposition(sampler, context.pod_of, self._cluster_facts)
 
     def start(self) -> None:
+        if self._recorder:
+            self._recorder.keeper.resume(_RESUME_SECONDS)
         self._pods.cache.start(after_list=self._wake_all)
         for cache in self._caches:
             if cache is not self._pods.cache:
@@ -82,6 +94,12 @@ class Agent:
         self._node.collector.start()
         for loop in self._loops:
             loop.start()
+
+    def save(self) -> None:
+        """Before the process ends: the seconds that are not yet in the history."""
+        if self._recorder:
+            self._recorder.record()
+            self._recorder.keeper.settle(_SAVE_SECONDS)
 
     def _wake_all(self) -> None:
         for loop in self._loops:
@@ -96,6 +114,8 @@ class Agent:
     def _configure(self, old: Settings | None, new: Settings | None) -> None:
         if new:
             self._context.configure(new)
+            for loop in self._history_loops:
+                loop.wake()
 
     def _backoffs(self) -> list[Backoff]:
         return [cache.backoff for cache in self._caches] + [loop.backoff for loop in self._loops]

@@ -5,16 +5,19 @@ import time
 from dataclasses import dataclass, field
 
 from podthaw.api.config import Settings
-from podthaw.api.kinds import INSPECTION, NODE, STUCK_POD, Kind
+from podthaw.api.kinds import HISTORY_ANSWER, INSPECTION, NODE, STUCK_POD, Kind
 from podthaw.api.pods import Pod
 from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
 from podthaw.kube.client import ApiError, Client
-from podthaw.rules.usage.budget import EVIDENCE_SHARE, WriteBudget
+from podthaw.kube.refusals import resource_of
+from podthaw.rules.usage.budget import EVIDENCE_SHARE, URGENT_ALLOWANCE, WriteBudget
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.node import PodOf
 from podthaw.rules.usage.status import pod_usage
 from podthaw_sidecar.sampling.sampler import Sampler, clock
+
+_ANSWERS = (STUCK_POD.plural, INSPECTION.plural, HISTORY_ANSWER.plural)
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Context:
     settings: Settings = field(default_factory=Settings)
     budget: WriteBudget = field(default_factory=lambda: WriteBudget(0, time.monotonic(), random.random()))
     writes: int = 0
+    configured: bool = False
     pod_of: PodOf = field(default=lambda uid: None)
 
     @property
@@ -43,15 +47,16 @@ class Context:
         self.settings, self.sampler.intervals = settings, settings.config.intervals
         for_usage = (1 - EVIDENCE_SHARE) * settings.config.publishing.writes_per_second
         self.budget.per_second = for_usage / max(1, settings.sidecars)
+        self.configured = True
 
     def count_write(self, path: str) -> None:
         """Answers to the operator and to users are paced by whoever asks, and must not starve this node's usage."""
         self.writes += 1
-        if f"/{STUCK_POD.plural}/" not in path and f"/{INSPECTION.plural}/" not in path:
+        if resource_of(path)[0].partition("/")[0] not in _ANSWERS:
             self.budget.spend(time.monotonic())
 
-    def may_write(self, urgent: bool = False) -> bool:
-        return self.budget.allows(time.monotonic(), urgent)
+    def may_write(self, urgent: bool = False, allowance: int = URGENT_ALLOWANCE) -> bool:
+        return self.budget.allows(time.monotonic(), urgent, allowance)
 
     def in_scope(self, pod: Pod) -> bool:
         namespaces = self.settings.config.publishing.namespaces

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from podthaw.api.kinds import POD
-from podthaw.api.pods import TEMPLATE_HASH_LABEL, Pod, pod_of
-from podthaw.api.record import Json
+from podthaw.api.pods import Pod, pod_of
 from podthaw.api.usage import Orphan
 from podthaw.kube.watch_cache import WatchCache
 from podthaw_sidecar.context import Context
@@ -14,18 +13,12 @@ _DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the
 _SETTLE_SECONDS = 3
 
 
-def _reduced(document: Json) -> Pod:
-    pod = pod_of(document)
-    pod.metadata.labels = {key: value for key, value in pod.metadata.labels.items() if key == TEMPLATE_HASH_LABEL}
-    return pod
-
-
 class LocalPods:
     def __init__(self, context: Context, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
         self._client, self._sampler = context.client, context.sampler
         self._on_change, self._selector = on_change, f"spec.nodeName={context.node}"
         self._confirmed: set[str] = set()
-        self.cache = WatchCache(self._client, POD, _reduced, self._changed, fieldSelector=self._selector)
+        self.cache = WatchCache(self._client, POD, pod_of, self._changed, fieldSelector=self._selector)
         self.by_cgroup: dict[str, Pod] = {}
         self._claims: dict[str, dict[str, Pod]] = {}  # by the cgroup's UID, and then the pod's
         self.deletion_seen: dict[str, float] = {}
@@ -68,6 +61,15 @@ class LocalPods:
     def last_known(self, uid: str) -> Pod | None:
         gone = self._gone.get(uid)
         return self.cache.get(uid) or (gone[1] if gone else None)
+
+    def recently_known(self) -> dict[str, tuple[Pod, bool]]:
+        """By the cgroup's UID, each with whether its object is gone. A mirror stands only for a static pod's hash."""
+        now, sampled = clock(), self._sampler.view.pods
+        found = {uid: (pod, False) for uid, pod in self.by_cgroup.items()}
+        for uid, (at, pod) in self._gone.items():
+            if uid not in found and (uid in sampled or now - at < _DISCOVERY_SECONDS):
+                found[uid] = pod, True
+        return {uid: entry for uid, entry in found.items() if not (entry[0].mirror and "-" in uid)}
 
     def frozen_terminating(self) -> list[str]:
         """The UIDs of the deleted pods that are frozen."""

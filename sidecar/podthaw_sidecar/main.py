@@ -6,10 +6,11 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import click
 
-from podthaw.api.record import SIDECAR_PORT
+from podthaw.api.record import HISTORY_VARIABLE, SIDECAR_PORT
 from podthaw.errors import UnusableInput
 from podthaw.kernel.discovery import CGROUP_ROOT
 from podthaw.program import configure_logging, run
@@ -29,8 +30,18 @@ _STALLED_SECONDS = 120
 )
 @click.option("--node", envvar="NODE_NAME", show_envvar=True, help="This node's name.")
 @click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or the pod's service account.")
+@click.option(
+    "--history",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="DIR",
+    envvar=HISTORY_VARIABLE,
+    show_envvar=True,
+    help="Keep the node's history in this folder.",
+)
 @click.version_option(package_name="podthaw")
-def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconfig: str | None) -> None:
+def sidecar(
+    standalone: bool, root: str, listen: str, node: str | None, kubeconfig: str | None, history: Path | None
+) -> None:
     """Sample this node's pods, publish their usage, and carry out the operator's requests."""
     if not os.path.isdir(os.path.join(root, CGROUP_ROOT)):
         raise UnusableInput(f"--root {root} has no {CGROUP_ROOT}")
@@ -41,7 +52,7 @@ def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconf
     if node and not standalone:
         from podthaw_sidecar.agent import Agent  # the Kubernetes client is half of the sidecar's memory
 
-        agent = Agent(sampler, node, kubeconfig)
+        agent = Agent(sampler, node, kubeconfig, history)
     exposition = agent.exposition if agent else Exposition(sampler)
 
     def dead() -> str | None:
@@ -55,8 +66,16 @@ def sidecar(standalone: bool, root: str, listen: str, node: str | None, kubeconf
         "/healthz": lambda: probe(dead()),
         "/readyz": lambda: probe(agent.unready() if agent else None),
     }
+
+    def end(*_: object) -> None:
+        try:
+            if agent:
+                agent.save()
+        finally:
+            os._exit(0)  # every step can be resumed, and a hung read cannot be joined
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os._exit(0))  # every step can be resumed, and a hung read cannot be joined
+        signal.signal(number, end)
     gc.freeze()  # what was imported never becomes garbage, so collections need not walk it
     sampler.try_tick()
     serve(listen, routes | ({"/usage": agent.usage} if agent else {}))

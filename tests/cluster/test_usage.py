@@ -161,8 +161,7 @@ def test_writes_keep_to_the_budget_and_a_hot_pod_still_shows(world, kube):
         time.monotonic() - began
     )  # its phase, the allowance, a second request, the rate
     result = kube.cli("top", "-n", world.namespace)
-    assert len(result.stdout.splitlines()) == 14 and "No figures for" in result.stderr
-    assert "No figures for" in kube.cli("check", "-n", world.namespace).stderr
+    assert len(result.stdout.splitlines()) == 14 and result.stdout.count("10Mi") >= 12  # from the node itself
 
     world.configure(publishing={"pods": "Notable", "writesPerSecond": 200})
     until(lambda: [usage["metadata"]["name"] for usage in kube.items(POD_USAGE, world.namespace)] == ["hot"])
@@ -201,7 +200,8 @@ def test_an_inspection_sees_only_its_own_namespace_falls_back_to_proc_and_expire
 
 def test_the_actions_check_step_fails_a_run_and_says_why(world, kube):
     environment = {"KUBECONFIG": kube.kubeconfig, "PATH": f"{BIN}:{os.environ['PATH']}"}
-    assert run_step(CHECK_STEP, environment, namespace=world.namespace).returncode == 0
+    assert run_step(CHECK_STEP, environment, namespace=world.namespace, since="").returncode == 0
+    assert "NotMeasured" in run_step(CHECK_STEP, environment, namespace=world.namespace).stdout  # no node answers
     world.start_operator()
     kube.delete_pod(pod := world.create_pod("held", None, finalizers=["example.com/hold"]))
     kube.record_with(pod, "status.diagnosis.cause", "Finalizer")

@@ -72,7 +72,8 @@ def test_the_example_workflow_installs_podthaw_and_fails_on_a_stuck_pod(own_shel
     result = run_step(INSTALL_STEP, environment, image=own_shell.image)
     assert result.returncode == 0, result.stdout + result.stderr
     pod = own_shell.start("held", ["/test/workloads", "idle"], metadata={"finalizers": ["example.com/hold"]})
-    until(lambda: run_step(CHECK_STEP, environment, namespace=own_shell.namespace).returncode == 0, 180)
+    # Nobody watched the node while podthaw was uninstalled, for which a longer span would fail.
+    until(lambda: run_step(CHECK_STEP, environment, namespace=own_shell.namespace, since="30s").returncode == 0, 180)
     kube.delete_pod(pod)
     kube.record_with(pod, "status.diagnosis.cause", "Finalizer", 240)
     result = run_step(CHECK_STEP, environment, namespace=own_shell.namespace)

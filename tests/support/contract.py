@@ -6,8 +6,10 @@ import msgspec
 
 from podthaw.api.crds import DEFINITIONS, custom_resource_definition
 from podthaw.rules.health import ComponentStatus
+from podthaw.rules.history.recommend import Recommendation
 from podthaw_cli.commands.check import Report
 from podthaw_cli.main import podthaw
+from podthaw_cli.render.past_documents import History
 from podthaw_operator import metrics as operator_metrics
 from podthaw_operator.main import command as operator
 from podthaw_sidecar.main import sidecar
@@ -44,10 +46,10 @@ def contract():
     for definition in DEFINITIONS:
         schema = custom_resource_definition(definition)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         found |= dict(_fields(f"crd {definition.kind.name}", schema))
-    for name, schema in msgspec.json.schema(Report)["$defs"].items():
-        found |= dict(_fields(f"json check {name}", schema))
-    for name, schema in msgspec.json.schema(ComponentStatus)["$defs"].items():
-        found |= dict(_fields(f"json status {name}", schema))
+    outputs = {"check": Report, "status": ComponentStatus, "history": History, "recommend": Recommendation}
+    for command, record in outputs.items():
+        for name, schema in msgspec.json.schema(record)["$defs"].items():
+            found |= dict(_fields(f"json {command} {name}", schema))
     for name, command in (("podthaw", podthaw), ("podthaw-sidecar", sidecar), ("podthaw-operator", operator)):
         found |= dict(_flags(name, command))
     for table in ("POD", "CONTAINER", "CONDITION", "SAMPLER", "CLUSTER"):

@@ -184,6 +184,8 @@ class ControlPlane:
 
     def sidecar(self, node, root, server=None, faults=None, env=None):
         config = self.kubeconfig(self.pod_token("podthaw-sidecar", node)[0], server)
+        Path(root, "history").mkdir(exist_ok=True)
+        env = {"PODTHAW_HISTORY": f"{root}/history", **(env or {})}
         return Program(
             self.folder,
             "sidecar",

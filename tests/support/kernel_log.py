@@ -1,4 +1,4 @@
-"""The records of an OOM kill, in the form that Linux 6.1 and 6.12 wrote them in the lab."""
+"""The records of an OOM kill, in the form of the kernel's log. tests/node has real ones."""
 
 
 def kill_records(at, victims, cgroup=None, full_cgroup=None, limit_kib=65536, stats=None):

@@ -230,7 +230,7 @@ class Node:
     def end_bystander(self):
         if self.bystander:
             self.kube.request("DELETE", NAMESPACES.path(self.bystander["metadata"]["namespace"]))
-            self.kube.kubectl("delete", "clusterrolebinding", "on-call")
+            self.kube.kubectl("delete", "clusterrolebinding", "on-call", "--ignore-not-found")
 
     def _state_of(self, pod):
         [pid], cgroup = self.pids(pod), self.container_cgroup(pod)

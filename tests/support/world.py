@@ -134,9 +134,10 @@ class World:
         self._running.append(stoppable)
         return stoppable
 
-    def configure(self, intervals=None, retention=None, publishing=None, **remediation):
+    def configure(self, intervals=None, retention=None, publishing=None, history=None, **remediation):
         self.kube.configure(
             intervals=QUICK | (intervals or {}), retention=retention or {}, publishing=publishing or {},
+            history=history or {},
             remediation={"maxActionsPerNodePerMinute": 100, "maxActionsPerMinute": 100} | remediation,
         )  # fmt: skip
 

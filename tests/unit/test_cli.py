@@ -18,7 +18,7 @@ from podthaw_cli.render.tables import freshness
 from podthaw_cli.scope import Scope
 from tests.support.control_plane import free_port
 from tests.support.in_process import in_process
-from tests.support.kube import BIN
+from tests.support.kube import BIN, TOP
 
 WEB = "99999999-1111-4222-8333-444455556666"
 
@@ -173,3 +173,24 @@ def test_the_live_view_plays_a_recording_down_to_the_thread(shop):
         return None
 
     assert asyncio.run(browse()) == ["node1", "shop/db-0", "[bold]sh", "queue", "shop/db-0"]
+
+
+def first_cells(app, *keys):
+    async def browse():
+        async with app.run_test(size=(120, 40)) as pilot:
+            await pilot.press(*keys)
+            table = app.query_one(DataTable)
+            return [[cell.plain.strip() for cell in table.get_row_at(row)] for row in range(table.row_count)]
+
+    return asyncio.run(browse())
+
+
+def test_the_live_view_shows_a_nodes_services_and_the_kernel_below_its_pods():
+    rows = first_cells(live_view(Scope(recording=TOP / "tests/recordings/host-process-v2.tar.gz")), "space", "enter")
+    assert all(any(name in row[0] for row in rows) for name in ("bystander", "podthaw-test-burner.service", "kernel"))
+
+
+def test_the_live_view_goes_back_in_time():
+    scope = Scope(recording=TOP / "tests/released/history-1.tar.gz")
+    [during], [before] = (first_cells(live_view(scope, at), "enter") for at in ("38s", "60s"))
+    assert during[0] == "shop/web" and "330m" in during and "30m" in before

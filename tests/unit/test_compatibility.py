@@ -59,6 +59,7 @@ def test_a_changed_call_or_enum_value_does_not_fit():
         "from podthaw_cli import tables; tables.usage_cells",
         "import podthaw.kernel.recording; podthaw.kernel.recording.unpack",
         "from podthaw.rules.usage import pod_usage, rates",
+        "import podthaw.rules.history.model; from podthaw.rules.history import PodHistory",
         "from podthaw.rules.policy import *; ActionLimiter, decide",
         "from podthaw.api.stuck import *; Verdict.SAFE, NODE_ACTIONS",
     ],
@@ -71,4 +72,5 @@ def test_every_moved_module_is_pinned_and_podthaw_itself_uses_none():
     assert (MOVED.keys() | RENAMED.keys()) <= PYTHON_API.keys()
     sources = [path for top in ("core", "sidecar", "operator", "cli") for path in (TOP / top).rglob("*.py")]
     imported = {name for path in sources for name in re.findall(r"(?m)^\s*from (\S+) import", path.read_text())}
-    assert imported & MOVED.keys() <= {"podthaw.rules.usage", "podthaw_sidecar.inspection"}  # packages today
+    packages_today = {"podthaw.rules.usage", "podthaw.rules.history", "podthaw_sidecar.inspection"}
+    assert imported & MOVED.keys() <= packages_today

@@ -126,6 +126,7 @@ def test_a_wait_for_the_disk_names_the_heaviest_user_unless_that_is_the_pods_own
     assert ("by the service backup.service (90Mi a second)" if expected else "waits for disk I/O 70%") in describe(
         scene
     )
+    assert "Nothing is wrong" not in describe(scene)
 
 
 def test_descriptors_pids_and_zombies_name_their_process(scene):
@@ -198,3 +199,13 @@ def test_describe_does_not_call_an_idle_pod_healthy_or_what_it_could_not_check_f
     text = describe(scene, "pod/db-0")
     assert "Nothing is wrong among what was checked" in text and "one that is deadlocked" in text
     assert "Not checked, for lack of figures or of time: MemoryGrowing, MemoryStalled" in text
+
+
+def test_a_node_never_uses_more_than_its_cpus_nor_a_process_more_than_its_service(scene):
+    for index, node, _, _ in running(scene):
+        node.set_cpu(45 * index)
+        (service := node.service("burner.service")).set_cpu(5 * index)
+        service.set_pids(50)
+        node.process(50, "miner", user=5.2 * index)
+    text = describe(scene, "node/node1")
+    assert "uses 4000m, which is 100% of its 4 CPUs" in text and "uses 500m, 500m of it in miner" in text

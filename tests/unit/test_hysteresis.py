@@ -96,3 +96,11 @@ def test_a_real_processs_descriptors_and_limit():
         add_open_files(tree, sample, None)
         assert (sample.open_files, sample.open_files_limit) == (len(os.listdir(f"/proc/{child.pid}/fd")), 50)
         child.communicate(b"\n")
+
+
+def test_a_condition_that_still_shows_is_not_also_called_unchecked(rig):
+    assert list(stall(rig, [1] * 60))[-1]
+    (rig.pod.folder("") / "memory.pressure").unlink()
+    for second in range(60, 85):
+        rig.tick(cpu_seconds=0.001 * second)
+    assert [c.reason for c in rig.usage().conditions] == ["Easing"] and "MemoryStalled" not in rig.usage().unchecked

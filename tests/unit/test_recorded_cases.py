@@ -138,3 +138,16 @@ def test_a_killed_init_of_a_nested_pid_namespace_is_not_the_kubelets_kill():
     evidence = item["status"]["evidence"]
     assert [task["command"] for task in evidence["tasks"] if task["killPending"]] == ["nested"]
     assert "killDelivered" not in evidence
+
+
+@pytest.mark.parametrize(
+    ("name", "pod", "words"),
+    [
+        ("full-shm-v2", "shm", "The tmpfs /dev/shm holds 64Mi of 64Mi"),
+        ("memory-high-v2", "high", "against a memory.high of 24Mi"),
+        ("descriptors-v2", "files", "has 256 of its 256 file descriptors open"),
+        ("host-process-v2", "node/node1", "of it in spinner"),
+    ],
+)
+def test_what_is_wrong_with_a_running_pod_or_its_node(name, pod, words):
+    assert words in in_process("describe", "--from", FOLDER / f"{name}.tar.gz", pod).out

@@ -93,7 +93,7 @@ def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, mon
     usage = rig.usage()
     assert (usage.processes[0].hottest_thread.name, usage.processes[0].hottest_thread.millicores) == ("hot", 1000)
     assert usage.truncated and (usage.tasks.processes, usage.tasks.threads) == (693, None)
-    assert sum("/task/" in path for path in rig.reads) < 10
+    assert sum("/task/" in path and path.endswith("/stat") for path in rig.reads) < 10
 
 
 def test_reads_that_hang_cost_a_bounded_number_of_workers_and_no_cgroup_sample(rig):

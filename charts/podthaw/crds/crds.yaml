@@ -167,6 +167,15 @@ spec:
                   logs: {description: 'Quote known errors from the logs of the kubelet, the runtime and the kernel, and name
                       OOM victims. A change restarts the sidecars.', type: boolean, default: true}
                 default: {}
+              history:
+                description: What each node remembers.
+                type: object
+                properties:
+                  maxMebibytes: {description: The most that a node's history takes on its disk; anything below 16 counts as
+                      16. 0 turns it off and deletes it., type: integer, minimum: 0, maximum: 65536, default: 256}
+                  path: {description: 'Its folder on each node. A change restarts the sidecars, and leaves the old folder
+                      as it is.', type: string, pattern: '^(/[-A-Za-z0-9_][-A-Za-z0-9_.]*){2,}$', maxLength: 200, default: /var/lib/podthaw}
+                default: {}
             default: {}
           status:
             description: What podthaw found.
@@ -219,6 +228,9 @@ spec:
     - {name: Top-Process, type: string, jsonPath: '.status.processes[0].command'}
     - {name: Flag, type: string, jsonPath: '.status.conditions[0].type'}
     - {name: Sampled, type: date, jsonPath: .status.sampledAt}
+    - {name: Highest-Working-Set, type: integer, jsonPath: .status.memory.highestWorkingSetBytes, priority: 1}
+    - {name: Finished, type: date, jsonPath: .status.finishedAt, priority: 1}
+    - {name: Max-Lag, type: integer, jsonPath: .status.maxLagSeconds, priority: 1}
     - {name: Threads, type: integer, jsonPath: .status.tasks.threads, priority: 1}
     - {name: Node, type: string, jsonPath: .spec.nodeName, priority: 1}
     subresources:
@@ -264,9 +276,10 @@ spec:
                   average5mMillicores: {description: Average use over the last five minutes. Absent until they were observed.,
                     type: integer}
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                  highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
+                  highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                   stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                       gave to other machines.', type: integer}
+                  totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
               memory:
                 description: Memory of the pod's cgroup.
                 type: object
@@ -278,7 +291,7 @@ spec:
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                   requestBytes: {description: The request in the pod's spec., type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
-                  highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod., type: integer}
+                  highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                   shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                   kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.', type: integer}
                   kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes. Absent
@@ -355,10 +368,10 @@ spec:
                         average5mMillicores: {description: Average use over the last five minutes. Absent until they were
                             observed., type: integer}
                         peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
-                          type: integer}
+                        highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                         stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                             gave to other machines.', type: integer}
+                        totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
                     memory:
                       description: Memory.
                       type: object
@@ -370,8 +383,7 @@ spec:
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                         requestBytes: {description: The request in the pod's spec., type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
-                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                          type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                         kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                           type: integer}
@@ -526,8 +538,7 @@ spec:
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                       requestBytes: {description: The request in the pod's spec., type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
-                      highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                        type: integer}
+                      highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                       kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                         type: integer}
@@ -552,6 +563,10 @@ spec:
                           required: [path, usedBytes, sizeBytes]
                   grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
                   grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
+              finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the totals
+                  are kept.', type: string}
+              maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait this
+                  long, unless it is urgent.', type: integer}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -578,6 +593,7 @@ spec:
     - {name: Top-Service, type: string, jsonPath: '.status.services[0].name'}
     - {name: Cgroups, type: string, jsonPath: .status.cgroupVersion}
     - {name: Sampled, type: date, jsonPath: .status.sampledAt}
+    - {name: Behind, type: date, jsonPath: .status.sidecar.behindSince}
     subresources:
       status: {}
     schema:
@@ -623,9 +639,10 @@ spec:
                   average5mMillicores: {description: Average use over the last five minutes. Absent until they were observed.,
                     type: integer}
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                  highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
+                  highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                   stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                       gave to other machines.', type: integer}
+                  totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
               memoryTotalBytes: {description: The node's memory., type: integer}
               memoryAvailableBytes: {description: 'Memory available without swapping. On a node that is a container, the total
                   less its working set, as for the kubelet.', type: integer}
@@ -708,6 +725,9 @@ spec:
                         reason: {description: 'One word for programs, such as MissedSamples or WritesRefused.', type: string}
                         message: {description: 'What is wrong, for people.', type: string}
                       required: [reason, message]
+                  behindSince: {description: 'Present while changes wait over 30 s for the write budget, so that this node''s
+                      PodUsages may be out of date.', type: string}
+                  historyBytes: {description: What its history takes on the node's disk. Absent while there is none., type: integer}
                 required: [version, reportedAt, samples, missedSamples, failedSamples]
               memoryWorkingSetBytes: {description: 'Memory in use, less inactive file cache.', type: integer}
               parts:
@@ -741,10 +761,10 @@ spec:
                         average5mMillicores: {description: Average use over the last five minutes. Absent until they were
                             observed., type: integer}
                         peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
-                          type: integer}
+                        highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                         stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                             gave to other machines.', type: integer}
+                        totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
                     memory:
                       description: Memory.
                       type: object
@@ -756,8 +776,7 @@ spec:
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                         requestBytes: {description: The request in the pod's spec., type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
-                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                          type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                         kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                           type: integer}
@@ -825,10 +844,10 @@ spec:
                         average5mMillicores: {description: Average use over the last five minutes. Absent until they were
                             observed., type: integer}
                         peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
-                          type: integer}
+                        highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                         stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                             gave to other machines.', type: integer}
+                        totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
                     memory:
                       description: Memory.
                       type: object
@@ -840,8 +859,7 @@ spec:
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                         requestBytes: {description: The request in the pod's spec., type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
-                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                          type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                         kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                           type: integer}
@@ -909,10 +927,10 @@ spec:
                         average5mMillicores: {description: Average use over the last five minutes. Absent until they were
                             observed., type: integer}
                         peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
-                          type: integer}
+                        highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                         stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                             gave to other machines.', type: integer}
+                        totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
                     memory:
                       description: Memory.
                       type: object
@@ -924,8 +942,7 @@ spec:
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                         requestBytes: {description: The request in the pod's spec., type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
-                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                          type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                         kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                           type: integer}
@@ -1532,10 +1549,10 @@ spec:
                       average5mMillicores: {description: Average use over the last five minutes. Absent until they were observed.,
                         type: integer}
                       peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                      highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
-                        type: integer}
+                      highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                       stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                           gave to other machines.', type: integer}
+                      totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
                   memory:
                     description: Memory of the pod's cgroup.
                     type: object
@@ -1547,8 +1564,7 @@ spec:
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                       requestBytes: {description: The request in the pod's spec., type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
-                      highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                        type: integer}
+                      highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                       kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                         type: integer}
@@ -1627,10 +1643,11 @@ spec:
                             average5mMillicores: {description: Average use over the last five minutes. Absent until they were
                                 observed., type: integer}
                             peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                            highestMillicores: {description: The highest 15-second average since the sidecar first saw the
-                                pod., type: integer}
+                            highestMillicores: {description: The highest 15-second average since podthaw first saw the pod.,
+                              type: integer}
                             stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the
                                 hypervisor gave to other machines.', type: integer}
+                            totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
                         memory:
                           description: Memory.
                           type: object
@@ -1642,8 +1659,8 @@ spec:
                             limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                             requestBytes: {description: The request in the pod's spec., type: integer}
                             oomKills: {description: Processes killed for lack of memory., type: integer}
-                            highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the
-                                pod., type: integer}
+                            highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod.,
+                              type: integer}
                             shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                             kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                               type: integer}
@@ -1799,7 +1816,7 @@ spec:
                           limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                           requestBytes: {description: The request in the pod's spec., type: integer}
                           oomKills: {description: Processes killed for lack of memory., type: integer}
-                          highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
+                          highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod.,
                             type: integer}
                           shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                           kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
@@ -1826,6 +1843,10 @@ spec:
                       grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.',
                         type: integer}
                       grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
+                  finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the
+                      totals are kept.', type: string}
+                  maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait
+                      this long, unless it is urgent.', type: integer}
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -1905,7 +1926,8 @@ spec:
     - {name: Node, type: string, jsonPath: .spec.nodeName, priority: 1}
     schema:
       openAPIV3Schema:
-        description: A pod's usage and processes from just before an OOM kill or its deletion, or early in a sustained burn.
+        description: A pod's usage and processes from just before an OOM kill, its completion or its deletion, or early in
+          a sustained burn.
         type: object
         properties:
           spec:
@@ -1916,7 +1938,7 @@ spec:
               podName: {description: The pod's name., type: string}
               podUID: {description: The pod's UID., type: string}
               nodeName: {description: The node it ran on., type: string}
-              reason: {description: 'OOMKill, SustainedBurn or Deleted.', type: string}
+              reason: {description: 'OOMKill, SustainedBurn, Deleted or Completed.', type: string}
             required: [namespace, podName, podUID, nodeName, reason]
           status:
             description: What podthaw found.
@@ -1946,9 +1968,10 @@ spec:
                   average5mMillicores: {description: Average use over the last five minutes. Absent until they were observed.,
                     type: integer}
                   peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                  highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod., type: integer}
+                  highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                   stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                       gave to other machines.', type: integer}
+                  totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
               memory:
                 description: Memory of the pod's cgroup.
                 type: object
@@ -1960,7 +1983,7 @@ spec:
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                   requestBytes: {description: The request in the pod's spec., type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
-                  highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod., type: integer}
+                  highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                   shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                   kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.', type: integer}
                   kernelReclaimableBytes: {description: The part of kernelBytes that is a cache of names and inodes. Absent
@@ -2037,10 +2060,10 @@ spec:
                         average5mMillicores: {description: Average use over the last five minutes. Absent until they were
                             observed., type: integer}
                         peak5mMillicores: {description: The highest use in the last five minutes., type: integer}
-                        highestMillicores: {description: The highest 15-second average since the sidecar first saw the pod.,
-                          type: integer}
+                        highestMillicores: {description: The highest 15-second average since podthaw first saw the pod., type: integer}
                         stealPercent: {description: 'For a node: the share of the CPU time that it wanted and that the hypervisor
                             gave to other machines.', type: integer}
+                        totalMilliseconds: {description: 'For a finished pod: all the CPU time that it used.', type: integer}
                     memory:
                       description: Memory.
                       type: object
@@ -2052,8 +2075,7 @@ spec:
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                         requestBytes: {description: The request in the pod's spec., type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
-                        highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                          type: integer}
+                        highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                         kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                           type: integer}
@@ -2208,8 +2230,7 @@ spec:
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
                       requestBytes: {description: The request in the pod's spec., type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
-                      highestWorkingSetBytes: {description: The highest working set since the sidecar first saw the pod.,
-                        type: integer}
+                      highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
                       kernelBytes: {description: 'The kernel''s own memory for the cgroup: slab, stacks and page tables.',
                         type: integer}
@@ -2234,5 +2255,106 @@ spec:
                           required: [path, usedBytes, sizeBytes]
                   grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
                   grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
+              finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the totals
+                  are kept.', type: string}
+              maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait this
+                  long, unless it is urgent.', type: integer}
             x-kubernetes-map-type: atomic
+        required: [spec]
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: historyrequests.podthaw.dev}
+spec:
+  group: podthaw.dev
+  scope: Namespaced
+  names:
+    kind: HistoryRequest
+    plural: historyrequests
+    singular: historyrequest
+    categories: [podthaw]
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: Since, type: string, jsonPath: .spec.since}
+    - {name: Pod, type: string, jsonPath: .spec.podName}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: Asks the nodes for the past of the pods in its namespace. The command line creates and removes it.
+        type: object
+        properties:
+          spec:
+            description: What this object is about.
+            type: object
+            properties:
+              since: {description: 'The start of the span, as an RFC 3339 time. Absent asks for nothing of the past.', type: string}
+              until: {description: Its end. Absent means now., type: string}
+              points: {description: About how many steps each pod's span is cut into., type: integer, minimum: 1, maximum: 5000}
+              podName: {description: Only pods of this name., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
+              workload: {description: 'Only the pods of this workload, such as Deployment/web.', type: string, maxLength: 320}
+              nodeNames:
+                description: Only these nodes answer. Empty means all.
+                type: array
+                items: {type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
+                maxItems: 50
+              percentiles: {description: Also tell how each container's use was distributed., type: boolean}
+              current: {description: Also give the present usage of the pods that run., type: boolean}
+              namespaces:
+                description: Another namespace than the request's, or "*" for all. Heeded only in podthaw's own namespace.
+                type: array
+                items: {type: string}
+                maxItems: 1
+              services: {description: 'Also the node itself, and its services. Heeded only in podthaw''s own namespace.',
+                type: boolean}
+            x-kubernetes-validations:
+            - {rule: self == oldSelf, message: 'the spec is immutable: create another HistoryRequest'}
+          status:
+            description: What podthaw found.
+            type: object
+            properties:
+              nodes: {description: How many nodes should answer a request that names none., type: integer}
+        required: [spec]
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: historyanswers.podthaw.dev}
+spec:
+  group: podthaw.dev
+  scope: Namespaced
+  names:
+    kind: HistoryAnswer
+    plural: historyanswers
+    singular: historyanswer
+    categories: [podthaw]
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: Node, type: string, jsonPath: .spec.nodeName}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    schema:
+      openAPIV3Schema:
+        description: One node's answer to a HistoryRequest, with which it goes.
+        type: object
+        properties:
+          spec:
+            description: What this object is about.
+            type: object
+            properties:
+              nodeName: {description: The node that answers., type: string}
+              part: {description: 'Which part of its answer this is, from 1.', type: integer}
+              parts: {description: How many parts there are., type: integer}
+            required: [nodeName, part, parts]
+          status:
+            description: What podthaw found.
+            type: object
+            properties:
+              data: {description: 'The part, compressed. podthaw history -o json gives it in a form that is meant for programs.',
+                type: string}
         required: [spec]

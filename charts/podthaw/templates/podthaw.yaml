@@ -86,6 +86,14 @@ rules:
 - apiGroups:
   - podthaw.dev
   resources:
+  - historyrequests
+  verbs:
+  - list
+  - watch
+  - delete
+- apiGroups:
+  - podthaw.dev
+  resources:
   - podreleases
   verbs:
   - get
@@ -99,6 +107,7 @@ rules:
   - stuckpods/status
   - podinspections/status
   - podreleases/status
+  - historyrequests/status
   verbs:
   - patch
 - apiGroups:
@@ -297,9 +306,16 @@ rules:
   resources:
   - stuckpods
   - podinspections
+  - historyrequests
   verbs:
   - list
   - watch
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - historyanswers
+  verbs:
+  - create
 - apiGroups:
   - podthaw.dev
   resources:
@@ -442,6 +458,8 @@ rules:
   - stuckpods
   - podreleases
   - podthawconfigs
+  - historyrequests
+  - historyanswers
   verbs:
   - get
   - list
@@ -478,6 +496,30 @@ rules:
   verbs:
   - create
   - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podthaw-history
+  {{- with merge (fromJson `{"rbac.authorization.k8s.io/aggregate-to-edit": "true"}`) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+rules:
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - historyrequests
+  verbs:
+  - get
+  - create
+  - delete
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - historyanswers
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -688,6 +730,7 @@ spec:
       - nodeusages
       - nodeusages/status
       - podsnapshots
+      - historyanswers
       verbs:
       - create
       - update

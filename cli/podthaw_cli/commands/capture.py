@@ -3,17 +3,22 @@
 import io
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from podthaw.api.history import MOST_POINTS, HistorySpec
+from podthaw.api.record import format_time
 from podthaw.errors import UnusableInput
 from podthaw.evidence.sources import kubelet
 from podthaw.recording import archive
 from podthaw.recording.capture import add_readings, capture, keep_what_is_read
 from podthaw.recording.format import Recording, pack, unpack
+from podthaw.rules.history.model import Report
 from podthaw.rules.text import count
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope
+from podthaw_cli.times import parse_moment
 
 if TYPE_CHECKING:
     from podthaw_cli.sources.cluster import Cluster
@@ -32,6 +37,16 @@ def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -
         recording.events += (events := read_events(client, pod))
         recording.facts[pod.metadata.uid] = read_all_facts(cluster.objects(), pod, events)
     add_readings(recording.samples[-1], kubelet.SOURCE, cluster.kubelet_waits(node))
+
+
+def _history_of(scope: Scope, node: str, since: str) -> list[Report]:
+    from podthaw_cli.sources.cluster import Cluster
+
+    cluster = Cluster(replace(scope, node=node, all_namespaces=True))
+    start = parse_moment("--since", since, cluster.now())
+    answers = cluster.past(HistorySpec(format_time(start), points=MOST_POINTS, percentiles=True, services=True))
+    notify(*answers.notices(start, cluster.now()))
+    return answers.reports
 
 
 def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
@@ -72,7 +87,10 @@ def write_capture(
     samples: int,
     interval: float,
     output: str | None,
+    since: str | None = None,
 ) -> None:
+    if since and not from_node:
+        raise UnusableInput("--since needs --node, since only a sidecar has a history")
     if bool(from_node) + here + (original is not None) > 1:
         raise UnusableInput("give only one of --node, --local and --from")
     to_stdout = str(path) == "-"
@@ -85,7 +103,9 @@ def write_capture(
         recording.samples = [keep_what_is_read(tree) for tree in recording.samples]
         notify(*(f"Left out: {reason}." for reason in recording.unread[:20]))
     elif from_node:
+        history = _history_of(scope, from_node, since) if since else None
         recording = _from_node(scope, from_node, samples, interval)
+        recording.history = history
     else:
         recording = Recording(capture(scope.root, samples, interval))
     if to_stdout:

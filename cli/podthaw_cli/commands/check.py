@@ -1,85 +1,33 @@
 """`podthaw check`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
-from podthaw.api.pods import parse_quantity
-from podthaw.api.record import Record, to_json
+from podthaw.api.history import HistorySpec
+from podthaw.api.record import format_time, parse_time, to_json
 from podthaw.api.stuck import Phase
-from podthaw.api.usage import CONDITIONS, OOM_KILLED, Cpu, Memory, SnapshotReason, UsageStatus
+from podthaw.api.usage import OOM_KILLED, SnapshotReason, UsageStatus
 from podthaw.errors import UnusableInput
+from podthaw.rules.history.model import WHOLE
 from podthaw.rules.text import count, in_a_row
-from podthaw.rules.usage import rates
+from podthaw.rules.usage.freshness import is_behind, is_stale
+from podthaw_cli.commands.judging import NOT_MEASURED, Judged, demands_of
 from podthaw_cli.render import tables
-from podthaw_cli.render.output import cores, notify, print_document, print_table, say, size
+from podthaw_cli.render.output import notify, print_document, print_table, say
+from podthaw_cli.render.reports import Problem, Report, as_junit, as_markdown
 from podthaw_cli.scope import Scope
+from podthaw_cli.sources.earlier import present_of
 from podthaw_cli.sources.opening import open_source
+from podthaw_cli.sources.past import Answers, NoHistory
+from podthaw_cli.sources.source import Source
+from podthaw_cli.times import local, parse_moment
 
-Name = tuple[str | None, str]
-
-
-class Problem(Record):
-    problem: str
-    namespace: str | None
-    pod: str
-    detail: str
+_DEFAULT_SECONDS = 6 * 3600  # as long as a snapshot is kept
 
 
-class Report(Record):
-    checked: int
-    items: list[Problem]
-
-
-def _budget(flag: str, text: str | None, example: str, factor: int) -> int | None:
-    if text is None:
-        return None
-    if not (value := parse_quantity(text)) or value * factor < 1:
-        raise UnusableInput(f"{flag} takes a quantity such as {example}, not {text!r}")
-    return round(value * factor)
-
-
-def _over_budget(
-    name: Name, statuses: list[UsageStatus], max_cpu: int | None, max_memory: int | None
-) -> Iterator[Problem]:
-    cpus, memories = [s.cpu or Cpu() for s in statuses], [s.memory or Memory() for s in statuses]
-    cpu = rates.highest(value for c in cpus for value in (c.highest_millicores, c.millicores))
-    memory = rates.highest(value for m in memories for value in (m.highest_working_set_bytes, m.working_set_bytes))
-    for what, used, budget, spell in (("CPU", cpu, max_cpu, cores), ("Memory", memory, max_memory, size)):
-        if budget is not None and used is None:
-            yield Problem("NotMeasured", *name, f"there is no {what} figure to hold against the budget")
-        elif budget is not None and used is not None and used > budget:
-            yield Problem(f"Over{what}Budget", *name, f"used {spell(used)} of {spell(budget)}")
-
-
-def _chosen(fail_on: Sequence[str]) -> tuple[set[str], set[str]]:
-    """The conditions to fail on, and those of them that were named, which must also have been judged."""
-    by_spelling = {kind.lower(): kind for kind in CONDITIONS}
-    words = [word.strip() for text in fail_on for word in text.split(",")]
-    if (unknown := next((word for word in words if word.lower() not in (*by_spelling, "all")), None)) is not None:
-        raise UnusableInput(f"--fail-on takes all, or some of {', '.join(CONDITIONS)}; not {unknown!r}")
-    named = {by_spelling[word.lower()] for word in words if word.lower() != "all"}
-    return set(CONDITIONS) if "all" in map(str.lower, words) else named, named
-
-
-def _unjudged(status: UsageStatus) -> set[str]:
-    return set(CONDITIONS if status.unchecked is None else status.unchecked) - {c.type for c in status.conditions}
-
-
-def _flagged(name: Name, status: UsageStatus, chosen: set[str], named: set[str]) -> Iterator[Problem]:
-    """An OOM kill is a problem in any case."""
-    yield from (Problem(c.type, *name, c.message) for c in status.conditions if c.type in chosen - {OOM_KILLED})
-    if missing := sorted(named & _unjudged(status)):
-        yield Problem("NotMeasured", *name, f"there are no figures by which to judge {in_a_row(missing)}")
-
-
-def run_check(
-    scope: Scope, max_cpu: str | None, max_memory: str | None, output: str | None, fail_on: Sequence[str] = ()
-) -> int:
-    chosen, named = _chosen(fail_on)
-    budgets = _budget("--max-cpu", max_cpu, "500m", 1000), _budget("--max-memory", max_memory, "256Mi", 1)
-    source = open_source(scope)
-    usages, snapshots = source.usages(), source.snapshots()
-    problems = [
+def _stuck(source: Source) -> list[Problem]:
+    return [
         Problem(
             "LeakedProcesses" if record.status.phase == Phase.ORPHANED else "Stuck",
             record.spec.namespace,
@@ -88,35 +36,102 @@ def run_check(
         )
         for record in source.stuck()
     ]
-    seen: dict[Name, list[UsageStatus]] = {}
-    passed_over: Counter[str] = Counter()
-    for usage in usages:
-        name = usage.metadata.namespace, usage.metadata.name
-        status = UsageStatus() if tables.is_stale(usage.status, source.now()) else usage.status
-        seen.setdefault(name, []).append(status)
-        problems += _flagged(name, status, chosen, named)
-        passed_over.update((chosen - named) & _unjudged(status))
-    for snapshot in snapshots:
-        if tables.millicores_of(snapshot.status) is not None:
-            seen.setdefault((snapshot.spec.namespace, snapshot.spec.pod_name), []).append(snapshot.status)
-    killed: set[Name] = {
-        name for name, statuses in seen.items() if any(s.memory and s.memory.oom_kills for s in statuses)
-    }
-    killed |= {(s.spec.namespace, s.spec.pod_name) for s in snapshots if s.spec.reason == SnapshotReason.OOM_KILL}
-    for name in sorted(killed.union(source.oom_killed()), key=str):
-        problems.append(Problem("OOMKilled", *name, "a process was killed for lack of memory"))
-    for name, statuses in seen.items():
-        problems += _over_budget(name, statuses, *budgets)
+
+
+def _history(source: Source, start: int, required: bool) -> Answers:
+    try:
+        return source.past(HistorySpec(format_time(start)))
+    except NoHistory as error:
+        if required:
+            raise
+        if not source.is_saved:
+            source.notices.append(f"Deleted pods are judged only by their snapshots, since {error}.")
+        return Answers()
+
+
+def _pods(source: Source, answers: Answers, start: int, only_since: bool) -> list[Judged]:
+    """With `only_since`, a pod's history is all that counts where there is one: its status tells of its whole life."""
+    found: dict[str, Judged] = {}
+    now = source.now()
+
+    def pod(uid: str, namespace: str | None, name: str) -> Judged:
+        return found.setdefault(uid, Judged(namespace, name))
+
+    def add_lifelong(judged: Judged, status: UsageStatus) -> None:
+        if not (only_since and judged.past and judged.past.steps.get(WHOLE)):
+            judged.lifelong.append(status)
+
+    for _, past in answers.pasts():
+        pod(past.run.uid, past.run.namespace, past.run.name).past = past
+    for usage in (*source.usages(), *source.finished(start)):
+        judged = pod(usage.spec.pod_uid, usage.metadata.namespace, usage.metadata.name)
+        if not (is_stale(usage.status, now) or is_behind(usage.status, now)):
+            judged.present = usage.status
+            add_lifelong(judged, usage.status)
+    for snapshot in source.snapshots():
+        spec, status = snapshot.spec, snapshot.status
+        is_kill, measured = spec.reason == SnapshotReason.OOM_KILL, tables.millicores_of(status) is not None
+        if (is_kill or measured) and not (only_since and parse_time(status.sampled_at or format_time(0)) < start):
+            # That of a pod which still runs is from earlier, and must not pass for a measurement of all of it.
+            is_gone = spec.pod_uid not in found or found[spec.pod_uid].glimpsed
+            judged = pod(spec.pod_uid, spec.namespace, spec.pod_name)
+            judged.killed, judged.glimpsed = judged.killed or is_kill, is_gone
+            if measured and (is_gone or judged.lifelong):
+                add_lifelong(judged, status)
+    for name in source.oom_killed(start if only_since else None):
+        alike = [judged for judged in found.values() if (judged.namespace, judged.name) == name]
+        (alike[-1] if alike else found.setdefault(str(name), Judged(*name, glimpsed=True))).killed = True
+    return list(found.values())
+
+
+def _write(path: Path, text: str, mode: str) -> None:
+    try:
+        with path.open(mode, encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UnusableInput(f"cannot write {path}: {error.strerror}") from error
+
+
+def run_check(
+    scope: Scope,
+    max_cpu: str | None,
+    max_memory: str | None,
+    output: str | None,
+    fail_on: Sequence[str] = (),
+    since: str | None = None,
+    junit: Path | None = None,
+    markdown: Path | None = None,
+) -> int:
+    demands, source = demands_of(max_cpu, max_memory, fail_on), open_source(scope)
+    problems = _stuck(source)  # first, since that also tells the API server's time
+    now = present_of(source) if since else source.now() or 0
+    start = parse_moment("--since", since, now) if since else max(0, int(now) - _DEFAULT_SECONDS)
+    answers = _history(source, start, required=bool(since))
+    pods = _pods(source, answers, start, only_since=bool(since))
+    found = [problem for judged in pods for problem in judged.problems(demands)]
+    problems += sorted(found, key=lambda problem: problem.problem != OOM_KILLED)
+    if since:
+        for node, words in answers.holes(start, now):
+            detail = f"{'it ' * bool(node)}{words}, so pods can have run unseen"
+            problems.append(Problem(NOT_MEASURED, None, f"node/{node or '?'}", detail))
+    passed_over = Counter(kind for judged in pods for kind in (demands.chosen - demands.named) & judged.unjudged)
+    unchecked = [f"{kind} in {count(number, 'pod')}" for kind, number in sorted(passed_over.items())]
+    notices = [f"Not checked: {in_a_row(unchecked)}."] * bool(unchecked)
+    notices += [*(answers.late_start(start) if since else answers.notices(start, now)), *dict.fromkeys(source.notices)]
+    names = list(dict.fromkeys((judged.namespace, judged.name) for judged in pods))
+    report = Report(len(names), problems, format_time(start) if since else None)
+    span = f" since {local(start)}" if since else ""
+    summary = f"Checked {count(len(names), 'pod')} {source.where}{span}: {count(len(problems), 'problem')}."
     if output:
-        print_document(to_json(Report(len(seen), problems)), output)
+        print_document(to_json(report), output)
     else:
         if problems:
-            print_table(
-                ("PROBLEM", "NAMESPACE", "POD", "DETAIL"), [(p.problem, p.namespace, p.pod, p.detail) for p in problems]
-            )
-        say(f"Checked {count(len(seen), 'pod')} {source.where}: {count(len(problems), 'problem')}.")
-    if passed_over:
-        unchecked = [f"{kind} in {count(pods, 'pod')}" for kind, pods in sorted(passed_over.items())]
-        notify(f"Not checked: {in_a_row(unchecked)}.")
-    notify(*source.notices)
+            rows = [(p.problem, p.namespace, p.pod, p.detail) for p in problems]
+            print_table(("PROBLEM", "NAMESPACE", "POD", "DETAIL"), rows)
+        say(summary)
+    notify(*notices)
+    if junit:
+        _write(junit, as_junit(report, names, notices), "w")
+    if markdown:
+        _write(markdown, as_markdown(report, summary, notices), "a")
     return 1 if problems else 0

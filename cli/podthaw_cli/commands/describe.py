@@ -30,7 +30,7 @@ def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
     flags = {c.type for c in usage.status.conditions if "another namespace" in c.message}
     nodes = source.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes() if flags else []
     sentences: list[str] = []
-    for status in (node.status for node in nodes if not tables.is_stale(node.status, source.now())):
+    for status in (node.status for node in nodes if not tables.is_doubtful(node.status, source.now())):
         writer = max(status.heaviest_pods, key=io_of, default=None)
         if CPU_CONTENDED in flags:
             sentences += filter(None, [remarks.over_their_share(status)])

@@ -17,17 +17,20 @@ from podthaw.kube.loops import start_thread
 from podthaw.rules.text import clip, printable
 from podthaw_cli.commands.why import full_name
 from podthaw_cli.render.live_rows import Frame, Line, Place, Trends, level_at
-from podthaw_cli.render.output import cell, cores
+from podthaw_cli.render.output import cell, cores, notify
 from podthaw_cli.scope import Scope
+from podthaw_cli.sources.earlier import Earlier
 from podthaw_cli.sources.opening import open_source
 from podthaw_cli.sources.replay import Replay
 from podthaw_cli.sources.source import Source
+from podthaw_cli.times import local
 
 if TYPE_CHECKING:
     from podthaw_cli.sources.cluster import Cluster
 
 _WIDE_COLUMNS = 150
 _DEEPEST = 3
+_PAST_SECONDS, _FRAME_SECONDS = 150, 5  # before and after --at
 
 
 def _frame(source: Source) -> Frame:
@@ -56,14 +59,24 @@ class LiveView(App[None]):
     ]
 
     def __init__(
-        self, frame_at: Callable[[int], Frame], frames: int | None, seconds: float, cluster: "Cluster | None" = None
+        self,
+        frame_at: Callable[[int], Frame],
+        frames: int | None,
+        seconds: float,
+        cluster: "Cluster | None" = None,
+        start: int | None = None,
     ) -> None:
-        """`frames` is the length of a recording, or None for a source that goes on. Only in a cluster can pods be released."""
+        """`frames` is the length of a recording, or None for a source that goes on. Only in a cluster can pods be released.
+
+        With `start` it opens paused at that frame, and tells each frame's time.
+        """
         super().__init__()
         self._frame_at, self._frames, self._seconds = frame_at, frames, seconds
-        self._index, self._paused, self._loading, self._problem = 0, False, False, ""
-        self._frame, self._trends = frame_at(0), Trends()
-        self._trends.add(self._frame)
+        self._index, self._paused, self._loading, self._problem = start or 0, start is not None, False, ""
+        self._tells_time, self._trends = start is not None, Trends()
+        for index in range(self._index + 1):
+            self._frame = frame_at(index)
+            self._trends.add(self._frame)
         self._cluster = cluster
         self._trail: list[Line] = []
         self._lines: list[Line] = []
@@ -168,6 +181,7 @@ class LiveView(App[None]):
         table.scroll_y = scroll
         table.move_cursor(row=next((i for i, line in enumerate(level.lines) if line.place == select), 0))
         position = f"[{self._index + 1}/{self._frames}] " if self._frames else ""
+        position += f"{local(self._frame.now)} " if self._tells_time and self._frame.now else ""
         path = " > ".join(["cluster", *(line.name.lstrip(" └") for line in self._trail)])
         problem = f"NOT UPDATING: {self._problem} " if self._problem else ""
         self.query_one("#path", Static).update(Text(printable(f"{problem}{position}{'paused ' * self._paused}{path}")))
@@ -177,8 +191,18 @@ class LiveView(App[None]):
         self.query_one("#stuck", Static).update(Text("\n".join([f"Stuck pods: {len(stuck)}", *map(printable, stuck)])))
 
 
-def live_view(scope: Scope) -> LiveView:
+def _view_of_the_past(source: Source, scope: Scope, at: str) -> LiveView:
+    earlier = Earlier(source, scope, at, _PAST_SECONDS)
+    moments = range(earlier.first, earlier.last + 1, _FRAME_SECONDS)
+    notify(*source.notices)
+    frame_at = cache(lambda index: Frame(moments[index], earlier.usages(moments[index]), []))
+    return LiveView(frame_at, len(moments), 1, start=moments.index(earlier.at))
+
+
+def live_view(scope: Scope, at: str | None = None) -> LiveView:
     source = open_source(scope, for_figures=True)
+    if at:
+        return _view_of_the_past(source, scope, at)
     if scope.recording is None or not isinstance(source, Replay):
         return LiveView(
             lambda _: _frame(source),
@@ -195,7 +219,7 @@ def live_view(scope: Scope) -> LiveView:
     return LiveView(frame_at, max(1, len(whole.samples) - 1), 1)
 
 
-def show_live(scope: Scope) -> None:
+def show_live(scope: Scope, at: str | None = None) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UnusableInput("the live view needs a terminal: use podthaw top --watch in a pipe")
-    live_view(scope).run()
+    live_view(scope, at).run()

@@ -17,6 +17,7 @@ from podthaw_cli.render.groups import SORT_KEYS, added_up, grouped, in_order
 from podthaw_cli.render.output import Row, notify, print_items, print_table
 from podthaw_cli.render.tables import millicores_of
 from podthaw_cli.scope import Scope
+from podthaw_cli.sources.earlier import Earlier
 from podthaw_cli.sources.opening import open_source
 
 _WATCH_SECONDS = 3
@@ -32,7 +33,7 @@ def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: floa
     totals = {name: replace(members[0], status=added_up(members)) for name, members in groups.items()}
     rows = []
     for name in sorted(groups, key=lambda name: (SORT_KEYS[sort_by](totals[name]), name or "")):
-        doubtful = sum(millicores_of(u.status) is None or tables.is_stale(u.status, now) for u in groups[name])
+        doubtful = sum(millicores_of(u.status) is None or tables.is_doubtful(u.status, now) for u in groups[name])
         rows.append((name, len(groups[name]), *tables.usage_cells(totals[name].status, False), doubtful))
     print_table((group_by.upper(), "PODS", *tables.usage_header(False), "STALE-OR-UNKNOWN"), rows)
 
@@ -71,8 +72,6 @@ def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by:
         notify(*(f"{u.metadata.name}: {remark}" for u in usages if (remark := remarks.about_kernel_memory(u.status))))
     if view == "containers":
         _notify_of_omitted_containers(usages)
-    if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):
-        notify("Only the heaviest processes are listed. podthaw inspect POD shows them all.")
 
 
 def _notify_of_omitted_containers(usages: list[PodUsage]) -> None:
@@ -84,15 +83,26 @@ def _notify_of_omitted_containers(usages: list[PodUsage]) -> None:
             )
 
 
-def show_top(scope: Scope, output: str | None, group_by: str | None, sort_by: str, watch: bool, **views: bool) -> None:
+def show_top(
+    scope: Scope,
+    output: str | None,
+    group_by: str | None,
+    sort_by: str,
+    watch: bool,
+    at: str | None = None,
+    **views: bool,
+) -> None:
     view = next((name for name in ("threads", "processes", "containers") if views[name]), "pods")
     if group_by and view != "pods":
         raise UnusableInput(f"--group-by adds up pods, so it does not go with --{view}")
     if watch and scope.recording is not None:
         raise UnusableInput("a recording does not change: play it with podthaw live --from")
+    if at and (watch or view == "threads"):
+        raise UnusableInput(f"--at does not go with --{'watch' if watch else 'threads, which are not recorded'}")
     source = open_source(scope, for_figures=True)
+    earlier = Earlier(source, scope, at) if at else None
     while True:
-        usages = in_order(source.usages(), sort_by)
+        usages = in_order(earlier.usages(earlier.at) if earlier else source.usages(), sort_by)
         if watch and sys.stdout.isatty():
             click.clear()
         if output in ("json", "yaml"):
@@ -103,6 +113,8 @@ def show_top(scope: Scope, output: str | None, group_by: str | None, sort_by: st
             _print_groups(usages, group_by, sort_by, source.now())
         else:
             _print(usages, scope, view, output == "wide", sort_by, source.now())
+            if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):
+                notify(f"Only the heaviest processes are listed.{' podthaw inspect POD shows them all.' * (not at)}")
         notify(*source.notices)
         source.notices.clear()
         if not watch:

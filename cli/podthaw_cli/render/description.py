@@ -33,8 +33,8 @@ def _sampled(usage: PodUsage | NodeUsage, now: float | None) -> str:
     status = usage.status
     if status.sampled_at is None or now is None:
         return ""
-    if tables.is_stale(status, now):
-        return f": STALE, last sampled {age(status.sampled_at, now)} ago. What follows may no longer be true"
+    if tables.is_doubtful(status, now):
+        return f": {tables.freshness(status, now).split()[0].upper()}, last sampled {age(status.sampled_at, now)} ago. What follows may no longer be true"
     return f", sampled {age(status.sampled_at, now)} ago" + (
         f" over {status.window_seconds}s" if status.window_seconds else ""
     )
@@ -44,11 +44,14 @@ def _findings(status: UsageStatus, now: float | None) -> Iterator[str]:
     for condition in status.conditions:
         since = f" ({age(condition.last_transition_time, now)})" if now else ""
         yield f"{condition.type}{since}: {condition.message}"
+    troubles = list(remarks.troubles_of_a_pod(status))
+    yield from troubles
     if status.unchecked is None:
         measured = status.cpu or status.memory
         yield "Its sidecar is too old to judge it." if measured else "There are no figures, so nothing was checked."
     elif not status.conditions and len(status.unchecked) < len(CONDITIONS):
-        yield f"Nothing is wrong{' among what was checked' if status.unchecked else ' that its figures can show'}."
+        scope = " among what was checked" if status.unchecked else " that its figures can show"
+        yield f"Nothing {'else ' * bool(troubles)}is wrong{scope}."
     yield from remarks.about_a_pod(status)
 
 

@@ -21,6 +21,7 @@ _COLOURS = {
     "Frozen": "cyan",
     "Stalled": "red",
     "stale": "magenta",
+    "behind": "magenta",
     "Degraded": "red",
     "Healthy": "green",
 }

@@ -23,12 +23,11 @@ def about_kernel_memory(status: UsageStatus) -> str | None:
     return words
 
 
-def about_a_pod(status: UsageStatus) -> Iterator[str]:
-    flags, cpu, memory = {c.type for c in status.conditions}, status.cpu or Cpu(), status.memory or Memory()
+def troubles_of_a_pod(status: UsageStatus) -> Iterator[str]:
+    """Those that are no condition."""
+    flags, memory = {c.type for c in status.conditions}, status.memory or Memory()
     if memory.oom_kills and OOM_KILLED not in flags:
         yield f"The kernel has counted {count(memory.oom_kills, 'OOM kill')} in this pod since it started."
-    if remark := about_kernel_memory(status):
-        yield remark
     if not flags and (waiting := (status.pressure or Pressure()).io_percent or 0) >= _NOTABLE_PERCENT:
         yield f"It waits for disk I/O {waiting}% of the time."
     if (network := status.network) and (
@@ -36,6 +35,12 @@ def about_a_pod(status: UsageStatus) -> Iterator[str]:
     ):
         lost = {"dropped packet": network.dropped_packets_per_minute, "TCP retransmit": network.retransmits_per_minute}
         yield f"Its network loses data: {in_a_row([count(n, what) for what, n in lost.items() if n])} a minute."
+
+
+def about_a_pod(status: UsageStatus) -> Iterator[str]:
+    flags, cpu = status.conditions, status.cpu or Cpu()
+    if remark := about_kernel_memory(status):
+        yield remark
     if not flags and cpu.pattern == Pattern.IDLE:
         yield "It uses next to no CPU. These figures cannot tell a pod that waits for work from one that is deadlocked."
     if not flags and cpu.pattern == Pattern.SUSTAINED and status.processes:

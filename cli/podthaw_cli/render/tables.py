@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-from podthaw.api.record import parse_time
 from podthaw.api.usage import (
     CPU_CONTENDED,
     FROZEN,
@@ -21,6 +20,7 @@ from podthaw.api.usage import (
 from podthaw.rules.text import short_id
 from podthaw.rules.usage.figure import Column, Unit, field_of
 from podthaw.rules.usage.figures import FIGURES
+from podthaw.rules.usage.freshness import is_behind, is_stale
 from podthaw_cli.render.output import Row, age, cores, share, size
 
 _SPELLINGS: dict[Unit, Callable[[int | None], object]] = {
@@ -72,12 +72,13 @@ def full_name(usage: PodUsage) -> str:
     return "/".join(filter(None, [usage.metadata.namespace, usage.metadata.name]))
 
 
-def is_stale(status: UsageStatus | NodeStatus, now: float | None) -> bool:
-    return status.valid_until is not None and now is not None and parse_time(status.valid_until) < now
+def is_doubtful(status: UsageStatus | NodeStatus, now: float | None) -> bool:
+    return is_stale(status, now) or is_behind(status, now)
 
 
 def freshness(status: UsageStatus | NodeStatus, now: float | None) -> str:
-    return f"stale {age(status.sampled_at, now)}" if is_stale(status, now) else age(status.sampled_at, now)
+    mark = "stale " if is_stale(status, now) else "behind " if is_behind(status, now) else ""
+    return mark + age(status.sampled_at, now)
 
 
 def condition_of(usage: PodUsage, now: float | None) -> str | None:

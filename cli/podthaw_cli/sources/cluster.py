@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from podthaw.api.health import Health
+from podthaw.api.history import HistorySpec
 from podthaw.api.kinds import CLUSTER_ROLE_BINDING, NAMESPACES, NODE_USAGE, POD, POD_USAGE, SNAPSHOT, STUCK_POD, Kind
 from podthaw.api.pods import NodeCondition, Pod, pod_of
 from podthaw.api.record import (
@@ -32,8 +33,19 @@ from podthaw.kube.objects import LiveObjects
 from podthaw.rules.health import in_words
 from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.text import count
+from podthaw.rules.usage.freshness import is_stale
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, NoSuchPod, diagnosed, not_yet_stuck, unmeasured
+from podthaw_cli.sources.asking import PATIENCE_SECONDS, ask
+from podthaw_cli.sources.fresh import Freshener
+from podthaw_cli.sources.past import Answers, selected
+from podthaw_cli.sources.records import (
+    STUCK_AFTER_SECONDS,
+    NoSuchPod,
+    diagnosed,
+    not_yet_stuck,
+    unmeasured,
+    was_oom_killed,
+)
 
 _INSTALL = "install it with kubectl apply -f manifests/install.yaml"
 _MOST_TROUBLES = 5
@@ -87,6 +99,7 @@ class Cluster:
         self.notices: list[str] = []
         self._node_states: dict[str | None, tuple[NodeState, list[NodeCondition]]] = {}
         self._objects = LiveObjects(self.client)
+        self._freshener = Freshener(self._node_usages, self._ask_named_nodes)
 
     @cached_property
     def home(self) -> str:
@@ -165,12 +178,12 @@ class Cluster:
         with self.explaining():
             return [document["metadata"]["name"] for document in self._pod_documents(metadata_only=True)]
 
-    def oom_killed(self) -> list[tuple[str | None, str]]:
+    def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
         with self.explaining():
             return [
                 (pod.metadata.namespace, pod.metadata.name)
                 for pod in map(pod_of, self._pod_documents())
-                if pod.oom_killed
+                if was_oom_killed(pod, since)
             ]
 
     def sidecars(self) -> dict[str, str]:
@@ -179,7 +192,7 @@ class Cluster:
         return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in pods}
 
     def _ask_sidecars(self, nodes: set[str | None]) -> dict[str, PodUsage]:
-        def ask(name: str) -> list[PodUsage]:
+        def fetch(name: str) -> list[PodUsage]:
             try:
                 path = f"{POD.path(f'{name}:{SIDECAR_PORT}', self.home)}/proxy/usage"
                 return from_json(self.client.request("GET", path)["items"], list[PodUsage])
@@ -191,21 +204,75 @@ class Cluster:
         except ApiError:
             return {}
         with ThreadPoolExecutor(16) as pool:
-            return {usage.spec.pod_uid: usage for usages in pool.map(ask, names) for usage in usages}
+            return {usage.spec.pod_uid: usage for usages in pool.map(fetch, names) for usage in usages}
+
+    def _published(self) -> dict[str, PodUsage]:
+        named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
+        documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
+        return {u.spec.pod_uid: u for document in documents if (u := from_json(document, PodUsage)).status.sampled_at}
+
+    def finished(self, since: float) -> list[PodUsage]:
+        with self.explaining():
+            pods = [
+                pod
+                for pod in map(pod_of, self._pod_documents())
+                if pod.finished and (pod.finished_at or since) >= since and any(s.ever_ran for s in pod.statuses)
+            ]
+            final = {
+                uid: usage for uid, usage in (self._published() if pods else {}).items() if usage.status.finished_at
+            }
+        return [final.get(pod.metadata.uid) or unmeasured(pod) for pod in pods]
+
+    def _node_usages(self) -> list[NodeUsage] | None:
+        """None for whoever may not list them."""
+        named = f"metadata.name={self._scope.node}" if self._scope.node else None
+        try:
+            return [from_json(document, NodeUsage) for document in self.client.items(NODE_USAGE, fieldSelector=named)]
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return None
+
+    def _ask_named_nodes(self, spec: HistorySpec, patience: float) -> Answers:
+        return ask(self.client, spec, self.namespace, self.home, spec.node_names, patience)
+
+    def _only_node(self, spec: HistorySpec) -> str | None:
+        """That of the pod which is asked about, unless an earlier pod of its name can have run on another."""
+        document = self.client.get(POD, spec.pod_name, self.namespace) if spec.pod_name and self.namespace else None
+        if document is None or spec.since is None:
+            return None
+        metadata, workload = document["metadata"], pod_of(document).workload or ""
+        has_a_random_name = "generateName" in metadata and not workload.startswith("StatefulSet/")
+        return (
+            document["spec"].get("nodeName")
+            if has_a_random_name or metadata["creationTimestamp"] <= spec.since
+            else None
+        )
+
+    def past(self, spec: HistorySpec) -> Answers:
+        with self.explaining():
+            if node := self._scope.node or self._only_node(spec):
+                return selected(self._ask_named_nodes(replace(spec, node_names=[node]), PATIENCE_SECONDS), self._scope)
+            nodes = self._node_usages()
+            dead = {usage.metadata.name for usage in nodes or () if is_stale(usage.status, self.now())}
+            alive = {usage.metadata.name for usage in nodes or ()} - dead
+            awaited = None if nodes is None else alive
+            answers = ask(self.client, spec, self.namespace, self.home, awaited, PATIENCE_SECONDS)
+        answers.silent += sorted(dead - {report.node for report in answers.reports})
+        if not (answers.reports or answers.silent) and answers.more_silent == 0:
+            answers.more_silent = None
+        return selected(answers, self._scope)
 
     def usages(self) -> list[PodUsage]:
-        """One for each running pod. Where none is published, the node's sidecar is asked."""
+        """One for each running pod. Where none is published, or it may be out of date, the node's sidecar is asked."""
         with self.explaining():
-            named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
-            documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
-            known = {
-                u.spec.pod_uid: u for document in documents if (u := from_json(document, PodUsage)).status.sampled_at
-            }
+            known = self._published()
             pods = [pod for pod in map(pod_of, self._pod_documents()) if pod.spec.node_name and not pod.finished]
             if self._scope.pod and not pods:
-                raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}")
+                raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}; podthaw history shows one that has ended")
             if nodes := {pod.spec.node_name for pod in pods if pod.metadata.uid not in known}:
                 known = self._ask_sidecars(nodes) | known
+            self.notices += self._freshener.renew(known, pods, self._scope.pod, self.now())
         if missing := sum(pod.metadata.uid not in known for pod in pods):
             self.notices.append(
                 f"No figures for {count(missing, 'pod')}: not started, no sidecar on the node, or not published "
@@ -216,9 +283,8 @@ class Cluster:
         return [known.get(pod.metadata.uid) or unmeasured(pod) for pod in pods]
 
     def nodes(self) -> list[NodeUsage]:
-        named = f"metadata.name={self._scope.node}" if self._scope.node else None
         with self.explaining():
-            return [from_json(document, NodeUsage) for document in self._if_allowed(NODE_USAGE, fields=named)]
+            return self._node_usages() or []
 
     def _if_allowed(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json]:
         try:

@@ -27,6 +27,11 @@ def unmeasured(pod: Pod) -> PodUsage:
     return PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload))
 
 
+def was_oom_killed(pod: Pod, since: float | None) -> bool:
+    kills = [ending for status in pod.statuses for ending in status.endings if ending.reason == "OOMKilled"]
+    return any(since is None or kill.finished_at is None or kill.finished_at.timestamp() >= since for kill in kills)
+
+
 def diagnosed(case: Case, uid: str, node: str | None, orphaned: bool = False) -> StuckPod:
     pod = case.pod
     spec = (

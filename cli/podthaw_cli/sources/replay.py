@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
+from podthaw.api.history import HistorySpec
 from podthaw.api.kinds import NAMESPACES
 from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Pod
@@ -27,7 +28,8 @@ from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.node import node_status, surroundings
 from podthaw.rules.usage.status import pod_usage
 from podthaw_cli.scope import UNNAMED_NODE, Scope
-from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured
+from podthaw_cli.sources.past import Answers, NoHistory, from_recording
+from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured, was_oom_killed
 from podthaw_cli.sources.selector import parse_selector
 
 _LOCAL_SECONDS = 1.5
@@ -81,8 +83,16 @@ class Replay:
     def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
         return []
 
-    def oom_killed(self) -> list[tuple[str | None, str]]:
-        pods = [pod for uid, pod in self._pods.items() if pod.oom_killed and self._selected(uid, pod)]
+    def finished(self, since: float) -> list[PodUsage]:
+        return []
+
+    def past(self, spec: HistorySpec) -> Answers:
+        if self.recording.history is None:
+            raise NoHistory(f"there is no history {self.where}: it takes a cluster, or podthaw capture --node --since")
+        return from_recording(self.recording.history, spec, self._scope, self.now() or 0)
+
+    def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
+        pods = [pod for uid, pod in self._pods.items() if was_oom_killed(pod, since) and self._selected(uid, pod)]
         return [(pod.metadata.namespace, pod.metadata.name) for pod in pods]
 
     @cached_property

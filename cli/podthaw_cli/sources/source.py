@@ -3,10 +3,12 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from podthaw.api.history import HistorySpec
 from podthaw.api.stuck import StuckPod
 from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
 from podthaw.rules.chain.objects import Objects
 from podthaw_cli.scope import Scope
+from podthaw_cli.sources.past import Answers
 
 
 class Source(Protocol):
@@ -28,6 +30,12 @@ class Source(Protocol):
 
     def usages(self) -> list[PodUsage]: ...
 
+    def finished(self, since: float) -> list[PodUsage]:
+        """One for each pod that ran, has ended since then, and is still there."""
+
+    def past(self, spec: HistorySpec) -> Answers:
+        """Raises NoHistory where there is none to ask for."""
+
     def nodes(self) -> list[NodeUsage]:
         """Those in scope, as far as the user may read them."""
 
@@ -39,5 +47,5 @@ class Source(Protocol):
 
     def snapshots(self, moved: bool = False) -> list[PodSnapshot]: ...
 
-    def oom_killed(self) -> list[tuple[str | None, str]]:
+    def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
         """Namespace and name of the pods whose own status tells of an OOM kill."""

@@ -116,6 +116,13 @@ class EvidenceSettings(Record):
     """Quote known errors from the logs of the kubelet, the runtime and the kernel, and name OOM victims. A change restarts the sidecars."""
 
 
+class HistorySettings(Record):
+    max_mebibytes: Annotated[int, Meta(ge=0, le=65536)] = 256
+    """The most that a node's history takes on its disk; anything below 16 counts as 16. 0 turns it off and deletes it."""
+    path: Annotated[str, Meta(pattern=r"^(/[-A-Za-z0-9_][-A-Za-z0-9_.]*){2,}$", max_length=200)] = "/var/lib/podthaw"
+    """Its folder on each node. A change restarts the sidecars, and leaves the old folder as it is."""
+
+
 class ConfigSpec(Record):
     image: Annotated[str, Meta(pattern=r"^\S+$")] | None = None
     """The sidecar's image. Default: the operator's."""
@@ -141,6 +148,8 @@ class ConfigSpec(Record):
     """What podthaw may do to a stuck pod."""
     evidence: EvidenceSettings = field(default_factory=EvidenceSettings)
     """What a sidecar may read about a stuck pod."""
+    history: HistorySettings = field(default_factory=HistorySettings)
+    """What each node remembers."""
 
 
 class ConfigStatus(Record):

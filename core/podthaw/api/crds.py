@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import inspect as types
 
-from podthaw.api import config, inspection, kinds, release, stuck, usage
+from podthaw.api import config, history, inspection, kinds, release, stuck, usage
 from podthaw.api.record import GROUP, Condition, Json, Record
 
 # Each writer owns its own entries of these lists under server-side apply.
@@ -126,6 +126,9 @@ DEFINITIONS = [
             _TOP_PROCESS,
             _column("Flag", ".status.conditions[0].type"),
             _SAMPLED,
+            _column("Highest-Working-Set", ".status.memory.highestWorkingSetBytes", "integer", wide=True),
+            _column("Finished", ".status.finishedAt", "date", wide=True),
+            _column("Max-Lag", ".status.maxLagSeconds", "integer", wide=True),
             _column("Threads", ".status.tasks.threads", "integer", wide=True),
             _NODE,
         ],
@@ -143,6 +146,7 @@ DEFINITIONS = [
             _column("Top-Service", ".status.services[0].name"),
             _column("Cgroups", ".status.cgroupVersion"),
             _SAMPLED,
+            _column("Behind", ".status.sidecar.behindSince", "date"),
         ],
     ),
     Definition(
@@ -194,7 +198,7 @@ DEFINITIONS = [
     ),
     Definition(
         kinds.SNAPSHOT,
-        "A pod's usage and processes from just before an OOM kill or its deletion, or early in a sustained burn.",
+        "A pod's usage and processes from just before an OOM kill, its completion or its deletion, or early in a sustained burn.",
         usage.SnapshotSpec,
         usage.UsageStatus,
         [
@@ -204,6 +208,21 @@ DEFINITIONS = [
             _column("Victim", ".status.oom.victims[0].command"),
             *(_SAMPLED, _NODE),
         ],
+    ),
+    Definition(
+        kinds.HISTORY_REQUEST,
+        "Asks the nodes for the past of the pods in its namespace. The command line creates and removes it.",
+        history.HistorySpec,
+        history.HistoryStatus,
+        [_column("Since", ".spec.since"), _column("Pod", ".spec.podName"), _AGE],
+        [{"rule": "self == oldSelf", "message": "the spec is immutable: create another HistoryRequest"}],
+    ),
+    Definition(
+        kinds.HISTORY_ANSWER,
+        "One node's answer to a HistoryRequest, with which it goes.",
+        history.AnswerSpec,
+        history.AnswerStatus,
+        [_column("Node", ".spec.nodeName"), _AGE],
     ),
 ]
 
@@ -227,7 +246,8 @@ def custom_resource_definition(definition: Definition) -> Json:
     else:
         root["required"] = ["spec"]
     version: Json = {"name": "v1", "served": True, "storage": True, "additionalPrinterColumns": definition.columns}
-    if kind is not kinds.SNAPSHOT:  # a snapshot never changes, so it is written whole in one request
+    # These never change, so each is written whole in one request.
+    if kind not in (kinds.SNAPSHOT, kinds.HISTORY_ANSWER):
         version["subresources"] = {"status": {}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",

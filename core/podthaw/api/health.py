@@ -57,6 +57,10 @@ class SidecarHealth(Record):
     """What the API server refuses."""
     problems: list[HealthProblem] = []
     """Why the sidecar is degraded. Empty if it is not."""
+    behind_since: str | None = None
+    """Present while changes wait over 30 s for the write budget, so that this node's PodUsages may be out of date."""
+    history_bytes: int | None = None
+    """What its history takes on the node's disk. Absent while there is none."""
 
 
 class OperatorHealth(Record):

@@ -35,6 +35,8 @@ STUCK_POD = Kind(API_VERSION, "StuckPod", namespaced=False)
 RELEASE = Kind(API_VERSION, "PodRelease", namespaced=False)
 INSPECTION = Kind(API_VERSION, "PodInspection")
 SNAPSHOT = Kind(API_VERSION, "PodSnapshot")
+HISTORY_REQUEST = Kind(API_VERSION, "HistoryRequest")
+HISTORY_ANSWER = Kind(API_VERSION, "HistoryAnswer")
 
 POD = Kind("v1", "Pod")
 NODE = Kind("v1", "Node", namespaced=False)

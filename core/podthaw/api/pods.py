@@ -232,6 +232,12 @@ class Pod(Record):
         return self.status.phase in ("Succeeded", "Failed")
 
     @property
+    def finished_at(self) -> float | None:
+        """Of a finished pod, when its last container ended."""
+        times = [e.finished_at.timestamp() for status in self.statuses for e in status.endings if e.finished_at]
+        return max(times) if times and self.finished else None
+
+    @property
     def kubelet_is_done(self) -> bool:
         """Its last step is a delete with no grace period, after which only finalizers keep the object."""
         return self.finished and self.metadata.deletion_grace_period_seconds == 0

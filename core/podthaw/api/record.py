@@ -15,6 +15,7 @@ API_VERSION = f"{GROUP}/v1"
 NAMESPACE = "podthaw-system"  # unless the chart was told otherwise
 HOME_VARIABLE = "PODTHAW_NAMESPACE"
 LOGS_VARIABLE = "PODTHAW_LOGS"  # "off" keeps every program from reading the node's logs
+HISTORY_VARIABLE = "PODTHAW_HISTORY"  # the folder in which a sidecar keeps it
 NODE_LABEL = f"{GROUP}/node"
 ORPHANS_LABEL = f"{GROUP}/orphans"
 FROZEN_LABEL = f"{GROUP}/frozen-pods"  # on a NodeUsage that lists any

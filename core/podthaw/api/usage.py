@@ -19,6 +19,7 @@ class SnapshotReason(StrEnum):
     OOM_KILL = "OOMKill"
     SUSTAINED_BURN = "SustainedBurn"
     DELETED = "Deleted"
+    COMPLETED = "Completed"
 
 
 class OomScope(StrEnum):
@@ -84,9 +85,11 @@ class Cpu(Record):
     peak5m_millicores: int | None = None
     """The highest use in the last five minutes."""
     highest_millicores: int | None = None
-    """The highest 15-second average since the sidecar first saw the pod."""
+    """The highest 15-second average since podthaw first saw the pod."""
     steal_percent: int | None = None
     """For a node: the share of the CPU time that it wanted and that the hypervisor gave to other machines."""
+    total_milliseconds: int | None = None
+    """For a finished pod: all the CPU time that it used."""
 
 
 class Tmpfs(Record):
@@ -114,7 +117,7 @@ class Memory(Record):
     oom_kills: int | None = None
     """Processes killed for lack of memory."""
     highest_working_set_bytes: int | None = None
-    """The highest working set since the sidecar first saw the pod."""
+    """The highest working set since podthaw first saw the pod."""
     shmem_bytes: int | None = None
     """tmpfs and shared memory, which cannot be dropped as cache can."""
     kernel_bytes: int | None = None
@@ -316,6 +319,10 @@ class UsageStatus(Record):
     """The conditions that could not be judged. Absent where none was."""
     oom: Oom | None = None
     """In a snapshot of an OOM kill: what was killed, and why."""
+    finished_at: str | None = None
+    """When the pod ended. The figures are then final, and only the highest and the totals are kept."""
+    max_lag_seconds: int | None = None
+    """Present where the write budget is short: a change since sampledAt can wait this long, unless it is urgent."""
 
 
 class PodUsage(Record):
@@ -436,7 +443,7 @@ class SnapshotSpec(Record):
     node_name: str
     """The node it ran on."""
     reason: str
-    """OOMKill, SustainedBurn or Deleted."""
+    """OOMKill, SustainedBurn, Deleted or Completed."""
 
 
 class PodSnapshot(Record):

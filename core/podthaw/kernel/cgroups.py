@@ -47,6 +47,21 @@ class CgroupReader:
     def memory_bytes(self, dirs: Dirs) -> int | None:
         return parse.number(self._file(dirs, "memory", "memory.current" if self.layout.v2 else "memory.usage_in_bytes"))
 
+    def memory_files(self, dirs: Dirs) -> tuple[str, ...]:
+        """Of its usage, and of the highest that this has been."""
+        names = ("current", "peak") if self.layout.v2 else ("usage_in_bytes", "max_usage_in_bytes")
+        return tuple(f"{dirs['memory']}/memory.{name}" for name in names if "memory" in dirs)
+
+    def _memory_alone(self, dirs: Dirs) -> CgroupSample:
+        usage, peak = [parse.number(self.tree.read(path)) for path in self.memory_files(dirs)] or (None, None)
+        working_set = self._working_set(usage, self._file(dirs, "memory", "memory.stat"))
+        return CgroupSample(usage_bytes=usage, working_set_bytes=working_set, peak_usage_bytes=peak)
+
+    def sample_memory(self, pod: PodCgroups, at: float) -> PodSample:
+        """Only the working sets, which takes a fifth of the reads of `sample_pod`."""
+        containers = {key: self._memory_alone(dirs) for key, dirs in pod.containers.items()}
+        return PodSample(at, self._memory_alone(pod.dirs), containers)
+
     def task_count(self, dirs: Dirs) -> int | None:
         """Threads and zombies together."""
         return parse.number(self._file(dirs, "pids", "pids.current"))

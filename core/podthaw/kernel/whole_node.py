@@ -75,7 +75,7 @@ def read_node(
 ) -> NodeSample:
     """`busy` chooses the services whose processes are read as well. With "" it chooses the root cgroup."""
     reader, mount = CgroupReader(tree, layout), layout.mount_of("cpuacct") or next(iter(layout.hierarchies))
-    pod_paths, service_paths = _divide(tree, mount)
+    # First, so that on a starved node the walk of the services does not come between the clock and the counter.
     stat, meminfo = tree.read("proc/stat", whole=True), tree.read("proc/meminfo", whole=True)
     busy_ticks, steal_ticks = parse.cpu_ticks(stat)
     total, available = parse.meminfo_bytes(meminfo, b"MemTotal"), parse.meminfo_bytes(meminfo, b"MemAvailable")
@@ -84,6 +84,7 @@ def read_node(
     else:
         used = whole.working_set_bytes
         available = None if total is None or used is None else max(0, total - used)
+    pod_paths, service_paths = _divide(tree, mount)
     pods, parts = CgroupSample(), [reader.totals(_dirs(layout, path)) for path in pod_paths]
     for name in _ADDED_UP:
         pods.set(name, rates.total(part.get(name) for part in parts))

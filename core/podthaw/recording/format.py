@@ -19,6 +19,8 @@ from podthaw.recording.archive import MOST_ENTRIES, Entries
 from podthaw.recording.objects import SavedObjects
 from podthaw.recording.sorting import NAMED, Sorted
 from podthaw.rules.chain.facts import read_facts
+from podthaw.rules.history import transport
+from podthaw.rules.history.model import Report
 from podthaw.rules.stuck.case import bears_on_termination
 from podthaw.rules.stuck.log_lines import LogLine, quotes_about
 from podthaw.rules.stuck.quoting import scrub
@@ -27,6 +29,7 @@ from podthaw.rules.text import short_id
 VERSION = 1
 _MOST_FOLDER_BYTES = 128 << 20
 _FACTS = "facts.json"
+_HISTORY = "history.json"
 _SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
 
 
@@ -40,6 +43,7 @@ class Recording(Struct):
     facts: dict[str, ApiFacts] = {}  # by the pod's UID: what the API answered while the recording was made
     log_lines: list[LogLine] = []
     unread: list[str] = []  # the files that were not understood, each with the reason
+    history: list[Report] | None = None
 
     @property
     def boot_time(self) -> int | None:
@@ -96,6 +100,11 @@ def _add_saved_files(recording: Recording, entries: Entries, prefix: str) -> Non
                 recording.facts = msgspec.json.decode(data, type=dict[str, ApiFacts])
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 found.unread.append(f"{_FACTS} cannot be read: {first_line(error)}")
+        elif own_name == _HISTORY:
+            try:
+                recording.history = transport.decode(data)
+            except transport.Unreadable as error:
+                found.unread.append(f"{_HISTORY} cannot be read: {first_line(error)}")
         else:
             found.add(own_name, data, NAMED.get(own_name))
     recording.pods = None if found.pods is None else list(found.pods.values())
@@ -159,4 +168,6 @@ def pack(recording: Recording) -> Entries:
         assert isinstance(tree, MemoryTree)
         entries |= {f"{number}/{path}": None for path, children in tree.folders.items() if path and not children}
         entries |= {f"{number}/{path}": data for path, data in tree.files.items()}
+    if recording.history is not None:
+        entries[_HISTORY] = transport.encode(recording.history)
     return entries | _pack_objects(recording)

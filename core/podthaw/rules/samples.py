@@ -105,6 +105,7 @@ class CgroupSample(Struct, gc=False):
     cpu_full_stall_us: int | None = None  # while none of its own tasks had that CPU
     task_count: int | None = None
     task_limit: int | None = None
+    peak_usage_bytes: int | None = None  # since the cgroup was made
 
     @property
     def unreclaimable_bytes(self) -> int | None:

@@ -3,9 +3,10 @@
 import msgspec
 
 from podthaw.api.config import ConfigSpec
-from podthaw.api.record import HOME_VARIABLE, LOGS_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
+from podthaw.api.record import HISTORY_VARIABLE, HOME_VARIABLE, LOGS_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
 
 NAME = "podthaw-sidecar"
+_HISTORY = "/var/lib/podthaw"
 _RESOURCES = {"requests": {"cpu": "10m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
 
 
@@ -33,6 +34,7 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
             {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
             for name, field in (("NODE_NAME", "spec.nodeName"), (HOME_VARIABLE, "metadata.namespace"))
         ]
+        + [{"name": HISTORY_VARIABLE, "value": _HISTORY}]
         + switches,
         "ports": [{"name": "metrics", "containerPort": SIDECAR_PORT}],
         "resources": _RESOURCES if config.resources is None else config.resources,
@@ -41,7 +43,11 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
         "livenessProbe": _probe("/healthz", 30, 5),
         "readinessProbe": _probe("/readyz", 30, 3),
         # Over the runtime's own cgroup mount, which for a privileged container would reset the node's mount options.
-        "volumeMounts": [{"name": "cgroup", "mountPath": "/sys/fs/cgroup"}, {"name": "tmp", "mountPath": "/tmp"}],
+        "volumeMounts": [
+            {"name": "cgroup", "mountPath": "/sys/fs/cgroup"},
+            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "history", "mountPath": _HISTORY},
+        ],
     }
     secrets = (
         operator_pod.get("imagePullSecrets", []) if config.image_pull_secrets is None else config.image_pull_secrets
@@ -60,6 +66,8 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
         "volumes": [
             {"name": "cgroup", "hostPath": {"path": "/sys/fs/cgroup", "type": "Directory"}},
             {"name": "tmp", "emptyDir": {}},
+            # Also with the history off, so that the sidecar can delete it.
+            {"name": "history", "hostPath": {"path": config.history.path, "type": "DirectoryOrCreate"}},
         ],
     }
     return {

@@ -14,6 +14,7 @@ from podthaw.kube.loops import Backoff
 from podthaw.program import version
 from podthaw.rules.health import RECENT_SECONDS, sidecar_problems
 from podthaw_sidecar.context import Context
+from podthaw_sidecar.history.keeper import Keeper
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.publishing.pods import PodPublisher
 from podthaw_sidecar.sampling.sampler import clock
@@ -41,9 +42,15 @@ def gist_of(health: SidecarHealth | None) -> set[tuple[str | None, ...]]:
 
 class HealthCheck:
     def __init__(
-        self, context: Context, pods: LocalPods, usages: PodPublisher, backoffs: Callable[[], Iterable[Backoff]]
+        self,
+        context: Context,
+        pods: LocalPods,
+        usages: PodPublisher,
+        backoffs: Callable[[], Iterable[Backoff]],
+        keeper: Keeper | None = None,
     ) -> None:
         self._context, self._pods, self._usages, self._backoffs = context, pods, usages, backoffs
+        self._keeper = keeper
         self._version, self._counts = version(), deque([_Counts(clock(), 0, 0, 0)])
         self._configured_at = self._saw_cgroups_at = clock()
         self._unreported_since: float | None = None
@@ -68,10 +75,13 @@ class HealthCheck:
             unpublished_pods=None if sampler.stalled else unpublished,
             oldest_unpublished_seconds=int(waited) if unpublished and not sampler.stalled else None,
             refused_writes=context.client.refusals.current(),
+            behind_since=self._usages.behind_since,
+            history_bytes=self._keeper.bytes_on_disk if self._keeper else None,
         )
         heartbeat = self._usages.heartbeat_seconds if context.budget.per_second else 0
         health.problems = sidecar_problems(health, sampler.intervals.sample_seconds, heartbeat, sampler.last_error)
         health.problems += self._blind_spots(last.at) + [b.problem for b in self._backoffs() if b.problem]
+        health.problems += filter(None, [self._keeper.problem] if self._keeper else [])
         self.latest = health
         return health
 

@@ -8,7 +8,6 @@ from podthaw.api.pods import Pod
 from podthaw.api.usage import OOM_KILLED, Memory, UsageStatus
 from podthaw.kube.events import post_event
 from podthaw.rules.usage import kills
-from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.standing import Naming
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.local_pods import LocalPods
@@ -22,14 +21,6 @@ class _Event(NamedTuple):
     pod: Pod
     key: str
     message: str
-
-
-def _moment_before(history: PodHistory) -> PodHistory:
-    """A kill is noticed late. Just before it, the processes were at their largest."""
-    if not history.tables:
-        return history
-    fullest = max(reversed(history.tables), key=lambda t: sum(p.stat.rss_bytes for p in t.processes.values()))
-    return history.until(fullest.at)
 
 
 class KillPublisher:
@@ -54,7 +45,7 @@ class KillPublisher:
         if pod is None or not context.in_scope(pod) or self._snapshots.has_kill(pod, killed.kill.key):
             return
         oom = kills.oom_of(killed.kill, Naming(pod, context.boot_time))
-        status = context.usage(_moment_before(history), pod) if history else UsageStatus(oom.at)
+        status = context.usage(history.at_its_fullest(), pod) if history else UsageStatus(oom.at)
         status.memory = status.memory or Memory()
         status.memory.oom_kills = (history and history.oom_kills) or killed.kill.counted
         self._snapshots.take_kill(pod, killed.kill.key, kills.at_the_kill(status, oom))

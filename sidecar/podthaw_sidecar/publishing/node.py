@@ -12,7 +12,7 @@ from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, to_json
 from podthaw.api.usage import NodeSpec, NodeStatus, Orphan, Unavailable
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.usage.budget import Retry
+from podthaw.rules.usage.budget import NODE_SHARE, Retry
 from podthaw.rules.usage.figure import differs
 from podthaw.rules.usage.node import millicores_of
 from podthaw_sidecar.context import Context
@@ -35,6 +35,7 @@ def _news(old: NodeStatus, new: NodeStatus) -> bool:
         {orphan.pod_uid for orphan in old.orphans} != {orphan.pod_uid for orphan in new.orphans}
         or not set(new.frozen_terminating_pods) <= set(old.frozen_terminating_pods)
         or gist_of(old.sidecar) != gist_of(new.sidecar)
+        or (old.sidecar and old.sidecar.behind_since) != (new.sidecar and new.sidecar.behind_since)
     )
 
 
@@ -71,7 +72,7 @@ class NodePublisher:
         self._context, self._pods, self._usages, self._stuck_uids = context, pods, usages, stuck_uids
         self.collector = NodeReader(context.sampler, context.pod_of).collector(lambda: context.boot_time)
         self._written: NodeStatus | None = None
-        self._heartbeat_at = float("-inf")
+        self._heartbeat_at = self._written_at = float("-inf")
         self._retry = Retry()
         self.orphans: list[Orphan] | None = None
         self.cache: WatchCache[tuple[str, Json]] = WatchCache(
@@ -116,7 +117,13 @@ class NodePublisher:
         uid, found = next(iter(self.cache.values()), (None, {}))
         labelled = uid is not None and labels == {key: found[key] for key in (*context.labels, *flags) if key in found}
         urgent = _news(written or NodeStatus(), status) and not self._retry.refusals
-        due = written is None or not labelled or now >= self._heartbeat_at or _material(written, status)
+        has_its_turn = (now - self._written_at) * context.budget.per_second * NODE_SHARE >= 1
+        due = (
+            written is None
+            or not labelled
+            or now >= self._heartbeat_at
+            or (has_its_turn and _material(written, status))
+        )
         if not ((urgent or due) and context.may_write(urgent)):
             return
         status.valid_until = self._usages.valid_until()
@@ -129,6 +136,7 @@ class NodePublisher:
             self._retry.refused(now)
             return
         self._retry.accepted()
+        self._written_at = now
         heartbeat = self._usages.heartbeat_seconds * 0.9
         self._written, self._heartbeat_at = status, now + heartbeat * (_DEGRADED_SHARE if health.problems else 1)
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from podthaw.api.kinds import POD, POD_USAGE
 from podthaw.api.pods import Pod
 from podthaw.api.record import Json, format_time, to_json
-from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec
+from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec, UsageStatus
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.usage.budget import Retry, heartbeat_seconds
-from podthaw.rules.usage.changes import Changes, Gist, gist
+from podthaw.rules.usage.budget import BEHIND_SECONDS, HEAT_ALLOWANCE, URGENT_ALLOWANCE, Retry, heartbeat_seconds
+from podthaw.rules.usage.changes import OFF_BY_TWO, Changes, Gist, gist
 from podthaw.rules.usage.history import PodHistory
-from podthaw.rules.usage.status import capped, only_busy_threads
+from podthaw.rules.usage.status import capped, final_usage, only_busy_threads
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.publishing.snapshots import Snapshots
@@ -29,6 +29,7 @@ _RETRY_SECONDS = 10
 _FORGET_SECONDS = 600  # of a refusal that nothing has tried since
 _ACTIVE_MILLICORES = 10
 _NOTICEABLE_NS = 50_000_000
+_CAUGHT_UP_SECONDS = 120  # with no late change, after which a node no longer counts as behind
 _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 
 
@@ -46,6 +47,8 @@ class _Entry:
     retry_at: float = float("-inf")
     refusals: int = 0  # in a row
     announced: str = ""
+    finished: bool = False
+    final: UsageStatus | None = None  # absent if the pod ended before this sidecar began
 
     @property
     def notable(self) -> bool:
@@ -64,11 +67,33 @@ class _Entry:
         self.restless = new.hot or new.pinned or (new.millicores or 0) >= _ACTIVE_MILLICORES
 
     def due(self, now: float, window: float) -> bool:
+        if self.finished:
+            return self.changes.due
         gap = _URGENT_GAP_SECONDS if self.changes.urgent else window
         return now >= self.heartbeat_at or (self.changes.due and now - self.written_at >= gap)
 
-    def rank(self, now: float) -> tuple[float, ...]:
-        return self.refusals, not self.changes.urgent, not self.notable, now < self.heartbeat_at, self.written_at
+    def finish(self, final: UsageStatus | None) -> None:
+        self.finished, self.final, self.heartbeat_at = True, final, float("inf")
+        self.changes.written()
+        # Until then, one that has a status seems to run.
+        self.changes.due, self.changes.error = final is not None, OFF_BY_TWO * (2 if self.written_at > 0 else 1)
+
+    def rank(self, now: float, heartbeat: float) -> tuple[float, ...]:
+        """The largest error first. A heartbeat that is due counts as a large one, and soon as the largest."""
+        changes, is_late = self.changes, float("-inf") < self.heartbeat_at <= now
+        lateness = OFF_BY_TWO + 10 * (now - self.heartbeat_at) / heartbeat if is_late else 0
+        return (
+            self.refusals,
+            not changes.grave,
+            not changes.urgent,
+            -max(changes.error, lateness),
+            not self.notable,
+            self.written_at,
+        )
+
+
+def published_usage(context: Context, history: PodHistory, pod: Pod) -> UsageStatus:
+    return capped(only_busy_threads(context.usage(history, pod)), _PROCESSES, _THREADS)
 
 
 def _identity(document: Json) -> tuple[str, Json] | None:
@@ -85,6 +110,9 @@ class PodPublisher:
         self._ownerless: dict[str, float] = {}
         self._due_since: dict[str, float] = {}
         self._retries: dict[_Requests, Retry] = {}
+        self._running = 0
+        self._late_at = float("-inf")
+        self.behind_since: str | None = None
         self.cache = WatchCache(
             context.client,
             POD_USAGE,
@@ -97,7 +125,7 @@ class PodPublisher:
     @property
     def heartbeat_seconds(self) -> float:
         configured = self._context.settings.config.intervals.heartbeat_seconds
-        return heartbeat_seconds(configured, len(self._entries) + 1, self._context.budget.per_second)
+        return heartbeat_seconds(configured, self._running + 1, self._context.budget.per_second)
 
     def valid_until(self) -> str:
         heartbeat = self.heartbeat_seconds
@@ -118,17 +146,32 @@ class PodPublisher:
         wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._judge(view, uid, pod)}
         window = context.settings.config.intervals.window_seconds
         due = [uid for uid in wanted if self._entries[uid].due(now, window) or uid not in self._objects]
+        self._running = sum(not entry.finished for entry in self._entries.values())
         self._due_since = {uid: self._due_since.get(uid, now) for uid in due}
+        self._note_lateness(now)
+        heartbeat = self.heartbeat_seconds
         if self._retries:
             self._retries = {key: retry for key, retry in self._retries.items() if now - retry.at < _FORGET_SECONDS}
-        for uid in sorted(due, key=lambda uid: (self._is_refused(wanted[uid]), self._entries[uid].rank(now))):
+        for uid in sorted(
+            due, key=lambda uid: (self._is_refused(wanted[uid]), self._entries[uid].rank(now, heartbeat))
+        ):
             pod, entry = wanted[uid], self._entries[uid]
             if now < entry.retry_at or ((retry := self._retry_of(pod)) and now < retry.at):
                 continue
-            if not context.may_write(entry.changes.urgent and not self._is_refused(pod)):
+            allowance = URGENT_ALLOWANCE if entry.changes.grave else HEAT_ALLOWANCE
+            if not context.may_write(entry.changes.urgent and not self._is_refused(pod), allowance):
                 return
             self._try_writing(pod, entry, now)
         self._remove_unwanted(wanted, now)
+
+    def _note_lateness(self, now: float) -> None:
+        """A heartbeat that waits leaves no wrong figure."""
+        if any(
+            now - since > BEHIND_SECONDS and self._entries[uid].changes.due for uid, since in self._due_since.items()
+        ):
+            self._late_at, self.behind_since = now, self.behind_since or format_time(self._context.client.now())
+        elif now - self._late_at > _CAUGHT_UP_SECONDS:
+            self.behind_since = None
 
     def backlog(self) -> tuple[int, float]:
         """How many pods are due and not written, and for how many seconds the first has been."""
@@ -168,6 +211,8 @@ class PodPublisher:
     def _judge(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
         """Brings the pod's entry up to date, and tells whether the pod should have a PodUsage."""
         config, sampled = self._context.settings.config, view.pods.get(cgroup_uid)
+        if pod.finished and pod.deadline is None and self._context.in_scope(pod):
+            return self._judge_finished(view, cgroup_uid, pod)
         if sampled is None or not self._context.in_scope(pod):
             return False
         if (entry := self._entries.get(pod.metadata.uid)) is None:
@@ -183,13 +228,31 @@ class PodPublisher:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
         return config.publishing.pods == "All" or entry.notable
 
+    def _judge_finished(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
+        context, entry = self._context, self._entries.setdefault(pod.metadata.uid, _Entry(Changes(inherited=False)))
+        if not entry.finished:
+            history = view.history(cgroup_uid)
+            history = history and history.with_oom_killed(pod.oom_killed)
+            entry.finish(final_usage(history, pod, context.client.now()) if history else None)
+            if history and not history.oom_kills:  # a kill has its own
+                self._snapshots.take(SnapshotReason.COMPLETED, pod, history.at_its_fullest())
+        if entry.final is None:
+            return pod.metadata.uid in self._objects
+        was_killed = bool(entry.final.memory and entry.final.memory.oom_kills)
+        return context.settings.config.publishing.pods == "All" or entry.notable or was_killed
+
     def _write(self, pod: Pod, entry: _Entry) -> None:
         context, metadata = self._context, pod.metadata
         if metadata.uid not in self._objects:
             self._create(pod)
-        if (history := context.sampler.history(pod.cgroup_uid)) is None:
+        if entry.final and (identity := self._objects.get(metadata.uid)):
+            context.write_status(POD_USAGE, identity, to_json(entry.final))
+            entry.changes.written()
+        if entry.finished or (history := context.sampler.history(pod.cgroup_uid)) is None:
             return
-        status = capped(only_busy_threads(context.usage(history, pod)), _PROCESSES, _THREADS)
+        status = published_usage(context, history, pod)
+        lag = round(self._running / context.budget.per_second)  # if every other pod's turn came first
+        status.max_lag_seconds = lag if lag > BEHIND_SECONDS else None
         pinned = self._pinned_key(history)
         status.valid_until = self.valid_until()
         if (identity := self._objects.get(metadata.uid)) is None:
@@ -228,7 +291,7 @@ class PodPublisher:
         self._object_changed(None, _identity(created))
 
     def _remove_unwanted(self, wanted: dict[str, Pod], now: float) -> None:
-        """Such as a finished pod's. The garbage collector is given time to remove those of deleted pods."""
+        """Such as one that is no longer notable. The garbage collector is given time to remove those of deleted pods."""
         self._ownerless = {uid: self._ownerless.get(uid, now) for uid in list(self._objects) if uid not in wanted}
         for uid, since in self._ownerless.items():
             identity = self._objects.get(uid)

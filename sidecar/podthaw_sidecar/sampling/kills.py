@@ -38,7 +38,7 @@ def _by_its_victim(kill: Kill, histories: Mapping[str, PodHistory]) -> Kill:
 
 
 class KillWatch:
-    """`run` has a thread of its own, `settle` belongs to the sampling loop, and any one thread may empty `killed`."""
+    """`run` has a thread of its own, `settle` belongs to the sampling loop, and one thread each may empty `killed` and `for_history`."""
 
     def __init__(self, tree: Tree, clock: Callable[[], float]) -> None:
         self._tree, self._clock = tree, clock
@@ -48,6 +48,7 @@ class KillWatch:
         self.reads_the_log = False
         self.problem: str | None = None
         self.killed: deque[Killed] = deque(maxlen=_MOST_WAITING)
+        self.for_history: deque[tuple[str, Kill]] = deque(maxlen=_MOST_WAITING)
         self.on_kill: Callable[[], None] = lambda: None
 
     def run(self) -> None:
@@ -110,7 +111,7 @@ class KillWatch:
             if now - since >= (_LOG_LAG_SECONDS if self.reads_the_log else 0):
                 del self._unlogged_since[uid]
                 if (history := histories.get(uid)) and (unlogged := kills.take_unlogged(history, since)):
-                    self.killed.append(Killed(uid, unlogged, history.view()))
+                    self._hand_on(Killed(uid, unlogged, history.view()))
                     changed.add(uid)
         if self.killed:
             self.on_kill()
@@ -121,4 +122,8 @@ class KillWatch:
         if history:
             history.note_kill(kill, old)
         if self._clock() - kill.at < kills.RECENT_SECONDS:
-            self.killed.append(Killed(uid, kill, history.view() if history and not old else None))
+            self._hand_on(Killed(uid, kill, history.view() if history and not old else None))
+
+    def _hand_on(self, killed: Killed) -> None:
+        self.killed.append(killed)
+        self.for_history.append((killed.uid, killed.kill))

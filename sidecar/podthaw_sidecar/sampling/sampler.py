@@ -21,10 +21,13 @@ from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
 from podthaw.rules.health import stalled_after_seconds
+from podthaw.rules.history.model import Carry
+from podthaw.rules.usage.burn import Burn
 from podthaw.rules.usage.conditions.table import judge
 from podthaw.rules.usage.history import IDLE_NS, HistoryView, PodHistory
 from podthaw.rules.usage.node import Surroundings
 from podthaw_sidecar.sampling.kills import KillWatch
+from podthaw_sidecar.sampling.memory import MemoryWatch
 from podthaw_sidecar.sampling.view import NodeView, PodView
 
 log = logging.getLogger(__name__)
@@ -50,8 +53,10 @@ def clock() -> float:
 
 
 class _TrackedPod:
-    def __init__(self, reader: CgroupReader, uid: str, roots: list[Root], history: PodHistory, inherited: bool) -> None:
-        self.inherited = inherited
+    def __init__(
+        self, tree: PollingTree, reader: CgroupReader, uid: str, roots: list[Root], history: PodHistory, inherited: bool
+    ) -> None:
+        self.inherited, history.watched_from_birth = inherited, not inherited
         self.cgroups = list_pod(reader.tree, reader.layout, uid, roots, _CGROUPS_PER_POD)
         self.history = history
         self.processes = ProcessReader(reader, clock, _READS_PER_POD, every_thread=False)
@@ -69,6 +74,7 @@ class _TrackedPod:
         self.phase = random.randrange(_MEMORY_CHECK_TICKS)
         self.stagger = random.uniform(0.2, 1)  # of the first wait, so that pods do not all fall due together
         self.wanted = Wanted()
+        self.memory = MemoryWatch(tree)
         self.view: PodView | None = None  # None once it is out of date
 
     def renew_view(self) -> PodView:
@@ -102,6 +108,7 @@ class Sampler:
         self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
         self._unjudged: set[str] = set()
         self._wanted_closely: deque[str] = deque()
+        self._carried: deque[tuple[str, Carry]] = deque()
         self._cpus: int | None = None
         self._listings: dict[str, list[str]] = {}
         self._next_walk = 0.0
@@ -121,6 +128,10 @@ class Sampler:
     def report_oom_killed(self, uid: str, container_ids: set[str], old: bool = False) -> None:
         """The runtime's word, from any thread. The next view counts it. An old one is not reported as a new kill."""
         self._oom_reports.append((uid, container_ids, old))
+
+    def resume(self, uid: str, carry: Carry) -> None:
+        """From any thread: what an earlier sidecar knew of the pod."""
+        self._carried.append((uid, carry))
 
     def run(self) -> None:
         """Goes on from a first `tick`."""
@@ -168,6 +179,12 @@ class Sampler:
         while self._wanted_closely:
             if pod := self._pods.get(self._wanted_closely.popleft()):
                 pod.unsettled = max(pod.unsettled, 1)
+        while self._carried:
+            uid, carry = self._carried.popleft()
+            if pod := self._pods.get(uid):
+                burn = None if carry.hot_since is None else Burn.of(carry.hot_since, carry.hot_seconds)
+                pod.history.resume(carry.at, carry.cpu_ns, (carry.highest_millicores, carry.highest_working_set), burn)
+                pod.revision, pod.view = pod.revision + 1, None
         if self.kills.take_suspicion():
             for pod in self._pods.values():
                 pod.unsettled = max(pod.unsettled, self._reader.pod_cpu_ns(pod.cgroups) != pod.detail_cpu_ns)
@@ -225,7 +242,7 @@ class Sampler:
         due, poll, phase = [], self.tree.poll, self.ticks % _MEMORY_CHECK_TICKS
         for pod in self._pods.values():
             raw = poll(pod.cpu_file) if pod.cpu_file else None
-            if raw is None or raw != pod.raw_cpu:
+            if has_run := raw is None or raw != pod.raw_cpu:
                 self._note_cpu(pod, raw)
             elif now < pod.rests_until and not pod.unsettled and (pod.phase != phase or not self._memory_moved(pod)):
                 continue
@@ -247,6 +264,8 @@ class Sampler:
                 self._sample_in_detail(pod, clock())
                 dormant = pod.cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
                 pod.table_owed |= bool(changed) or not dormant or pod.history.had_traffic
+            elif has_run and pod.memory.moved(pod.history.levels[-1].cgroups[None]):
+                self._sample_memory(pod)
             if busy or pod.table_owed:
                 due.append(pod)
         return due
@@ -262,6 +281,11 @@ class Sampler:
         if pod.cpu_ns is not None:
             pod.history.add_cpu(now, pod.cpu_ns)
 
+    def _sample_memory(self, pod: _TrackedPod) -> None:
+        highest = pod.history.highest_working_set
+        pod.history.add_memory(self._reader.sample_memory(pod.cgroups, clock()))
+        pod.revision, pod.view = pod.revision + (pod.history.highest_working_set != highest), None
+
     def _memory_moved(self, pod: _TrackedPod) -> bool:
         before, now = pod.history.samples[-1].pod.usage_bytes, self._reader.memory_bytes(pod.cgroups.dirs)
         return now is not None and (before is None or abs(now - before) > 0.01 * before) and not pod.cgroups.scattered
@@ -273,6 +297,7 @@ class Sampler:
         cpu_file = None if pod.cgroups.scattered else self._reader.cpu_file(pod.cgroups.dirs)
         if cpu_file != pod.cpu_file:
             self.tree.release(pod.cpu_file or "")
+        pod.memory.follow(self._reader, pod.cgroups)
         pod.history.keep_seconds = self.intervals.window_seconds + _BEFORE_OOM_SECONDS
         last = None if pod.unsettled else pod.history.samples[-1]
         pod.history.add_sample(self._reader.sample_pod(pod.cgroups, now, last))
@@ -306,6 +331,7 @@ class Sampler:
             gone = self._pods.pop(uid)
             self._unjudged.discard(uid)
             self.tree.release(gone.cpu_file or "")
+            gone.memory.release()
             if last_seen := self.view.history(uid):
                 self._departed[uid] = _Departed(now, gone.history, last_seen)
         recent = [entry for entry in self._departed.items() if now - entry[1].at < _DEPARTED_SECONDS]
@@ -313,6 +339,6 @@ class Sampler:
         for uid, roots in found.roots.items():
             if (pod := self._pods.get(uid)) is None:
                 history = PodHistory(self._cpus, self.intervals.window_seconds + _BEFORE_OOM_SECONDS)
-                self._pods[uid] = _TrackedPod(self._reader, uid, roots, history, inherited=not self.ticks)
+                self._pods[uid] = _TrackedPod(self.tree, self._reader, uid, roots, history, inherited=not self.ticks)
             elif set(pod.cgroups.roots) != set(roots):
                 pod.cgroups, pod.unsettled = replace(pod.cgroups, roots=roots), 1

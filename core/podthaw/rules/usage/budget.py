@@ -1,6 +1,9 @@
 """One node's share of the cluster's write budget."""
 
 URGENT_ALLOWANCE = 6  # writes that a node may borrow, so that a pod that turns hot shows at any cluster size
+HEAT_ALLOWANCE = 3  # of those, for heat alone. The rest is kept for conditions and for memory
+NODE_SHARE = 0.2  # of a node's writes, that routine changes of its NodeUsage may take
+BEHIND_SECONDS = 30  # a change that waits longer leaves a figure that is marked
 EVIDENCE_SHARE = 0.1  # of the budget. The operator spends it, by the rate of its probes, where pods are stuck
 _BURST_SECONDS = 10
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 120
@@ -17,9 +20,9 @@ class WriteBudget:
         most = max(1.0, self.per_second * _BURST_SECONDS)
         self._tokens, self._at = min(most, self._tokens + (now - self._at) * self.per_second), now
 
-    def allows(self, now: float, urgent: bool = False) -> bool:
+    def allows(self, now: float, urgent: bool = False, allowance: int = URGENT_ALLOWANCE) -> bool:
         self._refill(now)
-        return self._tokens >= 1 - (URGENT_ALLOWANCE if urgent else 0)
+        return self._tokens >= 1 - (allowance if urgent else 0)
 
     def spend(self, now: float) -> None:
         self._refill(now)

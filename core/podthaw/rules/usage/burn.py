@@ -31,6 +31,12 @@ class Burn:
         self.since = self.last_hot = float("-inf")
         self.hot_seconds = 0.0
 
+    @classmethod
+    def of(cls, since: float, hot_seconds: float) -> "Burn":
+        burn = cls()
+        burn.since, burn.hot_seconds = since, hot_seconds
+        return burn
+
     def copy(self) -> "Burn":
         burn = Burn()
         burn.since, burn.last_hot, burn.hot_seconds = self.since, self.last_hot, self.hot_seconds
@@ -69,6 +75,16 @@ class CpuHistory:
         copied.points, copied.burn = self.points.copy(), self.burn.copy()
         copied.ceiling, copied.keep_seconds, copied.threshold = self.ceiling, self.keep_seconds, self.threshold
         return copied
+
+    def resume(self, at: float, cpu_ns: int, earlier: Burn) -> None:
+        """Goes on with a burn that lasted until `at`, if it was hot on average from then until the first point."""
+        if not self.points or (gap := self.points[0][0] - at) <= 0:
+            return
+        (first_at, first_ns), own = self.points[0], self.burn
+        is_unbroken = len(self.points) == 1 or own.since == first_at
+        if is_unbroken and self.threshold * 1e6 * gap <= first_ns - cpu_ns <= self.ceiling * gap:
+            own.since, own.last_hot = earlier.since, max(own.last_hot, first_at)
+            own.hot_seconds += earlier.hot_seconds + gap
 
     def idle_until(self, at: float) -> None:
         """The counter has stood still since its last reading."""

@@ -1,5 +1,6 @@
 """What change in a pod is worth a write, and how soon."""
 
+import math
 from typing import NamedTuple
 
 from podthaw.api.usage import Pattern
@@ -9,6 +10,11 @@ from podthaw.rules.usage.history import PodHistory, window_of
 
 _MATERIAL = {figure.name: figure.material for figure in FIGURES if figure.material}
 _BUSY_MILLICORES = 100
+_HEAT = "heat"
+_DOUBLED = 1.75  # less than 2, since the figure that was written can be a tenth too high
+_SMALL_MILLICORES, _SMALL_BYTES = 20, 4 << 20  # so that 1m against 3m is no large error
+_MEMORY_WEIGHT = 2  # a change of memory tends to last, and one of the CPU tends to pass
+OFF_BY_TWO = math.log(2)
 
 
 class Gist(NamedTuple):
@@ -44,7 +50,7 @@ class Gist(NamedTuple):
     @property
     def alarms(self) -> set[str]:
         """What is wrong with the pod. Each further OOM kill is an alarm of its own."""
-        raised = {"heat": self.hot or self.pinned, "frozen": self.frozen, f"kill {self.oom_kills}": self.oom_kills}
+        raised = {_HEAT: self.hot or self.pinned, "frozen": self.frozen, f"kill {self.oom_kills}": self.oom_kills}
         return {alarm for alarm, on in raised.items() if on} | self.conditions
 
 
@@ -87,7 +93,7 @@ def news(old: Gist | None, new: Gist) -> set[str]:
     if old is None:
         return new.alarms
     hotter = (new.hot and old.pattern not in (new.pattern, Pattern.SUSTAINED)) or (new.pinned and not old.pinned)
-    return (new.alarms - old.alarms) | ({"heat"} if hotter else set())
+    return (new.alarms - old.alarms) | ({_HEAT} if hotter else set())
 
 
 def material(old: Gist, new: Gist) -> bool:
@@ -102,25 +108,57 @@ def material(old: Gist, new: Gist) -> bool:
     )
 
 
+def _distance(old: int | None, new: int | None, small: int) -> float:
+    if old is None or new is None:
+        return 0 if old == new else OFF_BY_TWO
+    return abs(math.log((new + small) / (old + small)))
+
+
+def error(old: Gist, new: Gist) -> float:
+    """How wrong a reader of the old one is, as the logarithm of a ratio."""
+    flags_differ = (old.conditions, old.frozen, old.pinned) != (new.conditions, new.frozen, new.pinned)
+    return max(
+        _distance(old.millicores, new.millicores, _SMALL_MILLICORES),
+        _MEMORY_WEIGHT * _distance(old.working_set_bytes, new.working_set_bytes, _SMALL_BYTES),
+        _distance(old.highest_working_set, new.highest_working_set, _SMALL_BYTES),
+        2 * OFF_BY_TWO * flags_differ,
+        OFF_BY_TWO * (old.containers != new.containers),
+    )
+
+
+def _has_doubled(old: Gist | None, new: Gist) -> bool:
+    was, now = old and old.working_set_bytes, new.working_set_bytes or 0
+    return was is not None and now >= max(_DOUBLED * was, was + _SMALL_BYTES)
+
+
 class Changes:
     """How one pod has changed since it was last written."""
 
-    __slots__ = ("_inherited", "_old_news", "_written", "due", "latest", "urgent")
+    __slots__ = ("_first", "_inherited", "_old_news", "_written", "due", "error", "grave", "latest", "urgent")
 
     def __init__(self, inherited: bool) -> None:
         """`inherited` is whether the pod was there before the sidecar."""
         self._inherited = inherited
         self._old_news: set[str] = set()
+        self._first: Gist | None = None  # which stands in for what the sidecar before this one wrote
         self._written: Gist | None = None
         self.latest: Gist | None = None
         self.due = self.urgent = False
+        self.grave = False  # urgent for more than heat
+        self.error = 0.0
 
     def see(self, new: Gist) -> None:
         # What was already wrong at start-up waits its turn, or a restart of all sidecars would be a stampede.
-        self._old_news = new.alarms if self._inherited and self.latest is None else self._old_news & new.alarms
-        self.latest = new
-        self.urgent = bool(news(self._written, new) - self._old_news)
+        is_start_up = self._inherited and self.latest is None
+        self._old_news = new.alarms if is_start_up else self._old_news & new.alarms
+        self._first, self.latest = new if is_start_up else self._first, new
+        alarms, shown = news(self._written, new) - self._old_news, self._written or self._first
+        newly_pinned = _HEAT in alarms and new.pinned
+        self.grave = bool(alarms - {_HEAT}) or newly_pinned or _has_doubled(shown, new)
+        self.urgent = self.grave or bool(alarms)
         self.due = self.urgent or self._written is None or material(self._written, new)
+        self.error = max(error(shown, new) if shown else 0, 2 * OFF_BY_TWO * (self._written is None))
 
     def written(self) -> None:
-        self._written, self.due, self.urgent = self.latest, False, False
+        self._written, self._first, self.error = self.latest, None, 0
+        self.due = self.urgent = self.grave = False

@@ -93,6 +93,7 @@ FIGURES = (
         v2=CgroupFile("memory.current"),
         adds_up=True,
     ),
+    Figure("peak_usage_bytes", v1=CgroupFile("memory.max_usage_in_bytes"), v2=CgroupFile("memory.peak")),
     Figure(
         "working_set_bytes",
         "memory.working_set_bytes",

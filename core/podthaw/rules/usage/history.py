@@ -18,9 +18,10 @@ from podthaw.rules.usage import rates
 from podthaw.rules.usage.burn import Burn, CpuHistory, hot_threshold, pinned_threshold
 from podthaw.rules.usage.growth import Trend
 from podthaw.rules.usage.kill_log import Kill
+from podthaw.rules.usage.levels import Level, level_of
 from podthaw.rules.usage.standing import Conditions
 
-Timed = TypeVar("Timed", PodSample, ProcessTable, PodExtras)
+Timed = TypeVar("Timed", PodSample, ProcessTable, PodExtras, Level)
 History = TypeVar("History", bound="PodHistory")
 IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
 _HIGHEST_SECONDS = 15
@@ -54,6 +55,9 @@ class PodHistory:
         self.highest_millicores: int | None = None
         self._highest_so_far = 0
         self.highest_working_set: int | None = None
+        self.levels: Sequence[Level] = ()
+        self.began_at = 0.0
+        self.watched_from_birth = False
         self.extras: Sequence[PodExtras] = ()
         self.trends: Mapping[str | None, Trend] = {}  # by container; the pod's under None
         self.conditions = Conditions()
@@ -63,16 +67,38 @@ class PodHistory:
         self._logged_kills: dict[str, int] = {}
 
     def add_sample(self, sample: PodSample) -> None:
+        self.began_at = self.began_at if self.samples else sample.at
         self.samples = window_of((*self.samples, sample), self.keep_seconds)
         self.cpu.threshold = hot_threshold(self.limit_millicores())
         self._note_highest_cpu()
-        self.highest_working_set = rates.highest([self.highest_working_set, sample.pod.working_set_bytes])
+        self.add_memory(sample)
         if not any(cgroup.frozen for cgroup in (sample.pod, *sample.containers.values())):
             self.frozen_since = None
         elif self.frozen_since is None:
             self.frozen_since = sample.at
         if killed := {key: container.oom_kills for key, container in sample.containers.items() if container.oom_kills}:
             self._oom_kills = self._oom_kills | killed
+
+    def add_memory(self, sample: PodSample) -> None:
+        """Of the sample it takes only the usage, the working set and the kernel's peak."""
+        level = level_of(sample, self.levels[-1] if self.levels else None, self.watched_from_birth)
+        self.levels = window_of((*self.levels, level), self.keep_seconds)
+        self.highest_working_set = rates.highest(
+            [self.highest_working_set, level.held.get(None), level.peaks.get(None)]
+        )
+
+    def resume(self, at: float, cpu_ns: int, highest: tuple[int | None, int | None], burn: Burn | None) -> None:
+        """From where an earlier sidecar left off. The counter tells whether a burn went on in between."""
+        self._highest_so_far = max(self._highest_so_far, highest[0] or 0)
+        self.highest_millicores = rates.highest([self.highest_millicores, highest[0]])
+        self.highest_working_set = rates.highest([self.highest_working_set, highest[1]])
+        if burn:
+            self.cpu.resume(at, cpu_ns, burn)
+
+    @property
+    def highest_millicores_so_far(self) -> int | None:
+        """Also of a life that is shorter than the 15 s of the average."""
+        return self._highest_so_far if len(self.cpu.points) > 1 else self.highest_millicores
 
     def add_sample_and_cpu(self, sample: PodSample) -> None:
         """For a reader that does not poll the CPU counter between samples."""
@@ -160,6 +186,13 @@ class PodHistory:
         hot_threads = self.hot_threads if tables else {}
         extras = tuple(one for one in self.extras if one.at <= at)
         return self._copy(type(self), cpu=cpu, samples=samples, tables=tables, hot_threads=hot_threads, extras=extras)
+
+    def at_its_fullest(self) -> Self:
+        """An ending is noticed late. This is the moment before it at which the processes were largest."""
+        if not self.tables:
+            return self
+        fullest = max(reversed(self.tables), key=lambda t: sum(p.stat.rss_bytes for p in t.processes.values()))
+        return self.until(fullest.at)
 
     def note_kill(self, kill: Kill, old: bool = False) -> None:
         """An old one is from before this history, so the first sample may have counted it already."""

@@ -49,6 +49,7 @@ class Surroundings(Struct, frozen=True):
     available_bytes: int | None = None
     pods: Mapping[str, Consumer] = {}  # by the cgroup's UID, which is also their name
     services: Sequence[Consumer] = ()
+    working_set_bytes: int | None = None
 
     @property
     def crowded(self) -> bool | None:
@@ -106,13 +107,16 @@ def _services(samples: Sequence[NodeSample]) -> dict[str, Consumer]:
         born = CgroupSample(cpu_ns=0, read_bytes=0, write_bytes=0) if could_be_new else CgroupSample()
         series = [(sample.at, sample.services.get(path, born)) for sample in samples[:-1]] + [(samples[-1].at, latest)]
         found[path] = _of_series(clip(printable(path.rpartition("/")[2]), 100), series)
-        found[path].busiest_process = _busiest_process(samples, path)
+        found[path].busiest_process = busiest = _busiest_process(samples, path)
+        if busiest and found[path].cpu:  # it was read a little later
+            busiest.millicores = min(busiest.millicores, millicores_of(found[path]))
     return found
 
 
 def _millicores(samples: Sequence[NodeSample]) -> int | None:
     readings = ((sample.at, sample.whole.cpu_ns) for sample in samples)
-    return rates.millicores(rates.last_run(readings, rates.ceiling_ns(samples[-1].cpus)))
+    used, cpus = rates.millicores(rates.last_run(readings, rates.ceiling_ns(samples[-1].cpus))), samples[-1].cpus
+    return min(used, 1000 * cpus) if used and cpus else used  # a starved reader's clock lags its counters
 
 
 def _parts(samples: Sequence[NodeSample], services: Iterable[Consumer]) -> list[Consumer]:
@@ -155,7 +159,8 @@ def surroundings(samples: Sequence[NodeSample], histories: Mapping[str, PodHisto
     }
     steal = None if used is None or stolen is None else round(100 * stolen / max(used + stolen, _BUSY_MILLICORES))
     services = list(_services(samples).values())
-    return Surroundings(latest.at, latest.cpus, used, steal, latest.available_bytes, pods, services)
+    held = latest.whole.working_set_bytes
+    return Surroundings(latest.at, latest.cpus, used, steal, latest.available_bytes, pods, services, held)
 
 
 def _heaviest(consumers: Iterable[Consumer]) -> list[Consumer]:

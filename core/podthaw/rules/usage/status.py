@@ -108,7 +108,7 @@ def _add_extras(status: UsageStatus, history: PodHistory, window: float) -> None
 def _add_conditions(status: UsageStatus, history: PodHistory, naming: Naming, sustained_seconds: float) -> None:
     status.conditions = conditions_of(history, naming, sustained_seconds)
     if (unchecked := history.conditions.unchecked) is not None:
-        status.unchecked = [kind for kind in CONDITIONS if kind in unchecked]
+        status.unchecked = [kind for kind in CONDITIONS if kind in unchecked - history.conditions.raised.keys()]
     for field, value in history.conditions.figures.items():
         _put(status, field, value)
 
@@ -177,6 +177,24 @@ def pod_usage(
         if is_sandboxed(tables[-1]):
             status.containers = [c if tables[-1].listed.get(c.id) else Container(c.id, c.name) for c in containers]
     status.cpu = None if cpu == Cpu() else cpu
+    return status
+
+
+def final_usage(history: PodHistory, pod: Pod, now: float) -> UsageStatus:
+    """What still holds of a pod that has ended."""
+    limits, points = history.samples[-1].pod, history.cpu.points
+    status = UsageStatus(format_time(now), finished_at=format_time(pod.finished_at or now))
+    figures = {
+        "cpu.highest_millicores": history.highest_millicores_so_far,
+        "cpu.total_milliseconds": points[-1][1] // 1_000_000 if points else None,
+        "cpu.limit_millicores": limits.limit_millicores,
+        "memory.highest_working_set_bytes": history.highest_working_set,
+        "memory.limit_bytes": limits.limit_bytes,
+        "memory.oom_kills": history.oom_kills,
+    }
+    for field, value in figures.items():
+        _put(status, field, value)
+    _add_requests(status, pod)
     return status
 
 

@@ -1,0 +1,52 @@
+"""`podthaw history`."""
+
+from dataclasses import replace
+
+from podthaw.api.history import MOST_POINTS, HistorySpec
+from podthaw.api.record import format_time, to_json
+from podthaw.errors import UnusableInput
+from podthaw.rules.history.model import WHOLE
+from podthaw_cli.render.output import notify, print_document
+from podthaw_cli.render.past import chart_width, print_history
+from podthaw_cli.render.past_documents import history_of, print_csv
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.earlier import present_of
+from podthaw_cli.sources.opening import open_source
+from podthaw_cli.sources.targets import parse_target
+from podthaw_cli.times import local, parse_length, parse_moment
+
+_POINTS = 900  # for JSON and CSV: every second that a node has
+
+
+def show_history(scope: Scope, since: str | None, until: str | None, step: str | None, output: str | None) -> None:
+    target = parse_target(scope.pod or "")
+    is_node = target.kind == "Node"
+    source = open_source(replace(scope, pod=target.pod, node=target.name if is_node else None))
+    now = present_of(source)
+    end = parse_moment("--until", until, now) if until else int(now)
+    start = parse_moment("--since", since, now) if since else end - (15 * 86400 if source.is_saved else 3600)
+    if start >= end:
+        raise UnusableInput("--since must be before --until")
+    points = -(-(end - start) // parse_length("--step", step)) if step else _POINTS if output else 4 * chart_width()
+    if points > MOST_POINTS:
+        raise UnusableInput(
+            f"--step {step} would give over {MOST_POINTS:,} steps: choose a longer one, or a shorter span"
+        )
+    workload = f"Node/{target.name}" if is_node else target.workload  # a node owns only its static pods
+    spec = HistorySpec(format_time(start), until and format_time(end), points, target.pod, workload, services=is_node)
+    answers = source.past(spec)
+    found = [entry for entry in answers.pasts() if is_node == (entry[1].run.namespace is None)]
+    found.sort(key=lambda entry: (entry[1].run.name, [step.at for step in entry[1].steps.get(WHOLE, ())][:1]))
+    notices, title = answers.notices(start, end), f"{target.kind.lower()}/{target.name}"
+    if not found or not (output or any(past.steps.get(WHOLE) for _, past in found)):
+        what = "ran, but was never sampled" if found else "has no history"
+        where = "" if is_node else f" {source.where}"
+        told = [f"{title} {what}{where} between {local(start)} and {local(end)}.", *notices, *answers.late_start(start)]
+        raise UnusableInput(" ".join(told))
+    if output == "csv":
+        print_csv(found)
+    elif output:
+        print_document({"items": [to_json(history_of(node, past)) for node, past in found]}, output)
+    else:
+        print_history(title, found)
+    notify(*notices, *source.notices)

@@ -1,0 +1,67 @@
+"""HistoryRequest and HistoryAnswer, by which the API server's authorisation decides who reads which pods' past."""
+
+from typing import Annotated
+
+from msgspec import Meta, field
+
+from podthaw.api.config import Name
+from podthaw.api.record import GROUP, Identity, Record
+
+REQUEST_LABEL = f"{GROUP}/request"  # on an answer: its request's UID
+REQUEST_SECONDS = 120  # for which a request is answered. The operator removes it after twice as long
+MOST_NAMED_NODES = 50
+MOST_POINTS = 5000
+
+
+class HistorySpec(Record):
+    since: str | None = None
+    """The start of the span, as an RFC 3339 time. Absent asks for nothing of the past."""
+    until: str | None = None
+    """Its end. Absent means now."""
+    points: Annotated[int, Meta(ge=1, le=MOST_POINTS)] = 1
+    """About how many steps each pod's span is cut into."""
+    pod_name: Name | None = None
+    """Only pods of this name."""
+    workload: Annotated[str, Meta(max_length=320)] | None = None
+    """Only the pods of this workload, such as Deployment/web."""
+    node_names: Annotated[list[Name], Meta(max_length=MOST_NAMED_NODES)] = []
+    """Only these nodes answer. Empty means all."""
+    percentiles: bool = False
+    """Also tell how each container's use was distributed."""
+    current: bool = False
+    """Also give the present usage of the pods that run."""
+    namespaces: Annotated[list[str], Meta(max_length=1)] = []
+    """Another namespace than the request's, or "*" for all. Heeded only in podthaw's own namespace."""
+    services: bool = False
+    """Also the node itself, and its services. Heeded only in podthaw's own namespace."""
+
+
+class HistoryStatus(Record):
+    nodes: int | None = None
+    """How many nodes should answer a request that names none."""
+
+
+class HistoryRequest(Record):
+    metadata: Identity
+    spec: HistorySpec
+    status: HistoryStatus = field(default_factory=HistoryStatus)
+
+
+class AnswerSpec(Record):
+    node_name: str
+    """The node that answers."""
+    part: int
+    """Which part of its answer this is, from 1."""
+    parts: int
+    """How many parts there are."""
+
+
+class AnswerStatus(Record):
+    data: str = ""
+    """The part, compressed. podthaw history -o json gives it in a form that is meant for programs."""
+
+
+class HistoryAnswer(Record):
+    metadata: Identity
+    spec: AnswerSpec
+    status: AnswerStatus = field(default_factory=AnswerStatus)

@@ -1,0 +1,190 @@
+"""Lays what the sampler remembers of a pod onto whole seconds. It is done in batches, so a tick pays nothing for it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from heapq import nlargest
+from itertools import pairwise
+
+from podthaw.rules.history.model import WHOLE, Carry, Columns, Seconds, Seen
+from podthaw.rules.samples import NS_PER_TICK, TICKS_PER_SECOND, PodSample, ProcessSample, ProcessTable
+from podthaw.rules.text import short_id
+from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.processes import is_sandboxed, sandboxes
+
+Column = list[int | None]
+Counters = tuple[int, dict[str | None, int]]  # a second, and the CPU time of the pod and of each container
+_AVERAGE_SECONDS = 15
+_MOST_BUSY = 3
+
+
+def _short(column: Column) -> Column:
+    return column[:1] if column.count(column[0]) == len(column) else column
+
+
+def _cpu(points: Sequence[tuple[int, float, int]], at: int, until: int) -> Column:
+    """Each point has its second, its exact time and the counter. One in the same second as the last is passed over."""
+    column: Column = [None] * (until - at)
+    before = points[0] if points else None
+    for point in points[1:]:
+        if before and point[0] > before[0]:
+            first, last = max(at, before[0]) - at, min(until, point[0]) - at
+            if last > first:
+                column[first:last] = [round((point[2] - before[2]) / 1e6 / (point[1] - before[1]))] * (last - first)
+            before = point
+    return column
+
+
+def _container_cpu(key: str, readings: Sequence[Counters], pod: Column, at: int) -> Column:
+    """Its share of the pod's. It is read only after the pod has run, and its own rate would spread a burst over the rest before."""
+    column: Column = [None] * len(pod)
+    for number, ((began, before), (ended, after)) in enumerate(pairwise(readings), 2):
+        if key in after:
+            whole = after[None] - before[None]
+            share = min(1, max(0, after[key] - before.get(key, 0)) / whole) if whole > 0 else 0
+            # A new container was not there during that rest.
+            first = max(0, (began if key in before else ended - 1) - at)
+            last = len(pod) if number == len(readings) else max(0, ended - at)
+            column[first:last] = [used and round(used * share) for used in pod[first:last]]
+    return column
+
+
+def _memory(
+    key: str | None, levels: Sequence[tuple[int, dict[str | None, int], dict[str | None, int]]], count: int
+) -> Column:
+    """A level holds until the next, and the second in which it was read has the peak that led up to it."""
+    column: Column = [None] * count
+    highest, at_index = 0, None
+    for index, held, peaks in levels:
+        if index >= count:
+            break
+        value = held.get(key)
+        column[max(0, index) :] = [None if value is None else value >> 10] * (count - max(0, index))
+        highest, at_index = max(highest if index == at_index else 0, peaks.get(key, 0), value or 0), index
+        if index >= 0 and highest:
+            column[index] = highest >> 10
+    return column
+
+
+def _throttling(
+    key: str | None, samples: Sequence[tuple[int, PodSample]], at: int, until: int
+) -> tuple[int | None, int | None]:
+    periods = held = None
+    for (_, earlier), (second, later) in pairwise(samples):
+        before, after = ((s.containers.get(key) if key else s.pod) for s in (earlier, later))
+        if at < second <= until and after and after.limit_millicores and after.periods is not None:
+            periods = (periods or 0) + max(0, after.periods - ((before and before.periods) or 0))
+            held = (held or 0) + max(0, (after.throttled_periods or 0) - ((before and before.throttled_periods) or 0))
+    return periods, held
+
+
+def _seen(process: ProcessSample, millicores: int | None, by_children: bool = False) -> Seen:
+    s = process.stat
+    container = process.container_id and short_id(process.container_id)
+    details = s.ppid, s.state, s.nice, s.threads, s.vms_bytes, s.user_ticks, s.system_ticks
+    return Seen(s.pid, s.command, millicores, s.rss_bytes, by_children, container, *details)
+
+
+def _busy(before: ProcessTable, table: ProcessTable, millicores: int) -> list[Seen]:
+    """Each with its share of the pod's CPU. What no living process has used goes to those that reaped children."""
+    whole = (table.cpu_ns.get(None, 0) - before.cpu_ns.get(None, 0)) / NS_PER_TICK
+    own, reaped = [], []
+    for pid, process in table.processes.items():
+        stat, was = process.stat, before.processes.get(pid)
+        if was and was.stat.start_ticks == stat.start_ticks:
+            ticks, children = stat.ticks - was.stat.ticks, stat.children_ticks - was.stat.children_ticks
+        elif stat.start_ticks >= (before.at - 1) * TICKS_PER_SECOND:
+            ticks, children = stat.ticks, stat.children_ticks
+        else:
+            continue
+        if ticks > 0:
+            own.append((ticks, pid, False))
+        if children > 0:
+            reaped.append((children, pid))
+    unexplained = whole - sum(ticks for ticks, _, _ in own)
+    if reaped and unexplained > 0.2 * whole:
+        children, pid = max(reaped)
+        own.append((round(min(children, unexplained)), pid, True))
+    busiest: dict[int, Seen] = {}
+    for ticks, pid, by_children in nlargest(_MOST_BUSY, own) if whole > 0 else ():
+        busiest.setdefault(pid, _seen(table.processes[pid], round(millicores * min(1, ticks / whole)), by_children))
+    return list(busiest.values())
+
+
+def _processes(
+    tables: Sequence[ProcessTable], second: Callable[[float], int], cpu: Column, at: int
+) -> dict[int, list[Seen]]:
+    found: dict[int, list[Seen]] = {}
+    indices = [second(table.at) - at - 1 for table in tables]
+    for number in range(max(0, bisect_left(indices, 0) - 1), bisect_left(indices, len(cpu))):
+        index, table = indices[number], tables[number]
+        used = cpu[index] if index >= 0 and number else None
+        listed = _busy(tables[number - 1], table, used) if used else []
+        largest = max(table.processes.values(), key=lambda process: process.stat.rss_bytes, default=None)
+        if largest and all(seen.pid != largest.stat.pid for seen in listed):
+            listed.append(_seen(largest, 0 if len(listed) < _MOST_BUSY and number else None))
+        found[max(0, index)] = listed
+    return found
+
+
+def _highest_average(cpu: Column, lead: int) -> int | None:
+    """Over any 15 s that end after the lead. A shorter life counts as if the rest had been idle."""
+    if cpu.count(None) == len(cpu):
+        return None
+    used = [value or 0 for value in cpu]
+    return round(
+        max(sum(used[end - _AVERAGE_SECONDS : end]) for end in range(lead + 1, len(used) + 1)) / _AVERAGE_SECONDS
+    )
+
+
+def _carry(history: PodHistory) -> Carry | None:
+    if not history.cpu.points:
+        return None
+    (at, cpu_ns), burn = history.cpu.points[-1], history.cpu.burn
+    hot = (burn.since, burn.hot_seconds) if burn.ongoing(at) else (None, 0)
+    return Carry(at, cpu_ns, history.highest_millicores, history.highest_working_set, *hot)
+
+
+def _containers(history: PodHistory) -> set[str]:
+    """Under gVisor or Kata they would all read 0."""
+    if any(map(is_sandboxed, history.tables[-1:])):
+        return set()
+    hidden = sandboxes(history.tables[-1]) if history.tables else set()
+    return {key for level in history.levels for key in level.held if key and key not in hidden}
+
+
+def harvest(history: PodHistory, offset: float, at: int, until: int) -> Seconds | None:
+    """What it has of those seconds. `offset` turns a time since boot into the wall clock's."""
+
+    def second(since_boot: float) -> int:
+        return round(since_boot + offset)
+
+    if not history.samples:
+        return None
+    points, lead = history.cpu.points, _AVERAGE_SECONDS - 1
+    last = max(history.samples[-1].at, points[-1][0] if points else 0)
+    at, until = max(at, second(history.began_at) - 1), min(until, second(last))
+    if until <= at:
+        return None
+    run = history.cpu.last(last + offset - at + lead + 2)
+    with_lead = _cpu([(second(when), when, cpu_ns) for when, cpu_ns in run], at - lead, until)
+    cpu, samples = with_lead[lead:], [(second(sample.at), sample) for sample in history.samples]
+    levels = [(second(level.at) - at - 1, level.held, level.peaks) for level in history.levels]
+    series = {
+        WHOLE: Columns(_short(cpu), _short(_memory(None, levels, len(cpu))), *_throttling(None, samples, at, until))
+    }
+    readings: list[tuple[float, dict[str | None, int]]] = [(table.at, table.cpu_ns) for table in history.tables]
+    if not history.tables:  # the processes cannot be read
+        for sample in history.samples:
+            cgroups = ((None, sample.pod), *sample.containers.items())
+            readings.append((sample.at, {key: c.cpu_ns for key, c in cgroups if c.cpu_ns is not None}))
+    counters = [(second(when), used) for when, used in readings if None in used]
+    for key in _containers(history):
+        own, kib = _container_cpu(key, counters, cpu, at), _memory(key, levels, len(cpu))
+        # While it is there, it uses no CPU in a second in which its pod uses none.
+        own = [
+            None if held is None else 0 if whole == 0 else used for used, held, whole in zip(own, kib, cpu, strict=True)
+        ]
+        if kib.count(None) < len(kib):
+            series[short_id(key)] = Columns(_short(own), _short(kib), *_throttling(key, samples, at, until))
+    processes = _processes(history.tables, second, cpu, at)
+    return Seconds(at, until, series, processes, _highest_average(with_lead, lead), _carry(history))

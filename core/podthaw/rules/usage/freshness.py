@@ -1,0 +1,17 @@
+"""How far a published figure can be trusted."""
+
+from podthaw.api.record import parse_time
+from podthaw.api.usage import NodeStatus, UsageStatus
+from podthaw.rules.usage.budget import BEHIND_SECONDS
+
+
+def is_stale(status: UsageStatus | NodeStatus, now: float | None) -> bool:
+    """Its sidecar has missed a heartbeat."""
+    return status.valid_until is not None and now is not None and parse_time(status.valid_until) < now
+
+
+def is_behind(status: UsageStatus | NodeStatus, now: float | None) -> bool:
+    """It is not new, and its sidecar could not promise to write each change soon."""
+    if not isinstance(status, UsageStatus) or not (status.max_lag_seconds and status.sampled_at and now):
+        return False
+    return now - parse_time(status.sampled_at) > BEHIND_SECONDS

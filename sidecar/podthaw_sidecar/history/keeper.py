@@ -1,0 +1,185 @@
+"""Keeps the store on a thread of its own, so that a full, read-only, hung or corrupt one costs the history alone."""
+
+import logging
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from podthaw.api.health import HealthProblem
+from podthaw.errors import first_line
+from podthaw.kube.loops import start_thread
+from podthaw.rules.history.model import Carry
+from podthaw_sidecar.history import aging, store
+from podthaw_sidecar.history.store import Batch, OtherFormat, Store
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+HUNG_SECONDS = 60
+_MOST_WAITING = 20  # batches, so that a disk which is full for five minutes loses nothing
+_TOLD_SECONDS = 3600  # of damage that is over
+_SILENT = "its store does not answer"
+_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class Unavailable(Exception):
+    """Its text completes "There is no history, because ..."."""
+
+
+def _code(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+class Keeper:
+    def __init__(self, folder: Path, on_open: Callable[[dict[str, Carry]], None]) -> None:
+        self._folder, self._on_open = folder, on_open
+        self._store: Store | None = None
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._waiting: deque[Batch] = deque()
+        self._busy_since: float | None = None
+        self._trouble: str | None = None
+        self._damage = float("-inf"), ""
+        self._resumed = False
+        self.cap_bytes: int | None = None  # until the settings have come
+        self.bytes_on_disk: int | None = None
+        self.losses = 0  # counts the times that what it was told of pods has not reached the file, or has left it
+        start_thread("history-store", self._work)
+
+    def _work(self) -> None:
+        while True:
+            job, future = self._jobs.get()
+            if future.set_running_or_notify_cancel():
+                self._busy_since = time.monotonic()
+                try:
+                    result = job()
+                except Exception as error:
+                    reason, self._busy_since = self._failed(error), None
+                    future.set_exception(Unavailable(reason))
+                else:
+                    self._busy_since = None
+                    future.set_result(result)
+
+    def _submit(self, job: Callable[[], T]) -> "Future[T]":
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def _close(self) -> None:
+        opened, self._store, self.bytes_on_disk = self._store, None, None
+        if opened:
+            opened.db.close()
+
+    def _remove(self) -> None:
+        self._close()
+        store.remove(self._folder)
+        self.losses += 1
+
+    def _failed(self, error: Exception) -> str:
+        reason = (error.strerror if isinstance(error, OSError) else None) or first_line(error)
+        if reason != self._trouble:
+            expected = isinstance(error, (OSError, sqlite3.Error, OtherFormat))
+            log.warning("The history failed: %s", reason, exc_info=None if expected else error)
+        self._trouble = reason
+        try:
+            if _code(error) in _CORRUPT:
+                self._remove()
+                self._damage = time.monotonic(), "The history's file was corrupt, so it was deleted and begun anew."
+            elif _code(error) != sqlite3.SQLITE_FULL:  # what is there can still be read from a full one
+                self._close()
+        except (OSError, sqlite3.Error) as second:
+            self._trouble = f"{reason}, and then: {first_line(second)}"
+        return f"its store fails: {self._trouble}"
+
+    def _open(self) -> Store:
+        if self._store and not (self._folder / store.NAME).exists():  # someone has deleted it
+            self._remove()
+        if self._store is None:
+            self._store = Store(self._folder)
+            if not self._resumed:
+                self._resumed = True
+                self._on_open(self._store.carried())
+        return self._store
+
+    def _write_waiting(self) -> None:
+        if self.cap_bytes == 0:
+            self._waiting.clear()
+            self._remove()
+        elif self.cap_bytes and self._waiting:
+            opened = self._open()
+            opened.limit_to(self.cap_bytes)
+            while self._waiting:
+                try:
+                    opened.write(batch := self._waiting[0])
+                    self._waiting.popleft()
+                finally:  # also after a failure, for which it may make room
+                    aging.age(opened, batch.until)
+            self.bytes_on_disk = opened.bytes_on_disk
+            if opened.damaged_rows:
+                self._damage = time.monotonic(), "A part of the history is damaged, and is left out."
+                opened.damaged_rows = 0
+        self._trouble = None
+
+    @property
+    def _hung_seconds(self) -> int:
+        since = self._busy_since
+        busy = 0 if since is None else int(time.monotonic() - since)
+        return busy if busy > HUNG_SECONDS else 0
+
+    def resume(self, seconds: float) -> None:
+        """Waits a moment for what the last sidecar left, so that the first status has it."""
+        try:
+            self._submit(lambda: (self._folder / store.NAME).exists() and self._open()).result(seconds)
+        except (Unavailable, TimeoutError):
+            return  # the first write opens it too
+
+    def add(self, batch: Batch | None) -> None:
+        """It never waits."""
+        if batch and len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(batch)
+        elif batch:
+            self.losses += 1
+        if self._jobs.qsize() < 2:
+            self._submit(self._write_waiting)
+
+    def settle(self, seconds: float) -> None:
+        """Waits for what was added to be written."""
+        with suppress(Unavailable, TimeoutError):
+            self._submit(lambda: None).result(seconds)
+
+    def ask(self, question: Callable[[Store], T], seconds: float) -> T:
+        """After all that was added before."""
+
+        def answer() -> T:
+            return question(self._open())
+
+        if self.cap_bytes == 0:
+            raise Unavailable("it is turned off")
+        if self._hung_seconds:
+            raise Unavailable(_SILENT)
+        future = self._submit(answer)
+        try:
+            result = future.result(seconds)
+        except TimeoutError:
+            future.cancel()
+            raise Unavailable(_SILENT) from None
+        if self._waiting and self._trouble:  # the answer would lack the latest seconds
+            raise Unavailable(f"its store fails: {self._trouble}")
+        return result
+
+    @property
+    def problem(self) -> HealthProblem | None:
+        rest = "Everything but the history works."
+        if seconds := self._hung_seconds:
+            return HealthProblem("HistoryHangs", f"The history's disk has not answered for {seconds} s. {rest}")
+        if self._trouble:
+            advice = "Mend the disk, or set history.path; history.maxMebibytes: 0 deletes the history."
+            return HealthProblem("HistoryFails", f"The history is not being kept: {self._trouble}. {rest} {advice}")
+        if time.monotonic() - self._damage[0] < _TOLD_SECONDS:
+            return HealthProblem("HistoryDamaged", self._damage[1])
+        return None

@@ -1,0 +1,144 @@
+"""Every few seconds, hands what the sampler has seen to the store."""
+
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from podthaw.api.pods import Pod
+from podthaw.api.usage import OOM_KILLED
+from podthaw.rules.health import stalled_after_seconds
+from podthaw.rules.history import runs
+from podthaw.rules.history.harvest import harvest
+from podthaw.rules.history.model import Carry, Mark, Run, Seconds
+from podthaw.rules.usage.conditions.present import conditions_of, types_of
+from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.kills import oom_of
+from podthaw.rules.usage.standing import Naming
+from podthaw_sidecar.context import Context
+from podthaw_sidecar.history.keeper import Keeper
+from podthaw_sidecar.history.store import Batch, Sighting
+from podthaw_sidecar.local_pods import LocalPods
+from podthaw_sidecar.sampling.view import NodeView
+
+BATCH_SECONDS = 15  # the sampler remembers the processes for at least 17
+_LONGEST_BATCH_SECONDS = 90
+_CLOCK_STEP_SECONDS = 3
+
+
+@dataclass(slots=True)
+class _Told:
+    """What the store knows of one pod."""
+
+    pod: Pod | None = None
+    revision: int | None = None
+    deleted: bool = False
+    run: Run | None = None
+    restarts: set[str] = field(default_factory=set)
+    conditions: dict[str, Mark] = field(default_factory=dict)
+
+
+class Recorder:
+    def __init__(self, context: Context, pods: LocalPods, folder: Path) -> None:
+        self._context, self._pods = context, pods
+        self.keeper = Keeper(folder, self._resume)
+        self._lock = threading.Lock()  # a question has the latest seconds recorded first, from its own thread
+        self._offset: float | None = None
+        self._until = 0
+        self._told: dict[str, _Told] = {}
+        self._losses = 0
+
+    def _resume(self, carried: dict[str, Carry]) -> None:
+        for uid, carry in carried.items():
+            self._context.sampler.resume(carry.cgroup_uid or uid, carry)
+
+    def record(self) -> None:
+        """Nothing is recorded until the API server has told the cap, the time and the pods' names."""
+        context = self._context
+        with self._lock:
+            if not (context.configured and self._pods.cache.listed):
+                return
+            self.keeper.cap_bytes = context.settings.config.history.max_mebibytes << 20
+            if self.keeper.losses != self._losses:
+                self._told, self._losses = {}, self.keeper.losses
+            wanted = self.keeper.cap_bytes and not context.sampler.stalled
+            self.keeper.add(self._batch(context.sampler.view) if wanted else None)
+
+    def _span(self, view: NodeView) -> tuple[float, int, int]:
+        """The offset is chosen so that each tick falls on a whole second, and is kept until the clock is set."""
+        boot_time = self._context.boot_time
+        if self._offset is None or abs(self._offset - boot_time) > _CLOCK_STEP_SECONDS:
+            self._offset, self._until = round(view.at + boot_time) - view.at, 0
+        until, sampler = round(view.at + self._offset), self._context.sampler
+        if until - self._until > _LONGEST_BATCH_SECONDS:
+            self._until = until - min(BATCH_SECONDS, sampler.ticks * sampler.intervals.sample_seconds)
+        return self._offset, self._until, until
+
+    def _batch(self, view: NodeView) -> Batch | None:
+        offset, at, until = self._span(view)
+        if until <= at:
+            return None
+        seconds: dict[str, Seconds] = {}
+        batch, known, told = Batch(at, until, seconds, [], []), self._pods.recently_known(), {}
+        for uid, (pod, deleted) in known.items():
+            history = view.history(uid)
+            if found := history and harvest(history, offset, at, until):
+                seconds[pod.metadata.uid] = found
+                if found.carry and pod.mirror:
+                    found.carry.cgroup_uid = uid
+            elif not any(status.ever_ran for status in pod.statuses):
+                continue
+            entry = told[pod.metadata.uid] = self._told.get(pod.metadata.uid) or _Told()
+            revision = view.pods[uid].revision if uid in view.pods else None
+            if entry.pod is not pod or (entry.revision, entry.deleted) != (revision, deleted):
+                self._note_pod(batch, entry, pod, history, deleted, found.at if found else None)
+                entry.pod, entry.revision, entry.deleted = pod, revision, deleted
+            if history and uid in view.pods:
+                self._note_conditions(
+                    batch, entry, history, Naming(pod, offset, self._context.pod_of), pod.metadata.uid
+                )
+        self._note_kills(batch, {uid: pod for uid, (pod, _) in known.items()}, offset)
+        self._note_node(batch, seconds, told, view.at)
+        self._told, self._until = told, until
+        return batch
+
+    def _note_pod(
+        self, batch: Batch, entry: _Told, pod: Pod, history: PodHistory | None, deleted: bool, at: int | None
+    ) -> None:
+        run = runs.updated(entry.run, runs.run_of(pod, history, deleted))
+        if run != entry.run:
+            ended = min(batch.until, round(pod.finished_at or batch.until))
+            batch.runs.append(Sighting(run, at or min(batch.at, ended), batch.until if at else ended))
+            entry.run = run
+        restarts = list(runs.restarts(pod))
+        batch.marks.extend((run.uid, mark) for mark in restarts if mark.key not in entry.restarts)
+        entry.restarts = {mark.key for mark in restarts}
+
+    def _note_conditions(self, batch: Batch, entry: _Told, history: PodHistory, naming: Naming, uid: str) -> None:
+        """Each keeps the words with which it was raised."""
+        sustained = self._context.settings.config.intervals.sustained_seconds
+        present = types_of(history, sustained) - {OOM_KILLED}
+        if present - entry.conditions.keys():
+            for condition in conditions_of(history, naming, sustained):
+                entry.conditions.setdefault(condition.type, runs.condition_mark(condition, batch.until))
+        entry.conditions = {kind: mark for kind, mark in entry.conditions.items() if kind in present}
+        for mark in entry.conditions.values():
+            mark.until = batch.until
+            batch.marks.append((uid, mark))
+
+    def _note_kills(self, batch: Batch, pods: dict[str, Pod], offset: float) -> None:
+        waiting = self._context.sampler.kills.for_history
+        while waiting:
+            uid, kill = waiting.popleft()
+            if pod := pods.get(uid):
+                oom = oom_of(kill, Naming(pod, offset))
+                batch.marks.append((pod.metadata.uid, runs.kill_mark(kill.key, round(kill.at + offset), oom)))
+
+    def _note_node(self, batch: Batch, seconds: dict[str, Seconds], told: dict[str, _Told], now: float) -> None:
+        sampler = self._context.sampler
+        if now - sampler.surroundings.at < stalled_after_seconds(sampler.intervals.window_seconds):
+            seconds[runs.NODE_UID], told[runs.NODE_UID] = (
+                runs.node_seconds(sampler.surroundings, batch.at, batch.until),
+                _Told(),
+            )
+            if runs.NODE_UID not in self._told:
+                batch.runs.append(Sighting(Run(runs.NODE_UID, None, self._context.node), batch.at, batch.until))

@@ -1,0 +1,228 @@
+"""The store as it ages, at its cap, and on a disk that fails."""
+
+import errno
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+
+import pytest
+
+from podthaw.rules.history.distribution import percentile
+from podthaw.rules.history.model import WHOLE, Columns, Run, Seconds, Seen, Sizes
+from podthaw.rules.history.steps import merged
+from podthaw_sidecar.history import aging, keeper, store
+from podthaw_sidecar.history.keeper import Unavailable
+from podthaw_sidecar.history.reading import Question, read
+from podthaw_sidecar.history.store import Batch, Sighting, Store
+from tests.support.kube import TOP, until
+from tests.support.simulation import MIB, SimulatedNode
+
+START, DAY = 1_767_600_000, 86400
+
+
+def batch(at, millicores=(50,), processes=None, pods=1):
+    columns = Columns(list(millicores), [1024])
+    seconds = {f"u{n}": Seconds(at, at + 15, {WHOLE: columns, "app": columns}, processes or {}) for n in range(pods)}
+    runs = [Run(uid, "shop", uid, container_names={"app": "app"}, sizes={WHOLE: Sizes()}) for uid in seconds]
+    return Batch(at, at + 15, seconds, [Sighting(run, at, at + 15) for run in runs], [])
+
+
+def add(opened, one):
+    opened.write(one)
+    aging.age(opened, one.until)
+
+
+def ask(opened, since, until, points=5000):
+    return read(opened, Question(since, until, "shop", points, percentiles=True), "node1")
+
+
+@pytest.fixture
+def opened(tmp_path):
+    with closing((opened := Store(tmp_path)).db):
+        opened.limit_to(256 * MIB)
+        yield opened
+
+
+@pytest.fixture
+def node(tmp_path):
+    with SimulatedNode(tmp_path) as node:
+        node.web = node.pod("web")
+        node.web.main.millicores = 30
+        node.run(45)
+        yield node
+
+
+def test_a_peak_keeps_its_second_and_its_process_through_every_table_and_goes_after_two_weeks(opened):
+    peak = batch(START + 600, [50] * 7 + [3000] + [50] * 7, {7: [Seen(9, "reindex", 2950, 4096)]})
+    for at in range(START, START + 1200, 15):
+        add(opened, peak if at == peak.at else batch(at))
+    for later, length in ((3600, 60), (2 * DAY, 1200), (13 * DAY, 1200)):
+        for at in (START + later, START + later + 300):
+            add(opened, batch(at))
+        [past] = ask(opened, START, START + 1200).pasts
+        step = max(past.steps[WHOLE], key=lambda step: step.peak_millicores)
+        assert (step.peak_millicores, step.cpu_peak_at, step.busiest[0].command) == (3000, START + 607, "reindex")
+        assert step.until - step.at == length
+        assert sum(step.seconds for step in past.steps[WHOLE]) == 1200
+        assert merged(past.steps[WHOLE]).millicores == pytest.approx(50 + 2950 / 1200, abs=0.1)
+        assert percentile(past.spreads["app"].millicores, 99) == pytest.approx(50, rel=0.02)
+    for at in (START + 15 * DAY, START + 15 * DAY + 300):
+        add(opened, batch(at))
+    assert not ask(opened, START, START + 1200).pasts
+
+
+def test_no_second_is_counted_twice_or_lost_whenever_it_is_asked(opened):
+    for at in range(START + 3000, START + 5400, 15):
+        add(opened, batch(at))
+        [past] = ask(opened, START, at + 15, points=1).pasts
+        assert past.steps[WHOLE][0].seconds == sum(past.spreads["app"].millicores.values()) == at + 15 - START - 3000
+
+
+def test_the_cap_is_never_passed_keeps_the_newest_and_can_be_lowered(opened):
+    noise = random.Random(0)
+
+    def heavy(at):
+        return batch(at, processes={0: [Seen(1, noise.randbytes(300_000).hex(), None, 0), Seen(2, "big", None, 1)]})
+
+    for at in range(START, START + 900, 15):
+        add(opened, heavy(at))
+    assert opened.bytes_on_disk > 16 * MIB
+    opened.limit_to(16 * MIB)
+    aging.age(opened, START + 900)
+    for at in range(START + 900, START + 1800, 15):
+        add(opened, heavy(at))
+        assert opened.bytes_on_disk <= 16 * MIB
+    steps = ask(opened, START, START + 1800).pasts[0].steps[WHOLE]
+    assert sum(step.seconds for step in steps) == 1800 and (steps[0].seconds, steps[-1].seconds) == (60, 1)
+
+
+def test_a_clock_that_is_set_back_hides_nothing_new(opened):
+    for at in (START + 20 * DAY, START + 20 * DAY + 300, *range(START, START + 600, 15)):
+        add(opened, batch(at))
+    assert merged(ask(opened, START, START + 600).pasts[0].steps[WHOLE]).seconds == 600
+
+
+WRITER = """
+import itertools, pathlib, sys
+from tests.unit.test_history_store import *
+opened = Store(pathlib.Path(sys.argv[1]))
+opened.limit_to(256 * MIB)
+for at in itertools.count(opened.one("SELECT max(until) FROM spans") or START, 15):
+    add(opened, batch(at, pods=20))
+    print(at + 15, flush=True)
+"""
+
+
+def test_kill_9_in_the_middle_of_writing_loses_nothing_that_was_written(tmp_path):
+    for lines in (30, 47, 95):
+        with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path], stdout=subprocess.PIPE, cwd=TOP) as writer:
+            written = [int(writer.stdout.readline()) for _ in range(lines)][-1]
+            writer.send_signal(signal.SIGKILL)
+        with closing((opened := Store(tmp_path)).db):
+            assert opened.db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+            [(_, end)] = (report := ask(opened, START, START + DAY, points=1)).recorded
+            assert end >= written and [past.steps[WHOLE][0].seconds for past in report.pasts] == [end - START] * 20
+
+
+def test_0_deletes_it_and_it_begins_anew_with_the_pods_that_run(node):
+    node.config.history.max_mebibytes = 0
+    node.run(15)
+    assert not list(node.store.iterdir()) and node.recorder.keeper.problem is None
+    with pytest.raises(Unavailable, match="turned off"):
+        node.report()
+    node.config.history.max_mebibytes = 16
+    node.run(45)
+    assert merged(node.past("web").steps[WHOLE]).seconds >= 30
+
+
+@pytest.mark.parametrize("offset", [0, 2 * 4096])
+def test_a_corrupt_file_is_replaced_and_status_says_so(node, offset):
+    node.stop_sidecar()
+    with open(node.store / store.NAME, "r+b") as file:
+        file.seek(offset)
+        file.write(random.Random(0).randbytes(12 * 4096))
+    node.start_sidecar()
+    node.run(60)
+    assert node.recorder.keeper.problem.reason == "HistoryDamaged" and node.past("web").steps[WHOLE]
+
+
+def test_one_damaged_row_costs_only_itself(node):
+    node.recorder.keeper.ask(lambda opened: opened.db.execute("UPDATE seconds SET data = x'00' WHERE id = 2"), 30)
+    assert 25 <= merged(node.past("web").steps[WHOLE]).seconds <= 31
+    node.run(15)
+    assert node.recorder.keeper.problem.reason == "HistoryDamaged"
+
+
+def test_a_file_of_a_later_format_is_left_as_it_is(node):
+    node.stop_sidecar()
+    with closing(sqlite3.connect(node.store / store.NAME)) as db:
+        db.execute("PRAGMA user_version = 2")
+    before = (node.store / store.NAME).read_bytes()
+    node.start_sidecar()
+    node.run(30)
+    assert "it has format 2" in node.recorder.keeper.problem.message
+    assert (node.store / store.NAME).read_bytes() == before
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])
+def test_a_disk_that_refuses_is_told_of_and_loses_nothing_once_it_is_mended(node, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    with monkeypatch.context() as broken:
+        broken.setattr(Store, "write", refuse)
+        node.run(60)
+        assert os.strerror(number) in node.recorder.keeper.problem.message
+        with pytest.raises(Unavailable, match=os.strerror(number)):
+            node.report()
+    node.run(15)
+    assert node.recorder.keeper.problem is None and merged(node.past("web").steps[WHOLE]).seconds == 120
+
+
+def test_a_failure_while_thinning_writes_no_batch_twice(node, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr(aging, "unthinned", lambda opened: opened.db.execute("SELECT * FROM missing"))
+        node.run(30)
+    node.run(30)
+    assert merged(node.past("web").steps[WHOLE]).seconds == 105
+
+
+def test_a_disk_that_hangs_holds_up_no_caller(node, monkeypatch):
+    mended, own = threading.Event(), node.recorder.keeper
+    monkeypatch.setattr(keeper, "HUNG_SECONDS", 0)
+    monkeypatch.setattr(Store, "write", lambda *_: mended.wait(120))
+    try:
+        for _ in range(100):
+            own.add(batch(START))
+        until(lambda: own.problem)
+        assert own.problem.reason == "HistoryHangs" and len(own._waiting) <= 20 and own._jobs.qsize() <= 2
+        with pytest.raises(Unavailable, match="does not answer"):
+            node.report()
+    finally:
+        mended.set()
+    until(lambda: own.problem is None)
+
+
+def test_a_file_that_someone_deleted_begins_anew(node):
+    for path in node.store.iterdir():
+        path.unlink()
+    node.run(45)
+    assert node.past("web").steps[WHOLE] and (node.store / store.NAME).exists()
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    shutil.unpack_archive(TOP / "tests/released/history-1.db.tar.gz", tmp_path, filter="data")
+    with closing((opened := Store(tmp_path)).db):
+        [past] = ask(opened, START, START + 3 * DAY, points=1).pasts
+        assert opened.carried() and not opened.damaged_rows
+        assert all(opened.one(f"SELECT count(*) FROM {table}") for table in (*aging.KEPT_SECONDS, "marks"))
+    [whole] = past.steps[WHOLE]
+    assert (whole.peak_millicores, whole.busiest[0].command, past.marks[0].type) == (930, "reindex", "Restarted")
+    assert past.spreads["app"].millicores and time.gmtime(whole.cpu_peak_at).tm_year == 2026
