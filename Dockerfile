@@ -3,7 +3,7 @@ ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS runtime
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends python3 linux-perf \
+ && apt-get install --yes --no-install-recommends python3 linux-perf jattach \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /usr/share/doc
 
 FROM runtime AS dependencies

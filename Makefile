@@ -5,7 +5,7 @@ VENV := .venv/installed
 .PHONY: test lint test-node demo down image manifests bench lock
 
 test: lint  ## linters, unit tests, and cluster tests against a real API server on loopback
-	@scripts/need openssl
+	@scripts/need openssl cc
 	@$(BIN)/python scripts/tools.py cluster checks helm3 >/dev/null
 	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
 

@@ -12,6 +12,7 @@ PARTS = (
     "operator",
     "history",
     "freshness",
+    "gpus",
     "crowd",
     "inputs",
     "baseline",

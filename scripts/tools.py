@@ -16,6 +16,11 @@ SETS = {
     "checks": ["kubernetes-helm=4", "prometheus", "actionlint"],
     "helm3": ["kubernetes-helm=3"],
     "kind": ["kubernetes-kind=0.31.0"],  # kind-config.yaml names the node image that goes with it
+    # What the node tests inspect.
+    "python": ["python=3.13"],
+    "go": ["go-nocgo"],
+    "java": ["openjdk=21"],
+    "nodejs": ["nodejs=22"],
 }
 CACHE = Path(os.environ.get("PODTHAW_CACHE", Path.home() / ".cache" / "podthaw"))
 

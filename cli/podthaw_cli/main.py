@@ -145,6 +145,8 @@ def release(scope: Scope, **options: Any) -> int:
 @output_option
 @click.option("--seconds", type=click.IntRange(1, 30), default=5, help="How long to watch the pod. Default: 5.")
 @click.option("--flamegraph", type=click.Path(path_type=Path, dir_okay=False), help="Also draw the stacks to this SVG.")
+@click.option("--speedscope", type=click.Path(path_type=Path, dir_okay=False), help="Also write them for speedscope.")
+@click.option("--pprof", type=click.Path(path_type=Path, dir_okay=False), help="Also write them for pprof.")
 @click.option(
     "--timeout", type=click.IntRange(1), default=180, metavar="SECONDS", help="When to give up. Default: 180."
 )

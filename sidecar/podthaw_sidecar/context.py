@@ -47,7 +47,7 @@ class Context:
         self.settings, self.sampler.intervals = settings, settings.config.intervals
         for_usage = (1 - EVIDENCE_SHARE) * settings.config.publishing.writes_per_second
         self.budget.per_second = for_usage / max(1, settings.sidecars)
-        self.configured = True
+        self.sampler.reads_gpus, self.configured = settings.config.gpus.enabled, True
 
     def count_write(self, path: str) -> None:
         """Answers to the operator and to users are paced by whoever asks, and must not starve this node's usage."""

@@ -15,6 +15,7 @@ from podthaw.errors import UnusableInput
 from podthaw.kernel.discovery import CGROUP_ROOT
 from podthaw.program import configure_logging, run
 from podthaw.serving import METRICS_TYPE, probe, serve
+from podthaw_sidecar.gpus.reader import GpuReader
 from podthaw_sidecar.publishing.metrics import Exposition
 from podthaw_sidecar.sampling.node import NodeReader
 from podthaw_sidecar.sampling.sampler import Sampler, clock
@@ -80,6 +81,7 @@ def sidecar(
     sampler.try_tick()
     serve(listen, routes | ({"/usage": agent.usage} if agent else {}))
     threading.Thread(target=sampler.kills.run, name="oom-kills", daemon=True).start()
+    GpuReader(sampler).collector().start()
     if agent:
         agent.start()
     else:

@@ -79,6 +79,7 @@ tests:
       - {series: 'podthaw_pod_condition{namespace="shop",pod="cpucontended",condition="CPUContended"}', values: 1+0x20}
       - {series: 'podthaw_pod_condition{namespace="shop",pod="iostalled",condition="IOStalled"}', values: 1+0x20}
       - {series: 'podthaw_pod_condition{namespace="shop",pod="zombiespiling",condition="ZombiesPiling"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="gpuidle",condition="GPUIdle"}', values: 1+0x20}
       # Killed before its first scrape, so its counter never rises.
       - {series: 'podthaw_pod_condition{namespace="shop",pod="job",condition="OOMKilled"}', values: 1+0x20}
     alert_rule_test:
@@ -139,6 +140,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, namespace: shop, pod: zombiespiling}
             exp_annotations: {summary: "A pod is piling up zombies. Run: podthaw describe -n shop zombiespiling"}
+      - {eval_time: 4m, alertname: PodGPUIdle}
+      - eval_time: 20m
+        alertname: PodGPUIdle
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: shop, pod: gpuidle}
+            exp_annotations: {summary: "A pod holds GPU memory and does no work. Run: podthaw describe -n shop gpuidle"}
       - eval_time: 1m
         alertname: PodOOMKilled
         exp_alerts:

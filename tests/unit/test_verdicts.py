@@ -23,8 +23,13 @@ def sampled(*functions, **syscalls):
         ),
         (5, Profile("proc", waits=[Wait("io_schedule", 2)]), "waiting on disk: 2 threads in io_schedule"),
         (5, sampled(epoll_wait=50), "idle"),
-        (970, sampled(("a", False, 100), ("b", False, 90), epoll_wait=30000, read=29000), "cannot tell"),
-        (970, sampled(("[java]", False, 400)), "cannot tell"),
+        (
+            970,
+            sampled(("a", False, 100), ("b", False, 90), epoll_wait=30000, read=29000),
+            "busy in user code, most in `a` (25%",
+        ),
+        (970, sampled(("a", False, 20), ("b", False, 19)), "cannot tell"),
+        (970, sampled(("[dash]", False, 400)), "busy in user code, most in dash, which has no symbols"),
         (970, Profile("proc"), "cannot tell"),
         (None, sampled(), "cannot tell"),
     ],
@@ -36,7 +41,7 @@ def test_verdict(millicores, profile, verdict):
 def test_perfs_output():
     sample = "   7 \n\tffffffff81000000 do_ioctl ([kernel.kallsyms])\n\t  4010 f(int) const (/app)\n\t  4020 [unknown] (/lib/libc.so.6)\n\n"
     profile = parse_stacks(sample * 2, {7: "worker"})
-    assert profile.functions == [Function("do_ioctl", True, 2)]
+    assert profile.functions == [Function("do_ioctl", True, 2, caller="f(int) const")]
     assert profile.stacks[0].frames == ["worker", "[libc.so.6]", "f(int) const", "do_ioctl_[k]"]
     counts = "# started\n\n12,,raw_syscalls:sys_enter,1,100.00,,\n9,,syscalls:sys_enter_ioctl,1,100.00,,\n<not counted>,,syscalls:sys_enter_read,0\n"
     assert parse_counts(counts) == [Syscall("ioctl", 9), Syscall("other", 3)]

@@ -176,6 +176,22 @@ spec:
                   path: {description: 'Its folder on each node. A change restarts the sidecars, and leaves the old folder
                       as it is.', type: string, pattern: '^(/[-A-Za-z0-9_][-A-Za-z0-9_.]*){2,}$', maxLength: 200, default: /var/lib/podthaw}
                 default: {}
+              inspection:
+                description: What an inspection may do beyond the default.
+                type: object
+                properties:
+                  arguments: {description: Show masked command lines in the inspections of every namespace., type: boolean,
+                    default: false}
+                  jvms: {description: 'In every namespace, let an inspection signal a JVM to have it write the names of its
+                      methods to its /tmp.', type: boolean, default: false}
+                default: {}
+              gpus:
+                description: Whether GPUs are read.
+                type: object
+                properties:
+                  enabled: {description: 'Read GPU use. While this is on, the sidecar holds NVIDIA''s driver open, so turn
+                      it off to unload that.', type: boolean, default: true}
+                default: {}
             default: {}
           status:
             description: What podthaw found.
@@ -434,7 +450,7 @@ spec:
                   properties:
                     pid: {description: The process ID on the node., type: integer}
                     ppid: {description: Its parent's ID on the node., type: integer}
-                    command: {description: The kernel's short name. Arguments are never read., type: string}
+                    command: {description: The kernel's short name., type: string}
                     state: {description: The kernel's state letter., type: string}
                     nice: {description: The nice value., type: integer}
                     threads: {description: The number of threads., type: integer}
@@ -475,6 +491,13 @@ spec:
                         required: [tid, name]
                     openFiles: {description: Its open file descriptors., type: integer}
                     openFilesLimit: {description: The soft limit on them., type: integer}
+                    arguments:
+                      description: Its command line, with what could be a secret masked. Only in an inspection, and only where
+                        opted in.
+                      type: array
+                      items: {type: string}
+                    gpuPercent: {description: 'Its use of GPUs, added up over all of them.', type: integer}
+                    gpuMemoryBytes: {description: What it holds of their memory., type: integer}
                   required: [pid, ppid, command, state, nice, threads, rssBytes, vmsBytes, userMilliseconds, systemMilliseconds]
               truncated: {description: Whether containers or processes were left out., type: boolean}
               conditions:
@@ -567,6 +590,17 @@ spec:
                   are kept.', type: string}
               maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait this
                   long, unless it is urgent.', type: integer}
+              gpus:
+                description: The GPUs that the pod's processes use.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    uuid: {description: 'NVIDIA''s UUID, or for another make the driver''s name and the PCI address.', type: string}
+                    percent: {description: The share of the last 10 s in which the pod's processes kept it busy. Absent where
+                        the driver does not tell., type: integer}
+                    memoryBytes: {description: What those processes hold of its memory., type: integer}
+                  required: [uuid]
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -1519,7 +1553,8 @@ spec:
             type: object
             properties:
               phase: {description: 'Running, Succeeded or Failed.', type: string}
-              activity: {description: 'Idle, Frozen, Polling, Spinning, Forking, InKernel, Waiting or CannotTell.', type: string}
+              activity: {description: 'Idle, Frozen, Polling, Spinning, Forking, Computing, InKernel, Waiting, Blocked, Deadlocked
+                  or CannotTell.', type: string}
               verdict: {description: 'What the pod is doing, in words, or why the inspection failed.', type: string}
               usage:
                 description: The whole process tree, with every thread.
@@ -1711,7 +1746,7 @@ spec:
                       properties:
                         pid: {description: The process ID on the node., type: integer}
                         ppid: {description: Its parent's ID on the node., type: integer}
-                        command: {description: The kernel's short name. Arguments are never read., type: string}
+                        command: {description: The kernel's short name., type: string}
                         state: {description: The kernel's state letter., type: string}
                         nice: {description: The nice value., type: integer}
                         threads: {description: The number of threads., type: integer}
@@ -1752,6 +1787,13 @@ spec:
                             required: [tid, name]
                         openFiles: {description: Its open file descriptors., type: integer}
                         openFilesLimit: {description: The soft limit on them., type: integer}
+                        arguments:
+                          description: Its command line, with what could be a secret masked. Only in an inspection, and only
+                            where opted in.
+                          type: array
+                          items: {type: string}
+                        gpuPercent: {description: 'Its use of GPUs, added up over all of them.', type: integer}
+                        gpuMemoryBytes: {description: What it holds of their memory., type: integer}
                       required: [pid, ppid, command, state, nice, threads, rssBytes, vmsBytes, userMilliseconds, systemMilliseconds]
                   truncated: {description: Whether containers or processes were left out., type: boolean}
                   conditions:
@@ -1847,6 +1889,18 @@ spec:
                       totals are kept.', type: string}
                   maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait
                       this long, unless it is urgent.', type: integer}
+                  gpus:
+                    description: The GPUs that the pod's processes use.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        uuid: {description: 'NVIDIA''s UUID, or for another make the driver''s name and the PCI address.',
+                          type: string}
+                        percent: {description: The share of the last 10 s in which the pod's processes kept it busy. Absent
+                            where the driver does not tell., type: integer}
+                        memoryBytes: {description: What those processes hold of its memory., type: integer}
+                      required: [uuid]
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -1864,6 +1918,10 @@ spec:
                         name: {description: 'The symbol, or the binary in brackets where it has no symbols.', type: string}
                         kernel: {description: Whether it is in the kernel., type: boolean}
                         samples: {description: CPU samples that landed in it., type: integer}
+                        file: {description: 'Its source file, for Python and JavaScript.', type: string}
+                        line: {description: 'For Python its hottest line, and for JavaScript its first.', type: integer}
+                        caller: {description: 'The function above it in most stacks, where that has a name. In compiled code
+                            it can be the caller''s caller.', type: string}
                       required: [name, kernel, samples]
                   stacks:
                     description: The same by call stack, for a flame graph.
@@ -1896,6 +1954,21 @@ spec:
                         threads: {description: Threads that were in uninterruptible sleep there., type: integer}
                       required: [function, threads]
                   truncated: {description: Whether rare stacks were left out., type: boolean}
+                  threadWaits:
+                    description: What the threads that slept at the end waited for, the gravest first.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: 'The process, by its ID on the node.', type: integer}
+                        command: {description: Its short name., type: string}
+                        tid: {description: The first of the threads., type: integer}
+                        threads: {description: How many of its threads wait for the same thing., type: integer}
+                        kind: {description: 'FileLock, Socket, Pipe, Child, Futex, Disk or Other.', type: string}
+                        standstill: {description: 'Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault and
+                            a wait for work look the same.', type: string}
+                        waitsFor: {description: 'What they wait for, in words, with its holder or its peer.', type: string}
+                      required: [pid, command, tid, threads, kind, standstill, waitsFor]
                 required: [source]
             x-kubernetes-map-type: atomic
         required: [spec]
@@ -2126,7 +2199,7 @@ spec:
                   properties:
                     pid: {description: The process ID on the node., type: integer}
                     ppid: {description: Its parent's ID on the node., type: integer}
-                    command: {description: The kernel's short name. Arguments are never read., type: string}
+                    command: {description: The kernel's short name., type: string}
                     state: {description: The kernel's state letter., type: string}
                     nice: {description: The nice value., type: integer}
                     threads: {description: The number of threads., type: integer}
@@ -2167,6 +2240,13 @@ spec:
                         required: [tid, name]
                     openFiles: {description: Its open file descriptors., type: integer}
                     openFilesLimit: {description: The soft limit on them., type: integer}
+                    arguments:
+                      description: Its command line, with what could be a secret masked. Only in an inspection, and only where
+                        opted in.
+                      type: array
+                      items: {type: string}
+                    gpuPercent: {description: 'Its use of GPUs, added up over all of them.', type: integer}
+                    gpuMemoryBytes: {description: What it holds of their memory., type: integer}
                   required: [pid, ppid, command, state, nice, threads, rssBytes, vmsBytes, userMilliseconds, systemMilliseconds]
               truncated: {description: Whether containers or processes were left out., type: boolean}
               conditions:
@@ -2259,6 +2339,17 @@ spec:
                   are kept.', type: string}
               maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait this
                   long, unless it is urgent.', type: integer}
+              gpus:
+                description: The GPUs that the pod's processes use.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    uuid: {description: 'NVIDIA''s UUID, or for another make the driver''s name and the PCI address.', type: string}
+                    percent: {description: The share of the last 10 s in which the pod's processes kept it busy. Absent where
+                        the driver does not tell., type: integer}
+                    memoryBytes: {description: What those processes hold of its memory., type: integer}
+                  required: [uuid]
             x-kubernetes-map-type: atomic
         required: [spec]
 ---

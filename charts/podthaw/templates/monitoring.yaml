@@ -138,6 +138,13 @@ spec:
         severity: info
       annotations:
         summary: 'A pod is piling up zombies. Run: podthaw describe -n {{`{{`}} $labels.namespace }} {{`{{`}} $labels.pod }}'
+    - alert: PodGPUIdle
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="GPUIdle"}) == 1
+      for: 15m
+      labels:
+        severity: info
+      annotations:
+        summary: 'A pod holds GPU memory and does no work. Run: podthaw describe -n {{`{{`}} $labels.namespace }} {{`{{`}} $labels.pod }}'
     - alert: PodthawSidecarNotSampling
       expr: max by (node) (podthaw_sidecar_last_tick_age_seconds) > 90
       for: 2m

@@ -2,9 +2,10 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from podthaw.api.inspection import InspectionPhase, InspectionSpec, PodInspection, Profile
+from podthaw.api.inspection import InspectionPhase, InspectionSpec, PodInspection, Profile, Stack
 from podthaw.api.kinds import INSPECTION
 from podthaw.api.record import from_json
 from podthaw.api.usage import UsageStatus
@@ -12,10 +13,16 @@ from podthaw.errors import UnusableInput
 from podthaw_cli.render import tables
 from podthaw_cli.render.flamegraph import draw
 from podthaw_cli.render.output import as_document, cores, notify, print_document, print_table, say, share
+from podthaw_cli.render.profiles import as_pprof, as_speedscope
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.cluster import Cluster
 
 _BRIEF_ROWS = 10
+_FORMATS: dict[str, Callable[[list[Stack], str], bytes]] = {
+    "flamegraph": lambda stacks, title: draw(stacks, title).encode(),
+    "speedscope": as_speedscope,
+    "pprof": as_pprof,
+}
 
 
 def _run(cluster: Cluster, pod: str, seconds: int, timeout: int) -> PodInspection:
@@ -44,22 +51,36 @@ def _print(usage: UsageStatus, profile: Profile, wide: bool) -> None:
     if any(process.threads > 1 for process in usage.processes):
         say()
         print_table(tables.THREAD_HEADER, tables.thread_rows(usage.processes)[:rows])
+    if profile.thread_waits:
+        say()
+        waits = [(w.pid, w.command, w.threads, w.standstill, w.waits_for) for w in profile.thread_waits]
+        print_table(("PID", "COMMAND", "THREADS", "STANDSTILL", "WAITS-FOR"), waits[:rows])
     if profile.functions:
         say()
         functions = [
-            (share(f.samples, profile.samples), "kernel" if f.kernel else "user", f.name) for f in profile.functions
+            (
+                share(f.samples, profile.samples),
+                "kernel" if f.kernel else "user",
+                f.name + (f" ({f.file}:{f.line})" if f.file else ""),
+            )
+            for f in profile.functions
         ]
         print_table(("SAMPLES", "IN", "FUNCTION"), functions[:rows])
     if profile.syscalls:
         say()
         print_table(("CALLS", "SYSCALL"), [(f"{call.count:,}", call.name) for call in profile.syscalls[:rows]])
-    if rows and max(len(tables.thread_rows(usage.processes)), len(profile.functions), len(profile.syscalls)) > rows:
-        notify(f"Threads, functions and system calls are cut to {rows} rows. -o wide shows more.")
+    listed = tables.thread_rows(usage.processes), profile.thread_waits, profile.functions, profile.syscalls
+    if rows and any(len(entries) > rows for entries in listed):
+        notify(f"Threads, waits, functions and system calls are cut to {rows} rows. -o wide shows more.")
 
 
-def show_inspection(scope: Scope, output: str | None, seconds: int, flamegraph: Path | None, timeout: int) -> None:
-    if flamegraph and not os.access(flamegraph.parent, os.W_OK):
-        raise UnusableInput(f"cannot write {flamegraph}: its folder is missing or read-only")
+def show_inspection(
+    scope: Scope, output: str | None, seconds: int, flamegraph: Path | None, timeout: int, **exports: Path | None
+) -> None:
+    files = {form: path for form, path in {"flamegraph": flamegraph, **exports}.items() if path}
+    for path in files.values():
+        if not os.access(path.parent, os.W_OK):
+            raise UnusableInput(f"cannot write {path}: its folder is missing or read-only")
     cluster = Cluster(scope)
     inspection = _run(cluster, scope.pod or "", seconds, timeout)
     status = inspection.status
@@ -76,10 +97,11 @@ def show_inspection(scope: Scope, output: str | None, seconds: int, flamegraph: 
         notify(status.profile.note)
     if status.usage.truncated:
         notify("The lightest processes or threads were left out.")
-    if flamegraph and not status.profile.stacks:
-        notify("No stack was sampled, so there is no flame graph.")
-    elif flamegraph:
+    if files and not status.profile.stacks:
+        notify("No stack was sampled, so there is no flame graph or profile to write.")
+        return
+    for form, path in files.items():
         try:
-            flamegraph.write_text(draw(status.profile.stacks, title), encoding="utf-8")
+            path.write_bytes(_FORMATS[form](status.profile.stacks, title))
         except OSError as error:
-            raise UnusableInput(f"cannot write {flamegraph}: {error.strerror}") from error
+            raise UnusableInput(f"cannot write {path}: {error.strerror}") from error

@@ -38,36 +38,38 @@ def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: floa
     print_table((group_by.upper(), "PODS", *tables.usage_header(False), "STALE-OR-UNKNOWN"), rows)
 
 
-def _header(view: str, wide: bool) -> Row:
+def _header(view: str, wide: bool, with_gpus: bool) -> Row:
     usage = tables.usage_header(wide)
     return {
-        "pods": (*usage, "PATTERN", "FLAG", "TOP-PROCESS"),
+        "pods": (*usage, *tables.GPU_HEADER * with_gpus, "PATTERN", "FLAG", "TOP-PROCESS"),
         "containers": ("CONTAINER", *usage),
-        "processes": tables.process_header(wide),
+        "processes": tables.process_header(wide, with_gpus),
         "threads": tables.THREAD_HEADER,
     }[view]
 
 
-def _rows(usage: PodUsage, view: str, wide: bool, sort_by: str, now: float | None) -> Iterable[Row]:
+def _rows(usage: PodUsage, view: str, wide: bool, with_gpus: bool, sort_by: str, now: float | None) -> Iterable[Row]:
     status = usage.status
     if view == "containers":
         return [(tables.name_of(container), *tables.usage_cells(container, wide)) for container in status.containers]
     if view == "processes":
-        return tables.process_rows(sorted(status.processes, key=_PROCESS_SORT_KEYS[sort_by]), wide)
+        return tables.process_rows(sorted(status.processes, key=_PROCESS_SORT_KEYS[sort_by]), wide, with_gpus)
     if view == "threads":
         return tables.thread_rows(status.processes)
     top_process = status.processes[0].command if status.processes else None
-    return [(*tables.usage_cells(status, wide), tables.condition_of(usage, now), tables.flags_of(status), top_process)]
+    figures = *tables.usage_cells(status, wide), *(tables.gpu_cells(status) if with_gpus else ())
+    return [(*figures, tables.condition_of(usage, now), tables.flags_of(status), top_process)]
 
 
 def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by: str, now: float | None) -> None:
     namespaces = scope.all_namespaces or len({usage.metadata.namespace for usage in usages}) > 1
     shown = (namespaces, True, any(usage.status.valid_until for usage in usages), wide)
     rows: list[Row] = []
+    with_gpus = any(usage.status.gpus for usage in usages)
     for usage in usages:
         pod = (usage.metadata.namespace, usage.metadata.name, tables.freshness(usage.status, now), usage.spec.node_name)
-        rows += [(*compress(pod, shown), *row) for row in _rows(usage, view, wide, sort_by, now)]
-    print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide)), rows)
+        rows += [(*compress(pod, shown), *row) for row in _rows(usage, view, wide, with_gpus, sort_by, now)]
+    print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide, with_gpus)), rows)
     if view == "pods":
         notify(*(f"{u.metadata.name}: {remark}" for u in usages if (remark := remarks.about_kernel_memory(u.status))))
     if view == "containers":

@@ -97,6 +97,8 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
                 ("retransmits {}/min", network.retransmits_per_minute),
             ),
         )
+    for gpu in status.gpus:
+        yield "GPU", _known(("{}", gpu.uuid), ("busy {}%", gpu.percent), ("holds {}", size(gpu.memory_bytes)))
     if waits := status.pressure:
         yield (
             "Waits",
@@ -130,10 +132,14 @@ def print_pod(usage: PodUsage, now: float | None, first: list[str], last: list[s
         say()
         for label, text in figures:
             say(f"  {label:<9}{text}")
+    with_gpus = bool(status.gpus)
     if len(status.containers) > 1:
         rows = [(tables.name_of(c), *tables.usage_cells(c, wide=False)) for c in status.containers]
         _table(("CONTAINER", *tables.usage_header(wide=False)), rows)
-    _table(tables.process_header(wide=False), tables.process_rows(status.processes[:_MOST_PROCESSES], wide=False))
+    _table(
+        tables.process_header(False, with_gpus),
+        tables.process_rows(status.processes[:_MOST_PROCESSES], False, with_gpus),
+    )
 
 
 def _consumer_cells(consumer: Consumer) -> Row:

@@ -1,7 +1,7 @@
 """The text of `podthaw history`."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -72,9 +72,18 @@ def _print_charts(steps: Sequence[Step], marks: Sequence[Mark], of_several: bool
     since = min([*(step.at for step in steps), *(mark.until for mark in marks)])
     axis = chart.Axis.over(since, max([*(step.until for step in steps), *(mark.at for mark in marks)]), chart_width())
     each = f"{length_of_time(axis.seconds)} a column{', in any one pod' * of_several}"
-    for title, value_of, least, spell in (("CPU", CPU, 10, cores), ("Memory (working set)", MEMORY, 1 << 20, size)):
+    second, reading = (f"the highest {one} in {each}" if axis.seconds > 1 else each for one in ("second", "reading"))
+    charts: list[tuple[str, Callable[[Step], int | None], int, Callable[[int | None], str]]] = [
+        (f"CPU, {second}", CPU, 10, cores),
+        (f"Memory (working set), {second}", MEMORY, 1 << 20, size),
+        (f"GPU, {reading}", lambda step: step.gpus.percent if step.gpus else None, 100, lambda used: f"{used}%"),
+        (f"GPU memory, {reading}", lambda step: step.gpus.memory_bytes if step.gpus else None, 1 << 20, size),
+    ]
+    for title, value_of, least, spell in charts:
+        if all(value_of(step) is None for step in steps):
+            continue
         say()
-        say(f"{title}, the highest second in {each}" if axis.seconds > 1 else f"{title}, {each}")
+        say(title)
         for line in chart.bars(chart.highest_by_column(axis, steps, value_of), least, spell):
             say(line)
         rule, labels = chart.time_rows(axis)

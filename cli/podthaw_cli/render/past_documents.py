@@ -33,6 +33,8 @@ class Point(Record):
     memory_peak_at: str | None = None
     busiest_processes: list[PastProcess] = []
     largest_process: PastProcess | None = None
+    peak_gpu_percent: int | None = None
+    peak_gpu_memory_bytes: int | None = None
 
 
 class Part(Record):
@@ -86,6 +88,8 @@ def _point(step: Step, past: Past) -> Point:
         _time(step.memory_peak_at),
         [_process(seen, past) for seen in step.busiest],
         _process(step.largest, past) if step.largest and past.run.namespace else None,
+        step.gpus.percent if step.gpus else None,
+        step.gpus.memory_bytes if step.gpus else None,
     )
 
 
@@ -113,6 +117,8 @@ _NUMBERS = {
     "throttledPercent": "throttled_percent",
     "workingSetBytes": "working_set_bytes",
     "peakWorkingSetBytes": "peak_working_set_bytes",
+    "peakGpuPercent": "peak_gpu_percent",
+    "peakGpuMemoryBytes": "peak_gpu_memory_bytes",
 }
 
 

@@ -42,7 +42,7 @@ def about_a_pod(status: UsageStatus) -> Iterator[str]:
     if remark := about_kernel_memory(status):
         yield remark
     if not flags and cpu.pattern == Pattern.IDLE:
-        yield "It uses next to no CPU. These figures cannot tell a pod that waits for work from one that is deadlocked."
+        yield "It uses next to no CPU. These figures cannot tell a pod that waits for work from one that is deadlocked, and podthaw inspect can."
     if not flags and cpu.pattern == Pattern.SUSTAINED and status.processes:
         top = status.processes[0]
         yield f"It has been hot since {cpu.since}, most of all in {top.command} (PID {top.pid}). podthaw inspect shows where."

@@ -21,6 +21,7 @@ from podthaw.rules.text import short_id
 from podthaw.rules.usage.figure import Column, Unit, field_of
 from podthaw.rules.usage.figures import FIGURES
 from podthaw.rules.usage.freshness import is_behind, is_stale
+from podthaw.rules.usage.gpus import added_up
 from podthaw_cli.render.output import Row, age, cores, share, size
 
 _SPELLINGS: dict[Unit, Callable[[int | None], object]] = {
@@ -52,6 +53,11 @@ _WIDE_PROCESS_COLUMNS: dict[str, Callable[[Process], object]] = _PROCESS_COLUMNS
     "READ/S": lambda p: size((p.io or Io()).read_bytes_per_second),
     "WRITE/S": lambda p: size((p.io or Io()).write_bytes_per_second),
 }
+_GPU_COLUMNS: dict[str, Callable[[Process], object]] = {
+    "GPU": lambda p: share(p.gpu_percent, 100),
+    "GPU-MEMORY": lambda p: size(p.gpu_memory_bytes),
+}
+GPU_HEADER = tuple(_GPU_COLUMNS)
 THREAD_HEADER = ("CONTAINER", "PID", "COMMAND", "TID", "STATE", "CPU", "THREAD")
 _DEEPEST_INDENT = 12
 
@@ -125,18 +131,30 @@ def indented(depth: int, text: str) -> str:
     return "  " * min(depth - 1, _DEEPEST_INDENT) + "└ " + text if depth else text
 
 
-def process_rows(processes: list[Process], wide: bool) -> Iterator[Row]:
-    columns = _WIDE_PROCESS_COLUMNS if wide else _PROCESS_COLUMNS
+def gpu_cells(status: UsageStatus) -> Row:
+    percent, held = added_up(status.gpus)
+    return share(percent, 100), size(held)
+
+
+def _process_columns(wide: bool, with_gpus: bool) -> dict[str, Callable[[Process], object]]:
+    return (_WIDE_PROCESS_COLUMNS if wide else _PROCESS_COLUMNS) | (_GPU_COLUMNS if with_gpus else {})
+
+
+def process_rows(processes: list[Process], wide: bool, with_gpus: bool = False) -> Iterator[Row]:
+    columns = _process_columns(wide, with_gpus)
     for depth, process in as_tree(processes):
-        yield *(cell_of(process) for cell_of in columns.values()), indented(depth, process.command)
+        yield (
+            *(cell_of(process) for cell_of in columns.values()),
+            indented(depth, " ".join(process.arguments) or process.command),
+        )
         if process.short_lived_millicores:
             used = cores(process.short_lived_millicores)
             cells = {"CONTAINER": process.container, "CPU": used, "TREE-CPU": used}
             yield *map(cells.get, columns), indented(depth + 1, "(short-lived children)")
 
 
-def process_header(wide: bool) -> Row:
-    return (*(_WIDE_PROCESS_COLUMNS if wide else _PROCESS_COLUMNS), "COMMAND")
+def process_header(wide: bool, with_gpus: bool = False) -> Row:
+    return (*_process_columns(wide, with_gpus), "COMMAND")
 
 
 def threads_of(process: Process) -> list[Thread]:

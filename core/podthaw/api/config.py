@@ -123,6 +123,18 @@ class HistorySettings(Record):
     """Its folder on each node. A change restarts the sidecars, and leaves the old folder as it is."""
 
 
+class InspectionSettings(Record):
+    arguments: bool = False
+    """Show masked command lines in the inspections of every namespace."""
+    jvms: bool = False
+    """In every namespace, let an inspection signal a JVM to have it write the names of its methods to its /tmp."""
+
+
+class GpuSettings(Record):
+    enabled: bool = True
+    """Read GPU use. While this is on, the sidecar holds NVIDIA's driver open, so turn it off to unload that."""
+
+
 class ConfigSpec(Record):
     image: Annotated[str, Meta(pattern=r"^\S+$")] | None = None
     """The sidecar's image. Default: the operator's."""
@@ -150,6 +162,10 @@ class ConfigSpec(Record):
     """What a sidecar may read about a stuck pod."""
     history: HistorySettings = field(default_factory=HistorySettings)
     """What each node remembers."""
+    inspection: InspectionSettings = field(default_factory=InspectionSettings)
+    """What an inspection may do beyond the default."""
+    gpus: GpuSettings = field(default_factory=GpuSettings)
+    """Whether GPUs are read."""
 
 
 class ConfigStatus(Record):

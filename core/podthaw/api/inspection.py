@@ -6,10 +6,13 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from podthaw.api.config import Name
-from podthaw.api.record import Identity, Record
+from podthaw.api.record import GROUP, Identity, Record
 from podthaw.api.usage import UsageStatus
 
 MAX_SECONDS = 30
+# On a namespace, with the value "true".
+ARGUMENTS_ANNOTATION = f"{GROUP}/inspect-arguments"
+JVMS_ANNOTATION = f"{GROUP}/inspect-jvms"
 
 
 class InspectionPhase(StrEnum):
@@ -27,6 +30,29 @@ class Activity(StrEnum):
     IN_KERNEL = "InKernel"
     WAITING = "Waiting"
     CANNOT_TELL = "CannotTell"
+    COMPUTING = "Computing"
+    BLOCKED = "Blocked"
+    DEADLOCKED = "Deadlocked"
+
+
+class WaitObject(StrEnum):
+    FILE_LOCK = "FileLock"
+    SOCKET = "Socket"
+    PIPE = "Pipe"
+    CHILD = "Child"
+    FUTEX = "Futex"
+    DISK = "Disk"
+    OTHER = "Other"
+
+
+class Standstill(StrEnum):
+    """The gravest first."""
+
+    DEADLOCKED = "Deadlocked"
+    BLOCKED = "Blocked"
+    UNCLEAR = "Unclear"
+    WAITS_FOR_WORK = "WaitsForWork"
+    RESTS = "Rests"
 
 
 class InspectionSpec(Record):
@@ -45,6 +71,12 @@ class Function(Record):
     """Whether it is in the kernel."""
     samples: int
     """CPU samples that landed in it."""
+    file: str | None = None
+    """Its source file, for Python and JavaScript."""
+    line: int | None = None
+    """For Python its hottest line, and for JavaScript its first."""
+    caller: str | None = None
+    """The function above it in most stacks, where that has a name. In compiled code it can be the caller's caller."""
 
 
 class Stack(Record):
@@ -68,6 +100,23 @@ class Wait(Record):
     """Threads that were in uninterruptible sleep there."""
 
 
+class ThreadWait(Record):
+    pid: int
+    """The process, by its ID on the node."""
+    command: str
+    """Its short name."""
+    tid: int
+    """The first of the threads."""
+    threads: int
+    """How many of its threads wait for the same thing."""
+    kind: str
+    """FileLock, Socket, Pipe, Child, Futex, Disk or Other."""
+    standstill: str
+    """Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault and a wait for work look the same."""
+    waits_for: str
+    """What they wait for, in words, with its holder or its peer."""
+
+
 class Profile(Record):
     source: str
     """perf, or proc where perf is not available."""
@@ -85,13 +134,15 @@ class Profile(Record):
     """Where threads spent most of the time in uninterruptible sleep."""
     truncated: bool = False
     """Whether rare stacks were left out."""
+    thread_waits: list[ThreadWait] = []
+    """What the threads that slept at the end waited for, the gravest first."""
 
 
 class InspectionStatus(Record):
     phase: str | None = None
     """Running, Succeeded or Failed."""
     activity: str | None = None
-    """Idle, Frozen, Polling, Spinning, Forking, InKernel, Waiting or CannotTell."""
+    """Idle, Frozen, Polling, Spinning, Forking, Computing, InKernel, Waiting, Blocked, Deadlocked or CannotTell."""
     verdict: str | None = None
     """What the pod is doing, in words, or why the inspection failed."""
     usage: UsageStatus | None = None

@@ -41,6 +41,7 @@ THROTTLED = "Throttled"
 CPU_CONTENDED = "CPUContended"
 IO_STALLED = "IOStalled"
 ZOMBIES_PILING = "ZombiesPiling"
+GPU_IDLE = "GPUIdle"
 # The gravest first, which is their order in a status. Each with what it means, for where no process may be named.
 CONDITIONS = {
     FROZEN: "The pod is frozen.",
@@ -56,6 +57,7 @@ CONDITIONS = {
     CPU_CONTENDED: "The pod waits for a CPU that others have.",
     IO_STALLED: "The pod waits for a disk.",
     ZOMBIES_PILING: "A parent does not reap its children.",
+    GPU_IDLE: "The pod holds GPU memory and does no work on the GPU.",
 }
 
 
@@ -147,6 +149,15 @@ class Network(Record):
     """TCP segments that were sent again."""
 
 
+class Gpu(Record):
+    uuid: str
+    """NVIDIA's UUID, or for another make the driver's name and the PCI address."""
+    percent: int | None = None
+    """The share of the last 10 s in which the pod's processes kept it busy. Absent where the driver does not tell."""
+    memory_bytes: int | None = None
+    """What those processes hold of its memory."""
+
+
 class Io(Record):
     read_bytes_per_second: int | None = None
     """Read from block devices over the window."""
@@ -195,7 +206,7 @@ class Process(Record):
     ppid: int
     """Its parent's ID on the node."""
     command: str
-    """The kernel's short name. Arguments are never read."""
+    """The kernel's short name."""
     state: str
     """The kernel's state letter."""
     nice: int
@@ -230,6 +241,12 @@ class Process(Record):
     """Its open file descriptors."""
     open_files_limit: int | None = None
     """The soft limit on them."""
+    arguments: list[str] = []
+    """Its command line, with what could be a secret masked. Only in an inspection, and only where opted in."""
+    gpu_percent: int | None = None
+    """Its use of GPUs, added up over all of them."""
+    gpu_memory_bytes: int | None = None
+    """What it holds of their memory."""
 
 
 class Container(Record):
@@ -323,6 +340,8 @@ class UsageStatus(Record):
     """When the pod ended. The figures are then final, and only the highest and the totals are kept."""
     max_lag_seconds: int | None = None
     """Present where the write budget is short: a change since sampledAt can wait this long, unless it is urgent."""
+    gpus: list[Gpu] = []
+    """The GPUs that the pod's processes use."""
 
 
 class PodUsage(Record):

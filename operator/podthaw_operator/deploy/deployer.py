@@ -66,7 +66,8 @@ class Deployer:
         # Settings first: a mode of Off or a smaller budget must arrive even if the DaemonSet is refused.
         sidecars = (found or {}).get("status", {}).get("desiredNumberScheduled") or len(self._context.nodes.values())
         needed = ConfigSpec(intervals=config.intervals, retention=config.retention, publishing=config.publishing)
-        needed.history, self._context.sidecars = config.history, max(1, sidecars)
+        needed.history, needed.inspection, needed.gpus = config.history, config.inspection, config.gpus
+        self._context.sidecars = max(1, sidecars)
         self._write_settings(Settings(needed, max(1, sidecars)), metadata)
         spec = daemonset.daemon_set_spec(config, operator["spec"]["template"]["spec"])
         if found is None:

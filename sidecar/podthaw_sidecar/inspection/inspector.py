@@ -2,15 +2,26 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
-from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection
-from podthaw.api.kinds import INSPECTION
+from podthaw.api.inspection import (
+    ARGUMENTS_ANNOTATION,
+    JVMS_ANNOTATION,
+    InspectionPhase,
+    InspectionStatus,
+    PodInspection,
+)
+from podthaw.api.kinds import INSPECTION, NAMESPACES
+from podthaw.api.pods import Pod
 from podthaw.api.record import Json, from_json, to_json
+from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.deadline_tree import DeadlineTree
+from podthaw.kernel.discovery import pod_in_path
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch_cache import WatchCache
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.inspection.profiler import Inspection
+from podthaw_sidecar.inspection.profiler import Inspection, Permits
 from podthaw_sidecar.local_pods import LocalPods
 
 log = logging.getLogger(__name__)
@@ -54,10 +65,33 @@ class Inspector:
         if pod is None or sampled is None:
             self._fail(request, f"the pod {request.spec.pod_name} is not running on the node {self._context.node}")
         elif self._report(request, InspectionStatus(InspectionPhase.RUNNING)):
-            inspection = Inspection(
-                CgroupReader(sampler.tree, view.layout), pod, list(sampled.roots), self._context.boot_time
-            )
-            self._report(request, inspection.run(request.spec.seconds))
+            reader, roots = CgroupReader(sampler.tree, view.layout), list(sampled.roots)
+            details = self._context.boot_time, self._permits(pod), partial(self._stranger, pod)
+            self._report(request, Inspection(reader, pod, roots, *details).run(request.spec.seconds))
+
+    def _permits(self, pod: Pod) -> Permits:
+        settings = self._context.settings.config.inspection
+        namespace = self._context.client.get(NAMESPACES, pod.metadata.namespace or "")
+        annotations = namespace["metadata"].get("annotations", {}) if namespace else {}
+        return Permits(
+            settings.arguments or annotations.get(ARGUMENTS_ANNOTATION) == "true",
+            settings.jvms or annotations.get(JVMS_ANNOTATION) == "true",
+        )
+
+    def _stranger(self, asker: Pod, pid: int) -> str | None:
+        """A tenant is shown no name from another namespace."""
+        tree = DeadlineTree(self._context.sampler.tree)
+        stat, cgroups = parse.stat(tree.read(f"proc/{pid}/stat"), tree.page_size), tree.read(f"proc/{pid}/cgroup")
+        if stat is None or cgroups is None:
+            return None
+        paths = [line.split(":", 2)[-1] for line in parse.text(cgroups).splitlines()]
+        if (uid := next(filter(None, map(pod_in_path, paths)), None)) is None:
+            may_be_a_pod = any(".." in path for path in paths)  # seen from another cgroup namespace
+            return "a process outside the pod" if may_be_a_pod else f"{stat.command} (PID {pid}) on the node"
+        pod = self._context.pod_of(uid)
+        if pod is None or pod.metadata.namespace != asker.metadata.namespace:
+            return "a pod in another namespace"
+        return f"{stat.command} (PID {pid}) in the pod {pod.metadata.name}"
 
     def _fail(self, request: PodInspection, reason: str) -> None:
         self._report(request, InspectionStatus(InspectionPhase.FAILED, verdict=reason))

@@ -2,22 +2,20 @@
 
 import os
 import re
-import shutil
-import signal
 import subprocess
 import tempfile
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from podthaw.api.inspection import Function, Profile, Stack, Syscall
-from podthaw.rules.text import clip
+from msgspec.structs import replace
 
-_HERTZ = 99
-_SLACK_SECONDS = 60  # for perf to start and to load symbols on a loaded node
-_MOST_FUNCTIONS, _MOST_STACKS, _MOST_FRAMES, _STACK_CHARACTERS = 30, 300, 48, 200_000
+from podthaw.api.inspection import Profile, Syscall
+from podthaw_sidecar.inspection.samples import Samples, parse_samples, summarise
+from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed, find
+
+HERTZ = 99
+SLACK_SECONDS = 60  # for a tool to start and to load symbols on a loaded node
 _TRACEFS = Path("/sys/kernel/tracing")
 _ALL_CALLS = "raw_syscalls:sys_enter"
 # Counted by name, in the kernel. Each is a tracepoint to set up and tear down, so not all 350 are.
@@ -26,42 +24,14 @@ _NAMED_CALLS = (
     *("poll", "ppoll", "select", "pselect6", "epoll_wait", "epoll_pwait", "sched_yield", "wait4"),
     *("clone", "clone3", "fork", "vfork", "execve", "sendto", "recvfrom", "sendmsg", "recvmsg", "mmap"),
 )
-_FRAME = re.compile(r"\s+([0-9a-f]+) (.*) \((.*)\)")
+# Debian's kernels take sys_admin where others take perfmon.
+_TO_RECORD = Rights(
+    128, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog", "ipc_lock"), as_root=True
+)
+# perf enters a pod's mount namespace to read its binaries.
+_TO_NAME = Rights(256, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog"))
 
-
-class PerfUnavailable(Exception):
-    pass
-
-
-class _Run:
-    def __init__(self, folder: str, *arguments: str) -> None:
-        self._out, self._errors = Path(folder, f"{arguments[0]}.out"), Path(folder, f"{arguments[0]}.err")
-        environment = {"PATH": os.environ.get("PATH", ""), "HOME": folder, "LC_ALL": "C"}
-        with self._out.open("wb") as out, self._errors.open("wb") as errors:
-            self._process = subprocess.Popen(
-                ["perf", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=errors,
-                env=environment,
-                start_new_session=True,
-            )
-
-    def running(self) -> bool:
-        return self._process.poll() is None
-
-    def output(self, deadline: float) -> str:
-        try:
-            self._process.wait(max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            raise PerfUnavailable("perf did not finish in time") from None
-        if self._process.returncode:
-            lines = [line.strip() for line in self._errors.read_text(errors="replace").splitlines()]
-            reason = next((line for line in lines if line and line != "Error:"), f"status {self._process.returncode}")
-            raise PerfUnavailable(f"perf failed: {clip(reason, 200)}")
-        return self._out.read_text(errors="backslashreplace")
+PerfUnavailable = ToolFailed
 
 
 def _tracepoints() -> list[str]:
@@ -69,7 +39,7 @@ def _tracepoints() -> list[str]:
     events = _TRACEFS / "events"
     if not events.is_dir():
         with suppress(subprocess.TimeoutExpired):
-            subprocess.run(["perf", "list", _ALL_CALLS], capture_output=True, timeout=_SLACK_SECONDS, check=False)
+            subprocess.run(["perf", "list", _ALL_CALLS], capture_output=True, timeout=SLACK_SECONDS, check=False)
     names = [_ALL_CALLS, *(f"syscalls:sys_enter_{name}" for name in _NAMED_CALLS)]
     return [name for name in names if os.path.isdir(events / name.replace(":", "/"))]
 
@@ -83,65 +53,57 @@ def parse_counts(text: str) -> list[Syscall]:
 
 
 def parse_stacks(text: str, thread_names: Mapping[int, str]) -> Profile:
-    stacks: Counter[tuple[str, ...]] = Counter()
-    functions: Counter[tuple[str, bool]] = Counter()
-    for block in text.split("\n\n"):
-        header, *lines = block.strip("\n").split("\n")
-        frames = []
-        for match in filter(None, map(_FRAME.fullmatch, lines)):
-            address, symbol, binary = match.groups()
-            name = f"[{binary.rpartition('/')[2].strip('[]')}]" if symbol == "[unknown]" else symbol
-            frames.append((clip(name, 120), len(address) == 16 and address.startswith("ffff")))
-        if frames and header.strip().isdigit():
-            functions[frames[0]] += 1
-            named = [
-                name + "_[k]" * kernel
-                for name, kernel in frames[:_MOST_FRAMES]
-                if name != "[unknown]" or not frames[1:]
-            ]
-            stacks[thread_names.get(int(header), "(short-lived)"), *reversed(named)] += 1
-    kept, room = [], _STACK_CHARACTERS
-    for stack, samples in stacks.most_common(_MOST_STACKS):
-        if (room := room - sum(map(len, stack))) >= 0:
-            kept.append(Stack(list(stack), samples))
-    return Profile(
-        source="perf",
-        samples=functions.total(),
-        functions=[Function(name, kernel, n) for (name, kernel), n in functions.most_common(_MOST_FUNCTIONS)],
-        stacks=kept,
-        truncated=len(kept) < len(stacks),
-    )
+    return summarise(parse_samples(text), thread_names)
+
+
+class Recording:
+    """Of the threads and whatever they start. Its tools are ended with `cleanup`."""
+
+    def __init__(self, threads: Collection[int], seconds: int, cleanup: ExitStack) -> None:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="podthaw-perf-"))
+        self._perf, self._data = find("perf"), f"{folder}/perf.data"
+        # By thread and not by cgroup: a node-wide run reads every process's memory map, and hangs on a wedged one.
+        target = ("-t", ",".join(map(str, threads)), "--", "sleep", str(seconds))
+        options = ("--inherit", "--no-buildid", "--no-buildid-cache", "--no-bpf-event", "--max-size=32M", "-m", "64")
+        record = ("record", "-e", "cpu-clock", "-F", str(HERTZ), "-g", *options, "-o", self._data)
+        tracepoints = _tracepoints()
+
+        def start(*arguments: str) -> Run:
+            run = Run("perf", [self._perf, *arguments, *target], _TO_RECORD, seconds + SLACK_SECONDS)
+            cleanup.callback(run.end)
+            return run
+
+        self._record = start(*record)
+        self._stat = start("stat", "-x,", "-e", ",".join(tracepoints), "--log-fd", "1") if tracepoints else None
+        self.running = self._record.running
+
+    def finish(self, notes: list[str]) -> list[Syscall]:
+        self._record.output()
+        try:
+            if self._stat is None:
+                raise ToolFailed("the kernel has no tracepoints for them")
+            return parse_counts(self._stat.output())
+        except ToolFailed as error:
+            notes.append(f"System calls are not counted: {error}.")
+            return []
+
+    def _script(self, fields: str) -> Samples:
+        command = [self._perf, "script", "--force", "-i", self._data, "--no-inline", "-F", f"pid,tid,ip,{fields}"]
+        return parse_samples(Run("perf", command, _TO_NAME, SLACK_SECONDS).output())
+
+    def samples(self, notes: list[str]) -> Samples:
+        try:
+            return self._script("sym,dso")
+        except ToolFailed as error:
+            notes.append(f"Only binaries are named, and no functions: {error}.")
+            return self._script("dso")
 
 
 def profile(threads: Mapping[int, str], seconds: int, meanwhile: Callable[[Callable[[], bool]], None]) -> Profile:
-    """Profiles the threads and whatever they start. `meanwhile` is called with a test of whether perf still runs."""
-    if shutil.which("perf") is None:
-        raise PerfUnavailable("perf is not installed")
-    # By thread and not by cgroup: a node-wide run reads every process's memory map, and hangs on a wedged one.
-    target = ("-t", ",".join(map(str, threads)))
-    sleep = ("--", "sleep", str(seconds))
-    with tempfile.TemporaryDirectory(prefix="podthaw-perf-") as folder:
-        data, counts, tracepoints = f"{folder}/perf.data", Path(folder, "counts"), _tracepoints()
-        deadline = time.monotonic() + seconds + _SLACK_SECONDS
-        options = ("--inherit", "--no-buildid", "--no-buildid-cache", "--no-bpf-event", "--max-size=32M", "-m", "64")
-        record = _Run(
-            folder, "record", "-e", "cpu-clock", "-F", str(_HERTZ), "-g", *options, "-o", data, *target, *sleep
-        )
-        stat = (
-            _Run(folder, "stat", "-x,", "-e", ",".join(tracepoints), "-o", str(counts), *target, *sleep)
-            if tracepoints
-            else None
-        )
-        meanwhile(lambda: record.running() and time.monotonic() < deadline)
-        syscalls, note = [], "System calls are not counted: the kernel has no tracepoints for them."
-        try:
-            if stat:
-                stat.output(deadline)
-                syscalls, note = parse_counts(counts.read_text()), ""
-        except PerfUnavailable as error:
-            note = f"System calls are not counted: {error}."
-        record.output(deadline)
-        script = _Run(folder, "script", "-i", data, "--no-inline", "-F", "tid,ip,sym,dso")
-        result = parse_stacks(script.output(time.monotonic() + _SLACK_SECONDS), threads)
-    result.syscalls, result.note = syscalls, note or None
-    return result
+    """With perf's own names alone. `meanwhile` is called with a test of whether perf still runs."""
+    notes: list[str] = []
+    with ExitStack() as cleanup:
+        recording = Recording(threads, seconds, cleanup)
+        meanwhile(recording.running)
+        syscalls = recording.finish(notes)
+        return replace(summarise(recording.samples(notes), threads), syscalls=syscalls, note=" ".join(notes) or None)

@@ -12,12 +12,13 @@ from prometheus_client import ProcessCollector, generate_latest
 
 from podthaw.api.health import SidecarHealth
 from podthaw.api.pods import Pod
-from podthaw.api.usage import Orphan
+from podthaw.api.usage import Gpu, Orphan
 from podthaw.rules.text import short_id
 from podthaw.rules.usage import rates
 from podthaw.rules.usage.conditions.present import types_of
 from podthaw.rules.usage.figure import Metric, Present
 from podthaw.rules.usage.figures import FIGURES
+from podthaw.rules.usage.gpus import gpus_of
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.processes import count_tasks, sandboxes
 from podthaw_sidecar.sampling.sampler import Sampler, clock
@@ -40,6 +41,12 @@ POD_SERIES: Table[Present] = {figure.pod_metric: figure.scraper() for figure in 
 CONTAINER_SERIES: Table[Present] = {f.container_metric: f.scraper() for f in FIGURES if f.container_metric}
 CONDITION_SERIES: Table[int] = {
     Metric("pod_condition", "1 for each condition that a pod has. Absent while it has not."): lambda one: one
+}
+GPU_SERIES: Table[Gpu] = {
+    Metric("pod_gpu_busy_ratio", "The share of the time in which a pod keeps a GPU busy.", 100): lambda gpu: (
+        gpu.percent
+    ),
+    Metric("pod_gpu_memory_bytes", "What a pod holds of a GPU's memory."): lambda gpu: gpu.memory_bytes,
 }
 SAMPLER_SERIES: Table[Sampler] = {
     Metric("sidecar_ticks_total", "Samples taken."): lambda s: s.ticks,
@@ -120,6 +127,7 @@ class Exposition:
         pods: dict[str, Present] = {}
         containers: dict[str, Present] = {}
         conditions: dict[str, int] = {}
+        gpus: dict[str, Gpu] = {}
         for uid, sampled in () if self._sampler.stalled else self._sampler.view.pods.items():
             pod, history = self._pod_of(uid) if self._pod_of else None, sampled.history
             namespace, name = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", uid)
@@ -129,8 +137,10 @@ class Exposition:
                 containers.update(_containers(history, labels, pod))
                 for kind in types_of(history, sustained_seconds):
                     conditions[f'{labels[:-1]},condition="{kind}"}}'] = 1
+                for gpu in gpus_of(history.gpus) if history.gpus else ():
+                    gpus[f"{labels[:-1]},{_labels(gpu=gpu.uuid)[1:]}"] = gpu
         lines = _lines(POD_SERIES, pods) + _lines(CONTAINER_SERIES, containers) + _lines(CONDITION_SERIES, conditions)
-        lines += _lines(SAMPLER_SERIES, {"": self._sampler})
+        lines += _lines(GPU_SERIES, gpus) + _lines(SAMPLER_SERIES, {"": self._sampler})
         if self._cluster_facts:
             lines += _lines(CLUSTER_SERIES, {"": self._cluster_facts()})
         return "".join(lines).encode() + generate_latest(self._process)

@@ -53,6 +53,8 @@ class NodeReader:
         self._add_pods(status, list(view.pods.values()))
         if self._sampler.kills.problem:
             status.unavailable.append(Unavailable("oomVictims", self._sampler.kills.problem))
+        if self._sampler.gpu_problem:
+            status.unavailable.append(Unavailable("gpus", self._sampler.gpu_problem))
         return status
 
     def _add_pods(self, status: NodeStatus, pods: list[PodView]) -> None:

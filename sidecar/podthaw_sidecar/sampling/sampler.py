@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from collections import deque
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
@@ -22,8 +23,10 @@ from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
 from podthaw.rules.health import stalled_after_seconds
 from podthaw.rules.history.model import Carry
+from podthaw.rules.usage import gpus
 from podthaw.rules.usage.burn import Burn
 from podthaw.rules.usage.conditions.table import judge
+from podthaw.rules.usage.gpus import GpuUse
 from podthaw.rules.usage.history import IDLE_NS, HistoryView, PodHistory
 from podthaw.rules.usage.node import Surroundings
 from podthaw_sidecar.sampling.kills import KillWatch
@@ -109,6 +112,11 @@ class Sampler:
         self._unjudged: set[str] = set()
         self._wanted_closely: deque[str] = deque()
         self._carried: deque[tuple[str, Carry]] = deque()
+        self.reads_gpus = True
+        self.gpu_problem: str | None = None
+        self._gpu_reports: deque[Mapping[str, Sequence[GpuUse]]] = deque(maxlen=1)
+        self._gpu_users: set[str] = set()
+        self._gpus_read_at = 0.0
         self._cpus: int | None = None
         self._listings: dict[str, list[str]] = {}
         self._next_walk = 0.0
@@ -132,6 +140,11 @@ class Sampler:
     def resume(self, uid: str, carry: Carry) -> None:
         """From any thread: what an earlier sidecar knew of the pod."""
         self._carried.append((uid, carry))
+
+    def report_gpus(self, uses: Mapping[str, Sequence[GpuUse]], problem: str | None) -> None:
+        """From the one thread that reads them: every pod that uses a GPU, and why some may be missing."""
+        self.gpu_problem = problem
+        self._gpu_reports.append(uses)
 
     def run(self) -> None:
         """Goes on from a first `tick`."""
@@ -162,6 +175,7 @@ class Sampler:
         began = clock()
         self._discover(began)
         self._take_messages()
+        self._take_gpus(began)
         self._read_processes(self._sample_cgroups(began))
         self._settle_kills()
         self._judge(began)
@@ -188,6 +202,22 @@ class Sampler:
         if self.kills.take_suspicion():
             for pod in self._pods.values():
                 pod.unsettled = max(pod.unsettled, self._reader.pod_cpu_ns(pod.cgroups) != pod.detail_cpu_ns)
+
+    def _take_gpus(self, now: float) -> None:
+        """Figures that have stopped coming are dropped, and not passed off as fresh."""
+        if self._gpu_reports:
+            uses, self._gpus_read_at = self._gpu_reports.pop(), now
+        elif self._gpu_users and now - self._gpus_read_at > gpus.STALE_SECONDS:
+            uses, self._gpus_read_at = {}, now
+            self.gpu_problem = self.gpu_problem or "the GPUs' figures have stopped coming"
+        else:
+            return
+        users, self._gpu_users = (self._gpu_users | uses.keys()) & self._pods.keys(), set()
+        for uid in users:
+            pod, own = self._pods[uid], uses.get(uid, ())
+            pod.history.gpus = gpus.next_reading(pod.history.gpus, own, now) if own or self.gpu_problem else None
+            self._gpu_users |= {uid} if pod.history.gpus else set()
+            pod.revision, pod.view = pod.revision + 1, None
 
     def _settle_kills(self) -> None:
         for uid in self._unjudged:

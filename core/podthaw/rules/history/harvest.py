@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from heapq import nlargest
 from itertools import pairwise
 
-from podthaw.rules.history.model import WHOLE, Carry, Columns, Seconds, Seen
+from podthaw.rules.history.model import WHOLE, Carry, Columns, GpuLevel, Seconds, Seen
 from podthaw.rules.samples import NS_PER_TICK, TICKS_PER_SECOND, PodSample, ProcessSample, ProcessTable
 from podthaw.rules.text import short_id
+from podthaw.rules.usage.gpus import added_up
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.processes import is_sandboxed, sandboxes
 
@@ -187,4 +188,5 @@ def harvest(history: PodHistory, offset: float, at: int, until: int) -> Seconds 
         if kib.count(None) < len(kib):
             series[short_id(key)] = Columns(_short(own), _short(kib), *_throttling(key, samples, at, until))
     processes = _processes(history.tables, second, cpu, at)
-    return Seconds(at, until, series, processes, _highest_average(with_lead, lead), _carry(history))
+    gpus = GpuLevel(*added_up(history.gpus.uses)) if history.gpus and history.gpus.uses else None
+    return Seconds(at, until, series, processes, _highest_average(with_lead, lead), _carry(history), gpus)

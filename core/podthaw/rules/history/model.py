@@ -46,6 +46,13 @@ class Columns(Compact):
     throttled_periods: int | None = None
 
 
+class GpuLevel(Compact):
+    """Over all of a pod's GPUs. A batch has the latest reading, and a step the highest of its batches."""
+
+    percent: int | None = None
+    memory_bytes: int | None = None
+
+
 class Carry(Compact):
     """What the next sidecar needs to go on where this one was. Its times are since boot."""
 
@@ -67,6 +74,7 @@ class Seconds(Compact):
     processes: dict[int, list[Seen]] = {}  # the busiest and the largest, by the second's index, where they were read
     highest_millicores: int | None = None  # over 15 s
     carry: Carry | None = None
+    gpus: GpuLevel | None = None
 
 
 class Step(Compact):
@@ -86,6 +94,7 @@ class Step(Compact):
     throttled_periods: int | None = None
     busiest: list[Seen] = []  # around the peak of the CPU
     largest: Seen | None = None  # at the peak of memory
+    gpus: GpuLevel | None = None
 
 
 class Spread(Compact):

@@ -1,7 +1,18 @@
 """A pod's usage at a moment of its past, in the form that `top` and `live` show."""
 
 from podthaw.api.record import Condition, Identity, format_time
-from podthaw.api.usage import CONDITIONS, OOM_KILLED, Container, Cpu, Memory, PodUsage, Process, UsageSpec, UsageStatus
+from podthaw.api.usage import (
+    CONDITIONS,
+    OOM_KILLED,
+    Container,
+    Cpu,
+    Gpu,
+    Memory,
+    PodUsage,
+    Process,
+    UsageSpec,
+    UsageStatus,
+)
 from podthaw.rules.history.model import WHOLE, Mark, Past, Run, Seen, Sizes, Step
 from podthaw.rules.history.steps import merged, within
 from podthaw.rules.samples import TICKS_PER_SECOND
@@ -73,5 +84,6 @@ def usage_at(past: Past, node: str, at: int) -> PodUsage | None:
         processes=[_process(seen, run) for seen in sorted(listed.values(), key=lambda seen: -(seen.millicores or 0))],
         truncated=True,
         conditions=_conditions(past.marks, at),
+        gpus=[Gpu("all", whole.gpus.percent, whole.gpus.memory_bytes)] if whole.gpus else [],
     )
     return PodUsage(Identity(run.name, namespace=run.namespace), UsageSpec(run.uid, node, run.workload), status)

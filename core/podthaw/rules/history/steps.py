@@ -5,7 +5,8 @@ from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
-from podthaw.rules.history.model import WHOLE, Columns, Seconds, Seen, Step
+from podthaw.rules.history.model import WHOLE, Columns, GpuLevel, Seconds, Seen, Step
+from podthaw.rules.usage.rates import highest
 
 ALL_IN_ONE = 1 << 40
 LENGTHS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
@@ -86,7 +87,7 @@ def _steps_of(seconds: Seconds, key: str, columns: Columns, length: int, since: 
             held = columns.throttled_periods
             step.throttled_periods = held * last // count - held * first // count
         if key == WHOLE:
-            step.highest_millicores = seconds.highest_millicores
+            step.highest_millicores, step.gpus = seconds.highest_millicores, seconds.gpus
             _add_processes(step, seconds, first, cpu[first:last])
         yield step
 
@@ -123,6 +124,8 @@ def merged(steps: Sequence[Step]) -> Step:
     if known := [s for s in steps if s.periods is not None]:
         whole.periods = sum(s.periods or 0 for s in known)
         whole.throttled_periods = sum(s.throttled_periods or 0 for s in known)
+    if levels := [s.gpus for s in steps if s.gpus]:
+        whole.gpus = GpuLevel(highest(g.percent for g in levels), highest(g.memory_bytes for g in levels))
     return whole
 
 

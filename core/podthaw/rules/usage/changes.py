@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from podthaw.api.usage import Pattern
-from podthaw.rules.usage import rates
+from podthaw.rules.usage import gpus, rates
+from podthaw.rules.usage.figure import differs
 from podthaw.rules.usage.figures import FIGURES
 from podthaw.rules.usage.history import PodHistory, window_of
 
@@ -13,6 +14,7 @@ _BUSY_MILLICORES = 100
 _HEAT = "heat"
 _DOUBLED = 1.75  # less than 2, since the figure that was written can be a tenth too high
 _SMALL_MILLICORES, _SMALL_BYTES = 20, 4 << 20  # so that 1m against 3m is no large error
+_SMALL_PERCENT = 10
 _MEMORY_WEIGHT = 2  # a change of memory tends to last, and one of the CPU tends to pass
 OFF_BY_TWO = math.log(2)
 
@@ -34,6 +36,8 @@ class Gist(NamedTuple):
     others: tuple[tuple[str, int | None], ...] = ()  # the figures with a material change that no rule needs by name
     conditions: frozenset[str] = frozenset()  # other than Frozen and ThreadPinned
     unchecked: frozenset[str] = frozenset()
+    gpu_percent: int | None = None
+    gpu_memory_bytes: int | None = None
 
     def get(self, name: str) -> int | None:
         value: int | None = getattr(self, name) if hasattr(self, name) else dict(self.others).get(name)
@@ -70,6 +74,7 @@ def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
         or (now.limit_bytes and (now.working_set_bytes or 0) > 0.9 * now.limit_bytes)
         for before, now in pairs
     )
+    gpu_percent, gpu_memory_bytes = gpus.added_up(history.gpus.uses if history.gpus else ())
     return Gist(
         millicores=millicores,
         working_set_bytes=latest.pod.working_set_bytes,
@@ -85,6 +90,8 @@ def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
         others=tuple((figure.name, figure.summarise([(s.at, s.pod) for s in samples])) for figure in _OTHERS),
         conditions=frozenset(history.conditions.raised),
         unchecked=history.conditions.unchecked or frozenset(),
+        gpu_percent=gpu_percent,
+        gpu_memory_bytes=gpu_memory_bytes,
     )
 
 
@@ -101,6 +108,8 @@ def material(old: Gist, new: Gist) -> bool:
     return (
         any(change.between(old.get(name), new.get(name)) for name, change in _MATERIAL.items())
         or found_the_busy_thread
+        or differs(old.gpu_percent, new.gpu_percent, 10, 0.1)
+        or differs(old.gpu_memory_bytes, new.gpu_memory_bytes, 64 << 20, 0.1)
         or (old.pattern != new.pattern and (old.hot or new.hot))
         or old.containers != new.containers
         or old.conditions != new.conditions
@@ -121,6 +130,8 @@ def error(old: Gist, new: Gist) -> float:
         _distance(old.millicores, new.millicores, _SMALL_MILLICORES),
         _MEMORY_WEIGHT * _distance(old.working_set_bytes, new.working_set_bytes, _SMALL_BYTES),
         _distance(old.highest_working_set, new.highest_working_set, _SMALL_BYTES),
+        _distance(old.gpu_percent, new.gpu_percent, _SMALL_PERCENT),
+        _distance(old.gpu_memory_bytes, new.gpu_memory_bytes, _SMALL_BYTES),
         2 * OFF_BY_TWO * flags_differ,
         OFF_BY_TWO * (old.containers != new.containers),
     )

@@ -16,6 +16,7 @@ from podthaw.rules.samples import (
 )
 from podthaw.rules.usage import rates
 from podthaw.rules.usage.burn import Burn, CpuHistory, hot_threshold, pinned_threshold
+from podthaw.rules.usage.gpus import GpuReading
 from podthaw.rules.usage.growth import Trend
 from podthaw.rules.usage.kill_log import Kill
 from podthaw.rules.usage.levels import Level, level_of
@@ -61,6 +62,7 @@ class PodHistory:
         self.extras: Sequence[PodExtras] = ()
         self.trends: Mapping[str | None, Trend] = {}  # by container; the pod's under None
         self.conditions = Conditions()
+        self.gpus: GpuReading | None = None
         self.last_kill: Kill | None = None
         self.kills_accounted_for = 0  # those of `oom_kills` that were reported, or are older than this history
         self._oom_kills: dict[str, int] = {}

@@ -11,7 +11,7 @@ from podthaw.api.record import format_time
 from podthaw.api.usage import CONDITIONS, Container, Cpu, Network, Pattern, Pressure, Tmpfs, UsageStatus
 from podthaw.rules.samples import CgroupSample
 from podthaw.rules.text import short_id
-from podthaw.rules.usage import rates
+from podthaw.rules.usage import gpus, rates
 from podthaw.rules.usage.conditions.present import conditions_of
 from podthaw.rules.usage.figures import FIGURES
 from podthaw.rules.usage.history import PodHistory, window_of
@@ -20,7 +20,7 @@ from podthaw.rules.usage.processes import ProcessRates, count_tasks, is_sandboxe
 from podthaw.rules.usage.standing import Naming
 
 Series = Sequence[tuple[float, CgroupSample]]
-_MOST_TMPFS = 3
+_MOST_TMPFS, _MOST_GPUS = 3, 16
 _GROUPS = {field.name: get_args(field.type)[0] for field in fields(UsageStatus) if get_args(field.type)}
 
 
@@ -105,6 +105,16 @@ def _add_extras(status: UsageStatus, history: PodHistory, window: float) -> None
         status.memory.tmpfs = [Tmpfs(t.path, t.used_bytes, t.size_bytes) for t in extras[-1].tmpfs or ()][:_MOST_TMPFS]
 
 
+def _add_gpus(status: UsageStatus, history: PodHistory) -> None:
+    """The processes that use one follow the heaviest, so that they are among those that are published."""
+    if history.gpus:
+        status.gpus = gpus.gpus_of(history.gpus)[:_MOST_GPUS]
+        for process in status.processes:
+            own = (use for use in history.gpus.uses if use.pid == process.pid)
+            process.gpu_percent, process.gpu_memory_bytes = gpus.added_up(own)
+        status.processes = [*status.processes[:1], *sorted(status.processes[1:], key=lambda p: not p.gpu_memory_bytes)]
+
+
 def _add_conditions(status: UsageStatus, history: PodHistory, naming: Naming, sustained_seconds: float) -> None:
     status.conditions = conditions_of(history, naming, sustained_seconds)
     if (unchecked := history.conditions.unchecked) is not None:
@@ -176,6 +186,7 @@ def pod_usage(
                 container.cpu.short_lived_millicores = processes.short_lived_millicores(container.id)
         if is_sandboxed(tables[-1]):
             status.containers = [c if tables[-1].listed.get(c.id) else Container(c.id, c.name) for c in containers]
+    _add_gpus(status, history)
     status.cpu = None if cpu == Cpu() else cpu
     return status
 

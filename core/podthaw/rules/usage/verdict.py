@@ -1,6 +1,6 @@
 """Says in words what an inspected pod is doing."""
 
-from podthaw.api.inspection import Activity, Profile
+from podthaw.api.inspection import Activity, Function, Profile, Standstill, ThreadWait, WaitObject
 from podthaw.api.usage import FROZEN, UsageStatus
 from podthaw.rules.text import count, printable
 from podthaw.rules.waits import wait_of
@@ -11,6 +11,7 @@ _QUESTIONS = {"ioctl", "poll", "ppoll", "select", "pselect6", "epoll_wait", "epo
 _FORKS = {"clone", "clone3", "fork", "vfork"}
 _BUSY_MILLICORES = 20
 _ENOUGH_SAMPLES = 20
+_TELLING_SHARE = 0.1
 
 Answer = tuple[Activity, str]
 
@@ -21,13 +22,48 @@ def _frozen(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
     return None
 
 
+def _who_waits(wait: ThreadWait) -> str:
+    process = f"{wait.command} (PID {wait.pid})"
+    if wait.threads > 1:
+        return f"{count(wait.threads, 'thread')} of {process} wait for {wait.waits_for}"
+    return f"{f'thread {wait.tid} of ' * (wait.tid != wait.pid)}{process} waits for {wait.waits_for}"
+
+
+def _with(profile: Profile, standstill: Standstill) -> list[ThreadWait]:
+    return [wait for wait in profile.thread_waits if wait.standstill == standstill]
+
+
+def _deadlocked(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
+    if not (waits := _with(profile, Standstill.DEADLOCKED)):
+        return None
+    own = [wait for wait in waits if wait.pid == waits[0].pid][:3]
+    doubt = ", unless it is meant to do nothing until a signal" * ("mutex" not in own[0].waits_for)
+    return Activity.DEADLOCKED, f"deadlocked{doubt}: {', and '.join(map(_who_waits, own))}"
+
+
+def _off_the_cpu(profile: Profile, used: int) -> Answer:
+    if blocked := _with(profile, Standstill.BLOCKED):
+        return Activity.BLOCKED, f"blocked: {_who_waits(blocked[0])}"
+    unclear, serving = _with(profile, Standstill.UNCLEAR), _with(profile, Standstill.WAITS_FOR_WORK)
+    # Every pool of threads waits on a futex, and every pipeline on a pipe.
+    telling = [wait for wait in unclear if wait.kind == WaitObject.SOCKET] or ([] if serving else unclear)
+    if telling and telling[0].kind == WaitObject.SOCKET:
+        doubt = "The kernel cannot tell an answer that is late from a subscription that is quiet"
+        return Activity.WAITING, f"waiting: {_who_waits(telling[0])}. {doubt}"
+    if telling:
+        return Activity.IDLE, f"idle or blocked, which look the same here: {_who_waits(telling[0])}"
+    resting = sorted(_with(profile, Standstill.RESTS), key=lambda wait: wait.kind == WaitObject.CHILD)
+    words = "".join(f", and {_who_waits(wait)}" for wait in (serving or resting)[:1])
+    return Activity.IDLE, f"idle: {used}m of CPU{words}"
+
+
 def _quiet(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
     if profile.waits and used < 300:
         longest = profile.waits[0]
         wait = wait_of(longest.function, ())
         what = "the kernel" if wait is None else "disk" if wait.blocker == "BlockDevice" else wait.waiting_for
         return Activity.WAITING, f"waiting on {what}: {count(longest.threads, 'thread')} in {longest.function}"
-    return (Activity.IDLE, f"idle: {used}m of CPU") if used < _BUSY_MILLICORES else None
+    return _off_the_cpu(profile, used) if used < _BUSY_MILLICORES else None
 
 
 def _forking(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
@@ -52,21 +88,31 @@ def _polling(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
     return None
 
 
+def _place(function: Function) -> str:
+    line = f" at {function.file}:{function.line}" if function.file else ""
+    return f"`{function.name}`{line}" + (f", under `{function.caller}`" if function.caller else "")
+
+
 def _hot_function(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
     if not profile.functions or not profile.samples or profile.samples < _ENOUGH_SAMPLES:
         return None
     top = profile.functions[0]
     share = f"{top.samples / profile.samples:.0%} of samples"
     if not top.kernel and not top.name.startswith("[") and top.samples >= 0.6 * profile.samples:
-        return Activity.SPINNING, f"spinning in user code in `{top.name}` ({share})"
+        return Activity.SPINNING, f"spinning in user code in {_place(top)} ({share})"
     in_kernel = [function for function in profile.functions if function.kernel]
     if sum(function.samples for function in in_kernel) >= 0.6 * profile.samples:
         call = f", mostly called through {profile.syscalls[0].name}" if profile.syscalls else ""
         return Activity.IN_KERNEL, f"busy in the kernel, most in `{in_kernel[0].name}`{call}"
-    return None
+    top = next((function for function in profile.functions if not function.kernel), top)
+    share = f"{top.samples / profile.samples:.0%} of samples"
+    if top.kernel or top.samples < _TELLING_SHARE * profile.samples:
+        return None
+    where = f"{top.name[1:-1]}, which has no symbols" if top.name.startswith("[") else _place(top)
+    return Activity.COMPUTING, f"busy in user code, most in {where} ({share})"
 
 
-_RULES = (_frozen, _quiet, _forking, _polling, _hot_function)
+_RULES = (_frozen, _deadlocked, _quiet, _forking, _polling, _hot_function)
 
 
 def judge(usage: UsageStatus, profile: Profile) -> Answer:
@@ -75,6 +121,8 @@ def judge(usage: UsageStatus, profile: Profile) -> Answer:
         return Activity.CANNOT_TELL, "cannot tell: the pod's CPU use could not be read"
     answers = (rule(usage, profile, used) for rule in _RULES)
     activity, words = next(filter(None, answers), None) or _undecided(usage, profile, used)
+    if activity not in (Activity.BLOCKED, Activity.DEADLOCKED, Activity.FROZEN, Activity.WAITING):
+        words += "".join(f". Meanwhile, {_who_waits(wait)}" for wait in _with(profile, Standstill.BLOCKED)[:1])
     return activity, printable(words)
 
 

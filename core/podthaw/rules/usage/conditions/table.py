@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from podthaw.api import usage
-from podthaw.rules.usage.conditions import exhaustion, memory, slowness
+from podthaw.rules.usage.conditions import exhaustion, gpus, memory, slowness
 from podthaw.rules.usage.conditions.look import UNKNOWN, Answer, Look
 from podthaw.rules.usage.history import PodHistory, window_of
 from podthaw.rules.usage.node import Surroundings
@@ -30,6 +30,7 @@ RULES = (
     Rule(usage.CPU_CONTENDED, slowness.cpu_contended, must_last=True),
     Rule(usage.IO_STALLED, slowness.io_stalled, must_last=True),
     Rule(usage.ZOMBIES_PILING, exhaustion.zombies_piling),
+    Rule(usage.GPU_IDLE, gpus.gpu_idle, linger_seconds=0),
 )
 
 

@@ -1,0 +1,59 @@
+"""Masks a command line. It keeps what looks like a name, a path or a small number, and hides all else."""
+
+import re
+from itertools import pairwise
+
+MASK = "***"
+_MOST, _LONGEST = 24, 100
+_SECRET_NAME = re.compile(
+    r"(?i)pass|pwd|secret|token|key|cred|auth|sign|salt|seed|cookie|session|bearer|private|dsn|licen[cs]e|"
+    r"(?<![a-z])(?:pw|pin|psk|sk|otp|pat|jwt|code|header|hook)(?![a-z])"
+)
+# As in mysql -p, redis-cli -a, curl -u and -H, and the scripts of sh -c and node -e.
+_SECRET_LETTERS = "pPaukwHced"
+_PIECE = r"(?:[A-Z]?[a-z]{1,16}|\d{1,5}[kKmMgGsh]?i?|v\d{1,2})"
+_PLAIN = re.compile(rf"[./:]*{_PIECE}(?:[-_./:,]+{_PIECE}){{0,7}}/?")
+_CODE_FILE = re.compile(r"[\w./-]+\.(?:py|pyz|jar|war|[cm]?js|ts|rb|php|pl|sh|dll|ya?ml|json|toml|conf|ini)")
+_JAVA_CLASS = re.compile(r"(?:[a-z]{1,20}\.){0,8}(?:[A-Z][a-z]{2,20}){1,6}")
+_FLAG = re.compile(
+    r"--[a-zA-Z][-\w.]{0,50}|-D[\w.-]{1,60}|-XX:[-+]?\w{1,50}|-X[a-z]{1,12}\d{0,6}[kKmMgG]?|-[a-zA-Z]|-[a-z][-a-z.]{1,30}"
+)
+_VARIABLE = re.compile(r"[A-Za-z_][\w.]{0,50}")
+_URL = re.compile(r"([a-z][a-z0-9+:]{0,20}://)(?:.*@)?([\w.-]{1,60}(?::\d{1,5})?)?(/?)([/?#;].*)?", re.DOTALL)
+_HARMLESS_FLAGS = ("-cp", "-classpath", "-ea", "-port", "-addr", "-config", "-workers")
+
+
+def _value(text: str) -> str:
+    if url := _URL.fullmatch(text):
+        return f"{url[1]}{f'{MASK}@' * ('@' in text)}{url[2] or ''}{url[3]}{f'/{MASK}' * bool(url[4])}"
+    looks_like_a_login = re.fullmatch(r"[^:./]+:[^:]*[^:\d][^:]*", text) and not text.endswith((":app", ":application"))
+    is_plain = _PLAIN.fullmatch(text) or _CODE_FILE.fullmatch(text) or _JAVA_CLASS.fullmatch(text)
+    return text if is_plain and not looks_like_a_login and len(text) <= _LONGEST else MASK
+
+
+def _hides_its_value(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) or (len(name) == 2 and name[0] == "-" and name[1] in _SECRET_LETTERS)
+
+
+def _word(word: str) -> str:
+    name, equals, value = word.partition("=")
+    if word[:2] != "--" and word[2:3] not in ("", "=") and _hides_its_value(word[:2]) and name not in _HARMLESS_FLAGS:
+        return word[:2] + MASK  # the value is attached
+    if word.startswith("-") and not _FLAG.fullmatch(name):
+        return word if word in ("-", "--") else MASK
+    if equals and value.strip("=") and (word.startswith("-") or _VARIABLE.fullmatch(name)):
+        return f"{name}={MASK if _hides_its_value(name) else _value(value)}"
+    return name + equals if word.startswith("-") else _value(word)
+
+
+def masked(command_line: bytes) -> list[str]:
+    words = command_line[:8192].decode(errors="replace").rstrip("\0").split("\0")
+    words = words[0].split() if len(words) == 1 else words  # a process that has rewritten its title
+    shown = [word if re.fullmatch(r"[\w./+-]{1,100}:?", word) else MASK for word in words[:1]]
+    for before, word in pairwise(words[:_MOST]):
+        is_hidden = (
+            "=" not in before and not _CODE_FILE.fullmatch(before) and _hides_its_value(before.rpartition("/")[2])
+        )
+        # A flag that follows may be the next flag, or a password that begins with a dash.
+        shown.append(MASK if is_hidden and not re.match(r"--[a-z][-a-z]+(?:=|$)", word) else _word(word))
+    return shown + ["…"] * (len(words) > _MOST)

@@ -1,0 +1,1 @@
+"""What the threads of a pod that is not on the CPU wait for."""

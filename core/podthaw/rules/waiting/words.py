@@ -1,0 +1,138 @@
+"""Says what each thread waits for, and whether that is a fault."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from podthaw.api.inspection import Standstill, ThreadWait, WaitObject
+from podthaw.api.usage import Process
+from podthaw.rules.text import clip, listing
+from podthaw.rules.waiting.sleepers import Call, Descriptor, Sleeper
+from podthaw.rules.waits import wait_of
+
+_MOST_WAITS = 30
+_PRIVATE_FUTEX = 128
+
+
+class Scene(NamedTuple):
+    sleepers: Sequence[Sleeper]
+    processes: Mapping[int, Process]  # the pod's
+    stranger: Callable[[int], str | None]  # words for a process outside the pod, unless it is gone
+
+    def name(self, pid: int) -> str | None:
+        return f"{self.processes[pid].command} (PID {pid})" if pid in self.processes else self.stranger(pid)
+
+    def owner(self, sleeper: Sleeper) -> Sleeper | None:
+        is_mutex = sleeper.call == Call.FUTEX and sleeper.holder and not sleeper.woke
+        same = (one for one in self.sleepers if one.pid == sleeper.pid and one.container_tid == sleeper.holder)
+        return next(same, None) if is_mutex else None
+
+
+Answer = tuple[WaitObject, Standstill, str]
+
+
+def _thread(sleeper: Sleeper) -> str:
+    return f"thread {sleeper.tid} ({sleeper.name})"
+
+
+def _is_in_a_circle(sleeper: Sleeper, scene: Scene) -> bool:
+    followed: set[int] = set()
+    at: Sleeper | None = sleeper
+    while at and at.waits_without_end and at.tid not in followed:
+        followed.add(at.tid)
+        at = scene.owner(at)
+    return at is sleeper and bool(followed)
+
+
+def _futex(sleeper: Sleeper, scene: Scene) -> Answer:
+    if owner := scene.owner(sleeper):
+        if _is_in_a_circle(sleeper, scene):
+            return WaitObject.FUTEX, Standstill.DEADLOCKED, f"a mutex that {_thread(owner)} holds"
+        return WaitObject.FUTEX, Standstill.BLOCKED, f"a mutex that {_thread(owner)} holds"
+    if not sleeper.waits_without_end:
+        return WaitObject.FUTEX, Standstill.RESTS, "a futex, with a timeout or with wake-ups"
+    all_threads = [one for one in scene.sleepers if one.pid == sleeper.pid]
+    is_hopeless = all(one.waits_without_end and one.arguments[1] & _PRIVATE_FUTEX for one in all_threads)
+    if is_hopeless and len(all_threads) == scene.processes[sleeper.pid].threads > 1:
+        return WaitObject.FUTEX, Standstill.DEADLOCKED, "a futex that no thread is left to wake"
+    return WaitObject.FUTEX, Standstill.UNCLEAR, "a futex that never woke"
+
+
+def _peer(descriptor: Descriptor, scene: Scene) -> str:
+    socket, other = descriptor.socket, scene.name(descriptor.other_end) if descriptor.other_end else None
+    address = socket.peer or socket.local if socket else None
+    return ", which is ".join(filter(None, [address, other])) or "a Unix socket"
+
+
+def _serves(descriptor: Descriptor) -> bool:
+    socket = descriptor.socket
+    return socket is not None and (socket.listens or socket.accepted)
+
+
+def _input(descriptors: Sequence[Descriptor], scene: Scene) -> Answer:
+    if listening := [d.socket.local for d in descriptors if d.socket and d.socket.listens]:
+        return WaitObject.SOCKET, Standstill.WAITS_FOR_WORK, f"clients on {listing(listening)}"
+    if clients := [_peer(d, scene) for d in descriptors if _serves(d)]:
+        return WaitObject.SOCKET, Standstill.WAITS_FOR_WORK, f"a request from its client {listing(clients)}"
+    # An event loop watches a socket or a pipe of its own, by which it is woken.
+    peers = [d for d in descriptors if d.socket and (d.socket.peer or len(descriptors) == 1)]
+    if peers:
+        return WaitObject.SOCKET, Standstill.UNCLEAR, f"data from {listing(_peer(d, scene) for d in peers)}"
+    if len(descriptors) == 1 and descriptors[0].target.startswith("pipe:"):
+        writer = descriptors[0].other_end and scene.name(descriptors[0].other_end)
+        return WaitObject.PIPE, Standstill.UNCLEAR, f"a pipe that {writer or 'no other process of the pod'} writes to"
+    if len(descriptors) == 1 and descriptors[0].target.startswith("/"):
+        return WaitObject.OTHER, Standstill.UNCLEAR, f"input from {descriptors[0].target}"
+    return WaitObject.OTHER, Standstill.RESTS, "an event or a timer"
+
+
+def _output(sleeper: Sleeper, descriptor: Descriptor, scene: Scene) -> Answer:
+    standstill = Standstill.UNCLEAR if sleeper.woke else Standstill.BLOCKED
+    if descriptor.socket:
+        what = "accept its connection" if sleeper.call == Call.CONNECT else "read what it has sent"
+        return WaitObject.SOCKET, standstill, f"{_peer(descriptor, scene)} to {what}"
+    if descriptor.target.startswith("pipe:"):
+        reader = (descriptor.other_end and scene.name(descriptor.other_end)) or "a reader outside the pod"
+        return WaitObject.PIPE, standstill, f"{reader} to empty a full pipe"
+    return WaitObject.OTHER, standstill, f"a write to {descriptor.target}"
+
+
+def _answer(sleeper: Sleeper, scene: Scene) -> Answer | None:
+    call, descriptors = sleeper.call, sleeper.descriptors
+    if sleeper.state == "D":
+        wait = wait_of(sleeper.function, ())
+        kind = WaitObject.DISK if wait and wait.filesystems else WaitObject.OTHER
+        words = f"{wait.waiting_for if wait else 'the kernel'}, in {sleeper.function or 'an unknown function'}"
+        return kind, Standstill.UNCLEAR if sleeper.woke else Standstill.BLOCKED, words
+    if sleeper.state in "Tt":
+        return WaitObject.OTHER, Standstill.BLOCKED, "SIGCONT, since it is stopped"
+    if call is None:
+        return None
+    if sleeper.waits_for_a_file_lock:
+        holder = (sleeper.holder and scene.name(sleeper.holder)) or "a process that could not be found"
+        file = descriptors[0].target if descriptors else "a file"
+        return WaitObject.FILE_LOCK, Standstill.BLOCKED, f"a lock on {file} that {holder} holds"
+    if call == Call.FUTEX:
+        return _futex(sleeper, scene)
+    if call == Call.CHILD:
+        children = (scene.name(p.pid) or "" for p in scene.processes.values() if p.ppid == sleeper.pid)
+        return WaitObject.CHILD, Standstill.RESTS, f"its child {listing(children)}".strip()
+    if call in (Call.WRITE, Call.CONNECT) and descriptors:
+        return _output(sleeper, descriptors[0], scene)
+    if call in (Call.READ, Call.ACCEPT, Call.POLL, Call.SELECT, Call.EPOLL):
+        return _input(descriptors, scene)
+    if call == Call.SLEEP:
+        return WaitObject.OTHER, Standstill.RESTS, "a timer or a signal"
+    return WaitObject.OTHER, Standstill.UNCLEAR, f"something in {sleeper.function or 'the kernel'}"
+
+
+def thread_waits(scene: Scene) -> list[ThreadWait]:
+    """The gravest first. The threads of a process that wait for the same thing are one entry."""
+    found: dict[tuple[int, str], ThreadWait] = {}
+    for sleeper in sorted(scene.sleepers, key=lambda sleeper: sleeper.tid):
+        if sleeper.pid in scene.processes and (answer := _answer(sleeper, scene)):
+            kind, standstill, words = answer
+            command = scene.processes[sleeper.pid].command
+            wait = ThreadWait(sleeper.pid, command, sleeper.tid, 0, kind, standstill, clip(words, 300))
+            found.setdefault((sleeper.pid, words), wait).threads += 1
+    gravity = [str(standstill) for standstill in Standstill]
+    return sorted(found.values(), key=lambda wait: gravity.index(wait.standstill))[:_MOST_WAITS]

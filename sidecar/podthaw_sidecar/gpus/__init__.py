@@ -1,0 +1,1 @@
+"""GPU use by pod and process."""

@@ -1,0 +1,64 @@
+"""Inspects real processes of this machine, as a pod whose cgroups are plain files."""
+
+import os
+import signal
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from podthaw.api.pods import Metadata, Pod
+from podthaw.kernel.cgroups import CgroupReader
+from podthaw.kernel.discovery import detect_layout, find_pods
+from podthaw.kernel.tree import LiveTree
+from podthaw_sidecar.inspection.profiler import Inspection, Permits
+from tests.support.fake_node import FakeNode
+from tests.support.kube import TOP
+from tests.support.sampling import uid
+
+PROGRAMS = TOP / "tests/programs"
+
+
+class LocalPod:
+    def __init__(self, folder, process):
+        self.process, self._node = psutil.Process(process.pid), FakeNode(folder / "node", real_proc=True)
+        self._cgroups = (top := self._node.pod(uid(0)), top.container("app"))
+
+    @property
+    def processes(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def account(self):
+        with suppress(psutil.Error):
+            processes = self.processes
+            self._cgroups[1].set_pids(*(process.pid for process in processes))
+            used = sum(sum(process.cpu_times()[:2]) for process in processes)
+            for cgroup in self._cgroups:
+                cgroup.set_cpu(used)
+
+    def inspect(self, seconds=2, **permits):
+        self.account()
+        layout = detect_layout(tree := LiveTree(self._node.root))
+        pod, roots = Pod(Metadata("pod", uid(0), "shop")), find_pods(tree, layout).roots[uid(0)]
+        return Inspection(CgroupReader(tree, layout), pod, roots, 0, Permits(**permits)).run(seconds)
+
+
+@contextmanager
+def local_pod(folder, *command, **options):
+    process, ended = subprocess.Popen(list(map(str, command)), start_new_session=True, **options), threading.Event()
+    pod = LocalPod(folder, process)
+    pod.stdout = process.stdout
+
+    def keep_account():
+        while not ended.wait(0.1):
+            pod.account()
+
+    (thread := threading.Thread(target=keep_account)).start()
+    try:
+        yield pod
+    finally:
+        ended.set()
+        thread.join()
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

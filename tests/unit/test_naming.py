@@ -1,0 +1,110 @@
+"""The tools that name code, on real processes. tests/node has Go, Java and Node in containers."""
+
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from podthaw.api.inspection import Stack
+from podthaw_cli.render import profiles
+from podthaw_sidecar.inspection import go_names, python_stacks, tools
+from podthaw_sidecar.inspection.samples import Frame, Samples, Trace, parse_samples, summarise
+from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed
+from tests.support.inspecting import PROGRAMS, local_pod
+from tests.support.kube import until
+
+
+def confined(script, seconds=30, mebibytes=64):
+    return Run("it", [sys.executable, "-I", "-c", script], Rights(mebibytes), seconds).output()
+
+
+def test_a_tool_has_a_deadline_a_memory_cap_no_ptrace_no_socket_and_is_not_root():
+    with pytest.raises(ToolFailed, match="did not finish in time"):
+        confined("import time; time.sleep(600)", 1)
+    attempts = "bytearray(200 << 20)", "__import__('socket').socket()"
+    for attempt, error in zip(attempts, ("MemoryError", "PermissionError"), strict=True):
+        assert confined(f"try: {attempt}\nexcept {error}: print('refused')") == "refused\n"
+    assert confined("import ctypes; print(ctypes.CDLL(None).ptrace(0, 0, 0, 0))") == "-1\n"
+    status = confined("print(open('/proc/self/status').read())")
+    assert "CapEff:\t0000000000000000" in status and "Uid:\t0\t" not in status
+
+
+def test_a_binary_that_is_not_gos_or_is_cut_short_gives_no_names_and_one_line(tmp_path):
+    def names(data):
+        (tmp_path / "binary").write_bytes(data)
+        with open(tmp_path / "binary", "rb") as binary:
+            command = [sys.executable, go_names.__file__, "4096"]
+            return subprocess.run(command, stdin=binary, capture_output=True, text=True)
+
+    with open(shutil.which("sh"), "rb") as shell:
+        whole = shell.read()
+    assert names(whole).stdout == "null\n"
+    for data in (b"", b"text", whole[:200]):
+        assert (result := names(data)).returncode == 1 and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("perf"), reason="needs root and perf")
+@pytest.mark.parametrize("spy_works", [True, False])
+def test_python_is_named_and_without_py_spy_the_answer_is_perfs_with_a_note(tmp_path, monkeypatch, spy_works):
+    if not spy_works:
+        monkeypatch.setattr(python_stacks, "find", lambda _: tools.find("false"))
+    with local_pod(tmp_path, sys.executable, PROGRAMS / "billing.py", "--queue=a", "--password=hunter2") as pod:
+        until(lambda: pod.process.cpu_times().user > 0.3)
+        status = pod.inspect(4, arguments=spy_works)
+    if status.profile.source != "perf":
+        pytest.skip(status.profile.note)
+    top = status.profile.functions[0]
+    if spy_works:
+        assert (top.name, top.file, top.caller) == ("parse_invoice", "billing.py", "handle_request") and top.line in (
+            9,
+            10,
+        )
+        assert status.usage.processes[0].arguments[-2:] == ["--queue=a", "--password=***"]
+    else:
+        assert "are not named: py-spy failed" in status.profile.note and top.samples
+        assert not status.usage.processes[0].arguments
+
+
+def test_python_takes_the_interpreters_samples_and_leaves_the_kernels_and_a_librarys():
+    def trace(name, binary, kernel=False, pid=7):
+        return Trace(pid, pid, (Frame(name, binary, kernel),))
+
+    samples = Samples({trace(None, "/usr/bin/python3.11"): 90, trace("dgemm", "/x/libopenblas.so"): 7})
+    samples |= {trace("copy_user", "[kernel.kallsyms]", True): 3, trace(None, "/usr/bin/python3.11", pid=8): 5}
+    stacks = python_stacks.parse_stacks(
+        "py-spy> Sampling\n<module> (a.py:1);f (a.py:2) 20\n<module> (a.py:1);g (b (1).py:5) 10\n 4\n"
+    )
+    functions = summarise(python_stacks.substituted(samples, 7, stacks), {}).functions
+    assert [(f.name, f.file, f.samples) for f in functions] == [
+        ("f", "a.py", 60), ("g", "b (1).py", 30), ("dgemm", None, 7), ("[python3.11]", None, 5), ("copy_user", None, 3),
+    ]  # fmt: skip
+
+
+def test_names_from_perf_maps_and_without_symbols():
+    lines = (
+        "7f01 JS:*parseInvoice /app/billing.js:1:22 (/tmp/perf-7.map)",
+        "7f02 long shop.Billing.parseInvoice(int) (/tmp/perf-7.map)",
+        "7f03 [unknown] (/tmp/perf-7.map)",
+        "1234 (/app/server)",
+    )
+    [trace] = parse_samples("  7/8 \n" + "".join(f"\t{line}\n" for line in lines))
+    labels = ["parseInvoice (/app/billing.js:1)", "shop.Billing.parseInvoice", "[JIT code]", "[server]"]
+    assert (trace.pid, trace.tid, [frame.label for frame in trace.frames]) == (7, 8, labels)
+
+
+def test_exports_keep_every_stack_and_a_pods_text_as_text():
+    stacks = [Stack(["main", "handle (a.py:3)", "parse\x1b (a.py:9)"], 30), Stack(["main", "read_[k]"], 3)]
+    document = json.loads(profiles.as_speedscope(stacks, "web"))
+    frames, [profile] = document["shared"]["frames"], document["profiles"]
+    assert [frames[n] for n in profile["samples"][0]][1:] == [
+        {"name": "handle", "file": "a.py", "line": 3},
+        {"name": "parse\\x1b", "file": "a.py", "line": 9},
+    ]
+    assert profile["weights"][0] == 10 * profile["weights"][1]
+    read = profiles._Profile.loads(gzip.decompress(profiles.as_pprof(stacks, "web")))
+    innermost = [read.strings[read.functions[sample.locations[0] - 1].name] for sample in read.samples]
+    assert read.strings[0] == "" and innermost == ["parse\\x1b", "read_[k]"]
