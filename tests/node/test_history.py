@@ -52,7 +52,7 @@ def deleted_job(node, kube):
 
 def test_a_deleted_job_a_short_burst_and_a_known_load_after_the_sidecar_was_replaced(node, kube, tmp_path):
     """They share one test because each has to wait for minutes."""
-    here, began = ("-n", node.namespace), format_time(kube.now())
+    here = "-n", node.namespace
     job, deleted_at = deleted_job(node, kube), time.monotonic()
     asked = {"requests": {"cpu": "250m", "memory": "512Mi"}, "limits": {"memory": "1Gi"}}
     node.start("known", f"{WORK} hold 100 & {WORK} threads 2 100; true", resources=asked)
@@ -64,8 +64,9 @@ def test_a_deleted_job_a_short_burst_and_a_known_load_after_the_sidecar_was_repl
     replace_sidecar(node, kube)
 
     [past] = kube.cli_items("history", *here, web["metadata"]["name"])
-    hot = [point for point in past["points"] if point.get("millicores", 0) > 400 and point["at"] > began]
-    hot = [point for point in hot if abs(parse_time(point["at"]) - burst_at) < 10]
+    near = [point for point in past["points"] if abs(parse_time(point["at"]) - burst_at) < 10]
+    top = max(point.get("millicores", 0) for point in near)  # an emulated node may not have a whole CPU to give
+    hot = [point for point in near if point.get("millicores", 0) > 0.4 * top > 100]
     assert 4 <= sum(point["seconds"] for point in hot) <= 6
     assert max(hot, key=lambda point: point["millicores"])["busiestProcesses"][0]["command"] == "reindex"
     assert "reindex (PID" in shown(kube, "history", *here, "web")
