@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/installed
+SELECTED := not slow
 
-.PHONY: test lint test-node demo down image manifests bench lock
+.PHONY: test test-slow lint test-node demo down image manifests bench lock
 
 test: lint  ## linters, unit tests, and cluster tests against a real API server on loopback
 	@scripts/need openssl cc
 	@$(BIN)/python scripts/tools.py cluster checks helm3 >/dev/null
-	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
+	@$(BIN)/python -m compileall -q core sidecar operator cli  # the tests start these programs hundreds of times
+	$(BIN)/pytest -q --numprocesses 4 --dist worksteal -m "$(SELECTED)"
+
+test-slow:  ## the cluster tests that take a minute or more: outages, crashes at each step, and Helm
+	@$(MAKE) --no-print-directory test SELECTED=slow
 
 lint: $(VENV)
 	$(BIN)/ruff check .

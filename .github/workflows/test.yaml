@@ -11,6 +11,7 @@ jobs:
       - uses: actions/checkout@v4
         with: {fetch-depth: 0}  # the upgrade test runs an earlier commit's sidecar
       - run: .ci/run
+      - run: make test-slow
   kind:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

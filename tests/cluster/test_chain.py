@@ -87,6 +87,7 @@ def test_a_diagnosis_lists_what_waits_for_the_pod_under_the_shipped_roles(world,
     assert answer["items"][0]["metadata"]["uid"] == kube.record(pod)["metadata"]["uid"]
 
 
+@pytest.mark.slow
 def test_what_holds_a_namespace_where_podthaw_is_not_installed_and_for_a_user_with_few_rights(tmp_path):
     """On its own API server, since a dead APIService keeps every namespace from being deleted."""
     with ControlPlane(tmp_path) as plane:

@@ -62,6 +62,7 @@ def test_the_sidecar_dies_after_each_step(world, kube, replaced):
         assert successor.alive and successor.frozen
 
 
+@pytest.mark.slow
 def test_the_operator_dies_after_each_step(world, kube):
     node = world.node()
     bystanders = []
@@ -76,6 +77,7 @@ def test_the_operator_dies_after_each_step(world, kube):
 
 
 @pytest.mark.parametrize("words", [["stuckpods", "Started"], ["DELETE", "/pods/"]], ids=["started", "deleted"])
+@pytest.mark.slow
 def test_the_operator_dies_during_a_force_deletion(world, kube, words):
     world.configure(forceDelete=True)
     node = world.node()

@@ -28,6 +28,7 @@ def helm_on(plane, tool_set):
 
 
 @HELMS
+@pytest.mark.slow
 def test_podthaw_works_in_whatever_namespace_helm_creates(tmp_path, tool_set):
     with ControlPlane(tmp_path, controllers=False) as plane:
         helm, kube = helm_on(plane, tool_set), plane.kube
@@ -49,6 +50,7 @@ def test_podthaw_works_in_whatever_namespace_helm_creates(tmp_path, tool_set):
 
 @HELMS
 @pytest.mark.parametrize("release_namespace", ["default", "kube-public"])
+@pytest.mark.slow
 def test_an_upgrade_from_the_released_chart_keeps_the_namespace_and_the_operator(tmp_path, tool_set, release_namespace):
     archive = subprocess.run(
         ["git", "archive", (RELEASED / "commit").read_text().strip(), "charts"], cwd=TOP, capture_output=True

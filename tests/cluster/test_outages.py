@@ -22,6 +22,7 @@ def assert_working(world, node, name):
     assert not workload.alive and world.kube.record(workload.pod)["spec"]["podName"] == name
 
 
+@pytest.mark.slow
 def test_both_programs_ride_out_every_kind_of_failure(world, kube):
     world.configure(intervals={"heartbeatSeconds": 5})
     ours, theirs = world.proxy(), world.proxy()
@@ -54,6 +55,7 @@ def test_both_programs_ride_out_every_kind_of_failure(world, kube):
     assert witness.alive
 
 
+@pytest.mark.slow
 def test_the_operator_notices_a_silently_dead_watch_and_both_survive_an_api_server_restart(world, kube):
     proxy = world.proxy()
     operator, node = world.start_operator(server=proxy.url, faults=SHORT).ready(), world.node(faults=SHORT)

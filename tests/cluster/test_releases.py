@@ -238,6 +238,7 @@ OPERATOR_STEPS = {
 }
 
 
+@pytest.mark.slow
 def test_the_operator_dies_after_each_step_of_a_release(world, kube):
     node = world.node()
     node.finishes_pods = False

@@ -67,7 +67,8 @@ def test_a_quota_in_one_namespace_leaves_the_budget_to_the_others(world, kube):
     others = [node.run(f"other-{number}") for number in range(3)]
     until(lambda: all(kube.usage(workload.pod) for workload in others))
     assert sum(method == "POST" and f"{full}/podusages" in path for _, method, path, _ in proxy.requests) <= 5
-    assert f"refuses podusages in {full}" in kube.cli("check", "-n", full).stderr
+    assert f"refuses podusages in {full}" in kube.cli("status", status=1).stdout
+    assert kube.cli("top", "-n", full).stdout.count("10Mi") == 30  # from the node itself
 
 
 def test_a_429_on_usage_holds_back_neither_evidence_nor_the_lease(world):

@@ -5,6 +5,8 @@ import signal
 import time
 from contextlib import contextmanager
 
+import pytest
+
 from podthaw.api.kinds import CONFIG, NODE_USAGE
 from tests.support.kube import dig, podthaw, until
 from tests.support.metrics import metric
@@ -63,6 +65,7 @@ def refusing(kube, *resources):
         kube.kubectl("delete", "-f", "-", stdin=text)
 
 
+@pytest.mark.slow
 def test_with_no_config_from_healthy_to_missed_samples_and_a_dead_operator(world, kube):
     kube.kubectl("delete", "podthawconfig", "default")
     world.plane.free_the_lease()

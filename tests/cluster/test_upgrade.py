@@ -17,7 +17,8 @@ KINDS = {definition.kind.name: definition.kind for definition in DEFINITIONS}
 
 def test_why_works_before_podthaw_is_installed_and_stored_objects_survive_the_upgrade(tmp_path):
     stored = json.loads((RELEASED / "objects.json").read_text())
-    assert {document["kind"] for document in stored} == KINDS.keys() - {"PodRelease"}  # which that release lacks
+    later_kinds = {"PodRelease", "HistoryRequest", "HistoryAnswer"}
+    assert {document["kind"] for document in stored} == KINDS.keys() - later_kinds
     with ControlPlane(tmp_path, controllers=False) as plane:
         kube = plane.kube
         kube.kubectl("run", "held", "--image=none", '--overrides={"metadata": {"finalizers": ["example.com/hold"]}}')

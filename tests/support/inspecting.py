@@ -24,13 +24,14 @@ class LocalPod:
     def __init__(self, folder, process):
         self.process, self._node = psutil.Process(process.pid), FakeNode(folder / "node", real_proc=True)
         self._cgroups = (top := self._node.pod(uid(0)), top.container("app"))
+        self._lock = threading.Lock()
 
     @property
     def processes(self):
         return [self.process, *self.process.children(recursive=True)]
 
     def account(self):
-        with suppress(psutil.Error):
+        with self._lock, suppress(psutil.Error):
             processes = self.processes
             self._cgroups[1].set_pids(*(process.pid for process in processes))
             used = sum(sum(process.cpu_times()[:2]) for process in processes)

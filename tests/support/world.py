@@ -32,7 +32,7 @@ class Workload:
         self.container = self.cgroup.container(self.key)
         self.container.set_pids(self.process.pid)
         self.set_memory(10 << 20)
-        self.cleaned_up = False
+        self.cleaned_up, self.used_seconds = False, None
 
     def set_memory(self, usage, **more):
         for cgroup in (self.cgroup, self.container):
@@ -90,8 +90,10 @@ class Node:
         for workload in workloads:
             if workload.alive:
                 with suppress(psutil.Error):
-                    for cgroup in (workload.cgroup, workload.container):
-                        cgroup.set_cpu(sum(psutil.Process(workload.process.pid).cpu_times()[:2]))
+                    used = sum(psutil.Process(workload.process.pid).cpu_times()[:2])
+                    for cgroup in (workload.cgroup, workload.container) if used != workload.used_seconds else ():
+                        cgroup.set_cpu(used)
+                    workload.used_seconds = used
                 continue
             workload.container.set_pids()
             if not workload.frozen:
