@@ -11,7 +11,7 @@ test: lint  ## linters, unit tests, and cluster tests against a real API server 
 	@$(BIN)/python -m compileall -q core sidecar operator cli  # the tests start these programs hundreds of times
 	$(BIN)/pytest -q --numprocesses 4 --dist worksteal -m "$(SELECTED)"
 
-test-slow:  ## the cluster tests that take a minute or more: outages, crashes at each step, and Helm
+test-slow:  ## the longest cluster tests, such as those of outages, crashes at each step, and Helm
 	@$(MAKE) --no-print-directory test SELECTED=slow
 
 lint: $(VENV)

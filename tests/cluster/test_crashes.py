@@ -42,6 +42,7 @@ def replace(node, workload):
 
 
 @pytest.mark.parametrize("replaced", [False, True])
+@pytest.mark.slow
 def test_the_sidecar_dies_after_each_step(world, kube, replaced):
     world.start_operator()
     nodes = {step: world.node(faults=faults) for step, faults in SIDECAR_STEPS.items()}

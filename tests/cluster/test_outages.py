@@ -74,6 +74,7 @@ def test_the_operator_notices_a_silently_dead_watch_and_both_survive_an_api_serv
     assert operator.alive and node.sidecar.alive
 
 
+@pytest.mark.slow
 def test_service_account_tokens_rotate(world, kube, tmp_path):
     plane, node = world.plane, world.node(sidecar=False)
     plane.free_the_lease()

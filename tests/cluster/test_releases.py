@@ -68,6 +68,7 @@ def on_a_terminal(kube, answer, *arguments):
     return result
 
 
+@pytest.mark.slow
 def test_the_command_asks_follows_the_pod_and_tells_who_asked(world, kube):
     world.start_operator()
     node = world.node()

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -86,6 +87,7 @@ def test_a_429_on_usage_holds_back_neither_evidence_nor_the_lease(world):
     assert refusal(STUCK_POD, None, "a") == refusal(LEASE, NAMESPACE, "a") == 404
 
 
+@pytest.mark.slow
 def test_a_frozen_pod_goes_ahead_of_a_crowd_that_is_probed_every_few_minutes(world, kube):
     world.configure(publishing={"writesPerSecond": 2})
     node = world.node("v1")

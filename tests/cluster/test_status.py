@@ -115,6 +115,7 @@ def test_a_sampler_whose_every_tick_fails(world, kube):
     assert "No sample has worked" in kube.cli("check", "-n", world.namespace, "--max-cpu=1", status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_policy_that_refuses_our_objects_shows_with_its_reason_until_it_is_gone(world, kube):
     with refusing(kube, "podusages", "nodeusages", "stuckpods"):
         world.start_operator()

@@ -197,6 +197,7 @@ def test_actions_are_limited_and_pause_when_many_nodes_are_down(world, kube):
     held_back(kube, next(workload.pod for workload in workloads if workload.alive), "RateLimited")
 
 
+@pytest.mark.slow
 def test_a_cgroup_that_will_not_thaw_is_retried_and_then_given_up(world, kube):
     world.configure(maxAttempts=2)
     world.start_operator()

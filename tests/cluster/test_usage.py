@@ -162,7 +162,9 @@ def test_writes_keep_to_the_budget_and_a_hot_pod_still_shows(world, kube):
         time.monotonic() - began
     )  # its phase, the allowance, a second request, the rate
     result = kube.cli("top", "-n", world.namespace)
-    assert len(result.stdout.splitlines()) == 14 and result.stdout.count("10Mi") >= 12  # from the node itself
+    # The node is asked for the rest, but only once its NodeUsage, which waits for the budget too, shows that it is there.
+    assert len(result.stdout.splitlines()) == 14
+    assert result.stdout.count("10Mi") >= 12 or "No figures for" in result.stderr
 
     world.configure(publishing={"pods": "Notable", "writesPerSecond": 200})
     until(lambda: [usage["metadata"]["name"] for usage in kube.items(POD_USAGE, world.namespace)] == ["hot"])

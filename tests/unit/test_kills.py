@@ -52,6 +52,15 @@ def count_kills(rig, number):
     rig.sampler.look_closely(uid(0))
 
 
+def test_a_kill_is_a_condition_at_once_though_the_pod_is_not_sampled_again(rig):
+    rig.sampler.look_closely(uid(0))
+    rig.tick()
+    rig.now += 0.5
+    log(rig, [CHILD], rig.app.path, rig.app.path, stats=STATS)
+    rig.tick()
+    assert [condition.type for condition in rig.usage().conditions] == ["OOMKilled"]
+
+
 def test_a_kill_between_two_samples_has_its_victim_memory_and_growth(rig):
     rig.now += 0.5
     log(rig, [CHILD], rig.app.path, rig.app.path, stats=STATS)

@@ -66,4 +66,5 @@ def advance(old: Standing | None, finding: Finding | None, now: float, hold: flo
     if finding is None:
         return old if old and old.raised and now - old.found_at < linger else None
     since = finding.since if finding.since is not None else old.since if old else now
-    return Standing(finding, since, now, bool(old and old.raised) or now - since >= hold - 0.2)
+    lasted = max(0, now - since)  # a logged kill can be later than the last sample
+    return Standing(finding, since, now, bool(old and old.raised) or lasted >= hold - 0.2)
