@@ -11,7 +11,7 @@ from podthaw.api.usage import OOM_KILLED, SnapshotReason, UsageStatus
 from podthaw.errors import UnusableInput
 from podthaw.rules.history.model import WHOLE
 from podthaw.rules.text import count, in_a_row
-from podthaw.rules.usage.freshness import is_behind, is_stale
+from podthaw.rules.usage.freshness import is_doubtful
 from podthaw_cli.commands.judging import NOT_MEASURED, Judged, demands_of
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import notify, print_document, print_table, say
@@ -65,7 +65,7 @@ def _pods(source: Source, answers: Answers, start: int, only_since: bool) -> lis
         pod(past.run.uid, past.run.namespace, past.run.name).past = past
     for usage in (*source.usages(), *source.finished(start)):
         judged = pod(usage.spec.pod_uid, usage.metadata.namespace, usage.metadata.name)
-        if not (is_stale(usage.status, now) or is_behind(usage.status, now)):
+        if not is_doubtful(usage.status, now):
             judged.present = usage.status
             add_lifelong(judged, usage.status)
     for snapshot in source.snapshots():

@@ -7,8 +7,9 @@ from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot
 from podthaw.errors import UnusableInput
 from podthaw.rules.text import amount
 from podthaw.rules.usage import kills
+from podthaw.rules.usage.freshness import is_doubtful
 from podthaw.rules.usage.node import io_of
-from podthaw_cli.render import remarks, tables
+from podthaw_cli.render import remarks
 from podthaw_cli.render.description import paragraph, print_node, print_pod
 from podthaw_cli.render.output import notify, print_items, say
 from podthaw_cli.scope import Scope
@@ -30,7 +31,7 @@ def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
     flags = {c.type for c in usage.status.conditions if "another namespace" in c.message}
     nodes = source.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes() if flags else []
     sentences: list[str] = []
-    for status in (node.status for node in nodes if not tables.is_doubtful(node.status, source.now())):
+    for status in (node.status for node in nodes if not is_doubtful(node.status, source.now())):
         writer = max(status.heaviest_pods, key=io_of, default=None)
         if CPU_CONTENDED in flags:
             sentences += filter(None, [remarks.over_their_share(status)])

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from podthaw.api.kinds import POD_USAGE
 from podthaw.api.usage import PodUsage, Process
 from podthaw.errors import UnusableInput
+from podthaw.rules.usage.freshness import is_doubtful
 from podthaw_cli.render import remarks, tables
 from podthaw_cli.render.groups import SORT_KEYS, added_up, grouped, in_order
 from podthaw_cli.render.output import Row, notify, print_items, print_table
@@ -33,7 +34,7 @@ def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: floa
     totals = {name: replace(members[0], status=added_up(members)) for name, members in groups.items()}
     rows = []
     for name in sorted(groups, key=lambda name: (SORT_KEYS[sort_by](totals[name]), name or "")):
-        doubtful = sum(millicores_of(u.status) is None or tables.is_doubtful(u.status, now) for u in groups[name])
+        doubtful = sum(millicores_of(u.status) is None or is_doubtful(u.status, now) for u in groups[name])
         rows.append((name, len(groups[name]), *tables.usage_cells(totals[name].status, False), doubtful))
     print_table((group_by.upper(), "PODS", *tables.usage_header(False), "STALE-OR-UNKNOWN"), rows)
 

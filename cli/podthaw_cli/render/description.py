@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from podthaw.api.usage import CONDITIONS, Consumer, Cpu, Io, Memory, NodeUsage, PodUsage, UsageStatus
 from podthaw.rules.text import in_a_row, printable
+from podthaw.rules.usage.freshness import is_doubtful
 from podthaw.rules.usage.memory_words import made_of
 from podthaw_cli.render import remarks, tables
 from podthaw_cli.render.output import Row, age, cores, print_table, say, size
@@ -33,7 +34,7 @@ def _sampled(usage: PodUsage | NodeUsage, now: float | None) -> str:
     status = usage.status
     if status.sampled_at is None or now is None:
         return ""
-    if tables.is_doubtful(status, now):
+    if is_doubtful(status, now):
         return f": {tables.freshness(status, now).split()[0].upper()}, last sampled {age(status.sampled_at, now)} ago. What follows may no longer be true"
     return f", sampled {age(status.sampled_at, now)} ago" + (
         f" over {status.window_seconds}s" if status.window_seconds else ""

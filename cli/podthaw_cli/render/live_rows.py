@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from podthaw.api.stuck import StuckPod
 from podthaw.api.usage import Cpu, Memory, NodeUsage, PodUsage
+from podthaw.rules.usage.freshness import is_doubtful
 from podthaw.rules.usage.node import KERNEL
 from podthaw_cli.render import tables
 from podthaw_cli.render.groups import added_up, grouped, in_order
@@ -54,7 +55,7 @@ def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
     for usage in in_order(usages, "cpu"):
         status, name = usage.status, tables.full_name(usage)
         flag = status.conditions[0].type if status.conditions else tables.condition_of(usage, frame.now)
-        state = tables.freshness(status, frame.now) if tables.is_doubtful(status, frame.now) else flag
+        state = tables.freshness(status, frame.now) if is_doubtful(status, frame.now) else flag
         cells = dict(zip(tables.usage_header(True), tables.usage_cells(status, wide=True), strict=True))
         lines.append(
             Line(
@@ -71,7 +72,7 @@ def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
 def _outside_pods(frame: Frame, node: str, wide_columns: int) -> list[Line]:
     lines = []
     for status in (usage.status for usage in frame.nodes if usage.metadata.name == node):
-        state = tables.freshness(status, frame.now) if tables.is_doubtful(status, frame.now) else "not a pod"
+        state = tables.freshness(status, frame.now) if is_doubtful(status, frame.now) else "not a pod"
         for one in (*status.services, *(part for part in status.parts if part.name == KERNEL)):
             name = f"{one.name} ({one.busiest_process.command})" if one.busiest_process else one.name
             cells = (size((one.memory or Memory()).working_set_bytes), state)

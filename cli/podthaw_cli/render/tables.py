@@ -78,10 +78,6 @@ def full_name(usage: PodUsage) -> str:
     return "/".join(filter(None, [usage.metadata.namespace, usage.metadata.name]))
 
 
-def is_doubtful(status: UsageStatus | NodeStatus, now: float | None) -> bool:
-    return is_stale(status, now) or is_behind(status, now)
-
-
 def freshness(status: UsageStatus | NodeStatus, now: float | None) -> str:
     mark = "stale " if is_stale(status, now) else "behind " if is_behind(status, now) else ""
     return mark + age(status.sampled_at, now)

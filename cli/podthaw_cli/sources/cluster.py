@@ -80,7 +80,7 @@ def _lacks_evidence(record: StuckPod, now: float) -> bool:
 
 
 def _is_fresh(usage: PodUsage | None, now: float) -> bool:
-    return usage is not None and (usage.status.valid_until is None or parse_time(usage.status.valid_until) >= now)
+    return usage is not None and not is_stale(usage.status, now)
 
 
 class Cluster:
@@ -226,12 +226,8 @@ class Cluster:
     def _node_usages(self) -> list[NodeUsage] | None:
         """None for whoever may not list them."""
         named = f"metadata.name={self._scope.node}" if self._scope.node else None
-        try:
-            return [from_json(document, NodeUsage) for document in self.client.items(NODE_USAGE, fieldSelector=named)]
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            return None
+        documents = self._if_allowed(NODE_USAGE, fields=named)
+        return None if documents is None else [from_json(document, NodeUsage) for document in documents]
 
     def _ask_named_nodes(self, spec: HistorySpec, patience: float) -> Answers:
         return ask(self.client, spec, self.namespace, self.home, spec.node_names, patience)
@@ -286,16 +282,16 @@ class Cluster:
         with self.explaining():
             return self._node_usages() or []
 
-    def _if_allowed(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json]:
+    def _if_allowed(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json] | None:
         try:
             return list(self.client.items(kind, namespace, fieldSelector=fields))
         except ApiError as error:
             if error.status != 403:
                 raise
-            return []
+            return None
 
     def _moved_snapshots(self) -> list[Json]:
-        return [] if self.namespace in (None, self.home) else self._if_allowed(SNAPSHOT, self.home)
+        return [] if self.namespace in (None, self.home) else self._if_allowed(SNAPSHOT, self.home) or []
 
     def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
         """`moved` adds those that are kept in podthaw's namespace because their own was deleted."""

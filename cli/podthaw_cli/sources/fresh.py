@@ -10,7 +10,7 @@ from podthaw.api.usage import NodeUsage, PodUsage
 from podthaw.kube.client import ApiError
 from podthaw.rules.text import count
 from podthaw.rules.usage.budget import BEHIND_SECONDS
-from podthaw.rules.usage.freshness import is_behind, is_stale
+from podthaw.rules.usage.freshness import is_behind, is_doubtful, is_stale
 from podthaw_cli.sources.past import Answers, NoHistory
 
 _MOST_NODES = 20  # each answer is a write
@@ -48,9 +48,7 @@ class Freshener:
         def doubtful() -> list[Pod]:
             found = ((pod, known.get(pod.metadata.uid)) for pod in pods)
             return [
-                pod
-                for pod, usage in found
-                if (is_behind(usage.status, now) or is_stale(usage.status, now) if usage else pod.running_containers)
+                pod for pod, usage in found if (is_doubtful(usage.status, now) if usage else pod.running_containers)
             ]
 
         if not doubtful():

@@ -47,7 +47,7 @@ def read_sleeper(tree: Tree, pid: int, tid: int) -> Sleeper | None:
     if not raw or not (status := parse.status(raw)) or status.state not in "SDTt":
         return None
     sleeper = Sleeper(pid, tid, status.command, status.state, status.switches)
-    sleeper.container_tid = int((_field(raw, b"NSpid") or [b"%d" % tid])[-1])
+    sleeper.container_tid = status.container_pid or tid
     sleeper.function = parse.wchan(tree.read(f"{folder}/wchan"))
     # A stack below 4 GiB is that of a 32-bit process, whose calls have other numbers.
     if len(words) == 9 and int(words[7], 16) >> 32 and _calls():

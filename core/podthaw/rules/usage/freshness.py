@@ -15,3 +15,7 @@ def is_behind(status: UsageStatus | NodeStatus, now: float | None) -> bool:
     if not isinstance(status, UsageStatus) or not (status.max_lag_seconds and status.sampled_at and now):
         return False
     return now - parse_time(status.sampled_at) > BEHIND_SECONDS
+
+
+def is_doubtful(status: UsageStatus | NodeStatus, now: float | None) -> bool:
+    return is_stale(status, now) or is_behind(status, now)
