@@ -9,14 +9,14 @@ import os
 import pytest
 
 from podthaw.api.kinds import NAMESPACES, POD
-from tests.support.kube import until
-from tests.support.real_node import Node, PatientKube
+from tests.support.kube import Kube, until
+from tests.support.real_node import Node
 
 
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
     assert os.environ.get("KUBECONFIG"), "set KUBECONFIG, or run make test-node"
-    node = Node(PatientKube(os.environ["KUBECONFIG"]))
+    node = Node(Kube(os.environ["KUBECONFIG"]))
     node.install()
     node.copy_workloads(tmp_path_factory.mktemp("workloads"))
     node.start_bystander()

@@ -6,26 +6,22 @@ import os
 import re
 import shlex
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from podthaw.api.kinds import DEPLOYMENT, NAMESPACES, NODE, NODE_USAGE, POD
 from podthaw.api.record import NAMESPACE, parse_time
-from podthaw.kube.client import ApiError
 from podthaw.recording import archive
 from podthaw.recording.format import pack, unpack
 from podthaw_cli.commands.capture import add_what_the_api_says
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.cluster import Cluster
 from tests.support.coherence import assert_coherent
-from tests.support.kube import Kube, dig, until
+from tests.support.kube import dig, until
 from tests.support.workloads import build_workloads
 
 FILES = "/var/tmp/podthaw-test"
 ON_CALL = "on-call@example.com"
-# Emulated, kind's control plane fills the node's CPUs, and a pod gets its share by its request.
-CPU_REQUEST = os.environ.get("LAB_CPU_REQUEST")
 QUICK = {"stuckAfterSeconds": 5, "windowSeconds": 10}
 HUNG_FUSE_SERVER = """
 import stat, time, fusepy
@@ -38,25 +34,6 @@ fusepy.FUSE(Hung(), "/mnt/fuse", foreground=True, allow_other=True, direct_io=Tr
 """
 
 
-class PatientKube(Kube):
-    """On an emulated node the API server can miss a TLS handshake, which is no fault of podthaw's."""
-
-    def configure(self, **spec):
-        super().configure(**spec, **({"resources": {"requests": {"cpu": CPU_REQUEST}}} if CPU_REQUEST else {}))
-
-    def _send(self, method, *arguments):
-        if method == "GET" and "LAB_SHARE" not in os.environ:
-            time.sleep(1.5)  # on kind the API server shares the node's CPUs, and quick polls starve the node
-        deadline = time.monotonic() + 120
-        while True:
-            try:
-                return super()._send(method, *arguments)
-            except ApiError as error:
-                if error.status != 0 or method == "POST" or time.monotonic() > deadline:
-                    raise
-                time.sleep(2)
-
-
 class Node:
     def __init__(self, kube):
         self.kube = kube
@@ -67,11 +44,6 @@ class Node:
         if self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE) is None:
             self.kube.install()
         operator = self.kube.get(DEPLOYMENT, "podthaw-operator", NAMESPACE)
-        if CPU_REQUEST:
-            self.kube.configure()
-            self.kube.kubectl(
-                "set", "resources", "-n", NAMESPACE, "deployment", "--all", f"--requests=cpu={CPU_REQUEST}"
-            )
         self.image = dig(operator, "spec.template.spec.containers.0.image")
         until(lambda: dig(self.sidecar(), "status.containerStatuses.0.ready"), 400, "a ready sidecar")
         self.version = until(lambda: dig(self.kube.get(NODE_USAGE, self.name), "status.cgroupVersion"), 120)
