@@ -2,9 +2,11 @@
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS runtime
+# perf is linked to Perl, whose modules only a script of `perf script --script` would load.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends python3 linux-perf jattach \
- && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /usr/share/doc
+ && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin /var/cache/apt/archives/*.deb /usr/share/doc /usr/share/man \
+      /usr/share/perl/* /usr/lib/*/perl/*
 
 FROM runtime AS dependencies
 # A CA bundle, where PyPI is reached through a proxy.
@@ -15,6 +17,8 @@ RUN python3 -m venv /opt/build \
  && python3 -m venv --without-pip /opt/podthaw \
  && /opt/build/bin/pip install --no-cache-dir hatchling "pip>=23" \
  && /opt/build/bin/pip --python /opt/podthaw/bin/python install --no-cache-dir --require-hashes -r /src/requirements.lock
+# Of the Kubernetes client, podthaw and kopf use the credentials and the connection, and none of its 100 MB of generated calls.
+RUN rm -r /opt/podthaw/lib/python3*/site-packages/kubernetes/aio /opt/podthaw/lib/python3*/site-packages/kubernetes/client/api
 
 FROM dependencies AS application
 COPY . /src/
