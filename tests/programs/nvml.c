@@ -1,5 +1,5 @@
 /* A stand-in for libnvidia-ml with one GPU. Each call reads the file that STAND_IN_GPU names:
-   a mode (ok, hang, crash, lost, mig, bogus or absent), a PID, its percent and its MiB. */
+   a mode (ok, hang, crash, lost, mig, mps, unsupported, bogus or absent), a PID, its percent and its MiB. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,14 +43,22 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Proce
   return SUCCESS;
 }
 
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *handle, unsigned *count, Process *found) {
+  return is("mps") ? nvmlDeviceGetComputeRunningProcesses_v3(handle, count, found) : (*count = 0, SUCCESS);
+}
+
+int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
+  return is("mig") ? (*current = *pending = 1, SUCCESS) : NOT_SUPPORTED;
+}
+
 /* Beside the present sample it always has one from an hour ago, as a driver's buffer does for a new reader. */
 int nvmlDeviceGetProcessUtilization(void *handle, Sample *found, unsigned *count, unsigned long long since) {
   struct timeval now;
   gettimeofday(&now, 0);
   unsigned long long at = now.tv_sec * 1000000ULL + now.tv_usec;
   if (state()) return GPU_IS_LOST;
-  if (is("mig")) return NOT_SUPPORTED;
-  if (!percent) return NOT_FOUND;
+  if (is("unsupported")) return NOT_SUPPORTED;
+  if (!percent || is("mig") || is("mps")) return NOT_FOUND;
   if (!has_room(count, found, 2)) return INSUFFICIENT_SIZE;
   found[0] = (Sample){pid, at - 3600000000ULL, 99};
   found[1] = (Sample){pid, at, is("bogus") ? 3277 : percent};

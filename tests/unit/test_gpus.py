@@ -66,7 +66,10 @@ def test_a_pod_that_holds_memory_and_does_no_work_is_flagged_until_it_works(node
     assert "conditions" not in status(node, 7)
 
 
-@pytest.mark.parametrize(("mode", "figures"), [("mig", {"memoryBytes": 4096 * MIB}), ("bogus", {})])
+@pytest.mark.parametrize(
+    ("mode", "figures"),
+    [*((mode, {"memoryBytes": 4096 * MIB}) for mode in ("mig", "mps", "unsupported")), ("bogus", {})],
+)
 def test_an_unsupported_or_impossible_figure_is_absent_and_the_pod_is_not_judged(node, gpu, mode, figures):
     gpu(mode)
     usage = status(node, 7)
@@ -139,3 +142,14 @@ def test_a_drm_client_counts_once_however_many_descriptors_it_has(node, form):
         [found] = status(node, 1)["gpus"]
     assert found == {"uuid": form.split()[1] + "-0000:03:00.0", "percent": 40, "memoryBytes": 2048 * MIB}
     assert "gpuMemoryBytes" in json.dumps(status(node, 0)["processes"])
+
+
+def test_a_drm_counter_that_falls_back_does_not_count_its_way_up_as_work(node):
+    root, pid = node.tree.root, node.trainer.main.pid
+    (root / "sys/class/drm/renderD128").mkdir(parents=True)
+    open_device(root, pid, 5, "/dev/dri/renderD128")
+    percents = []
+    for seconds in (20, 12, 21):
+        put(root / f"proc/{pid}/fdinfo/5", AMD.format(ns=seconds * 10**9))
+        percents.append(status(node, 1)["gpus"][0].get("percent"))
+    assert percents == [None, None, 10]

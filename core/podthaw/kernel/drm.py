@@ -50,3 +50,8 @@ def percent_between(before: DrmClient, after: DrmClient, seconds: float) -> int 
             return None
         shares.append(used / whole / (after.capacity.get(engine) or 1))
     return min(100, round(100 * max(shares))) if shares else None
+
+
+def at_its_highest(before: DrmClient, after: DrmClient) -> DrmClient:
+    """What the next reading is measured from: the kernel asks that a counter which fell back be held until it catches up."""
+    return after._replace(busy={engine: max(used, before.busy.get(engine, 0)) for engine, used in after.busy.items()})

@@ -32,6 +32,9 @@ class _Device:
         self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self._uuid = pynvml.nvmlDeviceGetUUID(self._handle)
         self._asked_at: int | None = None
+        # Under MIG the driver can have no sample of a busy process, which would read as idle.
+        mode = _unless_unsupported(pynvml.nvmlDeviceGetMigMode, self._handle)
+        self._is_partitioned = bool(mode) and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
 
     def _percents(self, since: int | None) -> dict[int, list[int]] | None:
         """None at first: the driver's buffer then holds samples from long before this program began."""
@@ -48,13 +51,16 @@ class _Device:
         since, self._asked_at = self._asked_at, time.time_ns() // 1000
         calls = pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses
         held = {p.pid: p.usedGpuMemory for call in calls for p in _unless_unsupported(call, self._handle) or ()}
-        percents = self._percents(since) if held else None
+        percents = self._percents(since) if held and not self._is_partitioned else None
+        # The work of an MPS client can be charged to its server.
+        shared = _unless_unsupported(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, self._handle) if held else None
+        clients = {process.pid: process.usedGpuMemory for process in shared or ()}
 
         def percent(pid: int) -> int | None:
-            own = None if percents is None else percents.get(pid, [0])
+            own = None if percents is None else percents.get(pid, None if pid in clients else [0])
             return None if own is None or max(own) > 100 else round(fmean(own))
 
-        return [(self._uuid, pid, percent(pid), size) for pid, size in held.items()]
+        return [(self._uuid, pid, percent(pid), size) for pid, size in (clients | held).items()]
 
 
 def main(library: str) -> None:

@@ -64,7 +64,8 @@ class GpuReader:
             for number in devices.drm:
                 client, now = drm.parse_client(self._tree.read(f"proc/{pid}/fdinfo/{number}", whole=True)), clock()
                 if client and (key := (client.device, client.id)) not in self._clients:
-                    self._clients[key], was = (now, client), before.get(key)
+                    was = before.get(key)
+                    self._clients[key] = now, drm.at_its_highest(was[1], client) if was else client
                     percent = drm.percent_between(was[1], client, now - was[0]) if was else None
                     yield GpuUse(client.device, pid, percent, client.memory_bytes)
 
