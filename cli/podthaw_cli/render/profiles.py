@@ -9,10 +9,10 @@ from typing import Annotated, NamedTuple
 from pure_protobuf.annotations import Field
 from pure_protobuf.message import BaseMessage
 
-from podthaw.api.inspection import Stack
+from podthaw.api.inspection import SAMPLES_PER_SECOND, Stack
 from podthaw.rules.text import printable
 
-_NANOSECONDS = 1_000_000_000 // 99  # that one sample stands for
+_NANOSECONDS = 1_000_000_000 // SAMPLES_PER_SECOND  # that one sample stands for
 _PLACED = re.compile(r"(.+) \(([^()]+):(\d{1,9})\)")
 
 

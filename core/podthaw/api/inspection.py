@@ -10,6 +10,7 @@ from podthaw.api.record import GROUP, Identity, Record
 from podthaw.api.usage import UsageStatus
 
 MAX_SECONDS = 30
+SAMPLES_PER_SECOND = 99  # not 100, which would fall in step with timers
 # On a namespace, with the value "true".
 ARGUMENTS_ANNOTATION = f"{GROUP}/inspect-arguments"
 JVMS_ANNOTATION = f"{GROUP}/inspect-jvms"

@@ -133,10 +133,8 @@ class Keeper:
 
     def resume(self, seconds: float) -> None:
         """Waits a moment for what the last sidecar left, so that the first status has it."""
-        try:
+        with suppress(Unavailable, TimeoutError):  # the first write opens it too
             self._submit(lambda: (self._folder / store.NAME).exists() and self._open()).result(seconds)
-        except (Unavailable, TimeoutError):
-            return  # the first write opens it too
 
     def add(self, batch: Batch | None) -> None:
         """It never waits."""

@@ -35,7 +35,7 @@ _JVM_ADVICE = (
 _pool = DeadlinePool(4)
 
 
-class Naming:
+class FrameNamer:
     def __init__(self, tree: Tree, busy: Mapping[int, str], may_attach: bool, notes: list[str]) -> None:
         """`busy` has the commands by PID, the busiest first."""
         self._prefix, self._tree, self._may_attach, self._notes = tree.prefix, DeadlineTree(tree), may_attach, notes

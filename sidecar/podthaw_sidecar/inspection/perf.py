@@ -10,11 +10,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from podthaw.api.inspection import Profile, Syscall
+from podthaw.api.inspection import SAMPLES_PER_SECOND, Profile, Syscall
 from podthaw_sidecar.inspection.samples import Samples, parse_samples, summarise
 from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed, find
 
-HERTZ = 99
 SLACK_SECONDS = 60  # for a tool to start and to load symbols on a loaded node
 _TRACEFS = Path("/sys/kernel/tracing")
 _ALL_CALLS = "raw_syscalls:sys_enter"
@@ -65,7 +64,7 @@ class Recording:
         # By thread and not by cgroup: a node-wide run reads every process's memory map, and hangs on a wedged one.
         target = ("-t", ",".join(map(str, threads)), "--", "sleep", str(seconds))
         options = ("--inherit", "--no-buildid", "--no-buildid-cache", "--no-bpf-event", "--max-size=32M", "-m", "64")
-        record = ("record", "-e", "cpu-clock", "-F", str(HERTZ), "-g", *options, "-o", self._data)
+        record = ("record", "-e", "cpu-clock", "-F", str(SAMPLES_PER_SECOND), "-g", *options, "-o", self._data)
         tracepoints = _tracepoints()
 
         def start(*arguments: str) -> Run:

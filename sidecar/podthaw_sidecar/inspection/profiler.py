@@ -24,7 +24,7 @@ from podthaw.rules.usage.status import capped, pod_usage
 from podthaw.rules.usage.verdict import judge
 from podthaw.rules.waits import wait_of
 from podthaw_sidecar.inspection import perf
-from podthaw_sidecar.inspection.naming import Naming
+from podthaw_sidecar.inspection.naming import FrameNamer
 from podthaw_sidecar.inspection.samples import summarise
 from podthaw_sidecar.inspection.tools import ToolFailed
 from podthaw_sidecar.inspection.waiting import WaitWatch
@@ -67,9 +67,10 @@ class Inspection:
     def run(self, seconds: int) -> InspectionStatus:
         self._look()
         self._look_for(1)
-        watch = WaitWatch(self._reader.tree, self._usage().processes)
+        processes = self._usage().processes
+        watch = WaitWatch(self._reader.tree, processes)
         try:
-            profile = self._profile(seconds)
+            profile = self._profile(processes, seconds)
         except ToolFailed as error:
             points = self._history.samples
             self._look_for(seconds - (points[-1].at - points[0].at))
@@ -87,19 +88,19 @@ class Inspection:
         profile.note = printable(" ".join(dict.fromkeys(self._notes))) or None
         return InspectionStatus(InspectionPhase.SUCCEEDED, activity, verdict, usage, profile)
 
-    def _profile(self, seconds: int) -> Profile:
-        if not (threads := self._busiest_threads()):
+    def _profile(self, processes: list[Process], seconds: int) -> Profile:
+        if not (threads := self._busiest_threads(processes)):
             raise ToolFailed("no thread of the pod could be read")
-        by_use = sorted(self._usage().processes, key=lambda process: -(process.millicores or 0))
+        by_use = sorted(processes, key=lambda process: -(process.millicores or 0))
         busy = {p.pid: p.command for p in by_use[:_PROFILED_THREADS] if (p.millicores or 0) >= _BUSY_MILLICORES}
-        naming = Naming(self._reader.tree, busy, self._permits.jvms, self._notes)
+        namer = FrameNamer(self._reader.tree, busy, self._permits.jvms, self._notes)
         with ExitStack() as cleanup:
             recording = perf.Recording(threads, seconds, cleanup)
-            naming.start(seconds, cleanup)
+            namer.start(seconds, cleanup)
             self._look_while(recording.running)
             syscalls = recording.finish(self._notes)
-            naming.finish()
-            profile = summarise(naming.named(recording.samples(self._notes)), busy | threads)
+            namer.finish()
+            profile = summarise(namer.named(recording.samples(self._notes)), busy | threads)
         profile.syscalls = syscalls
         return profile
 
@@ -116,7 +117,7 @@ class Inspection:
     def _usage(self) -> UsageStatus:
         return pod_usage(self._history, self._pod, self._boot_time)
 
-    def _busiest_threads(self) -> dict[int, str]:
+    def _busiest_threads(self, processes: list[Process]) -> dict[int, str]:
         """Of those seen twice, since perf fails on a thread that is gone."""
         first = self._history.tables[0].processes if self._history.tables else {}
         weights = [
@@ -126,7 +127,7 @@ class Inspection:
                 thread.tid,
                 thread.name,
             )
-            for process in self._usage().processes
+            for process in processes
             for thread in process.thread_list
             if process.pid in first and thread.tid in (first[process.pid].threads or ()) and thread.state != "Z"
         ]

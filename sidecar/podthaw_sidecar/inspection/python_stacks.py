@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 
-from podthaw_sidecar.inspection.perf import HERTZ, SLACK_SECONDS
+from podthaw.api.inspection import SAMPLES_PER_SECOND
+from podthaw_sidecar.inspection.perf import SLACK_SECONDS
 from podthaw_sidecar.inspection.samples import Frame, Samples, Trace
 from podthaw_sidecar.inspection.tools import Rights, Run, find
 
@@ -20,7 +21,7 @@ LEAST_SAMPLES = 5
 
 def start(pid: int, seconds: int) -> Run:
     """Only the holder of the GIL: across PID namespaces py-spy cannot tell which other threads run."""
-    options = ("--nonblocking", "--gil", "--format=raw", f"--rate={HERTZ // 2}", f"--duration={seconds}")
+    options = ("--nonblocking", "--gil", "--format=raw", f"--rate={SAMPLES_PER_SECOND // 2}", f"--duration={seconds}")
     command = [find("py-spy"), "record", *options, f"--pid={pid}", "--output=/dev/stdout"]
     return Run("py-spy", command, _RIGHTS, seconds + SLACK_SECONDS)
 

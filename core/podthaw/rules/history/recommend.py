@@ -152,7 +152,8 @@ def _recommend(name: str, instances: Sequence[_Instance], least_seconds: int) ->
     sizes, steps = latest.sizes.get(name, Sizes()), [one.step for one in instances]
     marks = [mark for one in instances for mark in one.past.marks if mark.container in (None, name)]
     finished = sum(one.past.run.ending in ("Succeeded", "Failed") for one in instances)
-    runs = len(instances) if sizes.is_init and _observed_seconds(steps) < least_seconds else finished
+    observed_seconds = _observed_seconds(steps)
+    runs = len(instances) if sizes.is_init and observed_seconds < least_seconds else finished
     result = Recommendation(
         latest.namespace or "",
         workload_of(latest),
@@ -160,7 +161,7 @@ def _recommend(name: str, instances: Sequence[_Instance], least_seconds: int) ->
         len(instances),
         format_time(min(step.at for step in steps)),
         format_time(max(step.until for step in steps)),
-        _observed_seconds(steps),
+        observed_seconds,
         _used(instances, runs >= _ENOUGH_RUNS, sum(mark.type == OOM_KILLED for mark in marks)),
         Amounts(sizes.request_millicores, sizes.limit_millicores, sizes.request_bytes, sizes.limit_bytes),
         init_container=sizes.is_init,
