@@ -37,7 +37,7 @@ manifests: $(VENV)  ## the CRDs, install.yaml and the chart, from the records an
 	$(BIN)/python -m scripts.generate
 
 bench: $(VENV)  ## what podthaw costs; see docs/performance.md
-	@scripts/need cc openssl prometheus-process-exporter /usr/bin/time
+	@scripts/need cc openssl prometheus-process-exporter atop /usr/bin/time
 	$(BIN)/python -m bench $(ARGS)
 
 lock:  ## needs uv

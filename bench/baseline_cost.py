@@ -1,12 +1,13 @@
 """Today's sidecar against that of the commit BENCH_BASELINE, during the same seconds. Each has a node of its own with
-the load of the part `sidecar`. They swap nodes halfway."""
+the headline load of the part `sidecar`. They swap nodes halfway."""
 
 import os
 import time
 from contextlib import ExitStack
 
-from bench.rig import IMAGE_ENVIRONMENT, SECONDS, Node, control_plane, cpu_seconds, peak_mib, scrape
-from bench.sidecar_cost import WARM_UP_SECONDS, populate
+from bench.loads import Node, at_work
+from bench.rig import IMAGE_ENVIRONMENT, SECONDS, control_plane, cpu_seconds, peak_mib, scrape
+from bench.sidecar_cost import WARM_UP_SECONDS
 from tests.support.released import environment_of
 from tests.support.workloads import build_workloads
 
@@ -36,7 +37,7 @@ def measure():
             raise SystemExit(f"bench: this clone has no commit {commit}")
         binary, plane.processes["operator"] = build_workloads(plane.folder), plane.operator()
         for node in (a, b):
-            populate(node, binary, 5)
+            at_work(node, binary)
         runs = [_side_by_side(plane, nodes, ({}, baseline)) for nodes in ((a, b), (b, a))]
         for index, name in enumerate(("Today", commit)):
             figures = [f"{run[index][0]:.1f} millicores and {run[index][1]:.1f} MiB" for run in runs]

@@ -1,104 +1,149 @@
-"""The whole sidecar: sampling at 1 Hz, publishing to a real API server, and scraped every 15 s. The processes are
-real and the cgroups are plain v2 files. CPU is user and system time after a warm-up; memory is the peak resident
-size. Two prometheus-process-exporters watch the same processes during the same seconds."""
+"""The whole sidecar: sampling at 1 Hz, publishing to a real API server, recording its history, and scraped every 15 s.
+The processes are real and the cgroups are plain v2 files. CPU is user and system time after a warm-up; memory is the
+peak resident size. The peers watch the same processes: the light ones during the same seconds, and those that run at
+1 Hz right after, since they would leave the workers nothing. BENCH_LOADS chooses among the loads by name."""
 
 import json
-import shutil
+import os
 import statistics
+import sys
 import time
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
 
-from bench.rig import IMAGE_ENVIRONMENT, SECONDS, Node, control_plane, cpu_seconds, peak_mib, scrape
+from bench import loads
+from bench.rig import IMAGE_ENVIRONMENT, SECONDS, control_plane, cpu_seconds, peak_mib, scrape
 from podthaw.api.kinds import POD_USAGE
 from tests.support.control_plane import Process, free_port
 from tests.support.metrics import metric
 from tests.support.workloads import build_workloads
 
-WARM_UP_SECONDS = 35
+WARM_UP_SECONDS = 45
 
 
-def populate(node, binary, processes_per_pod):
-    pause = shutil.copy(binary, node.tree.root / "pause")
-    for number in range(100):
-        busy = number < 10
-        commands = [
-            [pause, "threads", 6],
-            *[[binary, "threads", 6]] * (processes_per_pod - 2),
-            [binary, "threads", 6, 50 * busy],
-        ]
-        node.add_pod(str(number), commands, 6 * processes_per_pod, busy)
+class Cost(NamedTuple):
+    millicores: float
+    mebibytes: float
+    missed: float
+    peers: list[float]
+
+    def __str__(self):
+        return f"{self.millicores:.1f} millicores, {self.mebibytes:.0f} MiB, {self.missed:.0f} samples missed"
+
+    def against(self, peer):
+        return f"1/{peer / self.millicores:.1f} of its {peer:.0f} millicores"
 
 
-def _observe(plane, node, seconds, peer_intervals=()):
-    """Millicores of the sidecar and each peer, the sidecar's peak MiB, its missed ticks and its mean tick in ms."""
-    sidecar = plane.sidecar(node.name, node.tree.root, env=IMAGE_ENVIRONMENT)
-    node.callback(sidecar.stop)
-    programs = [sidecar.ready()]
-    scrape(node, sidecar.port, 15)
-    for interval in peer_intervals:
-        port = free_port()
-        flags = ("-procnames=workloads,pause", f"-web.listen-address=127.0.0.1:{port}")
-        programs.append(Process(plane.folder / "peer.log", "prometheus-process-exporter", *flags))
-        node.callback(programs[-1].stop)
-        scrape(node, port, interval)
-    time.sleep(WARM_UP_SECONDS)
-    first, before = sidecar.get("/metrics"), [cpu_seconds(program.popen.pid) for program in programs]
+def _start(stack, plane, *command, env=None):
+    process = Process(plane.folder / "peer.log", *command, env=env)
+    stack.callback(process.stop)
+    return process
+
+
+def _exporter(stack, plane, seconds):
+    port = free_port()
+    flags = ("-procnames=workloads,pause", f"-web.listen-address=127.0.0.1:{port}")
+    process = _start(stack, plane, "prometheus-process-exporter", *flags)
+    scrape(stack, port, seconds)
+    return process
+
+
+def _atop(stack, plane):
+    """Without process accounting, which it would turn on for the whole machine."""
+    return _start(stack, plane, "atop", "-w", plane.folder / "atop.raw", 1, env={"ATOPACCT": ""})
+
+
+def _millicores(programs, seconds):
+    before = [cpu_seconds(program.popen.pid) for program in programs]
     time.sleep(seconds)
-    used = [
-        1000 * (cpu_seconds(program.popen.pid) - start) / seconds
-        for program, start in zip(programs, before, strict=True)
-    ]
-    last = sidecar.get("/metrics")
-    ticks, spent = (
-        metric(last, name) - metric(first, name)
-        for name in ("podthaw_sidecar_ticks_total", "podthaw_sidecar_tick_seconds_total")
-    )
-    return used, peak_mib(sidecar.popen.pid), metric(last, "podthaw_sidecar_missed_ticks_total"), 1000 * spent / ticks
+    assert all(program.alive for program in programs), "a program has ended"
+    return [1000 * (cpu_seconds(p.popen.pid) - start) / seconds for p, start in zip(programs, before, strict=True)]
+
+
+def _observe(plane, node, peers=()):
+    with ExitStack() as stack:
+        sidecar = plane.sidecar(node.name, node.tree.root, env=IMAGE_ENVIRONMENT)
+        stack.callback(sidecar.stop)
+        programs = [sidecar.ready(), *(start(stack, plane) for start in peers)]
+        scrape(stack, sidecar.port, 15)
+        time.sleep(WARM_UP_SECONDS)
+        used, *others = _millicores(programs, SECONDS)
+        missed = metric(sidecar.get("/metrics"), "podthaw_sidecar_missed_ticks_total")
+        return Cost(used, peak_mib(sidecar.popen.pid), missed, others)
+
+
+def _alone(plane, *peers):
+    with ExitStack() as stack:
+        programs = [start(stack, plane) for start in peers]
+        time.sleep(3)
+        return _millicores(programs, SECONDS / 4)
+
+
+def _headline(plane, node, binary):
+    loads.at_work(node, binary)
+
+    def bare_loop(stack, plane):
+        return _start(stack, plane, sys.executable, "bench/bare_loop.py", node.tree.root)
+
+    cost = _observe(plane, node, (partial(_exporter, seconds=15), bare_loop))
+    (each_15, bare), (each_second, atop) = cost.peers, _alone(plane, partial(_exporter, seconds=1), _atop)
+    sizes = [len(json.dumps(usage, separators=(",", ":"))) for usage in plane.kube.items(POD_USAGE)]
+    yield "The headline: 110 pods at 45m, 550 processes, 3,300 threads", str(cost), "80 MiB"
+    yield "Against process-exporter scraped each second", cost.against(each_second), "1/60, aiming at 1/100"
+    yield "Against process-exporter scraped every 15 s", cost.against(each_15), "1/4"
+    yield "Against atop -w at 1 Hz", cost.against(atop), "1/20"
+    yield "Against a bare loop", f"{cost.millicores / bare:.1f} times its {bare:.1f} millicores", "8 times"
+    median = f"median {statistics.median(sizes):,.0f} bytes, largest {max(sizes):,}"
+    yield f"Size of {len(sizes)} PodUsages, with managedFields", median, "4 KiB"
+
+
+def _mostly_idle(plane, node, binary):
+    loads.mostly_idle(node, binary)
+    cost = _observe(plane, node)
+    [each_second] = _alone(plane, partial(_exporter, seconds=1))
+    yield "100 pods, 10 of them busy", str(cost), ""
+    yield "Against process-exporter scraped each second", cost.against(each_second), "1/100"
+
+
+def _hostile(plane, node, binary):
+    loads.mostly_idle(node, binary, 2)  # the usual pid_max leaves room for no more
+    huge = node.add_pod("threads", [[binary, "threads", 30000, 300]], 30000, busy=True)
+    node.add_pod("forks", [["sh", "-c", "while :; do /bin/true; done"]], busy=True)
+    cost = _observe(plane, node)
+    found = plane.kube.usage(huge)["processes"][0].get("hottestThread", {}).get("millicores")
+    what = "100 small pods, one with 30,000 threads, and one that forks without end"
+    yield what, f"{cost}; the hot thread reads {found}m of 300m", "none missed"
+
+
+def _under(what, load, target="2.5 times the headline, none missed", **options):
+    def run(plane, node, binary):
+        load(node, binary, **options)
+        yield what, str(_observe(plane, node)), target
+
+    return run
+
+
+LOADS = {
+    "headline": _headline,
+    "idle": _mostly_idle,
+    "restless": _under("The headline, with CPU and memory that leap each second", loads.at_work, "", restless=True),
+    "many": _under("250 pods at 30m", loads.at_work, pods=250, millicores=30),
+    "containers": _under(
+        "30 pods of 20 containers, each at 10m", loads.at_work, pods=30, millicores=200, containers=20
+    ),
+    "jobs": _under("200 Jobs a minute", loads.jobs),
+    "tenfold": _under("100 pods, 5,000 processes, 30,000 threads", loads.mostly_idle, "", processes_per_pod=50),
+    "hostile": _hostile,
+}
 
 
 def measure():
+    chosen = os.environ.get("BENCH_LOADS", ",".join(LOADS)).split(",")
+    if unknown := set(chosen) - LOADS.keys():
+        raise SystemExit(f"bench: no load {', '.join(unknown)}; choose from {', '.join(LOADS)}")
     with control_plane() as plane:
-        binary, operator = build_workloads(plane.folder), plane.operator()
-        plane.processes["operator"] = operator
-        with Node(plane, "base") as node:
-            populate(node, binary, 5)
-            (base, each_second, each_15), memory, missed, _ = _observe(plane, node, SECONDS, (1, 15))
-        yield (
-            "100 pods, 500 processes, 3,000 threads, 10 pods busy",
-            f"{base:.1f} millicores, {memory:.0f} MiB, {missed:.0f} samples missed",
-            "10 millicores, 80 MiB",
-        )
-        yield (
-            "Against process-exporter scraped each second",
-            f"1/{each_second / base:.0f} of its {each_second:.0f} millicores",
-            "1/50, aiming at 1/100",
-        )
-        yield (
-            "Against process-exporter scraped every 15 s",
-            f"1/{each_15 / base:.1f} of its {each_15:.0f} millicores",
-            "",
-        )
-        sizes = [len(json.dumps(usage, separators=(",", ":"))) for usage in plane.kube.items(POD_USAGE)]
-        yield (
-            f"Size of {len(sizes)} PodUsages, with managedFields",
-            f"median {statistics.median(sizes):,.0f} bytes, largest {max(sizes):,}",
-            "4 KiB",
-        )
-        with Node(plane, "tenfold") as node:
-            populate(node, binary, 50)
-            [used], memory, missed, _ = _observe(plane, node, SECONDS / 2)
-        yield (
-            "5,000 processes, 30,000 threads",
-            f"{used:.1f} millicores ({used / base:.1f} times), {memory:.0f} MiB, {missed:.0f} samples missed",
-            "10 times, none missed",
-        )
-        with Node(plane, "hostile") as node:
-            populate(node, binary, 2)  # the usual pid_max leaves room for no more
-            huge = node.add_pod("threads", [[binary, "threads", 30000, 300]], 30000, busy=True)
-            node.add_pod("forks", [["sh", "-c", "while :; do /bin/true; done"]], busy=True)
-            [used], memory, missed, tick = _observe(plane, node, SECONDS, ())
-            found = plane.kube.usage(huge)["processes"][0].get("hottestThread", {}).get("millicores")
-        yield (
-            "100 small pods, 10 of them busy, a pod with 30,000 threads and one that forks without end",
-            f"{used:.1f} millicores, {memory:.0f} MiB, mean tick {tick:.0f} ms, {missed:.0f} samples missed; the hot thread reads {found}m",
-            "bounded, none missed",
-        )
+        binary, plane.processes["operator"] = build_workloads(plane.folder), plane.operator()
+        for name in chosen:
+            with loads.Node(plane, name) as node:
+                yield from LOADS[name](plane, node, binary)

@@ -4,7 +4,8 @@ published: the worst case. Their writes are scaled to that size. Halfway through
 import time
 from contextlib import ExitStack
 
-from bench.rig import SECONDS, Node, claim_cluster_size, control_plane
+from bench.loads import Node
+from bench.rig import SECONDS, claim_cluster_size, control_plane
 from podthaw.rules.usage.budget import URGENT_ALLOWANCE
 from tests.support.kube import dig, until
 from tests.support.metrics import metric
