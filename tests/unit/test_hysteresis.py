@@ -75,6 +75,15 @@ def test_a_leak_names_the_process_that_grows_and_not_the_largest(rig):
     )
 
 
+def test_a_leak_whose_process_was_killed_between_two_readings_is_not_said_to_be_in_no_single_process(rig):
+    rig.app.set_pids()
+    for second in range(200):
+        for cgroup in (rig.pod, rig.app):
+            cgroup.set_parts(anon=200 * MIB + second * MIB // 2, limit=512 * MIB)
+        rig.tick(cpu_seconds=0.001 * second)
+    assert "The growth is in anonymous memory. At" in rig.usage().conditions[0].message
+
+
 def test_the_traffic_of_a_pod_that_has_gone_quiet_falls_to_zero(rig):
     rig.node.set_network(1, 1)
     for second in range(40):

@@ -106,8 +106,11 @@ def _what_grows(look: Look, key: str | None, marks: Sequence[Mark]) -> tuple[str
     if part == "rss_bytes":
         holders, processes = _holders(look.history), {p.stat.pid: p for p in look.processes(key)}
         grower = _grower(marks, part, {pid: holders[pid] for pid in processes if pid in holders})
-        process = processes.get(grower) if isinstance(grower, int) else None
-        return "Process", f"in {named(process)}" if process else "anonymous memory, in no single process"
+        if isinstance(grower, int):
+            return "Process", f"in {named(processes[grower])}"
+        # The one that grew may have been killed between the two readings, or be among those that were not read.
+        all_are_seen = 2 * sum(p.stat.rss_bytes for p in processes.values()) >= (marks[-1].sample.rss_bytes or 0)
+        return "Process", "anonymous memory, in no single process" if all_are_seen else "in anonymous memory"
     if part == "shmem_bytes":
         grower = _grower(marks, part, {tmpfs.path: tmpfs.used_bytes for tmpfs in _tmpfs(look.history) or ()})
         return "Tmpfs", f"in the tmpfs {grower}" if grower else "in tmpfs or shared memory"
