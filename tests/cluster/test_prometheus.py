@@ -3,13 +3,36 @@ import re
 import subprocess
 from urllib.parse import urlencode
 
+from podthaw.rules.usage.gpus import GpuUse
+from podthaw.serving import METRICS_TYPE, serve
+from podthaw_sidecar.publishing.metrics import Exposition
 from scripts import tools
 from tests.support.control_plane import Process, fetch, free_port
 from tests.support.fake_node import put
 from tests.support.kube import TOP, until
+from tests.support.sampling import Rig, uid
 
 
-def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, kube, tmp_path):
+def serve_a_troubled_pod(folder, monkeypatch):
+    """One that leaks, stalls, has traffic and uses a GPU, which takes minutes on a clock that is not turned by hand."""
+    rig, port = Rig(folder, monkeypatch), free_port()
+    rig.node.process(100)
+    rig.app.set_pids(100)
+    rig.node.set_network(1, 1)
+    rig.node.set_network(100, 7)
+    for resource in ("memory", "io"):
+        rig.pod.set_stall(resource, 1)
+    for second in range(200):
+        for cgroup in (rig.pod, rig.app):
+            cgroup.set_parts(anon=(200 + second) << 20, limit=512 << 20)
+        rig.sampler.report_gpus({uid(0): [GpuUse("GPU-0", 100, 50, 1 << 30)]}, None)
+        rig.tick()
+    text = Exposition(rig.sampler).render()
+    serve(f"127.0.0.1:{port}", {"/metrics": lambda: (200, METRICS_TYPE, text)})
+    return port
+
+
+def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, kube, tmp_path, monkeypatch):
     operator, node = world.start_operator(), world.node("v2")
     busy, released = node.run("busy"), node.run("released")
     busy.set_memory(1 << 20, limit=2 << 20)
@@ -24,6 +47,7 @@ def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, k
         {"targets": [f"127.0.0.1:{program.port}"], "labels": {"node": node.name}}
         for program in (operator, node.sidecar)
     ]
+    targets.append({"targets": [f"127.0.0.1:{serve_a_troubled_pod(tmp_path / 'troubled', monkeypatch)}"]})
     put(
         tmp_path / "prometheus.yaml",
         json.dumps({"scrape_configs": [{"job_name": "podthaw", "scrape_interval": "1s", "static_configs": targets}]}),
@@ -46,7 +70,9 @@ def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, k
         beat = next(beats)
         for cgroup in (busy.cgroup, busy.container):
             cgroup.set_cpu(beat / 10, periods=10 * beat, throttled=beat)
-        expanded = (query.replace("$namespace", world.namespace).replace("$__rate_interval", "1m") for query in queries)
+        expanded = (
+            query.replace("$namespace", f"{world.namespace}|").replace("$__rate_interval", "1m") for query in queries
+        )
         answers = {
             query: fetch(f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': query})}") for query in expanded
         }
