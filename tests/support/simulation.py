@@ -122,7 +122,7 @@ class SimulatedPod:
 class _Api:
     """Keeps each PodUsage's status, and charges the budget as the real client does."""
 
-    home = "podthaw-system"
+    home, agent = "podthaw-system", "podthaw-sidecar"
 
     def __init__(self, node):
         self._node, self.statuses, self.writes = node, {}, 0

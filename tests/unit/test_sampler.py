@@ -180,6 +180,20 @@ def test_a_burn_is_not_begun_anew_each_time_a_starved_sidecar_misses_the_process
     assert [condition.type for condition in rig.usage().conditions] == ["ThreadPinned"] * burns_meanwhile
 
 
+def test_processes_that_are_always_read_too_late_for_their_tick_are_taken_by_the_next(rig, monkeypatch):
+    """As on a crowded node, where the reading is needed most."""
+    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 0.05)
+    rig.app.set_pids(7)
+    may_end, read = threading.Semaphore(0), ProcessReader.read
+    monkeypatch.setattr(ProcessReader, "read", lambda *arguments: (read(*arguments), may_end.acquire())[0])
+    for second in range(1, 12):
+        rig.node.process(7, user=second)
+        rig.tick(second)
+        may_end.release()
+        until(lambda: not rig.sampler.pool._running)
+    assert [(process.pid, process.millicores) for process in rig.usage().processes] == [(7, 1000)]
+
+
 def test_a_child_born_while_its_pod_is_being_read_does_not_hide_the_short_lived_ones(rig):
     for second in range(1, 6):
         rig.app.set_pids(7, 100 + second)

@@ -1,5 +1,7 @@
 """Reads one cgroup's counters, as the kubelet defines them."""
 
+from collections.abc import Collection, Mapping
+
 from msgspec.structs import replace
 
 from podthaw.api.stuck import Freezer
@@ -52,15 +54,19 @@ class CgroupReader:
         names = ("current", "peak") if self.layout.v2 else ("usage_in_bytes", "max_usage_in_bytes")
         return tuple(f"{dirs['memory']}/memory.{name}" for name in names if "memory" in dirs)
 
-    def _memory_alone(self, dirs: Dirs) -> CgroupSample:
+    def _memory_alone(self, dirs: Dirs, before: CgroupSample | None) -> CgroupSample:
         usage, peak = [parse.number(self.tree.read(path)) for path in self.memory_files(dirs)] or (None, None)
+        if before and (usage, peak) == (before.usage_bytes, before.peak_usage_bytes):
+            return before
         working_set = self._working_set(usage, self._file(dirs, "memory", "memory.stat"))
         return CgroupSample(usage_bytes=usage, working_set_bytes=working_set, peak_usage_bytes=peak)
 
-    def sample_memory(self, pod: PodCgroups, at: float) -> PodSample:
-        """Only the working sets, which takes a fifth of the reads of `sample_pod`."""
-        containers = {key: self._memory_alone(dirs) for key, dirs in pod.containers.items()}
-        return PodSample(at, self._memory_alone(pod.dirs), containers)
+    def sample_memory(
+        self, pod: PodCgroups, at: float, before: Mapping[str | None, CgroupSample] | None = None
+    ) -> PodSample:
+        """Only the working sets, which takes a fifth of the reads of `sample_pod`. `before` is by container."""
+        containers = {key: self._memory_alone(dirs, (before or {}).get(key)) for key, dirs in pod.containers.items()}
+        return PodSample(at, self._memory_alone(pod.dirs, None), containers)
 
     def task_count(self, dirs: Dirs) -> int | None:
         """Threads and zombies together."""
@@ -168,8 +174,18 @@ class CgroupReader:
         inactive_file = parse.keyed(memory_stat, b"inactive_file" if self.layout.v2 else b"total_inactive_file")
         return None if usage is None or inactive_file is None else max(0, usage - inactive_file)
 
-    def sample_pod(self, pod: PodCgroups, at: float, before: PodSample | None = None) -> PodSample:
-        """If nothing in the pod's own cgroup differs from `before`, its containers are not read again."""
+    def _unchanged(self, dirs: Dirs, before: CgroupSample | None) -> CgroupSample | None:
+        if before is None or None in (before.cpu_ns, before.usage_bytes):
+            return None
+        return before if self.cpu_ns(dirs) == before.cpu_ns and self.memory_bytes(dirs) == before.usage_bytes else None
+
+    def sample_pod(
+        self, pod: PodCgroups, at: float, before: PodSample | None = None, sandboxes: Collection[str | None] = ()
+    ) -> PodSample:
+        """If nothing in the pod's own cgroup differs from `before`, its containers are not read again.
+
+        Nor is a sandbox that has not run, and holds as much memory as it did.
+        """
         own = self.sample(pod.dirs, with_pressure=True)
         if (
             before
@@ -180,7 +196,11 @@ class CgroupReader:
         ):
             containers = before.containers
         else:
-            containers = {key: self.sample(dirs) for key, dirs in pod.containers.items()}
+            resting = {key: before.containers.get(key) for key in sandboxes if key} if before else {}
+            containers = {
+                key: self._unchanged(dirs, resting.get(key)) or self.sample(dirs)
+                for key, dirs in pod.containers.items()
+            }
         for name in _ADDED_UP:
             if pod.scattered or own.get(name) is None:
                 own.set(name, rates.total(container.get(name) for container in containers.values()))

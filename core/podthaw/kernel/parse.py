@@ -50,9 +50,15 @@ def keyed(data: bytes | None, key: bytes) -> int | None:
     """The value on the line `key value`."""
     if not data:
         return None
-    _, found, rest = (b"\n" + data).partition(b"\n%b " % key)
-    value, newline, _ = rest.partition(b"\n")
-    return number(value) if found and newline else None  # with no newline the number may be cut short
+    key += b" "
+    if data.startswith(key):
+        start = len(key)
+    elif (start := data.find(b"\n" + key) + 1) > 0:
+        start += len(key)
+    else:
+        return None
+    end = data.find(b"\n", start)
+    return number(data[start:end]) if end > 0 else None  # with no newline the number may be cut short
 
 
 def quota_millicores(quota: bytes | None, period: bytes | None) -> int | None:

@@ -30,7 +30,7 @@ class _Told:
     """What the store knows of one pod."""
 
     pod: Pod | None = None
-    revision: int | None = None
+    facts: object = None
     deleted: bool = False
     run: Run | None = None
     restarts: set[str] = field(default_factory=set)
@@ -88,10 +88,10 @@ class Recorder:
             elif not any(status.ever_ran for status in pod.statuses):
                 continue
             entry = told[pod.metadata.uid] = self._told.get(pod.metadata.uid) or _Told()
-            revision = view.pods[uid].revision if uid in view.pods else None
-            if entry.pod is not pod or (entry.revision, entry.deleted) != (revision, deleted):
+            facts = history and runs.facts_of(history)
+            if entry.pod is not pod or (entry.facts, entry.deleted) != (facts, deleted):
                 self._note_pod(batch, entry, pod, history, deleted, found.at if found else None)
-                entry.pod, entry.revision, entry.deleted = pod, revision, deleted
+                entry.pod, entry.facts, entry.deleted = pod, facts, deleted
             if history and uid in view.pods:
                 self._note_conditions(
                     batch, entry, history, Naming(pod, offset, self._context.pod_of), pod.metadata.uid

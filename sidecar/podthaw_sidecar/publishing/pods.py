@@ -29,6 +29,7 @@ _RETRY_SECONDS = 10
 _FORGET_SECONDS = 600  # of a refusal that nothing has tried since
 _ACTIVE_MILLICORES = 10
 _NOTICEABLE_NS = 50_000_000
+_STEADY_SECONDS = 7  # between looks at a pod whose pace has not changed
 _CAUGHT_UP_SECONDS = 120  # with no late change, after which a node no longer counts as behind
 _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 
@@ -41,7 +42,7 @@ class _Entry:
     changes: Changes
     revision: int = -1
     cpu_ns: int = 0
-    restless: bool = True  # its figures change with time alone, even if it runs no more
+    seen_at: float = float("-inf")
     written_at: float = float("-inf")
     heartbeat_at: float = float("-inf")
     retry_at: float = float("-inf")
@@ -54,17 +55,20 @@ class _Entry:
     def notable(self) -> bool:
         return self.changes.latest is not None and self.changes.latest.notable
 
-    def may_have_changed(self, sampled: PodView) -> bool:
-        return (
-            self.restless
-            or self.revision != sampled.revision
-            or abs((sampled.cpu_ns or 0) - self.cpu_ns) >= _NOTICEABLE_NS
-        )
+    def may_have_changed(self, sampled: PodView, now: float) -> bool:
+        """`now` is the view's time."""
+        latest = self.changes.latest
+        if latest is None or latest.hot or latest.pinned:
+            return True
+        if self.revision != sampled.revision or sampled.stirred_at > self.seen_at:
+            return True
+        has_run = abs((sampled.cpu_ns or 0) - self.cpu_ns) >= _NOTICEABLE_NS
+        is_active = (latest.millicores or 0) >= _ACTIVE_MILLICORES  # so its average changes with time alone
+        return (has_run or is_active) and now - self.seen_at >= _STEADY_SECONDS
 
-    def see(self, sampled: PodView, new: Gist) -> None:
+    def see(self, sampled: PodView, new: Gist, now: float) -> None:
         self.changes.see(new)
-        self.revision, self.cpu_ns = sampled.revision, sampled.cpu_ns or 0
-        self.restless = new.hot or new.pinned or (new.millicores or 0) >= _ACTIVE_MILLICORES
+        self.revision, self.cpu_ns, self.seen_at = sampled.revision, sampled.cpu_ns or 0, now
 
     def due(self, now: float, window: float) -> bool:
         if self.finished:
@@ -218,12 +222,11 @@ class PodPublisher:
         if (entry := self._entries.get(pod.metadata.uid)) is None:
             entry = self._entries[pod.metadata.uid] = _Entry(Changes(sampled.inherited))
         before = entry.changes.latest
-        if entry.may_have_changed(sampled) and (history := view.history(cgroup_uid)):
-            points = history.cpu.points
-            if before is None and points and points[-1][0] - points[0][0] < _FIRST_POINTS_SECONDS:
+        if entry.may_have_changed(sampled, view.at) and (history := view.history(cgroup_uid)):
+            if before is None and history.cpu.latest and history.cpu.observed_seconds < _FIRST_POINTS_SECONDS:
                 return False
             new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
-            entry.see(sampled, new)
+            entry.see(sampled, new, view.at)
             if new.pattern == Pattern.SUSTAINED != (before and before.pattern):
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
         return config.publishing.pods == "All" or entry.notable

@@ -23,25 +23,26 @@ from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
 from podthaw.rules.health import stalled_after_seconds
 from podthaw.rules.history.model import Carry
+from podthaw.rules.samples import CgroupSample, ProcessTable
 from podthaw.rules.usage import gpus
 from podthaw.rules.usage.burn import Burn
 from podthaw.rules.usage.conditions.table import judge
 from podthaw.rules.usage.gpus import GpuUse
 from podthaw.rules.usage.history import IDLE_NS, HistoryView, PodHistory
 from podthaw.rules.usage.node import Surroundings
+from podthaw.rules.usage.processes import sandboxes
+from podthaw_sidecar.sampling import pace
 from podthaw_sidecar.sampling.kills import KillWatch
 from podthaw_sidecar.sampling.memory import MemoryWatch
 from podthaw_sidecar.sampling.view import NodeView, PodView
 
 log = logging.getLogger(__name__)
 
-# Seconds between reads of all of a pod's cgroup files.
-_DETAIL_BUSY, _DETAIL_QUIET, _DETAIL_IDLE = 10, 30, 60
-_BUSY_NS = 250_000_000  # used since the last such read
 _IDLE_TABLE_SECONDS = 300  # processes that have not run have hardly changed
 _MEMORY_CHECK_TICKS = 5
 _BEFORE_OOM_SECONDS = 15  # history beyond the window, since a kill is noticed late
-_MOST_UNREAD_TICKS = 5
+_MOST_FAILED_READS, _MOST_UNANSWERED_TICKS = 5, 20  # in a row, after which the processes count as unknown
+_LONGEST_READ_SECONDS = 10
 _FULL_WALK_SECONDS = 60
 _READS_PER_POD = 256  # processes, and again threads, per tick
 _CGROUPS_PER_POD = 128
@@ -67,11 +68,13 @@ class _TrackedPod:
         self.raw_cpu: bytes | None = None
         self.cpu_ns: int | None = None
         self.revision = self.detailed = 0
-        self.detail_at = self.table_at = float("-inf")
+        self.detail_at = self.table_at = self.thorough_at = self.stirred_at = float("-inf")
+        self.table_memory = CgroupSample()
+        self.pace = pace.Pace()
         self.detail_cpu_ns = self.table_cpu_ns = 0
-        self.table_owed = False  # a thorough read, until one has met its deadline
+        self.table_owed = False  # a thorough read, until one has come back
         self.rests_until = 0.0  # before this, only its CPU counter and its memory can make work
-        self.unread_ticks = 0  # in a row, in which its processes were due and could not be read
+        self.failed_reads = self.unanswered_ticks = 0  # of its processes
         self.links: int | None = None
         self.unsettled = 2  # detailed samples owed at once
         self.phase = random.randrange(_MEMORY_CHECK_TICKS)
@@ -80,8 +83,17 @@ class _TrackedPod:
         self.memory = MemoryWatch(tree)
         self.view: PodView | None = None  # None once it is out of date
 
+    def take(self, table: ProcessTable) -> None:
+        self.history.add_table(table)
+        self.table_at, self.table_cpu_ns, self.view = table.at, table.cpu_ns.get(None, 0), None
+        self.table_memory = self.history.levels[-1].cgroups[None]
+        self.failed_reads = self.unanswered_ticks = 0
+        if table.extras:
+            self.table_owed, self.thorough_at = False, table.at
+
     def renew_view(self) -> PodView:
-        self.view = PodView(tuple(self.cgroups.roots), self.history.view(), self.cpu_ns, self.revision, self.inherited)
+        roots, history = tuple(self.cgroups.roots), self.history.view()
+        self.view = PodView(roots, history, self.cpu_ns, self.revision, self.inherited, self.stirred_at)
         return self.view
 
 
@@ -110,6 +122,7 @@ class Sampler:
         self._departed: dict[str, _Departed] = {}
         self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
         self._unjudged: set[str] = set()
+        self._tables: deque[tuple[_TrackedPod, ProcessReader, ProcessTable | None]] = deque()
         self._wanted_closely: deque[str] = deque()
         self._carried: deque[tuple[str, Carry]] = deque()
         self.reads_gpus = True
@@ -176,6 +189,7 @@ class Sampler:
         self._discover(began)
         self._take_messages()
         self._take_gpus(began)
+        self._take_tables()
         self._read_processes(self._sample_cgroups(began))
         self._settle_kills()
         self._judge(began)
@@ -248,57 +262,96 @@ class Sampler:
             judge(uid, pod.history, around, window, self.intervals.sustained_seconds / 2)
             pod.revision, pod.view = pod.revision + 1, None
             if pod.history.conditions.standings:
-                pod.rests_until = min(pod.rests_until, pod.detail_at + _DETAIL_BUSY - 0.1)
+                pod.rests_until = min(pod.rests_until, pod.detail_at + pace.DETAIL_BUSY - 0.1)
 
     def _read_processes(self, due: list[_TrackedPod]) -> None:
         due.sort(key=lambda pod: pod.table_at)  # whoever the deadline cut off goes first next time
         for pod in due:
             pod.processes = pod.processes.for_next_read()
-        jobs = {pod.processes: partial(pod.processes.read, pod.cgroups, pod.table_owed, pod.wanted) for pod in due}
-        tables = self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds) if jobs else {}
+            pod.unanswered_ticks += 1
+        jobs = {p.processes: partial(self._read_table, p, p.processes, p.table_owed) for p in due}
+        if jobs:
+            self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds)
+        self._take_tables()
         for pod in due:
-            pod.table_owed &= tables.get(pod.processes) is None
-            if table := tables.get(pod.processes):
-                pod.history.add_table(table)
-                pod.table_at, pod.table_cpu_ns, pod.unread_ticks, pod.view = table.at, pod.cpu_ns or 0, 0, None
-                continue
-            pod.unread_ticks += 1
-            if pod.unread_ticks >= _MOST_UNREAD_TICKS and pod.history.tables:
+            is_lost = pod.failed_reads >= _MOST_FAILED_READS or pod.unanswered_ticks >= _MOST_UNANSWERED_TICKS
+            if is_lost and pod.history.tables:
                 pod.history.forget_processes()
                 pod.revision, pod.view = pod.revision + 1, None
+
+    def _read_table(self, pod: _TrackedPod, reader: ProcessReader, thorough: bool) -> None:
+        """On a worker's thread. On a crowded node it ends after the tick's deadline, and the next tick takes it."""
+        self._tables.append((pod, reader, reader.read(pod.cgroups, thorough, pod.wanted)))
+
+    def _take_tables(self) -> None:
+        while self._tables:
+            pod, reader, table = self._tables.popleft()
+            if table is None:
+                pod.failed_reads += 1
+            elif reader is pod.processes and clock() - table.at < _LONGEST_READ_SECONDS:
+                pod.take(table)
+                if table.extras and pod.cgroups.uid in self._pods:
+                    self._unjudged.add(pod.cgroups.uid)
 
     def _sample_cgroups(self, now: float) -> list[_TrackedPod]:
         """Returns the pods whose processes are due."""
         due, poll, phase = [], self.tree.poll, self.ticks % _MEMORY_CHECK_TICKS
+        seconds = max(now - self.view.at, 0.001)
         for pod in self._pods.values():
-            raw = poll(pod.cpu_file) if pod.cpu_file else None
-            if has_run := raw is None or raw != pod.raw_cpu:
+            raw, was_ns = poll(pod.cpu_file) if pod.cpu_file else None, pod.cpu_ns
+            has_run, has_its_turn = raw is None or raw != pod.raw_cpu, pod.phase == phase
+            if has_run:
                 self._note_cpu(pod, raw)
-            elif now < pod.rests_until and not pod.unsettled and (pod.phase != phase or not self._memory_moved(pod)):
+            if has_run or has_its_turn:
+                pod.memory.poll()
+            has_drifted = has_its_turn and not pod.unsettled and pod.memory.differs_from(pod.history.samples[-1].pod)
+            if not (has_run or has_drifted or pod.unsettled) and now < pod.rests_until:
                 continue
-            used = 0 if pod.cpu_ns is None else abs(pod.cpu_ns - pod.detail_cpu_ns)
-            ran = pod.cpu_ns is not None and abs(pod.cpu_ns - pod.table_cpu_ns) >= IDLE_NS
-            busy = ran or bool(pod.history.hot_threads)  # a hot thread is followed until it has cooled
-            closely = used >= _BUSY_NS or pod.history.conditions.standings  # a stalled pod uses little CPU
-            wait = _DETAIL_BUSY if closely else _DETAIL_QUIET if used else _DETAIL_IDLE
-            changed = (
-                pod.unsettled
-                or (busy and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links)
-                or (pod.phase == phase and self._memory_moved(pod))
-            )
-            detail_due = pod.detail_at + wait * pod.stagger - 0.1
-            pod.rests_until = 0 if changed or busy or pod.table_owed else detail_due
-            if changed or now >= detail_due:
-                if pod.cpu_ns is not None:
-                    pod.history.cpu.idle_until(now)
-                self._sample_in_detail(pod, clock())
-                dormant = pod.cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
-                pod.table_owed |= bool(changed) or not dormant or pod.history.had_traffic
-            elif has_run and pod.memory.moved(pod.history.levels[-1].cgroups[None]):
-                self._sample_memory(pod)
-            if busy or pod.table_owed:
+            if pod.pace.is_stirring(abs((pod.cpu_ns or 0) - (was_ns or 0)) / seconds):
+                pod.stirred_at, pod.view = now, None
+            if self._sample(pod, now, has_run, has_its_turn, has_drifted):
                 due.append(pod)
         return due
+
+    def _sample(self, pod: _TrackedPod, now: float, has_run: bool, has_its_turn: bool, has_drifted: bool) -> bool:
+        """Reads as much of the pod's cgroups as is due, and tells whether its processes are."""
+        history, cpu_ns = pod.history, pod.cpu_ns
+        used, unread = (0, 0) if cpu_ns is None else (abs(cpu_ns - pod.detail_cpu_ns), abs(cpu_ns - pod.table_cpu_ns))
+        ran, is_suspect = unread >= IDLE_NS, bool(history.conditions.standings)  # a stalled pod uses little CPU
+        table_due = bool(history.hot_threads) or (  # a hot thread is followed until it has cooled
+            ran
+            and (
+                pod.stirred_at == now
+                or is_suspect
+                or unread >= pace.TABLE_NS
+                or now - pod.table_at >= pace.TABLE_SECONDS
+            )
+        )
+        memory_moved = has_run and not pod.unsettled and pod.memory.moved(history.levels[-1].cgroups[None])
+        may_have_new_cgroups = table_due or memory_moved or (ran and has_its_turn)
+        changed = pod.unsettled or (
+            may_have_new_cgroups and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links
+        )
+        wait = (
+            pace.DETAIL_BUSY if used >= pace.BUSY_NS or is_suspect else pace.DETAIL_QUIET if used else pace.DETAIL_IDLE
+        )
+        detail_due = pod.detail_at + wait * pod.stagger - 0.1
+        pod.rests_until = 0 if changed or has_drifted or ran or table_due or pod.table_owed else detail_due
+        if changed or has_drifted or now >= detail_due:
+            if cpu_ns is not None:
+                history.cpu.idle_until(now)
+            self._sample_in_detail(pod, clock())
+            dormant = cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
+            is_wanted = has_drifted or not dormant or history.had_traffic
+            is_recent = has_drifted and ran and not is_suspect and now - pod.thorough_at < pace.TABLE_SECONDS
+            pod.table_owed |= bool(changed) or (is_wanted and not is_recent)
+        elif memory_moved:
+            self._sample_memory(pod)
+        return (
+            table_due
+            or pod.table_owed
+            or (memory_moved and pod.memory.differs_from(pod.table_memory, pace.TABLE_MEMORY_SHARE))
+        )
 
     def _note_cpu(self, pod: _TrackedPod, raw: bytes | None) -> None:
         """Nothing is noted while a counter stands still, so the idle stretch up to the last tick is added first."""
@@ -313,12 +366,8 @@ class Sampler:
 
     def _sample_memory(self, pod: _TrackedPod) -> None:
         highest = pod.history.highest_working_set
-        pod.history.add_memory(self._reader.sample_memory(pod.cgroups, clock()))
+        pod.history.add_memory(self._reader.sample_memory(pod.cgroups, clock(), pod.history.levels[-1].cgroups))
         pod.revision, pod.view = pod.revision + (pod.history.highest_working_set != highest), None
-
-    def _memory_moved(self, pod: _TrackedPod) -> bool:
-        before, now = pod.history.samples[-1].pod.usage_bytes, self._reader.memory_bytes(pod.cgroups.dirs)
-        return now is not None and (before is None or abs(now - before) > 0.01 * before) and not pod.cgroups.scattered
 
     def _sample_in_detail(self, pod: _TrackedPod, now: float) -> None:
         before = pod.cgroups
@@ -330,7 +379,9 @@ class Sampler:
         pod.memory.follow(self._reader, pod.cgroups)
         pod.history.keep_seconds = self.intervals.window_seconds + _BEFORE_OOM_SECONDS
         last = None if pod.unsettled else pod.history.samples[-1]
-        pod.history.add_sample(self._reader.sample_pod(pod.cgroups, now, last))
+        hidden = sandboxes(pod.history.tables[-1]) if pod.history.tables else set()
+        pod.history.add_sample(self._reader.sample_pod(pod.cgroups, now, last, hidden))
+        pod.pace.follow(pod.history.samples[-1])
         if pod.inherited and not pod.detailed:
             pod.history.kills_accounted_for = pod.history.oom_kills or 0
         pod.wanted = Wanted.after(pod.history.samples[-1].pod, self.surroundings.crowded is not False)

@@ -15,6 +15,7 @@ class PodView(Struct, frozen=True):
     cpu_ns: int | None
     revision: int  # counts the changes other than of CPU time and processes
     inherited: bool  # it was there before the sidecar
+    stirred_at: float = 0  # when its use of the CPU last leapt or fell, or was high
 
 
 class NodeView(Struct, frozen=True):
@@ -28,4 +29,6 @@ class NodeView(Struct, frozen=True):
         """Also of a pod whose cgroup has just gone."""
         if (pod := self.pods.get(uid)) is None:
             return self.departed.get(uid)
-        return pod.history if pod.cpu_ns is None else pod.history.idle_until(self.at)
+        latest = pod.history.cpu.latest
+        is_up_to_date = pod.cpu_ns is None or latest is None or latest[0] >= self.at
+        return pod.history if is_up_to_date else pod.history.idle_until(self.at)

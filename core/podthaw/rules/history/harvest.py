@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from heapq import nlargest
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import sub
+from typing import NamedTuple
 
 from podthaw.rules.history.model import WHOLE, Carry, Columns, GpuLevel, Seconds, Seen
 from podthaw.rules.samples import NS_PER_TICK, TICKS_PER_SECOND, PodSample, ProcessSample, ProcessTable
@@ -16,6 +17,14 @@ Column = list[int | None]
 Counters = tuple[int, dict[str | None, int]]  # a second, and the CPU time of the pod and of each container
 _AVERAGE_SECONDS = 15
 _MOST_BUSY = 3
+
+
+class Ticks(NamedTuple):
+    """CPU time: the pod's, and by PID what each process used itself and gained from children that it reaped."""
+
+    whole: float
+    own: dict[int, float]
+    reaped: dict[int, float]
 
 
 def _short(column: Column) -> Column:
@@ -85,10 +94,9 @@ def _seen(process: ProcessSample, millicores: int | None, by_children: bool = Fa
     return Seen(s.pid, s.command, millicores, s.rss_bytes, by_children, container, *details)
 
 
-def _busy(before: ProcessTable, table: ProcessTable, millicores: int) -> list[Seen]:
-    """Each with its share of the pod's CPU. What no living process has used goes to those that reaped children."""
+def _ticks_between(before: ProcessTable, table: ProcessTable) -> Ticks:
     whole = (table.cpu_ns.get(None, 0) - before.cpu_ns.get(None, 0)) / NS_PER_TICK
-    own, reaped = [], []
+    found = Ticks(whole, {}, {})
     for pid, process in table.processes.items():
         stat, was = process.stat, before.processes.get(pid)
         if was and was.stat.start_ticks == stat.start_ticks:
@@ -98,16 +106,44 @@ def _busy(before: ProcessTable, table: ProcessTable, millicores: int) -> list[Se
         else:
             continue
         if ticks > 0:
-            own.append((ticks, pid, False))
+            found.own[pid] = ticks
         if children > 0:
-            reaped.append((children, pid))
-    unexplained = whole - sum(ticks for ticks, _, _ in own)
+            found.reaped[pid] = children
+    return found
+
+
+def _of_the_last_second(tables: Sequence[ProcessTable], millicores: int) -> Ticks:
+    """A steady pod is read seldom, so the first reading of a burst also holds the steady seconds before it.
+
+    Those are taken off, in the shares that the processes had before.
+    """
+    ticks, seconds = _ticks_between(tables[-2], tables[-1]), tables[-1].at - tables[-2].at
+    last = millicores * TICKS_PER_SECOND / 1000
+    steady = ticks.whole - last
+    if len(tables) < 3 or seconds < 1.5 or not 0 < 1.5 * steady < last * (seconds - 1):
+        return ticks
+    if (usual := _ticks_between(tables[-3], tables[-2])).whole <= 0:
+        return ticks
+
+    def less_the_usual(used: dict[int, float], before: dict[int, float]) -> dict[int, float]:
+        left = {pid: own - before.get(pid, 0) * steady / usual.whole for pid, own in used.items()}
+        return {pid: own for pid, own in left.items() if own > 0}
+
+    return Ticks(last, less_the_usual(ticks.own, usual.own), less_the_usual(ticks.reaped, usual.reaped))
+
+
+def _busy(tables: Sequence[ProcessTable], millicores: int) -> list[Seen]:
+    """Each with its share of the pod's CPU. What no living process has used goes to those that reaped children."""
+    whole, own, reaped = _of_the_last_second(tables, millicores)
+    users = [(ticks, pid, False) for pid, ticks in own.items()]
+    unexplained = whole - sum(own.values())
     if reaped and unexplained > 0.2 * whole:
-        children, pid = max(reaped)
-        own.append((round(min(children, unexplained)), pid, True))
+        reaper = max(reaped, key=reaped.__getitem__)
+        users.append((min(reaped[reaper], unexplained), reaper, True))
     busiest: dict[int, Seen] = {}
-    for ticks, pid, by_children in nlargest(_MOST_BUSY, own) if whole > 0 else ():
-        busiest.setdefault(pid, _seen(table.processes[pid], round(millicores * min(1, ticks / whole)), by_children))
+    for ticks, pid, by_children in sorted(users, reverse=True)[:_MOST_BUSY] if whole > 0 else ():
+        share = round(millicores * min(1, ticks / whole))
+        busiest.setdefault(pid, _seen(tables[-1].processes[pid], share, by_children))
     return list(busiest.values())
 
 
@@ -119,7 +155,7 @@ def _processes(
     for number in range(max(0, bisect_left(indices, 0) - 1), bisect_left(indices, len(cpu))):
         index, table = indices[number], tables[number]
         used = cpu[index] if index >= 0 and number else None
-        listed = _busy(tables[number - 1], table, used) if used else []
+        listed = _busy(tables[max(0, number - 2) : number + 1], used) if used else []
         largest = max(table.processes.values(), key=lambda process: process.stat.rss_bytes, default=None)
         if largest and all(seen.pid != largest.stat.pid for seen in listed):
             listed.append(_seen(largest, 0 if len(listed) < _MOST_BUSY and number else None))
@@ -131,16 +167,14 @@ def _highest_average(cpu: Column, lead: int) -> int | None:
     """Over any 15 s that end after the lead. A shorter life counts as if the rest had been idle."""
     if cpu.count(None) == len(cpu):
         return None
-    used = [value or 0 for value in cpu]
-    return round(
-        max(sum(used[end - _AVERAGE_SECONDS : end]) for end in range(lead + 1, len(used) + 1)) / _AVERAGE_SECONDS
-    )
+    totals = [0, *accumulate([value or 0 for value in cpu])]
+    return round(max(map(sub, totals[lead + 1 :], totals[lead + 1 - _AVERAGE_SECONDS :])) / _AVERAGE_SECONDS)
 
 
 def _carry(history: PodHistory) -> Carry | None:
-    if not history.cpu.points:
+    if (latest := history.cpu.latest) is None:
         return None
-    (at, cpu_ns), burn = history.cpu.points[-1], history.cpu.burn
+    (at, cpu_ns), burn = latest, history.cpu.burn
     hot = (burn.since, burn.hot_seconds) if burn.ongoing(at) else (None, 0)
     return Carry(at, cpu_ns, history.highest_millicores, history.highest_working_set, *hot)
 
@@ -161,8 +195,8 @@ def harvest(history: PodHistory, offset: float, at: int, until: int) -> Seconds 
 
     if not history.samples:
         return None
-    points, lead = history.cpu.points, _AVERAGE_SECONDS - 1
-    last = max(history.samples[-1].at, points[-1][0] if points else 0)
+    latest, lead = history.cpu.latest, _AVERAGE_SECONDS - 1
+    last = max(history.samples[-1].at, latest[0] if latest else 0)
     at, until = max(at, second(history.began_at) - 1), min(until, second(last))
     if until <= at:
         return None

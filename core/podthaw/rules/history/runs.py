@@ -37,6 +37,12 @@ def _sizes(spec: Pod | ContainerSpec, sample: CgroupSample | None, is_init: bool
     return Sizes(cpu, limits.limit_millicores, memory, limits.limit_bytes, is_init)
 
 
+def facts_of(history: PodHistory) -> object:
+    """All that `run_of` takes from a history, in a form that is quick to compare."""
+    cgroups = (entry for sample in history.samples for entry in ((None, sample.pod), *sample.containers.items()))
+    return {key: (c.limit_millicores, c.limit_bytes) for key, c in cgroups}, history.conditions.unchecked
+
+
 def run_of(pod: Pod, history: PodHistory | None, deleted: bool) -> Run:
     names, metadata = pod.container_names, pod.metadata
     samples = history.samples if history else ()

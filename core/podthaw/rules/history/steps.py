@@ -13,6 +13,7 @@ LENGTHS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800,
 _NEAR_PEAK_SHARE = 0.7  # the highest second of a burst may be its last, in which its process has already gone
 _MOST_BUSIEST = 3
 _LATE_SECONDS = 4
+_STEADY_FACTOR = 3
 _TELLING_SHARE = 0.1
 _FOLD_AT = 64
 
@@ -38,9 +39,22 @@ def _busiest(moments: Iterable[Sequence[Seen]]) -> list[Seen]:
     return [best[pid] for pid in sorted(totals, key=totals.__getitem__, reverse=True)[:_MOST_BUSIEST]]
 
 
+def _as_at(seconds: Seconds, index: int) -> list[Seen]:
+    """A steady pod's processes are not read each second. The nearest reading at about the same pace stands in."""
+    cpu = whole_column(seconds.series[WHOLE].millicores, seconds.until - seconds.at)
+    used = cpu[index] or 0
+    for read in sorted(seconds.processes, key=lambda read: (read < index, abs(read - index))):
+        busy, then = [seen for seen in seconds.processes[read] if seen.millicores], cpu[read]
+        if busy and then and used <= _STEADY_FACTOR * then and then <= _STEADY_FACTOR * used:
+            return [replace(seen, millicores=round((seen.millicores or 0) * used / then)) for seen in busy]
+    return []
+
+
 def _add_processes(step: Step, seconds: Seconds, first: int, cpu: list[int | None]) -> None:
     read, least = seconds.processes, _NEAR_PEAK_SHARE * (step.peak_millicores or 0)
     step.busiest = _busiest(read.get(first + i, ()) for i, used in enumerate(cpu) if used and used >= least)
+    if not step.busiest and step.peak_millicores and step.cpu_peak_at is not None:
+        step.busiest = _as_at(seconds, step.cpu_peak_at - seconds.at)
     if step.memory_peak_at is not None:
         # The processes of a pod that does not run stay as they were, and on a slow node they are read late.
         at_peak, kib = (

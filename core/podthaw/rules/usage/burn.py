@@ -1,7 +1,8 @@
 """Tells a spike from a sustained burn."""
 
+from array import array
+from bisect import bisect_right
 from collections import deque
-from itertools import takewhile
 
 from podthaw.api.usage import Pattern
 from podthaw.rules.usage import rates
@@ -11,6 +12,7 @@ _HOT_MILLICORES = 500
 _PINNED_MILLICORES = 800
 _IDLE_MILLICORES = 10
 _SPIKE_MEMORY_SECONDS = 60
+_LARGEST_COUNT = (1 << 63) - 1
 _DIP_SECONDS = 5  # a pause for I/O or garbage collection does not end a burn
 
 
@@ -59,76 +61,93 @@ class Burn:
 
 
 class CpuHistory:
-    """The recent readings of one CPU counter. An idle stretch is stored as its two ends."""
+    """The recent readings of one CPU counter. An idle stretch is stored as its two ends.
 
-    __slots__ = ("burn", "ceiling", "keep_seconds", "points", "threshold")
+    They lie in arrays, since each running pod's are copied for each view.
+    """
+
+    __slots__ = ("_counts", "_times", "burn", "ceiling", "keep_seconds", "threshold")
 
     def __init__(self, ceiling: float, keep_seconds: float) -> None:
         self.keep_seconds = max(keep_seconds, _HISTORY_SECONDS)
-        self.points: deque[rates.Point] = deque()
+        self._times, self._counts = array("d"), array("q")
         self.burn = Burn()
         self.ceiling = ceiling
         self.threshold = hot_threshold(None)
 
+    @property
+    def points(self) -> deque[rates.Point]:
+        return deque(zip(self._times, self._counts, strict=True))
+
+    @property
+    def latest(self) -> rates.Point | None:
+        return (self._times[-1], self._counts[-1]) if self._times else None
+
+    @property
+    def observed_seconds(self) -> float:
+        return self._times[-1] - self._times[0] if self._times else 0
+
     def copy(self) -> "CpuHistory":
         copied = object.__new__(CpuHistory)
-        copied.points, copied.burn = self.points.copy(), self.burn.copy()
+        copied._times, copied._counts, copied.burn = self._times[:], self._counts[:], self.burn.copy()
         copied.ceiling, copied.keep_seconds, copied.threshold = self.ceiling, self.keep_seconds, self.threshold
         return copied
 
     def resume(self, at: float, cpu_ns: int, earlier: Burn) -> None:
         """Goes on with a burn that lasted until `at`, if it was hot on average from then until the first point."""
-        if not self.points or (gap := self.points[0][0] - at) <= 0:
+        if not self._times or (gap := self._times[0] - at) <= 0:
             return
-        (first_at, first_ns), own = self.points[0], self.burn
-        is_unbroken = len(self.points) == 1 or own.since == first_at
+        first_at, first_ns, own = self._times[0], self._counts[0], self.burn
+        is_unbroken = len(self._times) == 1 or own.since == first_at
         if is_unbroken and self.threshold * 1e6 * gap <= first_ns - cpu_ns <= self.ceiling * gap:
             own.since, own.last_hot = earlier.since, max(own.last_hot, first_at)
             own.hot_seconds += earlier.hot_seconds + gap
 
     def idle_until(self, at: float) -> None:
         """The counter has stood still since its last reading."""
-        if self.points and at > self.points[-1][0]:
-            self.add(at, self.points[-1][1])
+        if self._times and at > self._times[-1]:
+            self.add(at, self._counts[-1])
 
     def add(self, at: float, cpu_ns: int) -> None:
-        points = self.points
-        if points:
-            before, before_ns = points[-1]
-            if cpu_ns == before_ns and at > before and len(points) > 1 and points[-2][1] == cpu_ns:
-                points[-1] = (at, cpu_ns)
+        times, counts = self._times, self._counts
+        cpu_ns &= _LARGEST_COUNT  # beyond it, a counter wraps
+        if times:
+            before, used = times[-1], cpu_ns - counts[-1]
+            if not used and at > before and len(times) > 1 and counts[-2] == cpu_ns:
+                times[-1] = at
                 return
-            if not (at > before and 0 <= cpu_ns - before_ns <= self.ceiling * (at - before)):
-                points.clear()
+            if not (at > before and 0 <= used <= self.ceiling * (at - before)):
+                del times[:], counts[:]
                 self.burn = Burn()
-            elif cpu_ns - before_ns >= self.threshold * 1e6 * (at - before):
+            elif used >= self.threshold * 1e6 * (at - before):
                 self.burn.hot_during(before, at)
-        points.append((at, cpu_ns))
-        while len(points) > 2 and points[1][0] <= at - self.keep_seconds:
-            points.popleft()
+        times.append(at)
+        counts.append(cpu_ns)
+        while len(times) > 2 and times[1] <= at - self.keep_seconds:
+            del times[0], counts[0]
+
+    def _start_of(self, seconds: float) -> tuple[int, float]:
+        """The point from which the last `seconds` count, and its time. An idle stretch is cut where they begin."""
+        times, counts, cut = self._times, self._counts, self._times[-1] - seconds
+        first = max(0, bisect_right(times, cut + 0.1) - 1)  # ticks jitter
+        is_idle = first + 1 < len(times) and counts[first] == counts[first + 1]
+        return first, max(times[first], cut) if is_idle else times[first]
 
     def last(self, seconds: float) -> list[rates.Point]:
         """The points that cover the last `seconds`, or all if there are fewer."""
-        if not self.points:
+        if not self._times:
             return []
-        start = self.points[-1][0] - seconds + 0.1  # ticks jitter
-        run = list(takewhile(lambda point: point[0] > start, reversed(self.points)))
-        if len(run) < len(self.points):
-            at, value = self.points[-len(run) - 1]
-            run.append((max(at, start - 0.1), value) if run and value == run[-1][1] else (at, value))
-        return run[::-1]
+        first, start = self._start_of(seconds)
+        run = list(zip(self._times[first:], self._counts[first:], strict=True))
+        run[0] = start, run[0][1]
+        return run
 
     def span(self, seconds: float) -> tuple[float, int] | None:
         """The length of `last` and the CPU time used in it, without the cost of the points between."""
-        if len(self.points) < 2:
+        if len(self._times) < 2:
             return None
-        (end, end_ns), (start, start_ns) = self.points[-1], self.points[-1]
-        cut = end - seconds
-        for at, cpu_ns in reversed(self.points):
-            start, start_ns = max(at, cut) if cpu_ns == start_ns else at, cpu_ns
-            if at <= cut + 0.1:
-                break
-        return end - start, end_ns - start_ns
+        first, start = self._start_of(seconds)
+        return self._times[-1] - start, self._counts[-1] - self._counts[first]
 
     def covering(self, seconds: float) -> list[rates.Point]:
         """As `last`, but empty unless the whole span was observed."""
@@ -138,7 +157,7 @@ class CpuHistory:
     def pattern(self, millicores: int | None, sustained_seconds: float) -> Pattern | None:
         if millicores is None:
             return None
-        now = self.points[-1][0]
+        now = self._times[-1]
         if self.burn.sustained(now, sustained_seconds):
             return Pattern.SUSTAINED
         was_sustained = self.burn.last_hot - self.burn.since >= sustained_seconds

@@ -100,7 +100,7 @@ class PodHistory:
     @property
     def highest_millicores_so_far(self) -> int | None:
         """Also of a life that is shorter than the 15 s of the average."""
-        return self._highest_so_far if len(self.cpu.points) > 1 else self.highest_millicores
+        return self._highest_so_far if self.cpu.observed_seconds else self.highest_millicores
 
     def add_sample_and_cpu(self, sample: PodSample) -> None:
         """For a reader that does not poll the CPU counter between samples."""
@@ -118,9 +118,8 @@ class PodHistory:
             return
         seconds, used_ns = span
         whole = seconds >= _HIGHEST_SECONDS - 0.2
-        self._highest_so_far = max(
-            self._highest_so_far, round(used_ns / 1e6 / (seconds if whole else _HIGHEST_SECONDS))
-        )
+        if (average := used_ns / 1e6 / (seconds if whole else _HIGHEST_SECONDS)) > self._highest_so_far:
+            self._highest_so_far = round(average)
         if whole or self.highest_millicores is not None:
             self.highest_millicores = self._highest_so_far
 
@@ -245,7 +244,7 @@ class PodHistory:
     def pinned_thread(self, seconds: float) -> HotThread | None:
         if not self.hot_threads:
             return None
-        now = max(self.tables[-1].at, self.cpu.points[-1][0] if self.cpu.points else 0)  # an idle pod gets no table
+        now = max(self.tables[-1].at, (self.cpu.latest or (0, 0))[0])  # an idle pod gets no table
         pinned = [hot for hot in self.hot_threads.values() if hot.burn.sustained(now, seconds)]
         return min(pinned, key=lambda hot: hot.burn.since, default=None)
 

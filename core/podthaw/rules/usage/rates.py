@@ -52,4 +52,5 @@ def first_known(*values: int | None) -> int | None:
 
 
 def highest(values: Iterable[int | None]) -> int | None:
-    return max((value for value in values if value is not None), default=None)
+    known = [value for value in values if value is not None]
+    return max(known) if known else None

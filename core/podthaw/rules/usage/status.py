@@ -193,11 +193,11 @@ def pod_usage(
 
 def final_usage(history: PodHistory, pod: Pod, now: float) -> UsageStatus:
     """What still holds of a pod that has ended."""
-    limits, points = history.samples[-1].pod, history.cpu.points
+    limits, latest = history.samples[-1].pod, history.cpu.latest
     status = UsageStatus(format_time(now), finished_at=format_time(pod.finished_at or now))
     figures = {
         "cpu.highest_millicores": history.highest_millicores_so_far,
-        "cpu.total_milliseconds": points[-1][1] // 1_000_000 if points else None,
+        "cpu.total_milliseconds": latest[1] // 1_000_000 if latest else None,
         "cpu.limit_millicores": limits.limit_millicores,
         "memory.highest_working_set_bytes": history.highest_working_set,
         "memory.limit_bytes": limits.limit_bytes,

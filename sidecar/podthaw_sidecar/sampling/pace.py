@@ -1,0 +1,36 @@
+"""How often a pod is read. Counters are cumulative, so a steady pod gives the same averages when it is read less often.
+
+What is spent on a pod follows the CPU time that the pod itself uses, and a change in its pace is looked at at once.
+"""
+
+from podthaw.rules.samples import PodSample
+from podthaw.rules.usage.burn import hot_threshold
+from podthaw.rules.usage.history import IDLE_NS
+
+# Seconds between reads of all of a pod's cgroup files.
+DETAIL_BUSY, DETAIL_QUIET, DETAIL_IDLE = 10, 30, 60
+BUSY_NS = 1_000_000_000  # used since the last such read
+# A pod that runs has its processes read after either of these. Each batch of the history needs a reading.
+TABLE_NS, TABLE_SECONDS = 500_000_000, 9.9
+TABLE_MEMORY_SHARE = 0.1  # a larger change of its memory has them read too
+_NEARLY_HOT = 0.8
+_FORGETTING = 0.25  # the weight of the latest reading in the usual pace
+
+
+class Pace:
+    """Nanoseconds of CPU time a second."""
+
+    __slots__ = ("_nearly_hot", "_usual")
+
+    def __init__(self) -> None:
+        self._usual = self._nearly_hot = 0.0
+
+    def follow(self, sample: PodSample) -> None:
+        limits = filter(None, (cgroup.limit_millicores for cgroup in (sample.pod, *sample.containers.values())))
+        self._nearly_hot = _NEARLY_HOT * 1e6 * hot_threshold(min(limits, default=None))
+
+    def is_stirring(self, rate: float) -> bool:
+        """Takes the latest rate, and tells whether it is a leap or a fall, or high enough to be a pinned thread's."""
+        usual = self._usual
+        self._usual += _FORGETTING * (rate - usual)
+        return rate >= self._nearly_hot or rate >= 2 * usual + IDLE_NS or 4 * rate + IDLE_NS / 2 < usual

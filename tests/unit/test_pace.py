@@ -1,0 +1,82 @@
+"""A steady pod is read less often, and that costs no figure its accuracy."""
+
+import random
+
+import pytest
+
+from podthaw.rules.history.model import WHOLE
+from tests.support.simulation import MIB, SimulatedNode
+
+
+@pytest.fixture
+def node(tmp_path):
+    with SimulatedNode(tmp_path, nodes=1) as node:
+        yield node
+
+
+@pytest.fixture
+def web(node):
+    pod = node.pod("web")
+    pod.main.millicores, pod.worker = 30, pod.spawn("worker", millicores=15)
+    node.run(60)
+    return pod
+
+
+def usage(node, pod):
+    return node.context.usage(node.sampler.history(pod.uid), None)
+
+
+def test_a_steady_pod_has_its_processes_read_about_every_ten_seconds_and_their_averages_are_right(node, web):
+    read_at = set()
+    for _ in range(60):
+        node.run(1)
+        read_at.add(node.sampler.history(web.uid).tables[-1].at)
+        status = usage(node, web)
+        assert node.now - max(read_at) <= 10 and status.cpu.millicores == status.containers[0].cpu.millicores == 45
+        assert [process.millicores for process in status.processes] == pytest.approx([30, 15], abs=1)
+    assert len(read_at) <= 10
+
+
+def test_each_second_of_a_steady_pod_names_its_busiest_process(node, web):
+    steps = node.past("web", seconds=30).steps[WHOLE]
+    assert len(steps) == 30 and {step.busiest[0].command for step in steps} == {"server"}
+    assert [step.busiest[0].millicores for step in steps] == pytest.approx([30] * 30, abs=5)
+
+
+@pytest.mark.parametrize("wait", range(0, 10, 3))
+@pytest.mark.parametrize("millicores", [150, 900])
+def test_a_burst_of_one_second_is_not_laid_at_the_door_of_the_process_that_worked_before(node, web, wait, millicores):
+    node.run(wait)
+    web.worker.millicores += millicores
+    node.run(1)
+    web.worker.millicores -= millicores
+    node.run(20)
+    peak = max(node.past("web").steps[WHOLE], key=lambda step: step.peak_millicores or 0)
+    assert peak.peak_millicores == 45 + millicores and peak.busiest[0].command == "worker"
+    assert peak.busiest[0].millicores == pytest.approx(15 + millicores, abs=25)
+
+
+def test_a_process_that_takes_much_memory_and_no_cpu_is_listed_at_once(node, web):
+    web.spawn("cache", memory=50 * MIB)
+    node.run(1)
+    assert "cache" in [process.command for process in usage(node, web).processes]
+
+
+def test_a_thread_at_a_small_limit_is_pinned_on_time_and_stays_so(node):
+    pod = node.pod("small")
+    pod.app.set_quota(50)
+    pod.main.millicores = 50
+    node.run(65)
+    for _ in range(30):
+        node.run(1)
+        assert "ThreadPinned" in [condition.type for condition in usage(node, pod).conditions]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_published_figure_follows_any_new_level_within_two_windows(node, web, seed):
+    chance = random.Random(seed)
+    for _ in range(5):
+        web.main.millicores = chance.choice([0, 20, 60, 100, 170, 300])
+        node.run(40)
+        published = node.api.statuses["web"]["cpu"]["millicores"]
+        assert published == pytest.approx(web.main.millicores + 15, rel=0.1, abs=15)
