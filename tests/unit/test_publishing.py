@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 from podthaw.api.pods import Metadata, Pod
+from podthaw.api.record import format_time
 from podthaw.api.usage import SnapshotReason
 from podthaw.kube.client import ApiError
 from podthaw.rules.usage.budget import WriteBudget
@@ -68,6 +69,7 @@ def test_a_pod_that_goes_in_the_middle_of_a_step_costs_the_others_nothing(contex
 def test_snapshots_that_arrive_during_a_write_push_out_none_that_is_unwritten(context, fails_once):
     snapshots, history, api = Snapshots(context), context.sampler.history(uid(0)), context.client
     names = [f"pod-{number}" for number in range(21)]
+    context.settings.config.retention.snapshots_per_node = 30
 
     def twenty_more():
         api.meanwhile = lambda: None
@@ -82,3 +84,19 @@ def test_snapshots_that_arrive_during_a_write_push_out_none_that_is_unwritten(co
         with suppress(ApiError):
             snapshots.step()
     assert api.created == names
+
+
+def test_under_churn_a_snapshot_is_kept_for_a_while_and_the_newest_follow(context):
+    snapshots, history, api = Snapshots(context), context.sampler.history(uid(0)), context.client
+    for number in range(10):
+        metadata = {"name": "old", "namespace": "shop", "uid": uid(number), "creationTimestamp": format_time(api.now())}
+        snapshots.cache._store(
+            uid(number), {"metadata": metadata, "spec": {"reason": "Deleted", "podUID": uid(number)}}
+        )
+    snapshots.take(SnapshotReason.DELETED, pod("deleted"), history)
+    snapshots.take(SnapshotReason.SUSTAINED_BURN, pod("burning"), history)
+    snapshots.step()
+    assert api.created == ["burning"]
+    api.now = lambda: 1_800_000_031
+    snapshots.step()
+    assert api.created == ["burning", "deleted"]

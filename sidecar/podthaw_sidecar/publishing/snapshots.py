@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _REASON_LABEL = f"{GROUP}/reason"
 _PROCESSES, _THREADS = 20, 10
 _MOST_WAITING = 20  # of each reason
+_ROUTINE, _LEAST_LIFE_SECONDS = (SnapshotReason.COMPLETED, SnapshotReason.DELETED), 30
 
 
 class _Kept(NamedTuple):
@@ -140,13 +141,23 @@ class Snapshots:
                 self._enqueue(SnapshotReason.OOM_KILL, kept.name, client.home, msgspec.json.decode(kept.whole))
             self._vanished.popleft()
 
+    def _room_for(self, reason: SnapshotReason) -> float:
+        """Where pods come and go all the time, each snapshot would push out one that nobody has had time to read."""
+        if reason not in _ROUTINE:
+            return float("inf")
+        since = self._context.client.now() - _LEAST_LIFE_SECONDS
+        young = sum(kept.reason == reason and kept.created > since for kept in self.cache.values())
+        return self._context.settings.config.retention.snapshots_per_node - young
+
     def _write_waiting(self, reason: SnapshotReason) -> None:
         waiting, urgent = self._waiting[reason], reason is SnapshotReason.OOM_KILL
-        while (waiting or reason in self._in_hand) and self._context.may_write(urgent):
+        room, owner = self._room_for(reason), cache(self._context.node_owner)
+        while (waiting or reason in self._in_hand) and room > 0 and self._context.may_write(urgent):
             if reason not in self._in_hand:
                 self._in_hand[reason] = waiting.popleft()
-            self._write(self._in_hand[reason])
+            self._write(self._in_hand[reason], owner())
             del self._in_hand[reason]
+            room -= 1
 
     def _remove_expired(self) -> None:
         retention, now = self._context.settings.config.retention, self._context.client.now()
@@ -160,8 +171,8 @@ class Snapshots:
                 self._expired.add(kept.uid)
                 self._context.client.delete(SNAPSHOT, kept.name, kept.namespace, kept.uid)
 
-    def _write(self, document: Json) -> None:
-        metadata = document["metadata"] | {"ownerReferences": [self._context.node_owner()]}
+    def _write(self, document: Json, owner: Json) -> None:
+        metadata = document["metadata"] | {"ownerReferences": [owner]}
         home = self._context.client.home
         for namespace in (metadata["namespace"], home):  # nothing can be created in a terminating namespace
             try:
