@@ -3,7 +3,7 @@ BIN := .venv/bin
 VENV := .venv/installed
 SELECTED := not slow
 
-.PHONY: test test-slow lint test-node demo down image manifests bench lock
+.PHONY: test test-slow lint test-node demo down image manifests pictures bench lock
 
 test: lint  ## linters, unit tests, and cluster tests against a real API server on loopback
 	@scripts/need openssl cc
@@ -24,7 +24,7 @@ test-node: $(VENV)  ## tests/node against the cluster that KUBECONFIG names, or 
 	@scripts/need cc
 	$(if $(KUBECONFIG),,scripts/cluster) $(BIN)/pytest -v tests/node $(ARGS)
 
-demo: $(VENV)  ## a throwaway cluster, a busy pod, and a pod that hangs on a FUSE mount and is released
+demo: $(VENV)  ## a throwaway cluster, a busy pod, a full one, and one that hangs on a FUSE mount and is released
 	@scripts/cluster scripts/demo
 
 down: $(VENV)  ## removes the throwaway cluster
@@ -35,6 +35,9 @@ image:  ## IMAGE=name:tag chooses the name
 
 manifests: $(VENV)  ## the CRDs, install.yaml and the chart, from the records and manifests/base
 	$(BIN)/python -m scripts.generate
+
+pictures: $(VENV)  ## docs/pictures, from the recording and the inspection in docs/examples
+	$(BIN)/python -m scripts.pictures
 
 bench: $(VENV)  ## what podthaw costs; see docs/performance.md
 	@scripts/need cc openssl prometheus-process-exporter atop /usr/bin/time
