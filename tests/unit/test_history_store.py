@@ -3,7 +3,6 @@
 import errno
 import os
 import random
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -218,7 +217,7 @@ def test_a_file_that_someone_deleted_begins_anew(node):
 
 
 def test_a_store_of_format_1_opens_whole(tmp_path):
-    shutil.unpack_archive(TOP / "tests/released/history-1.db.tar.gz", tmp_path, filter="data")
+    subprocess.run(["tar", "-xf", TOP / "tests/released/history-1.db.tar.gz", "-C", tmp_path], check=True)
     with closing((opened := Store(tmp_path)).db):
         [past] = ask(opened, START, START + 3 * DAY, points=1).pasts
         assert opened.carried() and not opened.damaged_rows

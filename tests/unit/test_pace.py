@@ -62,6 +62,14 @@ def test_a_process_that_takes_much_memory_and_no_cpu_is_listed_at_once(node, web
     assert "cache" in [process.command for process in usage(node, web).processes]
 
 
+@pytest.mark.parametrize("wait", range(5))
+def test_a_peak_of_memory_between_two_samples_is_known_within_five_seconds(node, web, wait):
+    node.run(wait)
+    web.touch_memory(200 * MIB)
+    node.run(5)
+    assert usage(node, web).memory.highest_working_set_bytes == 200 * MIB
+
+
 def test_a_thread_at_a_small_limit_is_pinned_on_time_and_stays_so(node):
     pod = node.pod("small")
     pod.app.set_quota(50)

@@ -1,4 +1,4 @@
-"""Follows the memory of a pod from tick to tick, at the cost of two small reads while it stays as it is."""
+"""Follows the memory of a pod from tick to tick, at the cost of one small read while it stays as it is."""
 
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
@@ -48,9 +48,11 @@ class MemoryWatch:
         return now is not None and (was is None or abs(now - was) > share * was)
 
     def moved(self, last: CgroupSample) -> bool:
-        """After a poll. The kernel's high-water mark also tells of a peak that is over."""
-        if _has_moved(last.usage_bytes, self.usage):
-            return True
+        """As of the last poll."""
+        return _has_moved(last.usage_bytes, self.usage)
+
+    def peaked(self, last: CgroupSample) -> bool:
+        """The kernel's high-water mark tells of a peak that is over, and goes on telling."""
         if last.peak_usage_bytes is None or not self._files:
             return False
         if (raw := self._tree.poll(self._files[1])) != self._raw_peak:

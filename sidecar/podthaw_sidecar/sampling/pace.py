@@ -9,12 +9,36 @@ from podthaw.rules.usage.history import IDLE_NS
 
 # Seconds between reads of all of a pod's cgroup files.
 DETAIL_BUSY, DETAIL_QUIET, DETAIL_IDLE = 10, 30, 60
-BUSY_NS = 1_000_000_000  # used since the last such read
+BUSY_NS = 2_000_000_000  # used since the last such read
 # A pod that runs has its processes read after either of these. Each batch of the history needs a reading.
-TABLE_NS, TABLE_SECONDS = 500_000_000, 9.9
+TABLE_NS, TABLE_SECONDS = 1_000_000_000, 10
 TABLE_MEMORY_SHARE = 0.1  # a larger change of its memory has them read too
 _NEARLY_HOT = 0.8
 _FORGETTING = 0.25  # the weight of the latest reading in the usual pace
+_ROUND_SECONDS = 5
+_JITTER_SECONDS = 0.5
+
+
+class Rounds:
+    """Routine reads are gathered on every fifth second, since code that runs once a tick finds the CPU's caches cold."""
+
+    __slots__ = ("_last", "is_on", "now")
+
+    def __init__(self) -> None:
+        self._last = self.now = float("-inf")
+        self.is_on = False
+
+    def tick(self, now: float) -> None:
+        self.now, self.is_on = now, now - self._last > _ROUND_SECONDS - _JITTER_SECONDS
+        self._last = now if self.is_on else self._last
+
+    @staticmethod
+    def earliest(deadline: float) -> float:
+        return deadline - _ROUND_SECONDS + _JITTER_SECONDS
+
+    def is_due(self, deadline: float) -> bool:
+        """In the last round before the deadline, or at any tick after it."""
+        return self.now > (self.earliest(deadline) if self.is_on else deadline - _JITTER_SECONDS)
 
 
 class Pace:

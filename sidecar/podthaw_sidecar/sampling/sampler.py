@@ -39,7 +39,6 @@ from podthaw_sidecar.sampling.view import NodeView, PodView
 log = logging.getLogger(__name__)
 
 _IDLE_TABLE_SECONDS = 300  # processes that have not run have hardly changed
-_MEMORY_CHECK_TICKS = 5
 _BEFORE_OOM_SECONDS = 15  # history beyond the window, since a kill is noticed late
 _MOST_FAILED_READS, _MOST_UNANSWERED_TICKS = 5, 20  # in a row, after which the processes count as unknown
 _LONGEST_READ_SECONDS = 10
@@ -77,7 +76,6 @@ class _TrackedPod:
         self.failed_reads = self.unanswered_ticks = 0  # of its processes
         self.links: int | None = None
         self.unsettled = 2  # detailed samples owed at once
-        self.phase = random.randrange(_MEMORY_CHECK_TICKS)
         self.stagger = random.uniform(0.2, 1)  # of the first wait, so that pods do not all fall due together
         self.wanted = Wanted()
         self.memory = MemoryWatch(tree)
@@ -133,6 +131,7 @@ class Sampler:
         self._cpus: int | None = None
         self._listings: dict[str, list[str]] = {}
         self._next_walk = 0.0
+        self._rounds = pace.Rounds()
 
     def history(self, uid: str) -> HistoryView | None:
         return self.view.history(uid)
@@ -262,7 +261,7 @@ class Sampler:
             judge(uid, pod.history, around, window, self.intervals.sustained_seconds / 2)
             pod.revision, pod.view = pod.revision + 1, None
             if pod.history.conditions.standings:
-                pod.rests_until = min(pod.rests_until, pod.detail_at + pace.DETAIL_BUSY - 0.1)
+                pod.rests_until = min(pod.rests_until, self._rounds.earliest(pod.detail_at + pace.DETAIL_BUSY))
 
     def _read_processes(self, due: list[_TrackedPod]) -> None:
         due.sort(key=lambda pod: pod.table_at)  # whoever the deadline cut off goes first next time
@@ -295,27 +294,28 @@ class Sampler:
 
     def _sample_cgroups(self, now: float) -> list[_TrackedPod]:
         """Returns the pods whose processes are due."""
-        due, poll, phase = [], self.tree.poll, self.ticks % _MEMORY_CHECK_TICKS
+        self._rounds.tick(now)
+        due, poll, is_round = [], self.tree.poll, self._rounds.is_on
         seconds = max(now - self.view.at, 0.001)
         for pod in self._pods.values():
             raw, was_ns = poll(pod.cpu_file) if pod.cpu_file else None, pod.cpu_ns
-            has_run, has_its_turn = raw is None or raw != pod.raw_cpu, pod.phase == phase
+            has_run = raw is None or raw != pod.raw_cpu
             if has_run:
                 self._note_cpu(pod, raw)
-            if has_run or has_its_turn:
+            if has_run or is_round:
                 pod.memory.poll()
-            has_drifted = has_its_turn and not pod.unsettled and pod.memory.differs_from(pod.history.samples[-1].pod)
+            has_drifted = is_round and not pod.unsettled and pod.memory.differs_from(pod.history.samples[-1].pod)
             if not (has_run or has_drifted or pod.unsettled) and now < pod.rests_until:
                 continue
             if pod.pace.is_stirring(abs((pod.cpu_ns or 0) - (was_ns or 0)) / seconds):
                 pod.stirred_at, pod.view = now, None
-            if self._sample(pod, now, has_run, has_its_turn, has_drifted):
+            if self._sample(pod, now, has_run, has_drifted):
                 due.append(pod)
         return due
 
-    def _sample(self, pod: _TrackedPod, now: float, has_run: bool, has_its_turn: bool, has_drifted: bool) -> bool:
+    def _sample(self, pod: _TrackedPod, now: float, has_run: bool, has_drifted: bool) -> bool:
         """Reads as much of the pod's cgroups as is due, and tells whether its processes are."""
-        history, cpu_ns = pod.history, pod.cpu_ns
+        history, cpu_ns, rounds = pod.history, pod.cpu_ns, self._rounds
         used, unread = (0, 0) if cpu_ns is None else (abs(cpu_ns - pod.detail_cpu_ns), abs(cpu_ns - pod.table_cpu_ns))
         ran, is_suspect = unread >= IDLE_NS, bool(history.conditions.standings)  # a stalled pod uses little CPU
         table_due = bool(history.hot_threads) or (  # a hot thread is followed until it has cooled
@@ -324,26 +324,30 @@ class Sampler:
                 pod.stirred_at == now
                 or is_suspect
                 or unread >= pace.TABLE_NS
-                or now - pod.table_at >= pace.TABLE_SECONDS
+                or rounds.is_due(pod.table_at + pace.TABLE_SECONDS)
             )
         )
-        memory_moved = has_run and not pod.unsettled and pod.memory.moved(history.levels[-1].cgroups[None])
-        may_have_new_cgroups = table_due or memory_moved or (ran and has_its_turn)
+        memory_moved = not pod.unsettled and (
+            (has_run and pod.memory.moved(history.levels[-1].cgroups[None]))
+            or ((rounds.is_on or table_due) and pod.memory.peaked(history.levels[-1].cgroups[None]))
+        )
+        may_have_new_cgroups = table_due or memory_moved or (ran and rounds.is_on)
         changed = pod.unsettled or (
             may_have_new_cgroups and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links
         )
         wait = (
             pace.DETAIL_BUSY if used >= pace.BUSY_NS or is_suspect else pace.DETAIL_QUIET if used else pace.DETAIL_IDLE
         )
-        detail_due = pod.detail_at + wait * pod.stagger - 0.1
-        pod.rests_until = 0 if changed or has_drifted or ran or table_due or pod.table_owed else detail_due
-        if changed or has_drifted or now >= detail_due:
+        detail_due = pod.detail_at + wait * pod.stagger
+        is_resting = not (changed or has_drifted or ran or table_due or pod.table_owed)
+        pod.rests_until = rounds.earliest(detail_due) if is_resting else 0
+        if changed or has_drifted or rounds.is_due(detail_due):
             if cpu_ns is not None:
                 history.cpu.idle_until(now)
             self._sample_in_detail(pod, clock())
             dormant = cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
             is_wanted = has_drifted or not dormant or history.had_traffic
-            is_recent = has_drifted and ran and not is_suspect and now - pod.thorough_at < pace.TABLE_SECONDS
+            is_recent = has_drifted and ran and not is_suspect and not rounds.is_due(pod.thorough_at + pace.TABLE_SECONDS)
             pod.table_owed |= bool(changed) or (is_wanted and not is_recent)
         elif memory_moved:
             self._sample_memory(pod)
