@@ -65,7 +65,10 @@ def _in_order_of_worth(snapshots: list[_Kept]) -> list[_Kept]:
 class Snapshots:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._waiting: dict[SnapshotReason, deque[Json]] = {r: deque(maxlen=_MOST_WAITING) for r in SnapshotReason}
+        # Each is worked out when its turn comes, since where many pods end, most are pushed out before that.
+        self._waiting: dict[SnapshotReason, deque[Callable[[], Json]]] = {
+            reason: deque(maxlen=_MOST_WAITING) for reason in SnapshotReason
+        }
         # Until it is written, one is kept out of the queue, from which a newer one could push it.
         self._in_hand: dict[SnapshotReason, Json] = {}
         self._vanished: deque[_Kept] = deque()
@@ -83,28 +86,29 @@ class Snapshots:
     def take(self, reason: SnapshotReason, pod: Pod, history: PodHistory) -> None:
         """From any thread."""
         if self._context.in_scope(pod):
-            self._add(reason, pod, str(clock()), self._context.usage(history, pod))
+            self._add(reason, pod, str(clock()), partial(self._context.usage, history, pod))
 
     def take_kill(self, pod: Pod, key: str, status: UsageStatus) -> None:
-        self._add(SnapshotReason.OOM_KILL, pod, key, status)
+        self._add(SnapshotReason.OOM_KILL, pod, key, lambda: status)
 
     def has_kill(self, pod: Pod, key: str) -> bool:
         """A new sidecar reads the same kills in the kernel's log as the one before it."""
         name = _name(SnapshotReason.OOM_KILL, pod, key)
         return any(kept.name == name for kept in self.cache.values())
 
-    def _add(self, reason: SnapshotReason, pod: Pod, key: str, status: UsageStatus) -> None:
+    def _add(self, reason: SnapshotReason, pod: Pod, key: str, status: Callable[[], UsageStatus]) -> None:
         metadata = pod.metadata
         spec = SnapshotSpec(metadata.namespace or "", metadata.name, metadata.uid, self._context.node, reason)
-        parts = {"spec": to_json(spec), "status": to_json(capped(only_busy_threads(status), _PROCESSES, _THREADS))}
+
+        def parts() -> Json:
+            return {"spec": to_json(spec), "status": to_json(capped(only_busy_threads(status()), _PROCESSES, _THREADS))}
+
         self._enqueue(reason, _name(reason, pod, key), metadata.namespace, parts)
 
-    def _enqueue(self, reason: SnapshotReason, name: str, namespace: str | None, parts: Json) -> None:
+    def _enqueue(self, reason: SnapshotReason, name: str, namespace: str | None, parts: Callable[[], Json]) -> None:
         if self._context.settings.config.retention.snapshots_per_node:
-            labels = self._context.labels | {_REASON_LABEL: reason}
-            self._waiting[reason].append(
-                SNAPSHOT.document({"name": name, "namespace": namespace, "labels": labels}) | parts
-            )
+            metadata = {"name": name, "namespace": namespace, "labels": self._context.labels | {_REASON_LABEL: reason}}
+            self._waiting[reason].append(lambda: SNAPSHOT.document(metadata) | parts())
 
     def step(self) -> None:
         self._attempt(
@@ -138,7 +142,7 @@ class Snapshots:
             kept = self._vanished[0]
             namespace = client.get(NAMESPACES, kept.namespace)
             if kept.whole and (namespace is None or "deletionTimestamp" in namespace["metadata"]):
-                self._enqueue(SnapshotReason.OOM_KILL, kept.name, client.home, msgspec.json.decode(kept.whole))
+                self._enqueue(SnapshotReason.OOM_KILL, kept.name, client.home, partial(msgspec.json.decode, kept.whole))
             self._vanished.popleft()
 
     def _room_for(self, reason: SnapshotReason) -> float:
@@ -154,7 +158,8 @@ class Snapshots:
         room, owner = self._room_for(reason), cache(self._context.node_owner)
         while (waiting or reason in self._in_hand) and room > 0 and self._context.may_write(urgent):
             if reason not in self._in_hand:
-                self._in_hand[reason] = waiting.popleft()
+                work_out = waiting.popleft()
+                self._in_hand[reason] = work_out()
             self._write(self._in_hand[reason], owner())
             del self._in_hand[reason]
             room -= 1

@@ -347,7 +347,9 @@ class Sampler:
             self._sample_in_detail(pod, clock())
             dormant = cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
             is_wanted = has_drifted or not dormant or history.had_traffic
-            is_recent = has_drifted and ran and not is_suspect and not rounds.is_due(pod.thorough_at + pace.TABLE_SECONDS)
+            is_recent = (
+                has_drifted and ran and not is_suspect and not rounds.is_due(pod.thorough_at + pace.TABLE_SECONDS)
+            )
             pod.table_owed |= bool(changed) or (is_wanted and not is_recent)
         elif memory_moved:
             self._sample_memory(pod)

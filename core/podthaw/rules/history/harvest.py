@@ -168,7 +168,8 @@ def _highest_average(cpu: Column, lead: int) -> int | None:
     if cpu.count(None) == len(cpu):
         return None
     totals = [0, *accumulate([value or 0 for value in cpu])]
-    return round(max(map(sub, totals[lead + 1 :], totals[lead + 1 - _AVERAGE_SECONDS :])) / _AVERAGE_SECONDS)
+    highest: int = max(map(sub, totals[lead + 1 :], totals[lead + 1 - _AVERAGE_SECONDS :]))
+    return round(highest / _AVERAGE_SECONDS)
 
 
 def _carry(history: PodHistory) -> Carry | None:
