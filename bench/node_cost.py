@@ -51,7 +51,7 @@ def measure():
             yield (
                 f"cgroup {node.version}, against {name}",
                 f"1/{theirs / ours:.1f} ({ours:.0f} and {theirs:.0f} millicores)",
-                "cheaper",
+                "1/5" if name == "the kubelet" else "",
             )
     finally:
         node.clean_up()
