@@ -14,7 +14,7 @@ from podthaw.api.record import format_time, parse_time
 from podthaw.errors import UnusableInput
 from podthaw.rules.history import transport
 from podthaw.rules.history.distribution import count_into, percentile
-from podthaw.rules.history.model import WHOLE, Columns, Past, Report, Run, Seconds, Step
+from podthaw.rules.history.model import WHOLE, Columns, Past, Report, Run, Seconds, Seen, Step
 from podthaw.rules.history.steps import Thinned, merged, steps_of
 from podthaw.rules.usage.status import pod_usage
 from podthaw_cli.render.reports import Problem, as_junit, as_markdown
@@ -140,6 +140,21 @@ def test_a_peak_is_laid_at_no_small_processs_door_and_a_sandbox_is_no_container(
     assert node.past("web").steps.keys() == {WHOLE, "app"}
     lines = in_process("history", "--from", node.save(), "web").out.splitlines()
     assert [line.split()[2:] for line in lines if line.startswith("  memory")] == [["900Mi", "-"]]
+
+
+def test_the_highest_second_of_memory_names_a_process_that_ended_in_it():
+    kib = [1000, 300_000, 300_000, 302_000, 1000, 1000, 250_000]
+    largest = {1: [Seen(7, "import", None, 290 * MIB)], 3: [Seen(1, "pause", None, MIB)]}
+    largest[6] = [Seen(8, "later", None, 295 * MIB)]
+    [(_, step)] = steps_of(Seconds(0, 7, {WHOLE: Columns([0], kib)}, largest), 10)
+    assert (step.memory_peak_at, step.largest.command) == (3, "import")
+
+
+def test_recommend_gives_the_same_span_in_its_table_and_its_note(node):
+    node.pod("web").main.millicores = 100
+    node.run(230)
+    text = in_process("recommend", "--from", node.save()).out
+    assert " 3m " in text and "watched for 3 minutes" in text
 
 
 def test_what_was_not_measured_fails(node):

@@ -1,6 +1,6 @@
 """Small pieces of wording."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 def printable(text: str) -> str:
@@ -43,11 +43,11 @@ def pace(bytes_per_second: float) -> str:
     return f"{amount(bytes_per_second * 3600)} an hour"
 
 
-def length_of_time(seconds: float) -> str:
+def length_of_time(seconds: float, rounded: Callable[[float], int] = round) -> str:
     for length, unit in ((3600, "hour"), (60, "minute")):
         if seconds >= 3 * length:
-            return count(round(seconds / length), unit)
-    return count(round(seconds), "second")
+            return count(rounded(seconds / length), unit)
+    return count(rounded(seconds), "second")
 
 
 def in_a_row(items: list[str]) -> str:

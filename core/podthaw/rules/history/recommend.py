@@ -168,7 +168,7 @@ def _recommend(name: str, instances: Sequence[_Instance], least_seconds: int) ->
     )
     if result.observed_seconds < least_seconds and runs < _ENOUGH_RUNS:
         result.notes.append(
-            f"It was watched for {length_of_time(result.observed_seconds)}, and a recommendation takes "
+            f"It was watched for {length_of_time(result.observed_seconds, math.floor)}, and a recommendation takes "
             f"{length_of_time(least_seconds)}, or {_ENOUGH_RUNS} runs to their end."
         )
     else:

@@ -1,7 +1,7 @@
 """Thins seconds into steps, and steps into longer ones. Each keeps its peaks, their times and their processes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ ALL_IN_ONE = 1 << 40
 LENGTHS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 _NEAR_PEAK_SHARE = 0.7  # the highest second of a burst may be its last, in which its process has already gone
 _MOST_BUSIEST = 3
-_LATE_SECONDS = 4
+_BESIDE_PEAK_SECONDS = 3
 _STEADY_FACTOR = 3
 _TELLING_SHARE = 0.1
 _FOLD_AT = 64
@@ -56,17 +56,18 @@ def _add_processes(step: Step, seconds: Seconds, first: int, cpu: list[int | Non
     if not step.busiest and step.peak_millicores and step.cpu_peak_at is not None:
         step.busiest = _as_at(seconds, step.cpu_peak_at - seconds.at)
     if step.memory_peak_at is not None:
-        # The processes of a pod that does not run stay as they were, and on a slow node they are read late.
-        at_peak, kib = (
-            step.memory_peak_at - seconds.at,
-            whole_column(seconds.series[WHOLE].kib, seconds.until - seconds.at),
-        )
-        latest = max((index for index in read if index <= at_peak), default=at_peak)
-        later = takewhile(
-            lambda index: (kib[index] or 0) >= _NEAR_PEAK_SHARE * (kib[at_peak] or 0), range(at_peak, len(kib))
-        )
-        indices = (latest, *islice(later, 1, _LATE_SECONDS))
-        step.largest = max((seen for i in indices for seen in read.get(i, ())), key=lambda s: s.rss_bytes, default=None)
+        step.largest = _largest_around(seconds, step.memory_peak_at - seconds.at)
+
+
+def _largest_around(seconds: Seconds, at_peak: int) -> Seen | None:
+    """Among the readings of the seconds on either side that were nearly as high, since a slow node reads late."""
+    read, kib = seconds.processes, whole_column(seconds.series[WHOLE].kib, seconds.until - seconds.at)
+    least = _NEAR_PEAK_SHARE * (kib[at_peak] or 0)
+    # The processes of a pod that does not run stay as they were.
+    indices = [max((index for index in read if index <= at_peak), default=at_peak)]
+    for side in (range(at_peak + 1, len(kib)), range(at_peak - 1, -1, -1)):
+        indices += takewhile(lambda index: (kib[index] or 0) >= least, side[:_BESIDE_PEAK_SECONDS])
+    return max((seen for index in indices for seen in read.get(index, ())), key=lambda s: s.rss_bytes, default=None)
 
 
 def culprit_of_memory(step: Step) -> Seen | None:
