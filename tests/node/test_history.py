@@ -8,6 +8,7 @@ import pytest
 from podthaw.api.kinds import NODE_USAGE, POD, SNAPSHOT
 from podthaw.api.record import format_time, parse_time
 from tests.support.kube import dig, items, until
+from tests.support.metrics import metric
 from tests.support.real_node import FILES, QUICK
 
 WORK = "/test/workloads"
@@ -95,7 +96,12 @@ def test_a_deleted_job_a_short_burst_and_a_known_load_after_the_sidecar_was_repl
 
 def test_a_full_a_read_only_and_a_frozen_disk_cost_the_history_alone(lab, kube):
     def problems():
-        return {p["reason"]: p["message"] for p in dig(kube.get(NODE_USAGE, lab.name), "status.sidecar.problems") or ()}
+        """A new sidecar misses samples on an emulated node, with any disk, so those are counted apart."""
+        found = dig(kube.get(NODE_USAGE, lab.name), "status.sidecar.problems") or ()
+        return {problem["reason"]: problem["message"] for problem in found if problem["reason"] != "MissedSamples"}
+
+    def missed():
+        return metric(lab.metrics(), "podthaw_sidecar_missed_ticks_total")
 
     def has_history():
         return kube.cli("history", "-n", lab.namespace, "web", status=(0, 2)).returncode == 0
@@ -117,6 +123,9 @@ def test_a_full_a_read_only_and_a_frozen_disk_cost_the_history_alone(lab, kube):
             until(has_history, 120)
             lab.sh(fault, cure)
             until(lambda: reason in problems(), 200, problems)  # noqa: B023
+            missed_before = missed()
+            time.sleep(35)  # longer than the history waits between writes
+            assert missed() - missed_before < 5
             assert problems().keys() == {reason} and "history" in shown(kube, "status", status=1)
             assert "web" in shown(kube, "top", "-n", lab.namespace) and not has_history()
             assert dig(lab.sidecar(), "status.containerStatuses.0.restartCount") == 0
