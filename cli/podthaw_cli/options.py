@@ -1,7 +1,7 @@
 """The options that the commands share, with kubectl's names and meanings."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from podthaw.errors import UnusableInput
-from podthaw_cli.scope import Scope
+from podthaw_cli.scope import Scope, without_pod_prefix
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -71,6 +71,8 @@ def scoped(*options: Decorator) -> Decorator:
         @wraps(command)
         def with_scope(**values: Any) -> Any:
             scope = Scope(**{field.name: values.pop(field.name) for field in fields(Scope) if field.name in values})
+            if scope.pod and not scope.recording:  # a recording also takes NAMESPACE/NAME
+                scope = replace(scope, pod=without_pod_prefix(scope.pod))
             return command(scope, **values)
 
         decorated: Callable[..., Any] = with_scope

@@ -6,6 +6,12 @@ from pathlib import Path
 UNNAMED_NODE = "this node"
 
 
+def without_pod_prefix(text: str) -> str:
+    """`kubectl get -o name` prints pod/NAME."""
+    kind, _, name = text.partition("/")
+    return name if name and kind.lower() in ("po", "pod", "pods") else text
+
+
 @dataclass(frozen=True)
 class Scope:
     """Where to read, and which pods."""

@@ -32,6 +32,7 @@ def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube):
     busy.process.send_signal(signal.SIGSTOP)
 
     assert [item["metadata"]["name"] for item in kube.cli_items("top", "-n", world.namespace)] == ["busy", "i" * 253]
+    assert len(kube.cli_items("top", "-n", world.namespace, "pod/busy")) == 1
     assert len(kube.cli_items("top", "-A", "-l", "app=idle", "--node", node.name)) == 1
     assert "OverCPUBudget" in kube.cli("check", "-n", world.namespace, "--max-cpu=50m", status=1).stdout
     assert "0 problems" in kube.cli("check", "-n", world.namespace, "--max-cpu=2", "--max-memory=11Mi").stdout

@@ -209,3 +209,12 @@ def test_a_node_never_uses_more_than_its_cpus_nor_a_process_more_than_its_servic
         node.process(50, "miner", user=5.2 * index)
     text = describe(scene, "node/node1")
     assert "uses 4000m, which is 100% of its 4 CPUs" in text and "uses 500m, 500m of it in miner" in text
+
+
+@pytest.mark.parametrize("command", ["top", "describe"])
+def test_a_pod_is_also_given_as_kubectl_prints_its_name(scene, command):
+    list(running(scene))
+    plain, *prefixed = (
+        in_process(command, name, "--from", scene.folder).out for name in ("db-0", "pod/db-0", "po/db-0")
+    )
+    assert "db-0" in plain and prefixed == [plain, plain]

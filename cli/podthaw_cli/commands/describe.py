@@ -12,13 +12,12 @@ from podthaw.rules.usage.node import io_of
 from podthaw_cli.render import remarks
 from podthaw_cli.render.description import paragraph, print_node, print_pod
 from podthaw_cli.render.output import notify, print_items, say
-from podthaw_cli.scope import Scope
+from podthaw_cli.scope import Scope, without_pod_prefix
 from podthaw_cli.sources.opening import open_source
 from podthaw_cli.sources.records import NoSuchPod
 from podthaw_cli.sources.source import Source
 
 _NODE_PREFIXES = ("node/", "nodes/", "no/")
-_POD_PREFIXES = ("pod/", "pods/", "po/")
 
 
 def _last_kill(snapshots: list[PodSnapshot]) -> list[str]:
@@ -93,6 +92,6 @@ def show_description(scope: Scope, output: str | None) -> None:
             raise UnusableInput("give the node's name, as in node/worker-1")
         source = _describe_node(replace(scope, pod=None, node=node, all_namespaces=True), output)
     else:
-        scope = replace(scope, pod=name.partition("/")[2]) if name.startswith(_POD_PREFIXES) else scope
+        scope = replace(scope, pod=without_pod_prefix(name))
         _describe_pod(source := open_source(scope, for_figures=True), scope, output)
     notify(*dict.fromkeys(source.notices))

@@ -17,7 +17,7 @@ from podthaw_cli.commands.following import Follower
 from podthaw_cli.render.output import as_document, notify, print_document, print_items, say
 from podthaw_cli.render.remedies import full_name, question_lines
 from podthaw_cli.render.stuck import print_stuck_pods
-from podthaw_cli.scope import Scope
+from podthaw_cli.scope import Scope, without_pod_prefix
 from podthaw_cli.sources.cluster import Cluster
 from podthaw_cli.sources.releases import Releases
 
@@ -29,7 +29,7 @@ class Wish(NamedTuple):
 
 def _named(cluster: Cluster, records: list[StuckPod], name: str) -> StuckPod:
     """By its name, or by its UID, which is all that an orphan may have."""
-    name = name.removeprefix("pod/").removeprefix("pods/")
+    name = without_pod_prefix(name)
     found = [r for r in records if r.spec.pod_uid == name] or [
         r for r in records if r.spec.pod_name == name and cluster.namespace in (None, r.spec.namespace)
     ]

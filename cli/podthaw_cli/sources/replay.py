@@ -27,7 +27,7 @@ from podthaw.rules.text import listing
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.node import node_status, surroundings
 from podthaw.rules.usage.status import pod_usage
-from podthaw_cli.scope import UNNAMED_NODE, Scope
+from podthaw_cli.scope import UNNAMED_NODE, Scope, without_pod_prefix
 from podthaw_cli.sources.past import Answers, NoHistory, from_recording
 from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured, was_oom_killed
 from podthaw_cli.sources.selector import parse_selector
@@ -114,7 +114,7 @@ class Replay:
         scope, metadata = self._scope, pod.metadata if pod else None
         names = (uid, metadata.name, metadata.uid, f"{metadata.namespace}/{metadata.name}") if metadata else (uid,)
         return (
-            scope.pod in (None, *names)
+            (scope.pod is None or scope.pod in names or without_pod_prefix(scope.pod) in names)
             and (scope.all_namespaces or scope.namespace in (None, metadata and metadata.namespace))
             and (scope.node is None or scope.node == (pod.spec.node_name if pod else self._node))
             and self._matches(metadata.labels if metadata else {})
