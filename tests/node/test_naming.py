@@ -39,7 +39,7 @@ def opt_in(node, what):
 def shared(name, folder):
     """A runtime from conda-forge, as a volume."""
     if not (target := Path(os.environ["LAB_SHARE"], name)).exists():
-        shutil.copytree(tools.ensure(name).parent / folder, target, ignore_dangling_symlinks=True)
+        shutil.copytree(tools.ensure(name).parent / folder, target, symlinks=True)
     return {"hostPath": {"path": f"/share/{name}"}}
 
 

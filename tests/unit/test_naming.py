@@ -96,6 +96,21 @@ def test_names_from_perf_maps_and_without_symbols():
     assert (trace.pid, trace.tid, [frame.label for frame in trace.frames]) == (7, 8, labels)
 
 
+@pytest.mark.parametrize(
+    ("below", "caller"),
+    [
+        ("Interpreter", None),
+        ("Builtins_InterpreterEntryTrampoline", None),
+        ("void Interpreter.run()", "Interpreter.run"),
+    ],
+)
+def test_a_runtimes_glue_is_not_named_as_the_caller(below, caller):
+    samples = parse_samples(
+        f"  7/8 \n\t7f01 long Billing.parse(int) (/tmp/perf-7.map)\n\t7f02 {below} (/tmp/perf-7.map)\n"
+    )
+    assert summarise(samples, {}).functions[0].caller == caller
+
+
 def test_exports_keep_every_stack_and_a_pods_text_as_text():
     stacks = [Stack(["main", "handle (a.py:3)", "parse\x1b (a.py:9)"], 30), Stack(["main", "read_[k]"], 3)]
     document = json.loads(profiles.as_speedscope(stacks, "web"))

@@ -17,6 +17,8 @@ _NODE_NAME = re.compile(
     r"(?:JS|LazyCompile|Function|Script|Eval|InterpretedFunction):[*~^+]?'?(.*?) (\S+?):(\d+)(?::\d+)?"
 )
 _JAVA_NAME = re.compile(r"[\w.$\[\]]+ ([\w.$<>/]+)\(.*\)")
+# The JVM's and V8's own glue stands in for a caller that is not compiled.
+_GLUE = re.compile(r"Interpreter$|StubRoutines|call_stub$|I2C/C2I|Builtins?[_:]")
 _RUST_HASH = re.compile(r"::h[0-9a-f]{16}$|(?<=\w)\[[0-9a-f]{12,16}\]")
 
 
@@ -73,7 +75,9 @@ def _functions(samples: Samples) -> list[Function]:
     found: dict[tuple[str, bool, str | None], Counter[tuple[int | None, str | None]]] = {}
     for trace, times in samples.items():
         top = trace.frames[0]
-        caller = next((frame.function for frame in trace.frames[1:2] if frame.name), None)
+        caller = next(
+            (frame.function for frame in trace.frames[1:2] if frame.name and not _GLUE.match(frame.name)), None
+        )
         found.setdefault((top.function, top.kernel, top.file), Counter())[top.line, caller] += times
     hottest = sorted(found.items(), key=lambda entry: -entry[1].total())[:_MOST_FUNCTIONS]
     return [
