@@ -123,7 +123,7 @@ def test_five_workers_are_told_apart_only_where_opted_in_and_a_password_is_maske
     opt_in(node, "arguments")
     text = inspect(node, "workers", tmp_path)[1]
     assert all(f"python3 /test/worker.py --queue={queue} --password=***" in text for queue in queues)
-    assert "hunter2" not in kube.kubectl("get", "podthaw", "-A", "-o", "json")
+    assert "hunter2" not in kube.kubectl("get", "podinspections,podusages,podsnapshots,events", "-A", "-o", "json")
     assert "--queue" not in json.dumps(kube.usage(pod))
 
 
