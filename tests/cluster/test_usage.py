@@ -13,7 +13,7 @@ from tests.support.metrics import metric
 SPIN = (sys.executable, "-c", "while True: pass")
 
 
-def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube):
+def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube, tmp_path):
     world.start_operator()
     node = world.node("v2", name="n" * 200 + ".example.test")
     idle, busy = node.run("i" * 253, labels={"app": "idle"}), node.run("busy", SPIN)
@@ -27,6 +27,8 @@ def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube):
     assert len(json.dumps(kube.get(POD_USAGE, "busy", world.namespace), separators=(",", ":"))) < 4096
     until(lambda: [event["reason"] for event in kube.events(busy.pod)] == ["ThreadPinned"])
     assert "Sustained" in kube.kubectl("get", "podusages", "-n", world.namespace)
+    every_kind = kube.kubectl("get", "podthaw", "-A", "-o", "name", "--cache-dir", tmp_path / "kubectl")
+    assert {"podusage.podthaw.dev/busy", f"nodeusage.podthaw.dev/{node.name}"} <= set(every_kind.split())
     assert metric(node.sidecar.get("/metrics"), "podthaw_pod_thread_pinned", namespace=world.namespace, pod="busy") == 1
     assert not any(item["status"].get("processes") for item in json.loads(node.sidecar.get("/usage"))["items"])
     busy.process.send_signal(signal.SIGSTOP)

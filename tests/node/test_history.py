@@ -111,6 +111,9 @@ def test_a_full_a_read_only_and_a_frozen_disk_cost_the_history_alone(lab, kube):
         until(lambda: path in json.dumps(dig(lab.sidecar(), "spec.volumes")), 200)
         until(lambda: dig(lab.sidecar(), "status.containerStatuses.0.ready"), 400)
 
+    an_error = """mount -o remount,errors=remount-ro /mnt/disk
+    echo test > /sys/fs/ext4/$(basename $(readlink -f /dev/mapper/podthaw-test))/trigger_fs_error
+    if touch /mnt/disk/new; then false; fi"""
     lab.block_device()
     lab.start("web", [WORK, "threads", "2", "50"])
     use("/mnt/disk/history")
@@ -118,7 +121,7 @@ def test_a_full_a_read_only_and_a_frozen_disk_cost_the_history_alone(lab, kube):
         for reason, fault, cure in (
             ("HistoryFails", "head -c 99M /dev/zero > /mnt/disk/fill || true; sync", "rm /mnt/disk/fill"),
             ("HistoryHangs", "fsfreeze -f /mnt/disk", "fsfreeze -u /mnt/disk"),
-            ("HistoryFails", "mount -o remount,abort /mnt/disk", "true"),  # as after an I/O error
+            ("HistoryFails", an_error, "true"),
         ):
             until(has_history, 120)
             lab.sh(fault, cure)

@@ -1,5 +1,7 @@
 """The SQLite file. docs/history.md describes its tables, and `podthaw.rules.history.model` what their blobs hold."""
 
+import errno
+import os
 import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping
@@ -158,6 +160,9 @@ class Store:
         )
 
     def write(self, batch: Batch) -> None:
+        # After an error ext4 turns read-only, yet takes writes to an open file into the page cache and drops them there.
+        if os.statvfs(self.folder).f_flag & os.ST_RDONLY:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         db = self.db
         with self.transaction():
             for sighting in batch.runs:
