@@ -186,9 +186,15 @@ def test_a_disk_that_refuses_is_told_of_and_loses_nothing_once_it_is_mended(node
 
 
 def test_a_filesystem_that_turns_read_only_under_the_open_file_is_told_of(node, monkeypatch):
-    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result([0] * 8 + [os.ST_RDONLY, 255]))
+    def refuse(_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    with monkeypatch.context() as broken:
+        broken.setattr(os, "fdatasync", refuse)
+        node.run(30)
+        assert "Read-only file system" in node.recorder.keeper.problem.message
     node.run(30)
-    assert "Read-only file system" in node.recorder.keeper.problem.message
+    assert node.recorder.keeper.problem is None and merged(node.past("web").steps[WHOLE]).seconds == 105
 
 
 def test_a_failure_while_thinning_writes_no_batch_twice(node, monkeypatch):

@@ -1,6 +1,5 @@
 """The SQLite file. docs/history.md describes its tables, and `podthaw.rules.history.model` what their blobs hold."""
 
-import errno
 import os
 import sqlite3
 import zlib
@@ -159,10 +158,13 @@ class Store:
             (run.uid, run.namespace, run.name, sighting.at, sighting.until, msgspec.msgpack.encode(run)),
         )
 
+    def _sync_log(self) -> None:
+        """After an error ext4 still shows as writable, takes writes to an open file, and drops them. Only a sync fails."""
+        with (self.folder / f"{NAME}-wal").open("rb") as log:
+            os.fdatasync(log)
+
     def write(self, batch: Batch) -> None:
-        # After an error ext4 turns read-only, yet takes writes to an open file into the page cache and drops them there.
-        if os.statvfs(self.folder).f_flag & os.ST_RDONLY:
-            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        self._sync_log()  # not afterwards, when a failure would have the batch written twice
         db = self.db
         with self.transaction():
             for sighting in batch.runs:
