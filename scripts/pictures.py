@@ -15,8 +15,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 async def live() -> str:
-    view = live_view(Scope(recording=DOCS / "examples/node1.tar.gz"))
-    async with view.run_test(size=(110, 16)) as pilot:
+    view = live_view(Scope(namespace="default", recording=DOCS / "examples/node1.tar.gz"))
+    async with view.run_test(size=(110, 14)) as pilot:
         await pilot.press("space", "enter")
         for _ in range(4):
             await pilot.press("right")

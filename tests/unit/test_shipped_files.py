@@ -14,6 +14,7 @@ from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.stuck.steps import STEPS, render
 from scripts import generate, tools
 from tests.support.contract import contract
+from tests.support.in_process import in_process
 from tests.support.kube import INSTALL, TOP
 
 
@@ -130,3 +131,17 @@ def test_the_security_page_says_what_each_action_destroys():
         name for name, entry in ACTIONS.items() if not re.search(rf"`{name}` .*{re.escape(entry.destroys)}", page)
     ] == []
     assert ACTIONS.keys() == set(Action)
+
+
+def test_the_readme_shows_what_its_first_commands_print(monkeypatch):
+    monkeypatch.chdir(TOP)
+    commands, shown = re.findall(r"```(?:sh)?\n(.*?)```", (TOP / "README.md").read_text(), re.DOTALL)[:2]
+    asked = re.findall(r"^podthaw (?!live)(.*)", commands, re.MULTILINE)
+    printed = "".join(in_process(*command.split()).out for command in asked)
+    assert [line for line in shown.splitlines() if line.removesuffix(" …") not in printed] == []
+
+
+def test_every_link_of_the_manual_leads_to_a_file():
+    pages = [TOP / "README.md", *(TOP / "docs").glob("*.md")]
+    links = [page.parent / to for page in pages for to in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    assert len(links) > len(pages) and [link for link in links if not link.exists()] == []
