@@ -236,14 +236,13 @@ def test_five_healthy_workloads_raise_nothing_in_ten_minutes(lab, kube):
     lab.configure({})
     lab.sh(f"head -c 600M /dev/zero > {FILES}/large; sync; echo 1 > /proc/sys/vm/drop_caches", f"rm {FILES}/large")
     lab.install()
-    pods = [
-        lab.create("reader", [WORK, "read", "/test/large"], **limits(memory="128Mi")),
-        lab.create("sawtooth", f"{WORK} hold 40 & exec {WORK} saw 120 45", **limits(memory="200Mi")),
-        lab.create("warm-up", [WORK, "warm", "150"], **limits(memory="200Mi")),
-        lab.create("server", [WORK, "threads", "30", "100"], **limits(memory="64Mi", cpu="1")),
-        lab.create("cron", "while :; do sleep 5; ls -R /etc >/dev/null; done", **limits(memory="32Mi", cpu="500m")),
+    pods = [  # one at a time, since five starts at once do crowd an emulated node
+        lab.start("server", [WORK, "threads", "30", "100"], **limits(memory="64Mi", cpu="1")),
+        lab.start("cron", "while :; do sleep 5; ls -R /etc >/dev/null; done", **limits(memory="32Mi", cpu="500m")),
+        lab.start("sawtooth", f"{WORK} hold 40 & exec {WORK} saw 120 45", **limits(memory="200Mi")),
+        lab.start("warm-up", [WORK, "warm", "150"], **limits(memory="200Mi")),
+        reader := lab.start("reader", [WORK, "read", "/test/large"], **limits(memory="128Mi")),
     ]
-    pods = [lab.running(pod) for pod in pods]
     ends_at = time.monotonic() + 600
     while time.monotonic() < ends_at:  # a condition lingers for longer than this pause
         assert not [usage for pod in pods if (usage := kube.usage(pod)) and usage.get("conditions")]
@@ -253,5 +252,5 @@ def test_five_healthy_workloads_raise_nothing_in_ten_minutes(lab, kube):
         kube.cli("describe", "-n", lab.namespace, "reader").stdout,
     )
     assert [kube.usage(pod)["unchecked"] for pod in pods] == [[] if lab.v2 else ["MemoryStalled", "IOStalled"]] * 5
-    assert kube.usage(pods[0])["memory"]["cacheBytes"] > 100 * MIB
+    assert kube.usage(reader)["memory"]["cacheBytes"] > 100 * MIB
     kube.cli("check", "-n", lab.namespace, "--fail-on=all")
