@@ -932,7 +932,7 @@ spec:
                       required: [pid, command, millicores]
                   required: [name]
               heaviestPods:
-                description: The pods that are most over their CPU request, and the heaviest by memory and disk I/O.
+                description: The pods that are most over their CPU request, and the heaviest by CPU, memory and disk I/O.
                 type: array
                 items:
                   type: object
@@ -2402,6 +2402,8 @@ spec:
                 maxItems: 1
               services: {description: 'Also the node itself, and its services. Heeded only in podthaw''s own namespace.',
                 type: boolean}
+              stepSeconds: {description: 'The length of a step, in place of points, unless that would make the answer too
+                  large.', type: integer, minimum: 1}
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another HistoryRequest'}
           status:

@@ -86,6 +86,8 @@ def test_a_job_keeps_its_final_figures_and_fails_check_after_it_and_its_sidecar_
     [then] = kube.cli_items("history", "-n", world.namespace, "job")
     [points] = [item["points"] for item in kube.cli_items("history", "-n", world.namespace, "busy", "--since=10m")]
     assert any(stopped_at - 4 < parse_time(point["at"]) < stopped_at for point in points)  # saved at SIGTERM
+    [coarse] = kube.cli_items("history", "-n", world.namespace, "busy", "--since=1d", "--step=1h")
+    assert len(coarse["points"]) <= 2 < len(points)
     assert then["ending"] == "Succeeded" and "1024Mi" in kube.cli("history", "-n", world.namespace, "job").stdout
     assert "busy" in kube.cli("top", "-n", world.namespace, "--at=1s").stdout
     assert "the node" in until(lambda: kube.cli("history", f"node/{node.name}", status=(0, 2)).stdout)

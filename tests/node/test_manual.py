@@ -10,7 +10,7 @@ from tests.support.kube import BIN, TOP
 # In this order, since the last three release the stuck pod, turn the history off, and turn remedies off.
 PAGES = ("cli", "guide", "recordings", "resources", "releasing", "history", "configuration")
 RUNS_UNTIL_STOPPED = re.compile(r" live |--watch|podthaw-sidecar")
-MAY_FIND_A_PROBLEM = re.compile(r" check | release ")  # a release that is declined exits with 1
+MAY_FIND_A_PROBLEM = re.compile(r" check | release | status ")  # such as a no, or samples that the lab's node missed
 SCENE = """
 kubectl create deployment web --image "$IMAGE" -- sh -c 'while sleep 0.1; do :; done'
 kubectl create namespace shop

@@ -196,13 +196,13 @@ class Node:
             self.namespace = self.kube.new_namespace(labels={"pod-security.kubernetes.io/enforce": "privileged"})
             self.bystander = self.start("bystander", ["/test/workloads", "idle"])
             self._bystanders_state = self._state_of(self.bystander)
-            binding = ("on-call", "--clusterrole=podthaw-release", f"--user={ON_CALL}")
+            binding = ("tests-on-call", "--clusterrole=podthaw-release", f"--user={ON_CALL}")
             self.kube.kubectl("create", "clusterrolebinding", *binding, check=False)
 
     def end_bystander(self):
         if self.bystander:
             self.kube.request("DELETE", NAMESPACES.path(self.bystander["metadata"]["namespace"]))
-            self.kube.kubectl("delete", "clusterrolebinding", "on-call", "--ignore-not-found")
+            self.kube.kubectl("delete", "clusterrolebinding", "tests-on-call", "--ignore-not-found")
 
     def _state_of(self, pod):
         [pid], cgroup = self.pids(pod), self.container_cgroup(pod)

@@ -84,6 +84,15 @@ def test_seconds_in_which_nobody_watched_are_absent_and_not_zero(node):
     assert stopped - max(step.until for step in steps if step.until <= stopped) <= 15
 
 
+def test_steps_have_the_length_that_was_asked_for_also_of_a_young_pod_and_in_a_recording(node):
+    node.pod("web").main.millicores = 30
+    node.run(400)
+    from_the_node = [step.seconds for step in node.past("web", points=40, step_seconds=90).steps[WHOLE]]
+    table = in_process("history", "web", "--from", node.save(), "--since=1h", "--step=90s", "-o", "csv").out
+    recorded = [int(row["seconds"]) for row in csv.DictReader(table.splitlines()) if not row["container"]]
+    assert recorded == from_the_node and set(recorded[1:-1]) == {90}
+
+
 def test_a_restart_keeps_a_burn_sustained_and_the_highest_values_but_only_if_it_burned_on(node):
     steady, paused = node.pod("steady"), node.pod("paused")
     steady.main.millicores = paused.main.millicores = 1000

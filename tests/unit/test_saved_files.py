@@ -166,3 +166,9 @@ def test_a_pod_of_a_namespace_called_ns_is_still_found_by_its_full_name(scene):
     list(scene.samples())
     scene.save("pods.json", scene.pod(overdue=300, namespace="ns"))
     assert why(scene.folder, "ns/db-0")["items"][0]["spec"]["podName"] == "db-0"
+
+
+@pytest.mark.parametrize(("running", "stage"), [(True, "StopContainers"), (False, "RemoveObject")])
+def test_without_evidence_the_pods_status_tells_where_it_is_held_up(scene, tmp_path, running, stage):
+    put(tmp_path / "pod.yaml", yaml.safe_dump(scene.pod(overdue=300, running=running)))
+    assert why(tmp_path / "pod.yaml")["items"][0]["status"]["diagnosis"]["stage"] == stage

@@ -6,6 +6,7 @@ from podthaw.api.history import MOST_POINTS, HistorySpec
 from podthaw.api.record import format_time, to_json
 from podthaw.errors import UnusableInput
 from podthaw.rules.history.model import WHOLE
+from podthaw.rules.history.steps import ALL_IN_ONE
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.render.past import chart_width, print_history
 from podthaw_cli.render.past_documents import history_of, print_csv
@@ -27,13 +28,15 @@ def show_history(scope: Scope, since: str | None, until: str | None, step: str |
     start = parse_moment("--since", since, now) if since else end - (15 * 86400 if source.is_saved else 3600)
     if start >= end:
         raise UnusableInput("--since must be before --until")
-    points = -(-(end - start) // parse_length("--step", step)) if step else _POINTS if output else 4 * chart_width()
+    length = min(parse_length("--step", step), ALL_IN_ONE) if step else None
+    points = -(-(end - start) // length) if length else _POINTS if output else 4 * chart_width()
     if points > MOST_POINTS:
         raise UnusableInput(
             f"--step {step} would give over {MOST_POINTS:,} steps: choose a longer one, or a shorter span"
         )
     workload = f"Node/{target.name}" if is_node else target.workload  # a node owns only its static pods
     spec = HistorySpec(format_time(start), until and format_time(end), points, target.pod, workload, services=is_node)
+    spec.step_seconds = length
     answers = source.past(spec)
     found = [entry for entry in answers.pasts() if is_node == (entry[1].run.namespace is None)]
     found.sort(key=lambda entry: (entry[1].run.name, [step.at for step in entry[1].steps.get(WHOLE, ())][:1]))

@@ -8,9 +8,9 @@ from podthaw.api.history import HistorySpec
 from podthaw.api.record import parse_time
 from podthaw.errors import UnusableInput
 from podthaw.rules.history.coverage import begins_at, gaps
-from podthaw.rules.history.model import Past, Report, Run
+from podthaw.rules.history.model import Past, Report, Run, Step
 from podthaw.rules.history.runs import belongs_to
-from podthaw.rules.history.steps import within
+from podthaw.rules.history.steps import Thinned, within
 from podthaw.rules.text import count, length_of_time, listing
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.selector import parse_selector
@@ -68,8 +68,16 @@ def selected(answers: Answers, scope: Scope) -> Answers:
     return answers
 
 
+def _lengthened(steps: dict[str, list[Step]], seconds: int) -> dict[str, list[Step]]:
+    thinned = Thinned(seconds)
+    for key, series in steps.items():
+        for step in series:
+            thinned.add(key, step)
+    return thinned.steps()
+
+
 def from_recording(reports: list[Report], spec: HistorySpec, scope: Scope, now: float) -> Answers:
-    """The steps stay as they were recorded, and the percentiles are those of the whole recording."""
+    """Steps stay as they were recorded unless a length is asked for, and the percentiles are those of the whole recording."""
     since, until = parse_time(spec.since) if spec.since else 0, parse_time(spec.until) if spec.until else now + 3600
 
     def is_asked(run: Run) -> bool:
@@ -83,6 +91,7 @@ def from_recording(reports: list[Report], spec: HistorySpec, scope: Scope, now: 
 
     def cut(past: Past) -> Past | None:
         steps = {key: kept for key, series in past.steps.items() if (kept := within(series, since, until))}
+        steps = _lengthened(steps, spec.step_seconds) if spec.step_seconds else steps
         marks = [mark for mark in past.marks if mark.until >= since and mark.at <= until]
         return replace(past, steps=steps, marks=marks) if is_asked(past.run) and (steps or not past.steps) else None
 

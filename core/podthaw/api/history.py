@@ -34,6 +34,8 @@ class HistorySpec(Record):
     """Another namespace than the request's, or "*" for all. Heeded only in podthaw's own namespace."""
     services: bool = False
     """Also the node itself, and its services. Heeded only in podthaw's own namespace."""
+    step_seconds: Annotated[int, Meta(ge=1)] | None = None
+    """The length of a step, in place of points, unless that would make the answer too large."""
 
 
 class HistoryStatus(Record):

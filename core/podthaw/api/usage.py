@@ -443,7 +443,7 @@ class NodeStatus(Record):
     services: list[Consumer] = []
     """The heaviest cgroups outside pods, by CPU, memory and disk I/O."""
     heaviest_pods: list[Consumer] = []
-    """The pods that are most over their CPU request, and the heaviest by memory and disk I/O."""
+    """The pods that are most over their CPU request, and the heaviest by CPU, memory and disk I/O."""
 
 
 class NodeUsage(Record):

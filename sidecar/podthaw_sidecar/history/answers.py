@@ -74,7 +74,7 @@ class Answers:
             since = max(since, parse_time(namespace["metadata"]["creationTimestamp"]) if namespace else client.now())
         until = parse_time(spec.until) if spec.until else client.now() + 5
         details = spec.points, spec.pod_name, spec.workload, spec.percentiles, spec.services and is_privileged
-        return Question(int(since), int(until), None if asked == "*" else asked, *details)
+        return Question(int(since), int(until), None if asked == "*" else asked, *details, spec.step_seconds)
 
     def _report(self, request: HistoryRequest) -> Report:
         node = self._context.node

@@ -24,6 +24,12 @@ class Question(NamedTuple):
     workload: str | None = None
     percentiles: bool = False
     services: bool = False
+    step_seconds: int | None = None
+
+    def step_length(self, seconds: int, most_points: int) -> int:
+        if self.step_seconds and seconds <= self.step_seconds * most_points:
+            return self.step_seconds
+        return length_for(seconds, min(self.points, most_points))
 
     def is_about(self, run: Run) -> bool:
         if run.namespace is None:
@@ -59,11 +65,12 @@ def _runs(store: Store, question: Question) -> tuple[list[_Found], bool]:
             if len(chosen) > _MOST_RUNS:
                 break
     rows.close()
-    points = min(question.points, _MOST_STEPS // max(1, sum(max(2, len(run.sizes)) for *_, run in chosen)))
+    most_points = _MOST_STEPS // max(1, sum(max(2, len(run.sizes)) for *_, run in chosen))
     found = []
     for run_id, at, until, run in chosen[:_MOST_RUNS]:
         end = question.until if until >= current and not run.ending else min(question.until, until)
-        found.append(_Found(run_id, at, until, Past(run), Thinned(length_for(end - max(question.since, at), points))))
+        length = question.step_length(end - max(question.since, at), most_points)
+        found.append(_Found(run_id, at, until, Past(run), Thinned(length)))
     return found, len(chosen) > _MOST_RUNS
 
 

@@ -14,7 +14,7 @@ from podthaw.rules.usage.figure import percent_of_time
 from podthaw.rules.usage.history import PodHistory, window_of
 
 PODS, SERVICES, KERNEL = "pods", "services", "kernel"
-_BY_CPU, _BY_MEMORY, _BY_IO = 5, 4, 2  # how many of the heaviest are listed
+_BY_SHARE, _BY_CPU, _BY_MEMORY, _BY_IO = 5, 3, 4, 2  # how many of the heaviest are listed
 _BUSY_MILLICORES, _MOST_BUSY = 100, 3
 _CROWDED_SHARE = 0.6  # of the node's CPUs. Below it a task that is ready soon finds a free one
 
@@ -165,7 +165,12 @@ def surroundings(samples: Sequence[NodeSample], histories: Mapping[str, PodHisto
 
 def _heaviest(consumers: Iterable[Consumer]) -> list[Consumer]:
     consumers, chosen = list(consumers), set()
-    for weight, most in ((over_its_share, _BY_CPU), (bytes_of, _BY_MEMORY), (io_of, _BY_IO)):
+    for weight, most in (
+        (over_its_share, _BY_SHARE),
+        (millicores_of, _BY_CPU),
+        (bytes_of, _BY_MEMORY),
+        (io_of, _BY_IO),
+    ):
         chosen |= {id(c) for c in sorted(consumers, key=weight, reverse=True)[:most] if weight(c) > 0}
     return sorted((c for c in consumers if id(c) in chosen), key=lambda c: (-over_its_share(c), -bytes_of(c), c.name))
 

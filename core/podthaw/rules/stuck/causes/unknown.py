@@ -84,4 +84,5 @@ def unknown(case: Case, orphaned: bool) -> Finding:
         summary = f"The pod's object is gone, but {running or 'a task'} still runs."
         return Finding(running, summary, Stage.STOP, "KillOrphans", step_without_remedy="Orphaned")
     summary, step = _summary(case)
-    return Finding("", summary, Stage.STOP if case.tasks else Stage.OBJECT, step)
+    still_runs = case.tasks or (case.evidence is None and case.pod and case.pod.running_containers)
+    return Finding("", summary, Stage.STOP if still_runs else Stage.OBJECT, step)
