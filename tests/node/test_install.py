@@ -67,10 +67,14 @@ def test_uninstalling_leaves_nothing_even_with_a_stuck_pod(own_shell, kube):
 def test_the_example_workflow_installs_podthaw_and_fails_on_a_stuck_pod(own_shell, kube, tmp_path):
     if not kube.kubectl("config", "current-context").startswith("kind-"):
         pytest.skip("the action is for kind")
-    kube.kubectl("delete", "--ignore-not-found", "-f", INSTALL, "--timeout=300s")
-    environment = {"RUNNER_TEMP": str(tmp_path), "PATH": f"{os.environ['PATH']}:{BIN}"}
-    result = run_step(INSTALL_STEP, environment, image=own_shell.image)
-    assert result.returncode == 0, result.stdout + result.stderr
+    kinds_folder = os.path.dirname(shutil.which(os.environ.get("KIND", "kind")))  # the lab's is the guest's
+    environment = {"RUNNER_TEMP": str(tmp_path), "PATH": f"{kinds_folder}:{os.environ['PATH']}:{BIN}"}
+    try:
+        kube.kubectl("delete", "--ignore-not-found", "-f", INSTALL, "--timeout=300s")
+        result = run_step(INSTALL_STEP, environment, image=own_shell.image)
+        assert result.returncode == 0, result.stdout + result.stderr
+    finally:
+        own_shell.install()
     pod = own_shell.start("held", ["/test/workloads", "idle"], metadata={"finalizers": ["example.com/hold"]})
     # Nobody watched the node while podthaw was uninstalled, for which a longer span would fail.
     until(lambda: run_step(CHECK_STEP, environment, namespace=own_shell.namespace, since="30s").returncode == 0, 180)
