@@ -123,11 +123,17 @@ def test_a_burst_is_a_spike_and_one_thread_in_fifty_that_burns_on_is_pinned(node
 
 def test_short_lived_children_are_credited_to_the_shell_that_forks_them(node, kube):
     pod = node.start("forker", "while :; do /bin/true; done", resources={"limits": {"cpu": "400m"}})
-    usage = usage_with(kube, pod, lambda u: u.get("windowSeconds", 0) >= 9 and dig(u, "cpu.shortLivedMillicores"))
-    shell, used = (
-        next(p for p in usage["processes"] if p.get("containerPID") == 1 and p["command"] == "sh"),
-        usage["cpu"]["millicores"],
+
+    def shell_of(usage):
+        return next(
+            (p for p in usage.get("processes", ()) if p.get("containerPID") == 1 and p["command"] == "sh"), None
+        )
+
+    # A slow start fills the first window with the runtime's own short-lived processes.
+    usage = usage_with(
+        kube, pod, lambda u: u.get("windowSeconds", 0) >= 9 and shell_of(u) and u["cpu"]["millicores"] > 360
     )
+    shell, used = shell_of(usage), usage["cpu"]["millicores"]
     assert shell["shortLivedMillicores"] > 0.5 * used
     assert shell["treeMillicores"] == pytest.approx(used, rel=0.1)
 
