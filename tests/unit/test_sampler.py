@@ -218,7 +218,7 @@ def test_a_thread_is_no_longer_pinned_soon_after_its_pod_goes_idle(rig):
 )
 @pytest.mark.parametrize("seed", range(3))
 def test_the_highest_average_does_not_depend_on_when_the_burst_falls(rig, monkeypatch, start, seconds, highest, seed):
-    monkeypatch.setattr("podthaw_sidecar.sampling.sampler.random", random.Random(seed))  # when full reads fall
+    monkeypatch.setattr("podthaw_sidecar.sampling.tracked.random", random.Random(seed))  # when full reads fall
     for second in range(1, 110):
         rig.tick(min(max(0, second - start), seconds))
     assert rig.usage().cpu.highest_millicores == highest

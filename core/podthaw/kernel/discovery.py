@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from podthaw.kernel.parse import path_text
-from podthaw.kernel.tree import Tree
+from podthaw.kernel.tree import LiveTree, Tree
 
 CGROUP_ROOT = "sys/fs/cgroup"
 USAGE_CONTROLLERS = ("cpuacct", "cpu", "memory", "blkio", "pids", "freezer")
@@ -182,6 +182,12 @@ def list_pod(tree: Tree, layout: Layout, uid: str, roots: list[Root], most: int 
                 queue.append(Member(root.mount, path, container_id))
         pod.members += queue
     return pod
+
+
+def is_as_listed(tree: LiveTree, pod: PodCgroups) -> bool:
+    """Each cgroup has a link for each child. So if all are there and the sum is right, none has come either."""
+    links = [tree.link_count(member.path) for member in pod.members]
+    return pod.whole and None not in links and sum(filter(None, links)) == 3 * len(links) - len(pod.roots)
 
 
 def find_pod(tree: Tree, layout: Layout, uid: str) -> PodCgroups:

@@ -29,7 +29,7 @@ _RETRY_SECONDS = 10
 _FORGET_SECONDS = 600  # of a refusal that nothing has tried since
 _ACTIVE_MILLICORES = 10
 _NOTICEABLE_NS = 50_000_000
-_STEADY_SECONDS = 7  # between looks at a pod whose pace has not changed
+_STEADY_SECONDS = 14  # between looks at a pod whose pace has not changed
 _CAUGHT_UP_SECONDS = 120  # with no late change, after which a node no longer counts as behind
 _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 

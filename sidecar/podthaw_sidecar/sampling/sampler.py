@@ -1,7 +1,6 @@
 """The sampling loop. Its work follows activity: one counter read tells that a pod is idle."""
 
 import logging
-import random
 import sys
 import time
 from collections import deque
@@ -16,35 +15,30 @@ from podthaw.api.config import Intervals
 from podthaw.errors import first_line
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
-from podthaw.kernel.discovery import Root, detect_layout, find_pods, list_pod
-from podthaw.kernel.extras import Wanted
+from podthaw.kernel.discovery import detect_layout, find_pods
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
 from podthaw.rules.health import stalled_after_seconds
 from podthaw.rules.history.model import Carry
-from podthaw.rules.samples import CgroupSample, ProcessTable
+from podthaw.rules.samples import ProcessTable
 from podthaw.rules.usage import gpus
 from podthaw.rules.usage.burn import Burn
 from podthaw.rules.usage.conditions.table import judge
 from podthaw.rules.usage.gpus import GpuUse
-from podthaw.rules.usage.history import IDLE_NS, HistoryView, PodHistory
+from podthaw.rules.usage.history import HistoryView, PodHistory
 from podthaw.rules.usage.node import Surroundings
-from podthaw.rules.usage.processes import sandboxes
 from podthaw_sidecar.sampling import pace
 from podthaw_sidecar.sampling.kills import KillWatch
-from podthaw_sidecar.sampling.memory import MemoryWatch
-from podthaw_sidecar.sampling.view import NodeView, PodView
+from podthaw_sidecar.sampling.tracked import TrackedPod
+from podthaw_sidecar.sampling.view import NodeView
 
 log = logging.getLogger(__name__)
 
-_IDLE_TABLE_SECONDS = 300  # processes that have not run have hardly changed
 _BEFORE_OOM_SECONDS = 15  # history beyond the window, since a kill is noticed late
 _MOST_FAILED_READS, _MOST_UNANSWERED_TICKS = 5, 20  # in a row, after which the processes count as unknown
 _LONGEST_READ_SECONDS = 10
 _FULL_WALK_SECONDS = 60
-_READS_PER_POD = 256  # processes, and again threads, per tick
-_CGROUPS_PER_POD = 128
 _PROCESS_SHARE = 0.5  # of the interval, that a tick waits for /proc
 _DEPARTED_SECONDS = 60  # the runtime's word of an OOM kill can come after the cgroup is gone
 _MOST_DEPARTED = 200
@@ -53,46 +47,6 @@ _SWITCH_SECONDS = 0.001  # after each of its many reads, the loop waits this lon
 
 def clock() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-class _TrackedPod:
-    def __init__(
-        self, tree: PollingTree, reader: CgroupReader, uid: str, roots: list[Root], history: PodHistory, inherited: bool
-    ) -> None:
-        self.inherited, history.watched_from_birth = inherited, not inherited
-        self.cgroups = list_pod(reader.tree, reader.layout, uid, roots, _CGROUPS_PER_POD)
-        self.history = history
-        self.processes = ProcessReader(reader, clock, _READS_PER_POD, every_thread=False)
-        self.cpu_file: str | None = None
-        self.raw_cpu: bytes | None = None
-        self.cpu_ns: int | None = None
-        self.revision = self.detailed = 0
-        self.detail_at = self.table_at = self.thorough_at = self.stirred_at = float("-inf")
-        self.table_memory = CgroupSample()
-        self.pace = pace.Pace()
-        self.detail_cpu_ns = self.table_cpu_ns = 0
-        self.table_owed = False  # a thorough read, until one has come back
-        self.rests_until = 0.0  # before this, only its CPU counter and its memory can make work
-        self.failed_reads = self.unanswered_ticks = 0  # of its processes
-        self.links: int | None = None
-        self.unsettled = 2  # detailed samples owed at once
-        self.stagger = random.uniform(0.2, 1)  # of the first wait, so that pods do not all fall due together
-        self.wanted = Wanted()
-        self.memory = MemoryWatch(tree)
-        self.view: PodView | None = None  # None once it is out of date
-
-    def take(self, table: ProcessTable) -> None:
-        self.history.add_table(table)
-        self.table_at, self.table_cpu_ns, self.view = table.at, table.cpu_ns.get(None, 0), None
-        self.table_memory = self.history.levels[-1].cgroups[None]
-        self.failed_reads = self.unanswered_ticks = 0
-        if table.extras:
-            self.table_owed, self.thorough_at = False, table.at
-
-    def renew_view(self) -> PodView:
-        roots, history = tuple(self.cgroups.roots), self.history.view()
-        self.view = PodView(roots, history, self.cpu_ns, self.revision, self.inherited, self.stirred_at)
-        return self.view
 
 
 class _Departed(NamedTuple):
@@ -114,13 +68,13 @@ class Sampler:
         self.last_tick = clock()
         self._reader = CgroupReader(self.tree, detect_layout(self.tree))
         self.view = NodeView(self._reader.layout)
-        self._pods: dict[str, _TrackedPod] = {}
+        self._pods: dict[str, TrackedPod] = {}
         self.kills = KillWatch(self.tree, clock)
         self.surroundings = Surroundings()  # replaced whole, by whoever reads the node's figures
         self._departed: dict[str, _Departed] = {}
         self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
         self._unjudged: set[str] = set()
-        self._tables: deque[tuple[_TrackedPod, ProcessReader, ProcessTable | None]] = deque()
+        self._tables: deque[tuple[TrackedPod, ProcessReader, ProcessTable | None]] = deque()
         self._wanted_closely: deque[str] = deque()
         self._carried: deque[tuple[str, Carry]] = deque()
         self.reads_gpus = True
@@ -129,7 +83,7 @@ class Sampler:
         self._gpu_users: set[str] = set()
         self._gpus_read_at = 0.0
         self._cpus: int | None = None
-        self._listings: dict[str, list[str]] = {}
+        self._listings: dict[str, tuple[int | None, list[str]]] = {}  # a link count and names, by folder
         self._next_walk = 0.0
         self._rounds = pace.Rounds()
 
@@ -185,7 +139,6 @@ class Sampler:
 
     def tick(self) -> None:
         began = clock()
-        self._discover(began)
         self._take_messages()
         self._take_gpus(began)
         self._take_tables()
@@ -211,7 +164,7 @@ class Sampler:
             if pod := self._pods.get(uid):
                 burn = None if carry.hot_since is None else Burn.of(carry.hot_since, carry.hot_seconds)
                 pod.history.resume(carry.at, carry.cpu_ns, (carry.highest_millicores, carry.highest_working_set), burn)
-                pod.revision, pod.view = pod.revision + 1, None
+                pod.revise()
         if self.kills.take_suspicion():
             for pod in self._pods.values():
                 pod.unsettled = max(pod.unsettled, self._reader.pod_cpu_ns(pod.cgroups) != pod.detail_cpu_ns)
@@ -230,7 +183,7 @@ class Sampler:
             pod, own = self._pods[uid], uses.get(uid, ())
             pod.history.gpus = gpus.next_reading(pod.history.gpus, own, now) if own or self.gpu_problem else None
             self._gpu_users |= {uid} if pod.history.gpus else set()
-            pod.revision, pod.view = pod.revision + 1, None
+            pod.revise()
 
     def _settle_kills(self) -> None:
         for uid in self._unjudged:
@@ -259,11 +212,9 @@ class Sampler:
         while self._unjudged:
             pod = self._pods[uid := self._unjudged.pop()]
             judge(uid, pod.history, around, window, self.intervals.sustained_seconds / 2)
-            pod.revision, pod.view = pod.revision + 1, None
-            if pod.history.conditions.standings:
-                pod.rests_until = min(pod.rests_until, self._rounds.earliest(pod.detail_at + pace.DETAIL_BUSY))
+            pod.revise()
 
-    def _read_processes(self, due: list[_TrackedPod]) -> None:
+    def _read_processes(self, due: list[TrackedPod]) -> None:
         due.sort(key=lambda pod: pod.table_at)  # whoever the deadline cut off goes first next time
         for pod in due:
             pod.processes = pod.processes.for_next_read()
@@ -276,9 +227,9 @@ class Sampler:
             is_lost = pod.failed_reads >= _MOST_FAILED_READS or pod.unanswered_ticks >= _MOST_UNANSWERED_TICKS
             if is_lost and pod.history.tables:
                 pod.history.forget_processes()
-                pod.revision, pod.view = pod.revision + 1, None
+                pod.revise()
 
-    def _read_table(self, pod: _TrackedPod, reader: ProcessReader, thorough: bool) -> None:
+    def _read_table(self, pod: TrackedPod, reader: ProcessReader, thorough: bool) -> None:
         """On a worker's thread. On a crowded node it ends after the tick's deadline, and the next tick takes it."""
         self._tables.append((pod, reader, reader.read(pod.cgroups, thorough, pod.wanted)))
 
@@ -292,140 +243,65 @@ class Sampler:
                 if table.extras and pod.cgroups.uid in self._pods:
                     self._unjudged.add(pod.cgroups.uid)
 
-    def _sample_cgroups(self, now: float) -> list[_TrackedPod]:
+    def _sample_cgroups(self, now: float) -> list[TrackedPod]:
         """Returns the pods whose processes are due."""
         self._rounds.tick(now)
-        due, poll, is_round = [], self.tree.poll, self._rounds.is_on
-        seconds = max(now - self.view.at, 0.001)
-        for pod in self._pods.values():
-            raw, was_ns = poll(pod.cpu_file) if pod.cpu_file else None, pod.cpu_ns
-            has_run = raw is None or raw != pod.raw_cpu
-            if has_run:
-                self._note_cpu(pod, raw)
-            if has_run or is_round:
-                pod.memory.poll()
-            has_drifted = is_round and not pod.unsettled and pod.memory.differs_from(pod.history.samples[-1].pod)
-            if not (has_run or has_drifted or pod.unsettled) and now < pod.rests_until:
+        last_tick, is_round, is_crowded = self.view.at, self._rounds.is_on, self.surroundings.crowded is not False
+        active = [pod for pod in self._pods.values() if pod.poll(now, last_tick, is_round)]
+        if self._must_walk(now, any(pod.has_no_counter for pod in active)):
+            self._discover(now)
+            for pod in self._pods.values():
+                if pod.unsettled and pod not in active and pod.poll(now, last_tick, is_round):
+                    active.append(pod)
+        due = []
+        for pod in active:
+            if (uid := pod.cgroups.uid) not in self._pods:
                 continue
-            if pod.pace.is_stirring(abs((pod.cpu_ns or 0) - (was_ns or 0)) / seconds):
-                pod.stirred_at, pod.view = now, None
-            if self._sample(pod, now, has_run, has_drifted):
+            in_detail, processes_are_due = pod.sample(self._rounds, is_crowded)
+            if in_detail:
+                pod.history.keep_seconds = self._keep_seconds
+                self._unjudged.add(uid)
+            if processes_are_due:
                 due.append(pod)
         return due
 
-    def _sample(self, pod: _TrackedPod, now: float, has_run: bool, has_drifted: bool) -> bool:
-        """Reads as much of the pod's cgroups as is due, and tells whether its processes are."""
-        history, cpu_ns, rounds = pod.history, pod.cpu_ns, self._rounds
-        used, unread = (0, 0) if cpu_ns is None else (abs(cpu_ns - pod.detail_cpu_ns), abs(cpu_ns - pod.table_cpu_ns))
-        ran, is_suspect = unread >= IDLE_NS, bool(history.conditions.standings)  # a stalled pod uses little CPU
-        table_due = bool(history.hot_threads) or (  # a hot thread is followed until it has cooled
-            ran
-            and (
-                pod.stirred_at == now
-                or is_suspect
-                or unread >= pace.TABLE_NS
-                or rounds.is_due(pod.table_at + pace.TABLE_SECONDS)
-            )
-        )
-        memory_moved = not pod.unsettled and (
-            (has_run and pod.memory.moved(history.levels[-1].cgroups[None]))
-            or ((rounds.is_on or table_due) and pod.memory.peaked(history.levels[-1].cgroups[None]))
-        )
-        may_have_new_cgroups = table_due or memory_moved or (ran and rounds.is_on)
-        changed = pod.unsettled or (
-            may_have_new_cgroups and self.tree.link_count(pod.cgroups.roots[0].path) != pod.links
-        )
-        wait = (
-            pace.DETAIL_BUSY if used >= pace.BUSY_NS or is_suspect else pace.DETAIL_QUIET if used else pace.DETAIL_IDLE
-        )
-        detail_due = pod.detail_at + wait * pod.stagger
-        is_resting = not (changed or has_drifted or ran or table_due or pod.table_owed)
-        pod.rests_until = rounds.earliest(detail_due) if is_resting else 0
-        if changed or has_drifted or rounds.is_due(detail_due):
-            if cpu_ns is not None:
-                history.cpu.idle_until(now)
-            self._sample_in_detail(pod, clock())
-            dormant = cpu_ns == pod.table_cpu_ns and now - pod.table_at < _IDLE_TABLE_SECONDS
-            is_wanted = has_drifted or not dormant or history.had_traffic
-            is_recent = (
-                has_drifted and ran and not is_suspect and not rounds.is_due(pod.thorough_at + pace.TABLE_SECONDS)
-            )
-            pod.table_owed |= bool(changed) or (is_wanted and not is_recent)
-        elif memory_moved:
-            self._sample_memory(pod)
-        return (
-            table_due
-            or pod.table_owed
-            or (memory_moved and pod.memory.differs_from(pod.table_memory, pace.TABLE_MEMORY_SHARE))
-        )
+    @property
+    def _keep_seconds(self) -> float:
+        return self.intervals.window_seconds + _BEFORE_OOM_SECONDS
 
-    def _note_cpu(self, pod: _TrackedPod, raw: bytes | None) -> None:
-        """Nothing is noted while a counter stands still, so the idle stretch up to the last tick is added first."""
-        now = clock()
-        if pod.cpu_ns is not None:
-            pod.history.cpu.idle_until(self.view.at)
-        pod.raw_cpu, pod.cpu_ns, pod.view = raw, self._reader.cpu_ns_in(raw), None
-        if pod.cpu_ns is None:
-            pod.cpu_ns = self._reader.pod_cpu_ns(pod.cgroups)
-        if pod.cpu_ns is not None:
-            pod.history.add_cpu(now, pod.cpu_ns)
-
-    def _sample_memory(self, pod: _TrackedPod) -> None:
-        highest = pod.history.highest_working_set
-        pod.history.add_memory(self._reader.sample_memory(pod.cgroups, clock(), pod.history.levels[-1].cgroups))
-        pod.revision, pod.view = pod.revision + (pod.history.highest_working_set != highest), None
-
-    def _sample_in_detail(self, pod: _TrackedPod, now: float) -> None:
-        before = pod.cgroups
-        links = self.tree.link_count(before.roots[0].path)
-        pod.cgroups = list_pod(self.tree, self._reader.layout, before.uid, before.roots, _CGROUPS_PER_POD)
-        cpu_file = None if pod.cgroups.scattered else self._reader.cpu_file(pod.cgroups.dirs)
-        if cpu_file != pod.cpu_file:
-            self.tree.release(pod.cpu_file or "")
-        pod.memory.follow(self._reader, pod.cgroups)
-        pod.history.keep_seconds = self.intervals.window_seconds + _BEFORE_OOM_SECONDS
-        last = None if pod.unsettled else pod.history.samples[-1]
-        hidden = sandboxes(pod.history.tables[-1]) if pod.history.tables else set()
-        pod.history.add_sample(self._reader.sample_pod(pod.cgroups, now, last, hidden))
-        pod.pace.follow(pod.history.samples[-1])
-        if pod.inherited and not pod.detailed:
-            pod.history.kills_accounted_for = pod.history.oom_kills or 0
-        pod.wanted = Wanted.after(pod.history.samples[-1].pod, self.surroundings.crowded is not False)
-        self._unjudged.add(before.uid)
-        if pod.detailed > 1:
-            pod.stagger = 1
-        pod.cpu_file, pod.links, pod.detail_at, pod.detail_cpu_ns = cpu_file, links, now, pod.cpu_ns or 0
-        pod.detailed += 1
-        # A new container's cgroups appear one hierarchy at a time, and a freeze needs a second look.
-        again = before.containers != pod.cgroups.containers or pod.history.frozen_since == now
-        pod.unsettled = max(pod.unsettled - 1, int(again))
+    def _must_walk(self, now: float, one_may_be_gone: bool) -> bool:
+        """Unless a pod has gone, a folder's link count tells whether one has come, without listing it."""
+        tree, must_list = self.tree, one_may_be_gone or self._rounds.is_on
+        if any(
+            (must_list or links is None or links < 2 or tree.link_count(path) != links) and tree.names(path) != names
+            for path, (links, names) in self._listings.items()
+        ):
+            self._listings = {}
+            return True
+        return now >= self._next_walk
 
     def _discover(self, now: float) -> None:
-        changed = any(self.tree.names(path) != names for path, names in self._listings.items())
-        if now < self._next_walk and not changed:
-            return
         self._reader.layout = detect_layout(self.tree)
         self._reader.disks.forget()
         self._cpus = parse.cpu_count(self.tree.read("proc/stat", whole=True))
         found = find_pods(self.tree, self._reader.layout)
         first = next(iter(self._reader.layout.hierarchies))
-        self._listings = {
-            parent.path: self.tree.names(parent.path) for parent in found.parents if parent.mount == first
-        }
-        settled = found.roots.keys() == self._pods.keys() and bool(self._listings) and not changed
+        settled = found.roots.keys() == self._pods.keys() and bool(self._listings)
+        parents = (parent.path for parent in found.parents if parent.mount == first)
+        self._listings = {path: (self.tree.link_count(path), self.tree.names(path)) for path in parents}
         self._next_walk = now + (_FULL_WALK_SECONDS if settled else 0 if self._listings else 2)
         for uid in self._pods.keys() - found.roots.keys():
             gone = self._pods.pop(uid)
             self._unjudged.discard(uid)
-            self.tree.release(gone.cpu_file or "")
-            gone.memory.release()
+            gone.release()
             if last_seen := self.view.history(uid):
                 self._departed[uid] = _Departed(now, gone.history, last_seen)
         recent = [entry for entry in self._departed.items() if now - entry[1].at < _DEPARTED_SECONDS]
         self._departed = dict(recent[-_MOST_DEPARTED:])
         for uid, roots in found.roots.items():
             if (pod := self._pods.get(uid)) is None:
-                history = PodHistory(self._cpus, self.intervals.window_seconds + _BEFORE_OOM_SECONDS)
-                self._pods[uid] = _TrackedPod(self.tree, self._reader, uid, roots, history, inherited=not self.ticks)
+                history = PodHistory(self._cpus, self._keep_seconds)
+                history.watched_from_birth = self.ticks > 0
+                self._pods[uid] = TrackedPod(self.tree, self._reader, clock, uid, roots, history)
             elif set(pod.cgroups.roots) != set(roots):
                 pod.cgroups, pod.unsettled = replace(pod.cgroups, roots=roots), 1

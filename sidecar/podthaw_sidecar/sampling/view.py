@@ -7,15 +7,17 @@ from msgspec import Struct
 
 from podthaw.kernel.discovery import Layout, Root
 from podthaw.rules.usage.history import HistoryView
+from podthaw.rules.usage.rates import Point
 
 
 class PodView(Struct, frozen=True):
     roots: tuple[Root, ...]
-    history: HistoryView  # its CPU readings end when the pod last ran; NodeView.history has them up to the tick
+    history: HistoryView  # without its latest CPU readings; NodeView.history has them up to the tick
     cpu_ns: int | None
     revision: int  # counts the changes other than of CPU time and processes
     inherited: bool  # it was there before the sidecar
     stirred_at: float = 0  # when its use of the CPU last leapt or fell, or was high
+    later_cpu: tuple[Point, ...] = ()
 
 
 class NodeView(Struct, frozen=True):
@@ -29,6 +31,7 @@ class NodeView(Struct, frozen=True):
         """Also of a pod whose cgroup has just gone."""
         if (pod := self.pods.get(uid)) is None:
             return self.departed.get(uid)
-        latest = pod.history.cpu.latest
+        history = pod.history.with_cpu_readings(pod.later_cpu) if pod.later_cpu else pod.history
+        latest = history.cpu.latest
         is_up_to_date = pod.cpu_ns is None or latest is None or latest[0] >= self.at
-        return pod.history if is_up_to_date else pod.history.idle_until(self.at)
+        return history if is_up_to_date else history.idle_until(self.at)

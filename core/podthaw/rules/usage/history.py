@@ -1,6 +1,6 @@
 """What is remembered of one pod."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
@@ -112,6 +112,11 @@ class PodHistory:
         self.cpu.add(at, cpu_ns)
         self._note_highest_cpu()
 
+    def add_cpu_readings(self, readings: Iterable[rates.Point]) -> None:
+        for at, cpu_ns in readings:
+            self.cpu.add(at, cpu_ns)
+            self._note_highest_cpu()
+
     def _note_highest_cpu(self) -> None:
         """A shorter span counts as if the rest had been idle, and is shown once a whole one was observed."""
         if (span := self.cpu.span(_HIGHEST_SECONDS)) is None:
@@ -169,7 +174,7 @@ class PodHistory:
     def _copy(self, kind: type[History], **changes: object) -> History:
         """Shallow, which is enough: but for `cpu`, each attribute is replaced and never changed in place."""
         copied = object.__new__(kind)
-        vars(copied).update(vars(self), **changes)
+        object.__setattr__(copied, "__dict__", vars(self) | changes)
         return copied
 
     def view(self) -> "HistoryView":
@@ -280,6 +285,11 @@ class HistoryView(PodHistory):
         cpu = self.cpu.copy()
         cpu.idle_until(at)
         return self._copy(HistoryView, cpu=cpu)
+
+    def with_cpu_readings(self, readings: Iterable[rates.Point]) -> "HistoryView":
+        history = self._copy(PodHistory, cpu=self.cpu.copy())
+        history.add_cpu_readings(readings)
+        return history._copy(HistoryView)
 
     def with_oom_killed(self, container_ids: set[str]) -> "HistoryView":
         history = self._copy(PodHistory)
