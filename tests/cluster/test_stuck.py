@@ -318,7 +318,7 @@ def test_an_action_added_as_the_docs_say_is_requested_checked_and_carried_out(wo
     workloads = [node.run(f"on-{node.name}") for node in (knowing, older)]
     for workload in workloads:
         kube.delete_pod(workload.pod)
-    done, refused = (  # the last, since on a machine that is overloaded the first try is rightly refused
+    done, refused = (
         kube.record_with(workload.pod, "status.actions.-1.outcome", outcome)["status"]["actions"][-1]
         for workload, outcome in zip(workloads, ("Succeeded", "Refused"), strict=True)
     )

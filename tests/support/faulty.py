@@ -10,7 +10,9 @@ from datetime import timedelta
 
 from kubernetes.config import incluster_config
 
+from podthaw.kernel import state
 from podthaw.kube import client, watch_cache
+from podthaw.rules.samples import LoadSample
 from podthaw_sidecar.remediation.release import Release
 from podthaw_sidecar.sampling.sampler import Sampler
 
@@ -29,7 +31,9 @@ def crash_after(owner, method, when=lambda *_: True):
     setattr(owner, method, crashing)
 
 
-def inject(skew=0, after_write=None, after_step=None, short_watches=False, account=None, broken_sampler=False):
+def inject(
+    skew=0, after_write=None, after_step=None, short_watches=False, account=None, broken_sampler=False, calm=False
+):
     real_time = time.time
     time.time = lambda: real_time() + skew
     if after_write:  # the first write whose method, path and body hold all of these words
@@ -45,6 +49,8 @@ def inject(skew=0, after_write=None, after_step=None, short_watches=False, accou
     if broken_sampler:
         Sampler._sample_cgroups = lambda *_: 1 / 0
         logging.getLogger(Sampler.__module__).disabled = True
+    if calm:  # the machine's own load is that of the other tests, and on an overloaded node nothing is killed
+        state.read_load = lambda tree: LoadSample(4, 1, 0, 0, 0, 80, 0)
     if short_watches:
         watch_cache.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
     if account:  # a folder that stands for the mounted service account

@@ -60,7 +60,8 @@ class Node:
         self.lock = threading.Lock()
         world.plane.add_node(name)
 
-    def start_sidecar(self, **options):
+    def start_sidecar(self, faults=None, **options):
+        options["faults"] = {"calm": True} | (faults or {})
         self.sidecar = self.world.keep(self.world.plane.sidecar(self.name, self.tree.root, **options))
         return self.sidecar
 
