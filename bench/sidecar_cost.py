@@ -1,7 +1,8 @@
 """The whole sidecar: sampling at 1 Hz, publishing to a real API server, recording its history, and scraped every 15 s.
 The processes are real and the cgroups are plain v2 files. CPU is user and system time after a warm-up; memory is the
 peak resident size. The peers watch the same processes: the light ones during the same seconds, and those that run at
-1 Hz right after, since they would leave the workers nothing. BENCH_LOADS chooses among the loads by name."""
+1 Hz right after, since they would leave the workers nothing. BENCH_LOADS chooses among the loads by name.
+Only a run of 300 s or more takes in what happens every five minutes: the heartbeats, and the thinning of the history."""
 
 import json
 import os
@@ -13,13 +14,14 @@ from functools import partial
 from typing import NamedTuple
 
 from bench import loads
-from bench.rig import IMAGE_ENVIRONMENT, SECONDS, control_plane, cpu_seconds, peak_mib, scrape
+from bench.rig import IMAGE_ENVIRONMENT, control_plane, cpu_seconds, peak_mib, scrape
 from podthaw.api.kinds import POD_USAGE
 from tests.support.control_plane import Process, free_port
 from tests.support.metrics import metric
 from tests.support.workloads import build_workloads
 
-WARM_UP_SECONDS = 45
+WARM_UP_SECONDS, SECONDS = 45, int(os.environ.get("BENCH_SECONDS", 300))
+_TRAFFIC = "podthaw_pod_network_receive_bytes_total{"
 
 
 class Cost(NamedTuple):
@@ -27,6 +29,7 @@ class Cost(NamedTuple):
     mebibytes: float
     missed: float
     peers: list[float]
+    with_traffic: int
 
     def __str__(self):
         return f"{self.millicores:.1f} millicores, {self.mebibytes:.0f} MiB, {self.missed:.0f} samples missed"
@@ -69,15 +72,16 @@ def _observe(plane, node, peers=()):
         scrape(stack, sidecar.port, 15)
         time.sleep(WARM_UP_SECONDS)
         used, *others = _millicores(programs, SECONDS)
-        missed = metric(sidecar.get("/metrics"), "podthaw_sidecar_missed_ticks_total")
-        return Cost(used, peak_mib(sidecar.popen.pid), missed, others)
+        metrics = sidecar.get("/metrics")
+        missed, with_traffic = metric(metrics, "podthaw_sidecar_missed_ticks_total"), metrics.count(_TRAFFIC)
+        return Cost(used, peak_mib(sidecar.popen.pid), missed, others, with_traffic)
 
 
 def _alone(plane, *peers):
     with ExitStack() as stack:
         programs = [start(stack, plane) for start in peers]
         time.sleep(3)
-        return _millicores(programs, SECONDS / 4)
+        return _millicores(programs, min(30, SECONDS / 4))
 
 
 def _headline(plane, node, binary):
@@ -94,6 +98,7 @@ def _headline(plane, node, binary):
     yield "Against process-exporter scraped every 15 s", cost.against(each_15), "1/4"
     yield "Against atop -w at 1 Hz", cost.against(atop), "1/20"
     yield "Against a bare loop", f"{cost.millicores / bare:.1f} times its {bare:.1f} millicores", "8 times"
+    yield "Pods whose traffic was read, which takes root and a readable PID 1", str(cost.with_traffic), "110"
     median = f"median {statistics.median(sizes):,.0f} bytes, largest {max(sizes):,}"
     yield f"Size of {len(sizes)} PodUsages, with managedFields", median, "4 KiB"
 
