@@ -20,6 +20,7 @@ from podthaw_sidecar.publishing.metrics import Exposition
 from podthaw_sidecar.sampling.node import NodeReader
 from podthaw_sidecar.sampling.sampler import Sampler, clock
 
+_ALLOCATIONS_PER_COLLECTION = 5000  # fewer, and each round of reads would set off collections that find nothing
 _STALLED_SECONDS = 120
 
 
@@ -78,6 +79,7 @@ def sidecar(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, end)
     gc.freeze()  # what was imported never becomes garbage, so collections need not walk it
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sampler.try_tick()
     serve(listen, routes | ({"/usage": agent.usage} if agent else {}))
     threading.Thread(target=sampler.kills.run, name="oom-kills", daemon=True).start()

@@ -76,16 +76,13 @@ def test_an_idle_parent_is_told_from_its_spinning_child_and_agrees_with_ps_and_p
         "spinner",
     )
     assert parent["treeMillicores"] == child["millicores"] == pytest.approx(400, rel=0.1)
-    # ps reads statm, which newer kernels add up exactly. In stat, each CPU holds back a batch of each of 3 counters.
-    cpus = int(node.sh("nproc"))
-    unsummed_kib = 3 * cpus * max(32, 2 * cpus) * 4
     ps = node.sh(f"ps -o ppid=,nlwp=,ni=,vsz=,rss= -p {child_pid}").split()
     assert list(map(int, ps)) == [
         child["ppid"],
         child["threads"],
         child["nice"],
         child["vmsBytes"] >> 10,
-        pytest.approx(child["rssBytes"] >> 10, abs=unsummed_kib),
+        child["rssBytes"] >> 10,
     ]
     if node.sh("python3 -c 'import psutil' && echo yes", check=False):
         percent = float(node.sh(f"python3 -c 'import psutil; print(psutil.Process({child_pid}).cpu_percent(5))'"))

@@ -322,7 +322,7 @@ def test_process_figures_agree_with_psutil_on_a_real_process(tmp_path):
                 theirs.memory_info().vms,
                 os.getpid(),
             )
-            assert ours.rss_bytes == pytest.approx(theirs.memory_info().rss, abs=1 << 20)
+            assert ours.rss_bytes == theirs.memory_info().rss
             assert usage.tasks.zombie == int(os.path.exists(f"/proc/{child.pid}/task/{child.pid}/children"))
         finally:
             child.kill()

@@ -1,5 +1,6 @@
 """Reads one cgroup's counters, as the kubelet defines them."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
@@ -13,12 +14,17 @@ from podthaw.rules.samples import CgroupSample, PodSample
 from podthaw.rules.usage import rates
 from podthaw.rules.usage.figures import FIGURES
 
+_USAGE_FIRST = re.compile(rb"usage_usec (\d{1,18})\n")  # as every kernel has it, and read of each pod each second
 _ADDED_UP = [figure.name for figure in FIGURES if figure.adds_up]
 # By whether the node is on v2: each figure that is one number in one file.
 _DECLARED = {
     v2: [(figure.name, file) for figure in FIGURES if (file := figure.v2 if v2 else figure.v1)] for v2 in (False, True)
 }
-_FILES = {v2: {file.name: file.name.partition(".")[0] for _, file in declared} for v2, declared in _DECLARED.items()}
+# Each file's controller. On v2 all have the same folder.
+_FILES = {
+    v2: {file.name: "cpu" if v2 else file.name.partition(".")[0] for _, file in declared}
+    for v2, declared in _DECLARED.items()
+}
 
 
 class CgroupReader:
@@ -35,6 +41,8 @@ class CgroupReader:
     def cpu_ns_in(self, data: bytes | None) -> int | None:
         if not self.layout.v2:
             return parse.number(data)
+        if data and (first_line := _USAGE_FIRST.match(data)):
+            return int(first_line[1]) * 1000
         microseconds = parse.keyed(data, b"usage_usec")
         return None if microseconds is None else microseconds * 1000
 
@@ -118,7 +126,8 @@ class CgroupReader:
 
     def sample(self, dirs: Dirs, with_pressure: bool = False) -> CgroupSample:
         v2, sample = self.layout.v2, CgroupSample()
-        files = {name: self._file(dirs, "cpu" if v2 else controller, name) for name, controller in _FILES[v2].items()}
+        read = self.tree.read
+        files = {name: read(f"{dirs[owner]}/{name}") if owner in dirs else None for name, owner in _FILES[v2].items()}
         for name, file in _DECLARED[v2]:
             data = files[file.name]
             sample.set(
@@ -186,10 +195,10 @@ class CgroupReader:
 
         Nor is a sandbox that has not run, and holds as much memory as it did.
         """
-        own = self.sample(pod.dirs, with_pressure=True)
+        own, is_scattered = self.sample(pod.dirs, with_pressure=True), pod.scattered
         if (
             before
-            and not pod.scattered
+            and not is_scattered
             and None not in (own.cpu_ns, own.usage_bytes)
             and own == replace(before.pod, frozen=None)
             and before.containers.keys() == pod.containers.keys()
@@ -202,7 +211,7 @@ class CgroupReader:
                 for key, dirs in pod.containers.items()
             }
         for name in _ADDED_UP:
-            if pod.scattered or own.get(name) is None:
+            if is_scattered or own.get(name) is None:
                 own.set(name, rates.total(container.get(name) for container in containers.values()))
         freezer = self.layout.mount_of("freezer")
         states = {self._frozen(member.path) for member in pod.members if member.mount == freezer} - {None}

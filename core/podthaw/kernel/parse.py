@@ -20,6 +20,8 @@ _STATUS_LINE = re.compile(
     rb"^(Name|State|Tgid|PPid|TracerPid|NSpid|SigPnd|ShdPnd|CoreDumping|(?:non)?voluntary_ctxt_switches):[\t ](.*)$",
     re.MULTILINE,
 )
+_SOME_STALL, _FULL_STALL = re.compile(rb"some .*total=(\d+)\n"), re.compile(rb"\nfull .*total=(\d+)\n")
+_STATM = re.compile(rb"\d+ (\d{1,14}) ")
 _FRAME = re.compile(rb"^(?:\[<[0-9a-f]+>\] )?([A-Za-z_][\w.]*)", re.MULTILINE)
 _MOUNT = re.compile(rb"^\d+ \d+ (\d+:\d+) (\S+) (\S+) \S+(?: \S+)*? - (\S+) (\S*)", re.MULTILINE)
 
@@ -68,13 +70,13 @@ def quota_millicores(quota: bytes | None, period: bytes | None) -> int | None:
 
 def stall_us(data: bytes | None) -> int | None:
     """The `some` total of a pressure file."""
-    match = re.match(rb"some .*total=(\d+)\n", data or b"")
+    match = _SOME_STALL.match(data or b"")
     return number(match[1]) if match else None
 
 
 def full_stall_us(data: bytes | None) -> int | None:
     """The `full` total. For the CPU it is there from Linux 5.13."""
-    match = re.search(rb"\nfull .*total=(\d+)\n", data or b"")
+    match = _FULL_STALL.search(data or b"")
     return number(match[1]) if match else None
 
 
@@ -186,6 +188,11 @@ def stat(data: bytes | None, page_size: int) -> Stat | None:
         int(vms),
         int(rss) * page_size,
     )
+
+
+def resident_pages(statm: bytes | None) -> int | None:
+    match = _STATM.match(statm or b"")
+    return int(match[1]) if match else None
 
 
 def status(data: bytes | None) -> Status | None:

@@ -1,7 +1,7 @@
 """Reads the process table of one pod. Call it through a DeadlinePool, with the reader as the job's key."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
 from podthaw.kernel import parse
@@ -18,6 +18,15 @@ _HOT_TICKS_PER_SECOND = 1.5
 _MOST_HUNG = 2  # each hung read costs a worker, and one pod must not take them all
 _ZOMBIE_SEARCH_READS = 128
 
+IoBytes = tuple[int, int] | None
+
+
+def _still_holds(seen: ProcessSample, owners: dict[int, str | None], listed_before: Container[int]) -> bool:
+    """Of a process that has not run. It can still have been moved, reaped, or have lost its parent."""
+    stat = seen.stat
+    is_orphan = stat.ppid in listed_before and stat.ppid not in owners
+    return not (seen.threads or is_orphan or stat.state == "Z") and seen.container_id == owners[stat.pid]
+
 
 class ProcessReader:
     """Reads at most `budget` processes and as many threads per call, the busy ones always."""
@@ -26,6 +35,8 @@ class ProcessReader:
         self._cgroups, self._tree, self._clock = cgroups, cgroups.tree, clock
         self._budget, self._every_thread = budget, every_thread
         self._last: dict[int, tuple[bytes, ProcessSample]] = {}
+        self._cpu_ns: dict[int, int | None] = {}  # of each process, just before it was last read
+        self._io: dict[int, tuple[int | None, IoBytes]] = {}  # the same at its last thorough read, and what that found
         self._last_at = 0.0
         self._last_counters: dict[str | None, int] = {}  # of a table that was complete
         self._busy: list[int] = []
@@ -82,6 +93,9 @@ class ProcessReader:
         if thorough and not self._replaced:
             table.extras = self._extras.read(table, wanted or Wanted(), self._in_hand)
         self._watches = {pid: watch for pid, watch in self._watches.items() if pid in table.processes}
+        if len(self._cpu_ns) > len(table.processes):
+            self._cpu_ns = {pid: ns for pid, ns in self._cpu_ns.items() if pid in table.processes}
+            self._io = {pid: io for pid, io in self._io.items() if pid in table.processes}
         self._last_at, self._last_counters = at, table.cpu_ns if table.complete else {}
         return table
 
@@ -136,17 +150,24 @@ class ProcessReader:
         for pid in pids:
             if pid in self.reading or not pid or self._replaced:
                 continue
+            raw, before = previous.get(pid, (b"", None))
+            was_ns, cpu_ns = self._cpu_ns.get(pid), tree.process_cpu_ns(pid)  # a fifth of the cost of its stat
+            if before and not thorough and was_ns == cpu_ns is not None and _still_holds(before, owners, previous):
+                table.processes[pid], self._last[pid] = before, (raw, before)
+                continue
+            self._cpu_ns[pid] = cpu_ns
             self.reading.add(pid)  # as `_in_hand`, which would double the cost of this loop
             self._pid_in_hand = pid
             try:
                 data = tree.read(f"proc/{pid}/stat")
-                raw, before = previous.get(pid, (None, None))
                 if data and before and data == raw and not (thorough or before.threads):
                     sample = before
                 elif data and (stat := before.stat if before and data == raw else parse.stat(data, tree.page_size)):
                     if before and before.stat.start_ticks != stat.start_ticks:
                         before = None
                         self._watches.pop(pid, None)
+                    if stat.state != "Z" and (before is None or stat is not before.stat):
+                        self._correct_rss(stat)
                     sample = self._describe(pid, stat, owners[pid], before, thorough)
                     used[pid] = stat.ticks - before.stat.ticks if before else 0
                     thread_budget -= self._add_threads(sample, used[pid], table.at, thread_budget)
@@ -160,6 +181,11 @@ class ProcessReader:
                 self.reading.discard(pid)
         return used
 
+    def _correct_rss(self, stat: Stat) -> None:
+        """The size in stat lacks what each CPU has counted and not yet passed on. Newer kernels add that up in statm."""
+        if (pages := parse.resident_pages(self._tree.read(f"proc/{stat.pid}/statm"))) is not None:
+            stat.rss_bytes = pages * self._tree.page_size
+
     def _describe(
         self, pid: int, stat: Stat, container_id: str | None, before: ProcessSample | None, thorough: bool
     ) -> ProcessSample:
@@ -168,13 +194,19 @@ class ProcessReader:
         else:
             status = parse.status(self._tree.read(f"proc/{pid}/status"))
             container_pid = status.container_pid if status else None
-        io_bytes = parse.process_io(self._tree.read(f"proc/{pid}/io")) if thorough else None
+        cpu_ns, (was_ns, io_bytes) = self._cpu_ns.get(pid), self._io.get(pid, (None, None))
+        # Without running, a process can neither do I/O nor open a file.
+        reads_more = thorough and not (before and io_bytes and was_ns == cpu_ns is not None)
+        if reads_more:
+            self._io[pid] = cpu_ns, (io_bytes := parse.process_io(self._tree.read(f"proc/{pid}/io")))
         same_program = before is not None and before.stat.command == stat.command and not thorough
         runtime = (
             before.sandbox_runtime if before and same_program else is_sandbox_runtime(self._tree, pid, stat.command)
         )
-        sample = ProcessSample(stat, container_id, container_pid, io_bytes, sandbox_runtime=runtime)
-        if thorough and stat.state != "Z":
+        sample = ProcessSample(
+            stat, container_id, container_pid, io_bytes if thorough else None, sandbox_runtime=runtime
+        )
+        if reads_more and stat.state != "Z":
             add_open_files(self._tree, sample, before)
         elif before and stat.state != "Z":
             sample.open_files, sample.open_files_limit = before.open_files, before.open_files_limit

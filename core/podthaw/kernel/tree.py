@@ -2,11 +2,12 @@
 
 import errno
 import os
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 
-_CHUNK = 16384
+_CHUNK, _LATER_CHUNK = 16384, 65536  # for a buffer of 128 KiB, malloc would map and unmap memory at each read
 _LARGEST_FILE = 32 << 20
 _VANISHED = (errno.ENOENT, errno.ESRCH, errno.ENODEV, errno.ENOTDIR)
 _MOST_HELD = 700  # below the usual soft limit of 1,024 descriptors
@@ -31,6 +32,10 @@ class Tree(ABC):
     def names(self, path: str) -> list[str]:
         """As `subdirs`, but a live tree also lists links and files, which is quicker than telling them apart."""
         return self.subdirs(path) or []
+
+    def process_cpu_ns(self, pid: int) -> int | None:
+        """Exact, so it tells that a process has not run at all. None where it cannot be asked."""
+        return None
 
     def glance(self, path: str) -> bytes | None:
         """As `read`, but a capture leaves the file out."""
@@ -67,7 +72,7 @@ class LiveTree(Tree):
         try:
             data = chunk = os.read(descriptor, _CHUNK)
             while chunk and (whole or len(data) >= 2048):
-                data += (chunk := os.read(descriptor, _CHUNK * 16))
+                data += (chunk := os.read(descriptor, _LATER_CHUNK))
                 if len(data) > _LARGEST_FILE:
                     return None
             return data
@@ -114,13 +119,24 @@ class PollingTree(LiveTree):
             os.path.isfile(probe) and os.stat(probe).st_size == 0 and os.statvfs(probe).f_blocks == 0
             for probe in probes
         )
+        self._has_our_pids = os.path.basename(os.path.realpath(f"{self.prefix}proc/self")) == str(os.getpid())
+
+    def process_cpu_ns(self, pid: int) -> int | None:
+        if not self._has_our_pids:
+            return None
+        try:
+            return time.clock_gettime_ns(~pid << 3 | 2)  # the clock that clock_getcpuclockid(3) gives
+        except (OSError, OverflowError):
+            return None
 
     def poll(self, path: str) -> bytes | None:
         """As `read`, for a small file that one thread reads again and again."""
+        if not self._holds:
+            return self.read(path)
         descriptor = self._held.get(path)
         try:
             if descriptor is None:
-                if not self._holds or len(self._held) >= _MOST_HELD:
+                if len(self._held) >= _MOST_HELD:
                     return self.read(path)
                 descriptor = self._held[path] = os.open(self.prefix + path, os.O_RDONLY)
             return os.pread(descriptor, 1024, 0)

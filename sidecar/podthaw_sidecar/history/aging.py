@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from podthaw.rules.history.distribution import add_into, count_into
 from podthaw.rules.history.model import WHOLE, Run, Seconds, Spread, Step
-from podthaw.rules.history.steps import Thinned, merged, rounded, steps_of, whole_column
+from podthaw.rules.history.steps import Thinned, merged, rounded, steps_of
 from podthaw_sidecar.history.store import PAGE, Store, pack
 
 MINUTE, HOUR = 60, 3600
@@ -24,8 +24,8 @@ def count_seconds(spreads: dict[str, Spread], run: Run, seconds: Seconds) -> Non
     for key, columns in seconds.series.items():
         if key != WHOLE and run.namespace:
             spread = spreads.setdefault(run.container_names.get(key, key), Spread())
-            count_into(spread.millicores, whole_column(columns.millicores, seconds.until - seconds.at))
-            count_into(spread.kib, whole_column(columns.kib, seconds.until - seconds.at))
+            for counts, values in ((spread.millicores, columns.millicores), (spread.kib, columns.kib)):
+                count_into(counts, values, seconds.until - seconds.at if len(values) == 1 else 1)
 
 
 def _keep(store: Store, run_id: int, hour: int, minutes: dict[str, list[Step]], spreads: dict[str, Spread]) -> None:

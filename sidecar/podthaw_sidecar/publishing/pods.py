@@ -14,6 +14,7 @@ from podthaw.kube.events import post_event
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.usage.budget import BEHIND_SECONDS, HEAT_ALLOWANCE, URGENT_ALLOWANCE, Retry, heartbeat_seconds
 from podthaw.rules.usage.changes import OFF_BY_TWO, Changes, Gist, gist
+from podthaw.rules.usage.figure import differs
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.status import capped, final_usage, only_busy_threads
 from podthaw_sidecar.context import Context
@@ -29,7 +30,8 @@ _RETRY_SECONDS = 10
 _FORGET_SECONDS = 600  # of a refusal that nothing has tried since
 _ACTIVE_MILLICORES = 10
 _NOTICEABLE_NS = 50_000_000
-_STEADY_SECONDS = 14  # between looks at a pod whose pace has not changed
+_STEADY_SECONDS = 7  # between looks at a pod whose pace has not changed
+_WORTH_A_LOOK = 5, 0.03  # millicores and a share: a third of what is worth a write
 _CAUGHT_UP_SECONDS = 120  # with no late change, after which a node no longer counts as behind
 _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 
@@ -62,9 +64,13 @@ class _Entry:
             return True
         if self.revision != sampled.revision or sampled.stirred_at > self.seen_at:
             return True
-        has_run = abs((sampled.cpu_ns or 0) - self.cpu_ns) >= _NOTICEABLE_NS
-        is_active = (latest.millicores or 0) >= _ACTIVE_MILLICORES  # so its average changes with time alone
-        return (has_run or is_active) and now - self.seen_at >= _STEADY_SECONDS
+        if (seconds := now - self.seen_at) < _STEADY_SECONDS:
+            return False
+        used_ns, millicores = abs((sampled.cpu_ns or 0) - self.cpu_ns), latest.millicores or 0
+        if millicores < _ACTIVE_MILLICORES:
+            return used_ns >= _NOTICEABLE_NS
+        # Each full sample is looked at anyway, so this average is of 30 s at most.
+        return differs(millicores, round(used_ns / 1e6 / seconds), *_WORTH_A_LOOK)
 
     def see(self, sampled: PodView, new: Gist, now: float) -> None:
         self.changes.see(new)

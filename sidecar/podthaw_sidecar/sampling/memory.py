@@ -38,9 +38,12 @@ class MemoryWatch:
         for path in self._files:
             self._tree.release(path)
 
-    def poll(self) -> None:
-        if self._files and (raw := self._tree.poll(self._files[0])) != self._raw_usage:
-            self._raw_usage, self.usage = raw, parse.number(raw)
+    def poll(self) -> bool:
+        """Tells whether the usage has changed at all."""
+        if not self._files or (raw := self._tree.poll(self._files[0])) == self._raw_usage:
+            return False
+        self._raw_usage, self.usage = raw, parse.number(raw)
+        return True
 
     def differs_from(self, sample: CgroupSample, share: float = _MOVE_SHARE) -> bool:
         """As of the last poll."""

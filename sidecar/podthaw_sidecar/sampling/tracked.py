@@ -96,7 +96,8 @@ class TrackedPod:
 
     def renew_view(self) -> PodView:
         history, roots = self.history, tuple(self.cgroups.roots)
-        self._is_calm = not (history.hot_threads or history.conditions.standings or self.table_owed)
+        has_moved = bool(history.levels) and self._memory.moved(history.levels[-1].cgroups[None])
+        self._is_calm = not (history.hot_threads or history.conditions.standings or self.table_owed or has_moved)
         self.view = PodView(roots, history.view(), self.cpu_ns, self._revision, self.inherited, self._stirred_at)
         return self.view
 
@@ -108,8 +109,8 @@ class TrackedPod:
         """What each tick costs. It tells whether `sample` is needed, which for a steady pod it is only in a round."""
         raw = self._tree.poll(self._cpu_file) if self._cpu_file else None
         if raw is not None and raw == self._raw_cpu:
-            if is_round:
-                self._memory.poll()
+            if is_round and self._memory.poll():
+                self._is_calm = False  # so that the change is looked at when it next runs
             if not (self._look_for_drift(is_round) or self.unsettled) and now < self._rests_until:
                 return False
             self._has_run = False
@@ -118,7 +119,7 @@ class TrackedPod:
         was_ns = self.cpu_ns
         cpu_ns = self._note_cpu(raw, last_tick)
         is_stirring = self._note_pace(abs((cpu_ns or 0) - (was_ns or 0)) / max(now - last_tick, 0.001), now)
-        self._memory.poll()
+        memory_has_changed = self._memory.poll()
         if (
             self._is_calm
             and not (is_round or is_stirring or self.unsettled)
@@ -126,7 +127,7 @@ class TrackedPod:
             and raw is not None
             and cpu_ns is not None
             and 0 <= cpu_ns - self._table_cpu_ns < pace.TABLE_NS
-            and not self._memory.moved(self._history.levels[-1].cgroups[None])
+            and not (memory_has_changed and self._memory.moved(self._history.levels[-1].cgroups[None]))
         ):
             self.view, self._rests_until = replace(self.view, cpu_ns=cpu_ns, later_cpu=self._unfiled), 0
             return False

@@ -1,7 +1,6 @@
 """Percentiles that can be added up: a count of seconds for each of a few hundred buckets, 4% apart."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 
 from podthaw.rules.history.model import Distribution, Spread
@@ -10,11 +9,11 @@ _RATIO = 1.04  # part of the stored format
 _PER_BUCKET = 1 / math.log(_RATIO)
 
 
-def count_into(distribution: Distribution, values: Iterable[int | None]) -> None:
-    for value, seconds in Counter(values).items():
+def count_into(distribution: Distribution, values: Iterable[int | None], seconds_each: int = 1) -> None:
+    for value in values:
         if value is not None:
             bucket = 1 + round(math.log(value) * _PER_BUCKET) if value > 0 else 0
-            distribution[bucket] = distribution.get(bucket, 0) + seconds
+            distribution[bucket] = distribution.get(bucket, 0) + seconds_each
 
 
 def add_into(spread: Spread, other: Spread) -> None:

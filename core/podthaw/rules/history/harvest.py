@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from operator import sub
+from operator import attrgetter, sub
 from typing import NamedTuple
 
 from podthaw.rules.history.model import WHOLE, Carry, Columns, GpuLevel, Seconds, Seen
@@ -17,6 +17,7 @@ Column = list[int | None]
 Counters = tuple[int, dict[str | None, int]]  # a second, and the CPU time of the pod and of each container
 _AVERAGE_SECONDS = 15
 _MOST_BUSY = 3
+_RSS = attrgetter("stat.rss_bytes")
 
 
 class Ticks(NamedTuple):
@@ -34,13 +35,17 @@ def _short(column: Column) -> Column:
 def _cpu(points: Sequence[tuple[int, float, int]], at: int, until: int) -> Column:
     """Each point has its second, its exact time and the counter. One in the same second as the last is passed over."""
     column: Column = [None] * (until - at)
-    before = points[0] if points else None
-    for point in points[1:]:
-        if before and point[0] > before[0]:
-            first, last = max(at, before[0]) - at, min(until, point[0]) - at
-            if last > first:
-                column[first:last] = [round((point[2] - before[2]) / 1e6 / (point[1] - before[1]))] * (last - first)
-            before = point
+    if not points:
+        return column
+    began, was_at, was_ns = points[0]
+    for ended, when, cpu_ns in points:
+        if ended > began:
+            millicores = round((cpu_ns - was_ns) / 1e6 / (when - was_at))
+            if at <= began == ended - 1 < until:
+                column[began - at] = millicores
+            elif (last := min(until, ended) - at) > (first := max(at, began) - at):
+                column[first:last] = [millicores] * (last - first)
+            began, was_at, was_ns = ended, when, cpu_ns
     return column
 
 
@@ -99,6 +104,8 @@ def _ticks_between(before: ProcessTable, table: ProcessTable) -> Ticks:
     found = Ticks(whole, {}, {})
     for pid, process in table.processes.items():
         stat, was = process.stat, before.processes.get(pid)
+        if was and was.stat is stat:  # it has not run
+            continue
         if was and was.stat.start_ticks == stat.start_ticks:
             ticks, children = stat.ticks - was.stat.ticks, stat.children_ticks - was.stat.children_ticks
         elif stat.start_ticks >= (before.at - 1) * TICKS_PER_SECOND:
@@ -156,7 +163,7 @@ def _processes(
         index, table = indices[number], tables[number]
         used = cpu[index] if index >= 0 and number else None
         listed = _busy(tables[max(0, number - 2) : number + 1], used) if used else []
-        largest = max(table.processes.values(), key=lambda process: process.stat.rss_bytes, default=None)
+        largest = max(table.processes.values(), key=_RSS, default=None)
         if largest and all(seen.pid != largest.stat.pid for seen in listed):
             listed.append(_seen(largest, 0 if len(listed) < _MOST_BUSY and number else None))
         found[max(0, index)] = listed
@@ -202,7 +209,7 @@ def harvest(history: PodHistory, offset: float, at: int, until: int) -> Seconds 
     if until <= at:
         return None
     run = history.cpu.last(last + offset - at + lead + 2)
-    with_lead = _cpu([(second(when), when, cpu_ns) for when, cpu_ns in run], at - lead, until)
+    with_lead = _cpu([(round(when + offset), when, cpu_ns) for when, cpu_ns in run], at - lead, until)
     cpu, samples = with_lead[lead:], [(second(sample.at), sample) for sample in history.samples]
     levels = [(second(level.at) - at - 1, level.held, level.peaks) for level in history.levels]
     series = {

@@ -109,8 +109,7 @@ class PodHistory:
             self.add_cpu(sample.at, sample.pod.cpu_ns)
 
     def add_cpu(self, at: float, cpu_ns: int) -> None:
-        self.cpu.add(at, cpu_ns)
-        self._note_highest_cpu()
+        self.add_cpu_readings(((at, cpu_ns),))
 
     def add_cpu_readings(self, readings: Iterable[rates.Point]) -> None:
         for at, cpu_ns in readings:
