@@ -12,7 +12,14 @@ from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec,
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.usage.budget import BEHIND_SECONDS, HEAT_ALLOWANCE, URGENT_ALLOWANCE, Retry, heartbeat_seconds
+from podthaw.rules.usage.budget import (
+    BEHIND_SECONDS,
+    HEAT_ALLOWANCE,
+    URGENT_ALLOWANCE,
+    Retry,
+    Turnover,
+    heartbeat_seconds,
+)
 from podthaw.rules.usage.changes import OFF_BY_TWO, Changes, Gist, gist
 from podthaw.rules.usage.figure import differs
 from podthaw.rules.usage.history import PodHistory
@@ -42,6 +49,7 @@ _Requests = tuple[str | None, str]  # a namespace, and a kind of request in it
 @dataclass(slots=True)
 class _Entry:
     changes: Changes
+    began_at: float = float("-inf")  # by the view's time, of a pod that began after the sidecar
     revision: int = -1
     cpu_ns: int = 0
     seen_at: float = float("-inf")
@@ -120,7 +128,7 @@ class PodPublisher:
         self._ownerless: dict[str, float] = {}
         self._due_since: dict[str, float] = {}
         self._retries: dict[_Requests, Retry] = {}
-        self._running = 0
+        self._running, self._turnover = 0, Turnover()
         self._late_at = float("-inf")
         self.behind_since: str | None = None
         self.cache = WatchCache(
@@ -227,6 +235,7 @@ class PodPublisher:
             return False
         if (entry := self._entries.get(pod.metadata.uid)) is None:
             entry = self._entries[pod.metadata.uid] = _Entry(Changes(sampled.inherited))
+            entry.began_at = entry.began_at if sampled.inherited else view.at
         before = entry.changes.latest
         if entry.may_have_changed(sampled, view.at) and (history := view.history(cgroup_uid)):
             if before is None and history.cpu.latest and history.cpu.observed_seconds < _FIRST_POINTS_SECONDS:
@@ -235,11 +244,14 @@ class PodPublisher:
             entry.see(sampled, new, view.at)
             if new.pattern == Pattern.SUSTAINED != (before and before.pattern):
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
+        if pod.metadata.uid not in self._objects and self._turnover.is_too_young(entry.began_at, view.at):
+            return entry.notable
         return config.publishing.pods == "All" or entry.notable
 
     def _judge_finished(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
         context, entry = self._context, self._entries.setdefault(pod.metadata.uid, _Entry(Changes(inherited=False)))
         if not entry.finished:
+            self._turnover.finished(entry.began_at, view.at)
             history = view.history(cgroup_uid)
             history = history and history.with_oom_killed(pod.oom_killed)
             entry.finish(final_usage(history, pod, context.client.now()) if history else None)

@@ -1,11 +1,14 @@
 """One node's share of the cluster's write budget."""
 
+from collections import deque
+
 URGENT_ALLOWANCE = 6  # writes that a node may borrow, so that a pod that turns hot shows at any cluster size
 HEAT_ALLOWANCE = 3  # of those, for heat alone. The rest is kept for conditions and for memory
 NODE_SHARE = 0.2  # of a node's writes, that routine changes of its NodeUsage may take
 BEHIND_SECONDS = 30  # a change that waits longer leaves a figure that is marked
 EVIDENCE_SHARE = 0.1  # of the budget. The operator spends it, by the rate of its probes, where pods are stuck
 _BURST_SECONDS = 10
+_BRIEF_SECONDS, _MANY_BRIEF_PODS, _TURNOVER_SECONDS = 10, 20, 60
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 120
 
 
@@ -32,6 +35,21 @@ class WriteBudget:
 def heartbeat_seconds(configured: float, objects: int, per_second: float) -> float:
     """Heartbeats may use half of the budget; the rest is for changes."""
     return max(configured, 2 * objects / per_second)
+
+
+class Turnover:
+    """Where many pods finish within seconds, a first status would be replaced by the final one before anyone read it."""
+
+    def __init__(self) -> None:
+        self._brief_ends: deque[float] = deque(maxlen=_MANY_BRIEF_PODS)
+
+    def finished(self, began: float, now: float) -> None:
+        if now - began < _BRIEF_SECONDS:
+            self._brief_ends.append(now)
+
+    def is_too_young(self, began: float, now: float) -> bool:
+        is_high = len(self._brief_ends) == _MANY_BRIEF_PODS and now - self._brief_ends[0] < _TURNOVER_SECONDS
+        return is_high and now - began < _BRIEF_SECONDS
 
 
 class Retry:
