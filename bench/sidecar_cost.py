@@ -147,7 +147,7 @@ def measure():
     chosen = os.environ.get("BENCH_LOADS", ",".join(LOADS)).split(",")
     if unknown := set(chosen) - LOADS.keys():
         raise SystemExit(f"bench: no load {', '.join(unknown)}; choose from {', '.join(LOADS)}")
-    with control_plane() as plane:
+    with control_plane(controllers=True) as plane:  # the garbage collector removes the PodUsages of deleted pods
         binary, plane.processes["operator"] = build_workloads(plane.folder), plane.operator()
         for name in chosen:
             with loads.Node(plane, name) as node:

@@ -11,6 +11,7 @@ from podthaw_sidecar.sampling.sampler import clock
 
 _DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
 _SETTLE_SECONDS = 3
+_PRUNE_SECONDS = 10
 
 
 class LocalPods:
@@ -23,6 +24,7 @@ class LocalPods:
         self._claims: dict[str, dict[str, Pod]] = {}  # by the cgroup's UID, and then the pod's
         self.deletion_seen: dict[str, float] = {}
         self._gone: dict[str, tuple[float, Pod]] = {}  # for as long as their cgroups outlive them
+        self._pruned_at = float("-inf")
         self._unowned_since: dict[str, float] = {}
 
     def _reassign(self, old: Pod | None, new: Pod | None) -> None:
@@ -51,12 +53,14 @@ class LocalPods:
             self._sampler.look_closely(new.cgroup_uid)
         if old and new is None:
             self.deletion_seen.pop(old.metadata.uid, None)
-            self._gone = {
-                uid: (at, pod)
-                for uid, (at, pod) in self._gone.items()
-                if uid in self._sampler.view.pods or now - at < _DISCOVERY_SECONDS
-            } | {old.cgroup_uid: (now, old)}
+            self._gone = self._still_of_use(now) | {old.cgroup_uid: (now, old)}
         self._on_change(old, new)
+
+    def _still_of_use(self, now: float) -> dict[str, tuple[float, Pod]]:
+        if now - self._pruned_at < _PRUNE_SECONDS:
+            return self._gone
+        self._pruned_at, sampled = now, self._sampler.view.pods
+        return {uid: gone for uid, gone in self._gone.items() if uid in sampled or now - gone[0] < _DISCOVERY_SECONDS}
 
     def last_known(self, uid: str) -> Pod | None:
         gone = self._gone.get(uid)

@@ -88,3 +88,47 @@ def test_the_published_figure_follows_any_new_level_within_two_windows(node, web
         node.run(40)
         published = node.api.statuses["web"]["cpu"]["millicores"]
         assert published == pytest.approx(web.main.millicores + 15, rel=0.1, abs=15)
+
+
+def run_jobs(node, count):
+    for number in range(count):
+        job = node.pod(f"job-{number}")
+        node.run(2)
+        job.finish()
+    node.run(4)
+
+
+def test_among_many_brief_jobs_a_pod_is_first_written_when_it_ends_lasts_or_is_hot(node):
+    node.run(5)
+    run_jobs(node, 22)
+    brief, lasting, hot = (node.pod(name) for name in ("brief", "lasting", "hot"))
+    brief.main.millicores, lasting.main.millicores, hot.main.millicores = 45, 45, 900
+    node.run(6)
+    assert node.api.statuses.keys() & {"brief", "lasting", "hot"} == {"hot"}
+    brief.finish()
+    node.run(7)
+    assert node.api.statuses["brief"]["finishedAt"] and node.api.statuses["lasting"]["cpu"]["millicores"] == 45
+
+
+@pytest.mark.parametrize(("jobs", "seconds_since"), [(10, 0), (22, 60)])
+def test_few_or_past_jobs_hold_up_no_new_pod(node, jobs, seconds_since):
+    node.run(5)
+    run_jobs(node, jobs)
+    node.run(seconds_since)
+    node.pod("new")
+    node.run(6)
+    assert "new" in node.api.statuses
+
+
+@pytest.mark.parametrize(("containers", "samples"), [(1, 6), (20, 2)])
+def test_a_pod_of_many_containers_must_use_more_to_be_read_as_often(node, containers, samples):
+    pod = node.pod("many")
+    pod.main.millicores, read_at = 250, set()
+    for number in range(1, containers):
+        pod.cgroup.container(f"other-{number}")
+    node.run(60)
+    for _ in range(60):
+        node.run(1)
+        read_at.add(node.sampler.history(pod.uid).samples[-1].at)
+        assert usage(node, pod).cpu.millicores == 250
+    assert len(read_at) in (samples, samples + 1)

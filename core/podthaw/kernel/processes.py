@@ -197,7 +197,7 @@ class ProcessReader:
         cpu_ns, (was_ns, io_bytes) = self._cpu_ns.get(pid), self._io.get(pid, (None, None))
         # Without running, a process can neither do I/O nor open a file.
         reads_more = thorough and not (before and io_bytes and was_ns == cpu_ns is not None)
-        if reads_more:
+        if reads_more and not (stat.state == "Z" and stat.threads <= 1):
             self._io[pid] = cpu_ns, (io_bytes := parse.process_io(self._tree.read(f"proc/{pid}/io")))
         same_program = before is not None and before.stat.command == stat.command and not thorough
         runtime = (

@@ -9,10 +9,11 @@ from podthaw.rules.usage.history import IDLE_NS
 
 # Seconds between reads of all of a pod's cgroup files.
 DETAIL_BUSY, DETAIL_QUIET, DETAIL_IDLE = 10, 30, 60
-BUSY_NS = 2_000_000_000  # used since the last such read
+_BUSY_NS = 2_000_000_000  # used since the last such read
 # A pod that runs has its processes read after either of these. Each batch of the history needs a reading.
-TABLE_NS, TABLE_SECONDS = 1_000_000_000, 10
+_TABLE_NS, TABLE_SECONDS = 1_000_000_000, 10
 TABLE_MEMORY_SHARE = 0.1  # a larger change of its memory has them read too
+_CONTAINERS_PER_WEIGHT = 4
 _NEARLY_HOT = 0.8
 _FORGETTING = 0.25  # the weight of the latest reading in the usual pace
 _ROUND_SECONDS = 5
@@ -44,12 +45,15 @@ class Rounds:
 class Pace:
     """Nanoseconds of CPU time a second."""
 
-    __slots__ = ("_nearly_hot", "_usual")
+    __slots__ = ("_nearly_hot", "_usual", "busy_ns", "table_ns")
 
     def __init__(self) -> None:
         self._usual = self._nearly_hot = 0.0
+        self.busy_ns, self.table_ns = _BUSY_NS, _TABLE_NS
 
     def follow(self, sample: PodSample) -> None:
+        weight = max(1, len(sample.containers) // _CONTAINERS_PER_WEIGHT)  # each of them adds to the cost of a read
+        self.busy_ns, self.table_ns = weight * _BUSY_NS, weight * _TABLE_NS
         limits = filter(None, (cgroup.limit_millicores for cgroup in (sample.pod, *sample.containers.values())))
         self._nearly_hot = _NEARLY_HOT * 1e6 * hot_threshold(min(limits, default=None))
 

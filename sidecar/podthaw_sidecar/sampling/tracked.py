@@ -126,7 +126,7 @@ class TrackedPod:
             and self.view
             and raw is not None
             and cpu_ns is not None
-            and 0 <= cpu_ns - self._table_cpu_ns < pace.TABLE_NS
+            and 0 <= cpu_ns - self._table_cpu_ns < self._pace.table_ns
             and not (memory_has_changed and self._memory.moved(self._history.levels[-1].cgroups[None]))
         ):
             self.view, self._rests_until = replace(self.view, cpu_ns=cpu_ns, later_cpu=self._unfiled), 0
@@ -168,7 +168,7 @@ class TrackedPod:
             and (
                 self._stirred_at == now
                 or is_suspect
-                or unread >= pace.TABLE_NS
+                or unread >= self._pace.table_ns
                 or rounds.is_due(self.table_at + pace.TABLE_SECONDS)
             )
         )
@@ -180,9 +180,8 @@ class TrackedPod:
         changed = bool(self.unsettled) or (
             may_have_new_cgroups and self._tree.link_count(self.cgroups.roots[0].path) != self._links
         )
-        wait = (
-            pace.DETAIL_BUSY if used >= pace.BUSY_NS or is_suspect else pace.DETAIL_QUIET if used else pace.DETAIL_IDLE
-        )
+        is_busy = is_suspect or used >= self._pace.busy_ns
+        wait = pace.DETAIL_BUSY if is_busy else pace.DETAIL_QUIET if used else pace.DETAIL_IDLE
         detail_due = self._detail_at + wait * self._stagger
         is_resting = not (changed or has_drifted or ran or table_due or self.table_owed)
         self._rests_until = rounds.earliest(detail_due) if is_resting else 0
