@@ -14,6 +14,7 @@ from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import detect_layout, find_pod, is_as_listed
 from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
+from podthaw.rules.usage.history import PodHistory
 from podthaw_sidecar.sampling.sampler import clock
 from podthaw_sidecar.sampling.tracked import TrackedPod
 from tests.support.fake_node import FakeNode, put
@@ -163,3 +164,18 @@ def test_a_sleeping_process_that_loses_its_parent_is_read_again(sleeper):
         assert sleeper.read(False, child.pid).stat.ppid == child.ppid() != sleeper.process.pid
     finally:
         child.kill()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_readings_added_together_give_what_they_give_one_by_one(seed):
+    chance, together, singly, at, cpu_ns = random.Random(seed), PodHistory(4, 30), PodHistory(4, 30), 0, 0
+    for _ in range(150):
+        readings = []
+        for _ in range(chance.randint(1, 5)):
+            at += chance.choice([*[1] * 30, 3, 40]) + chance.uniform(-0.05, 0.05)
+            cpu_ns += round(1e6 * chance.choice([*[45] * 30, 0, 0, 200, 900, -5]) * chance.uniform(0.8, 1.2))
+            readings.append((at, cpu_ns := max(0, cpu_ns)))
+            singly.add_cpu(at, cpu_ns)
+        together.add_cpu_readings(readings)
+        assert (together.cpu.points, together.highest_millicores) == (singly.cpu.points, singly.highest_millicores)
+        assert together.cpu.burn.hot_seconds == singly.cpu.burn.hot_seconds

@@ -59,6 +59,9 @@ class ExtrasReader:
         self._tree = tree
         self._tmpfs: tuple[TmpfsSample, ...] = ()
         self._tmpfs_for: int | None = None  # the pod's shared memory when they were read
+        self._nodes_namespace: bytes | None = None
+        self._traffic: NetworkSample | None = None
+        self._traffic_for: tuple[bytes, bytes | None] | None = None  # the namespace and its devices' counters
 
     def read(self, table: ProcessTable, wanted: Wanted, guard: Guard) -> PodExtras:
         alive = [process for process in table.processes.values() if process.stat.state != "Z"]
@@ -81,10 +84,14 @@ class ExtrasReader:
 
     def _network(self, pid: int) -> NetworkSample | None:
         """On the host's network, the counters would be the node's."""
-        own, nodes = self._namespace(pid), self._namespace(1)
-        if own is None or nodes is None or own == nodes:
+        own, self._nodes_namespace = self._namespace(pid), self._nodes_namespace or self._namespace(1)
+        if own is None or self._nodes_namespace in (None, own):
             return None
-        return parse.network(*(self._tree.read(f"proc/{pid}/net/{name}", whole=True) for name in ("dev", "snmp")))
+        devices = self._tree.read(f"proc/{pid}/net/dev", whole=True)
+        if (own, devices) != self._traffic_for or self._traffic is None:  # with no packet there is no retransmit
+            self._traffic = parse.network(devices, self._tree.read(f"proc/{pid}/net/snmp", whole=True))
+            self._traffic_for = own, devices
+        return self._traffic
 
     def _tmpfs_mounts(self, pids: list[int], shmem_bytes: int, guard: Guard) -> tuple[TmpfsSample, ...] | None:
         if shmem_bytes < _LEAST_TMPFS_BYTES:

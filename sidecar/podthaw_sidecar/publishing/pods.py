@@ -38,7 +38,7 @@ _FORGET_SECONDS = 600  # of a refusal that nothing has tried since
 _ACTIVE_MILLICORES = 10
 _NOTICEABLE_NS = 50_000_000
 _STEADY_SECONDS = 7  # between looks at a pod whose pace has not changed
-_WORTH_A_LOOK = 5, 0.03  # millicores and a share: a third of what is worth a write
+_WORTH_A_LOOK = 7, 0.04  # millicores and a share: half of what is worth a write
 _CAUGHT_UP_SECONDS = 120  # with no late change, after which a node no longer counts as behind
 _FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
 
@@ -58,6 +58,7 @@ class _Entry:
     retry_at: float = float("-inf")
     refusals: int = 0  # in a row
     announced: str = ""
+    is_settling: bool = False  # its average has just moved, and may not have caught up with its pace
     finished: bool = False
     final: UsageStatus | None = None  # absent if the pod ended before this sidecar began
 
@@ -66,7 +67,7 @@ class _Entry:
         return self.changes.latest is not None and self.changes.latest.notable
 
     def may_have_changed(self, sampled: PodView, now: float) -> bool:
-        """`now` is the view's time."""
+        """`now` is the view's time. A pod that has kept its pace counts as seen."""
         latest = self.changes.latest
         if latest is None or latest.hot or latest.pinned:
             return True
@@ -77,10 +78,14 @@ class _Entry:
         used_ns, millicores = abs((sampled.cpu_ns or 0) - self.cpu_ns), latest.millicores or 0
         if millicores < _ACTIVE_MILLICORES:
             return used_ns >= _NOTICEABLE_NS
-        # Each full sample is looked at anyway, so this average is of 30 s at most.
-        return differs(millicores, round(used_ns / 1e6 / seconds), *_WORTH_A_LOOK)
+        if self.is_settling or differs(millicores, round(used_ns / 1e6 / seconds), *_WORTH_A_LOOK):
+            return True
+        self.cpu_ns, self.seen_at = sampled.cpu_ns or 0, now
+        return False
 
     def see(self, sampled: PodView, new: Gist, now: float) -> None:
+        before = self.changes.latest
+        self.is_settling = before is None or differs(before.millicores, new.millicores, *_WORTH_A_LOOK)
         self.changes.see(new)
         self.revision, self.cpu_ns, self.seen_at = sampled.revision, sampled.cpu_ns or 0, now
 

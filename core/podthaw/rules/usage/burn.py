@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Sequence
 
 from podthaw.api.usage import Pattern
 from podthaw.rules.usage import rates
@@ -125,6 +126,31 @@ class CpuHistory:
         counts.append(cpu_ns)
         while len(times) > 2 and times[1] <= at - self.keep_seconds:
             del times[0], counts[0]
+
+    def add_steady(self, readings: Sequence[rates.Point], seconds: float) -> float | None:
+        """A quick `add` of several, which gives the highest rate over the `span` of `seconds` up to any of them.
+
+        None, with nothing added, unless each is neither idle nor hot and such a span was observed.
+        """
+        times, counts = self._times, self._counts
+        if not times or times[0] > times[-1] - seconds:
+            return None
+        before, was_ns, most = times[-1], counts[-1], min(self.threshold * 1e6, self.ceiling)
+        for at, cpu_ns in readings:
+            if not (0 < cpu_ns - was_ns < most * (at - before) and cpu_ns <= _LARGEST_COUNT):
+                return None
+            before, was_ns = at, cpu_ns
+        highest = 0.0
+        for at, cpu_ns in readings:
+            times.append(at)
+            counts.append(cpu_ns)
+            first = bisect_right(times, at - seconds + 0.1) - 1
+            start = max(times[first], at - seconds) if counts[first] == counts[first + 1] else times[first]
+            highest = max(highest, (cpu_ns - counts[first]) / (at - start))
+        stale = min(len(times) - 2, bisect_right(times, before - self.keep_seconds) - 1)
+        if stale > 0:
+            del times[:stale], counts[:stale]
+        return highest
 
     def _start_of(self, seconds: float) -> tuple[int, float]:
         """The point from which the last `seconds` count, and its time. An idle stretch is cut where they begin."""

@@ -1,6 +1,6 @@
 """What is remembered of one pod."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
@@ -109,12 +109,15 @@ class PodHistory:
             self.add_cpu(sample.at, sample.pod.cpu_ns)
 
     def add_cpu(self, at: float, cpu_ns: int) -> None:
-        self.add_cpu_readings(((at, cpu_ns),))
+        self.cpu.add(at, cpu_ns)
+        self._note_highest_cpu()
 
-    def add_cpu_readings(self, readings: Iterable[rates.Point]) -> None:
-        for at, cpu_ns in readings:
-            self.cpu.add(at, cpu_ns)
-            self._note_highest_cpu()
+    def add_cpu_readings(self, readings: Sequence[rates.Point]) -> None:
+        if (highest := self.cpu.add_steady(readings, _HIGHEST_SECONDS)) is None:
+            for at, cpu_ns in readings:
+                self.add_cpu(at, cpu_ns)
+        else:
+            self.highest_millicores = self._highest_so_far = max(self._highest_so_far, round(highest / 1e6))
 
     def _note_highest_cpu(self) -> None:
         """A shorter span counts as if the rest had been idle, and is shown once a whole one was observed."""
@@ -285,7 +288,7 @@ class HistoryView(PodHistory):
         cpu.idle_until(at)
         return self._copy(HistoryView, cpu=cpu)
 
-    def with_cpu_readings(self, readings: Iterable[rates.Point]) -> "HistoryView":
+    def with_cpu_readings(self, readings: Sequence[rates.Point]) -> "HistoryView":
         history = self._copy(PodHistory, cpu=self.cpu.copy())
         history.add_cpu_readings(readings)
         return history._copy(HistoryView)
