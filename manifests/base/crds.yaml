@@ -66,7 +66,7 @@ spec:
                       enum: [NoExecute, NoSchedule, PreferNoSchedule]
                     tolerationSeconds: {description: How long a NoExecute taint is tolerated., type: integer}
               resources:
-                description: 'The sidecar''s resources. Default: requests of 10m and 80Mi, and a limit of 384Mi, which leaves
+                description: 'The sidecar''s resources. Default: requests of 15m and 80Mi, and a limit of 384Mi, which leaves
                   room for perf.'
                 type: object
                 properties:

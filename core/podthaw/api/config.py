@@ -147,7 +147,7 @@ class ConfigSpec(Record):
     tolerations: list[Toleration] | None = None
     """The sidecar's tolerations. Default: every taint."""
     resources: Resources | None = None
-    """The sidecar's resources. Default: requests of 10m and 80Mi, and a limit of 384Mi, which leaves room for perf."""
+    """The sidecar's resources. Default: requests of 15m and 80Mi, and a limit of 384Mi, which leaves room for perf."""
     priority_class_name: Name = "system-node-critical"
     """The sidecar's priority class."""
     intervals: Intervals = field(default_factory=Intervals)

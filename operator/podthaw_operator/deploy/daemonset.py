@@ -7,7 +7,7 @@ from podthaw.api.record import HISTORY_VARIABLE, HOME_VARIABLE, LOGS_VARIABLE, S
 
 NAME = "podthaw-sidecar"
 _HISTORY = "/var/lib/podthaw"
-_RESOURCES = {"requests": {"cpu": "10m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
+_RESOURCES = {"requests": {"cpu": "15m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
 
 
 def _probe(path: str, period: int, failures: int) -> Json:
