@@ -57,7 +57,7 @@ def test_a_released_sidecar_works_with_this_operator(world, kube, tmp_path):
     if not (released := environment_of((RELEASED / "commit").read_text().strip(), tmp_path)):
         pytest.skip("this clone does not have the released commit")
     world.start_operator()
-    workload = world.node(env=released).run("pod")
+    workload = world.node(env=released, untouched=True).run("pod")
     until(lambda: kube.usage(workload.pod))
     assert (tmp_path / "sidecar/podthaw_sidecar/__pycache__").exists()
     workload.freeze()

@@ -60,8 +60,9 @@ class Node:
         self.lock = threading.Lock()
         world.plane.add_node(name)
 
-    def start_sidecar(self, faults=None, **options):
-        options["faults"] = {"calm": True} | (faults or {})
+    def start_sidecar(self, faults=None, untouched=False, **options):
+        """The code of an earlier commit has to run `untouched`, since faults are written for today's."""
+        options["faults"] = None if untouched else {"calm": True} | (faults or {})
         self.sidecar = self.world.keep(self.world.plane.sidecar(self.name, self.tree.root, **options))
         return self.sidecar
 
