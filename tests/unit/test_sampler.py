@@ -10,6 +10,7 @@ import pytest
 from podthaw.api.kinds import POD_USAGE, STUCK_POD
 from podthaw.kernel.pool import MOST_WORKERS
 from podthaw.kernel.processes import ProcessReader
+from podthaw.kernel.threads import list_threads
 from podthaw.rules.usage.budget import WriteBudget
 from podthaw.rules.usage.changes import gist, material
 from podthaw.rules.usage.status import pod_usage
@@ -94,6 +95,32 @@ def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, mon
     assert (usage.processes[0].hottest_thread.name, usage.processes[0].hottest_thread.millicores) == ("hot", 1000)
     assert usage.truncated and (usage.tasks.processes, usage.tasks.threads) == (693, None)
     assert sum("/task/" in path and path.endswith("/stat") for path in rig.reads) < 10
+
+
+@pytest.mark.parametrize("among", ["threads", "processes"])
+def test_a_search_for_the_busy_one_goes_on_each_second_in_a_quiet_pod_and_then_ends(rig, monkeypatch, among):
+    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60)
+    crowd = range(1000, 3000 if among == "threads" else 1900)
+
+    def write(number, **use):
+        rig.node.process(7, tid=number, **use) if among == "threads" else rig.node.process(number, **use)
+
+    rig.app.set_pids(*([7] if among == "threads" else crowd))
+    for number in crowd:
+        write(number)
+    busy = list_threads(rig.sampler.tree, 7)[0] if among == "threads" else 1800  # near the end of the search
+    read_at = []
+    for second in range(1, 51):
+        if among == "threads":
+            rig.node.process(7, user=second / 10, threads=len(crowd) + 1)
+            rig.node.process(7, tid=7)
+        write(busy, user=second / 10)
+        rig.tick(second / 10)
+        read_at.append(rig.sampler.history(uid(0)).tables[-1].at)
+        if second >= 25:
+            found = rig.usage().processes[0].hottest_thread
+            assert found and (found.tid, found.millicores) == (busy, pytest.approx(100, abs=5))
+    assert len(set(read_at[-20:])) <= 5
 
 
 def test_reads_that_hang_cost_a_bounded_number_of_workers_and_no_cgroup_sample(rig):

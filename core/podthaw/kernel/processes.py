@@ -11,8 +11,8 @@ from podthaw.kernel.extras import ExtrasReader, Wanted
 from podthaw.kernel.open_files import add_open_files
 from podthaw.kernel.sandboxes import is_sandbox_runtime
 from podthaw.kernel.tasks import is_gone
-from podthaw.kernel.threads import ThreadWatch, list_threads, read_threads
-from podthaw.rules.samples import ProcessSample, ProcessTable, Stat
+from podthaw.kernel.threads import EXPLAINED, ThreadWatch, list_threads, read_threads
+from podthaw.rules.samples import NS_PER_TICK, ProcessSample, ProcessTable, Stat
 
 _HOT_TICKS_PER_SECOND = 1.5
 _MOST_HUNG = 2  # each hung read costs a worker, and one pod must not take them all
@@ -41,6 +41,8 @@ class ProcessReader:
         self._last_counters: dict[str | None, int] = {}  # of a table that was complete
         self._busy: list[int] = []
         self._cursor = 0
+        self._pod_ns: int | None = None
+        self.is_searching = False  # for what uses the CPU, among more processes or threads than one call reads
         self._unread_zombies: dict[str | None, int] | None = None  # as of the last thorough read
         self._watches: dict[int, ThreadWatch] = {}
         self.reading: set[int] = set()  # what stays in here between calls has hung
@@ -79,9 +81,13 @@ class ProcessReader:
             if seen.container_id in resting:
                 owners[pid], table.processes[pid], self._last[pid] = seen.container_id, seen, (data, seen)
         chosen = [pid for pid in self._choose(owners) if pid not in table.processes]
+        self.is_searching = False
         used = self._read_all(chosen, owners, previous, table, thorough)
         if len(owners) > self._budget:
             self._busy = sorted(filter(used.get, used), key=lambda pid: -used[pid])
+            if self._pod_ns is not None and (pod_ns := counters[None]) is not None:
+                self.is_searching |= sum(used.values()) * NS_PER_TICK < EXPLAINED * (pod_ns - self._pod_ns)
+        self._pod_ns = counters[None]
         if thorough:
             hidden, self._unread_zombies = self._find_zombies(pod, table, owners, charged)
             owners |= hidden
@@ -224,6 +230,7 @@ class ProcessReader:
         if pid not in self._watches:
             self._watches[pid] = ThreadWatch(self._tree, pid)
         sample.threads, spent = self._watches[pid].read(used_ticks, budget)
+        self.is_searching |= self._watches[pid].is_sweeping
         return spent
 
     def _find_zombies(

@@ -4,6 +4,7 @@ from podthaw.kernel import parse
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import Stat
 
+EXPLAINED = 0.7  # the share of CPU time that the known busy ones must account for, or the rest are searched
 _WATCHED = 8
 _LONGEST_PAUSE = 16  # samples between sweeps of a process whose load is spread over many threads
 
@@ -26,18 +27,19 @@ class ThreadWatch:
         self._watched: list[int] = []
         self._unswept: list[int] = []
         self._pause = self._wait = 0
+        self.is_sweeping = False  # the last call left a sweep unfinished
 
     def read(self, process_ticks: int, budget: int) -> tuple[dict[int, Stat], int]:
         """The busy threads, given the ticks that the process used since the last call; and the reads spent."""
         stats = read_threads(self._tree, self._pid, self._watched)
         spent = len(self._watched)
         growth = self._growth(stats)
-        self._wait -= 1
-        if sum(growth.values()) >= 0.7 * process_ticks and len(self._watched) <= sum(map(bool, growth.values())):
+        self._wait, self.is_sweeping = self._wait - 1, False
+        if sum(growth.values()) >= EXPLAINED * process_ticks and len(self._watched) <= sum(map(bool, growth.values())):
             self._pause = 0
         elif self._wait <= 0 and budget > spent:
             swept = self._sweep(budget - spent)
-            spent += len(swept)
+            spent, self.is_sweeping = spent + len(swept), bool(self._unswept)
             growth |= self._growth({tid: stat for tid, stat in swept.items() if tid not in stats})
             stats = swept | stats
             self._watched = sorted(filter(growth.get, growth), key=lambda tid: -growth[tid])[:_WATCHED]

@@ -97,7 +97,8 @@ class TrackedPod:
     def renew_view(self) -> PodView:
         history, roots = self.history, tuple(self.cgroups.roots)
         has_moved = bool(history.levels) and self._memory.moved(history.levels[-1].cgroups[None])
-        self._is_calm = not (history.hot_threads or history.conditions.standings or self.table_owed or has_moved)
+        wants_tables = history.hot_threads or self.table_owed or self.processes.is_searching
+        self._is_calm = not (wants_tables or history.conditions.standings or has_moved)
         self.view = PodView(roots, history.view(), self.cpu_ns, self._revision, self.inherited, self._stirred_at)
         return self.view
 
@@ -168,6 +169,7 @@ class TrackedPod:
             and (
                 self._stirred_at == now
                 or is_suspect
+                or self.processes.is_searching
                 or unread >= self._pace.table_ns
                 or rounds.is_due(self.table_at + pace.TABLE_SECONDS)
             )
