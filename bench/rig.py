@@ -1,10 +1,14 @@
 """What the parts share: a control plane, a node of plain files with real processes, and meters."""
 
+import json
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,6 +47,16 @@ def claim_cluster_size(kube, nodes):
 
 def cpu_seconds(pid):
     return sum(psutil.Process(pid).cpu_times()[:4])
+
+
+def cpu_seconds_by_thread(pid):
+    """By the names that Python knows them by. Threads that have ended are left out."""
+    dump = [Path(sys.executable).with_name("py-spy"), "dump", "--json", "--pid", str(pid)]
+    names = {one["os_thread_id"]: one["thread_name"] for one in json.loads(subprocess.check_output(dump))}
+    used = Counter()
+    for thread in psutil.Process(pid).threads():
+        used[names.get(thread.id)] += thread.user_time + thread.system_time
+    return used
 
 
 def peak_mib(pid):

@@ -2,6 +2,7 @@
 The processes are real and the cgroups are plain v2 files. CPU is user and system time after a warm-up; memory is the
 peak resident size. The peers watch the same processes: the light ones during the same seconds, and those that run at
 1 Hz right after, since they would leave the workers nothing. BENCH_LOADS chooses among the loads by name.
+BENCH_THREADS=1 adds what each thread used, and needs root.
 Only a run of 300 s or more takes in what happens every five minutes: the heartbeats, and the thinning of the history."""
 
 import json
@@ -9,12 +10,13 @@ import os
 import statistics
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
 from bench import loads
-from bench.rig import IMAGE_ENVIRONMENT, control_plane, cpu_seconds, peak_mib, scrape
+from bench.rig import IMAGE_ENVIRONMENT, control_plane, cpu_seconds, cpu_seconds_by_thread, peak_mib, scrape
 from podthaw.api.kinds import POD_USAGE
 from tests.support.control_plane import Process, free_port
 from tests.support.metrics import metric
@@ -30,9 +32,11 @@ class Cost(NamedTuple):
     missed: float
     peers: list[float]
     with_traffic: int
+    threads: dict[str, float]
 
     def __str__(self):
-        return f"{self.millicores:.1f} millicores, {self.mebibytes:.0f} MiB, {self.missed:.0f} samples missed"
+        total = f"{self.millicores:.1f} millicores, {self.mebibytes:.0f} MiB, {self.missed:.0f} samples missed"
+        return "; ".join([total, *(f"{name} {used:.2f}" for name, used in self.threads.items())])
 
     def against(self, peer):
         return f"1/{peer / self.millicores:.1f} of its {peer:.0f} millicores"
@@ -64,6 +68,10 @@ def _millicores(programs, seconds):
     return [1000 * (cpu_seconds(p.popen.pid) - start) / seconds for p, start in zip(programs, before, strict=True)]
 
 
+def _by_thread(program):
+    return cpu_seconds_by_thread(program.popen.pid) if os.environ.get("BENCH_THREADS") else Counter()
+
+
 def _observe(plane, node, peers=()):
     with ExitStack() as stack:
         sidecar = plane.sidecar(node.name, node.tree.root, env=IMAGE_ENVIRONMENT)
@@ -71,10 +79,12 @@ def _observe(plane, node, peers=()):
         programs = [sidecar.ready(), *(start(stack, plane) for start in peers)]
         scrape(stack, sidecar.port, 15)
         time.sleep(WARM_UP_SECONDS)
+        before = _by_thread(sidecar)
         used, *others = _millicores(programs, SECONDS)
+        threads = {name: 1000 * spent / SECONDS for name, spent in (_by_thread(sidecar) - before).most_common()}
         metrics = sidecar.get("/metrics")
         missed, with_traffic = metric(metrics, "podthaw_sidecar_missed_ticks_total"), metrics.count(_TRAFFIC)
-        return Cost(used, peak_mib(sidecar.popen.pid), missed, others, with_traffic)
+        return Cost(used, peak_mib(sidecar.popen.pid), missed, others, with_traffic, threads)
 
 
 def _alone(plane, *peers):
@@ -118,7 +128,8 @@ def _hostile(plane, node, binary):
     cost = _observe(plane, node)
     found = plane.kube.usage(huge)["processes"][0].get("hottestThread", {}).get("millicores")
     what = "100 small pods, one with 30,000 threads, and one that forks without end"
-    yield what, f"{cost}; the hot thread reads {found}m of 300m", "none missed"
+    hot = f"reads {found}m of 300m" if found else "has not been found, which takes two minutes"
+    yield what, f"{cost}; the hot thread {hot}", "none missed"
 
 
 def _under(what, load, target="2.5 times the headline, none missed", **options):
