@@ -91,16 +91,14 @@ def test_an_idle_parent_is_told_from_its_spinning_child_and_agrees_with_ps_and_p
 
 
 def test_a_burst_is_a_spike_and_one_thread_in_fifty_that_burns_on_is_pinned(node, kube):
-    burst, burn = (
-        node.create("burst", [WORK, "burst", "3"]),
-        node.create("burn", [WORK, "threads", "50", "1000"], resources={"limits": {"cpu": "600m"}}),
-    )
-    burst, burn = node.running(burst), node.running(burn)
-    assert usage_with(kube, burn, lambda usage: dig(usage, "cpu.since"))["cpu"]["pattern"] == "Spike"
+    # First and with a request, since a small node gives a BestEffort pod too little CPU for a spike.
+    burst = node.start("burst", [WORK, "burst", "3"], resources={"requests": {"cpu": "400m"}})
     usage_with(kube, burst, lambda usage: dig(usage, "cpu.pattern") == "Idle")
     node.sh(f"kill -USR1 {node.pids(burst)[0]}")
     spike = usage_with(kube, burst, lambda usage: dig(usage, "cpu.pattern") == "Spike", 15)
     assert spike["cpu"]["peakMillicores"] > 500 > spike["cpu"]["millicores"]
+    burn = node.start("burn", [WORK, "threads", "50", "1000"], resources={"limits": {"cpu": "600m"}})
+    assert usage_with(kube, burn, lambda usage: dig(usage, "cpu.since"))["cpu"]["pattern"] == "Spike"
     node.configure({"heartbeatSeconds": 10})
     usage = usage_with(
         kube,
