@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -17,7 +16,7 @@ import psutil
 from podthaw.api.kinds import DAEMON_SET
 from podthaw.api.record import NAMESPACE
 from tests.support.control_plane import ControlPlane, fetch
-from tests.support.kube import TOP, until
+from tests.support.kube import BIN, TOP, until
 
 SECONDS = int(os.environ.get("BENCH_SECONDS", 120))
 MIB = 1 << 20
@@ -51,7 +50,7 @@ def cpu_seconds(pid):
 
 def cpu_seconds_by_thread(pid):
     """By the names that Python knows them by. Threads that have ended are left out."""
-    dump = [Path(sys.executable).with_name("py-spy"), "dump", "--json", "--pid", str(pid)]
+    dump = [BIN / "py-spy", "dump", "--json", "--pid", str(pid)]
     names = {one["os_thread_id"]: one["thread_name"] for one in json.loads(subprocess.check_output(dump))}
     used = Counter()
     for thread in psutil.Process(pid).threads():
