@@ -123,6 +123,22 @@ def test_a_search_for_the_busy_one_goes_on_each_second_in_a_quiet_pod_and_then_e
     assert len(set(read_at[-20:])) <= 5
 
 
+def test_load_that_no_process_explains_is_searched_for_once_and_a_new_busy_process_again(rig, monkeypatch):
+    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60)
+    rig.app.set_pids(*range(1000, 1300))
+    for pid in range(1000, 1300):
+        rig.node.process(pid)
+    read_at = []
+    for second in range(1, 61):
+        rig.tick(second / 20)
+        read_at.append(rig.sampler.history(uid(0)).tables[-1].at)
+    assert len(set(read_at[-20:])) <= 5
+    for second in range(1, 16):
+        rig.node.process(1150, user=second / 8)
+        rig.tick(3 + second / 20 + second / 8)
+    assert rig.usage().processes[0].pid == 1150
+
+
 def test_reads_that_hang_cost_a_bounded_number_of_workers_and_no_cgroup_sample(rig):
     rig.app.set_pids(7, 8)
     rig.node.process(7)

@@ -9,9 +9,10 @@ from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import PodCgroups
 from podthaw.kernel.extras import ExtrasReader, Wanted
 from podthaw.kernel.open_files import add_open_files
+from podthaw.kernel.process_search import ProcessSearch
 from podthaw.kernel.sandboxes import is_sandbox_runtime
 from podthaw.kernel.tasks import is_gone
-from podthaw.kernel.threads import EXPLAINED, ThreadWatch, list_threads, read_threads
+from podthaw.kernel.threads import ThreadWatch, list_threads, read_threads
 from podthaw.rules.samples import NS_PER_TICK, ProcessSample, ProcessTable, Stat
 
 _HOT_TICKS_PER_SECOND = 1.5
@@ -42,6 +43,7 @@ class ProcessReader:
         self._busy: list[int] = []
         self._cursor = 0
         self._pod_ns: int | None = None
+        self._search = ProcessSearch()
         self.is_searching = False  # for what uses the CPU, among more processes or threads than one call reads
         self._unread_zombies: dict[str | None, int] | None = None  # as of the last thorough read
         self._watches: dict[int, ThreadWatch] = {}
@@ -85,8 +87,7 @@ class ProcessReader:
         used = self._read_all(chosen, owners, previous, table, thorough)
         if len(owners) > self._budget:
             self._busy = sorted(filter(used.get, used), key=lambda pid: -used[pid])
-            if self._pod_ns is not None and (pod_ns := counters[None]) is not None:
-                self.is_searching |= sum(used.values()) * NS_PER_TICK < EXPLAINED * (pod_ns - self._pod_ns)
+            self.is_searching |= self._search_goes_on(counters[None], sum(used.values()), at, len(owners))
         self._pod_ns = counters[None]
         if thorough:
             hidden, self._unread_zombies = self._find_zombies(pod, table, owners, charged)
@@ -114,6 +115,15 @@ class ProcessReader:
         finally:
             self._pid_in_hand = None
             self.reading.discard(pid)
+
+    def _search_goes_on(self, pod_ns: int | None, explained_ticks: int, at: float, processes: int) -> bool:
+        if pod_ns is None or self._pod_ns is None or at <= self._last_at:
+            return False
+        elapsed_ns = (at - self._last_at) * 1e9
+        reads_in_a_pass = processes // max(1, self._budget // 4) + 2
+        return self._search.goes_on(
+            (pod_ns - self._pod_ns) / elapsed_ns, explained_ticks * NS_PER_TICK / elapsed_ns, reads_in_a_pass
+        )
 
     def _resting(self, counters: dict[str | None, int | None]) -> set[str]:
         """The containers, such as the sandbox, that have not run while another has. Nothing in them has changed."""
