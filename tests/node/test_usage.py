@@ -66,7 +66,17 @@ def test_a_limited_pod_reads_its_limit_and_the_kubelets_working_set(node, kube):
 def test_an_idle_parent_is_told_from_its_spinning_child_and_agrees_with_ps_and_psutil(node, kube):
     pod = node.start("family", [WORK, "child"], resources={"limits": {"cpu": "400m"}})
     parent_pid, child_pid = node.pids(pod)
-    usage = usage_with(kube, pod, lambda u: u.get("windowSeconds", 0) >= 9 and dig(u, "processes.0.millicores") > 360)
+    node.configure({"heartbeatSeconds": 10})
+    # The parent was the runtime's init first, and what that used counts until the window has moved past it.
+    usage = usage_with(
+        kube,
+        pod,
+        lambda u: (
+            u.get("windowSeconds", 0) >= 9
+            and dig(u, "processes.0.millicores") > 360
+            and not dig(u, "processes.1.millicores")
+        ),
+    )
     by_pid = {process["pid"]: process for process in usage["processes"]}
     parent, child = by_pid[parent_pid], by_pid[child_pid]
     assert (parent["millicores"], parent["containerPID"], child["ppid"], child["command"]) == (
@@ -189,6 +199,16 @@ def test_io_through_a_stack_of_devices_counts_once(lab, kube):
 
     def ours():
         return metric(lab.metrics(), "podthaw_container_io_written_bytes_total", pod="writer") or 0
+
+    if not lab.v2 and lab.sh("tail -n 1 /sys/fs/cgroup/blkio/blkio.throttle.io_service_bytes") == "Total 0":
+        # This kernel counts only under a limit.
+        assert "writeBytesPerSecond" not in usage_with(kube, pod, lambda u: u.get("windowSeconds", 0) >= 9).get(
+            "io", {}
+        )
+        assert "podthaw_container_io_written_bytes_total{" not in lab.metrics()
+        assert "counts only under an I/O limit" in str(kube.get(NODE_USAGE, lab.name)["status"]["unavailable"])
+        limits = f"{lab.container_cgroup(pod, 'blkio')}/blkio.throttle.write_iops_device"
+        lab.sh(f"for disk in /sys/block/*/dev; do echo $(cat $disk) 100000 > {limits} || true; done")
 
     counted = until(lambda: (total := ours()) > 30 * rate and total, 180)
     print(lab.sh(f"cat {file}"), counted)

@@ -242,6 +242,22 @@ def test_io_on_stacked_devices_counts_once(scene, version, slaves, written, tota
     assert scene.usage()["io"]["writeBytesPerSecond"] == total
 
 
+@pytest.mark.parametrize(
+    ("of_root", "of_pod", "shown"), [(0, 0, None), (4096, 0, 0), (0, 100, 100)], ids=["uncounted", "idle", "limited"]
+)
+def test_io_that_a_v1_kernel_does_not_count_is_unknown(scene, of_root, of_pod, shown):
+    def counters(written):
+        return f"254:0 Read 0\n254:0 Write {written}\n254:0 Total {written}\nTotal {written}\n"
+
+    for index, node, pod, _ in scene.samples(version="v1"):
+        put(node.root / "sys/fs/cgroup/blkio/blkio.throttle.io_service_bytes", counters(of_root))
+        put(pod.folder("blkio") / "blkio.throttle.io_service_bytes_recursive", counters(10 * (index + 1) * of_pod))
+    assert scene.usage().get("io", {}).get("writeBytesPerSecond") == shown
+    in_process("capture", scene.folder.with_name("copy"), "--from", scene.folder)
+    scene.folder = scene.folder.with_name("copy")
+    assert scene.usage().get("io", {}).get("writeBytesPerSecond") == shown
+
+
 def test_a_device_that_is_gone_costs_no_figure(scene):
     for index, _, pod, _ in scene.samples():
         pod.write(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from podthaw.rules.usage import rates
 from podthaw.rules.usage.figures import FIGURES
 
 _USAGE_FIRST = re.compile(rb"usage_usec (\d{1,18})\n")  # as every kernel has it, and read of each pod each second
+_V1_IO = "blkio.throttle.io_service_bytes"
 _ADDED_UP = [figure.name for figure in FIGURES if figure.adds_up]
 # By whether the node is on v2: each figure that is one number in one file.
 _DECLARED = {
@@ -167,9 +169,14 @@ class CgroupReader:
     def _io_bytes(self, dirs: Dirs) -> tuple[int | None, int | None]:
         if self.layout.v2:
             return self.disks.total(parse.io_by_device(self._file(dirs, "blkio", "io.stat")))
-        name = "blkio.throttle.io_service_bytes"
-        transferred = self._file(dirs, "blkio", f"{name}_recursive") or self._file(dirs, "blkio", name)
-        return self.disks.total(parse.blkio_by_device(transferred))
+        transferred = self._file(dirs, "blkio", f"{_V1_IO}_recursive") or self._file(dirs, "blkio", _V1_IO)
+        total = self.disks.total(parse.blkio_by_device(transferred))
+        return (None, None) if total == (0, 0) and self._v1_leaves_io_uncounted else total
+
+    @cached_property
+    def _v1_leaves_io_uncounted(self) -> bool:
+        """Some kernels count only where an I/O limit is set. Then even the root, which booted the node, shows none."""
+        return parse.keyed(self.tree.read(f"{self.layout.mount_of('blkio')}/{_V1_IO}"), b"Total") == 0
 
     def totals(self, dirs: Dirs) -> CgroupSample:
         """Only CPU time, the working set and disk I/O, which takes a third of the reads of `sample`."""

@@ -21,7 +21,10 @@ _REASONS = {
     "memory": ("working_set_bytes", "the memory controller is not enabled for pods"),
     "swap": ("swap_bytes", "the kernel does not account swap"),
     "oomKills": ("oom_kills", "the kernel does not count OOM kills by cgroup"),
-    "io": ("read_bytes", "the io (blkio) controller is not enabled for pods"),
+    "io": (
+        "read_bytes",
+        "the io (blkio) controller is not enabled for pods, or on cgroup v1 counts only under an I/O limit",
+    ),
     "pressure": ("cpu_stall_us", "pressure by pod needs cgroup v2 and a kernel with PSI enabled"),
     "freezer": ("frozen", "the freezer is not available"),
 }
