@@ -36,6 +36,8 @@ def is_ready(node):
     ids=["stopped", "hung", "frozen"],
 )
 def test_a_runtime_that_is_down_is_the_one_cause_and_nothing_is_killed_for_it(lab, kube, name, fault, undo, words):
+    if "freeze" in fault and not lab.v2:
+        pytest.skip("systemd freezes a service only on v2")
     lab.configure(killUnkilled=True, forceDelete=True)
     pod = lab.start("app", IDLE)
     [pid] = lab.pids(pod)
