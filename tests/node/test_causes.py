@@ -369,6 +369,10 @@ def test_500_zombies_on_a_starved_node_are_counted_and_blind_no_other_pod(node, 
     pod = node.start("held", IDLE, metadata={"finalizers": ["example.com/backup"]})
     for number in range(4):  # each weighs as much as a pod that requests 100m
         node.background(f"burn-{number}", f"-p Slice=kubepods-burstable.slice -p CPUWeight=4 {FILES}/workloads spin")
+    # So does the sidecar. Its own request is meant for a real CPU, and buys too little of an emulated one to answer in time.
+    file, weight = ("cpu.weight", 4) if node.v2 else ("cpu.shares", 40)
+    own = f"{node.cgroup(node.sidecar(), 'cpu')}/{file}"
+    node.sh(f"echo {weight} > {own}", f"echo {node.sh(f'cat {own}')} > {own}")
     kube.delete_pod(pod)
     assert kube.record_with(pod, "status.diagnosis.forceDelete", "Safe", 240)["status"]["evidence"]["complete"]
     assert until(lambda: dig(kube.usage(noisy), "tasks.zombie"), 120) == 515
