@@ -61,6 +61,7 @@ def plugin(lab, kube):
     kube.kubectl("delete", "pod", "db", "-n", lab.namespace, "--ignore-not-found", "--force")  # after a failure
     plugin.stop()
     kube.kubectl("delete", "--wait=false", "pv", f"{lab.namespace}-data")
+    kube.kubectl("delete", "csidriver", DRIVER)
 
 
 @pytest.fixture
