@@ -12,19 +12,17 @@ from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.lifecycle.urgency import awaits_an_action
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence.observer import Observer
-from podthaw_sidecar.evidence.rest import Rest
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.remediation.remediator import Job, Remediator
 from podthaw_sidecar.stuck_status import OwnStatus
 
 _BATCH, _BESIDE_URGENT_WORK = 100, 20
-_FEW = 4  # StuckPods, whose probes leave pauses by themselves
 
 
 class StuckPods:
     def __init__(self, context: Context, pods: LocalPods, observer: Observer, wake: Callable[[], None]) -> None:
         self._context, self._observer, self._remediator = context, observer, Remediator(context, pods, observer)
-        self._pods, self._wake, self._rest = pods, wake, Rest(wake)
+        self._pods, self._wake = pods, wake
         self._statuses: dict[str, OwnStatus] = {}
         self.cache = WatchCache(
             context.client,
@@ -45,8 +43,7 @@ class StuckPods:
         ]
         probed = self._next_to_answer([record for record in records if self._probe_is_open(record)], bool(requested))
         if uids := {record.spec.pod_uid for record in probed} | {record.spec.pod_uid for record, _ in requested}:
-            with self._rest.after():
-                evidence = self._observer.observe(uids)
+            evidence = self._observer.observe(uids)
             for record in probed:
                 self._own(record).set_evidence(replace(evidence[record.spec.pod_uid], probe_id=record.spec.probe_id))
             jobs = [Job(r, request, evidence[r.spec.pod_uid], self._own(r)) for r, request in requested]
@@ -59,9 +56,6 @@ class StuckPods:
         """A look at thousands of pods takes long, so they go in batches, behind what can end in an action."""
         frozen = set(self._pods.frozen_terminating())
         first = [r for r in probed if r.spec.pod_uid in frozen or awaits_an_action(r.status)]
-        can_wait = not (first or in_a_hurry) and all(self._own(record).evidence for record in probed)
-        if probed and can_wait and len(self._statuses) > _FEW and self._rest.postpones():
-            return []
         most = len(first[:_BATCH]) + _BESIDE_URGENT_WORK if first or in_a_hurry else _BATCH
         ahead = {record.metadata.uid for record in first}
         ordered = sorted(probed, key=lambda r: (r.spec.pod_uid not in frozen, r.metadata.uid not in ahead))
