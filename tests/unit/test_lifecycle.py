@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from podthaw.api.config import ConfigSpec, Remediation
-from podthaw.api.pods import Metadata, Pod, PodSpec
+from podthaw.api.pods import Event, Metadata, Pod, PodSpec, Subject
 from podthaw.api.record import Identity, format_time
 from podthaw.api.stuck import ActionRecord, CgroupEvidence, Evidence, StuckPod, StuckSpec, TaskEvidence
 from podthaw.rules.lifecycle.machine import advance
@@ -141,6 +141,31 @@ def test_a_silent_sidecar_turns_safe_into_unknown():
     life.step(life.last.wait_seconds)
     life.step(life.last.wait_seconds)
     assert life.record.status.diagnosis.force_delete == "Unknown"
+
+
+def test_a_sidecar_that_answers_late_is_asked_less_often_and_not_more():
+    life = Life(mode="Off")
+    life.diagnosed()
+    asked, answers = [], {}
+    for _ in range(600):
+        life.step(1)
+        if life.last.probe_id:
+            asked.append(life.seconds)
+            answers[life.seconds + (35 if len(asked) % 3 else 20)] = life.last.probe_id
+        if probe_id := answers.get(life.seconds):
+            life.answer(FROZEN)
+            life.record.status.evidence.probe_id = probe_id
+    assert [later - earlier for earlier, later in itertools.pairwise(asked[-5:])] == [60] * 4
+
+
+def test_timeouts_without_evidence_lead_to_no_step_that_destroys():
+    error = 'error killing pod: failed to "KillContainer" for "app": "rpc error: code = DeadlineExceeded desc = context deadline exceeded"'
+    life = Life()
+    life.step(events=[Event(Subject(uid="uid"), "FailedKillPod", error, datetime.fromtimestamp(START, UTC))])
+    life.step(14)
+    diagnosis = life.record.status.diagnosis
+    assert diagnosis.cause == "RuntimeStuck" and "a process that cannot die would look the same" in diagnosis.summary
+    assert "podthaw status" in diagnosis.next_step and diagnosis.next_step.endswith("This destroys nothing.")
 
 
 def test_a_pod_is_diagnosed_without_evidence_that_never_comes():

@@ -72,7 +72,7 @@ class _Step:
 
     def _diagnose(self) -> None:
         at, status = self.at, self.status
-        if status.diagnosis and status.diagnosis.cause != at.diagnosis.cause:
+        if status.diagnosis and status.diagnosis.cause != at.diagnosis.cause and not at.sidecar_is_behind:
             self.probes.hurry()
         if at.unconfirmed_seconds <= 0:
             status.diagnosis = at.diagnosis

@@ -72,6 +72,7 @@ class Timers(Struct, frozen=True):
     emptied_at: float | None = None
     gone_at: float | None = None
     rival: "Rival | None" = None
+    silent_at: float = float("-inf")  # when a probe was last seen overdue
 
 
 class Rival(NamedTuple):

@@ -19,6 +19,7 @@ _CLOCK_SLACK_SECONDS = 5
 _CLEAN_UP_SECONDS = 20  # for the kubelet's last steps, which must not replace the diagnosis that explains the case
 _FIRST_EVIDENCE_SECONDS = 14  # enough for a look that waits out a silent runtime; then the pod is diagnosed without
 CONFIRM_SECONDS = 10  # for which a new cause must last, where no second look confirms it sooner
+_BEHIND_SECONDS = 120  # after an overdue probe, in which the sidecar is taken to have too much to do
 _ORPHAN_NOTICE_SECONDS = 10  # for the sidecar to say that processes have outlived the object
 
 
@@ -41,6 +42,7 @@ class Situation:
         diagnosis = self.status.diagnosis
         blocker_left = diagnosis is not None and diagnosis.cause in KERNEL_RULES and self.case.no_task_left
         an_action_ended = bool(self._ended) and len(self._ended) != timers.ended_actions
+        is_silent = (timers.probes.unanswered_for(self.status.evidence, self.now.monotonic) or 0) > FRESH_SECONDS
         return replace(
             timers,
             ended_actions=len(self._ended),
@@ -48,6 +50,7 @@ class Situation:
             emptied_at=since(timers.emptied_at, blocker_left),
             gone_at=since(timers.gone_at, self.seen.pod is None and not self.seen.orphaned),
             rival=self._rival(timers.rival),
+            silent_at=self.now.monotonic if is_silent else timers.silent_at,
         )
 
     def _rival(self, earlier: Rival | None) -> Rival | None:
@@ -69,6 +72,11 @@ class Situation:
         if written.force_delete != self.diagnosis.force_delete or (evidence and evidence.id != rival.evidence_id):
             return 0
         return rival.since + CONFIRM_SECONDS - self.now.monotonic
+
+    @property
+    def sidecar_is_behind(self) -> bool:
+        """Then the cause changes as evidence lapses and returns, and more probes would only keep the sidecar behind."""
+        return self.now.monotonic - self.timers.silent_at < _BEHIND_SECONDS
 
     @property
     def misnames_its_pod(self) -> bool:

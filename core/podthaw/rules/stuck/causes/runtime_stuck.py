@@ -20,7 +20,12 @@ STEPS = {
     "SandboxStuck": (
         f"Remove the sandbox: {RELEASE}. This destroys its record and its containers' writable layers. {_THEN}"
     ),
+    "StopTimesOut": (
+        "Find out why the node's sidecar has not answered: `kubectl podthaw status`. Its evidence tells whether the "
+        "runtime or a process is at fault. This destroys nothing."
+    ),
 }
+_UNSEEN = "There is no fresh evidence from the node, and a process that cannot die would look the same."
 
 
 def _running_container(case: Case, pod: Pod) -> tuple[str, str] | None:
@@ -61,4 +66,6 @@ def runtime_stuck(case: Case) -> Finding | None:
         summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}. {summary}"
         step, offers = (step, offers) if shim.state == "D" else ("StoppedShim", [resume(shim)])
     slow = only_timeouts(errors) and shim is None
+    if slow and case.evidence is None:
+        summary, step = f"{summary.rstrip('.')}. {_UNSEEN}", "StopTimesOut"
     return Finding(blocker, summary, Stage.STOP, step, quotes=errors[:1], may_be_slowness=slow, offers=offers)
