@@ -36,7 +36,8 @@ def node(installed):
         installed.kube.delete_pod(pod, grace=1)
     if namespace := installed.kube.get(NAMESPACES, installed.namespace):
         installed.kube.delete(NAMESPACES, installed.namespace, None, namespace["metadata"]["uid"])
-    until(lambda: not list(installed.kube.items(POD, installed.namespace)), 300, "the test's pods are gone")
+    # An emulated node takes over five minutes to end twenty pods.
+    until(lambda: not list(installed.kube.items(POD, installed.namespace)), 600, "the test's pods are gone")
 
 
 @pytest.fixture
