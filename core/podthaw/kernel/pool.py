@@ -12,7 +12,13 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 MOST_WORKERS = 32
-_STALL_SECONDS = 0.05
+_GLANCE_SECONDS = 0.025  # a worker that gets no CPU time for this long is taken to be blocked
+_LONGEST_JOB_SECONDS = 1  # for one that does get CPU time; at most a quarter of the batch's time
+
+
+def _own_cpu_clock() -> int | None:
+    """None where threads have no clocks, as on macOS. A slow worker is then taken for a blocked one."""
+    return time.pthread_getcpuclockid(threading.get_ident()) if hasattr(time, "pthread_getcpuclockid") else None
 
 
 class _Batch:
@@ -21,7 +27,20 @@ class _Batch:
         self.left = len(jobs)
         self.results: dict[Any, Any] = {}
         self.done = threading.Event()
-        self.joined = 0  # workers so far
+        self.called = self.joined = 0  # workers so far
+        self.cpu_clock: int | None = None  # of the last worker to join
+        self.job_began = 0.0
+        self._cpu_seen = -1
+
+    def needs_a_worker(self, longest_job: float) -> bool:
+        """Not when the worker only lacks CPU: more of them would take it from each other, and from the sampler."""
+        if self.joined < self.called:
+            return False
+        before, clock = self._cpu_seen, self.cpu_clock
+        if clock is not None:
+            self._cpu_seen = time.clock_gettime_ns(clock)
+        patience = _GLANCE_SECONDS if self._cpu_seen == before else longest_job
+        return not self.called or time.monotonic() - self.job_began >= patience
 
 
 class DeadlinePool:
@@ -39,12 +58,11 @@ class DeadlinePool:
         """The results that are in after `seconds`. A key whose earlier job has not returned is left alone."""
         batch = _Batch([(key, job) for key, job in jobs.items() if key not in self._running])
         deadline = time.monotonic() + seconds
-        left_before = batch.left
+        longest_job = min(_LONGEST_JOB_SECONDS, seconds / 4)
         while batch.left and (remaining := deadline - time.monotonic()) > 0:
-            if batch.waiting and batch.left == left_before and not self._add_worker(batch):
+            if batch.waiting and batch.needs_a_worker(longest_job) and not self._add_worker(batch):
                 break
-            left_before = batch.left
-            batch.done.wait(min(_STALL_SECONDS, remaining))
+            batch.done.wait(min(_GLANCE_SECONDS, remaining) if batch.waiting else remaining)
         with self._lock:
             batch.waiting.clear()
             return dict(batch.results)
@@ -59,13 +77,16 @@ class DeadlinePool:
                 threading.Thread(target=self._work, name="proc-reader", daemon=True).start()
             else:
                 return len(self._running) < self.workers or batch.left > len(batch.waiting)
+        batch.called += 1
         self._batches.put(batch)
         return True
 
     def _work(self) -> None:
+        cpu_clock = _own_cpu_clock()
         while True:
             batch = self._batches.get()
             with self._lock:
+                batch.cpu_clock, batch.job_began = cpu_clock, time.monotonic()
                 batch.joined = turn = batch.joined + 1
             while self._do_one(batch, turn):
                 pass
@@ -80,6 +101,7 @@ class DeadlinePool:
                 return False
             key, job = batch.waiting.popleft()
             self._running.add(key)
+            batch.job_began = time.monotonic()
         try:
             results = {key: job()}
         except Exception:
