@@ -57,3 +57,12 @@ def own_shell(node):
     if "NODE_SHELL" not in os.environ:
         pytest.skip("needs NODE_SHELL, a way onto the node that does not pass through the kubelet or podthaw")
     return node
+
+
+@pytest.fixture
+def cgroup_options_restored(lab):
+    """A test's own privileged pod mounts cgroup2 afresh. That drops the node's options, which another test checks."""
+    options = lab.sh("findmnt -no OPTIONS /sys/fs/cgroup")
+    yield
+    if lab.v2:
+        lab.sh(f"mount -o remount,{options} /sys/fs/cgroup")

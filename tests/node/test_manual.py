@@ -49,7 +49,7 @@ def in_a_terminal(command, folder, environment):
     return result.returncode, result.stdout.decode(errors="replace")
 
 
-def test_every_command_of_the_manual(lab, kube, tmp_path):
+def test_every_command_of_the_manual(lab, kube, tmp_path, cgroup_options_restored):
     kube.configure()
     environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "IMAGE": lab.image, "NO_COLOR": "1"}
     wrong = []

@@ -48,13 +48,12 @@ class Plugin:
 
 
 @pytest.fixture
-def plugin(lab, kube):
+def plugin(lab, kube, cgroup_options_restored):
     for name in ("csi_plugin.py", "grpc_server.py"):
         script = f"mkdir -p {FILES}/tests/support; cat > {FILES}/tests/support/{name}"
         lab.run("sh", "-c", script, stdin=(TOP / "tests/support" / name).read_bytes())
     driver = {"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": DRIVER}}
     apply(kube, driver | {"spec": {"attachRequired": False}}, *csi_claim(lab.namespace, DRIVER))
-    options = lab.sh("findmnt -no OPTIONS /sys/fs/cgroup")
     plugin = Plugin(lab)
     plugin.start()
     yield plugin
@@ -63,8 +62,6 @@ def plugin(lab, kube):
     plugin.stop()
     kube.kubectl("delete", "--wait=false", "pv", f"{lab.namespace}-data")
     kube.kubectl("delete", "csidriver", DRIVER)
-    if lab.v2:  # The privileged plugin mounted cgroup2 afresh, which drops options that another test checks.
-        lab.sh(f"mount -o remount,{options} /sys/fs/cgroup")
 
 
 @pytest.fixture
