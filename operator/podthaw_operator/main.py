@@ -7,7 +7,7 @@ import click
 from prometheus_client import disable_created_metrics, generate_latest
 
 from podthaw.kube.client import Client
-from podthaw.program import configure_logging, run
+from podthaw.program import configure_logging, refuse_huge_pages, run
 from podthaw.serving import METRICS_TYPE, probe, serve
 from podthaw_operator import metrics
 from podthaw_operator.wiring import Operator
@@ -20,6 +20,7 @@ from podthaw_operator.wiring import Operator
 def command(listen: str, kubeconfig: str | None) -> None:
     """Deploy the sidecars, notice stuck pods, and decide what to do about them."""
     configure_logging()
+    refuse_huge_pages()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     operator = Operator(Client("podthaw-operator", kubeconfig))
     serve(

@@ -13,7 +13,7 @@ import click
 from podthaw.api.record import HISTORY_VARIABLE, SIDECAR_PORT
 from podthaw.errors import UnusableInput
 from podthaw.kernel.discovery import CGROUP_ROOT
-from podthaw.program import configure_logging, run
+from podthaw.program import configure_logging, refuse_huge_pages, run
 from podthaw.serving import METRICS_TYPE, probe, serve
 from podthaw_sidecar.gpus.reader import GpuReader
 from podthaw_sidecar.publishing.metrics import Exposition
@@ -50,6 +50,7 @@ def sidecar(
     if not standalone and not node:
         raise UnusableInput("give --node or NODE_NAME, or run with --standalone")
     configure_logging()
+    refuse_huge_pages()
     sampler, agent = Sampler(root), None
     if node and not standalone:
         from podthaw_sidecar.agent import Agent  # the Kubernetes client is half of the sidecar's memory

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -120,6 +121,11 @@ def test_the_schema_names_a_bad_field(kube, spec, field):
 def test_only_one_config_can_exist(kube):
     with pytest.raises(ApiError, match=r"metadata\.name must be default"):
         kube.create(CONFIG, CONFIG.document({"name": "other"}))
+
+
+def test_neither_program_takes_transparent_huge_pages(world):
+    for program in (world.start_operator(), world.node().sidecar):
+        assert "THP_enabled:\t0" in Path(f"/proc/{program.ready().popen.pid}/status").read_text()
 
 
 def test_of_two_operators_one_acts_and_the_other_takes_over(world, kube):
