@@ -7,6 +7,7 @@ the file in the page cache."""
 import random
 import tempfile
 import time
+import tracemalloc
 from contextlib import closing
 from pathlib import Path
 
@@ -45,13 +46,24 @@ def _batches(folder):
     return [sighting for batch in batches for sighting in batch.runs], batches[-20:]
 
 
-def _record(store, runs, batches):
-    for at in range(START, START + 2 * HOUR, 15):
+def _record(store, runs, batches, span=2 * HOUR):
+    for at in range(START, START + span, 15):
         batch = batches[at // 15 % len(batches)]
         seconds = {uid: replace(one, at=at, until=at + 15) for uid, one in batch.seconds.items()}
         new = [sighting._replace(at=at, until=at + 15) for sighting in runs] if at == START else []
         store.write(batch._replace(at=at, until=at + 15, seconds=seconds, runs=new, marks=[]))
         aging.age(store, at + 15)
+
+
+def _peak_of_thinning(folder, runs, batches):
+    folder.mkdir()
+    with closing((store := Store(folder)).db):
+        store.limit_to(256 * MIB)
+        tracemalloc.start()
+        _record(store, runs, batches, 400)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return peak
 
 
 def _earlier(step, seconds):
@@ -95,6 +107,8 @@ def measure():
             "",
         )
         yield "CPU of storing and thinning", f"{1000 * used / 2 / HOUR:.1f} millicores", ""
+        peak = _peak_of_thinning(Path(folder, "traced"), runs, batches)
+        yield "Python's memory while it thins", f"{peak / MIB:.1f} MiB", ""
         _fill(store)
         yield "Size after two weeks", f"{store.bytes_on_disk / MIB:.0f} MiB", "256 MiB"
         now = START + 2 * HOUR

@@ -1,6 +1,8 @@
 """Thins the history as it ages, and keeps it within its cap."""
 
-from msgspec import Struct
+from collections import defaultdict
+
+from msgspec import Raw, Struct
 
 from podthaw.rules.history.distribution import add_into, count_into
 from podthaw.rules.history.model import WHOLE, Run, Seconds, Spread, Step
@@ -44,26 +46,28 @@ def _keep(store: Store, run_id: int, hour: int, minutes: dict[str, list[Step]], 
     db.execute("UPDATE runs SET until = max(until, ?) WHERE id = ?", (until, run_id))
 
 
+def _thin_pod(store: Store, run_id: int, run: Run, packed: list[Raw]) -> None:
+    minutes: defaultdict[int, Thinned] = defaultdict(lambda: Thinned(MINUTE))  # by the hour
+    spreads: defaultdict[int, dict[str, Spread]] = defaultdict(dict)
+    for seconds in filter(None, map(store.seconds_in, packed)):
+        for key, step in steps_of(seconds, MINUTE):
+            minutes[step.at - step.at % HOUR].add(run.container_names.get(key, key), step)
+        count_seconds(spreads[seconds.at - seconds.at % HOUR], run, seconds)
+    for hour, thinned in minutes.items():
+        _keep(store, run_id, hour, thinned.steps(), spreads[hour])
+
+
 def _thin(store: Store, batch_ids: list[int]) -> None:
-    runs: dict[str, tuple[int, Run] | None] = {}
-    found: dict[tuple[int, int], tuple[Thinned, dict[str, Spread]]] = {}  # by the run and the hour
-
-    def part(run_id: int, at: int) -> tuple[Thinned, dict[str, Spread]]:
-        key = run_id, at - at % HOUR
-        return found.get(key) or found.setdefault(key, (Thinned(MINUTE), {}))
-
+    """One pod at a time, because Python keeps much of the memory that it once needed for small objects."""
+    packed: defaultdict[str, list[Raw]] = defaultdict(list)
     for batch_id in batch_ids:
         [data] = store.db.execute("SELECT data FROM seconds WHERE id = ?", (batch_id,)).fetchone()
-        for uid, seconds in store.pods_in(data):
-            if known := runs.get(uid) or runs.setdefault(uid, store.run(uid)):
-                run_id, run = known
-                for key, step in steps_of(seconds, MINUTE):
-                    part(run_id, step.at)[0].add(run.container_names.get(key, key), step)
-                count_seconds(part(run_id, seconds.at)[1], run, seconds)
+        for uid, raw in store.packed_pods_in(data).items():
+            packed[uid].append(raw)
     with store.transaction():
-        for (run_id, hour), (thinned, spreads) in found.items():
-            if minutes := thinned.steps():
-                _keep(store, run_id, hour, minutes, spreads)
+        for uid, of_pod in packed.items():
+            if known := store.run(uid):
+                _thin_pod(store, *known, of_pod)
         store.db.executemany("INSERT OR IGNORE INTO thinned VALUES (?)", [(batch_id,) for batch_id in batch_ids])
 
 

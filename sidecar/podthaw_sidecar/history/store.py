@@ -98,7 +98,8 @@ class Store:
             raise OtherFormat(f"it has format {found}, and this release reads format {FORMAT}")
         settings = {"page_size": PAGE, "auto_vacuum": "INCREMENTAL"} if not found else {}
         settings |= {"journal_mode": "WAL", "synchronous": "NORMAL", "secure_delete": "OFF", "temp_store": "MEMORY"}
-        settings |= {"cache_size": -512, "wal_autocheckpoint": 256, "journal_size_limit": 1 << 20}
+        # The kernel caches the file too, so 128 KiB cost no more writes than a larger cache does.
+        settings |= {"cache_size": -128, "wal_autocheckpoint": 256, "journal_size_limit": 1 << 20}
         for name, value in settings.items():
             self.db.execute(f"PRAGMA {name} = {value}").fetchall()
         if not found:
@@ -139,9 +140,15 @@ class Store:
             self.damaged_rows += 1
             return None
 
+    def packed_pods_in(self, data: bytes) -> dict[str, msgspec.Raw]:
+        return self.unpack(data, dict[str, msgspec.Raw]) or {}
+
+    def seconds_in(self, packed: msgspec.Raw) -> Seconds | None:
+        return self.unpack(bytes(packed), Seconds, compressed=False)
+
     def pods_in(self, data: bytes, wanted: Mapping[str, object] | None = None) -> Iterator[tuple[str, Seconds]]:
-        for uid, raw in (self.unpack(data, dict[str, msgspec.Raw]) or {}).items():
-            if (wanted is None or uid in wanted) and (seconds := self.unpack(bytes(raw), Seconds, compressed=False)):
+        for uid, packed in self.packed_pods_in(data).items():
+            if (wanted is None or uid in wanted) and (seconds := self.seconds_in(packed)):
                 yield uid, seconds
 
     def run(self, uid: str) -> tuple[int, Run] | None:
