@@ -1,9 +1,13 @@
+import gc
 import time
+import weakref
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from podthaw.api.record import parse_time
+from podthaw.kube.client import ApiError, Client
 from tests.support.control_plane import Program
 from tests.support.fake_node import put
 from tests.support.kube import dig, throughout, until
@@ -135,3 +139,20 @@ def test_evidence_of_a_sidecar_that_fell_silent_is_not_acted_on(world, kube):
     world.start_operator()
     assert "actions" not in kube.record_with(workload.pod, "status.diagnosis.forceDelete", "Unknown")["status"]
     assert kube.find(workload.pod)
+
+
+def test_a_refusal_keeps_nothing_of_its_caller_until_the_next_collection(plane):
+    client = Client("tests", str(plane.kube.kubeconfig))
+
+    def step():
+        view = {"the whole node"}
+        with suppress(ApiError):
+            client.request("GET", "/api/v1/nodes/no-such-node")
+            pytest.fail("it was not refused")
+        return weakref.ref(view)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()

@@ -156,7 +156,10 @@ class Client:
             self._quiet_until |= dict.fromkeys((resource_of(path)[0], *_USAGE), time.monotonic() + refusal.retry_after)
         if method != "GET":
             self.refusals.refused(method, path, refusal.status, str(refusal))
-        raise refusal
+        try:
+            raise refusal
+        finally:
+            del refusal  # its traceback holds this frame, and that cycle would keep all that the callers had in hand
 
     def request(
         self, method: str, path: str, body: object = None, content_type: str = "application/json", **query: object
