@@ -1,5 +1,9 @@
-"""Reads the last minutes of the node's logs. What to keep of them is for `podthaw.rules.stuck.log_lines`."""
+"""Reads the last minutes of the node's logs. What to keep of them is for `podthaw.rules.stuck.log_lines`.
 
+Lines are decoded as they are taken, since Python would keep the memory of ten thousand that it had held at once.
+"""
+
+import io
 import os
 import re
 import subprocess
@@ -45,7 +49,11 @@ def _has_journal(root: str) -> bool:
     return any(os.path.lexists(f"{root}{folder}/journalctl") for folder in ("usr/bin", "bin"))
 
 
-def read_journal(root: str) -> list[Entry] | None:
+def _decoded(line: bytes) -> str:
+    return line.decode(errors="replace")[:_LONGEST_LINE]
+
+
+def journal_backwards(root: str) -> Iterator[Entry] | None:
     """Through the node's own journalctl, which knows its format. None where there is none."""
     if not _has_journal(root):
         return None
@@ -68,8 +76,7 @@ def read_journal(root: str) -> list[Entry] | None:
     deadline.cancel()
     if child.returncode and not output:
         raise OSError("journalctl gave no answer in time" if child.returncode < 0 else "journalctl failed")
-    lines = output.decode(errors="replace").split("\n")[:-1]
-    return [journal_entry(line[:_LONGEST_LINE]) for line in reversed(lines)]
+    return (journal_entry(_decoded(line[:-1])) for line in io.BytesIO(output) if line.endswith(b"\n"))
 
 
 def _second_of_day(line: str) -> int | None:
@@ -78,27 +85,50 @@ def _second_of_day(line: str) -> int | None:
     return 3600 * hours + 60 * minutes + seconds if match else None
 
 
-def read_file(path: str) -> list[Entry] | None:
-    """A line's time has no zone, so it is counted back from the last one, which is as old as the file."""
-    try:
-        with open(path, "rb") as file:
-            info = os.fstat(file.fileno())
-            file.seek(max(0, info.st_size - _MOST_BYTES))
-            lines = file.read(_MOST_BYTES).decode(errors="replace").split("\n")[info.st_size > _MOST_BYTES :]
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    entries: list[Entry] = []
-    at, later, oldest = info.st_mtime, None, time.time() - WINDOW_SECONDS
-    for line in reversed(lines):
+def _lines_backwards(data: bytes, first_is_whole: bool) -> Iterator[str]:
+    end = len(data)
+    while (newline := data.rfind(b"\n", 0, end)) >= 0:
+        yield _decoded(data[newline + 1 : end])
+        end = newline
+    if first_is_whole:
+        yield _decoded(data[:end])
+
+
+def _dated(newest_first: Iterator[str], at: float) -> Iterator[Entry]:
+    """A line's time has no zone, so it is counted back from the last one, which was written at `at`."""
+    later, oldest = None, time.time() - WINDOW_SECONDS
+    for line in newest_first:
         if (second := _second_of_day(line)) is not None:
             step = 0 if later is None else (later - second + 60) % 86400 - 60  # threads can log slightly out of order
             at, later = at - step, second
         elif stamp := re.match(r'\{"ts":(\d{13})', line):
             at = int(stamp[1]) / 1000
         if at < oldest:
-            break
-        entries.append((at, line[:_LONGEST_LINE]))
-    return entries[::-1]
+            return
+        yield at, line
+
+
+def file_backwards(path: str) -> Iterator[Entry] | None:
+    try:
+        with open(path, "rb") as file:
+            info = os.fstat(file.fileno())
+            file.seek(max(0, info.st_size - _MOST_BYTES))
+            data = file.read(_MOST_BYTES)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return _dated(_lines_backwards(data, info.st_size <= _MOST_BYTES), info.st_mtime)
+
+
+def _oldest_first(entries: Iterator[Entry] | None) -> list[Entry] | None:
+    return None if entries is None else list(entries)[::-1]
+
+
+def read_journal(root: str) -> list[Entry] | None:
+    return _oldest_first(journal_backwards(root))
+
+
+def read_file(path: str) -> list[Entry] | None:
+    return _oldest_first(file_backwards(path))
 
 
 def read_kernel_log(path: str, boot_time: float) -> Iterator[Entry]:

@@ -14,7 +14,7 @@ from podthaw.kernel.tree import Tree
 from podthaw.node import logs
 from podthaw.node.root import node_root
 from podthaw.rules.stuck.kernel_lines import kernel_topics, known_kernel_lines
-from podthaw.rules.stuck.log_lines import LogLine, known_lines, quotes_about
+from podthaw.rules.stuck.log_lines import LogLine, known_lines_backwards, quotes_about
 from podthaw.rules.text import short_id
 
 _SECONDS = 4
@@ -27,10 +27,10 @@ class Logs(Record):
 
 
 def _daemons(root: str) -> list[LogLine]:
-    found = [logs.read_journal(root), *(logs.read_file(root + path) for path in logs.FILES)]
+    found = [logs.journal_backwards(root), *(logs.file_backwards(root + path) for path in logs.FILES)]
     if all(entries is None for entries in found):
         raise OSError("the node has no journal and no known log file")
-    return [line for entries in found for line in known_lines(entries or ())]
+    return [line for entries in found for line in known_lines_backwards(entries or ())]
 
 
 def _kernel(prefix: str) -> list[LogLine]:

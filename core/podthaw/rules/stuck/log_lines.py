@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
 from podthaw.api.findings import Quote, Speaker
@@ -10,6 +11,7 @@ from podthaw.rules.stuck.quoting import quote
 
 _MOST_LINES = 400
 _MOST_PER_POD = 4
+_MOST_CONTINUED = 19
 _STRING = r'"((?:[^"\\]|\\.)*)"'
 # Anchored, so that text which a pod chose, further on in a line or on a continued one, cannot pass for a message.
 _KLOG = re.compile(r"[IWEF]\d{4} [\d:.]{8,15} +\d+ [\w.-]+:\d+\] (.*)", re.DOTALL)
@@ -53,18 +55,15 @@ def _fields(text: str) -> dict[str, str]:
     return found
 
 
-def _joined(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _joined(newest_first: Iterable[Entry]) -> Iterator[Entry]:
     """An error of several lines arrives as several entries."""
-    at, lines = None, list[str]()
-    for time, line in entries:
-        if not line.startswith(_CONTINUES):
-            if lines:
-                yield at, "\n".join(lines)
-            at, lines = time, [line]
-        elif 0 < len(lines) < 20:
-            lines.append(line)
-    if lines:
-        yield at, "\n".join(lines)
+    rest = deque[str](maxlen=_MOST_CONTINUED)
+    for at, line in newest_first:
+        if line.startswith(_CONTINUES):
+            rest.appendleft(line)
+        else:
+            yield at, "\n".join((line, *rest))
+            rest.clear()
 
 
 def _of_the_kubelet(message: str, fields: dict[str, str]) -> tuple[str, str] | None:
@@ -121,11 +120,16 @@ def _known(at: float | None, line: str) -> LogLine | None:
 
 
 def known_lines(entries: Iterable[Entry]) -> list[LogLine]:
-    """Oldest first, as the entries must be. Of an error that repeats, the last stands."""
+    """Oldest first, as the entries must be."""
+    return known_lines_backwards(reversed(list(entries)))
+
+
+def known_lines_backwards(newest_first: Iterable[Entry]) -> list[LogLine]:
+    """The result is oldest first, and of an error that repeats, the last stands. It holds one entry at a time."""
     found: dict[tuple[str, ...], LogLine] = {}
     seen = set()  # some errors are logged ten times a second
-    for at, text in reversed(list(_joined(entries))):
-        if (body := text.partition("] ")[2] or text) not in seen and len(found) < _MOST_LINES:
+    for at, text in _joined(newest_first):
+        if (body := hash(text.partition("] ")[2] or text)) not in seen and len(found) < _MOST_LINES:
             seen.add(body)
             if line := _known(at, text):
                 found.setdefault((line.quote.text[:60], *line.about), line)
