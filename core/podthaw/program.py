@@ -11,7 +11,6 @@ from podthaw.errors import UnusableInput
 from podthaw.rules.text import printable
 
 _CLOSED_PIPE = 141  # as if by SIGPIPE. Click's own 1 is `podthaw check`'s word for a problem
-_PR_SET_THP_DISABLE = 41
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -23,14 +22,6 @@ def version() -> str:
 
 def configure_logging() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-
-
-def refuse_huge_pages() -> None:
-    """For a program that runs for months. Where transparent huge pages are set to `always`, the kernel can give 2 MiB to a
-    thread's stack that needs 12 KiB, and khugepaged fills in what the heaps have not used. A refusal costs only memory."""
-    import ctypes  # a command that ends at once does without
-
-    ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def _discard_output() -> None:

@@ -6,8 +6,9 @@ import sys
 import click
 from prometheus_client import disable_created_metrics, generate_latest
 
+from podthaw.footprint import collect_regularly, refuse_huge_pages
 from podthaw.kube.client import Client
-from podthaw.program import configure_logging, refuse_huge_pages, run
+from podthaw.program import configure_logging, run
 from podthaw.serving import METRICS_TYPE, probe, serve
 from podthaw_operator import metrics
 from podthaw_operator.wiring import Operator
@@ -31,8 +32,8 @@ def command(listen: str, kubeconfig: str | None) -> None:
             "/readyz": lambda: probe(None if operator.context.informed else "the cluster has not been listed yet"),
         },
     )
+    collect_regularly()
     # kopf leaves cycles behind each event. Python clears old ones only when they number a quarter of what it tracks.
-    gc.freeze()
     gc.collect()  # finds nothing, but recounts what is tracked
     operator.run()
 

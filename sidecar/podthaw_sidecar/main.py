@@ -12,8 +12,9 @@ import click
 
 from podthaw.api.record import HISTORY_VARIABLE, SIDECAR_PORT
 from podthaw.errors import UnusableInput
+from podthaw.footprint import collect_regularly, refuse_huge_pages
 from podthaw.kernel.discovery import CGROUP_ROOT
-from podthaw.program import configure_logging, refuse_huge_pages, run
+from podthaw.program import configure_logging, run
 from podthaw.serving import METRICS_TYPE, probe, serve
 from podthaw_sidecar.gpus.reader import GpuReader
 from podthaw_sidecar.publishing.metrics import Exposition
@@ -79,7 +80,7 @@ def sidecar(
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, end)
-    gc.freeze()  # what was imported never becomes garbage, so collections need not walk it
+    collect_regularly()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sampler.try_tick()
     serve(listen, routes | ({"/usage": agent.usage} if agent else {}))

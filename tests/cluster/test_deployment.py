@@ -128,6 +128,12 @@ def test_neither_program_takes_transparent_huge_pages(world):
         assert "THP_enabled:\t0" in Path(f"/proc/{program.ready().popen.pid}/status").read_text()
 
 
+def test_both_programs_make_full_collections_while_they_are_idle(world):
+    faults = {"tell_collections": True}
+    for program in (world.start_operator(faults=faults), world.node(faults=faults).sidecar):
+        until(lambda log=program.log: log.read_text().count("stop of generation 2") >= 10, 90)
+
+
 def test_of_two_operators_one_acts_and_the_other_takes_over(world, kube):
     proxies = [world.proxy(), world.proxy()]
     operators = [world.start_operator(server=proxies[0].url), world.keep(world.plane.operator(server=proxies[1].url))]

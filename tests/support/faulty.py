@@ -1,5 +1,6 @@
 """Runs the real operator or sidecar with the faults that the JSON in FAULTS names."""
 
+import gc
 import importlib
 import json
 import logging
@@ -10,6 +11,7 @@ from datetime import timedelta
 
 from kubernetes.config import incluster_config
 
+from podthaw import footprint
 from podthaw.kernel import state
 from podthaw.kube import client, watch_cache
 from podthaw.rules.samples import LoadSample
@@ -32,7 +34,14 @@ def crash_after(owner, method, when=lambda *_: True):
 
 
 def inject(
-    skew=0, after_write=None, after_step=None, short_watches=False, account=None, broken_sampler=False, calm=False
+    skew=0,
+    after_write=None,
+    after_step=None,
+    short_watches=False,
+    account=None,
+    broken_sampler=False,
+    calm=False,
+    tell_collections=False,
 ):
     real_time = time.time
     time.time = lambda: real_time() + skew
@@ -51,6 +60,9 @@ def inject(
         logging.getLogger(Sampler.__module__).disabled = True
     if calm:  # the machine's own load is that of the other tests, and on an overloaded node nothing is killed
         state.read_load = lambda tree: LoadSample(4, 1, 0, 0, 0, 80, 0)
+    if tell_collections:
+        footprint.COLLECTION_SECONDS = 0.2
+        gc.callbacks.append(lambda phase, info: os.write(2, f"{phase} of generation {info['generation']}\n".encode()))
     if short_watches:
         watch_cache.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
     if account:  # a folder that stands for the mounted service account
