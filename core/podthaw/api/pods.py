@@ -56,6 +56,7 @@ class Metadata(Record):
     owner_references: list[Owner] = []
     deletion_timestamp: datetime | None = None
     deletion_grace_period_seconds: int | None = None
+    creation_timestamp: datetime | None = None
 
     def __post_init__(self) -> None:
         self.annotations = {
@@ -91,7 +92,9 @@ class ContainerSpec(Record):
 
 class Terminated(Record):
     reason: str | None = None
+    exit_code: int | None = None
     container_id: str | None = None
+    started_at: datetime | None = None
     finished_at: datetime | None = None
 
 
@@ -111,6 +114,8 @@ class ContainerStatus(Record):
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
     started: bool | None = None
+    ready: bool | None = None
+    restart_count: int = 0
 
     @property
     def waiting_reason(self) -> str | None:
@@ -158,6 +163,13 @@ class Volume(Record):
         return (self.persistent_volume_claim, self.ephemeral, self.csi, self.nfs) != (None,) * 4
 
 
+class ResourceClaim(Record):
+    """A device that the pod gets through dynamic resource allocation (DRA)."""
+
+    name: str = ""
+    resource_claim_name: str | None = None
+
+
 class PodSpec(Record):
     node_name: str | None = None
     termination_grace_period_seconds: int = 30
@@ -165,6 +177,7 @@ class PodSpec(Record):
     init_containers: list[ContainerSpec] = []
     resources: Requests | None = None
     volumes: list[Volume] = []
+    resource_claims: list[ResourceClaim] = []
 
     def __post_init__(self) -> None:
         self.volumes = [volume for volume in self.volumes if volume.telling]
@@ -182,6 +195,10 @@ class PodStatus(Record):
     init_container_statuses: list[ContainerStatus] = []
     ephemeral_container_statuses: list[ContainerStatus] = []
     conditions: list[PodCondition] = []
+    start_time: datetime | None = None
+    reason: str | None = None  # such as Evicted
+    resource_claim_statuses: list[ResourceClaim] = []
+    extended_resource_claim_status: ResourceClaim | None = None
 
     def __post_init__(self) -> None:
         self.conditions = [condition for condition in self.conditions if condition.type == _SANDBOX_READY]
