@@ -174,11 +174,12 @@ DEFINITIONS = [
         [
             _column("Stuck-Pod", ".spec.stuckPod"),
             _column("Action", ".spec.action"),
-            _column("Phase", ".status.phase"),
+            _column("Dry-Run", ".spec.dryRun", "boolean"),
+            # The API server prints the first of these that is set.
+            _column("Phase", ".status['rehearsal','phase']"),
             _column("Requested-By", ".spec.requestedBy"),
             _AGE,
             _column("Detail", ".status.detail"),
-            _column("Dry-Run", ".spec.dryRun", "boolean", wide=True),
             _column("Target", ".status.target", wide=True),
         ],
         [{"rule": "self == oldSelf", "message": "the spec is immutable: create another PodRelease"}],
