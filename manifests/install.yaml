@@ -298,7 +298,8 @@ spec:
                   millicores: {description: Average use over the window., type: integer}
                   peakMillicores: {description: The highest use between two samples in the window., type: integer}
                   limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                  requestMillicores: {description: The request in the pod's spec., type: integer}
+                  requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                      status.', type: integer}
                   throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                       of it and its containers.', type: integer}
                   shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -325,7 +326,8 @@ spec:
                   cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                   swapBytes: {description: Swap in use., type: integer}
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                  requestBytes: {description: The request in the pod's spec., type: integer}
+                  requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s status.',
+                    type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
                   highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                   shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -390,7 +392,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -417,7 +420,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -579,7 +583,8 @@ spec:
                       cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                       swapBytes: {description: Swap in use., type: integer}
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                          status.', type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
                       highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -679,7 +684,8 @@ spec:
                   millicores: {description: Average use over the window., type: integer}
                   peakMillicores: {description: The highest use between two samples in the window., type: integer}
                   limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                  requestMillicores: {description: The request in the pod's spec., type: integer}
+                  requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                      status.', type: integer}
                   throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                       of it and its containers.', type: integer}
                   shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -801,7 +807,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -828,7 +835,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -884,7 +892,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -911,7 +920,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -967,7 +977,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -994,7 +1005,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -1460,11 +1472,11 @@ spec:
     additionalPrinterColumns:
     - {name: Stuck-Pod, type: string, jsonPath: .spec.stuckPod}
     - {name: Action, type: string, jsonPath: .spec.action}
-    - {name: Phase, type: string, jsonPath: .status.phase}
+    - {name: Dry-Run, type: boolean, jsonPath: .spec.dryRun}
+    - {name: Phase, type: string, jsonPath: '.status[''rehearsal'',''phase'']'}
     - {name: Requested-By, type: string, jsonPath: .spec.requestedBy}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     - {name: Detail, type: string, jsonPath: .status.detail}
-    - {name: Dry-Run, type: boolean, jsonPath: .spec.dryRun, priority: 1}
     - {name: Target, type: string, jsonPath: .status.target, priority: 1}
     subresources:
       status: {}
@@ -1590,7 +1602,8 @@ spec:
                       millicores: {description: Average use over the window., type: integer}
                       peakMillicores: {description: The highest use between two samples in the window., type: integer}
                       limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                      requestMillicores: {description: The request in the pod's spec., type: integer}
+                      requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                          pod''s status.', type: integer}
                       throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                           of it and its containers.', type: integer}
                       shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -1617,7 +1630,8 @@ spec:
                       cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                       swapBytes: {description: Swap in use., type: integer}
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                          status.', type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
                       highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -1684,7 +1698,8 @@ spec:
                             millicores: {description: Average use over the window., type: integer}
                             peakMillicores: {description: The highest use between two samples in the window., type: integer}
                             limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                            requestMillicores: {description: The request in the pod's spec., type: integer}
+                            requestMillicores: {description: 'The request in force. While a resize waits, that is the one
+                                in the pod''s status.', type: integer}
                             throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the
                                 highest of it and its containers.', type: integer}
                             shortLivedMillicores: {description: 'The part of millicores that no living process accounts for:
@@ -1712,7 +1727,8 @@ spec:
                             cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                             swapBytes: {description: Swap in use., type: integer}
                             limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                            requestBytes: {description: The request in the pod's spec., type: integer}
+                            requestBytes: {description: 'The request in force. While a resize waits, that is the one in the
+                                pod''s status.', type: integer}
                             oomKills: {description: Processes killed for lack of memory., type: integer}
                             highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod.,
                               type: integer}
@@ -1876,7 +1892,8 @@ spec:
                           cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                           swapBytes: {description: Swap in use., type: integer}
                           limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                          requestBytes: {description: The request in the pod's spec., type: integer}
+                          requestBytes: {description: 'The request in force. While a resize waits, that is the one in the
+                              pod''s status.', type: integer}
                           oomKills: {description: Processes killed for lack of memory., type: integer}
                           highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod.,
                             type: integer}
@@ -2047,7 +2064,8 @@ spec:
                   millicores: {description: Average use over the window., type: integer}
                   peakMillicores: {description: The highest use between two samples in the window., type: integer}
                   limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                  requestMillicores: {description: The request in the pod's spec., type: integer}
+                  requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                      status.', type: integer}
                   throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                       of it and its containers.', type: integer}
                   shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -2074,7 +2092,8 @@ spec:
                   cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                   swapBytes: {description: Swap in use., type: integer}
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                  requestBytes: {description: The request in the pod's spec., type: integer}
+                  requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s status.',
+                    type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
                   highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                   shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -2139,7 +2158,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -2166,7 +2186,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -2328,7 +2349,8 @@ spec:
                       cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                       swapBytes: {description: Swap in use., type: integer}
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                          status.', type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
                       highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}

@@ -278,7 +278,8 @@ spec:
                   millicores: {description: Average use over the window., type: integer}
                   peakMillicores: {description: The highest use between two samples in the window., type: integer}
                   limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                  requestMillicores: {description: The request in the pod's spec., type: integer}
+                  requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                      status.', type: integer}
                   throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                       of it and its containers.', type: integer}
                   shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -305,7 +306,8 @@ spec:
                   cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                   swapBytes: {description: Swap in use., type: integer}
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                  requestBytes: {description: The request in the pod's spec., type: integer}
+                  requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s status.',
+                    type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
                   highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                   shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -370,7 +372,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -397,7 +400,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -559,7 +563,8 @@ spec:
                       cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                       swapBytes: {description: Swap in use., type: integer}
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                          status.', type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
                       highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -659,7 +664,8 @@ spec:
                   millicores: {description: Average use over the window., type: integer}
                   peakMillicores: {description: The highest use between two samples in the window., type: integer}
                   limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                  requestMillicores: {description: The request in the pod's spec., type: integer}
+                  requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                      status.', type: integer}
                   throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                       of it and its containers.', type: integer}
                   shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -781,7 +787,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -808,7 +815,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -864,7 +872,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -891,7 +900,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -947,7 +957,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -974,7 +985,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -1440,11 +1452,11 @@ spec:
     additionalPrinterColumns:
     - {name: Stuck-Pod, type: string, jsonPath: .spec.stuckPod}
     - {name: Action, type: string, jsonPath: .spec.action}
-    - {name: Phase, type: string, jsonPath: .status.phase}
+    - {name: Dry-Run, type: boolean, jsonPath: .spec.dryRun}
+    - {name: Phase, type: string, jsonPath: '.status[''rehearsal'',''phase'']'}
     - {name: Requested-By, type: string, jsonPath: .spec.requestedBy}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     - {name: Detail, type: string, jsonPath: .status.detail}
-    - {name: Dry-Run, type: boolean, jsonPath: .spec.dryRun, priority: 1}
     - {name: Target, type: string, jsonPath: .status.target, priority: 1}
     subresources:
       status: {}
@@ -1570,7 +1582,8 @@ spec:
                       millicores: {description: Average use over the window., type: integer}
                       peakMillicores: {description: The highest use between two samples in the window., type: integer}
                       limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                      requestMillicores: {description: The request in the pod's spec., type: integer}
+                      requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                          pod''s status.', type: integer}
                       throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                           of it and its containers.', type: integer}
                       shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -1597,7 +1610,8 @@ spec:
                       cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                       swapBytes: {description: Swap in use., type: integer}
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                          status.', type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
                       highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -1664,7 +1678,8 @@ spec:
                             millicores: {description: Average use over the window., type: integer}
                             peakMillicores: {description: The highest use between two samples in the window., type: integer}
                             limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                            requestMillicores: {description: The request in the pod's spec., type: integer}
+                            requestMillicores: {description: 'The request in force. While a resize waits, that is the one
+                                in the pod''s status.', type: integer}
                             throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the
                                 highest of it and its containers.', type: integer}
                             shortLivedMillicores: {description: 'The part of millicores that no living process accounts for:
@@ -1692,7 +1707,8 @@ spec:
                             cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                             swapBytes: {description: Swap in use., type: integer}
                             limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                            requestBytes: {description: The request in the pod's spec., type: integer}
+                            requestBytes: {description: 'The request in force. While a resize waits, that is the one in the
+                                pod''s status.', type: integer}
                             oomKills: {description: Processes killed for lack of memory., type: integer}
                             highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod.,
                               type: integer}
@@ -1856,7 +1872,8 @@ spec:
                           cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                           swapBytes: {description: Swap in use., type: integer}
                           limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                          requestBytes: {description: The request in the pod's spec., type: integer}
+                          requestBytes: {description: 'The request in force. While a resize waits, that is the one in the
+                              pod''s status.', type: integer}
                           oomKills: {description: Processes killed for lack of memory., type: integer}
                           highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod.,
                             type: integer}
@@ -2027,7 +2044,8 @@ spec:
                   millicores: {description: Average use over the window., type: integer}
                   peakMillicores: {description: The highest use between two samples in the window., type: integer}
                   limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                  requestMillicores: {description: The request in the pod's spec., type: integer}
+                  requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                      status.', type: integer}
                   throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                       of it and its containers.', type: integer}
                   shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -2054,7 +2072,8 @@ spec:
                   cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                   swapBytes: {description: Swap in use., type: integer}
                   limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                  requestBytes: {description: The request in the pod's spec., type: integer}
+                  requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s status.',
+                    type: integer}
                   oomKills: {description: Processes killed for lack of memory., type: integer}
                   highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                   shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -2119,7 +2138,8 @@ spec:
                         millicores: {description: Average use over the window., type: integer}
                         peakMillicores: {description: The highest use between two samples in the window., type: integer}
                         limitMillicores: {description: The cgroup's quota. Absent when there is none., type: integer}
-                        requestMillicores: {description: The request in the pod's spec., type: integer}
+                        requestMillicores: {description: 'The request in force. While a resize waits, that is the one in the
+                            pod''s status.', type: integer}
                         throttledPercent: {description: 'The share of quota periods that were throttled. For a pod, the highest
                             of it and its containers.', type: integer}
                         shortLivedMillicores: {description: 'The part of millicores that no living process accounts for: processes
@@ -2146,7 +2166,8 @@ spec:
                         cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                         swapBytes: {description: Swap in use., type: integer}
                         limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                        requestBytes: {description: The request in the pod's spec., type: integer}
+                        requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                            status.', type: integer}
                         oomKills: {description: Processes killed for lack of memory., type: integer}
                         highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                         shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}
@@ -2308,7 +2329,8 @@ spec:
                       cacheBytes: {description: 'Page cache, without tmpfs and shared memory.', type: integer}
                       swapBytes: {description: Swap in use., type: integer}
                       limitBytes: {description: The cgroup's limit. Absent when there is none., type: integer}
-                      requestBytes: {description: The request in the pod's spec., type: integer}
+                      requestBytes: {description: 'The request in force. While a resize waits, that is the one in the pod''s
+                          status.', type: integer}
                       oomKills: {description: Processes killed for lack of memory., type: integer}
                       highestWorkingSetBytes: {description: The highest working set since podthaw first saw the pod., type: integer}
                       shmemBytes: {description: 'tmpfs and shared memory, which cannot be dropped as cache can.', type: integer}

@@ -16,7 +16,7 @@ _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _HASH_ANNOTATION = "kubernetes.io/config.hash"
 _KEPT_ANNOTATIONS = (_MIRROR_ANNOTATION, _HASH_ANNOTATION, REMEDIATION_ANNOTATION)
 _LONGEST_KEPT = 253
-_SANDBOX_READY = "PodReadyToStartContainers"
+_SANDBOX_READY, _READY = "PodReadyToStartContainers", "Ready"
 # Conditions that tell of trouble when they are True. One whose name ends in Ready does so when it is not.
 _NODE_TROUBLE = re.compile("Pressure|Unavailable|Deadlock|Read[Oo]nly|Unhealthy|Problem|Frequent|Corrupt")
 _SUFFIXES = {"": 1, "n": 1e-9, "u": 1e-6, "m": 1e-3} | {
@@ -116,6 +116,7 @@ class ContainerStatus(Record):
     started: bool | None = None
     ready: bool | None = None
     restart_count: int = 0
+    resources: Requests | None = None
 
     @property
     def waiting_reason(self) -> str | None:
@@ -178,6 +179,7 @@ class PodSpec(Record):
     resources: Requests | None = None
     volumes: list[Volume] = []
     resource_claims: list[ResourceClaim] = []
+    overhead: dict[str, str | float] | None = None  # of its RuntimeClass
 
     def __post_init__(self) -> None:
         self.volumes = [volume for volume in self.volumes if volume.telling]
@@ -199,9 +201,11 @@ class PodStatus(Record):
     reason: str | None = None  # such as Evicted
     resource_claim_statuses: list[ResourceClaim] = []
     extended_resource_claim_status: ResourceClaim | None = None
+    resources: Requests | None = None
+    allocated_resources: dict[str, str | float] | None = None
 
     def __post_init__(self) -> None:
-        self.conditions = [condition for condition in self.conditions if condition.type == _SANDBOX_READY]
+        self.conditions = [condition for condition in self.conditions if condition.type in (_SANDBOX_READY, _READY)]
 
 
 def bare_id(container_id: str) -> str:
@@ -212,6 +216,29 @@ class Pod(Record):
     metadata: Metadata
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
+
+    def __post_init__(self) -> None:
+        """Moves the requests in force from the status into the spec, so that no reader can take the wrong ones.
+
+        While an in-place resize is deferred or infeasible, the API's spec holds only what was asked for.
+        """
+        for status in self.statuses:
+            if status.resources is not None:
+                for container in self.spec.containers + self.spec.init_containers:
+                    if container.name == status.name:
+                        container.resources = status.resources
+                status.resources = None
+        if whole := self.spec.resources:
+            whole.requests = {name: self._in_force(name, asked) for name, asked in whole.requests.items()}
+        self.status.resources = self.status.allocated_resources = None
+
+    def _in_force(self, resource: str, asked: str | float) -> str | float:
+        """Of a request for the whole pod. The kubelet reads status.resources back from the coarse cpu.weight."""
+        allocated = parse_quantity((self.status.allocated_resources or {}).get(resource, ""))
+        if allocated is not None:
+            overhead = parse_quantity((self.spec.overhead or {}).get(resource, "")) or 0
+            return round(max(0, allocated - overhead), 3)
+        return self.status.resources.requests.get(resource, asked) if self.status.resources else asked
 
     @property
     def mirror(self) -> bool:
@@ -261,7 +288,11 @@ class Pod(Record):
 
     @property
     def sandbox_stopped(self) -> PodCondition | None:
-        return next((condition for condition in self.status.conditions if condition.status == "False"), None)
+        return next((c for c in self.status.conditions if c.type == _SANDBOX_READY and c.status == "False"), None)
+
+    @property
+    def ready_condition(self) -> PodCondition | None:
+        return next((condition for condition in self.status.conditions if condition.type == _READY), None)
 
     @property
     def claims(self) -> list[str]:

@@ -69,7 +69,7 @@ class Cpu(Record):
     limit_millicores: int | None = None
     """The cgroup's quota. Absent when there is none."""
     request_millicores: int | None = None
-    """The request in the pod's spec."""
+    """The request in force. While a resize waits, that is the one in the pod's status."""
     throttled_percent: int | None = None
     """The share of quota periods that were throttled. For a pod, the highest of it and its containers."""
     short_lived_millicores: int | None = None
@@ -115,7 +115,7 @@ class Memory(Record):
     limit_bytes: int | None = None
     """The cgroup's limit. Absent when there is none."""
     request_bytes: int | None = None
-    """The request in the pod's spec."""
+    """The request in force. While a resize waits, that is the one in the pod's status."""
     oom_kills: int | None = None
     """Processes killed for lack of memory."""
     highest_working_set_bytes: int | None = None
