@@ -2446,6 +2446,8 @@ spec:
                 type: boolean}
               stepSeconds: {description: 'The length of a step, in place of points, unless that would make the answer too
                   large.', type: integer, minimum: 1}
+              placements: {description: 'The operator answers too: which nodes had pods, deleted nodes included, and which
+                  pods leaked processes.', type: boolean}
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another HistoryRequest'}
           status:
@@ -2482,7 +2484,7 @@ spec:
             description: What this object is about.
             type: object
             properties:
-              nodeName: {description: The node that answers., type: string}
+              nodeName: {description: The node that answers. Empty for the operator., type: string}
               part: {description: 'Which part of its answer this is, from 1.', type: integer}
               parts: {description: How many parts there are., type: integer}
             required: [nodeName, part, parts]
@@ -2507,6 +2509,7 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [list, watch, delete]}
+  - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   # It cannot create one, so it cannot approve anything.
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
   - apiGroups: [podthaw.dev]
@@ -2535,7 +2538,7 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [podthaw-sidecar], verbs: [get, update]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [podthaw-sidecar], verbs: [get, update]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [podthaw-sidecar, podthaw-placements], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get, update]}
 ---

@@ -11,6 +11,7 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [list, watch, delete]}
+  - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   # It cannot create one, so it cannot approve anything.
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
   - apiGroups: [podthaw.dev]
@@ -39,7 +40,7 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [podthaw-sidecar], verbs: [get, update]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [podthaw-sidecar], verbs: [get, update]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [podthaw-sidecar, podthaw-placements], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [podthaw-operator], verbs: [get, update]}
 ---

@@ -85,6 +85,7 @@ class Context:
         self._configured = False
         self._nodes: dict[str, _Readiness] = {}
         self.on_pod: Callable[[str], None] = lambda uid: None
+        self.on_pod_deleted: Callable[[str], None] = lambda uid: None
         self.on_node: Callable[[str], None] = lambda name: None
         self.on_release: Callable[[str], None] = lambda stuck_pod: None
         self.on_config: Callable[[], None] = lambda: None
@@ -147,6 +148,8 @@ class Context:
     def _pod_changed(self, old: Terminating | None, new: Terminating | None) -> None:
         if pod := new or old:
             self.on_pod(pod.uid)
+        if old and new is None:  # even a force deletion sets the deletionTimestamp first
+            self.on_pod_deleted(old.uid)
 
     def _node_changed(self, old: _Readiness | None, new: _Readiness | None) -> None:
         if new:

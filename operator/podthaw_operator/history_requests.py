@@ -1,27 +1,75 @@
-"""Tells each HistoryRequest how many answers to expect, and removes one that its command left behind."""
+"""Tells each HistoryRequest how many answers to expect and where pods ran, and removes one that its command left behind."""
 
-from podthaw.api.history import REQUEST_SECONDS, HistoryRequest, HistoryStatus
-from podthaw.api.kinds import HISTORY_REQUEST
-from podthaw.api.record import from_json, parse_time
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from podthaw.api.history import (
+    PLACEMENTS_LABEL,
+    REQUEST_SECONDS,
+    AnswerSpec,
+    AnswerStatus,
+    HistoryRequest,
+    HistoryStatus,
+)
+from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NAMESPACES
+from podthaw.api.record import fit_name, from_json, parse_time
 from podthaw.kube.loops import Loop, apart_from_the_others
 from podthaw.kube.watch_cache import WatchCache
+from podthaw.rules.history.placements import Leak, Placements, encode, visible
 from podthaw_operator.context import Context
+from podthaw_operator.placements import PlacementLog
 
 
 class HistoryRequests:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, stuck_namespaces: Callable[[], Mapping[str, str | None]]) -> None:
+        """`stuck_namespaces` are by the pod's UID. A StuckPod still has that after a new sidecar has lost it."""
+        self._context, self._stuck_namespaces = context, stuck_namespaces
+        self._answered: set[str] = set()
         self.loop = Loop("Tending HistoryRequests", self._tend, 30)
+        self.placements = PlacementLog(context, self.loop.wake)
         self.cache = WatchCache(context.client, HISTORY_REQUEST, lambda d: from_json(d, HistoryRequest), self.loop.wake)
 
     def _tend(self) -> None:
         context, client = self._context, self._context.client
-        for request in self.cache.values() if context.leading else ():
+        requests = self.cache.values()
+        self._answered &= {request.metadata.uid for request in requests}
+        for request in requests if context.leading else ():
             name, namespace, uid = request.metadata.name, request.metadata.namespace, request.metadata.uid
             with apart_from_the_others(f"Tending the HistoryRequest {name}"):
                 if client.now() - parse_time(request.metadata.creation_timestamp or "") > 2 * REQUEST_SECONDS:
                     client.delete(HISTORY_REQUEST, name, namespace, uid)
-                elif request.status.nodes is None and context.sidecars and not request.spec.node_names:
+                    continue
+                if request.status.nodes is None and context.sidecars and not request.spec.node_names:
                     identity = {"name": name, "namespace": namespace, "uid": uid}
                     document = HISTORY_REQUEST.document(identity, status=HistoryStatus(context.sidecars))
                     client.apply(HISTORY_REQUEST, document, "status")
+                if request.spec.placements and uid not in self._answered and (record := self.placements.current()):
+                    self._answer(request, record)
+                    self._answered.add(uid)
+
+    def _leaks(self) -> list[Leak]:
+        namespaces = self._stuck_namespaces()
+        return [
+            Leak(uid, node, orphan.namespace or namespaces.get(uid), orphan.processes)
+            for uid, (node, orphan) in self._context.orphans.items()
+        ]
+
+    def _answer(self, request: HistoryRequest, record: Placements) -> None:
+        """As for the sidecars' answers, the request's namespace decides what it may see."""
+        client, identity = self._context.client, request.metadata
+        asked, created_at = identity.namespace, 0
+        if asked != client.home:  # an earlier namespace of the same name may have been another team's
+            found = client.get(NAMESPACES, asked or "")
+            created_at = int(parse_time(found["metadata"]["creationTimestamp"])) if found else record.saved_at
+        elif request.spec.namespaces:
+            asked = request.spec.namespaces[0]
+        record = replace(record, namespace_created_at=created_at, leaks=self._leaks())
+        metadata = {
+            "name": fit_name(identity.name, "placements"),
+            "namespace": identity.namespace,
+            "labels": {PLACEMENTS_LABEL: identity.uid},
+            "ownerReferences": [HISTORY_REQUEST.reference(identity.name, identity.uid)],
+        }
+        status = AnswerStatus(encode(visible(record, None if asked == "*" else asked, created_at)))
+        client.create(HISTORY_ANSWER, HISTORY_ANSWER.document(metadata, spec=AnswerSpec("", 1, 1), status=status))

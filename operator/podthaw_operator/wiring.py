@@ -42,9 +42,11 @@ class Operator:
         self._inspecting = Loop("Tending inspections", lambda: tend_inspections(context), 30)
         self._expiring = Loop("Expiring StuckPods and PodReleases", self._expire, 30)
         self._ending_strays = Loop("Ending stray PodReleases", lambda: tending.end_strays(context), 5)
-        self._requests = HistoryRequests(context)
+        self._requests = HistoryRequests(context, self._stuck_namespaces)
+        self._placements = self._requests.placements
         self._loops = [
             self._requests.loop,
+            self._placements.loop,
             self._ending_strays,
             self._repairing,
             self._inspecting,
@@ -58,6 +60,7 @@ class Operator:
         self._heard_version: str | None = None
         self._deaf_checks: list[float] = []
         context.on_pod = lambda uid: self._queue.reconsider(pod_uid=uid)
+        context.on_pod_deleted = self._placements.pod_deleted
         context.on_node = lambda name: self._queue.reconsider(node=name)
         context.on_release = self._release_changed
         context.on_config = self._reconsider_all
@@ -74,7 +77,11 @@ class Operator:
         self._ending_strays.wake()
 
     def _backoffs(self) -> list[Backoff]:
-        return [cache.backoff for cache in self.context.caches] + [loop.backoff for loop in self._loops]
+        caches = [*self.context.caches, self._placements.cache]
+        return [cache.backoff for cache in caches] + [loop.backoff for loop in self._loops]
+
+    def _stuck_namespaces(self) -> dict[str, str | None]:
+        return {r.spec.pod_uid: r.spec.namespace for r in self._queue.reconcilers() if r.spec}
 
     def _open_cases(self) -> list[tuple[str, ...]]:
         return [
@@ -86,10 +93,12 @@ class Operator:
         self._inspecting.wake()
         self._expiring.wake()
         self._requests.loop.wake()
+        self._placements.loop.wake()
 
     def _wake_all(self) -> None:
         self._reconsider_all()
         self._repairing.wake()
+        self._placements.relist_soon()
 
     def _renew(self) -> None:
         held = self.context.leadership.held
@@ -137,6 +146,7 @@ class Operator:
             self._client, INSPECTION, lambda _: True, self._inspecting.wake, metadata_only=True, labelSelector=unrouted
         ).start()
         self._requests.cache.start()
+        self._placements.cache.start(self._placements.relist_soon)
         for loop in self._loops:
             loop.start()
         run_kopf(self._registry(), self._client)

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 
 import psutil
 
-from podthaw.api.kinds import LEASE, NODE, POD, RELEASE, STUCK_POD
+from podthaw.api.kinds import CONFIG_MAP, LEASE, NODE, POD, RELEASE, STUCK_POD
 from podthaw.kube.client import ApiError
 from tests.support.fake_node import FakeNode, container_id
 from tests.support.proxy import Proxy
@@ -199,6 +199,8 @@ class World:
                 self.kube.delete_pod(pod, grace=0)
         for kind in (NODE, STUCK_POD, RELEASE):
             self.kube.request("DELETE", kind.path())
+        if record := self.kube.get(CONFIG_MAP, "podthaw-placements", self.plane.home):
+            self.kube.delete(CONFIG_MAP, "podthaw-placements", self.plane.home, record["metadata"]["uid"])
         logs = {running.log.name: running.log.read_text() for running in self._running if hasattr(running, "log")}
         sys.stderr.writelines(f"--- {name}\n{text[-4000:]}\n" for name, text in logs.items() if text)
         assert not [name for name, text in logs.items() if "Traceback" in text]

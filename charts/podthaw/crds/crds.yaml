@@ -2426,6 +2426,8 @@ spec:
                 type: boolean}
               stepSeconds: {description: 'The length of a step, in place of points, unless that would make the answer too
                   large.', type: integer, minimum: 1}
+              placements: {description: 'The operator answers too: which nodes had pods, deleted nodes included, and which
+                  pods leaked processes.', type: boolean}
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another HistoryRequest'}
           status:
@@ -2462,7 +2464,7 @@ spec:
             description: What this object is about.
             type: object
             properties:
-              nodeName: {description: The node that answers., type: string}
+              nodeName: {description: The node that answers. Empty for the operator., type: string}
               part: {description: 'Which part of its answer this is, from 1.', type: integer}
               parts: {description: How many parts there are., type: integer}
             required: [nodeName, part, parts]

@@ -94,6 +94,12 @@ rules:
 - apiGroups:
   - podthaw.dev
   resources:
+  - historyanswers
+  verbs:
+  - create
+- apiGroups:
+  - podthaw.dev
+  resources:
   - podreleases
   verbs:
   - get
@@ -220,6 +226,7 @@ rules:
   - configmaps
   resourceNames:
   - podthaw-sidecar
+  - podthaw-placements
   verbs:
   - get
   - update

@@ -19,7 +19,7 @@ from podthaw_cli.render.reports import Problem, Report, as_junit, as_markdown
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.earlier import present_of
 from podthaw_cli.sources.opening import open_source
-from podthaw_cli.sources.past import Answers, NoHistory
+from podthaw_cli.sources.past import Answers, NoHistory, what_happened
 from podthaw_cli.sources.source import Source
 from podthaw_cli.times import local, parse_moment
 
@@ -111,9 +111,9 @@ def run_check(
     found = [problem for judged in pods for problem in judged.problems(demands)]
     problems += sorted(found, key=lambda problem: problem.problem != OOM_KILLED)
     if since:
-        for node, words in answers.holes(start, now):
-            detail = f"{'it ' * bool(node)}{words}, so pods can have run unseen"
-            problems.append(Problem(NOT_MEASURED, None, f"node/{node or '?'}", detail))
+        for hole in answers.holes(start, now):
+            detail = f"it {what_happened(hole)}, so pods can have run unseen"
+            problems.append(Problem(NOT_MEASURED, None, f"node/{hole.node or '?'}", detail))
     passed_over = Counter(kind for judged in pods for kind in (demands.chosen - demands.named) & judged.unjudged)
     unchecked = [f"{kind} in {count(number, 'pod')}" for kind, number in sorted(passed_over.items())]
     notices = [f"Not checked: {in_a_row(unchecked)}."] * bool(unchecked)

@@ -6,15 +6,17 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from podthaw.api.history import REQUEST_LABEL, HistoryAnswer, HistoryRequest, HistorySpec
+from podthaw.api.history import PLACEMENTS_LABEL, REQUEST_LABEL, HistoryAnswer, HistoryRequest, HistorySpec
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST
 from podthaw.api.record import Identity, Json, from_json
 from podthaw.kube.client import ApiError, Client
+from podthaw.rules.history import placements
 from podthaw.rules.history.model import Report
 from podthaw.rules.history.transport import Unreadable, from_parts
 from podthaw_cli.sources.past import Answers, NoHistory
 
 PATIENCE_SECONDS = 30  # since the last answer. A node gives its store 25
+_OPERATOR_SECONDS = 20  # since the request. A new operator waits 15 for the Lease
 
 
 def _create(client: Client, spec: HistorySpec, namespace: str | None, home: str) -> Identity:
@@ -85,13 +87,31 @@ def _gather(client: Client, request: Identity, nodes: Collection[str] | None, pa
     return Answers(reports, sorted(set(nodes) - found.reports.keys()))
 
 
+def _operators_answer(client: Client, request: Identity, deadline: float) -> placements.Placements | None:
+    while True:
+        selector = f"{PLACEMENTS_LABEL}={request.uid}"
+        for document in client.items(HISTORY_ANSWER, request.namespace, labelSelector=selector):
+            answer = from_json(document, HistoryAnswer)
+            if not answer.spec.node_name:  # which no sidecar may write
+                with suppress(Unreadable):
+                    return placements.decode(answer.status.data)
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(0.5)
+
+
 def ask(
     client: Client, spec: HistorySpec, namespace: str | None, home: str, nodes: Collection[str] | None, patience: float
 ) -> Answers:
     """`nodes` are those to wait for."""
     request = _create(client, spec, namespace, home)
+    deadline = time.monotonic() + _OPERATOR_SECONDS
     try:
-        return _gather(client, request, nodes, patience)
+        answers = _gather(client, request, nodes, patience)
+        if spec.placements:
+            answers.record = _operators_answer(client, request, deadline)
+            answers.record_is_missing = answers.record is None
+        return answers
     finally:
         with suppress(ApiError):  # or else the operator removes it
             client.delete(HISTORY_REQUEST, request.name, request.namespace, request.uid)

@@ -35,9 +35,10 @@ from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.text import count
 from podthaw.rules.usage.freshness import is_stale
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.asking import PATIENCE_SECONDS, ask
+from podthaw_cli.sources.asking import ask
+from podthaw_cli.sources.cluster_history import ClusterHistory
 from podthaw_cli.sources.fresh import Freshener
-from podthaw_cli.sources.past import Answers, selected
+from podthaw_cli.sources.past import Answers
 from podthaw_cli.sources.records import (
     STUCK_AFTER_SECONDS,
     NoSuchPod,
@@ -97,6 +98,7 @@ class Cluster:
         self.namespace = None if scope.all_namespaces else scope.namespace or self.client.namespace
         self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
         self.notices: list[str] = []
+        self.listed_pods: list[Pod] | None = None
         self._node_states: dict[str | None, tuple[NodeState, list[NodeCondition]]] = {}
         self._objects = LiveObjects(self.client)
         self._freshener = Freshener(self._node_usages, self._ask_named_nodes)
@@ -232,38 +234,16 @@ class Cluster:
     def _ask_named_nodes(self, spec: HistorySpec, patience: float) -> Answers:
         return ask(self.client, spec, self.namespace, self.home, spec.node_names, patience)
 
-    def _only_node(self, spec: HistorySpec) -> str | None:
-        """That of the pod which is asked about, unless an earlier pod of its name can have run on another."""
-        document = self.client.get(POD, spec.pod_name, self.namespace) if spec.pod_name and self.namespace else None
-        if document is None or spec.since is None:
-            return None
-        metadata, workload = document["metadata"], pod_of(document).workload or ""
-        has_a_random_name = "generateName" in metadata and not workload.startswith("StatefulSet/")
-        return (
-            document["spec"].get("nodeName")
-            if has_a_random_name or metadata["creationTimestamp"] <= spec.since
-            else None
-        )
-
     def past(self, spec: HistorySpec) -> Answers:
         with self.explaining():
-            if node := self._scope.node or self._only_node(spec):
-                return selected(self._ask_named_nodes(replace(spec, node_names=[node]), PATIENCE_SECONDS), self._scope)
-            nodes = self._node_usages()
-            dead = {usage.metadata.name for usage in nodes or () if is_stale(usage.status, self.now())}
-            alive = {usage.metadata.name for usage in nodes or ()} - dead
-            awaited = None if nodes is None else alive
-            answers = ask(self.client, spec, self.namespace, self.home, awaited, PATIENCE_SECONDS)
-        answers.silent += sorted(dead - {report.node for report in answers.reports})
-        if not (answers.reports or answers.silent) and answers.more_silent == 0:
-            answers.more_silent = None
-        return selected(answers, self._scope)
+            return ClusterHistory(self.client, self._scope, self.namespace, self.home).ask(spec, self._node_usages)
 
     def usages(self) -> list[PodUsage]:
         """One for each running pod. Where none is published, or it may be out of date, the node's sidecar is asked."""
         with self.explaining():
             known = self._published()
-            pods = [pod for pod in map(pod_of, self._pod_documents()) if pod.spec.node_name and not pod.finished]
+            self.listed_pods = list(map(pod_of, self._pod_documents()))
+            pods = [pod for pod in self.listed_pods if pod.spec.node_name and not pod.finished]
             if self._scope.pod and not pods:
                 raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}; podthaw history shows one that has ended")
             if nodes := {pod.spec.node_name for pod in pods if pod.metadata.uid not in known}:

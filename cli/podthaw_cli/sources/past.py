@@ -1,5 +1,7 @@
 """The past, as any source gives it."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -7,7 +9,7 @@ from msgspec.structs import replace
 from podthaw.api.history import HistorySpec
 from podthaw.api.record import parse_time
 from podthaw.errors import UnusableInput
-from podthaw.rules.history.coverage import begins_at, gaps
+from podthaw.rules.history.coverage import Cause, Coverage, Hole, begins_at
 from podthaw.rules.history.model import Past, Report, Run, Step
 from podthaw.rules.history.runs import belongs_to
 from podthaw.rules.history.steps import Thinned, within
@@ -16,55 +18,83 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.sources.selector import parse_selector
 from podthaw_cli.times import local
 
+_MOST_LABELS = 32  # that a node keeps of one pod
+
 
 class NoHistory(UnusableInput):
     """It cannot be asked for at all."""
 
 
+def what_happened(hole: Hole) -> str:
+    """The rest of a sentence that begins with the node."""
+    span = f"for {length_of_time(hole.until - hole.at)} from {local(hole.at)}"
+    return {
+        Cause.GONE: f"was deleted at {local(hole.deleted_at or hole.until)}, and its history with it",
+        Cause.NO_SIDECAR: "has no sidecar that reports",
+        Cause.SILENT: "did not answer",
+        Cause.NO_HISTORY: f"gave no history, because {hole.reason}",
+        Cause.TRUNCATED: "had too many pods to tell of them all",
+        Cause.DAMAGED: f"has lost history {span}",
+        Cause.NODES_UNKNOWN: f"{hole.reason or f'kept no record {span}'}, so a deleted node can have been missed",
+        Cause.GAP: f"was not watched {span}",
+        Cause.LATE_START: f"has no history before {local(hole.until)}",
+    }[hole.cause]
+
+
+def in_words(hole: Hole) -> str:
+    nameless = "podthaw's operator" if hole.cause == Cause.NODES_UNKNOWN else "one or more nodes"
+    return f"{hole.node or nameless} {what_happened(hole)}"
+
+
+def latest_of_each(holes: Iterable[Hole]) -> list[tuple[Hole, str]]:
+    """One hole for each node and cause, with words for the earlier ones to put after it."""
+    alike: defaultdict[tuple[str | None, Cause], list[Hole]] = defaultdict(list)
+    for hole in sorted(holes, key=lambda hole: (hole.node or "", hole.until)):
+        alike[hole.node, hole.cause].append(hole)
+    return [
+        (last, f", and {count(len(earlier), 'time')} before" if earlier else "") for *earlier, last in alike.values()
+    ]
+
+
 @dataclass
-class Answers:
-    reports: list[Report] = field(default_factory=list)
-    silent: list[str] = field(default_factory=list)  # the nodes that did not answer
-    more_silent: int | None = 0  # those whose names the user may not know. None if their number is unknown too
+class Answers(Coverage):
+    unselected: set[str] = field(default_factory=set)  # the UIDs of the pods that the selector left out
 
     def pasts(self) -> list[tuple[str, Past]]:
         """Each with its node."""
         return [(report.node, past) for report in self.reports for past in report.pasts]
 
-    def holes(self, since: float, until: float) -> list[tuple[str | None, str]]:
-        """Where a pod can have run unseen: each node, where it is known, with the end of a sentence about it."""
-        found: list[tuple[str | None, str]] = [(node, "did not answer") for node in self.silent]
-        if self.more_silent != 0:
-            nodes = "perhaps some nodes" if self.more_silent is None else count(self.more_silent, "node")
-            found.append((None, f"{nodes} did not answer"))
-        for report in self.reports:
-            if report.problem:
-                found.append((report.node, f"gave no history, because {report.problem}"))
-            if report.truncated:
-                found.append((report.node, "had too many pods to tell of them all"))
-            if missed := gaps(report, since, until):
-                (at, end), more = missed[-1], f", and {count(len(missed) - 1, 'time')} before" * (len(missed) > 1)
-                found.append((report.node, f"was not watched for {length_of_time(end - at)} from {local(at)}{more}"))
-        return found
-
     def notices(self, since: float, until: float) -> list[str]:
-        by_words: dict[str, list[str]] = {}
-        for node, words in self.holes(since, until):
-            by_words.setdefault(words, []).extend(filter(None, [node]))
-        told = [f"{listing(nodes)} {words}".strip() for words, nodes in by_words.items()]
-        more = [f"and so on, for {count(len(told) - 3, 'other reason')}"] * (len(told) > 3)
-        return [f"The history is incomplete: {'; '.join(told[:3] + more)}."] if told else []
+        return as_notices(hole for hole in self.holes(since, until) if hole.cause != Cause.LATE_START)
 
     def late_start(self, since: float) -> list[str]:
         starts = [at for report in self.reports if (at := begins_at(report))]
         return [f"The history begins at {local(min(starts))}."] if starts and min(starts) > since + 60 else []
 
 
+def as_notices(holes: Iterable[Hole]) -> list[str]:
+    by_words: dict[str, list[str]] = {}
+    for hole, earlier in latest_of_each(holes):
+        if hole.node:
+            by_words.setdefault(what_happened(hole) + earlier, []).append(hole.node)
+        else:
+            by_words[in_words(hole) + earlier] = []
+    told = [f"{listing(nodes)} {words}".strip() for words, nodes in by_words.items()]
+    if len(told) > 3:
+        told[3:] = [f"and so on, for {count(len(told) - 3, 'other reason')}"]
+    return [f"The history is incomplete: {'; '.join(told)}."] if told else []
+
+
 def selected(answers: Answers, scope: Scope) -> Answers:
     """The nodes know nothing of selectors."""
     matches = parse_selector(scope.selector or "")
     for report in answers.reports:
-        report.pasts = [past for past in report.pasts if past.run.namespace is None or matches(past.run.labels)]
+        answers.unselected |= {
+            run.uid
+            for run in (past.run for past in report.pasts)
+            if run.namespace and not matches(run.labels, partial=len(run.labels) >= _MOST_LABELS)
+        }
+        report.pasts = [past for past in report.pasts if past.run.uid not in answers.unselected]
     return answers
 
 

@@ -28,6 +28,7 @@ from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.node import node_status, surroundings
 from podthaw.rules.usage.status import pod_usage
 from podthaw_cli.scope import UNNAMED_NODE, Scope, without_pod_prefix
+from podthaw_cli.sources import witnesses
 from podthaw_cli.sources.past import Answers, NoHistory, from_recording
 from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured, was_oom_killed
 from podthaw_cli.sources.selector import parse_selector
@@ -49,6 +50,7 @@ class Replay:
         self.namespace = None if scope.all_namespaces else scope.namespace
         self._matches = parse_selector(scope.selector or "")
         self._pods = {pod.cgroup_uid: pod for pod in recording.pods or ()}
+        self.listed_pods = None if recording.pods is None else self._selected_pods()
         self.notices: list[str] = []
         if unread := recording.unread:
             self.notices.append(f"Not read: {'; '.join(unread[:_MOST_UNREAD])}{_and_others(unread[_MOST_UNREAD:])}.")
@@ -56,6 +58,9 @@ class Replay:
             self.notices.append("There are saved objects and no kernel files, so there is no evidence from any node.")
         if len(recording.samples) == 1:
             self.notices.append("There is one sample, so there are no rates and nothing counts as stuck in the kernel.")
+
+    def _selected_pods(self) -> list[Pod]:
+        return [pod for uid, pod in self._pods.items() if self._selected(uid, pod)]
 
     @classmethod
     def of_file(cls, path: Path, scope: Scope) -> "Replay":
@@ -89,7 +94,14 @@ class Replay:
     def past(self, spec: HistorySpec) -> Answers:
         if self.recording.history is None:
             raise NoHistory(f"there is no history {self.where}: it takes a cluster, or podthaw capture --node --since")
-        return from_recording(self.recording.history, spec, self._scope, self.now() or 0)
+        now = self.now() or 0
+        answers = from_recording(self.recording.history, spec, self._scope, now)
+        if spec.placements:
+            # A recording is of one node, though its pods.json may list the pods of all.
+            recorded = {report.node for report in self.recording.history}
+            placed = witnesses.from_pods((pod for pod in self._selected_pods() if pod.spec.node_name in recorded), now)
+            answers.placed = [*placed.values(), *witnesses.from_history(answers.reports, placed)]
+        return answers
 
     def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
         pods = [pod for uid, pod in self._pods.items() if was_oom_killed(pod, since) and self._selected(uid, pod)]

@@ -1,14 +1,27 @@
 """Label selectors, for recordings. In a cluster the API server applies them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from podthaw.errors import UnusableInput
 
 _TERM = re.compile(r"\s*(!?)\s*([\w./-]+)\s*(?:(==?|!=)\s*([\w.-]*)|\b(in|notin)\s*\(([\w.,\s-]*)\))?\s*(?:,|$)")
 
 
-def parse_selector(text: str) -> Callable[[Mapping[str, str]], bool]:
+class Selector(NamedTuple):
+    terms: list[tuple[str, set[str] | None, bool]]  # a key, its values or None for any, and whether they are wanted
+
+    def __call__(self, labels: Mapping[str, str], partial: bool = False) -> bool:
+        """With `partial`, some of the pod's labels are unknown, so a key that is absent rules nothing out."""
+        return all(
+            (key in labels and (values is None or labels[key] in values)) == wanted
+            for key, values, wanted in self.terms
+            if key in labels or not partial
+        )
+
+
+def parse_selector(text: str) -> Selector:
     terms: list[tuple[str, set[str] | None, bool]] = []
     position = 0
     while position < len(text):
@@ -19,6 +32,4 @@ def parse_selector(text: str) -> Callable[[Mapping[str, str]], bool]:
         allowed = {value} if comparison else {item.strip() for item in values.split(",")} if membership else None
         terms.append((key, allowed, not (negation or comparison == "!=" or membership == "notin")))
         position = match.end()
-    return lambda labels: all(
-        (key in labels and (allowed is None or labels[key] in allowed)) == wanted for key, allowed, wanted in terms
-    )
+    return Selector(terms)

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from podthaw.api.history import HistorySpec
+from podthaw.api.pods import Pod
 from podthaw.api.stuck import StuckPod
 from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
 from podthaw.rules.chain.objects import Objects
@@ -16,6 +17,7 @@ class Source(Protocol):
     where: str  # completes "No pods ..."
     namespace: str | None  # None for all
     is_saved: bool
+    listed_pods: list[Pod] | None  # in scope and in any phase, as of the last usages(); None if a recording has none
 
     def explaining(self) -> AbstractContextManager[None]:
         """Turns a failure to read into one line that says what to do."""

@@ -8,6 +8,7 @@ from podthaw.api.config import Name
 from podthaw.api.record import GROUP, Identity, Record
 
 REQUEST_LABEL = f"{GROUP}/request"  # on an answer: its request's UID
+PLACEMENTS_LABEL = f"{GROUP}/placements"  # the same, on the operator's answer
 REQUEST_SECONDS = 120  # for which a request is answered. The operator removes it after twice as long
 MOST_NAMED_NODES = 50
 MOST_POINTS = 5000
@@ -36,6 +37,8 @@ class HistorySpec(Record):
     """Also the node itself, and its services. Heeded only in podthaw's own namespace."""
     step_seconds: Annotated[int, Meta(ge=1)] | None = None
     """The length of a step, in place of points, unless that would make the answer too large."""
+    placements: bool = False
+    """The operator answers too: which nodes had pods, deleted nodes included, and which pods leaked processes."""
 
 
 class HistoryStatus(Record):
@@ -51,7 +54,7 @@ class HistoryRequest(Record):
 
 class AnswerSpec(Record):
     node_name: str
-    """The node that answers."""
+    """The node that answers. Empty for the operator."""
     part: int
     """Which part of its answer this is, from 1."""
     parts: int

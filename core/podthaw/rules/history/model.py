@@ -135,6 +135,7 @@ class Run(Compact):
     sizes: dict[str, Sizes] = {}  # by the container's name
     ending: str | None = None  # Succeeded, Failed or Deleted
     judged: list[str] = []  # the conditions that were ever checked
+    started_at: int | None = None
 
 
 class Past(Compact):
@@ -155,3 +156,4 @@ class Report(Compact):
     problem: str | None = None  # why there is no history
     truncated: bool = False  # the oldest pods are left out
     current: list[PodUsage] = field(default_factory=list)
+    lost: list[tuple[int, int]] = []  # the spans whose data was damaged or deleted
