@@ -1,6 +1,5 @@
 """Reads a Kubernetes list one item at a time, so that memory follows the largest item and not the list."""
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,10 +13,8 @@ _LONGEST_TOKEN = 16  # an error further from the end of the text is not for lack
 class JsonStream:
     """Raises ValueError for what is not JSON, or too large."""
 
-    def __init__(
-        self, chunks: Iterable[bytes], encoding: str = "utf-8", object_hook: Callable[[Any], Any] | None = None
-    ) -> None:
-        self._chunks = codecs.iterdecode(chunks, encoding)
+    def __init__(self, chunks: Iterable[str], object_hook: Callable[[Any], Any] | None = None) -> None:
+        self._chunks = iter(chunks)
         self._decode = json.JSONDecoder(object_hook=object_hook).raw_decode
         self._text, self._at, self._line, self._dropped = "", 0, 1, 0
 

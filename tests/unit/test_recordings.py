@@ -165,7 +165,7 @@ JSON = st.recursive(
 @given(st.lists(JSON), JSON, st.integers(1, 40), st.sampled_from([None, 2]))
 def test_a_list_reads_the_same_however_it_arrives_in_pieces(items, metadata, size, indent):
     data, rest = (
-        json.dumps({"items": items, "metadata": [metadata], "n": -1.5e10}, indent=indent, ensure_ascii=False).encode(),
+        json.dumps({"items": items, "metadata": [metadata], "n": -1.5e10}, indent=indent, ensure_ascii=False),
         {},
     )
     assert list(JsonStream(data[at : at + size] for at in range(0, len(data), size)).items(rest)) == items

@@ -3,6 +3,7 @@
 The generated API classes are not used: they double the process's memory and decode every field.
 """
 
+import codecs
 import json
 import os
 import re
@@ -214,7 +215,7 @@ class Client:
         headers = {"Accept": _METADATA.format("List")} if metadata_only else {}
         response = self._send("GET", path, query, None, headers, self._timeout, True)
         try:
-            stream = JsonStream(response.stream(_CHUNK))
+            stream = JsonStream(codecs.iterdecode(response.stream(_CHUNK), "utf-8"))
             yield from stream.items(rest)
             if stream.peek() or "metadata" not in rest:
                 raise ValueError

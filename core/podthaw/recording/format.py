@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -15,9 +15,10 @@ from podthaw.errors import UnusableInput, first_line
 from podthaw.evidence.collect import FOLDER
 from podthaw.kernel import parse
 from podthaw.kernel.tree import MemoryTree, Tree
-from podthaw.recording.archive import MOST_ENTRIES, Entries
+from podthaw.recording.archive import MOST_ENTRIES, Contents, Entries, Skipped, is_other_log
 from podthaw.recording.objects import SavedObjects
 from podthaw.recording.sorting import NAMED, Sorted
+from podthaw.recording.text import as_text
 from podthaw.rules.chain.facts import read_facts
 from podthaw.rules.history import transport
 from podthaw.rules.history.model import Report
@@ -44,6 +45,7 @@ class Recording(Struct):
     log_lines: list[LogLine] = []
     unread: list[str] = []  # the files that were not understood, each with the reason
     history: list[Report] | None = None
+    incomplete: list[str] = []  # those of `unread` from which objects were lost, so that there may be more pods
 
     @property
     def boot_time(self) -> int | None:
@@ -89,20 +91,26 @@ def _refuse_too_many_folders(entries: Entries, source: str) -> None:
                 raise UnusableInput(f"{source} is too large: its folders are too many or too deep")
 
 
-def _add_saved_files(recording: Recording, entries: Entries, prefix: str) -> None:
+def _add_saved_files(recording: Recording, entries: Entries, prefix: str, skipped: Mapping[str, Skipped]) -> None:
     found = Sorted()
+    for name, why in sorted(skipped.items()):
+        reason = f"{name.removeprefix(prefix)} {why.reason}"
+        if is_other_log(name) or _SAMPLE.fullmatch(name):
+            found.unread.append(reason)
+        else:
+            found.incomplete.append(reason)
     for name, data in sorted(entries.items()):
         own_name = name.removeprefix(prefix)
         if data is None or own_name in ("version", "page-size") or _SAMPLE.fullmatch(name):
             continue
         if own_name == _FACTS:
             try:
-                recording.facts = msgspec.json.decode(data, type=dict[str, ApiFacts])
+                recording.facts = msgspec.json.decode(as_text(data).read(), type=dict[str, ApiFacts])
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 found.unread.append(f"{_FACTS} cannot be read: {first_line(error)}")
         elif own_name == _HISTORY:
             try:
-                recording.history = transport.decode(data)
+                recording.history = transport.decode(as_text(data).read().encode())
             except transport.Unreadable as error:
                 found.unread.append(f"{_HISTORY} cannot be read: {first_line(error)}")
         else:
@@ -112,22 +120,26 @@ def _add_saved_files(recording: Recording, entries: Entries, prefix: str) -> Non
     whole = [name for name, is_list in found.pod_files.items() if is_list and "/" not in name and "pod" in name.lower()]
     recording.lists_every_pod = bool(whole)
     recording.events, recording.nodes, recording.objects = found.events, list(found.nodes.values()), found.objects
-    recording.log_lines, recording.unread = found.log_lines, found.unread
+    recording.log_lines, recording.incomplete = found.log_lines, found.incomplete
+    recording.unread = found.incomplete + found.unread
 
 
-def unpack(entries: Entries, source: str) -> Recording:
+def unpack(contents: Contents, source: str) -> Recording:
+    skipped = {name: data for name, data in contents.items() if isinstance(data, Skipped)}
+    entries = {name: data for name, data in contents.items() if not isinstance(data, Skipped)}
     _refuse_too_many_folders(entries, source)
     prefix, trees = _samples(entries)
     version = entries.get(f"{prefix}version") if trees or _FACTS in entries else None  # must-gather has one of its own
-    given = str(VERSION) if version is None else version.decode(json.detect_encoding(version), "replace").strip()
+    given = str(VERSION) if version is None else as_text(version).read(100).strip()
     if given != str(VERSION):
         raise UnusableInput(f"{source} has format version {given[:20]!r}, and this podthaw reads version {VERSION}")
+    page_size = parse.number(as_text(entries.get(f"{prefix}page-size") or b"").read(100).encode())
     for tree in trees:
-        tree.page_size = min(parse.number(entries.get(f"{prefix}page-size")) or tree.page_size, 1 << 18)
+        tree.page_size = min(page_size or tree.page_size, 1 << 18)
     # A sample with no clock can be in no rate; it is used only if there is no other.
     timed: list[Tree] = [tree for tree in trees if parse.uptime(tree.read("proc/uptime")) is not None]
     recording = Recording(timed or list(trees[-1:]))
-    _add_saved_files(recording, entries, prefix)
+    _add_saved_files(recording, entries, prefix, skipped)
     if not (trees or recording.pods is not None or recording.objects):
         why = f" ({recording.unread[0]})" if recording.unread else ""
         raise UnusableInput(

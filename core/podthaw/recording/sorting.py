@@ -11,22 +11,14 @@ from podthaw.api.pods import Event, Node, Pod, in_core_terms
 from podthaw.errors import UnusableInput, first_line
 from podthaw.node.logs import journal_entry
 from podthaw.recording.archive import is_daemon_log, is_other_log
-from podthaw.recording.saved import EndOfList, documents
+from podthaw.recording.saved import EndOfList, documents, starts_with_objects
+from podthaw.recording.text import as_text
 from podthaw.rules.stuck.log_lines import LogLine, known_lines
 
 # The names that the format gives. A file of one of these must hold its kind, or the recording is refused.
 NAMED = {"pods.json": "Pod", "events.json": "Event", "node.json": "Node"}
 _LITTER = re.compile(r"(?:^|/)(?:__MACOSX/|\._[^/]*$|\.DS_Store$|Thumbs\.db$)")
-# `kubectl cluster-info dump` prints each container's log between its lists.
-_LOG_START, _LOG_END = b"==== START logs for ", b"==== END logs for "
 _MOST_KINDLESS = 20_000
-
-
-def _without_logs(data: bytes) -> bytes:
-    if _LOG_START not in data:
-        return data
-    first, *rest = data.split(_LOG_START)
-    return b"".join([first, *(part.partition(_LOG_END)[2].partition(b"\n")[2] for part in rest)])
 
 
 def _kind_by_shape(document: dict[str, Any]) -> str | None:
@@ -40,16 +32,22 @@ def _kind_by_shape(document: dict[str, Any]) -> str | None:
 def _with_kinds(name: str, data: bytes, default: str | None) -> Iterator[tuple[str | None, Any]]:
     """Each object with its kind. A list's end has the kind None."""
     kindless: list[dict[str, Any]] = []
-    for document in documents(name, _without_logs(data)):
+    left_out = 0
+    for document in documents(name, data):
         if isinstance(document, EndOfList):
-            yield from ((document.kind, item) for item in kindless if document.kind)
-            kindless = []
+            if document.kind:
+                yield from ((document.kind, item) for item in kindless)
+            if document.kind and left_out:
+                document = document._replace(missing=f"has {left_out:,} more items with no kind than can be read")
+            kindless, left_out = [], 0
             yield None, document
         elif isinstance(document, dict):
             if kind := document.get("kind") or _kind_by_shape(document) or default:
                 yield str(kind), document
             elif len(kindless) < _MOST_KINDLESS:
                 kindless.append({part: document[part] for part in ("metadata", "spec", "status") if part in document})
+            else:
+                left_out += 1
 
 
 class Sorted:
@@ -61,43 +59,59 @@ class Sorted:
         self.nodes: dict[str | None, Node] = {}
         self.objects: list[ApiObject] = []
         self.log_lines: list[LogLine] = []
-        self.pod_files: dict[str, bool] = {}  # with whether each is a list
-        self.unread: list[str] = []  # each with the reason
+        self.pod_files: dict[str, bool] = {}  # with whether each is a whole list
+        self.unread: list[str] = []  # files that hold nothing of use, each with the reason
+        self.incomplete: list[str] = []  # files from which objects were lost, each with the reason
 
     def add(self, name: str, data: bytes, required_kind: str | None = None) -> None:
         if _LITTER.search(name):
             return
-        if is_daemon_log(name):
-            self.log_lines += known_lines(map(journal_entry, data.decode(errors="replace").splitlines()))
+        if starts_with_objects(data):  # whatever it is called, such as k3s-dump.txt
+            self._add_objects(name, data, required_kind)
+        elif is_daemon_log(name):
+            self.log_lines += known_lines(journal_entry(line.removesuffix("\n")) for line in as_text(data))
         elif is_other_log(name):
             self.unread.append(f"{name} is a log of neither the kubelet nor the runtime")
         else:
-            try:
-                self._add_objects(name, data, required_kind)
-            except UnusableInput as error:
-                if required_kind:
-                    raise
-                self.unread.append(str(error))
+            self._add_objects(name, data, required_kind)
 
     def _add_objects(self, name: str, data: bytes, required_kind: str | None) -> None:
-        kinds, list_kinds = set(), set()
-        for kind, document in _with_kinds(name, data, required_kind):
-            if kind is None:
-                list_kinds.add(document.kind)
-                continue
-            kinds.add(kind)
-            try:
-                self._add_object(kind, document)
-            except msgspec.ValidationError as error:
-                raise UnusableInput(f"{name} holds a {kind[:60]} that cannot be read: {first_line(error)}") from error
+        kinds: set[str] = set()
+        list_kinds: set[str | None] = set()
+        problems: list[str] = []
+        try:
+            for kind, document in _with_kinds(name, data, required_kind):
+                if kind is None:
+                    list_kinds.add(document.kind)
+                    if document.missing:
+                        problems.append(f"{name} {document.missing}")
+                    continue
+                kinds.add(kind)
+                try:
+                    self._add_object(kind, document)
+                except msgspec.ValidationError as error:  # the objects after it are still read
+                    problem = f"{name} holds a {kind[:60]} that cannot be read: {first_line(error)}"
+                    if required_kind:
+                        raise UnusableInput(problem) from error
+                    problems = problems or [problem]
+        except UnusableInput as error:
+            if required_kind:
+                raise
+            if not (kinds or list_kinds or starts_with_objects(data)):
+                self.unread.append(str(error))
+                return
+            problems = [*problems[:1], f"{error}, so the rest of it is missing"]
         if required_kind and required_kind not in kinds and (kinds or not list_kinds):
             raise UnusableInput(
                 f"{name} holds no {required_kind}: save it with kubectl get {required_kind.lower()}s -o json"
             )
-        if not kinds and not list_kinds:
-            raise UnusableInput(f"{name} holds no Kubernetes object")
-        if "Pod" in (*kinds, *list_kinds, required_kind):
-            self.pods, self.pod_files[name] = self.pods or {}, bool(list_kinds)
+        self.incomplete += problems[:2]
+        if not (kinds or list_kinds or problems):
+            self.unread.append(f"{name} holds no Kubernetes object")
+        # A file whose pods were all lost must not pass for an empty list of pods.
+        if "Pod" in (*kinds, *list_kinds, required_kind) and (self.pods or not problems):
+            self.pods = self.pods or {}
+            self.pod_files[name] = bool(list_kinds) and not problems
 
     def _add_object(self, kind: str, document: dict[str, Any]) -> None:
         metadata = document.get("metadata")

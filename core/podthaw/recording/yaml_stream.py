@@ -1,6 +1,6 @@
 """Reads YAML as `JsonStream` reads JSON. Scalars stay text, since the record that they go into knows their types."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
@@ -12,9 +12,19 @@ _MOST_IN_ALL = 8_000_000
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
+class _Chunks:
+    """The file that the parser wants. It takes a chunk of any size."""
+
+    def __init__(self, chunks: Iterable[str]) -> None:
+        self._chunks = iter(chunks)
+
+    def read(self, size: int = -1, /) -> str:
+        return next(self._chunks, "")
+
+
 class YamlStream:
-    def __init__(self, data: bytes) -> None:
-        self._events = yaml.parse(data, _LOADER)
+    def __init__(self, chunks: Iterable[str]) -> None:
+        self._events = yaml.parse(_Chunks(chunks), _LOADER)
         self._read, self._allowed = 0, _MOST_IN_ONE_OBJECT
 
     def _until(self, end: type[yaml.Event]) -> Iterator[Any]:
@@ -26,7 +36,7 @@ class YamlStream:
             self._read = read
             yield event
 
-    def _next_object(self) -> None:
+    def next_object(self) -> None:
         self._allowed = min(_MOST_IN_ALL, self._read + _MOST_IN_ONE_OBJECT)
 
     def value(self, event: Any, depth: int = 0) -> Any:
@@ -46,21 +56,16 @@ class YamlStream:
         """The first event of each. Read it to its end before asking for the next."""
         for event in self._until(yaml.StreamEndEvent):
             if isinstance(event, yaml.NodeEvent):
-                self._next_object()
+                self.next_object()
                 yield event
 
     def elements(self) -> Iterator[Any]:
         """Of the sequence that has just begun."""
         for event in self._until(yaml.SequenceEndEvent):
-            self._next_object()
+            self.next_object()
             yield self.value(event)
 
-    def items(self, rest: dict[str, Any]) -> Iterator[Any]:
-        """The `items` of the mapping that has just begun. Its other fields go into `rest`, with an empty `items`."""
+    def fields(self) -> Iterator[tuple[str, Any]]:
+        """Each key of the mapping that has just begun, with the first event of its value, which must then be read."""
         for event in self._until(yaml.MappingEndEvent):
-            key, start = str(self.value(event)), next(self._events)
-            if key == "items" and isinstance(start, yaml.SequenceStartEvent):
-                rest[key] = []
-                yield from self.elements()
-            elif (value := self.value(start)) is not None:
-                rest[key] = value
+            yield str(self.value(event)), next(self._events)
