@@ -1969,6 +1969,8 @@ spec:
                       properties:
                         function: {description: The kernel function., type: string}
                         threads: {description: Threads that were in uninterruptible sleep there., type: integer}
+                        blocker: {description: 'What they waited for, where that is known: FUSE, NFS, CIFS, Ceph, FrozenFilesystem
+                            or BlockDevice.', type: string}
                       required: [function, threads]
                   truncated: {description: Whether rare stacks were left out., type: boolean}
                   threadWaits:

@@ -6,6 +6,7 @@ import os
 import selectors
 import socket
 import sys
+import tempfile
 import threading
 import time
 
@@ -74,6 +75,50 @@ def full_pipe():
     _fork("reader", lambda: os.close(writing))
     os.close(reading)
     os.write(writing, bytes(1 << 20))
+
+
+def _sends_for_ever(destination):
+    with tempfile.TemporaryFile() as file:
+        file.truncate(1 << 30)
+        while True:
+            os.sendfile(destination, file.fileno(), 0, 1 << 30)
+
+
+def _pipe_with(name, keeps_end):
+    """The end that the other process does not keep."""
+    ends = os.pipe()
+    _fork(name, lambda: os.close(ends[1 - keeps_end]))
+    os.close(ends[keeps_end])
+    return ends[1 - keeps_end]
+
+
+def sendfile_to_pipe():
+    _sends_for_ever(_pipe_with("reader", 0))
+
+
+def sendfile_to_socket():
+    _sends_for_ever(_connected().detach())
+
+
+def splice_from_socket():
+    os.splice(_connected().detach(), os.pipe()[1], 1)
+
+
+def splice_from_pipe():
+    os.splice(_pipe_with("writer", 1), _connected().detach(), 1)
+
+
+def tee_to_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, bytes(4096))
+    destination = _pipe_with("reader", 0)
+    while True:
+        ctypes.CDLL(None).tee(reading, destination, ctypes.c_size_t(4096), 0)
+
+
+def sendfile_from(path):
+    os.sendfile(_pipe_with("reader", 0), os.open(path, os.O_RDONLY), 0, 9)
+    time.sleep(1e6)
 
 
 def child():

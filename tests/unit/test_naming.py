@@ -18,6 +18,10 @@ from tests.support.inspecting import PROGRAMS, local_pod
 from tests.support.kube import until
 
 
+def parsed(text):
+    return parse_samples(text.encode().split(b"\n"), [])
+
+
 def confined(script, seconds=30, mebibytes=64):
     return Run("it", [sys.executable, "-I", "-c", script], Rights(mebibytes), seconds).output()
 
@@ -91,7 +95,7 @@ def test_names_from_perf_maps_and_without_symbols():
         "7f03 [unknown] (/tmp/perf-7.map)",
         "1234 (/app/server)",
     )
-    [trace] = parse_samples("  7/8 \n" + "".join(f"\t{line}\n" for line in lines))
+    [trace] = parsed("  7/8 \n" + "".join(f"\t{line}\n" for line in lines))
     labels = ["parseInvoice (/app/billing.js:1)", "shop.Billing.parseInvoice", "[JIT code]", "[server]"]
     assert (trace.pid, trace.tid, [frame.label for frame in trace.frames]) == (7, 8, labels)
 
@@ -105,9 +109,7 @@ def test_names_from_perf_maps_and_without_symbols():
     ],
 )
 def test_a_runtimes_glue_is_not_named_as_the_caller(below, caller):
-    samples = parse_samples(
-        f"  7/8 \n\t7f01 long Billing.parse(int) (/tmp/perf-7.map)\n\t7f02 {below} (/tmp/perf-7.map)\n"
-    )
+    samples = parsed(f"  7/8 \n\t7f01 long Billing.parse(int) (/tmp/perf-7.map)\n\t7f02 {below} (/tmp/perf-7.map)\n")
     assert summarise(samples, {}).functions[0].caller == caller
 
 

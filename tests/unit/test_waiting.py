@@ -1,5 +1,6 @@
 """What `inspect` says of real processes that are not on the CPU."""
 
+import os
 import re
 import sys
 
@@ -18,6 +19,11 @@ CASES = {
     "accept": ("Idle", r"waits for clients on TCP port \d+$"),
     "event_loop": ("Idle", r"waits for clients on TCP port \d+$"),
     "full_pipe": ("Blocked", rf"waits for reader {PID} to empty a full pipe"),
+    "sendfile_to_pipe": ("Blocked", rf"waits for reader {PID} to empty a full pipe"),
+    "sendfile_to_socket": ("Blocked", rf"waits for {ADDRESS}, which is database {PID} to read what it has sent"),
+    "splice_from_socket": ("Waiting", rf"waits for data from {ADDRESS}, which is database"),
+    "splice_from_pipe": ("Idle", rf"waits for a pipe that writer {PID} writes to"),
+    "tee_to_pipe": ("Blocked", rf"waits for reader {PID} to empty a full pipe"),
     "child": ("Idle", rf"worker {PID} waits for a timer"),
     "python_locks": ("Deadlocked", r"unless it is meant .* 2 threads of \S+ .* a futex that no thread is left to wake"),
     "mutexes": ("Deadlocked", r"^deadlocked: .*a mutex that thread \d+ .*, and thread \d+ .*a mutex that thread"),
@@ -38,8 +44,15 @@ def at_rest(pod):
     until(lambda: seen.append(used()) or (seen[-3:] == [seen[-1]] * 3 and seen[-1][0][2] == "sleeping"))
 
 
-@pytest.mark.parametrize("case", CASES)
+SLOW = ("sendfile_to_socket", "splice_from_pipe", "tee_to_pipe")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] if case in SLOW else []) for case in CASES]
+)
 def test_a_wait_is_named(case, tmp_path):
+    if case.endswith("_socket") and os.geteuid() != 0:
+        pytest.skip("only root can read a kernel stack")
     with local_pod(
         tmp_path, sys.executable, PROGRAMS / "waits.py", case, *[tmp_path / "lock"] * ("lock" in case[:5])
     ) as pod:

@@ -100,6 +100,9 @@ def show_inspection(
     if files and not status.profile.stacks:
         notify("No stack was sampled, so there is no flame graph or profile to write.")
         return
+    if files and status.profile.truncated:
+        drawn = sum(stack.samples for stack in status.profile.stacks)
+        notify(f"Rare stacks were left out: the files hold {share(drawn, status.profile.samples)} of the samples.")
     for form, path in files.items():
         try:
             path.write_bytes(_FORMATS[form](status.profile.stacks, title))

@@ -99,6 +99,8 @@ class Wait(Record):
     """The kernel function."""
     threads: int
     """Threads that were in uninterruptible sleep there."""
+    blocker: str | None = None
+    """What they waited for, where that is known: FUSE, NFS, CIFS, Ceph, FrozenFilesystem or BlockDevice."""
 
 
 class ThreadWait(Record):

@@ -9,11 +9,14 @@ from functools import cache, cached_property
 from podthaw.kernel import locks, parse
 from podthaw.kernel.sockets import read_sockets
 from podthaw.kernel.tree import Tree
-from podthaw.rules.waiting.sleepers import Call, Descriptor, Sleeper, Socket
+from podthaw.rules.waiting.sleepers import COPIES, Call, Descriptor, Sleeper, Socket
 
 _NUMBERS = {  # on x86-64, and on arm64
-    Call.READ: ((0, 17, 19, 45, 47, 299), (63, 65, 67, 207, 212, 243)),
-    Call.WRITE: ((1, 20, 40, 44, 46, 307), (64, 66, 71, 206, 211, 269)),
+    Call.READ: ((0, 17, 19, 45, 47, 295, 299, 327), (63, 65, 67, 69, 207, 212, 243, 286)),
+    Call.WRITE: ((1, 18, 20, 44, 46, 296, 307, 328), (64, 66, 68, 70, 206, 211, 269, 287)),
+    Call.SENDFILE: ((40,), (71,)),
+    Call.SPLICE: ((275, 326), (76, 285)),
+    Call.TEE: ((276,), (77,)),
     Call.ACCEPT: ((43, 288), (202, 242)),
     Call.CONNECT: ((42,), (203,)),
     Call.FLOCK: ((73,), (32,)),
@@ -28,6 +31,8 @@ _NUMBERS = {  # on x86-64, and on arm64
 _ON_ONE_DESCRIPTOR = (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT, Call.FLOCK, Call.FCNTL)
 _MOST_WATCHED, _MOST_LINKS = 256, 20_000
 _CONTENDED, _POLLOUT = 2, 4
+# 36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
+_MOUNT_TYPE = re.compile(rb"^(\d+) .*? - (\S+) ", re.MULTILINE)
 
 
 @cache
@@ -61,6 +66,7 @@ class Surveyor:
 
     def __init__(self, tree: Tree, pids: Collection[int]) -> None:
         self._tree, self._pids = tree, pids
+        self._mount_types: dict[int, dict[bytes, bytes]] = {}  # by PID, and then by the mount's ID
 
     def _link(self, pid: int, number: int | str) -> str:
         try:
@@ -104,6 +110,16 @@ class Surveyor:
     def _mode(self, pid: int, number: int | str) -> int:
         return int(next(iter(_field(self._info(pid, number), b"flags")), b"0"), 8) & os.O_ACCMODE
 
+    def _filesystem(self, pid: int, number: int) -> str | None:
+        """From /proc alone, since a call to a filesystem that hangs would hang too."""
+        if pid not in self._mount_types:
+            self._mount_types[pid] = dict(
+                _MOUNT_TYPE.findall(self._tree.read(f"proc/{pid}/mountinfo", whole=True) or b"")
+            )
+        mount_id = _field(self._info(pid, number), b"mnt_id")
+        kind = self._mount_types[pid].get(mount_id[0]) if mount_id else None
+        return parse.text(kind) if kind else None
+
     def _descriptor(self, pid: int, number: int) -> Descriptor:
         target = self._link(pid, number)
         if inode := re.fullmatch(r"socket:\[(\d+)\]", target):
@@ -115,7 +131,7 @@ class Surveyor:
             mode = self._mode(pid, number)
             others = (p for p, n in self._open.get(target, ()) if p != pid and self._mode(p, n) != mode)
             return Descriptor(target, other_end=next(others, None))
-        return Descriptor(target)
+        return Descriptor(target, filesystem=self._filesystem(pid, number) if target.startswith("/") else None)
 
     def _watched(self, sleeper: Sleeper) -> Iterator[int]:
         pid, (first, second, *_) = sleeper.pid, sleeper.arguments
@@ -143,7 +159,13 @@ class Surveyor:
         return taker if taker in holders else next(iter(holders), taker if taker > 0 else None)
 
     def complete(self, sleeper: Sleeper) -> None:
+        sleeper.stack = parse.stack(self._tree.read(f"proc/{sleeper.pid}/task/{sleeper.tid}/stack"))
         if sleeper.call is None:
+            return
+        if sleeper.call in COPIES:
+            sleeper.descriptors = tuple(
+                self._descriptor(sleeper.pid, sleeper.arguments[n]) for n in COPIES[sleeper.call]
+            )
             return
         numbers = sorted(self._watched(sleeper))[:_MOST_WATCHED]
         sleeper.descriptors = tuple(d for number in numbers if (d := self._descriptor(sleeper.pid, number)).target)

@@ -60,7 +60,7 @@ def names_at(elf: ELFFile, data: mmap.mmap, offsets: list[int]) -> dict[int, str
             if 0 <= (number := bisect_right(range(functions + 1), address, key=entry) - 1) < functions:
                 function = index + row.unpack_from(data, index + number * row.size)[1]
                 start = table + names + struct.unpack_from("<i", data, function + row.size // 2)[0]
-                found[offset] = data[start : start + 200].partition(b"\0")[0].decode(errors="replace")
+                found[offset] = data[start : start + 2000].partition(b"\0")[0].decode(errors="replace")
     return found
 
 

@@ -81,11 +81,16 @@ class FrameNamer:
             except ToolFailed as error:
                 self._notes.append(f"The Python functions of {program} are not named: {error}.")
 
-    def _go_names(self, path: str, offsets: set[int]) -> dict[int, str]:
+    def _go_names(self, path: str, offsets: Counter[int]) -> dict[int, str]:
         if (binary := _pool.run({path: partial(_open, path)}, 2).get(path)) is None:
             return {}
         try:
-            command = [sys.executable, "-I", _GO_NAMES, *map(str, list(offsets)[:_MOST_OFFSETS])]
+            command = [
+                sys.executable,
+                "-I",
+                _GO_NAMES,
+                *(str(offset) for offset, _ in offsets.most_common(_MOST_OFFSETS)),
+            ]
             output = Run("reading its table", command, Rights(128), SLACK_SECONDS / 2, binary).output()
             return msgspec.json.decode(output, type=dict[int, str] | None) or {}
         finally:
@@ -97,8 +102,12 @@ class FrameNamer:
             path = f"{self._prefix}proc/{program.pid}/exe"
             try:
                 binary = os.readlink(path)
-                frames = (frame for trace in samples if trace.pid == program.pid for frame in trace.frames)
-                if offsets := {frame.offset for frame in frames if frame.name is None and frame.binary == binary}:
+                offsets: Counter[int] = Counter()
+                for trace, times in samples.items():
+                    for frame in trace.frames:
+                        if trace.pid == program.pid and frame.name is None and frame.binary == binary:
+                            offsets[frame.offset] += times
+                if offsets:
                     names[program.pid, binary] = self._go_names(path, offsets)
             except OSError:
                 continue  # it has ended

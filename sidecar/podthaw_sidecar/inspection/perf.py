@@ -4,17 +4,16 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from podthaw.api.inspection import SAMPLES_PER_SECOND, Profile, Syscall
-from podthaw_sidecar.inspection.samples import Samples, parse_samples, summarise
+from podthaw.api.inspection import SAMPLES_PER_SECOND, Syscall
+from podthaw_sidecar.inspection.samples import Samples, parse_samples
 from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed, find
 
 SLACK_SECONDS = 60  # for a tool to start and to load symbols on a loaded node
+_MOST_DATA_BYTES = 32 << 20
 _TRACEFS = Path("/sys/kernel/tracing")
 _ALL_CALLS = "raw_syscalls:sys_enter"
 # Counted by name, in the kernel. Each is a tracepoint to set up and tear down, so not all 350 are.
@@ -29,8 +28,6 @@ _TO_RECORD = Rights(
 )
 # perf enters a pod's mount namespace to read its binaries.
 _TO_NAME = Rights(256, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog"))
-
-PerfUnavailable = ToolFailed
 
 
 def _tracepoints() -> list[str]:
@@ -51,10 +48,6 @@ def parse_counts(text: str) -> list[Syscall]:
     return sorted((call for call in calls if call.count > 0), key=lambda call: -call.count)
 
 
-def parse_stacks(text: str, thread_names: Mapping[int, str]) -> Profile:
-    return summarise(parse_samples(text), thread_names)
-
-
 class Recording:
     """Of the threads and whatever they start. Its tools are ended with `cleanup`."""
 
@@ -63,7 +56,15 @@ class Recording:
         self._perf, self._data = find("perf"), f"{folder}/perf.data"
         # By thread and not by cgroup: a node-wide run reads every process's memory map, and hangs on a wedged one.
         target = ("-t", ",".join(map(str, threads)), "--", "sleep", str(seconds))
-        options = ("--inherit", "--no-buildid", "--no-buildid-cache", "--no-bpf-event", "--max-size=32M", "-m", "64")
+        options = (
+            "--inherit",
+            "--no-buildid",
+            "--no-buildid-cache",
+            "--no-bpf-event",
+            f"--max-size={_MOST_DATA_BYTES}B",
+            "-m",
+            "64",
+        )
         record = ("record", "-e", "cpu-clock", "-F", str(SAMPLES_PER_SECOND), "-g", *options, "-o", self._data)
         tracepoints = _tracepoints()
 
@@ -78,6 +79,10 @@ class Recording:
 
     def finish(self, notes: list[str]) -> list[Syscall]:
         self._record.output()
+        if os.path.getsize(self._data) >= _MOST_DATA_BYTES:
+            notes.append(
+                f"perf stopped early, at {_MOST_DATA_BYTES >> 20} MiB of samples, so they cover only the start."
+            )
         try:
             if self._stat is None:
                 raise ToolFailed("the kernel has no tracepoints for them")
@@ -86,23 +91,17 @@ class Recording:
             notes.append(f"System calls are not counted: {error}.")
             return []
 
-    def _script(self, fields: str) -> Samples:
+    def _script(self, fields: str, notes: list[str]) -> Samples:
         command = [self._perf, "script", "--force", "-i", self._data, "--no-inline", "-F", f"pid,tid,ip,{fields}"]
-        return parse_samples(Run("perf", command, _TO_NAME, SLACK_SECONDS).output())
+        run = Run("perf", command, _TO_NAME, SLACK_SECONDS, piped=True)
+        try:
+            return parse_samples(run.lines(), notes)
+        finally:
+            run.end()
 
     def samples(self, notes: list[str]) -> Samples:
         try:
-            return self._script("sym,dso")
+            return self._script("sym,dso", notes)
         except ToolFailed as error:
             notes.append(f"Only binaries are named, and no functions: {error}.")
-            return self._script("dso")
-
-
-def profile(threads: Mapping[int, str], seconds: int, meanwhile: Callable[[Callable[[], bool]], None]) -> Profile:
-    """With perf's own names alone. `meanwhile` is called with a test of whether perf still runs."""
-    notes: list[str] = []
-    with ExitStack() as cleanup:
-        recording = Recording(threads, seconds, cleanup)
-        meanwhile(recording.running)
-        syscalls = recording.finish(notes)
-        return replace(summarise(recording.samples(notes), threads), syscalls=syscalls, note=" ".join(notes) or None)
+            return self._script("dso", notes)

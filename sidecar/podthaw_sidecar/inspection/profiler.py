@@ -78,10 +78,14 @@ class Inspection:
                 Profile("proc"),
                 [f"Read from /proc alone, with no functions or system calls: {error}."],
             )
-        lasting = Counter(seen.most_common(1)[0][0] for seen in self._waits.values() if 2 * seen.total() >= self._looks)
-        profile.waits = [Wait(function, threads) for function, threads in lasting.most_common(5)]
         usage = self._usage()
         profile.thread_waits = watch.waits(usage.processes, self._stranger, self._notes)
+        lasting = Counter(
+            (seen.most_common(1)[0][0], watch.blockers.get(tid))
+            for tid, seen in self._waits.items()
+            if 2 * seen.total() >= self._looks
+        )
+        profile.waits = [Wait(function, threads, blocker) for (function, blocker), threads in lasting.most_common(5)]
         activity, verdict = judge(usage, profile)
         usage = capped(usage, _MOST_PROCESSES, _MOST_THREADS, containers=64)
         self._add_arguments(usage.processes)

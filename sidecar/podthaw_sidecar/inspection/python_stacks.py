@@ -4,14 +4,17 @@ import re
 from collections import Counter
 
 from podthaw.api.inspection import SAMPLES_PER_SECOND
+from podthaw.rules.text import clip
 from podthaw_sidecar.inspection.perf import SLACK_SECONDS
-from podthaw_sidecar.inspection.samples import Frame, Samples, Trace
+from podthaw_sidecar.inspection.samples import UNKNOWN, Frame, Samples, Trace, shortened
 from podthaw_sidecar.inspection.tools import Rights, Run, find
 
 Stacks = Counter[tuple[Frame, ...]]
 _RIGHTS = Rights(64, ("sys_ptrace", "dac_read_search"))  # to read memory: the ptrace call itself is forbidden
-_LINE = re.compile(r"(.+\)) (\d+)")
-_FRAME = re.compile(r"(.*?) \((.*?)(?::(\d{1,9}))?\)")
+# A stack, the outermost frame first, and its count:  <module> (a.py:1);f (a.py:2) 20
+_LINE = re.compile(r"(.+\)) (\d{1,9})")
+_PLACE = re.compile(r"(.*?)(?::(\d{1,9}))?\)")
+_MOST_FRAMES = 100
 # Where a thread is while it runs Python. A sample in another library, such as NumPy's, keeps its own name.
 _INTERPRETER = re.compile(
     r"(?:.*/)?(?:(?:lib)?python[23].*|uwsgi|lib[cm][.-].*|libpthread.*|ld-.*|\[.*)|.*/lib-dynload/.*"
@@ -26,12 +29,17 @@ def start(pid: int, seconds: int) -> Run:
     return Run("py-spy", command, _RIGHTS, seconds + SLACK_SECONDS)
 
 
+def _frame(text: str) -> Frame:
+    name, _, rest = text.partition(" (")
+    place = _PLACE.fullmatch(rest)
+    return Frame(shortened(name), file=clip(place[1], 200), line=int(place[2] or 0)) if place else UNKNOWN
+
+
 def parse_stacks(text: str) -> Stacks:
     stacks = Stacks()
-    for line in filter(None, (_LINE.fullmatch(line[-20_000:]) for line in text.splitlines())):
-        found = filter(None, (_FRAME.fullmatch(frame[:500]) for frame in reversed(line[1].split(";"))))
-        if frames := tuple(Frame(f[1], file=f[2], line=int(f[3] or 0)) for f in found):
-            stacks[frames] += int(line[2])
+    for line in filter(None, map(_LINE.fullmatch, text.split("\n"))):
+        frames = re.split(r"(?<=\));", line[1])[-_MOST_FRAMES:]
+        stacks[tuple(map(_frame, reversed(frames)))] += int(line[2])
     return stacks
 
 

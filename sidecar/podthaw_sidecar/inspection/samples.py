@@ -1,25 +1,40 @@
 """CPU samples, as perf prints them, and their summary."""
 
 import re
+import sys
+import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from podthaw.api.inspection import Function, Profile, Stack
 from podthaw.rules.text import clip
 
 _MOST_FUNCTIONS, _MOST_STACKS, _MOST_FRAMES, _STACK_CHARACTERS = 30, 300, 48, 200_000
-_HEADER = re.compile(r"\s*(?:(\d+)/)?(\d+)\s*")
-_FRAME = re.compile(r"\s+([0-9a-f]+) (?:(.*) )?\((.*)\)")
+_LONGEST_NAME = 120
+_MOST_ADDRESSES = 100_000  # each takes about 300 bytes
+# perf script prints a sample as PID/TID, then a line for each frame, the innermost first, and then an empty line:
+#      7/8
+#   \t            4010 f(int) const (/app/server (deleted))
+_HEADER = re.compile(rb" *(?:(-?\d{1,10})/)?(-?\d{1,10}) *")
+_FRAME = re.compile(r"\s+([0-9a-f]+)( .*)\)", re.DOTALL)
 _JIT_MAP = re.compile(r"/tmp/perf-\d+\.map")
 JIT = "JIT code"
 _NODE_NAME = re.compile(
-    r"(?:JS|LazyCompile|Function|Script|Eval|InterpretedFunction):[*~^+]?'?(.*?) (\S+?):(\d+)(?::\d+)?"
+    r"(?:JS|LazyCompile|Function|Script|Eval|InterpretedFunction):[*~^+]?'?(.*?) (\S+?):(\d{1,9})(?::\d+)?"
 )
 _JAVA_NAME = re.compile(r"[\w.$\[\]]+ ([\w.$<>/]+)\(.*\)")
 # The JVM's and V8's own glue stands in for a caller that is not compiled.
 _GLUE = re.compile(r"Interpreter$|StubRoutines|call_stub$|I2C/C2I|Builtins?[_:]")
 _RUST_HASH = re.compile(r"::h[0-9a-f]{16}$|(?<=\w)\[[0-9a-f]{12,16}\]")
+
+
+def shortened(name: str) -> str:
+    """Long names, such as those of C++ templates, often differ only far behind, so a checksum keeps them apart."""
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[: _LONGEST_NAME - 9]}…{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 class Frame(NamedTuple):
@@ -32,7 +47,7 @@ class Frame(NamedTuple):
 
     @property
     def function(self) -> str:
-        return clip(self.name or f"[{self.binary.rpartition('/')[2].strip('[]')}]", 120)
+        return shortened(self.name or f"[{self.binary.rpartition('/')[2].strip('[]')}]")
 
     @property
     def label(self) -> str:
@@ -49,24 +64,48 @@ class Trace(NamedTuple):
 Samples = Counter[Trace]
 
 
-def _frame(address: str, symbol: str | None, binary: str) -> Frame:
-    kernel, binary = len(address) == 16 and address.startswith("ffff"), JIT if _JIT_MAP.fullmatch(binary) else binary
-    if symbol is None or symbol == "[unknown]":
+# Stands for a frame that cannot be read. To leave it out would blame its caller.
+UNKNOWN = Frame(None, "[unknown]")
+
+
+def _frame(line: str) -> Frame:
+    if not (match := _FRAME.fullmatch(line)):
+        return UNKNOWN
+    address, rest = match.groups()
+    # Both the symbol and the binary can hold brackets.
+    binary_at = max(rest.rfind(" (/"), rest.rfind(" (["))
+    if binary_at < 0 and (binary_at := rest.rfind(" (")) < 0:
+        return UNKNOWN
+    symbol, binary = rest[:binary_at].strip(), rest[binary_at + 2 :]
+    binary = JIT if _JIT_MAP.fullmatch(binary) else sys.intern(binary)
+    kernel = len(address) == 16 and address.startswith("ffff")
+    if symbol in ("", "[unknown]"):
         return Frame(None, binary, kernel, int(address, 16))
     if binary == JIT and (script := _NODE_NAME.fullmatch(symbol)):
-        return Frame(script[1] or "(anonymous)", binary, file=script[2].removeprefix("file://"), line=int(script[3]))
+        file = clip(script[2].removeprefix("file://"), 200)
+        return Frame(shortened(script[1]) or "(anonymous)", binary, file=file, line=int(script[3]))
     if binary == JIT and (method := _JAVA_NAME.fullmatch(symbol)):
-        return Frame(method[1], binary)
-    return Frame(_RUST_HASH.sub("", symbol), binary, kernel)
+        return Frame(shortened(method[1]), binary)
+    return Frame(shortened(_RUST_HASH.sub("", symbol)), binary, kernel)
 
 
-def parse_samples(text: str) -> Samples:
+def parse_samples(lines: Iterable[bytes], notes: list[str]) -> Samples:
     samples = Samples()
-    for block, times in Counter(block.strip("\n") for block in text.split("\n\n")).items():
-        header, *lines = block.split("\n")
-        matches = filter(None, (_FRAME.fullmatch(line[:1000]) for line in lines))
-        if (ids := _HEADER.fullmatch(header)) and (frames := tuple(_frame(*match.groups()) for match in matches)):
-            samples[Trace(int(ids[1] or ids[2]), int(ids[2]), frames)] += times
+    known: dict[int, Frame] = {}  # by the line's hash, since the line itself can be long
+    ids: tuple[int, int] | None = None
+    frames: list[Frame] = []
+    for line in chain(lines, [b"0"]):  # one more header ends the last sample
+        if header := _HEADER.fullmatch(line):
+            if ids:
+                samples[Trace(*ids, tuple(frames) or (UNKNOWN,))] += 1
+            ids, frames = (int(header[1] or header[2]), int(header[2])), []
+            if len(known) > _MOST_ADDRESSES:
+                notes.append(f"Only the first {samples.total():,} samples are used: their stacks are too varied.")
+                break
+        elif line and len(frames) <= _MOST_FRAMES:  # the one more tells that the stack goes on
+            if (key := hash(line)) not in known:
+                known[key] = _frame(line.decode(errors="backslashreplace"))
+            frames.append(known[key])
     return samples
 
 
@@ -90,7 +129,9 @@ def summarise(samples: Samples, thread_names: Mapping[int, str]) -> Profile:
     stacks: Counter[tuple[str, ...]] = Counter()
     for trace, times in samples.items():
         labels = [frame.label for frame in trace.frames[:_MOST_FRAMES]]
-        known = [label for label in labels if label != "[unknown]"] or labels[:1]
+        known = [labels[0], *(label for label in labels[1:] if label != "[unknown]")]
+        if len(trace.frames) > _MOST_FRAMES:
+            known.append("(outer frames left out)")
         stacks[thread_names.get(trace.tid, "(short-lived)"), *reversed(known)] += times
     kept, room = [], _STACK_CHARACTERS
     for stack, times in stacks.most_common(_MOST_STACKS):

@@ -3,12 +3,14 @@
 import fcntl
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,6 +20,7 @@ from podthaw.rules.text import clip
 _CONFINE = str(Path(__file__).with_name("confine.py"))
 _NOBODY = 65534
 _MOST_OUTPUT_BYTES = 24 << 20
+_LINE_END_BYTES = 16 << 10  # what is kept of each end of a longer line
 
 
 class ToolFailed(Exception):
@@ -54,8 +57,21 @@ def _scratch() -> IO[bytes]:
     return file
 
 
+def _both_ends(line: bytes) -> bytes:
+    return line if len(line) <= 2 * _LINE_END_BYTES else line[:_LINE_END_BYTES] + line[-_LINE_END_BYTES:]
+
+
 class Run:
-    def __init__(self, name: str, command: list[str], rights: Rights, seconds: float, stdin: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        command: list[str],
+        rights: Rights,
+        seconds: float,
+        stdin: int | None = None,
+        piped: bool = False,
+    ) -> None:
+        """Read a piped tool with `lines`, and any other with `output`."""
         self._name, self._deadline = name, time.monotonic() + seconds
         limits = map(str, (rights.mebibytes, round(seconds) + 1, rights.sockets))
         confined = [sys.executable, "-I", "-S", _CONFINE, *limits, *_dropping(rights), *command]
@@ -63,7 +79,7 @@ class Run:
         self._process = subprocess.Popen(
             confined,
             stdin=subprocess.DEVNULL if stdin is None else stdin,
-            stdout=self._out,
+            stdout=subprocess.PIPE if piped else self._out,
             stderr=self._errors,
             env={"PATH": os.environ.get("PATH", ""), "HOME": "/nonexistent", "LC_ALL": "C", "MALLOC_ARENA_MAX": "1"},
             cwd="/",
@@ -77,6 +93,8 @@ class Run:
         if self._process.poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+        if self._process.stdout:
+            self._process.stdout.close()
         self._out.close()
         self._errors.close()
 
@@ -88,13 +106,40 @@ class Run:
             "."
         )
 
+    def _too_slow(self) -> ToolFailed:
+        return ToolFailed(f"{self._name} did not finish in time")
+
+    def _await_success(self) -> None:
+        try:
+            status = self._process.wait(max(0, self._deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            raise self._too_slow() from None
+        if status:
+            raise ToolFailed(f"{self._name} failed: {self._reason(status)}")
+
     def output(self) -> str:
         try:
-            if status := self._process.wait(max(0, self._deadline - time.monotonic())):
-                raise ToolFailed(f"{self._name} failed: {self._reason(status)}")
+            self._await_success()
+            if self._out.seek(0, os.SEEK_END) > _MOST_OUTPUT_BYTES:
+                raise ToolFailed(f"{self._name} printed more than {_MOST_OUTPUT_BYTES >> 20} MiB")
             self._out.seek(0)
             return self._out.read(_MOST_OUTPUT_BYTES).decode(errors="backslashreplace")
-        except subprocess.TimeoutExpired:
-            raise ToolFailed(f"{self._name} did not finish in time") from None
         finally:
             self.end()
+
+    def lines(self) -> Iterator[bytes]:
+        """As the tool prints them, so that output of any size takes no memory. The caller must `end` the run."""
+        assert self._process.stdout
+        pipe, poller, rest = self._process.stdout.fileno(), select.poll(), b""
+        poller.register(pipe, select.POLLIN)
+        while True:
+            left = self._deadline - time.monotonic()
+            if left <= 0 or not poller.poll(1000 * left):
+                raise self._too_slow()
+            if not (more := os.read(pipe, 1 << 16)):
+                break
+            *lines, rest = map(_both_ends, (rest + more).split(b"\n"))
+            yield from lines
+        self._await_success()
+        if rest:
+            yield rest

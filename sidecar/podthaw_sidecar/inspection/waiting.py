@@ -9,6 +9,7 @@ from podthaw.kernel.sleepers import Surveyor, read_sleeper
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import SANDBOX_COMMAND
 from podthaw.rules.waiting.sleepers import Sleeper
+from podthaw.rules.waiting.stacks import storage_wait
 from podthaw.rules.waiting.words import Scene, thread_waits
 
 _MOST_THREADS = 1000
@@ -21,6 +22,7 @@ class WaitWatch:
 
     def __init__(self, tree: Tree, processes: list[Process]) -> None:
         self._tree = tree
+        self.blockers: dict[int, str] = {}  # by thread, the storage that it waited for at the end
         self._before = {sleeper.tid: sleeper for sleeper in self._read(processes, complete=False)[0]}
 
     def _read(self, processes: list[Process], complete: bool) -> tuple[list[Sleeper], bool]:
@@ -47,6 +49,8 @@ class WaitWatch:
         for sleeper in sleepers:
             before = self._before.get(sleeper.tid)
             sleeper.woke = before is None or before.switches is None or before.switches != sleeper.switches
+            if wait := storage_wait(sleeper):
+                self.blockers[sleeper.tid] = wait.blocker
         if not is_whole or any(sleeper.call is None and sleeper.state == "S" for sleeper in sleepers):
             notes.append("The waits of some threads could not be read.")
         return thread_waits(Scene(sleepers, {process.pid: process for process in processes}, stranger))

@@ -3,7 +3,7 @@
 from podthaw.api.inspection import Activity, Function, Profile, Standstill, ThreadWait, WaitObject
 from podthaw.api.usage import FROZEN, UsageStatus
 from podthaw.rules.text import count, printable
-from podthaw.rules.waits import wait_of
+from podthaw.rules.waits import WAITS, wait_of
 
 _SLEEPS = {"nanosleep", "clock_nanosleep"}
 # Calls that ask whether something has happened. A flood of reads or writes may well be real work.
@@ -60,7 +60,7 @@ def _off_the_cpu(profile: Profile, used: int) -> Answer:
 def _quiet(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
     if profile.waits and used < 300:
         longest = profile.waits[0]
-        wait = wait_of(longest.function, ())
+        wait = next((kind for kind in WAITS if kind.blocker == longest.blocker), wait_of(longest.function, ()))
         what = "the kernel" if wait is None else "disk" if wait.blocker == "BlockDevice" else wait.waiting_for
         return Activity.WAITING, f"waiting on {what}: {count(longest.threads, 'thread')} in {longest.function}"
     return _off_the_cpu(profile, used) if used < _BUSY_MILLICORES else None
@@ -93,34 +93,45 @@ def _place(function: Function) -> str:
     return f"`{function.name}`{line}" + (f", under `{function.caller}`" if function.caller else "")
 
 
-def _hot_function(usage: UsageStatus, profile: Profile, used: int) -> Answer | None:
-    if not profile.functions or not profile.samples or profile.samples < _ENOUGH_SAMPLES:
+def _share(function: Function, samples: int) -> str:
+    if samples < _ENOUGH_SAMPLES:
+        return f"{function.samples} of only {count(samples, 'sample')}; a longer --seconds takes more"
+    return f"{function.samples / samples:.0%} of samples"
+
+
+def _hot_function(profile: Profile) -> Answer | None:
+    if not profile.functions or not profile.samples:
         return None
-    top = profile.functions[0]
-    share = f"{top.samples / profile.samples:.0%} of samples"
-    if not top.kernel and not top.name.startswith("[") and top.samples >= 0.6 * profile.samples:
-        return Activity.SPINNING, f"spinning in user code in {_place(top)} ({share})"
+    top, samples = profile.functions[0], profile.samples
     in_kernel = [function for function in profile.functions if function.kernel]
-    if sum(function.samples for function in in_kernel) >= 0.6 * profile.samples:
-        call = f", mostly called through {profile.syscalls[0].name}" if profile.syscalls else ""
-        return Activity.IN_KERNEL, f"busy in the kernel, most in `{in_kernel[0].name}`{call}"
-    top = next((function for function in profile.functions if not function.kernel), top)
-    share = f"{top.samples / profile.samples:.0%} of samples"
-    if top.kernel or top.samples < _TELLING_SHARE * profile.samples:
-        return None
-    where = f"{top.name[1:-1]}, which has no symbols" if top.name.startswith("[") else _place(top)
-    return Activity.COMPUTING, f"busy in user code, most in {where} ({share})"
+    in_user_code = [function for function in profile.functions if not function.kernel]
+    call = f", mostly called through {profile.syscalls[0].name}" if profile.syscalls else ""
+    if samples >= _ENOUGH_SAMPLES:
+        if not top.kernel and not top.name.startswith("[") and top.samples >= 0.6 * samples:
+            return Activity.SPINNING, f"spinning in user code in {_place(top)} ({_share(top, samples)})"
+        if sum(function.samples for function in in_kernel) >= 0.6 * samples:
+            return Activity.IN_KERNEL, f"busy in the kernel, most in `{in_kernel[0].name}`{call}"
+    # Of a few samples, only a majority says anything.
+    telling = samples * (_TELLING_SHARE if samples >= _ENOUGH_SAMPLES else 0.5)
+    if in_user_code and (own := in_user_code[0]).samples >= telling:
+        where = f"{own.name[1:-1]}, which has no symbols" if own.name.startswith("[") else _place(own)
+        return Activity.COMPUTING, f"busy in user code, most in {where} ({_share(own, samples)})"
+    if top.samples >= telling:
+        return Activity.IN_KERNEL, f"busy partly in the kernel, most in `{top.name}` ({_share(top, samples)}){call}"
+    return None
 
 
-_RULES = (_frozen, _deadlocked, _quiet, _forking, _polling, _hot_function)
+_RULES = (_frozen, _deadlocked, _quiet, _forking, _polling)
 
 
 def judge(usage: UsageStatus, profile: Profile) -> Answer:
     used = usage.cpu.millicores if usage.cpu else None
     if used is None:
+        if answer := _hot_function(profile):
+            return answer[0], printable(f"{answer[1]}. The pod's CPU use could not be read")
         return Activity.CANNOT_TELL, "cannot tell: the pod's CPU use could not be read"
     answers = (rule(usage, profile, used) for rule in _RULES)
-    activity, words = next(filter(None, answers), None) or _undecided(usage, profile, used)
+    activity, words = next(filter(None, answers), None) or _hot_function(profile) or _undecided(usage, profile, used)
     if activity not in (Activity.BLOCKED, Activity.DEADLOCKED, Activity.FROZEN, Activity.WAITING):
         words += "".join(f". Meanwhile, {_who_waits(wait)}" for wait in _with(profile, Standstill.BLOCKED)[:1])
     return activity, printable(words)
@@ -130,4 +141,6 @@ def _undecided(usage: UsageStatus, profile: Profile, used: int) -> Answer:
     top = usage.processes[0] if usage.processes else None
     who = f", most of it in {top.command} (PID {top.pid})" if top and 2 * (top.millicores or 0) > used else ""
     why = "no function or system call stands out" if profile.source == "perf" else "without perf nothing shows where"
+    if profile.samples is not None and profile.samples < _ENOUGH_SAMPLES:
+        why = f"perf took only {count(profile.samples, 'sample')}; a longer --seconds takes more"
     return Activity.CANNOT_TELL, f"cannot tell: it uses {used}m{who}, and {why}"

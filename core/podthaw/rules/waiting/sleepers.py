@@ -10,6 +10,9 @@ class Call(Enum):
 
     READ = auto()
     WRITE = auto()
+    SENDFILE = auto()
+    SPLICE = auto()  # and copy_file_range, whose arguments lie the same
+    TEE = auto()
     ACCEPT = auto()
     CONNECT = auto()
     FLOCK = auto()
@@ -21,6 +24,10 @@ class Call(Enum):
     EPOLL = auto()
     SLEEP = auto()
     OTHER = auto()
+
+
+# The calls that wait on either of two descriptors, and which arguments are their source and their destination.
+COPIES = {Call.SENDFILE: (1, 0), Call.SPLICE: (0, 2), Call.TEE: (0, 1)}
 
 
 class Socket(Struct, frozen=True):
@@ -35,6 +42,7 @@ class Descriptor(Struct, frozen=True):
     target: str  # of its link
     socket: Socket | None = None
     other_end: int | None = None  # the PID, where that is in the pod
+    filesystem: str | None = None  # its type, for a file
 
 
 class Sleeper(Struct):
@@ -47,9 +55,15 @@ class Sleeper(Struct):
     call: Call | None = None  # None where it could not be read
     arguments: tuple[int, ...] = ()
     function: str | None = None  # in the kernel
-    descriptors: tuple[Descriptor, ...] = ()  # those that it waits on
+    stack: tuple[str, ...] = ()  # in the kernel, the innermost first
+    descriptors: tuple[Descriptor, ...] = ()  # those that it waits on; of a copy, its source and its destination
     holder: int | None = None  # of a file lock, a PID; of a mutex, a thread's ID in the container
     woke: bool = True  # while it was watched
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        """Its kernel stack, or where that cannot be read, only the innermost function."""
+        return self.stack or ((self.function,) if self.function else ())
 
     @property
     def waits_for_a_file_lock(self) -> bool:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from podthaw.api.inspection import Standstill, ThreadWait, WaitObject
 from podthaw.api.usage import Process
 from podthaw.rules.text import clip, listing
-from podthaw.rules.waiting.sleepers import Call, Descriptor, Sleeper
+from podthaw.rules.waiting import stacks
+from podthaw.rules.waiting.sleepers import COPIES, Call, Descriptor, Sleeper
 from podthaw.rules.waits import wait_of
 
 _MOST_WAITS = 30
@@ -85,8 +86,12 @@ def _input(descriptors: Sequence[Descriptor], scene: Scene) -> Answer:
     return WaitObject.OTHER, Standstill.RESTS, "an event or a timer"
 
 
+def _held_up(sleeper: Sleeper) -> Standstill:
+    return Standstill.UNCLEAR if sleeper.woke else Standstill.BLOCKED
+
+
 def _output(sleeper: Sleeper, descriptor: Descriptor, scene: Scene) -> Answer:
-    standstill = Standstill.UNCLEAR if sleeper.woke else Standstill.BLOCKED
+    standstill = _held_up(sleeper)
     if descriptor.socket:
         what = "accept its connection" if sleeper.call == Call.CONNECT else "read what it has sent"
         return WaitObject.SOCKET, standstill, f"{_peer(descriptor, scene)} to {what}"
@@ -96,21 +101,52 @@ def _output(sleeper: Sleeper, descriptor: Descriptor, scene: Scene) -> Answer:
     return WaitObject.OTHER, standstill, f"a write to {descriptor.target}"
 
 
+def _copy(sleeper: Sleeper, scene: Scene) -> Answer:
+    source, destination = sleeper.descriptors
+    if stacks.lacks_input(sleeper):
+        return _input([source], scene)
+    if stacks.lacks_room(sleeper):
+        return _output(sleeper, destination, scene)
+    ends = [_peer(end, scene) if end.socket else end.target or "a closed file" for end in (source, destination)]
+    return WaitObject.OTHER, Standstill.UNCLEAR, f"either end of a copy from {ends[0]} to {ends[1]}"
+
+
+def _file_lock(sleeper: Sleeper, scene: Scene) -> Answer:
+    file = sleeper.descriptors[0].target if sleeper.descriptors else "a file"
+    holder = sleeper.holder and scene.name(sleeper.holder)
+    if not holder and (wait := stacks.storage_wait(sleeper)):
+        return WaitObject.FILE_LOCK, Standstill.BLOCKED, f"{wait.waiting_for} to grant a lock on {file}"
+    words = f"a lock on {file} that {holder or 'a process that could not be found'} holds"
+    return WaitObject.FILE_LOCK, Standstill.BLOCKED, words
+
+
+def _by_stack(sleeper: Sleeper) -> Answer | None:
+    """None where nothing in the stack speaks against the wait that the system call suggests."""
+    function = sleeper.function or next(iter(sleeper.stack), "an unknown function")
+    if words := stacks.detour(sleeper):
+        return WaitObject.OTHER, _held_up(sleeper), words
+    if wait := stacks.storage_wait(sleeper):
+        files = [d.target for d in sleeper.descriptors if d.filesystem and d.filesystem.startswith(wait.filesystems)]
+        on = f" on {listing(files)}" if files and not stacks.in_a_page_fault(sleeper) else ""
+        return WaitObject.DISK, _held_up(sleeper), f"{wait.waiting_for}, in {function}{on}"
+    if sleeper.state == "D" or stacks.in_a_page_fault(sleeper):
+        wait = wait_of(None, sleeper.frames)
+        return WaitObject.OTHER, _held_up(sleeper), f"{wait.waiting_for if wait else 'the kernel'}, in {function}"
+    return None
+
+
 def _answer(sleeper: Sleeper, scene: Scene) -> Answer | None:
     call, descriptors = sleeper.call, sleeper.descriptors
-    if sleeper.state == "D":
-        wait = wait_of(sleeper.function, ())
-        kind = WaitObject.DISK if wait and wait.filesystems else WaitObject.OTHER
-        words = f"{wait.waiting_for if wait else 'the kernel'}, in {sleeper.function or 'an unknown function'}"
-        return kind, Standstill.UNCLEAR if sleeper.woke else Standstill.BLOCKED, words
     if sleeper.state in "Tt":
         return WaitObject.OTHER, Standstill.BLOCKED, "SIGCONT, since it is stopped"
+    if sleeper.waits_for_a_file_lock and sleeper.state == "S" and not stacks.detour(sleeper):
+        return _file_lock(sleeper, scene)
+    if answer := _by_stack(sleeper):
+        return answer
     if call is None:
         return None
-    if sleeper.waits_for_a_file_lock:
-        holder = (sleeper.holder and scene.name(sleeper.holder)) or "a process that could not be found"
-        file = descriptors[0].target if descriptors else "a file"
-        return WaitObject.FILE_LOCK, Standstill.BLOCKED, f"a lock on {file} that {holder} holds"
+    if call in COPIES:
+        return _copy(sleeper, scene)
     if call == Call.FUTEX:
         return _futex(sleeper, scene)
     if call == Call.CHILD:
