@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from podthaw.rules.history.model import Step
 from podthaw.rules.history.transport import to_parts
 from podthaw_sidecar.history import aging
-from podthaw_sidecar.history.aging import HOUR, Hour
+from podthaw_sidecar.history.aging import Hour
 from podthaw_sidecar.history.reading import Question, read
+from podthaw_sidecar.history.retention import HOUR
 from podthaw_sidecar.history.store import Store, pack
 from tests.support.simulation import MIB, SimulatedNode
 

@@ -788,6 +788,7 @@ spec:
                   behindSince: {description: 'Present while changes wait over 30 s for the write budget, so that this node''s
                       PodUsages may be out of date.', type: string}
                   historyBytes: {description: What its history takes on the node's disk. Absent while there is none., type: integer}
+                  historyPath: {description: The folder on the node that holds its history., type: string}
                 required: [version, reportedAt, samples, missedSamples, failedSamples]
               memoryWorkingSetBytes: {description: 'Memory in use, less inactive file cache.', type: integer}
               parts:

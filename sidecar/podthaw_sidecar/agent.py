@@ -67,8 +67,7 @@ class Agent:
         self._recorder = recorder = Recorder(context, self._pods, history) if history else None
         answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _REMIND_SECONDS)
         self._answers = Answers(context, self._pods, recorder, answering.wake)
-        keeper = recorder.keeper if recorder else None
-        self._health = HealthCheck(context, self._pods, self._usages, self._backoffs, keeper)
+        self._health = HealthCheck(context, self._pods, self._usages, self._backoffs, recorder)
         parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node, self._answers)
         self._history_loops = [answering, *([Loop("Recording", recorder.record, BATCH_SECONDS)] if recorder else ())]
         self._caches: list[WatchCache[Any]] = [self._pods.cache, self._configuration, *(part.cache for part in parts)]

@@ -17,6 +17,7 @@ from podthaw.recording.capture import capture
 from podthaw.recording.format import Recording, pack
 from podthaw.rules.usage.budget import NODE_SHARE, WriteBudget
 from podthaw_sidecar import context, local_pods
+from podthaw_sidecar.history import recorder
 from podthaw_sidecar.history.reading import Question, read
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.publishing import pods as publishing
@@ -102,12 +103,14 @@ class SimulatedPod:
     def restart(self, reason):
         [status] = self.document["status"]["containerStatuses"]
         ended = {"containerID": f"containerd://{container_id(str(self.node.now))}", "reason": reason, "exitCode": 1}
-        status["lastState"] = {"terminated": ended | {"finishedAt": format_time(self.node.wall)}}
+        status["lastState"] = {"terminated": ended | {"finishedAt": format_time(self.node.node_time)}}
         self.node.tell(self)
 
-    def finish(self):
-        ended = {"terminated": {"exitCode": 0, "finishedAt": format_time(self.node.wall)}}
-        self.document["status"]["phase"], self.document["status"]["containerStatuses"][0]["state"] = "Succeeded", ended
+    def finish(self, reason="Completed"):
+        [status], failed = self.document["status"]["containerStatuses"], reason != "Completed"
+        ended = {"containerID": status["containerID"], "reason": reason, "exitCode": int(failed)}
+        status["state"] = {"terminated": ended | {"finishedAt": format_time(self.node.node_time)}}
+        self.document["status"]["phase"] = "Failed" if failed else "Succeeded"
         self.cgroup.remove()
         self.node.running.remove(self)
         self.node.tell(self)
@@ -128,7 +131,7 @@ class _Api:
         self._node, self.statuses, self.writes = node, {}, 0
 
     def now(self):
-        return self._node.wall
+        return self._node.wall + self._node.api_clock_error
 
     def spend(self):
         self.writes += 1
@@ -156,11 +159,13 @@ class SimulatedNode(ExitStack):
         self.store.mkdir(parents=True, exist_ok=True)
         self.config = ConfigSpec(history=HistorySettings(mebibytes))
         self.pids, self._numbers, self.running, self._known = itertools.count(100), itertools.count(), [], {}
+        self.api_clock_error = self.node_clock_error = 0
         self.api, self.recorder, self._node_turn = _Api(self), None, 0
         for module in (sampler, context, local_pods):
             self.enter_context(patch.object(module, "clock", lambda: self.now))
         for module in (context, publishing):
             self.enter_context(patch.object(module, "time", SimpleNamespace(monotonic=lambda: self.now)))
+        self.enter_context(patch.object(recorder, "time", SimpleNamespace(time=lambda: self.node_time)))
         self.enter_context(patch.object(fake_node, "put", _put_in_place))
         self.callback(random.setstate, random.getstate())
         random.seed(1)
@@ -170,6 +175,10 @@ class SimulatedNode(ExitStack):
     @property
     def wall(self):
         return round(BOOT_TIME + self.now)
+
+    @property
+    def node_time(self):
+        return self.wall + self.node_clock_error
 
     def write_process(self, process):
         if process.written:

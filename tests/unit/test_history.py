@@ -343,5 +343,25 @@ def test_a_namespace_that_asks_too_often_is_told_so_then_ignored_and_costs_other
         asking.cache._store(str(number), {"metadata": metadata, "spec": {}})
     asking.step()
     told = [(d["metadata"]["namespace"], transport.from_parts([d["status"]["data"]]).problem) for d in written]
-    refusals = [("greedy", f"this namespace has asked too often: try again in {wait} s") for wait in (150, 400)]
+    refusals = [("greedy", f"this namespace has asked too often: try again in {wait} s") for wait in (150, 150, 150)]
     assert told == [("greedy", None)] * 3 + refusals + [("shop", None)]
+
+
+@pytest.mark.parametrize("nodes", [200, 5000])
+def test_a_namespace_that_waits_as_long_as_it_was_told_is_answered(node, monkeypatch, nodes):
+    written, asking = [], answers.Answers(node.context, node.pods, node.recorder, lambda: None)
+    monkeypatch.setattr(answers, "time", SimpleNamespace(monotonic=lambda: node.now, sleep=lambda _: None))
+    monkeypatch.setattr(node.api, "create", lambda kind, document: written.append(document))
+    node.context.settings.sidecars = nodes
+
+    def refusal():
+        uid = str(len(written))
+        metadata = {"name": "r", "namespace": "shop", "uid": uid, "creationTimestamp": format_time(node.wall)}
+        asking.cache._store(uid, {"metadata": metadata, "spec": {}})
+        asking.step()
+        return transport.from_parts([written[int(uid)]["status"]["data"]]).problem
+
+    for _ in range(3):
+        told = next(filter(None, (refusal() for _ in range(100))))
+        node.now += int(told.split()[-2])
+        assert refusal() is None

@@ -16,7 +16,7 @@ import pytest
 from podthaw.rules.history.distribution import percentile
 from podthaw.rules.history.model import WHOLE, Columns, Run, Seconds, Seen, Sizes
 from podthaw.rules.history.steps import merged
-from podthaw_sidecar.history import aging, keeper, store
+from podthaw_sidecar.history import aging, keeper, retention, store
 from podthaw_sidecar.history.keeper import Unavailable
 from podthaw_sidecar.history.reading import Question, read
 from podthaw_sidecar.history.store import Batch, Sighting, Store
@@ -36,6 +36,11 @@ def batch(at, millicores=(50,), processes=None, pods=1):
 def add(opened, one):
     opened.write(one)
     aging.age(opened, one.until)
+
+
+def watch_until(opened, at):
+    """As if the node had been watched until then, with no pod on it."""
+    opened.db.execute("UPDATE spans SET until = ? WHERE at = (SELECT max(at) FROM spans)", (at,))
 
 
 def ask(opened, since, until, points=5000):
@@ -63,6 +68,7 @@ def test_a_peak_keeps_its_second_and_its_process_through_every_table_and_goes_af
     for at in range(START, START + 1200, 15):
         add(opened, peak if at == peak.at else batch(at))
     for later, length in ((3600, 60), (2 * DAY, 1200), (13 * DAY, 1200)):
+        watch_until(opened, START + later)
         for at in (START + later, START + later + 300):
             add(opened, batch(at))
         [past] = ask(opened, START, START + 1200).pasts
@@ -72,6 +78,7 @@ def test_a_peak_keeps_its_second_and_its_process_through_every_table_and_goes_af
         assert sum(step.seconds for step in past.steps[WHOLE]) == 1200
         assert merged(past.steps[WHOLE]).millicores == pytest.approx(50 + 2950 / 1200, abs=0.1)
         assert percentile(past.spreads["app"].millicores, 99) == pytest.approx(50, rel=0.02)
+    watch_until(opened, START + 15 * DAY)
     for at in (START + 15 * DAY, START + 15 * DAY + 300):
         add(opened, batch(at))
     assert not ask(opened, START, START + 1200).pasts
@@ -159,6 +166,25 @@ def test_one_damaged_row_costs_only_itself(node):
     assert node.recorder.keeper.problem.reason == "HistoryDamaged"
 
 
+@pytest.mark.parametrize("seconds_until_asked", [0, 1300])
+def test_an_answer_gives_the_span_of_a_damaged_row_also_once_that_row_is_gone(opened, seconds_until_asked):
+    for at in range(START, START + 45, 15):
+        add(opened, batch(at))
+    opened.db.execute("UPDATE seconds SET data = x'00' WHERE id = 2")
+    for at in range(START + 45, START + 45 + seconds_until_asked, 15):
+        add(opened, batch(at))
+    assert ask(opened, START, START + DAY).lost == [(START + 15, START + 30)]
+    assert ask(opened, START + 31, START + DAY).lost == []
+
+
+@pytest.mark.parametrize("table", ["minutes", "hours", "runs"])
+def test_an_answer_tells_of_a_damaged_row_in_any_table(opened, table):
+    for at in range(START, START + 1500, 15):
+        add(opened, batch(at))
+    opened.db.execute(f"UPDATE {table} SET data = x'00' WHERE rowid = 1")
+    assert any(at <= START < until for at, until in ask(opened, START, START + 1500).lost)
+
+
 def test_a_file_of_a_later_format_is_left_as_it_is(node):
     node.stop_sidecar()
     with closing(sqlite3.connect(node.store / store.NAME)) as db:
@@ -221,11 +247,116 @@ def test_a_disk_that_hangs_holds_up_no_caller(node, monkeypatch):
     until(lambda: own.problem is None)
 
 
-def test_a_file_that_someone_deleted_begins_anew(node):
-    for path in node.store.iterdir():
-        path.unlink()
+DESTROYERS = {
+    "deleted": lambda file: file.unlink(),
+    "emptied": lambda file: file.write_bytes(b""),
+    "replaced": lambda file: (file.unlink(), file.touch()),
+    "all deleted": lambda file: [path.unlink() for path in file.parent.iterdir()],
+}
+
+
+@pytest.mark.parametrize(
+    ("how", "while_running"),
+    [*((how, True) for how in DESTROYERS), ("deleted", False), ("emptied", False)],
+)
+def test_a_file_that_someone_destroyed_begins_anew_and_status_says_so(node, how, while_running):
+    node.stop_sidecar()  # which moves the log into the file
+    if while_running:
+        node.start_sidecar()
+        node.run(15)
+    DESTROYERS[how](node.store / store.NAME)
+    if not while_running:
+        node.start_sidecar()
+    destroyed_at = node.wall
     node.run(45)
+    assert node.recorder.keeper.problem.reason == "HistoryDamaged"
     assert node.past("web").steps[WHOLE] and (node.store / store.NAME).exists()
+    node.stop_sidecar()
+    node.start_sidecar()
+    node.run(15)
+    [(at, end)] = node.report().lost
+    assert at == 0 and abs(end - destroyed_at) <= 30
+
+
+def test_a_first_store_and_a_restart_are_no_damage(node):
+    node.stop_sidecar()
+    node.start_sidecar()
+    node.run(30)
+    assert node.recorder.keeper.problem is None and node.report().lost == []
+
+
+@pytest.mark.parametrize("overlap", [7, 100])
+def test_two_sidecars_on_one_store_count_each_second_and_each_kill_once(node, overlap):
+    first_sampler, first = node.sampler, node.recorder
+
+    def first_goes_on():
+        if node.wall % 15 == 1:
+            first.record()
+            first.keeper.settle(60)
+
+    def tick_both(seconds):
+        for _ in range(seconds):
+            node.run(1)
+            first_sampler.tick()
+            first_goes_on()
+
+    node.start_sidecar()
+    tick_both(3)
+    node.web.oom_kills = 1
+    tick_both(overlap)
+    first.record()
+    first.keeper._submit(first.keeper._close).result(60)
+    node.run(45)
+    past = node.past("web", points=1)
+    [whole] = past.steps[WHOLE]
+    assert whole.until - whole.at - 15 <= whole.seconds <= whole.until - whole.at
+    assert sum(past.spreads["app"].kib.values()) <= whole.seconds
+    assert [mark.type for mark in past.marks] == ["OOMKilled"]
+
+
+def jobs(at, number, noise):
+    """A batch with a pod that stays, and so many Jobs that come and go."""
+    one = batch(at)
+    for _ in range(number):
+        uid, labels = noise.randbytes(16).hex(), {"big": noise.randbytes(2000).hex()}
+        one.seconds[uid] = one.seconds["u0"]
+        one.runs.append(Sighting(Run(uid, "jobs", uid, labels=labels, ending="Succeeded"), at, at + 15))
+    return one._replace(runs=one.runs[at > START :])
+
+
+@pytest.mark.parametrize("first_batch", [100, 5000])
+def test_a_store_that_fills_within_an_hour_gives_up_its_oldest_pods_and_goes_on(tmp_path, first_batch):
+    own, noise, end = keeper.Keeper(tmp_path, lambda *_: None), random.Random(0), START + 600
+    own.cap_bytes = 16 * MIB
+    for at in range(START, end, 15):
+        own.add(jobs(at, first_batch if at == START else 100, noise))
+        own.settle(60)
+        assert own.problem is None and own.bytes_on_disk <= 16 * MIB
+    report = own.ask(lambda opened: read(opened, Question(START, end, None), "node1"), 60)
+    own._submit(own._close).result(60)
+    [(since, until)] = report.recorded
+    assert START < since < end - 120 and until == end
+    ends = [past.steps[WHOLE][0].until for past in report.pasts if past.run.namespace == "jobs"]
+    assert all(ends.count(at) == 100 for at in range(end, since, -15))
+    [stayed] = [past for past in report.pasts if past.run.name == "u0"]
+    assert stayed.steps[WHOLE][0].seconds >= end - since
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("before_the_sidecar", [False, True])
+def test_a_kill_that_only_the_pods_status_tells_of_is_kept_once(node, restarts, before_the_sidecar):
+    if before_the_sidecar:
+        node.stop_sidecar()
+    killed_at = node.wall
+    node.web.restart("OOMKilled") if restarts else node.web.finish("OOMKilled")
+    if before_the_sidecar:
+        node.run(100)
+        node.start_sidecar()
+    node.run(30)
+    node.web.delete()
+    node.run(30)
+    [kill] = [mark for mark in node.past("web").marks if mark.type == "OOMKilled"]
+    assert abs(kill.at - killed_at) < 15
 
 
 def test_a_store_of_format_1_opens_whole(tmp_path):
@@ -233,7 +364,7 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     with closing((opened := Store(tmp_path)).db):
         [past] = ask(opened, START, START + 3 * DAY, points=1).pasts
         assert opened.carried() and not opened.damaged_rows
-        assert all(opened.one(f"SELECT count(*) FROM {table}") for table in (*aging.KEPT_SECONDS, "marks"))
+        assert all(opened.one(f"SELECT count(*) FROM {table}") for table in (*retention.KEPT_SECONDS, "marks"))
     [whole] = past.steps[WHOLE]
     assert (whole.peak_millicores, whole.busiest[0].command, past.marks[0].type) == (930, "reindex", "Restarted")
     assert past.spreads["app"].millicores and time.gmtime(whole.cpu_peak_at).tm_year == 2026

@@ -61,6 +61,8 @@ class SidecarHealth(Record):
     """Present while changes wait over 30 s for the write budget, so that this node's PodUsages may be out of date."""
     history_bytes: int | None = None
     """What its history takes on the node's disk. Absent while there is none."""
+    history_path: str | None = None
+    """The folder on the node that holds its history."""
 
 
 class OperatorHealth(Record):

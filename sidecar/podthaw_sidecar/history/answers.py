@@ -27,9 +27,8 @@ _STORE_SECONDS = 25
 _ANSWERS_PER_SECOND = 200  # in the whole cluster, to one request
 # What one namespace may cause in the long run: writes in the whole cluster, and this node's time.
 _WRITES_PER_SECOND, _TIME_SHARE = 20, 0.1
-_CREDIT_SECONDS = (
-    600  # so much of that may be used at once. Beyond it a request is refused, and beyond twice that ignored
-)
+_CREDIT_SECONDS = 600  # so much of that may be used at once. Beyond it a request is refused
+# Refusals are writes too. They have a second account of the same size, beyond which a request is ignored.
 
 
 class Answers:
@@ -37,6 +36,7 @@ class Answers:
         self._context, self._pods, self._recorder = context, pods, recorder
         self._done: set[str] = set()
         self._paid_until: dict[str | None, float] = {}  # by namespace
+        self._refusals_paid_until: dict[str | None, float] = {}
         self.cache = WatchCache(context.client, HISTORY_REQUEST, self._for_this_node, lambda *_: wake())
 
     def _for_this_node(self, document: Json) -> HistoryRequest | None:
@@ -47,22 +47,36 @@ class Answers:
         context = self._context
         pending = sorted(self.cache.values(), key=lambda request: request.metadata.creation_timestamp or "")
         self._done &= {request.metadata.uid for request in pending}
-        self._paid_until = {key: at for key, at in self._paid_until.items() if at > time.monotonic()}
+        for account in (self._paid_until, self._refusals_paid_until):
+            for namespace in [namespace for namespace, at in account.items() if at <= time.monotonic()]:
+                del account[namespace]
         for request in pending if self._pods.cache.listed and context.configured else ():
-            metadata, now = request.metadata, time.monotonic()
+            metadata = request.metadata
             is_old = context.client.now() - parse_time(metadata.creation_timestamp or "") > REQUEST_SECONDS
-            paid_until = max(now, self._paid_until.get(metadata.namespace, now))
-            if metadata.uid in self._done or is_old or paid_until > now + 2 * _CREDIT_SECONDS:
+            if metadata.uid in self._done or is_old:
                 continue
             nodes = len(request.spec.node_names) or context.settings.sidecars
-            wait = math.ceil(paid_until - now - _CREDIT_SECONDS)
-            refusal = Report(context.node, problem=f"this namespace has asked too often: try again in {wait} s")
-            report = refusal if wait > 0 else self._report(request)
-            cost = max(nodes / _WRITES_PER_SECOND, (time.monotonic() - now) / _TIME_SHARE)
-            self._paid_until[metadata.namespace] = paid_until + min(cost, _CREDIT_SECONDS)
+            if (report := self._charged_report(request, nodes)) is None:
+                continue
             time.sleep(random.uniform(0, nodes / _ANSWERS_PER_SECOND))
             self._write(metadata, to_parts(report))
             self._done.add(metadata.uid)
+
+    def _charged_report(self, request: HistoryRequest, nodes: int) -> Report | None:
+        """The answer, a refusal, or None to ignore it. A refusal does not lengthen the wait that it names."""
+        namespace, now = request.metadata.namespace, time.monotonic()
+        paid_until = max(now, self._paid_until.get(namespace, now))
+        wait = math.ceil(paid_until - now - _CREDIT_SECONDS)
+        if wait <= 0:
+            report = self._report(request)
+            cost = max(nodes / _WRITES_PER_SECOND, (time.monotonic() - now) / _TIME_SHARE)
+            self._paid_until[namespace] = paid_until + min(cost, _CREDIT_SECONDS)
+            return report
+        paid_until = max(now, self._refusals_paid_until.get(namespace, now))
+        if paid_until > now + _CREDIT_SECONDS:
+            return None
+        self._refusals_paid_until[namespace] = paid_until + min(nodes / _WRITES_PER_SECOND, _CREDIT_SECONDS)
+        return Report(self._context.node, problem=f"this namespace has asked too often: try again in {wait} s")
 
     def _question(self, request: HistoryRequest) -> Question:
         spec, client, own = request.spec, self._context.client, request.metadata.namespace
@@ -96,6 +110,8 @@ class Answers:
         if self._context.sampler.stalled:
             raise Unavailable("the sidecar has stopped sampling")
         self._recorder.record()
+        if self._recorder.clock.doubted_since is not None:  # the question's times would find nothing
+            raise Unavailable("the API server's clock has jumped: run podthaw status")
         return self._recorder.keeper.ask(lambda store: read(store, question, self._context.node), _STORE_SECONDS)
 
     def _current(self, question: Question) -> list[PodUsage]:

@@ -15,8 +15,8 @@ from podthaw.api.health import HealthProblem
 from podthaw.errors import first_line
 from podthaw.kube.loops import start_thread
 from podthaw.rules.history.model import Carry
-from podthaw_sidecar.history import aging, store
-from podthaw_sidecar.history.store import Batch, OtherFormat, Store
+from podthaw_sidecar.history import aging, retention, store
+from podthaw_sidecar.history.store import Batch, LastWrite, OtherFormat, Store, error_code
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 HUNG_SECONDS = 60
 _MOST_WAITING = 20  # batches, so that a disk which is full for five minutes loses nothing
 _TOLD_SECONDS = 3600  # of damage that is over
+_RUNS_AT_ONCE = 200
 _SILENT = "its store does not answer"
 _CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
@@ -32,12 +33,8 @@ class Unavailable(Exception):
     """Its text completes "There is no history, because ..."."""
 
 
-def _code(error: Exception) -> int:
-    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
-
-
 class Keeper:
-    def __init__(self, folder: Path, on_open: Callable[[dict[str, Carry]], None]) -> None:
+    def __init__(self, folder: Path, on_open: Callable[[dict[str, Carry], LastWrite | None], None]) -> None:
         self._folder, self._on_open = folder, on_open
         self._store: Store | None = None
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
@@ -46,6 +43,9 @@ class Keeper:
         self._trouble: str | None = None
         self._damage = float("-inf"), ""
         self._resumed = False
+        self._has_written = False
+        self._began_at: int | None = None  # of the first batch that went into an empty store
+        self.had_history = False  # True if something outside the file shows that this folder held a history
         self.cap_bytes: int | None = None  # until the settings have come
         self.bytes_on_disk: int | None = None
         self.losses = 0  # counts the times that what it was told of pods has not reached the file, or has left it
@@ -77,7 +77,7 @@ class Keeper:
 
     def _remove(self) -> None:
         self._close()
-        store.remove(self._folder)
+        store.remove(store.files_in(self._folder))
         self.losses += 1
 
     def _failed(self, error: Exception) -> str:
@@ -87,42 +87,88 @@ class Keeper:
             log.warning("The history failed: %s", reason, exc_info=None if expected else error)
         self._trouble = reason
         try:
-            if _code(error) in _CORRUPT:
+            if error_code(error) in _CORRUPT:
                 self._remove()
+                self.had_history = True
                 self._damage = time.monotonic(), "The history's file was corrupt, so it was deleted and begun anew."
-            elif _code(error) != sqlite3.SQLITE_FULL:  # what is there can still be read from a full one
+            elif error_code(error) != sqlite3.SQLITE_FULL:  # what is there can still be read from a full one
                 self._close()
         except (OSError, sqlite3.Error) as second:
             self._trouble = f"{reason}, and then: {first_line(second)}"
         return f"its store fails: {self._trouble}"
 
-    def _open(self) -> Store:
-        if self._store and not (self._folder / store.NAME).exists():  # someone has deleted it
+    def _check_file(self, opened: Store) -> None:
+        """SQLite goes on writing to a file that was deleted, replaced or emptied under it."""
+        try:
+            file = (self._folder / store.NAME).stat()
+        except FileNotFoundError:
             self._remove()
+            return
+        if file.st_ino != opened.inode:  # perhaps another sidecar's by now, so it is not removed
+            self._close()
+            self.losses += 1
+        elif file.st_size < opened.least_file_bytes:
+            self._remove()
+        else:
+            opened.least_file_bytes = file.st_size
+
+    def _open(self) -> Store:
+        if self._store:
+            self._check_file(self._store)
         if self._store is None:
             self._store = Store(self._folder)
             if not self._resumed:
                 self._resumed = True
-                self._on_open(self._store.carried())
+                self._on_open(self._store.carried(), self._store.last_write())
         return self._store
+
+    def _write(self, opened: Store, batch: Batch) -> None:
+        if opened.is_empty:
+            self._began_at = batch.at
+            self.had_history = self.had_history or self._has_written or (self._folder / store.MARKER).exists()
+        if len(batch.runs) > _RUNS_AT_ONCE:  # at a start, the node's finished pods may be more than the cap holds
+            ended = [sighting for sighting in batch.runs if sighting.run.ending]
+            for first in range(0, len(ended), _RUNS_AT_ONCE):
+                opened.note_runs(ended[first : first + _RUNS_AT_ONCE])
+                retention.make_room(opened, batch.until)
+            batch = batch._replace(runs=[sighting for sighting in batch.runs if not sighting.run.ending])
+        opened.write(batch)
+        self._has_written = True
+
+    def _note_damage(self, opened: Store) -> None:
+        if self._began_at is not None and self.had_history:
+            opened.note_lost(0, self._began_at)
+            self._began_at = None
+            message = "The history's file was deleted, emptied or corrupt, so the history has begun anew."
+            self._damage = time.monotonic(), message
+        if opened.damaged_rows:
+            self._damage = time.monotonic(), "A part of the history is damaged, and is left out."
+            opened.damaged_rows = 0
+            self.losses += 1  # the damaged row may be that of a running pod
+
+    def _turn_off(self) -> None:
+        self._waiting.clear()
+        self._remove()
+        store.remove([self._folder / store.MARKER])
+        self._began_at = None
+        self._has_written = self.had_history = False
 
     def _write_waiting(self) -> None:
         if self.cap_bytes == 0:
-            self._waiting.clear()
-            self._remove()
+            self._turn_off()
         elif self.cap_bytes and self._waiting:
             opened = self._open()
             opened.limit_to(self.cap_bytes)
             while self._waiting:
                 try:
-                    opened.write(batch := self._waiting[0])
+                    self._write(opened, batch := self._waiting[0])
                     self._waiting.popleft()
                 finally:  # also after a failure, for which it may make room
                     aging.age(opened, batch.until)
             self.bytes_on_disk = opened.bytes_on_disk
-            if opened.damaged_rows:
-                self._damage = time.monotonic(), "A part of the history is damaged, and is left out."
-                opened.damaged_rows = 0
+            self._note_damage(opened)
+            if not (marker := self._folder / store.MARKER).exists():
+                marker.touch(0o600)
         self._trouble = None
 
     @property

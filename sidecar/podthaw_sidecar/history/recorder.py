@@ -1,9 +1,11 @@
 """Every few seconds, hands what the sampler has seen to the store."""
 
 import threading
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from podthaw.api.health import HealthProblem
 from podthaw.api.pods import Pod
 from podthaw.api.usage import OOM_KILLED
 from podthaw.rules.health import stalled_after_seconds
@@ -15,14 +17,14 @@ from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.kills import oom_of
 from podthaw.rules.usage.standing import Naming
 from podthaw_sidecar.context import Context
+from podthaw_sidecar.history.clock import HistoryClock, boot_id
 from podthaw_sidecar.history.keeper import Keeper
-from podthaw_sidecar.history.store import Batch, Sighting
+from podthaw_sidecar.history.store import Batch, LastWrite, Sighting
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.sampling.view import NodeView
 
 BATCH_SECONDS = 15  # the sampler remembers the processes for at least 17
 _LONGEST_BATCH_SECONDS = 90
-_CLOCK_STEP_SECONDS = 3
 
 
 @dataclass(slots=True)
@@ -33,21 +35,27 @@ class _Told:
     facts: object = None
     deleted: bool = False
     run: Run | None = None
-    restarts: set[str] = field(default_factory=set)
+    endings: set[str] = field(default_factory=set)
     conditions: dict[str, Mark] = field(default_factory=dict)
 
 
 class Recorder:
     def __init__(self, context: Context, pods: LocalPods, folder: Path) -> None:
         self._context, self._pods = context, pods
+        self.clock = HistoryClock(boot_id())
         self.keeper = Keeper(folder, self._resume)
         self._lock = threading.Lock()  # a question has the latest seconds recorded first, from its own thread
-        self._offset: float | None = None
         self._until = 0
         self._told: dict[str, _Told] = {}
         self._losses = 0
 
-    def _resume(self, carried: dict[str, Carry]) -> None:
+    @property
+    def problems(self) -> list[HealthProblem]:
+        clock_problem = self.clock.problem if self.keeper.cap_bytes else None
+        return [problem for problem in (self.keeper.problem, clock_problem) if problem]
+
+    def _resume(self, carried: dict[str, Carry], last_write: LastWrite | None) -> None:
+        self.clock.last_write = last_write
         for uid, carry in carried.items():
             self._context.sampler.resume(carry.cgroup_uid or uid, carry)
 
@@ -64,21 +72,23 @@ class Recorder:
             self.keeper.add(self._batch(context.sampler.view) if wanted else None)
 
     def _span(self, view: NodeView) -> tuple[float, int, int]:
-        """The offset is chosen so that each tick falls on a whole second, and is kept until the clock is set."""
-        boot_time = self._context.boot_time
-        if self._offset is None or abs(self._offset - boot_time) > _CLOCK_STEP_SECONDS:
-            self._offset, self._until = round(view.at + boot_time) - view.at, 0
-        until, sampler = round(view.at + self._offset), self._context.sampler
+        """The clock's offset, and the start and the end of the next batch."""
+        context, sampler, previous = self._context, self._context.sampler, self.clock.offset
+        offset = self.clock.follow(view.at, context.boot_time, context.client.now() - time.time())
+        if previous is not None:  # the batch begins where the last one ended, whatever that second is called now
+            self._until += round(offset - previous)
+        until = round(view.at + offset)
         if until - self._until > _LONGEST_BATCH_SECONDS:
             self._until = until - min(BATCH_SECONDS, sampler.ticks * sampler.intervals.sample_seconds)
-        return self._offset, self._until, until
+        return offset, self._until, until
 
     def _batch(self, view: NodeView) -> Batch | None:
         offset, at, until = self._span(view)
         if until <= at:
             return None
         seconds: dict[str, Seconds] = {}
-        batch, known, told = Batch(at, until, seconds, [], []), self._pods.recently_known(), {}
+        batch = Batch(at, until, seconds, [], [], self.clock.boot, offset)
+        known, told = self._pods.recently_known(), {}
         for uid, (pod, deleted) in known.items():
             history = view.history(uid)
             if found := history and harvest(history, offset, at, until):
@@ -96,7 +106,7 @@ class Recorder:
                 self._note_conditions(
                     batch, entry, history, Naming(pod, offset, self._context.pod_of), pod.metadata.uid
                 )
-        self._note_kills(batch, {uid: pod for uid, (pod, _) in known.items()}, offset)
+        self._note_kills(batch, {uid: pod for uid, (pod, _) in known.items()}, told, offset)
         self._note_node(batch, seconds, told, view.at)
         self._told, self._until = told, until
         return batch
@@ -104,14 +114,15 @@ class Recorder:
     def _note_pod(
         self, batch: Batch, entry: _Told, pod: Pod, history: PodHistory | None, deleted: bool, at: int | None
     ) -> None:
-        run = runs.updated(entry.run, runs.run_of(pod, history, deleted))
+        lag = self.clock.node_lag
+        run = runs.updated(entry.run, runs.run_of(pod, history, deleted, lag), batch.until)
         if run != entry.run:
-            ended = min(batch.until, round(pod.finished_at or batch.until))
+            ended = min(batch.until, round(pod.finished_at + lag)) if pod.finished_at else batch.until
             batch.runs.append(Sighting(run, at or min(batch.at, ended), batch.until if at else ended))
             entry.run = run
-        restarts = list(runs.restarts(pod))
-        batch.marks.extend((run.uid, mark) for mark in restarts if mark.key not in entry.restarts)
-        entry.restarts = {mark.key for mark in restarts}
+        endings = list(runs.ending_marks(pod, run, lag, batch.until))
+        batch.marks.extend((run.uid, mark) for mark in endings if mark.key not in entry.endings)
+        entry.endings = {mark.key for mark in endings}
 
     def _note_conditions(self, batch: Batch, entry: _Told, history: PodHistory, naming: Naming, uid: str) -> None:
         """Each keeps the words with which it was raised."""
@@ -125,13 +136,14 @@ class Recorder:
             mark.until = batch.until
             batch.marks.append((uid, mark))
 
-    def _note_kills(self, batch: Batch, pods: dict[str, Pod], offset: float) -> None:
+    def _note_kills(self, batch: Batch, pods: dict[str, Pod], told: dict[str, _Told], offset: float) -> None:
         waiting = self._context.sampler.kills.for_history
         while waiting:
             uid, kill = waiting.popleft()
             if pod := pods.get(uid):
                 oom = oom_of(kill, Naming(pod, offset))
-                batch.marks.append((pod.metadata.uid, runs.kill_mark(kill.key, round(kill.at + offset), oom)))
+                run = told.get(pod.metadata.uid, _Told()).run
+                batch.marks.append((pod.metadata.uid, runs.kill_mark(kill.key, round(kill.at + offset), oom, run)))
 
     def _note_node(self, batch: Batch, seconds: dict[str, Seconds], told: dict[str, _Told], now: float) -> None:
         sampler = self._context.sampler

@@ -3,20 +3,26 @@
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from podthaw.api.usage import OOM_KILLED
 from podthaw.rules.history.model import FORMAT, Carry, Mark, Run, Seconds
 from podthaw.rules.history.runs import updated
+from podthaw.rules.history.steps import seconds_from
 
 T = TypeVar("T")
 
 NAME = "history.db"
+MARKER = "history.begun"  # an empty file, which tells a lost store from one that never was
 PAGE = 4096
+_FULL_SHARE = 0.8
+_SAME_CLOCK_SECONDS = 7  # each sidecar's offset is within 3.5 s of the API server's clock
+_SAME_KILL_SECONDS = 15
 _LEAST_BYTES = 16 << 20
 _LOG_BYTES = 4 << 20  # of the cap, for the write-ahead log. It is emptied at 1 MiB, and no transaction is much larger
 _SCHEMA = f"""
@@ -42,6 +48,11 @@ CREATE TABLE hours (hour INTEGER NOT NULL, run INTEGER NOT NULL, data BLOB NOT N
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# Earlier releases ignore these tables, so the format is the same with and without them.
+_ADDED_TABLES = """
+CREATE TABLE IF NOT EXISTS lost (at INTEGER NOT NULL, until INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS clock (id INTEGER PRIMARY KEY, boot TEXT NOT NULL, boot_time REAL NOT NULL);
+"""
 
 
 class Sighting(NamedTuple):
@@ -58,18 +69,32 @@ class Batch(NamedTuple):
     seconds: Mapping[str, Seconds]  # by the pod's UID
     runs: list[Sighting]  # those that are new or have changed
     marks: list[tuple[str, Mark]]
+    boot: str = ""  # the kernel's boot ID
+    offset: float = 0  # when the node booted, by the clock that dates this batch
+
+
+class LastWrite(NamedTuple):
+    """The end of the batch that was written last, and the clock that dated it."""
+
+    until: int
+    boot: str
+    offset: float
 
 
 class OtherFormat(Exception):
     pass
 
 
+def error_code(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
 def files_in(folder: Path) -> list[Path]:
     return [folder / f"{NAME}{suffix}" for suffix in ("-wal", "-journal", "-shm", "")]
 
 
-def remove(folder: Path) -> None:
-    for path in files_in(folder):
+def remove(paths: Iterable[Path]) -> None:
+    for path in paths:
         if path.exists():  # a read-only filesystem refuses even to unlink what is not there
             path.unlink()
 
@@ -87,6 +112,8 @@ class Store:
         self.db = sqlite3.connect(folder / NAME, timeout=0, isolation_level=None)
         try:
             self._prepare()
+            file = (folder / NAME).stat()
+            self.inode, self.least_file_bytes = file.st_ino, file.st_size
         except BaseException:
             self.db.close()
             raise
@@ -104,6 +131,7 @@ class Store:
             self.db.execute(f"PRAGMA {name} = {value}").fetchall()
         if not found:
             self.db.executescript(_SCHEMA)
+        self.db.executescript(_ADDED_TABLES)
 
     def one(self, statement: str, *values: object) -> int:
         row = self.db.execute(statement, values).fetchone()
@@ -117,6 +145,14 @@ class Store:
     @property
     def used_bytes(self) -> int:
         return (self.one("PRAGMA page_count") - self.one("PRAGMA freelist_count")) * PAGE
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return self.used_bytes > _FULL_SHARE * self.room_bytes
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.one("SELECT EXISTS (SELECT 1 FROM spans)")
 
     @property
     def bytes_on_disk(self) -> int:
@@ -140,6 +176,17 @@ class Store:
             self.damaged_rows += 1
             return None
 
+    @contextmanager
+    def noting_damage(self, lost: list[tuple[int, int]], at: int, until: int) -> Iterator[None]:
+        """Adds that span to `lost` if a damaged row is met meanwhile."""
+        before = self.damaged_rows
+        yield
+        if self.damaged_rows != before:
+            lost.append((at, until))
+
+    def note_lost(self, at: int, until: int) -> None:
+        self.db.execute("INSERT INTO lost VALUES (?, ?)", (at, until))
+
     def packed_pods_in(self, data: bytes) -> dict[str, msgspec.Raw]:
         return self.unpack(data, dict[str, msgspec.Raw]) or {}
 
@@ -158,12 +205,51 @@ class Store:
 
     def _note(self, sighting: Sighting) -> None:
         known = self.run(sighting.run.uid)
-        run = updated(known[1] if known else None, sighting.run)
+        run = updated(known[1] if known else None, sighting.run, sighting.until)
         self.db.execute(
             "INSERT INTO runs (uid, namespace, name, at, until, data) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (uid) DO UPDATE "
             "SET at = min(at, excluded.at), until = max(until, excluded.until), data = excluded.data",
             (run.uid, run.namespace, run.name, sighting.at, sighting.until, msgspec.msgpack.encode(run)),
         )
+
+    def note_runs(self, sightings: Iterable[Sighting]) -> None:
+        with self.transaction():
+            for sighting in sightings:
+                self._note(sighting)
+
+    def last_write(self) -> LastWrite | None:
+        until = self.one("SELECT until FROM seconds ORDER BY id DESC LIMIT 1")
+        boot, offset = self.db.execute("SELECT boot, boot_time FROM clock").fetchone() or ("", 0)
+        return LastWrite(until, boot, offset) if until else None
+
+    def _has_kill(self, uid: str, at: int) -> bool:
+        statement = (
+            "SELECT count(*) FROM marks WHERE run = (SELECT id FROM runs WHERE uid = ?) AND type = ? "
+            "AND abs(until - ?) <= ?"
+        )
+        return bool(self.one(statement, uid, OOM_KILLED, at, _SAME_KILL_SECONDS))
+
+    def _without_overlap(self, batch: Batch, last: LastWrite | None) -> Batch:
+        """Leaves out what another sidecar recorded while this one waited for the file's lock.
+
+        After the clock was set back, the same dates stand for other seconds, and both are kept.
+        """
+        same_clock = last and last.boot == batch.boot and abs(last.offset - batch.offset) <= _SAME_CLOCK_SECONDS
+        if not (last and same_clock and batch.at < last.until):
+            return batch
+        if not self.one("SELECT count(*) FROM spans WHERE at <= ? AND until >= ?", batch.until, last.until):
+            return batch
+        at = min(last.until, batch.until)
+        seconds = {uid: seconds_from(one, at) for uid, one in batch.seconds.items() if one.until > at}
+        marks = [(uid, m) for uid, m in batch.marks if not (m.type == OOM_KILLED and self._has_kill(uid, m.at))]
+        return batch._replace(at=at, seconds=seconds, marks=marks)
+
+    def _add_span(self, at: int, until: int) -> None:
+        """Joins it with the spans that it touches, so that no two overlap."""
+        touching = "FROM spans WHERE at <= ?2 AND until >= ?1"
+        first, last = self.db.execute(f"SELECT min(at), max(until) {touching}", (at, until)).fetchone()
+        self.db.execute(f"DELETE {touching}", (at, until))
+        self.db.execute("INSERT INTO spans VALUES (?, ?)", (min(at, first or at), max(until, last or until)))
 
     def _sync_log(self) -> None:
         """After an error ext4 still shows as writable, takes writes to an open file, and drops them. Only a sync fails."""
@@ -172,7 +258,8 @@ class Store:
 
     def write(self, batch: Batch) -> None:
         self._sync_log()  # not afterwards, when a failure would have the batch written twice
-        db = self.db
+        db, last = self.db, self.last_write()
+        batch = self._without_overlap(batch, last)
         with self.transaction():
             for sighting in batch.runs:
                 self._note(sighting)
@@ -181,10 +268,12 @@ class Store:
                 "ON CONFLICT DO UPDATE SET until = max(until, excluded.until)",
                 [(mark.type, mark.key, mark.until, msgspec.msgpack.encode(mark), uid) for uid, mark in batch.marks],
             )
+            if batch.at == batch.until:
+                return
             db.execute("INSERT INTO seconds VALUES (NULL, ?, ?, ?)", (batch.at, batch.until, pack(batch.seconds)))
-            goes_on = "UPDATE spans SET until = max(until, ?2) WHERE at <= ?1 AND until >= ?1"
-            if not db.execute(goes_on, (batch.at, batch.until)).rowcount:
-                db.execute("INSERT OR REPLACE INTO spans VALUES (?, ?)", (batch.at, batch.until))
+            self._add_span(batch.at, batch.until)
+            if last is None or (last.boot, last.offset) != (batch.boot, batch.offset):
+                db.execute("INSERT OR REPLACE INTO clock VALUES (1, ?, ?)", (batch.boot, batch.offset))
 
     def carried(self) -> dict[str, Carry]:
         """From the last batch."""

@@ -9,12 +9,13 @@ from podthaw.api.config import SETTINGS_NAME
 from podthaw.api.health import UNREPORTED_REASON, HealthProblem, SidecarHealth
 from podthaw.api.kinds import DAEMON_SET, NODE_USAGE
 from podthaw.api.record import format_time
+from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.loops import Backoff
 from podthaw.program import version
 from podthaw.rules.health import RECENT_SECONDS, sidecar_problems
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.history.keeper import Keeper
+from podthaw_sidecar.history.recorder import Recorder
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.publishing.pods import PodPublisher
 from podthaw_sidecar.sampling.sampler import clock
@@ -47,18 +48,34 @@ class HealthCheck:
         pods: LocalPods,
         usages: PodPublisher,
         backoffs: Callable[[], Iterable[Backoff]],
-        keeper: Keeper | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self._context, self._pods, self._usages, self._backoffs = context, pods, usages, backoffs
-        self._keeper = keeper
+        self._recorder = recorder
+        self._history_path: str | None = None  # as it was at the start, since a new path takes a new sidecar
         self._version, self._counts = version(), deque([_Counts(clock(), 0, 0, 0)])
         self._configured_at = self._saw_cgroups_at = clock()
         self._unreported_since: float | None = None
         self._posted: tuple[float, set[tuple[str | None, ...]]] = (float("-inf"), set())
         self.latest: SidecarHealth | None = None
 
+    def _recall_history(self, recorder: Recorder) -> None:
+        """Reads the previous sidecar's report before it is overwritten: an emptied folder shows no trace of a history."""
+        context = self._context
+        try:
+            own = f"metadata.name={context.node}"  # a sidecar may list, but not get
+            usages = list(context.client.items(NODE_USAGE, fieldSelector=own, resourceVersion="0", limit=None))
+        except ApiError:
+            return  # the next check tries again
+        previous = usages[0].get("status", {}).get("sidecar", {}) if usages else {}
+        self._history_path = path = context.settings.config.history.path
+        if previous.get("historyBytes") and previous.get("historyPath", path) == path:
+            recorder.keeper.had_history = True
+
     def check(self) -> SidecarHealth:
-        context, sampler = self._context, self._context.sampler
+        context, sampler, recorder = self._context, self._context.sampler, self._recorder
+        if recorder and context.configured and self._history_path is None:
+            self._recall_history(recorder)
         last = _Counts(clock(), sampler.ticks, sampler.missed_ticks, sampler.failed_ticks)
         self._counts.append(last)
         while self._counts[1].at < last.at - RECENT_SECONDS:
@@ -76,12 +93,13 @@ class HealthCheck:
             oldest_unpublished_seconds=int(waited) if unpublished and not sampler.stalled else None,
             refused_writes=context.client.refusals.current(),
             behind_since=self._usages.behind_since,
-            history_bytes=self._keeper.bytes_on_disk if self._keeper else None,
+            history_bytes=recorder.keeper.bytes_on_disk if recorder else None,
+            history_path=self._history_path,
         )
         heartbeat = self._usages.heartbeat_seconds if context.budget.per_second else 0
         health.problems = sidecar_problems(health, sampler.intervals.sample_seconds, heartbeat, sampler.last_error)
         health.problems += self._blind_spots(last.at) + [b.problem for b in self._backoffs() if b.problem]
-        health.problems += filter(None, [self._keeper.problem] if self._keeper else [])
+        health.problems += recorder.problems if recorder else []
         self.latest = health
         return health
 

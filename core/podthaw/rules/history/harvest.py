@@ -82,14 +82,16 @@ def _memory(
 
 def _throttling(
     key: str | None, samples: Sequence[tuple[int, PodSample]], at: int, until: int
-) -> tuple[int | None, int | None]:
-    periods = held = None
+) -> tuple[int | None, int | None, int | None]:
+    """The periods, those that were throttled, and the CPU limit."""
+    periods = held = limit = None
     for (_, earlier), (second, later) in pairwise(samples):
         before, after = ((s.containers.get(key) if key else s.pod) for s in (earlier, later))
         if at < second <= until and after and after.limit_millicores and after.periods is not None:
             periods = (periods or 0) + max(0, after.periods - ((before and before.periods) or 0))
             held = (held or 0) + max(0, (after.throttled_periods or 0) - ((before and before.throttled_periods) or 0))
-    return periods, held
+            limit = after.limit_millicores
+    return periods, held, limit
 
 
 def _seen(process: ProcessSample, millicores: int | None, by_children: bool = False) -> Seen:

@@ -44,6 +44,7 @@ class Columns(Compact):
     kib: list[int | None]  # the working set
     periods: int | None = None
     throttled_periods: int | None = None
+    limit_millicores: int | None = None
 
 
 class GpuLevel(Compact):
@@ -95,6 +96,9 @@ class Step(Compact):
     busiest: list[Seen] = []  # around the peak of the CPU
     largest: Seen | None = None  # at the peak of memory
     gpus: GpuLevel | None = None
+    limit_millicores: int | None = None  # the latest CPU limit under which periods were counted
+    earlier_periods: int = 0  # the part of `periods` that was counted under another limit
+    earlier_throttled_periods: int = 0
 
 
 class Spread(Compact):
@@ -136,6 +140,10 @@ class Run(Compact):
     ending: str | None = None  # Succeeded, Failed or Deleted
     judged: list[str] = []  # the conditions that were ever checked
     started_at: int | None = None
+    created_at: int | None = None
+    unready: bool | None = None  # whether a container was not Ready, as last seen before the pod began to end
+    ready_at: int | None = None  # when it last became Ready after it had been seen not to be
+    has_pod_resources: bool = False  # it has requests or limits for the whole pod
 
 
 class Past(Compact):

@@ -26,6 +26,29 @@ def whole_column(values: list[int | None], seconds: int) -> list[int | None]:
     return values * seconds if len(values) == 1 else values
 
 
+def seconds_from(seconds: Seconds, at: int) -> Seconds:
+    """Without those before `at`, which must be before their end."""
+    count, skipped = seconds.until - seconds.at, at - seconds.at
+    if skipped <= 0:
+        return seconds
+
+    def share(periods: int | None) -> int | None:
+        return periods and periods * (count - skipped) // count
+
+    series = {
+        key: replace(
+            columns,
+            millicores=whole_column(columns.millicores, count)[skipped:],
+            kib=whole_column(columns.kib, count)[skipped:],
+            periods=share(columns.periods),
+            throttled_periods=share(columns.throttled_periods),
+        )
+        for key, columns in seconds.series.items()
+    }
+    processes = {max(0, index - skipped): seen for index, seen in sorted(seconds.processes.items())}
+    return replace(seconds, at=at, series=series, processes=processes)
+
+
 def _busiest(moments: Iterable[Sequence[Seen]]) -> list[Seen]:
     """By what each used in all of those moments, and each as it was at its busiest."""
     totals: dict[int, int] = {}
@@ -101,6 +124,7 @@ def _steps_of(seconds: Seconds, key: str, columns: Columns, length: int, since: 
             step.periods = columns.periods * last // count - columns.periods * first // count
             held = columns.throttled_periods
             step.throttled_periods = held * last // count - held * first // count
+            step.limit_millicores = columns.limit_millicores
         if key == WHOLE:
             step.highest_millicores, step.gpus = seconds.highest_millicores, seconds.gpus
             _add_processes(step, seconds, first, cpu[first:last])
@@ -111,6 +135,18 @@ def steps_of(seconds: Seconds, length: int, since: int = 0, until: int = ALL_IN_
     for key, columns in seconds.series.items():
         for step in _steps_of(seconds, key, columns, length, since, until):
             yield key, step
+
+
+def _add_earlier_limits(whole: Step, steps: Sequence[Step]) -> None:
+    """Keeps apart the throttling under other CPU limits than the latest, for a pod that was resized in place."""
+    whole.limit_millicores = max(steps, key=lambda step: step.until).limit_millicores
+    for step in steps:
+        if step.limit_millicores == whole.limit_millicores:
+            whole.earlier_periods += step.earlier_periods
+            whole.earlier_throttled_periods += step.earlier_throttled_periods
+        else:
+            whole.earlier_periods += step.periods or 0
+            whole.earlier_throttled_periods += step.throttled_periods or 0
 
 
 def merged(steps: Sequence[Step]) -> Step:
@@ -139,6 +175,7 @@ def merged(steps: Sequence[Step]) -> Step:
     if known := [s for s in steps if s.periods is not None]:
         whole.periods = sum(s.periods or 0 for s in known)
         whole.throttled_periods = sum(s.throttled_periods or 0 for s in known)
+        _add_earlier_limits(whole, known)
     if levels := [s.gpus for s in steps if s.gpus]:
         whole.gpus = GpuLevel(highest(g.percent for g in levels), highest(g.memory_bytes for g in levels))
     return whole

@@ -1,0 +1,181 @@
+"""Deletes from the history: what is old, and what does not fit under the cap.
+
+Age is counted in seconds during which the node was watched, and not as the difference of two dates. A clock that jumps
+ahead by a month therefore makes nothing older. Rows that are dated after the present are left alone until room is
+needed, since they are the true history whenever the clock is behind.
+
+Each table has an edge, before which its rows are gone and the next coarser table answers. The edge of `hours` is where
+the history begins.
+"""
+
+import json
+
+from podthaw.rules.history.model import Run
+from podthaw_sidecar.history.store import PAGE, Store
+
+MINUTE, HOUR = 60, 3600
+KEPT_SECONDS = {"seconds": 15 * MINUTE, "minutes": 24 * HOUR, "hours": 14 * 24 * HOUR}
+# An edge. Up to it, finer tables may lack rows that are after their own edges, because the clock was set back.
+SET_BACK_FROM = "set back from"
+_ROWS_AT_ONCE = 200  # keeps each transaction, and so the log, small
+_STALE_SECONDS = 600  # `until` of a running pod is brought up to date every five minutes
+_END_OF_TIME = 1 << 62
+
+
+def _delete(store: Store, table: str, condition: str, *values: object) -> None:
+    rows = 10 if table == "seconds" else _ROWS_AT_ONCE
+    statement = f"DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE {condition} LIMIT {rows})"
+    while store.db.execute(statement, values).rowcount:
+        pass
+    if table == "seconds":
+        store.db.execute("DELETE FROM thinned WHERE id NOT IN (SELECT id FROM seconds)")
+
+
+def _advance(store: Store, edge: str, at: int) -> None:
+    if at > store.edge(edge):
+        store.db.execute("INSERT OR REPLACE INTO edges VALUES (?, ?)", (edge, at))
+
+
+def _watched(store: Store, since: int, until: int) -> int:
+    return store.one("SELECT sum(min(until, ?2) - max(at, ?1)) FROM spans WHERE until > ?1 AND at < ?2", since, until)
+
+
+def _watched_ago(store: Store, now: int, seconds: int) -> int:
+    """The time since which the node was watched for that many seconds, or 0 if the history is shorter."""
+    if seconds == 0:
+        return now
+    statement = "SELECT at, min(until, ?1) FROM spans WHERE at < ?1 ORDER BY at DESC"
+    for at, until in store.db.execute(statement, (now,)).fetchall():
+        if until - at >= seconds:
+            return int(until - seconds)
+        seconds -= until - at
+    return 0
+
+
+def _cut_seconds(store: Store, before: int) -> None:
+    _advance(store, "seconds", before - before % MINUTE)
+    _delete(store, "seconds", "until <= ? AND id IN thinned", store.edge("seconds"))
+
+
+def _cut_minutes(store: Store, before: int) -> None:
+    before = min(before, store.edge("seconds"))
+    _advance(store, "minutes", before - before % HOUR)
+    _delete(store, "minutes", "hour < ?", store.edge("minutes"))
+
+
+def _forget_pods(store: Store, before: int) -> None:
+    """Deletes the pods that had ended by then, with their rows of the hour in which that time lies."""
+    recent = "SELECT id, data FROM runs WHERE until BETWEEN ? AND ?"
+    ended = []
+    for run_id, data in store.db.execute(recent, (before - _STALE_SECONDS, before)):
+        run = store.unpack(data, Run, compressed=False)
+        if run is None or run.ending:
+            ended.append(run_id)
+    _delete(store, "runs", "id IN (SELECT value FROM json_each(?))", json.dumps(ended))
+    _delete(store, "runs", "until < ?", before - _STALE_SECONDS)
+    for table in ("minutes", "hours"):
+        _delete(store, table, "hour = ? AND run NOT IN (SELECT id FROM runs)", before - before % HOUR)
+
+
+def _forget_before(store: Store, before: int) -> None:
+    """Makes the history begin at that second."""
+    _advance(store, "hours", before)
+    store.db.execute("UPDATE OR REPLACE spans SET at = ?1 WHERE at < ?1 AND until >= ?1", (before,))
+    for table in ("spans", "marks", "lost"):
+        _delete(store, table, "until < ?", before)
+    _cut_seconds(store, before)
+    _delete(store, "seconds", "until <= ?", before)
+    _cut_minutes(store, before)
+    _delete(store, "hours", "hour < ?", before - before % HOUR)
+    _forget_pods(store, before)
+
+
+def _forget_future(store: Store, future: int) -> None:
+    """Deletes the earliest quarter of what is dated after `future`."""
+    before = _watched_ago(store, _END_OF_TIME, _watched(store, future, _END_OF_TIME) * 3 // 4)
+    before = min(before, store.one("SELECT max(until) FROM spans"))
+    before += -before % HOUR
+    with store.transaction():
+        spans = store.db.execute("SELECT at, until FROM spans WHERE until > ? AND at < ?", (future, before)).fetchall()
+        for at, until in spans:
+            store.db.execute("DELETE FROM spans WHERE at = ?", (at,))
+            rest = [(start, end) for start, end in ((at, future), (before, until)) if start < end]
+            store.db.executemany("INSERT OR REPLACE INTO spans VALUES (?, ?)", rest)
+    _delete(store, "hours", "hour >= ? AND hour < ?", future, before)
+    _delete(store, "marks", "until >= ? AND until < ?", future, before)
+    _delete(store, "runs", "at >= ? AND until < ?", future, before)
+
+
+def _coarsen_future(store: Store, future: int) -> None:
+    """Leaves only the hours of what is dated after `future`."""
+    if _watched(store, future, _END_OF_TIME):
+        _advance(store, SET_BACK_FROM, store.one("SELECT max(until) FROM spans"))
+        _delete(store, "seconds", "until > ? AND id IN thinned", future)
+        _delete(store, "minutes", "hour >= ?", future)
+
+
+def _give_up_a_quarter(store: Store, table: str, now: int, future: int) -> None:
+    watched = _watched(store, store.edge(table), now)
+    before = _watched_ago(store, now, watched * 3 // 4)
+    if table == "seconds":
+        _cut_seconds(store, min(now, before + MINUTE - 1))
+    elif table == "minutes":
+        _cut_minutes(store, before + HOUR - 1)
+    elif _watched(store, future, _END_OF_TIME) > watched:
+        _forget_future(store, future)
+    else:
+        _forget_before(store, before - before % HOUR if watched > 8 * HOUR else before)
+
+
+def _weight(store: Store, table: str) -> int:
+    """The pods themselves can be most of the store, and go only with their hours."""
+    tables = ("hours", "runs", "marks") if table == "hours" else (table,)
+    return sum(store.one(f"SELECT sum(length(data) + 50) FROM {one}") for one in tables)
+
+
+def make_room(store: Store, now: int) -> None:
+    """While the store is nearly full, the largest table that can do so gives up its oldest quarter."""
+    future = now - now % HOUR + 2 * HOUR
+    if store.is_nearly_full:
+        _coarsen_future(store, future)
+    while store.is_nearly_full:
+        changes = store.db.total_changes
+        for table in sorted(KEPT_SECONDS, key=lambda table: _weight(store, table), reverse=True):
+            _give_up_a_quarter(store, table, now, future)
+            if store.db.total_changes != changes:
+                break
+        else:
+            return
+
+
+def expire(store: Store, now: int) -> None:
+    _cut_seconds(store, _watched_ago(store, now, KEPT_SECONDS["seconds"]))
+    _cut_minutes(store, _watched_ago(store, now, KEPT_SECONDS["minutes"]))
+    before = _watched_ago(store, now, KEPT_SECONDS["hours"])
+    before -= before % HOUR
+    if before > store.edge("hours"):
+        _forget_before(store, before)
+
+
+def follow_clock_back(store: Store, now: int) -> None:
+    """Moves back each edge that is in the future, where it would have what is recorded from now on deleted."""
+    edge = store.edge("seconds")
+    if max(edge, store.edge("hours")) <= now:
+        return
+    minute = now - now % MINUTE - MINUTE
+    with store.transaction():
+        _advance(store, SET_BACK_FROM, edge)
+        # A row that lies across the old edge must not stand for the minute before it, whose other rows are gone.
+        store.db.execute("UPDATE seconds SET at = ?1 WHERE at < ?1 AND id IN thinned", (edge,))
+        for table, at in (("seconds", minute), ("minutes", minute - minute % HOUR), ("hours", minute - minute % HOUR)):
+            store.db.execute("UPDATE edges SET at = min(at, ?) WHERE name = ?", (at, table))
+
+
+def shrink(store: Store) -> None:
+    """Gives free pages back to the disk, after the cap was lowered."""
+    if store.one("PRAGMA page_count") * PAGE <= store.room_bytes:
+        return
+    store.least_file_bytes = 0
+    while store.one("PRAGMA page_count") * PAGE > store.room_bytes and store.one("PRAGMA freelist_count"):
+        store.db.executescript(f"PRAGMA incremental_vacuum({_ROWS_AT_ONCE})")
+    store.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
