@@ -1,5 +1,6 @@
 """Watches this node's StuckPods: answers the operator's probes, and hands its requests to the remediator."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -17,6 +18,7 @@ from podthaw_sidecar.remediation.remediator import Job, Remediator
 from podthaw_sidecar.stuck_status import OwnStatus
 
 _BATCH, _BESIDE_URGENT_WORK = 100, 20
+_SLOW_ACTION_POLL_SECONDS = 2
 
 
 class StuckPods:
@@ -24,6 +26,7 @@ class StuckPods:
         self._context, self._observer, self._remediator = context, observer, Remediator(context, pods, observer)
         self._pods, self._wake = pods, wake
         self._statuses: dict[str, OwnStatus] = {}
+        self._poll: threading.Timer | None = None
         self.cache = WatchCache(
             context.client,
             STUCK_POD,
@@ -48,9 +51,18 @@ class StuckPods:
                 self._own(record).set_evidence(replace(evidence[record.spec.pod_uid], probe_id=record.spec.probe_id))
             jobs = [Job(r, request, evidence[r.spec.pod_uid], self._own(r)) for r, request in requested]
             self._remediator.run(jobs, time.monotonic())
+        if self._remediator.follow_slow_actions():
+            self._wake_soon()
         for status in self._statuses.values():
             if status.unsaved:
                 status.save()
+
+    def _wake_soon(self) -> None:
+        if self._poll:
+            self._poll.cancel()
+        self._poll = threading.Timer(_SLOW_ACTION_POLL_SECONDS, self._wake)
+        self._poll.daemon = True
+        self._poll.start()
 
     def _next_to_answer(self, probed: list[StuckPod], in_a_hurry: bool) -> list[StuckPod]:
         """A look at thousands of pods takes long, so they go in batches, behind what can end in an action."""

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import to_json
-from podthaw.api.stuck import ActionRecord, Evidence, StuckPod, StuckStatus
+from podthaw.api.stuck import ActionRecord, Evidence, Outcome, StuckPod, StuckStatus
 from podthaw.kube.client import ApiError
 from podthaw.rules.lifecycle.model import sidecars_part
 from podthaw.rules.text import clip, printable
@@ -14,6 +14,7 @@ from podthaw_sidecar.context import Context
 
 log = logging.getLogger(__name__)
 _MOST_ACTIONS = 48
+_MOST_FORECASTS = 3  # older rehearsals and refusals lose their lists of pods, which could outgrow the object
 
 
 class OwnStatus:
@@ -34,7 +35,11 @@ class OwnStatus:
 
     def save(self) -> None:
         """If the API server refuses this one object, it stays `unsaved`."""
-        status = StuckStatus(evidence=self.evidence, actions=list(self.actions.values())[-_MOST_ACTIONS:])
+        actions = list(self.actions.values())[-_MOST_ACTIONS:]
+        for action in actions[:-_MOST_FORECASTS]:
+            if action.outcome in (Outcome.DRY_RUN, Outcome.REFUSED):
+                action.bystanders = []
+        status = StuckStatus(evidence=self.evidence, actions=actions)
         try:
             self._context.write_status(STUCK_POD, to_json(self._identity), to_json(status))
         except ApiError as error:

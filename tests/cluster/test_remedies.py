@@ -11,7 +11,7 @@ import pytest
 
 from podthaw.api.kinds import POD, RELEASE, STUCK_POD
 from podthaw.api.record import NODE_LABEL, format_time, parse_time
-from podthaw.api.stuck import stuck_pod_of
+from podthaw.api.stuck import new_id, stuck_pod_of
 from podthaw.kube.client import Client
 from podthaw.node import cri
 from podthaw.rules.actions.table import NODE_ACTIONS
@@ -76,31 +76,34 @@ class Rig:
         self._happened(("systemctl", *command[5:]) if command[0] == "chroot" else ("call", *command[4:]))
         return ""
 
-    def stuck_pod(self, action, **metadata):
+    def stuck_pod(self, action, beside=None, **metadata):
+        """On a node of its own, or `beside` an earlier scene. `action` names a scene, whose name begins with its remedy."""
         name, kube = f"pod-{len(self._made)}", self.kube
         container = {"name": "app", "image": "none", "lifecycle": {"postStart": {"exec": {"command": ["x"]}}}}
         spec = {"nodeName": "node", "terminationGracePeriodSeconds": 1, "containers": [container]}
         self.pod = pod = kube.create(
             POD, POD.document({"name": name, "namespace": self.world.namespace, **metadata}, spec=spec)
         )
-        self.scene = RemedyScene(tempfile.mkdtemp(), pod["metadata"]["uid"], self._serve)  # a socket needs a short path
+        root = beside.root if beside else tempfile.mkdtemp()  # a socket needs a short path
+        self.scene = RemedyScene(root, pod["metadata"]["uid"], self._serve)
         self._made.append(self.scene)
         getattr(self.scene, action)()
         self.world.set_status(pod, phase="Running", containerStatuses=[self.scene.pod_status(action)])
-        self.start_sidecar()
+        if not beside:
+            self.start_sidecar()
+            kube.request("DELETE", STUCK_POD.path())
         kube.delete_pod(pod, grace=0 if action == "KillOrphans" else None)
         if deleted := kube.find(pod):
             until(lambda: kube.now() > parse_time(deleted["metadata"]["deletionTimestamp"]))
         self.name = f"{self.world.namespace}.{name}"
         about = {"namespace": self.world.namespace, "podName": name, "podUID": self.scene.uid, "nodeName": "node"}
-        kube.request("DELETE", STUCK_POD.path())
         metadata = {"name": self.name, "labels": {NODE_LABEL: "node"}}
         kube.create(STUCK_POD, STUCK_POD.document(metadata, spec=about | {"probeID": "first"}))
         self.step()
         evidence, found = self.record.status.evidence, self._pods.cache.get(self.scene.uid)
         case = RequestCheck(self.context, self._pods, None)._case(found, evidence)
         self.diagnosis = diagnose(case, "node", self.scene.uid, orphaned=found is None)
-        assert self.diagnosis.remedies[0].action == action, self.diagnosis
+        assert self.diagnosis.remedies[0].action == action.partition("_")[0], self.diagnosis
         return self.diagnosis.remedies[0]
 
     def start_sidecar(self):
@@ -138,6 +141,23 @@ class Rig:
         self.kube.merge(STUCK_POD, self.name, None, {"spec": {"request": request | (forged or {})}})
         self.request_id = (request | (forged or {}))["id"]
 
+    def neighbour(self, name, namespace=None, mounts=(), spec=None, **metadata):
+        """A running pod on the scene's node, and the PID of its process."""
+        spec = {"nodeName": "node", "containers": [{"name": "app", "image": "none"}], **(spec or {})}
+        metadata |= {"name": name, "namespace": namespace or self.world.namespace}
+        pod, pid = self.kube.create(POD, POD.document(metadata, spec=spec)), self.scene.spawn()
+        self.scene.node.pod(pod["metadata"]["uid"]).container(name).set_pids(pid)
+        self.scene.node.set_mounts(*mounts, pid=pid)
+        return pod, pid
+
+    def look_again(self):
+        """The first remedy on offer, now that the node has changed."""
+        self.kube.merge(STUCK_POD, self.name, None, {"spec": {"probeID": new_id()}})
+        self.step()
+        found = self._pods.cache.get(self.scene.uid)
+        case = RequestCheck(self.context, self._pods, None)._case(found, self.record.status.evidence)
+        return diagnose(case, "node", self.scene.uid).remedies[0]
+
     def outcome(self):
         self.step()
         [action] = [action for action in self.record.status.actions if action.id == self.request_id]
@@ -146,7 +166,7 @@ class Rig:
     def end(self):
         for scene in self._made:
             scene.end()
-            shutil.rmtree(scene.root)
+            shutil.rmtree(scene.root, ignore_errors=True)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ tests/node makes them.
 
 import shutil
 import signal
+import socket
 import subprocess
 import time
 
@@ -154,6 +155,19 @@ class RemedyScene:
         self._calls("unmount", f"{self.root}/proc/1", self.volume, "force")
         self.react = lambda: self.node.set_mounts()
 
+    def Unmount_ceph(self):
+        self.Unmount()
+        self.node.set_mounts((self.volume, "ceph", "192.0.2.9:6789,192.0.2.10:6789:/volumes/a"))
+
+    def RestartService_crio(self):
+        self.task()
+        self.crio = self.spawn("crio")
+        self.unit |= {"ActiveState": "active", "MainPID": self.crio}
+        (self.root / "run/crio").mkdir(parents=True)
+        listener = socket.socket(socket.AF_UNIX)  # bound and not listening, so that calls are refused
+        listener.bind(str(self.root / "run/crio/crio.sock"))
+        listener.close()
+
     def AbortFuse(self):
         pid = self._blocked_on("fuse.bucket", "bucket", "request_wait_answer")
         for seen_by in (1, pid):  # the first has no request open, so it is not the one
@@ -173,6 +187,6 @@ class RemedyScene:
     def pod_status(self, action):
         if action == "KillHook":
             return {"name": "app", "state": {"waiting": {"reason": "ContainerCreating"}}}
-        ended = action in ("KillHolder", "Unmount", "RemoveSandbox")
+        ended = action in ("KillHolder", "Unmount", "Unmount_ceph", "RemoveSandbox")
         state = {"terminated": {"exitCode": 137}} if ended else {"running": {}}
         return {"name": "app", "containerID": f"containerd://{container_id('app')}", "state": state}

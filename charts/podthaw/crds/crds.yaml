@@ -146,10 +146,10 @@ spec:
                     items: {type: string}
                   maxAttempts: {description: Tries per pod before podthaw gives up., type: integer, minimum: 1, maximum: 10,
                     default: 3}
-                  maxActionsPerNodePerMinute: {description: The limit on actions on one node., type: integer, minimum: 1,
-                    maximum: 10000, default: 5}
-                  maxActionsPerMinute: {description: The limit on actions in the cluster., type: integer, minimum: 1, maximum: 10000,
-                    default: 20}
+                  maxActionsPerNodePerMinute: {description: The limit on actions on one node. Dry runs are counted apart.,
+                    type: integer, minimum: 1, maximum: 10000, default: 5}
+                  maxActionsPerMinute: {description: The limit on actions in the cluster. Dry runs are counted apart., type: integer,
+                    minimum: 1, maximum: 10000, default: 20}
                   maxUnhealthyNodesPercent: {description: 'Actions pause while more than this share of nodes, and at least
                       two, are not Ready.', type: integer, minimum: 0, maximum: 100, default: 20}
                   automatic:
@@ -1161,7 +1161,7 @@ spec:
                         target: {description: 'What it acts on: a mount, a device, a PID, a unit, a cgroup, a hook, a finalizer
                             or the pod''s UID.', type: string}
                         summary: {description: The same in words., type: string}
-                        destroys: {description: 'What is lost by it, in one sentence.', type: string}
+                        destroys: {description: What is lost by it., type: string}
                         affects:
                           description: The other pods that it reaches, as namespace/name, or by UID where the name is unknown.
                           type: array
@@ -1170,7 +1170,26 @@ spec:
                             them did not finish.', type: boolean}
                         wholeNode: {description: Whether it reaches every pod of the node., type: boolean}
                         byHand: {description: The same as a command on the node., type: string}
+                        id: {description: 'Names this action on this target, done in this way. It changes if, say, a plain
+                            unmount becomes a forced one.', type: string}
+                        offeredSince: {description: When it was first put on record. A PodRelease that is older is not taken
+                            to mean it., type: string}
+                        changedAt: {description: 'When the targets on offer for this action last changed, or one came to reach
+                            more pods.', type: string}
                       required: [action, target, summary, destroys]
+                  deletedClaims:
+                    description: The claims that are deleted once the pod is gone, and so by any remedy.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name: {description: A PersistentVolumeClaim in the pod's namespace., type: string}
+                        reason: {description: 'Terminating (it is being deleted), OwnedByPod (as an ephemeral volume''s is)
+                            or Unread (so either may hold).', type: string}
+                        volume: {description: Its PersistentVolume., type: string}
+                        reclaimPolicy: {description: 'That volume''s: with Delete or Recycle the data goes too. Absent if
+                            it could not be read.', type: string}
+                      required: [name, reason]
                 required: [cause, summary, forceDelete, forceDeleteReason, nextStep]
                 x-kubernetes-map-type: atomic
               evidence:
@@ -1415,6 +1434,23 @@ spec:
                     requestedBy: {description: The API user who created that PodRelease., type: string}
                     refusedByOperator: {description: 'Whether the operator refused the PodRelease, so that the node was never
                         asked.', type: boolean}
+                    dryRun: {description: Whether it was only a rehearsal., type: boolean}
+                    bystanders:
+                      description: The other pods that it harmed. With the outcome DryRun or Refused, those that it would
+                        have harmed.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          namespace: {description: The pod's namespace., type: string}
+                          name: {description: The pod's name., type: string}
+                          uid: {description: The pod's UID., type: string}
+                          harm: {description: 'MountBroken, RequestsFailed, ProcessKilled or RejectedByKubelet.', type: string}
+                          workload: {description: 'Its controller, as kind/name. Absent if nothing would recreate it.', type: string}
+                          terminating: {description: Whether it was being deleted already., type: boolean}
+                        required: [namespace, name, uid, harm]
+                    bystandersUnknown: {description: 'Whether there may be more, since the search for them did not finish.',
+                      type: boolean}
                   required: [id, action, at, outcome, detail]
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [id]
@@ -1493,6 +1529,8 @@ spec:
                   affectsUnknown: {description: Whether it was approved although the search for those pods had not finished.,
                     type: boolean}
                   wholeNode: {description: Whether it may reach every pod of the node., type: boolean}
+              remedyID: {description: 'That remedy''s id. Default: the id that it had when this was created.', type: string,
+                maxLength: 1024}
             required: [stuckPod, podUID, action]
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another PodRelease'}
@@ -1518,6 +1556,9 @@ spec:
                   wholeNode: {description: Whether it may reach every pod of the node., type: boolean}
               stuckPodUID: {description: 'The UID of the StuckPod, whose list of actions keeps the request from being carried
                   out twice.', type: string}
+              remedyID: {description: The id of the remedy that was approved., type: string}
+              rehearsal: {description: 'Rehearsed, once a dry run has succeeded. kubectl get shows it in place of the phase.',
+                type: string}
         required: [spec]
 ---
 apiVersion: apiextensions.k8s.io/v1

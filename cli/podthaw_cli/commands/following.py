@@ -10,7 +10,7 @@ from podthaw.errors import UnusableInput
 from podthaw.rules.actions.proposals import Member, Proposal, remedies_of
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
 from podthaw.rules.text import count
-from podthaw_cli.render.remedies import full_name
+from podthaw_cli.render.remedies import bystander_lines, full_name
 from podthaw_cli.sources.releases import Releases
 
 _POLL_SECONDS = 0.5
@@ -68,6 +68,7 @@ class Follower:
             lead = f"{full_name(member.record)}: " if len(asking) > 1 else ""
             worked = release.status.phase == ReleasePhase.SUCCEEDED
             self._tell(f"{lead}{'' if worked else f'{release.status.phase}. '}{release.status.detail}")
+            self._tell_of_bystanders(member.record, release)
             if not worked and self._current(member.record):  # one that went by itself meanwhile is no failure
                 if done < len(asking):
                     self._tell(f"Nothing was asked for the other {count(len(asking) - done, 'pod')}.")
@@ -77,6 +78,13 @@ class Follower:
         staying = self._await_pods(proposal, ended[0])
         self._tell(f"{_how_many_stay(proposal, len(staying))}, after {time.monotonic() - began:.0f} s.")
         return Ending(ended, staying, not staying)
+
+    def _tell_of_bystanders(self, known: StuckPod, release: PodRelease) -> None:
+        record = self._releases.record(known)
+        for action in record.status.actions if record else ():
+            if action.id == release.action_id:
+                for line in bystander_lines(action):
+                    self._tell(line)
 
     def _current(self, known: StuckPod) -> StuckPod | None:
         """None once the pod is gone."""

@@ -1,10 +1,16 @@
 """A remedy in words."""
 
-from podthaw.api.stuck import Remedy, StuckPod
+from podthaw.api.stuck import ActionRecord, ClaimFate, DeletedClaim, Harm, Outcome, Remedy, StuckPod
+from podthaw.rules.actions.harm import REMOUNT, harmed_by, how_to_restart
 from podthaw.rules.actions.proposals import Proposal
 from podthaw.rules.text import count, listing
 
 _MOST_NAMED = 20
+_STEPS: dict[str, str] = {
+    Harm.MOUNT_BROKEN: f"have the broken filesystem mounted, and need restarting. {REMOUNT}",
+    Harm.REQUESTS_FAILED: "lost their pending reads and writes. Restart any that does not recover once the server is back",
+    Harm.PROCESS_KILLED: "lost a process. Restart any that needs it and has not started it again",
+}
 
 
 def full_name(record: StuckPod) -> str:
@@ -25,6 +31,44 @@ def cost_of(remedy: Remedy) -> str:
     return f"Destroys {remedy.destroys[:1].lower()}{remedy.destroys[1:]} {_reach(remedy)}"
 
 
+def _claim_line(record: StuckPod, claim: DeletedClaim) -> str:
+    name = f"The claim {record.spec.namespace}/{claim.name}"
+    if claim.reason == ClaimFate.UNREAD:
+        return f"{name} could not be read. If it is being deleted, it goes with the pod, and its data may too."
+    why = "is being deleted" if claim.reason == ClaimFate.TERMINATING else "belongs to the pod"
+    if claim.volume is None:
+        data = "It has no volume."
+    elif claim.reclaim_policy == "Retain":
+        data = f"The volume {claim.volume} and its data stay (reclaim policy Retain)."
+    elif claim.reclaim_policy is None:
+        data = f"The data on the volume {claim.volume} may be deleted too: its reclaim policy could not be read."
+    else:
+        keep = f"""kubectl patch pv {claim.volume} -p '{{"spec":{{"persistentVolumeReclaimPolicy":"Retain"}}}}'"""
+        data = (
+            f"ALL DATA on the volume {claim.volume} is then deleted (reclaim policy {claim.reclaim_policy}). "
+            f"To keep it, first run: {keep}"
+        )
+    return f"{name} {why}, and goes when the pod does. {data}"
+
+
+def bystander_lines(action: ActionRecord) -> list[str]:
+    """Which other pods an action has harmed or would harm, and how to restart each."""
+    lines = []
+    running = [bystander for bystander in action.bystanders if not bystander.terminating]
+    names = listing((f"{bystander.namespace}/{bystander.name}" for bystander in running), len(running))
+    if running and harmed_by(action):
+        lead = "These pods" if action.outcome == Outcome.SUCCEEDED else "If it took effect, these pods"
+        lines.append(f"{lead} {_STEPS.get(running[0].harm, 'were harmed, and may need restarting')}:")
+        lines += [f"  {how_to_restart(bystander)}" for bystander in running]
+    elif running and running[0].harm == Harm.REJECTED_BY_KUBELET:
+        lines.append(f"The kubelet would kill: {names}.")
+    elif running and action.outcome == Outcome.DRY_RUN:
+        lines.append(f"It would harm these pods, which may then need restarting: {names}.")
+    if action.bystanders_unknown and action.outcome != Outcome.REFUSED:
+        lines.append("Which other pods share the filesystem is not known, so they get no Event: check the node's pods.")
+    return lines
+
+
 def question_lines(proposal: Proposal) -> list[str]:
     """All that a person is told before they approve."""
     (record, remedy), *others = proposal.members
@@ -32,4 +76,8 @@ def question_lines(proposal: Proposal) -> list[str]:
     lines = [f"{full_name(record)}: {record.status.diagnosis.summary if record.status.diagnosis else ''}"]
     if others:
         lines.append(f"{'The same holds up' if proposal.one_action else 'The same is to be done for'} {names}.")
-    return [*lines, f"Remedy:  {remedy.summary}.", cost_of(remedy)]
+    lines += [f"Remedy:  {remedy.summary}.", cost_of(remedy)]
+    for member in proposal.members:
+        if diagnosis := member.record.status.diagnosis:
+            lines += [_claim_line(member.record, claim) for claim in diagnosis.deleted_claims]
+    return lines

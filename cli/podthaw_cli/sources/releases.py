@@ -47,10 +47,12 @@ class Releases:
             return stuck_pod_of(document) if document else None
 
     def create(self, record: StuckPod, remedy: Remedy, dry_run: bool) -> PodRelease:
-        """It names whom the remedy reached as it was shown, however long the person then took to answer."""
+        """It names the remedy and its reach as they were shown, however long the person then took to answer."""
         with self._explaining():
             name, uid = record.metadata.name, record.spec.pod_uid
-            spec = ReleaseSpec(name, uid, remedy.action, remedy.target, dry_run, self._user, reach_of(remedy))
+            spec = ReleaseSpec(
+                name, uid, remedy.action, remedy.target, dry_run, self._user, reach_of(remedy), remedy.id
+            )
             document = RELEASE.document({"name": fit_name(name, new_id()[:5])}, spec=spec)
             return release_of(self._client.request("POST", RELEASE.path(), document))
 

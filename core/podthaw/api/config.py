@@ -94,9 +94,9 @@ class Remediation(Record):
     max_attempts: Annotated[int, Meta(ge=1, le=10)] = 3
     """Tries per pod before podthaw gives up."""
     max_actions_per_node_per_minute: Count = 5
-    """The limit on actions on one node."""
+    """The limit on actions on one node. Dry runs are counted apart."""
     max_actions_per_minute: Count = 20
-    """The limit on actions in the cluster."""
+    """The limit on actions in the cluster. Dry runs are counted apart."""
     max_unhealthy_nodes_percent: Annotated[int, Meta(ge=0, le=100)] = 20
     """Actions pause while more than this share of nodes, and at least two, are not Ready."""
     automatic: list[AutomaticAction] = []

@@ -8,6 +8,7 @@ from podthaw.api.findings import Blocked, Quote
 from podthaw.api.kinds import API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME
 from podthaw.api.pods import NfsSource, NodeConditions, Subject
 from podthaw.api.record import Json, Record, from_json
+from podthaw.api.stuck import DeletedClaim
 
 READ_KINDS = {kind.name for kind in (API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME)}
 
@@ -17,6 +18,7 @@ class ObjectMetadata(Record):
     namespace: str | None = None
     finalizers: list[str] = []
     deletion_timestamp: datetime | None = None
+    owner_references: list[Subject] = []
 
 
 class CsiVolume(Record):
@@ -40,6 +42,7 @@ class ObjectSpec(Record):
     ordinals: Ordinals | None = None
     finalizers: list[str] = []
     service: Subject | None = None
+    persistent_volume_reclaim_policy: str | None = None
 
 
 class ApiObject(Record):
@@ -89,6 +92,7 @@ class ApiFacts(Record):
     quotes: list[Quote] = []  # from logs that were saved beside the objects
     unasked: list[str] = []
     servers: dict[str, str] = {}  # of its NFS volumes, by the name of each one's folder
+    deleted_claims: list[DeletedClaim] = []
 
 
 class Blocker(Record):

@@ -8,6 +8,9 @@ from msgspec import Meta, field
 from podthaw.api.config import Name
 from podthaw.api.record import Identity, Json, Record, from_json, parse_time
 
+BROKEN_BY_RELEASE = "BrokenByRelease"  # the reason of the Event on a pod that another pod's remedy has harmed
+REHEARSED = "Rehearsed"
+
 Text = Annotated[str, Meta(max_length=1024)]
 
 
@@ -43,6 +46,8 @@ class ReleaseSpec(Record):
     """Your name in the API, as `kubectl auth whoami` shows it. An admission policy refuses any other, and none."""
     reach: Reach | None = None
     """Whom the remedy may reach. Default: whom the StuckPod named when this was created."""
+    remedy_id: Text | None = None
+    """That remedy's id. Default: the id that it had when this was created."""
 
 
 class ReleaseStatus(Record):
@@ -56,6 +61,10 @@ class ReleaseStatus(Record):
     """Whom it was approved to reach. It is refused if it would reach more."""
     stuck_pod_uid: str | None = None
     """The UID of the StuckPod, whose list of actions keeps the request from being carried out twice."""
+    remedy_id: str | None = None
+    """The id of the remedy that was approved."""
+    rehearsal: str | None = None
+    """Rehearsed, once a dry run has succeeded. kubectl get shows it in place of the phase."""
 
     @property
     def finished(self) -> bool:

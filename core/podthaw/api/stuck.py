@@ -96,6 +96,15 @@ class Outcome(StrEnum):
     DRY_RUN = "DryRun"
 
 
+class Harm(StrEnum):
+    """To a pod other than the stuck one."""
+
+    MOUNT_BROKEN = "MountBroken"
+    REQUESTS_FAILED = "RequestsFailed"
+    PROCESS_KILLED = "ProcessKilled"
+    REJECTED_BY_KUBELET = "RejectedByKubelet"
+
+
 class Reason(StrEnum):
     """Of the condition Remediation."""
 
@@ -293,7 +302,7 @@ class Remedy(Record):
     summary: str
     """The same in words."""
     destroys: str
-    """What is lost by it, in one sentence."""
+    """What is lost by it."""
     affects: list[str] = []
     """The other pods that it reaches, as namespace/name, or by UID where the name is unknown."""
     affects_unknown: bool = False
@@ -302,6 +311,29 @@ class Remedy(Record):
     """Whether it reaches every pod of the node."""
     by_hand: str | None = None
     """The same as a command on the node."""
+    id: str | None = None
+    """Names this action on this target, done in this way. It changes if, say, a plain unmount becomes a forced one."""
+    offered_since: str | None = None
+    """When it was first put on record. A PodRelease that is older is not taken to mean it."""
+    changed_at: str | None = None
+    """When the targets on offer for this action last changed, or one came to reach more pods."""
+
+
+class DeletedClaim(Record):
+    name: str
+    """A PersistentVolumeClaim in the pod's namespace."""
+    reason: str
+    """Terminating (it is being deleted), OwnedByPod (as an ephemeral volume's is) or Unread (so either may hold)."""
+    volume: str | None = None
+    """Its PersistentVolume."""
+    reclaim_policy: str | None = None
+    """That volume's: with Delete or Recycle the data goes too. Absent if it could not be read."""
+
+
+class ClaimFate(StrEnum):
+    TERMINATING = "Terminating"
+    OWNED_BY_POD = "OwnedByPod"
+    UNREAD = "Unread"
 
 
 class Diagnosis(Record):
@@ -331,6 +363,23 @@ class Diagnosis(Record):
     """What could not be asked, on the node or in the API."""
     remedies: list[Remedy] = []
     """What a PodRelease can ask for, least destructive first. Empty where podthaw can do nothing."""
+    deleted_claims: list[DeletedClaim] = []
+    """The claims that are deleted once the pod is gone, and so by any remedy."""
+
+
+class Bystander(Record):
+    namespace: str
+    """The pod's namespace."""
+    name: str
+    """The pod's name."""
+    uid: str
+    """The pod's UID."""
+    harm: str
+    """MountBroken, RequestsFailed, ProcessKilled or RejectedByKubelet."""
+    workload: str | None = None
+    """Its controller, as kind/name. Absent if nothing would recreate it."""
+    terminating: bool = False
+    """Whether it was being deleted already."""
 
 
 class ActionRecord(Record):
@@ -352,6 +401,12 @@ class ActionRecord(Record):
     """The API user who created that PodRelease."""
     refused_by_operator: bool = False
     """Whether the operator refused the PodRelease, so that the node was never asked."""
+    dry_run: bool = False
+    """Whether it was only a rehearsal."""
+    bystanders: list[Bystander] = []
+    """The other pods that it harmed. With the outcome DryRun or Refused, those that it would have harmed."""
+    bystanders_unknown: bool = False
+    """Whether there may be more, since the search for them did not finish."""
 
 
 class StuckStatus(Record):

@@ -1,6 +1,7 @@
 """Finds the pods that have a filesystem mounted. Only mount tables are read, so a dead mount holds nothing up."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 
 from podthaw.kernel import parse
@@ -20,23 +21,33 @@ _pool = DeadlinePool(8)
 def _devices_of(tree: Tree, layout: Layout, uid: str, roots: list[Root]) -> set[str] | None:
     pod, reader, devices = list_pod(tree, layout, uid, roots), CgroupReader(tree, layout), set[str]()
     for member in (member for member in pod.members if member.mount == roots[0].mount):
-        tids = (reader.threads(member.path) or reader.members(member.path) or [])[:_TRIED_THREADS]
-        tables = (tree.read(f"proc/{tid}/mountinfo", whole=True) for tid in tids)
+        tids = reader.threads(member.path) or reader.members(member.path)
+        if tids is None and tree.is_dir(member.path):
+            return None
+        tables = (tree.read(f"proc/{tid}/mountinfo", whole=True) for tid in (tids or [])[:_TRIED_THREADS])
         devices |= set(map(bytes.decode, _DEVICE.findall(next(filter(None, tables), b""))))
     return devices if pod.whole else None
 
 
-def mounted_devices(tree: Tree) -> dict[str, set[str]] | None:
-    """By pod UID: what its containers see, and its volumes, which count before it runs. None unless all were read."""
+def mounted_devices(tree: Tree, daemon_pids: Iterable[int] = ()) -> dict[str, set[str]] | None:
+    """By pod UID: what its containers see, and its volumes, which count before it runs. None unless all were read.
+
+    A device number stands for a superblock, whatever the path, source or subfolder of each mount. The kubelet can
+    have a mount namespace of its own, so volumes are also looked for in the daemons' tables.
+    """
     layout = detect_layout(tree)
     pods = find_pods(tree, layout)
     jobs = {(tree.prefix, uid): partial(_devices_of, tree, layout, uid, roots) for uid, roots in pods.roots.items()}
     found = {uid: devices for (_, uid), devices in _pool.run(jobs, _SECONDS).items() if devices is not None}
     if pods.unreadable or len(found) < len(jobs):
         return None
-    for mount in parse.mountinfo(tree.read("proc/1/mountinfo", whole=True)) or ():
-        if volume := _VOLUME.search(mount.path):
-            found.setdefault(volume[1], set()).add(mount.device)
+    for pid in (1, *daemon_pids):
+        table = parse.mountinfo(tree.read(f"proc/{pid}/mountinfo", whole=True))
+        if table is None and pid == 1:
+            return None
+        for mount in table or ():
+            if volume := _VOLUME.search(mount.path):
+                found.setdefault(volume[1], set()).add(mount.device)
     return found
 
 

@@ -39,6 +39,7 @@ def change_pod(context: Context, writer: RecordWriter, status: StuckStatus, pod:
 
     def record(outcome: Outcome, detail: str) -> None:
         action = ActionRecord(change.id, change.action, at, outcome, detail[:600], ", ".join(change.target))
+        action.dry_run = change.dry_run
         if change.release:
             action.release, action.requested_by = change.release.metadata.name, change.release.spec.requested_by
         writer.save(replace(status, actions=[*status.actions, action]))

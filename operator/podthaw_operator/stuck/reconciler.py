@@ -8,7 +8,7 @@ from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import Json, from_json, parse_time
 from podthaw.api.stuck import Evidence, Phase, StuckPod, StuckSpec, new_id
 from podthaw.kube.cases import annotations_of_namespace, read_pod
-from podthaw.rules.actions.limits import ActionLimiter
+from podthaw.rules.actions.limits import ActionLimiter, is_rehearsal
 from podthaw.rules.lifecycle.machine import advance
 from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, Transition, resolved_at
 from podthaw.rules.lifecycle.urgency import Urgency, urgency_at_a_glance
@@ -76,7 +76,11 @@ class Reconciler:
             if seen.release and transition.release_status:
                 write_status(self._client, seen.release, transition.release_status)
             writer.announce()
-            retention.retire(self._client, writer.record.metadata, resolved_at(writer.record))
+            resolved = resolved_at(writer.record)
+            expired = self._client.now() > resolved + self._context.config.retention.resolved_seconds
+            if writer.owes_bystanders and not expired:  # nothing looks at a retired record again
+                return _ANNOUNCE_AGAIN_SECONDS
+            retention.retire(self._client, writer.record.metadata, resolved)
             return None
         self._write(writer, transition, seen)
         self.state, self.urgency, diagnosis = transition.state, transition.urgency, transition.status.diagnosis
@@ -96,7 +100,8 @@ class Reconciler:
         now = self._now()
         earlier = () if self._counted_earlier_actions else record.status.actions
         for action in (action for action in earlier if not action.refused_by_operator):
-            self._limiter.record(now.monotonic - max(0, now.wall - parse_time(action.at)), record.spec.node_name)
+            at = now.monotonic - max(0, now.wall - parse_time(action.at))
+            self._limiter.record(at, record.spec.node_name, is_rehearsal(action))
         self._counted_earlier_actions = True
 
     def _observe(self, record: StuckPod, least_probe_interval: float, gives_way: bool) -> Observation:
@@ -108,6 +113,7 @@ class Reconciler:
         events, facts = self._facts.about(pod) if pod and pod.deadline is not None else ([], None)
         releases = (read_unfinished(self._client, cached) for cached in context.releases_of(self._name))
         release = next(filter(None, releases), None)
+        dry_run = context.config.remediation.mode == "DryRun" or (release is not None and release.spec.dry_run)
         return Observation(
             record=record,
             config=context.config,
@@ -122,7 +128,7 @@ class Reconciler:
             facts=facts,
             nodes_healthy=context.nodes_healthy,
             within_rate_limit=(release is not None or not gives_way)
-            and self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation),
+            and self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation, dry_run),
             least_probe_interval=least_probe_interval,
             release=release,
         )
@@ -137,8 +143,8 @@ class Reconciler:
         if transition.probe_id:
             writer.ask(transition.probe_id)
         self.timers = transition.timers  # only now, since a probe that was never written must not be awaited
-        if transition.state is State.ACTING:
-            self._limiter.record(time.monotonic(), writer.record.spec.node_name)
+        if action := transition.request or transition.pod_change:
+            self._limiter.record(time.monotonic(), writer.record.spec.node_name, action.dry_run)
         if transition.pod_change and pod:
             change_pod(self._context, writer, transition.status, pod, transition.pod_change)
         else:

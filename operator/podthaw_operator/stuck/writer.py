@@ -8,6 +8,7 @@ from podthaw.kube.events import post_event
 from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.lifecycle.model import operators_part, sidecars_part
 from podthaw_operator import metrics
+from podthaw_operator.releases.bystanders import tell_bystanders
 from podthaw_operator.releases.status import asked_by
 
 _NEWS_SECONDS = 1800  # Events expire after an hour, and a restart must not post them anew
@@ -21,6 +22,7 @@ class RecordWriter:
         self.record: StuckPod = stuck_pod_of(document)
         self.missed_news = False  # the sidecar wrote meanwhile
         self.owes_events = False
+        self.owes_bystanders = False
 
     def _written(self, document: Json) -> None:
         before, self.record = self.record.status, stuck_pod_of(document)
@@ -46,7 +48,9 @@ class RecordWriter:
         self._patch_spec({"request": request and to_json(request)})
 
     def announce(self) -> None:
-        """Each cause, outcome and orphaning gets one Event on the pod and one on the record."""
+        """Each cause, outcome and orphaning gets one Event on the pod and one on the record. Each bystander gets one too."""
+        self.owes_bystanders = not tell_bystanders(self._client, self.record, self._posted)
+        self.owes_events = self.owes_bystanders
         try:
             self._post_all()
         except ApiError as error:

@@ -6,15 +6,17 @@ from typing import NamedTuple
 import msgspec
 
 from podthaw.api.config import CONFIG_NAME, Remediation, config_of
-from podthaw.api.kinds import CONFIG, POD, RELEASE
+from podthaw.api.kinds import CONFIG, NODE, POD, RELEASE
 from podthaw.api.objects import ApiFacts, DryRun
 from podthaw.api.pods import Pod, pod_of
 from podthaw.api.release import PodRelease, release_of
 from podthaw.api.stuck import Evidence, Request, StuckPod, StuckSpec
 from podthaw.kube.cases import annotations_of_namespace, read_events, read_node, read_pod
 from podthaw.rules.actions.approval import VALID_SECONDS, Approval, approval_in, decide_approved, mismatch
+from podthaw.rules.actions.harm import bystanders_of
 from podthaw.rules.actions.limits import ActionLimiter
 from podthaw.rules.actions.policy import decide
+from podthaw.rules.actions.readmission import rejected_after_a_restart
 from podthaw.rules.actions.table import NODE_ACTIONS
 from podthaw.rules.lifecycle.situation import REQUEST_SECONDS
 from podthaw.rules.stuck.case import Case, build_case
@@ -22,7 +24,7 @@ from podthaw.rules.stuck.diagnosis import examine
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence.observer import Observer
 from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.remediation.executor import Permit
+from podthaw_sidecar.remediation.executor import Impossible, Permit
 
 # Only the operator can ask admission. No remedy on the node is made unsafe by taking its answer for a yes.
 _ADMISSION_ACCEPTS = ApiFacts(dry_run=DryRun())
@@ -74,9 +76,17 @@ class RequestCheck:
         if decision.action != request.action or request.target not in (None, decision.target):
             return Refusal(f"The sidecar's own samples show cause {diagnosis.cause}. {decision.message}")
         offer = next(offer for offer in offers if (offer.action, offer.target) == (decision.action, decision.target))
-        return self._over_the_limit(config) or Permit(
-            spec.pod_uid, known, offer, evidence, decision.dry_run or request.dry_run
+        dry_run = decision.dry_run or request.dry_run
+        others = [other for other in self._pods.cache.values() if other.metadata.uid != spec.pod_uid]
+        return self._over_the_limit(config, dry_run) or Permit(
+            spec.pod_uid, known, offer, evidence, self._rejected_after_a_restart, bystanders_of(offer, others), dry_run
         )
+
+    def _rejected_after_a_restart(self) -> list[Pod]:
+        node = self._client.get(NODE, self._node)
+        if node is None:
+            raise Impossible("The node's object is gone, so the pods that a restarted kubelet would kill are unknown.")
+        return rejected_after_a_restart(self._client.items(POD, fieldSelector=f"spec.nodeName={self._node}"), node)
 
     def _case(self, pod: Pod | None, evidence: Evidence) -> Case:
         if pod is None:
@@ -103,8 +113,8 @@ class RequestCheck:
         pods = map(pod_of, self._client.items(POD, fieldSelector=f"spec.nodeName={self._node}"))
         return "-" in spec.pod_uid and not any(spec.pod_uid in (pod.metadata.uid, pod.cgroup_uid) for pod in pods)
 
-    def _over_the_limit(self, config: Remediation) -> Refusal | None:
-        if not self._limiter.allows(time.monotonic(), self._node, config):
+    def _over_the_limit(self, config: Remediation, dry_run: bool) -> Refusal | None:
+        if not self._limiter.allows(time.monotonic(), self._node, config, dry_run):
             return Refusal("The limit of actions per minute on this node is reached.")
-        self._limiter.record(time.monotonic(), self._node)
+        self._limiter.record(time.monotonic(), self._node, dry_run)
         return None

@@ -3,10 +3,11 @@
 import importlib
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from podthaw.api.pods import Pod
-from podthaw.api.stuck import Evidence, Outcome
+from podthaw.api.stuck import Bystander, Evidence, Outcome
 from podthaw.errors import first_line
 from podthaw.kernel.tree import LiveTree
 from podthaw.rules.actions.table import ACTIONS
@@ -20,6 +21,8 @@ class Permit(NamedTuple):
     pod: Pod | None  # as last seen, for an orphan
     offer: Offer
     evidence: Evidence
+    rejected_after_a_restart: Callable[[], list[Pod]]  # asks the API which pods a restarted kubelet would kill
+    bystanders: list[Bystander]
     dry_run: bool = False
     requested_by: str | None = None
 
@@ -40,6 +43,11 @@ class Result(NamedTuple):
 class Impossible(Exception):
     """The node shows that the action must not be done. Raised before anything is changed."""
 
+    def __init__(self, reason: str, would_harm: Sequence[Bystander] = ()) -> None:
+        """The reason goes into an Event in the stuck pod's namespace, so other pods are named only in `would_harm`."""
+        super().__init__(reason)
+        self.would_harm = list(would_harm)
+
 
 class Executor(ABC):
     """One permitted action. Its module names it EXECUTOR."""
@@ -56,6 +64,10 @@ class Executor(ABC):
 
     @abstractmethod
     def carry_out(self) -> None: ...
+
+    def under_way(self) -> bool:
+        """True while a slow action goes on after `carry_out`. It is then verified later, and holds up no other pod."""
+        return False
 
     @abstractmethod
     def verify(self, deadline: float) -> Result:

@@ -9,6 +9,9 @@ from msgspec.structs import replace
 
 from podthaw.api.record import format_time, parse_time
 from podthaw.api.stuck import ActionRecord, Evidence, Outcome, Request, StuckPod, StuckSpec
+from podthaw.rules.actions.harm import harm_of
+from podthaw.rules.actions.table import ACTIONS
+from podthaw.rules.stuck.case import Offer
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence.observer import Observer
 from podthaw_sidecar.local_pods import LocalPods
@@ -17,6 +20,13 @@ from podthaw_sidecar.remediation.executor import Begun, Executor, Impossible, ex
 from podthaw_sidecar.stuck_status import OwnStatus
 
 _FRESH_SECONDS = 20  # from the end of its own samples to the action
+
+
+def _effect(offer: Offer, pod_uid: str) -> tuple[str, ...]:
+    """Equal for two requests that would do the same thing. A target such as app/preStop is unique only within its pod."""
+    if ACTIONS[offer.action].on_the_pod:
+        return offer.action, offer.target, pod_uid
+    return offer.action, offer.target
 
 
 class Job(NamedTuple):
@@ -29,10 +39,17 @@ class Job(NamedTuple):
         self.status.set_action(replace(self.status.actions[self.request.id], outcome=outcome, detail=detail))
 
 
+class Started(NamedTuple):
+    job: Job
+    executor: Executor
+    effect: tuple[str, ...]
+
+
 class Remediator:
     def __init__(self, context: Context, pods: LocalPods, observer: Observer) -> None:
         self._tree, self._client = context.sampler.tree, context.client
         self._check = RequestCheck(context, pods, observer)
+        self._under_way: list[Started] = []
 
     def close_interrupted(self, spec: StuckSpec, status: OwnStatus) -> None:
         for action in [action for action in status.actions.values() if action.outcome == Outcome.STARTED]:
@@ -42,40 +59,60 @@ class Remediator:
 
     def run(self, jobs: Iterable[Job], observed_at: float) -> None:
         """All take effect side by side, and each is verified even if a later one fails."""
-        done: set[tuple[str, str]] = set()
+        done = {started.effect for started in self._under_way}
         with ExitStack() as verifications:
             for job in jobs:
-                if executor := self._begin(job, observed_at, done):
-                    executor.carry_out()
-                    verifications.callback(self._verify, job, executor, time.monotonic() + executor.verify_seconds)
+                if started := self._begin(job, observed_at, done):
+                    done.add(started.effect)
+                    started.executor.carry_out()
+                    verifications.callback(self._verify, started, time.monotonic() + started.executor.verify_seconds)
 
-    def _verify(self, job: Job, executor: Executor, deadline: float) -> None:
-        job.note(*executor.verify(deadline))
+    def follow_slow_actions(self) -> bool:
+        """Records the outcome of each that has ended, and returns True if any is still under way."""
+        for started in list(self._under_way):
+            self._under_way.remove(started)
+            self._verify(started, time.monotonic() + started.executor.verify_seconds)
+        return bool(self._under_way)
 
-    def _begin(self, job: Job, observed_at: float, done: set[tuple[str, str]]) -> Executor | None:
-        """The executor, once the request is permitted and its start is on record."""
+    def _verify(self, started: Started, deadline: float) -> None:
+        if started.executor.under_way():
+            self._under_way.append(started)
+        else:
+            started.job.note(*started.executor.verify(deadline))
+
+    def _begin(self, job: Job, observed_at: float, done: set[tuple[str, ...]]) -> Started | None:
+        """Returns the action once the request is permitted and its start is on record."""
         request, permit = job.request, self._check.check(job.record, job.request, job.evidence)
-        at = format_time(self._client.now())
-
-        def open_with(outcome: Outcome, detail: str) -> None:
-            target = request.target if isinstance(permit, Refusal) else permit.offer.target
-            asked = (target, request.release, permit.requested_by)
-            job.status.set_action(ActionRecord(request.id, request.action, at, outcome, detail, *asked))
-
+        opened = ActionRecord(
+            request.id,
+            request.action,
+            format_time(self._client.now()),
+            Outcome.REFUSED,
+            "",
+            request.target,
+            request.release,
+            permit.requested_by,
+            dry_run=request.dry_run,
+        )
         if isinstance(permit, Refusal):
-            open_with(Outcome.REFUSED, permit.reason)
+            job.status.set_action(replace(opened, detail=permit.reason))
             return None
+        offer, effect = permit.offer, _effect(permit.offer, permit.pod_uid)
+        opened = replace(opened, target=offer.target, dry_run=permit.dry_run)
         try:
-            if (remedy := (request.action, permit.offer.target)) in done:  # the evidence is from before that
-                raise Impossible("The same was done a moment ago, for another pod.")
+            if effect in done:  # the evidence is from before that
+                raise Impossible("The same was done a moment ago, or is still under way.")
             executor = executor_of(request.action)(self._tree, permit)
         except Impossible as why:
-            open_with(Outcome.REFUSED, str(why))
+            job.status.set_action(replace(opened, detail=str(why), bystanders=why.would_harm))
             return None
+        # The bystanders go on record with the start, so that a crash after the action cannot lose them.
+        opened.bystanders = permit.bystanders
+        opened.bystanders_unknown = harm_of(offer) is not None and offer.affects is None
         if permit.dry_run:
-            open_with(Outcome.DRY_RUN, f"Would {executor.plan()}.")
+            job.status.set_action(replace(opened, outcome=Outcome.DRY_RUN, detail=f"Would {executor.plan()}."))
             return None
-        open_with(Outcome.STARTED, f"About to {executor.plan()}.")
+        job.status.set_action(replace(opened, outcome=Outcome.STARTED, detail=f"About to {executor.plan()}."))
         recorded = False
         try:
             job.status.save()
@@ -83,6 +120,4 @@ class Remediator:
         finally:
             if not recorded:
                 job.note(Outcome.REFUSED, "The start could not be recorded in time, so nothing was done.")
-        if recorded:
-            done.add(remedy)
-        return executor if recorded else None
+        return Started(job, executor, effect) if recorded else None

@@ -60,7 +60,8 @@ def _tracers(tree: Tree, seen: Evidence) -> list[Tracer]:
 
 def _read(tree: Tree, subjects: Subjects) -> dict[str, Reach]:
     live = LiveTree(tree.prefix)  # other pods' mount tables stay out of a recording
-    used = mounted_devices(live) if any(_candidates(subject.seen) for subject in subjects.values()) else None
+    daemons = {daemon.pid for subject in subjects.values() for daemon in subject.seen.daemons}
+    used = mounted_devices(live, daemons) if any(_candidates(subject.seen) for subject in subjects.values()) else None
     found = {key: Reach(_sharing(live, s, used), _tracers(live, s.seen)) for key, s in subjects.items()}
     return {key: reach for key, reach in found.items() if reach.sharing or reach.tracers}
 

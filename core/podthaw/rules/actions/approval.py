@@ -11,6 +11,7 @@ from podthaw.rules.stuck.case import Case
 from podthaw.rules.text import count, listing
 
 VALID_SECONDS = 300  # after which whoever approved may no longer know the situation
+LOOK_AGAIN = "Look at the pod again with kubectl podthaw release, which approves exactly what it shows."
 
 
 class Approval(NamedTuple):
@@ -18,6 +19,7 @@ class Approval(NamedTuple):
     target: str
     reach: Reach
     dry_run: bool
+    remedy_id: str | None = None  # None where the spec names the target and the reach, and no id is known
 
 
 def reach_of(remedy: Remedy) -> Reach:
@@ -36,18 +38,28 @@ def remedy_named(spec: ReleaseSpec, diagnosis: Diagnosis | None) -> Remedy | str
     if spec.action not in ACTIONS:
         return f"podthaw has no action named {spec.action}. {_on_offer(diagnosis)}"
     remedies = diagnosis.remedies if diagnosis else []
-    meant = [remedy for remedy in remedies if remedy.action == spec.action and spec.target in (None, remedy.target)]
+    meant = [
+        remedy
+        for remedy in remedies
+        if remedy.action == spec.action and spec.target in (None, remedy.target) and spec.remedy_id in (None, remedy.id)
+    ]
     if len(meant) > 1:
         return f"{spec.action} is offered for several targets, and spec.target names none. {_on_offer(diagnosis)}"
     of_target = f" of {spec.target}" if spec.target else ""
+    if spec.remedy_id:
+        of_target += f" with the id {spec.remedy_id}"
     return meant[0] if meant else f"{spec.action}{of_target} is not on offer. {_on_offer(diagnosis)}"
 
 
 def approval_in(release: PodRelease) -> Approval | None:
     """Once the operator has filled in what the spec left open. The spec itself, which it cannot change, comes first."""
     spec, status = release.spec, release.status
-    target, reach = spec.target or status.target, spec.reach or status.reach
-    return None if target is None or reach is None else Approval(spec.action, target, reach, spec.dry_run)
+    target, reach = spec.target, spec.reach
+    if status.remedy_id is not None:  # a status without it may have been filled in from a later offer
+        target, reach = target or status.target, reach or status.reach
+    if target is None or reach is None:
+        return None
+    return Approval(spec.action, target, reach, spec.dry_run, spec.remedy_id or status.remedy_id)
 
 
 def mismatch(release: PodRelease, record: StuckPod) -> str | None:
@@ -59,7 +71,7 @@ def mismatch(release: PodRelease, record: StuckPod) -> str | None:
     return None
 
 
-def _excess(remedy: Remedy, approved: Reach) -> str | None:
+def excess_of(remedy: Remedy, approved: Reach) -> str | None:
     """The words go into an Event in the pod's namespace, so they name no other pod."""
     if approved.whole_node:
         return None
@@ -81,9 +93,14 @@ def decide_approved(
     remedy = next((r for r in diagnosis.remedies if (r.action, r.target) == (approval.action, approval.target)), None)
     if remedy is None:
         return Decision(
-            Reason.NOT_OFFERED, f"{approval.action} of {approval.target} is no longer on offer. {_on_offer(diagnosis)}"
+            Reason.NOT_OFFERED,
+            f"{approval.action} of {approval.target} is no longer on offer. {_on_offer(diagnosis)} {LOOK_AGAIN}",
         )
-    if excess := _excess(remedy, approval.reach):
+    if approval.remedy_id not in (None, remedy.id):
+        return Decision(
+            Reason.NOT_OFFERED, f"{remedy.action} of {remedy.target} would no longer do what was approved. {LOOK_AGAIN}"
+        )
+    if excess := excess_of(remedy, approval.reach):
         return Decision(Reason.NOT_OFFERED, excess)
     entry, dry_run = ACTIONS[remedy.action], approval.dry_run or config.mode == "DryRun"
     finalizers = (remedy.target,) if entry.action is Action.REMOVE_FINALIZERS else ()

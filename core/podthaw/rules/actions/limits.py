@@ -6,8 +6,12 @@ from podthaw.api.config import Remediation
 from podthaw.api.stuck import ActionRecord, Outcome
 
 
+def is_rehearsal(action: ActionRecord) -> bool:
+    return action.dry_run or action.outcome == Outcome.DRY_RUN
+
+
 def backoff_seconds(actions: Sequence[ActionRecord]) -> float:
-    tried = sum(record.outcome != Outcome.DRY_RUN and not record.refused_by_operator for record in actions)
+    tried = sum(not is_rehearsal(record) and not record.refused_by_operator for record in actions)
     return min(300, 5 * 2**tried) if tried else 0
 
 
@@ -17,15 +21,15 @@ def too_many_unhealthy(nodes: int, unhealthy: int, config: Remediation) -> bool:
 
 
 class ActionLimiter:
-    """A sliding minute of actions."""
+    """A sliding minute of actions. Rehearsals have the same limits but their own count, so they delay no real action."""
 
     def __init__(self) -> None:
-        self._taken: list[tuple[float, str | None]] = []
+        self._taken: list[tuple[float, str | None, bool]] = []
 
-    def record(self, at: float, node: str | None) -> None:
-        self._taken.append((at, node))
+    def record(self, at: float, node: str | None, dry_run: bool) -> None:
+        self._taken.append((at, node, dry_run))
 
-    def allows(self, now: float, node: str | None, config: Remediation) -> bool:
+    def allows(self, now: float, node: str | None, config: Remediation, dry_run: bool) -> bool:
         self._taken = [entry for entry in self._taken if entry[0] > now - 60]
-        on_node = sum(where == node for _, where in self._taken)
-        return len(self._taken) < config.max_actions_per_minute and on_node < config.max_actions_per_node_per_minute
+        nodes = [where for _, where, rehearsal in self._taken if rehearsal == dry_run]
+        return len(nodes) < config.max_actions_per_minute and nodes.count(node) < config.max_actions_per_node_per_minute

@@ -2,11 +2,20 @@
 
 from msgspec.structs import replace
 
-from podthaw.api.stuck import Action, Diagnosis, Remedy
+from podthaw.api.record import digest
+from podthaw.api.stuck import Action, Diagnosis, Harm, Remedy
+from podthaw.rules.actions.harm import harm_of
 from podthaw.rules.actions.table import ACTIONS, ActionEntry, Program
 from podthaw.rules.stuck.case import Case, Finding, Offer
 from podthaw.rules.stuck.steps import fill, fits
 from podthaw.rules.text import clip, printable
+
+# The values of an offer that decide what is done: a PID can be reused, and a path can be mounted anew.
+_IDENTIFYING_VALUES = ("command", "how", "device")
+_UNCLEAN_CRIO = (
+    "If crio does not stop in time, systemd kills it; from 1.31 it then checks its storage, and wipes all images and "
+    "containers if it cannot repair it."
+)
 
 
 def _applies(entry: ActionEntry, case: Case, uid: str, orphaned: bool) -> bool:
@@ -34,6 +43,33 @@ def offers_of(case: Case, diagnosis: Diagnosis, finding: Finding, uid: str, orph
     return found
 
 
+def _id_of(offer: Offer) -> str:
+    parts = [offer.action, offer.target, *(offer.values.get(name, "") for name in _IDENTIFYING_VALUES)]
+    return digest(ascii([str(part) for part in parts]))
+
+
+def _destroys(offer: Offer) -> str:
+    """The table's sentence, and what this target adds to it."""
+    sentences = [ACTIONS[offer.action].destroys]
+    if offer.action is Action.RESTART_SERVICE:
+        if offer.target != "kubelet.service":
+            sentences.append("On some systems, such as OpenShift and Bottlerocket, the kubelet restarts with it.")
+        sentences.append(
+            "A restarted kubelet before 1.35 takes pods with a readiness probe out of their Services for a moment. "
+            "It also kills pods whose node selector or affinity no longer matches; podthaw refuses if there is one."
+        )
+        if offer.target == "crio.service":
+            sentences.append(_UNCLEAN_CRIO)
+    elif offer.action is Action.UNMOUNT and harm_of(offer) is Harm.MOUNT_BROKEN:
+        sentences.append(
+            "The filesystem is shut down for every pod that shares it, and stays so after its server is back, "
+            "until it is mounted anew and those pods are recreated."
+        )
+    elif offer.action is Action.UNMOUNT and harm_of(offer) is Harm.REQUESTS_FAILED:
+        sentences.append("The pending reads and writes of every pod that shares the filesystem fail.")
+    return " ".join(sentences)
+
+
 def as_remedy(offer: Offer, pod_values: dict[str, str]) -> Remedy:
     entry, uid = ACTIONS[offer.action], pod_values["uid"]
     in_cgroups = {
@@ -46,10 +82,11 @@ def as_remedy(offer: Offer, pod_values: dict[str, str]) -> Remedy:
         offer.action,
         offer.target,
         clip(printable(entry.remedy.format_map(values)), 700),
-        entry.destroys,
+        _destroys(offer),
         offer.affects or [],
         affects_unknown=offer.affects is None,
         whole_node=offer.whole_node,
+        id=_id_of(offer),
     )
     return (
         replace(remedy, by_hand=fill(command, values, is_a_command=True))

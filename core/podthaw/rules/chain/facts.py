@@ -6,6 +6,7 @@ from podthaw.api.findings import Blocked
 from podthaw.api.kinds import ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME
 from podthaw.api.objects import ApiFacts, CsiDriver, CsiVolume, Ordinals
 from podthaw.api.pods import Pod
+from podthaw.api.stuck import ClaimFate, DeletedClaim
 from podthaw.rules.chain.objects import Objects, noting
 
 _MOST_CLAIMS = 8
@@ -38,6 +39,23 @@ def _follow_claim(pod: Pod, name: str, objects: Objects, facts: ApiFacts) -> Non
         if not pod.kubelet_is_done and (attached := objects.get(ATTACHMENT, _attachment_name(volume.spec.csi, node))):
             reason = f"keeps the volume {volume.metadata.name} attached to {node}"
             facts.blocks.append(Blocked(ATTACHMENT.name, attached.metadata.name, None, reason))
+
+
+def _follow_deletion(pod: Pod, name: str, objects: Objects, facts: ApiFacts) -> None:
+    """Lists the claim if it goes with the pod. It stays listed as Unread if it cannot be read."""
+    deleted = DeletedClaim(name, ClaimFate.UNREAD)
+    facts.deleted_claims.append(deleted)
+    claim = objects.get(CLAIM, name, pod.metadata.namespace)
+    if claim and claim.terminating:
+        deleted.reason = ClaimFate.TERMINATING
+    elif claim and any(owner.uid == pod.metadata.uid for owner in claim.metadata.owner_references):
+        deleted.reason = ClaimFate.OWNED_BY_POD  # an ephemeral volume, or a StatefulSet's with whenScaled: Delete
+    else:
+        facts.deleted_claims.remove(deleted)
+        return
+    deleted.volume = claim.spec.volume_name
+    if deleted.volume and (volume := objects.get(VOLUME, deleted.volume)):
+        deleted.reclaim_policy = volume.spec.persistent_volume_reclaim_policy
 
 
 def _follow_owner(pod: Pod, objects: Objects, facts: ApiFacts) -> None:
@@ -87,6 +105,9 @@ def read_facts(pod: Pod, objects: Objects, stopping_fails: bool = False) -> ApiF
     for name in pod.claims[:_MOST_CLAIMS] if node else ():
         with noting(facts.unasked):
             _follow_claim(pod, name, objects, facts)
+    for name in pod.claims:
+        with noting(facts.unasked):
+            _follow_deletion(pod, name, objects, facts)
     for follow in (_follow_owner, _follow_namespace):
         with noting(facts.unasked):
             follow(pod, objects, facts)

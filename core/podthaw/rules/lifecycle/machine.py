@@ -8,6 +8,7 @@ from podthaw.api.record import Condition, format_time, keep_transition_times, pa
 from podthaw.api.release import PodRelease
 from podthaw.api.stuck import ActionRecord, Outcome, Phase, Reason, Request
 from podthaw.rules.actions import policy
+from podthaw.rules.actions.pinning import with_offer_times
 from podthaw.rules.actions.policy import Decision
 from podthaw.rules.actions.table import ACTIONS, NO_SAFE_ACTION, Program
 from podthaw.rules.lifecycle.model import Now, Observation, PodChange, State, Timers, Transition, operators_part
@@ -70,12 +71,21 @@ class _Step:
             longest_wait=max(_RECHECK_SECONDS, self.at.seen.least_probe_interval / _RECHECKS_PER_PROBE)
         )
 
+    def _record_diagnosis(self) -> None:
+        """The only way by which a remedy gets on record, since a PodRelease is pinned by the remedy's times."""
+        at = self.at
+        self.status.diagnosis = replace(
+            at.diagnosis,
+            remedies=with_offer_times(at.diagnosis.remedies, at.status.diagnosis, at.now.wall),
+            deleted_claims=at.case.facts.deleted_claims,
+        )
+
     def _diagnose(self) -> None:
         at, status = self.at, self.status
         if status.diagnosis and status.diagnosis.cause != at.diagnosis.cause and not at.sidecar_is_behind:
             self.probes.hurry()
         if at.unconfirmed_seconds <= 0:
-            status.diagnosis = at.diagnosis
+            self._record_diagnosis()
         if (wait := policy.seconds_to_wait(at.case)) is None:
             status.act_not_before = None
             return
@@ -108,6 +118,7 @@ class _Step:
             self.release.metadata.name,
             spec.requested_by,
             refused_by_operator=True,
+            dry_run=spec.dry_run,
         )
         dropped = [action for action in actions if action.refused_by_operator][: 1 - _MOST_REFUSALS]
         self.status.actions = [*(action for action in actions if action not in dropped), refusal]
@@ -136,7 +147,7 @@ class _Step:
 
     def enter_orphaned(self) -> None:
         if (evidence := self.at.case.evidence) and evidence.task_count != 0:
-            self.status.diagnosis = self.at.diagnosis
+            self._record_diagnosis()
         self.status.resolved_at = self.status.act_not_before = None
         if self.status.diagnosis and self.status.diagnosis.remedies:
             self._explain(Phase.ORPHANED, Reason.NEEDS_APPROVAL, policy.AWAITS_APPROVAL)
@@ -162,7 +173,7 @@ class _Step:
 
     def enter_acting_on_a_release(self) -> None:
         assert self.progress is not None and self.progress.decision is not None
-        self.status.diagnosis = self.at.diagnosis
+        self._record_diagnosis()
         self._act(self.progress.decision, self.release)
 
     def enter_awaiting_clean_up(self) -> None:
@@ -189,7 +200,7 @@ class _Step:
 
     def enter_backing_off(self) -> None:
         self._diagnose()
-        self._explain(Phase.STUCK, Reason.BACKING_OFF, "The last try did not release the pod; see status.actions.")
+        self._explain(Phase.STUCK, Reason.BACKING_OFF, "The last try has not released the pod; see status.actions.")
         self.wait_seconds = self.at.backoff_seconds
 
     def enter_rate_limited(self) -> None:

@@ -5,16 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podthaw.api.release import PodRelease, ReleasePhase, ReleaseStatus
+from podthaw.api.release import REHEARSED, PodRelease, ReleasePhase, ReleaseStatus
 from podthaw.api.stuck import ActionRecord, Outcome, Reason, StuckPod
-from podthaw.rules.actions.approval import (
-    VALID_SECONDS,
-    approval_in,
-    decide_approved,
-    mismatch,
-    reach_of,
-    remedy_named,
-)
+from podthaw.rules.actions.approval import LOOK_AGAIN, VALID_SECONDS, approval_in, decide_approved, mismatch
+from podthaw.rules.actions.pinning import pin
 from podthaw.rules.actions.policy import Decision, objection
 from podthaw.rules.lifecycle.situation import Situation
 
@@ -22,7 +16,6 @@ _OUTCOME_SECONDS = 900  # for a sidecar that went down with its own action to co
 _PHASES: dict[str, ReleasePhase] = {
     Outcome.STARTED: ReleasePhase.RUNNING,
     Outcome.SUCCEEDED: ReleasePhase.SUCCEEDED,
-    Outcome.DRY_RUN: ReleasePhase.SUCCEEDED,
     Outcome.REFUSED: ReleasePhase.REFUSED,
 }
 
@@ -56,6 +49,8 @@ def _outcome_on_record(release: PodRelease, record: StuckPod | None) -> ActionRe
 def _reported(release: PodRelease, action: ActionRecord) -> ReleaseStatus:
     if action.outcome == Outcome.DRY_RUN and not release.spec.dry_run:
         return _with(release, ReleasePhase.REFUSED, f"remediation.mode is DryRun. {action.detail}")
+    if action.outcome == Outcome.DRY_RUN:
+        return replace(_with(release, ReleasePhase.SUCCEEDED, action.detail), rehearsal=REHEARSED)
     return _with(release, _PHASES.get(action.outcome, ReleasePhase.FAILED), action.detail)
 
 
@@ -92,7 +87,7 @@ def _hold(release: PodRelease, need: Need, why: str) -> Progress:
 def _towards_the_action(at: Situation, release: PodRelease) -> Progress:
     seen, config, approval = at.seen, at.seen.config.remediation, approval_in(release)
     if approval is None:
-        return _refuse(release, "Its status was changed, and no longer says what was approved.")
+        return _end(release, f"Its status does not say which remedy was on offer when it was created. {LOOK_AGAIN}")
     if seen.namespace_annotations is None:
         return _hold(release, Need.NAMESPACE, "Reading the pod's namespace.")
     if forbidden := objection(seen.pod, at.case.overdue_seconds, config, seen.namespace_annotations):
@@ -129,10 +124,9 @@ def progress_of(at: Situation, release: PodRelease) -> Progress:
         return _end(
             release, f"It has gone stale: it could not begin within {VALID_SECONDS} s of its approval.{held_by}"
         )
-    if release.status.phase is None:  # what was approved is what the record said, before any new diagnosis
-        remedy = remedy_named(release.spec, record.status.diagnosis)
-        if isinstance(remedy, str):
-            return _refuse(release, remedy)
-        reach = release.spec.reach or reach_of(remedy)
-        release = replace(release, status=ReleaseStatus(None, None, remedy.target, reach, record.metadata.uid))
+    if release.status.phase is None:
+        pinned = pin(release, record)
+        if isinstance(pinned, str):
+            return _refuse(release, pinned)
+        release = replace(release, status=pinned)
     return _towards_the_action(at, release)

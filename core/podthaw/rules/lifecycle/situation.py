@@ -20,6 +20,8 @@ _CLEAN_UP_SECONDS = 20  # for the kubelet's last steps, which must not replace t
 _FIRST_EVIDENCE_SECONDS = 14  # enough for a look that waits out a silent runtime; then the pod is diagnosed without
 CONFIRM_SECONDS = 10  # for which a new cause must last, where no second look confirms it sooner
 _BEHIND_SECONDS = 120  # after an overdue probe, in which the sidecar is taken to have too much to do
+_LONGEST_ACTION_SECONDS = 180  # the sidecar reports every outcome within this, unless it has died
+_UNDER_WAY_SECONDS = 10
 _ORPHAN_NOTICE_SECONDS = 10  # for the sidecar to say that processes have outlived the object
 
 
@@ -199,6 +201,9 @@ class Situation:
 
     @property
     def backoff_seconds(self) -> float:
+        started = [parse_time(a.at) for a in self._actions if a.outcome == Outcome.STARTED and a.action in NODE_ACTIONS]
+        if any(self.now.wall - at < _LONGEST_ACTION_SECONDS for at in started):  # a slow action outlasts its request
+            return _UNDER_WAY_SECONDS
         return self.timers.acted_at + limits.backoff_seconds(self.status.actions) - self.now.monotonic
 
     @property

@@ -25,7 +25,7 @@ def other_users(case: Case, device: str) -> list[str] | None:
 
 
 def on_a_mount(case: Case, action: Action, mount: MountEvidence, **values: str) -> Offer:
-    values |= {"mount": mount.path, "device": mount.device}
+    values |= {"mount": mount.path, "device": mount.device, "type": mount.type}
     return Offer(
         action, mount.path, values, [] if mount.node_disk else other_users(case, mount.device), mount.node_disk
     )

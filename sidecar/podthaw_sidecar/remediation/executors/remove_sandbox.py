@@ -1,5 +1,7 @@
 """RemoveSandbox: has the runtime stop and remove the sandboxes of a pod that has no task left."""
 
+import threading
+import time
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -7,6 +9,7 @@ from pure_protobuf.annotations import Field
 from pure_protobuf.message import BaseMessage
 
 from podthaw.api.findings import Reply
+from podthaw.api.stuck import Outcome
 from podthaw.errors import first_line
 from podthaw.kernel.tree import LiveTree
 from podthaw.node import cri
@@ -14,9 +17,13 @@ from podthaw.node.root import node_root
 from podthaw.node.runtime import ANSWER_SECONDS, read_runtime
 from podthaw.rules.stuck.quoting import clip_middle
 from podthaw.rules.text import listing, short_id
-from podthaw_sidecar.remediation.executor import Begun, Impossible, Permit, SingleStep
+from podthaw_sidecar.remediation.executor import Begun, Impossible, Permit, Result, SingleStep
 
-_CALL_SECONDS = 12
+# Closing the connection cancels the runtime's network teardown. CRI-O then marks the network as stopped all the same,
+# and the pod's address leaks (server/sandbox_network.go). So the calls run in a thread, and outlast our report of them.
+_CALL_SECONDS = 3600
+_WAIT_SECONDS = 5  # in the loop that answers for every stuck pod of the node
+_REPORT_SECONDS = 130  # CRI-O allows its teardown one minute, and the kubelet allows the whole call two
 
 
 @dataclass
@@ -37,6 +44,23 @@ class RemoveSandbox(SingleStep):
             raise Impossible(f"The runtime does not list its sandboxes: {first_line(error)}.") from error
         if not self._ids:
             raise Impossible("The runtime lists no sandbox of the pod.")
+        self._calls = threading.Thread(target=super().carry_out, name="remove-sandbox", daemon=True)
+
+    def carry_out(self) -> None:
+        self._calls.start()
+        self._calls.join(_WAIT_SECONDS)
+
+    def under_way(self) -> bool:
+        return self._calls.is_alive() and time.monotonic() - self._began < _REPORT_SECONDS
+
+    def verify(self, deadline: float) -> Result:
+        if self._calls.is_alive():
+            return Result(
+                Outcome.FAILED,
+                f"The runtime has not managed to {self.plan()} in {_REPORT_SECONDS} s. "
+                "The call stays open, so it may yet finish.",
+            )
+        return super().verify(deadline)
 
     def plan(self) -> str:
         return f"stop and remove the sandbox {listing(map(short_id, self._ids))}"

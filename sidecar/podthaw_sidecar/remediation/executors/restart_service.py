@@ -2,12 +2,15 @@
 
 import time
 
+from podthaw.api.stuck import Harm
 from podthaw.errors import first_line
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import CGROUP_ROOT, detect_layout
 from podthaw.kernel.tasks import pod_of_process
 from podthaw.kernel.tree import LiveTree
+from podthaw.rules.actions.harm import as_bystander
+from podthaw.rules.text import count
 from podthaw.rules.waits import DAEMON_UNITS, is_shim
 from podthaw_sidecar.remediation.children import systemctl
 from podthaw_sidecar.remediation.executor import Begun, Impossible, Permit, SingleStep
@@ -15,6 +18,10 @@ from podthaw_sidecar.remediation.signals import lives, signal_if, status_of
 
 _RESTARTED_WITH_IT = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
 _STOP_SECONDS = 8  # a daemon that hangs ignores SIGTERM, and systemd would wait 90 s
+# crio writes clean.shutdown as the last step of its stop. Without that file it repairs or wipes its storage at the
+# next start (internal/lib/container_server.go). So podthaw never kills it, and waits out systemd's own timeout.
+_CRIO, _CRIO_STOP_SECONDS = "crio.service", 120
+_KUBELET = "kubelet.service"
 _MOST_UNITS = 20
 
 
@@ -51,11 +58,24 @@ class RestartService(SingleStep):
             self._state = _show(tree, self._unit)
             if self._state.get("LoadState") != "loaded":
                 raise Impossible(f"systemd cannot start {self._unit}, which is {self._state.get('LoadState')}.")
-            self._require_that_containers_outlive_it()
+            self._units = self._units_that_restart()
         except OSError as error:
             raise Impossible(f"The node's systemd cannot be asked: {first_line(error)}.") from error
+        self._old_pid = int(self._state.get("MainPID") or 0)
+        if _KUBELET in self._units:
+            self._require_that_the_kubelet_keeps_every_pod()
 
-    def _require_that_containers_outlive_it(self) -> None:
+    def _require_that_the_kubelet_keeps_every_pod(self) -> None:
+        if rejected := self.permit.rejected_after_a_restart():
+            raise Impossible(
+                f"The restarted kubelet would kill {count(len(rejected), 'running pod')} whose node selector or "
+                "affinity no longer matches the node; the StuckPod's actions name them. Restore the node's labels, "
+                "or delete those pods yourself, and then ask again.",
+                [as_bystander(pod, Harm.REJECTED_BY_KUBELET) for pod in rejected],
+            )
+
+    def _units_that_restart(self) -> list[str]:
+        """The unit, and those that systemd restarts with it. Raises Impossible if one would take containers down."""
         units = [self._unit]
         for unit in units:
             state = self._state if unit == self._unit else _show(self.tree, unit)
@@ -65,24 +85,34 @@ class RestartService(SingleStep):
             units += sorted({name for key in _RESTARTED_WITH_IT for name in state.get(key, "").split()} - set(units))
             if len(units) > _MOST_UNITS:
                 raise Impossible(f"More than {_MOST_UNITS} units would be restarted with {self._unit}.")
+        return units
+
+    def _names(self) -> str:
+        return f"{self._unit}, and with it {_KUBELET}" if _KUBELET in self._units[1:] else self._unit
 
     def plan(self) -> str:
-        return f"restart {self._unit}"
+        return f"restart {self._names()}"
+
+    def under_way(self) -> bool:
+        if self._unit != _CRIO or self._error or not self._old_pid:
+            return False
+        return lives(self.tree, self._old_pid) and time.monotonic() - self._began < _CRIO_STOP_SECONDS
 
     def act(self) -> str:
         if self._state.get("FreezerState", "running") != "running":
             systemctl(self.tree, "thaw", "--", self._unit)
         if self._state.get("ActiveState") == "failed":  # or systemd's limit on starts could refuse it
             systemctl(self.tree, "reset-failed", "--", self._unit)
-        old = int(self._state.get("MainPID") or 0)
+        old = self._old_pid
         systemctl(self.tree, "restart", "--no-block", "--", self._unit)
         deadline = time.monotonic() + _STOP_SECONDS
-        while old and lives(self.tree, old):
+        while old and self._unit != _CRIO and lives(self.tree, old):
             if time.monotonic() > deadline:
-                killed = signal_if([old], lambda: [int(_show(self.tree, self._unit).get("MainPID") or 0)])
-                return f"Restarted {self._unit}{', whose process had to be killed' * bool(killed)}"
+                if signal_if([old], lambda: [int(_show(self.tree, self._unit).get("MainPID") or 0)]):
+                    return f"Restarted {self._names()}; its old process had to be killed"
+                break
             time.sleep(0.2)
-        return f"Restarted {self._unit}"
+        return f"Restarted {self._names()}"
 
     @classmethod
     def missing_effect(cls, tree: LiveTree, begun: Begun) -> str | None:
