@@ -38,6 +38,7 @@ def measure():
                 open_device(root, process.pid, number, "/dev/null")
         yield "No GPU", _millicores(node, gpus), "nothing"
         os.environ["STAND_IN_GPU"] = str(state := install_stand_in(root))
+        yield "NVIDIA, with no GPU pod", _millicores(node, gpus), "2 millicores"
         put(state, f"ok {processes[0].pid} 60 4096")
         open_device(root, processes[0].pid, 30, "/dev/nvidia0")
         yield "NVIDIA", _millicores(node, gpus), "2 millicores"

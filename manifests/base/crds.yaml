@@ -189,8 +189,8 @@ spec:
                 description: Whether GPUs are read.
                 type: object
                 properties:
-                  enabled: {description: 'Read GPU use. While this is on, the sidecar holds NVIDIA''s driver open, so turn
-                      it off to unload that.', type: boolean, default: true}
+                  enabled: {description: Read GPU use. The sidecar has NVIDIA's driver open only while a pod's process has.,
+                    type: boolean, default: true}
                 default: {}
             default: {}
           status:

@@ -1,5 +1,7 @@
 /* A stand-in for libnvidia-ml with one GPU. Each call reads the file that STAND_IN_GPU names:
-   a mode (ok, hang, crash, lost, mig, mps, unsupported, bogus or absent), a PID, its percent and its MiB. */
+   a mode (ok, hang, crash, lost, mig, mps, unsupported, bogus or absent), a PID, its percent and its MiB.
+   Each start adds a byte to that file's name plus ".device", and keeps it open as NVML keeps /dev/nvidiactl. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,7 +31,13 @@ static int has_room(unsigned *count, void *items, unsigned needed) {
   return fits;
 }
 
-int nvmlInitWithFlags(unsigned flags) { return state(), is("absent") ? DRIVER_NOT_LOADED : SUCCESS; }
+int nvmlInitWithFlags(unsigned flags) {
+  char device[4096];
+  snprintf(device, sizeof device, "%s.device", getenv("STAND_IN_GPU"));
+  if (write(open(device, O_WRONLY | O_CREAT | O_APPEND, 0600), ".", 1) != 1) abort();
+  return state(), is("absent") ? DRIVER_NOT_LOADED : SUCCESS;
+}
+
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 1, SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return *handle = mode, state(); }
 int nvmlDeviceGetUUID(void *handle, char *uuid, unsigned room) { return strcpy(uuid, "GPU-0a1b"), SUCCESS; }

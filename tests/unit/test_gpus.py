@@ -5,34 +5,22 @@ import json
 import psutil
 import pytest
 
-from podthaw.api.record import to_json
 from podthaw.rules.history.model import WHOLE, GpuLevel
 from podthaw.rules.history.steps import merged
 from podthaw.rules.usage.conditions import gpus as condition
-from podthaw_sidecar.gpus import nvidia, reader
+from podthaw_sidecar.gpus import nvidia
 from podthaw_sidecar.publishing.metrics import Exposition
 from tests.support.fake_node import put
-from tests.support.gpus import install_stand_in, open_device
+from tests.support.gpus import gpu_node, install_stand_in, open_device, status
 from tests.support.in_process import in_process
 from tests.support.metrics import metric
-from tests.support.simulation import MIB, SimulatedNode
+from tests.support.simulation import MIB
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch):
-    with SimulatedNode(tmp_path, nodes=1) as node:
-        monkeypatch.setattr(reader, "clock", lambda: node.now)
-        node.trainer, node.reader = node.pod("trainer"), reader.GpuReader(node.sampler)
-        node.run(5)
+def node(tmp_path):
+    with gpu_node(tmp_path) as node:
         yield node
-        node.reader.nvidia.stop()
-
-
-def status(node, rounds=2):
-    for _ in range(rounds):
-        node.reader.read()
-        node.run(10)
-    return to_json(node.context.usage(node.sampler.history(node.trainer.uid), None))
 
 
 @pytest.fixture

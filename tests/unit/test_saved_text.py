@@ -146,6 +146,11 @@ def test_lost_objects_are_told_first_and_the_others_are_used(tmp_path, stuck, wo
     assert len(recording.incomplete) == 1 and not recording.lists_every_pod
 
 
+def test_a_history_that_cannot_be_read_is_a_loss(stuck):
+    [reason] = unpack({"pod.json": as_json(stuck).encode(), "history.json": b"{"}, "").incomplete
+    assert reason.startswith("history.json cannot be read")
+
+
 def test_a_link_and_a_file_that_may_not_be_read_are_named(tmp_path, well, stuck, monkeypatch):
     put(tmp_path / "in/a.json", as_json(well))
     put(tmp_path / "in/b.json", as_json(stuck))

@@ -132,7 +132,7 @@ class InspectionSettings(Record):
 
 class GpuSettings(Record):
     enabled: bool = True
-    """Read GPU use. While this is on, the sidecar holds NVIDIA's driver open, so turn it off to unload that."""
+    """Read GPU use. The sidecar has NVIDIA's driver open only while a pod's process has."""
 
 
 class ConfigSpec(Record):

@@ -112,7 +112,7 @@ def _add_saved_files(recording: Recording, entries: Entries, prefix: str, skippe
             try:
                 recording.history = transport.decode(as_text(data).read().encode())
             except transport.Unreadable as error:
-                found.unread.append(f"{_HISTORY} cannot be read: {first_line(error)}")
+                found.incomplete.append(f"{_HISTORY} cannot be read: {first_line(error)}")
         else:
             found.add(own_name, data, NAMED.get(own_name))
     recording.pods = None if found.pods is None else list(found.pods.values())
