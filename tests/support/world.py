@@ -71,7 +71,8 @@ class Node:
         with self.lock:
             self.workloads.append(workload := Workload(self, pod, command, uid or pod["metadata"]["uid"]))
         running = {"name": "app", "containerID": f"containerd://{container_id(workload.key)}", "state": {"running": {}}}
-        self.world.set_status(pod, phase="Running", containerStatuses=[running])
+        ready = [{"type": "Ready", "status": "True"}]
+        self.world.set_status(pod, phase="Running", conditions=ready, containerStatuses=[running | {"ready": True}])
         return workload
 
     def run_stuck(self, name, **options):

@@ -8,11 +8,12 @@ from podthaw.errors import UnusableInput
 from podthaw.rules.text import amount
 from podthaw.rules.usage import kills
 from podthaw.rules.usage.freshness import is_doubtful
-from podthaw.rules.usage.node import io_of
+from podthaw.rules.usage.node import io_of, over_its_share
 from podthaw_cli.render import remarks
 from podthaw_cli.render.description import paragraph, print_node, print_pod
 from podthaw_cli.render.output import notify, print_items, say
 from podthaw_cli.scope import Scope, without_pod_prefix
+from podthaw_cli.sources.flagged import flagged, flagged_usages
 from podthaw_cli.sources.opening import open_source
 from podthaw_cli.sources.records import NoSuchPod
 from podthaw_cli.sources.source import Source
@@ -27,14 +28,15 @@ def _last_kill(snapshots: list[PodSnapshot]) -> list[str]:
 
 def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
     """The names that a PodUsage leaves out, for whoever may read the node's figures."""
-    flags = {c.type for c in usage.status.conditions if "another namespace" in c.message}
+    flags = {c.type for c in usage.status.conditions} & {CPU_CONTENDED, IO_STALLED}
     nodes = source.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes() if flags else []
     sentences: list[str] = []
     for status in (node.status for node in nodes if not is_doubtful(node.status, source.now())):
         writer = max(status.heaviest_pods, key=io_of, default=None)
-        if CPU_CONTENDED in flags:
+        strangers = [pod for pod in status.heaviest_pods if pod.namespace != usage.metadata.namespace]
+        if CPU_CONTENDED in flags and any(over_its_share(pod) > 0 for pod in strangers):
             sentences += filter(None, [remarks.over_their_share(status)])
-        if IO_STALLED in flags and writer and io_of(writer):
+        if IO_STALLED in flags and writer and writer in strangers and io_of(writer):
             sentences.append(
                 f"The pod that uses the disks most is {remarks.full_name(writer)} ({amount(io_of(writer))} a second)."
             )
@@ -43,13 +45,20 @@ def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
 
 def _describe_pod(source: Source, scope: Scope, output: str | None) -> None:
     try:
-        usages = source.usages()
+        usages = flagged_usages(source, in_any_phase=True)
     except NoSuchPod:
         if output or not (sentences := _last_kill(source.snapshots(moved=True))):
             raise
         say(f"No pod {scope.pod} runs {source.where}.")
         paragraph(sentences[0])
         return
+    pods = {pod.metadata.uid: pod for pod in source.listed_pods or ()}
+    if any(pod.finished for pod in pods.values()):
+        final = {usage.spec.pod_uid: usage for usage in source.finished(0)}
+        usages = [
+            flagged(final[uid], pods[uid], source.now()) if (uid := usage.spec.pod_uid) in final else usage
+            for usage in usages
+        ]
     if output:
         print_items(POD_USAGE, usages, output)
         return
@@ -61,12 +70,13 @@ def _describe_pod(source: Source, scope: Scope, output: str | None) -> None:
         ]
         told = any(condition.type == OOM_KILLED for condition in usage.status.conditions)
         own = [] if told else [s for s in source.snapshots() if s.spec.pod_uid == usage.spec.pod_uid]
-        print_pod(usage, source.now(), stuck, _last_kill(own) + _neighbours(source, scope, usage))
+        last = _last_kill(own) + _neighbours(source, scope, usage)
+        print_pod(usage, pods.get(usage.spec.pod_uid), source.now(), stuck, last)
 
 
 def _flagged(source: Source) -> list[PodUsage]:
     try:
-        return [usage for usage in source.usages() if usage.status.conditions]
+        return [usage for usage in flagged_usages(source) if usage.status.conditions]
     except UnusableInput as error:
         source.notices.append(f"The node's pods are not listed: {error}")
         return []
@@ -93,5 +103,5 @@ def show_description(scope: Scope, output: str | None) -> None:
         source = _describe_node(replace(scope, pod=None, node=node, all_namespaces=True), output)
     else:
         scope = replace(scope, pod=without_pod_prefix(name))
-        _describe_pod(source := open_source(scope, for_figures=True), scope, output)
+        _describe_pod(source := open_source(scope), scope, output)
     notify(*dict.fromkeys(source.notices))

@@ -20,6 +20,7 @@ from podthaw_cli.render.live_rows import Frame, Line, Place, Trends, level_at
 from podthaw_cli.render.output import cell, cores, notify
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.earlier import Earlier
+from podthaw_cli.sources.flagged import NOT_FLAGGED, flagged_usages
 from podthaw_cli.sources.opening import open_source
 from podthaw_cli.sources.replay import Replay
 from podthaw_cli.sources.source import Source
@@ -35,7 +36,7 @@ _PAST_SECONDS, _FRAME_SECONDS = 150, 5  # before and after --at
 
 def _frame(source: Source) -> Frame:
     source.notices.clear()
-    usages, nodes = source.usages(), source.nodes()
+    usages, nodes = flagged_usages(source), source.nodes()
     return Frame(source.now(), usages, source.stuck(), nodes)
 
 
@@ -194,7 +195,7 @@ class LiveView(App[None]):
 def _view_of_the_past(source: Source, scope: Scope, at: str) -> LiveView:
     earlier = Earlier(source, scope, at, _PAST_SECONDS)
     moments = range(earlier.first, earlier.last + 1, _FRAME_SECONDS)
-    notify(*source.notices)
+    notify(*source.notices, NOT_FLAGGED)
     frame_at = cache(lambda index: Frame(moments[index], earlier.usages(moments[index]), []))
     return LiveView(frame_at, len(moments), 1, start=moments.index(earlier.at))
 

@@ -19,6 +19,7 @@ from podthaw_cli.render.output import Row, notify, print_items, print_table
 from podthaw_cli.render.tables import millicores_of
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.earlier import Earlier
+from podthaw_cli.sources.flagged import NOT_FLAGGED, flagged_usages
 from podthaw_cli.sources.opening import open_source
 
 _WATCH_SECONDS = 3
@@ -35,8 +36,9 @@ def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: floa
     rows = []
     for name in sorted(groups, key=lambda name: (SORT_KEYS[sort_by](totals[name]), name or "")):
         doubtful = sum(millicores_of(u.status) is None or is_doubtful(u.status, now) for u in groups[name])
-        rows.append((name, len(groups[name]), *tables.usage_cells(totals[name].status, False), doubtful))
-    print_table((group_by.upper(), "PODS", *tables.usage_header(False), "STALE-OR-UNKNOWN"), rows)
+        flagged = sum(bool(usage.status.conditions) for usage in groups[name])
+        rows.append((name, len(groups[name]), *tables.usage_cells(totals[name].status, False), doubtful, flagged))
+    print_table((group_by.upper(), "PODS", *tables.usage_header(False), "STALE-OR-UNKNOWN", "FLAGGED"), rows)
 
 
 def _header(view: str, wide: bool, with_gpus: bool) -> Row:
@@ -73,6 +75,8 @@ def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by:
     print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide, with_gpus)), rows)
     if view == "pods":
         notify(*(f"{u.metadata.name}: {remark}" for u in usages if (remark := remarks.about_kernel_memory(u.status))))
+    else:  # these views have no column for flags, and no row for a container that is down
+        notify(*(f"{u.metadata.name}: {tables.flags_of(u.status)}" for u in usages if tables.state_of(u.status)))
     if view == "containers":
         _notify_of_omitted_containers(usages)
 
@@ -105,7 +109,7 @@ def show_top(
     source = open_source(scope, for_figures=True)
     earlier = Earlier(source, scope, at) if at else None
     while True:
-        usages = in_order(earlier.usages(earlier.at) if earlier else source.usages(), sort_by)
+        usages = in_order(earlier.usages(earlier.at) if earlier else flagged_usages(source), sort_by)
         if watch and sys.stdout.isatty():
             click.clear()
         if output in ("json", "yaml"):
@@ -118,6 +122,8 @@ def show_top(
             _print(usages, scope, view, output == "wide", sort_by, source.now())
             if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):
                 notify(f"Only the heaviest processes are listed.{' podthaw inspect POD shows them all.' * (not at)}")
+        if usages and output not in ("json", "yaml") and (earlier or source.listed_pods is None):
+            notify(NOT_FLAGGED)
         notify(*source.notices)
         source.notices.clear()
         if not watch:

@@ -5,11 +5,23 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from podthaw.api.usage import CONDITIONS, Consumer, Cpu, Io, Memory, NodeUsage, PodUsage, UsageStatus
+from podthaw.api.pods import Pod
+from podthaw.api.usage import (
+    CONDITIONS,
+    CRASH_LOOPING,
+    RESTARTED,
+    Consumer,
+    Cpu,
+    Io,
+    Memory,
+    NodeUsage,
+    PodUsage,
+    UsageStatus,
+)
 from podthaw.rules.text import in_a_row, printable
 from podthaw.rules.usage.freshness import is_doubtful
 from podthaw.rules.usage.memory_words import made_of
-from podthaw_cli.render import remarks, tables
+from podthaw_cli.render import pod_state, remarks, tables
 from podthaw_cli.render.output import Row, age, cores, print_table, say, size
 
 _WIDEST = 120
@@ -41,16 +53,22 @@ def _sampled(usage: PodUsage | NodeUsage, now: float | None) -> str:
     )
 
 
-def _findings(status: UsageStatus, now: float | None) -> Iterator[str]:
+def _findings(status: UsageStatus, pod: Pod | None, now: float | None) -> Iterator[str]:
     for condition in status.conditions:
         since = f" ({age(condition.last_transition_time, now)})" if now else ""
         yield f"{condition.type}{since}: {condition.message}"
     troubles = list(remarks.troubles_of_a_pod(status))
+    if pod and not any(condition.type in (CRASH_LOOPING, RESTARTED) for condition in status.conditions):
+        troubles += pod_state.earlier_restarts(pod)
     yield from troubles
-    if status.unchecked is None:
+    if pod is None:
+        yield "The pod's object was not read, so it may be crashing, unready or stuck: its figures cannot tell."
+    if status.finished_at:
+        yield "It has ended, so only its highest figures are left."
+    elif status.unchecked is None:
         measured = status.cpu or status.memory
         yield "Its sidecar is too old to judge it." if measured else "There are no figures, so nothing was checked."
-    elif not status.conditions and len(status.unchecked) < len(CONDITIONS):
+    elif pod and pod.deadline is None and not status.conditions and len(status.unchecked) < len(CONDITIONS):
         scope = " among what was checked" if status.unchecked else " that its figures can show"
         yield f"Nothing {'else ' * bool(troubles)}is wrong{scope}."
     yield from remarks.about_a_pod(status)
@@ -121,15 +139,16 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
         )
 
 
-def print_pod(usage: PodUsage, now: float | None, first: list[str], last: list[str]) -> None:
+def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[str], last: list[str]) -> None:
     """`first` and `last` are sentences from other objects, which stand before and after its own."""
     status, node = usage.status, f" on {usage.spec.node_name}" if usage.spec.node_name else ""
     say(tables.full_name(usage) + node + _sampled(usage, now))
-    for sentence in (*first, *_findings(status, now), *last):
+    for sentence in (*first, *_findings(status, pod, now), *last):
         paragraph(sentence)
     if status.unchecked:
         paragraph(f"Not checked, for lack of figures or of time: {in_a_row(status.unchecked)}.")
-    if figures := [(label, text) for label, text in _figures(status) if text]:
+    state = [("State", pod_state.summary(pod)), *(("Exited", text) for text in pod_state.exits(pod))] if pod else []
+    if figures := [(label, text) for label, text in (*state, *_figures(status)) if text]:
         say()
         for label, text in figures:
             say(f"  {label:<9}{text}")

@@ -45,9 +45,12 @@ def _nodes(frame: Frame) -> Level:
     lines = []
     for node, members in grouped(frame.usages, "node").items():
         total, stuck = added_up(members), sum(record.spec.node_name == node for record in frame.stuck)
-        cells = (size(tables.working_set_of(total)), len(members), stuck)
+        flagged = sum(bool(usage.status.conditions) for usage in members)
+        cells = (size(tables.working_set_of(total)), len(members), stuck, flagged)
         lines.append(Line((node or UNNAMED_NODE,), node or UNNAMED_NODE, tables.millicores_of(total), cells, ()))
-    return Level(("NODE", "MEMORY", "PODS", "STUCK"), (), sorted(lines, key=lambda line: -(line.millicores or 0)))
+    return Level(
+        ("NODE", "MEMORY", "PODS", "STUCK", "FLAGGED"), (), sorted(lines, key=lambda line: -(line.millicores or 0))
+    )
 
 
 def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
@@ -55,7 +58,9 @@ def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
     for usage in in_order(usages, "cpu"):
         status, name = usage.status, tables.full_name(usage)
         flag = status.conditions[0].type if status.conditions else tables.condition_of(usage, frame.now)
-        state = tables.freshness(status, frame.now) if is_doubtful(status, frame.now) else flag
+        state = flag
+        if is_doubtful(status, frame.now):
+            state = ", ".join(filter(None, [tables.freshness(status, frame.now), tables.state_of(status)]))
         cells = dict(zip(tables.usage_header(True), tables.usage_cells(status, wide=True), strict=True))
         lines.append(
             Line(

@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterator
 
 from podthaw.api.usage import (
     CPU_CONTENDED,
+    CRASH_LOOPING,
+    FAILED,
     FROZEN,
     IO_STALLED,
     MEMORY_STALLED,
+    POD_STATES,
+    STUCK_TERMINATING,
     Container,
     Cpu,
     Io,
@@ -88,6 +92,10 @@ def condition_of(usage: PodUsage, now: float | None) -> str | None:
     flags, cpu = {condition.type for condition in usage.status.conditions}, usage.status.cpu or Cpu()
     if FROZEN in flags:
         return FROZEN
+    if cpu.pattern == Pattern.IDLE and STUCK_TERMINATING in flags:
+        return "Stuck"
+    if cpu.pattern == Pattern.IDLE and flags & {CRASH_LOOPING, FAILED}:
+        return "Down"
     if cpu.pattern == Pattern.IDLE and flags & {MEMORY_STALLED, IO_STALLED, CPU_CONTENDED}:
         return "Stalled"
     return f"{cpu.pattern} {age(cpu.since, now)}" if cpu.since and now else cpu.pattern
@@ -95,6 +103,11 @@ def condition_of(usage: PodUsage, now: float | None) -> str | None:
 
 def flags_of(status: UsageStatus) -> str | None:
     return ",".join(condition.type for condition in status.conditions) or None
+
+
+def state_of(status: UsageStatus) -> str | None:
+    """The gravest flag that comes from the pod's object, and so holds even if its figures are stale."""
+    return next((condition.type for condition in status.conditions if condition.type in POD_STATES), None)
 
 
 def usage_header(wide: bool) -> list[str]:

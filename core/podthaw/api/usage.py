@@ -60,6 +60,18 @@ CONDITIONS = {
     GPU_IDLE: "The pod holds GPU memory and does no work on the GPU.",
 }
 
+# The conditions that come from the pod's own object, and not from its figures.
+STUCK_TERMINATING = "StuckTerminating"
+FAILED = "Failed"
+CRASH_LOOPING = "CrashLooping"
+RESTARTED = "Restarted"
+NOT_READY = "NotReady"
+POD_STATES = (STUCK_TERMINATING, FAILED, CRASH_LOOPING, RESTARTED, NOT_READY)
+# Both sorts together. A condition that can explain a restart or a failing probe stands before that.
+FLAG_ORDER = tuple(
+    dict.fromkeys((STUCK_TERMINATING, FROZEN, OOM_KILLED, FAILED, CRASH_LOOPING, *CONDITIONS, RESTARTED, NOT_READY))
+)
+
 
 class Cpu(Record):
     millicores: int | None = None

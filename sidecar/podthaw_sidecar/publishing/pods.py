@@ -3,12 +3,12 @@
 import logging
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from podthaw.api.kinds import POD, POD_USAGE
 from podthaw.api.pods import Pod
 from podthaw.api.record import Json, format_time, to_json
-from podthaw.api.usage import THREAD_PINNED, Pattern, SnapshotReason, UsageSpec, UsageStatus
+from podthaw.api.usage import STUCK_TERMINATING, THREAD_PINNED, Pattern, SnapshotReason, UsageSpec, UsageStatus
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.watch_cache import WatchCache
@@ -23,10 +23,12 @@ from podthaw.rules.usage.budget import (
 from podthaw.rules.usage.changes import OFF_BY_TWO, Changes, Gist, gist
 from podthaw.rules.usage.figure import differs
 from podthaw.rules.usage.history import PodHistory
+from podthaw.rules.usage.pod_state import with_states
 from podthaw.rules.usage.status import capped, final_usage, only_busy_threads
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.local_pods import LocalPods
 from podthaw_sidecar.publishing.snapshots import Snapshots
+from podthaw_sidecar.publishing.states import StateWatch
 from podthaw_sidecar.sampling.view import NodeView, PodView
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ _Requests = tuple[str | None, str]  # a namespace, and a kind of request in it
 @dataclass(slots=True)
 class _Entry:
     changes: Changes
+    states: StateWatch = field(default_factory=StateWatch)
     began_at: float = float("-inf")  # by the view's time, of a pod that began after the sidecar
     revision: int = -1
     cpu_ns: int = 0
@@ -135,6 +138,7 @@ class PodPublisher:
         self._retries: dict[_Requests, Retry] = {}
         self._running, self._turnover = 0, Turnover()
         self._late_at = float("-inf")
+        self._now = 0.0  # by the API server's clock, as of this step
         self.behind_since: str | None = None
         self.cache = WatchCache(
             context.client,
@@ -162,6 +166,7 @@ class PodPublisher:
 
     def step(self) -> None:
         context, now = self._context, time.monotonic()
+        self._now = context.client.now()
         view, pods = context.sampler.view, self._pods.by_cgroup  # both are replaced, and neither changes, as we go
         if len(self._entries) > len(pods):
             present = {pod.metadata.uid for pod in pods.values()}
@@ -234,24 +239,39 @@ class PodPublisher:
     def _judge(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
         """Brings the pod's entry up to date, and tells whether the pod should have a PodUsage."""
         config, sampled = self._context.settings.config, view.pods.get(cgroup_uid)
-        if pod.finished and pod.deadline is None and self._context.in_scope(pod):
-            return self._judge_finished(view, cgroup_uid, pod)
-        if sampled is None or not self._context.in_scope(pod):
+        if not self._context.in_scope(pod):
             return False
+        if pod.finished and pod.deadline is None:
+            return self._judge_finished(view, cgroup_uid, pod)
+        if sampled is None:
+            return pod.deadline is not None and self._judge_deleted(pod)
         if (entry := self._entries.get(pod.metadata.uid)) is None:
             entry = self._entries[pod.metadata.uid] = _Entry(Changes(sampled.inherited))
             entry.began_at = entry.began_at if sampled.inherited else view.at
         before = entry.changes.latest
-        if entry.may_have_changed(sampled, view.at) and (history := view.history(cgroup_uid)):
+        if entry.finished:  # and deleted since, while its cgroup is still there
+            return self._judge_deleted(pod)
+        state_changed = entry.states.update(pod, self._now, config.intervals)
+        if (state_changed or entry.may_have_changed(sampled, view.at)) and (history := view.history(cgroup_uid)):
             if before is None and history.cpu.latest and history.cpu.observed_seconds < _FIRST_POINTS_SECONDS:
                 return False
             new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
-            entry.see(sampled, new, view.at)
+            entry.see(sampled, new._replace(conditions=new.conditions | entry.states.types), view.at)
             if new.pattern == Pattern.SUSTAINED != (before and before.pattern):
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
         if pod.metadata.uid not in self._objects and self._turnover.is_too_young(entry.began_at, view.at):
             return entry.notable
         return config.publishing.pods == "All" or entry.notable
+
+    def _judge_deleted(self, pod: Pod) -> bool:
+        """A deleted pod with nothing left to measure has a PodUsage only to say that it is stuck, in one write."""
+        entry = self._entries.setdefault(pod.metadata.uid, _Entry(Changes(inherited=False)))
+        entry.states.update(pod, self._now, self._context.settings.config.intervals)
+        if STUCK_TERMINATING not in entry.states.types:
+            return False
+        if entry.final is None or entry.final.conditions != entry.states.conditions:
+            entry.finish(with_states(entry.final or UsageStatus(), entry.states.conditions))
+        return True
 
     def _judge_finished(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
         context, entry = self._context, self._entries.setdefault(pod.metadata.uid, _Entry(Changes(inherited=False)))
@@ -259,7 +279,9 @@ class PodPublisher:
             self._turnover.finished(entry.began_at, view.at)
             history = view.history(cgroup_uid)
             history = history and history.with_oom_killed(pod.oom_killed)
-            entry.finish(final_usage(history, pod, context.client.now()) if history else None)
+            entry.states.update(pod, self._now, context.settings.config.intervals)
+            final = final_usage(history, pod, self._now) if history else None
+            entry.finish(with_states(final, entry.states.conditions) if final else None)
             if history and not history.oom_kills:  # a kill has its own
                 self._snapshots.take(SnapshotReason.COMPLETED, pod, history.at_its_fullest())
         if entry.final is None:
@@ -276,7 +298,7 @@ class PodPublisher:
             entry.changes.written()
         if entry.finished or (history := context.sampler.history(pod.cgroup_uid)) is None:
             return
-        status = published_usage(context, history, pod)
+        status = with_states(published_usage(context, history, pod), entry.states.conditions)
         lag = round(self._running / context.budget.per_second)  # if every other pod's turn came first
         status.max_lag_seconds = lag if lag > BEHIND_SECONDS else None
         pinned = self._pinned_key(history)
