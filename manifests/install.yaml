@@ -364,6 +364,8 @@ spec:
                   cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                   memoryPercent: {description: The share in which some task waited for memory., type: integer}
                   ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                  ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                      even if it waits for a socket.', type: boolean}
               tasks:
                 description: Process counts.
                 type: object
@@ -713,6 +715,8 @@ spec:
                   cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                   memoryPercent: {description: The share in which some task waited for memory., type: integer}
                   ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                  ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                      even if it waits for a socket.', type: boolean}
               pods: {description: Pod cgroups on the node., type: integer}
               tasks:
                 description: Process counts of all pods.
@@ -1711,6 +1715,8 @@ spec:
                       cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                       memoryPercent: {description: The share in which some task waited for memory., type: integer}
                       ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                      ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                          even if it waits for a socket.', type: boolean}
                   tasks:
                     description: Process counts.
                     type: object
@@ -2174,6 +2180,8 @@ spec:
                   cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                   memoryPercent: {description: The share in which some task waited for memory., type: integer}
                   ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                  ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                      even if it waits for a socket.', type: boolean}
               tasks:
                 description: Process counts.
                 type: object

@@ -344,6 +344,8 @@ spec:
                   cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                   memoryPercent: {description: The share in which some task waited for memory., type: integer}
                   ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                  ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                      even if it waits for a socket.', type: boolean}
               tasks:
                 description: Process counts.
                 type: object
@@ -693,6 +695,8 @@ spec:
                   cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                   memoryPercent: {description: The share in which some task waited for memory., type: integer}
                   ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                  ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                      even if it waits for a socket.', type: boolean}
               pods: {description: Pod cgroups on the node., type: integer}
               tasks:
                 description: Process counts of all pods.
@@ -1691,6 +1695,8 @@ spec:
                       cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                       memoryPercent: {description: The share in which some task waited for memory., type: integer}
                       ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                      ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                          even if it waits for a socket.', type: boolean}
                   tasks:
                     description: Process counts.
                     type: object
@@ -2154,6 +2160,8 @@ spec:
                   cpuPercent: {description: The share of the window in which some task waited for a CPU., type: integer}
                   memoryPercent: {description: The share in which some task waited for memory., type: integer}
                   ioPercent: {description: The share in which some task waited for I/O., type: integer}
+                  ioUring: {description: 'True if a pod''s process waits in io_uring. The kernel counts that in ioPercent,
+                      even if it waits for a socket.', type: boolean}
               tasks:
                 description: Process counts.
                 type: object

@@ -1,6 +1,8 @@
 /* Processes with known behaviour, for tests and benchmarks. Built static, so that they run in any container. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <linux/io_uring.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -12,6 +14,7 @@
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -54,6 +57,20 @@ static char *touched(long bytes) {
   madvise(block, bytes, MADV_NOHUGEPAGE);
   for (long i = 0; i < bytes; i += 4096) block[i] = 1;
   return block;
+}
+
+/* Waits in io_uring for a pipe that nobody writes to, as an idle server does for its sockets. */
+static void wait_in_io_uring(void) {
+  struct io_uring_params params = {0};
+  int ends[2], ring = syscall(SYS_io_uring_setup, 1, &params), shared = PROT_READ | PROT_WRITE;
+  if (ring < 0 || pipe(ends)) { perror("io_uring_setup"); exit(1); }
+  char *queue = mmap(0, params.sq_off.array + sizeof(unsigned), shared, MAP_SHARED, ring, IORING_OFF_SQ_RING);
+  struct io_uring_sqe *entry = mmap(0, sizeof *entry, shared, MAP_SHARED, ring, IORING_OFF_SQES);
+  *entry = (struct io_uring_sqe){.opcode = IORING_OP_POLL_ADD, .fd = ends[0], .poll_events = POLLIN};
+  *(unsigned *)(queue + params.sq_off.array) = 0;
+  __atomic_store_n((unsigned *)(queue + params.sq_off.tail), 1, __ATOMIC_RELEASE);
+  prctl(PR_SET_NAME, "ring");
+  for (int submit = 1;; submit = 0) syscall(SYS_io_uring_enter, ring, submit, 1, IORING_ENTER_GETEVENTS, 0, 0);
 }
 
 int main(int argc, char **argv) {
@@ -114,6 +131,7 @@ int main(int argc, char **argv) {
     return 1;
   }
   if (!strcmp(mode, "hold")) memset(held = malloc((long)number << 20), 1, (long)number << 20); /* this many MiB */
+  if (!strcmp(mode, "uring")) wait_in_io_uring();
   if (!strcmp(mode, "crash")) signal(SIGTERM, crash);
   if (!strcmp(mode, "linger")) start(3, idle, 0), start(1, open_alone, argv[2]); /* linger PATH */
   if (!strcmp(mode, "trace")) /* stops a process, and holds it even at its exit */

@@ -28,8 +28,9 @@ def troubles_of_a_pod(status: UsageStatus) -> Iterator[str]:
     flags, memory = {c.type for c in status.conditions}, status.memory or Memory()
     if memory.oom_kills and OOM_KILLED not in flags:
         yield f"The kernel has counted {count(memory.oom_kills, 'OOM kill')} in this pod since it started."
-    if not flags and (waiting := (status.pressure or Pressure()).io_percent or 0) >= _NOTABLE_PERCENT:
-        yield f"It waits for disk I/O {waiting}% of the time."
+    pressure = status.pressure or Pressure()
+    if not flags and not pressure.io_uring and (pressure.io_percent or 0) >= _NOTABLE_PERCENT:
+        yield f"It waits for disk I/O {pressure.io_percent}% of the time."
     if (network := status.network) and (
         network.dropped_packets_per_minute or (network.retransmits_per_minute or 0) >= _RETRANSMITS_PER_MINUTE
     ):
@@ -37,10 +38,19 @@ def troubles_of_a_pod(status: UsageStatus) -> Iterator[str]:
         yield f"Its network loses data: {in_a_row([count(n, what) for what, n in lost.items() if n])} a minute."
 
 
+def _about_io_uring(pressure: Pressure | None, who: str) -> Iterator[str]:
+    if pressure and pressure.io_uring and (pressure.io_percent or 0) >= _NOTABLE_PERCENT:
+        yield (
+            f"{who} waits in io_uring, which the kernel counts as I/O even if it is for a quiet socket. "
+            f"So the I/O pressure of {pressure.io_percent}% is no sign of a slow disk."
+        )
+
+
 def about_a_pod(status: UsageStatus) -> Iterator[str]:
     flags, cpu = status.conditions, status.cpu or Cpu()
     if remark := about_kernel_memory(status):
         yield remark
+    yield from _about_io_uring(status.pressure, "It")
     if not flags and cpu.pattern == Pattern.IDLE:
         yield "It uses next to no CPU. These figures cannot tell a pod that waits for work from one that is deadlocked, and podthaw inspect can."
     if not flags and cpu.pattern == Pattern.SUSTAINED and status.processes:
@@ -92,6 +102,8 @@ def about_a_node(status: NodeStatus) -> Iterator[str]:
         short = "only " if available < total / 10 else ""
         yield f"It has {short}{amount(available)} of {amount(total)} available.{f' In use: {parts}.' if parts else ''}"
     pressure = status.pressure or Pressure()
-    for what, percent in (("memory", pressure.memory_percent), ("disk I/O", pressure.io_percent)):
+    yield from _about_io_uring(pressure, "A pod")
+    disk_percent = None if pressure.io_uring else pressure.io_percent
+    for what, percent in (("memory", pressure.memory_percent), ("disk I/O", disk_percent)):
         if (percent or 0) >= _NOTABLE_PERCENT:
             yield f"Some task waits for {what} {percent}% of the time."

@@ -184,6 +184,8 @@ class Pressure(Record):
     """The share in which some task waited for memory."""
     io_percent: int | None = None
     """The share in which some task waited for I/O."""
+    io_uring: bool | None = None
+    """True if a pod's process waits in io_uring. The kernel counts that in ioPercent, even if it waits for a socket."""
 
 
 class Tasks(Record):

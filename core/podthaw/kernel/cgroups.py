@@ -10,6 +10,7 @@ from podthaw.api.stuck import Freezer
 from podthaw.kernel import parse
 from podthaw.kernel.discovery import Dirs, Layout, PodCgroups
 from podthaw.kernel.disks import Disks
+from podthaw.kernel.swap import Swap
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import CgroupSample, PodSample
 from podthaw.rules.usage import rates
@@ -33,6 +34,7 @@ class CgroupReader:
     def __init__(self, tree: Tree, layout: Layout) -> None:
         self.tree, self.layout = tree, layout
         self.disks = Disks(tree)
+        self.swap = Swap(tree)
 
     def _file(self, dirs: Dirs, controller: str, name: str) -> bytes | None:
         return self.tree.read(f"{dirs[controller]}/{name}") if controller in dirs else None
@@ -139,6 +141,8 @@ class CgroupReader:
         sample.working_set_bytes = self._working_set(sample.usage_bytes, files["memory.stat"])
         if sample.cache_bytes is not None:  # the kernel counts tmpfs as cache too
             sample.cache_bytes = max(0, sample.cache_bytes - (sample.shmem_bytes or 0))
+        if self.swap.total_bytes and "memory" in dirs:
+            sample.swap_room_bytes = self.swap.room_bytes(dirs["memory"], v2, sample, files["memory.stat"])
         if v2:
             sample.cpu_ns = self.cpu_ns_in(files["cpu.stat"])
             sample.throttled_ns = rates.scaled(parse.keyed(files["cpu.stat"], b"throttled_usec"), 1000)

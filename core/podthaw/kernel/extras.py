@@ -1,8 +1,7 @@
-"""Reads what a pod's cgroups do not tell: its traffic, its tmpfs mounts, and without PSI, its wait for a CPU."""
+"""Reads what a pod's cgroups do not tell: its traffic, its tmpfs mounts, and what its threads wait for."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from podthaw.kernel import parse
+from podthaw.kernel.io_waits import Guard, IoWaitReader
 from podthaw.kernel.threads import list_threads
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import (
@@ -26,10 +26,9 @@ from podthaw.rules.text import clip
 _LEAST_TMPFS_BYTES = 1 << 20
 _MOST_MOUNT_TABLES, _MOST_TMPFS = 8, 32
 _MOST_THREADS = 64
+_NOTABLE_IO_SHARE = 0.09  # just below the least of which describe speaks
 # A lookup through any other filesystem can hang.
 _LOCAL_FILESYSTEMS = {"overlay", "tmpfs", "devtmpfs", "ext4", "xfs", "btrfs"}
-
-Guard = Callable[[int], AbstractContextManager[object]]  # notes whose files are being read, in case they hang
 
 
 class Wanted(NamedTuple):
@@ -37,10 +36,13 @@ class Wanted(NamedTuple):
 
     shmem_bytes: int | None = None
     run_queue: bool = False
+    io_waits: bool = False
 
     @classmethod
-    def after(cls, sample: CgroupSample, node_is_crowded: bool = True) -> "Wanted":
-        return cls(sample.shmem_bytes, node_is_crowded and sample.cpu_stall_us is None)
+    def after(cls, sample: CgroupSample, node_is_crowded: bool = True, io_share: float | None = None) -> "Wanted":
+        """`io_share` is the recent share of the time under I/O pressure. Without it, any pressure so far counts."""
+        io_waits = bool(sample.io_stall_us) if io_share is None else io_share >= _NOTABLE_IO_SHARE
+        return cls(sample.shmem_bytes, node_is_crowded and sample.cpu_stall_us is None, io_waits)
 
 
 def _can_be_reached(mount: Mount, table: list[Mount]) -> bool:
@@ -55,8 +57,9 @@ def _use_of(path: str) -> bytes:
 
 
 class ExtrasReader:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, budget: int) -> None:
         self._tree = tree
+        self._io_waits = IoWaitReader(tree, budget)
         self._tmpfs: tuple[TmpfsSample, ...] = ()
         self._tmpfs_for: int | None = None  # the pod's shared memory when they were read
         self._nodes_namespace: bytes | None = None
@@ -76,6 +79,7 @@ class ExtrasReader:
             extras.tmpfs = self._tmpfs_mounts(list(firsts.values())[:_MOST_MOUNT_TABLES], wanted.shmem_bytes, guard)
         if wanted.run_queue:
             extras.run_delays_ns = self._run_delays(table, guard)
+        extras.io_waits = self._io_waits.read(table, wanted.io_waits, guard)
         return extras
 
     def _namespace(self, pid: int) -> bytes | None:

@@ -51,7 +51,7 @@ class ProcessReader:
         self._pid_in_hand: int | None = None
         self._overdue_pid: int | None = None
         self._replaced = False
-        self._extras = ExtrasReader(self._tree)
+        self._extras = ExtrasReader(self._tree, budget)
 
     def for_next_read(self) -> "ProcessReader":
         """Itself, or once a read has hung, a successor that passes over that process. So no two reads share a reader."""

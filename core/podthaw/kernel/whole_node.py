@@ -91,5 +91,6 @@ def read_node(
     services = {path: reader.totals(_dirs(layout, path)) for path in service_paths}
     steal_ns = None if steal_ticks is None else steal_ticks * NS_PER_TICK
     sample = NodeSample(at, parse.cpu_count(stat), whole, steal_ns, total, available, pods, services, {})
+    sample.swap_free_bytes = parse.meminfo_bytes(meminfo, b"SwapFree")
     sample.processes = {path: _processes(reader, mount + path, with_children=bool(path)) for path in busy(sample)}
     return sample

@@ -26,6 +26,7 @@ class Stat(Struct, gc=False):
     start_ticks: int
     vms_bytes: int
     rss_bytes: int
+    paging: bytes = b""  # its counts of page faults and its rough size, as they stand in the file
 
     @property
     def ticks(self) -> int:
@@ -58,6 +59,14 @@ class TmpfsSample(Struct, gc=False):
     size_bytes: int
 
 
+class IoWaits(Struct, gc=False):
+    """What lies behind a pod's I/O pressure."""
+
+    io_uring: bool  # one of its processes waits there, which the kernel counts as pressure whatever the wait is for
+    blocked: Stat | None = None  # a thread in state D. Looked for only with io_uring
+    is_searching: bool = False  # some threads have not been read yet
+
+
 class PodExtras(Struct, gc=False):
     """What can be read only through one of a pod's processes, and is read seldom."""
 
@@ -65,6 +74,7 @@ class PodExtras(Struct, gc=False):
     network: NetworkSample | None = None
     tmpfs: tuple[TmpfsSample, ...] | None = None
     run_delays_ns: dict[int, int] | None = None  # how long each thread has waited for a CPU, of the busiest few
+    io_waits: IoWaits | None = None
 
 
 class ProcessTable(Struct, gc=False):
@@ -106,6 +116,13 @@ class CgroupSample(Struct, gc=False):
     task_count: int | None = None
     task_limit: int | None = None
     peak_usage_bytes: int | None = None  # since the cgroup was made
+    # How much more its own settings let it swap out. None on a node without swap. On v1 it is negative if more is in
+    # swap than the limit on both leaves for swap, so that a kill comes before the memory limit.
+    swap_room_bytes: int | None = None
+
+    @property
+    def swappable_bytes(self) -> int:
+        return (self.rss_bytes or 0) + (self.shmem_bytes or 0)
 
     @property
     def unreclaimable_bytes(self) -> int | None:
@@ -148,6 +165,7 @@ class NodeSample(Struct):
     pods: CgroupSample  # all of them together
     services: dict[str, CgroupSample]  # by the cgroup's path in its hierarchy
     processes: dict[str, dict[int, Stat]]  # of the busy ones; under "" of the root cgroup
+    swap_free_bytes: int | None = None
 
 
 class Status(Struct):

@@ -283,6 +283,7 @@ class Sampler:
     def _discover(self, now: float) -> None:
         self._reader.layout = detect_layout(self.tree)
         self._reader.disks.forget()
+        self._reader.swap.forget()
         self._cpus = parse.cpu_count(self.tree.read("proc/stat", whole=True))
         found = find_pods(self.tree, self._reader.layout)
         first = next(iter(self._reader.layout.hierarchies))

@@ -11,6 +11,7 @@ from podthaw.kernel.extras import Wanted
 from podthaw.kernel.processes import ProcessReader
 from podthaw.kernel.tree import PollingTree
 from podthaw.rules.samples import CgroupSample, ProcessTable
+from podthaw.rules.usage.figure import percent_of_time
 from podthaw.rules.usage.history import IDLE_NS, PodHistory
 from podthaw.rules.usage.processes import sandboxes
 from podthaw.rules.usage.rates import Point
@@ -197,7 +198,8 @@ class TrackedPod:
             is_recent = (
                 has_drifted and ran and not is_suspect and not rounds.is_due(self._thorough_at + pace.TABLE_SECONDS)
             )
-            self.table_owed |= changed or (is_wanted and not is_recent)
+            waits_unread = self.wanted.io_waits and (history.io_waits is None or history.io_waits.is_searching)
+            self.table_owed |= changed or waits_unread or (is_wanted and not is_recent)
         elif memory_moved:
             self._sample_memory()
         return in_detail, (
@@ -221,7 +223,8 @@ class TrackedPod:
         self._pace.follow(sample)
         if self.inherited and not self._detailed:
             history.kills_accounted_for = history.oom_kills or 0
-        self.wanted = Wanted.after(sample.pod, node_is_crowded)
+        io_percent = percent_of_time([(one.at, one.pod.io_stall_us) for one in history.samples[-2:]])
+        self.wanted = Wanted.after(sample.pod, node_is_crowded, (io_percent or 0) / 100)
         if self._detailed > 1:
             self._stagger = 1
         self._detail_at, self.detail_cpu_ns = now, self.cpu_ns or 0

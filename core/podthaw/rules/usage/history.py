@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from podthaw.rules.samples import (
     TICKS_PER_SECOND,
+    IoWaits,
     NetworkSample,
     PodExtras,
     PodSample,
@@ -153,6 +154,14 @@ class PodHistory:
     @property
     def network(self) -> NetworkSample | None:
         return self.extras[-1].network if self.extras else None
+
+    @property
+    def io_waits(self) -> IoWaits | None:
+        return self.extras[-1].io_waits if self.extras else None
+
+    @property
+    def waits_in_io_uring(self) -> bool:
+        return any(one.io_waits and one.io_waits.io_uring for one in self.extras)
 
     @property
     def had_traffic(self) -> bool:

@@ -50,6 +50,8 @@ class Surroundings(Struct, frozen=True):
     pods: Mapping[str, Consumer] = {}  # by the cgroup's UID, which is also their name
     services: Sequence[Consumer] = ()
     working_set_bytes: int | None = None
+    swap_free_bytes: int | None = None
+    io_uring: bool = False  # a pod waits there, which counts as the node's I/O pressure too
 
     @property
     def crowded(self) -> bool | None:
@@ -160,7 +162,18 @@ def surroundings(samples: Sequence[NodeSample], histories: Mapping[str, PodHisto
     steal = None if used is None or stolen is None else round(100 * stolen / max(used + stolen, _BUSY_MILLICORES))
     services = list(_services(samples).values())
     held = latest.whole.working_set_bytes
-    return Surroundings(latest.at, latest.cpus, used, steal, latest.available_bytes, pods, services, held)
+    return Surroundings(
+        latest.at,
+        latest.cpus,
+        used,
+        steal,
+        latest.available_bytes,
+        pods,
+        services,
+        held,
+        swap_free_bytes=latest.swap_free_bytes,
+        io_uring=any(history.waits_in_io_uring for history in histories.values()),
+    )
 
 
 def _heaviest(consumers: Iterable[Consumer]) -> list[Consumer]:
@@ -177,7 +190,7 @@ def _heaviest(consumers: Iterable[Consumer]) -> list[Consumer]:
 
 def node_status(samples: Sequence[NodeSample], around: Surroundings, pod_of: PodOf) -> NodeStatus:
     latest = samples[-1]
-    stalls = [
+    cpu, memory, io = [
         percent_of_time([(sample.at, sample.whole.get(f"{resource}_stall_us")) for sample in samples])
         for resource in ("cpu", "memory", "io")
     ]
@@ -188,7 +201,7 @@ def node_status(samples: Sequence[NodeSample], around: Surroundings, pod_of: Pod
         memory_total_bytes=latest.total_bytes,
         memory_available_bytes=latest.available_bytes,
         memory_working_set_bytes=latest.whole.working_set_bytes,
-        pressure=None if stalls == [None] * 3 else Pressure(*stalls),
+        pressure=None if (cpu, memory, io) == (None,) * 3 else Pressure(cpu, memory, io, around.io_uring or None),
         pods=len(around.pods),
         parts=_parts(samples, around.services),
         services=_heaviest(around.services),

@@ -101,6 +101,8 @@ def _add_extras(status: UsageStatus, history: PodHistory, window: float) -> None
 
     network = Network(rate("received_bytes"), rate("sent_bytes"), rate("dropped_packets", 60), rate("retransmits", 60))
     status.network = network if history.network and network != Network() else None
+    if status.pressure and history.waits_in_io_uring:
+        status.pressure.io_uring = True
     if status.memory and extras:
         status.memory.tmpfs = [Tmpfs(t.path, t.used_bytes, t.size_bytes) for t in extras[-1].tmpfs or ()][:_MOST_TMPFS]
 

@@ -11,6 +11,7 @@ from podthaw.rules.usage.growth import JUDGED_AFTER_SECONDS, Growth, Holders, Ma
 from podthaw.rules.usage.history import PodHistory
 from podthaw.rules.usage.memory_words import made_of, memory_of
 from podthaw.rules.usage.standing import Finding, Naming
+from podthaw.rules.usage.swap import swap_room
 
 _KEPT_HOLDERS = 8
 _NO_TMPFS = "shared memory that is on no mounted tmpfs, such as memfd or System V segments"
@@ -33,11 +34,15 @@ def _holders(history: PodHistory) -> Holders:
 
 
 def follow_trends(history: PodHistory) -> None:
-    """Of the pod, and of each container with a limit. A pod's begins anew with its containers."""
+    """Of the pod, and of each container with a limit. A pod's begins anew with its containers.
+
+    Swap counts too, or a leak would seem to stop when it reaches the limit and goes on in swap.
+    """
     latest, trends = history.samples[-1], {}
     same_containers = len(history.samples) < 2 or history.samples[-2].containers.keys() == latest.containers.keys()
     for key, sample in ((None, latest.pod), *latest.containers.items()):
         if (held := sample.unreclaimable_bytes) is not None and (key is None or sample.limit_bytes):
+            held += sample.swap_bytes or 0
             old = history.trends.get(key) if key or same_containers else None
             new = old.add(latest.at, held, sample, lambda: _holders(history)) if old else None
             trends[key] = new or Trend.begin(latest.at, held, sample)
@@ -66,16 +71,21 @@ def _largest_holder(look: Look, key: str | None, sample: CgroupSample) -> str:
 def near_memory_limit(look: Look) -> Answer:
     if look.samples[-1].pod.unreclaimable_bytes is None:
         return UNKNOWN
-    near = [
-        (held / limit * rather_a_container(key), key, sample, held, limit)
-        for key, sample in look.cgroups()
-        if (limit := sample.limit_bytes)
-        and (held := sample.unreclaimable_bytes or 0) >= look.threshold(0.9, 0.85) * limit
-    ]
+    near = []
+    for key, sample in look.cgroups():
+        if limit := sample.limit_bytes:
+            held = sample.unreclaimable_bytes or 0
+            must_stay = held - min(swap_room(look.samples[-1], key, look.node), sample.swappable_bytes)
+            if must_stay >= look.threshold(0.9, 0.85) * limit:
+                near.append((must_stay / limit * rather_a_container(key), key, sample, held, limit, must_stay))
     if not near:
         return None
-    _, key, sample, held, limit = max(near, key=lambda entry: entry[0])
+    _, key, sample, held, limit, must_stay = max(near, key=lambda entry: entry[0])
     holder = _largest_holder(look, key, sample)
+    if sample.swap_bytes:
+        holder += (
+            f" It has {amount(sample.swap_bytes)} in swap too, and is {amount(max(0, limit - must_stay))} from a kill."
+        )
 
     def words(naming: Naming) -> str:
         return (
@@ -101,7 +111,7 @@ def _gain(earlier: Mark, later: Mark, part: str) -> int:
 
 def _what_grows(look: Look, key: str | None, marks: Sequence[Mark]) -> tuple[str, str]:
     """A reason, and the end of a sentence."""
-    parts = ("rss_bytes", "shmem_bytes", "kernel_unreclaimable_bytes", "socket_bytes")
+    parts = ("rss_bytes", "shmem_bytes", "kernel_unreclaimable_bytes", "socket_bytes", "swap_bytes")
     part = max(parts, key=lambda part: _gain(marks[0], marks[-1], part))
     if part == "rss_bytes":
         holders, processes = _holders(look.history), {p.stat.pid: p for p in look.processes(key)}
@@ -111,19 +121,31 @@ def _what_grows(look: Look, key: str | None, marks: Sequence[Mark]) -> tuple[str
         # The one that grew may have been killed between the two readings, or be among those that were not read.
         all_are_seen = 2 * sum(p.stat.rss_bytes for p in processes.values()) >= (marks[-1].sample.rss_bytes or 0)
         return "Process", "anonymous memory, in no single process" if all_are_seen else "in anonymous memory"
+    if part == "swap_bytes":
+        return "Swap", "in memory that has been swapped out"
     if part == "shmem_bytes":
         grower = _grower(marks, part, {tmpfs.path: tmpfs.used_bytes for tmpfs in _tmpfs(look.history) or ()})
         return "Tmpfs", f"in the tmpfs {grower}" if grower else "in tmpfs or shared memory"
     return ("Sockets", "in socket buffers") if part == "socket_bytes" else ("Kernel", "in the kernel's memory for it")
 
 
-def _growths(look: Look) -> list[tuple[Growth, str | None, int | None]]:
+def _growths(look: Look) -> list[tuple[Growth, str | None, str]]:
+    """Each with its container, and with what it ends in."""
     found = []
     for key, trend in look.history.trends.items():
         limit, spare = trend.latest.sample.limit_bytes, look.node.available_bytes
-        end = limit or (None if spare is None else trend.latest.bytes + spare)
-        if end and (growth := trend.growth(end, look.flagged)):
-            found.append((growth, key, limit))
+        room = swap_room(look.samples[-1], key, look.node)
+        if limit:
+            swap = (trend.latest.sample.swap_bytes or 0) + room
+            end, ending = limit + swap, f"it reaches its limit of {amount(limit)}"
+            if swap:
+                ending = f"it fills its limit of {amount(limit)} and its swap of {amount(swap)}"
+        elif spare is not None:
+            end, ending = trend.latest.bytes + spare + max(0, room), "the node runs out of memory"
+        else:
+            continue
+        if growth := trend.growth(end, look.flagged):
+            found.append((growth, key, ending))
     return found
 
 
@@ -131,10 +153,9 @@ def memory_growing(look: Look) -> Answer:
     if not (growths := _growths(look)):
         trends = look.history.trends.values()
         return None if any(t.latest.at - t.began_at >= JUDGED_AFTER_SECONDS for t in trends) else UNKNOWN
-    growth, key, limit = min(growths, key=lambda entry: entry[0].seconds_left / rather_a_container(entry[1]))
+    growth, key, end = min(growths, key=lambda entry: entry[0].seconds_left / rather_a_container(entry[1]))
     reason, what = _what_grows(look, key, growth.marks)
     first, latest = growth.marks[0], growth.marks[-1]
-    end = f"it reaches its limit of {amount(limit)}" if limit else "the node runs out of memory"
 
     def words(naming: Naming) -> str:
         return (

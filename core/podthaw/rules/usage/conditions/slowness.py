@@ -14,6 +14,7 @@ _LEAST_THROTTLED_SHARE = 0.05  # of the time. A pod that seldom wakes can be thr
 _BUSY_MILLICORES = 100
 _OTHERS_SHARE = 0.25  # of the node's CPUs. Below it, a pod's threads wait for each other
 _WORKING_BYTES_PER_SECOND = 4 << 20
+_TRICKLE_BYTES_PER_SECOND = 64 << 10  # as of a log
 _MOST_NAMED = 3
 
 
@@ -138,6 +139,13 @@ def io_stalled(look: Look) -> Answer:
     if share < look.threshold(0.3, 0.15):
         return None
     own = (look.rate("read_bytes") or 0) + (look.rate("write_bytes") or 0)
+    wait = f"The pod waits for disk I/O {share:.0%} of the time"
+    if look.history.waits_in_io_uring:  # then the pressure says nothing
+        blocked = look.history.io_waits.blocked if look.history.io_waits else None
+        if blocked is None:
+            is_idle = look.rate("read_bytes") is not None and own < _TRICKLE_BYTES_PER_SECOND
+            return None if is_idle else UNKNOWN
+        wait = f"The pod waits for I/O with thread {blocked.pid} ({blocked.command}) blocked in the kernel"
     others = [*look.node.services, *(pod for uid, pod in look.node.pods.items() if uid != look.uid)]
     busiest_other = max(map(io_of, others), default=0)
     if own >= max(_WORKING_BYTES_PER_SECOND, busiest_other):  # it reads or writes in bulk, and that takes time
@@ -148,9 +156,6 @@ def io_stalled(look: Look) -> Answer:
             [f"{name} ({amount(io_of(used))} a second)" for name, used in _heaviest(look.node, look.uid, naming, io_of)]
         )
         who = f" The heaviest use of the node's disks is by {users}." if users else " No pod or service moves any data."
-        return (
-            f"The pod waits for disk I/O {share:.0%} of the time, and moves {amount(own)} a second."
-            f"{who if look.node.millicores is not None else ''}"
-        )
+        return f"{wait}, and moves {amount(own)} a second.{who if look.node.millicores is not None else ''}"
 
     return Finding("BusyDisk" if busiest_other > max(own, _WORKING_BYTES_PER_SECOND) else "SlowDisk", words)
