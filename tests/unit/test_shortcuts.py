@@ -96,6 +96,32 @@ def test_the_size_of_a_process_is_that_of_statm_where_there_is_one(tmp_path, mon
     assert pages == {100: 387, 101: 300}
 
 
+def test_statm_is_read_after_a_page_fault_and_in_a_thorough_read_but_not_for_cpu_time_alone(tmp_path, monkeypatch):
+    rig = Rig(tmp_path, monkeypatch)
+    rig.app.set_pids(100)
+
+    def tick(second, ticks, faults, pages):
+        """The size in stat stays as it is, since the change is less than a CPU's batch."""
+        put(
+            tmp_path / "proc/100/stat",
+            f"100 (app) S 1 0 0 0 0 0 {faults} 0 0 0 {ticks} 0 0 0 20 0 1 0 5 4096000 300 0\n",
+        )
+        put(tmp_path / "proc/100/statm", f"1000 {pages} 10 1 0 50 0\n")
+        rig.tick(second)
+        return rig.usage().processes[0].rss_bytes // PollingTree.page_size
+
+    for second in range(3):
+        assert tick(second, 100 * second, 7, 387) == 387
+    assert tick(3, 300, 8, 388) == 388
+    reads = []
+    for second in range(4, 24):
+        assert tick(second, 100 * second, 8, 388) == 388
+        reads += rig.reads
+    assert reads.count("proc/100/stat") == 20 and reads.count("proc/100/statm") <= 4
+    # It gives back a few pages, which leaves no trace in stat.
+    assert [tick(second, 2300, 8, 350) for second in range(24, 40)][-1] == 350
+
+
 def test_the_clocks_of_this_machines_processes_are_not_asked_about_another_proc(tmp_path):
     FakeNode(tmp_path / "files"), FakeNode(tmp_path / "real", real_proc=True)
     assert PollingTree(str(tmp_path / "files")).process_cpu_ns(os.getpid()) is None

@@ -12,8 +12,8 @@ _NO_LIMIT = 1 << 62  # v1 writes "no limit" as the largest multiple of the page 
 _LARGEST = 1 << 63  # the API server takes no larger integer, and a counter that large has wrapped
 _SIGKILL_BIT = 1 << 8
 _STAT = re.compile(
-    rb"(\d{1,10}) \((.*)\) ([A-Za-z]) (\d{1,10}) (?:\S+ ){9}(\d{1,15}) (\d{1,15}) (\d{1,15}) (\d{1,15}) \S+ "
-    rb"(-?\d{1,2}) (\d{1,10}) \S+ (\d{1,18}) (\d{1,18}) (\d{1,14})\s",
+    rb"(\d{1,10}) \((.*)\) ([A-Za-z]) (\d{1,10}) (?:\S+ ){5}((?:\S+ ){4})"
+    rb"(\d{1,15}) (\d{1,15}) (\d{1,15}) (\d{1,15}) \S+ (-?\d{1,2}) (\d{1,10}) \S+ (\d{1,18}) (\d{1,18}) (\d{1,14})\s",
     re.DOTALL,
 )
 _STATUS_LINE = re.compile(
@@ -173,7 +173,7 @@ def stat(data: bytes | None, page_size: int) -> Stat | None:
     match = _STAT.match(data) if data else None
     if match is None:
         return None
-    pid, name, state, ppid, user, system, child_user, child_system, nice, threads, start, vms, rss = match.groups()
+    pid, name, state, ppid, faults, user, system, c_user, c_system, nice, threads, start, vms, rss = match.groups()
     return Stat(
         int(pid),
         text(name),
@@ -181,12 +181,13 @@ def stat(data: bytes | None, page_size: int) -> Stat | None:
         int(ppid),
         int(user),
         int(system),
-        int(child_user) + int(child_system),
+        int(c_user) + int(c_system),
         int(nice),
         int(threads),
         int(start),
         int(vms),
         int(rss) * page_size,
+        faults + rss,
     )
 
 

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import PodCgroups
@@ -182,8 +184,8 @@ class ProcessReader:
                     if before and before.stat.start_ticks != stat.start_ticks:
                         before = None
                         self._watches.pop(pid, None)
-                    if stat.state != "Z" and (before is None or stat is not before.stat):
-                        self._correct_rss(stat)
+                    if stat.state != "Z":
+                        stat = self._with_exact_rss(stat, before, thorough)
                     sample = self._describe(pid, stat, owners[pid], before, thorough)
                     used[pid] = stat.ticks - before.stat.ticks if before else 0
                     thread_budget -= self._add_threads(sample, used[pid], table.at, thread_budget)
@@ -197,10 +199,25 @@ class ProcessReader:
                 self.reading.discard(pid)
         return used
 
-    def _correct_rss(self, stat: Stat) -> None:
-        """The size in stat lacks what each CPU has counted and not yet passed on. Newer kernels add that up in statm."""
-        if (pages := parse.resident_pages(self._tree.read(f"proc/{stat.pid}/statm"))) is not None:
-            stat.rss_bytes = pages * self._tree.page_size
+    def _has_run_since_thorough_read(self, pid: int) -> bool:
+        cpu_ns = self._cpu_ns.get(pid)
+        return cpu_ns is None or cpu_ns != self._io.get(pid, (None, None))[0]
+
+    def _with_exact_rss(self, stat: Stat, before: ProcessSample | None, thorough: bool) -> Stat:
+        """From Linux 6.2 the size in stat lacks what each CPU has not yet passed on. Newer kernels add that in statm.
+
+        Growth takes a page fault, which stat counts. A few pages can be given back unseen, which a thorough read finds.
+        """
+        is_unchanged = before is not None and (before.stat.paging, before.stat.vms_bytes) == (
+            stat.paging,
+            stat.vms_bytes,
+        )
+        if before and is_unchanged and not (thorough and self._has_run_since_thorough_read(stat.pid)):
+            rss_bytes = before.stat.rss_bytes
+        else:
+            pages = parse.resident_pages(self._tree.read(f"proc/{stat.pid}/statm"))
+            rss_bytes = stat.rss_bytes if pages is None else pages * self._tree.page_size
+        return stat if rss_bytes == stat.rss_bytes else replace(stat, rss_bytes=rss_bytes)
 
     def _describe(
         self, pid: int, stat: Stat, container_id: str | None, before: ProcessSample | None, thorough: bool
