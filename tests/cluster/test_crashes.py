@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.faulty import CRASHED
 from tests.support.kube import dig, until
+from tests.support.witnesses import Witnesses
 
 SIDECAR_STEPS = {
     "evidence": {"after_write": ["stuckpods", "evidence"]},
@@ -83,6 +84,7 @@ def test_the_operator_dies_during_a_force_deletion(world, kube, words):
     world.configure(forceDelete=True)
     node = world.node()
     node.finishes_pods = False
+    world.keep(Witnesses(node.tree.root))
     workload = node.run("dead")
     kube.delete_pod(workload.pod)
     workload.process.kill()

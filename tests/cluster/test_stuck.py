@@ -11,6 +11,7 @@ from tests.support.fake_node import put
 from tests.support.kube import BIN, dig, items, throughout, until
 from tests.support.metrics import metric
 from tests.support.source_copy import SourceCopy
+from tests.support.witnesses import Witnesses
 
 
 def outcomes(kube, workload):
@@ -166,13 +167,14 @@ def test_the_opt_ins_and_what_they_wait_for(world, kube):
     world.start_operator()
     node, other = world.node(), world.node()
     node.finishes_pods = False
+    world.keep(Witnesses(node.tree.root))
     unkilled, dead = node.run("unkilled"), node.run("dead")
     held = other.run("held", finalizers=["example.com/a", "example.com/b"])
     for workload in (unkilled, dead, held):
         kube.delete_pod(workload.pod)
     dead.process.kill()
     held.process.kill()
-    for workload, cause in ((unkilled, "NotKilled"), (dead, "RuntimeStuck"), (held, "Finalizer")):
+    for workload, cause in ((unkilled, "NotKilled"), (dead, "Unknown"), (held, "Finalizer")):
         kube.record_with(workload.pod, "status.diagnosis.cause", cause)
         held_back(kube, workload.pod, "NotEnabled")
     world.configure(forceDelete=True, removableFinalizers=["example.com/a"])

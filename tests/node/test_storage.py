@@ -114,6 +114,30 @@ def test_an_unmount_from_a_dead_nfs_server(lab, kube):
     lab.release(pod, "Unmount")
 
 
+def test_a_hung_unmount_is_never_safe_on_a_node_that_is_starved_of_cpu(lab, kube):
+    lab.configure(forceDelete=True)
+    pod = lab.start("nfs", IDLE, volume=lab.nfs_export())
+    lab.cut_off_nfs()
+    kube.delete_pod(pod)
+    lab.diagnosed(pod, "VolumeUnmount", words="is still being unmounted")
+    burn = f"sh -c 'for n in $(seq 60); do {FILES}/workloads spin & done; wait'"
+    lab.background("burn", f"-p CPUWeight=3000 -p KillSignal=SIGKILL {burn}")
+    starved_looks = {}
+
+    def watch():
+        status = kube.record(pod)["status"]
+        evidence, verdict = status["evidence"], status["diagnosis"]["forceDelete"]
+        assert verdict != "Safe" and "actions" not in status and kube.find(pod), status
+        if "overload" in evidence:
+            starved_looks[evidence["id"]] = status["diagnosis"]["cause"], verdict, evidence.get("gaps")
+        return len(starved_looks) >= 4
+
+    until(watch, 600, "four looks at the starved node")
+    print(*starved_looks.values(), kube.cli("why", "-n", lab.namespace).stdout, sep="\n")
+    lab.record("nfs-unmount-starved", through_kubelet=False)
+    lab.configure()
+
+
 def test_a_pod_that_is_deleted_while_it_waits_for_a_volume(lab, kube, plugin):
     lab.configure(forceDelete=True)
     lab.sh(f"touch {FILES}/csi-hangs", f"rm {FILES}/csi-hangs")

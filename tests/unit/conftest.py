@@ -62,6 +62,12 @@ class Scene:
         """What a source said in the last sample."""
         put(self.folder / f"1/sources/{source}.json", json.dumps({"pods": {about: reading}}))
 
+    def witnesses(self):
+        """All that Safe needs beside the kernel: a Ready node, a runtime that lists nothing, and logs with no error."""
+        self.save("node.json", self.node())
+        self.answer("runtime", {"runtime": {"name": "containerd", "reply": "Answered"}})
+        self.answer("logs", {"daemonsRead": True})
+
     def save(self, name, *objects):
         (self.folder / name).write_text(json.dumps({"kind": "List", "items": objects}))
 

@@ -23,6 +23,7 @@ from podthaw.rules.stuck.evidence import compare
 from podthaw_cli.commands.following import Follower
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.replay import Replay
+from tests.support.witnesses import WITNESSED
 from tests.unit.test_lifecycle import START, Life
 from tests.unit.test_policy import NAMES, random_state, rarely
 from tests.unit.test_recorded_cases import CASES, FOLDER
@@ -44,7 +45,9 @@ RECORDED += ["suspended-device-v2", "fuse-v2", "traced-v2", "poststart-v2", "pre
 def recorded(name):
     replay = Replay.of_file(FOLDER / f"{name}.tar.gz", Scope(pod=next(case[1] for case in CASES if case[0] == name)))
     [item] = replay.stuck()
-    return next(pod for pod in replay.recording.pods if pod.metadata.uid == item.spec.pod_uid), item.status.evidence
+    pod, evidence = next(p for p in replay.recording.pods if p.metadata.uid == item.spec.pod_uid), item.status.evidence
+    # That recording is older than the sources that Safe needs once a test undoes the kubelet's last delete.
+    return pod, replace(evidence, **WITNESSED) if name == "finalizer-v2" else evidence
 
 
 class Asked(Life):

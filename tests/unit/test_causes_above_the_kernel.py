@@ -94,6 +94,7 @@ def test_a_runtime_that_k3s_runs_is_not_restarted_as_a_service_of_its_own(scene)
 def test_safe_needs_the_runtime_to_agree(scene, runtime, pod, verdict):
     nothing_left(scene)
     scene.save("pods.json", scene.pod(overdue=300, running=False))
+    scene.witnesses()
     scene.answer("runtime", {"runtime": {"name": "cri-o", **runtime}, "pods": {scene.uid: pod}})
     assert scene.diagnosis()["forceDelete"] == verdict
 
@@ -170,6 +171,7 @@ def test_a_failure_explains_nothing_once_it_has_ended(scene, event_age, sandbox_
 )
 def test_when_only_the_object_is_left(scene, cgroup, dry_run, cause, words, verdict):
     nothing_left(scene, cgroup=cgroup)
+    scene.witnesses()
     scene.save("pods.json", scene.pod(overdue=300, running=False, status=DONE))
     put(scene.folder / "facts.json", json.dumps({scene.uid: {"dryRun": dry_run}}))
     expect(scene, cause, words, verdict=verdict)
@@ -304,6 +306,7 @@ def test_a_pod_that_never_started_and_that_the_kubelet_has_let_go_waits_for_its_
     nothing_left(scene)
     status, metadata = {"containerStatuses": [waiting()]}, {"finalizers": ["a/b"], "deletionGracePeriodSeconds": 0}
     scene.save("pods.json", scene.pod(overdue=300, status=status, **metadata))
+    scene.witnesses()
     expect(scene, "Finalizer", verdict="Safe")
 
 

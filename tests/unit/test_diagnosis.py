@@ -140,6 +140,7 @@ def test_force_deletion_is_safe_only_on_complete_evidence(scene, gap):
         scene.pod(overdue=300, running=False, finalizers=["foregroundDeletion"], **elsewhere),
         *[scene.pod()] * bool(elsewhere),
     )
+    scene.witnesses()
     diagnosis = scene.diagnosis()
     assert (diagnosis["forceDelete"] == "Safe") == (gap is None)
     assert gap or "the garbage collector" in diagnosis["summary"]

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from podthaw.api.config import ConfigSpec, Remediation
-from podthaw.api.pods import Event, Metadata, Pod, PodSpec, Subject
+from podthaw.api.pods import ContainerStatus, Event, Metadata, Pod, PodSpec, PodStatus, Subject
 from podthaw.api.record import Identity, format_time
 from podthaw.api.stuck import ActionRecord, CgroupEvidence, Evidence, StuckPod, StuckSpec, TaskEvidence
 from podthaw.rules.lifecycle.machine import advance
 from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, sidecars_part
 from podthaw.rules.lifecycle.urgency import Urgency, least_probe_intervals
 from podthaw.rules.stuck.case import NodeState
+from tests.support.witnesses import WITNESSED
 
 START = 1_800_000_000
 FROZEN = {
@@ -25,7 +26,7 @@ FROZEN = {
     "tasks": [TaskEvidence(7, 7, "app", "D", cgroup="/pod", steady=True)],
     "task_count": 1,
 }
-EMPTY = {"task_count": 0}
+EMPTY = {"task_count": 0, **WITNESSED}
 
 
 class Life:
@@ -38,7 +39,7 @@ class Life:
         )
         self.world = {
             "config": ConfigSpec(remediation=Remediation(**remediation)),
-            "pod": Pod(metadata, PodSpec(node)),
+            "pod": Pod(metadata, PodSpec(node), PodStatus("Running", [ContainerStatus("app", "containerd://a")])),
             "terminating_as": ("shop", "db"),
             "node": NodeState.READY if node else NodeState.UNKNOWN,
             "namespace_annotations": {},

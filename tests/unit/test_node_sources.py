@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -27,6 +29,7 @@ from podthaw_sidecar.evidence.runtime import RuntimeWatch
 from tests.support import grpc_server
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process
+from tests.support.witnesses import Witnesses
 
 UID = "0b6f3a52-1111-4222-8333-444455556666"
 MOUNT = f"/var/lib/kubelet/pods/{UID}/volumes/kubernetes.io~csi/pvc-1/mount"
@@ -45,12 +48,14 @@ class Live:
         self.scene, self.root = scene, Path(root)
         self.node = FakeNode(root, uptime=time.time() - BOOT_TIME)
         self.node.pod(UID)
+        self.node.process(1, "systemd")
 
     def diagnosis(self):
         shutil.rmtree(self.scene.folder, ignore_errors=True)
         in_process("capture", self.scene.folder, "--root", self.root, "--interval=0.1")
         pod = self.scene.pod(overdue=0, running=False, deletionTimestamp=format_time(time.time() - 300))
         self.scene.save("pods.json", pod)
+        self.scene.save("node.json", self.scene.node())
         return self.scene.diagnosis()
 
     def recorded(self):
@@ -138,17 +143,42 @@ def test_a_runtime_that_does_not_work(live, serve, fault, words):
     ]
 
 
-def test_missing_sources_are_named_and_cost_nothing_else(live):
+def test_missing_sources_are_named_and_count_against_safe(live):
     diagnosis = live.diagnosis()
-    assert diagnosis["forceDelete"] == "Safe" and len(diagnosis["unasked"]) == 3
+    assert diagnosis["forceDelete"] == "Unknown" and len(diagnosis["unasked"]) == 3
     assert "Not asked:    the runtime" in in_process("why", "--from", live.scene.folder).out
 
 
-def test_a_log_that_hangs_is_named_and_costs_nothing_else(live, monkeypatch):
+@pytest.fixture
+def witnesses(live):
+    yield (serving := Witnesses(live.root))
+    serving.stop()
+
+
+@pytest.mark.parametrize(("lines", "verdict"), [(10, "Safe"), (40_000, "Unknown")])
+def test_a_log_that_is_cut_short_counts_against_safe(live, witnesses, lines, verdict):
+    put(live.root / "var/log/kubelet.log", f"{HEAD}some chatter of a verbose kubelet\n" * lines)
+    diagnosis = live.diagnosis()
+    assert diagnosis["forceDelete"] == verdict and ("older lines" in str(diagnosis["unasked"])) == (verdict != "Safe")
+
+
+def test_a_journal_that_is_cut_short_says_so(tmp_path, monkeypatch):
+    put(tmp_path / "usr/bin/journalctl", "")
+    slow = [sys.executable, "-c", "import time; print('newest', flush=True); time.sleep(60)"]
+    popen = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **options: popen(slow, **options))
+    monkeypatch.setattr(logs, "_JOURNAL_SECONDS", 1.5)
+    entries = logs.journal_backwards(f"{tmp_path}/")
+    assert next(entries) == (None, "newest")
+    with pytest.raises(logs.CutShort):
+        next(entries)
+
+
+def test_a_log_that_hangs_is_named_and_counts_against_safe(live, witnesses, monkeypatch):
     monkeypatch.setattr("podthaw.evidence.sources.logs._SECONDS", 0.3)
     with live.node.hanging("var/log/kubelet.log"):
         diagnosis = live.diagnosis()
-    assert diagnosis["forceDelete"] == "Safe" and "the kubelet and the runtime: no answer in time" in str(
+    assert diagnosis["forceDelete"] == "Unknown" and "the kubelet and the runtime: no answer in time" in str(
         diagnosis["unasked"]
     )
 

@@ -2,6 +2,7 @@ from datetime import UTC, datetime
 
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from podthaw.api.config import Remediation
 from podthaw.api.pods import ContainerState, ContainerStatus, Metadata, Pod, PodSpec, PodStatus, Present
@@ -13,6 +14,7 @@ from podthaw.rules.stuck.case import Case, NodeState
 from podthaw.rules.stuck.diagnosis import diagnose
 from podthaw.rules.stuck.evidence import compare
 from podthaw.rules.usage.budget import URGENT_ALLOWANCE, WriteBudget
+from tests.support.witnesses import WITNESSED
 
 NAMES = {"a": "app", "b": "helper", "z": "app"}  # z is an earlier instance of a
 
@@ -70,7 +72,7 @@ def test_no_early_foreign_or_unproven_action():
         evidence = None if rarely(random) else compare("id", before, after, NAMES)
         waited, grace = random.choice([None, 0, 59, 60, 600, 600]), random.choice([0, 30, 30])
         if evidence:
-            evidence.kubelet_waited_seconds = waited
+            evidence = replace(evidence, kubelet_waited_seconds=waited, **WITNESSED)
         annotations = dict.fromkeys(
             [key for key in ("kubernetes.io/config.mirror", "podthaw.dev/remediation") if rarely(random)], "x"
         )

@@ -63,7 +63,7 @@ CASES = [
             ("killed-under-stopped-shim", "shim", "Unreaped", "containerd-shim", "Unsafe"),
             ("busy-volume", "volume", "VolumeUnmount", "empty-dir/data", "Unsafe"),
             ("finalizer", "finalizer", "Finalizer", "example.com/backup", "Safe"),
-            ("stopped-kubelet", "slow", "NodeUnreachable", "node1 is not Ready", "Unknown"),
+            ("stopped-kubelet", "slow", "NodeUnreachable", "node1 is not Ready", "Unsafe"),
         )
     ),
 ]

@@ -16,6 +16,7 @@ OTHER = "99999999-1111-4222-8333-444455556666"
 
 def held_by_a_finalizer(scene):
     scene.save("pods.json", scene.pod(overdue=300, running=False, finalizers=["example.com/hold"]))
+    scene.witnesses()
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -103,12 +104,13 @@ def live(tmp_path, monkeypatch):
     monkeypatch.setattr(deadline_tree, "_READ_SECONDS", 0.5)
     node = FakeNode(tmp_path)
     Cgroup(node, "system.slice/kubelet.service").set_pids(900)
+    node.process(1, "systemd")
     node.process(900, "kubelet")
     node.set_mounts(pid=900)
     return node
 
 
-def test_a_search_for_zombies_that_runs_out_of_time_blinds_no_other_pod(live, scene):
+def test_a_scan_that_runs_out_of_time_is_a_gap_and_still_finds_a_pods_own_zombies(live, scene):
     noisy, unreaped, empty = live.pod(OTHER).container("noisy"), live.pod(scene.uid), "e" * 8 + OTHER[8:]
     noisy.set_pids(10)
     live.process(10)
@@ -120,7 +122,7 @@ def test_a_search_for_zombies_that_runs_out_of_time_blinds_no_other_pod(live, sc
     live.pod(empty)
     with live.hanging(*(f"proc/{pid}/cgroup" for pid in range(100, 600))):
         states = StateReader(LiveTree(live.root)).read({scene.uid: (), empty: ()})
-    assert [state.gaps for state in states.values()] == [[], []]
+    assert [state.gaps for state in states.values()] == [["not all of the node's processes could be read in time"]] * 2
     assert [(task.pid, task.status.state) for task in states[scene.uid].tasks] == [(20, "S"), (700, "Z")]
 
 
@@ -138,7 +140,7 @@ def test_no_read_of_proc_can_hang_a_look(live, scene, path):
         began = time.monotonic()
         state = StateReader(LiveTree(live.root)).read({scene.uid: [container_id("app")]})[scene.uid]
         assert time.monotonic() - began < 60 and 7 in [task.pid for task in state.tasks]
-    assert bool(state.gaps) == (path in ("1/mountinfo", "900/mountinfo"))
+    assert bool(state.gaps) == (path in ("1/mountinfo", "900/mountinfo", "9/status"))
 
 
 @pytest.mark.parametrize("name", ["a\tb", "a\nb`reboot`", "it's \\t", "é\u202e\x7f1", "\x1b" * 390])

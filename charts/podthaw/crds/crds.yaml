@@ -1122,8 +1122,8 @@ spec:
                   nextStep: {description: 'One command or action, and what it destroys.', type: string}
                   blocker: {description: 'The cgroup, mount, process, finalizer or node. For BlockedIO the kind of wait, such
                       as NFS.', type: string}
-                  stage: {description: 'What is held up: KubeletNotice, Hook, StopContainers, TeardownNetwork, UnmountVolumes
-                      or RemoveObject.', type: string}
+                  stage: {description: 'What is held up: KubeletNotice, Hook, StopContainers, TeardownNetwork, UnprepareDevices,
+                      UnmountVolumes or RemoveObject.', type: string}
                   group: {description: The same for all pods that one thing blocks., type: string}
                   otherCauses:
                     description: Shallower causes that the evidence also supports.
@@ -1139,6 +1139,8 @@ spec:
                         text: {description: 'The error. A long one loses its middle, since its reason stands at the end.',
                           type: string}
                         at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
+                        unrecognised: {description: 'Whether the error has a form that podthaw does not know. Its text could
+                            hold a secret, and is left out.', type: boolean}
                       required: [source, text]
                   blocks:
                     description: The objects that wait for the pod to be gone.
@@ -1385,12 +1387,16 @@ spec:
                         text: {description: 'The error. A long one loses its middle, since its reason stands at the end.',
                           type: string}
                         at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
+                        unrecognised: {description: 'Whether the error has a form that podthaw does not know. Its text could
+                            hold a secret, and is left out.', type: boolean}
                       required: [source, text]
                   unasked:
                     description: Each source that is missing, switched off or silent, and whose silence proves nothing either
                       way.
                     type: array
                     items: {type: string}
+                  logsRead: {description: Whether the last minutes of the kubelet's and the runtime's logs were read whole.,
+                    type: boolean}
                   sharing:
                     description: Which other pods use the filesystems and suspended devices that it may wait for. One that
                       is not listed was not searched.

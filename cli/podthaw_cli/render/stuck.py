@@ -77,12 +77,20 @@ def _print_case(record: StuckPod, diagnosis: Diagnosis, now: float | None, detai
         say("    The evidence lists only the most telling tasks, cgroups and mounts.")
 
 
+def _group_key(record: StuckPod) -> object:
+    """One pod stands for its group, so its verdict and the actions on offer must hold for all of them."""
+    diagnosis = record.status.diagnosis
+    if diagnosis is None or not diagnosis.group:
+        return id(record)
+    actions = tuple(remedy.action for remedy in diagnosis.remedies)
+    return diagnosis.group, diagnosis.force_delete, actions, record.status.phase == Phase.RESOLVED
+
+
 def print_stuck_pods(records: list[StuckPod], now: float | None, wide: bool, is_saved: bool = False) -> None:
     """Pods that one thing blocks are told of once. Away from the cluster, a remedy can only be done by hand."""
     groups: dict[object, list[StuckPod]] = {}
     for record in records:
-        shared = record.status.diagnosis and record.status.diagnosis.group
-        groups.setdefault(shared if shared and not wide else id(record), []).append(record)
+        groups.setdefault(id(record) if wide else _group_key(record), []).append(record)
     for index, members in enumerate(sorted(groups.values(), key=len, reverse=True)):
         first, diagnosis = members[0], members[0].status.diagnosis
         click.echo(nl=bool(index))

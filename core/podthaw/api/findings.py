@@ -23,6 +23,8 @@ class Quote(Record):
     """The error. A long one loses its middle, since its reason stands at the end."""
     at: str | None = None
     """When it was last said. For a node's condition, since when it holds."""
+    unrecognised: bool = False
+    """Whether the error has a form that podthaw does not know. Its text could hold a secret, and is left out."""
 
 
 class Reply(StrEnum):

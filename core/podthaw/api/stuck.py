@@ -30,6 +30,7 @@ class Cause(StrEnum):
     VOLUME_UNMOUNT = "VolumeUnmount"
     NETWORK_TEARDOWN = "NetworkTeardown"
     RUNTIME_STUCK = "RuntimeStuck"
+    DEVICE_UNPREPARE = "DeviceUnprepare"
     FINALIZER = "Finalizer"
     NODE_UNREACHABLE = "NodeUnreachable"
     RUNTIME_DOWN = "RuntimeDown"
@@ -46,6 +47,7 @@ class Stage(StrEnum):
     HOOK = "Hook"
     STOP = "StopContainers"
     NETWORK = "TeardownNetwork"
+    DEVICES = "UnprepareDevices"
     VOLUMES = "UnmountVolumes"
     OBJECT = "RemoveObject"
 
@@ -288,6 +290,8 @@ class Evidence(Record):
     """Errors about it in the logs of the kubelet, the runtime and the kernel, oldest first."""
     unasked: list[str] = []
     """Each source that is missing, switched off or silent, and whose silence proves nothing either way."""
+    logs_read: bool = False
+    """Whether the last minutes of the kubelet's and the runtime's logs were read whole."""
     sharing: list[Sharing] = []
     """Which other pods use the filesystems and suspended devices that it may wait for. One that is not listed was not searched."""
     tracers: list[Tracer] = []
@@ -350,7 +354,7 @@ class Diagnosis(Record):
     blocker: str | None = None
     """The cgroup, mount, process, finalizer or node. For BlockedIO the kind of wait, such as NFS."""
     stage: str | None = None
-    """What is held up: KubeletNotice, Hook, StopContainers, TeardownNetwork, UnmountVolumes or RemoveObject."""
+    """What is held up: KubeletNotice, Hook, StopContainers, TeardownNetwork, UnprepareDevices, UnmountVolumes or RemoveObject."""
     group: str | None = None
     """The same for all pods that one thing blocks."""
     other_causes: list[str] = []

@@ -51,8 +51,10 @@ def _path(source: EvidenceSource[Any]) -> str:
 
 
 def _replay(source: EvidenceSource[Any], tree: Tree) -> Answer[Any]:
-    """A source that a recording lacks says nothing: it may be older than the source."""
+    """A source that a recording lacks says nothing: the recording may be older than the source, or made by hand."""
     path = _path(source)
+    if source.always_answers and tree.is_dir(FOLDER) and tree.glance(path) is None:
+        return Answer(problem=f"the recording lacks {path}")
     try:
         answer: Answer[Any] = msgspec.json.decode(tree.glance(path) or b"{}", type=Answer[source.recorded_as])  # type: ignore[name-defined]
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -39,3 +39,5 @@ class EvidenceSource(Generic[Reading]):
     """The sources whose evidence it needs. Such a source is asked only in the last look, and not about a frozen pod."""
     proves_absence: bool = True
     """Whether force deletion can be Safe only if this source did not fail."""
+    always_answers: bool = False
+    """Whether a recording that has other sources' answers, and not this one's, has lost it."""

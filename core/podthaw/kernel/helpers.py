@@ -13,7 +13,7 @@ from podthaw.rules.samples import HelperSample, TaskSample
 from podthaw.rules.waits import wait_of
 
 _READ_SECONDS = 2
-_MOST_HELPERS, _MOST_KUBELET_THREADS = 64, 200
+_MOST_HELPERS, _MOST_KUBELET_THREADS = 64, 2000
 _VOLUME_PATH = re.compile(rb"/[!-~]*/(?:pods/[0-9a-f-]{32,36}/volume|kubernetes\.io/csi/)[!-~]{0,400}")
 _ELSEWHERE = b"/elsewhere"
 _pool = DeadlinePool(8)
@@ -47,8 +47,14 @@ def _kubelet_threads(tree: Tree, pid: int) -> list[HelperSample]:
     return [HelperSample(task, None) for task in _with_waits(tree, tasks) if wait_of(task.wchan, task.stack)]
 
 
-def read_helpers(tree: Tree, scan: Scan) -> list[HelperSample]:
+def read_helpers(tree: Tree, scan: Scan) -> tuple[list[HelperSample], list[str]]:
+    """The helpers, and what could not be read of them."""
     jobs = {(id(tree), task.pid): partial(_program, tree, task) for task in scan.helpers[:_MOST_HELPERS]}
     jobs |= {(id(tree), d.pid): partial(_kubelet_threads, tree, d.pid) for d in scan.daemons if d.is_kubelet}
     results = _pool.run(jobs, _READ_SECONDS) if tree.is_live else {key: job() for key, job in jobs.items()}
-    return [helper for key in jobs for helper in results.get(key, ())]
+    found = [helper for key in jobs for helper in results.get(key, ())]
+    unread = [task for task in scan.helpers if (id(tree), task.pid) not in results]
+    gaps = [f"{task.status.command} (PID {task.pid}) could not be read" for task in unread[:2]]
+    if any(daemon.is_kubelet and (id(tree), daemon.pid) not in results for daemon in scan.daemons):
+        gaps.append("the kubelet's threads could not be read in time")
+    return found, gaps

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from podthaw.kernel.pool import DeadlinePool
-from podthaw.kernel.tasks import pod_of_process, read_status
+from podthaw.kernel.tasks import is_gone, pod_of_process, read_status
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import Status, TaskSample
 from podthaw.rules.waits import KUBELETS, RUNTIMES
@@ -35,26 +35,38 @@ class Scan(NamedTuple):
     helpers: Sequence[TaskSample] = ()  # mount and umount, which a CSI plugin runs inside its own pod
 
 
-def _look_at(tree: Tree, pid: int) -> tuple[Status, str | None] | None:
+class _Look(NamedTuple):
+    status: Status | None = None  # of a process that is wanted
+    pod_uid: str | None = None
+    was_read: bool = True
+
+
+def _look_at(tree: Tree, pid: int) -> _Look:
     glance = tree.glance(f"proc/{pid}/status")
     if glance is not None and not _WANTED.search(glance):
-        return None
+        return _Look()
     status = read_status(tree, pid, pid)
-    if status and (status.state == "Z" or status.command in _DAEMONS or _HELPER.fullmatch(status.command)):
-        return status, pod_of_process(tree, pid)
-    return None
+    if status is None:
+        # A recording has folders of processes whose status nobody needed.
+        return _Look(was_read=not tree.is_live or is_gone(tree, pid))
+    if status.state == "Z" or status.command in _DAEMONS or _HELPER.fullmatch(status.command):
+        return _Look(status, pod_of_process(tree, pid))
+    return _Look()
 
 
 def scan_processes(tree: Tree, first: Iterable[int] = ()) -> Scan:
     """On a starved node time can run out, and what was found until then stands."""
-    everyone = (int(name) for name in tree.subdirs("proc") or () if name.isascii() and name.isdigit())
+    names = tree.subdirs("proc")
+    everyone = (int(name) for name in names or () if name.isascii() and name.isdigit())
     jobs = {(id(tree), pid): partial(_look_at, tree, pid) for pid in (*first, *everyone)}
     results = _pool.run(jobs, _SECONDS) if tree.is_live else {key: job() for key, job in jobs.items()}
     helpers: list[TaskSample] = []
-    scan = Scan([], [], len(results) == len(jobs), helpers)
+    finished = names is not None and len(results) == len(jobs) and all(look.was_read for look in results.values())
+    scan = Scan([], [], finished, helpers)
     for key in jobs:
-        if found := results.get(key):
-            pid, (status, pod_uid) = key[1], found
+        status, pod_uid, _ = results.get(key, _Look())
+        if status:
+            pid = key[1]
             if status.state == "Z":
                 scan.zombies.append((TaskSample(pid, pid, status), pod_uid))
             elif status.command not in _DAEMONS:

@@ -18,12 +18,13 @@ from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import FreezerSample, Mount, PodState, TaskSample
 from podthaw.rules.stuck.mounts import NODE_FOLDERS
 from podthaw.rules.text import listing
-from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
+from podthaw.rules.waits import is_shim, wait_of
 
 _READ_SECONDS = 3
 _MOST_DAEMONS = 8
 _MOST_CHILDREN = 64
 _PSEUDO_FILESYSTEMS = {"proc", "sysfs", "tmpfs", "devpts", "devtmpfs", "mqueue", "cgroup", "cgroup2", "overlay", "nsfs"}
+_NODE_GAPS_FILE = "proc/unread"  # only in a recording, where a process that was missed would pass for none
 _wait_pool = DeadlinePool()
 
 
@@ -47,14 +48,14 @@ class StateReader:
     def _read_mounts(self) -> list[Mount]:
         """The kubelet and the runtime can have a mount namespace of their own, which PID 1 does not see."""
         daemons = sorted(self._scan.daemons, key=lambda daemon: not daemon.is_kubelet)[:_MOST_DAEMONS]
-        if not self._scan.finished and not any(daemon.is_kubelet for daemon in daemons):
-            self._mount_gaps.append("the kubelet, whose mount table may be its own, was not found in time")
-        required = {1: "node"} | {daemon.pid: "kubelet" for daemon in daemons if daemon.is_kubelet}
+        if len(self._scan.daemons) > _MOST_DAEMONS:
+            self._mount_gaps.append("there are too many kubelets and runtimes to read all their mount tables")
+        owners = {1: "node"} | {daemon.pid: "kubelet" if daemon.is_kubelet else "runtime" for daemon in daemons}
         mounts: dict[tuple[str, str], Mount] = {}
-        for pid in dict.fromkeys([1, *(daemon.pid for daemon in daemons)]):
+        for pid, owner in owners.items():
             table = parse.mountinfo(self._proc.read(f"proc/{pid}/mountinfo", whole=True))
-            if table is None and pid in required:
-                self._mount_gaps.append(f"the {required[pid]}'s mount table could not be read")
+            if table is None:
+                self._mount_gaps.append(f"the {owner}'s mount table could not be read")
             for mount in table or ():
                 mounts.setdefault((mount.path, mount.device), mount)
         return list(mounts.values())
@@ -69,13 +70,25 @@ class StateReader:
         states = {uid: self._read_pod(listed[uid], {*ids, *listed[uid].containers}) for uid, ids in pods.items()}
         self._add_waits(states)
         daemons = {daemon.pid: daemon.status for daemon in self._scan.daemons if daemon.status}
-        helpers, load = read_helpers(self._tree, self._scan), read_load(self._proc)
+        helpers, helper_gaps = read_helpers(self._tree, self._scan)
+        node_gaps, load = self._node_gaps(helper_gaps), read_load(self._proc)
         for uid, state in states.items():
             state.daemons, state.load = daemons, load
             state.helpers = [helper for helper in helpers if helper.target is None or uid in helper.target]
             self._add_surroundings(state)
-            self._doubt_zombies(state)
+            state.gaps += node_gaps
         return states
+
+    def _node_gaps(self, helper_gaps: list[str]) -> list[str]:
+        """A process that was missed can be any pod's zombie or hung unmount, or a kubelet with mounts of its own."""
+        gaps = list(helper_gaps)
+        if not self._scan.finished:
+            gaps.append("not all of the node's processes could be read in time")
+        if not self._tree.is_live:
+            return gaps + parse.text(self._tree.read(_NODE_GAPS_FILE) or b"").splitlines()
+        if gaps:
+            self._tree.keep(_NODE_GAPS_FILE, "\n".join(gaps).encode())
+        return gaps
 
     def _read_pod(self, pod: PodCgroups, container_ids: set[str]) -> PodState:
         state = PodState(self._layout.version, self._freezers(pod))
@@ -149,11 +162,6 @@ class StateReader:
             for pid, status in statuses
             if status and status.state == "Z"
         ]
-
-    def _doubt_zombies(self, state: PodState) -> None:
-        """A zombie holds no file, mount or address. One that was missed matters only if something waits for it."""
-        if not self._scan.finished and any(awaits_its_namespace(task.wchan, task.stack) for task in state.tasks):
-            state.gaps.append("the search for zombies did not finish")
 
     def _add_neighbours(self, state: PodState) -> None:
         members = {task.pid for task in state.tasks}

@@ -35,6 +35,10 @@ _JOURNAL_LINE = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+][\d:]+)|\w{3} [ \d
 _CLOCK = re.compile(r'[IWEF]\d{4} (\d\d):(\d\d):(\d\d)|time="[\d-]{10}[T ](\d\d):(\d\d):(\d\d)')
 
 
+class CutShort(Exception):
+    """Ends the entries of a log that was not read back to the start of the window."""
+
+
 def journal_entry(line: str) -> Entry:
     """A line as journalctl prints it, or any other line as it is."""
     if (match := _JOURNAL_LINE.match(line)) is None:
@@ -76,7 +80,13 @@ def journal_backwards(root: str) -> Iterator[Entry] | None:
     deadline.cancel()
     if child.returncode and not output:
         raise OSError("journalctl gave no answer in time" if child.returncode < 0 else "journalctl failed")
-    return (journal_entry(_decoded(line[:-1])) for line in io.BytesIO(output) if line.endswith(b"\n"))
+    return _journal_entries(output, is_whole=child.returncode == 0 and len(output) < _MOST_BYTES)
+
+
+def _journal_entries(output: bytes, is_whole: bool) -> Iterator[Entry]:
+    yield from (journal_entry(_decoded(line[:-1])) for line in io.BytesIO(output) if line.endswith(b"\n"))
+    if not is_whole:
+        raise CutShort
 
 
 def _second_of_day(line: str) -> int | None:
@@ -92,6 +102,8 @@ def _lines_backwards(data: bytes, first_is_whole: bool) -> Iterator[str]:
         end = newline
     if first_is_whole:
         yield _decoded(data[:end])
+    else:
+        raise CutShort
 
 
 def _dated(newest_first: Iterator[str], at: float) -> Iterator[Entry]:

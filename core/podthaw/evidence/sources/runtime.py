@@ -23,4 +23,6 @@ def _summarise(before: RuntimeReading | None, after: RuntimeReading, subject: Su
     return Evidence("", complete=True, runtime=runtime, unasked=[after.unasked] if after.unasked else [])
 
 
-SOURCE = EvidenceSource("runtime", _read, _summarise, recorded_as=RuntimeReading, builds_on=("kernel",))
+SOURCE = EvidenceSource(
+    "runtime", _read, _summarise, recorded_as=RuntimeReading, builds_on=("kernel",), always_answers=True
+)

@@ -78,6 +78,20 @@ class Case(Struct, frozen=True):
         return next((h for h in helpers if "umount" in h.command and h.mount and h.mount not in listed), None)
 
     @property
+    def unplaced_unmount(self) -> MountHelper | None:
+        """An unmount that hangs, and whose mount could not be read. It may be any pod's."""
+        helpers = self.evidence.mount_helpers if self.evidence else []
+        return next((helper for helper in helpers if "umount" in helper.command and helper.mount is None), None)
+
+    @property
+    def shows_nothing_left(self) -> bool:
+        """True if the evidence is complete, and has no task, no mount and no hung mount program that may be the pod's."""
+        evidence = self.evidence
+        if evidence is None or not evidence.complete or evidence.task_count != 0:
+            return False
+        return not self.held_mounts and not self.hung_unmount and not self.unplaced_unmount
+
+    @property
     def held_mounts(self) -> list[MountEvidence]:
         return [mount for mount in self.evidence.mounts if mount.held] if self.evidence else []
 

@@ -60,7 +60,7 @@ def examine(case: Case, node: str | None, uid: str, orphaned: bool = False) -> t
     """The diagnosis, and for each of its remedies what the executor needs to know."""
     findings = _findings(case)
     cause, finding = next(iter(findings.items()), None) or (Cause.UNKNOWN, unknown(case, orphaned))
-    safety, reason = force_deletion(case, cause)
+    safety, reason = force_deletion(case)
     shared = finding.shared_by or (
         f"{finding.blocker} on {node or UNNAMED_NODE}" if cause is Cause.BLOCKED_IO else node
     )

@@ -8,7 +8,7 @@ from podthaw.rules.samples import PodState
 from podthaw.rules.stuck.load import overload
 from podthaw.rules.stuck.roles import container_inits, sandbox_pids
 from podthaw.rules.text import clip, short_id
-from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
+from podthaw.rules.waits import KUBELETS, awaits_its_namespace, is_shim, wait_of
 
 MOST_TASKS = 32
 MOST_CGROUPS = MOST_MOUNTS = MOST_FRAMES = 16
@@ -111,7 +111,14 @@ def _hung_helpers(before: PodState | None, after: PodState) -> list[MountHelper]
         task, wait = helper.task, wait_of(helper.task.wchan, helper.task.stack)
         target = helper.target and clip(helper.target, LONGEST_PATH)
         found.append(MountHelper(task.pid, task.status.command, target, wait and wait.blocker))
-    return sorted(found, key=lambda helper: (helper.mount is None, helper.waits_for is None))[:4]
+    return sorted(found, key=lambda h: (h.mount is None, h.command in KUBELETS, h.waits_for is None))[:4]
+
+
+def _mounting_now(before: PodState | None, after: PodState) -> list[str]:
+    """A mount or unmount of the pod's that began between the samples. Whether it hangs is not known yet."""
+    earlier = {helper.task.tid for helper in before.helpers} if before else set()
+    new = [helper.task for helper in after.helpers if helper.target and helper.task.tid not in earlier]
+    return [f"{task.status.command} (PID {task.pid}) has only just begun on one of its volumes" for task in new]
 
 
 def compare(evidence_id: str, before: PodState | None, after: PodState, names: Mapping[str, str]) -> Evidence:
@@ -142,7 +149,8 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
     mounts.sort(key=lambda mount: mount.type in ("tmpfs", "overlay"))
     kept_mounts = mounts[:MOST_MOUNTS] + [mount for mount in mounts[MOST_MOUNTS:] if mount.held][:1]
     shims = [Neighbour(pid, s.command, s.state) for pid, s in sorted(after.neighbours.items()) if is_shim(s.command)]
-    gaps = list(dict.fromkeys([*after.gaps, *(before.gaps if before else ["there is only one sample"])]))
+    earlier_gaps = before.gaps if before else ["there is only one sample"]
+    gaps = list(dict.fromkeys([*after.gaps, *earlier_gaps, *_mounting_now(before, after)]))
     return Evidence(
         id=evidence_id,
         complete=not gaps,

@@ -1,15 +1,16 @@
-"""Picks the known errors out of the logs of the kubelet and the runtime. No other line is ever kept."""
+"""Picks the known errors out of the logs of the kubelet and the runtime. No other text is ever kept."""
 
 import json
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from podthaw.api.findings import Quote, Speaker
 from podthaw.api.record import Record
 from podthaw.rules.stuck.quoting import quote
 
-_MOST_LINES = 400
+MOST_LINES = 400
 _MOST_PER_POD = 4
 _MOST_CONTINUED = 19
 _STRING = r'"((?:[^"\\]|\\.)*)"'
@@ -20,9 +21,21 @@ _FIELD = re.compile(rf"(\w+)=(?:{_STRING}|<\n((?:\t.*\n)*) >|\S*)")
 _CONTINUES = ("\t", " >", "Unmounting arguments:", "Output:")
 _OPERATION = re.compile(r"Operation for .*? failed\. No retries permitted until .*?\. Error: (.*)", re.DOTALL)
 _UNMOUNT = re.compile(r"(?:operationExecutor\.)?Un(?:mount|map)Volume[\w.]* failed")
+# How the kubelet's errors begin when a DRA driver does not unprepare a pod's devices, from Kubernetes 1.27 on.
+UNPREPARE = re.compile(
+    r"unprepare dynamic resources: |NodeUnprepareResources? |DRA driver \S+ is not registered"
+    r"|(?:failed to )?get (?:gRPC client for (?:DRA )?driver|DRA Plugin client) "
+)
+_SYNC_FAILED = "Error syncing pod, skipping"
+_OF_STOPPING = r'\[?failed to "Kill(?:Container|PodSandbox)"|mounted volumes=|detected running containers'
+_OF_STARTING = re.compile(
+    r'\[?failed to "(?:StartContainer|InitContainer|CreatePodSandbox|ConfigPodSandbox|SetupNetwork)"'
+    r"|unmounted volumes=|network is not ready|context canceled"
+)
+_UNRECOGNISED = "The kubelet fails to sync the pod, with an error that podthaw does not know and so does not quote."
 # A message of the kubelet's, and how its error must begin. The same messages also tell of starts, which quote specs.
 _KUBELET = {
-    "Error syncing pod, skipping": re.compile(r'\[?failed to "Kill(?:Container|PodSandbox)"|mounted volumes=|detected running containers'),
+    _SYNC_FAILED: re.compile(f"{_OF_STOPPING}|{UNPREPARE.pattern}"),
     "Failed to delete status for pod": re.compile(""),
     "Failed to delete cgroup paths": re.compile(""),
     "There were many similar errors. Turn up verbosity to see them.": re.compile("orphaned pod "),
@@ -39,6 +52,11 @@ _ID = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 class LogLine(Record):
     quote: Quote
     about: list[str]  # pods by UID or as namespace/name, and containers and sandboxes by short ID
+
+
+class _KubeletError(NamedTuple):
+    text: str | None  # None for an error of an unknown form
+    whom: str  # the text that says which pod it is about
 
 
 Entry = tuple[float | None, str]  # one line of a log, and its time
@@ -66,22 +84,22 @@ def _joined(newest_first: Iterable[Entry]) -> Iterator[Entry]:
             rest.clear()
 
 
-def _of_the_kubelet(message: str, fields: dict[str, str]) -> tuple[str, str] | None:
-    """The error, and the text that says whom it is about."""
+def _of_the_kubelet(message: str, fields: dict[str, str]) -> _KubeletError | None:
     error = fields.get("err", "")
     if operation := _OPERATION.match(message) or _OPERATION.match(error):
-        return (operation[1], operation[1]) if _UNMOUNT.match(operation[1]) else None
+        return _KubeletError(operation[1], operation[1]) if _UNMOUNT.match(operation[1]) else None
     if _UNMOUNT.match(message):
-        return error or message, error or message
+        return _KubeletError(error or message, error or message)
+    pod = fields.get("podUID") or fields.get("podName") or fields.get("pod")
     if message in _KUBELET and error and _KUBELET[message].match(error):
         text = error if message.startswith(("Error syncing", "There were")) else f"{message}: {error}"
-        return text, fields.get("podUID") or fields.get("podName") or fields.get("pod") or fields.get(
-            "cgroupName"
-        ) or error
+        return _KubeletError(text, pod or fields.get("cgroupName") or error)
+    if message == _SYNC_FAILED and pod and not _OF_STARTING.match(error):
+        return _KubeletError(None, pod)
     return None
 
 
-def _from_klog(rest: str) -> tuple[str, str] | None:
+def _from_klog(rest: str) -> _KubeletError | None:
     if structured := re.match(_STRING, rest):
         fields = _fields(rest[structured.end() :])
         if cgroup := re.search(r" cgroupName=(\[.*?\])", rest):
@@ -90,7 +108,7 @@ def _from_klog(rest: str) -> tuple[str, str] | None:
     return _of_the_kubelet(rest, {})
 
 
-def _from_json(line: str) -> tuple[str, str] | None:
+def _from_json(line: str) -> _KubeletError | None:
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError):
@@ -116,7 +134,9 @@ def _known(at: float | None, line: str) -> LogLine | None:
     error, whom = found
     # A claim's volume is named pvc-UID, which is not the pod's.
     uids = [uid.replace("_", "-") for uid in _UID.findall(re.sub(r"pvc-[0-9a-f-]{36}", "", whom))]
-    return LogLine(quote(Speaker.KUBELET, error, at), list(dict.fromkeys(uids))[:4] or [whom[:320]])
+    said = quote(Speaker.KUBELET, error or _UNRECOGNISED, at)
+    said.unrecognised = error is None
+    return LogLine(said, list(dict.fromkeys(uids))[:4] or [whom[:320]])
 
 
 def known_lines(entries: Iterable[Entry]) -> list[LogLine]:
@@ -129,7 +149,7 @@ def known_lines_backwards(newest_first: Iterable[Entry]) -> list[LogLine]:
     found: dict[tuple[str, ...], LogLine] = {}
     seen = set()  # some errors are logged ten times a second
     for at, text in _joined(newest_first):
-        if (body := hash(text.partition("] ")[2] or text)) not in seen and len(found) < _MOST_LINES:
+        if (body := hash(text.partition("] ")[2] or text)) not in seen and len(found) < MOST_LINES:
             seen.add(body)
             if line := _known(at, text):
                 found.setdefault((line.quote.text[:60], *line.about), line)

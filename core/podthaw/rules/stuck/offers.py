@@ -7,6 +7,12 @@ from podthaw.rules.waits import KUBELETS, RUNTIMES, is_part_of_the_node
 
 POD_TO_RELEASE = "release {pod} -n {namespace}"
 RELEASE = f"`kubectl podthaw {POD_TO_RELEASE}`"
+RESTART_COST = (
+    "Running containers outlive that, but it destroys open exec and log streams, and a restarted kubelet can briefly "
+    "mark pods not Ready."
+)
+# The remedy RestartService checks for this and refuses. A restart by hand does not.
+KUBELET_READMITS = "A restarted kubelet kills running pods whose node selector or affinity no longer matches the node."
 DEBUG_PREFIX = "kubectl debug node/{node} -it --profile=sysadmin --image=busybox -- nsenter -t 1 -m -- "
 
 

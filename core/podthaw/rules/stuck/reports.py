@@ -5,6 +5,7 @@ import re
 from podthaw.api.findings import Quote, Speaker
 from podthaw.api.record import parse_time
 from podthaw.rules.stuck.case import Case, tells_of_stopping
+from podthaw.rules.stuck.log_lines import UNPREPARE
 from podthaw.rules.stuck.quoting import gist, quote
 
 # The kubelet retries within seconds, but a call can hang for 2 minutes, and a repeated Event is let through every 5.
@@ -16,7 +17,12 @@ TIMEOUT = re.compile(
     r"(?i)deadline ?exceeded|timeout|timed out|context canceled"
 )  # the last is the runtime's side of one
 _VOLUME = re.compile(r"(?i)^(?!\[?(?:error killing|failed to \"Kill)).{0,80}?(?:Un(?:mount|map)Volume|unmount(?!ed))")
-_LAST_STEPS = re.compile("mounted volumes=|Failed to delete |orphaned pod |Could not construct volume|failed to delete cgroup")  # fmt: skip
+_VOLUMES_LEFT = re.compile("mounted volumes=|orphaned pod |Could not construct volume")
+_AFTER_THE_UNMOUNT = re.compile("Failed to delete |failed to delete cgroup")
+_LAST_STEPS = re.compile(f"{_VOLUMES_LEFT.pattern}|{_AFTER_THE_UNMOUNT.pattern}")
+_RUNTIME_CONDITION = re.compile(
+    r"container runtime (?:is down|status check|not ready)|PLEG is not healthy|^ContainerRuntime"
+)
 
 
 def _seconds(said: Quote) -> float | None:
@@ -53,14 +59,18 @@ def _stopping_has_since_worked(case: Case, said: Quote, later_steps: list[Quote]
 
 
 def _is_of_a_later_step(said: Quote) -> bool:
-    return said.source != Speaker.RUNTIME and bool(_VOLUME.search(said.text) or _LAST_STEPS.match(said.text))
+    """Later than stopping the containers and the sandbox."""
+    text = said.text
+    return said.source != Speaker.RUNTIME and bool(
+        UNPREPARE.match(text) or _VOLUME.search(text) or _LAST_STEPS.match(text)
+    )
 
 
 def failures(case: Case) -> list[Quote]:
     """The errors of the pod's teardown that still hold, the latest first."""
     if case.pod is None or case.pod.kubelet_is_done:
         return []
-    recent = [said for said in _all(case) if not _is_old(case, said)]
+    recent = [said for said in _all(case) if not said.unrecognised and not _is_old(case, said)]
     later = [said for said in recent if _is_of_a_later_step(said)]
     return [said for said in reversed(recent) if said in later or not _stopping_has_since_worked(case, said, later)]
 
@@ -72,7 +82,35 @@ def stop_failures(case: Case) -> list[Quote]:
 
 
 def unmount_failures(case: Case) -> list[Quote]:
-    return [said for said in failures(case) if said.source != Speaker.RUNTIME and _VOLUME.search(said.text)]
+    found = [said for said in failures(case) if said.source != Speaker.RUNTIME and _VOLUME.search(said.text)]
+    return [said for said in found if not UNPREPARE.match(said.text)]
+
+
+def volume_failures(case: Case) -> list[Quote]:
+    """Each error by which the kubelet says that a volume is still there."""
+    return unmount_failures(case) + [said for said in failures(case) if _VOLUMES_LEFT.match(said.text)]
+
+
+def device_failures(case: Case) -> list[Quote]:
+    """Of unpreparing the pod's DRA devices. The kubelet sets the last phase only once that has worked."""
+    if case.pod is None or case.pod.finished:
+        return []
+    return [said for said in failures(case) if said.source != Speaker.RUNTIME and UNPREPARE.match(said.text)]
+
+
+def unrecognised_failures(case: Case) -> list[Quote]:
+    """The kubelet's errors of an unknown form, since the pod was deleted."""
+    pod = case.pod
+    if pod is None or pod.deadline is None or pod.kubelet_is_done:
+        return []
+    deleted_at = pod.deadline - pod.grace_seconds
+    recent = [said for said in _all(case) if said.unrecognised and not _is_old(case, said)]
+    return [said for said in recent if (_seconds(said) or deleted_at) >= deleted_at]
+
+
+def steps_after_the_unmount(case: Case) -> list[Quote]:
+    """Errors of removing the pod's cgroup or its object, which the kubelet tries only once its volumes are gone."""
+    return [said for said in failures(case) if _AFTER_THE_UNMOUNT.match(said.text)]
 
 
 def last_step_failures(case: Case) -> list[Quote]:
@@ -89,6 +127,11 @@ def node_quotes(case: Case) -> list[Quote]:
         quote(Speaker.NODE, f"{c.type}={c.status}: {c.message or c.reason}".removesuffix(": "), c.last_transition_time)
         for c in case.node_troubles
     ]
+
+
+def runtime_conditions(case: Case) -> list[Quote]:
+    """The node's conditions that blame its container runtime."""
+    return [said for said in node_quotes(case) if _RUNTIME_CONDITION.search(said.text)]
 
 
 def reported(said: Quote, limit: int = 450) -> str:

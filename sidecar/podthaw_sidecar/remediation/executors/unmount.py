@@ -17,7 +17,7 @@ _DETACH_SECONDS = 5
 
 def _unmounting(tree: LiveTree, path: str, scan: Scan | None = None) -> list[int]:
     """The umount programs that were given this mount point."""
-    helpers = read_helpers(tree, scan or scan_processes(tree))
+    helpers, _ = read_helpers(tree, scan or scan_processes(tree))
     return [h.task.pid for h in helpers if h.target == path and h.task.status.command.startswith("umount")]
 
 

@@ -18,7 +18,10 @@ _KERNEL_LOG = on_the_node("dmesg")
 STEPS = {
     "NFS": f"Bring the NFS server {{server}} back, which destroys nothing. {_FORCE_IT}",
     "CIFS": f"Bring the SMB server {{server}} back, which destroys nothing. {_FORCE_IT}",
-    "Ceph": f"Restore the connection to Ceph, which destroys nothing. {_FORCE_IT}",
+    "Ceph": (
+        f"Restore the connection to Ceph, which destroys nothing. {_FORCE_IT} It also shuts the filesystem down for "
+        "every pod that shares it, even after Ceph is back, until each is recreated."
+    ),
     "FUSE": f"Abort the FUSE connection: {RELEASE}. This destroys unwritten data, and breaks the mount for all its users.",
     "SomeFuse": (
         f"Find out which of the servers hangs, and give its mount to {RELEASE} with `--target`, which aborts that "

@@ -6,6 +6,7 @@ from podthaw.api.stuck import Action, Stage
 from podthaw.rules.stuck.case import Case, Finding, Offer
 from podthaw.rules.stuck.causes.never_started import never_started
 from podthaw.rules.stuck.offers import RELEASE
+from podthaw.rules.stuck.progress import unconfirmed_volumes
 from podthaw.rules.text import listing
 
 STEPS = {
@@ -50,7 +51,8 @@ def finalizer(case: Case) -> Finding | None:
         return None
     names = pod.metadata.finalizers
     owned = listing(f"{name} (usually removed by {owner_of(name)})" for name in names)
-    done = (pod.kubelet_is_done or case.nothing_runs) and not (case.tasks or case.held_mounts or case.hung_unmount)
+    is_clear = case.shows_nothing_left and not unconfirmed_volumes(case)
+    done = is_clear if case.evidence else pod.finished
     lead = "The node is done with the pod, which waits" if done and pod.spec.node_name else "The pod waits"
     summary = f"{lead} for the finalizer{'s' * (len(names) > 1)} {owned}."
     return Finding(

@@ -6,25 +6,25 @@ from podthaw.api.findings import Quote
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done
 from podthaw.rules.stuck.causes.admission_blocked import refusal_of_the_delete
-from podthaw.rules.stuck.offers import RELEASE, on_the_node, restart_the_kubelet
+from podthaw.rules.stuck.offers import KUBELET_READMITS, RELEASE, RESTART_COST, on_the_node, restart_the_kubelet
+from podthaw.rules.stuck.progress import unconfirmed_volumes
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import last_step_failures, stop_failures, unmount_failures
+from podthaw.rules.text import listing
 
 _CLEAR_FOLDER = on_the_node(
     """sh -c 'umount "$0/mount"; rm -f "$0/vol_data.json"; rmdir "$0/mount" "$0"; systemctl restart kubelet' {folder}"""
 )
 STEPS = {
-    "KubeletStuck": (
-        f"Restart the kubelet, which makes it clean up afresh: {RELEASE}. "
-        "Running containers outlive that, so it destroys nothing."
-    ),
+    "KubeletStuck": (f"Restart the kubelet, which makes it clean up afresh: {RELEASE}. {RESTART_COST}"),
     "EmbeddedKubeletStuck": (
         "Restart the service that runs the kubelet on {node}, which makes it clean up afresh. "
-        "This can destroy running containers where they do not outlive it."
+        f"This can destroy running containers where they do not outlive it. {KUBELET_READMITS}"
     ),
     "VolumeFolder": (
         f"Clear the volume's folder and restart the kubelet: {_CLEAR_FOLDER}. "
-        "This destroys nothing, since it refuses a busy mount and a folder with data, but the driver is not told."
+        "This destroys no data, since it refuses a busy mount and a folder with data, but the driver is not told. "
+        f"{KUBELET_READMITS}"
     ),
 }
 _LOST_NOTE = re.compile(r"(/[^\s\[\]\"]+)/vol_data\.json")
@@ -58,6 +58,8 @@ def kubelet_stuck(case: Case) -> Finding | None:
     )
     if not quotes and (pod.metadata.finalizers or not pod.finished):
         return None
+    if not quotes and not case.shows_nothing_left:
+        return None
     logged = f": {gist(quotes[0])}" if quotes else "."
     if cgroups and (not quotes or "cgroup" in quotes[0].text):
         blocker, summary = (
@@ -66,13 +68,15 @@ def kubelet_stuck(case: Case) -> Finding | None:
         )
     elif quotes:
         blocker, summary = "kubelet", f"Nothing of the pod runs, but the kubelet cannot finish cleaning up{logged}"
-    elif accepted and evidence and evidence.complete:
+    elif accepted:
         blocker, summary = (
             "kubelet",
             "Nothing of the pod is left, and the API server would accept its last delete, but the kubelet has not sent it.",
         )
     else:
         return None
+    if volumes := unconfirmed_volumes(case):
+        summary += f" It may be waiting for the unmount of {listing(volumes)}, which can hang out of sight in a driver."
     offers = restart_the_kubelet(case)
     step = "KubeletStuck" if offers else "EmbeddedKubeletStuck"
     return Finding(blocker, summary, Stage.OBJECT, step, quotes=quotes, may_be_slowness=not quotes, offers=offers)

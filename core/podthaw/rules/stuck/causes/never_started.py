@@ -8,7 +8,7 @@ from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done, name_process, name_processes, tells_of_starting
 from podthaw.rules.stuck.offers import RELEASE
 from podthaw.rules.stuck.quoting import gist, quote
-from podthaw.rules.stuck.reports import stop_failures, unmount_failures
+from podthaw.rules.stuck.reports import device_failures, stop_failures, unmount_failures
 
 STEPS = {
     "WaitsForImage": (
@@ -95,8 +95,8 @@ def never_started(case: Case) -> Finding | None:
         return None
     if pod.metadata.deletion_grace_period_seconds == 0 and not case.tasks:  # its object no longer waits for the node
         return None
-    teardown_fails = stop_failures(case) or unmount_failures(case) or (case.evidence and case.evidence.holders)
-    if teardown_fails or case.stopped_shim:
+    teardown_fails = stop_failures(case) or device_failures(case) or unmount_failures(case)
+    if teardown_fails or (case.evidence and case.evidence.holders) or case.stopped_shim:
         return None
     if case.live_tasks or pod.running_containers:
         return _running_init(case, pod)

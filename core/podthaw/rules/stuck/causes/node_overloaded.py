@@ -15,7 +15,9 @@ def node_overloaded(case: Case) -> Finding | None:
     if kubelet_not_done(case) is None or case.evidence is None or case.evidence.overload is None:
         return None
     stage = Stage.STOP if case.tasks else Stage.VOLUMES if case.held_mounts else Stage.OBJECT
-    summary = (
-        f"Nothing blocks the pod, but its teardown is slow, because the node is short of {case.evidence.overload}."
-    )
+    summary = f"The pod's teardown is slow, and the node is short of {case.evidence.overload}."
+    if case.evidence.complete and case.evidence.logs_read:
+        summary += " Nothing else was found to block it."
+    else:
+        summary += " Not everything could be read there, so something else may block it too."
     return Finding(case.evidence.overload.partition(":")[0], summary, stage, "NodeOverloaded")

@@ -3,7 +3,7 @@
 from podthaw.api.stuck import Neighbour, Stage
 from podthaw.rules.stuck.case import Case, Finding, NodeState, name_process
 from podthaw.rules.stuck.causes.runtime_down import runtime_down
-from podthaw.rules.stuck.offers import RELEASE, restart_the_kubelet, resume
+from podthaw.rules.stuck.offers import RELEASE, RESTART_COST, restart_the_kubelet, resume
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import node_quotes
 from podthaw.rules.waits import KUBELETS
@@ -14,10 +14,7 @@ STEPS = {
         "`kubectl taint node {node} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute`. "
         "This destroys every pod on it and detaches their volumes."
     ),
-    "KubeletDown": (
-        f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE}. "
-        "Running containers outlive that, so it destroys nothing."
-    ),
+    "KubeletDown": (f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE}. {RESTART_COST}"),
     "NodeNotReady": (
         "Mend what the condition names; `kubectl describe node {node}` shows it with the node's events. "
         "This destroys nothing."

@@ -6,23 +6,20 @@ from podthaw.api.findings import Quote, Reply
 from podthaw.api.pods import Pod
 from podthaw.api.stuck import Neighbour, Stage
 from podthaw.rules.stuck.case import Case, Finding, Offer, name_process
-from podthaw.rules.stuck.offers import RELEASE, has_separate_daemons, restart, resume
+from podthaw.rules.stuck.offers import KUBELET_READMITS, RELEASE, RESTART_COST, has_separate_daemons, restart, resume
 from podthaw.rules.stuck.quoting import gist
-from podthaw.rules.stuck.reports import node_quotes, stop_failures
+from podthaw.rules.stuck.reports import runtime_conditions, stop_failures
 from podthaw.rules.waits import RUNTIMES
 
 _THEN = "The kubelet then stops the pod by itself, so do not kill it or force it."
 STEPS = {
     "RuntimeStopped": f"Resume it: {RELEASE}. This destroys nothing. {_THEN}",
-    "RuntimeDown": (f"Restart it: {RELEASE}. Running containers outlive that, so it destroys nothing. {_THEN}"),
+    "RuntimeDown": f"Restart it: {RELEASE}. {RESTART_COST} {_THEN}",
     "EmbeddedRuntimeDown": (
         f"Restart the service that runs the container runtime on {{node}}, which can destroy running containers "
-        f"where they do not outlive it. {_THEN}"
+        f"where they do not outlive it. {KUBELET_READMITS} {_THEN}"
     ),
 }
-_IN_A_CONDITION = re.compile(
-    r"container runtime (?:is down|status check|not ready)|PLEG is not healthy|^ContainerRuntime"
-)
 _UNREACHABLE = re.compile(r"code = Unavailable desc = .*(?:containerd|crio|cri-dockerd|dockershim)\.sock")
 _OWN_SERVICES = {"containerd": "containerd", "cri-o": "crio"}
 _OWN_SOCKETS = (None, "/run/containerd/containerd.sock", "/run/crio/crio.sock")
@@ -63,7 +60,7 @@ def _reported(case: Case) -> list[Quote]:
     """An error from before the runtime last answered is over. A node's condition also covers calls that we do not make."""
     answers = case.evidence is not None and case.evidence.runtime is not None
     errors = [] if answers else [said for said in stop_failures(case) if _UNREACHABLE.search(said.text)]
-    return [said for said in node_quotes(case) if _IN_A_CONDITION.search(said.text)] + errors
+    return runtime_conditions(case) + errors
 
 
 def runtime_down(case: Case) -> Finding | None:

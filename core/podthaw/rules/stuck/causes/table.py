@@ -9,6 +9,7 @@ from podthaw.rules.stuck.causes import (
     admission_blocked,
     blocked_io,
     core_dump,
+    device_unprepare,
     finalizer,
     freezer,
     hook_running,
@@ -53,6 +54,7 @@ CAUSES = (
     CauseEntry(Cause.NOT_KILLED, not_killed.not_killed, not_killed.STEPS),
     CauseEntry(Cause.NETWORK_TEARDOWN, network_teardown.network_teardown, network_teardown.STEPS),
     CauseEntry(Cause.RUNTIME_STUCK, runtime_stuck.runtime_stuck, runtime_stuck.STEPS),
+    CauseEntry(Cause.DEVICE_UNPREPARE, device_unprepare.device_unprepare, device_unprepare.STEPS),
     # The kubelet unmounts volumes last, so they are also still there when an earlier stage hangs.
     CauseEntry(Cause.VOLUME_UNMOUNT, volume_unmount.volume_unmount, volume_unmount.STEPS),
     CauseEntry(Cause.ADMISSION_BLOCKED, admission_blocked.admission_blocked, admission_blocked.STEPS),

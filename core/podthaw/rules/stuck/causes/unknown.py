@@ -3,7 +3,7 @@
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes, past_twice_the_grace
 from podthaw.rules.stuck.offers import RELEASE
-from podthaw.rules.stuck.reports import failures, reported
+from podthaw.rules.stuck.reports import failures, reported, unrecognised_failures
 from podthaw.rules.text import count
 from podthaw.rules.waits import awaits_its_namespace
 
@@ -34,7 +34,8 @@ STEPS = {
 
 
 def _only_the_delete_is_left(case: Case) -> bool:
-    return case.nothing_runs and not case.held_mounts and case.facts.dry_run is None
+    nothing_is_left = case.shows_nothing_left if case.evidence else case.nothing_runs
+    return nothing_is_left and case.facts.dry_run is None
 
 
 def _summary(case: Case) -> tuple[str, str]:
@@ -50,6 +51,8 @@ def _summary(case: Case) -> tuple[str, str]:
         return f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go.", "Unknown"
     if errors:
         return f"No cause was found, but {reported(errors[0])}", "Unknown"
+    if unrecognised_failures(case):
+        return "The kubelet logs an error for the pod that podthaw does not know, and so does not quote.", "Unknown"
     if pod and _only_the_delete_is_left(case):
         seen = "Nothing of the pod is left on the node" if evidence else "The pod's containers have ended"
         unseen = "" if evidence else " There is no fresh evidence from the node, so a volume could be stuck as well."

@@ -5,11 +5,21 @@ from podthaw.api.pods import Pod
 from podthaw.api.stuck import Action, MountEvidence, Stage
 from podthaw.rules.stuck import mounts
 from podthaw.rules.stuck.case import Case, Finding, Offer, kubelet_at_work, name_process
+from podthaw.rules.stuck.causes.device_unprepare import device_unprepare
 from podthaw.rules.stuck.causes.kubelet_stuck import lost_note
 from podthaw.rules.stuck.causes.mount_reasons import UNREGISTERED, no_reason_found, why_mounted
 from podthaw.rules.stuck.causes.mount_reasons import Why as Why
-from podthaw.rules.stuck.offers import RELEASE, on_the_node
-from podthaw.rules.stuck.reports import NETWORK, only_timeouts, reported, stop_failures, unmount_failures
+from podthaw.rules.stuck.offers import RELEASE, RESTART_COST, on_the_node
+from podthaw.rules.stuck.progress import unconfirmed_volumes
+from podthaw.rules.stuck.reports import (
+    NETWORK,
+    only_timeouts,
+    reported,
+    stop_failures,
+    unmount_failures,
+    unrecognised_failures,
+)
+from podthaw.rules.text import listing
 from podthaw.rules.waits import WAITS
 
 _THEN = "The kubelet then unmounts the volume, within about two minutes."
@@ -17,15 +27,20 @@ _PODS_HERE = "`kubectl get pods -A -o wide --field-selector spec.nodeName={node}
 STEPS = {
     "HeldByPod": f"Restart the holder's pod: `kubectl delete pod {{other_pod}} -n {{other_namespace}}`. This destroys that pod's unsaved state. {_THEN}",
     "HeldByProcess": f"Kill the holder: {RELEASE}. This destroys that process's unsaved state. {_THEN}",
-    "HeldByDaemon": f"Restart the holder's service: {RELEASE}. Running containers outlive that, so it destroys nothing. {_THEN}",
+    "HeldByDaemon": f"Restart the holder's service: {RELEASE}. {RESTART_COST} {_THEN}",
     "DeadServer": (
         f"Bring the server {{server}} back, which destroys nothing. Failing that, unmount it by force: {RELEASE}. "
-        "This destroys unwritten data on that mount."
+        "This destroys unwritten data for every pod that shares the mount, and on CephFS or FUSE breaks it until they "
+        "are recreated."
     ),
     "UnmountWaitsForServer": "Bring the server {server} back, which destroys nothing. The unmount then ends by itself.",
     "UnmountHangs": (
         f"Bring the volume's server back, which destroys nothing. Failing that, end the unmount by force: {RELEASE}. "
         "This destroys unwritten data on that mount."
+    ),
+    "SomeUnmountHangs": (
+        "Check that the storage behind the pod's volumes answers; `kubectl describe pod {pod} -n {namespace}` lists "
+        "them. This destroys nothing. The unmount ends by itself once its server is back."
     ),
     "CsiPluginGone": (
         f"Bring the driver's node plugin back to {{node}}: `kubectl get daemonsets -A` shows its DaemonSet, and "
@@ -102,13 +117,30 @@ def _unmount_hangs(case: Case, hung: MountHelper) -> Finding:
     return Finding(path, summary, Stage.VOLUMES, step, values, server, may_be_slowness=not hung.waits_for, offers=ends)
 
 
+def _some_unmount_hangs(case: Case, hung: MountHelper, volumes: list[str]) -> Finding:
+    """No remedy is offered, since the unmount may be another pod's."""
+    servers = sorted(set(case.facts.servers.values()))
+    kind = next((wait.waiting_for for wait in WAITS if wait.blocker == hung.waits_for), "the kernel")
+    summary = (
+        f"The pod's containers have ended, and its volume {listing(volumes)} is probably still being unmounted: "
+        f"{name_process(hung)} hangs in a wait for {kind}, though which mount it has could not be read."
+    )
+    if hung.waits_for == "NFS" and len(servers) == 1:
+        return Finding(volumes[0], summary, Stage.VOLUMES, "UnmountWaitsForServer", {"server": servers[0]}, servers[0])
+    return Finding(volumes[0], summary, Stage.VOLUMES, "SomeUnmountHangs", may_be_slowness=not hung.waits_for)
+
+
 def volume_unmount(case: Case) -> Finding | None:
     pod = kubelet_at_work(case)
     if pod is None or not (case.no_task_left if case.evidence else not pod.running_containers) or lost_note(case):
         return None
     if hung := case.hung_unmount:
         return _unmount_hangs(case, hung)
+    if device_unprepare(case):  # the kubelet has not tried to unmount anything yet
+        return None
     left, errors = _left_mounted(case, pod), unmount_failures(case)
+    if not left and not errors and (hung := case.unplaced_unmount) and (volumes := unconfirmed_volumes(case)):
+        return _some_unmount_hangs(case, hung, volumes)
     rootfs = busy_rootfs(case)
     left, errors = [m for m in left if mounts.is_rootfs(m.path) == rootfs], stop_failures(case) if rootfs else errors
     ending = f" Meanwhile {reported(errors[0], 400)}" if errors else ""
@@ -118,6 +150,8 @@ def volume_unmount(case: Case) -> Finding | None:
         summary = f"A volume cannot be unmounted.{ending}"
         return Finding("volume", summary, Stage.VOLUMES, step, quotes=errors[:1]) if errors else None
     found = why_mounted(case, pod, left)
+    if found is None and not errors and unrecognised_failures(case):  # the kubelet fails at an earlier step
+        return None
     why = found or no_reason_found(case, left[0])
     return Finding(
         why.mount.path,

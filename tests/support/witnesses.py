@@ -1,0 +1,32 @@
+"""What force deletion needs beside the kernel to be Safe, while the kubelet is not done with a pod."""
+
+from contextlib import ExitStack
+
+from podthaw.api.findings import Reply, RuntimeEvidence
+from podthaw.node import cri
+from tests.support import grpc_server
+from tests.support.fake_node import put
+
+# For an Evidence: the runtime lists nothing of the pod, and the logs were read.
+WITNESSED = {"runtime": RuntimeEvidence("containerd", Reply.ANSWERED), "logs_read": True}
+
+
+class Witnesses:
+    """Gives a node of plain files a runtime that lists no pod, and a kubelet's log with no error."""
+
+    def __init__(self, root):
+        put(root / "var/log/kubelet.log", "")
+        (root / "run/containerd").mkdir(parents=True, exist_ok=True)
+        answers = {
+            "Version": cri.Version("containerd"),
+            "Status": cri.StatusResponse(),
+            "ListPodSandbox": cri.Sandboxes(),
+            "ListContainers": cri.Containers(),
+        }
+        routes = {f"/runtime.v1.RuntimeService/{name}": (cri.Empty, lambda _, a=a: a) for name, a in answers.items()}
+        self._server = ExitStack()
+        start = self._server.enter_context(grpc_server.serving())
+        start(root / "run/containerd/containerd.sock", routes)
+
+    def stop(self):
+        self._server.close()
