@@ -19,7 +19,10 @@ inputs:
   fail-on:
     description: For check, conditions that fail the run too, such as Throttled,MemoryGrowing, or all.
   since:
-    description: For check, judge what ran since then, such as 1h, and fail where a node was not watched. By default 6h, with no such failure.
+    description: For check, judge what ran since then, such as 1h. By default the last six hours, as far back as the history goes.
+  allow-empty:
+    description: For check, true to pass when no pod ran in the namespace. By default that fails the run, as a typo would.
+    default: "false"
   junit:
     description: For check, a file to write JUnit XML to.
 runs:
@@ -37,4 +40,5 @@ runs:
         MAX_MEMORY: ${{ inputs.max-memory }}
         FAIL_ON: ${{ inputs.fail-on }}
         SINCE: ${{ inputs.since }}
+        ALLOW_EMPTY: ${{ inputs.allow-empty }}
         JUNIT: ${{ inputs.junit }}

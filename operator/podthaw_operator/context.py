@@ -75,7 +75,7 @@ def _unfinished(document: Json) -> PodRelease | None:
 
 
 class Context:
-    """Healthy pods are watched by metadata alone, and nothing of them is kept."""
+    """Healthy pods are watched by metadata alone, and nothing of them is kept here."""
 
     def __init__(self, client: Client, identity: str) -> None:
         self.client = client

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podthaw.api.kinds import CONFIG_MAP, POD
+from podthaw.api.kinds import CONFIG_MAP, DEPLOYMENT, POD
 from podthaw.api.record import Json, parse_time
 from podthaw.kube.loops import Loop
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.history.placements import KEPT_SECONDS, Placement, Placements, decode, encode
 from podthaw.rules.history.transport import Unreadable
 from podthaw_operator.context import Context
+from podthaw_operator.deploy.deployer import OPERATOR_NAME
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +158,10 @@ class PlacementLog:
         if saved and saved.saved_at // _HEARTBEAT_SECONDS == beat and replace(record, saved_at=saved.saved_at) == saved:
             return
         client = self._context.client
-        document = CONFIG_MAP.document({"name": NAME, "namespace": client.home}, data={_KEY: encode(record)})
+        operator = client.request("GET", DEPLOYMENT.path(OPERATOR_NAME, client.home))
+        owner = DEPLOYMENT.reference(OPERATOR_NAME, operator["metadata"]["uid"])  # so that uninstalling removes it
+        metadata = {"name": NAME, "namespace": client.home, "ownerReferences": [owner]}
+        document = CONFIG_MAP.document(metadata, data={_KEY: encode(record)})
         if client.get(CONFIG_MAP, NAME, client.home) is None:
             client.create(CONFIG_MAP, document)
         else:

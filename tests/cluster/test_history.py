@@ -35,7 +35,7 @@ def test_a_team_reads_its_own_namespace_and_no_other(world, kube):
     for arguments in (("history", "-n", other, "theirs"), ("recommend", "-A"), ("history", f"node/{node.name}")):
         assert "theirs" not in as_user("team", *arguments, status=2).stdout
     assert "podthaw-history" in as_user("viewer", "history", "-n", world.namespace, "mine", status=2).stderr
-    assert "only by their snapshots" in as_user("viewer", "check", "-n", world.namespace).stderr
+    assert "podthaw-history" in as_user("viewer", "check", "-n", world.namespace, status=1).stdout
 
     spec = {"since": format_time(kube.now() - 600), "namespaces": ["*"], "services": True, "current": True}
     forged = HISTORY_REQUEST.document({"name": "forged", "namespace": world.namespace}, spec=spec)

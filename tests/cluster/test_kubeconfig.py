@@ -100,7 +100,7 @@ def test_a_plugin_runs_once_even_close_to_its_tokens_expiry(files):
     script = f'echo "$KUBERNETES_EXEC_INFO" >> {files.folder}/asked\ncat <<EOF\n{credential}\nEOF'
     path = files.plugin(script, env=[{"name": "TOKEN", "value": files.plane.admin_token}], provideClusterInfo=True)
     assert files.kubectl([path], "get", "namespaces").returncode == 0
-    files.podthaw([path], "check", "-n", "kube-public")
+    files.podthaw([path], "why", "-n", "kube-public")
     theirs, ours = map(json.loads, filter(None, (files.folder / "asked").read_text().splitlines()))
     assert ours == theirs
 

@@ -135,7 +135,7 @@ def test_a_job_of_three_seconds_fails_check_long_after_it_and_many_others_were_d
     assert (suite.get("tests"), suite.get("failures")) == ("13", "1")
     assert suite.find("testcase[@name='import-x']/failure").get("type") == "OverMemoryBudget"
     assert "| OverMemoryBudget | shop | import-x |" in summary.read_text()
-    assert "Checked 0 pods" in in_process(*check, "--max-memory=256Mi", "--since=4m").out
+    assert "Checked 0 pods" in in_process(*check, "--max-memory=256Mi", "--since=4m", "--allow-empty").out
     in_process(*check, "--max-memory=2Gi")
 
 
@@ -180,8 +180,8 @@ def test_what_was_not_measured_fails(node):
     recording = node.save()
     assert "blink" in in_process("check", "--from", recording, "--max-memory=1Gi", status=1).out
     assert "0 problems" in in_process("check", "--from", recording).out
-    assert "it was not watched for" in in_process("check", "--from", recording, "--since=10m", status=1).out
-    in_process("check", "--from", recording, "--since=20s")
+    assert "node1 was not watched for" in in_process("check", "--from", recording, "--since=10m", status=1).out
+    in_process("check", "--from", recording, "--since=20s", "--allow-empty")
     assert "was never sampled" in in_process("history", "--from", recording, "blink", status=2).err
 
 

@@ -6,47 +6,47 @@ from pathlib import Path
 
 from podthaw.api.history import HistorySpec
 from podthaw.api.record import format_time, parse_time, to_json
-from podthaw.api.stuck import Phase
+from podthaw.api.stuck import Phase, StuckPod
 from podthaw.api.usage import OOM_KILLED, SnapshotReason, UsageStatus
 from podthaw.errors import UnusableInput
+from podthaw.rules.history.coverage import Cause
 from podthaw.rules.history.model import WHOLE
 from podthaw.rules.text import count, in_a_row
 from podthaw.rules.usage.freshness import is_doubtful
-from podthaw_cli.commands.judging import NOT_MEASURED, Judged, demands_of
+from podthaw_cli.commands.judging import LEAKED, NOT_MEASURED, Demands, Judged, demands_of
+from podthaw_cli.commands.unseen import failing_holes, hole_problems, leak_problems
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import notify, print_document, print_table, say
-from podthaw_cli.render.reports import Problem, Report, as_junit, as_markdown
+from podthaw_cli.render.reports import Name, Problem, Report, as_junit, as_markdown
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.earlier import present_of
 from podthaw_cli.sources.opening import open_source
-from podthaw_cli.sources.past import Answers, NoHistory, what_happened
+from podthaw_cli.sources.past import Answers, NoHistory, as_notices
 from podthaw_cli.sources.source import Source
 from podthaw_cli.times import local, parse_moment
 
 _DEFAULT_SECONDS = 6 * 3600  # as long as a snapshot is kept
 
 
-def _stuck(source: Source) -> list[Problem]:
-    return [
-        Problem(
-            "LeakedProcesses" if record.status.phase == Phase.ORPHANED else "Stuck",
-            record.spec.namespace,
-            record.spec.pod_name,
-            f"{d.cause}: {d.summary}" if (d := record.status.diagnosis) else "not diagnosed yet",
-        )
-        for record in source.stuck()
-    ]
+def _stuck(record: StuckPod) -> Problem:
+    diagnosis = record.status.diagnosis
+    return Problem(
+        LEAKED if record.status.phase == Phase.ORPHANED else "Stuck",
+        record.spec.namespace,
+        record.spec.pod_name,
+        f"{diagnosis.cause}: {diagnosis.summary}" if diagnosis else "not diagnosed yet",
+    )
 
 
-def _history(source: Source, start: int, required: bool) -> Answers:
+def _history(source: Source, start: int, required: bool) -> tuple[Answers, list[Problem]]:
+    """A recording with no history is a moment, and is judged as one. A cluster has a past, seen or not."""
     try:
-        return source.past(HistorySpec(format_time(start)))
+        return source.past(HistorySpec(format_time(start), placements=True)), []
     except NoHistory as error:
         if required:
             raise
-        if not source.is_saved:
-            source.notices.append(f"Deleted pods are judged only by their snapshots, since {error}.")
-        return Answers()
+        detail = f"Leaked processes, and the pods that were deleted since {local(start)}, are unknown, because {error}."
+        return Answers(), [] if source.is_saved else [Problem(NOT_MEASURED, source.namespace, "node/?", detail)]
 
 
 def _pods(source: Source, answers: Answers, start: int, only_since: bool) -> list[Judged]:
@@ -63,7 +63,7 @@ def _pods(source: Source, answers: Answers, start: int, only_since: bool) -> lis
 
     for _, past in answers.pasts():
         pod(past.run.uid, past.run.namespace, past.run.name).past = past
-    for usage in (*source.usages(), *source.finished(start)):
+    for usage in (*source.usages(), *source.finished(start), *source.unsampled()):
         judged = pod(usage.spec.pod_uid, usage.metadata.namespace, usage.metadata.name)
         if not is_doubtful(usage.status, now):
             judged.present = usage.status
@@ -92,6 +92,40 @@ def _write(path: Path, text: str, mode: str) -> None:
         raise UnusableInput(f"cannot write {path}: {error.strerror}") from error
 
 
+def _write_reports(
+    report: Report, names: Sequence[Name], summary: str, notices: list[str], junit: Path | None, markdown: Path | None
+) -> None:
+    if junit:
+        _write(junit, as_junit(report, names, notices), "w")
+    if markdown:
+        _write(markdown, as_markdown(report, summary, notices), "a")
+
+
+def _nothing_matches(source: Source, scope: Scope, span: str) -> str:
+    labels = f" with the labels {scope.selector}" if scope.selector else ""
+    node = f" on the node {scope.node}" if scope.node else ""
+    where = source.where
+    if source.is_saved and source.namespace:
+        where = f"in the namespace {source.namespace} {where}"
+    return f"no pod{labels} ran{node} {where}{span}: look for a typo, or give --allow-empty if that is expected"
+
+
+def _not_checked(pods: list[Judged], demands: Demands) -> list[str]:
+    passed_over = Counter(kind for judged in pods for kind in (demands.chosen - demands.named) & judged.unjudged)
+    unchecked = [f"{kind} in {count(number, 'pod')}" for kind, number in sorted(passed_over.items())]
+    return [f"Not checked: {in_a_row(unchecked)}."] if unchecked else []
+
+
+def _print(report: Report, summary: str, output: str | None) -> None:
+    if output:
+        print_document(to_json(report), output)
+        return
+    if report.items:
+        rows = [(p.problem, p.namespace, p.pod, p.detail) for p in report.items]
+        print_table(("PROBLEM", "NAMESPACE", "POD", "DETAIL"), rows)
+    say(summary)
+
+
 def run_check(
     scope: Scope,
     max_cpu: str | None,
@@ -101,37 +135,44 @@ def run_check(
     since: str | None = None,
     junit: Path | None = None,
     markdown: Path | None = None,
+    allow_empty: bool = False,
 ) -> int:
-    demands, source = demands_of(max_cpu, max_memory, fail_on), open_source(scope)
-    problems = _stuck(source)  # first, since that also tells the API server's time
-    now = present_of(source) if since else source.now() or 0
-    start = parse_moment("--since", since, now) if since else max(0, int(now) - _DEFAULT_SECONDS)
-    answers = _history(source, start, required=bool(since))
-    pods = _pods(source, answers, start, only_since=bool(since))
+    demands, source, strict = demands_of(max_cpu, max_memory, fail_on), open_source(scope), since is not None
+    stuck = source.stuck()  # first, since that also tells the API server's time
+    now = present_of(source) if strict else source.now() or 0
+    start = max(0, int(now) - _DEFAULT_SECONDS) if since is None else parse_moment("--since", since, now)
+    answers, no_history = _history(source, start, required=strict)
+    pods = _pods(source, answers, start, only_since=strict)
+    everywhere, listed = source.namespace is None, {record.spec.pod_uid for record in stuck}
+    leaks = [leak for leak in source.leaks(answers) if leak.pod_uid not in listed]
+    all_holes = answers.holes(start, now)
+    holes = failing_holes(all_holes, answers, source.home if everywhere else None, strict)
+
+    problems = [*map(_stuck, stuck), *leak_problems(leaks, answers, scope, everywhere)]
     found = [problem for judged in pods for problem in judged.problems(demands)]
     problems += sorted(found, key=lambda problem: problem.problem != OOM_KILLED)
-    if since:
-        for hole in answers.holes(start, now):
-            detail = f"it {what_happened(hole)}, so pods can have run unseen"
-            problems.append(Problem(NOT_MEASURED, None, f"node/{hole.node or '?'}", detail))
-    passed_over = Counter(kind for judged in pods for kind in (demands.chosen - demands.named) & judged.unjudged)
-    unchecked = [f"{kind} in {count(number, 'pod')}" for kind, number in sorted(passed_over.items())]
-    notices = [f"Not checked: {in_a_row(unchecked)}."] * bool(unchecked)
-    notices += [*(answers.late_start(start) if since else answers.notices(start, now)), *dict.fromkeys(source.notices)]
+    for reason in source.unread:
+        problems.append(Problem(NOT_MEASURED, None, "file", f"{reason}. Pods can be missing: save it again."))
+    is_empty = not (pods or problems or any(hole.pods for hole in holes))
+    problems += [*no_history, *hole_problems(holes, start)]
+
     names = list(dict.fromkeys((judged.namespace, judged.name) for judged in pods))
-    report = Report(len(names), problems, format_time(start) if since else None)
-    span = f" since {local(start)}" if since else ""
+    span = f" since {local(start)}" if strict else ""
+    refusal = _nothing_matches(source, scope, span) if is_empty and not allow_empty else None
+    if refusal:
+        problems.insert(0, Problem(NOT_MEASURED, source.namespace, "pod/?", refusal))
+    report = Report(len(names), problems, format_time(start) if strict else None)
     summary = f"Checked {count(len(names), 'pod')} {source.where}{span}: {count(len(problems), 'problem')}."
-    if output:
-        print_document(to_json(report), output)
-    else:
-        if problems:
-            rows = [(p.problem, p.namespace, p.pod, p.detail) for p in problems]
-            print_table(("PROBLEM", "NAMESPACE", "POD", "DETAIL"), rows)
-        say(summary)
-    notify(*notices)
-    if junit:
-        _write(junit, as_junit(report, names, notices), "w")
-    if markdown:
-        _write(markdown, as_markdown(report, summary, notices), "a")
+    notices = [
+        *_not_checked(pods, demands),
+        *as_notices(hole for hole in all_holes if hole.cause == Cause.GAP and hole not in holes),
+        *(answers.late_start(start) if strict or any(h.cause == Cause.LATE_START for h in all_holes) else ()),
+        *dict.fromkeys(source.notices),
+    ]
+    if not refusal:
+        _print(report, summary, output)
+        notify(*notices)
+    _write_reports(report, names, summary, notices, junit, markdown)  # also then, so that CI shows no older report
+    if refusal:
+        raise UnusableInput(refusal)
     return 1 if problems else 0

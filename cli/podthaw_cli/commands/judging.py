@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from string import ascii_letters
 from typing import NamedTuple
 
 from podthaw.api.pods import parse_quantity
@@ -15,7 +16,9 @@ from podthaw_cli.render.output import cores, size
 from podthaw_cli.render.reports import Problem
 from podthaw_cli.times import local
 
-NOT_MEASURED = "NotMeasured"
+NOT_MEASURED, LEAKED = "NotMeasured", "LeakedProcesses"
+_MOST_PLAIN_CPUS = 64  # a larger number with no unit has lost its m
+_LEAST_PLAIN_BYTES, _MOST_BYTES = 1 << 20, 64 << 40
 
 
 class Demands(NamedTuple):
@@ -25,12 +28,35 @@ class Demands(NamedTuple):
     named: set[str]  # those of them that must also have been judged
 
 
-def _budget(flag: str, text: str | None, example: str, factor: int) -> int | None:
-    if text is None:
-        return None
-    if not (value := parse_quantity(text)) or value * factor < 1:
+def _quantity(flag: str, text: str, example: str) -> tuple[float, str, str]:
+    """Its value, and its number and unit as they were typed."""
+    if not (value := parse_quantity(text)):
         raise UnusableInput(f"{flag} takes a quantity such as {example}, not {text!r}")
-    return round(value * factor)
+    number = text.rstrip(ascii_letters)
+    return value, number, text.removeprefix(number)
+
+
+def _millicores(text: str) -> int:
+    """Kubernetes takes any unit for any resource, and a budget of 100M CPUs would pass every pod."""
+    cpus, number, unit = _quantity("--max-cpu", text, "500m")
+    if unit not in ("", "m", "u", "n"):
+        raise UnusableInput(f"--max-cpu {text} is {cpus:,.0f} CPUs: did you mean {number}m?")
+    if not unit and cpus > _MOST_PLAIN_CPUS:
+        raise UnusableInput(
+            f"--max-cpu {text} is {cpus:,.0f} CPUs: write {number}m, or {cpus * 1000:.0f}m if you mean it"
+        )
+    if cpus < 0.001:
+        raise UnusableInput(f"--max-cpu {text} is less than 1m, a thousandth of a CPU")
+    return round(cpus * 1000)
+
+
+def _bytes(text: str) -> int:
+    value, number, unit = _quantity("--max-memory", text, "256Mi")
+    if unit in ("m", "u", "n") or value < 1 or (not unit and value < _LEAST_PLAIN_BYTES):
+        raise UnusableInput(f"--max-memory {text} is {value:g} bytes: did you mean {number}Mi?")
+    if value > _MOST_BYTES:
+        raise UnusableInput(f"--max-memory {text} is more than any node has: give a quantity such as 256Mi")
+    return round(value)
 
 
 def demands_of(max_cpu: str | None, max_memory: str | None, fail_on: Sequence[str]) -> Demands:
@@ -39,8 +65,9 @@ def demands_of(max_cpu: str | None, max_memory: str | None, fail_on: Sequence[st
     if (unknown := next((word for word in words if word.lower() not in (*by_spelling, "all")), None)) is not None:
         raise UnusableInput(f"--fail-on takes all, or some of {', '.join(CONDITIONS)}; not {unknown!r}")
     named = {by_spelling[word.lower()] for word in words if word.lower() != "all"}
-    budgets = _budget("--max-cpu", max_cpu, "500m", 1000), _budget("--max-memory", max_memory, "256Mi", 1)
-    return Demands(*budgets, set(CONDITIONS) if "all" in map(str.lower, words) else named, named)
+    millicores = None if max_cpu is None else _millicores(max_cpu)
+    memory_bytes = None if max_memory is None else _bytes(max_memory)
+    return Demands(millicores, memory_bytes, set(CONDITIONS) if "all" in map(str.lower, words) else named, named)
 
 
 def _about_the_peak(step: Step) -> str:
@@ -83,7 +110,9 @@ class Judged:
             yield self._problem(NOT_MEASURED, f"there are no figures by which to judge {in_a_row(missing)}")
 
     def _kills(self) -> Iterator[Problem]:
-        told = [mark.message for mark in (self.past.marks if self.past else ()) if mark.type == OOM_KILLED]
+        marks = self.past.marks if self.past else []
+        told = [mark.message for mark in marks if mark.type == OOM_KILLED]
+        told = told or [mark.message for mark in marks if mark.reason == OOM_KILLED]  # a restart, by the pod's status
         if told or self.killed or any(status.memory and status.memory.oom_kills for status in self.lifelong):
             yield self._problem(OOM_KILLED, told[-1] if told else "a process was killed for lack of memory")
 

@@ -1,7 +1,7 @@
 """The cluster as a source."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
@@ -31,6 +31,7 @@ from podthaw.kube.connection import Impersonation
 from podthaw.kube.health import HealthReader
 from podthaw.kube.objects import LiveObjects
 from podthaw.rules.health import in_words
+from podthaw.rules.history.placements import Leak
 from podthaw.rules.stuck.case import NodeState, build_case
 from podthaw.rules.text import count
 from podthaw.rules.usage.freshness import is_stale
@@ -43,6 +44,7 @@ from podthaw_cli.sources.records import (
     STUCK_AFTER_SECONDS,
     NoSuchPod,
     diagnosed,
+    has_finished_since,
     not_yet_stuck,
     unmeasured,
     was_oom_killed,
@@ -86,6 +88,7 @@ def _is_fresh(usage: PodUsage | None, now: float) -> bool:
 
 class Cluster:
     is_saved = False
+    unread: Sequence[str] = ()
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -215,11 +218,7 @@ class Cluster:
 
     def finished(self, since: float) -> list[PodUsage]:
         with self.explaining():
-            pods = [
-                pod
-                for pod in map(pod_of, self._pod_documents())
-                if pod.finished and (pod.finished_at or since) >= since and any(s.ever_ran for s in pod.statuses)
-            ]
+            pods = [pod for pod in map(pod_of, self._pod_documents()) if has_finished_since(pod, since)]
             final = {
                 uid: usage for uid, usage in (self._published() if pods else {}).items() if usage.status.finished_at
             }
@@ -233,6 +232,12 @@ class Cluster:
 
     def _ask_named_nodes(self, spec: HistorySpec, patience: float) -> Answers:
         return ask(self.client, spec, self.namespace, self.home, spec.node_names, patience)
+
+    def unsampled(self) -> list[PodUsage]:
+        return []
+
+    def leaks(self, answers: Answers) -> list[Leak]:
+        return answers.record.leaks if answers.record else []
 
     def past(self, spec: HistorySpec) -> Answers:
         with self.explaining():

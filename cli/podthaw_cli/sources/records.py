@@ -27,6 +27,10 @@ def unmeasured(pod: Pod) -> PodUsage:
     return PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload))
 
 
+def has_finished_since(pod: Pod, since: float) -> bool:
+    return pod.finished and (pod.finished_at or since) >= since and any(status.ever_ran for status in pod.statuses)
+
+
 def was_oom_killed(pod: Pod, since: float | None) -> bool:
     kills = [ending for status in pod.statuses for ending in status.endings if ending.reason == "OOMKilled"]
     return any(since is None or kill.finished_at is None or kill.finished_at.timestamp() >= since for kill in kills)

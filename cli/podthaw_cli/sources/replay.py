@@ -1,5 +1,6 @@
 """A recording as a source. This machine is a recording made on the spot, so both take the same path."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from podthaw.api.history import HistorySpec
 from podthaw.api.kinds import NAMESPACES
 from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Pod
-from podthaw.api.record import Identity, digest, format_time
+from podthaw.api.record import NAMESPACE, Identity, digest, format_time
 from podthaw.api.stuck import Evidence, Phase, StuckPod
 from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput
@@ -21,6 +22,7 @@ from podthaw.recording import archive
 from podthaw.recording.capture import capture
 from podthaw.recording.format import Recording, unpack
 from podthaw.recording.objects import SavedObjects
+from podthaw.rules.history.placements import Leak
 from podthaw.rules.stuck.case import Case, NodeState, build_case
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
 from podthaw.rules.text import listing
@@ -30,7 +32,14 @@ from podthaw.rules.usage.status import pod_usage
 from podthaw_cli.scope import UNNAMED_NODE, Scope, without_pod_prefix
 from podthaw_cli.sources import witnesses
 from podthaw_cli.sources.past import Answers, NoHistory, from_recording
-from podthaw_cli.sources.records import STUCK_AFTER_SECONDS, diagnosed, not_yet_stuck, unmeasured, was_oom_killed
+from podthaw_cli.sources.records import (
+    STUCK_AFTER_SECONDS,
+    diagnosed,
+    has_finished_since,
+    not_yet_stuck,
+    unmeasured,
+    was_oom_killed,
+)
 from podthaw_cli.sources.selector import parse_selector
 
 _LOCAL_SECONDS = 1.5
@@ -44,6 +53,7 @@ def _and_others(unread: list[str]) -> str:
 class Replay:
     where = "in the recording"
     is_saved = True
+    home = NAMESPACE
 
     def __init__(self, recording: Recording, scope: Scope) -> None:
         self.recording, self._scope = recording, scope
@@ -51,6 +61,7 @@ class Replay:
         self._matches = parse_selector(scope.selector or "")
         self._pods = {pod.cgroup_uid: pod for pod in recording.pods or ()}
         self.listed_pods = None if recording.pods is None else self._selected_pods()
+        self.unread: Sequence[str] = recording.incomplete
         self.notices: list[str] = []
         if unread := recording.unread:
             self.notices.append(f"Not read: {'; '.join(unread[:_MOST_UNREAD])}{_and_others(unread[_MOST_UNREAD:])}.")
@@ -88,8 +99,35 @@ class Replay:
     def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
         return []
 
+    def _pods_without_a_cgroup(self) -> list[Pod]:
+        """Of the recorded node, or of all if no node was recorded."""
+        return [
+            pod
+            for pod in self._selected_pods()
+            if pod.cgroup_uid not in self._present
+            and (not self.recording.samples or self._node in (None, pod.spec.node_name))
+        ]
+
     def finished(self, since: float) -> list[PodUsage]:
-        return []
+        return [unmeasured(pod) for pod in self._pods_without_a_cgroup() if has_finished_since(pod, since)]
+
+    def unsampled(self) -> list[PodUsage]:
+        pods = self._pods_without_a_cgroup() if self.recording.samples else []
+        return [unmeasured(pod) for pod in pods if pod.running_containers and not pod.finished]
+
+    def leaks(self, answers: Answers) -> list[Leak]:
+        if not self.recording.lists_every_pod:
+            return []
+        runs = (past.run for report in self.recording.history or () for past in report.pasts)
+        namespaces = {run.uid: run.namespace for run in runs}
+        # A static pod, whose UID is a hash, needs no object.
+        unowned = sorted(uid for uid in self._present - self._pods.keys() if "-" in uid)
+        leaks = [
+            Leak(uid, self._node, namespaces.get(uid), evidence.task_count)
+            for uid, evidence in (self._evidence(unowned) if unowned else {}).items()
+            if evidence.task_count
+        ]
+        return [leak for leak in leaks if self.namespace is None or leak.namespace in (None, self.namespace)]
 
     def past(self, spec: HistorySpec) -> Answers:
         if self.recording.history is None:

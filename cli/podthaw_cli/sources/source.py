@@ -1,5 +1,6 @@
 """What the commands read from: the cluster, this machine or a recording."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from podthaw.api.pods import Pod
 from podthaw.api.stuck import StuckPod
 from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
 from podthaw.rules.chain.objects import Objects
+from podthaw.rules.history.placements import Leak
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.past import Answers
 
@@ -18,6 +20,11 @@ class Source(Protocol):
     namespace: str | None  # None for all
     is_saved: bool
     listed_pods: list[Pod] | None  # in scope and in any phase, as of the last usages(); None if a recording has none
+    unread: Sequence[str]  # why pods may be missing from a recording
+
+    @property
+    def home(self) -> str:
+        """podthaw's own namespace."""
 
     def explaining(self) -> AbstractContextManager[None]:
         """Turns a failure to read into one line that says what to do."""
@@ -34,6 +41,12 @@ class Source(Protocol):
 
     def finished(self, since: float) -> list[PodUsage]:
         """One for each pod that ran, has ended since then, and is still there."""
+
+    def unsampled(self) -> list[PodUsage]:
+        """One for each pod that runs by its status, and that usages() leaves out."""
+
+    def leaks(self, answers: Answers) -> list[Leak]:
+        """Those that may be of the namespace in scope, whether or not stuck() may show them."""
 
     def past(self, spec: HistorySpec) -> Answers:
         """Raises NoHistory where there is none to ask for."""

@@ -60,11 +60,15 @@ def visible(record: Placements, namespace: str | None, since: int) -> Placements
         if namespace in (None, item.namespace) and (item.until is None or item.until >= since)
     ]
     nodes = {item.node for item in items}
+
+    def may_be_theirs(leak: Leak) -> bool:
+        return namespace in (None, leak.namespace) or (leak.namespace is None and leak.node in nodes)
+
     return replace(
         record,
         items=items,
         deleted_nodes={node: at for node, at in record.deleted_nodes.items() if node in nodes},
-        leaks=[leak for leak in record.leaks if namespace is None or leak.namespace in (None, namespace)],
+        leaks=[leak for leak in record.leaks if may_be_theirs(leak)],
     )
 
 
