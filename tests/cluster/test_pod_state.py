@@ -41,3 +41,7 @@ def test_kubectl_top_and_describe_flag_crashing_stuck_pending_and_evicted_pods(w
     }.items():
         text = kube.cli("describe", *here, name).stdout
         assert words in text and "is wrong" not in text
+    kube.kubectl("create", "rolebinding", "figures", *here, "--clusterrole=podthaw-view", "--user=figures-only")
+    until(lambda: kube.kubectl("get", "podusages", *here, "--as=figures-only", check=False).returncode == 0)
+    refused = kube.cli("describe", *here, "well", "--as=figures-only", status=2)
+    assert "pods" in refused.stderr and "forbidden" in refused.stderr and not refused.stdout
