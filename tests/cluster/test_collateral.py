@@ -6,20 +6,25 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
-from podthaw.api.kinds import CLAIM, NAMESPACES, NODE, POD, STUCK_POD, VOLUME
+from podthaw.api.kinds import CLAIM, NAMESPACES, NODE, POD, RELEASE, STUCK_POD, VOLUME, Kind
+from podthaw.api.record import to_json
 from podthaw.node import cri
 from podthaw.rules.actions.harm import event_message
 from podthaw_cli.render.remedies import bystander_lines
 from podthaw_sidecar.remediation.executor import executor_of
 from podthaw_sidecar.remediation.executors import remove_sandbox, restart_service
-from tests.cluster.test_releases import approve, ended, held, offering
+from tests.cluster.test_releases import ALICE, alice_may_release, approve, ended, held, offering, on_a_terminal  # noqa: F401
 from tests.cluster.test_remedies import Crash, rig  # noqa: F401
-from tests.support.kube import until
+from tests.support.kube import throughout, until
 
 # ruff: noqa: F811
+MERGE = "application/merge-patch+json"
+WEBHOOKS = Kind("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", namespaced=False)
 FUSE = [("/a", "tmpfs", "a"), ("/data", "fuse.bucket", "bucket")]  # its device is the scene's second mount's
 
 
@@ -58,6 +63,53 @@ def test_bystanders_are_told_though_the_sidecar_dies_after_the_abort_and_the_ope
     assert message.startswith("admin approved") and message.endswith(f"kubectl delete pod ledger-0 -n {bank}")
     assert not [name for name in (rig.world.namespace, "pod-0", "bare", "/mnt", rig.scene.uid) if name in str(event)]
     assert "kubectl replace" in until(lambda: told(kube, bare))[0]["message"] and not told(kube, unrelated)
+
+
+def test_the_command_prints_how_to_restart_each_bystander(rig, kube):
+    rig.stuck_pod("AbortFuse")
+    rig.neighbour("web", mounts=FUSE, ownerReferences=owned(kube))
+    remedy = rig.look_again()
+    status = {"phase": "Stuck", "diagnosis": to_json(replace(rig.diagnosis, remedies=[remedy]))}
+    kube.request("PATCH", STUCK_POD.path(rig.name) + "/status", {"status": status}, MERGE)
+    with ThreadPoolExecutor(1) as pool:
+        command = pool.submit(kube.cli, "release", "pod-0", "-n", rig.world.namespace, "--yes", "--timeout=20")
+        [made] = [release["metadata"] for release in until(lambda: list(kube.items(RELEASE)))]
+        request = {"id": made["uid"], "release": made["name"]}
+        rig.request(remedy, request)
+        assert rig.outcome().outcome == "Succeeded"
+        for path, phase in ((STUCK_POD.path(rig.name), "Resolved"), (RELEASE.path(made["name"]), "Succeeded")):
+            kube.request("PATCH", f"{path}/status", {"status": {"phase": phase, "detail": "Done."}}, MERGE)
+        output = command.result().stdout
+    print(output)
+    assert "need restarting" in output and f"  kubectl delete pod web -n {rig.world.namespace}\n" in output
+
+
+@pytest.mark.slow
+def test_a_record_is_not_retired_while_a_bystanders_namespace_fails_to_take_the_event(rig, kube):
+    rig.stuck_pod("AbortFuse")
+    guarded = kube.new_namespace(labels={"events": "guarded"})
+    delayed, _ = rig.neighbour("a", guarded, FUSE)
+    prompt, _ = rig.neighbour("b", mounts=FUSE)
+    rig.request(rig.look_again())
+    assert rig.outcome().outcome == "Succeeded"
+    webhook = {
+        "name": "events.example.com",
+        "clientConfig": {"service": {"namespace": guarded, "name": "none"}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["events"]}],
+        "namespaceSelector": {"matchLabels": {"events": "guarded"}},
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+    }
+    guard = kube.create(WEBHOOKS, WEBHOOKS.document({"name": "events"}) | {"webhooks": [webhook]})
+    try:
+        kube.delete_pod(rig.pod, grace=0)
+        rig.world.start_operator()
+        kube.record_with(rig.pod, "status.phase", "Resolved")
+        throughout(lambda: not told(kube, delayed), 4)
+        assert told(kube, prompt)
+    finally:
+        kube.delete(WEBHOOKS, "events", None, guard["metadata"]["uid"])
+    until(lambda: told(kube, delayed))
 
 
 def test_a_pod_whose_process_is_killed_is_told_and_so_is_whoever_asked(rig, kube):
@@ -169,10 +221,9 @@ def test_a_rehearsal_delays_no_action_and_is_not_listed_as_succeeded(world, kube
     record = offering(kube, held(world, "held", "example.com/x"), "RemoveFinalizers")
     names = []
     for dry_run in (True, False):
-        began = time.monotonic()
         names.append(approve(kube, record, "RemoveFinalizers", dryRun=dry_run))
-        assert ended(kube, names[-1])[0] == "Succeeded"
-    assert time.monotonic() - began < 45  # behind the limit it would take a minute
+        status = until(lambda: kube.get(RELEASE, names[-1]).get("status"))
+        assert "limit of actions" not in status["detail"] and ended(kube, names[-1])[0] == "Succeeded"
     rehearsal, action = (kube.kubectl("get", "podrelease", name).split() for name in names)
     assert "Rehearsed" in rehearsal and "Succeeded" not in rehearsal and "Succeeded" in action
 
@@ -201,7 +252,7 @@ def test_release_names_each_claim_that_goes_with_the_pod_and_what_becomes_of_its
     kube.delete_pod(pod)
     world.start_operator()
     offering(kube, pod, "RemoveFinalizers")
-    output = kube.cli("release", "db", "-n", namespace, "--dry-run").stdout
+    output = kube.cli("release", "db", "-n", namespace, "--dry-run", f"--as={ALICE}").stdout
     print(output)
     doomed, kept, scratch = (line for line in output.splitlines() if line.startswith("The claim"))
     assert "/doomed is being deleted" in doomed and "ALL DATA" in doomed
@@ -209,3 +260,6 @@ def test_release_names_each_claim_that_goes_with_the_pod_and_what_becomes_of_its
     assert "/db-scratch belongs to the pod" in scratch and "ALL DATA" in scratch
     subprocess.run([*kube.kubectl_command, *shlex.split(doomed.partition("run: kubectl ")[2])], check=True)
     assert kube.get(VOLUME, f"{namespace}-doomed")["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+
+    kube.kubectl("delete", "pvc", "other", "-n", namespace, "--wait=false")  # which the StuckPod does not know yet
+    assert "/other is being deleted" in on_a_terminal(kube, b"\n", "release", "db", "-n", namespace).stdout

@@ -55,7 +55,7 @@ class ReleaseScreen(Screen[None]):
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         if not self._approved:
             self._shown = self._proposals[event.option_index]
-            self._lines = question_lines(self._shown)
+            self._lines = question_lines(self._releases.with_current_claims(self._shown))
             self._add("Go on? [y/N]")
 
     def _add(self, line: str) -> None:

@@ -82,7 +82,7 @@ def _release(
     follower, made, well = Follower(releases, say, timeout), list[PodRelease](), True
     for index, proposal in enumerate(proposals):
         click.echo(nl=bool(index))
-        if not _approved(proposal, must_ask=not (yes or dry_run)):
+        if not _approved(releases.with_current_claims(proposal), must_ask=not (yes or dry_run)):
             well = False
             continue
         ending = follower.run(proposal, dry_run)

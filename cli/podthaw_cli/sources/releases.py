@@ -4,13 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from podthaw.api.kinds import RELEASE, STUCK_POD
 from podthaw.api.record import UNRESOLVED, fit_name
 from podthaw.api.release import PodRelease, ReleaseSpec, release_of
-from podthaw.api.stuck import Phase, Remedy, StuckPod, new_id, stuck_pod_of
+from podthaw.api.stuck import ClaimFate, Phase, Remedy, StuckPod, new_id, stuck_pod_of
 from podthaw.errors import UnusableInput, first_line
+from podthaw.kube.cases import read_pod
 from podthaw.kube.client import ApiError
+from podthaw.kube.objects import LiveObjects
 from podthaw.rules.actions.approval import reach_of
+from podthaw.rules.actions.proposals import Member, Proposal
+from podthaw.rules.chain.facts import deleted_claims_of
 from podthaw_cli.sources.cluster import Cluster
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
@@ -45,6 +51,24 @@ class Releases:
         with self._explaining():
             document = self._client.get(STUCK_POD, known.metadata.name)
             return stuck_pod_of(document) if document else None
+
+    def with_current_claims(self, proposal: Proposal) -> Proposal:
+        """A StuckPod can be a minute behind on a claim that was just deleted, so the user's own rights are tried too."""
+        try:
+            return Proposal([Member(self._reread_claims(record), remedy) for record, remedy in proposal.members])
+        except ApiError:  # the role podthaw-release alone cannot read pods, and then the StuckPod's word stands
+            return proposal
+
+    def _reread_claims(self, record: StuckPod) -> StuckPod:
+        pod, diagnosis = read_pod(self._client, record.spec), record.status.diagnosis
+        if pod is None or diagnosis is None:
+            return record
+        claims = {claim.name: claim for claim in diagnosis.deleted_claims}
+        for claim in deleted_claims_of(pod, LiveObjects(self._client), []):
+            if claim.reason != ClaimFate.UNREAD and (claim.reclaim_policy or claim.name not in claims):
+                claims[claim.name] = claim
+        diagnosis = replace(diagnosis, deleted_claims=list(claims.values()))
+        return replace(record, status=replace(record.status, diagnosis=diagnosis))
 
     def create(self, record: StuckPod, remedy: Remedy, dry_run: bool) -> PodRelease:
         """It names the remedy and its reach as they were shown, however long the person then took to answer."""

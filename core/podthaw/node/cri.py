@@ -163,6 +163,8 @@ def _converse(path: str, seconds: float, talk: Callable[[Channel], Awaitable[Ans
     async def in_time() -> Answer:
         channel = Channel(path=path, codec=Codec())
         talking = asyncio.ensure_future(talk(channel))
+        # A call that is given up on ends with an error that nobody awaits, which asyncio would log as a traceback.
+        talking.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
             # Counted in short waits, not by the clock: time in which this process got no CPU is not the runtime's silence.
             for _ in range(math.ceil(seconds / _WAIT_SECONDS)):

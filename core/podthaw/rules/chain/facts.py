@@ -41,21 +41,30 @@ def _follow_claim(pod: Pod, name: str, objects: Objects, facts: ApiFacts) -> Non
             facts.blocks.append(Blocked(ATTACHMENT.name, attached.metadata.name, None, reason))
 
 
-def _follow_deletion(pod: Pod, name: str, objects: Objects, facts: ApiFacts) -> None:
+def _follow_deletion(pod: Pod, name: str, objects: Objects, found: list[DeletedClaim]) -> None:
     """Lists the claim if it goes with the pod. It stays listed as Unread if it cannot be read."""
     deleted = DeletedClaim(name, ClaimFate.UNREAD)
-    facts.deleted_claims.append(deleted)
+    found.append(deleted)
     claim = objects.get(CLAIM, name, pod.metadata.namespace)
     if claim and claim.terminating:
         deleted.reason = ClaimFate.TERMINATING
     elif claim and any(owner.uid == pod.metadata.uid for owner in claim.metadata.owner_references):
         deleted.reason = ClaimFate.OWNED_BY_POD  # an ephemeral volume, or a StatefulSet's with whenScaled: Delete
     else:
-        facts.deleted_claims.remove(deleted)
+        found.remove(deleted)
         return
     deleted.volume = claim.spec.volume_name
     if deleted.volume and (volume := objects.get(VOLUME, deleted.volume)):
         deleted.reclaim_policy = volume.spec.persistent_volume_reclaim_policy
+
+
+def deleted_claims_of(pod: Pod, objects: Objects, unasked: list[str]) -> list[DeletedClaim]:
+    """The claims that go when the pod does. What could not be read is added to `unasked`."""
+    found: list[DeletedClaim] = []
+    for name in pod.claims:
+        with noting(unasked):
+            _follow_deletion(pod, name, objects, found)
+    return found
 
 
 def _follow_owner(pod: Pod, objects: Objects, facts: ApiFacts) -> None:
@@ -105,9 +114,7 @@ def read_facts(pod: Pod, objects: Objects, stopping_fails: bool = False) -> ApiF
     for name in pod.claims[:_MOST_CLAIMS] if node else ():
         with noting(facts.unasked):
             _follow_claim(pod, name, objects, facts)
-    for name in pod.claims:
-        with noting(facts.unasked):
-            _follow_deletion(pod, name, objects, facts)
+    facts.deleted_claims = deleted_claims_of(pod, objects, facts.unasked)
     for follow in (_follow_owner, _follow_namespace):
         with noting(facts.unasked):
             follow(pod, objects, facts)
