@@ -151,6 +151,7 @@ class RemedyScene:
         )
 
     def Unmount(self):
+        self.node.process(1, "systemd")  # a process that cannot be read would leave the outcome in doubt
         self.node.set_mounts((self.volume, "nfs4", "192.0.2.9:/export"), ("/mnt/other", "nfs4", "192.0.2.9:/other"))
         self._calls("unmount", f"{self.root}/proc/1", self.volume, "force")
         self.react = lambda: self.node.set_mounts()

@@ -12,9 +12,14 @@ def namespace_holders(evidence: Evidence) -> list[int]:
     return [1, *(daemon.pid for daemon in evidence.daemons)]
 
 
+def mount_table(tree: LiveTree, pid: int) -> list[Mount] | None:
+    """As that process sees it. None if it cannot be read."""
+    return parse.mountinfo(DeadlineTree(tree).read(f"proc/{pid}/mountinfo", whole=True))
+
+
 def mount_at(tree: LiveTree, pid: int, path: str) -> Mount | None:
     """The topmost one, as that process sees it."""
-    table = parse.mountinfo(DeadlineTree(tree).read(f"proc/{pid}/mountinfo", whole=True)) or []
+    table = mount_table(tree, pid) or []
     return next((mount for mount in reversed(table) if mount.path == path), None)
 
 

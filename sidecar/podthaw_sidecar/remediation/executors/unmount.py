@@ -9,16 +9,22 @@ from podthaw.kernel.tree import LiveTree
 from podthaw.rules.text import listing
 from podthaw_sidecar.remediation.children import system_call
 from podthaw_sidecar.remediation.executor import Begun, Impossible, SingleStep
-from podthaw_sidecar.remediation.mount_tables import mount_at, namespace_holders, shows
+from podthaw_sidecar.remediation.mount_tables import mount_table, namespace_holders, shows
 from podthaw_sidecar.remediation.signals import signal_if
 
 _DETACH_SECONDS = 5
 
 
-def _unmounting(tree: LiveTree, path: str, scan: Scan | None = None) -> list[int]:
-    """The umount programs that were given this mount point."""
-    helpers, _ = read_helpers(tree, scan or scan_processes(tree))
-    return [h.task.pid for h in helpers if h.target == path and h.task.status.command.startswith("umount")]
+def _search_umounts(tree: LiveTree, path: str, scan: Scan) -> tuple[list[int], bool]:
+    """The umount programs that were given this mount point, and whether the search can have missed none."""
+    helpers, gaps = read_helpers(tree, scan)
+    umounts = [helper for helper in helpers if helper.task.status.command.startswith("umount")]
+    complete = scan.finished and not gaps and all(umount.target is not None for umount in umounts)
+    return [umount.task.pid for umount in umounts if umount.target == path], complete
+
+
+def _unmounting(tree: LiveTree, path: str) -> list[int]:
+    return _search_umounts(tree, path, scan_processes(tree))[0]
 
 
 class Unmount(SingleStep):
@@ -54,16 +60,22 @@ class Unmount(SingleStep):
         if how != "plain" and (pids := signal_if(_unmounting(self.tree, path), lambda: _unmounting(self.tree, path))):
             done.append(f"killed the umount (PID {listing(map(str, sorted(pids)))}) that waited for the server")
         if not done:
-            raise Impossible(f"The unmount of {path} has ended by itself.")
+            raise Impossible(f"No umount of {path} was found any more. The next diagnosis tells whether it has ended.")
         sentence = " and ".join(done)
         return sentence[0].upper() + sentence[1:]
 
     @classmethod
     def missing_effect(cls, tree: LiveTree, begun: Begun) -> str | None:
         scan = scan_processes(tree)
-        if any(mount_at(tree, pid, begun.target) for pid in (1, *(d.pid for d in scan.daemons))):
+        tables = [mount_table(tree, pid) for pid in (1, *(daemon.pid for daemon in scan.daemons))]
+        if any(mount.path == begun.target for table in tables for mount in table or ()):
             return "it is still mounted"
-        return "an umount of it still hangs" if _unmounting(tree, begun.target, scan) else None
+        umounts, complete = _search_umounts(tree, begun.target, scan)
+        if umounts:
+            return "an umount of it still hangs"
+        if None in tables or not complete:
+            return "not every process and mount table could be read, so it may still be mounted or hang"
+        return None
 
 
 EXECUTOR = Unmount
