@@ -93,7 +93,7 @@ def history(scope: Scope, **options: Any) -> None:
 @click.argument("pod", required=False, metavar="[KIND/NAME]")
 @scoped(*CONNECTION, *SELECTION, *FROM)
 @click.option("--since", default="14d", metavar="TIME", help="Default: 14d.")
-@click.option("--min-span", default="1h", metavar="LENGTH", help="Decline what was watched for less. Default: 1h.")
+@click.option("--min-span", default="1d", metavar="LENGTH", help="Lower nothing on less healthy running. Default: 1d.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide", "patch"]), help="Default: a table.")
 def recommend(scope: Scope, **options: Any) -> None:
     """Suggest requests and limits from what each workload's containers have used. It changes nothing."""

@@ -2,10 +2,13 @@
 
 import shutil
 
+import pytest
+
 from podthaw.api.kinds import NODE_USAGE
 from tests.support.kube import dig, until
 
 
+@pytest.mark.slow
 def test_status_tells_of_a_folder_that_was_emptied_between_two_sidecars_and_of_a_wrong_clock(world, kube):
     def health():
         return dig(kube.get(NODE_USAGE, node.name), "status.sidecar") or {}

@@ -86,8 +86,8 @@ def test_a_deleted_job_a_short_burst_and_a_known_load_after_the_sidecar_was_repl
     assert advice["used"]["averageMillicores"] == pytest.approx(100, rel=0.15)
     assert 100 < advice["recommended"]["requestMillicores"] < 160
     assert 100 * MIB < advice["recommended"]["requestBytes"] <= advice["recommended"]["limitBytes"] <= 150 * MIB
-    patch = shown(kube, "recommend", *here, "known", "--min-span=2m", "-o", "patch")
-    kube.kubectl("patch", "pod", *here, "known", "--subresource=resize", "--dry-run=server", "--patch", patch)
+    refusal = kube.cli("recommend", *here, "known", "--min-span=2m", "-o", "patch", status=2)
+    assert not refusal.stdout and "with these amounts: for" in refusal.stderr
 
     assert "kubelet.service" in shown(kube, "history", f"node/{node.name}")
     kube.cli("capture", tmp_path / "past.tar.gz", "--node", node.name, "--since=20m")

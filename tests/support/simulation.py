@@ -159,6 +159,7 @@ class SimulatedNode(ExitStack):
         self.store.mkdir(parents=True, exist_ok=True)
         self.config = ConfigSpec(history=HistorySettings(mebibytes))
         self.pids, self._numbers, self.running, self._known = itertools.count(100), itertools.count(), [], {}
+        self._saves = itertools.count()
         self.api_clock_error = self.node_clock_error = 0
         self.api, self.recorder, self._node_turn = _Api(self), None, 0
         for module in (sampler, context, local_pods):
@@ -256,10 +257,13 @@ class SimulatedNode(ExitStack):
         [past] = self.report(pod_name=name, **options).pasts
         return past
 
-    def save(self, seconds=3600):
-        """A recording, as `capture --since` makes it."""
+    def save(self, seconds=3600, reports=None):
+        """A recording, as `capture --since` makes it, or with those reports as its history."""
         put(self.tree.root / "proc/uptime", f"{self.now:.2f} 0.00\n")
         recording = Recording(capture(str(self.tree.root), 1, 0, False), self.pods.cache.values())
-        recording.history, path = [self.report(seconds)], self.folder / f"recording-{self.wall}.tar.gz"
+        recording.history, path = (
+            reports or [self.report(seconds)],
+            self.folder / f"recording-{next(self._saves)}.tar.gz",
+        )
         archive.write(pack(recording), path)
         return path

@@ -163,7 +163,7 @@ def test_recommend_gives_the_same_span_in_its_table_and_its_note(node):
     node.pod("web").main.millicores = 100
     node.run(230)
     text = in_process("recommend", "--from", node.save()).out
-    assert " 3m " in text and "watched for 3 minutes" in text
+    assert " 3m " in text and "run well for 3 minutes" in text
 
 
 def test_what_was_not_measured_fails(node):
@@ -230,8 +230,8 @@ def test_a_workload_has_all_its_pods_and_a_cron_job_all_its_jobs(node):
     assert "has no history" in in_process("history", "--from", recording, "deploy/report", status=2).err
 
 
-def test_recommend_fits_known_use_allows_for_throttling_and_kills_and_declines_a_short_span(node):
-    pods = {name: node.pod(name, requests={"cpu": "2", "memory": "1Gi"}) for name in ("steady", "held", "killed")}
+def test_recommend_fits_known_use_allows_for_throttling_and_kills_and_lowers_nothing_early(node):
+    pods = {name: node.pod(name, requests={"cpu": "2", "memory": "400Mi"}) for name in ("steady", "held", "killed")}
     for pod in pods.values():
         pod.main.millicores, pod.main.memory = 200, 100 * MIB
     pods["held"].throttled_share, pods["killed"].limit_bytes = 0.5, 400 * MIB
@@ -242,8 +242,9 @@ def test_recommend_fits_known_use_allows_for_throttling_and_kills_and_declines_a
     pods["killed"].oom_kills = 1
     node.run(120)
     recording = node.save()
-    declined = items("recommend", recording)
-    assert len(declined) == 3 and all("recommended" not in i and "takes 60 min" in i["notes"][0] for i in declined)
+    early = {item["workload"]: item for item in items("recommend", recording)}
+    assert len(early) == 3 and all(i["raisesOnly"] and "takes 24 hours" in i["notes"][-1] for i in early.values())
+    assert "recommended" not in early["Pod/steady"]
     assert "nothing to patch" in in_process("recommend", "--from", recording, "-o", "patch", status=2).err
     found = {item["workload"]: item for item in items("recommend", recording, "--min-span=5m")}
     steady, held, killed = (found[f"Pod/{name}"] for name in pods)
@@ -252,7 +253,7 @@ def test_recommend_fits_known_use_allows_for_throttling_and_kills_and_declines_a
     assert steady["recommended"]["requestBytes"] == 120 * MIB and steady["recommended"]["limitBytes"] == 390 * MIB
     assert held["recommended"]["limitMillicores"] == 400 and "throttled it in 50%" in held["notes"][0]
     assert killed["recommended"]["limitBytes"] == 600 * MIB and "OOM-killed 1 time" in killed["notes"][0]
-    patch = in_process("recommend", "--from", recording, "steady", "--min-span=5m", "-o", "patch").out
+    patch = in_process("recommend", "--from", recording, "steady", "--min-span=5m", "-o", "patch", status=2).err
     assert patch.count("cpu:") == 1 and "memory: 390Mi" in patch
 
 

@@ -1,51 +1,59 @@
 """`podthaw recommend`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 import click
 
 from podthaw.api.history import HistorySpec
-from podthaw.api.record import Json, format_time, to_json
+from podthaw.api.record import format_time, to_json
 from podthaw.errors import UnusableInput
+from podthaw.rules.history.coverage import Cause, Hole
+from podthaw.rules.history.model import Past
 from podthaw.rules.history.recommend import Recommendation, recommendations
+from podthaw.rules.history.runs import workload_of
 from podthaw_cli.render.description import paragraph
 from podthaw_cli.render.output import Row, cores, duration, notify, print_document, print_table, say, share, size
+from podthaw_cli.render.patches import patch_for
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.earlier import present_of
 from podthaw_cli.sources.opening import open_source
-from podthaw_cli.sources.targets import parse_target
+from podthaw_cli.sources.past import in_words
+from podthaw_cli.sources.selector import Selector, parse_selector
+from podthaw_cli.sources.targets import Target, parse_target
+from podthaw_cli.sources.templates import Templates
 from podthaw_cli.times import parse_length, parse_moment
 
-_TEMPLATE = ("spec", "template", "spec")
-_POD_SPECS = {
-    **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), ("apps/v1", _TEMPLATE)),
-    "Job": ("batch/v1", _TEMPLATE),
-    "CronJob": ("batch/v1", ("spec", "jobTemplate", *_TEMPLATE)),
-    "Pod": ("v1", ("spec",)),
-}
 _AMOUNTS = (("request_millicores", cores), ("limit_millicores", cores), ("request_bytes", size), ("limit_bytes", size))
 _USED = ("AVERAGE-CPU", "P90-CPU", "PEAK-CPU", "THROTTLED", "P99-MEMORY", "PEAK-MEMORY", "OOM")
 _A_DAY_SECONDS = 86400
+_HARMLESS_GAP_SECONDS = 600  # such as the upgrade of a sidecar, or the reboot of a node
+_MOST_REASONS = 3  # in an error's one line
+
+
+def _change(item: Recommendation, name: str, spell: Callable[[int | None], str]) -> str:
+    old, new = getattr(item.current, name), getattr(item.recommended or item.current, name)
+    before, after = ("none" if value is None else spell(value) for value in (old, new))
+    return f"{before} → {'?' if item.raises_only and old == new else after}"
 
 
 def _row(item: Recommendation, wide: bool) -> Row:
-    changes = [
-        f"{spell(getattr(item.current, name)).replace('-', 'none')} → "
-        f"{spell(getattr(item.recommended, name)) if item.recommended else '?'}"
-        for name, spell in _AMOUNTS
-    ]
+    changes = [_change(item, name, spell) for name, spell in _AMOUNTS]
+    row = item.workload, item.container, item.pods, duration(item.observed_seconds), *changes
+    if not wide:
+        return row
     used = item.used
-    cpu = (
-        *map(cores, (used.average_millicores, used.p90_millicores, used.peak_millicores)),
-        share(used.throttled_percent, 100),
-    )
+    cpu = map(cores, (used.average_millicores, used.p90_millicores, used.peak_millicores))
     memory = size(used.p99_working_set_bytes), size(used.peak_working_set_bytes), used.oom_kills
-    return item.workload, item.container, item.pods, duration(item.observed_seconds), *changes, *(cpu + memory) * wide
+    return *row, *cpu, share(used.throttled_percent, 100), *memory
 
 
-def _notes(items: list[Recommendation]) -> list[str]:
-    return [f"{item.workload}, {item.container}: {note}" for item in items for note in item.notes]
+def _notes(items: Sequence[Recommendation]) -> list[str]:
+    notes = [f"{item.workload}, {item.container}: {note}" for item in items for note in item.notes]
+    if any(item.recommended and item.observed_seconds < _A_DAY_SECONDS for item in items):
+        notes.append("What was watched for less than a day may not have had its daily peak.")
+    return notes
 
 
 def _print(items: list[Recommendation], wide: bool) -> None:
@@ -54,9 +62,7 @@ def _print(items: list[Recommendation], wide: bool) -> None:
     rows = [(*[item.namespace] * several, *_row(item, wide)) for item in items]
     print_table((*["NAMESPACE"] * several, *header, *_USED * wide), rows)
     notes = _notes(items)
-    if any(item.recommended and item.observed_seconds < _A_DAY_SECONDS for item in items):
-        notes.append("What was watched for less than a day may not have had its daily peak.")
-    if any(item.recommended and not item.current.limit_millicores for item in items):
+    if any(not item.raises_only and not item.current.limit_millicores for item in items):
         notes.append(
             "A container needs no CPU limit. One is shown in case a policy demands it, and -o patch adds none."
         )
@@ -66,43 +72,53 @@ def _print(items: list[Recommendation], wide: bool) -> None:
         paragraph(note)
 
 
-def _resources(item: Recommendation) -> Json:
-    """A CPU limit is set only where there is one, since a new one can only slow the container down."""
-    new = item.recommended or item.current
-    limit = new.limit_millicores if item.current.limit_millicores else None
-    found = {}
-    for key, cpu, memory in (
-        ("requests", new.request_millicores, new.request_bytes),
-        ("limits", limit, new.limit_bytes),
-    ):
-        found[key] = ({"cpu": f"{cpu}m"} if cpu else {}) | ({"memory": f"{memory >> 20}Mi"} if memory else {})
-    return {key: amounts for key, amounts in found.items() if amounts}
-
-
-def _patch(namespace: str, workload: str, items: list[Recommendation], notes: list[str]) -> Json | None:
-    kind, _, name = workload.partition("/")
-    if kind not in _POD_SPECS:
-        notes.insert(0, f"{workload} gets none, since podthaw does not know where a {kind} keeps its containers.")
-        return None
-    (version, path), patch = _POD_SPECS[kind], Json()
-    for item in items:
-        containers = patch.setdefault("initContainers" if item.init_container else "containers", [])
-        containers.append({"name": item.container, "resources": _resources(item)})
-    for key in reversed(path):
-        patch = {key: patch}
-    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "namespace": namespace}, **patch}
-
-
-def _print_patches(items: list[Recommendation]) -> None:
-    notes = _notes(items)
-    by_workload = groupby((item for item in items if item.recommended), lambda item: (item.namespace, item.workload))
-    patches = list(filter(None, (_patch(*key, list(own), notes) for key, own in by_workload)))
-    if not patches:
-        raise UnusableInput(" ".join(["there is nothing to patch.", *notes[:1]]))
+def _print_patches(items: list[Recommendation], templates: Templates, pasts: list[Past], notices: list[str]) -> None:
+    """Each patch has its caveats as comments, since it may be applied long after standard error was read."""
+    with_pod_resources = {
+        f"{past.run.namespace}/{workload_of(past.run)}" for past in pasts if past.run.has_pod_resources
+    }
+    workloads = [list(own) for _, own in groupby(items, lambda item: (item.namespace, item.workload))]
+    patches = [patch_for(own, templates, with_pod_resources) for own in workloads]
+    notes = [note for patch in patches for note in patch.notes] + _notes(items)
+    printable = [
+        (own, patch.document, patch.notes) for own, patch in zip(workloads, patches, strict=True) if patch.document
+    ]
+    if not printable:
+        raise UnusableInput(" ".join(["there is nothing to patch.", *notes[:_MOST_REASONS]]))
     notify(*notes)
-    for number, patch in enumerate(patches):
-        click.echo("---\n" * bool(number), nl=False)
-        print_document(patch, "yaml")
+    for number, (own, document, caveats) in enumerate(printable):
+        if number:
+            click.echo("---")
+        for caveat in (*_notes(own), *caveats, *notices):
+            say(f"# {caveat}")
+        print_document(document, "yaml")
+
+
+def _hides_running(hole: Hole, since: float) -> bool:
+    """Any missing node does, and so does a long gap in the span on which lowering would rest."""
+    is_long_gap = hole.cause == Cause.GAP and hole.until - max(hole.at, since) > _HARMLESS_GAP_SECONDS
+    return hole.is_missing_node or is_long_gap
+
+
+def _unseen(scope: Scope, target: Target | None, holes: list[Hole], namespace: str, workload: str) -> str | None:
+    """Why some of that workload's pods may be missing from the answers."""
+    is_one_pod = workload.startswith("Pod/")
+    if target and not is_one_pod and (target.workload or "").lower() != workload.lower():
+        return f"only a part of its pods was asked about. Ask about {workload.lower()}"
+    if scope.node and not is_one_pod:
+        return "only its pods on one node were asked about. Ask without --node"
+    if hole := next((hole for hole in holes if hole.may_hide(namespace, workload)), None):
+        reason = f"one of its pods may have used more unseen, as {in_words(hole)}"
+        if hole.cause in (Cause.GONE, Cause.DAMAGED):
+            reason += ". A --since that begins after that leaves it out"
+        return reason
+    return None
+
+
+def _of_selected_workloads(pasts: list[Past], matches: Selector) -> list[Past]:
+    """A selector chooses workloads. All of their pods count, since all of them get the new amounts."""
+    chosen = {(past.run.namespace, workload_of(past.run)) for past in pasts if matches(past.run.labels)}
+    return [past for past in pasts if (past.run.namespace, workload_of(past.run)) in chosen]
 
 
 def show_recommendations(scope: Scope, since: str, min_span: str, output: str | None) -> None:
@@ -110,17 +126,26 @@ def show_recommendations(scope: Scope, since: str, min_span: str, output: str | 
     if target and target.kind == "Node":
         raise UnusableInput("give a workload such as deployment/web, or --node for the pods of one node")
     pod, workload = (target.pod, target.workload) if target else (None, None)
-    source = open_source(replace(scope, pod=pod))
+    matches = parse_selector(scope.selector or "")
+    source = open_source(replace(scope, pod=pod, selector=None))
     now = present_of(source)
     start = parse_moment("--since", since, now)
-    answers = source.past(HistorySpec(format_time(start), pod_name=pod, workload=workload, percentiles=True))
-    items, notices = recommendations((past for _, past in answers.pasts()), least_seconds), answers.notices(start, now)
+    spec = HistorySpec(format_time(start), pod_name=pod, workload=workload, percentiles=True, placements=True)
+    answers = source.past(spec)
+    pasts = _of_selected_workloads([past for _, past in answers.pasts()], matches)
+    holes = [hole for hole in answers.holes(start, now) if _hides_running(hole, now - least_seconds)]
+    templates = Templates(getattr(source, "client", None), source.namespace)
+    with source.explaining():
+        items = recommendations(pasts, least_seconds, lambda *key: _unseen(scope, target, holes, *key), templates.get)
+    notices = answers.notices(start, now)
     if not items and (target or notices):
         raise UnusableInput(
             " ".join([f"there is no history of {scope.pod or 'any container'} {source.where}.", *notices])
         )
+    if source.is_saved and any(not item.raises_only and not item.workload.startswith("Pod/") for item in items):
+        notices.append("A recording holds one node's history. Pods on other nodes may have used more.")
     if output == "patch":
-        _print_patches(items)
+        _print_patches(items, templates, pasts, notices)
     elif output in ("json", "yaml"):
         print_document({"items": list(map(to_json, items))}, output)
     elif items:

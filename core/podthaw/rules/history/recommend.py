@@ -1,25 +1,38 @@
-"""Requests and limits that fit what a workload's containers have used."""
+"""Requests and limits that fit what a workload's containers have used.
+
+The history alone gives what a container needs, and the present amounts never multiply into that. So following the
+advice and asking again changes nothing. An amount that is below the need is always raised. One that is above it is
+lowered, and a missing limit added, only if `healthy` finds enough running and the caller knows of no unseen pod.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from podthaw.api.record import Record, format_time
-from podthaw.api.usage import MEMORY_GROWING, OOM_KILLED, OomScope
+from podthaw.api.usage import MEMORY_GROWING, OomScope
+from podthaw.rules.history import healthy
 from podthaw.rules.history.distribution import add_into, percentile
 from podthaw.rules.history.model import WHOLE, Mark, Past, Sizes, Spread, Step
 from podthaw.rules.history.moment import throttled_percent
-from podthaw.rules.history.runs import workload_of
+from podthaw.rules.history.runs import kills_among, workload_of
 from podthaw.rules.history.steps import merged
-from podthaw.rules.text import amount, count, length_of_time
+from podthaw.rules.text import amount, count
 from podthaw.rules.usage import rates
 
-_MIB = 1 << 20
+_MIB, _LARGEST_PAGE = 1 << 20, 64 << 10
 _REQUEST_MARGIN, _LIMIT_MARGIN = 1.15, 1.3
 _AFTER_A_KILL, _AFTER_THROTTLING = 1.5, 2
-_THROTTLED_PERCENT = 5
+_THROTTLED_SHARE = 0.05
 _LEAST_MILLICORES, _LEAST_BYTES = 10, 16 * _MIB  # the runtime needs about that much to start a container
-_ENOUGH_RUNS = 3
+_ONE_CPU = 1000
+_STARTUP_SECONDS = 120
+_PERIODS_AFTER_A_RESIZE = 600  # a minute, before which a new CPU limit is not judged
+_SAME_TIME_SECONDS = 60  # the nodes do not answer in the same second
 
 
 class Amounts(Record):
@@ -49,9 +62,37 @@ class Recommendation(Record):
     observed_seconds: int  # for which at least one of its pods was watched
     used: Used
     current: Amounts
-    recommended: Amounts | None = None  # absent where podthaw declines
+    recommended: Amounts | None = None  # absent where nothing may be lowered, and nothing needs raising
     notes: list[str] = []
     init_container: bool = False
+    raises_only: bool = False  # too little is known to lower an amount or to add a limit
+
+
+class Bounds(NamedTuple):
+    """What a namespace's LimitRanges allow a container of one resource."""
+
+    minimum: float = 0
+    maximum: float = math.inf
+    max_ratio: float = math.inf  # of the limit to the request
+
+
+@dataclass
+class Template:
+    """What the next pod of a workload will get, which can differ from what its last pod had."""
+
+    containers: dict[str, Amounts]
+    init_containers: set[str] = field(default_factory=set)
+    cpu: Bounds = field(default_factory=Bounds)
+    memory: Bounds = field(default_factory=Bounds)
+    has_pod_resources: bool = False
+    controller: str | None = None  # the object that manages the workload
+
+
+class _Pair(NamedTuple):
+    """Of one resource."""
+
+    request: int | None
+    limit: int | None
 
 
 class _Instance(NamedTuple):
@@ -60,6 +101,7 @@ class _Instance(NamedTuple):
     past: Past
     step: Step
     spread: Spread
+    sizes: Sizes
 
 
 def _rounded_up(value: float, least: int) -> int:
@@ -76,112 +118,200 @@ def _bytes(value: float) -> int:
     return _rounded_up(value / _MIB, _LEAST_BYTES // _MIB) * _MIB
 
 
-def _observed_seconds(steps: Iterable[Step]) -> int:
-    """Pods that ran side by side count once."""
-    seconds = end = 0
-    for step in sorted(steps, key=lambda step: step.at):
-        seconds += min(step.seconds, max(0, step.until - max(end, step.at)))
-        end = max(end, step.until)
-    return seconds
+def _past_startup(instances: Sequence[_Instance]) -> list[_Instance]:
+    """Leaves out the pods that did little more than start, unless all are as short. A start often takes much CPU."""
+    longest = max(one.step.seconds for one in instances)
+    return [one for one in instances if one.step.seconds >= min(_STARTUP_SECONDS, longest / 4)]
 
 
-def _used(instances: Sequence[_Instance], are_runs: bool, kills: int) -> Used:
-    """Every replica must fit, so the heaviest counts; but not one that did little more than start."""
-    whole, longest = merged([one.step for one in instances]), max(one.step.seconds for one in instances)
-    telling = [(one.step, one.spread) for one in instances if one.step.seconds >= longest / 4]
-    if are_runs:
-        telling = [(whole, pooled := Spread())]
+def _used(instances: Sequence[_Instance], kills: int) -> Used:
+    """Every replica must fit, so the heaviest counts. The CPU time of runs to their end is taken together."""
+    whole, telling = merged([one.step for one in instances]), _past_startup(instances)
+    cpu = [(one.step, one.spread) for one in telling]
+    if sum(healthy.has_succeeded(one.past) for one in instances) >= healthy.ENOUGH_RUNS:
+        cpu = [(whole, pooled := Spread())]
         for one in instances:
             add_into(pooled, one.spread)
-    p90 = rates.highest(percentile(spread.millicores, 90) for _, spread in telling)
-    p99 = rates.scaled(rates.highest(percentile(spread.kib, 99) for _, spread in telling), 1024)
+    p90 = rates.highest(percentile(spread.millicores, 90) for _, spread in cpu)
+    p99 = rates.scaled(rates.highest(percentile(one.spread.kib, 99) for one in instances), 1024)
     return Used(
-        rates.highest(rates.scaled(step.millicores) for step, _ in telling),
+        rates.highest(rates.scaled(step.millicores) for step, _ in cpu),
         p90 and min(p90, whole.peak_millicores or p90),
         whole.peak_millicores,
-        rates.highest(throttled_percent(step) for step, _ in telling),
+        rates.highest(throttled_percent(one.step) for one in telling),
         p99 and min(p99, whole.peak_working_set_bytes or p99),
         whole.peak_working_set_bytes,
         kills,
     )
 
 
-def _for_cpu(used: Used, current: Amounts, notes: list[str]) -> tuple[int | None, int | None]:
+def _limit_against_throttling(instances: Sequence[_Instance], current: int | None, notes: list[str]) -> int:
+    """Twice the highest limit that throttled a pod, whatever the limit is now."""
+    least, throttled = 0, []
+    for one in instances:
+        step = one.step
+        limit = step.limit_millicores or one.sizes.limit_millicores or 0
+        periods = (step.periods or 0) - step.earlier_periods
+        share = ((step.throttled_periods or 0) - step.earlier_throttled_periods) / max(1, periods)
+        if limit and share >= _THROTTLED_SHARE and (not step.earlier_periods or periods >= _PERIODS_AFTER_A_RESIZE):
+            throttled.append((limit, share))
+        elif step.earlier_throttled_periods >= _THROTTLED_SHARE * max(1, step.earlier_periods):
+            least = max(least, limit)  # it was resized in place, and this limit has cured it
+    if not throttled:
+        return least
+    limit, share = max(throttled)
+    needed = _millicores(_AFTER_THROTTLING * limit)
+    if current and current < needed:
+        notes.append(
+            f"A limit of {limit}m throttled it in {share:.0%} of the periods, so it may want more CPU than it showed. "
+            "Raise the limit, and ask again."
+        )
+    return max(least, needed)
+
+
+def _cpu_need(instances: Sequence[_Instance], used: Used, current: _Pair, notes: list[str]) -> _Pair | None:
     if used.p90_millicores is None or used.peak_millicores is None:
-        return None, None
+        return None
     # The average is the higher of the two where short bursts do all the work.
     request = _millicores(_REQUEST_MARGIN * max(used.p90_millicores, used.average_millicores or 0))
-    limit = _LIMIT_MARGIN * used.peak_millicores
-    if (used.throttled_percent or 0) >= _THROTTLED_PERCENT and current.limit_millicores:
-        limit = max(limit, _AFTER_THROTTLING * current.limit_millicores)
-        notes.append(
-            f"Its limit of {current.limit_millicores}m throttled it in {used.throttled_percent}% of the periods, so it may "
-            "want more CPU than it showed. Raise the limit, and ask again."
-        )
-    elif current.limit_millicores:  # a second's peak does not show the bursts within it, which that limit lets through
-        limit = max(limit, min(current.limit_millicores, 1000))
-    else:
-        limit = max(limit, 1000)
-    return request, max(request, _millicores(limit))
+    telling = _past_startup(instances)
+    if len(telling) < len(instances):  # a pod that is too young to raise the request can still keep it from falling
+        youngest = sorted(instances, key=lambda one: one.step.seconds)[: len(instances) - len(telling)]
+        wanted = _millicores(_REQUEST_MARGIN * max(one.step.millicores or 0 for one in youngest))
+        request = max(request, min(wanted, current.request or wanted))
+    limit = max(
+        _millicores(_LIMIT_MARGIN * used.peak_millicores),
+        _limit_against_throttling(telling, current.limit, notes),
+        # A second's peak does not show the bursts within it, which the present limit lets through.
+        min(current.limit or _ONE_CPU, _ONE_CPU),
+    )
+    return _Pair(request, limit)
 
 
-def _for_memory(used: Used, current: Amounts, marks: Sequence[Mark], notes: list[str]) -> tuple[int | None, int | None]:
+def _memory_need(kills: Sequence[tuple[Mark, Sizes]], used: Used, current: _Pair, notes: list[str]) -> _Pair | None:
     if used.p99_working_set_bytes is None or used.peak_working_set_bytes is None:
-        return None, None
-    request, limit = _REQUEST_MARGIN * used.p99_working_set_bytes, _LIMIT_MARGIN * used.peak_working_set_bytes
-    kills = [mark for mark in marks if mark.type == OOM_KILLED]
-    if own := [mark for mark in kills if mark.reason != OomScope.NODE]:
-        reached = max(mark.limit_bytes or current.limit_bytes or used.peak_working_set_bytes for mark in own)
-        request, limit = max(request, reached), max(limit, _AFTER_A_KILL * reached)
+        return None
+    request = _bytes(_REQUEST_MARGIN * used.p99_working_set_bytes)
+    limit = _bytes(_LIMIT_MARGIN * used.peak_working_set_bytes)
+    limits = [mark.limit_bytes or sizes.limit_bytes for mark, sizes in kills if mark.reason != OomScope.NODE]
+    if reached := rates.highest(limits):
+        request, limit = max(request, _bytes(reached)), max(limit, _bytes(_AFTER_A_KILL * reached))
+        killed = f"It was OOM-killed {count(len(limits), 'time')}, at a limit of up to {amount(reached)}"
+        if current.limit and current.limit > reached:
+            notes.append(f"{killed}, which has been raised since.")
+        else:
+            notes.append(f"{killed}, so what it needs is unknown and may be more than this.")
+    elif limits:
+        request = max(request, _bytes(used.peak_working_set_bytes), current.request or 0)
+        limit = max(limit, current.limit or 0)
         notes.append(
-            f"It was OOM-killed {count(len(own), 'time')}, at up to {amount(reached)}, so what it needs is unknown and "
-            "may be more than this."
+            f"It was OOM-killed {count(len(limits), 'time')} with no known limit, so what it needs is unknown "
+            "and its memory is not lowered."
         )
+        return _Pair(request, limit if current.limit else None)
     elif kills:
-        request = max(request, used.peak_working_set_bytes)
+        request = max(request, _bytes(used.peak_working_set_bytes))
         notes.append(
             "It was killed when its node ran out of memory. A request that covers its peak guards against that."
         )
-    if any(mark.type == MEMORY_GROWING for mark in marks):
+    return _Pair(request, limit)
+
+
+def _advised(current: _Pair, need: _Pair | None, raises_only: bool, bounds: Bounds) -> _Pair:
+    if need is None:
+        return current
+    request, limit = need.request or 0, need.limit
+    if raises_only:
+        request = max(request, current.request or 0)
+        limit = current.limit and max(limit or 0, current.limit)
+    request = int(max(min(request, max(bounds.maximum, current.request or 0)), bounds.minimum))
+    if limit is None:
+        return _Pair(request, None)
+    limit = max(request, int(min(limit, max(bounds.maximum, current.limit or 0))))
+    return _Pair(max(request, math.ceil(limit / bounds.max_ratio)), limit)
+
+
+def _current(instances: Sequence[_Instance], in_template: Amounts | None) -> Amounts:
+    """The template's, or else those of the pod that started last among the pods that ran last."""
+    end = max(one.step.until for one in instances)
+    last = [one for one in instances if one.step.until >= end - _SAME_TIME_SECONDS]
+    sizes = max(last, key=lambda one: (not one.past.run.ending, one.step.at, one.step.until)).sizes
+    amounts = in_template or Amounts(None, sizes.limit_millicores, None, sizes.limit_bytes)
+    # A webhook may add a request that the template lacks. Setting a smaller one in the template would lower it.
+    cpu = amounts.request_millicores or sizes.request_millicores
+    memory = amounts.request_bytes or sizes.request_bytes
+    # A cgroup's memory limit is rounded down to whole pages, so it can read lower than an equal request.
+    limit = amounts.limit_bytes
+    if limit and memory and 0 < memory - limit < _LARGEST_PAGE:
+        limit = memory
+    return replace(amounts, request_millicores=cpu, request_bytes=memory, limit_bytes=limit)
+
+
+def _recommend(
+    name: str, pasts: Sequence[Past], least_seconds: int, unseen: str | None, template: Template | None
+) -> Recommendation:
+    instances = [
+        _Instance(past, merged(past.steps[name]), past.spreads.get(name, Spread()), past.run.sizes[name])
+        for past in pasts
+        if past.steps.get(name) and name in past.run.sizes
+    ]
+    kills = [
+        (mark, past.run.sizes.get(name, Sizes()))
+        for past in pasts
+        for mark in kills_among(past.marks)
+        if mark.container in (None, name)
+    ]
+    template = template or Template({})
+    is_init = max(instances, key=lambda one: one.step.until).sizes.is_init
+    if name in template.containers:
+        is_init = name in template.init_containers
+    used, current = _used(instances, len(kills)), _current(instances, template.containers.get(name))
+    doubt = unseen or healthy.too_little_running(pasts, name, is_init, least_seconds)
+    notes: list[str] = []
+    cpu = _Pair(current.request_millicores, current.limit_millicores)
+    memory = _Pair(current.request_bytes, current.limit_bytes)
+    cpu_need, memory_need = _cpu_need(instances, used, cpu, notes), _memory_need(kills, used, memory, notes)
+    advised = Amounts(
+        *_advised(cpu, cpu_need, bool(doubt), template.cpu),
+        *_advised(memory, memory_need, bool(doubt), template.memory),
+    )
+    for resource, need, bounds in (("CPU", cpu_need, template.cpu), ("memory", memory_need, template.memory)):
+        if need and max(need.request or 0, need.limit or 0) > bounds.maximum:
+            notes.append(f"It should have more {resource} than the namespace's LimitRange allows.")
+    if any(mark.type == MEMORY_GROWING for one in instances for mark in one.past.marks):
         notes.append("Its pod's memory was seen to grow steadily. If that is a leak, no limit is enough.")
-    return _bytes(request), _bytes(max(request, limit))
-
-
-def _recommend(name: str, instances: Sequence[_Instance], least_seconds: int) -> Recommendation:
-    latest = max(instances, key=lambda one: one.step.until).past.run
-    sizes, steps = latest.sizes.get(name, Sizes()), [one.step for one in instances]
-    marks = [mark for one in instances for mark in one.past.marks if mark.container in (None, name)]
-    finished = sum(one.past.run.ending in ("Succeeded", "Failed") for one in instances)
-    observed_seconds = _observed_seconds(steps)
-    runs = len(instances) if sizes.is_init and observed_seconds < least_seconds else finished
-    result = Recommendation(
-        latest.namespace or "",
-        workload_of(latest),
+    if doubt:
+        notes.append(f"Nothing is lowered and no limit is added: {doubt}.")
+    return Recommendation(
+        pasts[0].run.namespace or "",
+        workload_of(pasts[0].run),
         name,
         len(instances),
-        format_time(min(step.at for step in steps)),
-        format_time(max(step.until for step in steps)),
-        observed_seconds,
-        _used(instances, runs >= _ENOUGH_RUNS, sum(mark.type == OOM_KILLED for mark in marks)),
-        Amounts(sizes.request_millicores, sizes.limit_millicores, sizes.request_bytes, sizes.limit_bytes),
-        init_container=sizes.is_init,
+        format_time(min(one.step.at for one in instances)),
+        format_time(max(one.step.until for one in instances)),
+        healthy.watched_seconds((one.step, 0) for one in instances),
+        used,
+        current,
+        None if doubt and advised == current else advised,
+        notes,
+        is_init,
+        raises_only=bool(doubt),
     )
-    if result.observed_seconds < least_seconds and runs < _ENOUGH_RUNS:
-        result.notes.append(
-            f"It was watched for {length_of_time(result.observed_seconds, math.floor)}, and a recommendation takes "
-            f"{length_of_time(least_seconds)}, or {_ENOUGH_RUNS} runs to their end."
-        )
-    else:
-        cpu = _for_cpu(result.used, result.current, result.notes)
-        result.recommended = Amounts(*cpu, *_for_memory(result.used, result.current, marks, result.notes))
-    return result
 
 
-def recommendations(pasts: Iterable[Past], least_seconds: int) -> list[Recommendation]:
-    found: dict[tuple[str, str, str], list[_Instance]] = {}
+def recommendations(
+    pasts: Iterable[Past],
+    least_seconds: int,
+    unseen: Callable[[str, str], str | None] = lambda namespace, workload: None,
+    template_of: Callable[[str, str], Template | None] = lambda namespace, workload: None,
+) -> list[Recommendation]:
+    """`unseen` says why some of a workload's pods may be missing from `pasts`."""
+    workloads: defaultdict[tuple[str, str], list[Past]] = defaultdict(list)
     for past in pasts:
-        for name, steps in past.steps.items():
-            if steps and name != WHOLE and name in past.run.sizes and past.run.namespace:
-                instance = _Instance(past, merged(steps), past.spreads.get(name, Spread()))
-                found.setdefault((past.run.namespace, workload_of(past.run), name), []).append(instance)
-    return [_recommend(key[2], found[key], least_seconds) for key in sorted(found)]
+        if past.run.namespace:
+            workloads[past.run.namespace, workload_of(past.run)].append(past)
+    found = []
+    for key, own in sorted(workloads.items()):
+        names = {name for past in own for name in past.run.sizes if name != WHOLE and past.steps.get(name)}
+        found += [_recommend(name, own, least_seconds, unseen(*key), template_of(*key)) for name in sorted(names)]
+    return found
