@@ -1,5 +1,5 @@
 name: podthaw
-description: Installs podthaw in a kind cluster, and fails a run on stuck pods, leaked processes, OOM kills or blown budgets.
+description: Installs podthaw in a kind cluster, and fails a run on stuck pods, leaked processes, OOM kills, crash loops or blown budgets.
 inputs:
   command:
     description: install, before your tests, or check, after them.

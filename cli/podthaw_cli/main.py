@@ -184,7 +184,7 @@ def snapshots(scope: Scope, output: str | None) -> None:
 @click.option("--markdown", type=click.Path(path_type=Path, dir_okay=False), help="Also add a summary to this file.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a report.")
 def check(scope: Scope, **options: Any) -> int:
-    """Exit 1 if a pod is stuck, has leaked processes, was OOM-killed, went over a budget or ran unseen."""
+    """Exit 1 if a pod is stuck, has leaked processes, was OOM-killed, crash-looped, went over a budget or ran unseen."""
     from podthaw_cli.commands.check import run_check
 
     return run_check(scope, **options)

@@ -206,9 +206,10 @@ def test_an_inspection_sees_only_its_own_namespace_falls_back_to_proc_and_expire
 
 def test_the_actions_check_step_fails_a_run_and_says_why(world, kube):
     environment = {"KUBECONFIG": kube.kubeconfig, "PATH": f"{BIN}:{os.environ['PATH']}"}
-    assert run_step(CHECK_STEP, environment, namespace=world.namespace, since="").returncode == 0
-    assert "NotMeasured" in run_step(CHECK_STEP, environment, namespace=world.namespace).stdout  # no node answers
     world.start_operator()
+    assert run_step(CHECK_STEP, environment, namespace=world.namespace).returncode == 2  # no pod ran there
+    result = run_step(CHECK_STEP, environment, namespace=world.namespace, **{"allow-empty": "true"})
+    assert result.returncode == 1 and "NotMeasured" in result.stdout  # no node answers
     kube.delete_pod(pod := world.create_pod("held", None, finalizers=["example.com/hold"]))
     kube.record_with(pod, "status.diagnosis.cause", "Finalizer")
     result = run_step(CHECK_STEP, environment, namespace=world.namespace)

@@ -1,6 +1,8 @@
 """`check` passes only what it saw."""
 
 import json
+import sqlite3
+from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
@@ -10,8 +12,9 @@ from hypothesis import strategies as st
 from podthaw.api.record import format_time
 from podthaw.rules.history import placements
 from podthaw.rules.history.coverage import Cause, Coverage
-from podthaw.rules.history.model import Report
+from podthaw.rules.history.model import WHOLE, Past, Report, Run, Step
 from podthaw.rules.history.placements import Leak, Placement, Placements
+from podthaw_sidecar.history import store
 from tests.support.action import CHECK_STEP, run_step
 from tests.support.in_process import in_process
 from tests.support.simulation import SimulatedNode
@@ -166,7 +169,7 @@ def test_a_selector_finds_a_deleted_pod_by_a_label_that_the_node_did_not_keep(no
     assert problems(node.save(), "-l", "label-39=x", "--max-memory=2Mi")[0]["problem"] == "OverMemoryBudget"
 
 
-@pytest.mark.parametrize("state", ["lastState"])
+@pytest.mark.parametrize("state", ["state", "lastState"])
 def test_a_kill_that_only_the_status_told_of_fails_once_the_pod_is_deleted(node, state):
     node.run(15)
     pod = started(node, "job")
@@ -182,6 +185,73 @@ def test_a_kill_that_only_the_status_told_of_fails_once_the_pod_is_deleted(node,
     pod.delete()
     node.run(30)
     assert [(p["problem"], p["pod"]) for p in problems(node.save(), "--since=1h")] == [("OOMKilled", "job")]
+
+
+@pytest.mark.parametrize("span", [(), ("--since=1h",)])
+@pytest.mark.parametrize("damage", ["seconds", "runs", "file"])
+def test_a_store_that_lost_a_pod_fails(node, damage, span):
+    node.run(15)
+    job = started(node, "job")
+    node.run(30)
+    job.delete()
+    node.run(100)
+    node.stop_sidecar()
+    row = "name = 'job'" if damage == "runs" else "id = 2"
+    if damage == "file":
+        (node.store / store.NAME).write_bytes(b"not a database" * 1000)
+    else:
+        with closing(sqlite3.connect(node.store / store.NAME)) as db, db:
+            db.execute(f"UPDATE {damage} SET data = x'c1' WHERE {row}")
+    node.start_sidecar()
+    node.run(30)
+    started(node, "web")
+    node.run(15)
+    assert any("has lost history" in problem["detail"] for problem in problems(node.save(), *span))
+
+
+def test_a_recording_that_took_along_less_history_than_is_asked_for_fails(node, monkeypatch):
+    node.run(15)
+    job = started(node, "job")
+    node.run(15)
+    job.delete()
+    node.run(200)
+    started(node, "web")
+    node.run(15)
+    report = node.report(seconds=60)
+    report.pasts.append(Past(Run("node", None, "node1"), {WHOLE: [Step(node.wall - 60, node.wall, 60)]}))
+    monkeypatch.setattr(node, "report", lambda _: report)  # the simulation has no figures of the node itself
+    recording = node.save()
+    [problem] = problems(recording, "--since=1h")
+    assert problem["problem"] == "NotMeasured" and "Capture with a longer --since" in problem["detail"]
+    assert problems(recording, "--since=40s", status=0) == []
+
+
+def test_a_crash_loop_fails_and_other_states_only_when_they_are_named(healthy):
+    def found(*arguments, status=1, **container):
+        pod = healthy.pod(status={"phase": "Running"})
+        pod["status"]["containerStatuses"][0] |= container
+        healthy.save("pods.json", pod)
+        return [problem["problem"] for problem in problems(healthy.folder, *arguments, status=status)]
+
+    ended = {"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": healthy.ago(20)}}
+    assert found(state={"waiting": {"reason": "CrashLoopBackOff"}}, lastState=ended, restartCount=5) == ["CrashLooping"]
+    once = {"lastState": ended, "restartCount": 1, "ready": False}
+    assert found(status=0, **once) == found("--fail-on=all", status=0, **once) == []
+    assert found("--fail-on=restarted,NotReady,Failed", **once) == ["Restarted", "NotReady"]
+    (healthy.folder / "pods.json").unlink()
+    assert [problem["problem"] for problem in problems(healthy.folder, "--fail-on=Failed")] == ["NotMeasured"]
+
+
+def test_a_crash_loop_fails_once_the_pod_is_deleted(node):
+    node.run(15)
+    pod = started(node, "web")
+    for _ in range(2):
+        node.run(20)
+        pod.restart("Error")
+    node.run(20)
+    pod.delete()
+    node.run(20)
+    assert [(p["problem"], p["pod"]) for p in problems(node.save(), "--since=1h")] == [("CrashLooping", "web")]
 
 
 def causes(coverage):

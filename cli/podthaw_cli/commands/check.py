@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podthaw.api.history import HistorySpec
+from podthaw.api.pods import Pod
 from podthaw.api.record import format_time, parse_time, to_json
 from podthaw.api.stuck import Phase, StuckPod
-from podthaw.api.usage import OOM_KILLED, SnapshotReason, UsageStatus
+from podthaw.api.usage import NOT_READY, OOM_KILLED, SnapshotReason, UsageStatus
 from podthaw.errors import UnusableInput
 from podthaw.rules.history.coverage import Cause
 from podthaw.rules.history.model import WHOLE
 from podthaw.rules.text import count, in_a_row
 from podthaw.rules.usage.freshness import is_doubtful
+from podthaw.rules.usage.pod_state import state_conditions
 from podthaw_cli.commands.judging import LEAKED, NOT_MEASURED, Demands, Judged, demands_of
 from podthaw_cli.commands.unseen import failing_holes, hole_problems, leak_problems
 from podthaw_cli.render import tables
@@ -49,7 +51,17 @@ def _history(source: Source, start: int, required: bool) -> tuple[Answers, list[
         return Answers(), [] if source.is_saved else [Problem(NOT_MEASURED, source.namespace, "node/?", detail)]
 
 
-def _pods(source: Source, answers: Answers, start: int, only_since: bool) -> list[Judged]:
+def _states_since(pod: Pod, now: float | None, start: int) -> dict[str, str]:
+    """An ending before the span counts only while its container still waits to be started again."""
+    is_waiting = any(container.waiting_reason for container in pod.statuses) and not pod.finished
+    return {
+        state.type: state.message
+        for state in state_conditions(pod, now)
+        if state.type == NOT_READY or is_waiting or not 0 < parse_time(state.last_transition_time) < start
+    }
+
+
+def _pods(source: Source, answers: Answers, demands: Demands, start: int, only_since: bool) -> list[Judged]:
     """With `only_since`, a pod's history is all that counts where there is one: its status tells of its whole life."""
     found: dict[str, Judged] = {}
     now = source.now()
@@ -78,6 +90,10 @@ def _pods(source: Source, answers: Answers, start: int, only_since: bool) -> lis
             judged.killed, judged.glimpsed = judged.killed or is_kill, is_gone
             if measured and (is_gone or judged.lifelong):
                 add_lifelong(judged, status)
+    for listed in source.listed_pods or ():
+        metadata, states = listed.metadata, _states_since(listed, now, start)
+        if metadata.uid in found or demands.chosen & states.keys():
+            pod(metadata.uid, metadata.namespace, metadata.name).states = states
     for name in source.oom_killed(start if only_since else None):
         alike = [judged for judged in found.values() if (judged.namespace, judged.name) == name]
         (alike[-1] if alike else found.setdefault(str(name), Judged(*name, glimpsed=True))).killed = True
@@ -142,7 +158,7 @@ def run_check(
     now = present_of(source) if strict else source.now() or 0
     start = max(0, int(now) - _DEFAULT_SECONDS) if since is None else parse_moment("--since", since, now)
     answers, no_history = _history(source, start, required=strict)
-    pods = _pods(source, answers, start, only_since=strict)
+    pods = _pods(source, answers, demands, start, only_since=strict)
     everywhere, listed = source.namespace is None, {record.spec.pod_uid for record in stuck}
     leaks = [leak for leak in source.leaks(answers) if leak.pod_uid not in listed]
     all_holes = answers.holes(start, now)

@@ -2,11 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from string import ascii_letters
 from typing import NamedTuple
 
 from podthaw.api.pods import parse_quantity
-from podthaw.api.usage import CONDITIONS, OOM_KILLED, Cpu, Memory, UsageStatus
+from podthaw.api.usage import (
+    CONDITIONS,
+    CRASH_LOOPING,
+    FAILED,
+    NOT_READY,
+    OOM_KILLED,
+    POD_STATES,
+    RESTARTED,
+    Cpu,
+    Memory,
+    UsageStatus,
+)
 from podthaw.errors import UnusableInput
 from podthaw.rules.history.model import WHOLE, Past, Step
 from podthaw.rules.history.steps import culprit_of_memory, merged
@@ -17,6 +29,8 @@ from podthaw_cli.render.reports import Problem
 from podthaw_cli.times import local
 
 NOT_MEASURED, LEAKED = "NotMeasured", "LeakedProcesses"
+_OPTIONAL_STATES = (FAILED, RESTARTED, NOT_READY)  # not part of `all`, since sound tests cause them too
+_LOOP_SECONDS = 600  # two endings within this are a crash loop
 _MOST_PLAIN_CPUS = 64  # a larger number with no unit has lost its m
 _LEAST_PLAIN_BYTES, _MOST_BYTES = 1 << 20, 64 << 40
 
@@ -60,14 +74,16 @@ def _bytes(text: str) -> int:
 
 
 def demands_of(max_cpu: str | None, max_memory: str | None, fail_on: Sequence[str]) -> Demands:
-    by_spelling = {kind.lower(): kind for kind in CONDITIONS}
+    known = (*CONDITIONS, CRASH_LOOPING, *_OPTIONAL_STATES)
+    by_spelling = {kind.lower(): kind for kind in known}
     words = [word.strip() for text in fail_on for word in text.split(",")]
     if (unknown := next((word for word in words if word.lower() not in (*by_spelling, "all")), None)) is not None:
-        raise UnusableInput(f"--fail-on takes all, or some of {', '.join(CONDITIONS)}; not {unknown!r}")
+        raise UnusableInput(f"--fail-on takes all, or some of {', '.join(known)}; not {unknown!r}")
     named = {by_spelling[word.lower()] for word in words if word.lower() != "all"}
+    chosen = {CRASH_LOOPING, *named, *(CONDITIONS if "all" in map(str.lower, words) else ())}
     millicores = None if max_cpu is None else _millicores(max_cpu)
     memory_bytes = None if max_memory is None else _bytes(max_memory)
-    return Demands(millicores, memory_bytes, set(CONDITIONS) if "all" in map(str.lower, words) else named, named)
+    return Demands(millicores, memory_bytes, chosen, named)
 
 
 def _about_the_peak(step: Step) -> str:
@@ -86,6 +102,7 @@ class Judged:
     present: UsageStatus | None = None  # unless that is out of date
     lifelong: list[UsageStatus] = field(default_factory=list)  # whose highest values and counts are held against it
     past: Past | None = None
+    states: dict[str, str] | None = None  # from its own object, each with its message. None if there is no object
     killed: bool = False
     glimpsed: bool = False  # it is gone, and only a snapshot or a kill tells of it
 
@@ -105,9 +122,34 @@ class Judged:
     def _conditions(self, demands: Demands) -> Iterator[Problem]:
         found = {m.type: f"From {local(m.at)}: {m.message}" for m in (self.past.marks if self.past else ())}
         found |= {c.type: c.message for c in (self.present.conditions if self.present else ())}
-        yield from (self._problem(kind, found[kind]) for kind in found if kind in demands.chosen - {OOM_KILLED})
+        chosen = demands.chosen - {OOM_KILLED, *POD_STATES}
+        yield from (self._problem(kind, found[kind]) for kind in found if kind in chosen)
         if (missing := sorted(demands.named & self.unjudged - found.keys())) and not self.glimpsed:
             yield self._problem(NOT_MEASURED, f"there are no figures by which to judge {in_a_row(missing)}")
+
+    def _past_states(self) -> dict[str, str]:
+        """The history still tells of these once the pod is deleted, or has recovered."""
+        if self.past is None:
+            return {}
+        found = {FAILED: "The pod has failed."} if self.past.run.ending == FAILED else {}
+        restarts = sorted((m for m in self.past.marks if m.type == RESTARTED), key=lambda m: (m.container or "", m.at))
+        for mark in restarts:
+            found[RESTARTED] = f"At {local(mark.at)}: {mark.message}"
+        for earlier, later in pairwise(restarts):
+            if earlier.container == later.container and later.at - earlier.at < _LOOP_SECONDS:
+                found[CRASH_LOOPING] = (
+                    f"Container {later.container} kept ending, last at {local(later.at)} ({later.reason})."
+                )
+        return found
+
+    def _states(self, demands: Demands) -> Iterator[Problem]:
+        found = self._past_states() | (self.states or {})
+        if CRASH_LOOPING in found:
+            found.pop(RESTARTED, None)
+        yield from (self._problem(kind, found[kind]) for kind in found if kind in demands.chosen)
+        missing = sorted(demands.named.intersection(POD_STATES))
+        if missing and self.states is None and self.past is None and not self.glimpsed:
+            yield self._problem(NOT_MEASURED, f"there is no pod object by which to judge {in_a_row(missing)}")
 
     def _kills(self) -> Iterator[Problem]:
         marks = self.past.marks if self.past else []
@@ -135,4 +177,4 @@ class Judged:
                 yield self._problem(f"Over{what}Budget", f"used {spell(used)} of {spell(budget)}{when}")
 
     def problems(self, demands: Demands) -> list[Problem]:
-        return [*self._conditions(demands), *self._kills(), *self._budgets(demands)]
+        return [*self._conditions(demands), *self._kills(), *self._states(demands), *self._budgets(demands)]

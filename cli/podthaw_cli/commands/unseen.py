@@ -33,7 +33,7 @@ def failing_holes(holes: Iterable[Hole], answers: Answers, home: str | None, str
             continue
         if hole.cause == Cause.LATE_START and home:
             pods = [pod for pod in hole.pods if not _came_with_the_node(pod, hole, answers, home)]
-            if pods:
+            if pods or hole.perhaps_others:
                 found.append(replace(hole, pods=pods))
         else:
             found.append(hole)
@@ -61,6 +61,8 @@ def _next_step(hole: Hole) -> str:
         return f"Run {status}, and let the PodthawConfig's nodeSelector and tolerations cover the node."
     if hole.cause == Cause.TRUNCATED:
         return "Give a shorter --since, or check one namespace at a time."
+    if hole.cause == Cause.LATE_START and hole.perhaps_others:
+        return f"Capture with a longer --since, or give {later}."
     if hole.cause == Cause.LATE_START:
         return f"Install podthaw before the pods start, or give {later}."
     if hole.cause in (Cause.SILENT, Cause.NO_HISTORY):

@@ -10,7 +10,7 @@ from podthaw.api.history import HistorySpec
 from podthaw.api.record import parse_time
 from podthaw.errors import UnusableInput
 from podthaw.rules.history.coverage import Cause, Coverage, Hole, begins_at
-from podthaw.rules.history.model import Past, Report, Run, Step
+from podthaw.rules.history.model import WHOLE, Past, Report, Run, Step
 from podthaw.rules.history.runs import belongs_to
 from podthaw.rules.history.steps import Thinned, within
 from podthaw.rules.text import count, length_of_time, listing
@@ -18,6 +18,7 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.sources.selector import parse_selector
 from podthaw_cli.times import local
 
+_FIRST_STEP_SECONDS = 60  # by then a new sidecar has figures of its node
 _MOST_LABELS = 32  # that a node keeps of one pod
 
 
@@ -126,4 +127,11 @@ def from_recording(reports: list[Report], spec: HistorySpec, scope: Scope, now: 
         return replace(past, steps=steps, marks=marks) if is_asked(past.run) and (steps or not past.steps) else None
 
     asked = [report for report in reports if scope.node in (None, report.node)]
-    return selected(Answers([replace(r, pasts=list(filter(None, map(cut, r.pasts)))) for r in asked]), scope)
+    answers = Answers([replace(r, pasts=list(filter(None, map(cut, r.pasts)))) for r in asked])
+    for report in asked:
+        # Its spans are those of the node's whole store, and the node's own steps only those that the capture asked for.
+        own = (past.steps.get(WHOLE) for past in report.pasts if past.run.namespace is None)
+        first = min((steps[0].at for steps in own if steps), default=0)
+        if first > (begins_at(report) or first) + _FIRST_STEP_SECONDS:
+            answers.recorded_from[report.node] = first
+    return selected(answers, scope)

@@ -78,6 +78,7 @@ class Coverage:
     placed: list[Placement] = field(default_factory=list)  # the pods in scope, from every witness
     record: Placements | None = None  # the operator's answer
     record_is_missing: bool = False  # it was asked for, and did not come
+    recorded_from: dict[str, int] = field(default_factory=dict)  # by node, where a recording lacks older history
 
     def holes(self, since: float, until: float) -> list[Hole]:
         start, end = max(int(since), self.record.namespace_created_at if self.record else 0), int(until)
@@ -129,7 +130,9 @@ class Coverage:
         for at, until in gaps(report, start, end):
             yield self._hole(Cause.GAP, node, at, until, pods)
         begin = min(begins_at(report) or end, end)
-        if begin - start > _HARMLESS_SECONDS and not any(at == start for at, _ in lost):
+        if (first := self.recorded_from.get(node, 0)) > start:
+            yield Hole(Cause.LATE_START, node, start, min(first, end))
+        elif begin - start > _HARMLESS_SECONDS and not any(at == start for at, _ in lost):
             earlier = [pod for pod in pods if pod.at < begin - _HARMLESS_SECONDS]
             yield Hole(Cause.LATE_START, node, start, begin, earlier, False)
 
