@@ -304,6 +304,7 @@ def test_two_sidecars_on_one_store_count_each_second_and_each_kill_once(node, ov
     tick_both(3)
     node.web.oom_kills = 1
     tick_both(overlap)
+    assert "second sidecar" in node.recorder.keeper.problem.message
     first.record()
     first.keeper._submit(first.keeper._close).result(60)
     node.run(45)

@@ -42,6 +42,7 @@ class Keeper:
         self._busy_since: float | None = None
         self._trouble: str | None = None
         self._damage = float("-inf"), ""
+        self._is_locked = False
         self._resumed = False
         self._has_written = False
         self._began_at: int | None = None  # of the first batch that went into an empty store
@@ -82,6 +83,7 @@ class Keeper:
 
     def _failed(self, error: Exception) -> str:
         reason = (error.strerror if isinstance(error, OSError) else None) or first_line(error)
+        self._is_locked = error_code(error) == sqlite3.SQLITE_BUSY
         if reason != self._trouble:
             expected = isinstance(error, (OSError, sqlite3.Error, OtherFormat))
             log.warning("The history failed: %s", reason, exc_info=None if expected else error)
@@ -223,6 +225,8 @@ class Keeper:
             return HealthProblem("HistoryHangs", f"The history's disk has not answered for {seconds} s. {rest}")
         if self._trouble:
             advice = "Mend the disk, or set history.path; history.maxMebibytes: 0 deletes the history."
+            if self._is_locked:
+                advice = "Another process holds the file, such as a second sidecar on this node: end that one."
             return HealthProblem("HistoryFails", f"The history is not being kept: {self._trouble}. {rest} {advice}")
         if time.monotonic() - self._damage[0] < _TOLD_SECONDS:
             return HealthProblem("HistoryDamaged", self._damage[1])
