@@ -13,9 +13,9 @@ from podthaw.rules.history.coverage import Cause, Hole
 from podthaw.rules.history.model import Past
 from podthaw.rules.history.recommend import Recommendation, recommendations
 from podthaw.rules.history.runs import workload_of
+from podthaw_cli.commands.patches import patch_for
 from podthaw_cli.render.description import paragraph
 from podthaw_cli.render.output import Row, cores, duration, notify, print_document, print_table, say, share, size
-from podthaw_cli.render.patches import patch_for
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.earlier import present_of
 from podthaw_cli.sources.opening import open_source
