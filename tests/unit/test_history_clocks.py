@@ -126,11 +126,12 @@ def test_a_node_that_boots_into_an_unlikely_time_is_told_of(node, monkeypatch, e
     assert reasons(node) == ["ClockWrong"] * told
 
 
-def test_a_jump_that_lasts_is_followed(node):
-    node.api_clock_error = DAY
+@pytest.mark.parametrize("error", [DAY, -DAY])
+def test_a_jump_that_lasts_is_followed(node, error):
+    node.api_clock_error = error
     node.run(345)
     node.recorder.record()
-    report = node.recorder.keeper.ask(lambda opened: ask(opened, node.wall + DAY - 15, node.wall + DAY), 60)
+    report = node.recorder.keeper.ask(lambda opened: ask(opened, node.wall + error - 15, node.wall + error), 60)
     assert merged(report.pasts[0].steps[WHOLE]).seconds == 15 and reasons(node) == ["ClockWrong"]
 
 

@@ -75,8 +75,9 @@ class Recorder:
         """The clock's offset, and the start and the end of the next batch."""
         context, sampler, previous = self._context, self._context.sampler, self.clock.offset
         offset = self.clock.follow(view.at, context.boot_time, context.client.now() - time.time())
-        if previous is not None:  # the batch begins where the last one ended, whatever that second is called now
-            self._until += round(offset - previous)
+        if previous is not None and offset != previous:
+            self._until += round(offset - previous)  # the batch begins where the last one ended, under its new date
+            self._told = {}  # the pods are noted again, or else the store would not find them at the new dates
         until = round(view.at + offset)
         if until - self._until > _LONGEST_BATCH_SECONDS:
             self._until = until - min(BATCH_SECONDS, sampler.ticks * sampler.intervals.sample_seconds)
