@@ -12,7 +12,7 @@ def tend_inspections(context: Context) -> None:
         return
     for document in context.client.items(INSPECTION, metadata_only=True):
         metadata = document["metadata"]
-        age = context.client.now() - parse_time(metadata["creationTimestamp"])
+        age = context.client.now_for_expiry() - parse_time(metadata["creationTimestamp"])
         with apart_from_the_others(f"Tending the PodInspection {metadata['name']}"):
             if age > context.config.retention.inspection_seconds:
                 context.client.delete(INSPECTION, metadata["name"], metadata["namespace"], metadata["uid"])

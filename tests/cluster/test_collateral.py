@@ -63,6 +63,8 @@ def test_bystanders_are_told_though_the_sidecar_dies_after_the_abort_and_the_ope
     assert message.startswith("admin approved") and message.endswith(f"kubectl delete pod ledger-0 -n {bank}")
     assert not [name for name in (rig.world.namespace, "pod-0", "bare", "/mnt", rig.scene.uid) if name in str(event)]
     assert "kubectl replace" in until(lambda: told(kube, bare))[0]["message"] and not told(kube, unrelated)
+    described = kube.cli("describe", "ledger-0", "-n", bank).stdout
+    assert f"BrokenByRelease: {message}" in described and "is wrong" not in described
 
 
 def test_the_command_prints_how_to_restart_each_bystander(rig, kube):

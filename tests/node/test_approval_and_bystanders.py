@@ -80,6 +80,9 @@ def test_after_abort_fuse_each_bystander_is_told_who_did_it_and_how_to_recover(l
             assert event["type"] == "Warning" and ON_CALL in event["message"] and "stuck-reader" not in str(event)
             assert f"kubectl get {names} -o yaml | kubectl replace" in event["message"] and names in output
             assert (theirs if pod is web else ours) not in str(event)
+            described = kube.cli("describe", pod["metadata"]["name"], "-n", pod["metadata"]["namespace"]).stdout
+            print(described)
+            assert event["message"] in described and "is wrong" not in described
         assert not [e for e in kube.events(lab.bystander) if e["reason"] == BROKEN_BY_RELEASE]
     finally:
         for pod in kube.items(POD, theirs):

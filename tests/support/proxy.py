@@ -13,6 +13,7 @@ class Proxy:
     def __init__(self, plane):
         self.fault = None  # an HTTP status, or "down"
         self.only = ""  # the fault is for the paths that hold this
+        self.clock_lead = 0  # seconds by which the Date of its answers is ahead
         self.requests = []  # time, method, path, and whether it was refused
         self._era, self._muted_era = 0, -1
         proxy, context = self, ssl.create_default_context(cafile=plane.ca)
@@ -55,6 +56,9 @@ class Proxy:
                 for key, value in (headers | {"Transfer-Encoding": "chunked", "Connection": "close"}).items():
                     self.send_header(key, value)
                 self.end_headers()
+
+            def date_time_string(self, timestamp=None):
+                return super().date_time_string(time.time() + proxy.clock_lead)
 
             def log_message(self, *_):
                 pass

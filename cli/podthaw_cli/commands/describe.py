@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from podthaw.api.kinds import NODE_USAGE, POD_USAGE
+from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput
 from podthaw.rules.text import amount
@@ -71,7 +72,9 @@ def _describe_pod(source: Source, scope: Scope, output: str | None) -> None:
         told = any(condition.type == OOM_KILLED for condition in usage.status.conditions)
         own = [] if told else [s for s in source.snapshots() if s.spec.pod_uid == usage.spec.pod_uid]
         last = _last_kill(own) + _neighbours(source, scope, usage)
-        print_pod(usage, pods.get(usage.spec.pod_uid), source.now(), stuck, last)
+        pod = pods.get(usage.spec.pod_uid)
+        harm = [f"{BROKEN_BY_RELEASE}: {message}" for message in source.harm_done_to(pod)] if pod else []
+        print_pod(usage, pod, source.now(), stuck + harm, last)
 
 
 def _flagged(source: Source) -> list[PodUsage]:

@@ -24,7 +24,7 @@ def _show_pods(source: Source, scope: Scope, output: str | None) -> None:
     elif records:
         print_stuck_pods(records, source.now(), output == "wide", source.is_saved)
     elif scope.pod:
-        notify(f"The pod {scope.pod} is not stuck terminating.")
+        notify(f"The pod {scope.pod} is not stuck terminating. For what else may be wrong, use: podthaw describe")
     else:
         hint = "" if scope.all_namespaces or scope.local or scope.recording else " Use -A for every namespace."
         notify(f"No stuck pods {source.where}.{hint}")

@@ -53,7 +53,7 @@ def _sampled(usage: PodUsage | NodeUsage, now: float | None) -> str:
     )
 
 
-def _findings(status: UsageStatus, pod: Pod | None, now: float | None) -> Iterator[str]:
+def _findings(status: UsageStatus, pod: Pod | None, now: float | None, has_other_trouble: bool) -> Iterator[str]:
     for condition in status.conditions:
         since = f" ({age(condition.last_transition_time, now)})" if now else ""
         yield f"{condition.type}{since}: {condition.message}"
@@ -63,12 +63,13 @@ def _findings(status: UsageStatus, pod: Pod | None, now: float | None) -> Iterat
     yield from troubles
     if pod is None:
         yield "The pod's object was not read, so it may be crashing, unready or stuck: its figures cannot tell."
+    is_flagged = has_other_trouble or bool(status.conditions)
     if status.finished_at:
         yield "It has ended, so only its highest figures are left."
     elif status.unchecked is None:
         measured = status.cpu or status.memory
         yield "Its sidecar is too old to judge it." if measured else "There are no figures, so nothing was checked."
-    elif pod and pod.deadline is None and not status.conditions and len(status.unchecked) < len(CONDITIONS):
+    elif pod and pod.deadline is None and not is_flagged and len(status.unchecked) < len(CONDITIONS):
         scope = " among what was checked" if status.unchecked else " that its figures can show"
         yield f"Nothing {'else ' * bool(troubles)}is wrong{scope}."
     yield from remarks.about_a_pod(status)
@@ -140,10 +141,10 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
 
 
 def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[str], last: list[str]) -> None:
-    """`first` and `last` are sentences from other objects, which stand before and after its own."""
+    """`first` are troubles that other objects tell of, and `last` are remarks. They stand around its own sentences."""
     status, node = usage.status, f" on {usage.spec.node_name}" if usage.spec.node_name else ""
     say(tables.full_name(usage) + node + _sampled(usage, now))
-    for sentence in (*first, *_findings(status, pod, now), *last):
+    for sentence in (*first, *_findings(status, pod, now, bool(first)), *last):
         paragraph(sentence)
     if status.unchecked:
         paragraph(f"Not checked, for lack of figures or of time: {in_a_row(status.unchecked)}.")

@@ -11,7 +11,17 @@ from msgspec.structs import replace
 
 from podthaw.api.health import Health
 from podthaw.api.history import HistorySpec
-from podthaw.api.kinds import CLUSTER_ROLE_BINDING, NAMESPACES, NODE_USAGE, POD, POD_USAGE, SNAPSHOT, STUCK_POD, Kind
+from podthaw.api.kinds import (
+    CLUSTER_ROLE_BINDING,
+    EVENT,
+    NAMESPACES,
+    NODE_USAGE,
+    POD,
+    POD_USAGE,
+    SNAPSHOT,
+    STUCK_POD,
+    Kind,
+)
 from podthaw.api.pods import NodeCondition, Pod, pod_of
 from podthaw.api.record import (
     HOME_VARIABLE,
@@ -22,6 +32,7 @@ from podthaw.api.record import (
     from_json,
     parse_time,
 )
+from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Phase, Safety, StuckPod, stuck_pod_of
 from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput, first_line
@@ -333,6 +344,16 @@ class Cluster:
         facts = read_all_facts(self._objects, pod, events)
         case = build_case(pod, None, state, events, self.now(), troubles, facts)
         return diagnosed(case, pod.metadata.uid, node)
+
+    def harm_done_to(self, pod: Pod) -> list[str]:
+        fields = f"involvedObject.uid={pod.metadata.uid},reason={BROKEN_BY_RELEASE}"
+        with self.explaining():
+            events = self._if_allowed(EVENT, pod.metadata.namespace, fields)
+        if events is None:
+            self.notices.append(
+                "You may not list Events, which would tell if another pod's remedy has broken this one."
+            )
+        return [event.get("message", "") for event in events or ()]
 
     def terminating_namespaces(self) -> list[str]:
         """Of those in scope, as far as the user may see."""

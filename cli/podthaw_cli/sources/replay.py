@@ -10,6 +10,7 @@ from podthaw.api.kinds import NAMESPACES
 from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Pod
 from podthaw.api.record import NAMESPACE, Identity, digest, format_time
+from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Evidence, Phase, StuckPod
 from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageSpec
 from podthaw.errors import UnusableInput
@@ -88,6 +89,10 @@ class Replay:
 
     def objects(self) -> SavedObjects:
         return SavedObjects(self.recording.objects, self.recording.pods)
+
+    def harm_done_to(self, pod: Pod) -> list[str]:
+        own = [event for event in self.recording.events if event.involved_object.uid == pod.metadata.uid]
+        return [event.message for event in own if event.reason == BROKEN_BY_RELEASE]
 
     def terminating_namespaces(self) -> list[str]:
         found = [o.metadata.name for o in self.recording.objects if o.kind == NAMESPACES.name and o.terminating]

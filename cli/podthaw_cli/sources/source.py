@@ -56,6 +56,9 @@ class Source(Protocol):
 
     def stuck(self) -> list[StuckPod]: ...
 
+    def harm_done_to(self, pod: Pod) -> list[str]:
+        """What another pod's remedy has done to this one, and how it recovers, for as long as the Events last."""
+
     def objects(self) -> Objects: ...
 
     def terminating_namespaces(self) -> list[str]: ...

@@ -121,6 +121,10 @@ class Client:
         server = mktime_tz(fields) + 0.5 + time.monotonic() - self._server_clock[1]
         return local if abs(server - local) < _CLOCK_TOLERANCE_SECONDS else server
 
+    def now_for_expiry(self) -> float:
+        """The earlier of the API server's time and ours, so that one clock that is ahead deletes nothing."""
+        return min(self.now(), time.time())
+
     def pause_seconds(self, resource: str) -> float:
         """How long the API server has asked that none of these be written."""
         return max(0, self._quiet_until.get(resource, 0) - time.monotonic())

@@ -25,7 +25,7 @@ def expire(context: Context) -> None:
     if not (context.leading and context.releases.current):
         return
     client = context.client
-    oldest_kept = client.now() - context.config.retention.release_seconds
+    oldest_kept = client.now_for_expiry() - context.config.retention.release_seconds
     for metadata in [document["metadata"] for document in client.items(RELEASE, metadata_only=True)]:
         if parse_time(metadata["creationTimestamp"]) < oldest_kept and not context.releases.get(metadata["uid"]):
             with apart_from_the_others(f"Tending the PodRelease {metadata['name']}"):

@@ -23,7 +23,7 @@ def expire(context: Context) -> None:
     if not context.leading:
         return
     client = context.client
-    oldest_kept = int(client.now() - context.config.retention.resolved_seconds)
+    oldest_kept = int(client.now_for_expiry() - context.config.retention.resolved_seconds)
     expired = client.items(STUCK_POD, metadata_only=True, labelSelector=f"{RESOLVED_LABEL}<{oldest_kept}")
     for name, uid in [(document["metadata"]["name"], document["metadata"]["uid"]) for document in expired]:
         try:

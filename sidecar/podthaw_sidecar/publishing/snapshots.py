@@ -165,7 +165,7 @@ class Snapshots:
             room -= 1
 
     def _remove_expired(self) -> None:
-        retention, now = self._context.settings.config.retention, self._context.client.now()
+        retention, now = self._context.settings.config.retention, self._context.client.now_for_expiry()
         counts: Counter[str] = Counter()
         for kept in _in_order_of_worth(self.cache.values()):
             counts[kept.reason] += 1
