@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.faulty import CRASHED
 from tests.support.kube import dig, until
-from tests.support.witnesses import Witnesses
 
 SIDECAR_STEPS = {
     "evidence": {"after_write": ["stuckpods", "evidence"]},
@@ -82,9 +81,8 @@ def test_the_operator_dies_after_each_step(world, kube):
 @pytest.mark.slow
 def test_the_operator_dies_during_a_force_deletion(world, kube, words):
     world.configure(forceDelete=True)
-    node = world.node()
+    node = world.node(witnesses=True)
     node.finishes_pods = False
-    world.keep(Witnesses(node.tree.root))
     workload = node.run("dead")
     kube.delete_pod(workload.pod)
     workload.process.kill()

@@ -12,7 +12,6 @@ from tests.support.control_plane import Program
 from tests.support.fake_node import put
 from tests.support.kube import dig, throughout, until
 from tests.support.metrics import metric
-from tests.support.witnesses import Witnesses
 
 SHORT = {"short_watches": True}
 
@@ -127,9 +126,8 @@ def test_wrong_clocks_cause_no_early_kill_and_no_wrong_age(world, kube, skew):
 
 def test_evidence_of_a_sidecar_that_fell_silent_is_not_acted_on(world, kube):
     world.start_operator()
-    node = world.node(faults={"skew": 600})
+    node = world.node(faults={"skew": 600}, witnesses=True)
     node.finishes_pods = False
-    world.keep(Witnesses(node.tree.root))
     workload = node.run("dead")
     kube.delete_pod(workload.pod)
     workload.process.kill()

@@ -11,7 +11,6 @@ from tests.support.fake_node import put
 from tests.support.kube import BIN, dig, items, throughout, until
 from tests.support.metrics import metric
 from tests.support.source_copy import SourceCopy
-from tests.support.witnesses import Witnesses
 
 
 def outcomes(kube, workload):
@@ -165,9 +164,8 @@ def test_a_record_that_misnames_a_stuck_pod_is_replaced(world, kube, wrong):
 
 def test_the_opt_ins_and_what_they_wait_for(world, kube):
     world.start_operator()
-    node, other = world.node(), world.node()
+    node, other = world.node(witnesses=True), world.node()
     node.finishes_pods = False
-    world.keep(Witnesses(node.tree.root))
     unkilled, dead = node.run("unkilled"), node.run("dead")
     held = other.run("held", finalizers=["example.com/a", "example.com/b"])
     for workload in (unkilled, dead, held):

@@ -1,6 +1,8 @@
 """What force deletion needs beside the kernel to be Safe, while the kubelet is not done with a pod."""
 
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from podthaw.api.findings import Reply, RuntimeEvidence
 from podthaw.node import cri
@@ -14,7 +16,10 @@ WITNESSED = {"runtime": RuntimeEvidence("containerd", Reply.ANSWERED), "logs_rea
 class Witnesses:
     """Gives a node of plain files a runtime that lists no pod, and a kubelet's log with no error."""
 
-    def __init__(self, root):
+    def __init__(self, root=None):
+        """Without a root it makes one, whose path is short enough for a socket."""
+        self._stack = ExitStack()
+        self.root = root = root or Path(self._stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
         put(root / "var/log/kubelet.log", "")
         (root / "run/containerd").mkdir(parents=True, exist_ok=True)
         answers = {
@@ -24,9 +29,8 @@ class Witnesses:
             "ListContainers": cri.Containers(),
         }
         routes = {f"/runtime.v1.RuntimeService/{name}": (cri.Empty, lambda _, a=a: a) for name, a in answers.items()}
-        self._server = ExitStack()
-        start = self._server.enter_context(grpc_server.serving())
+        start = self._stack.enter_context(grpc_server.serving())
         start(root / "run/containerd/containerd.sock", routes)
 
     def stop(self):
-        self._server.close()
+        self._stack.close()

@@ -17,6 +17,7 @@ from podthaw.api.kinds import CONFIG_MAP, LEASE, NODE, POD, RELEASE, STUCK_POD
 from podthaw.kube.client import ApiError
 from tests.support.fake_node import FakeNode, container_id
 from tests.support.proxy import Proxy
+from tests.support.witnesses import Witnesses
 
 QUICK = {"stuckAfterSeconds": 1, "windowSeconds": 3, "sustainedSeconds": 5}
 _numbers = itertools.count()
@@ -53,9 +54,10 @@ class Workload:
 
 
 class Node:
-    def __init__(self, world, name, version):
+    def __init__(self, world, name, version, witnesses):
         self.world, self.kube, self.name = world, world.kube, name
-        self.tree = FakeNode(world.folder / f"node-{next(_numbers)}", version, real_proc=True)
+        root = world.keep(Witnesses()).root if witnesses else world.folder / f"node-{next(_numbers)}"
+        self.tree = FakeNode(root, version, real_proc=True)
         self.workloads, self.kubelet_alive, self.finishes_pods = [], True, True
         self.lock = threading.Lock()
         world.plane.add_node(name)
@@ -154,8 +156,8 @@ class World:
     def proxy(self):
         return self.keep(Proxy(self.plane))
 
-    def node(self, version="v1", name=None, sidecar=True, **options):
-        self.nodes.append(node := Node(self, name or f"node-{next(_numbers)}", version))
+    def node(self, version="v1", name=None, sidecar=True, witnesses=False, **options):
+        self.nodes.append(node := Node(self, name or f"node-{next(_numbers)}", version, witnesses))
         if sidecar:
             node.start_sidecar(**options)
         return node

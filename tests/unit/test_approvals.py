@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from podthaw.api.config import AutomaticAction, ConfigSpec, Remediation
-from podthaw.api.findings import Sharing
+from podthaw.api.findings import RuntimeObject, Sharing
 from podthaw.api.record import Identity, format_time
 from podthaw.api.release import PodRelease, Reach, ReleaseSpec
 from podthaw.api.stuck import Action, ActionRecord, Remedy, StuckPod, StuckSpec
@@ -39,10 +39,17 @@ RECORDED = [
     "fsfreeze-v2",
 ]
 RECORDED += ["suspended-device-v2", "fuse-v2", "traced-v2", "poststart-v2", "prestop-v2", "stopped-shim-v2"]
+# No recording offers ForceDelete or RemoveSandbox. These are a running pod whose tasks are gone, by its sandboxes.
+EMPTIED = {"nothing left": [], "sandbox left": [RuntimeObject("5a" * 6, "Ready")]}
+RECORDED += EMPTIED
 
 
 @cache
 def recorded(name):
+    if name in EMPTIED:
+        evidence = recorded("finalizer-v2")[1]
+        runtime = replace(evidence.runtime, sandboxes=EMPTIED[name])
+        return recorded("stopped-shim-v2")[0], replace(evidence, runtime=runtime)
     replay = Replay.of_file(FOLDER / f"{name}.tar.gz", Scope(pod=next(case[1] for case in CASES if case[0] == name)))
     [item] = replay.stuck()
     pod, evidence = next(p for p in replay.recording.pods if p.metadata.uid == item.spec.pod_uid), item.status.evidence

@@ -27,6 +27,9 @@ class Api:
     def now(self):
         return 1_800_000_000
 
+    def now_for_expiry(self):
+        return self.now()
+
     def get(self, kind, name):
         return {"metadata": {"uid": name}}
 

@@ -130,7 +130,7 @@ def test_the_runtimes_own_processes_are_spared_however_many_threads_the_pod_has(
 
 def executor_for(action, root):
     status = PodStatus(container_statuses=[ContainerStatus("app", container_id("app"))])
-    permit = Permit(UID, Pod(Metadata("db", UID), status=status), Offer(action, UID), Evidence("", True))
+    permit = Permit(UID, Pod(Metadata("db", UID), status=status), Offer(action, UID), Evidence("", True), list, [])
     return executor_of(action)(LiveTree(root), permit)
 
 

@@ -9,6 +9,7 @@ from podthaw.api.stuck import Evidence
 from podthaw.evidence import collect
 from podthaw.evidence.source import EvidenceSource, Subject
 from podthaw.kernel.tree import LiveTree
+from tests.support.fake_node import put
 from tests.support.in_process import in_process
 from tests.support.kube import TOP
 
@@ -55,6 +56,8 @@ def test_a_source_that_hangs_or_fails_costs_only_its_own_evidence(unkilled, monk
     ]
     monkeypatch.setattr(collect, "SOURCES", (*collect.SOURCES, *added))
     monkeypatch.setattr(collect, "_ANSWER_SECONDS", 1)
+    for number in "01":  # on a live node, a process with no status is a gap
+        put(unkilled.folder / number / "proc/1/status", "Name:\tsystemd\nState:\tS (sleeping)\n")
     subject = Subject(unkilled.uid, {})
     looks = [collect.look(LiveTree(unkilled.folder / n), {"pod": subject}, collect.SOURCES) for n in "01"]
     ended.set()
