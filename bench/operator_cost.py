@@ -24,6 +24,9 @@ def _create(kube, number):
     kube.create(
         POD, POD.document({"name": f"pod-{number}", "namespace": "default", "labels": {"app": "bench"}}, spec=spec)
     )
+    # The operator watches whole pods while they are Pending, and no kubelet runs here to end that.
+    status = {"status": {"phase": "Running"}}
+    kube.request("PATCH", POD.path(f"pod-{number}", "default") + "/status", status, "application/merge-patch+json")
 
 
 def _pod_reads(kube):
