@@ -123,3 +123,16 @@ def test_the_sidecar_reads_no_swap_limit_until_the_node_has_swap(tmp_path, monke
         rig.sampler.surroundings = Surroundings(at=rig.now)
         rig.tick()
     assert not rig.usage().conditions
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_the_sidecar_sees_a_new_swap_limit_of_a_container_that_is_idle(tmp_path, monkeypatch, version):
+    rig = Rig(tmp_path, monkeypatch, version)
+    give_swap(rig.node)
+    fill(rig.pod, 980, 0, UNLIMITED)
+    for allowed, expected in ((0, ["NearMemoryLimit"]), (4096, [])):
+        fill(rig.app, 980, 0, allowed)
+        for _ in range(70):
+            rig.sampler.surroundings = Surroundings(at=rig.now)
+            rig.tick()
+        assert [condition.type for condition in rig.usage().conditions] == expected

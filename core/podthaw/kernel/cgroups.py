@@ -210,6 +210,7 @@ class CgroupReader:
         if (
             before
             and not is_scattered
+            and not self.swap.total_bytes  # a container's swap limit can change with no sign in the pod's cgroup
             and None not in (own.cpu_ns, own.usage_bytes)
             and own == replace(before.pod, frozen=None)
             and before.containers.keys() == pod.containers.keys()
