@@ -243,7 +243,7 @@ def test_a_stopped_kubelet_its_orphans_and_a_pod_that_shuts_down_after_it_return
     node.sh(f"rm -f {FILES}/clean; systemctl stop kubelet", "systemctl start kubelet")
     kube.delete_pod(slow)
     kube.delete_pod(forced, grace=0)
-    assert node.diagnosed(slow, "NodeUnreachable", 150)["diagnosis"]["forceDelete"] == "Unknown"
+    assert node.diagnosed(slow, "NodeUnreachable", 150)["diagnosis"]["forceDelete"] == "Unsafe"
     orphan = kube.record_with(forced, "status.diagnosis.forceDelete", "Unsafe")
     assert (orphan["status"]["phase"], orphan["spec"]["podName"]) == ("Orphaned", "forced")
     assert kube.get(NODE_USAGE, node.name)["status"]["orphans"][0]["podUID"] == forced["metadata"]["uid"]

@@ -28,6 +28,8 @@ CASES = [
     ("csi-fails-v2", "db", "VolumeUnmount", "quota of logouts exceeded", "Unsafe"),
     ("lost-vol-data-v2", "db", "KubeletStuck", "vol_data.json", "Unsafe"),
     ("nfs-unmount-v2", "nfs", "VolumeUnmount", "its server 127.0.0.1 does not answer", "Unsafe"),
+    ("nfs-unmount-starved-v2", "nfs", "VolumeUnmount", "is still being unmounted", "Unsafe"),
+    ("dra-gone-v2", "trainer", "DeviceUnprepare", "driver gpu.podthaw.test is not running", "Unsafe"),
     ("waits-for-volume-v2", "db", "NeverStarted", "waited for a volume", "Unknown"),
     ("last-thread-v2", "linger", "BlockedIO", "A FUSE server (Hung on /mnt/fuse)", "Unsafe"),
     ("fuse-shared-v2", "a", "BlockedIO", "A FUSE server (Hung on /mnt/fuse)", "Unsafe"),
