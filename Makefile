@@ -22,6 +22,7 @@ lint: $(VENV)
 
 test-node: $(VENV)  ## tests/node against the cluster that KUBECONFIG names, or else a throwaway one
 	@scripts/need cc
+	@$(BIN)/python scripts/tools.py python go java nodejs >/dev/null  # the lab has no route out
 	$(if $(KUBECONFIG),,scripts/cluster) $(BIN)/pytest -v tests/node $(ARGS)
 
 demo: $(VENV)  ## a throwaway cluster, a busy pod, a full one, and one that hangs on a FUSE mount and is released
