@@ -110,7 +110,7 @@ def live(tmp_path, monkeypatch):
     return node
 
 
-def test_a_scan_that_runs_out_of_time_is_a_gap_and_still_finds_a_pods_own_zombies(live, scene):
+def test_a_search_for_zombies_that_runs_out_of_time_blinds_no_other_pod(live, scene):
     noisy, unreaped, empty = live.pod(OTHER).container("noisy"), live.pod(scene.uid), "e" * 8 + OTHER[8:]
     noisy.set_pids(10)
     live.process(10)
@@ -122,7 +122,7 @@ def test_a_scan_that_runs_out_of_time_is_a_gap_and_still_finds_a_pods_own_zombie
     live.pod(empty)
     with live.hanging(*(f"proc/{pid}/cgroup" for pid in range(100, 600))):
         states = StateReader(LiveTree(live.root)).read({scene.uid: (), empty: ()})
-    assert [state.gaps for state in states.values()] == [["not all of the node's processes could be read in time"]] * 2
+    assert [state.gaps for state in states.values()] == [[], []]
     assert [(task.pid, task.status.state) for task in states[scene.uid].tasks] == [(20, "S"), (700, "Z")]
 
 

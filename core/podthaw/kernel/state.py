@@ -18,7 +18,7 @@ from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import FreezerSample, Mount, PodState, TaskSample
 from podthaw.rules.stuck.mounts import NODE_FOLDERS
 from podthaw.rules.text import listing
-from podthaw.rules.waits import is_shim, wait_of
+from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
 
 _READ_SECONDS = 3
 _MOST_DAEMONS = 8
@@ -76,11 +76,12 @@ class StateReader:
             state.daemons, state.load = daemons, load
             state.helpers = [helper for helper in helpers if helper.target is None or uid in helper.target]
             self._add_surroundings(state)
+            self._doubt_zombies(state)
             state.gaps += node_gaps
         return states
 
     def _node_gaps(self, helper_gaps: list[str]) -> list[str]:
-        """A process that was missed can be any pod's zombie or hung unmount, or a kubelet with mounts of its own."""
+        """A process that was missed can be any pod's hung unmount, or a kubelet with mounts of its own."""
         gaps = list(helper_gaps)
         if not self._scan.finished:
             gaps.append("not all of the node's processes could be read in time")
@@ -139,7 +140,7 @@ class StateReader:
         shims = {pid for pid, status in state.neighbours.items() if is_shim(status.command)}
         found = (
             self._scan.zombies
-            if self._scan.finished
+            if self._scan.has_all_zombies
             else self._scan.zombies + self._zombies_of([*shims, *members], members)
         )
         for zombie, uid in {zombie.pid: (zombie, uid) for zombie, uid in found}.values():
@@ -162,6 +163,11 @@ class StateReader:
             for pid, status in statuses
             if status and status.state == "Z"
         ]
+
+    def _doubt_zombies(self, state: PodState) -> None:
+        """A zombie holds no file, mount or address. One that was missed matters only if something waits for it."""
+        if not self._scan.has_all_zombies and any(awaits_its_namespace(t.wchan, t.stack) for t in state.tasks):
+            state.gaps.append("the search for zombies did not finish")
 
     def _add_neighbours(self, state: PodState) -> None:
         members = {task.pid for task in state.tasks}
