@@ -97,7 +97,10 @@ class Node(ExitStack):
             {"name": one, "containerID": f"containerd://{container_id(f'{name}/{one}')}", "state": state}
             for one in names
         ]
-        status = {"status": {"phase": phase, "containerStatuses": statuses}}
+        is_ready = phase == "Running"
+        statuses = [one | {"ready": is_ready} for one in statuses]
+        conditions = [{"type": "Ready", "status": str(is_ready)}]
+        status = {"status": {"phase": phase, "conditions": conditions, "containerStatuses": statuses}}
         self.kube.request("PATCH", POD.path(name, "default") + "/status", status, "application/merge-patch+json")
 
     def add_pod(self, name, commands, threads=1, busy=False, containers=1, **work):
