@@ -7,6 +7,7 @@ resources:
   - operator-rbac.yaml
   - sidecar-rbac.yaml
   - user-rbac.yaml
+  - metrics-rbac.yaml
   - admission.yaml
   - flow-control.yaml
   - operator.yaml

@@ -177,9 +177,10 @@ spec:
                       as it is.', type: string, pattern: '^(/[-A-Za-z0-9_][-A-Za-z0-9_.]*){2,}$', maxLength: 200, default: /var/lib/podthaw}
                 default: {}
               inspection:
-                description: What an inspection may do beyond the default.
+                description: Whether pods can be inspected, and what an inspection may do beyond the default.
                 type: object
                 properties:
+                  enabled: {description: 'Carry out inspections. False refuses every one, whoever asks.', type: boolean, default: true}
                   arguments: {description: Show masked command lines in the inspections of every namespace., type: boolean,
                     default: false}
                   jvms: {description: 'In every namespace, let an inspection signal a JVM to have it write the names of its
@@ -191,6 +192,13 @@ spec:
                 properties:
                   enabled: {description: Read GPU use. The sidecar has NVIDIA's driver open only while a pod's process has.,
                     type: boolean, default: true}
+                default: {}
+              metrics:
+                description: Who may read /metrics.
+                type: object
+                properties:
+                  unauthenticated: {description: Also serve /metrics over plain HTTP to any caller. It names the pods of every
+                      namespace., type: boolean, default: false}
                 default: {}
             default: {}
           status:

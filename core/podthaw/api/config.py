@@ -123,7 +123,14 @@ class HistorySettings(Record):
     """Its folder on each node. A change restarts the sidecars, and leaves the old folder as it is."""
 
 
+class MetricsSettings(Record):
+    unauthenticated: bool = False
+    """Also serve /metrics over plain HTTP to any caller. It names the pods of every namespace."""
+
+
 class InspectionSettings(Record):
+    enabled: bool = True
+    """Carry out inspections. False refuses every one, whoever asks."""
     arguments: bool = False
     """Show masked command lines in the inspections of every namespace."""
     jvms: bool = False
@@ -163,9 +170,11 @@ class ConfigSpec(Record):
     history: HistorySettings = field(default_factory=HistorySettings)
     """What each node remembers."""
     inspection: InspectionSettings = field(default_factory=InspectionSettings)
-    """What an inspection may do beyond the default."""
+    """Whether pods can be inspected, and what an inspection may do beyond the default."""
     gpus: GpuSettings = field(default_factory=GpuSettings)
     """Whether GPUs are read."""
+    metrics: MetricsSettings = field(default_factory=MetricsSettings)
+    """Who may read /metrics."""
 
 
 class ConfigStatus(Record):

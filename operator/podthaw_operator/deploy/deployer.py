@@ -65,8 +65,15 @@ class Deployer:
         found = self._client.get(DAEMON_SET, daemonset.NAME, self._client.home)
         # Settings first: a mode of Off or a smaller budget must arrive even if the DaemonSet is refused.
         sidecars = (found or {}).get("status", {}).get("desiredNumberScheduled") or len(self._context.nodes.values())
-        needed = ConfigSpec(intervals=config.intervals, retention=config.retention, publishing=config.publishing)
-        needed.history, needed.inspection, needed.gpus = config.history, config.inspection, config.gpus
+        needed = ConfigSpec(
+            intervals=config.intervals,
+            retention=config.retention,
+            publishing=config.publishing,
+            history=config.history,
+            inspection=config.inspection,
+            gpus=config.gpus,
+            metrics=config.metrics,
+        )
         self._context.sidecars = max(1, sidecars)
         self._write_settings(Settings(needed, max(1, sidecars)), metadata)
         spec = daemonset.daemon_set_spec(config, operator["spec"]["template"]["spec"])
