@@ -2635,6 +2635,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
+  # For its kubelet's Lease. A Role in kube-node-lease would be narrower, but a Kustomize overlay moves every Role.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -2651,18 +2653,6 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: podthaw-sidecar, namespace: podthaw-system}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-sidecar}
-subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata: {name: podthaw-sidecar, namespace: kube-node-lease}
-rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata: {name: podthaw-sidecar, namespace: kube-node-lease}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-sidecar}
 subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]
 ---
@@ -2713,6 +2703,7 @@ metadata: {name: podthaw-metrics}
 rules:
   - {nonResourceURLs: [/metrics], verbs: [get]}
 ---
+# The policies know podthaw's service accounts by name, in any namespace, since Kustomize does not rewrite CEL.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: podthaw-sidecar}
@@ -2724,7 +2715,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
   matchConditions:
     - name: sidecar
-      expression: request.userInfo.username == 'system:serviceaccount:podthaw-system:podthaw-sidecar'
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-sidecar$')
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -2755,7 +2746,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [pods]}
   matchConditions:
     - name: operator
-      expression: request.userInfo.username == 'system:serviceaccount:podthaw-system:podthaw-operator'
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-operator$')
   validations:
     - expression: has(oldObject.metadata.deletionTimestamp)
       message: the podthaw operator may touch only pods that are already terminating

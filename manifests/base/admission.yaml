@@ -1,3 +1,4 @@
+# The policies know podthaw's service accounts by name, in any namespace, since Kustomize does not rewrite CEL.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: podthaw-sidecar}
@@ -9,7 +10,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
   matchConditions:
     - name: sidecar
-      expression: request.userInfo.username == 'system:serviceaccount:podthaw-system:podthaw-sidecar'
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-sidecar$')
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -40,7 +41,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [pods]}
   matchConditions:
     - name: operator
-      expression: request.userInfo.username == 'system:serviceaccount:podthaw-system:podthaw-operator'
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-operator$')
   validations:
     - expression: has(oldObject.metadata.deletionTimestamp)
       message: the podthaw operator may touch only pods that are already terminating

@@ -11,3 +11,5 @@ resources:
   - admission.yaml
   - flow-control.yaml
   - operator.yaml
+configurations:
+  - kustomize-config.yaml

@@ -19,6 +19,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
+  # For its kubelet's Lease. A Role in kube-node-lease would be narrower, but a Kustomize overlay moves every Role.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -35,17 +37,5 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: podthaw-sidecar, namespace: podthaw-system}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-sidecar}
-subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata: {name: podthaw-sidecar, namespace: kube-node-lease}
-rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata: {name: podthaw-sidecar, namespace: kube-node-lease}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-sidecar}
 subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]

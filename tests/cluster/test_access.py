@@ -3,16 +3,9 @@
 import pytest
 
 from podthaw.api.kinds import EVENT, INSPECTION, NODE, NODE_USAGE, POD, POD_USAGE, STUCK_POD
-from podthaw.kube.client import ApiError, Client
+from podthaw.kube.client import Client
+from tests.support.access import refused
 from tests.support.kube import until
-
-
-def refused(call):
-    try:
-        call()
-    except ApiError as error:
-        return str(error)
-    return ""
 
 
 def test_a_sidecar_writes_only_for_its_own_node(world, kube):

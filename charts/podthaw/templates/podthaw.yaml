@@ -361,6 +361,12 @@ rules:
   verbs:
   - list
   - create
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -402,39 +408,6 @@ kind: RoleBinding
 metadata:
   name: podthaw-sidecar
   namespace: {{ quote $namespace }}
-  {{- with merge (dict) (.Values.commonLabels | default dict) }}
-  labels: {{ toJson . }}
-  {{- end }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: podthaw-sidecar
-subjects:
-- kind: ServiceAccount
-  name: podthaw-sidecar
-  namespace: {{ quote $namespace }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: podthaw-sidecar
-  namespace: kube-node-lease
-  {{- with merge (dict) (.Values.commonLabels | default dict) }}
-  labels: {{ toJson . }}
-  {{- end }}
-rules:
-- apiGroups:
-  - coordination.k8s.io
-  resources:
-  - leases
-  verbs:
-  - get
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: podthaw-sidecar
-  namespace: kube-node-lease
   {{- with merge (dict) (.Values.commonLabels | default dict) }}
   labels: {{ toJson . }}
   {{- end }}
@@ -599,7 +572,7 @@ spec:
       - events
   matchConditions:
   - name: sidecar
-    expression: request.userInfo.username == 'system:serviceaccount:{{ $namespace }}:podthaw-sidecar'
+    expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-sidecar$')
   variables:
   - name: node
     expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -647,7 +620,7 @@ spec:
       - pods
   matchConditions:
   - name: operator
-    expression: request.userInfo.username == 'system:serviceaccount:{{ $namespace }}:podthaw-operator'
+    expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-operator$')
   validations:
   - expression: has(oldObject.metadata.deletionTimestamp)
     message: the podthaw operator may touch only pods that are already terminating
