@@ -12,6 +12,9 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [list, watch, delete]}
   - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
+  # A namespace's team reads the diagnosis of its stuck pod there.
+  - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, create]}
+  - {apiGroups: [podthaw.dev], resources: [podusages/status], verbs: [patch]}
   # It cannot create one, so it cannot approve anything.
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
   - apiGroups: [podthaw.dev]
@@ -25,6 +28,8 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}
   - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
+  # To tell an uninstall from a deleted PodthawConfig.
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [podthawconfigs.podthaw.dev], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

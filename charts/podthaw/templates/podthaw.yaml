@@ -100,6 +100,19 @@ rules:
 - apiGroups:
   - podthaw.dev
   resources:
+  - podusages
+  verbs:
+  - get
+  - create
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - podusages/status
+  verbs:
+  - patch
+- apiGroups:
+  - podthaw.dev
+  resources:
   - podreleases
   verbs:
   - get
@@ -161,6 +174,14 @@ rules:
   verbs:
   - list
   - create
+- apiGroups:
+  - apiextensions.k8s.io
+  resources:
+  - customresourcedefinitions
+  resourceNames:
+  - podthawconfigs.podthaw.dev
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
