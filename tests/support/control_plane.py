@@ -21,10 +21,19 @@ CONTROLLERS = (
 )
 
 
+_reservations = []
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays reserved until this process ends, also while its server starts or restarts.
+
+    A socket stays bound to it without listening. Linux then gives the port to no bind(0) and no connect(), but lets a
+    server bind it with SO_REUSEADDR, which Go's servers and ours set. Until one does, connections are refused.
+    """
+    _reservations.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
 
 
 def fetch(url):
