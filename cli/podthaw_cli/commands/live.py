@@ -37,7 +37,8 @@ _PAST_SECONDS, _FRAME_SECONDS = 150, 5  # before and after --at
 def _frame(source: Source) -> Frame:
     source.notices.clear()
     usages, nodes = flagged_usages(source), source.nodes()
-    return Frame(source.now(), usages, source.stuck(), nodes)
+    about_the_figures = [] if source.is_saved else list(source.notices)
+    return Frame(source.now(), usages, source.stuck(), nodes, about_the_figures)
 
 
 class LiveView(App[None]):
@@ -46,6 +47,7 @@ class LiveView(App[None]):
     CSS = """
     #path { height: 1; background: $primary; color: $text; padding: 0 1; }
     DataTable { height: 1fr; }
+    #notices { height: auto; max-height: 4; color: $warning; padding: 0 1; }
     #panel { height: auto; max-height: 40%; border-top: solid $error; padding: 0 1; }
     """
     ENABLE_COMMAND_PALETTE = False
@@ -85,6 +87,7 @@ class LiveView(App[None]):
     def compose(self) -> ComposeResult:
         yield Static(id="path")
         yield DataTable(cursor_type="row")
+        yield Static(id="notices")
         with VerticalScroll(id="panel"):
             yield Static(id="stuck")
         yield Footer()
@@ -187,6 +190,9 @@ class LiveView(App[None]):
         problem = f"NOT UPDATING: {self._problem} " if self._problem else ""
         self.query_one("#path", Static).update(Text(printable(f"{problem}{position}{'paused ' * self._paused}{path}")))
         self.refresh_bindings()
+        notices = self.query_one("#notices", Static)
+        notices.display = bool(self._frame.notices)
+        notices.update(Text("\n".join(map(printable, self._frame.notices))))
         stuck = [f"{full_name(r)}: {d.cause}. {d.summary}" for r in self._frame.stuck if (d := r.status.diagnosis)]
         self.query_one("#panel").display = bool(stuck)
         self.query_one("#stuck", Static).update(Text("\n".join([f"Stuck pods: {len(stuck)}", *map(printable, stuck)])))

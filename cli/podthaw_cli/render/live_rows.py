@@ -24,6 +24,7 @@ class Frame(NamedTuple):
     usages: list[PodUsage]
     stuck: list[StuckPod]
     nodes: Sequence[NodeUsage] = ()
+    notices: Sequence[str] = ()
 
 
 class Line(NamedTuple):

@@ -34,7 +34,7 @@ def _create(client: Client, spec: HistorySpec, namespace: str | None, home: str)
             refusals.append(error)
     first = refusals[0]
     if first.status == 404 and '"' not in str(first):
-        raise NoHistory("this cluster has no HistoryRequests: apply this release's manifests/install.yaml")
+        raise NoHistory("this cluster has no HistoryRequests: upgrade podthaw as docs/install.md says")
     if first.status == 403 and "cannot create resource" in str(first):
         raise NoHistory(f"you may not ask for the history: ask for the role podthaw-history in {places[0][0]}")
     raise NoHistory(f"the history cannot be asked for: {first}")

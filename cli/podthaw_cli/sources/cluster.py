@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -25,8 +24,6 @@ from podthaw.api.kinds import (
 from podthaw.api.pods import NodeCondition, Pod, pod_of
 from podthaw.api.record import (
     HOME_VARIABLE,
-    SIDECAR_PORT,
-    SIDECAR_SELECTOR,
     UNRESOLVED,
     Json,
     from_json,
@@ -41,6 +38,7 @@ from podthaw.kube.client import ApiError, Client
 from podthaw.kube.connection import Impersonation
 from podthaw.kube.health import HealthReader
 from podthaw.kube.objects import LiveObjects
+from podthaw.kube.rights import if_allowed
 from podthaw.rules.health import in_words
 from podthaw.rules.history.placements import Leak
 from podthaw.rules.stuck.case import NodeState, build_case
@@ -48,7 +46,7 @@ from podthaw.rules.text import count
 from podthaw.rules.usage.freshness import is_stale
 from podthaw_cli.scope import Scope
 from podthaw_cli.sources.asking import ask
-from podthaw_cli.sources.cluster_history import ClusterHistory
+from podthaw_cli.sources.cluster_history import ClusterHistory, running_sidecars
 from podthaw_cli.sources.fresh import Freshener
 from podthaw_cli.sources.past import Answers
 from podthaw_cli.sources.records import (
@@ -61,7 +59,7 @@ from podthaw_cli.sources.records import (
     was_oom_killed,
 )
 
-_INSTALL = "install it with kubectl apply -f manifests/install.yaml"
+_INSTALL = "install it with kubectl podthaw install --image IMAGE (docs/install.md)"
 _MOST_TROUBLES = 5
 _TRUSTED_SECONDS = 600  # the operator renews evidence well within this, unless it is down
 
@@ -115,17 +113,14 @@ class Cluster:
         self.listed_pods: list[Pod] | None = None
         self._node_states: dict[str | None, tuple[NodeState, list[NodeCondition]]] = {}
         self._objects = LiveObjects(self.client)
-        self._freshener = Freshener(self._node_usages, self._ask_named_nodes)
+        self._freshener = Freshener(self._node_usages, lambda: if_allowed(self.sidecars), self._ask_nodes)
 
     @cached_property
     def home(self) -> str:
         """podthaw's namespace, from an object that no tenant can forge. The default for whoever may not read that."""
-        try:
-            binding = None if HOME_VARIABLE in os.environ else self.client.get(CLUSTER_ROLE_BINDING, "podthaw-sidecar")
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            binding = None
+        if HOME_VARIABLE in os.environ:
+            return self.client.home
+        binding = if_allowed(lambda: self.client.get(CLUSTER_ROLE_BINDING, "podthaw-sidecar"))
         subjects = (binding or {}).get("subjects", ())
         return next((s["namespace"] for s in subjects if "namespace" in s), self.client.home)
 
@@ -203,24 +198,7 @@ class Cluster:
             ]
 
     def sidecars(self) -> dict[str, str]:
-        """The running sidecar pod of each node."""
-        pods = self.client.items(POD, self.home, labelSelector=SIDECAR_SELECTOR, fieldSelector="status.phase=Running")
-        return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in pods}
-
-    def _ask_sidecars(self, nodes: set[str | None]) -> dict[str, PodUsage]:
-        def fetch(name: str) -> list[PodUsage]:
-            try:
-                path = f"{POD.path(f'{name}:{SIDECAR_PORT}', self.home)}/proxy/usage"
-                return from_json(self.client.request("GET", path)["items"], list[PodUsage])
-            except ApiError:
-                return []
-
-        try:
-            names = [name for node, name in self.sidecars().items() if node in nodes]
-        except ApiError:
-            return {}
-        with ThreadPoolExecutor(16) as pool:
-            return {usage.spec.pod_uid: usage for usages in pool.map(fetch, names) for usage in usages}
+        return running_sidecars(self.client, self.home)
 
     def _published(self) -> dict[str, PodUsage]:
         named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
@@ -238,11 +216,11 @@ class Cluster:
     def _node_usages(self) -> list[NodeUsage] | None:
         """None for whoever may not list them."""
         named = f"metadata.name={self._scope.node}" if self._scope.node else None
-        documents = self._if_allowed(NODE_USAGE, fields=named)
+        documents = self._list(NODE_USAGE, fields=named)
         return None if documents is None else [from_json(document, NodeUsage) for document in documents]
 
-    def _ask_named_nodes(self, spec: HistorySpec, patience: float) -> Answers:
-        return ask(self.client, spec, self.namespace, self.home, spec.node_names, patience)
+    def _ask_nodes(self, spec: HistorySpec, nodes: Collection[str], patience: float) -> Answers:
+        return ask(self.client, spec, self.namespace, self.home, nodes, patience)
 
     def unsampled(self) -> list[PodUsage]:
         return []
@@ -262,14 +240,7 @@ class Cluster:
             pods = [pod for pod in self.listed_pods if pod.spec.node_name and not pod.finished]
             if self._scope.pod and not pods:
                 raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}; podthaw history shows one that has ended")
-            if nodes := {pod.spec.node_name for pod in pods if pod.metadata.uid not in known}:
-                known = self._ask_sidecars(nodes) | known
             self.notices += self._freshener.renew(known, pods, self._scope.pod, self.now())
-        if missing := sum(pod.metadata.uid not in known for pod in pods):
-            self.notices.append(
-                f"No figures for {count(missing, 'pod')}: not started, no sidecar on the node, or not published "
-                f"(reading those needs pods/proxy in {self.home})."
-            )
         now = self.now()
         self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
         return [known.get(pod.metadata.uid) or unmeasured(pod) for pod in pods]
@@ -278,16 +249,12 @@ class Cluster:
         with self.explaining():
             return self._node_usages() or []
 
-    def _if_allowed(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json] | None:
-        try:
-            return list(self.client.items(kind, namespace, fieldSelector=fields))
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            return None
+    def _list(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json] | None:
+        """None for whoever may not list them."""
+        return if_allowed(lambda: list(self.client.items(kind, namespace, fieldSelector=fields)))
 
     def _moved_snapshots(self) -> list[Json]:
-        return [] if self.namespace in (None, self.home) else self._if_allowed(SNAPSHOT, self.home) or []
+        return [] if self.namespace in (None, self.home) else self._list(SNAPSHOT, self.home) or []
 
     def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
         """`moved` adds those that are kept in podthaw's namespace because their own was deleted."""
@@ -348,7 +315,7 @@ class Cluster:
     def harm_done_to(self, pod: Pod) -> list[str]:
         fields = f"involvedObject.uid={pod.metadata.uid},reason={BROKEN_BY_RELEASE}"
         with self.explaining():
-            events = self._if_allowed(EVENT, pod.metadata.namespace, fields)
+            events = self._list(EVENT, pod.metadata.namespace, fields)
         if events is None:
             self.notices.append(
                 "You may not list Events, which would tell if another pod's remedy has broken this one."

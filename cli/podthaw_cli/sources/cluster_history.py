@@ -4,7 +4,6 @@ The role podthaw-history is enough for this. Whatever else the user may read mak
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -13,7 +12,8 @@ from podthaw.api.kinds import EVENT, POD
 from podthaw.api.pods import pod_of
 from podthaw.api.record import SIDECAR_SELECTOR
 from podthaw.api.usage import NodeUsage
-from podthaw.kube.client import ApiError, Client
+from podthaw.kube.client import Client
+from podthaw.kube.rights import if_allowed
 from podthaw.rules.history.placements import Placement
 from podthaw.rules.usage.freshness import is_stale
 from podthaw_cli.scope import Scope
@@ -21,17 +21,13 @@ from podthaw_cli.sources import witnesses
 from podthaw_cli.sources.asking import PATIENCE_SECONDS, ask
 from podthaw_cli.sources.past import Answers, selected
 
-T = TypeVar("T")
 _EVENTS_KEPT_SECONDS = 6 * 3600  # an hour by default, and three on OpenShift
 
 
-def _if_allowed(read: Callable[[], T]) -> T | None:
-    try:
-        return read()
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return None
+def running_sidecars(client: Client, home: str) -> dict[str, str]:
+    """The name of the running sidecar pod, by node."""
+    pods = client.items(POD, home, labelSelector=SIDECAR_SELECTOR, fieldSelector="status.phase=Running")
+    return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in pods}
 
 
 class ClusterHistory:
@@ -39,9 +35,9 @@ class ClusterHistory:
         self._client, self._scope, self._namespace, self._home = client, scope, namespace, home
 
     def ask(self, spec: HistorySpec, node_usages: Callable[[], list[NodeUsage] | None]) -> Answers:
-        node = self._scope.node or _if_allowed(lambda: self._only_node(spec))
+        node = self._scope.node or if_allowed(lambda: self._only_node(spec))
         # Before the request, so that a pod which is deleted meanwhile is in this list or in the operator's answer.
-        existing = _if_allowed(self._existing_pods) if spec.placements else None
+        existing = if_allowed(self._existing_pods) if spec.placements else None
         if node:
             named = replace(spec, node_names=[node])
             answers = ask(self._client, named, self._namespace, self._home, [node], PATIENCE_SECONDS)
@@ -73,17 +69,12 @@ class ClusterHistory:
         awaited = None if usages is None else {usage.metadata.name for usage in usages} - dead
         if awaited is not None and (unreported := with_pods - awaited - dead):
             # A sidecar answers before it has written its first NodeUsage.
-            awaited |= unreported & (_if_allowed(self._nodes_with_a_sidecar) or set())
+            awaited |= unreported.intersection(if_allowed(lambda: running_sidecars(self._client, self._home)) or ())
         answers = ask(self._client, spec, self._namespace, self._home, awaited, PATIENCE_SECONDS)
         answers.silent += sorted(dead - {report.node for report in answers.reports})
         if not (answers.reports or answers.silent) and answers.more_silent == 0:
             answers.more_silent = None
         return answers
-
-    def _nodes_with_a_sidecar(self) -> set[str]:
-        running = "status.phase=Running"
-        pods = self._client.items(POD, self._home, labelSelector=SIDECAR_SELECTOR, fieldSelector=running)
-        return {pod["spec"]["nodeName"] for pod in pods}
 
     def _existing_pods(self) -> dict[str, Placement]:
         scope = self._scope
@@ -107,5 +98,5 @@ class ClusterHistory:
             # The operator knows no labels, and not whether a pod has started. So the pods' own objects come first.
             placed += [item for item in record.items if existing is None or item.until is not None]
             if self._client.now() - record.began_at < _EVENTS_KEPT_SECONDS:
-                placed += _if_allowed(lambda: self._gone_before(record.began_at)) or []
+                placed += if_allowed(lambda: self._gone_before(record.began_at)) or []
         return placed

@@ -1,40 +1,31 @@
 """Reads what a Case needs from the API, as far as the reader's rights go."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from podthaw.api.kinds import NAMESPACES, NODE, POD
 from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Event, Node, NodeCondition, Pod, pod_of
 from podthaw.api.record import from_json
 from podthaw.api.stuck import StuckSpec
-from podthaw.kube.client import ApiError, Client
+from podthaw.kube.client import Client
 from podthaw.kube.dry_run import worth_a_dry_run
 from podthaw.kube.events import termination_events
 from podthaw.kube.objects import LiveObjects
+from podthaw.kube.rights import if_allowed
 from podthaw.rules.chain.facts import read_facts
 from podthaw.rules.chain.objects import noting
 from podthaw.rules.stuck.case import NodeState, tells_of_stopping
 
 
-@contextmanager
-def _if_allowed() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status != 403:
-            raise
-
-
 def read_node(client: Client, name: str | None) -> tuple[NodeState, list[NodeCondition]]:
     """Its state, and the conditions that tell of trouble."""
-    if name is not None:
-        with _if_allowed():
-            if (document := client.get(NODE, name)) is None:
-                return NodeState.GONE, []
-            node = from_json(document, Node)
-            return NodeState.of(node.ready), node.troubles
-    return NodeState.UNKNOWN, []
+
+    def read(name: str) -> tuple[NodeState, list[NodeCondition]]:
+        if (document := client.get(NODE, name)) is None:
+            return NodeState.GONE, []
+        node = from_json(document, Node)
+        return NodeState.of(node.ready), node.troubles
+
+    found = None if name is None else if_allowed(lambda: read(name))
+    return found or (NodeState.UNKNOWN, [])
 
 
 def read_node_state(client: Client, name: str | None) -> NodeState:
@@ -50,9 +41,7 @@ def read_all_facts(objects: LiveObjects, pod: Pod, events: list[Event]) -> ApiFa
 
 
 def read_events(client: Client, pod: Pod) -> list[Event]:
-    with _if_allowed():
-        return termination_events(client, pod.metadata.namespace, pod.metadata.uid)
-    return []
+    return if_allowed(lambda: termination_events(client, pod.metadata.namespace, pod.metadata.uid)) or []
 
 
 def read_namespace_annotations(client: Client, pod: Pod) -> dict[str, str]:
