@@ -41,6 +41,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: podthaw-operator, namespace: podthaw-system}
 rules:
+  # Admission policies confine what it creates to the names below, and the DaemonSet to the sidecar.
   - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [podthaw-sidecar], verbs: [get, update]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
