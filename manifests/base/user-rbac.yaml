@@ -12,11 +12,20 @@ rules:
   # This tells the command line which namespace podthaw is in.
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [podthaw-sidecar], verbs: [get]}
 ---
+# Part of no built-in role: it makes a privileged sidecar run perf on the pods of the namespace that it is bound in.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: podthaw-inspect}
+rules:
+  - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [get, list, watch, create, delete]}
+---
+# Earlier releases made this role part of edit. `kubectl apply` deletes nothing, so it is shipped to overwrite that label.
+# Whoever is bound to it by name keeps the right.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: podthaw-edit
-  labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
+  labels: {rbac.authorization.k8s.io/aggregate-to-edit: "false"}
 rules:
   - {apiGroups: [podthaw.dev], resources: [podinspections], verbs: [create, delete]}
 ---

@@ -1,6 +1,6 @@
-"""Routes each PodInspection to its pod's node, and removes it when it has expired."""
+"""Routes each PodInspection to its pod's node or refuses it, and removes it when it has expired."""
 
-from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection
+from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection, why_turned_off
 from podthaw.api.kinds import INSPECTION, POD
 from podthaw.api.record import NODE_LABEL, Json, from_json, node_label, parse_time
 from podthaw.kube.loops import apart_from_the_others
@@ -23,12 +23,14 @@ def tend_inspections(context: Context) -> None:
 def _route(context: Context, metadata: Json) -> None:
     client, name, namespace = context.client, metadata["name"], metadata["namespace"]
     request = from_json(client.request("GET", INSPECTION.path(name, namespace)), PodInspection)
-    pod = client.get(POD, request.spec.pod_name, namespace)
-    node = pod["spec"].get("nodeName") if pod else None
-    if node is None:
-        reason = f"the pod {request.spec.pod_name} " + (
-            "is not scheduled yet" if pod else f"does not exist in {namespace}"
-        )
+    node, reason = None, why_turned_off(context.config)
+    if reason is None:
+        pod = client.get(POD, request.spec.pod_name, namespace)
+        node = pod["spec"].get("nodeName") if pod else None
+        if node is None:
+            problem = "is not scheduled yet" if pod else f"does not exist in {namespace}"
+            reason = f"the pod {request.spec.pod_name} {problem}"
+    if reason:
         status = InspectionStatus(InspectionPhase.FAILED, verdict=reason)
         client.apply(INSPECTION, INSPECTION.document({"name": name, "namespace": namespace}, status=status), "status")
     labels = {NODE_LABEL: node_label(node or "")}

@@ -73,7 +73,7 @@ def test_the_operator_can_touch_only_the_finalizers_of_terminating_pods(world, k
     ("role", "verb", "resource", "allowed"),
     [
         ("view", "list", "podusages", True),
-        ("edit", "create", "podinspections", True),
+        ("edit", "create", "podinspections", False),
         ("view", "create", "podinspections", False),
         ("edit", "patch", "podusages", False),
     ],

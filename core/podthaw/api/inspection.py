@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from podthaw.api.config import Name
+from podthaw.api.config import ConfigSpec, Name
 from podthaw.api.record import GROUP, Identity, Record
 from podthaw.api.usage import UsageStatus
 
@@ -162,3 +162,12 @@ class PodInspection(Record):
     @property
     def finished(self) -> bool:
         return self.status.phase in (InspectionPhase.SUCCEEDED, InspectionPhase.FAILED)
+
+
+def why_turned_off(config: ConfigSpec) -> str | None:
+    """Why every inspection is refused, if it is. Whoever sets the mode Off expects podthaw to run nothing on a pod."""
+    if not config.inspection.enabled:
+        return "inspections are turned off in this cluster: the PodthawConfig has inspection.enabled: false"
+    if config.remediation.mode == "Off":
+        return "inspections are turned off in this cluster: remediation.mode is Off. The mode DryRun allows them"
+    return None

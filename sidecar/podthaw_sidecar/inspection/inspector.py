@@ -4,14 +4,16 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from podthaw.api.config import CONFIG_NAME, InspectionSettings, config_of
 from podthaw.api.inspection import (
     ARGUMENTS_ANNOTATION,
     JVMS_ANNOTATION,
     InspectionPhase,
     InspectionStatus,
     PodInspection,
+    why_turned_off,
 )
-from podthaw.api.kinds import INSPECTION, NAMESPACES
+from podthaw.api.kinds import CONFIG, INSPECTION, NAMESPACES
 from podthaw.api.pods import Pod
 from podthaw.api.record import Json, from_json, to_json
 from podthaw.kernel import parse
@@ -55,6 +57,11 @@ class Inspector:
             self._inspect(queue[0])
 
     def _inspect(self, request: PodInspection) -> None:
+        # Read afresh, and not from the settings: those can be late, and the operator's token can write them.
+        config = config_of(self._context.client.get(CONFIG, CONFIG_NAME))
+        if reason := why_turned_off(config):
+            self._fail(request, reason)
+            return
         sampler, wanted = self._context.sampler, (request.metadata.namespace, request.spec.pod_name)
         # The namespace is the inspection's own, which is all that keeps a team to its own pods.
         pod = next(
@@ -66,11 +73,10 @@ class Inspector:
             self._fail(request, f"the pod {request.spec.pod_name} is not running on the node {self._context.node}")
         elif self._report(request, InspectionStatus(InspectionPhase.RUNNING)):
             reader, roots = CgroupReader(sampler.tree, view.layout), list(sampled.roots)
-            details = self._context.boot_time, self._permits(pod), partial(self._stranger, pod)
+            details = self._context.boot_time, self._permits(pod, config.inspection), partial(self._stranger, pod)
             self._report(request, Inspection(reader, pod, roots, *details).run(request.spec.seconds))
 
-    def _permits(self, pod: Pod) -> Permits:
-        settings = self._context.settings.config.inspection
+    def _permits(self, pod: Pod, settings: InspectionSettings) -> Permits:
         namespace = self._context.client.get(NAMESPACES, pod.metadata.namespace or "")
         annotations = namespace["metadata"].get("annotations", {}) if namespace else {}
         return Permits(
