@@ -1,7 +1,11 @@
+from podthaw.masking import mask
+
+
 class UnusableInput(Exception):
     """A problem the user can fix. The message is one line that names the cause."""
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    """Without secrets, since a library or another program wrote it."""
+    lines = mask(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -8,6 +8,7 @@ import sys
 import click
 
 from podthaw.errors import UnusableInput
+from podthaw.masking import mask
 from podthaw.rules.text import printable
 
 _CLOSED_PIPE = 141  # as if by SIGPIPE. Click's own 1 is `podthaw check`'s word for a problem
@@ -20,8 +21,17 @@ def version() -> str:
     return metadata.version("podthaw")
 
 
+class _MaskingFormatter(logging.Formatter):
+    """Libraries log the API server's answers as they are, and a traceback can quote anything."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return mask(super().format(record))
+
+
 def configure_logging() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_MaskingFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
 def _discard_output() -> None:
@@ -62,5 +72,5 @@ def run(command: click.Command, name: str | None = None) -> int:
             raise
         _discard_output()
         message = f"cannot write the output: {error.strerror}"
-    click.echo(f"{name}: {printable(' '.join(message.split()))}", err=True)
+    click.echo(f"{name}: {printable(' '.join(mask(message).split()))}", err=True)
     return 2

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw.api.findings import RuntimeEvidence
+from podthaw.api.findings import LONGEST_QUOTE, RuntimeEvidence
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence
 from podthaw.evidence.collect import look
@@ -23,7 +23,7 @@ from podthaw.kernel import holders
 from podthaw.kernel.tree import LiveTree
 from podthaw.node import cri, logs, runtime
 from podthaw.rules.stuck.log_lines import known_lines
-from podthaw.rules.stuck.quoting import LONGEST_QUOTE, gist, quote
+from podthaw.rules.stuck.quoting import gist, quote
 from podthaw_sidecar.evidence import paced
 from podthaw_sidecar.evidence.runtime import RuntimeWatch
 from tests.support import grpc_server
@@ -208,9 +208,9 @@ def test_a_log_files_old_lines_are_left_whatever_its_time_zone(tmp_path):
         "E1225 23:50:00.0 1 a.go:1] old\nE1225 23:59:50.0 1 a.go:1] new\nE1226 00:00:10.0 1 a.go:1] last\n",
     )
     written = (tmp_path / "log").stat().st_mtime
-    assert [(round(written - at), line[-4:]) for at, line in logs.read_file(tmp_path / "log") if line] == [
-        (20, " new"),
+    assert [(round(written - at), line[-4:]) for at, line in logs.file_backwards(tmp_path / "log") if line] == [
         (0, "last"),
+        (20, " new"),
     ]
 
 

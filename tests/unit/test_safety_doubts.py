@@ -128,8 +128,8 @@ def test_an_overloaded_node_hides_no_doubt(scene, trouble, overloaded):
     ("error", "ago", "verdict"),
     [
         ("mounted volumes=[data]: context deadline exceeded", 10, "Unknown"),
-        ("a new kind of failure, with hunter2", 10, "Unknown"),
-        ("a new kind of failure, with hunter2", 900, "Safe"),
+        ("a new kind of failure, with password=hunter2", 10, "Unknown"),
+        ("a new kind of failure, with password=hunter2", 900, "Safe"),
         ('failed to "StartContainer" for "app" with CrashLoopBackOff: hunter2', 10, "Safe"),
     ],
 )
@@ -146,7 +146,7 @@ def test_no_volume_is_blamed_while_the_kubelet_fails_with_an_unknown_error(scene
     ended(scene, spec=NFS_VOLUME)
     scene.answer("holders", {"finished": True}, scene.uid)
     kubelet_logs(scene, "a new kind of failure")
-    assert not actions(expect(scene, "Unknown", "an error for the pod that podthaw does not know", verdict="Unsafe"))
+    assert not actions(expect(scene, "Unknown", "the kubelet reports: a new kind of failure", verdict="Unsafe"))
 
 
 @pytest.mark.parametrize("mounted", [False, True])

@@ -1144,11 +1144,13 @@ spec:
                       type: object
                       properties:
                         source: {description: 'Who said it: event, kubelet, runtime, kernel, node or admission.', type: string}
-                        text: {description: 'The error. A long one loses its middle, since its reason stands at the end.',
-                          type: string}
+                        text: {description: 'The error, with its secrets masked. A long one loses its middle, since its reason
+                            stands at the end.', type: string}
                         at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
-                        unrecognised: {description: 'Whether the error has a form that podthaw does not know. Its text could
-                            hold a secret, and is left out.', type: boolean}
+                        unrecognised: {description: 'Whether the error has a form that podthaw does not know. Such an error
+                            is told, and names no cause.', type: boolean}
+                        incidental: {description: Whether such an error only mentions the pod or one of its containers. It
+                            then bears on no verdict., type: boolean}
                       required: [source, text]
                   blocks:
                     description: The objects that wait for the pod to be gone.
@@ -1286,7 +1288,7 @@ spec:
                       properties:
                         path: {description: The mount point on the node., type: string}
                         type: {description: The filesystem type., type: string}
-                        source: {description: The device or the remote export., type: string}
+                        source: {description: 'The device or the remote export, with any login masked.', type: string}
                         device: {description: 'major:minor.', type: string}
                         held: {description: 'Whether it is a volume or container root of the pod, which must be unmounted
                             before the pod is gone.', type: boolean}
@@ -1392,11 +1394,13 @@ spec:
                       type: object
                       properties:
                         source: {description: 'Who said it: event, kubelet, runtime, kernel, node or admission.', type: string}
-                        text: {description: 'The error. A long one loses its middle, since its reason stands at the end.',
-                          type: string}
+                        text: {description: 'The error, with its secrets masked. A long one loses its middle, since its reason
+                            stands at the end.', type: string}
                         at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
-                        unrecognised: {description: 'Whether the error has a form that podthaw does not know. Its text could
-                            hold a secret, and is left out.', type: boolean}
+                        unrecognised: {description: 'Whether the error has a form that podthaw does not know. Such an error
+                            is told, and names no cause.', type: boolean}
+                        incidental: {description: Whether such an error only mentions the pod or one of its containers. It
+                            then bears on no verdict., type: boolean}
                       required: [source, text]
                   unasked:
                     description: Each source that is missing, switched off or silent, and whose silence proves nothing either

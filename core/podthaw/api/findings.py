@@ -3,6 +3,9 @@
 from enum import StrEnum
 
 from podthaw.api.record import Record
+from podthaw.masking import mask
+
+LONGEST_QUOTE = 1000
 
 
 class Speaker(StrEnum):
@@ -20,11 +23,16 @@ class Quote(Record):
     source: str
     """Who said it: event, kubelet, runtime, kernel, node or admission."""
     text: str
-    """The error. A long one loses its middle, since its reason stands at the end."""
+    """The error, with its secrets masked. A long one loses its middle, since its reason stands at the end."""
     at: str | None = None
     """When it was last said. For a node's condition, since when it holds."""
     unrecognised: bool = False
-    """Whether the error has a form that podthaw does not know. Its text could hold a secret, and is left out."""
+    """Whether the error has a form that podthaw does not know. Such an error is told, and names no cause."""
+    incidental: bool = False
+    """Whether such an error only mentions the pod or one of its containers. It then bears on no verdict."""
+
+    def __post_init__(self) -> None:
+        self.text = mask(self.text, LONGEST_QUOTE)
 
 
 class Reply(StrEnum):
@@ -58,6 +66,9 @@ class RuntimeEvidence(Record):
     """The pod's sandboxes."""
     containers: list[RuntimeObject] = []
     """The pod's containers, running ones first."""
+
+    def __post_init__(self) -> None:
+        self.problem = self.problem and mask(self.problem)
 
 
 class Holder(Record):

@@ -9,6 +9,7 @@ from podthaw.api.kinds import API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPAC
 from podthaw.api.pods import NfsSource, NodeConditions, Subject
 from podthaw.api.record import Json, Record, from_json
 from podthaw.api.stuck import DeletedClaim
+from podthaw.masking import mask
 
 READ_KINDS = {kind.name for kind in (API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME)}
 
@@ -80,6 +81,9 @@ class DryRun(Record):
     removes_finalizers: bool = False
     refusal: str | None = None  # by admission
     at: str | None = None
+
+    def __post_init__(self) -> None:
+        self.refusal = self.refusal and mask(self.refusal)
 
 
 class ApiFacts(Record):

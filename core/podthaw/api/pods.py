@@ -1,7 +1,7 @@
 """The few facts that podthaw takes from Kubernetes' own objects.
 
 The records follow the API's shape, so decoding an object into one and encoding it again strips
-everything else: commands, environment, the contents of volumes, and foreign annotations.
+everything else: commands, environment, the contents of volumes, and foreign annotations. Free text is masked.
 """
 
 import re
@@ -10,6 +10,7 @@ from datetime import datetime
 from msgspec import field
 
 from podthaw.api.record import REMEDIATION_ANNOTATION, Json, Record, from_json
+from podthaw.masking import mask
 
 TEMPLATE_HASH_LABEL = "pod-template-hash"
 _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
@@ -60,7 +61,7 @@ class Metadata(Record):
 
     def __post_init__(self) -> None:
         self.annotations = {
-            key: value[:_LONGEST_KEPT] for key, value in self.annotations.items() if key in _KEPT_ANNOTATIONS
+            key: mask(value, _LONGEST_KEPT) for key, value in self.annotations.items() if key in _KEPT_ANNOTATIONS
         }
 
 
@@ -97,9 +98,15 @@ class Terminated(Record):
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
+    def __post_init__(self) -> None:
+        self.reason = self.reason and mask(self.reason)
+
 
 class Waiting(Record):
     reason: str | None = None
+
+    def __post_init__(self) -> None:
+        self.reason = self.reason and mask(self.reason)
 
 
 class ContainerState(Record):
@@ -205,6 +212,7 @@ class PodStatus(Record):
     allocated_resources: dict[str, str | float] | None = None
 
     def __post_init__(self) -> None:
+        self.reason = self.reason and mask(self.reason)
         self.conditions = [condition for condition in self.conditions if condition.type in (_SANDBOX_READY, _READY)]
 
 
@@ -363,6 +371,10 @@ class Event(Record):
     message: str = ""
     last_timestamp: datetime | None = None
 
+    def __post_init__(self) -> None:
+        self.reason = mask(self.reason)
+        self.message = mask(self.message)
+
 
 def in_core_terms(event: Json) -> Json:
     """An Event of events.k8s.io has other names for the same fields, and a series keeps its time elsewhere."""
@@ -385,6 +397,10 @@ class NodeCondition(Record):
     reason: str = ""
     message: str = ""
     last_transition_time: datetime | None = None
+
+    def __post_init__(self) -> None:
+        self.reason = mask(self.reason)
+        self.message = mask(self.message)
 
 
 class NodeConditions(Record):

@@ -8,6 +8,7 @@ from msgspec import field
 from podthaw.api.config import Name
 from podthaw.api.findings import Blocked, Holder, MountHelper, Quote, RuntimeEvidence, Sharing, Tracer
 from podthaw.api.record import Condition, Identity, Json, Record, fit_name, from_json
+from podthaw.masking import mask_mount_source
 
 
 class Phase(StrEnum):
@@ -230,13 +231,16 @@ class MountEvidence(Record):
     type: str
     """The filesystem type."""
     source: str
-    """The device or the remote export."""
+    """The device or the remote export, with any login masked."""
     device: str
     """major:minor."""
     held: bool = False
     """Whether it is a volume or container root of the pod, which must be unmounted before the pod is gone."""
     node_disk: bool = False
     """Whether its device also holds the node's root or the kubelet's folder."""
+
+    def __post_init__(self) -> None:
+        self.source = mask_mount_source(self.source)  # an older sidecar did not
 
 
 class Evidence(Record):

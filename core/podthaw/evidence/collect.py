@@ -15,6 +15,7 @@ from podthaw.evidence import sources
 from podthaw.evidence.source import WHOLE_NODE, EvidenceSource, Reading, Subject, Subjects
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.tree import Tree
+from podthaw.masking import mask
 from podthaw.rules.stuck.evidence import MOST_GAPS
 from podthaw.rules.text import clip
 
@@ -34,6 +35,9 @@ class Answer(msgspec.Struct, Generic[Reading], omit_defaults=True):
 
     pods: Mapping[str, Reading] = {}
     problem: str | None = None
+
+    def __post_init__(self) -> None:
+        self.problem = self.problem and mask(self.problem)
 
 
 Look = dict[str, Answer[Any]]  # by the source's name

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from podthaw.api.record import Json, parse_time
 from podthaw.errors import UnusableInput
+from podthaw.masking import mask
 from podthaw.rules.text import clip
 
 _EXTENSION = "client.authentication.k8s.io/exec"
@@ -62,7 +63,8 @@ def run_plugin(plugin: Json, cluster: Json) -> Credential:
     except OSError as error:
         raise UnusableInput(f"cannot run {name}: {error.strerror}. {plugin.get('installHint') or ''}") from error
     if result.returncode:
-        said = clip(" ".join((result.stderr or b"").decode(errors="replace").strip().splitlines()[-3:]), 400)
+        lines = mask((result.stderr or b"").decode(errors="replace")).strip().splitlines()
+        said = clip(" ".join(lines[-3:]), 400)
         raise UnusableInput(f"{name} failed with status {result.returncode}{said and f': {said}'}")
     try:
         return _credential(result.stdout)

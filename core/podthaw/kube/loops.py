@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from podthaw.api.health import HealthProblem
 from podthaw.kube.client import ApiError
+from podthaw.masking import mask
 from podthaw.rules.text import clip, printable
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Backoff:
         lately = time.monotonic() - self._failed_at < 1.5 * _LONGEST_BACKOFF_SECONDS
         if self._failures < _PASSING_FAILURES or not lately:
             return None
-        return HealthProblem("Failing", f"{self._what} keeps failing: {clip(printable(self._logged), 400)}")
+        return HealthProblem("Failing", f"{self._what} keeps failing: {clip(printable(mask(self._logged)), 400)}")
 
     def succeeded(self) -> None:
         self._failures, self._logged = 0, ""

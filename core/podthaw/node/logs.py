@@ -9,18 +9,20 @@ import re
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple, TextIO
 
 from podthaw.api.record import parse_time
 from podthaw.node.kmsg import KernelLog
-from podthaw.rules.stuck.log_lines import Entry
+from podthaw.rules.stuck.log_formats import Entry
 
 WINDOW_SECONDS = 300  # the kubelet retries a failed unmount every 122 s at the slowest
 _JOURNAL_SECONDS = 3
 _MOST_BYTES = 2 << 20
 _TAB = " " * 8  # as journalctl prints one
-_LONGEST_LINE = 32768
+_JOURNAL_LINE_MAX = 48 << 10  # journald breaks a longer line into several entries
 _UNITS = (
     *("kubelet", "containerd", "crio", "k3s", "k3s-agent", "k0sworker", "k0scontroller"),
     *("snap.microk8s.daemon-kubelite", "snap.microk8s.daemon-containerd"),
@@ -29,17 +31,21 @@ FILES = (
     "var/lib/rancher/rke2/agent/logs/kubelet.log",
     "var/lib/rancher/rke2/agent/containerd/containerd.log",
     "var/lib/rancher/k3s/agent/containerd/containerd.log",
+    # Talos has kubelet.log and cri.log there from 1.13 on.
     *(f"var/log/{name}.log" for name in ("kubelet", "containerd", "cri", "k3s", "k3s-agent")),
 )
 _JOURNAL_LINE = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+][\d:]+)|\w{3} [ \d]\d [\d:.]+) \S+ [^\s:]+: ?(.*)")
 _CLOCK = re.compile(r'[IWEF]\d{4} (\d\d):(\d\d):(\d\d)|time="[\d-]{10}[T ](\d\d):(\d\d):(\d\d)')
+# The kubelet's JSON begins with {"ts":1790766762840.18, and the runtime's has "time":"2026-09-30T11:16:14.526388Z".
+_JSON_TIME = re.compile(r'^\{"ts":(\d{13})|[{,]"time":"([\d:.TZ+-]{20,40})"')
+_TALOSCTL_PREFIX = re.compile(r'[\w.:-]{1,253}: (?=\{")')  # the node's address
 
 
 class CutShort(Exception):
     """Ends the entries of a log that was not read back to the start of the window."""
 
 
-def journal_entry(line: str) -> Entry:
+def _journal_entry(line: str) -> Entry:
     """A line as journalctl prints it, or any other line as it is."""
     if (match := _JOURNAL_LINE.match(line)) is None:
         return None, line
@@ -49,12 +55,34 @@ def journal_entry(line: str) -> Entry:
     return None, text
 
 
+def _json_time(line: str) -> float | None:
+    if line.startswith('{"') and (stamp := _JSON_TIME.search(line)):
+        with suppress(ValueError):
+            return int(stamp[1]) / 1000 if stamp[1] else parse_time(stamp[2])
+    return None
+
+
+def saved_entries(log: TextIO, on_long_line: Callable[[], None]) -> Iterator[Entry]:
+    """Of a log that somebody saved, oldest first. A line that is longer than all we read of a live log is left out."""
+    while line := log.readline(_MOST_BYTES):
+        if len(line) == _MOST_BYTES:
+            on_long_line()
+            while line and not line.endswith("\n"):
+                line = log.readline(_MOST_BYTES)
+            continue
+        at, text = _journal_entry(line.removesuffix("\n"))
+        if prefix := _TALOSCTL_PREFIX.match(text):
+            text = text[prefix.end() :]
+        yield at or _json_time(text), text
+
+
 def _has_journal(root: str) -> bool:
     return any(os.path.lexists(f"{root}{folder}/journalctl") for folder in ("usr/bin", "bin"))
 
 
 def _decoded(line: bytes) -> str:
-    return line.decode(errors="replace")[:_LONGEST_LINE]
+    """Whole, since the kubelet names the pod at the very end of a line."""
+    return line.decode(errors="replace")
 
 
 def journal_backwards(root: str) -> Iterator[Entry] | None:
@@ -84,7 +112,18 @@ def journal_backwards(root: str) -> Iterator[Entry] | None:
 
 
 def _journal_entries(output: bytes, is_whole: bool) -> Iterator[Entry]:
-    yield from (journal_entry(_decoded(line[:-1])) for line in io.BytesIO(output) if line.endswith(b"\n"))
+    later: Entry | None = None
+    for line in io.BytesIO(output):
+        if not line.endswith(b"\n"):
+            break
+        at, text = _journal_entry(_decoded(line[:-1]))
+        if later and len(text.encode()) == _JOURNAL_LINE_MAX:
+            text += later[1]
+        elif later:
+            yield later
+        later = at, text
+    if later:
+        yield later
     if not is_whole:
         raise CutShort
 
@@ -106,41 +145,48 @@ def _lines_backwards(data: bytes, first_is_whole: bool) -> Iterator[str]:
         raise CutShort
 
 
+def _window_start() -> float:
+    return time.time() - WINDOW_SECONDS
+
+
 def _dated(newest_first: Iterator[str], at: float) -> Iterator[Entry]:
     """A line's time has no zone, so it is counted back from the last one, which was written at `at`."""
-    later, oldest = None, time.time() - WINDOW_SECONDS
+    later, oldest = None, _window_start()
     for line in newest_first:
         if (second := _second_of_day(line)) is not None:
             step = 0 if later is None else (later - second + 60) % 86400 - 60  # threads can log slightly out of order
             at, later = at - step, second
-        elif stamp := re.match(r'\{"ts":(\d{13})', line):
-            at = int(stamp[1]) / 1000
+        else:
+            at = _json_time(line) or at
         if at < oldest:
             return
         yield at, line
 
 
-def file_backwards(path: str) -> Iterator[Entry] | None:
+class _Tail(NamedTuple):
+    data: bytes
+    is_whole: bool
+    written_at: float
+
+
+def _tail(path: str, most_bytes: int) -> _Tail | None:
     try:
         with open(path, "rb") as file:
             info = os.fstat(file.fileno())
-            file.seek(max(0, info.st_size - _MOST_BYTES))
-            data = file.read(_MOST_BYTES)
+            file.seek(max(0, info.st_size - most_bytes))
+            return _Tail(file.read(most_bytes), info.st_size <= most_bytes, info.st_mtime)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return _dated(_lines_backwards(data, info.st_size <= _MOST_BYTES), info.st_mtime)
 
 
-def _oldest_first(entries: Iterator[Entry] | None) -> list[Entry] | None:
-    return None if entries is None else list(entries)[::-1]
-
-
-def read_journal(root: str) -> list[Entry] | None:
-    return _oldest_first(journal_backwards(root))
-
-
-def read_file(path: str) -> list[Entry] | None:
-    return _oldest_first(file_backwards(path))
+def file_backwards(path: str) -> Iterator[Entry] | None:
+    """Goes on into PATH.1, which holds the last minutes just after Talos or logrotate has rotated the log."""
+    newer = _tail(path, _MOST_BYTES)
+    older = _tail(f"{path}.1", _MOST_BYTES - len(newer.data) if newer else _MOST_BYTES)
+    tails = [tail for tail in (newer, older) if tail and (tail is newer or tail.written_at > _window_start())]
+    if not tails:
+        return None
+    return chain.from_iterable(_dated(_lines_backwards(tail.data, tail.is_whole), tail.written_at) for tail in tails)
 
 
 def read_kernel_log(path: str, boot_time: float) -> Iterator[Entry]:

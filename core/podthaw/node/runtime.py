@@ -9,6 +9,7 @@ from podthaw.api.findings import Reply, RuntimeEvidence, RuntimeObject
 from podthaw.api.record import Record
 from podthaw.api.stuck import Neighbour
 from podthaw.errors import first_line
+from podthaw.masking import mask
 from podthaw.rules.text import clip, printable, short_id
 from podthaw.rules.waits import RUNTIMES
 
@@ -62,7 +63,7 @@ def _answered(listing: "Listing", socket: str) -> RuntimeReading:
             found = RuntimeObject(short_id(container.id), state, clip(container.metadata.name, 63))
             by_sandbox[container.sandbox_id].containers.append(found)
     unready = next((c for c in listing.conditions if c.type == "RuntimeReady" and not c.status), None)
-    problem = clip(printable(unready.message or unready.reason or "it is not ready"), 300) if unready else None
+    problem = clip(printable(mask(unready.message or unready.reason or "it is not ready")), 300) if unready else None
     return RuntimeReading(RuntimeEvidence(clip(printable(listing.name), 40), Reply.ANSWERED, socket, problem), pods)
 
 

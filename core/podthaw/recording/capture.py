@@ -14,6 +14,18 @@ from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import CGROUP_ROOT, pod_uids
 from podthaw.kernel.survey import survey, survey_node
 from podthaw.kernel.tree import LiveTree, MemoryTree, Tree
+from podthaw.masking import mask_mount_source
+
+# The end of a line of mountinfo, with the type, the source and the filesystem's options:
+#   - cifs //files/my\040share rw,username=me
+_FILESYSTEM = re.compile(rb" - (\S+) (\S*).*")
+
+
+def _without_secrets(filesystem: re.Match[bytes]) -> bytes:
+    """The options can hold user names and keys, and nothing reads them."""
+    source = filesystem[2].decode(errors="surrogateescape").replace("\\040", " ")
+    masked = mask_mount_source(source).replace(" ", "\\040").encode(errors="surrogateescape")
+    return b" - %b %b -" % (filesystem[1], masked)
 
 
 class _Tee(Tree):
@@ -26,8 +38,8 @@ class _Tee(Tree):
     def read(self, path: str, whole: bool = False) -> bytes | None:
         data = self.files.get(path)
         if data is None and (data := self._source.read(path, whole)) is not None:
-            # A filesystem's options can hold user names and keys.
-            data = re.sub(rb"(?m)( - \S+ \S*) .*$", rb"\1 -", data) if path.endswith("/mountinfo") else data
+            if path.endswith("/mountinfo"):
+                data = _FILESYSTEM.sub(_without_secrets, data)
             self.files[path] = data
         return data
 

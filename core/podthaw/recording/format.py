@@ -24,7 +24,6 @@ from podthaw.rules.history import transport
 from podthaw.rules.history.model import Report
 from podthaw.rules.stuck.case import bears_on_termination
 from podthaw.rules.stuck.log_lines import LogLine, quotes_about
-from podthaw.rules.stuck.quoting import scrub
 from podthaw.rules.text import short_id
 
 VERSION = 1
@@ -162,7 +161,7 @@ def _pack_objects(recording: Recording) -> Entries:
             entries = {
                 "pods.json": json.dumps({"apiVersion": "v1", "kind": "Pod", **to_json(pods[0])}, indent=1).encode()
             }
-        events = [replace(e, message=scrub(e.message)) for e in recording.events if bears_on_termination(e)]
+        events = [event for event in recording.events if bears_on_termination(event)]
         entries["events.json"] = _listed("Event", events)
         if facts := recording.facts_of([pod for pod in pods if pod.deadline is not None]):
             entries[_FACTS] = msgspec.json.encode(facts)

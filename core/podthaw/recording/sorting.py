@@ -9,7 +9,7 @@ import msgspec
 from podthaw.api.objects import READ_KINDS, ApiObject, stripped
 from podthaw.api.pods import Event, Node, Pod, in_core_terms
 from podthaw.errors import UnusableInput, first_line
-from podthaw.node.logs import journal_entry
+from podthaw.node.logs import saved_entries
 from podthaw.recording.archive import is_daemon_log, is_other_log
 from podthaw.recording.saved import EndOfList, documents, starts_with_objects
 from podthaw.recording.text import as_text
@@ -69,11 +69,18 @@ class Sorted:
         if starts_with_objects(data):  # whatever it is called, such as k3s-dump.txt
             self._add_objects(name, data, required_kind)
         elif is_daemon_log(name):
-            self.log_lines += known_lines(journal_entry(line.removesuffix("\n")) for line in as_text(data))
+            self._add_log(name, data)
         elif is_other_log(name):
             self.unread.append(f"{name} is a log of neither the kubelet nor the runtime")
         else:
             self._add_objects(name, data, required_kind)
+
+    def _add_log(self, name: str, data: bytes) -> None:
+        def tell_of_a_long_line() -> None:
+            if (problem := f"{name} has a line of over 2 MiB, which is left out") not in self.unread:
+                self.unread.append(problem)
+
+        self.log_lines += known_lines(saved_entries(as_text(data), tell_of_a_long_line))
 
     def _add_objects(self, name: str, data: bytes, required_kind: str | None) -> None:
         kinds: set[str] = set()

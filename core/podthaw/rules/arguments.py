@@ -1,10 +1,15 @@
-"""Masks a command line. It keeps what looks like a name, a path or a small number, and hides all else."""
+"""Masks a command line. It keeps what looks like a name, a path or a small number, and hides all else.
+
+This is stricter than `podthaw.masking.mask`, because an argument can be a secret with no name before it.
+"""
 
 import re
 from itertools import pairwise
 
-MASK = "***"
+from podthaw.masking import MASK
+
 _MOST, _LONGEST = 24, 100
+_MOST_BYTES = 8192
 _SECRET_NAME = re.compile(
     r"(?i)pass|pwd|secret|token|key|cred|auth|sign|salt|seed|cookie|session|bearer|private|dsn|licen[cs]e|"
     r"(?<![a-z])(?:pw|pin|psk|sk|otp|pat|jwt|code|header|hook)(?![a-z])"
@@ -47,8 +52,10 @@ def _word(word: str) -> str:
 
 
 def masked(command_line: bytes) -> list[str]:
-    words = command_line[:8192].decode(errors="replace").rstrip("\0").split("\0")
+    words = command_line[:_MOST_BYTES].decode(errors="replace").rstrip("\0").split("\0")
     words = words[0].split() if len(words) == 1 else words  # a process that has rewritten its title
+    if len(command_line) > _MOST_BYTES:
+        words[-1:] = [MASK]  # a URL that is cut before its @ would show its login as the host
     shown = [word if re.fullmatch(r"[\w./+-]{1,100}:?", word) else MASK for word in words[:1]]
     for before, word in pairwise(words[:_MOST]):
         is_hidden = (

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from podthaw.kernel.tree import LiveTree
+from podthaw.masking import mask
 from podthaw.node.root import node_root
 
 _SECONDS = 8
@@ -25,7 +26,7 @@ def _run(command: list[str], seconds: float = _SECONDS) -> str:
             child.communicate(timeout=1)
         raise TimeoutError(f"there was no answer in {seconds:.0f} s") from None
     if child.returncode:
-        raise OSError(errors.strip().rpartition("\n")[2].rstrip(".") or f"exit status {child.returncode}")
+        raise OSError(mask(errors).strip().rpartition("\n")[2].rstrip(".") or f"exit status {child.returncode}")
     return output
 
 

@@ -1,4 +1,4 @@
-"""Known errors in the logs of the kubelet, the runtime and the kernel."""
+"""Errors in the logs of the kubelet, the runtime and the kernel."""
 
 import os
 import time
@@ -14,7 +14,8 @@ from podthaw.kernel.tree import Tree
 from podthaw.node import logs
 from podthaw.node.root import node_root
 from podthaw.rules.stuck.kernel_lines import kernel_topics, known_kernel_lines
-from podthaw.rules.stuck.log_lines import MOST_LINES, Entry, LogLine, known_lines_backwards, quotes_about
+from podthaw.rules.stuck.log_formats import Entry
+from podthaw.rules.stuck.log_lines import MOST_LINES, LogLine, known_lines_backwards, quotes_about
 from podthaw.rules.text import short_id
 
 _SECONDS = 4
@@ -41,7 +42,7 @@ def _daemons(root: str) -> Logs:
             is_whole = False
 
     lines = [line for entries in found if entries is not None for line in known_lines_backwards(until_cut(entries))]
-    if is_whole and len(lines) < MOST_LINES:
+    if is_whole and sum(not line.quote.incidental for line in lines) < MOST_LINES:
         return Logs(lines, daemons_read=True)
     return Logs(lines, ["the older lines of the kubelet's and the runtime's logs, which are too many or too slow"])
 

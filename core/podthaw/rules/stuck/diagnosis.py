@@ -8,7 +8,7 @@ from podthaw.rules.stuck.causes.table import RULES, STEPS
 from podthaw.rules.stuck.causes.unknown import unknown
 from podthaw.rules.stuck.offers import DEBUG_PREFIX, POD_TO_RELEASE
 from podthaw.rules.stuck.quoting import clip_middle
-from podthaw.rules.stuck.reports import failures, kernel_quotes, node_quotes
+from podthaw.rules.stuck.reports import failures, kernel_quotes, node_quotes, unknown_errors_of, unrecognised_failures
 from podthaw.rules.stuck.safety import force_deletion
 from podthaw.rules.stuck.steps import UNNAMED_NODE, fill, fits
 from podthaw.rules.text import clip, printable
@@ -24,10 +24,13 @@ def _findings(case: Case) -> dict[Cause, Finding]:
     return found
 
 
-def _quotes(case: Case, finding: Finding) -> list[Quote]:
+def _quotes(case: Case, cause: Cause, finding: Finding) -> list[Quote]:
     """An Event and the kubelet's log often say the same, but for a prefix."""
+    # An error that only mentions the pod is a lead where no cause is known, and noise where one is.
+    unknown_errors = unknown_errors_of(case) if cause is Cause.UNKNOWN else unrecognised_failures(case)
+    unknown_errors.sort(key=lambda said: not said.incidental)
     kept: list[Quote] = []
-    for said in (*finding.quotes, *failures(case), *kernel_quotes(case), *node_quotes(case)):
+    for said in (*finding.quotes, *failures(case), *unknown_errors[::-1], *kernel_quotes(case), *node_quotes(case)):
         if not any(said.text[-200:] in other.text or other.text[-200:] in said.text for other in kept):
             kept.append(said)
     return kept[:_MOST_QUOTES]
@@ -74,7 +77,7 @@ def examine(case: Case, node: str | None, uid: str, orphaned: bool = False) -> t
         stage=finding.stage,
         group=clip(printable(f"{cause}: {shared}"), 300) if shared and cause is not Cause.UNKNOWN else None,
         other_causes=[other for other in findings if other is not cause],
-        quotes=_quotes(case, finding),
+        quotes=_quotes(case, cause, finding),
         blocks=case.facts.blocks,
         unasked=[*(case.evidence.unasked if case.evidence else ()), *case.facts.unasked],
     )

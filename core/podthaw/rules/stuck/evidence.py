@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from podthaw.api.findings import MountHelper
 from podthaw.api.stuck import COLD, CgroupEvidence, Evidence, MountEvidence, Neighbour, TaskEvidence
+from podthaw.masking import mask_mount_source
 from podthaw.rules.samples import PodState
 from podthaw.rules.stuck.load import overload
 from podthaw.rules.stuck.roles import container_inits, sandbox_pids
@@ -139,7 +140,7 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
         MountEvidence(
             clip(m.path, LONGEST_PATH),
             clip(m.type, 64),
-            clip(m.source, 200),
+            clip(mask_mount_source(m.source), 200),
             m.device,
             m in after.held_mounts,
             m.device in after.node_devices,

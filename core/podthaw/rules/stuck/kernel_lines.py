@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from podthaw.api.findings import Speaker
 from podthaw.api.stuck import Evidence
-from podthaw.rules.stuck.log_lines import Entry, LogLine
+from podthaw.rules.stuck.log_formats import Entry
+from podthaw.rules.stuck.log_lines import LogLine
 from podthaw.rules.stuck.mounts import server_of
 from podthaw.rules.stuck.quoting import quote
 from podthaw.rules.waits import wait_of
@@ -33,7 +34,7 @@ _RECOVERED = re.compile(r"nfs: server (\S+) OK")
 
 def known_kernel_lines(entries: Iterable[Entry]) -> list[LogLine]:
     """The last word on each task, server and device, oldest first."""
-    found: dict[str, LogLine] = {}
+    found: dict[str, Entry] = {}
     for at, text in entries:
         if recovered := _RECOVERED.match(text):
             found.pop(f"server {recovered[1]}", None)
@@ -41,9 +42,11 @@ def known_kernel_lines(entries: Iterable[Entry]) -> list[LogLine]:
             if match := pattern.match(text):
                 about = f"{topic} {match[1].lower() if topic == 'filesystem' else match[1]}"
                 found.pop(about, None)
-                found[about] = LogLine(quote(Speaker.KERNEL, text, at), [about])
+                found[about] = at, text
                 break
-    return list(found.values())[-_MOST_LINES:]
+        if len(found) > _MOST_LINES:
+            del found[next(iter(found))]
+    return [LogLine(quote(Speaker.KERNEL, text, at), [about]) for about, (at, text) in found.items()]
 
 
 def kernel_topics(evidence: Evidence) -> set[str]:

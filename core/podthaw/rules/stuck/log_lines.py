@@ -1,25 +1,25 @@
-"""Picks the known errors out of the logs of the kubelet and the runtime. No other text is ever kept."""
+"""Picks the errors about stopping pods out of the logs of the kubelet and the runtime. No other text is ever kept."""
 
-import json
 import re
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from enum import Enum, auto
+from itertools import islice
 from typing import NamedTuple
 
 from podthaw.api.findings import Quote, Speaker
 from podthaw.api.record import Record
+from podthaw.masking import mask
+from podthaw.rules.stuck.log_formats import Entry, Message, is_continuation, joined, parse
 from podthaw.rules.stuck.quoting import quote
 
 MOST_LINES = 400
 _MOST_PER_POD = 4
-_MOST_CONTINUED = 19
-_STRING = r'"((?:[^"\\]|\\.)*)"'
-# Anchored, so that text which a pod chose, further on in a line or on a continued one, cannot pass for a message.
-_KLOG = re.compile(r"[IWEF]\d{4} [\d:.]{8,15} +\d+ [\w.-]+:\d+\] (.*)", re.DOTALL)
-_LOGFMT = re.compile(rf'time="[^"]*" level=(\w+) msg={_STRING}(.*)')
-_FIELD = re.compile(rf"(\w+)=(?:{_STRING}|<\n((?:\t.*\n)*) >|\S*)")
-_CONTINUES = ("\t", " >", "Unmounting arguments:", "Output:")
-_OPERATION = re.compile(r"Operation for .*? failed\. No retries permitted until .*?\. Error: (.*)", re.DOTALL)
+# Incidental errors are counted apart, so that they never crowd out one that a verdict rests on.
+_MOST_INCIDENTAL, _MOST_INCIDENTAL_PER_POD = 100, 2
+_MOST_NAMES, _LONGEST_NAME = 4, 320
+_BATCH_CHARACTERS, _ENTRY_OVERHEAD = 2 << 20, 100
+
+_OPERATION = re.compile(r"(?s)Operation for (?>.*? failed\. No retries permitted until )(?>.*?\. Error: )(.*)")
 _UNMOUNT = re.compile(r"(?:operationExecutor\.)?Un(?:mount|map)Volume[\w.]* failed")
 # How the kubelet's errors begin when a DRA driver does not unprepare a pod's devices, from Kubernetes 1.27 on.
 UNPREPARE = re.compile(
@@ -27,12 +27,14 @@ UNPREPARE = re.compile(
     r"|(?:failed to )?get (?:gRPC client for (?:DRA )?driver|DRA Plugin client) "
 )
 _SYNC_FAILED = "Error syncing pod, skipping"
-_OF_STOPPING = r'\[?failed to "Kill(?:Container|PodSandbox)"|mounted volumes=|detected running containers'
+_OF_STOPPING = (
+    r'\[?failed to "Kill(?:Container|PodSandbox)"|mounted volumes=|detected running containers'
+    r"|error killing terminating pod: |unable to (?:get pod|read pod status) prior to final pod termination: "  # 1.36
+)
 _OF_STARTING = re.compile(
     r'\[?failed to "(?:StartContainer|InitContainer|CreatePodSandbox|ConfigPodSandbox|SetupNetwork)"'
     r"|unmounted volumes=|network is not ready|context canceled"
 )
-_UNRECOGNISED = "The kubelet fails to sync the pod, with an error that podthaw does not know and so does not quote."
 # A message of the kubelet's, and how its error must begin. The same messages also tell of starts, which quote specs.
 _KUBELET = {
     _SYNC_FAILED: re.compile(f"{_OF_STOPPING}|{UNPREPARE.pattern}"),
@@ -43,9 +45,13 @@ _KUBELET = {
 }  # fmt: skip
 _RUNTIME = re.compile(
     r"(?:Stop|Remove)(?:Container|PodSandbox) for |(?:[Ff]ailed to handle|Failed to handle backOff) .*(?:TaskExit|event)"
-    r"|Stopping container \S+ with stop signal timed out|Killing container \S+ failed|Error (?:stopping|deleting) network"
+    r"|Stopping container \S+ with stop signal(?:\(\w*\))? timed out"  # CRI-O names the signal from 1.33 on
+    r"|Killing container \S+ failed|Error (?:stopping|deleting) network"
 )
-_UID = re.compile(r"\b[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|(?<=pod)[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}")  # fmt: skip
+# These quote a container's spec, its commands or its output.
+_OF_RUNNING = re.compile(r"(?i)start|creat|pull|RunPodSandbox|hook|probe|exec|attach|log|Error syncing")
+_IS_GONE = re.compile(r"code = NotFound|not found$")  # which every pod's removal brings about
+_UID = re.compile(r"(?:\b(?<!pvc-)|(?<=pod))[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}")  # pvc-UID is a volume
 _ID = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
@@ -53,108 +59,119 @@ class LogLine(Record):
     quote: Quote
     about: list[str]  # pods by UID or as namespace/name, and containers and sandboxes by short ID
 
-
-class _KubeletError(NamedTuple):
-    text: str | None  # None for an error of an unknown form
-    whom: str  # the text that says which pod it is about
+    def __post_init__(self) -> None:
+        self.about = [mask(name, _LONGEST_NAME) for name in self.about]  # an older recording has whole errors here
 
 
-Entry = tuple[float | None, str]  # one line of a log, and its time
+class _Form(Enum):
+    KNOWN = auto()
+    UNRECOGNISED = auto()  # the kubelet cannot go on with the pod, for a reason that we do not know
+    INCIDENTAL = auto()  # any other error that mentions the pod
 
 
-def _unquoted(text: str) -> str:
-    return re.sub(r"\\(.)", lambda match: {"n": "\n", "t": "\t"}.get(match[1], match[1]), text)
+class _Error(NamedTuple):
+    text: str
+    about: list[str]
+    form: _Form = _Form.KNOWN
 
 
-def _fields(text: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name, quoted, block in _FIELD.findall(text):
-        found.setdefault(name, _unquoted(quoted) or block.strip())
-    return found
+def _distinct(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(islice(names, 4 * _MOST_NAMES)))[:_MOST_NAMES]
 
 
-def _joined(newest_first: Iterable[Entry]) -> Iterator[Entry]:
-    """An error of several lines arrives as several entries."""
-    rest = deque[str](maxlen=_MOST_CONTINUED)
-    for at, line in newest_first:
-        if line.startswith(_CONTINUES):
-            rest.appendleft(line)
-        else:
-            yield at, "\n".join((line, *rest))
-            rest.clear()
+def _uids_in(text: str) -> list[str]:
+    return _distinct(uid[0].replace("_", "-") for uid in _UID.finditer(text))
 
 
-def _of_the_kubelet(message: str, fields: dict[str, str]) -> _KubeletError | None:
+def _incidental(message: Message, error: str, about: list[str]) -> _Error | None:
+    if not message.is_error or _OF_RUNNING.search(message.text, 0, 100) or _IS_GONE.search(error):
+        return None
+    return _Error(f"{message.text}: {error}" if error else message.text, about, _Form.INCIDENTAL)
+
+
+def _of_the_kubelet(message: Message) -> _Error | None:
+    text, fields = message.text, message.fields
     error = fields.get("err", "")
-    if operation := _OPERATION.match(message) or _OPERATION.match(error):
-        return _KubeletError(operation[1], operation[1]) if _UNMOUNT.match(operation[1]) else None
-    if _UNMOUNT.match(message):
-        return _KubeletError(error or message, error or message)
+    if operation := _OPERATION.match(text) or _OPERATION.match(error):
+        return _Error(operation[1], _uids_in(operation[1])) if _UNMOUNT.match(operation[1]) else None
+    if _UNMOUNT.match(text):
+        return _Error(error or text, _uids_in(error or text))
+    if not error:
+        return None
     pod = fields.get("podUID") or fields.get("podName") or fields.get("pod")
-    if message in _KUBELET and error and _KUBELET[message].match(error):
-        text = error if message.startswith(("Error syncing", "There were")) else f"{message}: {error}"
-        return _KubeletError(text, pod or fields.get("cgroupName") or error)
-    if message == _SYNC_FAILED and pod and not _OF_STARTING.match(error):
-        return _KubeletError(None, pod)
-    return None
+    about = (_uids_in(pod) or [pod[:_LONGEST_NAME]]) if pod else []
+    if text in _KUBELET and _KUBELET[text].match(error):
+        said = error if text.startswith(("Error syncing", "There were")) else f"{text}: {error}"
+        return _Error(said, about or _uids_in(fields.get("cgroupName") or error))
+    if text == _SYNC_FAILED and not _OF_STARTING.match(error):
+        return _Error(error, about, _Form.UNRECOGNISED)
+    return _incidental(message, error, about)
 
 
-def _from_klog(rest: str) -> _KubeletError | None:
-    if structured := re.match(_STRING, rest):
-        fields = _fields(rest[structured.end() :])
-        if cgroup := re.search(r" cgroupName=(\[.*?\])", rest):
-            fields["cgroupName"] = cgroup[1]
-        return _of_the_kubelet(_unquoted(structured[1]), fields)
-    return _of_the_kubelet(rest, {})
+def _of_the_runtime(message: Message) -> _Error | None:
+    error = message.fields.get("error", "")
+    ids = _distinct(found[1] for text in (message.text, message.fields.get("id", "")) for found in _ID.finditer(text))
+    return _Error(error or message.text, ids) if _RUNTIME.match(message.text) else _incidental(message, error, ids)
 
 
-def _from_json(line: str) -> _KubeletError | None:
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    pod = entry.get("pod")
-    named = {"pod": f"{pod.get('namespace')}/{pod.get('name')}"} if isinstance(pod, dict) else {}
-    return _of_the_kubelet(str(entry.get("msg")), {key: str(value) for key, value in entry.items()} | named)
+def _errors(newest_first: Iterable[Entry]) -> Iterator[tuple[float | None, Speaker, _Error]]:
+    seen = set()  # some errors are logged ten times a second
+    for at, line in joined(newest_first):
+        body = hash(line.partition("] ")[2] if line.startswith(tuple("IWEF")) else line)  # without klog's time
+        if body in seen:
+            continue
+        seen.add(body)
+        if message := parse(line):
+            error = _of_the_kubelet(message) if message.speaker is Speaker.KUBELET else _of_the_runtime(message)
+            if error and error.about:
+                yield at, message.speaker, error
 
 
-def _known(at: float | None, line: str) -> LogLine | None:
-    if logfmt := _LOGFMT.match(line):
-        message = _unquoted(logfmt[2])
-        if "component=" in logfmt[3] and (wrapped := _known(at, message)):  # k0s wraps its children's lines
-            return wrapped
-        if logfmt[1] in ("error", "warning") and _RUNTIME.match(message):
-            ids, error = _ID.findall(message), _fields(logfmt[3]).get("error")
-            return LogLine(quote(Speaker.RUNTIME, error or message, at), ids) if ids else None
-        return None
-    klog = _KLOG.match(line)
-    found = _from_klog(klog[1]) if klog else _from_json(line) if line.startswith('{"') else None
-    if found is None:
-        return None
-    error, whom = found
-    # A claim's volume is named pvc-UID, which is not the pod's.
-    uids = [uid.replace("_", "-") for uid in _UID.findall(re.sub(r"pvc-[0-9a-f-]{36}", "", whom))]
-    said = quote(Speaker.KUBELET, error or _UNRECOGNISED, at)
-    said.unrecognised = error is None
-    return LogLine(said, list(dict.fromkeys(uids))[:4] or [whom[:320]])
+def _newest_errors(batches: Iterable[Iterable[Entry]]) -> list[LogLine]:
+    """The batches are oldest first, and the entries of each are newest first."""
+    kept: dict[tuple[str, ...], LogLine] = {}  # newest first
+    for batch in batches:
+        found: dict[tuple[str, ...], LogLine] = {}
+        room = {False: MOST_LINES, True: _MOST_INCIDENTAL}  # by whether a line is incidental
+        for at, speaker, error in _errors(batch):
+            key, is_incidental = (error.text[:90], *error.about), error.form is _Form.INCIDENTAL
+            if key not in found and room[is_incidental]:
+                room[is_incidental] -= 1
+                said = quote(speaker, error.text, at)
+                said.unrecognised, said.incidental = error.form is not _Form.KNOWN, is_incidental
+                found[key] = LogLine(said, error.about)
+        for key, line in kept.items():
+            if key not in found and room[line.quote.incidental]:
+                room[line.quote.incidental] -= 1
+                found[key] = line
+        kept = found
+    return list(reversed(kept.values()))
 
 
-def known_lines(entries: Iterable[Entry]) -> list[LogLine]:
-    """Oldest first, as the entries must be."""
-    return known_lines_backwards(reversed(list(entries)))
+def _batches(oldest_first: Iterable[Entry]) -> Iterator[Iterable[Entry]]:
+    """A batch ends between two messages, unless one message fills it twice over."""
+    batch: list[Entry] = []
+    size = 0
+    for entry in oldest_first:
+        if size > (2 * _BATCH_CHARACTERS if is_continuation(entry[1]) else _BATCH_CHARACTERS):
+            yield reversed(batch)
+            batch, size = [], 0
+        batch.append(entry)
+        size += len(entry[1]) + _ENTRY_OVERHEAD
+    yield reversed(batch)
+
+
+def known_lines(oldest_first: Iterable[Entry]) -> list[LogLine]:
+    """The result is oldest first, and of an error that repeats, the last stands. The log may have any length."""
+    return _newest_errors(_batches(oldest_first))
 
 
 def known_lines_backwards(newest_first: Iterable[Entry]) -> list[LogLine]:
-    """The result is oldest first, and of an error that repeats, the last stands. It holds one entry at a time."""
-    found: dict[tuple[str, ...], LogLine] = {}
-    seen = set()  # some errors are logged ten times a second
-    for at, text in _joined(newest_first):
-        if (body := hash(text.partition("] ")[2] or text)) not in seen and len(found) < MOST_LINES:
-            seen.add(body)
-            if line := _known(at, text):
-                found.setdefault((line.quote.text[:60], *line.about), line)
-    return list(reversed(found.values()))
+    """As `known_lines`, but it holds only one entry at a time."""
+    return _newest_errors([newest_first])
 
 
 def quotes_about(lines: Iterable[LogLine], names: Collection[str]) -> list[Quote]:
-    return [line.quote for line in lines if any(name in names for name in line.about)][-_MOST_PER_POD:]
+    quotes = [line.quote for line in lines if any(name in names for name in line.about)]
+    incidental = [said for said in quotes if said.incidental][-_MOST_INCIDENTAL_PER_POD:]
+    return incidental + [said for said in quotes if not said.incidental][-_MOST_PER_POD:]

@@ -98,14 +98,19 @@ def device_failures(case: Case) -> list[Quote]:
     return [said for said in failures(case) if said.source != Speaker.RUNTIME and UNPREPARE.match(said.text)]
 
 
-def unrecognised_failures(case: Case) -> list[Quote]:
-    """The kubelet's errors of an unknown form, since the pod was deleted."""
+def unknown_errors_of(case: Case) -> list[Quote]:
+    """The errors of an unknown form since the pod was deleted, oldest first."""
     pod = case.pod
     if pod is None or pod.deadline is None or pod.kubelet_is_done:
         return []
     deleted_at = pod.deadline - pod.grace_seconds
     recent = [said for said in _all(case) if said.unrecognised and not _is_old(case, said)]
     return [said for said in recent if (_seconds(said) or deleted_at) >= deleted_at]
+
+
+def unrecognised_failures(case: Case) -> list[Quote]:
+    """Those of them by which the kubelet says that it cannot go on with the pod."""
+    return [said for said in unknown_errors_of(case) if not said.incidental]
 
 
 def steps_after_the_unmount(case: Case) -> list[Quote]:

@@ -75,8 +75,8 @@ def _reported_doubt(case: Case) -> str | None:
         return "The kernel shows nothing of the pod, but the runtime fails to stop it, and may still hold its address."
     if reports.runtime_conditions(case):
         return "The kernel shows nothing of the pod, but the node reports that its runtime is not healthy."
-    if reports.unrecognised_failures(case):
-        return "The kernel shows nothing of the pod, but the kubelet logs an error for it that podthaw does not know."
+    if unrecognised := reports.unrecognised_failures(case):
+        return f"The kernel shows nothing of the pod, but {reports.reported(unrecognised[-1], 300)}"
     return None
 
 

@@ -51,8 +51,8 @@ def _summary(case: Case) -> tuple[str, str]:
         return f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go.", "Unknown"
     if errors:
         return f"No cause was found, but {reported(errors[0])}", "Unknown"
-    if unrecognised_failures(case):
-        return "The kubelet logs an error for the pod that podthaw does not know, and so does not quote.", "Unknown"
+    if unrecognised := unrecognised_failures(case):
+        return f"No cause was found, but {reported(unrecognised[-1])}", "Unknown"
     if pod and _only_the_delete_is_left(case):
         seen = "Nothing of the pod is left on the node" if evidence else "The pod's containers have ended"
         unseen = "" if evidence else " There is no fresh evidence from the node, so a volume could be stuck as well."
