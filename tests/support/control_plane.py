@@ -17,7 +17,8 @@ from scripts import tools
 from tests.support.kube import BIN, TOP, Kube, until
 
 CONTROLLERS = (
-    "garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller,resourcequota-controller"
+    "garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller,resourcequota-controller,"
+    "serviceaccount-token-controller"
 )
 
 
@@ -90,6 +91,7 @@ class Program(Process):
 
 class ControlPlane:
     def __init__(self, folder, controllers=True):
+        """`controllers` can name more of them to run, with commas between."""
         self.folder, self.port, programs = Path(folder), free_port(), tools.ensure("cluster")
         self.ca, key, token = self.folder / "tls.crt", self.folder / "key.pem", secrets.token_hex(16)
         openssl = f"req -x509 -newkey rsa:2048 -nodes -keyout {key} -out {self.ca} -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
@@ -103,6 +105,7 @@ class ControlPlane:
             f"--endpoint-reconciler-type=none --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount --allow-privileged "
             f"--tls-cert-file={self.ca} --tls-private-key-file={key} --token-auth-file={self.folder}/tokens.csv "
             f"--service-account-issuer=https://test.invalid --service-account-key-file={key} --service-account-signing-key-file={key} "
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement "  # as on OpenShift
             f"--service-cluster-ip-range=10.96.0.0/24 --admission-control-config-file={TOP}/tests/support/admission.yaml",
         }
         self.processes = {
@@ -110,13 +113,15 @@ class ControlPlane:
         }
         self.home = NAMESPACE
         self.admin_token, self.kube = token, Kube(self.kubeconfig(token))
+        chosen = f"{CONTROLLERS},{controllers}" if isinstance(controllers, str) else CONTROLLERS
         self._controllers = controllers and [
             programs / "kube-controller-manager",
             *(
                 f"--kubeconfig={self.kube.kubeconfig}",
                 "--leader-elect=false",
                 "--secure-port=0",
-                f"--controllers={CONTROLLERS}",
+                f"--controllers={chosen}",
+                f"--service-account-private-key-file={key}",
             ),
         ]
 
