@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import socket
+import ssl
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,6 +48,9 @@ def run_kopf(registry: kopf.OperatorRegistry, client: Client) -> None:
         def as_http_headers(self) -> dict[str, str]:
             """The API server takes the field manager of kopf's patches from the user agent."""
             return super().as_http_headers() | {"User-Agent": client.agent}
+
+        def as_ssl_context(self) -> ssl.SSLContext:
+            return client.tls_context()
 
     async def login(**_: Any) -> kopf.ConnectionInfo:
         # kopf gives up on credentials that it has seen fail, so each login differs, if only by its priority.

@@ -7,6 +7,7 @@ import codecs
 import json
 import os
 import re
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from email.utils import mktime_tz, parsedate_tz
@@ -102,16 +103,11 @@ class Client:
     def connection(self) -> Json:
         """The present credentials, in the terms of kopf's ConnectionInfo."""
         scheme, _, token = self._connection.headers().get("Authorization", "").partition(" ")
-        settings = self._connection.settings
-        return {
-            "server": settings.host,
-            "ca_path": settings.ssl_ca_cert,
-            "insecure": not settings.verify_ssl,
-            "scheme": scheme or None,
-            "token": token or None,
-            "certificate_path": settings.cert_file,
-            "private_key_path": settings.key_file,
-        }
+        return {"server": self.server, "scheme": scheme or None, "token": token or None}
+
+    def tls_context(self) -> ssl.SSLContext:
+        """A new one with the cluster's CA and our client certificate, for kopf."""
+        return self._connection.tls_context()
 
     def now(self) -> float:
         """The time by the API server's clock, which every timestamp that podthaw writes or judges follows."""

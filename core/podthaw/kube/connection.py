@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import ssl
 import threading
 import time
 from contextlib import suppress
@@ -18,6 +19,7 @@ from podthaw.api.record import Json
 from podthaw.errors import UnusableInput, first_line
 from podthaw.kube.exec_plugin import run_plugin
 from podthaw.kube.kubeconfig import Choice, choose, files_named
+from podthaw.kube.tls import client_context
 
 _OWN_CREDENTIALS = {"token", "tokenFile", "username", "client-certificate", "client-certificate-data"}
 _SHORTEST_CREDENTIAL_SECONDS = 10  # for a plugin whose clock says that everything has expired
@@ -60,6 +62,11 @@ def _choose_proxy(settings: Configuration, cluster: Json) -> None:
     settings.proxy = proxy and proxy.replace("socks5://", "socks5h://", 1)
 
 
+def _tls_file_versions(settings: Configuration) -> list[tuple[int, int]]:
+    paths = filter(None, (settings.ssl_ca_cert, settings.cert_file, settings.key_file))
+    return [(stat.st_mtime_ns, stat.st_size) for stat in map(os.stat, paths)]
+
+
 class Connection:
     def __init__(self, path: str | None, context: str | None, impersonation: Impersonation) -> None:
         """Uses the given kubeconfig, else KUBECONFIG, else ~/.kube/config, else the pod's service account."""
@@ -98,13 +105,31 @@ class Connection:
         else:
             loaders.load_incluster_config(settings)
         self.settings = settings
-        self.pool: urllib3.PoolManager = RESTClientObject(settings).pool_manager
+        self._make_pool()
+
+    def tls_context(self) -> ssl.SSLContext:
+        settings = self.settings
+        return client_context(settings.ssl_ca_cert, settings.cert_file, settings.key_file, settings.verify_ssl)
+
+    def _make_pool(self) -> None:
+        versions = _tls_file_versions(self.settings)
+        context = self.settings.proxy_ssl_context = self.tls_context()
+        pool: urllib3.PoolManager = RESTClientObject(self.settings).pool_manager
+        # Given the files too, urllib3 would load them again for each connection, while other threads use the context.
+        pool.connection_pool_kw.update(ssl_context=context, ca_certs=None, cert_file=None, key_file=None)
+        self.pool, self._tls_versions = pool, versions
+
+    def _follow_rotated_certificates(self) -> None:
+        with suppress(OSError):  # a file that is missing or half written: keep what was loaded, and try again next time
+            if _tls_file_versions(self.settings) != self._tls_versions:
+                self._make_pool()
 
     def headers(self) -> urllib3.HTTPHeaderDict:
         """The credentials for the next request. A plugin's are kept until they have expired."""
         with self._lock:
             if time.time() >= self._expires_at:
                 self._load()
+            self._follow_rotated_certificates()
         headers = urllib3.HTTPHeaderDict(self._impersonation)
         headers.update({auth["key"]: auth["value"] for auth in self.settings.auth_settings().values() if auth["value"]})
         return headers
