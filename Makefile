@@ -31,7 +31,7 @@ demo: $(VENV)  ## a throwaway cluster, a busy pod, a full one, and one that hang
 down: $(VENV)  ## removes the throwaway cluster
 	@scripts/cluster down
 
-image:  ## IMAGE=name:tag chooses the name
+image:  ## IMAGE=name chooses the repository; prints the name of this very build
 	@scripts/image
 
 manifests: $(VENV)  ## the CRDs, install.yaml and the chart, from the records and manifests/base

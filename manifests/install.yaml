@@ -3,6 +3,8 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: podthaw-system
+  # Without this, OpenShift adds the cluster's default node selector, and keeps the sidecar off the other nodes.
+  annotations: {openshift.io/node-selector: ""}
   labels:
     # The sidecar is privileged. The operator would meet the restricted standard.
     pod-security.kubernetes.io/enforce: privileged
@@ -35,7 +37,7 @@ spec:
     served: true
     storage: true
     additionalPrinterColumns:
-    - {name: Mode, type: string, jsonPath: .spec.remediation.mode}
+    - {name: Mode, type: string, jsonPath: .status.mode}
     - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
     - {name: Status, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message'}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
@@ -151,11 +153,11 @@ spec:
                 type: object
                 properties:
                   mode:
-                    description: Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods, and
-                      does what is approved. Quote "Off" in YAML.
+                    description: 'Off only diagnoses, and refuses inspections. DryRun records what it would do. Safe kills
+                      and thaws frozen pods, and does what is approved. Quote "Off" in YAML. Default: the mode that podthaw
+                      was installed with.'
                     type: string
                     enum: [DryRun, 'Off', Safe]
-                    default: Safe
                   killUnkilled: {description: 'Also kill tasks that the kubelet failed to kill (causes NotKilled, HookRunning
                       and NeverStarted).', type: boolean, default: false}
                   forceDelete: {description: Also force-delete a pod once fresh evidence proves that nothing of it is left
@@ -200,7 +202,8 @@ spec:
                 description: Whether pods can be inspected, and what an inspection may do beyond the default.
                 type: object
                 properties:
-                  enabled: {description: 'Carry out inspections. False refuses every one, whoever asks.', type: boolean, default: true}
+                  enabled: {description: 'Carry out inspections. False refuses every one, whoever asks, and so does the mode
+                      Off.', type: boolean, default: true}
                   arguments: {description: Show masked command lines in the inspections of every namespace., type: boolean,
                     default: false}
                   jvms: {description: 'In every namespace, let an inspection signal a JVM to have it write the names of its
@@ -226,6 +229,7 @@ spec:
             type: object
             properties:
               observedGeneration: {description: The metadata.generation that this describes., type: integer}
+              mode: {description: The remediation mode in force., type: string}
               desiredSidecars: {description: Nodes that should run a sidecar., type: integer}
               readySidecars: {description: Nodes that run a ready one., type: integer}
               conditions:
@@ -2722,6 +2726,19 @@ metadata: {name: podthaw-metrics}
 rules:
   - {nonResourceURLs: [/metrics], verbs: [get]}
 ---
+# OpenShift admits a privileged pod only if its service account may use that SCC. Elsewhere this grants nothing.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podthaw-sidecar-scc, namespace: podthaw-system}
+rules:
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: podthaw-sidecar-scc, namespace: podthaw-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podthaw-sidecar-scc}
+subjects: [{kind: ServiceAccount, name: podthaw-sidecar, namespace: podthaw-system}]
+---
 # The policies know podthaw's service accounts by name, in any namespace, since Kustomize does not rewrite CEL.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -2996,8 +3013,8 @@ spec:
       terminationGracePeriodSeconds: 0
       nodeSelector: {kubernetes.io/os: linux}
       securityContext:
+        # The image's user is 65532. It is not pinned here, since OpenShift assigns one and refuses any other.
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator

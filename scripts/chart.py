@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from podthaw.api.installation import DEFAULT_MODE_VARIABLE
 from podthaw.api.record import NAMESPACE
 
 Document = dict[str, Any]
@@ -41,8 +42,14 @@ def _literal(value: object) -> str:
     return f"(fromJson `{json.dumps(value)}`)" if value else "(dict)"
 
 
-def _operator_values(template: Template, deployment: Document) -> None:
-    pod_template = deployment["spec"]["template"]
+def _default_mode(template: Template, container: Document) -> None:
+    """Helm creates the PodthawConfig after the operator, which must not run in another mode until then."""
+    mode = 'dig "remediation" "mode" "" (.Values.config | default dict)'
+    own, variable = _literal({"env": container["env"]}), f'dict "name" "{DEFAULT_MODE_VARIABLE}" "value" ({mode})'
+    container["env"] = template.value(f'concat (get {own} "env") (ternary (list) (list ({variable})) (empty ({mode})))')
+
+
+def _pod_values(template: Template, pod_template: Document) -> None:
     pod, labels = pod_template["spec"], pod_template["metadata"]["labels"]
     container = pod["containers"][0]
     pod_template["metadata"]["labels"] = template.merged(labels, ".Values.commonLabels")
@@ -63,8 +70,10 @@ def _templated(document: Document, labels: tuple[str, ...]) -> str:
     document["metadata"]["labels"] = template.merged(
         document["metadata"].get("labels"), *labels, ".Values.commonLabels"
     )
+    if kind in ("Deployment", "Job"):
+        _pod_values(template, document["spec"]["template"])
     if kind == "Deployment":
-        _operator_values(template, document)
+        _default_mode(template, document["spec"]["template"]["spec"]["containers"][0])
     if kind == "NetworkPolicy":
         rule = document["spec"]["ingress"][0]
         rule["from"] = template.value(f'.Values.networkPolicy.from | default (get {_literal(rule)} "from")')
@@ -74,6 +83,21 @@ def _templated(document: Document, labels: tuple[str, ...]) -> str:
 
 def _only_if(condition: str, text: str) -> str:
     return f"{{{{- if {condition} }}}}\n{text}{{{{- end }}}}\n"
+
+
+def pre_upgrade_hook(manifest: str) -> str:
+    """Helm creates the objects in the order of their weights, and deletes them once the last has finished."""
+    documents = list(yaml.safe_load_all(manifest))
+    for weight, document in enumerate(documents):
+        # A Job that has failed stays, for its log.
+        when_deleted = "hook-succeeded" if document["kind"] == "Job" else "hook-succeeded,hook-failed"
+        document["metadata"]["annotations"] = {
+            "helm.sh/hook": "pre-upgrade",
+            "helm.sh/hook-weight": str(weight),
+            "helm.sh/hook-delete-policy": f"before-hook-creation,{when_deleted}",
+        }
+    when = 'and .Release.IsUpgrade (lookup "v1" "Namespace" "" $namespace)'  # a failed install may have made none
+    return template_of([yaml.safe_dump_all(documents, sort_keys=False)], when)
 
 
 def template_of(manifests: list[str], condition: str | None = None, labels: tuple[str, ...] = ()) -> str:

@@ -1,12 +1,14 @@
-"""Writes the files that follow from others: the CRDs, install.yaml, the PrometheusRule and the chart's templates."""
+"""Writes the files that follow from others: the CRDs, install.yaml, the PrometheusRule and most of the chart."""
 
+import json
 from pathlib import Path
 
 import yaml
 
 from podthaw.api.crds import DEFINITIONS, custom_resource_definition
 from podthaw.api.record import NAMESPACE
-from scripts.chart import template_of
+from scripts.chart import pre_upgrade_hook, template_of
+from scripts.values_schema import values_schema
 
 TOP = Path(__file__).resolve().parent.parent
 BASE, MONITORING, CHART = TOP / "manifests/base", TOP / "manifests/monitoring", TOP / "charts/podthaw"
@@ -26,6 +28,7 @@ def generated() -> dict[Path, str]:
     crds = dump(*map(custom_resource_definition, DEFINITIONS))
     names = yaml.safe_load((BASE / "kustomization.yaml").read_text())["resources"]
     parts = {name: crds if name == "crds.yaml" else (BASE / name).read_text() for name in names}
+    without_crds = [text for name, text in parts.items() if name != "crds.yaml"]
     rule = dump(
         {
             "apiVersion": "monitoring.coreos.com/v1",
@@ -39,9 +42,11 @@ def generated() -> dict[Path, str]:
     files = {
         BASE / "crds.yaml": crds,
         TOP / "manifests/install.yaml": "---\n".join(parts.values()),
+        TOP / "cli/podthaw_cli/objects.yaml": "---\n".join(without_crds),
         MONITORING / "prometheus-rule.yaml": rule,
         CHART / "crds/crds.yaml": crds,
-        CHART / "templates/podthaw.yaml": template_of([text for name, text in parts.items() if name != "crds.yaml"]),
+        CHART / "templates/podthaw.yaml": template_of(without_crds),
+        CHART / "templates/upgrade-crds.yaml": pre_upgrade_hook((TOP / "manifests/helm-hook.yaml").read_text()),
         CHART / "templates/monitoring.yaml": template_of(
             monitoring, ".Values.monitoring", (".Values.monitoringLabels",)
         ),
@@ -49,7 +54,8 @@ def generated() -> dict[Path, str]:
             network_policy, "(.Values.networkPolicy | default dict).enabled"
         ),
     }
-    return {path: NOTICE + text for path, text in files.items()}
+    schema = {CHART / "values.schema.json": json.dumps(values_schema(), indent=2) + "\n"}
+    return {path: NOTICE + text for path, text in files.items()} | schema
 
 
 if __name__ == "__main__":

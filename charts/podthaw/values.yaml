@@ -18,15 +18,15 @@ priorityClassName: system-cluster-critical  # "" for none
 # Labels for every object of the chart, and for the operator's pod.
 commonLabels: {}
 
-# The spec of the PodthawConfig. Empty leaves the defaults.
+# The spec of the PodthawConfig. Empty leaves the defaults. To start in DryRun: {remediation: {mode: DryRun}}
 config: {}
 
-# A PodMonitor and alert rules, for the Prometheus Operator.
+# A PodMonitor with a token that may only read /metrics, and alert rules, for the Prometheus Operator.
 monitoring: false
 # Their labels. kube-prometheus-stack takes only those with {release: ITS-RELEASE-NAME}.
 monitoringLabels: {}
 
-# Who may reach /metrics and /usage. `podthaw top` asks sidecars through the API server, so add its addresses for that.
+# Who may reach podthaw's ports.
 networkPolicy:
   enabled: false
   from: []  # NetworkPolicy peers. Empty means the namespace "monitoring"

@@ -236,6 +236,41 @@ def capture(scope: Scope, **options: Any) -> None:
 
 
 @podthaw.command()
+@scoped(*CONNECTION)
+@click.option("--image", metavar="NAME", help="podthaw's image. Default: the one that is installed.")
+@click.option(
+    "--mode", type=click.Choice(["Off", "DryRun", "Safe"]), help="Of remediation. Default: the present one, or Safe."
+)
+@click.option(
+    "--image-pull-secret", "pull_secrets", metavar="NAME", multiple=True, help="Default: the present ones. Repeatable."
+)
+@click.option(
+    "--timeout", type=click.IntRange(0), default=600, metavar="SECONDS", help="0 does not wait. Default: 600."
+)
+def install(scope: Scope, **options: Any) -> int:
+    """Install or upgrade podthaw with kubectl apply, and wait for it. Exit 1 unless it gets ready."""
+    from podthaw_cli.commands.install import run_install
+
+    return run_install(scope, **options)
+
+
+@podthaw.command()
+@scoped(*CONNECTION)
+@click.option("--keep-history", is_flag=True, help="Leave each node's history on its disk.")
+@click.option("--image", metavar="NAME", help="For the pods that delete the history. Default: the sidecars'.")
+@click.option(
+    "--history-path", "history_paths", metavar="DIR", multiple=True, help="A further folder of history. Repeatable."
+)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option("--timeout", type=click.IntRange(1), default=300, metavar="SECONDS", help="For each node. Default: 300.")
+def uninstall(scope: Scope, **options: Any) -> int:
+    """Remove podthaw, its records, and its history on every node. Exit 1 if a node was not reached."""
+    from podthaw_cli.commands.uninstall import run_uninstall
+
+    return run_uninstall(scope, **options)
+
+
+@podthaw.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
     """Print a script that completes podthaw in the shell."""

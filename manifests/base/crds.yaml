@@ -15,7 +15,7 @@ spec:
     served: true
     storage: true
     additionalPrinterColumns:
-    - {name: Mode, type: string, jsonPath: .spec.remediation.mode}
+    - {name: Mode, type: string, jsonPath: .status.mode}
     - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
     - {name: Status, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message'}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
@@ -131,11 +131,11 @@ spec:
                 type: object
                 properties:
                   mode:
-                    description: Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods, and
-                      does what is approved. Quote "Off" in YAML.
+                    description: 'Off only diagnoses, and refuses inspections. DryRun records what it would do. Safe kills
+                      and thaws frozen pods, and does what is approved. Quote "Off" in YAML. Default: the mode that podthaw
+                      was installed with.'
                     type: string
                     enum: [DryRun, 'Off', Safe]
-                    default: Safe
                   killUnkilled: {description: 'Also kill tasks that the kubelet failed to kill (causes NotKilled, HookRunning
                       and NeverStarted).', type: boolean, default: false}
                   forceDelete: {description: Also force-delete a pod once fresh evidence proves that nothing of it is left
@@ -180,7 +180,8 @@ spec:
                 description: Whether pods can be inspected, and what an inspection may do beyond the default.
                 type: object
                 properties:
-                  enabled: {description: 'Carry out inspections. False refuses every one, whoever asks.', type: boolean, default: true}
+                  enabled: {description: 'Carry out inspections. False refuses every one, whoever asks, and so does the mode
+                      Off.', type: boolean, default: true}
                   arguments: {description: Show masked command lines in the inspections of every namespace., type: boolean,
                     default: false}
                   jvms: {description: 'In every namespace, let an inspection signal a JVM to have it write the names of its
@@ -206,6 +207,7 @@ spec:
             type: object
             properties:
               observedGeneration: {description: The metadata.generation that this describes., type: integer}
+              mode: {description: The remediation mode in force., type: string}
               desiredSidecars: {description: Nodes that should run a sidecar., type: integer}
               readySidecars: {description: Nodes that run a ready one., type: integer}
               conditions:

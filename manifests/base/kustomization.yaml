@@ -8,6 +8,7 @@ resources:
   - sidecar-rbac.yaml
   - user-rbac.yaml
   - metrics-rbac.yaml
+  - openshift.yaml
   - admission.yaml
   - flow-control.yaml
   - operator.yaml

@@ -19,8 +19,8 @@ spec:
       terminationGracePeriodSeconds: 0
       nodeSelector: {kubernetes.io/os: linux}
       securityContext:
+        # The image's user is 65532. It is not pinned here, since OpenShift assigns one and refuses any other.
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator

@@ -39,7 +39,8 @@ class HealthCheck:
                 HealthProblem("ReconcileFailed", f"It cannot deploy the sidecars: {clip(context.deploy_problem, 400)}")
             )
         bare = [s.node for s in self._sidecars if s.node and any(p.reason == "NoSidecar" for p in s.problems)]
-        health = OperatorHealth(self._version, refused, problems, bare[:_MOST_NAMED])
+        mode = context.config.remediation.mode if context.informed else None
+        health = OperatorHealth(self._version, refused, problems, bare[:_MOST_NAMED], mode)
         context.leadership.annotations = {HEALTH_ANNOTATION: msgspec.json.encode(health).decode()}
         return health
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from podthaw.api.installation import OPERATOR_NAME
 from podthaw.api.kinds import CONFIG_MAP, DEPLOYMENT, POD
 from podthaw.api.record import Json, parse_time
 from podthaw.kube.loops import Loop
@@ -20,7 +21,6 @@ from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.history.placements import KEPT_SECONDS, Placement, Placements, decode, encode
 from podthaw.rules.history.transport import Unreadable
 from podthaw_operator.context import Context
-from podthaw_operator.deploy.deployer import OPERATOR_NAME
 
 log = logging.getLogger(__name__)
 

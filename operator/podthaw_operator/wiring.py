@@ -10,6 +10,7 @@ from typing import Any
 
 import kopf
 
+from podthaw.api.installation import SIDECAR_NAME
 from podthaw.api.kinds import CONFIG_MAP, DAEMON_SET, DEPLOYMENT, INSPECTION, STUCK_POD, Kind
 from podthaw.api.record import NODE_LABEL
 from podthaw.kube import lease
@@ -18,7 +19,7 @@ from podthaw.kube.loops import Backoff, Loop
 from podthaw.kube.watch_cache import WatchCache
 from podthaw_operator import metrics
 from podthaw_operator.context import Context
-from podthaw_operator.deploy import daemonset, handlers
+from podthaw_operator.deploy import handlers
 from podthaw_operator.deploy.deployer import Deployer
 from podthaw_operator.health import HealthCheck
 from podthaw_operator.history_requests import HistoryRequests
@@ -125,7 +126,7 @@ class Operator:
             return kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
 
         async def deployed(name: str, meta: kopf.Meta, resource: kopf.Resource, **_: Any) -> None:
-            if (resource.plural, name) == (DAEMON_SET.plural, daemonset.NAME):
+            if (resource.plural, name) == (DAEMON_SET.plural, SIDECAR_NAME):
                 self._heard_version, self._deaf_checks = meta["resourceVersion"], []
             self._repairing.wake()
 

@@ -160,6 +160,8 @@ def test_kopf_handles_the_config_retries_a_refusal_and_leaves_only_status(world,
     kube.configure(resources={"requests": {"memory": "2Gi"}, "limits": {"memory": "1Gi"}})
     until(lambda: (notes("progress.deploy.retries") or 0) >= 2, 30)
     assert "resources.requests" in notes("progress.deploy.message") and condition(kube, "Degraded")["status"] == "True"
+    # Once the health check has seen the refusal, going back to the DaemonSet that is there must clear it too.
+    until(lambda: "refuses daemonsets" in kube.cli("status", status=(0, 1)).stdout, 30)
     kube.configure(intervals={"sampleSeconds": 7})
     until(lambda: condition(kube, "Degraded").get("status") == "False", 10)
     until(lambda: '"sampleSeconds":7' in (notes("last-handled-configuration") or "").replace(" ", ""))

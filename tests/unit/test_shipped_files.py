@@ -12,6 +12,7 @@ from podthaw.api.stuck import Action, Cause
 from podthaw.api.usage import CONDITIONS
 from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.stuck.steps import STEPS, render
+from podthaw_cli.sources.installation import shipped_objects
 from scripts import generate, tools
 from tests.support.contract import contract
 from tests.support.in_process import in_process
@@ -60,6 +61,27 @@ def test_helm_values(helm):
     pod = found["Deployment", "podthaw-system", "podthaw-operator"]["spec"]["template"]["spec"]
     assert (pod["containers"][0]["image"], pod["imagePullSecrets"]) == ("example.test/p:2", [{"name": "pull"}])
     assert found["PodthawConfig", None, "default"]["spec"] == {"remediation": {"mode": "DryRun"}}
+    assert {"name": "PODTHAW_DEFAULT_MODE", "value": "DryRun"} in pod["containers"][0]["env"]
+
+
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [
+        ("remediation.mode=DryRun", "remediation"),
+        ("config.mode=DryRun", "mode"),
+        ("config.remediation.mode=dryrun", "DryRun"),
+        ("config.remediation.mode=false", "mode"),  # an Off with no quotes
+        ("image=example.test/p:2", "image"),
+        ("networkPolicy.enable=true", "enable"),
+    ],
+)
+def test_helm_refuses_a_value_that_it_would_ignore(helm, value, named):
+    with pytest.raises(AssertionError, match=f"(?s)specifications of the schema.*{named}"):
+        helm(f"--set={value}")
+
+
+def test_the_command_installs_what_the_manifest_does():
+    assert objects(yaml.safe_dump_all(shipped_objects("podthaw-system"))) == objects(INSTALL.read_text())
 
 
 def test_the_operators_pod_labels_and_any_namespace(helm, tmp_path):
@@ -83,7 +105,9 @@ def test_the_operators_pod_labels_and_any_namespace(helm, tmp_path):
     assert template["metadata"]["labels"].items() >= {("team", "sre"), ("app.kubernetes.io/component", "operator")}
     ours = {key: document for key, document in found.items() if key[0] != "CustomResourceDefinition"}
     assert all(document["metadata"]["labels"]["team"] == "sre" for document in ours.values())
-    assert {key[0] for key, d in ours.items() if "release" in d["metadata"]["labels"]} == {
+    assert {
+        key[0] for key, d in ours.items() if "release" in d["metadata"]["labels"] and key[2] != "podthaw-scraper"
+    } == {
         "PodMonitor",
         "PrometheusRule",
     }
@@ -111,12 +135,12 @@ def test_the_runbook_has_every_cause_and_every_next_step():
 
 
 def test_the_docs_name_every_setting_flag_and_metric():
-    for prefix, page in (
+    for prefix, *pages in (
         ("crd PodthawConfig.spec.", "configuration"),
-        ("flag podthaw ", "cli"),
+        ("flag podthaw ", "cli", "install"),
         ("metric ", "metrics"),
     ):
-        text = (TOP / f"docs/{page}.md").read_text()
+        text = "".join((TOP / f"docs/{page}.md").read_text() for page in pages)
         names = {
             re.split(r"[. ]", key.removeprefix(prefix))[-1]
             for key in contract()

@@ -6,6 +6,8 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: {{ quote $namespace }}
+  annotations:
+    openshift.io/node-selector: ''
   {{- with merge (fromJson `{"pod-security.kubernetes.io/enforce": "privileged", "pod-security.kubernetes.io/audit": "privileged", "pod-security.kubernetes.io/warn": "privileged"}`) (.Values.commonLabels | default dict) }}
   labels: {{ toJson . }}
   {{- end }}
@@ -581,6 +583,41 @@ rules:
   verbs:
   - get
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: podthaw-sidecar-scc
+  namespace: {{ quote $namespace }}
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+rules:
+- apiGroups:
+  - security.openshift.io
+  resources:
+  - securitycontextconstraints
+  resourceNames:
+  - privileged
+  verbs:
+  - use
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: podthaw-sidecar-scc
+  namespace: {{ quote $namespace }}
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: podthaw-sidecar-scc
+subjects:
+- kind: ServiceAccount
+  name: podthaw-sidecar
+  namespace: {{ quote $namespace }}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -968,7 +1005,6 @@ spec:
       {{- end }}
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile:
           type: RuntimeDefault
       containers:
@@ -981,11 +1017,9 @@ spec:
         {{- end }}
         command:
         - podthaw-operator
-        env:
-        - name: PODTHAW_NAMESPACE
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.namespace
+        {{- with concat (get (fromJson `{"env": [{"name": "PODTHAW_NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}]}`) "env") (ternary (list) (list (dict "name" "PODTHAW_DEFAULT_MODE" "value" (dig "remediation" "mode" "" (.Values.config | default dict)))) (empty (dig "remediation" "mode" "" (.Values.config | default dict)))) }}
+        env: {{ toJson . }}
+        {{- end }}
         ports:
         - name: metrics
           containerPort: 9754

@@ -1,7 +1,6 @@
 """`podthaw capture`."""
 
 import io
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from podthaw.rules.history.model import Report
 from podthaw.rules.text import count
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope
+from podthaw_cli.sources.programs import kubectl
 from podthaw_cli.times import parse_moment
 
 if TYPE_CHECKING:
@@ -59,21 +59,10 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
         cluster.client.request("GET", NODE.path(node))
         if (sidecar := cluster.sidecars().get(node)) is None:
             raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
-        given = {"kubeconfig": scope.kubeconfig, "context": scope.context, "as": scope.as_user, "as-uid": scope.as_uid}
-        flags = [f"--{name}={value}" for name, value in given.items() if value]
-        flags += [f"--as-group={group}" for group in scope.as_groups]
         command = ["podthaw", "capture", "-", f"--samples={samples}", f"--interval={interval}"]
-        try:
-            result = subprocess.run(
-                ["kubectl", *flags, "exec", "-n", cluster.home, sidecar, "--", *command],
-                capture_output=True,
-                check=False,
-            )
-        except OSError as error:
-            raise UnusableInput(f"--node needs kubectl: {error.strerror}") from error
-        if result.returncode:
-            raise UnusableInput(f"cannot record {node}: {result.stderr.decode(errors='replace').strip()[-300:]}")
-        recording = unpack(archive.read_tar(io.BytesIO(result.stdout), f"the answer from {node}"), node)
+        packed = kubectl(scope, "exec", "-n", cluster.home, sidecar, "--", *command, purpose=f"record {node}")
+        recording = unpack(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
+        recording.samples = [keep_what_is_read(tree) for tree in recording.samples]  # an older sidecar masks less
         add_what_the_api_says(recording, cluster, node)
     return recording
 

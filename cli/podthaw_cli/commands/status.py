@@ -21,6 +21,11 @@ _HEADER = (
     "REFUSED",
     "CANNOT-READ",
 )
+_MODES = {
+    "Off": "podthaw only diagnoses",
+    "DryRun": "podthaw records what it would do, and does nothing",
+    "Safe": "podthaw kills frozen pods that are overdue, and does what is approved",
+}
 
 
 def _row(status: ComponentStatus, now: float) -> Row:
@@ -55,6 +60,8 @@ def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
         say(f"Not read on {listing(nodes)}, {reason}.")
     if not unwell:
         say(f"podthaw is healthy on {count(len(components) - 1, 'node')}.")
+    if (mode := components[0].mode) in _MODES:
+        say(f"The mode is {mode}: {_MODES[mode]}.")
 
 
 def show_status(scope: Scope, output: str | None) -> int:

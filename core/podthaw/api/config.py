@@ -19,6 +19,7 @@ Count = Annotated[int, Meta(ge=1, le=10000)]
 AutomaticAction = Literal[
     "ResumeProcess", "LiftLimits", "KillHook", "RemoveSandbox", "KillAndThaw", "Kill", "RemoveFinalizers", "ForceDelete"
 ]
+Mode = Literal["Off", "DryRun", "Safe"]
 Retention = Annotated[int, Meta(ge=1, le=30 * 86400)]
 
 
@@ -83,8 +84,8 @@ class Publishing(Record):
 
 
 class Remediation(Record):
-    mode: Literal["Off", "DryRun", "Safe"] = "Safe"
-    """Off only diagnoses. DryRun records what it would do. Safe kills and thaws frozen pods, and does what is approved. Quote "Off" in YAML."""
+    mode: Mode = "Safe"
+    """Off only diagnoses, and refuses inspections. DryRun records what it would do. Safe kills and thaws frozen pods, and does what is approved. Quote "Off" in YAML. Default: the mode that podthaw was installed with."""
     kill_unkilled: bool = False
     """Also kill tasks that the kubelet failed to kill (causes NotKilled, HookRunning and NeverStarted)."""
     force_delete: bool = False
@@ -130,7 +131,7 @@ class MetricsSettings(Record):
 
 class InspectionSettings(Record):
     enabled: bool = True
-    """Carry out inspections. False refuses every one, whoever asks."""
+    """Carry out inspections. False refuses every one, whoever asks, and so does the mode Off."""
     arguments: bool = False
     """Show masked command lines in the inspections of every namespace."""
     jvms: bool = False
@@ -180,6 +181,8 @@ class ConfigSpec(Record):
 class ConfigStatus(Record):
     observed_generation: int | None = None
     """The metadata.generation that this describes."""
+    mode: str | None = None
+    """The remediation mode in force."""
     desired_sidecars: int | None = None
     """Nodes that should run a sidecar."""
     ready_sidecars: int | None = None
@@ -197,5 +200,9 @@ class Settings(Record):
     sidecars: int = 1
 
 
-def config_of(resource: Json | None) -> ConfigSpec:
-    return from_json((resource or {}).get("spec") or {}, ConfigSpec)
+def config_of(resource: Json | None, default_mode: Mode = "Safe") -> ConfigSpec:
+    spec = (resource or {}).get("spec") or {}
+    config = from_json(spec, ConfigSpec)
+    if "mode" not in spec.get("remediation", {}):
+        config.remediation.mode = default_mode
+    return config

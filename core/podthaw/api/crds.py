@@ -106,7 +106,7 @@ DEFINITIONS = [
         config.ConfigSpec,
         config.ConfigStatus,
         [
-            _column("Mode", ".spec.remediation.mode"),
+            _column("Mode", ".status.mode"),
             _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
             _column("Status", '.status.conditions[?(@.type=="Ready")].message'),
             _AGE,
@@ -242,6 +242,8 @@ def custom_resource_definition(definition: Definition) -> Json:
     }
     if kind is kinds.CONFIG:
         spec["default"] = {}
+        # The operator fills it in. A default here would turn an install in DryRun into Safe with the first PodthawConfig.
+        del spec["properties"]["remediation"]["properties"]["mode"]["default"]
         rule = f"self.metadata.name == '{config.CONFIG_NAME}'"
         root["x-kubernetes-validations"] = [{"rule": rule, "message": f"metadata.name must be {config.CONFIG_NAME}"}]
     else:

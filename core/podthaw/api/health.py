@@ -70,3 +70,4 @@ class OperatorHealth(Record):
     refused_writes: list[RefusedWrite] = []
     problems: list[HealthProblem] = []
     nodes_without_sidecar: list[str] = []  # for a reader who may not list nodes
+    mode: str | None = None  # of remediation

@@ -13,6 +13,7 @@ from podthaw.api.health import (
     HealthProblem,
     OperatorHealth,
 )
+from podthaw.api.installation import can_run_a_sidecar
 from podthaw.api.kinds import CONFIG, EVENT, LEASE, NODE, NODE_USAGE, POD, Kind
 from podthaw.api.record import SIDECAR_SELECTOR, Json, from_json, parse_time
 from podthaw.api.usage import NodeStatus
@@ -29,7 +30,7 @@ def _sidecar_pod(pod: Json) -> SidecarPod:
     return SidecarPod(parse_time(pod["metadata"]["creationTimestamp"]), None if is_ready else why)
 
 
-def _node_of(pod: Json) -> str | None:
+def node_of_pod(pod: Json) -> str | None:
     """A DaemonSet names the node in the pod's affinity, before the scheduler has found room there."""
     required = (
         pod["spec"]
@@ -48,10 +49,8 @@ def _node_of(pod: Json) -> str | None:
 
 def _should_have_a_sidecar(labels: dict[str, str], config: ConfigSpec) -> bool:
     """With tolerations of the user's own, a node that lacks one is taken to be left out on purpose."""
-    selected = (config.node_selector or {}).items() <= labels.items() and labels.get(
-        "kubernetes.io/os", "linux"
-    ) == "linux"
-    return selected and config.tolerations is None
+    selected = (config.node_selector or {}).items() <= labels.items()
+    return selected and can_run_a_sidecar(labels) and config.tolerations is None
 
 
 class HealthReader:
@@ -104,7 +103,7 @@ class HealthReader:
             for document in self._if_allowed(NODE, None, True, fieldSelector=by_name)
         }
         pods = {
-            _node_of(pod): _sidecar_pod(pod)
+            node_of_pod(pod): _sidecar_pod(pod)
             for pod in self._if_allowed(POD, self._home, labelSelector=SIDECAR_SELECTOR)
         }
         events: dict[str | None, tuple[float, str]] = {}

@@ -30,6 +30,7 @@ class ComponentStatus(Record):
     refused_writes: list[RefusedWrite] = []
     unavailable: list[Unavailable] = []
     problems: list[HealthProblem] = []
+    mode: str | None = None  # the operator's remediation mode
 
     @property
     def name(self) -> str:
@@ -139,6 +140,7 @@ def operator_status(renewed_at: float | None, health: OperatorHealth | None, now
         status.problems = [HealthProblem("OldRelease", "Its release does not report its health.")]
     else:
         status.version, status.refused_writes, status.problems = health.version, health.refused_writes, health.problems
+        status.mode = health.mode
         status.state = Health.DEGRADED if health.problems else Health.HEALTHY
     return status
 

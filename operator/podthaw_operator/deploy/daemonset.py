@@ -3,9 +3,9 @@
 import msgspec
 
 from podthaw.api.config import ConfigSpec
+from podthaw.api.installation import SIDECAR_NAME, VIRTUAL_NODE_LABELS, operator_container
 from podthaw.api.record import HISTORY_VARIABLE, HOME_VARIABLE, LOGS_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
 
-NAME = "podthaw-sidecar"
 _HISTORY = "/var/lib/podthaw"
 _RESOURCES = {"requests": {"cpu": "15m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
 
@@ -20,9 +20,16 @@ def _probe(path: str, period: int, failures: int) -> Json:
     }
 
 
+def _off_virtual_nodes() -> Json:
+    """The sidecar tolerates every taint, so it would get a pod there that stays Pending."""
+    expressions = [{"key": key, "operator": "NotIn", "values": [value]} for key, value in VIRTUAL_NODE_LABELS.items()]
+    required = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+
+
 def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
     """What the configuration leaves open follows the operator's own pod, so one image change moves both."""
-    operator = next((c for c in operator_pod["containers"] if c["name"] == "operator"), operator_pod["containers"][0])
+    operator = operator_container(operator_pod)
     # A variable, so that it also holds for a capture that is run in the sidecar's container.
     switches = [] if config.evidence.logs else [{"name": LOGS_VARIABLE, "value": "off"}]
     container = {
@@ -53,13 +60,14 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
         operator_pod.get("imagePullSecrets", []) if config.image_pull_secrets is None else config.image_pull_secrets
     )
     pod = {
-        "serviceAccountName": NAME,
+        "serviceAccountName": SIDECAR_NAME,
         "hostPID": True,
         "enableServiceLinks": False,
         "priorityClassName": config.priority_class_name,
         # It needs no clean shutdown, and this way a dead node cannot hold up uninstalling.
         "terminationGracePeriodSeconds": 0,
         "nodeSelector": {"kubernetes.io/os": "linux"} | (config.node_selector or {}),
+        "affinity": _off_virtual_nodes(),
         "tolerations": [{"operator": "Exists"}] if config.tolerations is None else config.tolerations,
         "imagePullSecrets": secrets,
         "containers": [container],

@@ -1,25 +1,45 @@
 """Keeps the DaemonSet and the sidecars' settings as the PodthawConfig says."""
 
+import os
 import threading
 from typing import NamedTuple
 
 import msgspec
 
-from podthaw.api.config import CONFIG_NAME, SETTINGS_KEY, SETTINGS_NAME, ConfigSpec, Settings, config_of
-from podthaw.api.kinds import CONFIG, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind
-from podthaw.api.record import SIDECAR_LABELS, Json
+from podthaw.api.config import (
+    CONFIG_NAME,
+    SETTINGS_KEY,
+    SETTINGS_NAME,
+    ConfigSpec,
+    Mode,
+    Remediation,
+    Settings,
+    config_of,
+)
+from podthaw.api.installation import DEFAULT_MODE_VARIABLE, OPERATOR_NAME, SIDECAR_NAME, is_rolled_out
+from podthaw.api.kinds import CONFIG, CONFIG_MAP, CRD, DAEMON_SET, DEPLOYMENT, NAMESPACES, Kind
+from podthaw.api.record import GROUP, SIDECAR_LABELS, Json
+from podthaw.errors import UnusableInput
 from podthaw.kube.client import ApiError
 from podthaw_operator.context import Context
 from podthaw_operator.deploy import daemonset
 from podthaw_operator.deploy.status import status_patch
 
-OPERATOR_NAME = "podthaw-operator"
 _RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 
 
 class Pass(NamedTuple):
     status_patch: Json = {}
     problem: str | None = None  # why the API server refuses what the configuration asks for
+
+
+def _default_mode() -> Mode:
+    given = os.environ.get(DEFAULT_MODE_VARIABLE, "Safe")
+    try:
+        mode: Mode = msgspec.convert(given, Mode)
+    except msgspec.ValidationError:
+        raise UnusableInput(f"{DEFAULT_MODE_VARIABLE} is Off, DryRun or Safe, not {given!r}") from None
+    return mode
 
 
 class Deployer:
@@ -29,13 +49,18 @@ class Deployer:
         self._context, self._client = context, context.client
         self._lock = threading.Lock()  # held for a whole pass, so that an older configuration never follows a newer
         self._written: tuple[Json, str, int] | None = None
+        self._default_mode = _default_mode()
+        self._has_config = False
         self.daemon_set_version: str | None = None
 
     def reconcile(self) -> Pass:
         """Reads the configuration afresh, and if this operator leads, makes the cluster follow it."""
         with self._lock:
             resource = self._client.get(CONFIG, CONFIG_NAME)
-            self._context.configure(config := config_of(resource))
+            if resource is None and self._has_config and self._is_being_uninstalled():
+                return Pass()  # the defaults would turn remediation and the history back on for its last seconds
+            self._has_config = resource is not None
+            self._context.configure(config := config_of(resource, self._default_mode))
             if not self._context.leading:
                 return Pass()
             found, problem = None, None
@@ -48,7 +73,18 @@ class Deployer:
             self._context.deploy_problem = problem
             if resource is None:
                 return Pass()
-            return Pass(status_patch(resource, found, problem, self._context.degraded, self._client.now()), problem)
+            mode, degraded = config.remediation.mode, self._context.degraded
+            return Pass(status_patch(resource, mode, found, problem, degraded, self._client.now()), problem)
+
+    def _is_being_uninstalled(self) -> bool:
+        client = self._client
+        parts = (
+            (NAMESPACES, client.home, None),
+            (DEPLOYMENT, OPERATOR_NAME, client.home),
+            (CRD, f"{CONFIG.plural}.{GROUP}", None),
+        )
+        found = (client.get(*part) for part in parts)
+        return any(document is None or "deletionTimestamp" in document["metadata"] for document in found)
 
     def repair(self) -> None:
         """For what changes no PodthawConfig: drift, the sidecars' readiness, a new leader, and having none."""
@@ -62,13 +98,14 @@ class Deployer:
             "labels": SIDECAR_LABELS,
             "ownerReferences": [DEPLOYMENT.reference(OPERATOR_NAME, operator["metadata"]["uid"])],
         }
-        found = self._client.get(DAEMON_SET, daemonset.NAME, self._client.home)
+        found = self._client.get(DAEMON_SET, SIDECAR_NAME, self._client.home)
         # Settings first: a mode of Off or a smaller budget must arrive even if the DaemonSet is refused.
         sidecars = (found or {}).get("status", {}).get("desiredNumberScheduled") or len(self._context.nodes.values())
         needed = ConfigSpec(
             intervals=config.intervals,
             retention=config.retention,
             publishing=config.publishing,
+            remediation=Remediation(mode=config.remediation.mode),
             history=config.history,
             inspection=config.inspection,
             gpus=config.gpus,
@@ -76,11 +113,13 @@ class Deployer:
         )
         self._context.sidecars = max(1, sidecars)
         self._write_settings(Settings(needed, max(1, sidecars)), metadata)
-        spec = daemonset.daemon_set_spec(config, operator["spec"]["template"]["spec"])
+        # The sidecars take a new image only once an operator runs on it, so that one which cannot start breaks none.
+        follow = operator if found is None or is_rolled_out(operator) else found
+        spec = daemonset.daemon_set_spec(config, follow["spec"]["template"]["spec"])
         if found is None:
-            document = DAEMON_SET.document({"name": daemonset.NAME, **metadata}, spec=spec)
+            document = DAEMON_SET.document({"name": SIDECAR_NAME, **metadata}, spec=spec)
             found = self._client.request("POST", DAEMON_SET.path(namespace=self._client.home), document)
-        elif self._written != (spec, found["metadata"]["uid"], found["metadata"]["generation"]):
+        elif self._was_refused or self._written != (spec, found["metadata"]["uid"], found["metadata"]["generation"]):
             # Replaced whole: an apply would keep what others have added, such as another container.
             restarted = found["spec"]["template"]["metadata"].get("annotations", {}).get(_RESTART_ANNOTATION)
             kept = {"annotations": {_RESTART_ANNOTATION: restarted}} if restarted else {}
@@ -89,6 +128,11 @@ class Deployer:
         self._written = spec, found["metadata"]["uid"], found["metadata"]["generation"]
         self.daemon_set_version = found["metadata"]["resourceVersion"]
         return found
+
+    @property
+    def _was_refused(self) -> bool:
+        """Only an accepted write clears a refusal, so one is made even if the configuration is back as it was."""
+        return self._context.deploy_problem is not None
 
     def _replace(self, kind: Kind, found: Json, metadata: Json, **parts: Json) -> Json:
         labels = found["metadata"].get("labels", {}) | metadata["labels"]
@@ -102,5 +146,5 @@ class Deployer:
         found = self._client.get(CONFIG_MAP, SETTINGS_NAME, self._client.home)
         if found is None:
             self._client.create(CONFIG_MAP, CONFIG_MAP.document({"name": SETTINGS_NAME, **metadata}, data=data))
-        elif found.get("data") != data:
+        elif self._was_refused or found.get("data") != data:
             self._replace(CONFIG_MAP, found, metadata, data=data)

@@ -3,7 +3,7 @@
 from podthaw.api.config import ConfigStatus
 from podthaw.api.record import Condition, Json, format_time, from_json, keep_transition_times, to_json
 
-_OURS = ("observedGeneration", "desiredSidecars", "readySidecars", "conditions")  # the rest is kopf's
+_OURS = ("observedGeneration", "mode", "desiredSidecars", "readySidecars", "conditions")  # the rest is kopf's
 
 
 def _conditions(daemon_set: Json | None, problem: str | None, degraded: str | None) -> dict[str, tuple[bool, str, str]]:
@@ -36,7 +36,9 @@ def _conditions(daemon_set: Json | None, problem: str | None, degraded: str | No
     }
 
 
-def status_patch(config: Json, daemon_set: Json | None, problem: str | None, degraded: str | None, now: float) -> Json:
+def status_patch(
+    config: Json, mode: str, daemon_set: Json | None, problem: str | None, degraded: str | None, now: float
+) -> Json:
     """A merge patch of the status, which is empty if nothing has changed."""
     written, generation = config.get("status", {}), config["metadata"]["generation"]
     counts = (daemon_set or {}).get("status", {})
@@ -46,7 +48,8 @@ def status_patch(config: Json, daemon_set: Json | None, problem: str | None, deg
     ]
     conditions = keep_transition_times(conditions, from_json(written, ConfigStatus).conditions)
     status = to_json(
-        ConfigStatus(generation, counts.get("desiredNumberScheduled"), counts.get("numberReady"), conditions)
+        ConfigStatus(generation, mode, counts.get("desiredNumberScheduled"), counts.get("numberReady"), conditions)
     )
-    unchanged = all(status.get(key) == written.get(key) for key in _OURS)
+    # A CRD from before `mode` drops it, and writing it again and again would not help.
+    unchanged = all(status.get(key) == written.get(key) for key in _OURS if key != "mode" or "mode" in written)
     return {} if unchanged else {key: status.get(key) for key in _OURS}

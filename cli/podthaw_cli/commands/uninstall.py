@@ -1,0 +1,203 @@
+"""`podthaw uninstall`.
+
+The operator and the sidecars are stopped first, and deleted last. So a run that is interrupted can be repeated, and
+still finds the image and the history's folders in their objects.
+"""
+
+import shlex
+import sys
+import time
+
+import click
+import msgspec
+
+from podthaw.api.config import HistorySettings
+from podthaw.api.health import OPERATOR_LEASE
+from podthaw.api.installation import OPERATOR_NAME, SIDECAR_NAME, can_run_a_sidecar
+from podthaw.api.kinds import (
+    CLUSTER_ROLE_BINDING,
+    CONTROLLER_REVISION,
+    CRD,
+    DAEMON_SET,
+    DEPLOYMENT,
+    LEASE,
+    NAMESPACES,
+    NODE,
+    NODE_USAGE,
+    POD,
+    ROLE_BINDING,
+    SERVICE_ACCOUNT,
+)
+from podthaw.api.pods import Node
+from podthaw.api.record import GROUP, NAMESPACE, SIDECAR_SELECTOR, Json, from_json
+from podthaw.errors import UnusableInput, first_line
+from podthaw.kube.client import ApiError
+from podthaw.rules.text import count
+from podthaw_cli.commands.cleanup_pods import CleanupPods
+from podthaw_cli.render.output import notify, say
+from podthaw_cli.scope import Scope
+from podthaw_cli.sources.cluster import Cluster
+from podthaw_cli.sources.installation import (
+    RETIRED,
+    HelmRelease,
+    as_manifest,
+    installed_operator,
+    require_cluster_admin,
+    shipped_objects,
+)
+from podthaw_cli.sources.programs import helm, kubectl
+
+_MONITORING = [CLUSTER_ROLE_BINDING.document({"name": "podthaw-scraper"})]  # the rest of it goes with the namespace
+
+
+def _checked_folder(path: str) -> str:
+    try:
+        return from_json({"path": path}, HistorySettings).path
+    except msgspec.ValidationError:
+        raise UnusableInput(f"--history-path takes a folder such as /var/lib/podthaw, not {path!r}") from None
+
+
+def _history_folders(cluster: Cluster, daemon_set: Json | None) -> set[str]:
+    """Those of the DaemonSet's earlier revisions too, since a new history.path leaves the old folder."""
+    if daemon_set is None:
+        return {HistorySettings().path}
+    revisions = cluster.client.items(CONTROLLER_REVISION, cluster.home, labelSelector=SIDECAR_SELECTOR)
+    return {
+        volume["hostPath"]["path"]
+        for revision in (daemon_set, *(revision["data"] for revision in revisions))
+        for volume in revision["spec"]["template"]["spec"]["volumes"]
+        if volume["name"] == "history"
+    }
+
+
+def _nodes_with_history(cluster: Cluster, daemon_set: Json | None) -> dict[str, bool]:
+    """Whether each is Ready. A node that was always left out gets no privileged pod now either."""
+    client = cluster.client
+    selector = daemon_set["spec"]["template"]["spec"]["nodeSelector"] if daemon_set else {}
+    selector = {key: value for key, value in selector.items() if not key.startswith(GROUP)}
+    had_a_sidecar = set()
+    if client.get(CRD, f"{NODE_USAGE.plural}.{GROUP}"):
+        had_a_sidecar = {usage["metadata"]["name"] for usage in client.items(NODE_USAGE, metadata_only=True)}
+    nodes = {}
+    for document in client.items(NODE):
+        name, labels = document["metadata"]["name"], document["metadata"].get("labels", {})
+        if name in had_a_sidecar or (can_run_a_sidecar(labels) and selector.items() <= labels.items()):
+            nodes[name] = from_json(document, Node).ready
+    return nodes
+
+
+def _make_namespace(scope: Scope, cluster: Cluster) -> None:
+    """For the pods that delete a history which an earlier removal has left."""
+    namespace = [document for document in shipped_objects(NAMESPACE) if document["kind"] == NAMESPACES.name]
+    kubectl(scope, "apply", "-f", "-", stdin=as_manifest(namespace), purpose=f"create the namespace {NAMESPACE}")
+    deadline = time.monotonic() + 30
+    while not cluster.client.get(SERVICE_ACCOUNT, "default", NAMESPACE) and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
+def _stop_podthaw(cluster: Cluster) -> None:
+    client, home = cluster.client, cluster.home
+    # Without its rights, an operator that has yet to end cannot bring the sidecars back.
+    if binding := client.get(ROLE_BINDING, OPERATOR_NAME, home):
+        client.delete(ROLE_BINDING, OPERATOR_NAME, home, binding["metadata"]["uid"])
+    if client.get(DEPLOYMENT, OPERATOR_NAME, home):
+        client.merge(DEPLOYMENT, OPERATOR_NAME, home, {"spec": {"replicas": 0}})
+    if client.get(DAEMON_SET, SIDECAR_NAME, home):
+        no_node = {"nodeSelector": {f"{GROUP}/uninstalling": "true"}}
+        client.merge(DAEMON_SET, SIDECAR_NAME, home, {"spec": {"template": {"spec": no_node}}})
+    # The DaemonSet's controller takes minutes to delete thousands of pods.
+    deadline = time.monotonic() + 600
+    while any(client.items(POD, home, metadata_only=True, labelSelector=SIDECAR_SELECTOR)):
+        if time.monotonic() > deadline:
+            return  # the pod on each node checks for itself
+        time.sleep(1)
+
+
+def _delete_objects(scope: Scope, home: str, release: HelmRelease | None) -> None:
+    objects = [
+        *shipped_objects(home),
+        *RETIRED,
+        *_MONITORING,
+        LEASE.document({"name": OPERATOR_LEASE, "namespace": home}),
+    ]
+    if release:
+        helm(scope, "uninstall", release.name, f"--namespace={release.namespace}", purpose="uninstall the Helm release")
+        # Helm has deleted the namespace if the chart made it.
+        objects = [document for document in objects if document["kind"] != NAMESPACES.name]
+    # The namespace first, which is how a running operator knows not to fall back to the default settings.
+    objects.sort(key=lambda document: document["kind"] != NAMESPACES.name)
+    arguments = ("delete", "--ignore-not-found", "--timeout=10m", "-f", "-")
+    kubectl(scope, *arguments, stdin=as_manifest(objects), purpose="delete podthaw's objects")
+
+
+def _confirmed(cluster: Cluster, nodes: int, folders: list[str], yes: bool) -> bool:
+    history = f", and its history in {' and '.join(folders)} on {count(nodes, 'node')}" if nodes else ""
+    say(f"This deletes podthaw from the cluster at {cluster.client.server}, with all its records{history}.")
+    if yes:
+        return True
+    if not sys.stdin.isatty():
+        raise UnusableInput("there is no terminal to ask on: add --yes")
+    return click.confirm("Go on?", default=False)
+
+
+def _report(nodes: int, failures: dict[str, str], image: str, folders: list[str]) -> None:
+    say(f"podthaw is removed, and its history is deleted on {nodes - len(failures)} of {count(nodes, 'node')}.")
+    if not failures:
+        return
+    say("These were not reached, and may still hold it:")
+    for node, reason in sorted(failures.items()):
+        say(f"  {node}: {reason}")
+    again = ["kubectl", "podthaw", "uninstall", f"--image={image}", *(f"--history-path={path}" for path in folders)]
+    say(f"Once they are back or mended, run: {shlex.join(again)}")
+
+
+def run_uninstall(
+    scope: Scope, keep_history: bool, image: str | None, history_paths: tuple[str, ...], yes: bool, timeout: int
+) -> int:
+    given_folders = set(map(_checked_folder, history_paths))
+    cluster = Cluster(scope)
+    client = cluster.client
+    with cluster.explaining():
+        require_cluster_admin(cluster, "uninstall")
+        home, operator = cluster.home, installed_operator(cluster)
+        release = operator.helm_release if operator else None
+        if release:  # so that a missing helm stops this before anything is done
+            helm(scope, "status", release.name, f"--namespace={release.namespace}", purpose="read the Helm release")
+        if keep_history:
+            if not _confirmed(cluster, 0, [], yes):
+                return 1
+            _delete_objects(scope, home, release)
+            say("podthaw is removed. Each node keeps its history.")
+            return 0
+
+        daemon_set = client.get(DAEMON_SET, SIDECAR_NAME, home)
+        pod_spec = daemon_set["spec"]["template"]["spec"] if daemon_set else operator.pod_spec if operator else {}
+        if image is None and not pod_spec:
+            raise UnusableInput(
+                "podthaw is not installed here: to delete a history that it has left on the nodes, give its --image"
+            )
+        image = image or str(pod_spec["containers"][0]["image"])
+        folders = sorted(given_folders | _history_folders(cluster, daemon_set))
+        nodes = _nodes_with_history(cluster, daemon_set)
+        if not _confirmed(cluster, len(nodes), folders, yes):
+            return 1
+
+        if client.get(NAMESPACES, home) is None:
+            _make_namespace(scope, cluster)
+        pods = CleanupPods(client, home, image, pod_spec, folders)
+        ready = [name for name, is_ready in nodes.items() if is_ready]
+        try:
+            if ready:
+                pods.create(ready[0], dry_run=True)
+        except ApiError as error:
+            raise UnusableInput(
+                f"the pods that delete the history are refused ({first_line(error)}): allow them, or add --keep-history"
+            ) from error
+        notify("Stopping podthaw. If this is interrupted, run it again.")
+        _stop_podthaw(cluster)
+        notify(f"Deleting the history on {count(len(ready), 'node')}.")
+        failures = {name: "it is not Ready" for name, is_ready in nodes.items() if not is_ready}
+        failures |= pods.run(ready, timeout)
+        _delete_objects(scope, home, release)
+    _report(len(nodes), failures, image, folders)
+    return 1 if failures else 0
