@@ -1,6 +1,7 @@
 """The options that the commands share, with kubectl's names and meanings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import wraps
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 
 import click
 
-from podthaw.errors import UnusableInput
+from podthaw.errors import UnusableInput, first_line
+from podthaw.memory_limits import MIB, memory_cap
 from podthaw_cli.scope import Scope, without_pod_prefix
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_MAX_MEBIBYTES = 500
+_MEBIBYTES_AT_START = 50  # Python, its libraries and the main thread's stack
 
 
 def _pod_names(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
@@ -64,6 +68,22 @@ AT = click.option("--at", metavar="TIME", help="Go back to that time, such as 2h
 output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Default: a table.")
 
 
+@contextmanager
+def _bounded(recording: Path) -> Iterator[None]:
+    """A file within every limit of its format can still need too much memory, or hold an absurd number."""
+    refusal = (
+        f"{recording} is too large: answering from it would take more than {_MAX_MEBIBYTES} MiB of memory. "
+        "Save one node or namespace, or take fewer samples"
+    )
+    try:
+        with memory_cap((_MAX_MEBIBYTES - _MEBIBYTES_AT_START) * MIB, refusal):
+            yield
+    except OverflowError as error:
+        raise UnusableInput(
+            f"{recording} holds a number or a time that is out of range: {first_line(error)}"
+        ) from error
+
+
 def scoped(*options: Decorator) -> Decorator:
     """Adds the options, and hands their values to the command as one Scope."""
 
@@ -73,7 +93,10 @@ def scoped(*options: Decorator) -> Decorator:
             scope = Scope(**{field.name: values.pop(field.name) for field in fields(Scope) if field.name in values})
             if scope.pod and not scope.recording:  # a recording also takes NAMESPACE/NAME
                 scope = replace(scope, pod=without_pod_prefix(scope.pod))
-            return command(scope, **values)
+            if (recording := scope.recording or values.get("original")) is None:
+                return command(scope, **values)
+            with _bounded(recording):
+                return command(scope, **values)
 
         decorated: Callable[..., Any] = with_scope
         for option in reversed(options):

@@ -13,12 +13,17 @@ _MAPPING = yaml.MappingStartEvent(None, None, True, flow_style=False), yaml.Mapp
 _SEQUENCE = yaml.SequenceStartEvent(None, None, True, flow_style=False), yaml.SequenceEndEvent()
 
 
+def _encodable(text: str) -> str:
+    """Python holds a file name's stray byte as a lone surrogate, which YAML cannot. It is written as an escape."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 @lru_cache(maxsize=4096, typed=True)
 def _scalar(value: str | int | None) -> yaml.ScalarEvent:
     if not isinstance(value, str):
         return yaml.ScalarEvent(None, None, (True, False), str(value) if type(value) is int else json.dumps(value))
     reads_as_text = _RESOLVER.resolve(yaml.ScalarNode, value, (True, False)) == _RESOLVER.DEFAULT_SCALAR_TAG  # type: ignore[no-untyped-call]
-    return yaml.ScalarEvent(None, None, (reads_as_text, True), str(value))
+    return yaml.ScalarEvent(None, None, (reads_as_text, True), _encodable(value))
 
 
 def _emit(value: object, emit: Callable[[yaml.Event], None]) -> None:

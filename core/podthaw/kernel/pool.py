@@ -27,6 +27,7 @@ class _Batch:
         self.left = len(jobs)
         self.results: dict[Any, Any] = {}
         self.done = threading.Event()
+        self.out_of_memory = False
         self.called = self.joined = 0  # workers so far
         self.cpu_clock: int | None = None  # of the last worker to join
         self.job_began = 0.0
@@ -59,12 +60,14 @@ class DeadlinePool:
         batch = _Batch([(key, job) for key, job in jobs.items() if key not in self._running])
         deadline = time.monotonic() + seconds
         longest_job = min(_LONGEST_JOB_SECONDS, seconds / 4)
-        while batch.left and (remaining := deadline - time.monotonic()) > 0:
+        while batch.left and not batch.out_of_memory and (remaining := deadline - time.monotonic()) > 0:
             if batch.waiting and batch.needs_a_worker(longest_job) and not self._add_worker(batch):
                 break
             batch.done.wait(min(_GLANCE_SECONDS, remaining) if batch.waiting else remaining)
         with self._lock:
             batch.waiting.clear()
+            if batch.out_of_memory:  # under the command's memory cap. The missing result must not pass for a hung read
+                raise MemoryError
             return dict(batch.results)
 
     def _add_worker(self, batch: _Batch) -> bool:
@@ -104,6 +107,9 @@ class DeadlinePool:
             batch.job_began = time.monotonic()
         try:
             results = {key: job()}
+        except MemoryError:
+            batch.out_of_memory = True
+            results = {}
         except Exception:
             logging.getLogger(__name__).exception("Reading %s failed", key)
             results = {}

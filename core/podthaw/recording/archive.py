@@ -3,56 +3,36 @@
 import gzip
 import io
 import os
-import re
 import stat
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from podthaw.errors import UnusableInput, first_line
+from podthaw.recording.contents import (
+    MAX_BYTES,
+    MAX_ENTRIES,
+    SAMPLE,
+    Contents,
+    ContentsBuilder,
+    Skipped,
+    is_other_log,
+    too_large,
+)
+from podthaw.recording.text import Compressed, as_stream, size_of
 
-MOST_BYTES = 512 << 20
-MOST_ENTRIES = 500_000
 _MOST_WITH_LOGS = 4 << 30  # which are passed over, and cost only time
 _LONGEST_PATH = 4096
-_COPIES_OF_A_NAME = 2  # tarfile's, and ours
 _LARGEST_HEADER = 1 << 20
 
-_LOG = re.compile(r"(?:\.log(?:\.[\w.-]+)?|(?:^|/)logs\.txt)$")
-_DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$")
 _GZIP, _ZIP, _TAR = b"\x1f\x8b", b"PK", b"ustar"
 _TAR_MARK_AT = 257
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _SAVED_SUFFIXES = (".json", ".yaml", ".yml", ".txt")
-
-
-class Skipped(NamedTuple):
-    """Stands for a file whose content was not read."""
-
-    reason: str
-
-
-Entries = dict[str, bytes | None]  # None is a folder
-Contents = Mapping[str, bytes | Skipped | None]
-_Found = dict[str, bytes | Skipped | None]
 _LINK = Skipped("is a link, which is not followed")
-
-
-def is_daemon_log(name: str) -> bool:
-    return bool(_DAEMON_LOG.search(name))
-
-
-def is_other_log(name: str) -> bool:
-    """Containers' logs are most of a dump's size. They are listed with no content."""
-    return bool(_LOG.search(name)) and not is_daemon_log(name)
-
-
-def _too_large(source: object) -> UnusableInput:
-    return UnusableInput(
-        f"{source} is too large: a recording holds at most {MOST_BYTES >> 20} MiB in {MOST_ENTRIES:,} files"
-    )
 
 
 def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
@@ -68,27 +48,29 @@ def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
                     yield prefix + entry.name, info
 
 
-def _read_folder(folder: Path) -> _Found:
-    found, size = {}, 0
+def _require_within_limits(folder: Path) -> None:
+    """Before any file is read, so that the refusal is quick."""
+    size = 0
+    for number, (name, info) in enumerate(_walk(folder), 1):
+        if stat.S_ISREG(info.st_mode) and not is_other_log(name):
+            size += info.st_size
+        if size > MAX_BYTES or number > MAX_ENTRIES:
+            raise too_large(folder)
+
+
+def _read_folder(folder: Path, found: ContentsBuilder) -> None:
+    _require_within_limits(folder)
     for name, info in _walk(folder):
-        found[name] = info
-        size += info.st_size if stat.S_ISREG(info.st_mode) and not is_other_log(name) else 0
-        if size > MOST_BYTES or len(found) > MOST_ENTRIES:
-            raise _too_large(folder)
-    entries: _Found = {}
-    for name, info in found.items():
         if stat.S_ISDIR(info.st_mode):
-            entries[name] = None
-            continue
-        if stat.S_ISLNK(info.st_mode):
-            entries[name] = _LINK
-            continue
-        try:
-            with open(os.open(folder / name, os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0)), "rb") as file:
-                entries[name] = file.read(0 if is_other_log(name) else info.st_size)
-        except PermissionError:
-            entries[name] = Skipped("cannot be opened: permission denied")
-    return entries
+            found.add(name, None)
+        elif stat.S_ISLNK(info.st_mode):
+            found.add(name, _LINK)
+        else:
+            try:
+                with open(os.open(f"{folder}/{name}", os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0)), "rb") as file:
+                    found.add_file(name, file.read, info.st_size)
+            except PermissionError:
+                found.add(name, Skipped("cannot be opened: permission denied"))
 
 
 class _Guarded(io.BufferedIOBase):
@@ -103,7 +85,7 @@ class _Guarded(io.BufferedIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= self.allowed or self.tell() > _MOST_WITH_LOGS:
-            raise _too_large("the archive")
+            raise too_large("the archive")
         self._last_read = self._file.read(size)
         return self._last_read
 
@@ -117,7 +99,7 @@ class _Guarded(io.BufferedIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if offset > _MOST_WITH_LOGS:
-            raise _too_large("the archive")
+            raise too_large("the archive")
         return self._file.seek(offset, whence)
 
     def tell(self) -> int:
@@ -131,114 +113,126 @@ def _inside(name: str, source: str) -> str:
     return "/".join(parts)
 
 
-def read_tar(file: BinaryIO, source: str) -> _Found:
-    entries: _Found = {}
-    size = 0
+def _add_member(archive: tarfile.TarFile, member: tarfile.TarInfo, found: ContentsBuilder, source: str) -> None:
+    name = _inside(member.name, source)
+    target = found.entries.get(_inside(member.linkname, source)) if member.islnk() else None
+    if member.isdir():
+        found.add(name, None)
+    elif isinstance(target, bytes | Compressed):
+        found.add_file(name, as_stream(target).read, size_of(target))
+    elif member.islnk() or member.issym():
+        found.add(name, _LINK)
+    elif member.isreg() and (content := archive.extractfile(member)):
+        found.add_file(name, content.read, member.size)
+
+
+def _read_tar(file: BinaryIO, found: ContentsBuilder, source: str) -> None:
     try:
         with _Guarded(file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
-            for number, member in enumerate(archive):
-                name = _inside(member.name, source)
-                size += abs(member.size) * (not is_other_log(name)) + len(member.name) * _COPIES_OF_A_NAME
-                if size > MOST_BYTES or number >= MOST_ENTRIES:
-                    raise _too_large(source)
-                if member.isdir():
-                    entries[name] = None
-                elif member.islnk() and (target := entries.get(_inside(member.linkname, source))) is not None:
-                    entries[name] = target
-                elif member.islnk() or member.issym():
-                    entries[name] = _LINK
-                elif member.isreg() and is_other_log(name):
-                    entries[name] = b""
-                elif member.isreg() and (content := archive.extractfile(member)):
-                    stream.allowed = max(member.size, _LARGEST_HEADER)
-                    entries[name] = content.read()
-                    stream.allowed = _LARGEST_HEADER
+            for number, member in enumerate(iter(archive.next, None), 1):
+                if number > MAX_ENTRIES:
+                    raise too_large(source)
+                archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
+                stream.allowed = max(member.size, _LARGEST_HEADER)
+                _add_member(archive, member, found, source)
+                stream.allowed = _LARGEST_HEADER
             stream.require_end()
-    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, ValueError, RecursionError) as error:
+    except (tarfile.TarError, *_GZIP_ERRORS, ValueError, IndexError, RecursionError) as error:
         raise UnusableInput(f"{source} is not a whole .tar or .tar.gz: {first_line(error)}") from error
-    return entries
 
 
-def _read_zip(file: BinaryIO, source: str) -> _Found:
-    entries: _Found = {}
-    size = 0
+def read_tar(file: BinaryIO, source: str) -> Contents:
+    found = ContentsBuilder(source)
+    _read_tar(file, found, source)
+    return found.entries
+
+
+def _read_zip(file: BinaryIO, found: ContentsBuilder, source: str) -> None:
     try:
         with zipfile.ZipFile(file) as archive:
-            for number, member in enumerate(archive.infolist()):
+            for member in archive.infolist():
                 path = member.filename.replace("\\", "/")  # as Windows PowerShell writes it
-                name, is_link = _inside(path, source), stat.S_ISLNK(member.external_attr >> 16)
-                length = 0 if is_other_log(name) else member.file_size
-                if (size := size + length + len(name)) > MOST_BYTES or number >= MOST_ENTRIES:
-                    raise _too_large(source)
+                name = _inside(path, source)
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others expand unchecked
                     raise NotImplementedError("its compression is not the usual one")
                 if path.endswith("/"):
-                    entries[name] = None
-                elif is_link:
-                    entries[name] = _LINK
+                    found.add(name, None)
+                elif stat.S_ISLNK(member.external_attr >> 16):
+                    found.add(name, _LINK)
                 else:
                     with archive.open(member) as content:
-                        entries[name] = content.read(length)
+                        found.add_file(name, content.read, member.file_size)
     except (zipfile.BadZipFile, EOFError, zlib.error, ValueError, RuntimeError, NotImplementedError) as error:
         raise UnusableInput(f"{source} is not a whole .zip: {first_line(error)}") from error
-    return entries
 
 
 def _is_tar(start: bytes) -> bool:
     return start[_TAR_MARK_AT:].startswith(_TAR)
 
 
-def _read_file(file: BinaryIO, path: Path) -> _Found:
+def _read_file(path: Path, found: ContentsBuilder) -> None:
     """By its content. What is no archive is taken for one file of saved objects."""
-    start = file.read(len(_GZIP))
-    file.seek(0)
-    if start == _ZIP:
-        return _read_zip(file, str(path))
-    content = gzip.GzipFile(fileobj=file) if start == _GZIP else file
-    try:
-        if _is_tar(content.read(tarfile.BLOCKSIZE)):
-            file.seek(0)
-            return read_tar(file, str(path))
-        content.seek(0)
-        data = content.read(MOST_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UnusableInput(f"{path} is not a whole .gz or .tar.gz: {first_line(error)}") from error
-    if len(data) > MOST_BYTES:
-        raise _too_large(path)
-    return {path.name.removesuffix(".gz"): data}
-
-
-def _gunzip_members(entries: _Found) -> _Found:
-    """Such as pods.json.gz in a folder. They share what the other files leave of the limit."""
-    room = MOST_BYTES - sum(len(data) for data in entries.values() if isinstance(data, bytes))
-    for name, data in list(entries.items()):
-        plain_name = name.removesuffix(".gz")
-        if plain_name in entries or not isinstance(data, bytes) or not plain_name.endswith(_SAVED_SUFFIXES):
-            continue
+    with path.open("rb") as file:
+        start = file.read(len(_GZIP))
+        file.seek(0)
+        if start == _ZIP:
+            _read_zip(file, found, str(path))
+            return
+        content = gzip.GzipFile(fileobj=file) if start == _GZIP else file
         try:
-            plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max(0, room) + 1)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            entries[name] = Skipped(f"is not a whole .gz: {first_line(error)}")
+            is_tar = _is_tar(content.read(tarfile.BLOCKSIZE))
+            if is_tar:
+                file.seek(0)
+                _read_tar(file, found, str(path))
+            elif path.stat().st_size > MAX_BYTES:
+                raise too_large(path)
+            else:
+                content.seek(0)
+                found.add(path.name.removesuffix(".gz"), found.load(content.read, found.room + 1))
+        except _GZIP_ERRORS as error:
+            raise UnusableInput(f"{path} is not a whole .gz or .tar.gz: {first_line(error)}") from error
+
+
+def _gunzip_members(found: ContentsBuilder) -> None:
+    """Such as pods.json.gz in a folder. They share what the other files leave of the limit."""
+    entries, room = found.entries, found.room
+    for name in [name for name in entries if name.endswith(".gz") and not SAMPLE.fullmatch(name)]:
+        plain_name, data = name.removesuffix(".gz"), entries[name]
+        if (
+            plain_name in entries
+            or not isinstance(data, bytes | Compressed)
+            or not plain_name.endswith(_SAVED_SUFFIXES)
+        ):
             continue
-        room -= len(plain)
+        room -= len(plain_name)
+        stream = gzip.GzipFile(fileobj=as_stream(data))
+        try:
+            plain = found.load(stream.read, max(0, room) + 1)
+        except _GZIP_ERRORS as error:
+            entries[name] = Skipped(f"is not a whole .gz: {first_line(error)}")
+            room -= stream.tell()  # so that many damaged ones cannot each take the time of the whole limit
+            continue
+        room -= size_of(plain)
         if room < 0:
-            entries[name] = Skipped(f"does not fit into the {MOST_BYTES >> 20} MiB of a recording")
+            entries[name] = Skipped(f"does not fit into the {MAX_BYTES >> 20} MiB of a recording")
         else:
             del entries[name]
-            entries[plain_name] = plain
-    return entries
+            found.add(plain_name, plain)
 
 
-def read(path: Path) -> _Found:
+def read(path: Path) -> Contents:
+    found = ContentsBuilder(path)
     try:
         if path.is_dir():
-            return _gunzip_members(_read_folder(path))
-        if path.exists() and not path.is_file():
+            _read_folder(path, found)
+        elif path.exists() and not path.is_file():
             raise UnusableInput(f"{path} is not a folder or a plain file")
-        with path.open("rb") as file:
-            return _gunzip_members(_read_file(file, path))
+        else:
+            _read_file(path, found)
     except OSError as error:
         raise UnusableInput(f"cannot read {error.filename or path}: {error.strerror}") from error
+    _gunzip_members(found)
+    return found.entries
 
 
 def write_tar(entries: Mapping[str, bytes | None], file: BinaryIO) -> None:

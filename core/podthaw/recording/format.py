@@ -1,8 +1,8 @@
 """A recording: samples of a node's kernel files, and optionally what the API said. See docs/recordings.md."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
@@ -15,22 +15,23 @@ from podthaw.errors import UnusableInput, first_line
 from podthaw.evidence.collect import FOLDER
 from podthaw.kernel import parse
 from podthaw.kernel.tree import MemoryTree, Tree
-from podthaw.recording.archive import MOST_ENTRIES, Contents, Entries, Skipped, is_other_log
+from podthaw.recording.contents import MAX_ENTRIES, SAMPLE, Contents, Entries, Skipped, is_other_log
 from podthaw.recording.objects import SavedObjects
 from podthaw.recording.sorting import NAMED, Sorted
-from podthaw.recording.text import as_text
+from podthaw.recording.text import Compressed, Content, as_text, as_utf8
 from podthaw.rules.chain.facts import read_facts
 from podthaw.rules.history import transport
 from podthaw.rules.history.model import Report
+from podthaw.rules.json_limits import JsonLimits
 from podthaw.rules.stuck.case import bears_on_termination
 from podthaw.rules.stuck.log_lines import LogLine, quotes_about
 from podthaw.rules.text import short_id
 
 VERSION = 1
-_MOST_FOLDER_BYTES = 128 << 20
+_MOST_FOLDER_BYTES = 64 << 20
 _FACTS = "facts.json"
 _HISTORY = "history.json"
-_SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
+_NODE_JSON = JsonLimits(mebibytes=16, containers=250_000)  # facts.json and each source's file, which tell of one node
 
 
 class Recording(Struct):
@@ -65,51 +66,66 @@ class Recording(Struct):
         return found
 
 
-def _samples(entries: Entries) -> tuple[str, list[MemoryTree]]:
+def _samples(entries: Contents) -> tuple[str, list[MemoryTree]]:
     """The samples, and the folder they are in: an archive may hold the recording's folder or its contents."""
     found: dict[str, dict[int, MemoryTree]] = {}
     for name, data in entries.items():
-        if (match := _SAMPLE.fullmatch(name)) and not name.startswith("__MACOSX/"):
-            trees = found.setdefault(match[1], {})
-            tree = trees.get(int(match[2])) or trees.setdefault(int(match[2]), MemoryTree())
-            tree.add_folder(match[3]) if data is None else tree.add_file(match[3], data)
+        match = SAMPLE.fullmatch(name)
+        if not match or name.startswith("__MACOSX/") or not isinstance(data, bytes | None):
+            continue
+        trees = found.setdefault(match[1], {})
+        tree = trees.get(int(match[2])) or trees.setdefault(int(match[2]), MemoryTree())
+        path = sys.intern(match[3])  # the samples have the same paths
+        if data is None:
+            tree.add_folder(path)
+        elif path.startswith(f"{FOLDER}/") and (excess := _NODE_JSON.excess(data)):
+            raise UnusableInput(f"{name[:200]} cannot be read: {excess}")
+        else:
+            tree.add_file(path, data)
     if len(found) > 1 and "" not in found:
         raise UnusableInput(f"there are several recordings here ({', '.join(sorted(found)[:3])}): name one")
     prefix = min(found, default="")
     return prefix, [tree for _, tree in sorted(found.get(prefix, {}).items())]
 
 
-def _refuse_too_many_folders(entries: Entries, source: str) -> None:
+def _refuse_too_many_folders(entries: Contents, source: str) -> None:
     """One short name in an archive can imply thousands of folders, each of which is kept by its whole path."""
     folders: set[str] = set()
     size = 0
     for name in entries:
         while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
-            if (size := size + len(name)) > _MOST_FOLDER_BYTES or len(folders) > MOST_ENTRIES:
+            if (size := size + len(name)) > _MOST_FOLDER_BYTES or len(folders) > MAX_ENTRIES:
                 raise UnusableInput(f"{source} is too large: its folders are too many or too deep")
 
 
-def _add_saved_files(recording: Recording, entries: Entries, prefix: str, skipped: Mapping[str, Skipped]) -> None:
+def _facts(content: Content) -> dict[str, ApiFacts]:
+    data = as_utf8(content, _NODE_JSON.max_bytes)
+    if excess := _NODE_JSON.excess(data):
+        raise ValueError(excess)
+    return msgspec.json.decode(data, type=dict[str, ApiFacts])
+
+
+def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> None:
     found = Sorted()
-    for name, why in sorted(skipped.items()):
+    for name, why in sorted((name, data) for name, data in entries.items() if isinstance(data, Skipped)):
         reason = f"{name.removeprefix(prefix)} {why.reason}"
-        if is_other_log(name) or _SAMPLE.fullmatch(name):
+        if is_other_log(name) or SAMPLE.fullmatch(name):
             found.unread.append(reason)
         else:
             found.incomplete.append(reason)
-    for name, data in sorted(entries.items()):
-        own_name = name.removeprefix(prefix)
-        if data is None or own_name in ("version", "page-size") or _SAMPLE.fullmatch(name):
+    for name in sorted(name for name in entries if not SAMPLE.fullmatch(name)):
+        own_name, data = name.removeprefix(prefix), entries[name]
+        if not isinstance(data, bytes | Compressed) or own_name in ("version", "page-size"):
             continue
         if own_name == _FACTS:
             try:
-                recording.facts = msgspec.json.decode(as_text(data).read(), type=dict[str, ApiFacts])
+                recording.facts = _facts(data)
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 found.unread.append(f"{_FACTS} cannot be read: {first_line(error)}")
         elif own_name == _HISTORY:
             try:
-                recording.history = transport.decode(as_text(data).read().encode())
+                recording.history = transport.decode(as_utf8(data, transport.LIMITS.max_bytes))
             except transport.Unreadable as error:
                 found.incomplete.append(f"{_HISTORY} cannot be read: {first_line(error)}")
         else:
@@ -123,22 +139,25 @@ def _add_saved_files(recording: Recording, entries: Entries, prefix: str, skippe
     recording.unread = found.incomplete + found.unread
 
 
-def unpack(contents: Contents, source: str) -> Recording:
-    skipped = {name: data for name, data in contents.items() if isinstance(data, Skipped)}
-    entries = {name: data for name, data in contents.items() if not isinstance(data, Skipped)}
+def _short_text(entries: Contents, name: str) -> str | None:
+    data = entries.get(name)
+    return as_text(data).read(100).strip() if isinstance(data, bytes | Compressed) else None
+
+
+def unpack(entries: Contents, source: str) -> Recording:
     _refuse_too_many_folders(entries, source)
     prefix, trees = _samples(entries)
-    version = entries.get(f"{prefix}version") if trees or _FACTS in entries else None  # must-gather has one of its own
-    given = str(VERSION) if version is None else as_text(version).read(100).strip()
-    if given != str(VERSION):
+    has_our_version = trees or _FACTS in entries  # must-gather has a file `version` of its own
+    given = _short_text(entries, f"{prefix}version") if has_our_version else None
+    if given is not None and given != str(VERSION):
         raise UnusableInput(f"{source} has format version {given[:20]!r}, and this podthaw reads version {VERSION}")
-    page_size = parse.number(as_text(entries.get(f"{prefix}page-size") or b"").read(100).encode())
+    page_size = parse.number((_short_text(entries, f"{prefix}page-size") or "").encode())
     for tree in trees:
         tree.page_size = min(page_size or tree.page_size, 1 << 18)
     # A sample with no clock can be in no rate; it is used only if there is no other.
     timed: list[Tree] = [tree for tree in trees if parse.uptime(tree.read("proc/uptime")) is not None]
     recording = Recording(timed or list(trees[-1:]))
-    _add_saved_files(recording, entries, prefix, skipped)
+    _add_saved_files(recording, entries, prefix)
     if not (trees or recording.pods is not None or recording.objects):
         why = f" ({recording.unread[0]})" if recording.unread else ""
         raise UnusableInput(

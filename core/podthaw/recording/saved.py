@@ -9,12 +9,12 @@ import yaml
 
 from podthaw.errors import UnusableInput, first_line
 from podthaw.json_stream import JsonStream
-from podthaw.recording.text import as_text
+from podthaw.recording.text import Content, as_text
 from podthaw.recording.yaml_stream import YamlStream
 
 _CHUNK = 1 << 18
 # About what real objects come to in the 512 MiB that a recording may hold.
-_MOST_OBJECTS = 500_000
+MAX_OBJECTS = 500_000
 _MOST_BRACKETS = 12_000_000
 _MOST_COMMAS = 30_000_000
 # `kubectl cluster-info dump` prints each container's log between its lists:
@@ -32,7 +32,7 @@ class EndOfList(NamedTuple):
     missing: str | None = None  # why it does not hold all of its items
 
 
-def starts_with_objects(data: bytes) -> bool:
+def starts_with_objects(data: Content) -> bool:
     return bool(_OBJECTS_START.match(as_text(data).read(200)))
 
 
@@ -43,7 +43,7 @@ def _too_many(name: str) -> UnusableInput:
 class _WithoutLogs:
     """A file's text in chunks. The lines of containers' logs are left empty, so that line numbers stay true."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: Content) -> None:
         self._data = data
         self.open_log: str | None = None  # the container whose log has begun and not ended
 
@@ -75,7 +75,7 @@ class _WithoutLogs:
             before = chunk
 
 
-def _refuse_too_many_values(name: str, data: bytes) -> None:
+def _refuse_too_many_values(name: str, data: Content) -> None:
     brackets = commas = 0
     for chunk in _WithoutLogs(data):
         brackets += chunk.count("{") + chunk.count("[")
@@ -147,7 +147,7 @@ def _from_yaml(stream: YamlStream) -> Iterator[Any]:
             yield scalar
 
 
-def _objects(name: str, data: bytes) -> Iterator[Any]:
+def _objects(name: str, data: Content) -> Iterator[Any]:
     text = _WithoutLogs(data)
     try:
         if JsonStream(_WithoutLogs(data)).peek() in ("{", "["):
@@ -163,10 +163,10 @@ def _objects(name: str, data: bytes) -> Iterator[Any]:
         raise UnusableInput(f"{name} is cut short in the log of {text.open_log[:200]}")
 
 
-def documents(name: str, data: bytes) -> Iterator[Any]:
+def documents(name: str, data: Content) -> Iterator[Any]:
     """Each object of a file, one at a time, with a mark after the items of each list."""
     _refuse_too_many_values(name, data)
     for number, item in enumerate(_objects(name, data)):
-        if number > _MOST_OBJECTS:
+        if number > MAX_OBJECTS:
             raise _too_many(name)
         yield item

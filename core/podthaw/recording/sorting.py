@@ -1,5 +1,6 @@
 """Finds the Kubernetes objects and the logs among saved files, whatever they are called."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,15 +11,16 @@ from podthaw.api.objects import READ_KINDS, ApiObject, stripped
 from podthaw.api.pods import Event, Node, Pod, in_core_terms
 from podthaw.errors import UnusableInput, first_line
 from podthaw.node.logs import saved_entries
-from podthaw.recording.archive import is_daemon_log, is_other_log
-from podthaw.recording.saved import EndOfList, documents, starts_with_objects
-from podthaw.recording.text import as_text
+from podthaw.recording.contents import is_daemon_log, is_other_log
+from podthaw.recording.saved import MAX_OBJECTS, EndOfList, documents, starts_with_objects
+from podthaw.recording.text import Content, as_text
 from podthaw.rules.stuck.log_lines import LogLine, known_lines
 
 # The names that the format gives. A file of one of these must hold its kind, or the recording is refused.
 NAMED = {"pods.json": "Pod", "events.json": "Event", "node.json": "Node"}
 _LITTER = re.compile(r"(?:^|/)(?:__MACOSX/|\._[^/]*$|\.DS_Store$|Thumbs\.db$)")
 _MOST_KINDLESS = 20_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _kind_by_shape(document: dict[str, Any]) -> str | None:
@@ -29,7 +31,7 @@ def _kind_by_shape(document: dict[str, Any]) -> str | None:
     return "Pod" if isinstance(spec, dict) and "containers" in spec else None
 
 
-def _with_kinds(name: str, data: bytes, default: str | None) -> Iterator[tuple[str | None, Any]]:
+def _with_kinds(name: str, data: Content, default: str | None) -> Iterator[tuple[str | None, Any]]:
     """Each object with its kind. A list's end has the kind None."""
     kindless: list[dict[str, Any]] = []
     left_out = 0
@@ -50,6 +52,15 @@ def _with_kinds(name: str, data: bytes, default: str | None) -> Iterator[tuple[s
                 left_out += 1
 
 
+def _without_lone_surrogates(document: dict[str, Any]) -> dict[str, Any]:
+    """JSON can spell half of a UTF-16 pair, as "\\ud800", which no output can encode. It reads as U+FFFD."""
+    try:
+        msgspec.json.encode(document)
+    except UnicodeEncodeError:
+        document = json.loads(_SURROGATE.sub("\ufffd", json.dumps(document, ensure_ascii=False)))
+    return document
+
+
 class Sorted:
     """Only the record of each object is kept, so memory does not follow what else the files hold."""
 
@@ -62,8 +73,9 @@ class Sorted:
         self.pod_files: dict[str, bool] = {}  # with whether each is a whole list
         self.unread: list[str] = []  # files that hold nothing of use, each with the reason
         self.incomplete: list[str] = []  # files from which objects were lost, each with the reason
+        self._objects_read = 0
 
-    def add(self, name: str, data: bytes, required_kind: str | None = None) -> None:
+    def add(self, name: str, data: Content, required_kind: str | None = None) -> None:
         if _LITTER.search(name):
             return
         if starts_with_objects(data):  # whatever it is called, such as k3s-dump.txt
@@ -74,15 +86,19 @@ class Sorted:
             self.unread.append(f"{name} is a log of neither the kubelet nor the runtime")
         else:
             self._add_objects(name, data, required_kind)
+        if self._objects_read > MAX_OBJECTS:
+            raise UnusableInput(
+                f"the files hold more than {MAX_OBJECTS:,} objects: save those of one node or namespace"
+            )
 
-    def _add_log(self, name: str, data: bytes) -> None:
+    def _add_log(self, name: str, data: Content) -> None:
         def tell_of_a_long_line() -> None:
             if (problem := f"{name} has a line of over 2 MiB, which is left out") not in self.unread:
                 self.unread.append(problem)
 
         self.log_lines += known_lines(saved_entries(as_text(data), tell_of_a_long_line))
 
-    def _add_objects(self, name: str, data: bytes, required_kind: str | None) -> None:
+    def _add_objects(self, name: str, data: Content, required_kind: str | None) -> None:
         kinds: set[str] = set()
         list_kinds: set[str | None] = set()
         problems: list[str] = []
@@ -94,9 +110,10 @@ class Sorted:
                         problems.append(f"{name} {document.missing}")
                     continue
                 kinds.add(kind)
+                self._objects_read += 1
                 try:
-                    self._add_object(kind, document)
-                except msgspec.ValidationError as error:  # the objects after it are still read
+                    self._add_object(kind, _without_lone_surrogates(document))
+                except (msgspec.ValidationError, RecursionError) as error:  # the objects after it are still read
                     problem = f"{name} holds a {kind[:60]} that cannot be read: {first_line(error)}"
                     if required_kind:
                         raise UnusableInput(problem) from error

@@ -1,0 +1,89 @@
+"""How much memory our own cgroup allows, and a cap on this process that ends in an error instead of an OOM kill."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from podthaw.errors import UnusableInput
+
+MIB = 1 << 20
+_NO_LIMIT = 1 << 60  # cgroup v1 shows "no limit" as a number near 2**63
+_STACK_BYTES = 1 * MIB  # a thread's whole stack counts against the cap, and the default is 8 MiB
+_NEAR_THE_CAP = 4 * MIB
+
+
+class CgroupMemory(NamedTuple):
+    limit: int
+    held: int  # anonymous and shared memory, which the kernel cannot reclaim
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").split()
+    except OSError:
+        return []
+
+
+def _own_cgroup(root: Path, top: Path) -> Path | None:
+    """In a cgroup namespace, /proc/self/cgroup does not give the path under the node's mount, so it is searched for."""
+    pid = str(os.getpid())
+    for line in _words(root / "proc/self/cgroup"):
+        folder = top / line.split(":", 2)[-1].lstrip("/")
+        if pid in _words(folder / "cgroup.procs"):
+            return folder
+    folders = (Path(folder) for folder, _, _ in os.walk(top))
+    return next((folder for folder in folders if pid in _words(folder / "cgroup.procs")), None)
+
+
+def own_cgroup_memory(root: str = "/") -> CgroupMemory | None:
+    """Of this process's cgroup, or the one above it that has the least to spare. None if no limit is found."""
+    top = Path(root, "sys/fs/cgroup")
+    limit_file, held_keys = "memory.max", ("anon", "shmem")
+    if not (top / "cgroup.controllers").exists():
+        top, limit_file, held_keys = top / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
+    found = []
+    folder = _own_cgroup(Path(root), top)
+    while folder and folder.is_relative_to(top):
+        limit, stat = "".join(_words(folder / limit_file)), _words(folder / "memory.stat")
+        if limit.isdecimal() and int(limit) < _NO_LIMIT:
+            held = sum(int(value) for key, value in zip(stat[::2], stat[1::2], strict=False) if key in held_keys)
+            found.append(CgroupMemory(int(limit), held))
+        folder = folder.parent
+    return min(found, key=lambda memory: memory.limit - memory.held, default=None)
+
+
+def _data_bytes() -> int | None:
+    """What RLIMIT_DATA limits. Only Linux counts all of the heap in it."""
+    status = _words(Path("/proc/self/status")) if sys.platform == "linux" else []
+    return int(status[status.index("VmData:") + 1]) << 10 if "VmData:" in status else None
+
+
+@contextmanager
+def memory_cap(extra_bytes: int, refusal: str) -> Iterator[None]:
+    """Lets the process grow by that much, and raises UnusableInput(refusal) if it needs more. Only on Linux."""
+    if (used := _data_bytes()) is None:
+        yield
+        return
+    import resource  # Windows has none
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = used + max(0, extra_bytes)
+    if soft != resource.RLIM_INFINITY:
+        cap = min(cap, soft)
+    uncapped, stack_bytes = (soft, hard), threading.stack_size(_STACK_BYTES)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    try:
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, uncapped)
+            threading.stack_size(stack_bytes)
+    except Exception as error:
+        # zlib, threads and imports report a lack of memory as errors of their own.
+        if isinstance(error, MemoryError) or (_data_bytes() or 0) > cap - _NEAR_THE_CAP:
+            raise UnusableInput(refusal) from None
+        raise
