@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from podthaw.api.kinds import POD
-from podthaw.api.pods import Pod, pod_of
+from podthaw.api.pods import Pod
 from podthaw.api.usage import Orphan
 from podthaw.kube.watch_cache import WatchCache
 from podthaw_sidecar.context import Context
+from podthaw_sidecar.pod_trimming import trimmed_pod
 from podthaw_sidecar.sampling.sampler import clock
 
 _DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
@@ -19,7 +20,7 @@ class LocalPods:
         self._client, self._sampler = context.client, context.sampler
         self._on_change, self._selector = on_change, f"spec.nodeName={context.node}"
         self._confirmed: set[str] = set()
-        self.cache = WatchCache(self._client, POD, pod_of, self._changed, fieldSelector=self._selector)
+        self.cache = WatchCache(self._client, POD, trimmed_pod, self._changed, fieldSelector=self._selector)
         self.by_cgroup: dict[str, Pod] = {}
         self._claims: dict[str, dict[str, Pod]] = {}  # by the cgroup's UID, and then the pod's
         self.deletion_seen: dict[str, float] = {}

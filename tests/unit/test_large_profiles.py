@@ -10,7 +10,7 @@ import pytest
 from podthaw.api.inspection import Function, Profile
 from podthaw.api.usage import Cpu, UsageStatus
 from podthaw.rules.usage.verdict import judge
-from podthaw_sidecar.inspection import perf, python_stacks, samples, tools
+from podthaw_sidecar.inspection import perf, python_stacks, samples
 from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed
 from tests.support.inspecting import local_pod
 
@@ -73,21 +73,20 @@ def test_a_binary_that_was_replaced_keeps_its_functions_names():
 
 
 def test_a_long_python_name_or_path():
-    [frames] = python_stacks.parse_stacks(f"main (a.py:1);{'f' * 30_000} ({'d/' * 400}a;b.py:2) 20\n")
+    [frames] = python_stacks.parse_stacks([f"main (a.py:1);{'f' * 30_000} ({'d/' * 400}a;b.py:2) 20".encode()])
     assert [(frame.function[:4], frame.line) for frame in frames] == [("ffff", 2), ("main", 1)]
 
 
 def test_it_is_told_when_samples_are_left_out(monkeypatch):
-    monkeypatch.setattr(samples, "_MOST_ADDRESSES", 2)
+    monkeypatch.setattr(samples, "_MAX_BYTES", 2600)
     profile, [note] = profile_of(*([f"f{number} (/app)"] for number in range(9)))
     assert profile.samples == 3 and "first 3 samples" in note
 
 
-def test_a_tools_output_is_whole_or_the_tool_has_failed(monkeypatch):
+def test_a_tools_output_is_whole_or_the_tool_has_failed():
     def run(script, seconds=30, **options):
         return Run("it", [sys.executable, "-I", "-c", script], Rights(64), seconds, **options)
 
-    monkeypatch.setattr(tools, "_MOST_OUTPUT_BYTES", 1 << 20)
     with pytest.raises(ToolFailed, match="printed more than 1 MiB"):
         run("print('x' * (1 << 20))").output()
     for script, seconds, words in (

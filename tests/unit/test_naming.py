@@ -46,7 +46,7 @@ def test_a_binary_that_is_not_gos_or_is_cut_short_gives_no_names_and_one_line(tm
 
     with open(shutil.which("sh"), "rb") as shell:
         whole = shell.read()
-    assert names(whole).stdout == "null\n"
+    assert names(whole).stdout == "" and names(whole).returncode == 0
     for data in (b"", b"text", whole[:200]):
         assert (result := names(data)).returncode == 1 and len(result.stderr.splitlines()) == 1
 
@@ -80,7 +80,7 @@ def test_python_takes_the_interpreters_samples_and_leaves_the_kernels_and_a_libr
     samples = Samples({trace(None, "/usr/bin/python3.11"): 90, trace("dgemm", "/x/libopenblas.so"): 7})
     samples |= {trace("copy_user", "[kernel.kallsyms]", True): 3, trace(None, "/usr/bin/python3.11", pid=8): 5}
     stacks = python_stacks.parse_stacks(
-        "py-spy> Sampling\n<module> (a.py:1);f (a.py:2) 20\n<module> (a.py:1);g (b (1).py:5) 10\n 4\n"
+        b"py-spy> Sampling\n<module> (a.py:1);f (a.py:2) 20\n<module> (a.py:1);g (b (1).py:5) 10\n 4\n".split(b"\n")
     )
     functions = summarise(python_stacks.substituted(samples, 7, stacks), {}).functions
     assert [(f.name, f.file, f.samples) for f in functions] == [

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from podthaw.api.findings import Holder
 from podthaw.api.stuck import MountEvidence
 from podthaw.kernel import parse
+from podthaw.kernel.pod_mounts import devices_seen_by
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.tasks import home_of_process, read_status
 from podthaw.kernel.tree import LiveTree
@@ -35,14 +36,18 @@ def _tail(path: str) -> str:
 def _paths(tree: LiveTree, pid: int) -> Iterator[tuple[str, str]]:
     folder = f"{tree.prefix}proc/{pid}"
     links = [("WorkingDirectory", "cwd"), ("Root", "root"), ("Program", "exe")]
-    links += [("OpenFile", f"fd/{number}") for number in tree.names(f"proc/{pid}/fd")[:_MOST_FILES]]
+    links += [("OpenFile", f"fd/{number}") for number in tree.first_names(f"proc/{pid}/fd", _MOST_FILES)]
     for through, link in links:
         try:
             yield through, parse.path_text(os.readlink(f"{folder}/{link}"))
         except (FileNotFoundError, ProcessLookupError):
             continue
-    mapped = re.findall(rb"(?m) (/.*)$", tree.read(f"proc/{pid}/maps", whole=True) or b"")
-    yield from (("Mapping", parse.text(path)) for path in dict.fromkeys(mapped))
+    previous = b""
+    for line in tree.lines(f"proc/{pid}/maps"):
+        _, slash, path = line.removesuffix(b"\n").partition(b" /")
+        if slash and path != previous:  # a file has several mappings in a row
+            yield "Mapping", parse.text(b"/" + path)
+        previous = path
 
 
 def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> list[Holder] | None:
@@ -57,7 +62,7 @@ def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> lis
     if not found or (status := read_status(tree, pid, pid)) is None:
         return []
     # Anyone can make a folder of the same name, but not on the same device.
-    devices = {mount.device for mount in parse.mountinfo(tree.read(f"proc/{pid}/mountinfo", whole=True)) or ()}
+    devices = devices_seen_by(tree, pid)
     unit, uid = home_of_process(tree, pid)
     return [
         Holder(pid, clip(status.command, 64), mounts[tail].path, through, unit, uid)

@@ -1,9 +1,24 @@
 """Who holds the file lock that a process waits for, from /proc/locks."""
 
 import re
+from collections.abc import Iterable
 
 # A waiter is listed below the lock that blocks it, under the same number.
 _LOCK = re.compile(rb"^(\d+): +(-> +)?\w+ +\w+ +\w+ +(-?\d+) +([0-9a-f]+:[0-9a-f]+:(\d+)) ", re.MULTILINE)
+_MOST_LINES = 20_000
+
+
+def contended(lines: Iterable[bytes]) -> bytes:
+    """Only the locks that something waits for, with their waiters. A pod can hold any number of others."""
+    kept: list[bytes] = []
+    held: list[bytes] = []
+    for line in lines:
+        if b"->" not in line:
+            held = [line]
+        elif len(kept) < _MOST_LINES:
+            kept += [*held, line]
+            held = []
+    return b"".join(kept)
 
 
 def blocking_lock(locks: bytes, pid: int, inode: int | None) -> tuple[int, bytes] | None:

@@ -1,14 +1,17 @@
 """Reads which system call each thread sleeps in, and on what. Any of these reads can hang, and none stops a thread."""
 
+import heapq
 import os
 import re
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache, cached_property
+from itertools import islice
 
 from podthaw.kernel import locks, parse
 from podthaw.kernel.sockets import read_sockets
 from podthaw.kernel.tree import Tree
+from podthaw.rules.text import clip
 from podthaw.rules.waiting.sleepers import COPIES, Call, Descriptor, Sleeper, Socket
 
 _NUMBERS = {  # on x86-64, and on arm64
@@ -30,9 +33,14 @@ _NUMBERS = {  # on x86-64, and on arm64
 }
 _ON_ONE_DESCRIPTOR = (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT, Call.FLOCK, Call.FCNTL)
 _MOST_WATCHED, _MOST_LINKS = 256, 20_000
+_MOST_DESCRIPTORS = 10_000  # of all sleepers together
+_LONGEST_TARGET = 200
+_MOST_INFO_LINES = 100
 _CONTENDED, _POLLOUT = 2, 4
 # 36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
-_MOUNT_TYPE = re.compile(rb"^(\d+) .*? - (\S+) ", re.MULTILINE)
+_MOUNT_TYPE = re.compile(rb" - (\S+) ")
+# tfd:        5 events:       19 data:                5  pos:0 ino:2f1 sdev:8
+_EPOLL_TARGET = re.compile(rb"tfd: +(\d+)")
 
 
 @cache
@@ -66,16 +74,17 @@ class Surveyor:
 
     def __init__(self, tree: Tree, pids: Collection[int]) -> None:
         self._tree, self._pids = tree, pids
-        self._mount_types: dict[int, dict[bytes, bytes]] = {}  # by PID, and then by the mount's ID
+        self._filesystems: dict[tuple[int, bytes], str | None] = {}  # by the PID and the mount's ID
+        self._descriptors: dict[tuple[int, int], Descriptor] = {}  # by the PID and the number
 
     def _link(self, pid: int, number: int | str) -> str:
         try:
-            return parse.path_text(os.readlink(f"{self._tree.prefix}proc/{pid}/fd/{number}"))
+            return clip(parse.path_text(os.readlink(f"{self._tree.prefix}proc/{pid}/fd/{number}")), _LONGEST_TARGET)
         except OSError:
             return ""
 
     def _info(self, pid: int, number: int | str) -> bytes:
-        return self._tree.read(f"proc/{pid}/fdinfo/{number}", whole=True) or b""
+        return b"".join(islice(self._tree.lines(f"proc/{pid}/fdinfo/{number}"), _MOST_INFO_LINES))
 
     def _memory(self, pid: int, address: int, length: int) -> bytes:
         try:
@@ -85,15 +94,18 @@ class Surveyor:
             return bytes(length)
 
     @cached_property
-    def _open(self) -> Mapping[str, list[tuple[int, str]]]:
-        """Who in the pod has each thing open."""
-        found: dict[str, list[tuple[int, str]]] = {}
+    def _open(self) -> Mapping[int, list[tuple[int, str]]]:
+        """Who in the pod has each thing open, by the hash of its link's target, which can be long."""
+        found: dict[int, list[tuple[int, str]]] = {}
         left = _MOST_LINKS
         for pid in self._pids:
-            for number in (numbers := self._tree.names(f"proc/{pid}/fd")[:left]):
-                found.setdefault(self._link(pid, number), []).append((pid, number))
+            for number in (numbers := self._tree.first_names(f"proc/{pid}/fd", left)):
+                found.setdefault(hash(self._link(pid, number)), []).append((pid, number))
             left -= len(numbers)
         return found
+
+    def _openers(self, target: str) -> list[tuple[int, str]]:
+        return self._open.get(hash(target), [])
 
     @cached_property
     def _sockets(self) -> Mapping[int, Socket]:
@@ -105,31 +117,37 @@ class Surveyor:
 
     @cached_property
     def _locks(self) -> bytes:
-        return self._tree.read("proc/locks", whole=True) or b""
+        return locks.contended(self._tree.lines("proc/locks"))
 
     def _mode(self, pid: int, number: int | str) -> int:
         return int(next(iter(_field(self._info(pid, number), b"flags")), b"0"), 8) & os.O_ACCMODE
 
     def _filesystem(self, pid: int, number: int) -> str | None:
         """From /proc alone, since a call to a filesystem that hangs would hang too."""
-        if pid not in self._mount_types:
-            self._mount_types[pid] = dict(
-                _MOUNT_TYPE.findall(self._tree.read(f"proc/{pid}/mountinfo", whole=True) or b"")
-            )
-        mount_id = _field(self._info(pid, number), b"mnt_id")
-        kind = self._mount_types[pid].get(mount_id[0]) if mount_id else None
-        return parse.text(kind) if kind else None
+        if not (fields := _field(self._info(pid, number), b"mnt_id")):
+            return None
+        key = pid, fields[0]
+        if key not in self._filesystems:
+            own = (line for line in self._tree.lines(f"proc/{pid}/mountinfo") if line.startswith(fields[0] + b" "))
+            kind = _MOUNT_TYPE.search(next(own, b""))
+            self._filesystems[key] = clip(parse.text(kind[1]), 64) if kind else None
+        return self._filesystems[key]
 
     def _descriptor(self, pid: int, number: int) -> Descriptor:
+        if (pid, number) not in self._descriptors:
+            self._descriptors[pid, number] = self._read_descriptor(pid, number)
+        return self._descriptors[pid, number]
+
+    def _read_descriptor(self, pid: int, number: int) -> Descriptor:
         target = self._link(pid, number)
         if inode := re.fullmatch(r"socket:\[(\d+)\]", target):
             socket = self._sockets.get(int(inode[1]))
             other = self._by_ends.get((socket.peer, socket.local)) if socket and socket.peer else None
-            holders = self._open.get(f"socket:[{other}]", ()) if other else ()
+            holders = self._openers(f"socket:[{other}]") if other else ()
             return Descriptor(target, socket, next((holder for holder, _ in holders), None))
         if target.startswith("pipe:"):
             mode = self._mode(pid, number)
-            others = (p for p, n in self._open.get(target, ()) if p != pid and self._mode(p, n) != mode)
+            others = (p for p, n in self._openers(target) if p != pid and self._mode(p, n) != mode)
             return Descriptor(target, other_end=next(others, None))
         return Descriptor(target, filesystem=self._filesystem(pid, number) if target.startswith("/") else None)
 
@@ -138,7 +156,8 @@ class Surveyor:
         if sleeper.call in _ON_ONE_DESCRIPTOR:
             yield first
         elif sleeper.call == Call.EPOLL:
-            yield from map(int, re.findall(rb"^tfd: +(\d+)", self._info(pid, first), re.MULTILINE))
+            targets = map(_EPOLL_TARGET.match, self._tree.lines(f"proc/{pid}/fdinfo/{first}"))
+            yield from (int(target[1]) for target in targets if target)
         elif sleeper.call == Call.POLL and second:
             polled = list(struct.iter_unpack("ihh", self._memory(pid, first, 8 * min(second, _MOST_WATCHED))))
             if len(polled) == 1 and polled[0][1] & _POLLOUT:  # a send or a connect with a timeout
@@ -154,12 +173,14 @@ class Surveyor:
         if not (lock := locks.blocking_lock(self._locks, sleeper.pid, int(inode[0]) if inode else None)):
             return None
         taker, file = lock
-        sharers = self._open.get(sleeper.descriptors[0].target, ()) if sleeper.descriptors else ()
+        sharers = self._openers(sleeper.descriptors[0].target) if sleeper.descriptors else ()
         holders = [pid for pid, number in sharers if locks.holds(self._info(pid, number), file)]
         return taker if taker in holders else next(iter(holders), taker if taker > 0 else None)
 
     def complete(self, sleeper: Sleeper) -> None:
         sleeper.stack = parse.stack(self._tree.read(f"proc/{sleeper.pid}/task/{sleeper.tid}/stack"))
+        if len(self._descriptors) >= _MOST_DESCRIPTORS:
+            sleeper.call = None  # so its wait counts as not read
         if sleeper.call is None:
             return
         if sleeper.call in COPIES:
@@ -167,7 +188,7 @@ class Surveyor:
                 self._descriptor(sleeper.pid, sleeper.arguments[n]) for n in COPIES[sleeper.call]
             )
             return
-        numbers = sorted(self._watched(sleeper))[:_MOST_WATCHED]
+        numbers = heapq.nsmallest(_MOST_WATCHED, self._watched(sleeper))
         sleeper.descriptors = tuple(d for number in numbers if (d := self._descriptor(sleeper.pid, number)).target)
         if sleeper.waits_for_a_file_lock:
             sleeper.holder = self._lock_holder(sleeper)

@@ -1,14 +1,18 @@
 """A tree of kernel files: live under a root, or recorded in memory. Paths are relative to the root."""
 
 import errno
+import io
 import os
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 
 _CHUNK, _LATER_CHUNK = 16384, 65536  # for a buffer of 128 KiB, malloc would map and unmap memory at each read
 _LARGEST_FILE = 32 << 20
+_LONGEST_LINE = 65536  # a longer one comes in pieces
 _VANISHED = (errno.ENOENT, errno.ESRCH, errno.ENODEV, errno.ENOTDIR)
 _MOST_HELD = 700  # below the usual soft limit of 1,024 descriptors
 
@@ -32,6 +36,14 @@ class Tree(ABC):
     def names(self, path: str) -> list[str]:
         """As `subdirs`, but a live tree also lists links and files, which is quicker than telling them apart."""
         return self.subdirs(path) or []
+
+    def first_names(self, path: str, most: int) -> list[str]:
+        """As `names`, for a folder whose size a pod controls."""
+        return self.names(path)[:most]
+
+    def lines(self, path: str) -> Iterator[bytes]:
+        """Each with its newline, and none if it cannot be read. For a table whose size a pod controls."""
+        return io.BytesIO(self.read(path, whole=True) or b"")
 
     def process_cpu_ns(self, pid: int) -> int | None:
         """Exact, so it tells that a process has not run at all. None where it cannot be asked."""
@@ -70,12 +82,16 @@ class LiveTree(Tree):
         except OSError:
             return None
         try:
-            data = chunk = os.read(descriptor, _CHUNK)
-            while chunk and (whole or len(data) >= 2048):
-                data += (chunk := os.read(descriptor, _LATER_CHUNK))
-                if len(data) > _LARGEST_FILE:
+            chunk = os.read(descriptor, _CHUNK)
+            if len(chunk) < 2048 and not whole:
+                return chunk
+            data = io.BytesIO()  # it grows in place, where joining would hold the file twice
+            while chunk:
+                data.write(chunk)
+                if data.tell() > _LARGEST_FILE:
                     return None
-            return data
+                chunk = os.read(descriptor, _LATER_CHUNK)
+            return data.getvalue()
         except OSError:
             return None
         finally:
@@ -96,6 +112,20 @@ class LiveTree(Tree):
             return os.listdir(self.prefix + path)
         except OSError:
             return []
+
+    def first_names(self, path: str, most: int) -> list[str]:
+        try:
+            with os.scandir(self.prefix + path) as entries:
+                return [entry.name for entry in islice(entries, most)]
+        except OSError:
+            return []
+
+    def lines(self, path: str) -> Iterator[bytes]:
+        with suppress(OSError), open(self.prefix + path, "rb", _CHUNK) as file:
+            left = _LARGEST_FILE
+            while left > 0 and (line := file.readline(_LONGEST_LINE)):
+                left -= len(line)
+                yield line
 
     def is_dir(self, path: str) -> bool:
         return os.path.isdir(self.prefix + path)

@@ -1,7 +1,7 @@
 """Names addresses in a stripped Go binary, from the table that Go's runtime needs for its own stack traces.
 
 It runs as a program with no rights: the binary is its standard input, and its arguments are offsets in that file.
-It prints a JSON object of the names that it found, by offset, or null if the binary is not Go's.
+It prints a line of JSON, [OFFSET, NAME], for each name that it finds, and nothing if the binary is not Go's.
 """
 
 import json
@@ -9,6 +9,7 @@ import mmap
 import struct
 import sys
 from bisect import bisect_right
+from collections.abc import Iterator
 
 from elftools.elf.elffile import ELFFile
 
@@ -39,9 +40,9 @@ def _text_address(elf: ELFFile, data: mmap.mmap, stated: int, length: int) -> in
     return stated or int(text["sh_addr"] if text else 0)
 
 
-def names_at(elf: ELFFile, data: mmap.mmap, offsets: list[int]) -> dict[int, str] | None:
+def names_at(elf: ELFFile, data: mmap.mmap, offsets: list[int]) -> Iterator[tuple[int, str]]:
     if (table := _table_offset(elf, data)) is None:
-        return None
+        return
     magic, pointer_size, functions = struct.unpack_from("<I3xBQ", data, table)
     if pointer_size != 8 or magic not in (*_SINCE_1_18, _SINCE_1_16):
         raise ValueError("it is not a 64-bit binary of Go 1.16 or later")
@@ -53,20 +54,19 @@ def names_at(elf: ELFFile, data: mmap.mmap, offsets: list[int]) -> dict[int, str
         return int(row.unpack_from(data, index + number * row.size)[0])
 
     base = _text_address(elf, data, stated[0], entry(functions)) if is_new else 0
-    found = {}
     for segment in elf.iter_segments("PT_LOAD"):
         for offset in (o for o in offsets if 0 <= o - segment["p_offset"] < segment["p_filesz"]):
             address = offset - segment["p_offset"] + segment["p_vaddr"] - base
             if 0 <= (number := bisect_right(range(functions + 1), address, key=entry) - 1) < functions:
                 function = index + row.unpack_from(data, index + number * row.size)[1]
                 start = table + names + struct.unpack_from("<i", data, function + row.size // 2)[0]
-                found[offset] = data[start : start + 2000].partition(b"\0")[0].decode(errors="replace")
-    return found
+                yield offset, data[start : start + 2000].partition(b"\0")[0].decode(errors="replace")
 
 
 if __name__ == "__main__":
     try:
         with mmap.mmap(0, 0, prot=mmap.PROT_READ) as mapped:
-            print(json.dumps(names_at(ELFFile(sys.stdin.buffer), mapped, list(map(int, sys.argv[1:])))))
+            for pair in names_at(ELFFile(sys.stdin.buffer), mapped, list(map(int, sys.argv[1:]))):
+                print(json.dumps(pair))
     except Exception as error:
         sys.exit(str(error) or type(error).__name__)

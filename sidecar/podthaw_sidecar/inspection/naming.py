@@ -12,17 +12,19 @@ from pathlib import Path
 import msgspec
 
 from podthaw.api.inspection import JVMS_ANNOTATION
+from podthaw.kernel import parse
 from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.tree import Tree
 from podthaw.rules.text import listing
 from podthaw_sidecar.inspection import python_stacks
 from podthaw_sidecar.inspection.perf import SLACK_SECONDS
-from podthaw_sidecar.inspection.runtimes import Program, Runtime, catches, program_of
-from podthaw_sidecar.inspection.samples import JIT, Frame, Samples
+from podthaw_sidecar.inspection.runtimes import Program, Runtime, catches, runtime_of
+from podthaw_sidecar.inspection.samples import JIT, Frame, FrameTable, Samples, short_path, shortened
 from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed, find
 
 _MOST_OF_A_RUNTIME, _MOST_OFFSETS = 4, 10_000
+_MAX_GO_BYTES = 4 << 20  # of memory for the names in one binary
 _NOTABLE_SHARE = 0.2  # of the samples, from which missing names are worth a note
 _GO_NAMES = str(Path(__file__).with_name("go_names.py"))
 # jattach enters the JVM's namespaces, and then becomes its user.
@@ -32,14 +34,16 @@ _JVM_ADVICE = (
     "runs Java that has no names. For those, podthaw has to signal the JVM: annotate the namespace with "
     f"{JVMS_ANNOTATION}=true, or set inspection.jvms"
 )
-_pool = DeadlinePool(4)
+_MAPS_SECONDS = 6
+_pool, _maps_pool = DeadlinePool(4), DeadlinePool(16)
 
 
 class FrameNamer:
     def __init__(self, tree: Tree, busy: Mapping[int, str], may_attach: bool, notes: list[str]) -> None:
         """`busy` has the commands by PID, the busiest first."""
         self._prefix, self._tree, self._may_attach, self._notes = tree.prefix, DeadlineTree(tree), may_attach, notes
-        self._programs = [program_of(self._tree, pid, command) for pid, command in busy.items()]
+        runtimes = _maps_pool.run({pid: partial(runtime_of, tree, pid) for pid in busy}, _MAPS_SECONDS)
+        self._programs = [Program(pid, command, runtimes.get(pid, Runtime.NATIVE)) for pid, command in busy.items()]
         self._spies: dict[Program, Run] = {}
         self._stacks: dict[int, python_stacks.Stacks] = {}
 
@@ -52,12 +56,16 @@ class FrameNamer:
             self._notes.append(
                 f"Only the {_MOST_OF_A_RUNTIME} busiest Python processes are named, not {listing(map(str, rest))}."
             )
-        try:
-            for program in pythons[:_MOST_OF_A_RUNTIME]:
-                self._spies[program] = python_stacks.start(program.pid, seconds)
-                cleanup.callback(self._spies[program].end)
-        except ToolFailed as error:
-            self._notes.append(f"Python functions are not named: {error}.")
+        named = pythons[:_MOST_OF_A_RUNTIME]
+        for number, program in enumerate(named):
+            try:
+                self._spies[program] = python_stacks.start(program.pid, seconds, shares=len(named) - number)
+            except ToolFailed as error:
+                self._notes.append(
+                    f"The Python functions of {listing(map(str, named[number:]))} are not named: {error}."
+                )
+                break
+            cleanup.callback(self._spies[program].end)
 
     def finish(self) -> None:
         """After the recording, so that a JVM's map has all that was compiled meanwhile."""
@@ -74,54 +82,33 @@ class FrameNamer:
     def _collect_python_stacks(self) -> None:
         for program, spy in self._spies.items():
             try:
-                stacks = python_stacks.parse_stacks(spy.output())
+                stacks = python_stacks.parse_stacks(spy.lines())
                 if stacks.total() < python_stacks.LEAST_SAMPLES:
                     raise ToolFailed("it hardly held the GIL")
                 self._stacks[program.pid] = stacks
             except ToolFailed as error:
                 self._notes.append(f"The Python functions of {program} are not named: {error}.")
+            finally:
+                spy.end()
 
-    def _go_names(self, path: str, offsets: Counter[int]) -> dict[int, str]:
-        if (binary := _pool.run({path: partial(_open, path)}, 2).get(path)) is None:
-            return {}
-        try:
-            command = [
-                sys.executable,
-                "-I",
-                _GO_NAMES,
-                *(str(offset) for offset, _ in offsets.most_common(_MOST_OFFSETS)),
-            ]
-            output = Run("reading its table", command, Rights(128), SLACK_SECONDS / 2, binary).output()
-            return msgspec.json.decode(output, type=dict[int, str] | None) or {}
-        finally:
-            os.close(binary)
-
-    def _with_go(self, samples: Samples) -> Samples:
-        names: dict[tuple[int, str], dict[int, str]] = {}
-        for program in self._of(Runtime.NATIVE)[:_MOST_OF_A_RUNTIME]:
-            path = f"{self._prefix}proc/{program.pid}/exe"
-            try:
-                binary = os.readlink(path)
-                offsets: Counter[int] = Counter()
-                for trace, times in samples.items():
-                    for frame in trace.frames:
-                        if trace.pid == program.pid and frame.name is None and frame.binary == binary:
-                            offsets[frame.offset] += times
-                if offsets:
-                    names[program.pid, binary] = self._go_names(path, offsets)
-            except OSError:
-                continue  # it has ended
-            except (ToolFailed, msgspec.DecodeError) as error:
-                self._notes.append(f"If {program} is written in Go, its functions are not named: {error}.")
-
-        def named(pid: int, frame: Frame) -> Frame:
-            name = None if frame.name else names.get((pid, frame.binary), {}).get(frame.offset)
-            return Frame(name, frame.binary) if name else frame
-
-        result = Samples()
-        for trace, times in samples.items():
-            result[trace._replace(frames=tuple(named(trace.pid, frame) for frame in trace.frames))] += times
-        return result
+    def _add_go_names(self, samples: Samples, pid: int) -> None:
+        """In place, since a copy of the samples would double their memory."""
+        path = f"{self._prefix}proc/{pid}/exe"
+        binary = short_path(parse.path_text(os.readlink(path)))
+        traces = [trace for trace in samples if trace.pid == pid]
+        nameless: Counter[Frame] = Counter()
+        for trace in traces:
+            for frame in trace.frames:
+                if frame.name is None and frame.binary == binary:
+                    nameless[frame] += samples[trace]
+        if not nameless:
+            return
+        by_offset = _go_frames(path, binary, [frame.offset for frame, _ in nameless.most_common(_MOST_OFFSETS)])
+        names = {frame: by_offset[frame.offset] for frame in nameless if frame.offset in by_offset}
+        while names and traces:
+            trace = traces.pop()
+            times = samples.pop(trace)
+            samples[trace._replace(frames=tuple(names.get(frame, frame) for frame in trace.frames))] += times
 
     def _note_what_has_no_name(self, samples: Samples) -> None:
         nameless: Counter[tuple[int, bool]] = Counter()
@@ -139,9 +126,33 @@ class FrameNamer:
     def named(self, samples: Samples) -> Samples:
         for pid, stacks in self._stacks.items():
             samples = python_stacks.substituted(samples, pid, stacks)
-        samples = self._with_go(samples)
+        for program in self._of(Runtime.NATIVE)[:_MOST_OF_A_RUNTIME]:
+            try:
+                self._add_go_names(samples, program.pid)
+            except OSError:
+                continue  # it has ended
+            except (ToolFailed, msgspec.DecodeError) as error:
+                self._notes.append(f"If {program} is written in Go, its functions are not named: {error}.")
         self._note_what_has_no_name(samples)
         return samples
+
+
+def _go_frames(path: str, binary: str, offsets: list[int]) -> dict[int, Frame]:
+    if (descriptor := _pool.run({path: partial(_open, path)}, 2).get(path)) is None:
+        return {}
+    with ExitStack() as cleanup:
+        cleanup.callback(os.close, descriptor)
+        command = [sys.executable, "-I", _GO_NAMES, *map(str, offsets)]
+        run = Run("reading its table", command, Rights(128), SLACK_SECONDS / 2, descriptor, piped=True)
+        cleanup.callback(run.end)
+        frames, table = {}, FrameTable(_MAX_GO_BYTES)
+        for line in run.lines():
+            offset, name = msgspec.json.decode(line, type=tuple[int, str])
+            if name:
+                frames[offset] = table.frame(name.encode(), lambda text: Frame(shortened(text), binary))
+            if table.is_full:
+                raise ToolFailed("their names are too many")
+        return frames
 
 
 def _open(path: str) -> int | None:

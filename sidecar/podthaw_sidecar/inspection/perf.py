@@ -10,7 +10,7 @@ from pathlib import Path
 
 from podthaw.api.inspection import SAMPLES_PER_SECOND, Syscall
 from podthaw_sidecar.inspection.samples import Samples, parse_samples
-from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed, find
+from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed, find, memory_for
 
 SLACK_SECONDS = 60  # for a tool to start and to load symbols on a loaded node
 _MOST_DATA_BYTES = 32 << 20
@@ -24,8 +24,9 @@ _NAMED_CALLS = (
 )
 # Debian's kernels take sys_admin where others take perfmon.
 _TO_RECORD = Rights(
-    128, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog", "ipc_lock"), as_root=True
+    48, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog", "ipc_lock"), as_root=True
 )
+_TO_COUNT = _TO_RECORD._replace(mebibytes=32)
 # perf enters a pod's mount namespace to read its binaries.
 _TO_NAME = Rights(256, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog"))
 
@@ -34,6 +35,7 @@ def _tracepoints() -> list[str]:
     """Empty without tracefs. perf mounts it, in this container alone, when it first needs it."""
     events = _TRACEFS / "events"
     if not events.is_dir():
+        memory_for("perf", _TO_COUNT)  # or it fails: this run needs to mount, so it cannot be confined
         with suppress(subprocess.TimeoutExpired):
             subprocess.run(["perf", "list", _ALL_CALLS], capture_output=True, timeout=SLACK_SECONDS, check=False)
     names = [_ALL_CALLS, *(f"syscalls:sys_enter_{name}" for name in _NAMED_CALLS)]
@@ -68,14 +70,20 @@ class Recording:
         record = ("record", "-e", "cpu-clock", "-F", str(SAMPLES_PER_SECOND), "-g", *options, "-o", self._data)
         tracepoints = _tracepoints()
 
-        def start(*arguments: str) -> Run:
-            run = Run("perf", [self._perf, *arguments, *target], _TO_RECORD, seconds + SLACK_SECONDS)
+        def start(rights: Rights, *arguments: str, shares: int = 1) -> Run:
+            run = Run("perf", [self._perf, *arguments, *target], rights, seconds + SLACK_SECONDS, shares=shares)
             cleanup.callback(run.end)
             return run
 
-        self._record = start(*record)
-        self._stat = start("stat", "-x,", "-e", ",".join(tracepoints), "--log-fd", "1") if tracepoints else None
+        self._record = start(_TO_RECORD, *record, shares=2)
         self.running = self._record.running
+        self._stat: Run | None = None
+        self._not_counted = "the kernel has no tracepoints for them"
+        try:
+            if tracepoints:
+                self._stat = start(_TO_COUNT, "stat", "-x,", "-e", ",".join(tracepoints), "--log-fd", "1", shares=2)
+        except ToolFailed as error:
+            self._not_counted = str(error)
 
     def finish(self, notes: list[str]) -> list[Syscall]:
         self._record.output()
@@ -85,7 +93,7 @@ class Recording:
             )
         try:
             if self._stat is None:
-                raise ToolFailed("the kernel has no tracepoints for them")
+                raise ToolFailed(self._not_counted)
             return parse_counts(self._stat.output())
         except ToolFailed as error:
             notes.append(f"System calls are not counted: {error}.")

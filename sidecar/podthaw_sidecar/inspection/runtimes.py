@@ -16,9 +16,9 @@ class Runtime(Enum):
 
 
 _SIGNS = {
-    Runtime.JVM: re.compile(rb"/libjvm\.so$", re.MULTILINE),
-    Runtime.PYTHON: re.compile(rb"/(?:lib)?python[23][.\d]*[dmtu]?(?:\.so[.\d]*)?$", re.MULTILINE),
-    Runtime.NODE: re.compile(rb"/(?:node|nodejs|libnode\.so[.\d]*)$", re.MULTILINE),
+    Runtime.JVM: re.compile(rb"/libjvm\.so$"),
+    Runtime.PYTHON: re.compile(rb"/(?:lib)?python[23][.\d]*[dmtu]?(?:\.so[.\d]*)?$"),
+    Runtime.NODE: re.compile(rb"/(?:node|nodejs|libnode\.so[.\d]*)$"),
 }
 
 
@@ -31,9 +31,13 @@ class Program(NamedTuple):
         return f"{self.command} (PID {self.pid})"
 
 
-def program_of(tree: Tree, pid: int, command: str) -> Program:
-    maps = tree.read(f"proc/{pid}/maps", whole=True) or b""
-    return Program(pid, command, next((kind for kind, sign in _SIGNS.items() if sign.search(maps)), Runtime.NATIVE))
+def runtime_of(tree: Tree, pid: int) -> Runtime:
+    """The read can hang."""
+    found = set()
+    for line in tree.lines(f"proc/{pid}/maps"):
+        name = line[line.rfind(b"/") :]
+        found |= {kind for kind, sign in _SIGNS.items() if sign.match(name)}
+    return next((kind for kind in _SIGNS if kind in found), Runtime.NATIVE)
 
 
 def catches(tree: Tree, pid: int, signal: int) -> bool:

@@ -1,19 +1,22 @@
 """CPU samples, as perf prints them, and their summary."""
 
+import json
 import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 from podthaw.api.inspection import Function, Profile, Stack
 from podthaw.rules.text import clip
 
-_MOST_FUNCTIONS, _MOST_STACKS, _MOST_FRAMES, _STACK_CHARACTERS = 30, 300, 48, 200_000
-_LONGEST_NAME = 120
-_MOST_ADDRESSES = 100_000  # each takes about 300 bytes
+_MOST_FUNCTIONS, _MOST_STACKS, MAX_FRAMES, _STACK_BYTES = 30, 300, 48, 250_000
+_LONGEST_NAME, _LONGEST_PATH = 120, 300
+_MAX_BYTES = 24 << 20  # of memory, for the frames and the stacks of all samples
+_ENTRY_BYTES = 120  # a key's place in a dict, which doubles as it grows
 # perf script prints a sample as PID/TID, then a line for each frame, the innermost first, and then an empty line:
 #      7/8
 #   \t            4010 f(int) const (/app/server (deleted))
@@ -68,6 +71,13 @@ Samples = Counter[Trace]
 UNKNOWN = Frame(None, "[unknown]")
 
 
+def short_path(path: str) -> str:
+    """Keeps the end, which tells what the file is, and a checksum of the whole."""
+    if len(path) <= _LONGEST_PATH:
+        return path
+    return f"{zlib.crc32(path.encode(errors='replace')):08x}…{path[9 - _LONGEST_PATH :]}"
+
+
 def _frame(line: str) -> Frame:
     if not (match := _FRAME.fullmatch(line)):
         return UNKNOWN
@@ -77,7 +87,7 @@ def _frame(line: str) -> Frame:
     if binary_at < 0 and (binary_at := rest.rfind(" (")) < 0:
         return UNKNOWN
     symbol, binary = rest[:binary_at].strip(), rest[binary_at + 2 :]
-    binary = JIT if _JIT_MAP.fullmatch(binary) else sys.intern(binary)
+    binary = JIT if _JIT_MAP.fullmatch(binary) else short_path(binary)
     kernel = len(address) == 16 and address.startswith("ffff")
     if symbol in ("", "[unknown]"):
         return Frame(None, binary, kernel, int(address, 16))
@@ -89,23 +99,59 @@ def _frame(line: str) -> Frame:
     return Frame(shortened(_RUST_HASH.sub("", symbol)), binary, kernel)
 
 
+class FrameTable:
+    """Keeps one copy of each frame, and counts the memory of the frames and the stacks, whose number a pod controls."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._bytes_left = max_bytes
+        self._by_text: dict[int, Frame] = {}  # by the text's hash, since the text itself can be long
+        self._frames: dict[Frame, Frame] = {}
+        self._strings: dict[str, str] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes_left < 0
+
+    def charge(self, value: object) -> None:
+        self._bytes_left -= sys.getsizeof(value) + _ENTRY_BYTES
+
+    def _shared(self, text: str) -> str:
+        if text not in self._strings:
+            self.charge(text)
+        return self._strings.setdefault(text, text)
+
+    def frame(self, text: bytes, parse: Callable[[str], Frame]) -> Frame:
+        if (known := self._by_text.get(key := hash(text))) is not None:
+            return known
+        frame = parse(text.decode(errors="backslashreplace"))
+        if frame not in self._frames:
+            name, file = frame.name and self._shared(frame.name), frame.file and self._shared(frame.file)
+            frame = frame._replace(name=name, file=file, binary=self._shared(frame.binary))
+            self.charge(frame)
+        self._bytes_left -= _ENTRY_BYTES
+        self._by_text[key] = self._frames.setdefault(frame, frame)
+        return self._by_text[key]
+
+
 def parse_samples(lines: Iterable[bytes], notes: list[str]) -> Samples:
-    samples = Samples()
-    known: dict[int, Frame] = {}  # by the line's hash, since the line itself can be long
+    samples, table = Samples(), FrameTable(_MAX_BYTES)
     ids: tuple[int, int] | None = None
     frames: list[Frame] = []
     for line in chain(lines, [b"0"]):  # one more header ends the last sample
         if header := _HEADER.fullmatch(line):
             if ids:
-                samples[Trace(*ids, tuple(frames) or (UNKNOWN,))] += 1
+                trace = Trace(*ids, tuple(frames) or (UNKNOWN,))
+                distinct = len(samples)
+                samples[trace] += 1
+                if len(samples) > distinct:
+                    table.charge(trace)
+                    table.charge(trace.frames)
             ids, frames = (int(header[1] or header[2]), int(header[2])), []
-            if len(known) > _MOST_ADDRESSES:
+            if table.is_full:
                 notes.append(f"Only the first {samples.total():,} samples are used: their stacks are too varied.")
                 break
-        elif line and len(frames) <= _MOST_FRAMES:  # the one more tells that the stack goes on
-            if (key := hash(line)) not in known:
-                known[key] = _frame(line.decode(errors="backslashreplace"))
-            frames.append(known[key])
+        elif ids and line and len(frames) <= MAX_FRAMES:  # the one more tells that the stack goes on
+            frames.append(table.frame(line, _frame))
     return samples
 
 
@@ -125,16 +171,36 @@ def _functions(samples: Samples) -> list[Function]:
     ]
 
 
-def summarise(samples: Samples, thread_names: Mapping[int, str]) -> Profile:
-    stacks: Counter[tuple[str, ...]] = Counter()
+@lru_cache(maxsize=4096)
+def _label(frame: Frame) -> str:
+    return frame.label
+
+
+def _stack(trace: Trace, thread_names: Mapping[int, str]) -> tuple[str, ...]:
+    labels = [_label(frame) for frame in trace.frames[:MAX_FRAMES]]
+    known = [labels[0], *(label for label in labels[1:] if label != "[unknown]")]
+    if len(trace.frames) > MAX_FRAMES:
+        known.append("(outer frames left out)")
+    return thread_names.get(trace.tid, "(short-lived)"), *reversed(known)
+
+
+def _stacks(samples: Samples, thread_names: Mapping[int, str]) -> tuple[list[Stack], bool]:
+    """The most frequent, and whether any is left out. They are counted by hash: the text of all can take gigabytes."""
+    counts: Counter[int] = Counter()
+    examples: dict[int, Trace] = {}
     for trace, times in samples.items():
-        labels = [frame.label for frame in trace.frames[:_MOST_FRAMES]]
-        known = [labels[0], *(label for label in labels[1:] if label != "[unknown]")]
-        if len(trace.frames) > _MOST_FRAMES:
-            known.append("(outer frames left out)")
-        stacks[thread_names.get(trace.tid, "(short-lived)"), *reversed(known)] += times
-    kept, room = [], _STACK_CHARACTERS
-    for stack, times in stacks.most_common(_MOST_STACKS):
-        if (room := room - sum(map(len, stack))) >= 0:
-            kept.append(Stack(list(stack), times))
-    return Profile("perf", None, samples.total(), _functions(samples), kept, truncated=len(kept) < len(stacks))
+        key = hash(_stack(trace, thread_names))
+        counts[key] += times
+        examples[key] = trace
+    kept, room = [], _STACK_BYTES
+    for key, times in counts.most_common(_MOST_STACKS):
+        stack = list(_stack(examples[key], thread_names))
+        if (room := room - len(json.dumps(stack))) >= 0:  # as JSON, an emoji takes 12 bytes
+            kept.append(Stack(stack, times))
+    _label.cache_clear()
+    return kept, len(kept) < len(counts)
+
+
+def summarise(samples: Samples, thread_names: Mapping[int, str]) -> Profile:
+    stacks, truncated = _stacks(samples, thread_names)
+    return Profile("perf", None, samples.total(), _functions(samples), stacks, truncated=truncated)

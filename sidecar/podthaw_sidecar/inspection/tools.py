@@ -10,17 +10,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from podthaw.masking import mask
 from podthaw.rules.text import clip
+from podthaw_sidecar.inspection import tool_memory
 
 _CONFINE = str(Path(__file__).with_name("confine.py"))
 _NOBODY = 65534
-_MOST_OUTPUT_BYTES = 24 << 20
+_MOST_OUTPUT_BYTES = 1 << 20  # of output that is read whole
 _LINE_END_BYTES = 16 << 10  # what is kept of each end of a longer line
+CUT = b"\0"  # stands for the middle of such a line
+_CHUNK = 1 << 16
+_EXIT_SECONDS = 2
+# As libc, perf, Rust and Python say it.
+_OUT_OF_MEMORY = re.compile(
+    r"allocate memory|(?:out of|not enough) memory|memory allocation|MemoryError", re.IGNORECASE
+)
+_MORE_MEMORY = "raise resources.limits.memory in the PodthawConfig"
 
 
 class ToolFailed(Exception):
@@ -28,7 +39,7 @@ class ToolFailed(Exception):
 
 
 class Rights(NamedTuple):
-    mebibytes: int  # the sidecar's own limit leaves 300 for all that run at once
+    mebibytes: int  # at most: it gets less if the sidecar's own limit does not leave that much
     capabilities: tuple[str, ...] = ()
     as_root: bool = False
     sockets: bool = False
@@ -58,7 +69,22 @@ def _scratch() -> IO[bytes]:
 
 
 def _both_ends(line: bytes) -> bytes:
-    return line if len(line) <= 2 * _LINE_END_BYTES else line[:_LINE_END_BYTES] + line[-_LINE_END_BYTES:]
+    return line if len(line) <= 2 * _LINE_END_BYTES else line[:_LINE_END_BYTES] + CUT + line[-_LINE_END_BYTES:]
+
+
+def _lines_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        *lines, rest = map(_both_ends, (rest + chunk).split(b"\n"))
+        yield from lines
+    if rest:
+        yield rest
+
+
+def memory_for(name: str, rights: Rights, shares: int = 1) -> int:
+    if (mebibytes := tool_memory.cap_for(rights.mebibytes, shares)) is None:
+        raise ToolFailed(f"the sidecar's memory limit leaves no room for {name}; {_MORE_MEMORY}")
+    return mebibytes
 
 
 class Run:
@@ -70,10 +96,12 @@ class Run:
         seconds: float,
         stdin: int | None = None,
         piped: bool = False,
+        shares: int = 1,
     ) -> None:
-        """Read a piped tool with `lines`, and any other with `output`."""
+        """Read a piped tool at once, with `lines`. `shares` counts it and the tools that will start beside it."""
         self._name, self._deadline = name, time.monotonic() + seconds
-        limits = map(str, (rights.mebibytes, round(seconds) + 1, rights.sockets))
+        self._rights, self._mebibytes = rights, memory_for(name, rights, shares)
+        limits = map(str, (self._mebibytes, round(seconds) + 1, rights.sockets))
         confined = [sys.executable, "-I", "-S", _CONFINE, *limits, *_dropping(rights), *command]
         self._out, self._errors = _scratch(), _scratch()
         self._process = subprocess.Popen(
@@ -85,6 +113,7 @@ class Run:
             cwd="/",
             start_new_session=True,
         )
+        tool_memory.charge(self._process, self._mebibytes)
 
     def running(self) -> bool:
         return self._process.poll() is None and time.monotonic() < self._deadline
@@ -93,18 +122,23 @@ class Run:
         if self._process.poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            with suppress(subprocess.TimeoutExpired):  # so that the next tool can have its memory
+                self._process.wait(_EXIT_SECONDS)
         if self._process.stdout:
             self._process.stdout.close()
         self._out.close()
         self._errors.close()
 
-    def _reason(self, status: int) -> str:
+    def _failure(self, status: int) -> ToolFailed:
         self._errors.seek(0)
-        lines = self._errors.read(4096).decode(errors="replace").splitlines()
-        said = next(filter(None, (re.sub("^Error:", "", line.strip()).strip() for line in lines)), None)
-        return clip(said or (f"it was ended by signal {-status}" if status < 0 else f"status {status}"), 200).rstrip(
-            "."
-        )
+        errors = self._errors.read(4096).decode(errors="replace")
+        if _OUT_OF_MEMORY.search(errors):
+            advice = f"; {_MORE_MEMORY}" if self._mebibytes < self._rights.mebibytes else ""
+            return ToolFailed(f"{self._name} ran out of its {self._mebibytes} MiB of memory{advice}")
+        lines = (line.strip().removeprefix("Error:").strip() for line in errors.splitlines())
+        ending = f"it was ended by signal {-status}" if status < 0 else f"status {status}"
+        said = next(filter(None, lines), ending)
+        return ToolFailed(f"{self._name} failed: {clip(mask(said), 200).rstrip('.')}")
 
     def _too_slow(self) -> ToolFailed:
         return ToolFailed(f"{self._name} did not finish in time")
@@ -115,7 +149,7 @@ class Run:
         except subprocess.TimeoutExpired:
             raise self._too_slow() from None
         if status:
-            raise ToolFailed(f"{self._name} failed: {self._reason(status)}")
+            raise self._failure(status)
 
     def output(self) -> str:
         try:
@@ -127,19 +161,22 @@ class Run:
         finally:
             self.end()
 
-    def lines(self) -> Iterator[bytes]:
-        """As the tool prints them, so that output of any size takes no memory. The caller must `end` the run."""
-        assert self._process.stdout
-        pipe, poller, rest = self._process.stdout.fileno(), select.poll(), b""
+    def _chunks_from(self, pipe: int) -> Iterator[bytes]:
+        poller = select.poll()
         poller.register(pipe, select.POLLIN)
         while True:
             left = self._deadline - time.monotonic()
             if left <= 0 or not poller.poll(1000 * left):
                 raise self._too_slow()
-            if not (more := os.read(pipe, 1 << 16)):
+            if not (chunk := os.read(pipe, _CHUNK)):
                 break
-            *lines, rest = map(_both_ends, (rest + more).split(b"\n"))
-            yield from lines
+            yield chunk
         self._await_success()
-        if rest:
-            yield rest
+
+    def lines(self) -> Iterator[bytes]:
+        """One at a time, so that output of any size takes no memory. The caller must `end` the run."""
+        if self._process.stdout:
+            return _lines_of(self._chunks_from(self._process.stdout.fileno()))
+        self._await_success()
+        self._out.seek(0)
+        return _lines_of(iter(partial(self._out.read, _CHUNK), b""))

@@ -1,5 +1,6 @@
 """Watches what the sleeping threads of a pod wait for."""
 
+import time
 from collections.abc import Callable
 
 from podthaw.api.inspection import ThreadWait
@@ -29,10 +30,13 @@ class WaitWatch:
         own = [process for process in processes if process.command != SANDBOX_COMMAND or process.threads > 1]
         threads = [(p.pid, thread.tid) for p in own for thread in p.thread_list]
         found: list[Sleeper] = []
+        deadline = time.monotonic() + _READ_SECONDS
 
         def read() -> bool:
             surveyor = Surveyor(self._tree, [process.pid for process in own])
             for pid, tid in threads[:_MOST_THREADS]:
+                if time.monotonic() > deadline:  # nobody waits for the rest
+                    return False
                 if sleeper := read_sleeper(self._tree, pid, tid):
                     if complete:
                         surveyor.complete(sleeper)

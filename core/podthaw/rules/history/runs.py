@@ -14,7 +14,7 @@ from podthaw.rules.usage.node import Surroundings, bytes_of, millicores_of
 
 NODE_UID = "node"
 DELETED = "Deleted"
-_MOST_NAMES, _MOST_LABELS, _MOST_SERVICES = 64, 32, 5
+_MOST_NAMES, MOST_LABELS, _MOST_SERVICES = 64, 32, 5
 _STATUS_KILL = "status:"  # begins the key of a kill that the pod's status told of
 _SAME_KILL_SECONDS = 60
 _DAY = 86400
@@ -86,7 +86,7 @@ def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 
         metadata.namespace or "default",
         metadata.name,
         pod.workload,
-        dict(list(metadata.labels.items())[:_MOST_LABELS]),
+        dict(list(metadata.labels.items())[:MOST_LABELS]),
         {short_id(key): name for key, name in names.items()},
         sizes,
         pod.status.phase if ran_to_its_end else DELETED if deleted else None,
