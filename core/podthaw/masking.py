@@ -8,8 +8,8 @@
 The log and the command's last line are masked too, because libraries write there.
 
 A secret is known by the name before it, by its place in a URL, or by its shape. Names of Secrets, UIDs, digests and paths
-have none of these, and stay. No pattern backtracks over more than a few characters or one word, so the time is linear.
-The standard library's `re` is enough here: secret scanners look for known keys in source files, and do not mask.
+have none of these, and stay. No pattern goes over the same text more than a fixed number of times, so the time is linear.
+Libraries such as detect-secrets look for keys in source files, and know neither Go's quoting nor mount options.
 """
 
 import re
@@ -54,21 +54,23 @@ _AFTER_A_WORD = re.compile(
 _NAMED = re.compile(
     r"""
     (?=[acdjkpst])  # only for speed
-    (?: (?P<password> pass(?:w(?:or)?d|phrase)(?:_in)? | pwd | pass )
-      | (?P<credential> secrets? | token | credentials? | creds | authorization | cookie | signature | sig | sas | psk | jwt
-                      | (?:access|account|api|private|secret)[-_.]?key(?:[-_]?id)? | key[-_]?data | string_?data
-                      | docker(?:configjson|cfg) )
+    (?: (?P<password> pass(?:w(?:or)?d|phrase|code) | pwd | pass )
+      | (?P<credential> secrets? | token | credentials? | creds | authorization | cookie | signature | sig | sas | psk
+                      | jwt | dsn | connection_?string | docker(?:configjson|cfg) | key[-_]?data | string_?data
+                      | (?:access|account|api|private|secret)[-_.]?key(?:[-_]?id)?
+                      | (?<![\w-]) data (?=\\{0,15}"?:[ ]?(?:map\[|\{)) )  # of a Secret
       | (?P<vague> key | auth )
     ) \d?
-    (?: (?P<field> \\{0,15}["']? (?:,|\\n)? \s{0,20} \\{0,15}["']? value \\{0,15}["']? [:=] \s?  # {Name:PASSWORD Value:x}
+    (?: _ (?!file|path|dir|name|ref|type|url|ttl|expir) [a-z\d]{1,16} ){0,2}?  # SECRET_KEY_BASE, not TOKEN_FILE
+    (?: (?P<field> \\{0,15}["']? (?:,|\\n)? \s{0,20} \\{0,15}["']? value \\{0,15}["']? [:=] \s?  # {Name:TOKEN Value:x}
                  | \\{0,15}["'] \s? (?::|=>) \s{0,20} (?=\\{0,15}["'] | [\[{\d])                 # "password": "x"
-                 | =(?!=) | [ ]{1,20}=>?[ ]{0,20} | %3D | \\u003d                                # password=x
+                 | =(?![ ]) | [ ]{1,20}=>?[ ]{0,20} | %3D | %22%3A | \\u003d | &quot;:           # password=x
                  | [ ](?:-v|--value)[ =] )                                                       # as iscsiadm takes it
-      | (?P<colon> : (?:[ ][|>]-?(?:\n|\\n))? [ \t]{0,20} )                                      # YAML, headers, Go's %v
+      | (?P<colon> (?:\\{0,15}["'])? [ ]? : (?:[ ][|>]-?(?:\n|\\n))? [ \t]{0,20} )               # YAML, headers, Go's %v
       | (?P<tag> > )                                                                             # <Password>x<
-      | (?P<space> [ ](?:is[ ])? )                                                               # --password x
+      | (?P<space> (?:[ \t]|\\t){1,20} (?:is:?[ ])? | =[ ] | \\{0,15}["'],?[ ]? (?=\\{0,15}["']) )  # --password x
     )
-    (?: (?:bearer|basic|token|negotiate|apikey|sharedkey|aws)[ ] (?!["\\]) )?
+    (?: (?:bearer|basic|token|oauth|negotiate|apikey|sharedkey|aws)[ ] (?!["\\]) )?
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -78,25 +80,32 @@ _LONGEST_NAME = 80
 _WRAPPED_ERROR = re.compile(
     r"(?i)(?:failed|error|context|rpc|unable|cannot|can't|could|couldn't|no|not|invalid|unexpected|timed|timeout|dial|open"
     r"|read|connection|permission|access|secrets?|serviceaccounts?|pods?|get|post|unauthorized|forbidden|exit|the|missing"
-    r"|x509|tls|status|token|object|EOF|required|unsupported|unknown)(?:[ :]|\Z)"
+    r"|x509|tls|status|token|object|EOF|required|unsupported|unknown|null|device|target|resource|operation|stale"
+    r"|transport|input/output|directory|file|wrong|bad|expired|client|server|network|mount|unmount)(?:[ :,]|\Z)"
 )
 # What follows a host or an image whose name ends like a secret's: vault-token:8200, my-secret:/export, my-secret:v1.2
 _PORT_PATH_OR_TAG = re.compile(r"(?:\d{1,5}|/[a-z0-9/_.-]{0,200}|v?\d{1,4}\.[\d.]{1,12}|latest)(?![\w+/=-])")
 _PLAIN_NAME = re.compile(r"[a-z][a-z./_-]{0,80}(?![\w+/=-])")
+_NEXT_FLAG = re.compile(r"""\\{0,15}["']?--[a-z]""")
 _HAS_A_DIGIT = re.compile(r"(?=[^\s\d]{0,40}\d)\S{6}")
-_OPENING = re.compile(r"""(?P<quote>\\{0,15}["'])|(?:map(?:\[string\]string)?|\[\]\w{1,8})?(?P<bracket>[\[{<])""")
-_QUOTE = re.compile(r"""(?<!\\)\\*+["']""")
+_HAS_A_CAPITAL = re.compile(r"\S{1,40}?[A-Z]")  # which the name of no object has
+_OPENING = re.compile(
+    r"""(?P<quote>\\{0,15}["'`])|(?:map\[string\](?:string|\[\]\w{1,8})|map|\[\]\w{1,8})?(?P<bracket>[\[{<])"""
+)
+_QUOTE = re.compile(r"""(?<!\\)\\*+["'`]""")
 _BRACKET = re.compile(r"[\[\]{}<>]")
 # A comma can be a part of a password, so it ends one only where the next option begins.
 _END_OF_VALUE = re.compile(r"""\s|\Z|(?:[,;&]|\\u0026)(?=[\w.-]{1,40}[=:]|\\{0,15}")""")
+_NEXT_TAG = re.compile("<")
 _END_OF_LINE = re.compile(r"\n|\Z")
+_END_OF_COOKIES = re.compile(r"(?<!;)\s|\Z")
 _PUNCTUATION = ":,;.)]}\"'`\\"
 
 _UP_TO_A_WORD = re.compile(r'(?s).*(?:[\s"]|://)')
 _END_OF_WORD = re.compile(r'[\s"]|://|\Z')
 # An image's digest and a Lustre network follow an @ too.
 _LOGIN = re.compile(r"(.*)@(?!sha\d{3}:|(?:tcp|o2ib|efa)\d*[:,])")
-_HOST_AND_PATH = re.compile(r"[^:/]*+(?::\d+)?/")
+_HOST_AND_PATH = re.compile(r"[^:/]*+/")
 _USER = re.compile(r"(?!oidc:|system:)[^:%]++[:%](?!/)")
 
 
@@ -135,6 +144,8 @@ def _closing_bracket(text: str, opening: str, start: int) -> int:
 
 def _value_at(text: str, start: int, ends_at: re.Pattern[str]) -> Span:
     """Without its quotes or brackets. If these are not closed, it is all the rest."""
+    if text.startswith(_REST_WITHHELD, start):
+        return start, start
     if opening := _OPENING.match(text, start):
         if opening["quote"]:
             return opening.end(), _closing_quote(text, opening["quote"], opening.end())
@@ -150,6 +161,8 @@ def _follows_a_colon(named: re.Match[str], name: str, before: str) -> bool:
     """Whether a secret does. A colon also follows a path, a host, an image, and each clause of a Go error."""
     text, start = named.string, named.end()
     is_spaced = named["colon"] != ":"
+    if not named["colon"].startswith(":") and "-" in name:  # for volume "db-secret" : …
+        return False
     if is_spaced and (before.endswith("/") or _WRAPPED_ERROR.match(text, start)):
         return False
     if named["password"]:
@@ -165,10 +178,13 @@ def _follows_a_space(named: re.Match[str], name: str) -> bool:
     """Whether a secret does: after a flag, or in a sentence if it cannot be a word."""
     text, start = named.string, named.end()
     if name.startswith("-"):
-        return not text.startswith("--", start)
-    if name.lower() in ("password", "passphrase") and _QUOTE.match(text, start):
-        return True
-    return name.lower() in ("password", "passphrase", "token", "apikey") and bool(_HAS_A_DIGIT.match(text, start))
+        return not _NEXT_FLAG.match(text, start)
+    is_a_password = name.lower() in ("password", "passphrase")
+    if _QUOTE.match(text, start):
+        return is_a_password and named["space"].isspace()
+    if not _HAS_A_DIGIT.match(text, start):
+        return False
+    return is_a_password or name.lower() == "token" or ("-" not in name and bool(_HAS_A_CAPITAL.match(text, start)))
 
 
 def _named_value(named: re.Match[str]) -> Span:
@@ -180,12 +196,13 @@ def _named_value(named: re.Match[str]) -> Span:
     if name.lower().endswith(("bypass", "pullsecrets", "pullsecret", "pull-secret")):
         return start, start
     if named["tag"]:
-        is_a_tag = before.endswith("<")
-        return (start, end) if is_a_tag and (end := text.find("<", start, start + _LONGEST)) > 0 else (start, start)
+        return start, _first(_NEXT_TAG, text, start) if before.endswith("<") else start
     if named["colon"] and not _follows_a_colon(named, name, before):
         return start, start
     if named["space"] and not _follows_a_space(named, name):
         return start, start
+    if name.lower().endswith("cookie"):
+        return _value_at(text, start, _END_OF_COOKIES)
     is_a_line_of_yaml = named["colon"] and before.rstrip(" \t").endswith("\n")
     return _value_at(text, start, _END_OF_LINE if is_a_line_of_yaml else _END_OF_VALUE)
 
@@ -225,7 +242,7 @@ def _hide(text: str, find: Callable[[str], Iterator[Span]]) -> str:
     shown_from = 0
     for number, (start, end) in enumerate(find(text)):
         if number == _MOST_CANDIDATES:
-            return "".join(parts) + _REST_WITHHELD
+            return "".join(parts) + text[shown_from:start] + _REST_WITHHELD
         if text[start:end].strip("*…"):
             parts += [text[shown_from:start], MASK]
             shown_from = end
@@ -233,10 +250,11 @@ def _hide(text: str, find: Callable[[str], Iterator[Span]]) -> str:
 
 
 def _mask_once(text: str) -> str:
+    if spec := _SPEC.search(text):
+        text = text[: spec.start()] + _REST_WITHHELD
     for find in (_by_shape, _logins, _by_name, _after_a_word):
         text = _hide(text, find)
-    spec = _SPEC.search(text)
-    return text[: spec.start()] + _REST_WITHHELD if spec else text
+    return text
 
 
 def mask(text: str, limit: int = _LONGEST) -> str:
@@ -255,6 +273,6 @@ def mask(text: str, limit: int = _LONGEST) -> str:
 
 
 def mask_mount_source(source: str) -> str:
-    """A source is one word, so a space in it may be a part of a password, and then does not end it."""
-    as_one_word = mask(source.replace(" ", "\0"))
-    return mask(as_one_word.replace("\0", " "))
+    """A source is one word, so a space or a quote in it may be a part of a password, and then does not end it."""
+    as_one_word = mask(source.replace(" ", "\0").replace('"', "\1"))
+    return mask(as_one_word.replace("\0", " ").replace("\1", '"'))

@@ -64,11 +64,12 @@ def test_no_cut_parts_a_secret_from_its_name(form, length):
 
 def test_a_text_with_too_many_candidates_loses_its_rest():
     shown = mask("key: a " * 5000 + f"password={SECRET}")
-    assert SECRET not in shown and shown.endswith("[the rest could hold a secret]")
+    assert SECRET not in shown and shown.startswith("key: a ") and shown.endswith("[the rest could hold a secret]")
 
 
 def test_a_space_does_not_end_the_password_of_a_mount():
     assert mask_mount_source(f"ftp://me:a {SECRET}@host/a b") == "ftp://***@host/a b"
+    assert mask_mount_source(f'ftp://me:a"{SECRET}@host') == "ftp://***@host"
     assert mask_mount_source(f"s3fs --password {SECRET}") == "s3fs --password ***"
 
 

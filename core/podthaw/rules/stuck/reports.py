@@ -1,6 +1,8 @@
 """What the kubelet and others have reported about a pod, and whether it still holds."""
 
 import re
+from datetime import datetime
+from functools import lru_cache
 
 from podthaw.api.findings import Quote, Speaker
 from podthaw.api.record import parse_time
@@ -29,9 +31,15 @@ def _seconds(said: Quote) -> float | None:
     return None if said.at is None else parse_time(said.at)
 
 
+@lru_cache(maxsize=128)
+def _quote_of_event(message: str, at: datetime | None) -> Quote:
+    """One diagnosis asks for each many times."""
+    return quote(Speaker.EVENT, message, at)
+
+
 def _all(case: Case) -> list[Quote]:
     """Oldest first, with what has no time before the rest."""
-    events = [quote(Speaker.EVENT, e.message, e.last_timestamp) for e in case.events if tells_of_stopping(e)]
+    events = [_quote_of_event(e.message, e.last_timestamp) for e in case.events if tells_of_stopping(e)]
     logged = [*(case.evidence.quotes if case.evidence else ()), *case.facts.quotes]
     return sorted((q for q in logged + events if q.source != Speaker.KERNEL), key=lambda said: said.at or "")
 
