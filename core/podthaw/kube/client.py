@@ -23,6 +23,7 @@ from podthaw.errors import first_line
 from podthaw.json_stream import JsonStream
 from podthaw.kube.connection import Connection, Impersonation
 from podthaw.kube.refusals import Refusals, resource_of
+from podthaw.masking import mask
 
 _PAGE = 500
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
@@ -37,7 +38,7 @@ class ApiError(Exception):
     """The server's refusal, or with status 0, no answer."""
 
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
+        super().__init__(mask(message))  # a webhook or a policy can quote anything
         self.status, self.retry_after = status, retry_after
 
     @property
