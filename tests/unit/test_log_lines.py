@@ -1,5 +1,6 @@
 """The log formats of each platform, errors of an unknown form, and lines of any length."""
 
+import io
 import os
 import subprocess
 import sys
@@ -195,3 +196,9 @@ def test_the_kernels_log_is_not_held_whole():
     entries = ((None, f"nfs: server s{number} not responding {'x' * 900}") for number in range(10_000))
     lines, peak = peak_mebibytes(lambda: known_kernel_lines(entries))
     assert lines[-1].about == ["server s9999"] and peak < 2
+
+
+@pytest.mark.parametrize("stamp", ["9999-12-31T23:59:59-23:59", "0001-01-01T00:00:00+23:59", "2026-13-45T00:00:00Z"])
+def test_a_time_that_cannot_be_counts_as_unknown(stamp):
+    log = io.StringIO(f"{stamp} node1 kubelet[8]: {klog(KILL)}\n{runtime_json(STOP_FAILED, 'the reason', stamp)}\n")
+    assert [line.quote.at for line in known_lines(logs.saved_entries(log, pytest.fail))] == [None, None]

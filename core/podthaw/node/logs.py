@@ -21,6 +21,7 @@ from podthaw.rules.stuck.log_formats import Entry
 WINDOW_SECONDS = 300  # the kubelet retries a failed unmount every 122 s at the slowest
 _JOURNAL_SECONDS = 3
 _MOST_BYTES = 2 << 20
+_LATEST_TIME = 1e11  # a much later one cannot be printed
 _TAB = " " * 8  # as journalctl prints one
 _JOURNAL_LINE_MAX = 48 << 10  # journald breaks a longer line into several entries
 _UNITS = (
@@ -45,20 +46,24 @@ class CutShort(Exception):
     """Ends the entries of a log that was not read back to the start of the window."""
 
 
+def _time_of(stamp: str) -> float | None:
+    with suppress(ValueError):
+        if 0 < (seconds := parse_time(stamp)) < _LATEST_TIME:
+            return seconds
+    return None
+
+
 def _journal_entry(line: str) -> Entry:
     """A line as journalctl prints it, or any other line as it is."""
     if (match := _JOURNAL_LINE.match(line)) is None:
         return None, line
     text = match[2].replace(_TAB, "\t", 1) if match[2].startswith(_TAB) else match[2]
-    with suppress(ValueError):
-        return parse_time(match[1]), text
-    return None, text
+    return _time_of(match[1]), text
 
 
 def _json_time(line: str) -> float | None:
     if line.startswith('{"') and (stamp := _JSON_TIME.search(line)):
-        with suppress(ValueError):
-            return int(stamp[1]) / 1000 if stamp[1] else parse_time(stamp[2])
+        return int(stamp[1]) / 1000 if stamp[1] else _time_of(stamp[2])
     return None
 
 
