@@ -28,12 +28,18 @@ ANSWER_SECONDS = 20
 RETRY_SECONDS = 300  # starting NVML can take seconds of CPU
 _GUARD_SECONDS = 10  # within which the guard notices a process that closes its devices and lives on
 _HELPER = str(Path(__file__).with_name("nvml_helper.py"))
-# Those of distributions, and then of the GPU Operator's driver container, GKE and Talos.
+# Those of distributions, on the node and in the GPU Operator's driver container.
 _FOLDERS = [
     f"{top}{folder}"
     for top in ("", "run/nvidia/driver/")
     for folder in ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/lib")
-] + ["usr/lib/x86_64-linux-gnu/nvidia/current", "home/kubernetes/bin/nvidia/lib64", "usr/local/glibc/usr/lib"]
+] + [
+    "usr/lib/x86_64-linux-gnu/nvidia/current",  # Debian
+    "home/kubernetes/bin/nvidia/lib64",  # GKE
+    "usr/local/lib",  # Talos
+    "usr/local/glibc/usr/lib",  # Talos 1.8 to 1.12
+    "usr/lib/nvidia/tesla",  # Bottlerocket
+]
 
 
 class _Answer(msgspec.Struct):
