@@ -1280,6 +1280,8 @@ spec:
                           type: array
                           items: {type: string}
                         outlivedKill: {description: Whether SIGKILL was pending in both samples., type: boolean}
+                        fromExec: {description: 'Whether the runtime started it, or an ancestor, in a running container, as
+                            it does a hook or a probe.', type: boolean}
                       required: [pid, tid, command, state]
                   taskCount: {description: 'All its threads, zombies included. Absent if a cgroup could not be listed.', type: integer}
                   mounts:
@@ -1440,6 +1442,25 @@ spec:
                         podUID: {description: Its pod's UID., type: string}
                         pod: {description: 'Its pod, as namespace/name.', type: string}
                       required: [tid, pid, command]
+                  services:
+                    description: How the kubelet and the runtime are run. Absent if nothing tells.
+                    type: object
+                    properties:
+                      manager: {description: 'What starts the node''s daemons: Systemd, Bottlerocket (a systemd that no pod
+                          may control), Talos or Other.', type: string}
+                      daemons:
+                        description: The kubelet and the runtimes that run.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            command: {description: The kernel's short name of a kubelet or a runtime., type: string}
+                            unit: {description: The systemd service or scope that its cgroup names. Absent if it names none.,
+                              type: string}
+                          required: [command]
+                      distributionUnit: {description: 'The service of k3s, RKE2, k0s or MicroK8s that holds the kubelet.',
+                        type: string}
+                    required: [manager]
                 required: [id, complete]
                 x-kubernetes-map-type: atomic
               actions:

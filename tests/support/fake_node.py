@@ -184,14 +184,18 @@ class FakeNode:
     def process(
         self, pid, name="app", state="S", ppid=1, user=0, system=0, children=0, start=100, threads=1, tid=None,
         wchan="0", stack=(), kill=False, tracer=0, switches=1, dumping=0, inner=None, nested=None, rss=250 * 4096,
+        oom_score=None, on_the_node=False,
     ):  # fmt: skip
         """Times are in seconds. With `tid` it is a further thread. `nested` is its PID in a namespace of its own."""
         nested = f"\t{nested}" if nested else ""
+        pids = f"{pid}" if on_the_node else f"{pid}\t{inner or pid}{nested}"
+        if oom_score is not None:
+            put(self.root / f"proc/{pid}/oom_score_adj", f"{oom_score}\n")
         name = name if isinstance(name, bytes) else name.encode()
         ticks = " ".join(str(round(100 * seconds)) for seconds in (user, system, children, 0))
         rest = f"{state} {ppid} 1 1 0 -1 0 0 0 0 0 {ticks} 20 0 {threads} 0 {100 * start} 4096000 {rss // 4096} 18446744073709551615 0\n"
         status = (
-            f"State:\t{state} (?)\nTgid:\t{pid}\nPPid:\t{ppid}\nTracerPid:\t{tracer}\nNSpid:\t{pid}\t{inner or pid}{nested}\n"
+            f"State:\t{state} (?)\nTgid:\t{pid}\nPPid:\t{ppid}\nTracerPid:\t{tracer}\nNSpid:\t{pids}\n"
             f"CoreDumping:\t{dumping}\nSigPnd:\t{0:016x}\nShdPnd:\t{256 * kill:016x}\n"
             f"voluntary_ctxt_switches:\t{switches}\nnonvoluntary_ctxt_switches:\t0\n"
         )
@@ -201,6 +205,12 @@ class FakeNode:
             put(self.root / folder / "wchan", wchan)
             put(self.root / folder / "stack", "".join(map(_frame, stack)))
             put(self.root / folder / "cmdline", "app\0--password=hunter2\0")
+
+    def daemon(self, pid, name, cgroup, **facts):
+        """A process of the node. Its cgroup is named as the sidecar sees it from a cgroup namespace."""
+        self.process(pid, name, on_the_node=True, **facts)
+        put(self.root / f"proc/{pid}/cgroup", f"0::/../../../../{cgroup}\n")
+        self.set_mounts(pid=pid)
 
     def zombies(self, parent, pids, cgroup):
         for pid in pids:

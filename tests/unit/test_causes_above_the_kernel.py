@@ -316,3 +316,13 @@ def test_a_mount_whose_holder_has_let_go_only_waits_for_the_next_try(scene):
     scene.save("pods.json", scene.pod(overdue=300, running=False))
     scene.save("events.json", scene.event("", "UnmountVolume.TearDown failed: target is busy."))
     expect(scene, "VolumeUnmount", "no process holds it now", "Wait two minutes")
+
+
+def test_the_node_is_not_called_done_while_a_mount_of_the_pods_volume_hangs(scene):
+    for _, node, pod, _ in scene.samples():
+        pod.remove()
+        node.process(40, "mount.nfs", "D", stack=["rpc_wait_bit_killable"])
+        put(node.root / "proc/40/cmdline", f"mount.nfs\0/var/lib/kubelet/pods/{scene.uid}/volumes/nfs/data\0")
+    scene.save("pods.json", scene.pod(overdue=300, running=False, status=DONE, finalizers=["example.com/hold"]))
+    scene.witnesses()
+    assert expect(scene, "Finalizer", "could yet mount it", verdict="Unknown")["summary"].startswith("The pod waits")

@@ -223,6 +223,8 @@ class TaskEvidence(Record):
     """The kernel modules on its stack."""
     outlived_kill: bool = False
     """Whether SIGKILL was pending in both samples."""
+    from_exec: bool = False
+    """Whether the runtime started it, or an ancestor, in a running container, as it does a hook or a probe."""
 
 
 class MountEvidence(Record):
@@ -241,6 +243,22 @@ class MountEvidence(Record):
 
     def __post_init__(self) -> None:
         self.source = mask_mount_source(self.source)  # an older sidecar did not
+
+
+class DaemonUnit(Record):
+    command: str
+    """The kernel's short name of a kubelet or a runtime."""
+    unit: str | None = None
+    """The systemd service or scope that its cgroup names. Absent if it names none."""
+
+
+class NodeServices(Record):
+    manager: str
+    """What starts the node's daemons: Systemd, Bottlerocket (a systemd that no pod may control), Talos or Other."""
+    daemons: list[DaemonUnit] = []
+    """The kubelet and the runtimes that run."""
+    distribution_unit: str | None = None
+    """The service of k3s, RKE2, k0s or MicroK8s that holds the kubelet."""
 
 
 class Evidence(Record):
@@ -300,6 +318,8 @@ class Evidence(Record):
     """Which other pods use the filesystems and suspended devices that it may wait for. One that is not listed was not searched."""
     tracers: list[Tracer] = []
     """Where the processes that trace it belong."""
+    services: NodeServices | None = None
+    """How the kubelet and the runtime are run. Absent if nothing tells."""
 
 
 class Remedy(Record):

@@ -13,7 +13,6 @@ from podthaw.kernel.io_waits import Guard, IoWaitReader
 from podthaw.kernel.threads import list_threads
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import (
-    SANDBOX_COMMAND,
     CgroupSample,
     Mount,
     NetworkSample,
@@ -22,6 +21,7 @@ from podthaw.rules.samples import (
     TmpfsSample,
 )
 from podthaw.rules.text import clip
+from podthaw.rules.waits import is_shim
 
 _LEAST_TMPFS_BYTES = 1 << 20
 _MOST_MOUNT_TABLES, _MOST_TMPFS = 8, 32
@@ -67,10 +67,12 @@ class ExtrasReader:
         self._traffic_for: tuple[bytes, bytes | None] | None = None  # the namespace and its devices' counters
 
     def read(self, table: ProcessTable, wanted: Wanted, guard: Guard) -> PodExtras:
-        alive = [process for process in table.processes.values() if process.stat.state != "Z"]
+        # CRI-O can put conmon in the pod's cgroup. It is the oldest process there, and has the node's namespaces.
+        own = [p for p in table.processes.values() if p.container_id or not is_shim(p.stat.command)]
+        alive = [process for process in own if process.stat.state != "Z"]
         # A later process may have made namespaces of its own.
-        alive.sort(key=lambda process: (process.stat.start_ticks, process.stat.command != SANDBOX_COMMAND))
-        firsts = {p.container_id: p.stat.pid for p in reversed(alive) if p.stat.command != SANDBOX_COMMAND}
+        alive.sort(key=lambda process: (process.stat.start_ticks, not process.is_infra))
+        firsts = {p.container_id: p.stat.pid for p in reversed(alive) if not p.is_infra}
         extras = PodExtras(table.at)
         if alive:
             with guard(alive[0].stat.pid):

@@ -6,6 +6,7 @@ from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.deadline_tree import DeadlineTree
 from podthaw.kernel.discovery import Layout, Member, PodCgroups
 from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.sandboxes import is_infra, may_be_first
 from podthaw.kernel.tasks import is_gone, read_status, read_tasks
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import PodState, TaskSample
@@ -15,6 +16,18 @@ _READ_SECONDS = 9
 _MOST_PROCESSES = 2000
 _MOST_LONE_THREADS = 64
 _pool = DeadlinePool(8)  # of its own: a hung exec blocks `stack` but not `status`
+
+
+def _is_infra(tree: Tree, task: TaskSample) -> bool:
+    return may_be_first(task.pid, task.status.container_pid) and is_infra(tree, task.pid, task.status.command)
+
+
+def _read_process(tree: Tree, pid: int) -> tuple[list[TaskSample], int]:
+    tasks, left_out = read_tasks(tree, pid)
+    if any(task.tid == pid and _is_infra(tree, task) for task in tasks):
+        for task in tasks:
+            task.is_infra = True
+    return tasks, left_out
 
 
 class TaskLister:
@@ -53,7 +66,7 @@ class TaskLister:
 
     def _read(self, homes: dict[int, Member], state: PodState) -> int:
         """Returns how many tasks could not be read."""
-        jobs = {(id(self._tree), pid): partial(read_tasks, self._tree, pid) for pid in list(homes)[:_MOST_PROCESSES]}
+        jobs = {(id(self._tree), pid): partial(_read_process, self._tree, pid) for pid in list(homes)[:_MOST_PROCESSES]}
         results, missing, known = _pool.run(jobs, _READ_SECONDS), 0, {task.tid for task in state.tasks}
         for pid, member in homes.items():
             tasks, left_out = results.get((id(self._tree), pid), ([], 1))
@@ -97,6 +110,7 @@ class TaskLister:
             for pid in filter(None, self._cgroups.members(member.path) or ()):
                 if pid not in found and (status := read_status(self._cgroups.tree, pid, pid)):
                     found[pid] = TaskSample(pid, pid, status, member.name, member.container_id)
+                    found[pid].is_infra = _is_infra(self._cgroups.tree, found[pid])
                 elif pid not in found and not is_gone(self._tree, pid):
                     return None
         return list(found.values())

@@ -12,7 +12,7 @@ from podthaw.kernel.discovery import PodCgroups
 from podthaw.kernel.extras import ExtrasReader, Wanted
 from podthaw.kernel.open_files import add_open_files
 from podthaw.kernel.process_search import ProcessSearch
-from podthaw.kernel.sandboxes import is_sandbox_runtime
+from podthaw.kernel.sandboxes import is_infra, is_sandbox_runtime, may_be_first
 from podthaw.kernel.tasks import is_gone
 from podthaw.kernel.threads import ThreadWatch, list_threads, read_threads
 from podthaw.rules.samples import NS_PER_TICK, ProcessSample, ProcessTable, Stat
@@ -239,6 +239,10 @@ class ProcessReader:
         sample = ProcessSample(
             stat, container_id, container_pid, io_bytes if thorough else None, sandbox_runtime=runtime
         )
+        if before and before.stat.command == stat.command:
+            sample.is_infra = before.is_infra
+        elif container_id and may_be_first(pid, container_pid):
+            sample.is_infra = is_infra(self._tree, pid, stat.command)
         if reads_more and stat.state != "Z":
             add_open_files(self._tree, sample, before)
         elif before and stat.state != "Z":

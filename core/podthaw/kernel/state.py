@@ -13,10 +13,12 @@ from podthaw.kernel.load import read_load
 from podthaw.kernel.members import TaskLister
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.scan import scan_processes
+from podthaw.kernel.services import read_services
 from podthaw.kernel.tasks import MOST_THREADS, pod_of_process, read_status, read_waits
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import FreezerSample, Mount, PodState, TaskSample
 from podthaw.rules.stuck.mounts import NODE_FOLDERS
+from podthaw.rules.stuck.roles import is_monitor
 from podthaw.rules.text import listing
 from podthaw.rules.waits import awaits_its_namespace, is_shim, wait_of
 
@@ -72,8 +74,10 @@ class StateReader:
         daemons = {daemon.pid: daemon.status for daemon in self._scan.daemons if daemon.status}
         helpers, helper_gaps = read_helpers(self._tree, self._scan)
         node_gaps, load = self._node_gaps(helper_gaps), read_load(self._proc)
+        kubelets_first = sorted(self._scan.daemons, key=lambda daemon: (not daemon.is_kubelet, daemon.pid))
+        services = read_services(self._proc, kubelets_first[:_MOST_DAEMONS], self._found.kubelet_services)
         for uid, state in states.items():
-            state.daemons, state.load = daemons, load
+            state.daemons, state.load, state.services = daemons, load, services
             state.helpers = [helper for helper in helpers if helper.target is None or uid in helper.target]
             self._add_surroundings(state)
             self._doubt_zombies(state)
@@ -170,7 +174,7 @@ class StateReader:
             state.gaps.append("the search for zombies did not finish")
 
     def _add_neighbours(self, state: PodState) -> None:
-        members = {task.pid for task in state.tasks}
+        members = {task.pid for task in state.tasks if not is_monitor(task)}
         wanted = {task.status.tracer_pid for task in state.tasks} | ({t.status.ppid for t in state.tasks} - members)
         for pid in wanted - state.neighbours.keys():
             if pid and (status := read_status(self._proc, pid, pid)):

@@ -51,10 +51,16 @@ def pod_of_process(tree: Tree, pid: int) -> str | None:
     return next(filter(None, map(pod_in_path, paths)), None)
 
 
+def unit_in(cgroup_file: bytes) -> str | None:
+    """The innermost systemd service or scope."""
+    unit = _UNIT.search(cgroup_file)
+    return clip(parse.text(unit[1]), 255) if unit else None
+
+
 def home_of_process(tree: Tree, pid: int) -> tuple[str | None, str | None]:
     """Its systemd unit, or else its pod's UID."""
-    uid, unit = pod_of_process(tree, pid), _UNIT.search(tree.read(f"proc/{pid}/cgroup") or b"")
-    return clip(parse.text(unit[1]), 255) if unit and uid is None else None, uid
+    uid = pod_of_process(tree, pid)
+    return None if uid else unit_in(tree.read(f"proc/{pid}/cgroup") or b""), uid
 
 
 def is_gone(tree: Tree, pid: int) -> bool:

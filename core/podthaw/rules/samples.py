@@ -6,6 +6,8 @@ changed once another thread can see it.
 
 from msgspec import Struct
 
+from podthaw.api.stuck import NodeServices
+
 TICKS_PER_SECOND = 100  # USER_HZ, the same on every architecture that Kubernetes runs on
 NS_PER_TICK = 1_000_000_000 // TICKS_PER_SECOND
 SANDBOX_COMMAND = "pause"
@@ -42,6 +44,7 @@ class ProcessSample(Struct, gc=False):
     sandbox_runtime: bool = False  # of gVisor or Kata
     open_files: int | None = None
     open_files_limit: int | None = None
+    is_infra: bool = False  # the process of the pod's sandbox, usually called pause
 
 
 class NetworkSample(Struct, gc=False):
@@ -193,6 +196,7 @@ class TaskSample(Struct):
     wchan: str | None = None
     stack: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
+    is_infra: bool = False  # it belongs to the process of the pod's sandbox, usually called pause
 
 
 class HelperSample(Struct):
@@ -249,3 +253,4 @@ class PodState(Struct):
     helpers: list[HelperSample] = []
     node_devices: set[str] = set()  # of the node's root and the kubelet's folder
     load: LoadSample | None = None
+    services: NodeServices | None = None

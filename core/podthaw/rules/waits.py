@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 KUBELETS = ("kubelet", "kubelite", "hyperkube", "k3s", "k3s-server", "k3s-agent")  # the programs that hold one
 RUNTIMES = ("containerd", "crio")
-DAEMON_UNITS = ("containerd.service", "crio.service", "kubelet.service")  # all that podthaw restarts
+CONMON = "conmon"
 
 
 class WaitKind(NamedTuple):
@@ -83,7 +83,7 @@ def in_the_refrigerator(wchan: str | None, stack: Sequence[str]) -> bool:
 
 
 def is_shim(command: str | None) -> bool:
-    return (command or "").startswith(("containerd-shim", "conmon"))
+    return (command or "").startswith(("containerd-shim", CONMON))
 
 
 def is_part_of_the_node(pid: int, command: str | None) -> bool:

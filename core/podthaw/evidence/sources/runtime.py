@@ -7,6 +7,7 @@ from podthaw.evidence.source import WHOLE_NODE, EvidenceSource, Subject, Subject
 from podthaw.kernel.tree import Tree
 from podthaw.node.root import node_root
 from podthaw.node.runtime import PodInRuntime, RuntimeReading, read_runtime
+from podthaw.rules.stuck.roles import as_the_runtime_lists
 
 _MOST = 16
 
@@ -20,7 +21,8 @@ def _summarise(before: RuntimeReading | None, after: RuntimeReading, subject: Su
     sandboxes = sorted(pod.sandboxes, key=lambda sandbox: sandbox.state == "NotReady")[:_MOST]
     containers = sorted(pod.containers, key=lambda container: container.state == "Exited")[:_MOST]
     runtime = after.runtime and replace(after.runtime, sandboxes=sandboxes, containers=containers)
-    return Evidence("", complete=True, runtime=runtime, unasked=[after.unasked] if after.unasked else [])
+    tasks = as_the_runtime_lists(subject.seen.tasks, sandboxes, containers)
+    return Evidence("", complete=True, tasks=tasks, runtime=runtime, unasked=[after.unasked] if after.unasked else [])
 
 
 SOURCE = EvidenceSource(

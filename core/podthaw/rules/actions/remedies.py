@@ -1,12 +1,12 @@
 """Which remedies a finding leads to, and in what words."""
 
-from msgspec.structs import replace
-
 from podthaw.api.record import digest
 from podthaw.api.stuck import Action, Diagnosis, Harm, Remedy
 from podthaw.rules.actions.harm import harm_of
 from podthaw.rules.actions.table import ACTIONS, ActionEntry, Program
+from podthaw.rules.services import AGENT_UNITS, Manager, daemon_of, holds_the_kubelet
 from podthaw.rules.stuck.case import Case, Finding, Offer
+from podthaw.rules.stuck.platforms import adapt_by_hand, from_a_pod, services_of, socket_of
 from podthaw.rules.stuck.steps import fill, fits
 from podthaw.rules.text import clip, printable
 
@@ -52,13 +52,15 @@ def _destroys(offer: Offer) -> str:
     """The table's sentence, and what this target adds to it."""
     sentences = [ACTIONS[offer.action].destroys]
     if offer.action is Action.RESTART_SERVICE:
-        if offer.target != "kubelet.service":
-            sentences.append("On some systems, such as OpenShift and Bottlerocket, the kubelet restarts with it.")
+        if offer.target in AGENT_UNITS:
+            sentences.append("The kubelet and the runtime both restart with it.")
+        elif not holds_the_kubelet(offer.target):
+            sentences.append("On some systems, such as OpenShift, the kubelet restarts with it.")
         sentences.append(
             "A restarted kubelet before 1.35 takes pods with a readiness probe out of their Services for a moment. "
             "It also kills pods whose node selector or affinity no longer matches; podthaw refuses if there is one."
         )
-        if offer.target == "crio.service":
+        if daemon_of(offer.target) == "crio":
             sentences.append(_UNCLEAN_CRIO)
     elif offer.action is Action.UNMOUNT and harm_of(offer) is Harm.MOUNT_BROKEN:
         sentences.append(
@@ -70,15 +72,28 @@ def _destroys(offer: Offer) -> str:
     return " ".join(sentences)
 
 
-def as_remedy(offer: Offer, pod_values: dict[str, str]) -> Remedy:
+def _by_hand(case: Case, offer: Offer, values: dict[str, str]) -> str | None:
+    entry = ACTIONS[offer.action]
+    if entry.by_hand is None:
+        return None
+    usual = entry.by_hand if isinstance(entry.by_hand, str) else entry.by_hand[values["how"]]
+    command, values = adapt_by_hand(usual, offer, case), values | {"endpoint": f"unix://{socket_of(case)}"}
+    if command is None or not fits(command, values):
+        return None
+    filled = fill(command, values, is_a_command=True)
+    if entry.carried_out_by is Program.SIDECAR and services_of(case).manager == Manager.TALOS:
+        return from_a_pod(filled, values["node"])
+    return filled
+
+
+def as_remedy(case: Case, offer: Offer, pod_values: dict[str, str]) -> Remedy:
     entry, uid = ACTIONS[offer.action], pod_values["uid"]
     in_cgroups = {
         "uid_pattern": f"*pod{uid.replace('-', '?')}*",
         "uid_start": f"pod{uid[:8]}",
     }  # systemd writes _ for -
     values = pod_values | offer.values | in_cgroups | {"target": offer.target}
-    command = entry.by_hand if entry.by_hand is None or isinstance(entry.by_hand, str) else entry.by_hand[values["how"]]
-    remedy = Remedy(
+    return Remedy(
         offer.action,
         offer.target,
         clip(printable(entry.remedy.format_map(values)), 700),
@@ -86,10 +101,6 @@ def as_remedy(offer: Offer, pod_values: dict[str, str]) -> Remedy:
         offer.affects or [],
         affects_unknown=offer.affects is None,
         whole_node=offer.whole_node,
+        by_hand=_by_hand(case, offer, values),
         id=_id_of(offer),
-    )
-    return (
-        replace(remedy, by_hand=fill(command, values, is_a_command=True))
-        if command and fits(command, values)
-        else remedy
     )

@@ -11,7 +11,7 @@ from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Event, NodeCondition, Pod
 from podthaw.api.stuck import Action, CgroupEvidence, Evidence, Freezer, MountEvidence, Neighbour, Stage, TaskEvidence
 from podthaw.rules.text import listing
-from podthaw.rules.waits import awaits_its_namespace
+from podthaw.rules.waits import KUBELETS, awaits_its_namespace
 
 _START_REASONS = (
     "FailedMount",
@@ -84,12 +84,18 @@ class Case(Struct, frozen=True):
         return next((helper for helper in helpers if "umount" in helper.command and helper.mount is None), None)
 
     @property
+    def mount_program(self) -> MountHelper | None:
+        """A mount or umount that hangs on one of the pod's volumes, or on a path that could not be read."""
+        helpers = self.evidence.mount_helpers if self.evidence else []
+        return next((helper for helper in helpers if helper.mount or helper.command not in KUBELETS), None)
+
+    @property
     def shows_nothing_left(self) -> bool:
         """True if the evidence is complete, and has no task, no mount and no hung mount program that may be the pod's."""
         evidence = self.evidence
         if evidence is None or not evidence.complete or evidence.task_count != 0:
             return False
-        return not self.held_mounts and not self.hung_unmount and not self.unplaced_unmount
+        return not self.held_mounts and self.mount_program is None
 
     @property
     def held_mounts(self) -> list[MountEvidence]:
@@ -197,6 +203,7 @@ class Finding(Struct, frozen=True):
     may_be_slowness: bool = False  # it shows only that a step is not done yet, which a starved node explains as well
     offers: list[Offer] = []
     step_without_remedy: str = "Unnamed"  # in place of a step that names `podthaw release`, where nothing is offered
+    further_step: tuple[str, str] | None = None  # the words that lead to it, such as "Then", and its key
 
 
 def kubelet_at_work(case: Case) -> Pod | None:

@@ -6,7 +6,8 @@ from podthaw.rules.actions.remedies import as_remedy, offers_of
 from podthaw.rules.stuck.case import Case, Finding, Offer, build_case
 from podthaw.rules.stuck.causes.table import RULES, STEPS
 from podthaw.rules.stuck.causes.unknown import unknown
-from podthaw.rules.stuck.offers import DEBUG_PREFIX, POD_TO_RELEASE
+from podthaw.rules.stuck.offers import POD_TO_RELEASE
+from podthaw.rules.stuck.platforms import DEBUG_PREFIX, adapt_step
 from podthaw.rules.stuck.quoting import clip_middle
 from podthaw.rules.stuck.reports import failures, kernel_quotes, node_quotes, unknown_errors_of, unrecognised_failures
 from podthaw.rules.stuck.safety import force_deletion
@@ -43,7 +44,7 @@ def _pod_values(case: Case, node: str | None, uid: str) -> dict[str, str]:
     return values
 
 
-def _next_step(finding: Finding, offers: list[Offer], values: dict[str, str]) -> str:
+def _next_step(case: Case, finding: Finding, offers: list[Offer], values: dict[str, str]) -> str:
     """A step that names `podthaw release` tells of the first remedy, and names it, since the cause can change."""
     text, values = STEPS[finding.step], values | finding.values
     first = offers[0] if offers else None
@@ -54,6 +55,10 @@ def _next_step(finding: Finding, offers: list[Offer], values: dict[str, str]) ->
             command = POD_TO_RELEASE if "pod" in values else "release {uid}"
             several = "target" in values and sum(offer.action is first.action for offer in offers) > 1
             text = text.replace(POD_TO_RELEASE, f"{command} --action {first.action}" + " --target {target}" * several)
+    if finding.further_step:
+        lead, further = finding.further_step[0], STEPS[finding.further_step[1]]
+        text += f" {lead} {further[0].lower()}{further[1:]}"
+    text = adapt_step(text, case)
     if values["node"] is UNNAMED_NODE:  # then the reader is on the node, or has only its files
         text = text.replace(DEBUG_PREFIX, "")
     return fill(text if fits(text, values) else STEPS["Unnamed"], values)
@@ -82,8 +87,8 @@ def examine(case: Case, node: str | None, uid: str, orphaned: bool = False) -> t
         unasked=[*(case.evidence.unasked if case.evidence else ()), *case.facts.unasked],
     )
     offers, values = offers_of(case, diagnosis, finding, uid, orphaned), _pod_values(case, node, uid)
-    diagnosis.remedies = [as_remedy(offer, values) for offer in offers]
-    diagnosis.next_step = _next_step(finding, offers, values)
+    diagnosis.remedies = [as_remedy(case, offer, values) for offer in offers]
+    diagnosis.next_step = _next_step(case, finding, offers, values)
     return diagnosis, offers
 
 

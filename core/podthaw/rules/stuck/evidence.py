@@ -7,7 +7,7 @@ from podthaw.api.stuck import COLD, CgroupEvidence, Evidence, MountEvidence, Nei
 from podthaw.masking import mask_mount_source
 from podthaw.rules.samples import PodState
 from podthaw.rules.stuck.load import overload
-from podthaw.rules.stuck.roles import container_inits, sandbox_pids
+from podthaw.rules.stuck.roles import container_inits, exec_trees, is_monitor, sandbox_pids
 from podthaw.rules.text import clip, short_id
 from podthaw.rules.waits import KUBELETS, awaits_its_namespace, is_shim, wait_of
 
@@ -24,7 +24,8 @@ def _neighbour(state: PodState, pid: int | None) -> Neighbour | None:
 
 def _tasks(before: PodState | None, after: PodState, names: Mapping[str, str]) -> list[TaskEvidence]:
     earlier = {task.tid: task for task in before.tasks} if before else {}
-    members, inits = {task.pid for task in after.tasks}, container_inits(after.tasks)
+    members = {task.pid for task in after.tasks if not is_monitor(task)}
+    inits, execs = container_inits(after.tasks), exec_trees(after.tasks, after.neighbours)
     sandbox = sandbox_pids(after.tasks, names)
     tasks = []
     for task in after.tasks:
@@ -57,6 +58,7 @@ def _tasks(before: PodState | None, after: PodState, names: Mapping[str, str]) -
                 outside_parent=None if status.ppid in members else _neighbour(after, status.ppid),
                 modules=list(task.modules[:8]),
                 outlived_kill=bool(was and was.status.kill_pending and status.kill_pending),
+                from_exec=task.pid in execs,
             )
         )
     return tasks
@@ -171,4 +173,5 @@ def compare(evidence_id: str, before: PodState | None, after: PodState, names: M
         leftover_cgroups=[] if tasks else [clip(path, LONGEST_PATH) for path in after.cgroup_folders[:4]],
         mount_helpers=_hung_helpers(before, after),
         overload=overload(before.load if before else None, after.load),
+        services=after.services,
     )

@@ -3,6 +3,7 @@
 from podthaw.api.findings import Holder, Sharing, Tracer
 from podthaw.api.stuck import Action, MountEvidence, Neighbour
 from podthaw.rules.stuck.case import Case, Offer, name_process
+from podthaw.rules.stuck.platforms import DEBUG_PREFIX
 from podthaw.rules.waits import KUBELETS, RUNTIMES, is_part_of_the_node
 
 POD_TO_RELEASE = "release {pod} -n {namespace}"
@@ -13,7 +14,6 @@ RESTART_COST = (
 )
 # The remedy RestartService checks for this and refuses. A restart by hand does not.
 KUBELET_READMITS = "A restarted kubelet kills running pods whose node selector or affinity no longer matches the node."
-DEBUG_PREFIX = "kubectl debug node/{node} -it --profile=sysadmin --image=busybox -- nsenter -t 1 -m -- "
 
 
 def on_the_node(command: str) -> str:
@@ -40,20 +40,6 @@ def on_a_mount(case: Case, action: Action, mount: MountEvidence, **values: str) 
 def resume(process: Neighbour) -> Offer:
     values = {"pid": str(process.pid), "command": process.command or "", "process": name_process(process)}
     return Offer(Action.RESUME_PROCESS, str(process.pid), values, whole_node=process.command in (*RUNTIMES, *KUBELETS))
-
-
-def restart(service: str) -> Offer:
-    unit = f"{service.removesuffix('.service')}.service"
-    return Offer(Action.RESTART_SERVICE, unit, {"unit": unit}, whole_node=True)
-
-
-def has_separate_daemons(case: Case) -> bool:
-    """k3s and MicroK8s hold the kubelet in a program of their own, which also starts the runtime."""
-    return case.evidence is None or all(d.command in (*RUNTIMES, "kubelet") for d in case.evidence.daemons)
-
-
-def restart_the_kubelet(case: Case) -> list[Offer]:
-    return [restart("kubelet")] if has_separate_daemons(case) else []
 
 
 def kill_outsider(case: Case, action: Action, process: Holder | Tracer, **values: str) -> list[Offer]:

@@ -14,12 +14,15 @@ def _storage_volumes(pod: Pod) -> list[str]:
     return [volume.name for volume in pod.spec.volumes if volume.host_path is None]
 
 
-def may_still_start(pod: Pod) -> bool:
-    """True if none of its containers has run, and the kubelet may still be starting it or mounting for it."""
+def has_started(pod: Pod) -> bool | None:
+    """Whether one of its containers, other than an init container, has run. None if the kubelet has reported on none."""
     statuses = pod.status.container_statuses
-    if any(status.ever_ran for status in statuses):
-        return False
-    return not pod.finished or bool(_storage_volumes(pod))
+    return any(status.ever_ran for status in statuses) if statuses else None
+
+
+def may_still_start(pod: Pod) -> bool:
+    """True if it is not known to have started, and the kubelet may still be starting it or mounting for it."""
+    return not has_started(pod) and (not pod.finished or bool(_storage_volumes(pod)))
 
 
 def may_hold_devices(pod: Pod) -> bool:

@@ -13,7 +13,7 @@ from podthaw.rules.stuck.case import Case, NodeState, name_process
 from podthaw.rules.stuck.causes.admission_blocked import refusal_of_the_delete
 from podthaw.rules.stuck.progress import may_hold_devices, may_still_start, unconfirmed_volumes
 from podthaw.rules.text import count, listing
-from podthaw.rules.waits import KUBELETS, RUNTIMES
+from podthaw.rules.waits import RUNTIMES
 
 _STOPPED_STATES = ("NotReady", "Exited", "Created")
 
@@ -37,11 +37,10 @@ def _what_is_left(case: Case, evidence: Evidence) -> str | None:
 def _doubt_of_the_kernel(case: Case, evidence: Evidence) -> str | None:
     if not evidence.complete or evidence.task_count is None:
         return f"The evidence is incomplete: {listing(evidence.gaps, 2)}."
-    for helper in evidence.mount_helpers:
+    if helper := case.mount_program:
         if helper.mount:
             return f"{name_process(helper)} is still at work on {helper.mount}, and could yet mount it."
-        if helper.command not in KUBELETS:
-            return f"{name_process(helper)} hangs, and its mount could not be read. It may be one of the pod's."
+        return f"{name_process(helper)} hangs, and its mount could not be read. It may be one of the pod's."
     return None
 
 

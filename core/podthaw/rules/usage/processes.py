@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from podthaw.api.usage import Io, Process, Tasks, Thread
-from podthaw.rules.samples import NS_PER_TICK, SANDBOX_COMMAND, TICKS_PER_SECOND, ProcessSample, ProcessTable, Stat
+from podthaw.rules.samples import NS_PER_TICK, TICKS_PER_SECOND, ProcessSample, ProcessTable, Stat
 from podthaw.rules.usage import rates
 
 Series = list[tuple[float, ProcessSample]]
@@ -175,8 +175,6 @@ def is_sandboxed(table: ProcessTable) -> bool:
 
 
 def sandboxes(table: ProcessTable) -> set[str | None]:
-    """The containers that look like one: with a pause process, or empty, as CRI-O leaves it."""
+    """The containers that look like one: with an infra process, or empty, as CRI-O leaves it when it drops that."""
     empty = {key for key, listed in table.listed.items() if key and not listed and table.complete and table.processes}
-    return empty | {
-        sample.container_id for sample in table.processes.values() if sample.stat.command == SANDBOX_COMMAND
-    }
+    return empty | {sample.container_id for sample in table.processes.values() if sample.is_infra}

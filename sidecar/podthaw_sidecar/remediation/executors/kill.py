@@ -20,7 +20,7 @@ class Kill(Executor):
         layout = detect_layout(tree, every_hierarchy=True)
         cgroups = find_pod(tree, layout, uid)
         others = TaskLister(tree, layout).outside_containers(cgroups, named)
-        sandbox = sandbox_pids(others or [], named)
+        sandbox = sandbox_pids(others or [], named) | {task.pid for task in permit.evidence.tasks if task.sandbox}
         self._release = Release(tree, uid, [t.pid for t in others or () if t.pid in sandbox and self._spares(t)])
         if others is None:
             self._release.problems.append("a process that may be the runtime's own could not be read")

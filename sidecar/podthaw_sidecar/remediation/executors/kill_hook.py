@@ -5,10 +5,10 @@ from podthaw.kernel.discovery import detect_layout, find_pod
 from podthaw.kernel.members import TaskLister
 from podthaw.kernel.tasks import read_waits
 from podthaw.kernel.tree import LiveTree
-from podthaw.rules.stuck.roles import exec_trees
+from podthaw.rules.stuck.roles import exec_trees, is_monitor
 from podthaw.rules.text import count, listing, short_id
 from podthaw_sidecar.remediation.executor import Impossible, Permit, SingleStep
-from podthaw_sidecar.remediation.signals import lives, signal_if
+from podthaw_sidecar.remediation.signals import lives, signal_if, status_of
 
 
 class KillHook(SingleStep):
@@ -33,7 +33,11 @@ class KillHook(SingleStep):
         ]
         for task, (start_ticks, _, _) in zip(tasks, read_waits(DeadlineTree(tree), tasks), strict=True):
             task.start_ticks = start_ticks
-        return exec_trees(tasks) if len({task.container_id for task in tasks}) == 1 else set()
+        if len({task.container_id for task in tasks}) != 1:
+            return set()
+        workload = {task.pid for task in tasks if not is_monitor(task)}
+        outside = {task.status.ppid for task in tasks} - workload
+        return exec_trees(tasks, {pid: status for pid in outside if pid and (status := status_of(tree, pid))})
 
     def plan(self) -> str:
         return f"kill {count(len(self._pids), 'process')} of {self._hook}"

@@ -10,8 +10,9 @@ from podthaw.kernel.discovery import CGROUP_ROOT, detect_layout
 from podthaw.kernel.tasks import pod_of_process
 from podthaw.kernel.tree import LiveTree
 from podthaw.rules.actions.harm import as_bystander
+from podthaw.rules.services import AGENT_UNITS, daemon_of, holds_the_kubelet, may_restart
 from podthaw.rules.text import count
-from podthaw.rules.waits import DAEMON_UNITS, is_shim
+from podthaw.rules.waits import CONMON, is_shim
 from podthaw_sidecar.remediation.children import systemctl
 from podthaw_sidecar.remediation.executor import Begun, Impossible, Permit, SingleStep
 from podthaw_sidecar.remediation.signals import lives, signal_if, status_of
@@ -20,8 +21,9 @@ _RESTARTED_WITH_IT = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "Pro
 _STOP_SECONDS = 8  # a daemon that hangs ignores SIGTERM, and systemd would wait 90 s
 # crio writes clean.shutdown as the last step of its stop. Without that file it repairs or wipes its storage at the
 # next start (internal/lib/container_server.go). So podthaw never kills it, and waits out systemd's own timeout.
-_CRIO, _CRIO_STOP_SECONDS = "crio.service", 120
-_KUBELET = "kubelet.service"
+# The same goes for an agent of k3s, RKE2 or k0s, which first has to stop the kubelet and the runtime.
+_PATIENT_SECONDS = 120
+_CHANGING = ("deactivating", "activating")
 _MOST_UNITS = 20
 
 
@@ -29,6 +31,17 @@ def _show(tree: LiveTree, unit: str) -> dict[str, str]:
     names = "LoadState,ActiveState,FreezerState,KillMode,ControlGroup,MainPID,ActiveEnterTimestampMonotonic"
     output = systemctl(tree, "show", f"--property={names},{','.join(_RESTARTED_WITH_IT)}", "--", unit)
     return {name: value for name, _, value in (line.partition("=") for line in output.splitlines())}
+
+
+def _monitors_a_container(tree: LiveTree, pid: int) -> bool:
+    """CRI-O also starts a conmon for each probe and hook, which stays in crio's cgroup. Its end stops no container."""
+    status = status_of(tree, pid)
+    if status is None or not is_shim(status.command):
+        return False
+    if status.command != CONMON:
+        return True
+    arguments = (DeadlineTree(tree).read(f"proc/{pid}/cmdline") or b"").split(b"\0")
+    return b"--exec-process-spec" not in arguments and lives(tree, pid)
 
 
 def _holds_containers(tree: LiveTree, cgroup: str) -> bool:
@@ -39,8 +52,7 @@ def _holds_containers(tree: LiveTree, cgroup: str) -> bool:
         pids, below = reader.members(path), tree.subdirs(path)
         if pids is None or below is None:
             return True
-        commands = (status.command for pid in pids if (status := status_of(tree, pid)))
-        if any(map(is_shim, commands)) or any(pod_of_process(DeadlineTree(tree), pid) for pid in pids):
+        if any(_monitors_a_container(tree, pid) or pod_of_process(DeadlineTree(tree), pid) for pid in pids):
             return True
         paths += [f"{path}/{name}" for name in below]
     return False
@@ -52,8 +64,9 @@ class RestartService(SingleStep):
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
         super().__init__(tree, permit)
         self._unit = self.values["unit"]
-        if self._unit not in DAEMON_UNITS:
-            raise Impossible(f"podthaw restarts only {', '.join(DAEMON_UNITS)}.")
+        if not may_restart(self._unit):
+            raise Impossible(f"{self._unit} may run more than the kubelet and the runtime, so podthaw leaves it alone.")
+        self._is_patient = self._unit in AGENT_UNITS or daemon_of(self._unit) == "crio"
         try:
             self._state = _show(tree, self._unit)
             if self._state.get("LoadState") != "loaded":
@@ -62,7 +75,7 @@ class RestartService(SingleStep):
         except OSError as error:
             raise Impossible(f"The node's systemd cannot be asked: {first_line(error)}.") from error
         self._old_pid = int(self._state.get("MainPID") or 0)
-        if _KUBELET in self._units:
+        if any(map(holds_the_kubelet, self._units)):
             self._require_that_the_kubelet_keeps_every_pod()
 
     def _require_that_the_kubelet_keeps_every_pod(self) -> None:
@@ -88,15 +101,21 @@ class RestartService(SingleStep):
         return units
 
     def _names(self) -> str:
-        return f"{self._unit}, and with it {_KUBELET}" if _KUBELET in self._units[1:] else self._unit
+        kubelet = next(filter(holds_the_kubelet, self._units[1:]), None)
+        return f"{self._unit}, and with it {kubelet}" if kubelet else self._unit
 
     def plan(self) -> str:
         return f"restart {self._names()}"
 
     def under_way(self) -> bool:
-        if self._unit != _CRIO or self._error or not self._old_pid:
+        if not self._is_patient or self._error or time.monotonic() - self._began >= _PATIENT_SECONDS:
             return False
-        return lives(self.tree, self._old_pid) and time.monotonic() - self._began < _CRIO_STOP_SECONDS
+        if self._old_pid and lives(self.tree, self._old_pid):
+            return True
+        try:  # an agent becomes active only once it has started both
+            return self._unit in AGENT_UNITS and _show(self.tree, self._unit).get("ActiveState") in _CHANGING
+        except OSError:
+            return False
 
     def act(self) -> str:
         if self._state.get("FreezerState", "running") != "running":
@@ -106,7 +125,7 @@ class RestartService(SingleStep):
         old = self._old_pid
         systemctl(self.tree, "restart", "--no-block", "--", self._unit)
         deadline = time.monotonic() + _STOP_SECONDS
-        while old and self._unit != _CRIO and lives(self.tree, old):
+        while old and not self._is_patient and lives(self.tree, old):
             if time.monotonic() > deadline:
                 if signal_if([old], lambda: [int(_show(self.tree, self._unit).get("MainPID") or 0)]):
                     return f"Restarted {self._names()}; its old process had to be killed"

@@ -60,11 +60,11 @@ def _running_hook(case: Case, pod: Pod, container: ContainerSpec) -> str | None:
 
 
 def _kill_hook(case: Case, pod: Pod, container: ContainerSpec, hook: str) -> list[Offer]:
-    """Only a hook that runs a command has a process of its own, whose parent is the runtime's."""
+    """Only a hook that runs a command has a process of its own, which the executor finds by the same rule."""
     hooks = container.lifecycle or Lifecycle()
     handler = hooks.post_start if hook == "postStart" else hooks.pre_stop
     others = {other.name for other in pod.statuses} - {container.name}
-    execs = [t for t in case.live_tasks if t.container not in others and t.outside_parent and not t.container_init]
+    execs = [t for t in case.live_tasks if t.container not in others and t.outside_parent and t.from_exec]
     containers = {task.container for task in execs}
     if handler is None or handler.exec is None or len(containers) != 1 or not (name := containers.pop()):
         return []

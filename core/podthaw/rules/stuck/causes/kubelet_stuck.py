@@ -6,26 +6,23 @@ from podthaw.api.findings import Quote
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done
 from podthaw.rules.stuck.causes.admission_blocked import refusal_of_the_delete
-from podthaw.rules.stuck.offers import KUBELET_READMITS, RELEASE, RESTART_COST, on_the_node, restart_the_kubelet
+from podthaw.rules.stuck.offers import KUBELET_READMITS, RELEASE, RESTART_COST, on_the_node
 from podthaw.rules.stuck.progress import unconfirmed_volumes
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import last_step_failures, stop_failures, unmount_failures
+from podthaw.rules.stuck.restarts import restart_the_kubelet
 from podthaw.rules.text import listing
 
-_CLEAR_FOLDER = on_the_node(
-    """sh -c 'umount "$0/mount"; rm -f "$0/vol_data.json"; rmdir "$0/mount" "$0"; systemctl restart kubelet' {folder}"""
-)
+_CLEAR = 'umount "$0/mount"; rm -f "$0/vol_data.json"; rmdir "$0/mount" "$0"'
+_CLEAR_FOLDER = on_the_node(f"sh -c '{_CLEAR}' {{folder}}")
+_CLEAR_AND_RESTART = on_the_node(f"""sh -c '{_CLEAR}; systemctl restart "$1"' {{folder}} {{unit}}""")
+_NO_DATA = "This destroys no data, since it refuses a busy mount and a folder with data, but the driver is not told."
 STEPS = {
     "KubeletStuck": (f"Restart the kubelet, which makes it clean up afresh: {RELEASE}. {RESTART_COST}"),
-    "EmbeddedKubeletStuck": (
-        "Restart the service that runs the kubelet on {node}, which makes it clean up afresh. "
-        f"This can destroy running containers where they do not outlive it. {KUBELET_READMITS}"
-    ),
     "VolumeFolder": (
-        f"Clear the volume's folder and restart the kubelet: {_CLEAR_FOLDER}. "
-        "This destroys no data, since it refuses a busy mount and a folder with data, but the driver is not told. "
-        f"{KUBELET_READMITS}"
+        f"Clear the volume's folder and restart the kubelet: {_CLEAR_AND_RESTART}. {_NO_DATA} {KUBELET_READMITS}"
     ),
+    "VolumeFolderOnly": f"Clear the volume's folder: {_CLEAR_FOLDER}. {_NO_DATA}",
 }
 _LOST_NOTE = re.compile(r"(/[^\s\[\]\"]+)/vol_data\.json")
 
@@ -41,9 +38,12 @@ def kubelet_stuck(case: Case) -> Finding | None:
     pod, evidence = kubelet_not_done(case), case.evidence
     if pod is None or not case.nothing_runs:
         return None
+    restart = restart_the_kubelet(case)
     if (said := lost_note(case)) and (match := _LOST_NOTE.search(said.text)):
         summary = f"The kubelet has lost the vol_data.json of a volume, and cannot unmount it without: {gist(said)}"
-        return Finding(match[1], summary, Stage.VOLUMES, "VolumeFolder", {"folder": match[1]}, quotes=[said])
+        step, further = ("VolumeFolder", None) if restart.offers else ("VolumeFolderOnly", ("Then", restart.step))
+        values = {"folder": match[1], **restart.values}
+        return Finding(match[1], summary, Stage.VOLUMES, step, values, quotes=[said], further_step=further)
     if (
         case.held_mounts
         or case.hung_unmount
@@ -77,6 +77,13 @@ def kubelet_stuck(case: Case) -> Finding | None:
         return None
     if volumes := unconfirmed_volumes(case):
         summary += f" It may be waiting for the unmount of {listing(volumes)}, which can hang out of sight in a driver."
-    offers = restart_the_kubelet(case)
-    step = "KubeletStuck" if offers else "EmbeddedKubeletStuck"
-    return Finding(blocker, summary, Stage.OBJECT, step, quotes=quotes, may_be_slowness=not quotes, offers=offers)
+    return Finding(
+        blocker,
+        summary,
+        Stage.OBJECT,
+        "KubeletStuck" if restart.offers else restart.step,
+        restart.values,
+        quotes=quotes,
+        may_be_slowness=not quotes,
+        offers=restart.offers,
+    )

@@ -10,7 +10,8 @@ from podthaw.api.stuck import Action, MountEvidence
 from podthaw.rules.stuck import mounts, offers
 from podthaw.rules.stuck.case import Case, Offer, name_process, pod_values
 from podthaw.rules.stuck.reports import kernel_quotes, unmount_failures
-from podthaw.rules.waits import DAEMON_UNITS, WAITS
+from podthaw.rules.stuck.restarts import restart_a_daemon
+from podthaw.rules.waits import KUBELETS, RUNTIMES, WAITS
 
 _HOW = {
     "WorkingDirectory": "has its working directory",
@@ -54,8 +55,10 @@ def _held(case: Case, pod: Pod, left: list[MountEvidence]) -> Why | None:
     others = len({other.pid for other in holders}) - 1
     words = f"{name_process(holder)} {_home(holder, pod)} {_HOW.get(holder.through, 'holds something')} in it"
     words += f", and {others} more hold it" if others else ""
-    if holder.unit in DAEMON_UNITS and holder.unit.startswith(f"{holder.command}."):
-        return Why(mount, words, "HeldByDaemon", offers=[offers.restart(holder.unit)])
+    if holder.pod_uid is None and holder.command in (*KUBELETS, *RUNTIMES):
+        restart = restart_a_daemon(case, holder.command, holder.unit)
+        step = "HeldByDaemon" if restart.offers else restart.step
+        return Why(mount, words, step, restart.values, offers=restart.offers)
     kills = [
         offer
         for other in holders

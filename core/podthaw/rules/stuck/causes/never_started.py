@@ -7,6 +7,7 @@ from podthaw.api.pods import Event, Pod
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, kubelet_not_done, name_process, name_processes, tells_of_starting
 from podthaw.rules.stuck.offers import RELEASE
+from podthaw.rules.stuck.progress import has_started
 from podthaw.rules.stuck.quoting import gist, quote
 from podthaw.rules.stuck.reports import device_failures, stop_failures, unmount_failures
 
@@ -36,11 +37,6 @@ class Wait(NamedTuple):
     what: str
     step: str
     said: Quote | None = None
-
-
-def has_not_started(pod: Pod) -> bool:
-    statuses = pod.status.container_statuses
-    return bool(statuses) and not any(status.ever_ran for status in statuses)
 
 
 def last_start_event(case: Case) -> Event | None:
@@ -91,7 +87,7 @@ def _running_init(case: Case, pod: Pod) -> Finding | None:
 
 def never_started(case: Case) -> Finding | None:
     pod = kubelet_not_done(case)
-    if pod is None or not has_not_started(pod):
+    if pod is None or has_started(pod) is not False:
         return None
     if pod.metadata.deletion_grace_period_seconds == 0 and not case.tasks:  # its object no longer waits for the node
         return None

@@ -3,9 +3,10 @@
 from podthaw.api.stuck import Neighbour, Stage
 from podthaw.rules.stuck.case import Case, Finding, NodeState, name_process
 from podthaw.rules.stuck.causes.runtime_down import runtime_down
-from podthaw.rules.stuck.offers import RELEASE, RESTART_COST, restart_the_kubelet, resume
+from podthaw.rules.stuck.offers import RELEASE, RESTART_COST, resume
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import node_quotes
+from podthaw.rules.stuck.restarts import restart_the_kubelet
 from podthaw.rules.waits import KUBELETS
 
 STEPS = {
@@ -15,6 +16,7 @@ STEPS = {
         "This destroys every pod on it and detaches their volumes."
     ),
     "KubeletDown": (f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE}. {RESTART_COST}"),
+    "KubeletDownOnPurpose": "If the kubelet was stopped on purpose, leave it, which destroys nothing.",
     "NodeNotReady": (
         "Mend what the condition names; `kubectl describe node {node}` shows it with the node's events. "
         "This destroys nothing."
@@ -47,8 +49,10 @@ def node_unreachable(case: Case) -> Finding | None:
     if case.evidence and case.evidence.daemons and case.node is not NodeState.GONE:
         daemons = case.evidence.daemons
         summary += f" The machine is up, and {_kubelets_process(daemons)}."
-        offers = [resume(d) for d in daemons if d.command in KUBELETS and d.state == "T"][:1] + restart_the_kubelet(
-            case
-        )
-        return Finding(node, summary, Stage.NOTICE, "KubeletDown" if offers else "NodeUnreachable", offers=offers)
+        restart = restart_the_kubelet(case)
+        offers = [resume(d) for d in daemons if d.command in KUBELETS and d.state == "T"][:1] + restart.offers
+        if offers:
+            return Finding(node, summary, Stage.NOTICE, "KubeletDown", offers=offers)
+        further = "Otherwise", restart.step
+        return Finding(node, summary, Stage.NOTICE, "KubeletDownOnPurpose", restart.values, further_step=further)
     return Finding(node, summary, Stage.NOTICE, "NodeGone" if case.node is NodeState.GONE else "NodeUnreachable")

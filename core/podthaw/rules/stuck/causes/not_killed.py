@@ -3,8 +3,8 @@
 from podthaw.api.pods import Pod
 from podthaw.api.stuck import Stage, TaskEvidence
 from podthaw.rules.stuck.case import Case, Finding, kubelet_at_work, name_process, name_processes, past_twice_the_grace
-from podthaw.rules.stuck.causes.never_started import has_not_started
 from podthaw.rules.stuck.offers import RELEASE, resume
+from podthaw.rules.stuck.progress import has_started
 from podthaw.rules.stuck.reports import only_timeouts, reported, stop_failures
 
 STEPS = {
@@ -35,6 +35,8 @@ def not_killed(case: Case) -> Finding | None:
     ending = f"; {reported(errors[0])}" if errors else "."
     summary = f"No SIGKILL has reached {who}, long past the deadline{ending}"
     if sidecar := _native_sidecar(pod, killable):
-        early = ", since the pod was deleted before its other containers had started" if has_not_started(pod) else ""
+        early = (
+            ", since the pod was deleted before its other containers had started" if has_started(pod) is False else ""
+        )
         summary = f"The native sidecar {sidecar} was never stopped{early}. {summary}"
     return Finding(who, summary, Stage.STOP, "NotKilled", quotes=errors[:1], may_be_slowness=only_timeouts(errors))

@@ -5,43 +5,31 @@ import re
 from podthaw.api.findings import Quote, Reply
 from podthaw.api.pods import Pod
 from podthaw.api.stuck import Neighbour, Stage
-from podthaw.rules.stuck.case import Case, Finding, Offer, name_process
-from podthaw.rules.stuck.offers import KUBELET_READMITS, RELEASE, RESTART_COST, has_separate_daemons, restart, resume
+from podthaw.rules.stuck.case import Case, Finding, name_process
+from podthaw.rules.stuck.offers import RELEASE, RESTART_COST, resume
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import runtime_conditions, stop_failures
+from podthaw.rules.stuck.restarts import restart_the_runtime
 from podthaw.rules.waits import RUNTIMES
 
 _THEN = "The kubelet then stops the pod by itself, so do not kill it or force it."
 STEPS = {
     "RuntimeStopped": f"Resume it: {RELEASE}. This destroys nothing. {_THEN}",
     "RuntimeDown": f"Restart it: {RELEASE}. {RESTART_COST} {_THEN}",
-    "EmbeddedRuntimeDown": (
-        f"Restart the service that runs the container runtime on {{node}}, which can destroy running containers "
-        f"where they do not outlive it. {KUBELET_READMITS} {_THEN}"
-    ),
+    "RuntimeDownByHand": "Do not kill the pod or force it, since the kubelet stops it once the runtime is back.",
 }
 _UNREACHABLE = re.compile(r"code = Unavailable desc = .*(?:containerd|crio|cri-dockerd|dockershim)\.sock")
-_OWN_SERVICES = {"containerd": "containerd", "cri-o": "crio"}
-_OWN_SOCKETS = (None, "/run/containerd/containerd.sock", "/run/crio/crio.sock")
 
 
 def _processes(case: Case) -> list[Neighbour]:
     return [daemon for daemon in case.evidence.daemons if daemon.command in RUNTIMES] if case.evidence else []
 
 
-def _name(case: Case, pod: Pod) -> str | None:
+def runtime_name(case: Case, pod: Pod) -> str | None:
     if case.evidence and case.evidence.runtime:
         return case.evidence.runtime.name
     schemes = (status.container_id.partition("://")[0] for status in pod.statuses if status.container_id)
-    return next((scheme for scheme in schemes if scheme in (*_OWN_SERVICES, "docker")), None)
-
-
-def restart_the_runtime(case: Case, pod: Pod) -> list[Offer]:
-    """Nothing under k3s, k0s, MicroK8s and RKE2, which start containerd themselves."""
-    evidence, name = case.evidence, _name(case, pod)
-    socket = evidence.runtime.socket if evidence and evidence.runtime else None
-    has_its_own_service = socket in _OWN_SOCKETS and has_separate_daemons(case)
-    return [restart(_OWN_SERVICES[name])] if name in _OWN_SERVICES and has_its_own_service else []
+    return next((scheme for scheme in schemes if scheme in ("containerd", "cri-o", "docker")), None)
 
 
 def _seen_on_the_node(case: Case) -> str | None:
@@ -67,15 +55,15 @@ def runtime_down(case: Case) -> Finding | None:
     pod = case.pod
     if pod is None or pod.mirror or pod.kubelet_is_done or not pod.spec.node_name:
         return None
-    name, reported, processes = _name(case, pod), _reported(case), _processes(case)
-    restarts = restart_the_runtime(case, pod)
+    name, reported, processes = runtime_name(case, pod), _reported(case), _processes(case)
+    restart = restart_the_runtime(case, name)
     runtime = case.evidence.runtime if case.evidence else None
     who = f"The container runtime{f', {name},' if name else ''}"
     kubelet = "" if case.kubelet_away or not case.node_troubles else " The kubelet is up."
     stopped = [process for process in processes if process.state in ("T", "t")]
     if stopped and (runtime.reply != Reply.ANSWERED if runtime else stopped == processes):
         summary = f"The container runtime, {name_process(stopped[0])}, is stopped by a signal, so the kubelet can stop no pod."
-        blocker, offers = name or stopped[0].command or "", [resume(stopped[0]), *restarts]
+        blocker, offers = name or stopped[0].command or "", [resume(stopped[0]), *restart.offers]
         return Finding(blocker, summary, Stage.STOP, "RuntimeStopped", quotes=reported, offers=offers)
     if seen := _seen_on_the_node(case):
         summary = f"{who} {seen}. Until it is back, the kubelet can stop no pod."
@@ -84,5 +72,14 @@ def runtime_down(case: Case) -> Finding | None:
         summary, slow = f"{who} is at fault, says the kubelet: {gist(reported[0])}.{kubelet}", True
     else:
         return None
-    step = "RuntimeDown" if restarts else "EmbeddedRuntimeDown"
-    return Finding(name or "runtime", summary, Stage.STOP, step, quotes=reported, may_be_slowness=slow, offers=restarts)
+    return Finding(
+        name or "runtime",
+        summary,
+        Stage.STOP,
+        "RuntimeDown" if restart.offers else "RuntimeDownByHand",
+        restart.values,
+        quotes=reported,
+        may_be_slowness=slow,
+        offers=restart.offers,
+        further_step=None if restart.offers else ("Instead,", restart.step),
+    )

@@ -5,21 +5,19 @@ from podthaw.api.pods import Pod, bare_id
 from podthaw.api.stuck import Action, Stage
 from podthaw.rules.stuck.case import Case, Finding, Offer, kubelet_not_done, name_process
 from podthaw.rules.stuck.causes.never_started import never_started
-from podthaw.rules.stuck.causes.runtime_down import restart_the_runtime
+from podthaw.rules.stuck.causes.runtime_down import runtime_name
 from podthaw.rules.stuck.causes.volume_unmount import busy_rootfs
 from podthaw.rules.stuck.offers import RELEASE, resume
 from podthaw.rules.stuck.quoting import gist
 from podthaw.rules.stuck.reports import NETWORK, only_timeouts, stop_failures, unmount_failures
+from podthaw.rules.stuck.restarts import restart_the_runtime
 from podthaw.rules.text import short_id
 
-_THEN = "If that fails, use `--action RestartService`."
 STEPS = {
     "RuntimeStuck": (
-        f"Remove the pod from the runtime: {RELEASE}. This destroys its containers' records and writable layers. {_THEN}"
+        f"Remove the pod from the runtime: {RELEASE}. This destroys its containers' records and writable layers."
     ),
-    "SandboxStuck": (
-        f"Remove the sandbox: {RELEASE}. This destroys its record and its containers' writable layers. {_THEN}"
-    ),
+    "SandboxStuck": (f"Remove the sandbox: {RELEASE}. This destroys its record and its containers' writable layers."),
     "StopTimesOut": (
         "Find out why the node's sidecar has not answered: `kubectl podthaw status`. Its evidence tells whether the "
         "runtime or a process is at fault. This destroys nothing."
@@ -61,11 +59,22 @@ def runtime_stuck(case: Case) -> Finding | None:
         summary = f"The pod's containers have ended, but the runtime does not finish stopping its sandbox{reported}"
     else:
         return None
-    offers = [Offer(Action.REMOVE_SANDBOX, pod.metadata.uid), *restart_the_runtime(case, pod)]
+    restart = restart_the_runtime(case, runtime_name(case, pod))
+    offers = [Offer(Action.REMOVE_SANDBOX, pod.metadata.uid), *restart.offers]
     if shim := case.stopped_shim:
         summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}. {summary}"
         step, offers = (step, offers) if shim.state == "D" else ("StoppedShim", [resume(shim)])
     slow = only_timeouts(errors) and shim is None
     if slow and case.evidence is None:
         summary, step = f"{summary.rstrip('.')}. {_UNSEEN}", "StopTimesOut"
-    return Finding(blocker, summary, Stage.STOP, step, quotes=errors[:1], may_be_slowness=slow, offers=offers)
+    return Finding(
+        blocker,
+        summary,
+        Stage.STOP,
+        step,
+        restart.values,
+        quotes=errors[:1],
+        may_be_slowness=slow,
+        offers=offers,
+        further_step=("If that fails,", restart.step) if step in ("RuntimeStuck", "SandboxStuck") else None,
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from podthaw.api.stuck import Cause
+from podthaw.rules.stuck import restarts
 from podthaw.rules.stuck.case import Case, Finding
 from podthaw.rules.stuck.causes import (
     admission_blocked,
@@ -67,4 +68,4 @@ CAUSES = (
 
 RULES = {entry.cause: entry.rule for entry in CAUSES}
 KERNEL_RULES = {entry.cause: entry.rule for entry in CAUSES if entry.in_kernel}
-STEPS = {name: text for entry in CAUSES for name, text in entry.steps.items()} | unknown.STEPS
+STEPS = {name: text for entry in CAUSES for name, text in entry.steps.items()} | unknown.STEPS | restarts.STEPS

@@ -3,11 +3,11 @@
 from podthaw.api.stuck import Stage
 from podthaw.rules.stuck.case import Case, Finding, name_processes, past_twice_the_grace
 from podthaw.rules.stuck.offers import RELEASE
+from podthaw.rules.stuck.platforms import KUBELET_LOG
 from podthaw.rules.stuck.reports import failures, reported, unrecognised_failures
 from podthaw.rules.text import count
 from podthaw.rules.waits import awaits_its_namespace
 
-_KUBELET_LOG = "`kubectl debug node/{node} -it --image=busybox -- chroot /host journalctl -u kubelet --grep {uid}`"
 STEPS = {
     "KillOrphans": (
         f"A kubelet that runs kills them once their grace period is over. To kill them now: {RELEASE}. "
@@ -18,12 +18,12 @@ STEPS = {
         "This destroys the processes' unsaved state."
     ),
     "Unknown": (
-        f"Read `kubectl describe pod {{pod}} -n {{namespace}}`, and then the kubelet's log: {_KUBELET_LOG}. "
+        f"Read `kubectl describe pod {{pod}} -n {{namespace}}`, and then the kubelet's log: {KUBELET_LOG}. "
         "This destroys nothing."
     ),
     "SuspectAdmission": (
         "Ask whether admission refuses the delete: `kubectl delete pod {pod} -n {namespace} --force --dry-run=server`. "
-        f"If not, read the kubelet's log: {_KUBELET_LOG}. This destroys nothing."
+        f"If not, read the kubelet's log: {KUBELET_LOG}. This destroys nothing."
     ),
     "Unscheduled": "Delete it once more: `kubectl delete pod {pod} -n {namespace} --force`. This destroys only the object.",
     "Unnamed": (

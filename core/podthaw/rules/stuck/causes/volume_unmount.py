@@ -10,6 +10,7 @@ from podthaw.rules.stuck.causes.kubelet_stuck import lost_note
 from podthaw.rules.stuck.causes.mount_reasons import UNREGISTERED, no_reason_found, why_mounted
 from podthaw.rules.stuck.causes.mount_reasons import Why as Why
 from podthaw.rules.stuck.offers import RELEASE, RESTART_COST, on_the_node
+from podthaw.rules.stuck.platforms import LIST_HOLDERS
 from podthaw.rules.stuck.progress import unconfirmed_volumes
 from podthaw.rules.stuck.reports import (
     NETWORK,
@@ -56,7 +57,7 @@ STEPS = {
         f"Unmount it: {RELEASE}. This destroys nothing: what it pointed to is gone. The kubelet then finishes."
     ),
     "VolumeUnmount": (
-        f"Find what keeps it busy with {on_the_node('fuser -vm {mount}')}, which destroys nothing, and stop that. "
+        f"Find what keeps it busy with {on_the_node(LIST_HOLDERS + ' {mount}')}, which destroys nothing, and stop that. "
         "The kubelet then unmounts it."
     ),
     "AwaitRetry": (
