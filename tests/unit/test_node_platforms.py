@@ -191,7 +191,7 @@ def test_the_step_for_zombies_of_init(scene, platform, words):
 def test_a_node_with_no_shell_gets_its_tools_from_the_pod(scene, platform):
     on(scene, platform, lambda node, app: a_task(node, app, dumping=1))
     arguments = shlex.split(scene.diagnosis()["nextStep"].split("`")[1])
-    assert "--image=busybox:musl" in arguments and arguments[-4:] == ["-", "kill", "-9", "7"]
+    assert "--image=busybox:musl" in arguments and arguments[-4:] == ["sh", "kill", "-9", "7"]
 
 
 def test_a_remedy_by_hand_on_talos_runs_from_a_pod(scene):

@@ -10,7 +10,6 @@ from podthaw.api.stuck import NodeServices
 
 TICKS_PER_SECOND = 100  # USER_HZ, the same on every architecture that Kubernetes runs on
 NS_PER_TICK = 1_000_000_000 // TICKS_PER_SECOND
-SANDBOX_COMMAND = "pause"
 
 
 class Stat(Struct, gc=False):

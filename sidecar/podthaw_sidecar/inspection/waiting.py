@@ -6,9 +6,9 @@ from collections.abc import Callable
 from podthaw.api.inspection import ThreadWait
 from podthaw.api.usage import Process
 from podthaw.kernel.pool import DeadlinePool
+from podthaw.kernel.sandboxes import is_infra
 from podthaw.kernel.sleepers import Surveyor, read_sleeper
 from podthaw.kernel.tree import Tree
-from podthaw.rules.samples import SANDBOX_COMMAND
 from podthaw.rules.waiting.sleepers import Sleeper
 from podthaw.rules.waiting.stacks import storage_wait
 from podthaw.rules.waiting.words import Scene, thread_waits
@@ -27,7 +27,7 @@ class WaitWatch:
         self._before = {sleeper.tid: sleeper for sleeper in self._read(processes, complete=False)[0]}
 
     def _read(self, processes: list[Process], complete: bool) -> tuple[list[Sleeper], bool]:
-        own = [process for process in processes if process.command != SANDBOX_COMMAND or process.threads > 1]
+        own = [process for process in processes if not is_infra(self._tree, process.pid, process.command)]
         threads = [(p.pid, thread.tid) for p in own for thread in p.thread_list]
         found: list[Sleeper] = []
         deadline = time.monotonic() + _READ_SECONDS

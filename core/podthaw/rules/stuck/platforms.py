@@ -14,9 +14,9 @@ DEBUG_PREFIX = "kubectl debug node/{node} -it --profile=sysadmin --image=busybox
 KUBELET_LOG = "`kubectl debug node/{node} -it --image=busybox -- chroot /host journalctl -u kubelet --grep {uid}`"
 LIST_HOLDERS = "fuser -vm"
 # Runs the image's own static tools among the node's mounts. The outer shell must stay, since they are reached through it.
-BUSYBOX = """sh -c 'PATH=/proc/$$/root/bin:$PATH; nsenter -t 1 -m -- "$@"; exit' - """
+_BUSYBOX = """sh -c 'PATH=/proc/$$/root/bin:$PATH; nsenter -t 1 -m -- "$@"; exit' sh """
 # Talos admits a privileged pod only in kube-system.
-_BUSYBOX_PREFIX = "kubectl debug node/{node} -n kube-system -it --profile=sysadmin --image=busybox:musl -- " + BUSYBOX
+_BUSYBOX_PREFIX = "kubectl debug node/{node} -n kube-system -it --profile=sysadmin --image=busybox:musl -- " + _BUSYBOX
 _RKE2 = "/var/lib/rancher/rke2"
 _USUAL_SOCKETS = (None, "/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock")
 
