@@ -241,7 +241,7 @@ class ProcessReader:
         )
         if before and before.stat.command == stat.command:
             sample.is_infra = before.is_infra
-        elif container_id and may_be_first(pid, container_pid):
+        elif container_id and stat.state != "Z" and may_be_first(pid, container_pid):
             sample.is_infra = is_infra(self._tree, pid, stat.command)
         if reads_more and stat.state != "Z":
             add_open_files(self._tree, sample, before)
