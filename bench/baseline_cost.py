@@ -19,7 +19,8 @@ def _side_by_side(plane, nodes, environments):
         for node, environment in zip(nodes, environments, strict=True):
             sidecar = plane.sidecar(node.name, node.tree.root, env=IMAGE_ENVIRONMENT | environment)
             stack.callback(sidecar.stop)
-            scrape(stack, sidecar.port, 15)
+            takes_tokens = sidecar.ready().get("/metrics") is not None  # an older commit serves only plain HTTP
+            scrape(stack, sidecar.port, 15, sidecar.token if takes_tokens else None)
             pids.append(sidecar.popen.pid)
         time.sleep(WARM_UP_SECONDS)
         before = list(map(cpu_seconds, pids))

@@ -1,5 +1,6 @@
 """A real node with real cgroups: `scripts/cluster .venv/bin/python -m bench node`. 20 pods of 5 processes and 30
-threads, 2 of them busy. The sidecar is scraped every 15 s. In an emulated guest only the ratios mean anything."""
+threads, 2 of them busy. The sidecar is scraped every 15 s, with a token and a new TLS handshake each time.
+In an emulated guest only the ratios mean anything."""
 
 import os
 import tempfile
@@ -24,7 +25,7 @@ def measure():
         for pod in [node.create(f"pod-{number}", _POD.format(50 * (number < 2))) for number in range(20)]:
             node.running(pod)
         pids = {"sidecar": node.sidecar_pid(), "the kubelet": node.sh("pgrep -x kubelet")}
-        targets = [(f"{node.sidecar()['status']['podIP']}:9753", 15)]
+        targets = [(node.scrape_command(), 15)]
         for port, interval in ((9301, 1), (9315, 15)):
             node.background(
                 f"peer-{port}", f"prometheus-process-exporter -procnames workloads -web.listen-address 127.0.0.1:{port}"
@@ -32,11 +33,11 @@ def measure():
             pids[f"process-exporter scraped every {interval} s"] = node.sh(
                 f"systemctl show -P MainPID podthaw-test-peer-{port}"
             )
-            targets.append((f"127.0.0.1:{port}", interval))
-        for number, (address, interval) in enumerate(targets):
+            targets.append((f"curl -s 127.0.0.1:{port}/metrics", interval))
+        for number, (command, interval) in enumerate(targets):
             node.background(
                 f"scrape-{number}",
-                f"bash -c 'while sleep {interval} & do curl -so /dev/null {address}/metrics; wait; done'",
+                f"bash -c 'while sleep {interval} & do {command} -o /dev/null; wait; done'",
             )
         time.sleep(30)
 

@@ -3,20 +3,23 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import tempfile
 import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
 
 import psutil
 
 from podthaw.api.kinds import DAEMON_SET
 from podthaw.api.record import NAMESPACE
-from tests.support.control_plane import ControlPlane, fetch
+from tests.support.control_plane import ControlPlane
 from tests.support.kube import BIN, TOP, until
+from tests.support.metrics import Scraper
 
 SECONDS = int(os.environ.get("BENCH_SECONDS", 120))
 MIB = 1 << 20
@@ -77,5 +80,27 @@ def every(stack, seconds, action):
     stack.callback(ended.set)
 
 
-def scrape(stack, port, seconds):
-    every(stack, seconds, lambda: fetch(f"http://127.0.0.1:{port}/metrics"))
+def scrape(stack, port, seconds, token=None):
+    """As Prometheus does: on one connection, and with a token over TLS. A scrape that failed fails the run."""
+    scraper, failures = Scraper(port, token, tls=bool(token)), []
+
+    def once():
+        try:
+            if (answer := scraper.get()).status != 200:
+                failures.append(answer)
+        except (OSError, HTTPException) as error:
+            failures.append(error)
+            scraper.close()
+
+    def check():
+        scraper.close()
+        assert not failures, f"{len(failures)} scrapes failed, the first with {failures[0]!r}"
+
+    until(lambda: _accepts(port))
+    stack.callback(check)
+    every(stack, seconds, once)
+
+
+def _accepts(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0

@@ -1,6 +1,7 @@
-"""The whole sidecar: sampling at 1 Hz, publishing to a real API server, recording its history, and scraped every 15 s.
-The processes are real and the cgroups are plain v2 files. CPU is user and system time after a warm-up; memory is the
-peak resident size. The peers watch the same processes: the light ones during the same seconds, and those that run at
+"""The whole sidecar: sampling at 1 Hz, publishing to a real API server, recording its history, and scraped every 15 s
+over TLS with a token. The processes are real and the cgroups are plain v2 files.
+CPU is user and system time after a warm-up; memory is the peak resident size.
+The peers watch the same processes: the light ones during the same seconds, and those that run at
 1 Hz right after, since they would leave the workers nothing. BENCH_LOADS chooses among the loads by name.
 BENCH_THREADS=1 adds what each thread used, and needs root.
 Only a run of 300 s or more takes in what happens every five minutes: the heartbeats, and the thinning of the history."""
@@ -77,7 +78,7 @@ def _observe(plane, node, peers=()):
         sidecar = plane.sidecar(node.name, node.tree.root, env=IMAGE_ENVIRONMENT)
         stack.callback(sidecar.stop)
         programs = [sidecar.ready(), *(start(stack, plane) for start in peers)]
-        scrape(stack, sidecar.port, 15)
+        scrape(stack, sidecar.port, 15, sidecar.token)
         time.sleep(WARM_UP_SECONDS)
         before = _by_thread(sidecar)
         used, *others = _millicores(programs, SECONDS)

@@ -1,4 +1,5 @@
-# Lets only the namespace "monitoring" reach podthaw's ports. The kubelet's probes are always let through.
+# Lets only the namespace "monitoring" reach podthaw's ports, so that no other pod can flood them.
+# /metrics takes a token with or without it. The kubelet's probes are always let through.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: podthaw, namespace: podthaw-system}

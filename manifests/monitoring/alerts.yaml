@@ -101,12 +101,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The podthaw sidecar on {{ $labels.node }} has stopped sampling."
+      - alert: PodthawNotScraped
+        # The PodMonitor's job is NAMESPACE/podthaw.
+        expr: count by (job) (up{job=~"(.+/)?podthaw"} == 0) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Prometheus cannot scrape {{ $value }} of podthaw's pods, so their alerts cannot fire. Its Targets page has the error."
       - alert: PodthawOperatorDown
         expr: absent(podthaw_operator_leader == 1)
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "No podthaw operator leads, so stuck pods go unnoticed."
+          summary: "No podthaw operator leads, or it is not scraped, so stuck pods go unnoticed. Run: podthaw status"
       - alert: PodthawDegraded
         expr: max(podthaw_degraded) == 1
         for: 5m

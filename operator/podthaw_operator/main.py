@@ -7,9 +7,10 @@ import click
 from prometheus_client import disable_created_metrics, generate_latest
 
 from podthaw.footprint import collect_regularly, refuse_huge_pages
+from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
 from podthaw.program import configure_logging, run
-from podthaw.serving import METRICS_TYPE, probe, serve
+from podthaw.serving.server import Endpoints, serve
 from podthaw_operator import metrics
 from podthaw_operator.wiring import Operator
 
@@ -24,14 +25,14 @@ def command(listen: str, kubeconfig: str | None) -> None:
     refuse_huge_pages()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     operator = Operator(Client("podthaw-operator", kubeconfig))
-    serve(
-        listen,
-        {
-            "/metrics": lambda: (200, METRICS_TYPE, generate_latest(metrics.REGISTRY)),
-            "/healthz": lambda: probe(operator.dead()),
-            "/readyz": lambda: probe(None if operator.context.informed else "the cluster has not been listed yet"),
-        },
+    context = operator.context
+    endpoints = Endpoints(
+        metrics=lambda: generate_latest(metrics.REGISTRY),
+        dead=operator.dead,
+        unready=lambda: None if context.informed else "the cluster has not been listed yet",
+        access=MetricsAccess(context.client, is_open=lambda: context.config.metrics.unauthenticated),
     )
+    serve(listen, endpoints)
     collect_regularly()
     # kopf leaves cycles behind each event. Python clears old ones only when they number a quarter of what it tracks.
     gc.collect()  # finds nothing, but recounts what is tracked

@@ -5,18 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
-from podthaw.api.kinds import CONFIG_MAP, POD_USAGE
+from podthaw.api.kinds import CONFIG_MAP
 from podthaw.api.pods import Pod
 from podthaw.api.record import Json
-from podthaw.api.usage import CONDITIONS, SnapshotReason, UsageSpec
+from podthaw.api.usage import SnapshotReason
+from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
 from podthaw.kube.loops import Backoff, Loop
 from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.usage.status import capped
-from podthaw.serving import Response
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence import kubelet
 from podthaw_sidecar.evidence.observer import Observer
@@ -82,6 +80,7 @@ class Agent:
             Loop("Watching the kubelet", self._watch_kubelet, kubelet.POLL_SECONDS),
         ]
         self.exposition = Exposition(sampler, context.pod_of, self._cluster_facts)
+        self.access = MetricsAccess(client, is_open=lambda: context.settings.config.metrics.unauthenticated)
 
     def start(self) -> None:
         if self._recorder:
@@ -160,23 +159,3 @@ class Agent:
 
     def _cluster_facts(self) -> ClusterFacts:
         return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest)
-
-    def usage(self) -> Response:
-        """Every pod's totals, for `podthaw top`. Anyone on the pod network can ask, so no process, path or neighbour is named."""
-        context, view, items = self._context, self._context.sampler.view, []
-        for uid, pod in () if context.sampler.stalled else self._pods.by_cgroup.items():
-            if uid not in view.pods or (history := view.history(uid)) is None:
-                continue
-            status = capped(context.usage(history, pod), processes=0, threads=0)
-            status.conditions = [
-                replace(condition, message=CONDITIONS[condition.type]) for condition in status.conditions
-            ]
-            if status.memory:
-                status.memory.tmpfs = []
-            metadata = {"name": pod.metadata.name, "namespace": pod.metadata.namespace}
-            items.append(
-                POD_USAGE.document(
-                    metadata, spec=UsageSpec(pod.metadata.uid, context.node, pod.workload), status=status
-                )
-            )
-        return 200, "application/json", msgspec.json.encode({"items": items})

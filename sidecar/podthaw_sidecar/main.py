@@ -15,7 +15,7 @@ from podthaw.errors import UnusableInput
 from podthaw.footprint import collect_regularly, refuse_huge_pages
 from podthaw.kernel.discovery import CGROUP_ROOT
 from podthaw.program import configure_logging, run
-from podthaw.serving import METRICS_TYPE, probe, serve
+from podthaw.serving.server import Endpoints, is_loopback, serve
 from podthaw_sidecar.gpus.reader import GpuReader
 from podthaw_sidecar.publishing.metrics import Exposition
 from podthaw_sidecar.sampling.node import NodeReader
@@ -25,12 +25,30 @@ _ALLOCATIONS_PER_COLLECTION = 5000  # fewer, and each round of reads would set o
 _STALLED_SECONDS = 120
 
 
+def _address(listen: str | None, standalone: bool, unauthenticated: bool) -> str:
+    """With no cluster there is nobody to check a token, so the port stays on loopback unless the user opens it."""
+    if unauthenticated and not standalone:
+        raise UnusableInput(
+            "--unauthenticated goes with --standalone. In a cluster, set metrics.unauthenticated in the PodthawConfig"
+        )
+    if listen is None:
+        return f"127.0.0.1:{SIDECAR_PORT}" if standalone and not unauthenticated else f":{SIDECAR_PORT}"
+    if standalone and not unauthenticated and not is_loopback(listen):
+        raise UnusableInput(
+            f"--standalone cannot check tokens, so on {listen} anyone could read /metrics. Listen on 127.0.0.1, or add --unauthenticated"
+        )
+    return listen
+
+
 @click.command()
 @click.option("--standalone", is_flag=True, help="Run with no cluster: only serve /metrics, with pods named by UID.")
 @click.option("--root", default="/", metavar="DIR", show_default=True, help="Sample DIR/proc and DIR/sys/fs/cgroup.")
 @click.option(
-    "--listen", default=f":{SIDECAR_PORT}", metavar="HOST:PORT", show_default=True, help="For /metrics and the probes."
+    "--listen",
+    metavar="HOST:PORT",
+    help=f"For /metrics and the probes. Default: :{SIDECAR_PORT}, or 127.0.0.1:{SIDECAR_PORT} with --standalone.",
 )
+@click.option("--unauthenticated", is_flag=True, help="Let --standalone serve /metrics to anyone beyond loopback.")
 @click.option("--node", envvar="NODE_NAME", show_envvar=True, help="This node's name.")
 @click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or the pod's service account.")
 @click.option(
@@ -43,13 +61,20 @@ _STALLED_SECONDS = 120
 )
 @click.version_option(package_name="podthaw")
 def sidecar(
-    standalone: bool, root: str, listen: str, node: str | None, kubeconfig: str | None, history: Path | None
+    standalone: bool,
+    root: str,
+    listen: str | None,
+    unauthenticated: bool,
+    node: str | None,
+    kubeconfig: str | None,
+    history: Path | None,
 ) -> None:
     """Sample this node's pods, publish their usage, and carry out the operator's requests."""
     if not os.path.isdir(os.path.join(root, CGROUP_ROOT)):
         raise UnusableInput(f"--root {root} has no {CGROUP_ROOT}")
     if not standalone and not node:
         raise UnusableInput("give --node or NODE_NAME, or run with --standalone")
+    listen = _address(listen, standalone, unauthenticated)
     configure_logging()
     refuse_huge_pages()
     sampler, agent = Sampler(root), None
@@ -65,11 +90,12 @@ def sidecar(
             return "sampling has stalled"
         return agent.hung() if agent else None
 
-    routes = {
-        "/metrics": lambda: (200, METRICS_TYPE, exposition.render()),
-        "/healthz": lambda: probe(dead()),
-        "/readyz": lambda: probe(agent.unready() if agent else None),
-    }
+    endpoints = Endpoints(
+        metrics=exposition.render,
+        dead=dead,
+        unready=agent.unready if agent else lambda: None,
+        access=agent.access if agent else None,
+    )
 
     def end(*_: object) -> None:
         try:
@@ -83,7 +109,7 @@ def sidecar(
     collect_regularly()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sampler.try_tick()
-    serve(listen, routes | ({"/usage": agent.usage} if agent else {}))
+    serve(listen, endpoints)
     threading.Thread(target=sampler.kills.run, name="oom-kills", daemon=True).start()
     GpuReader(sampler).collector().start()
     if agent:

@@ -34,6 +34,7 @@ def test_both_programs_ride_out_every_kind_of_failure(world, kube):
     programs = (operator.ready(), node.sidecar.ready())
     witness, vanishing = node.run("witness"), node.run("vanishing")
     until(lambda: kube.usage(witness.pod) and kube.usage(vanishing.pod))
+    assert all(program.get("/metrics") for program in programs)  # only a token that is known outlasts an outage
     memory = [psutil.Process(program.popen.pid).memory_info().rss for program in programs]
     for fault in (429, 409, 410, 500, 503, "down"):
         began = time.monotonic()

@@ -1,15 +1,22 @@
 import json
 import re
 import subprocess
-from urllib.parse import urlencode
 
+import pytest
+import yaml
+
+from podthaw.api.kinds import DAEMON_SET, DEPLOYMENT, POD
+from podthaw.api.record import NAMESPACE
+from podthaw.kube.client import ApiError, Client
 from podthaw.rules.usage.gpus import GpuUse
-from podthaw.serving import METRICS_TYPE, serve
+from podthaw.serving.server import Endpoints, serve
 from podthaw_sidecar.publishing.metrics import Exposition
 from scripts import tools
-from tests.support.control_plane import Process, fetch, free_port
+from tests.support.control_plane import free_port
 from tests.support.fake_node import put
 from tests.support.kube import TOP, until
+from tests.support.metrics import account_token
+from tests.support.prometheus import Prometheus, job_of
 from tests.support.sampling import Rig, uid
 
 
@@ -28,7 +35,7 @@ def serve_a_troubled_pod(folder, monkeypatch):
         rig.sampler.report_gpus({uid(0): [GpuUse("GPU-0", 100, 50, 1 << 30)]}, None)
         rig.tick()
     text = Exposition(rig.sampler).render()
-    serve(f"127.0.0.1:{port}", {"/metrics": lambda: (200, METRICS_TYPE, text)})
+    serve(f"127.0.0.1:{port}", Endpoints(lambda: text, dead=lambda: None, unready=lambda: None, access=None))
     return port
 
 
@@ -42,22 +49,19 @@ def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, k
         kube.delete_pod(pod)
     busy.cleaned_up = True  # the test writes this pod's counters itself
 
-    programs, port = tools.ensure("checks"), free_port()
-    targets = [
-        {"targets": [f"127.0.0.1:{program.port}"], "labels": {"node": node.name}}
-        for program in (operator, node.sidecar)
-    ]
-    targets.append({"targets": [f"127.0.0.1:{serve_a_troubled_pod(tmp_path / 'troubled', monkeypatch)}"]})
-    put(
-        tmp_path / "prometheus.yaml",
-        json.dumps({"scrape_configs": [{"job_name": "podthaw", "scrape_interval": "1s", "static_configs": targets}]}),
-    )
-    flags = (
-        f"--config.file={tmp_path}/prometheus.yaml",
-        f"--storage.tsdb.path={tmp_path}/data",
-        f"--web.listen-address=127.0.0.1:{port}",
-    )
-    world.keep(Process(tmp_path / "prometheus.log", programs / "prometheus", *flags))
+    ours = {
+        "job_name": "podthaw",
+        "scheme": "https",
+        "tls_config": {"insecure_skip_verify": True},
+        "authorization": {"credentials": world.plane.scraper_token},
+        "static_configs": [
+            {"targets": [f"127.0.0.1:{program.port}"], "labels": {"node": node.name}}
+            for program in (operator, node.sidecar)
+        ],
+    }
+    troubled = f"127.0.0.1:{serve_a_troubled_pod(tmp_path / 'troubled', monkeypatch)}"
+    standalone = {"job_name": "standalone", "static_configs": [{"targets": [troubled]}]}
+    prometheus = world.keep(Prometheus(tmp_path, [ours, standalone]))
 
     dashboard = json.loads((TOP / "manifests/monitoring/dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
@@ -73,13 +77,69 @@ def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, k
         expanded = (
             query.replace("$namespace", f"{world.namespace}|").replace("$__rate_interval", "1m") for query in queries
         )
-        answers = {
-            query: fetch(f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': query})}") for query in expanded
-        }
-        return [query for query, answer in answers.items() if not answer or not json.loads(answer)["data"]["result"]]
+        return [query for query in expanded if not prometheus.query(query)]
 
     until(lambda: not empty(), 120, empty)
     for program in (operator, node.sidecar):
         subprocess.run(
-            [programs / "promtool", "check", "metrics"], input=program.get("/metrics"), text=True, check=True
+            [tools.ensure("checks") / "promtool", "check", "metrics"],
+            input=program.get("/metrics"),
+            text=True,
+            check=True,
         )
+
+
+def stand_for(program, kind, name, world, node):
+    """A pod made from the shipped template, whose address is that of the running program."""
+    template = until(lambda: world.kube.get(kind, name, NAMESPACE))["spec"]["template"]
+    template["spec"]["nodeName"] = node.name
+    template["spec"].pop("priorityClassName", None)
+    template["spec"]["containers"][0]["ports"][0]["containerPort"] = program.port
+    metadata = {"name": f"{name}-scraped", "namespace": NAMESPACE, "labels": template["metadata"]["labels"]}
+    pod = world.kube.create(POD, POD.document(metadata, spec=template["spec"]))
+    world.set_status(pod, phase="Running", podIP="127.0.0.1")
+
+
+def documented_job(world, tmp_path):
+    """The job of docs/metrics.md, with the token that the page's volume would hold."""
+    blocks = re.findall(r"```yaml\n(.*?)```", (TOP / "docs/metrics.md").read_text(), re.DOTALL)
+    page = {key: value for block in blocks for key, value in yaml.safe_load(block).items()}
+    [job], [volume], [mount] = page["scrape_configs"], page["volumes"], page["volumeMounts"]
+    source = volume["projected"]["sources"][0]["serviceAccountToken"]
+    assert mount["name"] == volume["name"]
+    token = account_token(world.kube, "prometheus", "podthaw-metrics", world.namespace, audiences=[source["audience"]])
+    with pytest.raises(ApiError, match="Unauthorized"):
+        Client("tests", str(world.plane.kubeconfig(token))).request("GET", "/api")
+    put(tmp_path / f"pod{mount['mountPath']}" / source["path"], token)
+    job["authorization"]["credentials_file"] = f"{tmp_path}/pod{job['authorization']['credentials_file']}"
+    return job
+
+
+def test_the_pod_monitor_and_the_documented_job_scrape_both_programs(world, kube, tmp_path):
+    operator, node = world.start_operator(), world.node()
+    node.run("web")
+    stand_for(operator, DEPLOYMENT, "podthaw-operator", world, node)
+    stand_for(node.sidecar, DAEMON_SET, "podthaw-sidecar", world, node)
+    *credentials, monitor = yaml.safe_load_all((TOP / "manifests/monitoring/pod-monitor.yaml").read_text())
+    kube.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(credentials))
+    jobs = [job_of(monitor, kube), documented_job(world, tmp_path)]
+    for job in jobs:  # in a pod, Prometheus finds the API server by itself
+        job["kubernetes_sd_configs"][0]["kubeconfig_file"] = kube.kubeconfig
+    anonymous = {key: value for key, value in jobs[1].items() if key != "authorization"} | {"job_name": "anonymous"}
+    prometheus = world.keep(Prometheus(tmp_path, [*jobs, anonymous]))
+
+    def jobs_with(series):
+        return sorted(found["metric"]["job"] for found in prometheus.query(series))
+
+    both = ["podthaw", "podthaw-system/podthaw"]
+    labels = f'namespace="{world.namespace}",pod="web",container="app",node="{node.name}"'
+    for series, expected in {
+        f"podthaw_container_memory_working_set_bytes{{{labels}}}": both,
+        "podthaw_operator_leader == 1": both,
+        "up == 1": sorted(2 * both),
+        "up == 0": 2 * ["anonymous"],
+    }.items():
+        until(lambda: jobs_with(series) == expected, 90, lambda: (series, prometheus.query("up")))  # noqa: B023
+    rules = yaml.safe_load((TOP / "manifests/monitoring/alerts.yaml").read_text())["groups"][0]["rules"]
+    [alert] = [rule["expr"] for rule in rules if rule["alert"] == "PodthawNotScraped"]
+    assert jobs_with(alert) == [] and jobs_with(alert.replace("== 0", "== 1")) == both

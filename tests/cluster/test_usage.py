@@ -30,7 +30,6 @@ def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube, 
     every_kind = kube.kubectl("get", "podthaw", "-A", "-o", "name", "--cache-dir", tmp_path / "kubectl")
     assert {"podusage.podthaw.dev/busy", f"nodeusage.podthaw.dev/{node.name}"} <= set(every_kind.split())
     assert metric(node.sidecar.get("/metrics"), "podthaw_pod_thread_pinned", namespace=world.namespace, pod="busy") == 1
-    assert not any(item["status"].get("processes") for item in json.loads(node.sidecar.get("/usage"))["items"])
     busy.process.send_signal(signal.SIGSTOP)
 
     assert [item["metadata"]["name"] for item in kube.cli_items("top", "-n", world.namespace)] == ["busy", "i" * 253]
@@ -118,7 +117,6 @@ def test_each_logged_kill_gives_one_snapshot_and_one_event_and_outlives_its_side
         assert (
             "kid (PID 41) in container app was OOM-killed" in kube.cli("describe", "-n", world.namespace, "pod").stdout
         )
-        assert "OOMKilled" in (anyones := node.sidecar.get("/usage")) and "kid" not in anyones
         node.sidecar.stop()
         log.write(b"".join(records))  # the next sidecar finds them in the kernel's log
         node.start_sidecar().ready()

@@ -247,9 +247,7 @@ def test_a_stopped_kubelet_its_orphans_and_a_pod_that_shuts_down_after_it_return
     orphan = kube.record_with(forced, "status.diagnosis.forceDelete", "Unsafe")
     assert (orphan["status"]["phase"], orphan["spec"]["podName"]) == ("Orphaned", "forced")
     assert kube.get(NODE_USAGE, node.name)["status"]["orphans"][0]["podUID"] == forced["metadata"]["uid"]
-    assert (
-        metric(node.sh(f"curl -s {node.sidecar()['status']['podIP']}:9753/metrics"), "podthaw_node_orphaned_pods") == 1
-    )
+    assert metric(node.metrics(), "podthaw_node_orphaned_pods") == 1
     node.record("stopped-kubelet", through_kubelet=False)
     throughout(lambda: kube.find(slow), 20)  # by now the deletion is more than twice the grace period old
     node.clean_up()

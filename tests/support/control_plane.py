@@ -1,5 +1,6 @@
 """A real etcd and kube-apiserver on loopback, with podthaw installed, and podthaw's programs run against them."""
 
+import http.client
 import json
 import os
 import secrets
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from functools import cached_property
 from pathlib import Path
 
 from podthaw.api.kinds import LEASE, NODE, POD
@@ -15,6 +17,7 @@ from podthaw.api.record import NAMESPACE
 from podthaw.kube.client import ApiError
 from scripts import tools
 from tests.support.kube import BIN, TOP, Kube, until
+from tests.support.metrics import ask, scraper_token
 
 CONTROLLERS = (
     "garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller,resourcequota-controller,"
@@ -68,10 +71,10 @@ class Process:
 
 
 class Program(Process):
-    """With `faults`, it runs under tests/support/faulty.py."""
+    """With `faults`, it runs under tests/support/faulty.py. With a `token`, it is scraped over TLS."""
 
-    def __init__(self, folder, name, *arguments, faults=None, env=None):
-        self.port = free_port()
+    def __init__(self, folder, name, *arguments, faults=None, env=None, token=None):
+        self.port, self.token = free_port(), token
         command = (
             [sys.executable, "-m", "tests.support.faulty", name] if faults is not None else [BIN / f"podthaw-{name}"]
         )
@@ -81,7 +84,13 @@ class Program(Process):
         )
 
     def get(self, path):
-        return fetch(f"http://127.0.0.1:{self.port}{path}")
+        """The body of a 200 answer, or None. The probes are asked as the kubelet does, with no credentials."""
+        token = self.token if path == "/metrics" else None
+        try:
+            status, text = ask(self.port, path, token=token, tls=bool(token))
+        except (OSError, http.client.HTTPException):
+            return None
+        return text if status == 200 else None
 
     def ready(self):
         until(lambda: self.get("/readyz") or not self.alive, 90, self.log.read_text)
@@ -175,6 +184,10 @@ class ControlPlane:
         path = f"/api/v1/namespaces/{namespace or self.home}/serviceaccounts/{account}/token"
         return self.kube.request("POST", path, {"spec": spec})["status"]["token"]
 
+    @cached_property
+    def scraper_token(self):
+        return scraper_token(self.kube)
+
     def add_node(self, name, ready=True):
         self.kube.apply(NODE, NODE.document({"name": name}))
         self.kube.apply(
@@ -194,7 +207,14 @@ class ControlPlane:
 
     def operator(self, server=None, faults=None, env=None):
         config = self.kubeconfig(self.token("podthaw-operator"), server)
-        return Program(self.folder, "operator", f"--kubeconfig={config}", faults=faults, env=self._environment(env))
+        return Program(
+            self.folder,
+            "operator",
+            f"--kubeconfig={config}",
+            faults=faults,
+            env=self._environment(env),
+            token=self.scraper_token,
+        )
 
     def sidecar(self, node, root, server=None, faults=None, env=None):
         config = self.kubeconfig(self.pod_token("podthaw-sidecar", node)[0], server)
@@ -208,6 +228,7 @@ class ControlPlane:
             f"--root={root}",
             faults=faults,
             env=self._environment(env),
+            token=self.scraper_token,
         )
 
     def free_the_lease(self):

@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 from podthaw.api.kinds import DEPLOYMENT, NAMESPACES, NODE, NODE_USAGE, POD
@@ -18,6 +19,7 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.sources.cluster import Cluster
 from tests.support.coherence import assert_coherent
 from tests.support.kube import dig, until
+from tests.support.metrics import scraper_token
 from tests.support.workloads import build_workloads
 
 FILES = "/var/tmp/podthaw-test"
@@ -66,9 +68,17 @@ class Node:
     def in_sidecar(self, *command):
         return self.kube.kubectl("exec", "-n", NAMESPACE, self.sidecar()["metadata"]["name"], "--", *command)
 
+    @cached_property
+    def scraper_token(self):
+        return scraper_token(self.kube)
+
+    def scrape_command(self):
+        """For a shell on the node. The API server's proxy would drop the token."""
+        url = f"https://{self.sidecar()['status']['podIP']}:9753/metrics"
+        return f'curl -sSfk -H "Authorization: Bearer {self.scraper_token}" {url}'
+
     def metrics(self):
-        path = POD.path(self.sidecar()["metadata"]["name"] + ":9753", NAMESPACE)
-        return self.kube.kubectl("get", "--raw", f"{path}/proxy/metrics")
+        return self.sh(self.scrape_command()) + "\n"
 
     def run(self, *command, stdin=b"", check=True):
         shell = shlex.split(os.environ.get("NODE_SHELL", "")) or [

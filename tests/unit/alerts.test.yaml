@@ -66,7 +66,7 @@ tests:
         alertname: PodthawOperatorDown
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: "No podthaw operator leads, so stuck pods go unnoticed."}
+            exp_annotations: {summary: "No podthaw operator leads, or it is not scraped, so stuck pods go unnoticed. Run: podthaw status"}
   - interval: 1m
     input_series:
       - {series: 'podthaw_pod_condition{namespace="shop",pod="nearmemorylimit",condition="NearMemoryLimit"}', values: 1+0x20}
@@ -151,3 +151,19 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: shop, pod: job}
             exp_annotations: {summary: "A process was OOM-killed. Run: podthaw snapshots -n shop job"}
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="podthaw-system/podthaw",instance="a"}', values: 0+0x20}
+      - {series: 'up{job="podthaw-system/podthaw",instance="b"}', values: 0+0x20}
+      - {series: 'up{job="podthaw-system/podthaw",instance="c"}', values: 1+0x20}
+      - {series: 'up{job="podthaw",instance="a"}', values: 0+0x20}
+      - {series: 'up{job="not-podthaw",instance="a"}', values: 0+0x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: PodthawNotScraped}
+      - eval_time: 11m
+        alertname: PodthawNotScraped
+        exp_alerts:
+          - exp_labels: {severity: warning, job: podthaw-system/podthaw}
+            exp_annotations: {summary: "Prometheus cannot scrape 2 of podthaw's pods, so their alerts cannot fire. Its Targets page has the error."}
+          - exp_labels: {severity: warning, job: podthaw}
+            exp_annotations: {summary: "Prometheus cannot scrape 1 of podthaw's pods, so their alerts cannot fire. Its Targets page has the error."}

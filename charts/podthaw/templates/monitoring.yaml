@@ -2,6 +2,44 @@
 {{- $namespace := include "podthaw.namespace" . }}
 {{- if .Values.monitoring }}
 ---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: podthaw-scraper
+  namespace: {{ quote $namespace }}
+  {{- with merge (dict) (.Values.monitoringLabels | default dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: podthaw-scraper
+  namespace: {{ quote $namespace }}
+  annotations:
+    kubernetes.io/service-account.name: podthaw-scraper
+  {{- with merge (dict) (.Values.monitoringLabels | default dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+type: kubernetes.io/service-account-token
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: podthaw-scraper
+  {{- with merge (dict) (.Values.monitoringLabels | default dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: podthaw-metrics
+subjects:
+- kind: ServiceAccount
+  name: podthaw-scraper
+  namespace: {{ quote $namespace }}
+---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -17,6 +55,13 @@ spec:
   podMetricsEndpoints:
   - port: metrics
     interval: 15s
+    scheme: https
+    tlsConfig:
+      insecureSkipVerify: true
+    authorization:
+      credentials:
+        name: podthaw-scraper
+        key: token
     honorLabels: true
     relabelings:
     - sourceLabels:
@@ -152,13 +197,20 @@ spec:
         severity: warning
       annotations:
         summary: The podthaw sidecar on {{`{{`}} $labels.node }} has stopped sampling.
+    - alert: PodthawNotScraped
+      expr: count by (job) (up{job=~"(.+/)?podthaw"} == 0) > 0
+      for: 10m
+      labels:
+        severity: warning
+      annotations:
+        summary: Prometheus cannot scrape {{`{{`}} $value }} of podthaw's pods, so their alerts cannot fire. Its Targets page has the error.
     - alert: PodthawOperatorDown
       expr: absent(podthaw_operator_leader == 1)
       for: 10m
       labels:
         severity: warning
       annotations:
-        summary: No podthaw operator leads, so stuck pods go unnoticed.
+        summary: 'No podthaw operator leads, or it is not scraped, so stuck pods go unnoticed. Run: podthaw status'
     - alert: PodthawDegraded
       expr: max(podthaw_degraded) == 1
       for: 5m

@@ -31,6 +31,7 @@ _WATCH_SLACK_SECONDS = 10
 _CHUNK = 1 << 17
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _USAGE = {"podusages", "nodeusages", "podsnapshots"}  # which give way whenever the API server is busy
+_REVIEWS = {"tokenreviews", "subjectaccessreviews"}  # posted, but never stored, so no part of the write budget
 _CLOCK_TOLERANCE_SECONDS = 3  # the Date header has whole seconds, and takes time to arrive
 
 
@@ -130,9 +131,11 @@ class Client:
         self, method: str, path: str, query: Json, body: object, headers: dict[str, str], timeout: float, stream: bool
     ) -> urllib3.BaseHTTPResponse:
         if method != "GET":
-            if quiet := self.pause_seconds(resource_of(path)[0]):
+            resource = resource_of(path)[0]
+            if quiet := self.pause_seconds(resource):
                 raise ApiError(429, "the API server asked for a pause", quiet)
-            self.on_write(path)
+            if resource not in _REVIEWS:
+                self.on_write(path)
         sent = self._connection.headers()
         sent.update({"User-Agent": self.agent, "Accept": "application/json", **headers})
         parameters = urlencode({key: value for key, value in query.items() if value is not None})

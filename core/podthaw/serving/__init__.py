@@ -1,0 +1,1 @@
+"""The port of the sidecar and of the operator: the probes and /metrics."""
