@@ -39,7 +39,6 @@ spec:
     spec:
       serviceAccountName: podthaw-crds
       restartPolicy: Never
-      priorityClassName: system-cluster-critical
       nodeSelector: {kubernetes.io/os: linux}
       securityContext:
         runAsNonRoot: true

@@ -59,10 +59,9 @@ def _pod_values(template: Template, pod_template: Document) -> None:
     pod["imagePullSecrets"] = template.value(".Values.imagePullSecrets")
     pod["tolerations"] = template.value(".Values.tolerations")
     pod["nodeSelector"] = template.merged(pod["nodeSelector"], ".Values.nodeSelector")
-    given = 'hasKey .Values "priorityClassName"'
-    pod["priorityClassName"] = template.value(
-        f'ternary .Values.priorityClassName "{pod["priorityClassName"]}" ({given})'
-    )
+    if own := pod.get("priorityClassName"):
+        given = 'hasKey .Values "priorityClassName"'
+        pod["priorityClassName"] = template.value(f'ternary .Values.priorityClassName "{own}" ({given})')
 
 
 def _templated(document: Document, labels: tuple[str, ...]) -> str:

@@ -186,7 +186,7 @@ def test_no_sidecar_is_sent_to_or_missed_on_a_node_that_cannot_run_one(kubelets)
 def test_the_documented_command_turns_the_history_off_whoever_set_its_size(world, kube):
     world.configure(history={"maxMebibytes": 64})
     section = (TOP / "docs/history.md").read_text().partition("### Removing it")[2]
-    env = {"PATH": f"{tools.ensure('cluster')}:{os.environ['PATH']}", "KUBECONFIG": kube.kubeconfig}
+    env = os.environ | {"PATH": f"{tools.ensure('cluster')}:{os.environ['PATH']}", "KUBECONFIG": kube.kubeconfig}
     subprocess.run(["bash", "-ec", re.search(r"(?s)```sh\n(.*?)```", section)[1]], env=env, check=True)
     assert dig(kube.get(CONFIG, "default"), "spec.history.maxMebibytes") == 0
     kube.kubectl("delete", "podthawconfig", "default")

@@ -87,9 +87,6 @@ spec:
     spec:
       serviceAccountName: podthaw-crds
       restartPolicy: Never
-      {{- with ternary .Values.priorityClassName "system-cluster-critical" (hasKey .Values "priorityClassName") }}
-      priorityClassName: {{ toJson . }}
-      {{- end }}
       {{- with merge (fromJson `{"kubernetes.io/os": "linux"}`) (.Values.nodeSelector | default dict) }}
       nodeSelector: {{ toJson . }}
       {{- end }}
