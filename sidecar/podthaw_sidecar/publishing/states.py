@@ -1,17 +1,20 @@
-"""Follows what one pod's own object says is wrong with it, at next to no cost while nothing is."""
+"""Follows what one pod's own object says is wrong with it, at next to no cost while nothing changes."""
 
 from podthaw.api.config import Intervals
 from podthaw.api.pods import Pod
 from podthaw.api.record import Condition
 from podthaw.api.usage import STUCK_TERMINATING
-from podthaw.rules.usage.pod_state import Patience, state_conditions
+from podthaw.rules.usage.pod_state import Patience, next_change_at, state_conditions
 
 
 class StateWatch:
-    __slots__ = ("_healthy", "conditions")
+    __slots__ = ("_from", "_intervals", "_pod", "_until", "conditions")
 
     def __init__(self) -> None:
-        self._healthy: Pod | None = None  # a version of the object for which no passing of time raises anything
+        # The conditions hold for this version of the object and of the settings, from and until these times.
+        self._pod: Pod | None = None
+        self._intervals: Intervals | None = None
+        self._from = self._until = 0.0
         self.conditions: list[Condition] = []
 
     @property
@@ -20,11 +23,13 @@ class StateWatch:
 
     def update(self, pod: Pod, now: float, intervals: Intervals) -> bool:
         """Tells whether a state has come or gone."""
-        if pod is self._healthy:
+        if pod is self._pod and intervals is self._intervals and self._from <= now < self._until:
             return False
-        before, found = self.types, state_conditions(pod, now, Patience.for_publishing(intervals))
+        patience = Patience.for_publishing(intervals)
+        before, found = self.types, state_conditions(pod, now, patience)
         # A deleted pod keeps its states until it is stuck, so that an ordinary deletion costs no write.
         if pod.deadline is None or any(condition.type == STUCK_TERMINATING for condition in found):
             self.conditions = found
-        self._healthy = pod if pod.deadline is None and not state_conditions(pod, now) else None
+        self._pod, self._intervals = pod, intervals
+        self._from, self._until = now, next_change_at(pod, now, patience)
         return self.types != before

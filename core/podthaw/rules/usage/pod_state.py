@@ -160,9 +160,13 @@ def _why_not_ready(pod: Pod, unready: list[ContainerStatus]) -> tuple[str, str]:
     return "PodNotReady", "The pod is not ready, though no container says so: check its node and its readiness gates."
 
 
+def _unready_since(pod: Pod) -> float | None:
+    return _seconds(pod.ready_condition.last_transition_time if pod.ready_condition else pod.status.start_time)
+
+
 def _has_lasted(pod: Pod, now: float | None, patience: Patience) -> bool:
     started = _seconds(pod.status.start_time)
-    since = _seconds(pod.ready_condition.last_transition_time) if pod.ready_condition else started
+    since = _unready_since(pod)
     if since is None or now is None:
         return not patience.starting
     was_ready = started is not None and since - started > _FIRST_STATUS_SECONDS
@@ -199,6 +203,18 @@ def state_conditions(pod: Pod, now: float | None, patience: Patience = _AT_ONCE)
     if restarts and restarts.type == CRASH_LOOPING:
         return [restarts]  # it is ready and not by turns, and each turn would cost a write
     return [condition for condition in (restarts, _not_ready(pod, now, patience)) if condition]
+
+
+def next_change_at(pod: Pod, now: float, patience: Patience) -> float:
+    """The first time after `now` at which `state_conditions` can answer differently for this same object."""
+    times = [] if pod.deadline is None else [pod.deadline + patience.overdue]
+    for container in own_containers(pod):
+        times += [
+            ending.finished_at.timestamp() + _RECENT_SECONDS for ending in container.endings if ending.finished_at
+        ]
+    if (since := _unready_since(pod)) is not None:
+        times += [since + patience.starting, since + patience.unready]
+    return min((at for at in times if at > now), default=float("inf"))
 
 
 def with_states(status: UsageStatus, states: list[Condition]) -> UsageStatus:
