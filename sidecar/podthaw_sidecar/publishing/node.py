@@ -29,12 +29,17 @@ _WORTH_A_NAME_MILLICORES = 200
 _DEGRADED_SHARE = 0.1  # of the heartbeat: while something is wrong, its figures are kept fresher
 
 
+def _has_history(status: NodeStatus) -> bool:
+    return status.sidecar is not None and status.sidecar.history_bytes is not None
+
+
 def _news(old: NodeStatus, new: NodeStatus) -> bool:
     """Whether the operator or the person on call should hear of it at once."""
     return (
         {orphan.pod_uid for orphan in old.orphans} != {orphan.pod_uid for orphan in new.orphans}
         or not set(new.frozen_terminating_pods) <= set(old.frozen_terminating_pods)
         or gist_of(old.sidecar) != gist_of(new.sidecar)
+        or _has_history(old) != _has_history(new)
         or (old.sidecar and old.sidecar.behind_since) != (new.sidecar and new.sidecar.behind_since)
     )
 
