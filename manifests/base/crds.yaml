@@ -258,6 +258,7 @@ spec:
     - {name: Finished, type: date, jsonPath: .status.finishedAt, priority: 1}
     - {name: Max-Lag, type: integer, jsonPath: .status.maxLagSeconds, priority: 1}
     - {name: Threads, type: integer, jsonPath: .status.tasks.threads, priority: 1}
+    - {name: Stuck-Cause, type: string, jsonPath: .diagnosis.cause, priority: 1}
     - {name: Node, type: string, jsonPath: .spec.nodeName, priority: 1}
     subresources:
       status: {}
@@ -619,6 +620,37 @@ spec:
                     memoryBytes: {description: What those processes hold of its memory., type: integer}
                   required: [uuid]
             x-kubernetes-map-type: atomic
+          diagnosis:
+            description: Why the pod is stuck terminating, if it is.
+            type: object
+            properties:
+              cause: {description: The deepest cause that the evidence supports. The runbook has an entry for each., type: string}
+              summary: {description: 'What holds the pod, with no name from another namespace.', type: string}
+              forceDelete: {description: 'Whether force deletion was Safe, Unsafe or Unknown at diagnosedAt, or would have
+                  been Refused by admission.', type: string}
+              forceDeleteReason: {description: Why., type: string}
+              nextStep: {description: 'What the namespace''s team can do, or whom to ask for what.', type: string}
+              stage: {description: 'What is held up, as in a StuckPod.', type: string}
+              group: {description: The same for all pods that one finalizer or one node holds., type: string}
+              otherCauses:
+                description: Shallower causes that the evidence also supports.
+                type: array
+                items: {type: string}
+              blocks:
+                description: The objects of this namespace that wait for the pod to be gone.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    kind: {description: 'PersistentVolumeClaim, VolumeAttachment, StatefulSet or Namespace.', type: string}
+                    name: {description: The object's name., type: string}
+                    namespace: {description: The object's namespace., type: string}
+                    reason: {description: What it cannot do while the pod is there., type: string}
+                  required: [kind, name]
+              evidenceSampledAt: {description: When the node took the evidence. Absent if it gave none that was fresh., type: string}
+              diagnosedAt: {description: When the operator last wrote this., type: string}
+              validUntil: {description: 'Past this, treat it as stale, and Safe as Unknown.', type: string}
+            required: [cause, summary, forceDelete, forceDeleteReason, nextStep]
         required: [spec]
 ---
 apiVersion: apiextensions.k8s.io/v1

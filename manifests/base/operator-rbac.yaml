@@ -13,8 +13,7 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [list, watch, delete]}
   - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   # A namespace's team reads the diagnosis of its stuck pod there.
-  - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, create]}
-  - {apiGroups: [podthaw.dev], resources: [podusages/status], verbs: [patch]}
+  - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, create, patch]}
   # It cannot create one, so it cannot approve anything.
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
   - apiGroups: [podthaw.dev]

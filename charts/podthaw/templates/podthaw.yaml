@@ -106,11 +106,6 @@ rules:
   verbs:
   - get
   - create
-- apiGroups:
-  - podthaw.dev
-  resources:
-  - podusages/status
-  verbs:
   - patch
 - apiGroups:
   - podthaw.dev

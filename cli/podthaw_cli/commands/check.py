@@ -164,13 +164,13 @@ def run_check(
     all_holes = answers.holes(start, now)
     holes = failing_holes(all_holes, answers, source.home if everywhere else None, strict)
 
-    problems = [*map(_stuck, stuck), *leak_problems(leaks, answers, scope, everywhere)]
+    problems = [*map(_stuck, stuck), *leak_problems(leaks, answers, scope, everywhere, source.is_team)]
     found = [problem for judged in pods for problem in judged.problems(demands)]
     problems += sorted(found, key=lambda problem: problem.problem != OOM_KILLED)
     for reason in source.unread:
         problems.append(Problem(NOT_MEASURED, None, "file", f"{reason}. Pods can be missing: save it again."))
     is_empty = not (pods or problems or any(hole.pods for hole in holes))
-    problems += [*no_history, *hole_problems(holes, start)]
+    problems += [*no_history, *hole_problems(holes, start, source.is_team)]
 
     names = list(dict.fromkeys((judged.namespace, judged.name) for judged in pods))
     span = f" since {local(start)}" if strict else ""

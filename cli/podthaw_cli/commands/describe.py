@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from podthaw.api.kinds import NODE_USAGE, POD_USAGE
 from podthaw.api.release import BROKEN_BY_RELEASE
+from podthaw.api.stuck import Diagnosis
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput
 from podthaw.rules.text import amount
@@ -27,11 +28,21 @@ def _last_kill(snapshots: list[PodSnapshot]) -> list[str]:
     return [f"Its last OOM kill: {kills.in_words(max(found, key=lambda oom: oom.at or ''))}"] if found else []
 
 
+def _about_termination(diagnosis: Diagnosis) -> list[str]:
+    return [
+        f"It is terminating ({diagnosis.cause}): {diagnosis.summary} podthaw why says more.",
+        f"Force delete: {diagnosis.force_delete}. {diagnosis.force_delete_reason}",
+        f"Next step: {diagnosis.next_step}",
+    ]
+
+
 def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
     """The names that a PodUsage leaves out, for whoever may read the node's figures."""
     flags = {c.type for c in usage.status.conditions} & {CPU_CONTENDED, IO_STALLED}
     nodes = source.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes() if flags else []
     sentences: list[str] = []
+    if flags and not nodes and source.is_team:
+        sentences.append("Which pods of other namespaces compete with it is in the NodeUsage, which you may not read.")
     for status in (node.status for node in nodes if not is_doubtful(node.status, source.now())):
         writer = max(status.heaviest_pods, key=io_of, default=None)
         strangers = [pod for pod in status.heaviest_pods if pod.namespace != usage.metadata.namespace]
@@ -65,9 +76,10 @@ def _describe_pod(source: Source, scope: Scope, output: str | None) -> None:
         return
     for usage in usages:
         stuck = [
-            f"It is terminating ({record.status.diagnosis.cause}): {record.status.diagnosis.summary} podthaw why says more."
+            sentence
             for record in source.stuck()
             if record.spec.pod_uid == usage.spec.pod_uid and record.status.diagnosis
+            for sentence in _about_termination(record.status.diagnosis)
         ]
         told = any(condition.type == OOM_KILLED for condition in usage.status.conditions)
         own = [] if told else [s for s in source.snapshots() if s.spec.pod_uid == usage.spec.pod_uid]

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
@@ -114,6 +114,8 @@ class LiveView(App[None]):
                 result: Frame | str = self._frame_at(index)
             except UnusableInput as error:
                 result = str(error)
+            except MemoryError:
+                result = "This frame takes more memory than podthaw allows itself."
             if self.is_running:
                 self.call_from_thread(self._loaded, index, result)
 
@@ -151,6 +153,8 @@ class LiveView(App[None]):
         if self._cluster and (proposals := on_offer(self._frame.stuck)):
             pod_uid = line.place[1] if line and len(line.place) > 1 else None
             self.push_screen(ReleaseScreen(Releases(self._cluster), proposals, pod_uid))
+        elif self._cluster and self._cluster.is_team:
+            self.notify("Releasing a pod takes the role podthaw-release. podthaw why gives your next step.")
         else:
             self.notify("podthaw has no remedy for these pods. podthaw why gives the next step.")
 
@@ -219,7 +223,7 @@ def live_view(scope: Scope, at: str | None = None) -> LiveView:
         )
     whole = source.recording
 
-    @cache
+    @lru_cache(maxsize=16)
     def frame_at(index: int) -> Frame:
         return _frame(Replay(replace(whole, samples=whole.samples[index : index + 2]), scope))
 

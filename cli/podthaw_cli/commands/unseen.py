@@ -49,7 +49,12 @@ def _who(hole: Hole) -> str:
     return ", and ".join(parts) or "any pod that ran there"
 
 
-def _next_step(hole: Hole) -> str:
+def _run(is_team: bool) -> str:
+    """The start of a step that takes rights in the whole cluster."""
+    return "Have a cluster administrator run" if is_team else "Run"
+
+
+def _next_step(hole: Hole, is_team: bool) -> str:
     ends = [pod.until or hole.until for pod in hole.pods]
     last = max(ends) if ends and not hole.perhaps_others else hole.until
     later = f"--since {format_time(min(last + 1, hole.until))}"
@@ -58,7 +63,7 @@ def _next_step(hole: Hole) -> str:
         has_pods = any(pod.until is None for pod in hole.pods)
         return f"Run check before a node is deleted, or give {'a --since after its pods went' if has_pods else later}."
     if hole.cause == Cause.NO_SIDECAR:
-        return f"Run {status}, and let the PodthawConfig's nodeSelector and tolerations cover the node."
+        return f"{_run(is_team)} {status}, and let the PodthawConfig's nodeSelector and tolerations cover the node."
     if hole.cause == Cause.TRUNCATED:
         return "Give a shorter --since, or check one namespace at a time."
     if hole.cause == Cause.LATE_START and hole.perhaps_others:
@@ -66,21 +71,23 @@ def _next_step(hole: Hole) -> str:
     if hole.cause == Cause.LATE_START:
         return f"Install podthaw before the pods start, or give {later}."
     if hole.cause in (Cause.SILENT, Cause.NO_HISTORY):
-        return f"Run {status}."
+        return f"{_run(is_team)} {status}."
     if hole.cause == Cause.NODES_UNKNOWN and hole.reason:
-        return "Run podthaw status. The operator and the CRDs must be as new as this command."
+        return f"{_run(is_team)} podthaw status. The operator and the CRDs must be as new as this command."
     return f"Run the pods again, and give {later}."
 
 
-def hole_problems(holes: Iterable[Hole], start: int) -> Iterator[Problem]:
+def hole_problems(holes: Iterable[Hole], start: int, is_team: bool) -> Iterator[Problem]:
     for hole, earlier in latest_of_each(holes):
         span = f"from {local(max(start, hole.at))} to {local(hole.until)}"
         what = in_words(hole) if hole.node else capitalised(in_words(hole))
-        detail = f"{what}{earlier}. Not seen {span}: {_who(hole)}. {_next_step(hole)}"
+        detail = f"{what}{earlier}. Not seen {span}: {_who(hole)}. {_next_step(hole, is_team)}"
         yield Problem(NOT_MEASURED, None, f"node/{hole.node or '?'}", detail)
 
 
-def leak_problems(leaks: Iterable[Leak], answers: Answers, scope: Scope, everywhere: bool) -> Iterator[Problem]:
+def leak_problems(
+    leaks: Iterable[Leak], answers: Answers, scope: Scope, everywhere: bool, is_team: bool
+) -> Iterator[Problem]:
     """A pod that is gone has no labels, and perhaps no namespace, except in the history."""
     runs = {past.run.uid: past.run for _, past in answers.pasts()}
     for leak in leaks:
@@ -92,5 +99,5 @@ def leak_problems(leaks: Iterable[Leak], answers: Answers, scope: Scope, everywh
         elif (leak.namespace or everywhere) and not scope.selector:
             yield Problem(LEAKED, leak.namespace, leak.pod_uid, f"{what}. An administrator's podthaw why says more.")
         else:
-            detail = f"{what}, and it is unknown whether that pod was in scope. Run podthaw why -A."
+            detail = f"{what}, and it is unknown whether that pod was in scope. {_run(is_team)} podthaw why -A."
             yield Problem(NOT_MEASURED, leak.namespace, leak.pod_uid, detail)

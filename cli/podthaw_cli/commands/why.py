@@ -26,7 +26,8 @@ def _show_pods(source: Source, scope: Scope, output: str | None) -> None:
     elif scope.pod:
         notify(f"The pod {scope.pod} is not stuck terminating. For what else may be wrong, use: podthaw describe")
     else:
-        hint = "" if scope.all_namespaces or scope.local or scope.recording else " Use -A for every namespace."
+        sees_no_more = scope.all_namespaces or scope.local or scope.recording or source.is_team
+        hint = "" if sees_no_more else " Use -A for every namespace."
         notify(f"No stuck pods {source.where}.{hint}")
     if not scope.pod and (names := source.terminating_namespaces()):
         notify(

@@ -1,13 +1,14 @@
 """`podthaw why namespace/NAME` and `podthaw why pvc/NAME`."""
 
 import click
+from msgspec.structs import replace
 
 from podthaw.api.kinds import NAMESPACES, POD, STUCK_POD, Kind
 from podthaw.api.objects import ApiObject, Blocker
 from podthaw.api.record import to_json
 from podthaw.api.stuck import StuckPod
 from podthaw.errors import UnusableInput
-from podthaw.rules.chain.claim import claim_blockers
+from podthaw.rules.chain.claim import PROTECTION, claim_blockers
 from podthaw.rules.chain.namespace import namespace_blockers
 from podthaw.rules.chain.objects import Unreadable
 from podthaw_cli.render.output import as_document, duration, notify, print_document, say
@@ -37,6 +38,16 @@ def _stuck_pods(source: Source) -> list[StuckPod]:
         return source.stuck()
     except UnusableInput:
         return []
+
+
+def _with_team_step(blocker: Blocker) -> Blocker:
+    """Says whose step it is, for a user who has rights in one namespace at most."""
+    if not blocker.name:  # it could not be read, and its step says whom to ask
+        return blocker
+    if blocker.namespace is None or blocker.finalizers == [PROTECTION]:
+        return replace(blocker, next_step=f"Ask a cluster administrator for this: {blocker.next_step}")
+    note = f"Changing or deleting it takes the role edit in {blocker.namespace}: if you lack that, ask whoever has it."
+    return replace(blocker, next_step=f"{blocker.next_step} {note}")
 
 
 def _print(found: ApiObject, blockers: list[Blocker], records: list[StuckPod], source: Source, wide: bool) -> None:
@@ -69,6 +80,9 @@ def show_what_holds(source: Source, kind: Kind, name: str, output: str | None) -
         blockers = follow(found, source.objects(), diagnoses, unasked)
     holding = {(blocker.namespace, blocker.name) for blocker in blockers if blocker.kind == POD.name}
     records = [record for record in records if (record.spec.namespace, record.spec.pod_name) in holding]
+    if source.is_team:
+        diagnosed = {(POD.name, record.spec.pod_name) for record in records}
+        blockers = [b if (b.kind, b.name) in diagnosed else _with_team_step(b) for b in blockers]
     if output in ("json", "yaml"):
         items = [as_document(STUCK_POD, record) for record in records]
         print_document({"items": items, "blockers": list(map(to_json, blockers))}, output)

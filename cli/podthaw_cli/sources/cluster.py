@@ -58,17 +58,17 @@ from podthaw_cli.sources.records import (
     unmeasured,
     was_oom_killed,
 )
+from podthaw_cli.sources.team import LIMITED_VIEW, TRUSTED_SECONDS, as_of_now, published_record, with_team_steps
 
 _INSTALL = "install it with kubectl podthaw install --image IMAGE (docs/install.md)"
 _MOST_TROUBLES = 5
-_TRUSTED_SECONDS = 600  # the operator renews evidence well within this, unless it is down
 
 
 def _has_old_evidence(record: StuckPod, now: float) -> bool:
     sampled_at = record.status.evidence.sampled_at if record.status.evidence else None
     return (
         sampled_at is not None
-        and now - parse_time(sampled_at) > _TRUSTED_SECONDS
+        and now - parse_time(sampled_at) > TRUSTED_SECONDS
         and record.status.phase != Phase.RESOLVED
     )
 
@@ -91,6 +91,11 @@ def _lacks_evidence(record: StuckPod, now: float) -> bool:
     )
 
 
+def _with_diagnosis(usage: PodUsage, published: PodUsage | None) -> PodUsage:
+    """A node's own answer lacks it, since the operator writes it."""
+    return replace(usage, diagnosis=published.diagnosis if published else None)
+
+
 def _is_fresh(usage: PodUsage | None, now: float) -> bool:
     return usage is not None and not is_stale(usage.status, now)
 
@@ -111,6 +116,7 @@ class Cluster:
         self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
         self.notices: list[str] = []
         self.listed_pods: list[Pod] | None = None
+        self.is_team = False
         self._node_states: dict[str | None, tuple[NodeState, list[NodeCondition]]] = {}
         self._objects = LiveObjects(self.client)
         self._freshener = Freshener(self._node_usages, lambda: if_allowed(self.sidecars), self._ask_nodes)
@@ -137,7 +143,7 @@ class Cluster:
         return HealthReader(self.client, self.home)
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self, role: str = "view") -> Iterator[None]:
         """Turns the API server's refusal into one line that says what to do."""
         try:
             yield
@@ -149,7 +155,7 @@ class Cluster:
                     401: "the cluster rejected your credentials: log in again",
                     403: f"access denied ({reason})"
                     if "cannot impersonate" in reason
-                    else f"access denied ({reason}): ask for the role podthaw-view, or podthaw-edit to inspect",
+                    else f"access denied ({reason}): ask for the role {role}",
                     404: reason if '"' in reason else f"podthaw is not installed in this cluster: {_INSTALL}",
                 }.get(error.status, f"the API server answered {error.status}: {reason}")
             ) from error
@@ -203,15 +209,20 @@ class Cluster:
     def _published(self) -> dict[str, PodUsage]:
         named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
         documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
-        return {u.spec.pod_uid: u for document in documents if (u := from_json(document, PodUsage)).status.sampled_at}
+        usages = [from_json(document, PodUsage) for document in documents]
+        for usage in usages:
+            usage.diagnosis = usage.diagnosis and as_of_now(usage.diagnosis, self.now())
+        return {usage.spec.pod_uid: usage for usage in usages}
 
     def finished(self, since: float) -> list[PodUsage]:
         with self.explaining():
             pods = [pod for pod in map(pod_of, self._pod_documents()) if has_finished_since(pod, since)]
-            final = {
-                uid: usage for uid, usage in (self._published() if pods else {}).items() if usage.status.finished_at
-            }
-        return [final.get(pod.metadata.uid) or unmeasured(pod) for pod in pods]
+            published = self._published() if pods else {}
+        final = {uid: usage for uid, usage in published.items() if usage.status.finished_at}
+        return [
+            _with_diagnosis(final.get(pod.metadata.uid) or unmeasured(pod), published.get(pod.metadata.uid))
+            for pod in pods
+        ]
 
     def _node_usages(self) -> list[NodeUsage] | None:
         """None for whoever may not list them."""
@@ -235,7 +246,8 @@ class Cluster:
     def usages(self) -> list[PodUsage]:
         """One for each running pod. Where none is published, or it may be out of date, the node's sidecar is asked."""
         with self.explaining():
-            known = self._published()
+            published = self._published()
+            known = {uid: usage for uid, usage in published.items() if usage.status.sampled_at}
             self.listed_pods = list(map(pod_of, self._pod_documents()))
             pods = [pod for pod in self.listed_pods if pod.spec.node_name and not pod.finished]
             if self._scope.pod and not pods:
@@ -243,7 +255,10 @@ class Cluster:
             self.notices += self._freshener.renew(known, pods, self._scope.pod, self.now())
         now = self.now()
         self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
-        return [known.get(pod.metadata.uid) or unmeasured(pod) for pod in pods]
+        return [
+            _with_diagnosis(known.get(pod.metadata.uid) or unmeasured(pod), published.get(pod.metadata.uid))
+            for pod in pods
+        ]
 
     def nodes(self) -> list[NodeUsage]:
         with self.explaining():
@@ -279,8 +294,9 @@ class Cluster:
         except ApiError as error:
             if error.status not in (403, 404):
                 raise
-            why = "podthaw is not installed" if error.status == 404 else "You may not read StuckPods"
-            self.notices.append(f"{why}, so there is no evidence from the nodes: only what the API says.")
+            self.is_team = error.status == 403
+            not_installed = "podthaw is not installed, so there is no evidence from the nodes: only what the API says."
+            self.notices.append(LIMITED_VIEW if self.is_team else not_installed)
             return []
 
     def _records(self) -> list[StuckPod]:
@@ -310,7 +326,13 @@ class Cluster:
         (state, troubles), events = self._node_states[node], read_events(self.client, pod)
         facts = read_all_facts(self._objects, pod, events)
         case = build_case(pod, None, state, events, self.now(), troubles, facts)
-        return diagnosed(case, pod.metadata.uid, node)
+        record = diagnosed(case, pod.metadata.uid, node)
+        return with_team_steps(record, case) if self.is_team else record
+
+    def _published_records(self) -> dict[str, StuckPod]:
+        """The diagnoses that the operator has put in the pods' own namespaces, by the pod's UID."""
+        usages = if_allowed(self._published) or {}
+        return {uid: published_record(usage, usage.diagnosis) for uid, usage in usages.items() if usage.diagnosis}
 
     def harm_done_to(self, pod: Pod) -> list[str]:
         fields = f"involvedObject.uid={pod.metadata.uid},reason={BROKEN_BY_RELEASE}"
@@ -342,6 +364,8 @@ class Cluster:
             pods = [document["metadata"] for document in self._pod_documents(metadata_only=True)]
             records = self._records()
             by_uid = {r.spec.pod_uid: r for r in records if r.status.diagnosis and r.status.phase != Phase.RESOLVED}
+            if self.is_team and any("deletionTimestamp" in metadata for metadata in pods):
+                by_uid = self._published_records()
             items = [record for record in records if record.status.phase == Phase.ORPHANED and not self._scope.selector]
             for metadata in (metadata for metadata in pods if "deletionTimestamp" in metadata):
                 overdue = self.now() - parse_time(metadata["deletionTimestamp"])
@@ -356,6 +380,9 @@ class Cluster:
         self.notices += not_yet_stuck(sum("deletionTimestamp" in pod and pod["uid"] not in listed for pod in pods))
         if self._scope.pod and not pods and not items:
             if not records:
-                raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and no record of one")
+                record_of_it = (
+                    "you may not read the records of pods that are gone" if self.is_team else "no record of one"
+                )
+                raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and {record_of_it}")
             return [max(records, key=lambda record: record.metadata.creation_timestamp or "")]
         return items

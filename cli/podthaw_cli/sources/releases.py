@@ -10,7 +10,7 @@ from podthaw.api.kinds import RELEASE, STUCK_POD
 from podthaw.api.record import UNRESOLVED, fit_name
 from podthaw.api.release import PodRelease, ReleaseSpec, release_of
 from podthaw.api.stuck import ClaimFate, Phase, Remedy, StuckPod, new_id, stuck_pod_of
-from podthaw.errors import UnusableInput, first_line
+from podthaw.errors import UnusableInput
 from podthaw.kube.cases import read_pod
 from podthaw.kube.client import ApiError
 from podthaw.kube.objects import LiveObjects
@@ -28,14 +28,8 @@ class Releases:
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        with self.cluster.explaining():
-            try:
-                yield
-            except ApiError as error:
-                if error.status == 403 and "cannot impersonate" not in str(error):
-                    reason = first_line(error).rstrip(".")
-                    raise UnusableInput(f"access denied ({reason}): ask for the role podthaw-release") from error
-                raise
+        with self.cluster.explaining("podthaw-release"):
+            yield
 
     @cached_property
     def _user(self) -> str:

@@ -54,6 +54,7 @@ def _and_others(unread: list[str]) -> str:
 class Replay:
     where = "in the recording"
     is_saved = True
+    is_team = False
     home = NAMESPACE
 
     def __init__(self, recording: Recording, scope: Scope) -> None:

@@ -19,6 +19,7 @@ class Source(Protocol):
     where: str  # completes "No pods ..."
     namespace: str | None  # None for all
     is_saved: bool
+    is_team: bool  # the user may not read StuckPods, and is given no step that takes an administrator. Set by stuck()
     listed_pods: list[Pod] | None  # in scope and in any phase, as of the last usages(); None if a recording has none
     unread: Sequence[str]  # why pods may be missing from a recording
 

@@ -130,6 +130,7 @@ DEFINITIONS = [
             _column("Finished", ".status.finishedAt", "date", wide=True),
             _column("Max-Lag", ".status.maxLagSeconds", "integer", wide=True),
             _column("Threads", ".status.tasks.threads", "integer", wide=True),
+            _column("Stuck-Cause", ".diagnosis.cause", wide=True),
             _NODE,
         ],
     ),
@@ -240,6 +241,9 @@ def custom_resource_definition(definition: Definition) -> Json:
         "type": "object",
         "properties": {"spec": spec, "status": status},
     }
+    if kind is kinds.POD_USAGE:
+        diagnosis = _schema(types.type_info(usage.TeamDiagnosis), False)
+        root["properties"]["diagnosis"] = {"description": "Why the pod is stuck terminating, if it is.", **diagnosis}
     if kind is kinds.CONFIG:
         spec["default"] = {}
         # The operator fills it in. A default here would turn an install in DryRun into Safe with the first PodthawConfig.

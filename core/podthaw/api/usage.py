@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import field
 
+from podthaw.api.findings import Blocked
 from podthaw.api.health import SidecarHealth
 from podthaw.api.record import Condition, Identity, Record
 
@@ -308,6 +309,33 @@ class Oom(Record):
     """The span of growthBytesPerSecond."""
 
 
+class TeamDiagnosis(Record):
+    cause: str
+    """The deepest cause that the evidence supports. The runbook has an entry for each."""
+    summary: str
+    """What holds the pod, with no name from another namespace."""
+    force_delete: str
+    """Whether force deletion was Safe, Unsafe or Unknown at diagnosedAt, or would have been Refused by admission."""
+    force_delete_reason: str
+    """Why."""
+    next_step: str
+    """What the namespace's team can do, or whom to ask for what."""
+    stage: str | None = None
+    """What is held up, as in a StuckPod."""
+    group: str | None = None
+    """The same for all pods that one finalizer or one node holds."""
+    other_causes: list[str] = []
+    """Shallower causes that the evidence also supports."""
+    blocks: list[Blocked] = []
+    """The objects of this namespace that wait for the pod to be gone."""
+    evidence_sampled_at: str | None = None
+    """When the node took the evidence. Absent if it gave none that was fresh."""
+    diagnosed_at: str | None = None
+    """When the operator last wrote this."""
+    valid_until: str | None = None
+    """Past this, treat it as stale, and Safe as Unknown."""
+
+
 class UsageSpec(Record):
     pod_uid: str
     """The pod's UID."""
@@ -362,6 +390,8 @@ class PodUsage(Record):
     metadata: Identity
     spec: UsageSpec
     status: UsageStatus = field(default_factory=UsageStatus)
+    # The operator's. It is not in the status, which the sidecar owns whole.
+    diagnosis: TeamDiagnosis | None = None
 
 
 class NodeSpec(Record):

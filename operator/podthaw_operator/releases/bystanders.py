@@ -5,12 +5,15 @@ The sidecar lists those pods in the StuckPod before it acts, so the Events follo
 
 import logging
 
+from msgspec.structs import replace
+
 from podthaw.api.kinds import POD
 from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import StuckPod
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
 from podthaw.rules.actions.harm import event_message, harmed_by
+from podthaw.rules.stuck.team import requester_for
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +27,9 @@ def tell_bystanders(client: Client, record: StuckPod, posted: set[str]) -> bool:
             if key in posted:
                 continue
             pod = POD.reference(bystander.name, bystander.uid) | {"namespace": bystander.namespace}
+            shown = replace(action, requested_by=requester_for(bystander.namespace, action.requested_by))
             try:
-                post_event(client, pod, action.id, BROKEN_BY_RELEASE, event_message(action, bystander))
+                post_event(client, pod, action.id, BROKEN_BY_RELEASE, event_message(shown, bystander))
             except ApiError as error:
                 if error.status not in (429, 500):  # 500 can be one namespace's webhook, so the others are still tried
                     raise

@@ -11,12 +11,14 @@ from podthaw.kube.cases import annotations_of_namespace, read_pod
 from podthaw.rules.actions.limits import ActionLimiter, is_rehearsal
 from podthaw.rules.lifecycle.machine import advance
 from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, Transition, resolved_at
-from podthaw.rules.lifecycle.urgency import Urgency, urgency_at_a_glance
+from podthaw.rules.lifecycle.urgency import Urgency, awaits_an_action, urgency_at_a_glance
+from podthaw.rules.stuck.team import for_the_team
 from podthaw_operator.context import Context
 from podthaw_operator.releases.acting import change_pod
 from podthaw_operator.releases.status import read_unfinished, write_status
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.facts import Facts
+from podthaw_operator.stuck.team_writer import TeamWriter
 from podthaw_operator.stuck.writer import RecordWriter
 
 _ANNOUNCE_AGAIN_SECONDS = 30
@@ -35,6 +37,7 @@ class Reconciler:
         self._versions: list[str | None] = []
         self._posted: set[str] = set()
         self._facts = Facts(context)
+        self._team = TeamWriter(self._client)
         self._counted_earlier_actions = False
 
     @property
@@ -90,7 +93,9 @@ class Reconciler:
         self.awaits_the_sidecar = unanswered is not None or writer.record.spec.request is not None
         if writer.missed_news:
             return 0
-        return min(transition.wait_seconds, _ANNOUNCE_AGAIN_SECONDS) if writer.owes_events else transition.wait_seconds
+        if writer.owes_events or self._team.owes_a_write:
+            return min(transition.wait_seconds, _ANNOUNCE_AGAIN_SECONDS)
+        return transition.wait_seconds
 
     def _now(self) -> Now:
         return Now(time.monotonic(), self._client.now())
@@ -153,4 +158,14 @@ class Reconciler:
             writer.request(transition.request)
         if release and progress and progress.finished:
             write_status(self._client, release, progress)
-        writer.announce()
+        self._tell_the_team(transition, seen)
+        writer.announce(self._team.latest)
+
+    def _tell_the_team(self, transition: Transition, seen: Observation) -> None:
+        case, status = transition.diagnosed, transition.status
+        if case and status.diagnosis:
+            will_act = awaits_an_action(status) and seen.config.remediation.mode == "Safe"
+            told = for_the_team(case, status.diagnosis, seen.record.spec, will_act)
+            self._team.diagnosed(told, seen.least_probe_interval)
+        if transition.state is not State.ACTING:  # other pods may wait for their action, and this one is about to go
+            self._team.write(seen.pod)

@@ -2,11 +2,13 @@
 
 from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import NODE_LABEL, Json, node_label, parse_time, to_json
-from podthaw.api.stuck import Outcome, Phase, Request, StuckPod, StuckStatus, stuck_pod_of
+from podthaw.api.stuck import ActionRecord, Outcome, Phase, Request, StuckPod, StuckStatus, stuck_pod_of
+from podthaw.api.usage import TeamDiagnosis
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
 from podthaw.rules.actions.table import ACTIONS
 from podthaw.rules.lifecycle.model import operators_part, sidecars_part
+from podthaw.rules.stuck.team import requester_for
 from podthaw_operator import metrics
 from podthaw_operator.releases.bystanders import tell_bystanders
 from podthaw_operator.releases.status import asked_by
@@ -47,37 +49,47 @@ class RecordWriter:
     def request(self, request: Request | None) -> None:
         self._patch_spec({"request": request and to_json(request)})
 
-    def announce(self) -> None:
-        """Each cause, outcome and orphaning gets one Event on the pod and one on the record. Each bystander gets one too."""
+    def announce(self, told: TeamDiagnosis | None = None) -> None:
+        """Each cause, outcome and orphaning gets one Event on the pod and one on the record. Each bystander gets one too.
+
+        The pod's team reads the Event on the pod, so that one has `told` in place of the full summary, and no details.
+        """
         self.owes_bystanders = not tell_bystanders(self._client, self.record, self._posted)
         self.owes_events = self.owes_bystanders
         try:
-            self._post_all()
+            self._post_all(told)
         except ApiError as error:
             if error.status not in (429, 500):  # an API server that will not take Events must not hold up the work
                 raise
             self.owes_events = True
 
-    def _post_all(self) -> None:
+    def _post_all(self, told: TeamDiagnosis | None) -> None:
         status, diagnosis = self.record.status, self.record.status.diagnosis
-        if diagnosis and status.phase != Phase.RESOLVED:
-            reason = "Orphaned" if status.phase == Phase.ORPHANED else "StuckTerminating"
-            self._post(f"{reason}/{diagnosis.cause}", reason, f"{diagnosis.cause}: {diagnosis.summary}", True)
+        if diagnosis and told and status.phase != Phase.RESOLVED:
+            reason, cause = "Orphaned" if status.phase == Phase.ORPHANED else "StuckTerminating", diagnosis.cause
+            self._post(f"{reason}/{cause}", reason, f"{cause}: {diagnosis.summary}", f"{cause}: {told.summary}", True)
         for action in status.actions:
             if action.outcome != Outcome.STARTED and self._client.now() - parse_time(action.at) < _NEWS_SECONDS:
-                failed = action.outcome not in (Outcome.SUCCEEDED, Outcome.DRY_RUN)
-                name = action.action if action.action in ACTIONS else "Unknown"  # a PodRelease can name anything
-                message = f"{action.detail} {asked_by(action.requested_by)}" if action.release else action.detail
-                if self._post(action.id, f"{name}{action.outcome}", message, failed):
-                    metrics.ACTIONS.labels(name, action.outcome).inc()
+                self._post_outcome(action)
 
-    def _post(self, key: str, reason: str, message: str, warning: bool) -> bool:
+    def _post_outcome(self, action: ActionRecord) -> None:
+        failed = action.outcome not in (Outcome.SUCCEEDED, Outcome.DRY_RUN)
+        name = action.action if action.action in ACTIONS else "Unknown"  # a PodRelease can name anything
+        message = action.detail
+        for_the_team = f"podthaw's action {name} has the outcome {action.outcome}. The StuckPod has the details."
+        if action.release:
+            message += f" {asked_by(action.requested_by)}"
+            for_the_team += f" {asked_by(requester_for(self.record.spec.namespace, action.requested_by))}"
+        if self._post(action.id, f"{name}{action.outcome}", message, for_the_team, failed):
+            metrics.ACTIONS.labels(name, action.outcome).inc()
+
+    def _post(self, key: str, reason: str, message: str, for_the_team: str, warning: bool) -> bool:
         if key in self._posted:
             return False
         spec, metadata = self.record.spec, self.record.metadata
         if spec.namespace:
             pod = POD.reference(spec.pod_name, spec.pod_uid) | {"namespace": spec.namespace}
-            post_event(self._client, pod, key, reason, message, warning)
+            post_event(self._client, pod, key, reason, for_the_team, warning)
         new = post_event(self._client, STUCK_POD.reference(metadata.name, metadata.uid), key, reason, message, warning)
         self._posted.add(key)
         return new

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from podthaw.api.kinds import POD, POD_USAGE
 from podthaw.api.pods import Pod
 from podthaw.api.record import Json, format_time, to_json
-from podthaw.api.usage import STUCK_TERMINATING, THREAD_PINNED, Pattern, SnapshotReason, UsageSpec, UsageStatus
+from podthaw.api.usage import STUCK_TERMINATING, THREAD_PINNED, Pattern, SnapshotReason, UsageStatus
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
+from podthaw.kube.pod_usages import new_pod_usage
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.usage.budget import (
     BEHIND_SECONDS,
@@ -321,26 +322,25 @@ class PodPublisher:
 
     def _create(self, pod: Pod) -> None:
         context, metadata = self._context, pod.metadata
-        document = POD_USAGE.document(
-            {
-                "name": metadata.name,
-                "namespace": metadata.namespace,
-                "labels": context.labels,
-                "ownerReferences": [POD.reference(metadata.name, metadata.uid)],
-            },
-            spec=UsageSpec(metadata.uid, context.node, pod.workload),
-        )
+        document = new_pod_usage(pod)
         if (created := context.client.create(POD_USAGE, document)) is None:
             # A predecessor's, or one of ours that has lost its label. Another node's is the garbage collector's.
             found = context.client.get(POD_USAGE, metadata.name, metadata.namespace)
+            if found and found["spec"] == document["spec"] and found["metadata"].get("labels") == context.labels:
+                self._object_changed(None, _identity(found))  # the operator has just created it, for its diagnosis
+                return
             if found and found["spec"].get("nodeName") == context.node:
                 context.client.delete(POD_USAGE, metadata.name, metadata.namespace, found["metadata"]["uid"])
             created = context.client.request("POST", POD_USAGE.path(namespace=metadata.namespace), document)
         self._object_changed(None, _identity(created))
 
     def _remove_unwanted(self, wanted: dict[str, Pod], now: float) -> None:
-        """Such as one that is no longer notable. The garbage collector is given time to remove those of deleted pods."""
-        self._ownerless = {uid: self._ownerless.get(uid, now) for uid in list(self._objects) if uid not in wanted}
+        """Such as one that is no longer notable. The garbage collector is given time to remove those of pods that are gone."""
+        unwanted = [uid for uid in list(self._objects) if uid not in wanted]
+        if unwanted:  # a terminating pod keeps its object, which may hold the operator's diagnosis
+            terminating = {pod.metadata.uid for pod in self._pods.by_cgroup.values() if pod.deadline is not None}
+            unwanted = [uid for uid in unwanted if uid not in terminating]
+        self._ownerless = {uid: self._ownerless.get(uid, now) for uid in unwanted}
         for uid, since in self._ownerless.items():
             identity = self._objects.get(uid)
             if identity and now - since > self._context.settings.config.intervals.window_seconds:

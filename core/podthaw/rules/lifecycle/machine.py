@@ -16,6 +16,7 @@ from podthaw.rules.lifecycle.probes import ANSWER_SECONDS, SLOWEST_PROBE_SECONDS
 from podthaw.rules.lifecycle.release import Need, progress_of
 from podthaw.rules.lifecycle.situation import REQUEST_SECONDS, Situation
 from podthaw.rules.lifecycle.urgency import Urgency, awaits_an_action, urgency_of
+from podthaw.rules.stuck.case import Case
 from podthaw.rules.text import clip, printable
 
 REMEDIATION = "Remediation"
@@ -37,6 +38,7 @@ class _Step:
         self.probe_id: str | None = None
         self.request: Request | None = None
         self.pod_change: PodChange | None = None
+        self.diagnosed: Case | None = None
         self.wait_seconds = 0.0
         self.release = situation.seen.release
         self.progress = progress_of(situation, self.release) if self.release else None
@@ -74,6 +76,7 @@ class _Step:
     def _record_diagnosis(self) -> None:
         """The only way by which a remedy gets on record, since a PodRelease is pinned by the remedy's times."""
         at = self.at
+        self.diagnosed = at.case
         self.status.diagnosis = replace(
             at.diagnosis,
             remedies=with_offer_times(at.diagnosis.remedies, at.status.diagnosis, at.now.wall),
@@ -298,4 +301,5 @@ def advance(timers: Timers, seen: Observation, now: Now) -> Transition:
         wait_seconds=step.wait_seconds,
         urgency=Urgency.DEFAULT_ACTION if seen.release else urgency,
         release_status=step.progress.status if step.progress else None,
+        diagnosed=step.diagnosed,
     )

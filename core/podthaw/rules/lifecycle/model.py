@@ -15,7 +15,7 @@ from podthaw.api.stuck import ActionRecord, Request, StuckPod, StuckStatus
 from podthaw.rules.actions.table import NODE_ACTIONS
 from podthaw.rules.lifecycle.probes import Probes
 from podthaw.rules.lifecycle.urgency import Urgency
-from podthaw.rules.stuck.case import NodeState
+from podthaw.rules.stuck.case import Case, NodeState
 
 
 class State(Enum):
@@ -106,6 +106,7 @@ class Transition(Struct, frozen=True):
     wait_seconds: float  # until the next step, if nothing happens before
     urgency: Urgency
     release_status: ReleaseStatus | None = None  # written before all else, or where it is final, after
+    diagnosed: Case | None = None  # what the status's diagnosis rests on, if this step has renewed it
 
 
 def _is_the_sidecars(action: ActionRecord) -> bool:

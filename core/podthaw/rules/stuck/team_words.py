@@ -1,0 +1,197 @@
+"""The sentences in which a namespace's team is told why its pod is stuck.
+
+`team.py` fills the placeholders, and only with names that belong to the pod. The administrator's summary is never
+reused, since it can name any process, pod, server or webhook, and quotes logs.
+"""
+
+from typing import NamedTuple
+
+from podthaw.api.stuck import Cause
+
+
+class Words(NamedTuple):
+    summary: str
+    ask: str  # completes "Ask a cluster administrator to ..."; empty where nothing takes one
+    own_step: str = ""  # takes no right beyond `view` in the namespace, or says which role it takes
+
+
+_DESCRIBE = "`kubectl describe pod {pod} -n {namespace}`"
+_EDITOR = "Whoever has the role edit in {namespace} can"
+_RELEASE = "release the pod"
+_REBOOT = "drain and reboot {node}"
+_STILL_MOUNTED = "The pod's containers have ended, but {volume} is still mounted"
+_NEVER_STARTED = "The pod never started: it was deleted while it waited for"
+_WAIT_FOR_TIMEOUT = f"Wait for the attempt to time out; {_DESCRIBE} shows each one."
+_REFUSED = "the request that would remove the pod's object, and force will not help."
+_CHANGE_THE_RULE = "change the rule, or exempt the pod from it"
+
+# For a cause with no row below.
+OTHER = Words("The node or the API server holds the pod up.", "look into it")
+
+BY_CAUSE = {
+    Cause.FROZEN: Words("The pod is frozen, so {processes} cannot shut down.", _RELEASE),
+    Cause.FREEZING: Words("The pod is stuck halfway through being frozen, so {processes} cannot shut down.", _RELEASE),
+    Cause.BLOCKED_IO: Words(
+        "The kernel keeps {processes} waiting for {wait}.",
+        "bring that storage back, or to end the wait on {node} by force",
+    ),
+    Cause.TRACED: Words("A debugger or another tracer does not release {processes}.", "end the tracer"),
+    Cause.UNREAPED: Words(
+        "Only zombies are left, and their parent outside the pod does not reap {processes}.",
+        "resume or end that parent on {node}",
+    ),
+    Cause.STARVED: Words("SIGKILL is pending, but a CPU quota keeps {processes} from exiting.", "lift the quota"),
+    Cause.CORE_DUMP: Words(
+        "The kernel is still writing a core dump of {processes}.", "end the dump on {node}", "Wait for the dump."
+    ),
+    Cause.STUCK_IN_KERNEL: Words(
+        "SIGKILL has not ended {processes}, which the kernel does not let go.",
+        _REBOOT,
+        "Give a large process a few minutes to free its memory.",
+    ),
+    Cause.RUNTIME_DOWN: Words(
+        "The container runtime on {node} is down or does not answer, so the pod cannot be stopped.",
+        "bring the runtime on {node} back",
+    ),
+    Cause.HOOK_RUNNING: Words(
+        "The {hook} has not returned.",
+        "kill the hook",
+        f"Let the hook finish, or end what it waits for; {_DESCRIBE} shows the pod's events.",
+    ),
+    Cause.NEVER_STARTED: Words(
+        f"{_NEVER_STARTED} a step of its setup, and the node is not done with it.",
+        "repair what it waits for on {node}",
+        _WAIT_FOR_TIMEOUT,
+    ),
+    Cause.NOT_KILLED: Words("No SIGKILL has reached {processes}, long past the deadline.", _RELEASE),
+    Cause.NETWORK_TEARDOWN: Words(
+        "The pod's network cannot be torn down, so its sandbox still holds its address.",
+        "repair the network plugin on {node}",
+    ),
+    Cause.RUNTIME_STUCK: Words(
+        "The container runtime on {node} does not finish stopping the pod.", "remove the pod from the runtime"
+    ),
+    Cause.DEVICE_UNPREPARE: Words(
+        "The pod's containers have ended, but its DRA driver has not released its devices.",
+        "repair the DRA driver on {node}",
+    ),
+    Cause.VOLUME_UNMOUNT: Words(
+        "The pod's containers have ended, but the unmount of {volume} has not finished.",
+        "find what keeps it mounted on {node}",
+    ),
+    Cause.ADMISSION_BLOCKED: Words(f"An admission webhook refuses {_REFUSED}", _CHANGE_THE_RULE),
+    Cause.KUBELET_STUCK: Words(
+        "The kubelet on {node} does not finish cleaning up after the pod.", "restart the kubelet on {node}"
+    ),
+    Cause.FINALIZER: Words(
+        "The pod waits for {finalizers}.",
+        "",
+        f"Have the finalizer's controller repaired. {_EDITOR} also remove the finalizer: "
+        "`kubectl patch pod {pod} -n {namespace} -p {patch}`. "
+        "This destroys the chance of the clean-up that the finalizer stands for.",
+    ),
+    Cause.NODE_UNREACHABLE: Words(
+        "The node {node} is not Ready, so no kubelet stops the pod or confirms that it has stopped.",
+        "bring {node} back, or to confirm that the machine is off",
+    ),
+    Cause.NODE_OVERLOADED: Words(
+        "The pod's teardown is slow, and its node {node} is overloaded.", "take load off {node}", "Wait a few minutes."
+    ),
+    Cause.UNKNOWN: Words(
+        "No cause was found{unseen}.", "read the kubelet's log on {node}", f"Read the events in {_DESCRIBE}."
+    ),
+}
+
+_HELD = Words(f"{_STILL_MOUNTED}: a process outside the pod holds it.", "end that process on {node}")
+_DEAD_SERVER = Words(f"{_STILL_MOUNTED}, most likely since its server does not answer.", "bring the server back")
+_UNMOUNT_HANGS = Words(
+    "The pod's containers have ended, but the unmount of {volume} hangs on its storage.", "restore that storage"
+)
+_CSI_PLUGIN = Words(f"{_STILL_MOUNTED}, and its CSI driver has not unmounted it.", "repair the CSI driver on {node}")
+_SUSPENDED = Words("A suspended block device keeps {processes} waiting.", "resume the device on {node}")
+_FROZEN_FILESYSTEM = Words("A frozen filesystem keeps {processes} waiting.", "unfreeze the filesystem on {node}")
+
+# More exact than the cause's row. The keys are those of the causes' STEPS.
+BY_STEP = {
+    "FrozenAncestor": Words(
+        "A cgroup above the pod is frozen, so {processes} cannot shut down.", "thaw that cgroup on {node}"
+    ),
+    "FrozenFilesystem": _FROZEN_FILESYSTEM,
+    "SomeFrozenFilesystem": _FROZEN_FILESYSTEM,
+    "SuspendedDevice": _SUSPENDED,
+    "SomeSuspendedDevice": _SUSPENDED,
+    "GPU": Words(BY_CAUSE[Cause.BLOCKED_IO].summary, _REBOOT),
+    "UnknownWait": Words("The kernel keeps {processes} in a wait that podthaw does not know.", "look at {node}"),
+    "TracerCycle": Words("{processes} trace each other, and each waits for the other to let it exit.", _REBOOT),
+    "StarvedOfMemory": Words(
+        "SIGKILL is pending, but a memory limit keeps {processes} from exiting.", "lift the limit"
+    ),
+    "CoreDumpHangs": Words(
+        "The core dump of {processes} hangs, and SIGKILL has not ended it.", "repair what takes core dumps on {node}"
+    ),
+    "WaitsForImage": Words(
+        f"{_NEVER_STARTED} an image.", "check the way from {node} to the registry", _WAIT_FOR_TIMEOUT
+    ),
+    "WaitsForVolume": Words(f"{_NEVER_STARTED} a volume.", "repair the storage or its driver", _WAIT_FOR_TIMEOUT),
+    "WaitsForInit": Words(
+        f"{_NEVER_STARTED} the init container {{container}}.",
+        _RELEASE,
+        "See what it is doing with `kubectl logs {pod} -n {namespace} -c {container}`.",
+    ),
+    "StoppedShim": Words(
+        "The runtime's process for this pod is stopped, so no SIGKILL has reached {processes}.", _RELEASE
+    ),
+    "StopTimesOut": Words(
+        "Stopping the pod times out, because of the runtime on {node} or of a process that cannot die.",
+        "look at the runtime on {node}",
+    ),
+    "HeldByPod": Words(f"{_STILL_MOUNTED}: a pod of another namespace holds it.", "restart that pod"),
+    "HeldByProcess": _HELD,
+    "HeldByDaemon": _HELD,
+    "DeadServer": _DEAD_SERVER,
+    "UnmountWaitsForServer": _UNMOUNT_HANGS,
+    "UnmountHangs": _UNMOUNT_HANGS,
+    "CsiPluginGone": Words(
+        f"{_STILL_MOUNTED}: its CSI driver is not running on the node.", "bring the CSI driver back to {node}"
+    ),
+    "CsiPluginFails": _CSI_PLUGIN,
+    "CsiPlugin": _CSI_PLUGIN,
+    "StaleSubPath": Words(f"{_STILL_MOUNTED}, through a subPath whose target is probably stale.", _RELEASE),
+    "WebhookDown": Words(f"An admission webhook cannot be called, which blocks {_REFUSED}", "bring its backend back"),
+    "PolicyDenies": Words(f"An admission policy refuses {_REFUSED}", _CHANGE_THE_RULE),
+    "VolumeFolder": Words(
+        "The kubelet on {node} has lost its note of a volume of the pod, and cannot clean it up.",
+        "clear the volume's folder on {node}",
+    ),
+    "NodeNotReady": Words("The kubelet on {node} is up, but calls its node not Ready.", "repair {node}"),
+    "KubeletDown": Words(
+        "The machine {node} is up, but its kubelet is down, so nothing stops the pod.", "bring the kubelet back"
+    ),
+    "NodeGone": Words(
+        "The node {node} no longer exists, so no kubelet confirms that the pod has stopped.",
+        "confirm that the machine is off, and then to force the deletion",
+    ),
+    "SuspectAdmission": Words(
+        "The pod's containers have ended, yet its object stays{unseen}.",
+        "check whether admission refuses the delete, or a volume is stuck",
+    ),
+    "Unscheduled": Words(
+        "The pod was never scheduled and has no finalizer, yet its object is still there.",
+        "",
+        f"{_EDITOR} delete it once more: `kubectl delete pod {{pod}} -n {{namespace}} --force`. "
+        "This destroys only the object.",
+    ),
+}
+
+HELD_BY_OWN_POD = Words(
+    f"{_STILL_MOUNTED}: the pod {{holder}} holds it.",
+    "",
+    f"{_EDITOR} restart the holder: `kubectl delete pod {{holder}} -n {{namespace}}`. "
+    "This destroys that pod's unsaved state.",
+)
+ORPHANED = Words("The pod's object is gone, but {processes} still runs.", _RELEASE)
+MIRROR = Words(
+    "This is the mirror of a static pod: deleting it stops nothing, and the kubelet has not replaced it yet.",
+    BY_CAUSE[Cause.UNKNOWN].ask,
+)
+IN_GRACE_PERIOD = Words("The pod is still in its grace period.", "", "Wait until that is over.")
