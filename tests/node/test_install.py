@@ -48,7 +48,10 @@ def test_uninstalling_leaves_nothing_even_with_a_stuck_pod(own_shell, kube):
     kube.delete_pod(pod)
     kube.record_with(pod, "status.diagnosis.cause", "Finalizer")
     try:
-        kube.kubectl("delete", "-f", INSTALL, "--timeout=180s")
+        until(lambda: own_shell.sh("ls /var/lib/podthaw/history.db", check=False))
+        told = kube.cli("uninstall", "--yes").stdout
+        print(told)
+        assert "its history is deleted on" in told and not own_shell.sh("ls -d /var/lib/podthaw", check=False)
         kinds = set(kube.kubectl("api-resources", "--verbs=list", "-o", "name").split()) - {
             "events",
             "events.events.k8s.io",
@@ -61,6 +64,7 @@ def test_uninstalling_leaves_nothing_even_with_a_stuck_pod(own_shell, kube):
         until(lambda: not own_shell.sh("pgrep -x 'podthaw-sidecar|podthaw-operato'", check=False))
         assert "podthaw" not in json.dumps(kube.find(pod)["metadata"].get("annotations"))
     finally:
+        print(kube.cli("install", "--image", own_shell.image).stdout)
         own_shell.install()
 
 
