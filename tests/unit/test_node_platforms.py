@@ -200,6 +200,27 @@ def test_a_remedy_by_hand_on_talos_runs_from_a_pod(scene):
     assert arguments[:3] == ["kubectl", "debug", "node/node1"] and arguments[-1] == "echo 7 | xargs kill -9"
 
 
+@pytest.mark.parametrize(
+    ("platform", "info", "labels"),
+    [
+        ("kubeadm", {"kubeletVersion": "v1.33.1", "osImage": "Ubuntu 24.04"}, {"zone": "a"}),
+        ("k3s", {"kubeletVersion": "v1.33.1+k3s1"}, {"node-role.kubernetes.io/control-plane": "true"}),
+        ("rke2-agent", {"kubeletVersion": "v1.33.1+rke2r1"}, None),
+        ("k0s", {"kubeletVersion": "v1.33.1+k0s"}, {}),
+        ("microk8s", {}, {"microk8s.io/cluster": "true"}),
+        ("talos", {"osImage": "Talos (v1.11.0)"}, {}),
+        ("bottlerocket", {"osImage": "Bottlerocket OS 1.40.0 (aws-k8s-1.33)"}, {}),
+    ],
+)
+def test_with_no_evidence_the_node_object_tells_the_platform(scene, platform, info, labels):
+    node = scene.node("False", "KubeletNotReady", "container runtime is down")
+    node["status"]["nodeInfo"], node["metadata"]["labels"] = info, labels
+    scene.folder.mkdir()
+    scene.save("node.json", node)
+    scene.save("pods.json", scene.pod(overdue=300))
+    assert_restart(scene.diagnosis(), RESTARTS[platform][1])
+
+
 @pytest.fixture
 def restart(tmp_path, scene, monkeypatch):
     """Returns the executor for a unit whose main process is a real one that ignores the restart."""

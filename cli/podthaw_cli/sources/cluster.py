@@ -21,7 +21,7 @@ from podthaw.api.kinds import (
     STUCK_POD,
     Kind,
 )
-from podthaw.api.pods import NodeCondition, Pod, pod_of
+from podthaw.api.pods import Pod, pod_of
 from podthaw.api.record import (
     HOME_VARIABLE,
     UNRESOLVED,
@@ -33,7 +33,7 @@ from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Phase, Safety, StuckPod, stuck_pod_of
 from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput, first_line
-from podthaw.kube.cases import read_all_facts, read_events, read_node
+from podthaw.kube.cases import NodeFacts, read_all_facts, read_events, read_node
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.connection import Impersonation
 from podthaw.kube.health import HealthReader
@@ -41,7 +41,7 @@ from podthaw.kube.objects import LiveObjects
 from podthaw.kube.rights import if_allowed
 from podthaw.rules.health import in_words
 from podthaw.rules.history.placements import Leak
-from podthaw.rules.stuck.case import NodeState, build_case
+from podthaw.rules.stuck.case import build_case
 from podthaw.rules.text import count
 from podthaw.rules.usage.freshness import is_stale
 from podthaw_cli.scope import Scope
@@ -117,7 +117,7 @@ class Cluster:
         self.notices: list[str] = []
         self.listed_pods: list[Pod] | None = None
         self.is_team = False
-        self._node_states: dict[str | None, tuple[NodeState, list[NodeCondition]]] = {}
+        self._node_states: dict[str | None, NodeFacts] = {}
         self._objects = LiveObjects(self.client)
         self._freshener = Freshener(self._node_usages, lambda: if_allowed(self.sidecars), self._ask_nodes)
 
@@ -323,8 +323,9 @@ class Cluster:
         node = pod.spec.node_name
         if node not in self._node_states:
             self._node_states[node] = read_node(self.client, node)
-        (state, troubles), events = self._node_states[node], read_events(self.client, pod)
+        (state, troubles, services), events = self._node_states[node], read_events(self.client, pod)
         facts = read_all_facts(self._objects, pod, events)
+        facts.node_services = services
         case = build_case(pod, None, state, events, self.now(), troubles, facts)
         record = diagnosed(case, pod.metadata.uid, node)
         return with_team_steps(record, case) if self.is_team else record

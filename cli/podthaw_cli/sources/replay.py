@@ -24,6 +24,7 @@ from podthaw.recording.capture import capture
 from podthaw.recording.format import Recording, unpack
 from podthaw.recording.objects import SavedObjects
 from podthaw.rules.history.placements import Leak
+from podthaw.rules.services import services_by_node_object
 from podthaw.rules.stuck.case import Case, NodeState, build_case
 from podthaw.rules.stuck.causes.table import KERNEL_RULES
 from podthaw.rules.text import listing
@@ -237,6 +238,7 @@ class Replay:
     def _case(self, pod: Pod, evidence: Evidence | None, facts: ApiFacts) -> Case:
         node = next((node for node in self.recording.nodes if node.metadata.name in (None, pod.spec.node_name)), None)
         state = NodeState.of(node.ready) if node and node.status.conditions else NodeState.UNKNOWN
+        facts.node_services = services_by_node_object(node) if node else None
         return build_case(pod, evidence, state, self.recording.events, self.now(), node.troubles if node else (), facts)
 
     def stuck(self) -> list[StuckPod]:

@@ -8,7 +8,7 @@ from podthaw.api.findings import Blocked, Quote
 from podthaw.api.kinds import API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME
 from podthaw.api.pods import NfsSource, NodeConditions, Subject
 from podthaw.api.record import Json, Record, from_json
-from podthaw.api.stuck import DeletedClaim
+from podthaw.api.stuck import DeletedClaim, NodeServices
 from podthaw.masking import mask
 
 READ_KINDS = {kind.name for kind in (API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME)}
@@ -97,6 +97,7 @@ class ApiFacts(Record):
     unasked: list[str] = []
     servers: dict[str, str] = {}  # of its NFS volumes, by the name of each one's folder
     deleted_claims: list[DeletedClaim] = []
+    node_services: NodeServices | None = None  # as its Node object suggests them, for when there is no evidence
 
 
 class Blocker(Record):

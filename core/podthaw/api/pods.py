@@ -403,12 +403,30 @@ class NodeCondition(Record):
         self.message = mask(self.message)
 
 
+class NodeInfo(Record):
+    kubelet_version: str = ""
+    os_image: str = ""
+
+
 class NodeConditions(Record):
     conditions: list[NodeCondition] = []
+    node_info: NodeInfo | None = None
+
+
+class NodeLabels(Record):
+    """The few that tell which service runs the kubelet."""
+
+    control_plane: str | None = field(default=None, name="node-role.kubernetes.io/control-plane")
+    etcd: str | None = field(default=None, name="node-role.kubernetes.io/etcd")
+    microk8s: str | None = field(default=None, name="microk8s.io/cluster")
+
+
+class NodeMetadata(Subject):
+    labels: NodeLabels | None = None
 
 
 class Node(Record):
-    metadata: Subject = field(default_factory=Subject)
+    metadata: NodeMetadata = field(default_factory=NodeMetadata)
     status: NodeConditions = field(default_factory=NodeConditions)
 
     @property

@@ -1,10 +1,12 @@
 """Reads what a Case needs from the API, as far as the reader's rights go."""
 
+from typing import NamedTuple
+
 from podthaw.api.kinds import NAMESPACES, NODE, POD
 from podthaw.api.objects import ApiFacts
 from podthaw.api.pods import Event, Node, NodeCondition, Pod, pod_of
 from podthaw.api.record import from_json
-from podthaw.api.stuck import StuckSpec
+from podthaw.api.stuck import NodeServices, StuckSpec
 from podthaw.kube.client import Client
 from podthaw.kube.dry_run import worth_a_dry_run
 from podthaw.kube.events import termination_events
@@ -12,24 +14,29 @@ from podthaw.kube.objects import LiveObjects
 from podthaw.kube.rights import if_allowed
 from podthaw.rules.chain.facts import read_facts
 from podthaw.rules.chain.objects import noting
+from podthaw.rules.services import services_by_node_object
 from podthaw.rules.stuck.case import NodeState, tells_of_stopping
 
 
-def read_node(client: Client, name: str | None) -> tuple[NodeState, list[NodeCondition]]:
-    """Its state, and the conditions that tell of trouble."""
+class NodeFacts(NamedTuple):
+    state: NodeState
+    troubles: list[NodeCondition] = []  # the conditions that tell of something wrong
+    services: NodeServices | None = None
 
-    def read(name: str) -> tuple[NodeState, list[NodeCondition]]:
+
+def read_node(client: Client, name: str | None) -> NodeFacts:
+    def read(name: str) -> NodeFacts:
         if (document := client.get(NODE, name)) is None:
-            return NodeState.GONE, []
+            return NodeFacts(NodeState.GONE)
         node = from_json(document, Node)
-        return NodeState.of(node.ready), node.troubles
+        return NodeFacts(NodeState.of(node.ready), node.troubles, services_by_node_object(node))
 
     found = None if name is None else if_allowed(lambda: read(name))
-    return found or (NodeState.UNKNOWN, [])
+    return found or NodeFacts(NodeState.UNKNOWN)
 
 
 def read_node_state(client: Client, name: str | None) -> NodeState:
-    return read_node(client, name)[0]
+    return read_node(client, name).state
 
 
 def read_all_facts(objects: LiveObjects, pod: Pod, events: list[Event]) -> ApiFacts:

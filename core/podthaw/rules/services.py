@@ -3,6 +3,7 @@
 import re
 from enum import StrEnum
 
+from podthaw.api.pods import Node, NodeInfo, NodeLabels
 from podthaw.api.stuck import NodeServices
 from podthaw.rules.waits import KUBELETS
 
@@ -26,6 +27,27 @@ AGENT_UNITS = ("k3s-agent.service", "rke2-agent.service", "k0sworker.service")
 _DEDICATED_UNIT = re.compile(r"(?:[\w.-]*[.-])?(kubelet|containerd|crio)(?:[.-][\w.-]*)?\.service")
 _MICROK8S_SOCKET = "/var/snap/microk8s/"
 _EMBEDDED_SOCKETS = ("/run/k3s/", "/run/k0s/")  # RKE2 uses k3s's
+# By the mark in the kubelet's version, as in v1.33.1+k3s1: the usual units of a server and of an agent.
+_UNITS_BY_VERSION = {
+    "+k3s": ("k3s.service", "k3s-agent.service"),
+    "+rke2": ("rke2-server.service", "rke2-agent.service"),
+    "+k0s": ("k0scontroller.service", "k0sworker.service"),
+}
+
+
+def services_by_node_object(node: Node) -> NodeServices | None:
+    """None for an ordinary node."""
+    info, labels = node.status.node_info or NodeInfo(), node.metadata.labels or NodeLabels()
+    for manager in (Manager.TALOS, Manager.BOTTLEROCKET):
+        if info.os_image.startswith(manager):
+            return NodeServices(manager)
+    if labels.microk8s is not None:
+        return NodeServices(Manager.SYSTEMD, distribution_unit="snap.microk8s.daemon-kubelite.service")
+    is_server = labels.control_plane is not None or labels.etcd is not None
+    for mark, (server, agent) in _UNITS_BY_VERSION.items():
+        if mark in info.kubelet_version:
+            return NodeServices(Manager.SYSTEMD, distribution_unit=server if is_server else agent)
+    return None
 
 
 def daemon_of(unit: str) -> str | None:
@@ -66,6 +88,8 @@ def runtime_unit(services: NodeServices, command: str, socket: str | None) -> st
     if services.manager in (Manager.TALOS, Manager.OTHER):
         return None
     distribution, usual = services.distribution_unit, f"{command}.service"
+    if command == "crio":  # which no distribution starts itself
+        socket = "/run/crio/crio.sock"
     if (socket or "").startswith(_MICROK8S_SOCKET) or (socket is None and "microk8s" in (distribution or "")):
         return "snap.microk8s.daemon-containerd.service"
     if (socket or "").startswith(_EMBEDDED_SOCKETS):

@@ -92,7 +92,7 @@ class RequestCheck:
         if pod is None:
             return build_case(None, evidence)
         # This node's clock has no say: the deadline is judged by the API server's, and the wait by the evidence.
-        state, troubles = read_node(self._client, self._node)
+        state, troubles, _ = read_node(self._client, self._node)
         events = read_events(self._client, pod)
         return build_case(pod, evidence, state, events, self._client.now(), troubles, _ADMISSION_ACCEPTS)
 

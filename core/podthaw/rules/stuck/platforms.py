@@ -18,16 +18,26 @@ _BUSYBOX = """sh -c 'PATH=/proc/$$/root/bin:$PATH; nsenter -t 1 -m -- "$@"; exit
 # Talos admits a privileged pod only in kube-system.
 _BUSYBOX_PREFIX = "kubectl debug node/{node} -n kube-system -it --profile=sysadmin --image=busybox:musl -- " + _BUSYBOX
 _RKE2 = "/var/lib/rancher/rke2"
+_DISTRIBUTION_SOCKETS = {
+    ("k3s", "rke2"): "/run/k3s/containerd/containerd.sock",
+    ("k0s",): "/run/k0s/containerd.sock",
+    ("snap.microk8s",): "/var/snap/microk8s/common/run/containerd.sock",
+}
 _USUAL_SOCKETS = (None, "/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock")
 
 
 def services_of(case: Case) -> NodeServices:
-    """Without evidence, those of an ordinary node."""
-    return (case.evidence.services if case.evidence else None) or NodeServices(Manager.SYSTEMD)
+    """As seen on the node, or else as its object suggests, or else those of an ordinary node."""
+    seen = case.evidence.services if case.evidence else None
+    return seen or case.facts.node_services or NodeServices(Manager.SYSTEMD)
 
 
 def socket_of(case: Case) -> str | None:
-    return case.evidence.runtime.socket if case.evidence and case.evidence.runtime else None
+    """The runtime's, as seen on the node, or else the usual one of the node's distribution."""
+    if case.evidence and case.evidence.runtime:
+        return case.evidence.runtime.socket
+    unit = services_of(case).distribution_unit or ""
+    return next((socket for prefix, socket in _DISTRIBUTION_SOCKETS.items() if unit.startswith(prefix)), None)
 
 
 def in_the_admin_container(command: str) -> str:
