@@ -12,7 +12,8 @@ STEPS = {
     "RestartService": "Use `--action RestartService`.",
     "RestartUnit": (
         "Run `systemctl restart {unit}` as root on {node}. That also restarts whatever else the service runs, which on "
-        f"a server node is the control plane, and destroys open exec and log streams. {KUBELET_READMITS}"
+        "a server node is the control plane. It destroys open exec and log streams, and unless the service has "
+        f"KillMode=process, as those of k3s, RKE2 and k0s do, any container that it holds. {KUBELET_READMITS}"
     ),
     "RestartOnBottlerocket": (
         f"Run {in_the_admin_container('systemctl restart {unit}')}. {RESTART_COST} {KUBELET_READMITS}"
