@@ -10,12 +10,14 @@ from podthaw.api.kinds import NODE, NODE_USAGE, POD, RELEASE
 from podthaw.api.pods import Node, NodeCondition
 from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, from_json, parse_time
 from podthaw.api.release import PodRelease, release_of
+from podthaw.api.stuck import NodeServices
 from podthaw.api.usage import NodeStatus, Orphan
 from podthaw.kube.client import Client
 from podthaw.kube.lease import Leadership
 from podthaw.kube.objects import LiveObjects
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.actions.limits import too_many_unhealthy
+from podthaw.rules.services import services_by_node_object
 from podthaw.rules.stuck.case import NodeState
 
 
@@ -48,6 +50,7 @@ class _Readiness(NamedTuple):
     name: str
     ready: bool
     troubles: list[NodeCondition]
+    services: NodeServices | None
 
     @property
     def gist(self) -> object:
@@ -57,7 +60,7 @@ class _Readiness(NamedTuple):
 
 def _readiness(document: Json) -> _Readiness:
     node = from_json(document, Node)
-    return _Readiness(document["metadata"]["name"], node.ready, node.troubles)
+    return _Readiness(document["metadata"]["name"], node.ready, node.troubles, services_by_node_object(node))
 
 
 def _orphans(document: Json) -> dict[str, tuple[str, Orphan]]:
@@ -135,6 +138,10 @@ class Context:
     def node_troubles(self, name: str | None) -> list[NodeCondition]:
         node = self._nodes.get(name or "")
         return node.troubles if node else []
+
+    def node_services(self, name: str | None) -> NodeServices | None:
+        node = self._nodes.get(name or "")
+        return node.services if node else None
 
     def releases_of(self, stuck_pod: str) -> list[PodRelease]:
         """The unfinished ones. One that has begun comes first, and then the oldest."""

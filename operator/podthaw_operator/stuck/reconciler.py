@@ -116,6 +116,8 @@ class Reconciler:
         worth_reading = terminating or orphaned or record.status.phase != Phase.RESOLVED
         pod = read_pod(self._client, spec) if worth_reading else None
         events, facts = self._facts.about(pod) if pod and pod.deadline is not None else ([], None)
+        if facts:
+            facts.node_services = context.node_services(spec.node_name)
         releases = (read_unfinished(self._client, cached) for cached in context.releases_of(self._name))
         release = next(filter(None, releases), None)
         dry_run = context.config.remediation.mode == "DryRun" or (release is not None and release.spec.dry_run)
