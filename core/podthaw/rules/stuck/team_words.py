@@ -110,6 +110,13 @@ _UNMOUNT_HANGS = Words(
 _CSI_PLUGIN = Words(f"{_STILL_MOUNTED}, and its CSI driver has not unmounted it.", "repair the CSI driver on {node}")
 _SUSPENDED = Words("A suspended block device keeps {processes} waiting.", "resume the device on {node}")
 _FROZEN_FILESYSTEM = Words("A frozen filesystem keeps {processes} waiting.", "unfreeze the filesystem on {node}")
+_VOLUME_FOLDER = Words(
+    "The kubelet on {node} has lost its note of a volume of the pod, and cannot clean it up.",
+    "clear the volume's folder on {node}",
+)
+_KUBELET_DOWN = Words(
+    "The machine {node} is up, but its kubelet is down, so nothing stops the pod.", "bring the kubelet back"
+)
 
 # More exact than the cause's row. The keys are those of the causes' STEPS.
 BY_STEP = {
@@ -159,14 +166,11 @@ BY_STEP = {
     "StaleSubPath": Words(f"{_STILL_MOUNTED}, through a subPath whose target is probably stale.", _RELEASE),
     "WebhookDown": Words(f"An admission webhook cannot be called, which blocks {_REFUSED}", "bring its backend back"),
     "PolicyDenies": Words(f"An admission policy refuses {_REFUSED}", _CHANGE_THE_RULE),
-    "VolumeFolder": Words(
-        "The kubelet on {node} has lost its note of a volume of the pod, and cannot clean it up.",
-        "clear the volume's folder on {node}",
-    ),
+    "VolumeFolder": _VOLUME_FOLDER,
+    "VolumeFolderOnly": _VOLUME_FOLDER,
     "NodeNotReady": Words("The kubelet on {node} is up, but calls its node not Ready.", "repair {node}"),
-    "KubeletDown": Words(
-        "The machine {node} is up, but its kubelet is down, so nothing stops the pod.", "bring the kubelet back"
-    ),
+    "KubeletDown": _KUBELET_DOWN,
+    "KubeletDownOnPurpose": _KUBELET_DOWN,
     "NodeGone": Words(
         "The node {node} no longer exists, so no kubelet confirms that the pod has stopped.",
         "confirm that the machine is off, and then to force the deletion",
