@@ -77,10 +77,12 @@ class Front(socketserver.ThreadingTCPServer):
         self.server_close()
 
 
-def kubeconfig(plane, server, ca, token=None, **cluster):
+def kubeconfig(plane, server, ca, token=None, client=None, **cluster):
     path = plane.kubeconfig(token or plane.admin_token, server)
     config = json.loads(path.read_text())
     config["clusters"][0]["cluster"] |= {"certificate-authority": str(ca), **cluster}
+    if client:
+        config["users"][0]["user"] |= {"client-certificate": str(client.path), "client-key": str(client.key)}
     path.write_text(json.dumps(config))
     return path
 
@@ -95,13 +97,18 @@ either_ca = pytest.mark.parametrize("make", [without_key_identifiers, only_an_in
 
 
 @either_ca
-def test_the_client_and_kopf_connect(world, plane, tmp_path, make):
+def test_the_client_and_kopf_connect_and_show_their_own_certificate(world, plane, tmp_path, make):
     ca, server = make(tmp_path)
     front = world.keep(Front(plane, server))
-    assert_both_connect(kubeconfig(plane, front.url, ca.path))
+    client = Certificate(tmp_path, "client", None)
+    front.context.verify_mode = ssl.CERT_REQUIRED
+    front.context.load_verify_locations(client.path)
+    assert_both_connect(kubeconfig(plane, front.url, ca.path, client=client))
+    with pytest.raises(ApiError):
+        Kube(kubeconfig(plane, front.url, ca.path)).get(NAMESPACES, "default")
 
     plane.free_the_lease()
-    path = kubeconfig(plane, front.url, ca.path, plane.token("podthaw-operator"))
+    path = kubeconfig(plane, front.url, ca.path, plane.token("podthaw-operator"), client)
     world.keep(Program(tmp_path, "operator", f"--kubeconfig={path}")).ready()
     until(lambda: dig(plane.kube.get(CONFIG, "default"), "status.observedGeneration"))
     window = 7 + len(make.__name__)  # differs between the cases

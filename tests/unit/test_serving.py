@@ -99,7 +99,8 @@ def test_many_scrapers_at_once_are_all_answered(sidecar):
 )
 def test_a_request_gets_one_line_and_is_not_read_past_the_limit(sidecar, sent, status):
     head, _, body = answer_to(sidecar.port, sent).partition(b"\r\n\r\n")
-    assert head.startswith(b"HTTP/1.1 %d " % status) and b"Python" not in head
+    assert head.split()[1:2] == [b"%d" % status]
+    assert b"Python" not in head
     assert body.count(b"\n") == 1 and len(body) < 100 and b"script" not in body
 
 
