@@ -145,7 +145,8 @@ def test_of_two_operators_one_acts_and_the_other_takes_over(world, kube):
     first, second = (world.create_pod(name, None, finalizers=["example.com/hold"]) for name in ("first", "second"))
     kube.delete_pod(first)
     kube.record_with(first, "status.diagnosis.cause", "Finalizer")
-    assert not [path for _, method, path, _ in proxies[1 - leader].requests if method != "GET" and "leases" not in path]
+    writes = [path for _, method, path, _ in proxies[1 - leader].requests if method != "GET"]
+    assert [path for path in writes if "leases" not in path and not path.endswith("reviews")] == []  # of the scrape
     operators[leader].stop()
     kube.delete_pod(second)
     kube.record_with(second, "status.diagnosis.cause", "Finalizer")

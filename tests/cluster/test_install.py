@@ -73,6 +73,8 @@ def test_an_upgrade_keeps_the_image_and_the_mode_and_a_bad_image_breaks_nothing(
     failed = kube.cli("install", "--image", MISSING_IMAGE, status=1).stdout
     assert f"cannot get {MISSING_IMAGE}" in failed
     throughout(lambda: images(kube) == [MISSING_IMAGE, IMAGE], 3)
+    kubelets.restart_operators()
+    throughout(lambda: images(kube) == [MISSING_IMAGE, IMAGE], 8)
 
     assert "the mode DryRun" in kube.cli("install", "--image", NEXT_IMAGE).stdout
     assert images(kube) == [NEXT_IMAGE, NEXT_IMAGE] and pod_spec(kube, DAEMON_SET)["imagePullSecrets"] == [

@@ -88,6 +88,13 @@ class Kubelets:
         }
         self.kube.merge(POD, f"{dig(pod, 'metadata.name')}/status", dig(pod, "metadata.namespace"), {"status": status})
 
+    def restart_operators(self):
+        for operator in self._operators.values():
+            operator.stop()
+            self.plane.free_the_lease()
+            operator.start()
+            operator.ready()
+
     def stop(self):
         self._ended.set()
         self._thread.join()

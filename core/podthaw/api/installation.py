@@ -18,12 +18,14 @@ def can_run_a_sidecar(node_labels: Mapping[str, str]) -> bool:
     return node_labels.get("kubernetes.io/os", "linux") == "linux" and not is_virtual
 
 
-def is_rolled_out(deployment: Json) -> bool:
-    """True once no pod of an earlier template is left."""
+def has_old_pods(deployment: Json) -> bool:
     status = deployment.get("status", {})
-    if status.get("observedGeneration") != deployment["metadata"]["generation"]:
-        return False
-    return bool(status.get("updatedReplicas", 0) == status.get("replicas", 0))
+    return bool(status.get("updatedReplicas", 0) < status.get("replicas", 0))
+
+
+def is_rolled_out(deployment: Json) -> bool:
+    is_observed = deployment.get("status", {}).get("observedGeneration") == deployment["metadata"]["generation"]
+    return is_observed and not has_old_pods(deployment)
 
 
 def operator_container(pod_spec: Json) -> Json:

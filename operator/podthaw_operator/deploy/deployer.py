@@ -16,7 +16,7 @@ from podthaw.api.config import (
     Settings,
     config_of,
 )
-from podthaw.api.installation import DEFAULT_MODE_VARIABLE, OPERATOR_NAME, SIDECAR_NAME, is_rolled_out
+from podthaw.api.installation import DEFAULT_MODE_VARIABLE, OPERATOR_NAME, SIDECAR_NAME, has_old_pods, is_rolled_out
 from podthaw.api.kinds import CONFIG, CONFIG_MAP, CRD, DAEMON_SET, DEPLOYMENT, NAMESPACES, Kind
 from podthaw.api.record import GROUP, SIDECAR_LABELS, Json
 from podthaw.errors import UnusableInput
@@ -51,6 +51,7 @@ class Deployer:
         self._written: tuple[Json, str, int] | None = None
         self._default_mode = _default_mode()
         self._has_config = False
+        self._followed: Json | None = None
         self.daemon_set_version: str | None = None
 
     def reconcile(self) -> Pass:
@@ -113,9 +114,7 @@ class Deployer:
         )
         self._context.sidecars = max(1, sidecars)
         self._write_settings(Settings(needed, max(1, sidecars)), metadata)
-        # The sidecars take a new image only once an operator runs on it, so that one which cannot start breaks none.
-        follow = operator if found is None or is_rolled_out(operator) else found
-        spec = daemonset.daemon_set_spec(config, follow["spec"]["template"]["spec"])
+        spec = daemonset.daemon_set_spec(config, self._pod_to_follow(operator, found))
         if found is None:
             document = DAEMON_SET.document({"name": SIDECAR_NAME, **metadata}, spec=spec)
             found = self._client.request("POST", DAEMON_SET.path(namespace=self._client.home), document)
@@ -128,6 +127,16 @@ class Deployer:
         self._written = spec, found["metadata"]["uid"], found["metadata"]["generation"]
         self.daemon_set_version = found["metadata"]["resourceVersion"]
         return found
+
+    def _pod_to_follow(self, operator: Json, daemon_set: Json | None) -> Json:
+        """The sidecars take a new image only once an operator runs on it, so that one which cannot start breaks none."""
+        if is_rolled_out(operator):
+            self._followed = operator["spec"]["template"]["spec"]
+        elif self._followed is None:
+            # This may be the old operator, restarted while the new one's pod is stuck.
+            source = daemon_set if daemon_set and has_old_pods(operator) else operator
+            self._followed = source["spec"]["template"]["spec"]
+        return self._followed
 
     @property
     def _was_refused(self) -> bool:
