@@ -74,8 +74,9 @@ def test_nothing_that_the_programs_write_holds_a_planted_secret(world, kube):
     with denying(kube, world.namespace):
         programs = [world.start_operator(), node.start_sidecar()]
         for name, words in told.items():
-            until(lambda pod=pods[name], words=words: words in str(kube.events(pod)), 90, f"an Event tells of {name}")
             until(lambda pod=pods[name], words=words: words in str(dig(kube.record(pod), "status.diagnosis")), 90, name)
+            record = kube.record(pods[name])  # its Events have the full summary, and the pod's only the team's
+            until(lambda of=record, words=words: words in str(kube.events(of)), 90, f"an Event tells of {name}")
         until(lambda: "the vault says" in kube.cli("status", status=(0, 1)).stdout, 90, "the refused write is told")
         commands = [["status"], ["why", "-A"], ["why", "-A", "-o", "json"], ["why", "-A", "-o", "yaml"]]
         results = [kube.cli(*command, status=(0, 1)) for command in commands]

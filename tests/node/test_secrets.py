@@ -28,7 +28,7 @@ def test_the_password_of_a_mount_is_written_nowhere_and_its_remedy_works(lab, ku
     lab.await_blocked(lab.pids(pod)[0], "fuse")
     kube.delete_pod(pod)
     lab.diagnosed(pod, "BlockedIO", words="ftp://***@ftp.example.com/ on /mnt/fuse")
-    until(lambda: "ftp://***@" in str(kube.events(pod)), 60, "an Event names the mount")
+    until(lambda: "ftp://***@" in str(kube.events(kube.record(pod))), 60, "an Event names the mount")
     kube.cli("capture", tmp_path / "node.tar.gz", "--node", lab.name)
     written = {
         "recording": gzip.decompress((tmp_path / "node.tar.gz").read_bytes()).decode(errors="replace"),
@@ -40,7 +40,7 @@ def test_the_password_of_a_mount_is_written_nowhere_and_its_remedy_works(lab, ku
     lab.release(pod, "AbortFuse")
     written |= {
         "objects": kube.kubectl("get", "stuckpods,podreleases,podusages,nodeusages,podsnapshots", "-A", "-o", "json"),
-        "events": json.dumps(list(kube.items(EVENT, lab.namespace))),
+        "events": json.dumps([*kube.items(EVENT, lab.namespace), *kube.items(EVENT, "default")]),
         "logs": kube.kubectl("logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name=podthaw", "--tail=-1"),
         "metrics": lab.metrics(),
     }
