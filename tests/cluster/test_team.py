@@ -56,6 +56,12 @@ def test_a_viewer_gets_the_diagnosis_from_every_command_whatever_is_published(wo
     assert stuck["nextStep"].startswith("Ask a cluster administrator to release the pod")
     [event] = until(lambda: [e for e in kube.events(pod) if e["message"].startswith("Frozen")])
     assert event["message"] == f"Frozen: {stuck['summary']}"
+    # The StuckPod's own Events have the full text, so they must not be where a team that owns `default` reads them.
+    record = kube.record(pod)
+    assert {event["metadata"]["namespace"] for event in until(lambda: kube.events(record))} == {"kube-system"}
+    assert (
+        "podthaw-operator" in kube.kubectl("describe", "stuckpod", record["metadata"]["name"]).partition("\nEvents:")[2]
+    )
     kube.request("DELETE", EVENT.path(namespace=world.namespace))  # as an hour does
 
     told = {key: stuck[key] for key in ("cause", "summary", "forceDelete", "forceDeleteReason", "nextStep")}

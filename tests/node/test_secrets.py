@@ -40,7 +40,7 @@ def test_the_password_of_a_mount_is_written_nowhere_and_its_remedy_works(lab, ku
     lab.release(pod, "AbortFuse")
     written |= {
         "objects": kube.kubectl("get", "stuckpods,podreleases,podusages,nodeusages,podsnapshots", "-A", "-o", "json"),
-        "events": json.dumps([*kube.items(EVENT, lab.namespace), *kube.items(EVENT, "default")]),
+        "events": json.dumps([*kube.items(EVENT, lab.namespace), *kube.items(EVENT, "kube-system")]),
         "logs": kube.kubectl("logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name=podthaw", "--tail=-1"),
         "metrics": lab.metrics(),
     }

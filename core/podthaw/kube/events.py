@@ -19,7 +19,7 @@ def post_event(
     """Posts once for each subject and key, also across restarts, and tells whether this was the once."""
     now = format_time(client.now())
     name = fit_name(subject["name"], digest(f"{subject['uid']}/{reason}/{key}"))
-    event = EVENT.document({"name": name, "namespace": subject.get("namespace") or "default"}) | {
+    event = EVENT.document({"name": name, "namespace": subject.get("namespace") or "kube-system"}) | {
         "involvedObject": subject,
         "reason": reason,
         "message": clip(printable(message), 1000),
@@ -29,6 +29,15 @@ def post_event(
         "lastTimestamp": now,
         "count": 1,
     }
+    if not subject.get("namespace"):
+        # It can name any namespace's pods, and `default` may be a tenant's. The API server takes an Event about a
+        # cluster-scoped object in one other namespace, and only with these fields.
+        event |= {
+            "eventTime": now.replace("Z", ".000000Z"),
+            "reportingComponent": client.agent,
+            "reportingInstance": clip(host or client.agent, 100),
+            "action": reason,
+        }
     try:
         return client.create(EVENT, event) is not None
     except ApiError as error:
