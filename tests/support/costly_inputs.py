@@ -12,6 +12,18 @@ from tests.support.fake_node import BOOT_TIME
 
 WIDE_NAME = "😀".encode() + b"\xff" * 900  # Python holds it in 14 kB: four characters a byte, and four bytes each
 
+# perf reads a JIT map whole, and this one has as many MB as the argument says. The loop runs in anonymous memory, as JIT code does.
+JIT_WITH_A_HUGE_MAP = """
+import ctypes, mmap, os, sys
+with open(f"/tmp/perf-{os.getpid()}.map", "w") as names:
+    for number in range(int(sys.argv[1]) * 100):
+        print(f"{0x1000 + 16 * number:x} 10 {number}{'x' * 10_000}", file=names)
+code = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+code.write({"x86_64": b"\\xeb\\xfe", "aarch64": b"\\0\\0\\0\\x14"}[os.uname().machine])  # a jump to itself
+print("ready", flush=True)
+ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()
+"""
+
 
 def write_archive(path, files, links=None):
     """A recording of one nearly empty sample, with those files, and hard links by name to their targets."""
@@ -129,3 +141,9 @@ def peak_of(work):
         return work(), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def long_log_line(filler, pod_uid="u"):
+    """An error of the kubelet's about shop/db-0, of 1.9 MB."""
+    start = 'E1225 10:00:00.000000     812 pod_workers.go:1301] "Error syncing pod, skipping" err="failed to \\"KillContainer\\" '
+    return f'{start}{filler * (1_900_000 // len(filler))}" pod="shop/db-0" podUID="{pod_uid}"\n'.encode()

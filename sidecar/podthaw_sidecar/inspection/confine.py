@@ -1,4 +1,4 @@
-"""Becomes a tool, with limits: `python -I -S confine.py MEBIBYTES SECONDS SOCKETS COMMAND...`.
+"""Becomes a tool, with limits: `python -I -S confine.py MEBIBYTES SECONDS SOCKETS MEASURED COMMAND...`.
 
 It is a program of its own because a process with threads cannot safely do this between fork and exec.
 """
@@ -38,7 +38,20 @@ def _forbid_calls(sockets: bool) -> None:
         raise OSError(ctypes.get_errno(), "the kernel takes no seccomp filter")
 
 
-def main(mebibytes: str, seconds: str, sockets: str, *command: str) -> None:
+def _go_on_in_a_child() -> None:
+    """The parent ends its standard error with the child's peak memory. The sidecar's own child inherits the sidecar's."""
+    if child := os.fork():
+        _, status, usage = os.wait4(child, 0)
+        code = os.waitstatus_to_exitcode(status)
+        if code:
+            print(f"\nit was ended by signal {-code}" if code < 0 else f"\nstatus {code}", file=sys.stderr)
+        print(f"\npeak KiB: {usage.ru_maxrss}", file=sys.stderr)
+        sys.exit(1 if code else 0)
+
+
+def main(mebibytes: str, seconds: str, sockets: str, measured: str, *command: str) -> None:
+    if measured == "True":
+        _go_on_in_a_child()
     for kind, most in (
         (resource.RLIMIT_DATA, int(mebibytes) << 20),
         (resource.RLIMIT_CPU, int(seconds)),  # which also holds if the sidecar dies first

@@ -28,7 +28,7 @@ _TO_RECORD = Rights(
 )
 _TO_COUNT = _TO_RECORD._replace(mebibytes=32)
 # perf enters a pod's mount namespace to read its binaries.
-_TO_NAME = Rights(256, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog"))
+_TO_NAME = Rights(256, ("sys_admin", "sys_ptrace", "sys_chroot", "dac_read_search", "syslog"), measured=True)
 
 
 def _tracepoints() -> list[str]:
@@ -103,7 +103,10 @@ class Recording:
         command = [self._perf, "script", "--force", "-i", self._data, "--no-inline", "-F", f"pid,tid,ip,{fields}"]
         run = Run("perf", command, _TO_NAME, SLACK_SECONDS, piped=True)
         try:
-            return parse_samples(run.lines(), notes)
+            samples = parse_samples(run.lines(), notes)
+            if run.filled_its_memory():
+                notes.append(f"Some functions may have no name, since perf used all of {run.memory_in_words()}.")
+            return samples
         finally:
             run.end()
 

@@ -31,6 +31,7 @@ _EXIT_SECONDS = 2
 _OUT_OF_MEMORY = re.compile(
     r"allocate memory|(?:out of|not enough) memory|memory allocation|MemoryError", re.IGNORECASE
 )
+_PEAK = re.compile(rb"\npeak KiB: (\d{1,12})\n$")  # as confine.py prints it
 _MORE_MEMORY = "raise resources.limits.memory in the PodthawConfig"
 
 
@@ -43,6 +44,7 @@ class Rights(NamedTuple):
     capabilities: tuple[str, ...] = ()
     as_root: bool = False
     sockets: bool = False
+    measured: bool = False  # for a tool that goes on without a word when it gets no memory
 
 
 def find(program: str) -> str:
@@ -101,7 +103,7 @@ class Run:
         """Read a piped tool at once, with `lines`. `shares` counts it and the tools that will start beside it."""
         self._name, self._deadline = name, time.monotonic() + seconds
         self._rights, self._mebibytes = rights, memory_for(name, rights, shares)
-        limits = map(str, (self._mebibytes, round(seconds) + 1, rights.sockets))
+        limits = map(str, (self._mebibytes, round(seconds) + 1, rights.sockets, rights.measured))
         confined = [sys.executable, "-I", "-S", _CONFINE, *limits, *_dropping(rights), *command]
         self._out, self._errors = _scratch(), _scratch()
         self._process = subprocess.Popen(
@@ -129,12 +131,21 @@ class Run:
         self._out.close()
         self._errors.close()
 
+    def filled_its_memory(self) -> bool:
+        """Of a measured tool that has ended. The peak includes mapped files, so it may still have had enough."""
+        self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 64))
+        peak = _PEAK.search(self._errors.read(64))
+        return peak is not None and int(peak[1]) >> 10 >= self._mebibytes
+
+    def memory_in_words(self) -> str:
+        advice = f"; {_MORE_MEMORY}" if self._mebibytes < self._rights.mebibytes else ""
+        return f"its {self._mebibytes} MiB of memory{advice}"
+
     def _failure(self, status: int) -> ToolFailed:
         self._errors.seek(0)
         errors = self._errors.read(4096).decode(errors="replace")
-        if _OUT_OF_MEMORY.search(errors):
-            advice = f"; {_MORE_MEMORY}" if self._mebibytes < self._rights.mebibytes else ""
-            return ToolFailed(f"{self._name} ran out of its {self._mebibytes} MiB of memory{advice}")
+        if _OUT_OF_MEMORY.search(errors) or self.filled_its_memory():
+            return ToolFailed(f"{self._name} ran out of {self.memory_in_words()}")
         lines = (line.strip().removeprefix("Error:").strip() for line in errors.splitlines())
         ending = f"it was ended by signal {-status}" if status < 0 else f"status {status}"
         said = next(filter(None, lines), ending)
