@@ -10,12 +10,10 @@ from typing import Any
 import click
 
 from podthaw.errors import UnusableInput, first_line
-from podthaw.memory_limits import MIB, memory_cap
+from podthaw.memory_limits import COMMAND_GROWTH, COMMAND_MEBIBYTES, memory_cap
 from podthaw_cli.scope import Scope, without_pod_prefix
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-_MAX_MEBIBYTES = 500
-_MEBIBYTES_AT_START = 50  # Python, its libraries and the main thread's stack
 
 
 def _pod_names(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
@@ -72,11 +70,11 @@ output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml"
 def _bounded(recording: Path) -> Iterator[None]:
     """A file within every limit of its format can still need too much memory, or hold an absurd number."""
     refusal = (
-        f"{recording} is too large: answering from it would take more than {_MAX_MEBIBYTES} MiB of memory. "
+        f"{recording} is too large: answering from it would take more than {COMMAND_MEBIBYTES} MiB of memory. "
         "Save one node or namespace, or take fewer samples"
     )
     try:
-        with memory_cap((_MAX_MEBIBYTES - _MEBIBYTES_AT_START) * MIB, refusal):
+        with memory_cap(COMMAND_GROWTH, refusal):
             yield
     except OverflowError as error:
         raise UnusableInput(

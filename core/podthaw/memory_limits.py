@@ -11,6 +11,8 @@ from typing import NamedTuple
 from podthaw.errors import UnusableInput
 
 MIB = 1 << 20
+COMMAND_MEBIBYTES = 500  # the most that the command takes for a recording
+COMMAND_GROWTH = 450 * MIB  # the rest is Python and its libraries
 _NO_LIMIT = 1 << 60  # cgroup v1 shows "no limit" as a number near 2**63
 _STACK_BYTES = 1 * MIB  # a thread's whole stack counts against the cap, and the default is 8 MiB
 _NEAR_THE_CAP = 4 * MIB

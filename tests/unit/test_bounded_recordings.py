@@ -15,10 +15,9 @@ from podthaw.kernel.pool import DeadlinePool
 from podthaw.recording import archive, contents, sorting
 from podthaw.recording.format import unpack
 from podthaw.rules.history import transport
-from podthaw_cli import options
 from tests.support import costly_inputs
 from tests.support.costly_inputs import peak_of, write_archive
-from tests.support.fake_node import put
+from tests.support.fake_node import FakeNode, put
 from tests.support.in_process import in_process
 
 MIB = 1 << 20
@@ -26,6 +25,12 @@ MIB = 1 << 20
 
 def read(path):
     return unpack(archive.read(path), "it")
+
+
+def run_after(folder, change, *arguments):
+    """The command in a process of its own, after that change to its limits."""
+    script = f"import podthaw.memory_limits as limits; {change}; from podthaw_cli.main import main; main()"
+    return subprocess.run([sys.executable, "-c", script, *arguments], cwd=folder, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -111,12 +116,19 @@ def test_what_is_within_every_limit_and_still_needs_too_much_memory_is_refused(t
     """With a cap of 60 MiB in place of 500, which the bench tries."""
     put(tmp_path / "r/0/proc/uptime", "1 1\n")
     put(tmp_path / "r/history.json", costly_inputs.empty_reports(4))
-    script = f"from podthaw_cli import main, options; options._MAX_MEBIBYTES = {options._MEBIBYTES_AT_START + 60}; main.main()"
-    result = subprocess.run(
-        [sys.executable, "-c", script, *command, "--from", "r"], cwd=tmp_path, capture_output=True, text=True
-    )
+    result = run_after(tmp_path, "limits.COMMAND_GROWTH = 60 << 20", *command, "--from", "r")
     [line] = result.stderr.splitlines()
     assert result.returncode == 2 and "r is too large: answering from it would take more than" in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the cap")
+def test_a_capture_stops_short_of_the_limit_of_the_container_that_it_runs_in(tmp_path):
+    FakeNode(tmp_path / "node").set_mounts(*[(f"/{number}{'x' * 4000}", "tmpfs", "none") for number in range(500)])
+    in_a_sidecar = "limits.own_cgroup_memory = lambda: limits.CgroupMemory(128 << 20, 80 << 20)"
+    capture = "capture", "--root=node", "--interval=0.1"
+    assert run_after(tmp_path, in_a_sidecar, *capture, "few").returncode == 0
+    [line] = run_after(tmp_path, in_a_sidecar, *capture, "many", "--samples=50").stderr.splitlines()
+    assert "more than the 32 MiB of memory that there is for them: take fewer" in line
 
 
 def test_a_reader_that_runs_out_of_memory_does_not_pass_for_one_that_hangs():
@@ -155,3 +167,22 @@ def test_a_file_name_that_is_not_utf8_can_be_written_as_yaml(scene, tmp_path):
     put(tmp_path / "in/pod.json", json.dumps(scene.pod()))
     put(tmp_path / "in" / os.fsdecode(b"\xff.json"), '{"items": [{"kind": "Pod"')
     assert "udcff.json" in in_process("check", "--from", tmp_path / "in", "-o", "yaml", status=1).out
+
+
+@pytest.mark.parametrize("time", ["0001-01-01T00:00:00Z", "0001-01-01T00:00:00+23:00", "9999-12-31T23:59:59-23:00"])
+def test_a_time_at_either_end_of_the_calendar(scene, time):
+    list(scene.samples())
+    ended = {"name": "app", "state": {"terminated": {"exitCode": 1, "finishedAt": time}}, "restartCount": 1}
+    scene.save("pods.json", scene.pod(deletionTimestamp=time, status={"containerStatuses": [ended]}))
+    for command in ("why", "describe"):
+        assert "db-0" in in_process(command, "db-0", "--from", scene.folder).out
+    is_overdue = time < "9"
+    assert (
+        len(json.loads(in_process("check", "-o", "json", "--from", scene.folder, status=int(is_overdue)).out)["items"])
+        == is_overdue
+    )
+
+
+def test_the_runtimes_log_as_talos_names_it_is_read(tmp_path):
+    path = write_archive(tmp_path / "r.tgz", {"logs/cri.log": b"a line\n", "logs/acri.log": b"a line\n"})
+    assert read(path).unread == ["logs/acri.log is a log of neither the kubelet nor the runtime"]

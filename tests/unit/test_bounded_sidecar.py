@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -17,6 +19,7 @@ from podthaw.kernel.sockets import read_sockets
 from podthaw.kernel.tree import LiveTree
 from podthaw.memory_limits import MIB, CgroupMemory, own_cgroup_memory
 from podthaw.rules.waiting.sleepers import Call, Sleeper
+from podthaw_sidecar.history.answers import Answers
 from podthaw_sidecar.inspection import python_stacks, samples, tool_memory
 from podthaw_sidecar.inspection.runtimes import Runtime, runtime_of
 from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed
@@ -108,6 +111,21 @@ def test_with_no_room_for_perf_an_inspection_answers_from_proc_and_says_why(tmp_
     assert "the sidecar's memory limit leaves no room for perf" in status.profile.note
 
 
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("perf"), reason="needs root and perf")
+def test_it_is_told_when_perf_drops_names_for_lack_of_memory(tmp_path, monkeypatch):
+    limit_the_sidecar(monkeypatch, 224)
+    with local_pod(
+        tmp_path, sys.executable, "-c", costly_inputs.JIT_WITH_A_HUGE_MAP, 80, stdout=subprocess.PIPE
+    ) as pod:
+        try:
+            pod.stdout.readline()
+            status = pod.inspect(1)
+        finally:
+            pod.stdout.close()
+            os.unlink(f"/tmp/perf-{pod.process.pid}.map")
+    assert "its 60 MiB of memory; raise resources.limits.memory" in status.profile.note
+
+
 @pytest.mark.parametrize(
     ("v2", "own_line"), [(True, "0::/pod/app"), (True, "0::/"), (False, "5:cpu:/other\n4:memory:/pod/app")]
 )
@@ -169,3 +187,11 @@ def test_a_pod_that_is_stuffed_is_kept_small_and_still_known():
     assert len(msgspec.json.encode(pod)) < 10_000
     assert pod.workload == "Deployment/web" and pod.container_names == {"abc": "c1999"}
     assert pod.spec.containers[-1].request("cpu") == 0.001
+
+
+def test_a_history_request_that_is_stuffed_is_kept_small():
+    answers, long = Answers(SimpleNamespace(client=None, node="n"), None, None, lambda: None), "x" * 100_000
+    spec = {"since": long, "until": long, "namespaces": [long], "nodeNames": ["n", *["x" * 253] * 49]}
+    answers.cache._store("u", {"metadata": {"name": "r", "uid": "u"}, "spec": spec})
+    [request] = answers.cache.values()
+    assert len(msgspec.json.encode(request)) < 1000 and len(request.spec.node_names) == 50

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from podthaw.api.history import MOST_POINTS, HistorySpec
 from podthaw.api.record import format_time
 from podthaw.errors import UnusableInput
 from podthaw.evidence.sources import kubelet
+from podthaw.memory_limits import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
 from podthaw.recording import archive
 from podthaw.recording.capture import add_readings, capture, keep_what_is_read
 from podthaw.recording.format import Recording, pack, unpack
@@ -22,6 +24,8 @@ from podthaw_cli.times import parse_moment
 
 if TYPE_CHECKING:
     from podthaw_cli.sources.cluster import Cluster
+
+_SPARE_BYTES = 16 * MIB  # for the sidecar to grow by meanwhile
 
 
 def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -> None:
@@ -55,7 +59,7 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
     from podthaw_cli.sources.cluster import Cluster
 
     cluster = Cluster(scope)
-    with cluster.explaining():
+    with cluster.explaining("cluster-admin"):
         cluster.client.request("GET", NODE.path(node))
         if (sidecar := cluster.sidecars().get(node)) is None:
             raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
@@ -65,6 +69,23 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
         recording.samples = [keep_what_is_read(tree) for tree in recording.samples]  # an older sidecar masks less
         add_what_the_api_says(recording, cluster, node)
     return recording
+
+
+def _within_our_cgroup() -> AbstractContextManager[None]:
+    """With --node, the samples are taken in the sidecar's container, where an OOM kill would end the sidecar too."""
+    room = COMMAND_GROWTH
+    if memory := own_cgroup_memory():
+        room = max(0, min(room, memory.limit - memory.held - _SPARE_BYTES))
+    return memory_cap(
+        room, f"the samples need more than the {room // MIB} MiB of memory that there is for them: take fewer"
+    )
+
+
+def _write(recording: Recording, path: Path) -> None:
+    if str(path) == "-":
+        archive.write_tar(pack(recording), sys.stdout.buffer)
+    else:
+        archive.write(pack(recording), path)
 
 
 def write_capture(
@@ -89,18 +110,21 @@ def write_capture(
         archive.require_free(path)
     if original is not None:
         recording = unpack(archive.read(original), str(original))
-        recording.samples = [keep_what_is_read(tree) for tree in recording.samples]
+        for number, tree in enumerate(recording.samples):  # in place, so that no second copy of all is held
+            recording.samples[number] = keep_what_is_read(tree)
         notify(*(f"Left out: {reason}." for reason in recording.unread[:20]))
+        _write(recording, path)
     elif from_node:
         history = _history_of(scope, from_node, since) if since else None
         recording = _from_node(scope, from_node, samples, interval)
         recording.history = history
+        _write(recording, path)
     else:
-        recording = Recording(capture(scope.root, samples, interval))
+        with _within_our_cgroup():
+            recording = Recording(capture(scope.root, samples, interval))
+            _write(recording, path)
     if to_stdout:
-        archive.write_tar(pack(recording), sys.stdout.buffer)
         return
-    archive.write(pack(recording), path)
     if output:
         print_document({"path": str(path), "samples": len(recording.samples)}, output)
     else:

@@ -29,6 +29,8 @@ SIDECAR_PORT = 9753
 Json = dict[str, Any]
 T = TypeVar("T")
 
+# A day inside the years 1 to 9999, so that any time zone can show them.
+_FIRST_SECOND, _LAST_SECOND = -62_135_510_400, 253_402_214_399
 _ACRONYMS = {"id": "ID", "uid": "UID", "pid": "PID"}
 
 
@@ -82,7 +84,8 @@ def keep_transition_times(new: list[Condition], old: list[Condition]) -> list[Co
 
 
 def format_time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    moment = datetime.fromtimestamp(min(max(seconds, _FIRST_SECOND), _LAST_SECOND), UTC)
+    return moment.isoformat(timespec="seconds").removesuffix("+00:00") + "Z"
 
 
 def parse_time(text: str) -> float:

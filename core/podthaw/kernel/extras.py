@@ -10,6 +10,7 @@ import psutil
 
 from podthaw.kernel import parse
 from podthaw.kernel.io_waits import Guard, IoWaitReader
+from podthaw.kernel.pod_mounts import pod_mounts
 from podthaw.kernel.threads import list_threads
 from podthaw.kernel.tree import Tree
 from podthaw.rules.samples import (
@@ -106,7 +107,7 @@ class ExtrasReader:
             by_device: dict[str, TmpfsSample] = {}
             for pid in pids:
                 with guard(pid):
-                    if (mounts := parse.mountinfo(self._tree.read(f"proc/{pid}/mountinfo", whole=True))) is None:
+                    if (mounts := pod_mounts(self._tree, f"proc/{pid}/mountinfo")) is None:
                         return None
                     by_device = dict(self._measure(pid, mounts)) | by_device
             # One that holds much more than the pod is charged for is the node's.

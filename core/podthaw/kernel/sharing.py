@@ -7,13 +7,13 @@ from functools import partial
 from podthaw.kernel import parse
 from podthaw.kernel.cgroups import CgroupReader
 from podthaw.kernel.discovery import Layout, Root, detect_layout, find_pods, list_pod
+from podthaw.kernel.pod_mounts import devices_seen_by
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.tree import Tree
 
 _SECONDS = 4
 _TRIED_THREADS = 8  # of a cgroup, since one that is exiting has no mount table
 _VOLUME = re.compile(r"/pods/([0-9a-f-]{32,36})/volume")
-_DEVICE = re.compile(rb"(?m)^\d+ \d+ (\d+:\d+) ")
 _BLOCK = "sys/devices/virtual/block"
 _pool = DeadlinePool(8)
 
@@ -24,8 +24,8 @@ def _devices_of(tree: Tree, layout: Layout, uid: str, roots: list[Root]) -> set[
         tids = reader.threads(member.path) or reader.members(member.path)
         if tids is None and tree.is_dir(member.path):
             return None
-        tables = (tree.read(f"proc/{tid}/mountinfo", whole=True) for tid in (tids or [])[:_TRIED_THREADS])
-        devices |= set(map(bytes.decode, _DEVICE.findall(next(filter(None, tables), b""))))
+        seen = (devices_seen_by(tree, tid) for tid in (tids or [])[:_TRIED_THREADS])
+        devices |= next(filter(None, seen), set())
     return devices if pod.whole else None
 
 

@@ -11,6 +11,7 @@ from podthaw.kernel.discovery import PodCgroups, detect_layout, find_pods, list_
 from podthaw.kernel.helpers import read_helpers
 from podthaw.kernel.load import read_load
 from podthaw.kernel.members import TaskLister
+from podthaw.kernel.pod_mounts import pod_mounts
 from podthaw.kernel.pool import DeadlinePool
 from podthaw.kernel.scan import scan_processes
 from podthaw.kernel.services import read_services
@@ -205,7 +206,7 @@ class StateReader:
         own_fuse: list[Mount] = []  # a pod can mount one that the node does not see, and its connection can be aborted
         for task in sorted(state.tasks, key=lambda t: (t.status.state != "D", t.tid != t.pid))[:8]:
             paths = (f"proc/{task.pid}/mountinfo", f"proc/{task.pid}/task/{task.tid}/mountinfo")
-            seen = next(filter(None, (parse.mountinfo(self._proc.read(path, whole=True)) for path in paths)), [])
+            seen = next(filter(None, (pod_mounts(self._proc, path) for path in paths)), [])
             devices |= {mount.device for mount in seen}
             own_fuse += [mount for mount in seen if mount.type.startswith("fuse")]
             state.node_devices |= {mount.device for mount in seen if mount.root.endswith("/etc-hosts")}

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -180,20 +181,23 @@ class PollingTree(LiveTree):
 
 
 class MemoryTree(Tree):
+    """Its paths are interned, since all samples of a recording have the same ones."""
+
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
         self.folders: defaultdict[str, set[str]] = defaultdict(set)
 
     def add_folder(self, path: str) -> None:
-        self.folders[path]
+        self.folders[sys.intern(path)]
         while path:
             path, _, name = path.rpartition("/")
+            path, name = sys.intern(path), sys.intern(name)
             if name in self.folders[path]:
                 break
             self.folders[path].add(name)
 
     def add_file(self, path: str, data: bytes) -> None:
-        self.files[path] = data
+        self.files[sys.intern(path)] = data
         self.add_folder(path.rpartition("/")[0])
 
     def read(self, path: str, whole: bool = False) -> bytes | None:

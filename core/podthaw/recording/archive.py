@@ -242,6 +242,7 @@ def write_tar(entries: Mapping[str, bytes | None], file: BinaryIO) -> None:
             member.type, member.mode = (tarfile.DIRTYPE, 0o755) if data is None else (tarfile.REGTYPE, 0o644)
             member.size = len(data or b"")
             archive.addfile(member, io.BytesIO(data or b""))
+            archive.members.clear()  # type: ignore[attr-defined]
 
 
 def require_free(path: Path) -> None:

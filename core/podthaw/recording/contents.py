@@ -25,7 +25,7 @@ _GZIP_FORMAT = 31  # as zlib's `wbits`
 # A sample's file, as the folder that holds the samples, the sample's number and the path: node1/0/proc/uptime
 SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
 _LOG = re.compile(r"(?:\.log(?:\.[\w.-]+)?|(?:^|/)logs\.txt)$")
-_DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$")
+_DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$|(?:^|/)cri\.log$")
 
 
 class Skipped(NamedTuple):

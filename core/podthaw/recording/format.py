@@ -1,7 +1,6 @@
 """A recording: samples of a node's kernel files, and optionally what the API said. See docs/recordings.md."""
 
 import json
-import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -75,7 +74,7 @@ def _samples(entries: Contents) -> tuple[str, list[MemoryTree]]:
             continue
         trees = found.setdefault(match[1], {})
         tree = trees.get(int(match[2])) or trees.setdefault(int(match[2]), MemoryTree())
-        path = sys.intern(match[3])  # the samples have the same paths
+        path = match[3]
         if data is None:
             tree.add_folder(path)
         elif path.startswith(f"{FOLDER}/") and (excess := _NODE_JSON.excess(data)):

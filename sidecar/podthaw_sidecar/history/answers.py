@@ -14,6 +14,7 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.watch_cache import WatchCache
 from podthaw.rules.history.model import Report
 from podthaw.rules.history.transport import to_parts
+from podthaw.rules.text import clip
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.history.keeper import Unavailable
 from podthaw_sidecar.history.reading import Question, read
@@ -24,6 +25,7 @@ from podthaw_sidecar.publishing.pods import published_usage
 log = logging.getLogger(__name__)
 
 _STORE_SECONDS = 25
+_LONGEST_TEXT = 64  # of a time or a namespace's name
 _ANSWERS_PER_SECOND = 200  # in the whole cluster, to one request
 # What one namespace may cause in the long run: writes in the whole cluster, and this node's time.
 _WRITES_PER_SECOND, _TIME_SHARE = 20, 0.1
@@ -41,7 +43,15 @@ class Answers:
 
     def _for_this_node(self, document: Json) -> HistoryRequest | None:
         request = from_json(document, HistoryRequest)
-        return request if self._context.node in (request.spec.node_names or [self._context.node]) else None
+        spec, node = request.spec, self._context.node
+        if spec.node_names and node not in spec.node_names:
+            return None
+        # Any tenant can make a request, and every sidecar holds it. A text that is cut was invalid, and stays so.
+        spec.node_names = [node] * len(spec.node_names)  # only their number is used
+        spec.since = spec.since and clip(spec.since, _LONGEST_TEXT)
+        spec.until = spec.until and clip(spec.until, _LONGEST_TEXT)
+        spec.namespaces = [clip(name, _LONGEST_TEXT) for name in spec.namespaces]
+        return request
 
     def step(self) -> None:
         context = self._context
