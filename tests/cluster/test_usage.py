@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -173,7 +174,9 @@ def test_writes_keep_to_the_budget_and_a_hot_pod_still_shows(world, kube):
 
 def test_an_inspection_sees_only_its_own_namespace_falls_back_to_proc_and_expires(world, kube):
     world.start_operator()
-    node = world.node("v2", env={"PATH": os.devnull})
+    (without_perf := world.folder / "bin").mkdir()
+    (without_perf / "openssl").symlink_to(shutil.which("openssl"))
+    node = world.node("v2", env={"PATH": str(without_perf)})
     workload = node.run("pod")
     until(lambda: kube.usage(workload.pod))
     result = kube.cli("inspect", "-n", world.namespace, "pod", "--seconds=1")
