@@ -27,6 +27,8 @@ def test_the_operator_refuses_while_a_switch_is_off(world, kube):
 
 
 def test_the_sidecar_refuses_by_itself_whatever_its_config_map_says(world, kube):
+    forget_settings = ("delete", "configmap", SETTINGS_NAME, "-n", NAMESPACE, "--ignore-not-found")
+    kube.kubectl(*forget_settings)
     node = world.node()
     node.run("pod")
 
@@ -37,10 +39,17 @@ def test_the_sidecar_refuses_by_itself_whatever_its_config_map_says(world, kube)
         name = kube.create(INSPECTION, request)["metadata"]["name"]
         return until(lambda: dig(s := dig(kube.get(INSPECTION, name, world.namespace), "status"), "verdict") and s)
 
-    forged = {"config": {"inspection": {"enabled": True, "arguments": True}}}
-    metadata = {"name": SETTINGS_NAME, "namespace": NAMESPACE}
-    kube.apply(CONFIG_MAP, CONFIG_MAP.document(metadata, data={SETTINGS_KEY: json.dumps(forged)}))
+    def write_settings(**config):
+        metadata = {"name": SETTINGS_NAME, "namespace": NAMESPACE}
+        kube.apply(CONFIG_MAP, CONFIG_MAP.document(metadata, data={SETTINGS_KEY: json.dumps({"config": config})}))
+
     try:
+        kube.configure()
+        assert "no settings" in inspect()["verdict"]
+        write_settings(remediation={"mode": "Off"})  # the mode that podthaw was installed with
+        until(lambda: "mode is Off" in inspect()["verdict"], 20)
+
+        write_settings(inspection={"enabled": True, "arguments": True})
         kube.configure(remediation={"mode": "DryRun"})
         allowed = until(lambda: (status := inspect())["phase"] == "Succeeded" and status)
         assert dig(allowed, "usage.processes.0.command") == "sleep" and not dig(allowed, "usage.processes.0.arguments")
@@ -51,7 +60,7 @@ def test_the_sidecar_refuses_by_itself_whatever_its_config_map_says(world, kube)
         kube.configure(inspection={"arguments": True})
         assert dig(inspect(), "usage.processes.0.arguments") == ["sleep", "600"]
     finally:
-        kube.kubectl("delete", "configmap", SETTINGS_NAME, "-n", NAMESPACE)
+        kube.kubectl(*forget_settings)
 
 
 @pytest.mark.slow

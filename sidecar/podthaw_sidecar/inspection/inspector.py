@@ -57,8 +57,12 @@ class Inspector:
             self._inspect(queue[0])
 
     def _inspect(self, request: PodInspection) -> None:
-        # Read afresh, and not from the settings: those can be late, and the operator's token can write them.
-        config = config_of(self._context.client.get(CONFIG, CONFIG_NAME))
+        if not self._context.configured:
+            self._fail(request, "the sidecar has no settings yet: try again, or run podthaw status")
+            return
+        # The settings can be late, and the operator's token can write them. So they give only the installed mode.
+        installed_mode = self._context.settings.config.remediation.mode
+        config = config_of(self._context.client.get(CONFIG, CONFIG_NAME), installed_mode)
         if reason := why_turned_off(config):
             self._fail(request, reason)
             return
