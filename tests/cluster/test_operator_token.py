@@ -1,6 +1,7 @@
 """What the operator's token can and cannot write. Each attempt is a dry run."""
 
 import copy
+import re
 
 import pytest
 
@@ -16,6 +17,8 @@ NAME = "podthaw-sidecar"
 POD_SPEC = "spec.template.spec"
 CONTAINER = f"{POD_SPEC}.containers.0"
 SHELL = {"exec": {"command": ["sh"]}}
+# The API server itself refuses a change of owner, before the policy sees it.
+REFUSAL = re.compile("the podthaw operator may|cannot set an ownerRef")
 OTHER = {"name": "other", "image": "other"}
 
 
@@ -115,7 +118,7 @@ def test_it_can_write_only_the_sidecars_daemon_set(operator, kube):
 
     def admitted(attempt):
         answers = [(change, attempt(changed(own, *change))) for change in FORBIDDEN]
-        return [(change, answer) for change, answer in answers if "the podthaw operator may" not in answer]
+        return [(change, answer) for change, answer in answers if not REFUSAL.search(answer)]
 
     assert admitted(lambda document: try_create(operator, DAEMON_SET, document)) == []
     operator.create(DAEMON_SET, own)
@@ -143,6 +146,13 @@ def test_it_can_follow_every_setting_and_keep_what_others_put_on_the_object(oper
         assert not try_update(operator, changed(document, "spec.template.metadata.annotations", {"a": "b"}))
     finally:
         kube.merge(DAEMON_SET, NAME, NAMESPACE, {"metadata": {"finalizers": None}})
+
+
+def test_an_earlier_operator_with_no_history_is_admitted(operator, kube):
+    document = wanted(kube)
+    for path, kept in ((f"{POD_SPEC}.volumes", 2), (f"{CONTAINER}.volumeMounts", 2), (f"{CONTAINER}.env", 1)):
+        document = changed(document, path, dig(document, path)[:kept])
+    assert not try_create(operator, DAEMON_SET, document)
 
 
 def test_a_podthawconfig_pins_the_image_and_the_host_path(operator, kube):

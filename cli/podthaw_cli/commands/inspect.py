@@ -28,7 +28,7 @@ _FORMATS: dict[str, Callable[[list[Stack], str], bytes]] = {
 def _run(cluster: Cluster, pod: str, seconds: int, timeout: int) -> PodInspection:
     metadata = {"generateName": f"{pod[:50].rstrip('.-')}-", "namespace": cluster.namespace}
     deadline = time.monotonic() + timeout
-    with cluster.explaining():
+    with cluster.explaining("podthaw-inspect"):
         request = INSPECTION.document(metadata, spec=InspectionSpec(pod, seconds))
         inspection = from_json(
             cluster.client.request("POST", INSPECTION.path(namespace=cluster.namespace), request), PodInspection
