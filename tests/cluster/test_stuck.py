@@ -152,6 +152,23 @@ def test_a_forged_request_kills_nothing(world, kube):
     assert healthy.alive and victim.alive and stuck.alive
 
 
+def test_a_sidecar_that_was_installed_in_the_mode_off_refuses_a_request_by_itself(world, kube):
+    world.start_operator(env={"PODTHAW_DEFAULT_MODE": "Off"})
+    stuck = world.node().run_stuck("stuck")
+    record = kube.record_with(stuck.pod, "status.diagnosis.cause", "Frozen")
+    world.operator.stop()
+    request = {
+        "id": "forged",
+        "action": "KillAndThaw",
+        "dryRun": False,
+        "evidenceID": dig(kube.record(stuck.pod), "status.evidence.id"),
+        "expiresAt": format_time(time.time() + 60),
+    }
+    kube.merge(STUCK_POD, record["metadata"]["name"], None, {"spec": {"request": request}})
+    record = kube.record_with(stuck.pod, "status.actions.0.outcome", "Refused", 20)
+    assert "remediation.mode is Off" in dig(record, "status.actions.0.detail") and stuck.alive
+
+
 @pytest.mark.parametrize("wrong", [{"podName": "other"}, {"nodeName": "elsewhere"}])
 def test_a_record_that_misnames_a_stuck_pod_is_replaced(world, kube, wrong):
     pod = world.create_pod("held", "here")

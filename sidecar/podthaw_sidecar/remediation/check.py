@@ -38,7 +38,7 @@ class Refusal(NamedTuple):
 class RequestCheck:
     def __init__(self, context: Context, pods: LocalPods, observer: Observer) -> None:
         self._client, self._node, self._pods, self._observer = context.client, context.node, pods, observer
-        self._limiter = ActionLimiter()
+        self._context, self._limiter = context, ActionLimiter()
 
     def check(self, record: StuckPod, request: Request, evidence: Evidence) -> Refusal | Permit:
         """`evidence` is what this sidecar has just seen. A permit counts against the node's limit."""
@@ -61,8 +61,9 @@ class RequestCheck:
         pod = read_pod(client, spec)
         if (pod and pod.spec.node_name != self._node) or (pod is None and not (approval and self._is_orphan(spec))):
             return Refusal("No pod with this name and UID is on this node.")
+        installed_mode = self._context.settings.config.remediation.mode
         try:
-            config = config_of(client.get(CONFIG, CONFIG_NAME)).remediation
+            config = config_of(client.get(CONFIG, CONFIG_NAME), installed_mode).remediation
         except msgspec.ValidationError as error:
             return Refusal(f"This sidecar is older than the configuration, and cannot read it: {error}.")
         known, case = pod or self._pods.last_known(spec.pod_uid), self._case(pod, evidence)
