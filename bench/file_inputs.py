@@ -114,7 +114,7 @@ ROWS = (
         "A huge number in `history.json`",
         _history(lambda data: data.replace(b"2147483648", b"9" * 400), pods=1),
         "recommend",
-        "no history",
+        "out of range",
     ),
     Row("A lone surrogate in a pod's name", _one("pods.json", lambda: _POD % b"db-\\ud800"), "why -o yaml"),
     Row("A kubelet log line of 1.9 MB", _log("x"), "why"),

@@ -153,6 +153,7 @@ def test_a_history_with_an_absurd_number_is_named_as_lost(tmp_path, old, new):
     assert old in history
     path = write_archive(tmp_path / "r.tgz", {"history.json": history.replace(old, new)})
     assert "history.json cannot be read: it has a " in in_process("top", "--from", path).err
+    assert "history.json cannot be read: it has a " in in_process("recommend", "--from", path, status=2).err
 
 
 @pytest.mark.parametrize("output", ["json", "yaml", "wide"])
@@ -186,3 +187,12 @@ def test_a_time_at_either_end_of_the_calendar(scene, time):
 def test_the_runtimes_log_as_talos_names_it_is_read(tmp_path):
     path = write_archive(tmp_path / "r.tgz", {"logs/cri.log": b"a line\n", "logs/acri.log": b"a line\n"})
     assert read(path).unread == ["logs/acri.log is a log of neither the kubelet nor the runtime"]
+
+
+def test_a_stat_file_of_another_process_counts_as_unread(scene):
+    for _, node, _, app in scene.samples():
+        app.set_pids(7, 8)
+        node.process(7)
+        node.process(8)
+        put(node.root / "proc/7/stat", (node.root / "proc/7/stat").read_text().replace("7", "9", 1))
+    assert [process["pid"] for process in scene.usage()["processes"]] == [8]

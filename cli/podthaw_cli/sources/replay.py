@@ -137,6 +137,8 @@ class Replay:
         return [leak for leak in leaks if self.namespace is None or leak.namespace in (None, self.namespace)]
 
     def past(self, spec: HistorySpec) -> Answers:
+        if self.recording.history_problem:
+            raise NoHistory(self.recording.history_problem)
         if self.recording.history is None:
             raise NoHistory(f"there is no history {self.where}: it takes a cluster, or podthaw capture --node --since")
         now = self.now() or 0

@@ -181,6 +181,8 @@ class ProcessReader:
                 if data and before and data == raw and not (thorough or before.threads):
                     sample = before
                 elif data and (stat := before.stat if before and data == raw else parse.stat(data, tree.page_size)):
+                    if stat.pid != pid:  # in a recording that was put together by hand
+                        continue
                     if before and before.stat.start_ticks != stat.start_ticks:
                         before = None
                         self._watches.pop(pid, None)

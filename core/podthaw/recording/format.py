@@ -45,6 +45,7 @@ class Recording(Struct):
     unread: list[str] = []  # the files that were not understood, each with the reason
     history: list[Report] | None = None
     incomplete: list[str] = []  # those of `unread` from which objects were lost, so that there may be more pods
+    history_problem: str | None = None  # why its history.json was left out
 
     @property
     def boot_time(self) -> int | None:
@@ -126,7 +127,8 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> No
             try:
                 recording.history = transport.decode(as_utf8(data, transport.LIMITS.max_bytes))
             except transport.Unreadable as error:
-                found.incomplete.append(f"{_HISTORY} cannot be read: {first_line(error)}")
+                recording.history_problem = f"{_HISTORY} cannot be read: {first_line(error)}"
+                found.incomplete.append(recording.history_problem)
         else:
             found.add(own_name, data, NAMED.get(own_name))
     recording.pods = None if found.pods is None else list(found.pods.values())
