@@ -151,7 +151,9 @@ def test_a_reader_that_runs_out_of_memory_does_not_pass_for_one_that_hangs():
 def test_a_history_with_an_absurd_number_is_named_as_lost(tmp_path, old, new):
     history = transport.encode([costly_inputs.largest_report(pods=1)])
     assert old in history
-    path = write_archive(tmp_path / "r.tgz", {"history.json": history.replace(old, new)})
+    path = write_archive(
+        tmp_path / "r.tgz", {"history.json": history.replace(old, new), "0/proc/stat": b"btime 1767600000\n"}
+    )
     assert "history.json cannot be read: it has a " in in_process("top", "--from", path).err
     assert "history.json cannot be read: it has a " in in_process("recommend", "--from", path, status=2).err
 
