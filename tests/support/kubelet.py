@@ -63,7 +63,7 @@ class Kubelets:
             return self._report(pod, "Failed" if result.returncode else "Succeeded", {"terminated": ended})
         if container["name"] == "operator":
             self.plane.home = pod["metadata"]["namespace"]
-            env = {variable["name"]: variable["value"] for variable in container["env"] if "value" in variable}
+            env = {variable["name"]: variable["value"] for variable in container.get("env", ()) if "value" in variable}
             self._operators[pod["metadata"]["uid"]] = self.plane.operator(env=env)
         return self._report(pod, "Running", {"running": {}})
 
