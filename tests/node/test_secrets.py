@@ -33,7 +33,7 @@ def test_the_password_of_a_mount_is_written_nowhere_and_its_remedy_works(lab, ku
     written = {
         "recording": gzip.decompress((tmp_path / "node.tar.gz").read_bytes()).decode(errors="replace"),
         "why": kube.cli("why", "-n", lab.namespace).stdout,
-        "replay": kube.cli("why", "-n", lab.namespace, "--from", tmp_path / "node.tar.gz").stdout,
+        "replay": kube.cli("why", "ftp", "-n", lab.namespace, "--from", tmp_path / "node.tar.gz").stdout,
     }
     assert [name for name, text in written.items() if "ftp://***@" not in text] == []
 
