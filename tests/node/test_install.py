@@ -49,8 +49,10 @@ def test_uninstalling_leaves_nothing_even_with_a_stuck_pod(own_shell, kube):
     kube.record_with(pod, "status.diagnosis.cause", "Finalizer")
     try:
         until(lambda: own_shell.sh("ls /var/lib/podthaw/history.db", check=False))
+        cgroup_options = own_shell.sh("findmnt -no OPTIONS /sys/fs/cgroup")
         told = kube.cli("uninstall", "--yes").stdout
         print(told)
+        assert own_shell.sh("findmnt -no OPTIONS /sys/fs/cgroup") == cgroup_options
         assert "its history is deleted on" in told and not own_shell.sh("ls -d /var/lib/podthaw", check=False)
         kinds = set(kube.kubectl("api-resources", "--verbs=list", "-o", "name").split()) - {
             "events",

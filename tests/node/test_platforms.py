@@ -50,7 +50,7 @@ def test_a_runtime_is_restarted_by_the_unit_that_its_cgroup_names(lab, kube):
     assert lab.sh(f"systemctl is-active {UNIT} containerd", check=False).split() == ["active", "inactive"]
 
 
-def test_the_command_for_a_node_with_no_shell_runs_among_the_nodes_mounts(lab, kube):
+def test_the_command_for_a_node_with_no_shell_runs_among_the_nodes_mounts(lab, kube, cgroup_options_restored):
     """The lab's node has a shell too, so this shows the quoting and the namespace."""
     command = from_a_pod(f"echo 'a b' $(readlink /proc/self/ns/mnt) > {FILES}/seen", lab.name)
     lab.undo.append(f"rm -f {FILES}/seen")

@@ -39,6 +39,8 @@ class CleanupPods:
             "imagePullPolicy": "IfNotPresent",
             "command": ["python3", "-c", inspect.getsource(node_cleanup), "/proc/1/root", *folders],
             "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
+            # Over the runtime's own cgroup mount, which for a privileged container would reset the node's mount options.
+            "volumeMounts": [{"name": "cgroup", "mountPath": "/sys/fs/cgroup"}],
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
         self._spec = {key: like[key] for key in ("imagePullSecrets", "priorityClassName") if key in like} | {
@@ -48,6 +50,7 @@ class CleanupPods:
             "terminationGracePeriodSeconds": 0,
             "tolerations": [{"operator": "Exists"}],
             "containers": [container],
+            "volumes": [{"name": "cgroup", "hostPath": {"path": "/sys/fs/cgroup", "type": "Directory"}}],
         }
 
     def create(self, node: str, dry_run: bool = False) -> str:
