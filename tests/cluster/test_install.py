@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from podthaw.api.kinds import CONFIG, CONFIG_MAP, CRD, DAEMON_SET, DEPLOYMENT, NAMESPACES, NODE_USAGE, POD
+from podthaw.api.kinds import CONFIG, CONFIG_MAP, CRD, DAEMON_SET, DEPLOYMENT, LEASE, NAMESPACES, NODE_USAGE, POD
 from podthaw.api.record import NAMESPACE
 from podthaw_sidecar.history import store
 from scripts import tools
@@ -68,7 +68,9 @@ def test_an_upgrade_keeps_the_image_and_the_mode_and_a_bad_image_breaks_nothing(
 
     kube.configure(intervals={"sampleSeconds": 2})  # which names no mode
     assert until(lambda: dig(kube.get(CONFIG, "default"), "status.mode")) == "DryRun"
+    kube.merge(LEASE, "podthaw-operator", NAMESPACE, {"spec": {"holderIdentity": "podthaw-operator-gone_0"}})
     assert "That is the image that it had" in kube.cli("install").stdout and images(kube) == [IMAGE, IMAGE]
+    assert dig(kube.get(LEASE, "podthaw-operator", NAMESPACE), "spec.holderIdentity") != "podthaw-operator-gone_0"
 
     failed = kube.cli("install", "--image", MISSING_IMAGE, status=1).stdout
     assert f"cannot get {MISSING_IMAGE}" in failed

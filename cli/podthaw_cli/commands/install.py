@@ -3,6 +3,7 @@
 import time
 
 from podthaw.api.config import CONFIG_NAME, config_of
+from podthaw.api.health import OPERATOR_LEASE
 from podthaw.api.installation import (
     DEFAULT_MODE_VARIABLE,
     OPERATOR_NAME,
@@ -10,7 +11,7 @@ from podthaw.api.installation import (
     is_rolled_out,
     operator_container,
 )
-from podthaw.api.kinds import CONFIG, DAEMON_SET, DEPLOYMENT, POD
+from podthaw.api.kinds import CONFIG, DAEMON_SET, DEPLOYMENT, LEASE, POD
 from podthaw.api.record import Json
 from podthaw.errors import UnusableInput
 from podthaw.rules.text import count
@@ -53,10 +54,20 @@ def _image_failure(cluster: Cluster, image: str) -> str | None:
     return None
 
 
+def _old_operator_holds_the_lease(cluster: Cluster) -> bool:
+    """Until it has expired, the DaemonSet is as the old operator made it, and may have to be rolled out again."""
+    lease = cluster.client.get(LEASE, OPERATOR_LEASE, cluster.home)
+    identity = lease["spec"].get("holderIdentity", "") if lease else ""
+    holder = identity.partition("_")[0]  # its pod's name
+    return holder.startswith(f"{OPERATOR_NAME}-") and cluster.client.get(POD, holder, cluster.home) is None
+
+
 def _what_is_pending(cluster: Cluster, sidecar_image: str) -> str | None:
     deployment = cluster.client.request("GET", DEPLOYMENT.path(OPERATOR_NAME, cluster.home))
     if not (is_rolled_out(deployment) and deployment["status"].get("readyReplicas")):
         return "the operator is not ready"
+    if _old_operator_holds_the_lease(cluster):
+        return "the new operator has not taken over"
     daemon_set = cluster.client.get(DAEMON_SET, SIDECAR_NAME, cluster.home)
     if daemon_set is None or daemon_set["spec"]["template"]["spec"]["containers"][0]["image"] != sidecar_image:
         return "the operator has not deployed the sidecars"
@@ -70,9 +81,17 @@ def _what_is_pending(cluster: Cluster, sidecar_image: str) -> str | None:
     return None if done == desired else f"{done} of {count(desired, 'sidecar')} are up to date and ready"
 
 
+def _what_stays_pending(cluster: Cluster, sidecar_image: str) -> str | None:
+    """Looks twice, since an operator changes the DaemonSet a moment after it has taken over."""
+    if pending := _what_is_pending(cluster, sidecar_image):
+        return pending
+    time.sleep(2)
+    return _what_is_pending(cluster, sidecar_image)
+
+
 def _wait(cluster: Cluster, image: str, sidecar_image: str, timeout: int) -> int:
     deadline, told = time.monotonic() + timeout, None
-    while pending := _what_is_pending(cluster, sidecar_image):
+    while pending := _what_stays_pending(cluster, sidecar_image):
         if failure := _image_failure(cluster, image):
             say(f"The operator's node cannot get {image}: {failure}")
             say("What was running goes on. Push or load the image, or install again with another --image.")
