@@ -4,8 +4,8 @@ import random
 import time
 from dataclasses import dataclass, field
 
-from podthaw.api.config import Settings
-from podthaw.api.kinds import HISTORY_ANSWER, INSPECTION, NODE, STUCK_POD, Kind
+from podthaw.api.config import CONFIG_NAME, ConfigSpec, Settings, config_of
+from podthaw.api.kinds import CONFIG, HISTORY_ANSWER, INSPECTION, NODE, STUCK_POD, Kind
 from podthaw.api.pods import Pod
 from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
@@ -42,6 +42,13 @@ class Context:
     @property
     def boot_time(self) -> float:
         return self.client.now() - clock()
+
+    def read_config(self) -> ConfigSpec:
+        """The PodthawConfig as it is now, for a check that must not rest on the operator.
+
+        The settings can be late, and the operator's token can write them. So they give only the installed mode.
+        """
+        return config_of(self.client.get(CONFIG, CONFIG_NAME), self.settings.config.remediation.mode)
 
     def configure(self, settings: Settings) -> None:
         self.settings, self.sampler.intervals = settings, settings.config.intervals

@@ -43,6 +43,12 @@ def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -
     add_readings(recording.samples[-1], kubelet.SOURCE, cluster.kubelet_waits(node))
 
 
+def _strip_samples(recording: Recording) -> None:
+    """In place, so that no second copy of them all is held."""
+    for number, tree in enumerate(recording.samples):
+        recording.samples[number] = keep_what_is_read(tree)
+
+
 def _history_of(scope: Scope, node: str, since: str) -> list[Report]:
     from podthaw_cli.sources.cluster import Cluster
 
@@ -66,7 +72,7 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
         command = ["podthaw", "capture", "-", f"--samples={samples}", f"--interval={interval}"]
         packed = kubectl(scope, "exec", "-n", cluster.home, sidecar, "--", *command, purpose=f"record {node}")
         recording = unpack(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
-        recording.samples = [keep_what_is_read(tree) for tree in recording.samples]  # an older sidecar masks less
+        _strip_samples(recording)  # an older sidecar masks less
         add_what_the_api_says(recording, cluster, node)
     return recording
 
@@ -110,8 +116,7 @@ def write_capture(
         archive.require_free(path)
     if original is not None:
         recording = unpack(archive.read(original), str(original))
-        for number, tree in enumerate(recording.samples):  # in place, so that no second copy of all is held
-            recording.samples[number] = keep_what_is_read(tree)
+        _strip_samples(recording)
         notify(*(f"Left out: {reason}." for reason in recording.unread[:20]))
         _write(recording, path)
     elif from_node:

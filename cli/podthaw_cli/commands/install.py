@@ -1,8 +1,9 @@
 """`podthaw install`, which also upgrades."""
 
 import time
+from typing import cast
 
-from podthaw.api.config import CONFIG_NAME, config_of
+from podthaw.api.config import CONFIG_NAME, Mode, config_of
 from podthaw.api.health import OPERATOR_LEASE
 from podthaw.api.installation import (
     DEFAULT_MODE_VARIABLE,
@@ -134,11 +135,11 @@ def run_install(scope: Scope, image: str | None, mode: str | None, pull_secrets:
         kubectl(scope, "apply", "-f", "-", stdin=manifest, purpose="install podthaw")
         kubectl(scope, "delete", "--ignore-not-found", "-f", "-", stdin=as_manifest(RETIRED), purpose="upgrade podthaw")
 
-        spec = (resource or {}).get("spec", {})
-        in_force = spec.get("remediation", {}).get("mode") or default_mode or "Safe"
+        config = config_of(resource, cast(Mode, default_mode or "Safe"))
+        in_force = config.remediation.mode
         say(f"podthaw is applied to the namespace {cluster.home}, with the image {image} and the mode {in_force}.")
         if before and image == before.image:
             say("That is the image that it had. To run another build, give its own tag to --image.")
-        if own_image := config_of(resource).image:
+        if own_image := config.image:
             say(f"The sidecars keep {own_image}, which spec.image of the PodthawConfig names.")
         return _wait(cluster, image, own_image or image, timeout) if timeout else 0

@@ -76,7 +76,7 @@ def _nodes_with_history(cluster: Cluster, daemon_set: Json | None) -> dict[str, 
     selector = daemon_set["spec"]["template"]["spec"]["nodeSelector"] if daemon_set else {}
     selector = {key: value for key, value in selector.items() if not key.startswith(GROUP)}
     had_a_sidecar = set()
-    if client.get(CRD, f"{NODE_USAGE.plural}.{GROUP}"):
+    if client.get(CRD, NODE_USAGE.crd_name):
         had_a_sidecar = {usage["metadata"]["name"] for usage in client.items(NODE_USAGE, metadata_only=True)}
     nodes = {}
     for document in client.items(NODE):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from podthaw.api.health import Health
 from podthaw.api.history import HistorySpec
+from podthaw.api.installation import SIDECAR_NAME
 from podthaw.api.kinds import (
     CLUSTER_ROLE_BINDING,
     EVENT,
@@ -126,7 +127,7 @@ class Cluster:
         """podthaw's namespace, from an object that no tenant can forge. The default for whoever may not read that."""
         if HOME_VARIABLE in os.environ:
             return self.client.home
-        binding = if_allowed(lambda: self.client.get(CLUSTER_ROLE_BINDING, "podthaw-sidecar"))
+        binding = if_allowed(lambda: self.client.get(CLUSTER_ROLE_BINDING, SIDECAR_NAME))
         subjects = (binding or {}).get("subjects", ())
         return next((s["namespace"] for s in subjects if "namespace" in s), self.client.home)
 

@@ -1,7 +1,6 @@
 """StuckPods and PodReleases in the cluster. The role podthaw-release is enough for all of it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -26,10 +25,8 @@ class Releases:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self._client = cluster, cluster.client
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        with self.cluster.explaining("podthaw-release"):
-            yield
+    def _explaining(self) -> AbstractContextManager[None]:
+        return self.cluster.explaining("podthaw-release")
 
     @cached_property
     def _user(self) -> str:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from podthaw.api.record import API_VERSION, Json, Record, to_json
+from podthaw.api.record import API_VERSION, GROUP, Json, Record, to_json
 
 
 class Kind(NamedTuple):
@@ -13,6 +13,11 @@ class Kind(NamedTuple):
     @property
     def plural(self) -> str:
         return self.name.lower() + "s"
+
+    @property
+    def crd_name(self) -> str:
+        """Only for podthaw's own kinds."""
+        return f"{self.plural}.{GROUP}"
 
     def path(self, name: str | None = None, namespace: str | None = None) -> str:
         parts = ["/apis" if "/" in self.api_version else "/api", self.api_version]

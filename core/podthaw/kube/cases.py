@@ -35,10 +35,6 @@ def read_node(client: Client, name: str | None) -> NodeFacts:
     return found or NodeFacts(NodeState.UNKNOWN)
 
 
-def read_node_state(client: Client, name: str | None) -> NodeState:
-    return read_node(client, name).state
-
-
 def read_all_facts(objects: LiveObjects, pod: Pod, events: list[Event]) -> ApiFacts:
     """With the dry run, for a caller that can wait for a slow webhook."""
     facts = read_facts(pod, objects, any(map(tells_of_stopping, events)))

@@ -18,6 +18,7 @@ from podthaw.api.kinds import CONFIG, EVENT, LEASE, NODE, NODE_USAGE, POD, Kind
 from podthaw.api.record import SIDECAR_SELECTOR, Json, from_json, parse_time
 from podthaw.api.usage import NodeStatus
 from podthaw.kube.client import ApiError, Client
+from podthaw.kube.rights import if_allowed
 from podthaw.rules.health import ComponentStatus, NodeFacts, SidecarPod, operator_status, sidecar_status
 
 
@@ -70,11 +71,8 @@ class HealthReader:
             self.forbidden.append(kind.plural)
 
     def operator(self) -> ComponentStatus:
-        try:
-            lease = self._client.get(LEASE, OPERATOR_LEASE, self._home) or {"metadata": {}}
-        except ApiError as error:
-            if error.status != 403:
-                raise
+        lease = if_allowed(lambda: self._client.get(LEASE, OPERATOR_LEASE, self._home) or {"metadata": {}})
+        if lease is None:
             problem = HealthProblem("NotChecked", "You may not read its Lease: ask for the role podthaw-view.")
             return ComponentStatus("operator", Health.UNKNOWN, problems=[problem])
         try:

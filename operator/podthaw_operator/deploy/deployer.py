@@ -18,7 +18,7 @@ from podthaw.api.config import (
 )
 from podthaw.api.installation import DEFAULT_MODE_VARIABLE, OPERATOR_NAME, SIDECAR_NAME, has_old_pods, is_rolled_out
 from podthaw.api.kinds import CONFIG, CONFIG_MAP, CRD, DAEMON_SET, DEPLOYMENT, NAMESPACES, Kind
-from podthaw.api.record import GROUP, SIDECAR_LABELS, Json
+from podthaw.api.record import SIDECAR_LABELS, Json
 from podthaw.errors import UnusableInput
 from podthaw.kube.client import ApiError
 from podthaw_operator.context import Context
@@ -82,7 +82,7 @@ class Deployer:
         parts = (
             (NAMESPACES, client.home, None),
             (DEPLOYMENT, OPERATOR_NAME, client.home),
-            (CRD, f"{CONFIG.plural}.{GROUP}", None),
+            (CRD, CONFIG.crd_name, None),
         )
         found = (client.get(*part) for part in parts)
         return any(document is None or "deletionTimestamp" in document["metadata"] for document in found)

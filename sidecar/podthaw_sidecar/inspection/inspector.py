@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from podthaw.api.config import CONFIG_NAME, InspectionSettings, config_of
+from podthaw.api.config import InspectionSettings
 from podthaw.api.inspection import (
     ARGUMENTS_ANNOTATION,
     JVMS_ANNOTATION,
@@ -13,7 +13,7 @@ from podthaw.api.inspection import (
     PodInspection,
     why_turned_off,
 )
-from podthaw.api.kinds import CONFIG, INSPECTION, NAMESPACES
+from podthaw.api.kinds import INSPECTION, NAMESPACES
 from podthaw.api.pods import Pod
 from podthaw.api.record import Json, from_json, to_json
 from podthaw.kernel import parse
@@ -60,9 +60,7 @@ class Inspector:
         if not self._context.configured:
             self._fail(request, "the sidecar has no settings yet: try again, or run podthaw status")
             return
-        # The settings can be late, and the operator's token can write them. So they give only the installed mode.
-        installed_mode = self._context.settings.config.remediation.mode
-        config = config_of(self._context.client.get(CONFIG, CONFIG_NAME), installed_mode)
+        config = self._context.read_config()
         if reason := why_turned_off(config):
             self._fail(request, reason)
             return

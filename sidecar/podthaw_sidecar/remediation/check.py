@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from podthaw.api.config import CONFIG_NAME, Remediation, config_of
-from podthaw.api.kinds import CONFIG, NODE, POD, RELEASE
+from podthaw.api.config import Remediation
+from podthaw.api.kinds import NODE, POD, RELEASE
 from podthaw.api.objects import ApiFacts, DryRun
 from podthaw.api.pods import Pod, pod_of
 from podthaw.api.release import PodRelease, release_of
@@ -61,9 +61,8 @@ class RequestCheck:
         pod = read_pod(client, spec)
         if (pod and pod.spec.node_name != self._node) or (pod is None and not (approval and self._is_orphan(spec))):
             return Refusal("No pod with this name and UID is on this node.")
-        installed_mode = self._context.settings.config.remediation.mode
         try:
-            config = config_of(client.get(CONFIG, CONFIG_NAME), installed_mode).remediation
+            config = self._context.read_config().remediation
         except msgspec.ValidationError as error:
             return Refusal(f"This sidecar is older than the configuration, and cannot read it: {error}.")
         known, case = pod or self._pods.last_known(spec.pod_uid), self._case(pod, evidence)
