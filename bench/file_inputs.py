@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from podthaw.recording import archive
-from podthaw.rules.history import transport
+from podthaw.bundle import archive
+from podthaw.history import codec
 from tests.support import costly_inputs
 from tests.support.costly_inputs import array, write_archive
 from tests.support.fake_node import BOOT_TIME, FakeNode
@@ -58,7 +58,7 @@ def _links(kilobytes):
 
 
 def _history(change=lambda data: data, pods=10_000):
-    return _archive(lambda: _CLOCK | {"history.json": change(transport.encode([costly_inputs.largest_report(pods)]))})
+    return _archive(lambda: _CLOCK | {"history.json": change(codec.encode([costly_inputs.largest_report(pods)]))})
 
 
 def _log(filler):

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import psutil
 
-from podthaw_sidecar.gpus import reader
+from podthaw_sidecar.gpu import reader
 from tests.support.fake_node import put
 from tests.support.gpus import install_stand_in, open_device
 from tests.support.simulation import SimulatedNode

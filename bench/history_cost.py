@@ -15,12 +15,11 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
-from podthaw.rules.history.model import Step
-from podthaw.rules.history.transport import to_parts
-from podthaw_sidecar.history import aging
-from podthaw_sidecar.history.aging import Hour
-from podthaw_sidecar.history.reading import Question, read
-from podthaw_sidecar.history.retention import HOUR
+from podthaw.history.codec import to_parts
+from podthaw.history.model import Step
+from podthaw_sidecar.history import retention
+from podthaw_sidecar.history.query import Question, read
+from podthaw_sidecar.history.retention import HOUR, Hour
 from podthaw_sidecar.history.store import Store, pack
 from tests.support.simulation import MIB, SimulatedNode
 
@@ -53,7 +52,7 @@ def _record(store, runs, batches, span=2 * HOUR):
         seconds = {uid: replace(one, at=at, until=at + 15) for uid, one in batch.seconds.items()}
         new = [sighting._replace(at=at, until=at + 15) for sighting in runs] if at == START else []
         store.write(batch._replace(at=at, until=at + 15, seconds=seconds, runs=new, marks=[]))
-        aging.age(store, at + 15)
+        retention.age(store, at + 15)
 
 
 def _peak_of_thinning(folder, runs, batches):

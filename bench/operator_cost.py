@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from bench.rig import IMAGE_ENVIRONMENT, control_plane, cpu_seconds, peak_mib
 from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import parse_time
-from podthaw.kube.watch_cache import WatchCache
+from podthaw.kube.watch import WatchCache
 from tests.support.kube import dig, until
 from tests.support.metrics import parse_metrics
 

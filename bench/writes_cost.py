@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from bench.loads import Node
 from bench.rig import SECONDS, claim_cluster_size, control_plane
-from podthaw.rules.usage.budget import URGENT_ALLOWANCE
+from podthaw.usage.budget import URGENT_ALLOWANCE
 from tests.support.kube import dig, until
 from tests.support.metrics import metric
 from tests.support.workloads import build_workloads

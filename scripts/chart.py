@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from podthaw.api.installation import DEFAULT_MODE_VARIABLE
+from podthaw.api.kinds import DEFAULT_MODE_VARIABLE
 from podthaw.api.record import NAMESPACE
 
 Document = dict[str, Any]

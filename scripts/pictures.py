@@ -8,7 +8,7 @@ from pathlib import Path
 from podthaw.api.inspection import PodInspection
 from podthaw.api.record import from_json
 from podthaw_cli.commands.live import live_view
-from podthaw_cli.render.flamegraph import draw
+from podthaw_cli.render.profiles import draw
 from podthaw_cli.scope import Scope
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -10,14 +10,14 @@ from typing import Any
 import click
 
 from podthaw.errors import UnusableInput, first_line
-from podthaw.memory_limits import COMMAND_GROWTH, COMMAND_MEBIBYTES, memory_cap
+from podthaw.memory import COMMAND_GROWTH, COMMAND_MEBIBYTES, memory_cap
 from podthaw_cli.scope import Scope, without_pod_prefix
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _pod_names(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
-    from podthaw_cli.sources.cluster import Cluster  # on use, so that --help stays quick
+    from podthaw_cli.backends.cluster import Cluster  # on use, so that --help stays quick
 
     given = {name: context.params.get(name) for name in ("kubeconfig", "context", "namespace", "as_user")}
     try:

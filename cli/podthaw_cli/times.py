@@ -1,9 +1,14 @@
-"""Times as people type and read them."""
+"""MERGED"""
 
 import re
 from datetime import datetime, time, timedelta
 
+from podthaw.api.record import parse_time
+from podthaw.api.usage import NodeStatus, UsageStatus
 from podthaw.errors import UnusableInput
+from podthaw.usage.budget import BEHIND_SECONDS
+
+# MERGED: Times as people type and read them.
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _LENGTH = re.compile(r"(\d{1,9})([smhdw])")
@@ -44,3 +49,22 @@ def parse_moment(flag: str, text: str, now: float) -> int:
 
 def local(seconds: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return datetime.fromtimestamp(seconds).astimezone().strftime(form)
+
+
+# MERGED: How far a published figure can be trusted.
+
+
+def is_stale(status: UsageStatus | NodeStatus, now: float | None) -> bool:
+    """Its sidecar has missed a heartbeat."""
+    return status.valid_until is not None and now is not None and parse_time(status.valid_until) < now
+
+
+def is_behind(status: UsageStatus | NodeStatus, now: float | None) -> bool:
+    """It is not new, and its sidecar could not promise to write each change soon."""
+    if not isinstance(status, UsageStatus) or not (status.max_lag_seconds and status.sampled_at and now):
+        return False
+    return now - parse_time(status.sampled_at) > BEHIND_SECONDS
+
+
+def is_doubtful(status: UsageStatus | NodeStatus, now: float | None) -> bool:
+    return is_stale(status, now) or is_behind(status, now)

@@ -20,6 +20,7 @@ _REST_WITHHELD = "[the rest could hold a secret]"
 _LONGEST = 16384
 _MOST_CANDIDATES = 2000  # of one kind in one text
 _MOST_ROUNDS = 6
+_LONGEST_READ = 16384
 _SHORTEST_SHAPE = 19
 
 Span = tuple[int, int]  # of a secret. An empty one stands for a candidate that is none
@@ -270,6 +271,14 @@ def mask(text: str, limit: int = _LONGEST) -> str:
             return text
         text = masked
     return _REST_WITHHELD
+
+
+def without_its_excess(text: str) -> str:
+    """Cuts a text before it is masked. Any API object can hold 1.5 MB, and masking all of that would stall the sidecar."""
+    if len(text) <= _LONGEST_READ:
+        return text
+    # Without its last word, which could be a URL that is cut between its password and its @.
+    return f"{text[:_LONGEST_READ].rpartition(' ')[0]} …"
 
 
 def mask_mount_source(source: str) -> str:

@@ -9,7 +9,7 @@ import click
 
 from podthaw.errors import UnusableInput
 from podthaw.masking import mask
-from podthaw.rules.text import printable
+from podthaw.text import printable
 
 _CLOSED_PIPE = 141  # as if by SIGPIPE. Click's own 1 is `podthaw check`'s word for a problem
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

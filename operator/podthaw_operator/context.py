@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 from podthaw.api.config import ConfigSpec
 from podthaw.api.health import OPERATOR_LEASE
 from podthaw.api.kinds import NODE, NODE_USAGE, POD, RELEASE
-from podthaw.api.pods import Node, NodeCondition
 from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, from_json, parse_time
 from podthaw.api.release import PodRelease, release_of
 from podthaw.api.stuck import NodeServices
 from podthaw.api.usage import NodeStatus, Orphan
+from podthaw.bundle.from_api import ApiReader
+from podthaw.bundle.model import NodeState, NodeSummary
 from podthaw.kube.client import Client
-from podthaw.kube.lease import Leadership
-from podthaw.kube.objects import LiveObjects
-from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.actions.limits import too_many_unhealthy
-from podthaw.rules.services import services_by_node_object
-from podthaw.rules.stuck.case import NodeState
+from podthaw.kube.objects import Node, ObjectCondition
+from podthaw.kube.watch import WatchCache
+from podthaw.node.services import services_by_node_object
+from podthaw.remedy.policy import too_many_unhealthy
+from podthaw_operator.lease import Leadership
 
 
 class Terminating(NamedTuple):
@@ -49,7 +49,7 @@ def _terminating(document: Json) -> Terminating | None:
 class _Readiness(NamedTuple):
     name: str
     ready: bool
-    troubles: list[NodeCondition]
+    troubles: list[ObjectCondition]
     services: NodeServices | None
 
     @property
@@ -83,7 +83,7 @@ class Context:
     def __init__(self, client: Client, identity: str) -> None:
         self.client = client
         self.leadership = Leadership(client, OPERATOR_LEASE, client.home, identity)
-        self.objects = LiveObjects(client)
+        self.objects = ApiReader(client)
         self.config = ConfigSpec()
         self._configured = False
         self._nodes: dict[str, _Readiness] = {}
@@ -131,17 +131,12 @@ class Context:
         if changed:
             self.on_config()
 
-    def node_state(self, name: str | None) -> NodeState:
-        node = self._nodes.get(name or "")
-        return NodeState.UNKNOWN if name is None else NodeState.of(node.ready if node else None)
-
-    def node_troubles(self, name: str | None) -> list[NodeCondition]:
-        node = self._nodes.get(name or "")
-        return node.troubles if node else []
-
-    def node_services(self, name: str | None) -> NodeServices | None:
-        node = self._nodes.get(name or "")
-        return node.services if node else None
+    def node_summary(self, name: str | None) -> NodeSummary:
+        if name is None:
+            return NodeSummary()
+        if (node := self._nodes.get(name)) is None:
+            return NodeSummary(NodeState.GONE)
+        return NodeSummary(NodeState.READY if node.ready else NodeState.NOT_READY, node.troubles, node.services)
 
     def releases_of(self, stuck_pod: str) -> list[PodRelease]:
         """The unfinished ones. One that has begun comes first, and then the oldest."""

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from podthaw.api.health import HEALTH_ANNOTATION, Health, HealthProblem, OperatorHealth
+from podthaw.health import ComponentStatus, in_words, operator_status, refusal_problems
 from podthaw.kube.health import HealthReader
-from podthaw.kube.loops import Backoff
+from podthaw.kube.watch import Backoff
 from podthaw.program import version
-from podthaw.rules.health import ComponentStatus, in_words, operator_status, refusal_problems
-from podthaw.rules.text import clip
+from podthaw.text import clip
 from podthaw_operator.context import Context
 
 _FEWEST_SECONDS, _NODES_PER_SECOND = 10, 20  # between two readings of every node's report

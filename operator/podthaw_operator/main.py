@@ -6,11 +6,11 @@ import sys
 import click
 from prometheus_client import disable_created_metrics, generate_latest
 
-from podthaw.footprint import collect_regularly, refuse_huge_pages
 from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
+from podthaw.memory import collect_regularly, refuse_huge_pages
 from podthaw.program import configure_logging, run
-from podthaw.serving.server import Endpoints, serve
+from podthaw.serving import Endpoints, serve
 from podthaw_operator import metrics
 from podthaw_operator.wiring import Operator
 

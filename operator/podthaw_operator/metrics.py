@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from podthaw.api.stuck import Outcome
-from podthaw.rules.actions.table import ACTIONS as ACTION_TABLE
+from podthaw.remedy.catalog import ACTIONS as ACTION_TABLE
 
 REGISTRY = CollectorRegistry()
 ACTIONS = Counter("podthaw_actions", "Actions on stuck pods that have ended.", ["action", "outcome"], registry=REGISTRY)

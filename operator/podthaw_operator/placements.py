@@ -13,13 +13,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podthaw.api.installation import OPERATOR_NAME
-from podthaw.api.kinds import CONFIG_MAP, DEPLOYMENT, POD
+from podthaw.api.kinds import CONFIG_MAP, DEPLOYMENT, OPERATOR_NAME, POD
 from podthaw.api.record import Json, parse_time
-from podthaw.kube.loops import Loop
-from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.history.placements import KEPT_SECONDS, Placement, Placements, decode, encode
-from podthaw.rules.history.transport import Unreadable
+from podthaw.history.codec import Unreadable
+from podthaw.history.coverage import KEPT_SECONDS, Placement, Placements, decode, encode
+from podthaw.kube.watch import Loop, WatchCache
 from podthaw_operator.context import Context
 
 log = logging.getLogger(__name__)

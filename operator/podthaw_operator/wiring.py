@@ -1,34 +1,87 @@
-"""Wires kopf's handlers, the watches and the loops together.
+"""MERGED"""
 
-kopf's `on.event` handlers never retry, and miss what vanishes during a relist. So they only wake loops, which also run
-on a timer and read afresh.
-"""
-
+import asyncio
+import itertools
+import logging
 import socket
+import ssl
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import kopf
 
-from podthaw.api.installation import SIDECAR_NAME
-from podthaw.api.kinds import CONFIG_MAP, DAEMON_SET, DEPLOYMENT, INSPECTION, STUCK_POD, Kind
-from podthaw.api.record import NODE_LABEL
-from podthaw.kube import lease
+from podthaw.api.kinds import CONFIG_MAP, DAEMON_SET, DEPLOYMENT, INSPECTION, SIDECAR_NAME, STUCK_POD, Kind
+from podthaw.api.record import NODE_LABEL, UNRESOLVED
 from podthaw.kube.client import Client
-from podthaw.kube.loops import Backoff, Loop
-from podthaw.kube.watch_cache import WatchCache
-from podthaw_operator import metrics
+from podthaw.kube.watch import Backoff, Loop, WatchCache
+from podthaw_operator import lease, metrics
 from podthaw_operator.context import Context
-from podthaw_operator.deploy import handlers
+from podthaw_operator.deploy import deployer
 from podthaw_operator.deploy.deployer import Deployer
 from podthaw_operator.health import HealthCheck
-from podthaw_operator.history_requests import HistoryRequests
-from podthaw_operator.inspections import tend_inspections
-from podthaw_operator.kopf_setup import run_kopf
-from podthaw_operator.releases import tending
+from podthaw_operator.releases import status
+from podthaw_operator.requests import HistoryRequests, tend_inspections
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.opener import Opener
 from podthaw_operator.stuck.queue import WorkQueue
+
+# MERGED: How kopf logs in, watches and keeps its state.
+
+_WATCH_SECONDS = 90
+
+
+class _Forever:
+    """kopf's watchers die when their retries run out."""
+
+    def __iter__(self) -> Iterator[float]:
+        return itertools.chain((1, 1, 2, 3, 5), itertools.repeat(10))
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True
+    # In the status, and not in annotations, so that the operator needs no right to change its own configuration.
+    settings.persistence.progress_storage = kopf.StatusProgressStorage()
+    settings.persistence.diffbase_storage = kopf.StatusDiffBaseStorage()
+    settings.networking.error_backoffs = _Forever()
+    settings.watching.server_timeout = _WATCH_SECONDS
+    settings.watching.client_timeout = _WATCH_SECONDS + 10
+    settings.watching.connect_timeout = 10
+    settings.watching.chunk_size = 200
+    settings.watching.label_selectors[STUCK_POD.api_version, STUCK_POD.plural] = UNRESOLVED
+    settings.queueing.idle_timeout = 0.1
+    return settings
+
+
+def run_kopf(registry: kopf.OperatorRegistry, client: Client) -> None:
+    logins = itertools.count()
+
+    class Connection(kopf.ConnectionInfo):
+        def as_http_headers(self) -> dict[str, str]:
+            """The API server takes the field manager of kopf's patches from the user agent."""
+            return super().as_http_headers() | {"User-Agent": client.agent}
+
+        def as_ssl_context(self) -> ssl.SSLContext:
+            return client.tls_context()
+
+    async def login(**_: Any) -> kopf.ConnectionInfo:
+        # kopf gives up on credentials that it has seen fail, so each login differs, if only by its priority.
+        attempt = next(logins)
+        await asyncio.sleep(min(attempt, 3))
+        return Connection(**client.connection(), default_namespace=client.home, priority=attempt)
+
+    kopf.on.login(registry=registry)(login)
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # or it logs every event
+    identity: Any = socket.gethostname()  # left to itself, kopf asks for a user name, which the image's UID lacks
+    kopf.run(registry=registry, settings=_settings(), identity=identity, standalone=True, namespaces=[client.home])
+
+
+# MERGED: Wires kopf's handlers, the watches and the loops together.
+# MERGED:
+# MERGED: kopf's `on.event` handlers never retry, and miss what vanishes during a relist. So they only wake loops, which also run
+# MERGED: on a timer and read afresh.
 
 _HUNG_SECONDS = 900
 _DEAF_SECONDS = 600  # several of kopf's watch timeouts
@@ -42,7 +95,7 @@ class Operator:
         self._repairing = Loop("Repairing the DaemonSet", self._repair, 30)
         self._inspecting = Loop("Tending inspections", lambda: tend_inspections(context), 30)
         self._expiring = Loop("Expiring StuckPods and PodReleases", self._expire, 30)
-        self._ending_strays = Loop("Ending stray PodReleases", lambda: tending.end_strays(context), 5)
+        self._ending_strays = Loop("Ending stray PodReleases", lambda: status.end_strays(context), 5)
         self._requests = HistoryRequests(context, self._stuck_namespaces)
         self._placements = self._requests.placements
         self._loops = [
@@ -71,7 +124,7 @@ class Operator:
 
     def _expire(self) -> None:
         retention.expire(self.context)
-        tending.expire(self.context)
+        status.expire(self.context)
 
     def _release_changed(self, stuck_pod: str) -> None:
         self._queue.reconsider_one(stuck_pod)
@@ -133,7 +186,7 @@ class Operator:
         async def stuck(event: kopf.RawEvent, **_: Any) -> None:
             self._queue.noticed(dict(event["object"]), deleted=event["type"] == "DELETED")
 
-        handlers.register(registry, self.context, self._deployer, self._repairing.wake)
+        deployer.register(registry, self.context, self._deployer, self._repairing.wake)
         for kind in (DAEMON_SET, DEPLOYMENT, CONFIG_MAP):
             on_event(kind)(deployed)
         on_event(STUCK_POD)(stuck)

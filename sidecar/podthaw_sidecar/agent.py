@@ -8,27 +8,24 @@ import msgspec
 
 from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
 from podthaw.api.kinds import CONFIG_MAP
-from podthaw.api.pods import Pod
 from podthaw.api.record import Json
 from podthaw.api.usage import SnapshotReason
 from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
-from podthaw.kube.loops import Backoff, Loop
-from podthaw.kube.watch_cache import WatchCache
+from podthaw.kube.pods import Pod
+from podthaw.kube.watch import Backoff, Loop, WatchCache
+from podthaw_sidecar import evidence
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.evidence import kubelet
-from podthaw_sidecar.evidence.observer import Observer
+from podthaw_sidecar.evidence import Observer
 from podthaw_sidecar.history.answers import Answers
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
-from podthaw_sidecar.inspection.inspector import Inspector
-from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.publishing.health import HealthCheck
-from podthaw_sidecar.publishing.kills import KillPublisher
-from podthaw_sidecar.publishing.metrics import ClusterFacts, Exposition
-from podthaw_sidecar.publishing.node import NodePublisher
-from podthaw_sidecar.publishing.pods import PodPublisher
-from podthaw_sidecar.publishing.snapshots import Snapshots
-from podthaw_sidecar.sampling.sampler import Sampler
+from podthaw_sidecar.inspect.inspector import Inspector
+from podthaw_sidecar.pods import LocalPods
+from podthaw_sidecar.publish.metrics import ClusterFacts, Exposition
+from podthaw_sidecar.publish.node import HealthCheck, NodePublisher
+from podthaw_sidecar.publish.pods import PodPublisher
+from podthaw_sidecar.publish.snapshots import KillPublisher, Snapshots
+from podthaw_sidecar.sampler.loop import Sampler
 from podthaw_sidecar.stuck_pods import StuckPods
 
 _HUNG_SECONDS = 900  # far beyond any step's own deadlines
@@ -54,7 +51,7 @@ class Agent:
         )
         self._pods = LocalPods(context, self._pod_changed)
         context.pod_of = lambda uid: self._pods.by_cgroup.get(uid)
-        self._kubelet = kubelet.KubeletWatch(client, node)
+        self._kubelet = evidence.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)
         stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _REMIND_SECONDS)
@@ -77,7 +74,7 @@ class Agent:
             inspections,
             publishing,
             *self._history_loops,
-            Loop("Watching the kubelet", self._watch_kubelet, kubelet.POLL_SECONDS),
+            Loop("Watching the kubelet", self._watch_kubelet, evidence.POLL_SECONDS),
         ]
         self.exposition = Exposition(sampler, context.pod_of, self._cluster_facts)
         self.access = MetricsAccess(client, is_open=lambda: context.settings.config.metrics.unauthenticated)

@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 
 from podthaw.api.config import CONFIG_NAME, ConfigSpec, Settings, config_of
 from podthaw.api.kinds import CONFIG, HISTORY_ANSWER, INSPECTION, NODE, STUCK_POD, Kind
-from podthaw.api.pods import Pod
 from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
-from podthaw.kube.client import ApiError, Client
-from podthaw.kube.refusals import resource_of
-from podthaw.rules.usage.budget import EVIDENCE_SHARE, URGENT_ALLOWANCE, WriteBudget
-from podthaw.rules.usage.history import PodHistory
-from podthaw.rules.usage.node import PodOf
-from podthaw.rules.usage.status import pod_usage
-from podthaw_sidecar.sampling.sampler import Sampler, clock
+from podthaw.kube.client import ApiError, Client, resource_of
+from podthaw.kube.pods import Pod
+from podthaw.usage.budget import EVIDENCE_SHARE, URGENT_ALLOWANCE, WriteBudget
+from podthaw.usage.node import PodOf
+from podthaw.usage.recent import PodHistory
+from podthaw.usage.status import pod_usage
+from podthaw_sidecar.sampler.loop import Sampler, clock
 
 _ANSWERS = (STUCK_POD.plural, INSPECTION.plural, HISTORY_ANSWER.plural)
 

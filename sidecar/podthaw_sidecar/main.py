@@ -12,14 +12,14 @@ import click
 
 from podthaw.api.record import HISTORY_VARIABLE, SIDECAR_PORT
 from podthaw.errors import UnusableInput
-from podthaw.footprint import collect_regularly, refuse_huge_pages
-from podthaw.kernel.discovery import CGROUP_ROOT
+from podthaw.memory import collect_regularly, refuse_huge_pages
+from podthaw.node.discovery import CGROUP_ROOT
 from podthaw.program import configure_logging, run
-from podthaw.serving.server import Endpoints, is_loopback, serve
-from podthaw_sidecar.gpus.reader import GpuReader
-from podthaw_sidecar.publishing.metrics import Exposition
-from podthaw_sidecar.sampling.node import NodeReader
-from podthaw_sidecar.sampling.sampler import Sampler, clock
+from podthaw.serving import Endpoints, is_loopback, serve
+from podthaw_sidecar.gpu.reader import GpuReader
+from podthaw_sidecar.publish.metrics import Exposition
+from podthaw_sidecar.sampler.loop import Sampler, clock
+from podthaw_sidecar.sampler.node import NodeReader
 
 _ALLOCATIONS_PER_COLLECTION = 5000  # fewer, and each round of reads would set off collections that find nothing
 _STALLED_SECONDS = 120

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import UNRESOLVED
 from podthaw.api.stuck import Phase, StuckPod, stuck_pod_of
-from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.lifecycle.urgency import awaits_an_action
+from podthaw.kube.watch import WatchCache
+from podthaw.remedy.urgency import awaits_an_action
+from podthaw_sidecar.actions.runner import Job, Remediator
+from podthaw_sidecar.actions.status import OwnStatus
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.evidence.observer import Observer
-from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.remediation.remediator import Job, Remediator
-from podthaw_sidecar.stuck_status import OwnStatus
+from podthaw_sidecar.evidence import Observer
+from podthaw_sidecar.pods import LocalPods
 
 _BATCH, _BESIDE_URGENT_WORK = 100, 20
 _SLOW_ACTION_POLL_SECONDS = 2

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from podthaw.api.kinds import CLAIM, NAMESPACES, NODE, POD, RELEASE, STUCK_POD, VOLUME, Kind
 from podthaw.api.record import to_json
 from podthaw.node import cri
-from podthaw.rules.actions.harm import event_message
+from podthaw.remedy.offers import event_message
 from podthaw_cli.render.remedies import bystander_lines
-from podthaw_sidecar.remediation.executor import executor_of
-from podthaw_sidecar.remediation.executors import remove_sandbox, restart_service
+from podthaw_sidecar.actions import services
+from podthaw_sidecar.actions.runner import executor_of
 from tests.cluster.test_releases import ALICE, alice_may_release, approve, ended, held, offering, on_a_terminal  # noqa: F401
 from tests.cluster.test_remedies import Crash, rig  # noqa: F401
 from tests.support.kube import throughout, until
@@ -174,8 +174,8 @@ def test_a_restart_that_takes_the_kubelet_along_is_refused_while_a_pod_no_longer
 
 
 def test_crio_is_not_killed_while_it_stops(rig, monkeypatch):
-    monkeypatch.setattr(restart_service, "_STOP_SECONDS", 0)
-    monkeypatch.setattr(restart_service.RestartService, "verify_seconds", 0)
+    monkeypatch.setattr(services, "_STOP_SECONDS", 0)
+    monkeypatch.setattr(services.RestartService, "verify_seconds", 0)
     remedy = rig.stuck_pod("RestartService_crio")
     rig.request(remedy)
     outcome = rig.outcome().outcome
@@ -198,10 +198,10 @@ def test_a_slow_stop_of_the_sandbox_is_neither_cut_off_nor_waited_for(rig, monke
         return call(path, seconds, method, *rest)
 
     monkeypatch.setattr(cri, "call", slow)
-    monkeypatch.setattr(remove_sandbox, "_WAIT_SECONDS", 0, raising=False)
+    monkeypatch.setattr(services, "_WAIT_SECONDS", 0, raising=False)
     assert rig.outcome().outcome == "Started" and until(lambda: deadlines)[0] >= 120  # the kubelet's own deadline
     if outlasts_the_report:
-        monkeypatch.setattr(remove_sandbox, "_REPORT_SECONDS", 0)
+        monkeypatch.setattr(services, "_REPORT_SECONDS", 0)
         assert "stays open" in rig.outcome().detail
     go_on.set()
     until(lambda: rig.scene.effects == rig.scene.expected and rig.outcome().outcome != "Started")

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 from podthaw.api.history import REQUEST_LABEL
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NAMESPACES, NODE_USAGE, SNAPSHOT
 from podthaw.api.record import format_time, parse_time
+from podthaw.history.codec import from_parts
 from podthaw.kube.client import Client
-from podthaw.rules.history.transport import from_parts
 from tests.cluster.test_access import refused
 from tests.support.kube import dig, until
 

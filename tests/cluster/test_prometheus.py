@@ -8,9 +8,9 @@ import yaml
 from podthaw.api.kinds import DAEMON_SET, DEPLOYMENT, POD
 from podthaw.api.record import NAMESPACE
 from podthaw.kube.client import ApiError, Client
-from podthaw.rules.usage.gpus import GpuUse
-from podthaw.serving.server import Endpoints, serve
-from podthaw_sidecar.publishing.metrics import Exposition
+from podthaw.serving import Endpoints, serve
+from podthaw.usage.gpus import GpuUse
+from podthaw_sidecar.publish.metrics import Exposition
 from scripts import tools
 from tests.support.control_plane import free_port
 from tests.support.fake_node import put

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from podthaw.api.kinds import NODE, POD
-from podthaw.rules.history.model import Report
-from podthaw_cli.sources.cluster import Cluster
-from podthaw_cli.sources.past import Answers
+from podthaw.history.model import Report
+from podthaw_cli.backends.cluster import Cluster
+from podthaw_cli.backends.history import Answers
 from tests.support.in_process import in_process
 from tests.support.kube import dig, until
 from tests.support.pasts import DAY, MIB, add_container, past_of, sizes

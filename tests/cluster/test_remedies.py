@@ -12,17 +12,17 @@ import pytest
 from podthaw.api.kinds import POD, RELEASE, STUCK_POD
 from podthaw.api.record import NODE_LABEL, format_time, parse_time
 from podthaw.api.stuck import new_id, stuck_pod_of
+from podthaw.explain.terminating.diagnosis import examine
 from podthaw.kube.client import Client
 from podthaw.node import cri
-from podthaw.rules.actions.table import NODE_ACTIONS
-from podthaw.rules.stuck.diagnosis import diagnose
+from podthaw.remedy.catalog import NODE_ACTIONS
+from podthaw_sidecar import evidence
+from podthaw_sidecar.actions import children, pod_tasks
+from podthaw_sidecar.actions.check import RequestCheck
+from podthaw_sidecar.actions.runner import executor_of
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.evidence import observer
-from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.remediation import children, release
-from podthaw_sidecar.remediation.check import RequestCheck
-from podthaw_sidecar.remediation.executor import executor_of
-from podthaw_sidecar.sampling.sampler import Sampler
+from podthaw_sidecar.pods import LocalPods
+from podthaw_sidecar.sampler.loop import Sampler
 from podthaw_sidecar.stuck_pods import StuckPods
 from tests.support import grpc_server
 from tests.support.fake_node import Cgroup
@@ -43,12 +43,12 @@ class Rig:
         self.world, self.kube, self._serve, self._made = world, world.kube, serve, []
         world.plane.add_node("node")
         self._kubeconfig = str(world.plane.kubeconfig(world.plane.pod_token("podthaw-sidecar", "node")[0]))
-        monkeypatch.setattr(observer, "_GAP_SECONDS", 0)
+        monkeypatch.setattr(evidence, "_GAP_SECONDS", 0)
         monkeypatch.setattr(children, "_run", self._child)
         self._note(
             monkeypatch, [signal], "pidfd_send_signal", lambda pidfd, number: ("signal", self._pid(pidfd), number)
         )
-        modules = [release, *(sys.modules[executor_of(name).__module__] for name in ("LiftLimits", "AbortFuse"))]
+        modules = [pod_tasks, *(sys.modules[executor_of(name).__module__] for name in ("LiftLimits", "AbortFuse"))]
         self._note(monkeypatch, modules, "write_kernel_file", lambda path, value: ("write", path, value))
 
     def _pid(self, pidfd):
@@ -101,8 +101,8 @@ class Rig:
         kube.create(STUCK_POD, STUCK_POD.document(metadata, spec=about | {"probeID": "first"}))
         self.step()
         evidence, found = self.record.status.evidence, self._pods.cache.get(self.scene.uid)
-        case = RequestCheck(self.context, self._pods, None)._case(found, evidence)
-        self.diagnosis = diagnose(case, "node", self.scene.uid, orphaned=found is None)
+        case = RequestCheck(self.context, self._pods, None).case_of(self.scene.uid, found, evidence)
+        self.diagnosis = examine(case).diagnosis
         assert self.diagnosis.remedies[0].action == action.partition("_")[0], self.diagnosis
         return self.diagnosis.remedies[0]
 
@@ -112,7 +112,7 @@ class Rig:
         self._pods.cache._list()
         kubelet = SimpleNamespace(waited_seconds=lambda _: 600)
         self._stuck = StuckPods(
-            self.context, self._pods, observer.Observer(self.context, self._pods, kubelet), lambda: None
+            self.context, self._pods, evidence.Observer(self.context, self._pods, kubelet), lambda: None
         )
 
     def step(self):
@@ -155,8 +155,8 @@ class Rig:
         self.kube.merge(STUCK_POD, self.name, None, {"spec": {"probeID": new_id()}})
         self.step()
         found = self._pods.cache.get(self.scene.uid)
-        case = RequestCheck(self.context, self._pods, None)._case(found, self.record.status.evidence)
-        return diagnose(case, "node", self.scene.uid).remedies[0]
+        case = RequestCheck(self.context, self._pods, None).case_of(self.scene.uid, found, self.record.status.evidence)
+        return examine(case).diagnosis.remedies[0]
 
     def outcome(self):
         self.step()

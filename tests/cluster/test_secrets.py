@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from podthaw.api.kinds import EVENT, LEASE
 from podthaw.api.record import format_time
-from podthaw.kube.events import termination_events
+from podthaw.bundle.from_api import events_of
+from podthaw.kube.pods import pod_of
 from tests.support import log_samples
 from tests.support.chain import apply
 from tests.support.fake_node import FakeNode, put
@@ -99,6 +100,6 @@ def test_a_flood_of_large_events_is_bounded_and_hides_no_failure(world, kube):
     post(kube, pod, "kill", "FailedKillPod", f"{'x ' * 8180}ftp://me:{SECRET}{'y' * 1_000_000}@host", ago=600)
     for number in range(110):
         post(kube, pod, f"pull-{number}", "Pulling", f"image {number}", ago=500 - 4 * number)
-    failure, *starts = termination_events(kube, world.namespace, pod["metadata"]["uid"])
+    failure, *starts = events_of(kube, pod_of(pod))
     assert failure.reason == "FailedKillPod" and len(failure.message) <= 16384 and SECRET not in failure.message
     assert [event.message for event in starts] == [f"image {number}" for number in range(10, 110)]

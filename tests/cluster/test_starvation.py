@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from podthaw.api.kinds import LEASE, NODE_USAGE, POD_USAGE, STUCK_POD
 from podthaw.api.record import NAMESPACE
-from podthaw.kernel import parse
 from podthaw.kube.client import ApiError, Client
+from podthaw.node import parse
 from tests.support.kube import dig, until
 from tests.support.metrics import metric
 

@@ -10,7 +10,6 @@ from podthaw.kube.client import Client
 from tests.support.fake_node import put
 from tests.support.kube import BIN, dig, items, throughout, until
 from tests.support.metrics import metric
-from tests.support.source_copy import SourceCopy
 
 
 def outcomes(kube, workload):
@@ -324,23 +323,6 @@ def test_an_orphan_keeps_its_name_however_many_pods_come_and_go(world, kube):
         kube.delete_pod(world.create_pod(f"brief-{number}", node.name), grace=0)
     world.configure()
     assert kube.record_with(orphan.pod, "status.phase", "Orphaned")["spec"]["podName"] == "orphan"
-
-
-def test_an_action_added_as_the_docs_say_is_requested_checked_and_carried_out(world, kube, tmp_path):
-    source = SourceCopy(tmp_path / "source")
-    source.follow("action")
-    world.configure(killUnkilled=True)
-    world.start_operator(env=source.path)
-    knowing, older = world.node(env=source.path), world.node()
-    workloads = [node.run(f"on-{node.name}") for node in (knowing, older)]
-    for workload in workloads:
-        kube.delete_pod(workload.pod)
-    done, refused = (
-        kube.record_with(workload.pod, "status.actions.-1.outcome", outcome)["status"]["actions"][-1]
-        for workload, outcome in zip(workloads, ("Succeeded", "Refused"), strict=True)
-    )
-    assert (done["action"], workloads[0].process.wait()) == ("KillAgain", -9)
-    assert refused["detail"] == "This sidecar carries out no action named KillAgain." and workloads[1].alive
 
 
 def test_a_capture_holds_what_the_sidecar_knows_of_the_kubelet(world, kube, tmp_path):

@@ -2,8 +2,8 @@
 
 from podthaw.api.kinds import CONFIG_MAP, EVENT
 from podthaw.api.record import NAMESPACE
-from podthaw.rules.history import placements
-from podthaw_cli.sources.witnesses import from_events
+from podthaw.history import coverage
+from podthaw_cli.backends.history import from_events
 from tests.support.kube import dig, until
 
 
@@ -14,7 +14,7 @@ def test_a_deleted_pod_is_in_the_operators_record_and_the_kubelets_events_and_pa
     until(lambda: not kube.find(pod), 180)
 
     def recorded():
-        record = placements.decode(dig(kube.get(CONFIG_MAP, "podthaw-placements", NAMESPACE), "data.placements"))
+        record = coverage.decode(dig(kube.get(CONFIG_MAP, "podthaw-placements", NAMESPACE), "data.placements"))
         return [item.node for item in record.items if item.namespace == node.namespace and item.until]
 
     assert until(recorded, 120) == [node.name]

@@ -1,10 +1,19 @@
 """What must be true of every diagnosis, whatever its cause."""
 
+import pkgutil
 import re
+from importlib import import_module
 from string import Formatter
 
-from podthaw.rules.stuck.steps import STEPS
+from podthaw.explain import terminating
+from podthaw.explain.terminating.steps import Step
 
+STEPS = {
+    step.name: step.text
+    for module in pkgutil.iter_modules(terminating.__path__)
+    for step in vars(import_module(f"{terminating.__name__}.{module.name}")).values()
+    if isinstance(step, Step)
+}
 _NAMES = {name.upper() for text in STEPS.values() for _, name, _, _ in Formatter().parse(text) if name}
 _PLACEHOLDER = re.compile(rf"(?<![\w:-])(?:{'|'.join(_NAMES - {'THAWED'})})(?![\w:-])")
 

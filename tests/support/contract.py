@@ -5,15 +5,15 @@ import json
 import msgspec
 
 from podthaw.api.crds import DEFINITIONS, custom_resource_definition
-from podthaw.rules.health import ComponentStatus
-from podthaw.rules.history.recommend import Recommendation
+from podthaw.health import ComponentStatus
 from podthaw_cli.commands.check import Report
 from podthaw_cli.main import podthaw
-from podthaw_cli.render.past_documents import History
+from podthaw_cli.render.history import History
+from podthaw_cli.sizing import Recommendation
 from podthaw_operator import metrics as operator_metrics
 from podthaw_operator.main import command as operator
 from podthaw_sidecar.main import sidecar
-from podthaw_sidecar.publishing import metrics as sidecar_metrics
+from podthaw_sidecar.publish import metrics as sidecar_metrics
 from tests.support.kube import TOP
 
 RELEASED = TOP / "tests/released"

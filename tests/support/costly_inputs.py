@@ -7,7 +7,7 @@ import tarfile
 import tracemalloc
 from itertools import count
 
-from podthaw.rules.history.model import WHOLE, Mark, Past, Report, Run, Seen, Sizes, Spread, Step
+from podthaw.history.model import WHOLE, Mark, Past, Report, Run, Seen, Sizes, Spread, Step
 from tests.support.fake_node import BOOT_TIME
 
 WIDE_NAME = "😀".encode() + b"\xff" * 900  # Python holds it in 14 kB: four characters a byte, and four bytes each

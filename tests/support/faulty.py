@@ -11,12 +11,12 @@ from datetime import timedelta
 
 from kubernetes.config import incluster_config
 
-from podthaw import footprint
-from podthaw.kernel import state
-from podthaw.kube import client, watch_cache
-from podthaw.rules.samples import LoadSample
-from podthaw_sidecar.remediation.release import Release
-from podthaw_sidecar.sampling.sampler import Sampler
+from podthaw import memory
+from podthaw.kube import client, watch
+from podthaw.node import teardown
+from podthaw.usage.samples import LoadSample
+from podthaw_sidecar.actions.pod_tasks import Release
+from podthaw_sidecar.sampler.loop import Sampler
 
 CRASHED = 86
 
@@ -59,12 +59,12 @@ def inject(
         Sampler._sample_cgroups = lambda *_: 1 / 0
         logging.getLogger(Sampler.__module__).disabled = True
     if calm:  # the machine's own load is that of the other tests, and on an overloaded node nothing is killed
-        state.read_load = lambda tree: LoadSample(4, 1, 0, 0, 0, 80, 0)
+        teardown.read_load = lambda tree: LoadSample(4, 1, 0, 0, 0, 80, 0)
     if tell_collections:
-        footprint.COLLECTION_SECONDS = 0.2
+        memory.COLLECTION_SECONDS = 0.2
         gc.callbacks.append(lambda phase, info: os.write(2, f"{phase} of generation {info['generation']}\n".encode()))
     if short_watches:
-        watch_cache.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
+        watch.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
     if account:  # a folder that stands for the mounted service account
         incluster_config.SERVICE_TOKEN_FILENAME, incluster_config.SERVICE_CERT_FILENAME = (
             f"{account}/token",

@@ -14,18 +14,17 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from podthaw.api.findings import LONGEST_QUOTE
+from podthaw.api.evidence import LONGEST_QUOTE
 from podthaw.api.record import to_json
+from podthaw.bundle import archive
+from podthaw.bundle.recording import unpack
 from podthaw.errors import UnusableInput
+from podthaw.history import codec
 from podthaw.masking import mask
-from podthaw.recording import archive
-from podthaw.recording.format import unpack
-from podthaw.rules.history import transport
-from podthaw.rules.stuck.kernel_lines import known_kernel_lines
-from podthaw.rules.stuck.log_lines import known_lines
+from podthaw.node.log_lines import known_kernel_lines, known_lines
 from podthaw_cli.main import podthaw
-from podthaw_sidecar.inspection import perf, python_stacks, samples
-from podthaw_sidecar.inspection.tools import ToolFailed
+from podthaw_sidecar.inspect import perf, symbols
+from podthaw_sidecar.inspect.tools import ToolFailed
 from tests.support import costly_inputs
 from tests.support.kube import TOP
 from tests.support.log_samples import LINES
@@ -61,11 +60,11 @@ def check_log_lines(data):
 def check_perf_output(data):
     lines = data.split(b"\n")
     perf.parse_counts(data.decode(errors="backslashreplace"))
-    found = samples.parse_samples(lines, [])
+    found = perf.parse_samples(lines, [])
     with suppress(ToolFailed):
-        if (stacks := python_stacks.parse_stacks(lines)).total():
-            found = python_stacks.substituted(found, 7, stacks)
-    profile = samples.summarise(found, {})
+        if (stacks := symbols.parse_stacks(lines)).total():
+            found = symbols.substituted(found, 7, stacks)
+    profile = perf.summarise(found, {})
     assert sum(function.samples for function in profile.functions) <= profile.samples
     assert len(json.dumps(to_json(profile), ensure_ascii=False).encode()) < 500_000
 
@@ -114,7 +113,7 @@ def recording(name):
     own = report.pasts[0].run
     own.uid, own.namespace, own.name = pod.metadata.uid, pod.metadata.namespace, pod.metadata.name
     report.pasts[1].run.namespace, report.node = None, pod.spec.node_name
-    return entries | {"history.json": transport.encode([report])}, pod.metadata.name
+    return entries | {"history.json": codec.encode([report])}, pod.metadata.name
 
 
 def commands(pod):

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from podthaw.api.record import to_json
-from podthaw_sidecar.gpus import reader
+from podthaw_sidecar.gpu import reader
 from tests.support.fake_node import put
 from tests.support.inspecting import PROGRAMS
 from tests.support.simulation import SimulatedNode

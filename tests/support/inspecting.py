@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from podthaw.api.pods import Metadata, Pod
-from podthaw.kernel.cgroups import CgroupReader
-from podthaw.kernel.discovery import detect_layout, find_pods
-from podthaw.kernel.tree import LiveTree
-from podthaw_sidecar.inspection.profiler import Inspection, Permits
+from podthaw.kube.pods import Metadata, Pod
+from podthaw.node.cgroups import CgroupReader
+from podthaw.node.discovery import detect_layout, find_pods
+from podthaw.node.tree import LiveTree
+from podthaw_sidecar.inspect.profiler import Inspection, Permits
 from tests.support.fake_node import FakeNode
 from tests.support.kube import TOP
 from tests.support.sampling import uid

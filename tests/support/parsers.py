@@ -1,7 +1,7 @@
 """Every parser of kernel files with an example, for the property tests and the fuzzer."""
 
-from podthaw.kernel import parse
-from podthaw.rules.samples import Mount, NetworkSample, Stat, Status
+from podthaw.node import parse
+from podthaw.usage.samples import Mount, NetworkSample, Stat, Status
 
 PARSERS = [
     (parse.number, b"4096\n", 4096),

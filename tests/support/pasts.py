@@ -2,8 +2,8 @@
 
 import itertools
 
-from podthaw.rules.history.distribution import count_into
-from podthaw.rules.history.model import WHOLE, Past, Run, Sizes, Spread, Step
+from podthaw.history.model import WHOLE, Past, Run, Sizes, Spread, Step
+from podthaw.history.steps import count_into
 
 MIB, HOUR, DAY = 1 << 20, 3600, 86400
 _numbers = itertools.count()

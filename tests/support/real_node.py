@@ -12,11 +12,11 @@ from pathlib import Path
 
 from podthaw.api.kinds import DEPLOYMENT, NAMESPACES, NODE, NODE_USAGE, POD
 from podthaw.api.record import NAMESPACE, parse_time
-from podthaw.recording import archive
-from podthaw.recording.format import pack, unpack
+from podthaw.bundle import archive
+from podthaw.bundle.recording import pack, unpack
+from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.commands.capture import add_what_the_api_says
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.cluster import Cluster
 from tests.support.coherence import assert_coherent
 from tests.support.kube import dig, until
 from tests.support.metrics import scraper_token

@@ -11,7 +11,7 @@ import subprocess
 import time
 
 from podthaw.node import cri
-from podthaw_sidecar.remediation.executors.remove_sandbox import SandboxRequest
+from podthaw_sidecar.actions.services import SandboxRequest
 from tests.support.fake_node import FakeNode, container_id, put
 
 OTHER_UID = "bbbbbbbb-1111-4222-8333-444455556666"

@@ -1,6 +1,6 @@
-from podthaw.rules.usage.status import pod_usage
-from podthaw_sidecar.sampling import sampler as sampler_module
-from podthaw_sidecar.sampling.sampler import Sampler
+from podthaw.usage.status import pod_usage
+from podthaw_sidecar.sampler import loop as sampler_module
+from podthaw_sidecar.sampler.loop import Sampler
 from tests.support.fake_node import FakeNode
 
 

@@ -12,17 +12,17 @@ from unittest.mock import patch
 from podthaw.api.config import ConfigSpec, HistorySettings, Settings
 from podthaw.api.kinds import POD_USAGE
 from podthaw.api.record import format_time
-from podthaw.recording import archive
-from podthaw.recording.capture import capture
-from podthaw.recording.format import Recording, pack
-from podthaw.rules.usage.budget import NODE_SHARE, WriteBudget
-from podthaw_sidecar import context, local_pods
+from podthaw.bundle import archive
+from podthaw.bundle.capture import capture
+from podthaw.bundle.recording import Recording, pack
+from podthaw.usage.budget import NODE_SHARE, WriteBudget
+from podthaw_sidecar import context, pods
 from podthaw_sidecar.history import recorder
-from podthaw_sidecar.history.reading import Question, read
+from podthaw_sidecar.history.query import Question, read
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
-from podthaw_sidecar.publishing import pods as publishing
-from podthaw_sidecar.publishing.snapshots import Snapshots
-from podthaw_sidecar.sampling import sampler
+from podthaw_sidecar.publish import pods as publishing
+from podthaw_sidecar.publish.snapshots import Snapshots
+from podthaw_sidecar.sampler import loop
 from tests.support import fake_node
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.sampling import uid
@@ -162,7 +162,7 @@ class SimulatedNode(ExitStack):
         self._saves = itertools.count()
         self.api_clock_error = self.node_clock_error = 0
         self.api, self.recorder, self._node_turn = _Api(self), None, 0
-        for module in (sampler, context, local_pods):
+        for module in (loop, context, pods):
             self.enter_context(patch.object(module, "clock", lambda: self.now))
         for module in (context, publishing):
             self.enter_context(patch.object(module, "time", SimpleNamespace(monotonic=lambda: self.now)))
@@ -194,10 +194,10 @@ class SimulatedNode(ExitStack):
         process.written = process.used_seconds, process.memory
 
     def start_sidecar(self):
-        self.sampler = sampler.Sampler(str(self.tree.root))
+        self.sampler = loop.Sampler(str(self.tree.root))
         self.context = context.Context(self.api, "node1", self.sampler, budget=WriteBudget(0, self.now, 0.5))
         self.configure()
-        self.pods = local_pods.LocalPods(self.context, lambda *_: None)
+        self.pods = pods.LocalPods(self.context, lambda *_: None)
         self.pods.cache.listed = True
         self.publisher = publishing.PodPublisher(self.context, self.pods, Snapshots(self.context))
         self.recorder = Recorder(self.context, self.pods, self.store)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from podthaw.api.findings import Reply, RuntimeEvidence
+from podthaw.api.evidence import Reply, RuntimeEvidence
 from podthaw.node import cri
 from tests.support import grpc_server
 from tests.support.fake_node import put

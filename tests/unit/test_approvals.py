@@ -11,18 +11,19 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from podthaw.api.config import AutomaticAction, ConfigSpec, Remediation
-from podthaw.api.findings import RuntimeObject, Sharing
+from podthaw.api.evidence import RuntimeObject, Sharing
 from podthaw.api.record import Identity, format_time
 from podthaw.api.release import PodRelease, Reach, ReleaseSpec
-from podthaw.api.stuck import Action, ActionRecord, Remedy, StuckPod, StuckSpec
-from podthaw.rules.actions.proposals import Member, Proposal, proposals_for
-from podthaw.rules.lifecycle.model import State, Timers
-from podthaw.rules.stuck.case import Case, NodeState
-from podthaw.rules.stuck.diagnosis import diagnose
-from podthaw.rules.stuck.evidence import compare
-from podthaw_cli.commands.following import Follower
+from podthaw.api.stuck import Action, ActionRecord, RemedyRecord, StuckPod, StuckSpec
+from podthaw.bundle.case import Case
+from podthaw.bundle.model import NodeState
+from podthaw.explain.terminating.diagnosis import examine
+from podthaw.node.evidence import compare
+from podthaw_cli.backends.bundle import Replay
+from podthaw_cli.commands.release import Follower
+from podthaw_cli.proposals import Member, Proposal, proposals_for
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.replay import Replay
+from podthaw_operator.stuck.observation import State, Timers
 from tests.support.witnesses import WITNESSED
 from tests.unit.test_lifecycle import START, Life
 from tests.unit.test_policy import NAMES, random_state, rarely
@@ -181,7 +182,7 @@ def random_request(random, life):
     remedy = (
         random.choice(remedies)
         if remedies and not rarely(random)
-        else Remedy(random.choice([*Action, "Reboot"]), "/", "", "")
+        else RemedyRecord(random.choice([*Action, "Reboot"]), "/", "", "")
     )
     changes = {"target": random.choice([remedy.target, remedy.target, None]), "dry_run": rarely(random)}
     wrong = {"target": "1", "pod_uid": UID, "reach": Reach(["shop/a"]), "age": 301}
@@ -248,7 +249,9 @@ def test_no_action_that_was_not_offered_and_approved_and_none_outside_its_target
             pod, evidence = life.world["pod"], life.record.status.evidence
             case = Case(pod, evidence, NodeState.READY, [], 60 + life.seconds) if pod else Case(None, evidence)
             target = asked.target if life.last.request else asked.target[0]
-            offered = diagnose(case, "node", life.record.spec.pod_uid, orphaned=pod is None).remedies
+            offered = examine(
+                replace(case, uid=life.record.spec.pod_uid, node_name="node", orphaned=pod is None)
+            ).diagnosis.remedies
             [remedy] = [r for r in offered if (r.action, r.target) == (asked.action, target)]
             assert (
                 config.mode != "Off"
@@ -271,7 +274,11 @@ def test_no_action_that_was_not_offered_and_approved_and_none_outside_its_target
 
 
 def stuck(name, node, action, target, **reach):
-    diagnosis = replace(diagnose(Case(), node, UID), group=node, remedies=[Remedy(action, target, "", "", **reach)])
+    diagnosis = replace(
+        examine(Case(uid=UID, node_name=node)).diagnosis,
+        group=node,
+        remedies=[RemedyRecord(action, target, "", "", **reach)],
+    )
     record = StuckPod(Identity(name), StuckSpec(name, name, "shop", node))
     record.status.diagnosis = diagnosis
     return Member(record, diagnosis.remedies[0])

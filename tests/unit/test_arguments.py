@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw.rules.arguments import masked
+from podthaw_sidecar.inspect.profiler import masked
 
 
 def shown(*words):

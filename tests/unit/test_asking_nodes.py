@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from podthaw.api.history import MOST_NAMED_NODES
-from podthaw.api.pods import pod_of
 from podthaw.api.record import Identity, format_time
 from podthaw.api.usage import PodUsage, UsageSpec, UsageStatus
-from podthaw.rules.history.model import Report
+from podthaw.history.model import Report
+from podthaw.kube.pods import pod_of
+from podthaw_cli.backends import fresh
+from podthaw_cli.backends.history import Answers
 from podthaw_cli.commands.live import LiveView
-from podthaw_cli.render.live_rows import Frame
-from podthaw_cli.sources import fresh
-from podthaw_cli.sources.past import Answers
+from podthaw_cli.render.live import Frame
 
 NOW = 1_800_000_000
 

@@ -10,11 +10,11 @@ import zipfile
 import pytest
 import yaml
 
+from podthaw.bundle import archive, saved
+from podthaw.bundle.recording import unpack
 from podthaw.errors import UnusableInput
-from podthaw.kernel.pool import DeadlinePool
-from podthaw.recording import archive, contents, sorting
-from podthaw.recording.format import unpack
-from podthaw.rules.history import transport
+from podthaw.history import codec
+from podthaw.node.pool import DeadlinePool
 from tests.support import costly_inputs
 from tests.support.costly_inputs import peak_of, write_archive
 from tests.support.fake_node import FakeNode, put
@@ -29,7 +29,7 @@ def read(path):
 
 def run_after(folder, change, *arguments):
     """The command in a process of its own, after that change to its limits."""
-    script = f"import podthaw.memory_limits as limits; {change}; from podthaw_cli.main import main; main()"
+    script = f"import podthaw.memory as limits; {change}; from podthaw_cli.main import main; main()"
     return subprocess.run([sys.executable, "-c", script, *arguments], cwd=folder, capture_output=True, text=True)
 
 
@@ -62,26 +62,26 @@ def test_a_samples_file_past_its_limit_is_refused(tmp_path, name, content, words
 
 
 def test_the_largest_answer_of_a_node_is_within_the_limits():
-    tenth = transport.encode([costly_inputs.largest_report(pods=1000)])
-    assert len(transport.decode(tenth)[0].pasts) == 1000 and transport.LIMITS.excess(tenth * 10) is None
+    tenth = codec.encode([costly_inputs.largest_report(pods=1000)])
+    assert len(codec.decode(tenth)[0].pasts) == 1000 and codec.LIMITS.excess(tenth * 10) is None
 
 
 def test_each_hard_link_counts_as_a_whole_file(tmp_path, monkeypatch):
     path = write_archive(tmp_path / "r.tgz", *costly_inputs.linked_events(kilobytes=2, links=9))
     assert len(read(path).events) == 1170
-    monkeypatch.setattr(contents, "MAX_BYTES", 15_000)
+    monkeypatch.setattr(archive, "MAX_BYTES", 15_000)
     assert "too large" in in_process("why", "--from", path, status=2).err
 
 
 def test_the_objects_of_all_files_count_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(sorting, "MAX_OBJECTS", 1000)
+    monkeypatch.setattr(saved, "MAX_OBJECTS", 1000)
     path = write_archive(tmp_path / "r.tgz", *costly_inputs.linked_events(kilobytes=2, links=9))
     assert "more than 1,000 objects" in in_process("why", "--from", path, status=2).err
 
 
 @pytest.mark.parametrize("form", ["file", "folder", "gz", "gz in a folder", "tar", "zip"])
 def test_a_large_dump_is_read_whole_in_less_memory_than_its_size(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(contents, "_COMPRESS_BEYOND_BYTES", MIB)
+    monkeypatch.setattr(archive, "_COMPRESS_BEYOND_BYTES", MIB)
     dump, path = costly_inputs.pod_list(200, padding=100_000), tmp_path / "in"
     if form == "tar":
         write_archive(path, {"dump.json": dump})
@@ -96,8 +96,8 @@ def test_a_large_dump_is_read_whole_in_less_memory_than_its_size(tmp_path, monke
 
 
 def test_files_that_do_not_compress_are_refused_past_the_memory_for_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "_COMPRESS_BEYOND_BYTES", 0)
-    monkeypatch.setattr(contents, "_MAX_HELD_BYTES", MIB)
+    monkeypatch.setattr(archive, "_COMPRESS_BEYOND_BYTES", 0)
+    monkeypatch.setattr(archive, "_MAX_HELD_BYTES", MIB)
     put(tmp_path / "noise", os.urandom(2 * MIB))
     with pytest.raises(UnusableInput, match="more than 1 MiB of memory"):
         read(tmp_path)
@@ -149,7 +149,7 @@ def test_a_reader_that_runs_out_of_memory_does_not_pass_for_one_that_hangs():
     ],
 )
 def test_a_history_with_an_absurd_number_is_named_as_lost(tmp_path, old, new):
-    history = transport.encode([costly_inputs.largest_report(pods=1)])
+    history = codec.encode([costly_inputs.largest_report(pods=1)])
     assert old in history
     path = write_archive(
         tmp_path / "r.tgz", {"history.json": history.replace(old, new), "0/proc/stat": b"btime 1767600000\n"}

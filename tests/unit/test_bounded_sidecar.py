@@ -12,18 +12,15 @@ import msgspec
 import pytest
 
 from podthaw.api.record import to_json
-from podthaw.kernel import locks
-from podthaw.kernel.pod_mounts import devices_seen_by, pod_mounts
-from podthaw.kernel.sleepers import Surveyor
-from podthaw.kernel.sockets import read_sockets
-from podthaw.kernel.tree import LiveTree
-from podthaw.memory_limits import MIB, CgroupMemory, own_cgroup_memory
-from podthaw.rules.waiting.sleepers import Call, Sleeper
+from podthaw.memory import MIB, CgroupMemory, own_cgroup_memory
+from podthaw.node.mounts import devices_seen_by, pod_mounts
+from podthaw.node.tree import LiveTree
 from podthaw_sidecar.history.answers import Answers
-from podthaw_sidecar.inspection import python_stacks, samples, tool_memory
-from podthaw_sidecar.inspection.runtimes import Runtime, runtime_of
-from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed
-from podthaw_sidecar.pod_trimming import trimmed_pod
+from podthaw_sidecar.inspect import perf, sleepers, symbols, tools
+from podthaw_sidecar.inspect.sleepers import Call, Sleeper, Surveyor, read_sockets
+from podthaw_sidecar.inspect.symbols import Runtime, runtime_of
+from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
+from podthaw_sidecar.pods import trimmed_pod
 from tests.support import costly_inputs
 from tests.support.costly_inputs import peak_of, perf_output
 from tests.support.fake_node import put
@@ -46,35 +43,35 @@ def python(script, mebibytes=64, **options):
     ids=["binaries", "symbols", "stacks"],
 )
 def test_perfs_output_takes_bounded_memory_and_gives_a_status_that_etcd_takes(monkeypatch, frame):
-    monkeypatch.setattr(samples, "_MAX_BYTES", MIB)
-    profile, peak = peak_of(lambda: samples.summarise(samples.parse_samples(perf_output(150, frame), []), {}))
+    monkeypatch.setattr(perf, "_MAX_BYTES", MIB)
+    profile, peak = peak_of(lambda: perf.summarise(perf.parse_samples(perf_output(150, frame), []), {}))
     assert profile.functions and profile.stacks and peak < 4 * MIB
     assert len(json.dumps(to_json(profile))) < 500_000
 
 
 def test_names_made_of_emoji_give_a_status_that_etcd_takes():
     output = perf_output(40, lambda n: f"{'😀' * 110}{n} (/app)".encode())
-    profile = samples.summarise(samples.parse_samples(output, []), {})
+    profile = perf.summarise(perf.parse_samples(output, []), {})
     assert profile.truncated and len(json.dumps(to_json(profile))) < 500_000
 
 
 def test_python_stacks_that_are_too_varied_are_refused_whole():
     lines = (b";".join(b"%b%d.%d (a.py:1)" % (WIDE[:200], n, m) for m in range(48)) + b" 1" for n in range(1500))
     with pytest.raises(ToolFailed, match="too varied"):
-        python_stacks.parse_stacks(lines)
+        symbols.parse_stacks(lines)
 
 
 def test_a_very_deep_python_stack_keeps_its_innermost_frames_and_invents_none():
     run = python("print(*(f'f{n:04}' + 'x' * 1000 + ' (a.py:1)' for n in range(5000)), sep=';', end=' 7')")
-    [(frames, times)] = python_stacks.parse_stacks(run.lines()).items()
+    [(frames, times)] = symbols.parse_stacks(run.lines()).items()
     run.end()
     *named, outermost = frames
     assert [frame.name[:5] for frame in named] == [f"f{n}" for n in range(4999, 4983, -1)]
-    assert outermost == samples.UNKNOWN and times == 7
+    assert outermost == perf.UNKNOWN and times == 7
 
 
 def limit_the_sidecar(monkeypatch, mebibytes, held=65):
-    monkeypatch.setattr(tool_memory, "own_cgroup_memory", lambda: CgroupMemory(mebibytes * MIB, held * MIB))
+    monkeypatch.setattr(tools, "own_cgroup_memory", lambda: CgroupMemory(mebibytes * MIB, held * MIB))
 
 
 @pytest.mark.parametrize(("limit", "held", "started"), [(384, 65, 6), (256, 65, 4), (384, 280, 2), (128, 65, 0)])
@@ -159,7 +156,7 @@ def test_long_tables_of_the_kernel_are_never_held_whole(tmp_path):
         (lambda: devices_seen_by(tree, 7), {"0:5", "8:1"}),
         (lambda: pod_mounts(tree, "proc/7/mountinfo"), None),
         (lambda: read_sockets(tree, 7)[77].listens, True),
-        (lambda: locks.blocking_lock(locks.contended(tree.lines("proc/locks")), 7, None), (8, b"08:01:49999")),
+        (lambda: sleepers.blocking_lock(sleepers.contended(tree.lines("proc/locks")), 7, None), (8, b"08:01:49999")),
     ):
         result, peak = peak_of(work)
         assert result == expected and peak < MIB

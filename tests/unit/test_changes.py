@@ -1,6 +1,6 @@
 import pytest
 
-from podthaw.rules.usage.changes import Changes, Gist
+from podthaw_sidecar.publish.changes import Changes, Gist
 
 QUIET = Gist(0, 1 << 20, "Idle", 0, False, False, frozenset(), False, 0, 1 << 20, False)
 HOT = QUIET._replace(millicores=900, pattern="Spike")

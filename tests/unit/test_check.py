@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podthaw.api.record import format_time
-from podthaw.rules.history import placements
-from podthaw.rules.history.coverage import Cause, Coverage
-from podthaw.rules.history.model import WHOLE, Past, Report, Run, Step
-from podthaw.rules.history.placements import Leak, Placement, Placements
+from podthaw.history import coverage
+from podthaw.history.coverage import Cause, Coverage, Leak, Placement, Placements
+from podthaw.history.model import WHOLE, Past, Report, Run, Step
 from podthaw_sidecar.history import store
 from tests.support.action import CHECK_STEP, run_step
 from tests.support.in_process import in_process
@@ -286,15 +285,15 @@ def test_losing_an_answer_never_closes_the_last_hole(pods, recorded, outages):
 def test_a_team_learns_nothing_of_other_namespaces_or_of_an_earlier_one_of_its_name():
     items = [Placement("a", "shop", 10, 20), Placement("b", "shop", 10, 200), Placement("c", "bank", 10, 200)]
     leaks = [Leak("1", "b", "bank", 1), Leak("2", "c", None, 1), Leak("3", "b", None, 1), Leak("4", "b", "shop", 1)]
-    seen = placements.visible(Placements(0, items, dict.fromkeys("abc", 300), leaks=leaks), "shop", 100)
+    seen = coverage.visible(Placements(0, items, dict.fromkeys("abc", 300), leaks=leaks), "shop", 100)
     assert (seen.items, seen.deleted_nodes) == ([Placement("b", "shop", 100, 200)], {"b": 300})
     assert [leak.pod_uid for leak in seen.leaks] == ["3", "4"]
 
 
 def test_what_does_not_fit_into_the_record_becomes_a_hole(monkeypatch):
-    monkeypatch.setattr(placements, "_MOST_CHARACTERS", 500)
+    monkeypatch.setattr(coverage, "_MOST_CHARACTERS", 500)
     items = [Placement(f"node-{number}", "shop", 5000, 6000 + 7 * number) for number in range(300)]
-    kept = placements.decode(placements.encode(Placements(1000, items, saved_at=9000)))
+    kept = coverage.decode(coverage.encode(Placements(1000, items, saved_at=9000)))
     assert 0 < len(kept.items) < 300 and items[-1] in kept.items
     assert (Cause.NODES_UNKNOWN, None) in causes(Coverage(record=kept))
 

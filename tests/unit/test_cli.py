@@ -13,7 +13,7 @@ from podthaw.api.inspection import Stack
 from podthaw.api.record import Identity, parse_time
 from podthaw.api.usage import PodUsage, UsageSpec, UsageStatus
 from podthaw_cli.commands.live import live_view
-from podthaw_cli.render.flamegraph import draw
+from podthaw_cli.render.profiles import draw
 from podthaw_cli.render.tables import freshness
 from podthaw_cli.scope import Scope
 from tests.support.control_plane import free_port

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from podthaw.api.usage import Consumer, Cpu, Memory
-from podthaw.rules.samples import CgroupSample, NodeSample
-from podthaw.rules.usage.node import Surroundings, node_status
+from podthaw.usage.node import Surroundings, node_status
+from podthaw.usage.samples import CgroupSample, NodeSample
 from tests.support.fake_node import put
 from tests.support.in_process import in_process
 

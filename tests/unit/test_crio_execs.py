@@ -4,16 +4,19 @@ import subprocess
 
 import pytest
 
-from podthaw.api.pods import pod_of
 from podthaw.api.stuck import Evidence
-from podthaw.evidence.collect import evidence_of, look
-from podthaw.evidence.source import Subject
-from podthaw.evidence.sources import kernel
-from podthaw.kernel.tree import LiveTree
-from podthaw.rules.stuck.case import NodeState, Offer, build_case
-from podthaw.rules.stuck.diagnosis import examine
-from podthaw_sidecar.remediation import children
-from podthaw_sidecar.remediation.executor import Impossible, Permit, executor_of
+from podthaw.bundle import sources
+from podthaw.bundle.case import Case
+from podthaw.bundle.from_node import evidence_of, look
+from podthaw.bundle.model import NodeState
+from podthaw.bundle.sources import PodOfInterest
+from podthaw.explain.terminating.diagnosis import examine
+from podthaw.kube.pods import pod_of
+from podthaw.node.tree import LiveTree
+from podthaw.remedy.model import Remedy, ServiceTarget
+from podthaw_sidecar.actions import children
+from podthaw_sidecar.actions.executor import Impossible, Permit
+from podthaw_sidecar.actions.runner import executor_of
 from tests.support.fake_node import container_id, put
 from tests.support.remedy_scenes import RemedyScene
 
@@ -31,11 +34,11 @@ def node(tmp_path, scene):
 def advice(node, scene):
     """The diagnosis of a pod with a preStop command, and the permit for each of its remedies."""
     pod = pod_of(scene.pod(overdue=5, container={"lifecycle": {"preStop": {"exec": {"command": ["x"]}}}}))
-    subject = Subject(scene.uid, pod.container_names)
-    looks = [look(LiveTree(node.root), {"pod": subject}, [kernel.SOURCE]) for _ in range(2)]
+    subject = PodOfInterest(scene.uid, pod.container_names)
+    looks = [look(LiveTree(node.root), {"pod": subject}, [sources.KERNEL_SOURCE]) for _ in range(2)]
     evidence = evidence_of("", "pod", subject, *looks)
-    diagnosis, offers = examine(build_case(pod, evidence, NodeState.READY, now=pod.deadline + 5), "node1", scene.uid)
-    return diagnosis, {offer.action: Permit(scene.uid, pod, offer, evidence, list, []) for offer in offers}
+    _, finding, diagnosis = examine(Case(pod, evidence, NodeState.READY, [], 5, uid=scene.uid, node_name="node1"))
+    return diagnosis, {remedy.action: Permit(scene.uid, pod, remedy, evidence, list, []) for remedy in finding.remedies}
 
 
 def killed(node):
@@ -89,7 +92,7 @@ def test_a_stopped_conmon_in_the_pods_cgroup_is_seen_as_the_shim(node, scene):
     node.cgroup.child(f"crio-conmon-{container_id('app')}.scope").set_pids(MONITOR)
     node.node.zombies(MONITOR, [7], node.app)
     diagnosis, permits = advice(node, scene)
-    assert (diagnosis.cause, permits["ResumeProcess"].offer.target) == ("Unreaped", str(MONITOR))
+    assert (diagnosis.cause, permits["ResumeProcess"].remedy.target.name) == ("Unreaped", str(MONITOR))
 
 
 @pytest.mark.parametrize("is_a_probe", [True, False])
@@ -100,7 +103,7 @@ def test_only_a_containers_conmon_in_crios_cgroup_stops_a_restart(node, monkeypa
     node.node.service("crio.service").set_pids(CRIO, EXEC_MONITOR)
     unit = "LoadState=loaded\nKillMode=control-group\nControlGroup=/system.slice/crio.service\n"
     monkeypatch.setattr(children, "_run", lambda command: unit)
-    offer = Offer("RestartService", "crio.service", {"unit": "crio.service"})
+    offer = Remedy("RestartService", ServiceTarget("crio.service"))
     permit = Permit(node.uid, None, offer, Evidence("", True), list, [])
     if is_a_probe:
         assert executor_of("RestartService")(LiveTree(node.root), permit).plan() == "restart crio.service"

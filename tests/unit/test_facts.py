@@ -2,10 +2,10 @@
 
 import pytest
 
-from podthaw.api.objects import object_of
-from podthaw.api.pods import pod_of
-from podthaw.recording.objects import SavedObjects
-from podthaw.rules.chain.facts import read_facts
+from podthaw.bundle.recording import Recording, RecordingReader
+from podthaw.bundle.related import RelatedObjects
+from podthaw.kube.objects import object_of
+from podthaw.kube.pods import pod_of
 
 DELETED = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
 
@@ -32,7 +32,11 @@ def saved(kind, name, metadata=None, **spec):
     ],
 )
 def test_what_a_stateful_set_cannot_do(owner, reason):
-    [blocked] = read_facts(pod("db-1", "StatefulSet/db"), SavedObjects([owner], [])).blocks
+    [blocked] = (
+        RelatedObjects(pod("db-1", "StatefulSet/db"), RecordingReader(Recording([], [], objects=[owner])))
+        .facts()
+        .blocks
+    )
     assert blocked.reason == reason
 
 
@@ -41,7 +45,9 @@ def test_what_a_stateful_set_cannot_do(owner, reason):
 )
 def test_a_shared_claim_waits_only_if_it_is_being_deleted(mode, metadata, listed):
     claim = saved("PersistentVolumeClaim", "db-data", metadata, accessModes=[mode])
-    facts = read_facts(pod("db", "Job/db", {"name": "data", "ephemeral": {}}), SavedObjects([claim], []))
+    facts = RelatedObjects(
+        pod("db", "Job/db", {"name": "data", "ephemeral": {}}), RecordingReader(Recording([], [], objects=[claim]))
+    ).facts()
     assert len(facts.blocks) == listed
 
 
@@ -55,6 +61,8 @@ def test_a_plugins_pod_is_a_daemon_sets_that_mounts_that_very_drivers_folder():
         plugin("csi", "DaemonSet/b", "/var/lib/kubelet/plugins/disk.example.com/"),
         plugin("cni", "DaemonSet/c", "/etc/cni/net.d"),
     ]
-    objects = SavedObjects([saved("CSINode", "node1", drivers=None)], pods)
-    facts = read_facts(pod("db", "Job/db", {"name": "data", "csi": {"driver": "disk.example.com"}}), objects)
+    objects = RecordingReader(Recording([], pods, objects=[saved("CSINode", "node1", drivers=None)]))
+    facts = RelatedObjects(
+        pod("db", "Job/db", {"name": "data", "csi": {"driver": "disk.example.com"}}), objects
+    ).facts()
     assert (facts.drivers[0].pod, facts.drivers[0].registered, facts.network_pods) == ("shop/csi", False, ["shop/cni"])

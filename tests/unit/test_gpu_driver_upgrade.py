@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from podthaw_sidecar.gpus import holders, nvidia
+from podthaw_sidecar.gpu import nvidia
 from tests.support.fake_node import put
 from tests.support.gpus import gpu_node, install_stand_in, load_driver, open_device, status
 from tests.support.kube import until
@@ -122,11 +122,11 @@ def test_the_driver_is_let_go_in_the_middle_of_a_call(driver):
 
 def test_the_end_of_a_real_process_wakes_the_guard(driver, tmp_path, monkeypatch):
     monkeypatch.setattr(nvidia, "_GUARD_SECONDS", 600)
-    monkeypatch.setattr(holders, "_WITHOUT_PIDFD_SECONDS", 600)
-    monkeypatch.setattr(holders, "DEVICES", str(device := tmp_path / "nvidia0"))
+    monkeypatch.setattr(nvidia, "_WITHOUT_PIDFD_SECONDS", 600)
+    monkeypatch.setattr(nvidia, "DEVICES", str(device := tmp_path / "nvidia0"))
     with open(device, "w") as file, subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file) as user:
         driver.work(user)
-        assert driver.node.reader.nvidia.uses(lambda: [holders.Holder(user.pid, 0, False, (f"/proc/{user.pid}/fd/1",))])
+        assert driver.node.reader.nvidia.uses(lambda: [nvidia.Holder(user.pid, 0, False, (f"/proc/{user.pid}/fd/1",))])
         time.sleep(0.1)
         assert driver.held()
     until(lambda: not driver.held(), 10)

@@ -5,11 +5,11 @@ import json
 import psutil
 import pytest
 
-from podthaw.rules.history.model import WHOLE, GpuLevel
-from podthaw.rules.history.steps import merged
-from podthaw.rules.usage.conditions import gpus as condition
-from podthaw_sidecar.gpus import nvidia
-from podthaw_sidecar.publishing.metrics import Exposition
+from podthaw.explain.running import exhaustion as condition
+from podthaw.history.model import WHOLE, GpuLevel
+from podthaw.history.steps import merged
+from podthaw_sidecar.gpu import nvidia
+from podthaw_sidecar.publish.metrics import Exposition
 from tests.support.fake_node import put
 from tests.support.gpus import gpu_node, install_stand_in, open_device, status
 from tests.support.in_process import in_process

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podthaw.rules.samples import CgroupSample, PodSample
-from podthaw.rules.usage.conditions.table import judge
-from podthaw.rules.usage.history import PodHistory
-from podthaw.rules.usage.node import Surroundings
-from podthaw.rules.usage.status import pod_usage
+from podthaw.explain.running.conditions import judge
+from podthaw.usage.node import Surroundings
+from podthaw.usage.recent import PodHistory
+from podthaw.usage.samples import CgroupSample, PodSample
+from podthaw.usage.status import pod_usage
 
 MIB = 1 << 20
 

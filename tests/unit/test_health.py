@@ -3,8 +3,8 @@ import pytest
 from podthaw.api.health import OperatorHealth, SidecarHealth
 from podthaw.api.record import format_time
 from podthaw.api.usage import NodeStatus
-from podthaw.kube.refusals import Refusals
-from podthaw.rules.health import NodeFacts, SidecarPod, operator_status, sidecar_problems, sidecar_status
+from podthaw.health import NodeFacts, SidecarPod, operator_status, sidecar_problems, sidecar_status
+from podthaw.kube.client import Refusals
 
 NOW = 1_800_000_000
 

@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 
 from podthaw.api.record import format_time, parse_time
 from podthaw.errors import UnusableInput
-from podthaw.rules.history import transport
-from podthaw.rules.history.distribution import count_into, percentile
-from podthaw.rules.history.model import WHOLE, Columns, Past, Report, Run, Seconds, Seen, Step
-from podthaw.rules.history.steps import Thinned, merged, steps_of
-from podthaw.rules.usage.status import pod_usage
-from podthaw_cli.render.reports import Problem, as_junit, as_markdown
-from podthaw_cli.render.reports import Report as CheckReport
+from podthaw.history import codec
+from podthaw.history.model import WHOLE, Columns, Past, Report, Run, Seconds, Seen, Step
+from podthaw.history.steps import Thinned, count_into, merged, percentile, steps_of
+from podthaw.usage.status import pod_usage
+from podthaw_cli.render.findings import Problem, as_junit, as_markdown
+from podthaw_cli.render.findings import Report as CheckReport
 from podthaw_cli.times import parse_moment
 from podthaw_sidecar.history import answers
 from tests.support.in_process import in_process
@@ -295,14 +294,14 @@ def test_a_large_answer_goes_in_parts_and_a_bad_one_is_refused():
     noise = random.Random(0)
     steps = [Step(at, at + 1, 1, noise.random(), noise.getrandbits(60)) for at in range(1, 40_000)]
     report = Report("node1", [Past(Run("u", "shop", "web"), {WHOLE: steps})])
-    parts = transport.to_parts(report)
-    assert len(parts) > 1 and transport.from_parts(parts) == report
+    parts = codec.to_parts(report)
+    assert len(parts) > 1 and codec.from_parts(parts) == report
     steps[0].until = 1 << 60
-    for bad in (parts[:1], ["?"], transport.to_parts(report)):
-        with pytest.raises(transport.Unreadable):
-            transport.from_parts(bad)
-    with pytest.raises(transport.Unreadable, match="format 2"):
-        transport.decode(b'{"format": 2, "reports": 7}')
+    for bad in (parts[:1], ["?"], codec.to_parts(report)):
+        with pytest.raises(codec.Unreadable):
+            codec.from_parts(bad)
+    with pytest.raises(codec.Unreadable, match="format 2"):
+        codec.decode(b'{"format": 2, "reports": 7}')
 
 
 @given(st.text(st.characters(), max_size=30))
@@ -343,7 +342,7 @@ def test_a_namespace_that_asks_too_often_is_told_so_then_ignored_and_costs_other
         }
         asking.cache._store(str(number), {"metadata": metadata, "spec": {}})
     asking.step()
-    told = [(d["metadata"]["namespace"], transport.from_parts([d["status"]["data"]]).problem) for d in written]
+    told = [(d["metadata"]["namespace"], codec.from_parts([d["status"]["data"]]).problem) for d in written]
     refusals = [("greedy", f"this namespace has asked too often: try again in {wait} s") for wait in (150, 150, 150)]
     assert told == [("greedy", None)] * 3 + refusals + [("shop", None)]
 
@@ -360,7 +359,7 @@ def test_a_namespace_that_waits_as_long_as_it_was_told_is_answered(node, monkeyp
         metadata = {"name": "r", "namespace": "shop", "uid": uid, "creationTimestamp": format_time(node.wall)}
         asking.cache._store(uid, {"metadata": metadata, "spec": {}})
         asking.step()
-        return transport.from_parts([written[int(uid)]["status"]["data"]]).problem
+        return codec.from_parts([written[int(uid)]["status"]["data"]]).problem
 
     for _ in range(3):
         told = next(filter(None, (refusal() for _ in range(100))))

@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from podthaw.rules.history.model import WHOLE, Seen
-from podthaw.rules.history.steps import merged
+from podthaw.history.model import WHOLE, Seen
+from podthaw.history.steps import merged
 from podthaw_sidecar.history.store import Store
 from tests.support.simulation import MIB, SimulatedNode
 from tests.unit.test_history_store import DAY, START, add, ask, batch, watch_until

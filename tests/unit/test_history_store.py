@@ -13,13 +13,12 @@ from contextlib import closing
 
 import pytest
 
-from podthaw.rules.history.distribution import percentile
-from podthaw.rules.history.model import WHOLE, Columns, Run, Seconds, Seen, Sizes
-from podthaw.rules.history.steps import merged
-from podthaw_sidecar.history import aging, keeper, retention, store
-from podthaw_sidecar.history.keeper import Unavailable
-from podthaw_sidecar.history.reading import Question, read
+from podthaw.history.model import WHOLE, Columns, Run, Seconds, Seen, Sizes
+from podthaw.history.steps import merged, percentile
+from podthaw_sidecar.history import retention, store, writer
+from podthaw_sidecar.history.query import Question, read
 from podthaw_sidecar.history.store import Batch, Sighting, Store
+from podthaw_sidecar.history.writer import Unavailable
 from tests.support.kube import TOP, until
 from tests.support.simulation import MIB, SimulatedNode
 
@@ -35,7 +34,7 @@ def batch(at, millicores=(50,), processes=None, pods=1):
 
 def add(opened, one):
     opened.write(one)
-    aging.age(opened, one.until)
+    retention.age(opened, one.until)
 
 
 def watch_until(opened, at):
@@ -101,7 +100,7 @@ def test_the_cap_is_never_passed_keeps_the_newest_and_can_be_lowered(opened):
         add(opened, heavy(at))
     assert opened.bytes_on_disk > 16 * MIB
     opened.limit_to(16 * MIB)
-    aging.age(opened, START + 900)
+    retention.age(opened, START + 900)
     for at in range(START + 900, START + 1800, 15):
         add(opened, heavy(at))
         assert opened.bytes_on_disk <= 16 * MIB
@@ -225,7 +224,7 @@ def test_a_filesystem_that_turns_read_only_under_the_open_file_is_told_of(node, 
 
 def test_a_failure_while_thinning_writes_no_batch_twice(node, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr(aging, "unthinned", lambda opened: opened.db.execute("SELECT * FROM missing"))
+        broken.setattr(retention, "unthinned", lambda opened: opened.db.execute("SELECT * FROM missing"))
         node.run(30)
     node.run(30)
     assert merged(node.past("web").steps[WHOLE]).seconds == 105
@@ -233,7 +232,7 @@ def test_a_failure_while_thinning_writes_no_batch_twice(node, monkeypatch):
 
 def test_a_disk_that_hangs_holds_up_no_caller(node, monkeypatch):
     mended, own = threading.Event(), node.recorder.keeper
-    monkeypatch.setattr(keeper, "HUNG_SECONDS", 0)
+    monkeypatch.setattr(writer, "HUNG_SECONDS", 0)
     monkeypatch.setattr(Store, "write", lambda *_: mended.wait(120))
     try:
         for _ in range(100):
@@ -327,7 +326,7 @@ def jobs(at, number, noise):
 
 @pytest.mark.parametrize("first_batch", [100, 5000])
 def test_a_store_that_fills_within_an_hour_gives_up_its_oldest_pods_and_goes_on(tmp_path, first_batch):
-    own, noise, end = keeper.Keeper(tmp_path, lambda *_: None), random.Random(0), START + 600
+    own, noise, end = writer.Keeper(tmp_path, lambda *_: None), random.Random(0), START + 600
     own.cap_bytes = 16 * MIB
     for at in range(START, end, 15):
         own.add(jobs(at, first_batch if at == START else 100, noise))

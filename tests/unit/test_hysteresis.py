@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from podthaw.kernel.open_files import add_open_files
-from podthaw.kernel.parse import stat
-from podthaw.kernel.tree import LiveTree
-from podthaw.rules.samples import ProcessSample
-from podthaw.rules.usage.changes import Changes, gist
-from podthaw_sidecar.publishing.metrics import Exposition
+from podthaw.node.parse import stat
+from podthaw.node.processes import add_open_files
+from podthaw.node.tree import LiveTree
+from podthaw.usage.samples import ProcessSample
+from podthaw_sidecar.publish.changes import Changes, gist
+from podthaw_sidecar.publish.metrics import Exposition
 from tests.support.metrics import metric
 from tests.support.sampling import Rig, uid
 

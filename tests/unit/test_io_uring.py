@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from podthaw.rules.usage.status import pod_usage
-from podthaw_sidecar.sampling import sampler as sampler_module
+from podthaw.usage.status import pod_usage
+from podthaw_sidecar.sampler import loop as sampler_module
 from tests.support.fake_node import FakeNode
 from tests.support.in_process import in_process
 from tests.support.kube import until

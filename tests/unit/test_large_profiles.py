@@ -9,9 +9,9 @@ import pytest
 
 from podthaw.api.inspection import Function, Profile
 from podthaw.api.usage import Cpu, UsageStatus
-from podthaw.rules.usage.verdict import judge
-from podthaw_sidecar.inspection import perf, python_stacks, samples
-from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed
+from podthaw_sidecar.inspect import perf, symbols
+from podthaw_sidecar.inspect.summary import judge
+from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
 from tests.support.inspecting import local_pod
 
 needs_perf = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("perf"), reason="needs root and perf")
@@ -20,7 +20,7 @@ needs_perf = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("perf"), r
 def profile_of(*stacks):
     lines = [line for stack in stacks for line in (" 7/7 ", *(f"\t 10 {frame}" for frame in stack), "")]
     notes = []
-    return samples.summarise(samples.parse_samples(map(str.encode, lines), notes), {}), notes
+    return perf.summarise(perf.parse_samples(map(str.encode, lines), notes), {}), notes
 
 
 def inspect_recursion(folder, name):
@@ -73,12 +73,12 @@ def test_a_binary_that_was_replaced_keeps_its_functions_names():
 
 
 def test_a_long_python_name_or_path():
-    [frames] = python_stacks.parse_stacks([f"main (a.py:1);{'f' * 30_000} ({'d/' * 400}a;b.py:2) 20".encode()])
+    [frames] = symbols.parse_stacks([f"main (a.py:1);{'f' * 30_000} ({'d/' * 400}a;b.py:2) 20".encode()])
     assert [(frame.function[:4], frame.line) for frame in frames] == [("ffff", 2), ("main", 1)]
 
 
 def test_it_is_told_when_samples_are_left_out(monkeypatch):
-    monkeypatch.setattr(samples, "_MAX_BYTES", 2600)
+    monkeypatch.setattr(perf, "_MAX_BYTES", 2600)
     profile, [note] = profile_of(*([f"f{number} (/app)"] for number in range(9)))
     assert profile.samples == 3 and "first 3 samples" in note
 

@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from podthaw.api.config import ConfigSpec, Remediation
-from podthaw.api.pods import ContainerStatus, Event, Metadata, Pod, PodSpec, PodStatus, Subject
 from podthaw.api.record import Identity, format_time
 from podthaw.api.stuck import ActionRecord, CgroupEvidence, Evidence, StuckPod, StuckSpec, TaskEvidence
-from podthaw.rules.lifecycle.machine import advance
-from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, sidecars_part
-from podthaw.rules.lifecycle.urgency import Urgency, least_probe_intervals
-from podthaw.rules.stuck.case import NodeState
+from podthaw.bundle.model import ApiFacts, Bundle, NodeState, NodeSummary
+from podthaw.kube.objects import Event, InvolvedObject
+from podthaw.kube.pods import ContainerStatus, Metadata, Pod, PodSpec, PodStatus
+from podthaw.remedy.catalog import sidecars_part
+from podthaw.remedy.urgency import Urgency, least_probe_intervals
+from podthaw_operator.stuck.machine import advance
+from podthaw_operator.stuck.observation import Now, Observation, State, Timers
 from tests.support.witnesses import WITNESSED
 
 START = 1_800_000_000
@@ -49,7 +51,13 @@ class Life:
     def step(self, after=0, **changes):
         self.seconds += after
         self.world |= changes
-        seen = Observation(record=self.record, unused_id=next(self._ids), **self.world)
+        world, spec = dict(self.world), self.record.spec
+        pod, node = world.pop("pod"), NodeSummary(world.pop("node"), world.pop("node_troubles", []))
+        bundle = Bundle(evidence_node=spec.node_name, nodes={spec.node_name: node})
+        bundle.pods = {spec.pod_uid: pod} if pod else {}
+        bundle.events = {spec.pod_uid: world.pop("events", [])}
+        bundle.facts = {spec.pod_uid: world.pop("facts", ApiFacts())}
+        seen = Observation(record=self.record, unused_id=next(self._ids), bundle=bundle, **world)
         untouched = copy.deepcopy((seen, vars(self.timers.probes)))
         self.last = last = advance(self.timers, seen, Now(self.seconds, START + self.seconds))
         assert (seen, vars(self.timers.probes)) == untouched and last.wait_seconds >= 0
@@ -162,7 +170,7 @@ def test_a_sidecar_that_answers_late_is_asked_less_often_and_not_more():
 def test_timeouts_without_evidence_lead_to_no_step_that_destroys():
     error = 'error killing pod: failed to "KillContainer" for "app": "rpc error: code = DeadlineExceeded desc = context deadline exceeded"'
     life = Life()
-    life.step(events=[Event(Subject(uid="uid"), "FailedKillPod", error, datetime.fromtimestamp(START, UTC))])
+    life.step(events=[Event(InvolvedObject(uid="uid"), "FailedKillPod", error, datetime.fromtimestamp(START, UTC))])
     life.step(14)
     diagnosis = life.record.status.diagnosis
     assert diagnosis.cause == "RuntimeStuck" and "a process that cannot die would look the same" in diagnosis.summary

@@ -11,8 +11,7 @@ import pytest
 
 from podthaw.api.record import format_time
 from podthaw.node import logs
-from podthaw.rules.stuck.kernel_lines import known_kernel_lines
-from podthaw.rules.stuck.log_lines import MOST_LINES, known_lines, known_lines_backwards, quotes_about
+from podthaw.node.log_lines import MOST_LINES, known_kernel_lines, known_lines, known_lines_backwards, quotes_about
 from tests.support.fake_node import container_id, put
 from tests.support.in_process import in_process
 from tests.support.log_samples import KILL, SANDBOX, STOP_FAILED, UID, klog, kubelet_json, logfmt, runtime_json

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podthaw.masking import mask, mask_mount_source
-from podthaw.rules.arguments import masked
-from podthaw.rules.stuck.quoting import quote
+from podthaw.quotes import quote
+from podthaw_sidecar.inspect.profiler import masked
 from tests.support.secrets import HARMLESS, PLANTED, SECRET
 
 PIECES = [

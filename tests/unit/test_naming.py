@@ -11,9 +11,9 @@ import pytest
 
 from podthaw.api.inspection import Stack
 from podthaw_cli.render import profiles
-from podthaw_sidecar.inspection import go_names, python_stacks, tools
-from podthaw_sidecar.inspection.samples import Frame, Samples, Trace, parse_samples, summarise
-from podthaw_sidecar.inspection.tools import Rights, Run, ToolFailed
+from podthaw_sidecar.inspect import go_names, symbols, tools
+from podthaw_sidecar.inspect.perf import Frame, Samples, Trace, parse_samples, summarise
+from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
 from tests.support.inspecting import PROGRAMS, local_pod
 from tests.support.kube import until
 
@@ -55,7 +55,7 @@ def test_a_binary_that_is_not_gos_or_is_cut_short_gives_no_names_and_one_line(tm
 @pytest.mark.parametrize("spy_works", [True, False])
 def test_python_is_named_and_without_py_spy_the_answer_is_perfs_with_a_note(tmp_path, monkeypatch, spy_works):
     if not spy_works:
-        monkeypatch.setattr(python_stacks, "find", lambda _: tools.find("false"))
+        monkeypatch.setattr(symbols, "find", lambda _: tools.find("false"))
     with local_pod(tmp_path, sys.executable, PROGRAMS / "billing.py", "--queue=a", "--password=hunter2") as pod:
         until(lambda: pod.process.cpu_times().user > 0.3)
         status = pod.inspect(4, arguments=spy_works)
@@ -79,10 +79,10 @@ def test_python_takes_the_interpreters_samples_and_leaves_the_kernels_and_a_libr
 
     samples = Samples({trace(None, "/usr/bin/python3.11"): 90, trace("dgemm", "/x/libopenblas.so"): 7})
     samples |= {trace("copy_user", "[kernel.kallsyms]", True): 3, trace(None, "/usr/bin/python3.11", pid=8): 5}
-    stacks = python_stacks.parse_stacks(
+    stacks = symbols.parse_stacks(
         b"py-spy> Sampling\n<module> (a.py:1);f (a.py:2) 20\n<module> (a.py:1);g (b (1).py:5) 10\n 4\n".split(b"\n")
     )
-    functions = summarise(python_stacks.substituted(samples, 7, stacks), {}).functions
+    functions = summarise(symbols.substituted(samples, 7, stacks), {}).functions
     assert [(f.name, f.file, f.samples) for f in functions] == [
         ("f", "a.py", 60), ("g", "b (1).py", 30), ("dgemm", None, 7), ("[python3.11]", None, 5), ("copy_user", None, 3),
     ]  # fmt: skip

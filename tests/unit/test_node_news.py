@@ -4,7 +4,7 @@ import pytest
 
 from podthaw.api.health import SidecarHealth
 from podthaw.api.usage import NodeStatus
-from podthaw_sidecar.publishing.node import _news
+from podthaw_sidecar.publish.node import _news
 
 
 @pytest.mark.parametrize(("before", "after", "is_news"), [(4096, None, True), (None, 4096, True), (4096, 8192, False)])

@@ -4,13 +4,13 @@ import shlex
 
 import pytest
 
-from podthaw.api.pods import pod_of
 from podthaw.api.stuck import Evidence
-from podthaw.kernel.tree import LiveTree
-from podthaw.rules.stuck.case import Offer
-from podthaw_sidecar.remediation import children
-from podthaw_sidecar.remediation.executor import Impossible, Permit, executor_of
-from podthaw_sidecar.remediation.executors import restart_service
+from podthaw.kube.pods import pod_of
+from podthaw.node.tree import LiveTree
+from podthaw.remedy.model import Remedy, ServiceTarget
+from podthaw_sidecar.actions import services
+from podthaw_sidecar.actions.executor import Impossible, Permit
+from podthaw_sidecar.actions.runner import executor_of
 from tests.support.gpus import gpu_node, install_stand_in, open_device, status
 from tests.support.remedy_scenes import RemedyScene
 
@@ -226,11 +226,13 @@ def restart(tmp_path, scene, monkeypatch):
     """Returns the executor for a unit whose main process is a real one that ignores the restart."""
     node = RemedyScene(tmp_path / "node", scene.uid, None)
     node.unit |= {"ActiveState": "active", "MainPID": node.spawn("rke2")}
-    monkeypatch.setattr(children, "_run", lambda command: "".join(f"{k}={v}\n" for k, v in node.unit.items()))
-    monkeypatch.setattr(restart_service, "_STOP_SECONDS", 0)
+    monkeypatch.setattr(
+        "podthaw_sidecar.actions.children._run", lambda command: "".join(f"{k}={v}\n" for k, v in node.unit.items())
+    )
+    monkeypatch.setattr(services, "_STOP_SECONDS", 0)
 
     def executor(unit, rejected=()):
-        offer = Offer("RestartService", unit, {"unit": unit})
+        offer = Remedy("RestartService", ServiceTarget(unit))
         permit = Permit(scene.uid, None, offer, Evidence("", True), lambda: list(rejected), [])
         return executor_of("RestartService")(LiveTree(node.root), permit)
 

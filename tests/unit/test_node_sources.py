@@ -14,18 +14,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw.api.findings import LONGEST_QUOTE, RuntimeEvidence
+from podthaw.api.evidence import LONGEST_QUOTE, RuntimeEvidence
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence
-from podthaw.evidence.collect import look
-from podthaw.evidence.source import Subject
-from podthaw.kernel import holders
-from podthaw.kernel.tree import LiveTree
-from podthaw.node import cri, logs, runtime
-from podthaw.rules.stuck.log_lines import known_lines
-from podthaw.rules.stuck.quoting import gist, quote
-from podthaw_sidecar.evidence import paced
-from podthaw_sidecar.evidence.runtime import RuntimeWatch
+from podthaw.bundle.from_node import look
+from podthaw.bundle.sources import PodOfInterest
+from podthaw.node import cri, logs, mounts, runtime
+from podthaw.node.log_lines import known_lines
+from podthaw.node.tree import LiveTree
+from podthaw.quotes import gist, quote
+from podthaw_sidecar import evidence
+from podthaw_sidecar.evidence import RuntimeWatch
 from tests.support import grpc_server
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process
@@ -105,9 +104,9 @@ def test_time_in_which_we_do_not_run_is_not_the_runtimes_silence(live, serve, mo
 
 
 def test_no_log_is_read_for_pods_that_the_kubelet_is_done_with(live):
-    subjects = {UID: Subject(UID, {}, kubelet_is_done=True)}
+    subjects = {UID: PodOfInterest(UID, {}, kubelet_is_done=True)}
     assert not look(LiveTree(live.root), subjects)["logs"].pods
-    assert look(LiveTree(live.root), subjects | {"other": Subject("other", {})})["logs"].pods
+    assert look(LiveTree(live.root), subjects | {"other": PodOfInterest("other", {})})["logs"].pods
 
 
 @pytest.mark.parametrize("path", runtime.SOCKETS)
@@ -175,7 +174,7 @@ def test_a_journal_that_is_cut_short_says_so(tmp_path, monkeypatch):
 
 
 def test_a_log_that_hangs_is_named_and_counts_against_safe(live, witnesses, monkeypatch):
-    monkeypatch.setattr("podthaw.evidence.sources.logs._SECONDS", 0.3)
+    monkeypatch.setattr("podthaw.bundle.sources._SECONDS", 0.3)
     with live.node.hanging("var/log/kubelet.log"):
         diagnosis = live.diagnosis()
     assert diagnosis["forceDelete"] == "Unknown" and "the kubelet and the runtime: no answer in time" in str(
@@ -298,8 +297,8 @@ def test_searches_that_run_out_of_time_reach_the_holder_and_then_never_lose_it(l
         live.node.process(pid, "backup")
     live.node.set_mounts((MOUNT, "ext4", "/dev/sdb"), pid=90)
     os.symlink(MOUNT, live.root / "proc/90/cwd")
-    monkeypatch.setattr(holders, "_turns", holders._Turns())
-    monkeypatch.setattr(holders._pool, "run", lambda jobs, seconds: {key: jobs[key]() for key in list(jobs)[:4]})
+    monkeypatch.setattr(mounts, "_turns", mounts._Turns())
+    monkeypatch.setattr(mounts._pool, "run", lambda jobs, seconds: {key: jobs[key]() for key in list(jobs)[:4]})
     named = ["backup (PID 90)" in live.diagnosis()["summary"] for _ in range(9)]
     assert named == sorted(named) and not named[0] and named[5]
 
@@ -318,14 +317,14 @@ def test_the_wait_before_a_kill_starts_anew_when_the_runtime_is_back():
 @pytest.mark.parametrize(("cost", "reads"), [(0.01, 60), (1, 6), (4, 3)])
 def test_slow_logs_are_read_less_often_and_never_kept_for_long(monkeypatch, cost, reads):
     now, taken = [0.0], []
-    monkeypatch.setattr(paced, "clock", lambda: now[0])
+    monkeypatch.setattr(evidence, "clock", lambda: now[0])
 
     def read(*_):
         taken.append(now[0])
         now[0] += cost
         return {"*": taken[-1]}
 
-    reader = paced.Paced(read)
+    reader = evidence.Paced(read)
     for now[0] in range(60):
         assert now[0] - reader(None, {})["*"] < 20
     assert len(taken) == reads

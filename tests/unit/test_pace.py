@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from podthaw.rules.history.model import WHOLE
+from podthaw.history.model import WHOLE
 from tests.support.simulation import MIB, SimulatedNode
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw.kernel import parse
+from podthaw.node import parse
 from tests.support.fake_node import FakeNode
 from tests.support.parsers import PARSERS, check_parsers
 

@@ -12,9 +12,9 @@ import pytest
 from podthaw.api.record import format_time, from_json, to_json
 from podthaw.api.stuck import Evidence
 from podthaw.errors import UnusableInput
-from podthaw.kube.exec_plugin import run_plugin
+from podthaw.kube.kubeconfig import run_plugin
 from podthaw.node import cri
-from podthaw_sidecar.remediation import children
+from podthaw_sidecar.actions import children
 from tests.support import grpc_server, log_samples
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process

@@ -2,16 +2,16 @@
 
 import pytest
 
-from podthaw.api.pods import pod_of
 from podthaw.api.record import format_time
-from podthaw.rules.usage.budget import WriteBudget
+from podthaw.kube.pods import pod_of
+from podthaw.usage.budget import WriteBudget
 from podthaw_cli.commands.live import live_view
-from podthaw_cli.render.live_rows import level_at
+from podthaw_cli.render.live import level_at
 from podthaw_cli.scope import Scope
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.publishing import pods as publishing
-from podthaw_sidecar.publishing.snapshots import Snapshots
+from podthaw_sidecar.pods import LocalPods
+from podthaw_sidecar.publish import pods as publishing
+from podthaw_sidecar.publish.snapshots import Snapshots
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id
 from tests.support.in_process import in_process
 from tests.support.sampling import Rig, uid

@@ -5,15 +5,16 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from podthaw.api.config import Remediation
-from podthaw.api.pods import ContainerState, ContainerStatus, Metadata, Pod, PodSpec, PodStatus, Present
 from podthaw.api.stuck import Action, Evidence
-from podthaw.rules.actions.policy import FRESH_SECONDS, decide
-from podthaw.rules.lifecycle.probes import Probes
-from podthaw.rules.samples import FreezerSample, Mount, PodState, Status, TaskSample
-from podthaw.rules.stuck.case import Case, NodeState
-from podthaw.rules.stuck.diagnosis import diagnose
-from podthaw.rules.stuck.evidence import compare
-from podthaw.rules.usage.budget import URGENT_ALLOWANCE, WriteBudget
+from podthaw.bundle.case import Case
+from podthaw.bundle.model import NodeState
+from podthaw.explain.terminating.diagnosis import examine
+from podthaw.kube.pods import ContainerState, ContainerStatus, Metadata, Pod, PodSpec, PodStatus, Present
+from podthaw.node.evidence import compare
+from podthaw.remedy.policy import FRESH_SECONDS, decide
+from podthaw.usage.budget import URGENT_ALLOWANCE, WriteBudget
+from podthaw.usage.samples import FreezerSample, Mount, PodState, Status, TaskSample
+from podthaw_operator.stuck.observation import Probes
 from tests.support.witnesses import WITNESSED
 
 NAMES = {"a": "app", "b": "helper", "z": "app"}  # z is an earlier instance of a
@@ -86,12 +87,18 @@ def test_no_early_foreign_or_unproven_action():
             {"podthaw.dev/remediation": "off"} if rarely(random) else {},
         )
         case = Case(
-            pod, evidence, random.choice([*NodeState, *[NodeState.READY] * 6]), [], random.choice([-1, 0, 500, 500])
+            pod,
+            evidence,
+            random.choice([*NodeState, *[NodeState.READY] * 6]),
+            [],
+            random.choice([-1, 0, 500, 500]),
+            uid="uid",
+            node_name="node",
         )
         config = Remediation(
             random.choice(["Off", "DryRun", "Safe", "Safe"]), random.random() < 0.7, random.random() < 0.7, ["ours"]
         )
-        decision = decide(case, diagnose(case, "node", "uid"), config, namespace)
+        decision = decide(case, examine(case).diagnosis, config, namespace)
         event(str(decision.action))
         seen.add(decision.action)
         if decision.action is None:

@@ -1,7 +1,7 @@
 import threading
 import time
 
-from podthaw.kernel.pool import DeadlinePool
+from podthaw.node.pool import DeadlinePool
 
 
 def test_a_worker_that_was_merely_slow_leaves_the_batch_to_the_one_that_took_over():

@@ -4,15 +4,15 @@ from contextlib import suppress
 
 import pytest
 
-from podthaw.api.pods import Metadata, Pod
 from podthaw.api.record import format_time
 from podthaw.api.usage import SnapshotReason
 from podthaw.kube.client import ApiError
-from podthaw.rules.usage.budget import WriteBudget
+from podthaw.kube.pods import Metadata, Pod
+from podthaw.usage.budget import WriteBudget
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.publishing.pods import PodPublisher
-from podthaw_sidecar.publishing.snapshots import Snapshots
+from podthaw_sidecar.pods import LocalPods
+from podthaw_sidecar.publish.pods import PodPublisher
+from podthaw_sidecar.publish.snapshots import Snapshots
 from tests.support.sampling import Rig, uid
 
 

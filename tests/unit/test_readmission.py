@@ -2,7 +2,7 @@
 
 import pytest
 
-from podthaw.rules.actions.readmission import fits
+from podthaw_sidecar.actions.check import fits
 
 NODE = {"metadata": {"name": "node1", "labels": {"zone": "a", "cores": "8"}}}
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from msgspec.structs import astuple, replace
 
-from podthaw.rules.history.model import RESTARTED, Mark, Report, Sizes
-from podthaw.rules.history.recommend import recommendations
+from podthaw.history.model import RESTARTED, Mark, Report, Sizes
+from podthaw_cli.sizing import recommendations
 from tests.support.in_process import in_process
 from tests.support.pasts import DAY, HOUR, MIB, add_container, past_of, sizes
 from tests.support.simulation import SimulatedNode

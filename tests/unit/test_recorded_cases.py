@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from podthaw.kernel.survey import survey
-from podthaw.recording import archive
-from podthaw.recording.format import unpack
+from podthaw.bundle import archive
+from podthaw.bundle.capture import survey
+from podthaw.bundle.recording import unpack
 from tests.support.coherence import assert_coherent
 from tests.support.in_process import in_process
 

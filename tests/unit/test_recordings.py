@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw.json_stream import JsonStream
-from podthaw_cli.render.yaml_text import as_yaml
+from podthaw.json_input import JsonStream
+from podthaw_cli.render.output import as_yaml
 from tests.support.in_process import in_process
 
 

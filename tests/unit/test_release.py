@@ -7,12 +7,13 @@ import subprocess
 
 import pytest
 
-from podthaw.api.pods import ContainerStatus, Metadata, Pod, PodStatus
 from podthaw.api.stuck import Evidence
-from podthaw.kernel.tree import LiveTree
-from podthaw.rules.stuck.case import Offer
-from podthaw_sidecar.remediation.executor import Permit, executor_of
-from podthaw_sidecar.remediation.release import Release
+from podthaw.kube.pods import ContainerStatus, Metadata, Pod, PodStatus
+from podthaw.node.tree import LiveTree
+from podthaw.remedy.model import PodTarget, Remedy
+from podthaw_sidecar.actions.executor import Permit
+from podthaw_sidecar.actions.pod_tasks import Release
+from podthaw_sidecar.actions.runner import executor_of
 from tests.support.fake_node import Cgroup, FakeNode, container_id
 
 UID, OTHER = "aaaaaaaa-1111-4222-8333-444455556666", "bbbbbbbb-1111-4222-8333-444455556666"
@@ -130,7 +131,9 @@ def test_the_runtimes_own_processes_are_spared_however_many_threads_the_pod_has(
 
 def executor_for(action, root):
     status = PodStatus(container_statuses=[ContainerStatus("app", container_id("app"))])
-    permit = Permit(UID, Pod(Metadata("db", UID), status=status), Offer(action, UID), Evidence("", True), list, [])
+    permit = Permit(
+        UID, Pod(Metadata("db", UID), status=status), Remedy(action, PodTarget(UID)), Evidence("", True), list, []
+    )
     return executor_of(action)(LiveTree(root), permit)
 
 

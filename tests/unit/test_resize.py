@@ -2,10 +2,10 @@
 
 import pytest
 
-from podthaw.api.pods import pod_of
 from podthaw.api.record import to_json
-from podthaw.rules.history.model import WHOLE
-from podthaw.rules.history.runs import run_of
+from podthaw.history.model import WHOLE
+from podthaw.history.runs import run_of
+from podthaw.kube.pods import pod_of
 from tests.support.sampling import Rig, uid
 
 MIB = 1 << 20

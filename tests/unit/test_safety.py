@@ -5,10 +5,11 @@ import time
 
 import pytest
 
-from podthaw.kernel import deadline_tree, scan
-from podthaw.kernel.state import StateReader
-from podthaw.kernel.tree import LiveTree
-from podthaw.rules.stuck.steps import render
+from podthaw.node import scan, tree
+from podthaw.node.teardown import StateReader
+from podthaw.node.tree import LiveTree
+from podthaw.remedy.commands import fill
+from tests.support.coherence import STEPS
 from tests.support.fake_node import Cgroup, FakeNode, container_id
 
 OTHER = "99999999-1111-4222-8333-444455556666"
@@ -101,7 +102,7 @@ def test_only_the_true_init_ends_the_grace_period(scene, main_is_pid_1, killed):
 @pytest.fixture
 def live(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "_SECONDS", 0.5)
-    monkeypatch.setattr(deadline_tree, "_READ_SECONDS", 0.5)
+    monkeypatch.setattr(tree, "_READ_SECONDS", 0.5)
     node = FakeNode(tmp_path)
     Cgroup(node, "system.slice/kubelet.service").set_pids(900)
     node.process(1, "systemd")
@@ -145,7 +146,7 @@ def test_no_read_of_proc_can_hang_a_look(live, scene, path):
 
 @pytest.mark.parametrize("name", ["a\tb", "a\nb`reboot`", "it's \\t", "é\u202e\x7f1", "\x1b" * 390])
 def test_a_next_step_names_the_very_path_and_is_never_cut(name):
-    step = render("NFS", {"node": "n", "server": "s", "mount": f"/mnt/{name}"})
+    step = fill(STEPS["NFS"], {"node": "n", "server": "s", "mount": f"/mnt/{name}"})
     command = "printf %s " + step.split("`")[1].partition("umount -f ")[2]
     assert subprocess.check_output(["bash", "-c", command]).decode() == f"/mnt/{name}"
     assert step.isprintable() and step.endswith("every user of that mount.")

@@ -7,9 +7,9 @@ import pytest
 
 from podthaw.api.record import from_json, to_json
 from podthaw.api.stuck import StuckPod
-from podthaw.kernel import helpers, scan
-from podthaw.rules.stuck.log_lines import known_lines
-from podthaw_cli.render.stuck import print_stuck_pods
+from podthaw.node import scan
+from podthaw.node.log_lines import known_lines
+from podthaw_cli.render.findings import print_stuck_pods
 from tests.support.fake_node import BOOT_TIME, FakeNode, put
 from tests.support.in_process import in_process
 from tests.unit.test_causes_above_the_kernel import expect, load, nothing_left, waiting
@@ -86,7 +86,7 @@ def test_a_volume_counts_as_unmounted_only_once_the_kubelet_has_gone_on(scene, c
 @pytest.mark.parametrize("hung", [None, "70/status", "70/task/70/stack", "70/cmdline", "80/status"])
 def test_a_read_that_hangs_during_a_capture_is_still_a_gap_in_the_recording(scene, tmp_path, monkeypatch, hung):
     monkeypatch.setattr(scan, "_SECONDS", 0.3 if hung else 30)
-    monkeypatch.setattr(helpers, "_READ_SECONDS", 0.3 if hung else 30)
+    monkeypatch.setattr(scan, "_READ_SECONDS", 0.3 if hung else 30)
     node = FakeNode(tmp_path / "node")
     node.process(1, "systemd")
     node.process(80, "sshd")

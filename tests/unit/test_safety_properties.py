@@ -7,19 +7,21 @@ from functools import cache
 import pytest
 from msgspec.structs import replace
 
-from podthaw.api.findings import MountHelper, Quote, Reply, RuntimeEvidence
-from podthaw.api.pods import ContainerStatus, Event, NodeCondition, PodStatus
+from podthaw.api.evidence import MountHelper, Quote, Reply, RuntimeEvidence
+from podthaw.bundle import archive
+from podthaw.bundle import case as bundle_case
+from podthaw.bundle.model import Bundle, NodeState
+from podthaw.bundle.recording import unpack
 from podthaw.errors import UnusableInput
-from podthaw.kernel import deadline_tree, helpers, members, scan, state
-from podthaw.kernel.state import StateReader
-from podthaw.kernel.tree import MemoryTree
-from podthaw.recording import archive
-from podthaw.recording.format import unpack
-from podthaw.rules.stuck.case import NodeState, build_case
-from podthaw.rules.stuck.diagnosis import diagnose
-from podthaw.rules.stuck.evidence import compare
+from podthaw.explain.terminating.diagnosis import examine
+from podthaw.kube.objects import Event, ObjectCondition
+from podthaw.kube.pods import ContainerStatus, PodStatus
+from podthaw.node import members, scan, teardown, tree
+from podthaw.node.evidence import compare
+from podthaw.node.teardown import StateReader
+from podthaw.node.tree import MemoryTree
+from podthaw_cli.backends.bundle import Replay
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.replay import Replay
 from tests.support.witnesses import WITNESSED
 from tests.unit.test_recorded_cases import CASES, FOLDER
 
@@ -38,13 +40,14 @@ def case_of(name):
     [item] = replay.stuck()
     recording = replay.recording
     pod = next(pod for pod in recording.pods if pod.metadata.uid == item.spec.pod_uid)
-    [node], facts = recording.nodes, recording.facts_of([pod])[pod.metadata.uid]
-    ready = NodeState.of(node.ready)
-    return build_case(pod, item.status.evidence, ready, recording.events, replay.now(), node.troubles, facts)
+    uid = pod.metadata.uid
+    bundle = Bundle(replay.now(), evidence={uid: item.status.evidence})
+    bundle.collect_pod(replay.objects(), pod)
+    return bundle_case.case_of(uid, bundle)
 
 
 def verdict_of(case):
-    return diagnose(case, "node1", case.pod.metadata.uid).force_delete
+    return examine(case).diagnosis.force_delete
 
 
 class Watched(MemoryTree):
@@ -131,7 +134,7 @@ def verdict_while_blocked(name, paths):
 
 
 def assert_no_blocked_read_makes_it_safe(name, monkeypatch, most):
-    for module in (deadline_tree, helpers, members, state):
+    for module in (tree, scan, members, teardown):
         monkeypatch.setattr(module, "_READ_SECONDS", 0.05)
     monkeypatch.setattr(scan, "_SECONDS", 0.05)
     # A recording has no status for a process that nobody needed, which on a live node would be a gap of its own.
@@ -163,7 +166,7 @@ def also_seeing(field, value):
 
 
 def with_condition(kind, status, message):
-    condition = NodeCondition(kind, status, "Trouble", message)
+    condition = ObjectCondition(kind, status, "Trouble", message)
 
     def add(case):
         node = NodeState.NOT_READY if kind == "Ready" else case.node

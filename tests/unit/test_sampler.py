@@ -8,19 +8,18 @@ import psutil
 import pytest
 
 from podthaw.api.kinds import POD_USAGE, STUCK_POD
-from podthaw.kernel.pool import MOST_WORKERS
-from podthaw.kernel.processes import ProcessReader
-from podthaw.kernel.threads import list_threads
-from podthaw.rules.usage.budget import WriteBudget
-from podthaw.rules.usage.changes import gist, material
-from podthaw.rules.usage.status import pod_usage
+from podthaw.node.pool import MOST_WORKERS
+from podthaw.node.processes import ProcessReader
+from podthaw.node.threads import list_threads
+from podthaw.usage.budget import WriteBudget
+from podthaw.usage.status import pod_usage
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.publishing import metrics as metrics_module
-from podthaw_sidecar.publishing.metrics import Exposition
-from podthaw_sidecar.sampling import node as node_module
-from podthaw_sidecar.sampling.node import NodeReader
-from podthaw_sidecar.sampling.sampler import Sampler
-from podthaw_sidecar.sampling.slow_collector import SlowCollector
+from podthaw_sidecar.publish import metrics as metrics_module
+from podthaw_sidecar.publish.changes import gist, material
+from podthaw_sidecar.publish.metrics import Exposition
+from podthaw_sidecar.sampler import node as node_module
+from podthaw_sidecar.sampler.loop import Sampler
+from podthaw_sidecar.sampler.node import NodeReader, SlowCollector
 from tests.support.control_plane import Program
 from tests.support.fake_node import Cgroup, FakeNode, put
 from tests.support.kube import until
@@ -75,7 +74,7 @@ def test_a_container_that_rests_beside_a_busy_one_is_listed_but_not_read_until_i
 
 def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, monkeypatch):
     # A busy machine must not cut reads short.
-    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60)
+    monkeypatch.setattr("podthaw_sidecar.sampler.loop._PROCESS_SHARE", 60)
     rig.app.set_pids(*range(7, 700))
     for pid in range(8, 700):
         rig.node.process(pid)
@@ -99,7 +98,7 @@ def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, mon
 
 @pytest.mark.parametrize("among", ["threads", "processes"])
 def test_a_search_for_the_busy_one_goes_on_each_second_in_a_quiet_pod_and_then_ends(rig, monkeypatch, among):
-    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60)
+    monkeypatch.setattr("podthaw_sidecar.sampler.loop._PROCESS_SHARE", 60)
     crowd = range(1000, 3000 if among == "threads" else 1900)
 
     def write(number, **use):
@@ -124,7 +123,7 @@ def test_a_search_for_the_busy_one_goes_on_each_second_in_a_quiet_pod_and_then_e
 
 
 def test_load_that_no_process_explains_is_searched_for_once_and_a_new_busy_process_again(rig, monkeypatch):
-    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 60)
+    monkeypatch.setattr("podthaw_sidecar.sampler.loop._PROCESS_SHARE", 60)
     rig.app.set_pids(*range(1000, 1300))
     for pid in range(1000, 1300):
         rig.node.process(pid)
@@ -225,7 +224,7 @@ def test_a_burn_is_not_begun_anew_each_time_a_starved_sidecar_misses_the_process
 
 def test_processes_that_are_always_read_too_late_for_their_tick_are_taken_by_the_next(rig, monkeypatch):
     """As on a crowded node, where the reading is needed most."""
-    monkeypatch.setattr("podthaw_sidecar.sampling.sampler._PROCESS_SHARE", 0.05)
+    monkeypatch.setattr("podthaw_sidecar.sampler.loop._PROCESS_SHARE", 0.05)
     rig.app.set_pids(7)
     may_end, read = threading.Semaphore(0), ProcessReader.read
     monkeypatch.setattr(ProcessReader, "read", lambda *arguments: (read(*arguments), may_end.acquire())[0])
@@ -261,7 +260,7 @@ def test_a_thread_is_no_longer_pinned_soon_after_its_pod_goes_idle(rig):
 )
 @pytest.mark.parametrize("seed", range(3))
 def test_the_highest_average_does_not_depend_on_when_the_burst_falls(rig, monkeypatch, start, seconds, highest, seed):
-    monkeypatch.setattr("podthaw_sidecar.sampling.tracked.random", random.Random(seed))  # when full reads fall
+    monkeypatch.setattr("podthaw_sidecar.sampler.tracked.random", random.Random(seed))  # when full reads fall
     for second in range(1, 110):
         rig.tick(min(max(0, second - start), seconds))
     assert rig.usage().cpu.highest_millicores == highest

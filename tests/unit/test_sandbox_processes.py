@@ -6,14 +6,15 @@ qos/policy.go. OpenShift's build/pause/Dockerfile.Rhel installs pause as /usr/bi
 
 import pytest
 
-from podthaw.api.pods import pod_of
 from podthaw.api.stuck import Evidence
-from podthaw.kernel.cgroups import CgroupReader
-from podthaw.kernel.discovery import detect_layout, find_pod
-from podthaw.kernel.processes import ProcessReader
-from podthaw.kernel.tree import LiveTree
-from podthaw.rules.stuck.case import Offer
-from podthaw_sidecar.remediation.executor import Permit, executor_of
+from podthaw.kube.pods import pod_of
+from podthaw.node.cgroups import CgroupReader
+from podthaw.node.discovery import detect_layout, find_pod
+from podthaw.node.processes import ProcessReader
+from podthaw.node.tree import LiveTree
+from podthaw.remedy.model import PodTarget, Remedy
+from podthaw_sidecar.actions.executor import Permit
+from podthaw_sidecar.actions.runner import executor_of
 from tests.support.fake_node import container_id, put
 from tests.support.remedy_scenes import RemedyScene
 
@@ -92,7 +93,9 @@ def test_kill_spares_the_sandbox_and_not_a_workload_that_has_its_name(tmp_path, 
         sandbox = node.spawn("catatonit", inner=1, oom_score=INFRA)
         node.cgroup.container("sandbox").set_pids(sandbox)
         node.cgroup.container("starting").set_pids(node.spawn(workload, inner=1, oom_score=GUARANTEED))
-        permit = Permit(scene.uid, pod_of(scene.pod()), Offer("Kill", scene.uid), Evidence("", True), list, [])
+        permit = Permit(
+            scene.uid, pod_of(scene.pod()), Remedy("Kill", PodTarget(scene.uid)), Evidence("", True), list, []
+        )
         executor_of("Kill")(LiveTree(tmp_path), permit).carry_out()
         assert node.processes[-1].wait(5) == -9 and node.processes[-2].poll() is None
     finally:

@@ -8,8 +8,8 @@ import tarfile
 import pytest
 import yaml
 
-from podthaw.recording import archive, contents, saved, sorting
-from podthaw.recording.format import unpack
+from podthaw.bundle import archive, saved
+from podthaw.bundle.recording import unpack
 from tests.support.fake_node import put
 from tests.support.in_process import in_process
 
@@ -98,7 +98,7 @@ def test_a_compressed_file_in_a_folder_is_read_within_the_limit(tmp_path, well, 
     put(tmp_path / "in/a.json", as_json(well))
     put(tmp_path / "in/b.json.gz", gzip.compress((as_json(stuck) + " " * 9000).encode()))
     assert why(tmp_path / "in") == (["db-0"], "")
-    monkeypatch.setattr(contents, "MAX_BYTES", 5000)
+    monkeypatch.setattr(archive, "MAX_BYTES", 5000)
     assert "b.json.gz does not fit" in why(tmp_path / "in")[1]
 
 
@@ -136,7 +136,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("words", LOSSES)
 def test_lost_objects_are_told_first_and_the_others_are_used(tmp_path, stuck, words, monkeypatch):
-    monkeypatch.setattr(sorting, "_MOST_KINDLESS", 2)
+    monkeypatch.setattr(saved, "_MOST_KINDLESS", 2)
     for number in range(9):
         put(tmp_path / f"in/{number}.log", "")
     put(tmp_path / "in/pods.txt", LOSSES[words](stuck))

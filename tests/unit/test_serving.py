@@ -11,9 +11,9 @@ from http import HTTPStatus
 import psutil
 import pytest
 
+from podthaw import serving
 from podthaw.errors import UnusableInput
-from podthaw.serving import certificate, server
-from podthaw.serving.server import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_SCRAPES, Endpoints, serve
+from podthaw.serving import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_SCRAPES, Endpoints, serve
 from podthaw_sidecar.main import _address
 from tests.support.control_plane import Program, free_port
 from tests.support.fake_node import FakeNode
@@ -117,7 +117,7 @@ def test_a_scraper_keeps_its_connection_and_nobody_else_does():
 
 
 def test_a_client_that_drips_its_request_is_cut_off(monkeypatch):
-    monkeypatch.setattr(server, "_REQUEST_SECONDS", 1)
+    monkeypatch.setattr(serving, "_REQUEST_SECONDS", 1)
     with connect(serve_with_tls()) as client, pytest.raises(ConnectionError):
         until(lambda: not client.send(b"G"), 15)
 
@@ -167,7 +167,7 @@ def test_each_start_has_a_certificate_of_its_own():
 def test_a_missing_openssl_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
     with pytest.raises(UnusableInput, match="cannot run openssl"):
-        certificate.server_context()
+        serving.server_context()
 
 
 @pytest.mark.parametrize(

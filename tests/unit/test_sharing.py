@@ -2,8 +2,8 @@
 
 import pytest
 
-from podthaw.kernel.sharing import mounted_devices
-from podthaw.kernel.tree import LiveTree
+from podthaw.node.mounts import mounted_devices
+from podthaw.node.tree import LiveTree
 from tests.support.fake_node import FakeNode
 
 UID = "aaaaaaaa-1111-4222-8333-444455556666"

@@ -10,10 +10,11 @@ import yaml
 
 from podthaw.api.stuck import Action, Cause
 from podthaw.api.usage import CONDITIONS
-from podthaw.rules.actions.table import ACTIONS
-from podthaw.rules.stuck.steps import STEPS, render
-from podthaw_cli.sources.installation import shipped_objects
+from podthaw.remedy.catalog import ACTIONS
+from podthaw.remedy.commands import fill
+from podthaw_cli.backends.installation import shipped_objects
 from scripts import generate, tools
+from tests.support.coherence import STEPS
 from tests.support.contract import contract
 from tests.support.in_process import in_process
 from tests.support.kube import INSTALL, TOP
@@ -131,7 +132,7 @@ def test_workflows():
 def test_the_runbook_has_every_cause_and_every_next_step():
     runbook = " ".join((TOP / "docs/runbook.md").read_text().split())
     assert [cause for cause in Cause if f"## {cause} " not in runbook] == []
-    assert [step for step in STEPS if render(step, {}) not in runbook] == []
+    assert [step for step in STEPS if fill(STEPS[step], {}) not in runbook] == []
 
 
 def test_the_docs_name_every_setting_flag_and_metric():

@@ -10,13 +10,13 @@ import sys
 import psutil
 import pytest
 
-from podthaw.kernel.cgroups import CgroupReader
-from podthaw.kernel.discovery import detect_layout, find_pod, is_as_listed
-from podthaw.kernel.processes import ProcessReader
-from podthaw.kernel.tree import PollingTree
-from podthaw.rules.usage.history import PodHistory
-from podthaw_sidecar.sampling.sampler import clock
-from podthaw_sidecar.sampling.tracked import TrackedPod
+from podthaw.node.cgroups import CgroupReader
+from podthaw.node.discovery import detect_layout, find_pod, is_as_listed
+from podthaw.node.processes import ProcessReader
+from podthaw.node.tree import PollingTree
+from podthaw.usage.recent import PodHistory
+from podthaw_sidecar.sampler.loop import clock
+from podthaw_sidecar.sampler.tracked import TrackedPod
 from tests.support.fake_node import FakeNode, put
 from tests.support.kube import until
 from tests.support.sampling import Rig, uid

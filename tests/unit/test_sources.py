@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from podthaw.api.stuck import Evidence
-from podthaw.evidence import collect
-from podthaw.evidence.source import EvidenceSource, Subject
-from podthaw.kernel.tree import LiveTree
+from podthaw.bundle import from_node
+from podthaw.bundle.sources import EvidenceSource, PodOfInterest
+from podthaw.node.tree import LiveTree
 from tests.support.fake_node import put
 from tests.support.in_process import in_process
 from tests.support.kube import TOP
@@ -54,14 +54,14 @@ def test_a_source_that_hangs_or_fails_costs_only_its_own_evidence(unkilled, monk
         EvidenceSource(name, read, lambda *_: Evidence("", True), recorded_as=int)
         for name, read in (("hung", lambda *_: ended.wait()), ("down", refuse))
     ]
-    monkeypatch.setattr(collect, "SOURCES", (*collect.SOURCES, *added))
-    monkeypatch.setattr(collect, "_ANSWER_SECONDS", 1)
+    monkeypatch.setattr(from_node, "SOURCES", (*from_node.SOURCES, *added))
+    monkeypatch.setattr(from_node, "_ANSWER_SECONDS", 1)
     for number in "01":  # on a live node, a process with no status is a gap
         put(unkilled.folder / number / "proc/1/status", "Name:\tsystemd\nState:\tS (sleeping)\n")
-    subject = Subject(unkilled.uid, {})
-    looks = [collect.look(LiveTree(unkilled.folder / n), {"pod": subject}, collect.SOURCES) for n in "01"]
+    subject = PodOfInterest(unkilled.uid, {})
+    looks = [from_node.look(LiveTree(unkilled.folder / n), {"pod": subject}, from_node.SOURCES) for n in "01"]
     ended.set()
-    evidence = collect.evidence_of("id", "pod", subject, *looks)
+    evidence = from_node.evidence_of("id", "pod", subject, *looks)
     assert evidence.gaps == ["the source hung did not answer", "the source down could not be read: Connection refused"]
     assert (evidence.complete, evidence.task_count) == (False, 1)
 

@@ -3,9 +3,9 @@
 import pytest
 
 from podthaw.api.config import Intervals
-from podthaw.api.pods import pod_of
-from podthaw.rules.usage.pod_state import Patience, state_conditions
-from podthaw_sidecar.publishing import states
+from podthaw.explain.pod_status import Patience, state_conditions
+from podthaw.kube.pods import pod_of
+from podthaw_sidecar.publish import pods
 from tests.unit.test_pod_state import HEALTHY, NOW, UNWELL, ago, container, status
 
 INTERVALS = Intervals()
@@ -23,8 +23,8 @@ def pod(name):
 
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_it_agrees_with_the_rule_at_every_step_and_seldom_asks_it(monkeypatch, name):
-    asked, watch, same = [], states.StateWatch(), pod(name)
-    monkeypatch.setattr(states, "state_conditions", lambda *given: asked.append(given) or state_conditions(*given))
+    asked, watch, same = [], pods.StateWatch(), pod(name)
+    monkeypatch.setattr(pods, "state_conditions", lambda *given: asked.append(given) or state_conditions(*given))
     for now in range(NOW, NOW + 700, 2):
         before = watch.types
         changed = watch.update(same, now, INTERVALS)
@@ -34,7 +34,7 @@ def test_it_agrees_with_the_rule_at_every_step_and_seldom_asks_it(monkeypatch, n
 
 
 def test_new_settings_a_new_object_and_a_clock_that_goes_back_count_at_once():
-    watch, starting = states.StateWatch(), pod("starting")
+    watch, starting = pods.StateWatch(), pod("starting")
     assert watch.update(starting, NOW + 100, INTERVALS) and watch.types == {"NotReady"}
     assert watch.update(starting, NOW, INTERVALS) and not watch.types
     assert watch.update(starting, NOW, quick := Intervals(sustained_seconds=2)) and watch.types == {"NotReady"}

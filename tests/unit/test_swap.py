@@ -2,7 +2,7 @@
 
 import pytest
 
-from podthaw.rules.usage.node import Surroundings
+from podthaw.usage.node import Surroundings
 from tests.support.fake_node import put
 from tests.support.in_process import in_process
 from tests.support.sampling import Rig

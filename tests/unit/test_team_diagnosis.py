@@ -7,20 +7,20 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from podthaw.api.findings import Blocked, Holder, Quote
-from podthaw.api.objects import DryRun
-from podthaw.api.pods import pod_of
+from podthaw.api.evidence import Blocked, Holder, Quote
 from podthaw.api.record import Identity, format_time, to_json
 from podthaw.api.stuck import ActionRecord, Bystander, Cause, StuckPod, StuckSpec, StuckStatus
 from podthaw.api.usage import TeamDiagnosis
+from podthaw.bundle.model import DryRun
+from podthaw.explain.terminating import team
+from podthaw.explain.terminating.diagnosis import examine
+from podthaw.explain.terminating.team import BY_CAUSE, BY_STEP, OTHER, for_the_team, requester_for
 from podthaw.kube.client import ApiError
-from podthaw.rules.stuck import team_words
-from podthaw.rules.stuck.causes.table import STEPS
-from podthaw.rules.stuck.diagnosis import diagnose
-from podthaw.rules.stuck.team import for_the_team, requester_for
-from podthaw_cli.sources.team import as_of_now
-from podthaw_operator.releases import bystanders
-from podthaw_operator.stuck import team_writer
+from podthaw.kube.pods import pod_of
+from podthaw_cli.backends.team import as_of_now
+from podthaw_operator.releases import status
+from podthaw_operator.stuck import writer
+from tests.support.coherence import STEPS
 from tests.unit.test_recorded_cases import CASES
 from tests.unit.test_safety_properties import case_of
 
@@ -33,8 +33,10 @@ EDIT = re.compile(r"kubectl (patch|delete) pod \S+ -n \S+.*")
 
 def told(case):
     metadata, node = case.pod.metadata, case.pod.spec.node_name
-    diagnosis = diagnose(case, node, metadata.uid)
-    return diagnosis, for_the_team(case, diagnosis, StuckSpec(metadata.name, metadata.uid, metadata.namespace, node))
+    examination = examine(case)
+    return examination.diagnosis, for_the_team(
+        examination, StuckSpec(metadata.name, metadata.uid, metadata.namespace, node)
+    )
 
 
 def planted(case):
@@ -80,7 +82,7 @@ def test_every_real_recording_gives_the_real_diagnosis_and_no_planted_name(name,
     case = case_of(name)
     full, team = told(case)
     assert (team.cause, team.force_delete, team.stage) == (cause, verdict, full.stage)
-    assert team.summary != team_words.OTHER.summary and "No cause" not in team.summary and team.next_step
+    assert team.summary != OTHER.summary and "No cause" not in team.summary and team.next_step
     for variant in (planted(case), replace(planted(case), evidence=None)):
         full, team = told(variant)
         assert THEIRS in json.dumps(to_json(full)) and THEIRS not in json.dumps(to_json(team))
@@ -89,8 +91,8 @@ def test_every_real_recording_gives_the_real_diagnosis_and_no_planted_name(name,
 
 
 def test_every_sentence_belongs_to_a_real_step_and_stays_within_a_teams_rights():
-    assert team_words.BY_STEP.keys() <= STEPS.keys() and team_words.BY_CAUSE.keys() <= set(Cause)
-    for words in (*team_words.BY_STEP.values(), *team_words.BY_CAUSE.values(), team_words.HELD_BY_OWN_POD):
+    assert BY_STEP.keys() <= STEPS.keys() and BY_CAUSE.keys() <= set(Cause)
+    for words in (*BY_STEP.values(), *BY_CAUSE.values(), team.HELD_BY_OWN_POD):
         assert "`" not in words.ask and (words.ask or words.own_step)
         assert_within_their_rights(words.own_step, "{namespace}")
 
@@ -114,17 +116,17 @@ def test_a_requesters_service_account_is_named_only_to_its_own_namespace():
 
 def test_a_pod_that_a_remedy_harms_does_not_learn_another_namespaces_service_account(monkeypatch):
     messages, account = {}, f"system:serviceaccount:{THEIRS}:bot"
-    monkeypatch.setattr(bystanders, "post_event", lambda _, pod, *more: messages.update({pod["namespace"]: more[-1]}))
+    monkeypatch.setattr(status, "post_event", lambda _, pod, *more: messages.update({pod["namespace"]: more[-1]}))
     harmed = [Bystander(namespace, "web", namespace, "MountBroken") for namespace in ("shop", THEIRS)]
     action = ActionRecord("1", "AbortFuse", format_time(NOW), "Succeeded", "", requested_by=account, bystanders=harmed)
     record = StuckPod(Identity("db"), StuckSpec("db", "uid", THEIRS), StuckStatus(actions=[action]))
-    assert bystanders.tell_bystanders(None, record, set())
+    assert status.tell_bystanders(None, record, set())
     assert THEIRS not in messages["shop"] and account in messages[THEIRS]
 
 
 def test_a_team_is_told_to_wait_where_podthaw_will_act():
     case = case_of("frozen-v1")
-    step = for_the_team(case, told(case)[0], StuckSpec("db", "uid", "shop", "node1"), podthaw_will_act=True).next_step
+    step = for_the_team(examine(case), StuckSpec("db", "uid", "shop", "node1"), podthaw_will_act=True).next_step
     assert step.startswith("Wait: podthaw will try to release it. If it stays, ask a cluster administrator")
 
 
@@ -143,8 +145,8 @@ def test_an_old_diagnosis_says_so_and_is_never_safe():
 class Api:
     def __init__(self, monkeypatch):
         self.second, self.written, self.owner, self.refusal = 0, [], "uid", None
-        self.writer = team_writer.TeamWriter(self)
-        monkeypatch.setattr(team_writer.time, "monotonic", self.now)
+        self.writer = writer.TeamWriter(self)
+        monkeypatch.setattr(writer.time, "monotonic", self.now)
 
     def now(self):
         return NOW + self.second

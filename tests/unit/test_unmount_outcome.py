@@ -2,10 +2,10 @@
 
 import pytest
 
-from podthaw.kernel.scan import scan_processes
-from podthaw.kernel.tree import LiveTree
-from podthaw_sidecar.remediation.executor import Begun
-from podthaw_sidecar.remediation.executors import unmount
+from podthaw.node.scan import scan_processes
+from podthaw.node.tree import LiveTree
+from podthaw_sidecar.actions import storage
+from podthaw_sidecar.actions.executor import Begun
 from tests.support.fake_node import FakeNode
 
 
@@ -13,12 +13,12 @@ from tests.support.fake_node import FakeNode
 def test_what_could_not_be_read_is_no_success(tmp_path, monkeypatch, unread):
     node, tree, begun = FakeNode(tmp_path), LiveTree(str(tmp_path)), Begun("uid", "/mnt/data", 1)
     node.process(1, "systemd")
-    assert unmount.Unmount.resume(tree, begun).outcome == "Succeeded"
+    assert storage.Unmount.resume(tree, begun).outcome == "Succeeded"
     if unread == "mount table":
         (tmp_path / "proc/1/mountinfo").unlink()
     elif unread == "processes":
-        monkeypatch.setattr(unmount, "scan_processes", lambda tree: scan_processes(tree)._replace(finished=False))
+        monkeypatch.setattr(storage, "scan_processes", lambda tree: scan_processes(tree)._replace(finished=False))
     else:
         node.process(9, "umount.nfs4", state="D")
         (tmp_path / "proc/9/cmdline").write_bytes(b"")
-    assert unmount.Unmount.resume(tree, begun).outcome == "Interrupted"
+    assert storage.Unmount.resume(tree, begun).outcome == "Interrupted"

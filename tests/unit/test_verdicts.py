@@ -2,9 +2,8 @@ import pytest
 
 from podthaw.api.inspection import Function, Profile, Syscall, Wait
 from podthaw.api.usage import Cpu, UsageStatus
-from podthaw.rules.usage.verdict import judge
-from podthaw_sidecar.inspection.perf import parse_counts
-from podthaw_sidecar.inspection.samples import parse_samples, summarise
+from podthaw_sidecar.inspect.perf import parse_counts, parse_samples, summarise
+from podthaw_sidecar.inspect.summary import judge
 
 
 def sampled(*functions, **syscalls):

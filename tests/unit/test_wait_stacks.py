@@ -6,10 +6,10 @@ import pytest
 
 from podthaw.api.inspection import Profile, Wait
 from podthaw.api.usage import Cpu, Process, UsageStatus
-from podthaw.kernel.sleepers import Surveyor, read_sleeper
-from podthaw.kernel.tree import LiveTree
-from podthaw.rules.usage.verdict import judge
-from podthaw.rules.waiting.words import Scene, thread_waits
+from podthaw.node.tree import LiveTree
+from podthaw_sidecar.inspect.sleepers import Surveyor, read_sleeper
+from podthaw_sidecar.inspect.summary import judge
+from podthaw_sidecar.inspect.waits import Scene, thread_waits
 from tests.support.fake_node import put
 
 PIPE, FUSE_FILE, DISK_FILE = 3, 4, 5

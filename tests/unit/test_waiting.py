@@ -33,7 +33,7 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def without_perf(monkeypatch):
-    monkeypatch.setattr("podthaw_sidecar.inspection.tools.shutil.which", lambda *_, **__: None)
+    monkeypatch.setattr("podthaw_sidecar.inspect.tools.shutil.which", lambda *_, **__: None)
 
 
 def at_rest(pod):

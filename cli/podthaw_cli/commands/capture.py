@@ -9,38 +9,39 @@ from typing import TYPE_CHECKING
 
 from podthaw.api.history import MOST_POINTS, HistorySpec
 from podthaw.api.record import format_time
+from podthaw.bundle import archive, sources
+from podthaw.bundle.capture import add_readings, capture, keep_what_is_read
+from podthaw.bundle.recording import Recording, pack, unpack
 from podthaw.errors import UnusableInput
-from podthaw.evidence.sources import kubelet
-from podthaw.memory_limits import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
-from podthaw.recording import archive
-from podthaw.recording.capture import add_readings, capture, keep_what_is_read
-from podthaw.recording.format import Recording, pack, unpack
-from podthaw.rules.history.model import Report
-from podthaw.rules.text import count
+from podthaw.history.model import Report
+from podthaw.memory import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
+from podthaw.reading import value_or
+from podthaw.text import count
+from podthaw_cli.backends.installation import kubectl
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.programs import kubectl
 from podthaw_cli.times import parse_moment
 
 if TYPE_CHECKING:
-    from podthaw_cli.sources.cluster import Cluster
+    from podthaw_cli.backends.cluster import Cluster
 
 _SPARE_BYTES = 16 * MIB  # for the sidecar to grow by meanwhile
 
 
 def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -> None:
     from podthaw.api.kinds import NODE, POD
-    from podthaw.api.pods import Node, pod_of
     from podthaw.api.record import from_json
-    from podthaw.kube.cases import read_all_facts, read_events
+    from podthaw.kube.objects import Node
+    from podthaw.kube.pods import pod_of
 
     client = cluster.client
     recording.pods = [pod_of(pod) for pod in client.items(POD, fieldSelector=f"spec.nodeName={node}")]
     recording.nodes, recording.lists_every_pod = [from_json(client.request("GET", NODE.path(node)), Node)], True
     for pod in (pod for pod in recording.pods if pod.deadline is not None):
-        recording.events += (events := read_events(client, pod))
-        recording.facts[pod.metadata.uid] = read_all_facts(cluster.objects(), pod, events)
-    add_readings(recording.samples[-1], kubelet.SOURCE, cluster.kubelet_waits(node))
+        events = value_or(cluster.objects().events(pod), [])
+        recording.events += events
+        recording.facts[pod.metadata.uid] = cluster.objects().facts(pod, events)
+    add_readings(recording.samples[-1], sources.KUBELET_SOURCE, cluster.kubelet_waits(node))
 
 
 def _strip_samples(recording: Recording) -> None:
@@ -50,7 +51,7 @@ def _strip_samples(recording: Recording) -> None:
 
 
 def _history_of(scope: Scope, node: str, since: str) -> list[Report]:
-    from podthaw_cli.sources.cluster import Cluster
+    from podthaw_cli.backends.cluster import Cluster
 
     cluster = Cluster(replace(scope, node=node, all_namespaces=True))
     start = parse_moment("--since", since, cluster.now())
@@ -62,7 +63,7 @@ def _history_of(scope: Scope, node: str, since: str) -> list[Report]:
 def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
     """Through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
     from podthaw.api.kinds import NODE
-    from podthaw_cli.sources.cluster import Cluster
+    from podthaw_cli.backends.cluster import Cluster
 
     cluster = Cluster(scope)
     with cluster.explaining("cluster-admin"):

@@ -5,27 +5,33 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podthaw.api.history import HistorySpec
-from podthaw.api.pods import Pod
 from podthaw.api.record import format_time, parse_time, to_json
 from podthaw.api.stuck import Phase, StuckPod
 from podthaw.api.usage import NOT_READY, OOM_KILLED, SnapshotReason, UsageStatus
 from podthaw.errors import UnusableInput
-from podthaw.rules.history.coverage import Cause
-from podthaw.rules.history.model import WHOLE
-from podthaw.rules.text import count, in_a_row
-from podthaw.rules.usage.freshness import is_doubtful
-from podthaw.rules.usage.pod_state import state_conditions
-from podthaw_cli.commands.judging import LEAKED, NOT_MEASURED, Demands, Judged, demands_of
-from podthaw_cli.commands.unseen import failing_holes, hole_problems, leak_problems
+from podthaw.explain.pod_status import state_conditions
+from podthaw.history.coverage import Cause
+from podthaw.history.model import WHOLE
+from podthaw.kube.pods import Pod
+from podthaw.text import count, in_a_row
+from podthaw_cli.backends.base import Source, present_of
+from podthaw_cli.backends.history import Answers, NoHistory, as_notices
+from podthaw_cli.backends.opening import open_source
+from podthaw_cli.commands.check_rules import (
+    LEAKED,
+    NOT_MEASURED,
+    Demands,
+    Judged,
+    demands_of,
+    failing_holes,
+    hole_problems,
+    leak_problems,
+)
 from podthaw_cli.render import tables
+from podthaw_cli.render.findings import Name, Problem, Report, as_junit, as_markdown
 from podthaw_cli.render.output import notify, print_document, print_table, say
-from podthaw_cli.render.reports import Name, Problem, Report, as_junit, as_markdown
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.earlier import present_of
-from podthaw_cli.sources.opening import open_source
-from podthaw_cli.sources.past import Answers, NoHistory, as_notices
-from podthaw_cli.sources.source import Source
-from podthaw_cli.times import local, parse_moment
+from podthaw_cli.times import is_doubtful, local, parse_moment
 
 _DEFAULT_SECONDS = 6 * 3600  # as long as a snapshot is kept
 

@@ -7,25 +7,23 @@ from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Diagnosis
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput
-from podthaw.rules.text import amount
-from podthaw.rules.usage import kills
-from podthaw.rules.usage.freshness import is_doubtful
-from podthaw.rules.usage.node import io_of, over_its_share
-from podthaw_cli.render import remarks
+from podthaw.text import amount
+from podthaw.usage import oom
+from podthaw.usage.node import io_of, over_its_share
+from podthaw_cli.backends.base import NoSuchPod, Source, flagged, flagged_usages
+from podthaw_cli.backends.opening import open_source
+from podthaw_cli.render import description
 from podthaw_cli.render.description import paragraph, print_node, print_pod
 from podthaw_cli.render.output import notify, print_items, say
 from podthaw_cli.scope import Scope, without_pod_prefix
-from podthaw_cli.sources.flagged import flagged, flagged_usages
-from podthaw_cli.sources.opening import open_source
-from podthaw_cli.sources.records import NoSuchPod
-from podthaw_cli.sources.source import Source
+from podthaw_cli.times import is_doubtful
 
 _NODE_PREFIXES = ("node/", "nodes/", "no/")
 
 
 def _last_kill(snapshots: list[PodSnapshot]) -> list[str]:
     found = [snapshot.status.oom for snapshot in snapshots if snapshot.status.oom]
-    return [f"Its last OOM kill: {kills.in_words(max(found, key=lambda oom: oom.at or ''))}"] if found else []
+    return [f"Its last OOM kill: {oom.in_words(max(found, key=lambda oom: oom.at or ''))}"] if found else []
 
 
 def _about_termination(diagnosis: Diagnosis) -> list[str]:
@@ -47,10 +45,10 @@ def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
         writer = max(status.heaviest_pods, key=io_of, default=None)
         strangers = [pod for pod in status.heaviest_pods if pod.namespace != usage.metadata.namespace]
         if CPU_CONTENDED in flags and any(over_its_share(pod) > 0 for pod in strangers):
-            sentences += filter(None, [remarks.over_their_share(status)])
+            sentences += filter(None, [description.over_their_share(status)])
         if IO_STALLED in flags and writer and writer in strangers and io_of(writer):
             sentences.append(
-                f"The pod that uses the disks most is {remarks.full_name(writer)} ({amount(io_of(writer))} a second)."
+                f"The pod that uses the disks most is {description.full_name(writer)} ({amount(io_of(writer))} a second)."
             )
     return sentences
 

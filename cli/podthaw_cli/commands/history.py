@@ -5,15 +5,14 @@ from dataclasses import replace
 from podthaw.api.history import MOST_POINTS, HistorySpec
 from podthaw.api.record import format_time, to_json
 from podthaw.errors import UnusableInput
-from podthaw.rules.history.model import WHOLE
-from podthaw.rules.history.steps import ALL_IN_ONE
+from podthaw.history.model import WHOLE
+from podthaw.history.steps import ALL_IN_ONE
+from podthaw_cli.backends.base import present_of
+from podthaw_cli.backends.opening import open_source
+from podthaw_cli.backends.workloads import parse_target
+from podthaw_cli.render.history import chart_width, history_of, print_csv, print_history
 from podthaw_cli.render.output import notify, print_document
-from podthaw_cli.render.past import chart_width, print_history
-from podthaw_cli.render.past_documents import history_of, print_csv
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.earlier import present_of
-from podthaw_cli.sources.opening import open_source
-from podthaw_cli.sources.targets import parse_target
 from podthaw_cli.times import local, parse_length, parse_moment
 
 _POINTS = 900  # for JSON and CSV: every second that a node has

@@ -10,12 +10,11 @@ from podthaw.api.kinds import INSPECTION
 from podthaw.api.record import from_json
 from podthaw.api.usage import UsageStatus
 from podthaw.errors import UnusableInput
+from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.render import tables
-from podthaw_cli.render.flamegraph import draw
 from podthaw_cli.render.output import as_document, cores, notify, print_document, print_table, say, share
-from podthaw_cli.render.profiles import as_pprof, as_speedscope
+from podthaw_cli.render.profiles import as_pprof, as_speedscope, draw
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.cluster import Cluster
 
 _BRIEF_ROWS = 10
 _FORMATS: dict[str, Callable[[list[Stack], str], bytes]] = {

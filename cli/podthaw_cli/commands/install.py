@@ -5,28 +5,32 @@ from typing import cast
 
 from podthaw.api.config import CONFIG_NAME, Mode, config_of
 from podthaw.api.health import OPERATOR_LEASE
-from podthaw.api.installation import (
+from podthaw.api.kinds import (
+    CONFIG,
+    DAEMON_SET,
     DEFAULT_MODE_VARIABLE,
+    DEPLOYMENT,
+    LEASE,
     OPERATOR_NAME,
+    POD,
     SIDECAR_NAME,
     is_rolled_out,
     operator_container,
 )
-from podthaw.api.kinds import CONFIG, DAEMON_SET, DEPLOYMENT, LEASE, POD
 from podthaw.api.record import Json
 from podthaw.errors import UnusableInput
-from podthaw.rules.text import count
-from podthaw_cli.render.output import notify, say
-from podthaw_cli.scope import Scope
-from podthaw_cli.sources.cluster import Cluster
-from podthaw_cli.sources.installation import (
+from podthaw.text import count
+from podthaw_cli.backends.cluster import Cluster
+from podthaw_cli.backends.installation import (
     RETIRED,
     as_manifest,
     installed_operator,
+    kubectl,
     require_cluster_admin,
     shipped_objects,
 )
-from podthaw_cli.sources.programs import kubectl
+from podthaw_cli.render.output import notify, say
+from podthaw_cli.scope import Scope
 
 _OPERATOR_SELECTOR = "app.kubernetes.io/name=podthaw,app.kubernetes.io/component=operator"
 _IMAGE_FAILURES = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")

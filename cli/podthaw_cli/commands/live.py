@@ -13,21 +13,19 @@ from textual.containers import VerticalScroll
 from textual.widgets import DataTable, Footer, Static
 
 from podthaw.errors import UnusableInput
-from podthaw.kube.loops import start_thread
-from podthaw.rules.text import clip, printable
+from podthaw.kube.watch import start_thread
+from podthaw.text import clip, printable
+from podthaw_cli.backends.base import NOT_FLAGGED, Earlier, Source, flagged_usages
+from podthaw_cli.backends.bundle import Replay
+from podthaw_cli.backends.opening import open_source
 from podthaw_cli.commands.why import full_name
-from podthaw_cli.render.live_rows import Frame, Line, Place, Trends, level_at
+from podthaw_cli.render.live import Frame, Line, Place, Trends, level_at
 from podthaw_cli.render.output import cell, cores, notify
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.earlier import Earlier
-from podthaw_cli.sources.flagged import NOT_FLAGGED, flagged_usages
-from podthaw_cli.sources.opening import open_source
-from podthaw_cli.sources.replay import Replay
-from podthaw_cli.sources.source import Source
 from podthaw_cli.times import local
 
 if TYPE_CHECKING:
-    from podthaw_cli.sources.cluster import Cluster
+    from podthaw_cli.backends.cluster import Cluster
 
 _WIDE_COLUMNS = 150
 _DEEPEST = 3
@@ -146,8 +144,8 @@ class LiveView(App[None]):
             self._draw(self._trail.pop().place)
 
     def action_release(self) -> None:
+        from podthaw_cli.backends.releases import Releases
         from podthaw_cli.commands.live_release import ReleaseScreen, on_offer  # a node may lack the Kubernetes client
-        from podthaw_cli.sources.releases import Releases
 
         line = self._selected()
         if self._cluster and (proposals := on_offer(self._frame.stuck)):

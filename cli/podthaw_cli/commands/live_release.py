@@ -9,12 +9,12 @@ from textual.widgets import Footer, OptionList, Static
 
 from podthaw.api.stuck import StuckPod
 from podthaw.errors import UnusableInput
-from podthaw.kube.loops import start_thread
-from podthaw.rules.actions.proposals import Member, Proposal, proposals_for, remedies_of
-from podthaw.rules.text import printable
-from podthaw_cli.commands.following import Follower
+from podthaw.kube.watch import start_thread
+from podthaw.text import printable
+from podthaw_cli.backends.releases import Releases
+from podthaw_cli.commands.release import Follower
+from podthaw_cli.proposals import Member, Proposal, proposals_for, remedies_of
 from podthaw_cli.render.remedies import full_name, question_lines
-from podthaw_cli.sources.releases import Releases
 
 _TIMEOUT_SECONDS = 180
 

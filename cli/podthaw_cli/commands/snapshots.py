@@ -1,11 +1,11 @@
 """`podthaw snapshots`."""
 
 from podthaw.api.kinds import SNAPSHOT
-from podthaw.rules.usage import kills
+from podthaw.usage import oom
+from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import age, cores, notify, print_items, print_table, say, size
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.cluster import Cluster
 
 
 def show_snapshots(scope: Scope, output: str | None) -> None:
@@ -23,7 +23,7 @@ def show_snapshots(scope: Scope, output: str | None) -> None:
             f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {age(status.sampled_at, cluster.now())} ago ({used})"
         )
         if status.oom:
-            say(f"  {kills.in_words(status.oom)}")
+            say(f"  {oom.in_words(status.oom)}")
         if (scope.pod or wide) and status.processes:
             print_table(tables.process_header(wide), tables.process_rows(status.processes, wide), indent="  ")
             if status.truncated:

@@ -3,11 +3,11 @@
 from podthaw.api.health import Health
 from podthaw.api.record import to_json
 from podthaw.errors import UnusableInput
-from podthaw.rules.health import ComponentStatus, in_words
-from podthaw.rules.text import count, listing
+from podthaw.health import ComponentStatus, in_words
+from podthaw.text import count, listing
+from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.render.output import Row, age, duration, notify, print_document, print_table, say
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.cluster import Cluster
 
 _HEADER = (
     "COMPONENT",

@@ -12,15 +12,13 @@ from msgspec.structs import replace
 from podthaw.api.kinds import POD_USAGE
 from podthaw.api.usage import PodUsage, Process
 from podthaw.errors import UnusableInput
-from podthaw.rules.usage.freshness import is_doubtful
-from podthaw_cli.render import remarks, tables
-from podthaw_cli.render.groups import SORT_KEYS, added_up, grouped, in_order
+from podthaw_cli.backends.base import NOT_FLAGGED, Earlier, flagged_usages
+from podthaw_cli.backends.opening import open_source
+from podthaw_cli.render import description, tables
 from podthaw_cli.render.output import Row, notify, print_items, print_table
-from podthaw_cli.render.tables import millicores_of
+from podthaw_cli.render.tables import SORT_KEYS, grouped, groups_added_up, in_order, millicores_of
 from podthaw_cli.scope import Scope
-from podthaw_cli.sources.earlier import Earlier
-from podthaw_cli.sources.flagged import NOT_FLAGGED, flagged_usages
-from podthaw_cli.sources.opening import open_source
+from podthaw_cli.times import is_doubtful
 
 _WATCH_SECONDS = 3
 _PROCESS_SORT_KEYS: dict[str, Callable[[Process], Any]] = {
@@ -32,7 +30,7 @@ _PROCESS_SORT_KEYS: dict[str, Callable[[Process], Any]] = {
 
 def _print_groups(usages: list[PodUsage], group_by: str, sort_by: str, now: float | None) -> None:
     groups = grouped(usages, group_by)
-    totals = {name: replace(members[0], status=added_up(members)) for name, members in groups.items()}
+    totals = {name: replace(members[0], status=groups_added_up(members)) for name, members in groups.items()}
     rows = []
     for name in sorted(groups, key=lambda name: (SORT_KEYS[sort_by](totals[name]), name or "")):
         doubtful = sum(millicores_of(u.status) is None or is_doubtful(u.status, now) for u in groups[name])
@@ -74,7 +72,9 @@ def _print(usages: list[PodUsage], scope: Scope, view: str, wide: bool, sort_by:
         rows += [(*compress(pod, shown), *row) for row in _rows(usage, view, wide, with_gpus, sort_by, now)]
     print_table((*compress(("NAMESPACE", "POD", "AGE", "NODE"), shown), *_header(view, wide, with_gpus)), rows)
     if view == "pods":
-        notify(*(f"{u.metadata.name}: {remark}" for u in usages if (remark := remarks.about_kernel_memory(u.status))))
+        notify(
+            *(f"{u.metadata.name}: {remark}" for u in usages if (remark := description.about_kernel_memory(u.status)))
+        )
     else:  # these views have no column for flags, and no row for a container that is down
         notify(*(f"{u.metadata.name}: {tables.flags_of(u.status)}" for u in usages if tables.state_of(u.status)))
     if view == "containers":

@@ -1,9 +1,14 @@
-"""A remedy in words."""
+"""MERGED"""
 
-from podthaw.api.stuck import ActionRecord, ClaimFate, DeletedClaim, Harm, Outcome, Remedy, StuckPod
-from podthaw.rules.actions.harm import REMOUNT, harmed_by, how_to_restart
-from podthaw.rules.actions.proposals import Proposal
-from podthaw.rules.text import count, listing
+from podthaw.api.stuck import ActionRecord, ClaimFate, DeletedClaim, Harm, Outcome, RemedyRecord, StuckPod
+from podthaw.remedy.offers import REMOUNT, harmed_by, how_to_restart
+from podthaw.text import count, listing
+from podthaw_cli.proposals import Proposal
+
+# MERGED: What a person is asked to approve: one remedy, once for all the pods that it frees.
+
+
+# MERGED: A remedy in words.
 
 _MOST_NAMED = 20
 _STEPS: dict[str, str] = {
@@ -17,7 +22,7 @@ def full_name(record: StuckPod) -> str:
     return "/".join(filter(None, [record.spec.namespace, record.spec.pod_name]))
 
 
-def _reach(remedy: Remedy) -> str:
+def _reach(remedy: RemedyRecord) -> str:
     if remedy.whole_node:
         return "It reaches every pod of the node."
     if remedy.affects_unknown:
@@ -27,7 +32,7 @@ def _reach(remedy: Remedy) -> str:
     return "It reaches no other pod."
 
 
-def cost_of(remedy: Remedy) -> str:
+def cost_of(remedy: RemedyRecord) -> str:
     return f"Destroys {remedy.destroys[:1].lower()}{remedy.destroys[1:]} {_reach(remedy)}"
 
 

@@ -1,6 +1,7 @@
-"""The rows of usage tables, for `top`, `inspect`, `snapshots` and the live view."""
+"""MERGED"""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from podthaw.api.usage import (
     CPU_CONTENDED,
@@ -14,6 +15,7 @@ from podthaw.api.usage import (
     Container,
     Cpu,
     Io,
+    Memory,
     NodeStatus,
     Pattern,
     PodUsage,
@@ -21,12 +23,108 @@ from podthaw.api.usage import (
     Thread,
     UsageStatus,
 )
-from podthaw.rules.text import short_id
-from podthaw.rules.usage.figure import Column, Unit, field_of
-from podthaw.rules.usage.figures import FIGURES
-from podthaw.rules.usage.freshness import is_behind, is_stale
-from podthaw.rules.usage.gpus import added_up
+from podthaw.explain.pod_status import exit_in_words, has_completed, is_ready, last_exit, own_containers
+from podthaw.kube.pods import Pod
+from podthaw.text import count, short_id
+from podthaw.usage import rates
+from podthaw.usage.figures import FIGURES, Column, Unit, field_of
+from podthaw.usage.gpus import added_up
 from podthaw_cli.render.output import Row, age, cores, share, size
+from podthaw_cli.times import is_behind, is_stale
+
+# MERGED: Sorts pods, groups them and adds them up.
+
+SORT_KEYS: dict[str, Callable[[PodUsage], Any]] = {
+    "cpu": lambda usage: -(millicores_of(usage.status) or 0),
+    "memory": lambda usage: -(working_set_of(usage.status) or 0),
+    "name": lambda usage: 0,
+}
+_GROUP_KEYS: dict[str, Callable[[PodUsage], str | None]] = {
+    "workload": lambda usage: "/".join(
+        filter(None, [usage.metadata.namespace, usage.spec.workload or f"Pod/{usage.metadata.name}"])
+    ),
+    "namespace": lambda usage: usage.metadata.namespace,
+    "node": lambda usage: usage.spec.node_name,
+}
+
+
+def in_order(usages: list[PodUsage], sort_by: str) -> list[PodUsage]:
+    return sorted(usages, key=lambda u: (SORT_KEYS[sort_by](u), u.metadata.namespace or "", u.metadata.name))
+
+
+def groups_added_up(members: list[PodUsage]) -> UsageStatus:
+    """The sum of the pods that have figures. A request or limit is known only if all of those have one."""
+    cpus = [u.status.cpu for u in members if u.status.cpu and u.status.cpu.millicores is not None]
+    memories = [u.status.memory for u in members if u.status.memory and u.status.memory.working_set_bytes is not None]
+    return UsageStatus(
+        cpu=Cpu(
+            millicores=rates.total(cpu.millicores for cpu in cpus),
+            request_millicores=rates.total(cpu.request_millicores for cpu in cpus),
+            limit_millicores=rates.total(cpu.limit_millicores for cpu in cpus),
+            throttled_percent=rates.highest(cpu.throttled_percent for cpu in cpus),
+        ),
+        memory=Memory(
+            working_set_bytes=rates.total(memory.working_set_bytes for memory in memories),
+            request_bytes=rates.total(memory.request_bytes for memory in memories),
+            limit_bytes=rates.total(memory.limit_bytes for memory in memories),
+        ),
+    )
+
+
+def grouped(usages: list[PodUsage], group_by: str) -> dict[str | None, list[PodUsage]]:
+    groups: dict[str | None, list[PodUsage]] = {}
+    for usage in usages:
+        groups.setdefault(_GROUP_KEYS[group_by](usage), []).append(usage)
+    return groups
+
+
+# MERGED: A pod's phase, readiness, restarts and last exits, as its own object gives them.
+
+_READINESS = {True: "ready", False: "not ready", None: "readiness unknown"}
+
+
+def summary(pod: Pod) -> str:
+    """Such as: Running, not ready (1 of 2 containers), 57 restarts."""
+    phase = pod.status.phase or "phase unknown"
+    if pod.status.reason:
+        phase += f" ({pod.status.reason})"
+    parts = [phase]
+    if pod.deadline is not None:
+        parts.append("being deleted")
+    readiness, expected = _READINESS[is_ready(pod)], {spec.name for spec in pod.long_running_containers}
+    if len(expected) > 1 and is_ready(pod) is not None:
+        ready = sum(bool(container.ready) for container in own_containers(pod) if container.name in expected)
+        readiness += f" ({ready} of {len(expected)} containers)"
+    parts.append(readiness)
+    if containers := own_containers(pod):
+        parts.append(count(sum(container.restart_count for container in containers), "restart"))
+    return ", ".join(parts)
+
+
+def exits(pod: Pod) -> Iterator[str]:
+    """Of each container that has ended, but for an init container that simply completed."""
+    for container in own_containers(pod):
+        ending, state = container.state.terminated, container.waiting_reason
+        is_init = container in pod.status.init_container_statuses
+        if is_init and has_completed(container) and not container.restart_count:
+            continue
+        if last := last_exit(container):
+            words = f"{container.name}: {exit_in_words(last)}"
+            if ending and (before := container.last_state.terminated):
+                words += f", and before that {exit_in_words(before)}"
+            yield f"{words}; now in {state}" if state else words
+
+
+def earlier_restarts(pod: Pod) -> Iterator[str]:
+    """For those that are too long ago to be flagged."""
+    for container in own_containers(pod):
+        if container.restart_count:
+            ending = container.last_state.terminated
+            last = f", the last after {exit_in_words(ending)}" if ending else ""
+            yield f"Container {container.name} has had {count(container.restart_count, 'restart')}{last}."
+
+
+# MERGED: The rows of usage tables, for `top`, `inspect`, `snapshots` and the live view.
 
 _SPELLINGS: dict[Unit, Callable[[int | None], object]] = {
     Unit.MILLICORES: cores,

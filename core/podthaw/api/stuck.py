@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import field
 
 from podthaw.api.config import Name
-from podthaw.api.findings import Blocked, Holder, MountHelper, Quote, RuntimeEvidence, Sharing, Tracer
+from podthaw.api.evidence import Blocked, Holder, MountHelper, Quote, RuntimeEvidence, Sharing, Tracer
 from podthaw.api.record import Condition, Identity, Json, Record, fit_name, from_json
 from podthaw.masking import mask_mount_source
 
@@ -322,7 +322,7 @@ class Evidence(Record):
     """How the kubelet and the runtime are run. Absent if nothing tells."""
 
 
-class Remedy(Record):
+class RemedyRecord(Record):
     action: str
     """What podthaw can do, such as AbortFuse."""
     target: str
@@ -389,7 +389,7 @@ class Diagnosis(Record):
     """The objects that wait for the pod to be gone."""
     unasked: list[str] = []
     """What could not be asked, on the node or in the API."""
-    remedies: list[Remedy] = []
+    remedies: list[RemedyRecord] = []
     """What a PodRelease can ask for, least destructive first. Empty where podthaw can do nothing."""
     deleted_claims: list[DeletedClaim] = []
     """The claims that are deleted once the pod is gone, and so by any remedy."""

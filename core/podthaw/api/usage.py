@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import field
 
-from podthaw.api.findings import Blocked
+from podthaw.api.evidence import Blocked
 from podthaw.api.health import SidecarHealth
 from podthaw.api.record import Condition, Identity, Record
 

@@ -22,7 +22,7 @@ import msgspec
 
 from podthaw.api.record import Json
 from podthaw.kube.client import ApiError, Client
-from podthaw.rules.text import clip, printable
+from podthaw.text import clip, printable
 
 log = logging.getLogger(__name__)
 

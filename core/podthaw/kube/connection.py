@@ -1,4 +1,4 @@
-"""Where the API server is, how it is reached, and as whom: the same as for kubectl with the same files."""
+"""MERGED"""
 
 import ipaddress
 import os
@@ -17,9 +17,31 @@ from kubernetes.client.rest import RESTClientObject
 
 from podthaw.api.record import Json
 from podthaw.errors import UnusableInput, first_line
-from podthaw.kube.exec_plugin import run_plugin
-from podthaw.kube.kubeconfig import Choice, choose, files_named
-from podthaw.kube.tls import client_context
+from podthaw.kube.kubeconfig import Choice, choose, files_named, run_plugin
+
+# MERGED: Checks the API server's certificate as kubectl does. Python's default context differs in two ways, by version:
+# MERGED:
+# MERGED: - From 3.13 it refuses a CA with no key identifiers, which older EKS and GKE clusters have.
+# MERGED: - Before 3.13 it refuses a CA file that holds only an intermediate.
+
+
+def client_context(ca_file: str | None, cert_file: str | None, key_file: str | None, verify: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # checks the chain and the name, without VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.hostname_checks_common_name = False
+    if not verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif ca_file:
+        context.load_verify_locations(ca_file)
+    else:
+        context.load_default_certs()
+    if cert_file:
+        context.load_cert_chain(cert_file, key_file)
+    return context
+
+
+# MERGED: Where the API server is, how it is reached, and as whom: the same as for kubectl with the same files.
 
 _OWN_CREDENTIALS = {"token", "tokenFile", "username", "client-certificate", "client-certificate-data"}
 _SHORTEST_CREDENTIAL_SECONDS = 10  # for a plugin whose clock says that everything has expired

@@ -1,16 +1,9 @@
-"""Events: posting ours, and reading the kubelet's."""
-
-from bisect import insort
+"""Posts podthaw's own Events."""
 
 from podthaw.api.kinds import EVENT
-from podthaw.api.pods import Event, in_core_terms
-from podthaw.api.record import Json, digest, fit_name, format_time, from_json
+from podthaw.api.record import Json, digest, fit_name, format_time
 from podthaw.kube.client import ApiError, Client
-from podthaw.rules.stuck.case import bears_on_termination, tells_of_stopping
-from podthaw.rules.text import clip, printable
-
-_MOST_EVENTS = 100
-_LONGEST_READ = 16384
+from podthaw.text import clip, printable
 
 
 def post_event(
@@ -46,31 +39,3 @@ def post_event(
         ):  # a namespace that is terminating or gone takes no Events, and a policy may refuse them
             raise
         return False
-
-
-def _event_of(document: Json) -> Event:
-    """Whoever may write Events can make one of 1.5 MB, and masking all of that would stall the sidecar."""
-    fields = in_core_terms(document)
-    for name in ("reason", "message"):
-        if len(text := fields[name]) > _LONGEST_READ:
-            # Without its last word, which could be a URL that is cut between its password and its @.
-            fields[name] = f"{text[:_LONGEST_READ].rpartition(' ')[0]} …"
-    return from_json(fields, Event)
-
-
-def _time_of(event: Event) -> float:
-    return event.last_timestamp.timestamp() if event.last_timestamp else 0
-
-
-def termination_events(client: Client, namespace: str | None, uid: str) -> list[Event]:
-    """A pod's newest events that bear on termination, oldest first."""
-    # Kept apart, so that a flood of events about starting cannot push out a failure to stop.
-    of_stopping: list[Event] = []
-    of_starting: list[Event] = []
-    for document in client.items(EVENT, namespace, fieldSelector=f"involvedObject.uid={uid}"):
-        is_ours = document.get("source", {}).get("component", "").startswith("podthaw")
-        if not is_ours and bears_on_termination(event := _event_of(document)):
-            kept = of_stopping if tells_of_stopping(event) else of_starting
-            insort(kept, event, key=_time_of)
-            del kept[:-_MOST_EVENTS]
-    return sorted(of_starting + of_stopping, key=_time_of)

@@ -13,13 +13,11 @@ from podthaw.api.health import (
     HealthProblem,
     OperatorHealth,
 )
-from podthaw.api.installation import can_run_a_sidecar
-from podthaw.api.kinds import CONFIG, EVENT, LEASE, NODE, NODE_USAGE, POD, Kind
+from podthaw.api.kinds import CONFIG, EVENT, LEASE, NODE, NODE_USAGE, POD, Kind, can_run_a_sidecar
 from podthaw.api.record import SIDECAR_SELECTOR, Json, from_json, parse_time
 from podthaw.api.usage import NodeStatus
-from podthaw.kube.client import ApiError, Client
-from podthaw.kube.rights import if_allowed
-from podthaw.rules.health import ComponentStatus, NodeFacts, SidecarPod, operator_status, sidecar_status
+from podthaw.health import ComponentStatus, NodeFacts, SidecarPod, operator_status, sidecar_status
+from podthaw.kube.client import ApiError, Client, if_allowed
 
 
 def _sidecar_pod(pod: Json) -> SidecarPod:

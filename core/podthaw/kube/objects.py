@@ -1,98 +1,174 @@
-"""Reads the objects around a stuck pod from the API, as far as the reader's rights go."""
+"""Events, Nodes and the other objects around a pod, stripped as `podthaw.kube.pods` strips pods."""
 
-import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from itertools import islice
-from typing import Any, TypeVar
+import re
+from datetime import datetime
 
-import msgspec
+from msgspec import field
 
-from podthaw.api.kinds import POD, Kind
-from podthaw.api.objects import ApiObject, DryRun, object_of
-from podthaw.api.pods import Pod, pod_of
-from podthaw.kube.client import ApiError, Client
-from podthaw.kube.dry_run import dry_run
-from podthaw.rules.chain.objects import Unreadable, is_plugin
+from podthaw.api.kinds import API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME
+from podthaw.api.record import Json, Record, from_json
+from podthaw.kube.pods import NfsSource
+from podthaw.masking import mask
 
-T = TypeVar("T")
-
-_SHARED_SECONDS = 15  # a crowd of stuck pods asks for the same namespace and the same node
-_MOST_REMAINING = 20
-_SLOW_SECONDS, _PATIENCE_SECONDS = 1, 20  # for one dry run, and for all the slow ones
+# The kinds whose spec fits `ObjectSpec`.
+READ_KINDS = {kind.name for kind in (API_SERVICE, ATTACHMENT, CLAIM, CSI_NODE, NAMESPACES, STATEFUL_SET, VOLUME)}
+# Conditions that tell of trouble when they are True. One whose name ends in Ready does so when it is not.
+_NODE_TROUBLE = re.compile("Pressure|Unavailable|Deadlock|Read[Oo]nly|Unhealthy|Problem|Frequent|Corrupt")
 
 
-class _Resource(Kind):
-    """A kind whose plural is given, since only discovery knows a custom one's."""
+class ObjectReference(Record):
+    uid: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+
+
+class InvolvedObject(ObjectReference):
+    kind: str | None = None
+    field_path: str | None = None  # such as spec.containers{app}
+
+
+class Event(Record):
+    involved_object: InvolvedObject = field(default_factory=InvolvedObject)
+    reason: str = ""
+    message: str = ""
+    last_timestamp: datetime | None = None
+    first_timestamp: datetime | None = None
+    type: str | None = None  # Normal or Warning
+    count: int | None = None
+
+    def __post_init__(self) -> None:
+        self.reason = mask(self.reason)
+        self.message = mask(self.message)
 
     @property
-    def plural(self) -> str:
-        return self.name
+    def last_seen(self) -> float:
+        """For sorting. An Event with no time comes first."""
+        return self.last_timestamp.timestamp() if self.last_timestamp else 0
 
 
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status in (0, 401):
-            raise
-        raise Unreadable(f"{what}: {'access denied' if error.status == 403 else f'HTTP {error.status}'}") from error
-    except msgspec.ValidationError as error:
-        raise Unreadable(f"{what}: {error}") from error
+def in_core_terms(event: Json) -> Json:
+    """An Event of events.k8s.io has other names for the same fields, and a series keeps its time and count elsewhere."""
+
+    def first_of(*names: str) -> object:
+        return next(filter(None, map(event.get, names)), None)
+
+    series = event["series"] if isinstance(event.get("series"), dict) else {}
+    last_time = first_of("lastTimestamp", "deprecatedLastTimestamp", "eventTime", "firstTimestamp")
+    return {
+        "involvedObject": first_of("involvedObject", "regarding") or {},
+        "reason": event.get("reason") or "",
+        "message": first_of("message", "note") or "",
+        "lastTimestamp": series.get("lastObservedTime") or last_time,
+        "firstTimestamp": first_of("firstTimestamp", "deprecatedFirstTimestamp", "eventTime"),
+        "type": event.get("type"),
+        "count": series.get("count") or first_of("count", "deprecatedCount"),
+    }
 
 
-class LiveObjects:
-    """For one thread."""
+class ObjectCondition(Record):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._answers: dict[Hashable, Any] = {}
-        self._expires_at = self._dry_run_seconds = 0.0
+    def __post_init__(self) -> None:
+        self.reason = mask(self.reason)
+        self.message = mask(self.message)
 
-    def _shared(self, key: Hashable, read: Callable[[], T]) -> T:
-        if time.monotonic() > self._expires_at:
-            self._answers, self._expires_at = {}, time.monotonic() + _SHARED_SECONDS
-        if key not in self._answers:
-            self._answers[key] = read()
-        answer: T = self._answers[key]
-        return answer
 
-    def get(self, kind: Kind, name: str, namespace: str | None = None) -> ApiObject | None:
-        def read() -> ApiObject | None:
-            document = self._client.get(kind, name, namespace)
-            return None if document is None else object_of(document, kind.name)
+class NodeInfo(Record):
+    kubelet_version: str = ""
+    os_image: str = ""
 
-        with _reading(f"the {kind.name} {name}"):
-            return self._shared((kind, name, namespace), read)
 
-    def pods_in(self, namespace: str) -> list[Pod]:
-        with _reading(f"the pods of {namespace}"):
-            return list(map(pod_of, self._client.items(POD, namespace)))
+class ObjectStatus(Record):
+    conditions: list[ObjectCondition] = []
+    node_info: NodeInfo | None = None
 
-    def plugins_on(self, node: str) -> list[Pod]:
-        # From the API server's cache, which has an index by node. Its store has none.
-        documents = self._client.items(POD, fieldSelector=f"spec.nodeName={node}", resourceVersion="0", limit=None)
-        with _reading(f"the pods on {node}"):
-            return self._shared(node, lambda: list(filter(is_plugin, map(pod_of, documents))))
 
-    def dry_run(self, pod: Pod) -> DryRun:
-        """A webhook that hangs would otherwise cost its timeout for each pod."""
-        if self._dry_run_seconds > _PATIENCE_SECONDS:
-            raise Unreadable("admission, which was slow to answer for other pods")
-        began = time.monotonic()
-        try:
-            return self._shared(("dry run", pod.metadata.uid), lambda: dry_run(self._client, pod))
-        finally:
-            if (seconds := time.monotonic() - began) > _SLOW_SECONDS:
-                self._dry_run_seconds += seconds
+class NodeLabels(Record):
+    """The few that tell which service runs the kubelet."""
 
-    def remaining(self, resource: str, group: str, namespace: str) -> list[ApiObject]:
-        with _reading(f"the {resource} of {namespace}"):
-            version = (
-                self._client.request("GET", f"/apis/{group}")["preferredVersion"]["groupVersion"] if group else "v1"
-            )
-            served = self._client.request("GET", f"/apis/{version}" if group else "/api/v1")["resources"]
-            kind = next((entry["kind"] for entry in served if entry["name"] == resource), resource)
-            documents = self._client.items(_Resource(version, resource), namespace, True, limit=_MOST_REMAINING)
-            return [object_of({"metadata": d["metadata"]}, kind) for d in islice(documents, _MOST_REMAINING)]
+    control_plane: str | None = field(default=None, name="node-role.kubernetes.io/control-plane")
+    etcd: str | None = field(default=None, name="node-role.kubernetes.io/etcd")
+    microk8s: str | None = field(default=None, name="microk8s.io/cluster")
+
+
+class NodeMetadata(ObjectReference):
+    labels: NodeLabels | None = None
+
+
+class Node(Record):
+    metadata: NodeMetadata = field(default_factory=NodeMetadata)
+    status: ObjectStatus = field(default_factory=ObjectStatus)
+
+    @property
+    def ready(self) -> bool:
+        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
+
+    @property
+    def troubles(self) -> list[ObjectCondition]:
+        return [condition for condition in self.status.conditions if _is_node_trouble(condition)]
+
+
+def _is_node_trouble(condition: ObjectCondition) -> bool:
+    if condition.type.endswith("Ready"):
+        return condition.status != "True"
+    return condition.status == "True" and _NODE_TROUBLE.search(condition.type) is not None
+
+
+class ObjectMetadata(Record):
+    name: str
+    namespace: str | None = None
+    finalizers: list[str] = []
+    deletion_timestamp: datetime | None = None
+    owner_references: list[ObjectReference] = []
+
+
+class CsiVolume(Record):
+    driver: str = ""
+    volume_handle: str = ""
+
+
+class Ordinals(Record):
+    start: int = 0
+
+
+class ObjectSpec(Record):
+    """The fields of all of READ_KINDS together."""
+
+    volume_name: str | None = None
+    access_modes: list[str] = []
+    csi: CsiVolume | None = None
+    nfs: NfsSource | None = None
+    drivers: list[ObjectReference] | None = None
+    replicas: int | None = None
+    ordinals: Ordinals | None = None
+    finalizers: list[str] = []
+    service: ObjectReference | None = None
+    persistent_volume_reclaim_policy: str | None = None
+
+
+class ApiObject(Record):
+    metadata: ObjectMetadata
+    api_version: str = ""
+    kind: str = ""
+    spec: ObjectSpec = field(default_factory=ObjectSpec)
+    status: ObjectStatus = field(default_factory=ObjectStatus)
+
+    @property
+    def terminating(self) -> bool:
+        return self.metadata.deletion_timestamp is not None
+
+
+def stripped(document: Json, kind: str) -> Json:
+    """Of a kind whose shape is not known, only the metadata is read."""
+    parts = ["apiVersion", "metadata"]
+    if kind in READ_KINDS:
+        parts += ["spec", "status"]
+    return {part: document[part] for part in parts if part in document} | {"kind": kind}
+
+
+def object_of(document: Json, kind: str) -> ApiObject:
+    return from_json(stripped(document, kind), ApiObject)

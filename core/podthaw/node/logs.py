@@ -1,4 +1,4 @@
-"""Reads the last minutes of the node's logs. What to keep of them is for `podthaw.rules.stuck.log_lines`.
+"""Reads the last minutes of the node's logs. What to keep of them is for `podthaw.node.log_lines`.
 
 Lines are decoded as they are taken, since Python would keep the memory of ten thousand that it had held at once.
 """
@@ -16,7 +16,7 @@ from typing import NamedTuple, TextIO
 
 from podthaw.api.record import parse_time
 from podthaw.node.kmsg import KernelLog
-from podthaw.rules.stuck.log_formats import Entry
+from podthaw.node.log_lines import Entry
 
 WINDOW_SECONDS = 300  # the kubelet retries a failed unmount every 122 s at the slowest
 _JOURNAL_SECONDS = 3

@@ -5,13 +5,13 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from podthaw.api.findings import Reply, RuntimeEvidence, RuntimeObject
+from podthaw.api.evidence import Reply, RuntimeEvidence, RuntimeObject
 from podthaw.api.record import Record
 from podthaw.api.stuck import Neighbour
 from podthaw.errors import first_line
 from podthaw.masking import mask
-from podthaw.rules.text import clip, printable, short_id
-from podthaw.rules.waits import RUNTIMES
+from podthaw.node.waits import RUNTIMES
+from podthaw.text import clip, printable, short_id
 
 if TYPE_CHECKING:
     from podthaw.node.cri import Listing

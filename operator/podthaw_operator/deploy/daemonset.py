@@ -3,7 +3,7 @@
 import msgspec
 
 from podthaw.api.config import ConfigSpec
-from podthaw.api.installation import SIDECAR_NAME, VIRTUAL_NODE_LABELS, operator_container
+from podthaw.api.kinds import SIDECAR_NAME, VIRTUAL_NODE_LABELS, operator_container
 from podthaw.api.record import HISTORY_VARIABLE, HOME_VARIABLE, LOGS_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
 
 _HISTORY = "/var/lib/podthaw"

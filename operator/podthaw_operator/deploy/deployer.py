@@ -1,9 +1,11 @@
-"""Keeps the DaemonSet and the sidecars' settings as the PodthawConfig says."""
+"""MERGED"""
 
 import os
 import threading
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import kopf
 import msgspec
 
 from podthaw.api.config import (
@@ -11,19 +13,87 @@ from podthaw.api.config import (
     SETTINGS_KEY,
     SETTINGS_NAME,
     ConfigSpec,
+    ConfigStatus,
     Mode,
     Remediation,
     Settings,
     config_of,
 )
-from podthaw.api.installation import DEFAULT_MODE_VARIABLE, OPERATOR_NAME, SIDECAR_NAME, has_old_pods, is_rolled_out
-from podthaw.api.kinds import CONFIG, CONFIG_MAP, CRD, DAEMON_SET, DEPLOYMENT, NAMESPACES, Kind
-from podthaw.api.record import SIDECAR_LABELS, Json
+from podthaw.api.kinds import (
+    CONFIG,
+    CONFIG_MAP,
+    CRD,
+    DAEMON_SET,
+    DEFAULT_MODE_VARIABLE,
+    DEPLOYMENT,
+    NAMESPACES,
+    OPERATOR_NAME,
+    SIDECAR_NAME,
+    Kind,
+    has_old_pods,
+    is_rolled_out,
+)
+from podthaw.api.record import SIDECAR_LABELS, Condition, Json, format_time, from_json, keep_transition_times, to_json
 from podthaw.errors import UnusableInput
 from podthaw.kube.client import ApiError
 from podthaw_operator.context import Context
 from podthaw_operator.deploy import daemonset
-from podthaw_operator.deploy.status import status_patch
+
+# MERGED: The status of the PodthawConfig.
+
+_OURS = ("observedGeneration", "mode", "desiredSidecars", "readySidecars", "conditions")  # the rest is kopf's
+
+
+def _conditions(daemon_set: Json | None, problem: str | None, degraded: str | None) -> dict[str, tuple[bool, str, str]]:
+    """By type: whether it is true, its reason and its message."""
+    status = (daemon_set or {}).get("status", {})
+    desired, ready = status.get("desiredNumberScheduled", 0), status.get("numberReady", 0)
+    observed = daemon_set is not None and status.get("observedGeneration") == daemon_set["metadata"]["generation"]
+    rolling = not problem and (not observed or status.get("updatedNumberScheduled", 0) < desired)
+    counts = f"{ready} of {desired} sidecars are ready."
+    if problem:
+        readiness = (False, "ReconcileFailed", problem)
+    elif rolling or ready < desired:
+        readiness = (False, "RollingOut" if rolling else "SidecarsNotReady", counts)
+    elif desired:
+        readiness = (
+            True,
+            "SidecarsReady",
+            f"{counts[:-1]}, but podthaw is degraded: run podthaw status." if degraded else counts,
+        )
+    else:
+        readiness = (False, "NoNodes", "No node matches the selector and tolerations.")
+    if problem or degraded:
+        health = (True, "ReconcileFailed" if problem else "Unhealthy", problem or degraded or "")
+    else:
+        health = (False, "Reconciled", "The DaemonSet is as configured.")
+    return {
+        "Ready": readiness,
+        "Progressing": (rolling, "RollingOut" if rolling else "Settled", counts),
+        "Degraded": health,
+    }
+
+
+def status_patch(
+    config: Json, mode: str, daemon_set: Json | None, problem: str | None, degraded: str | None, now: float
+) -> Json:
+    """A merge patch of the status, which is empty if nothing has changed."""
+    written, generation = config.get("status", {}), config["metadata"]["generation"]
+    counts = (daemon_set or {}).get("status", {})
+    conditions = [
+        Condition(kind, str(true), reason, message, format_time(now), generation)
+        for kind, (true, reason, message) in _conditions(daemon_set, problem, degraded).items()
+    ]
+    conditions = keep_transition_times(conditions, from_json(written, ConfigStatus).conditions)
+    status = to_json(
+        ConfigStatus(generation, mode, counts.get("desiredNumberScheduled"), counts.get("numberReady"), conditions)
+    )
+    # A CRD from before `mode` drops it, and writing it again and again would not help.
+    unchanged = all(status.get(key) == written.get(key) for key in _OURS if key != "mode" or "mode" in written)
+    return {} if unchanged else {key: status.get(key) for key in _OURS}
+
+
+# MERGED: Keeps the DaemonSet and the sidecars' settings as the PodthawConfig says.
 
 _RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 
@@ -157,3 +227,36 @@ class Deployer:
             self._client.create(CONFIG_MAP, CONFIG_MAP.document({"name": SETTINGS_NAME, **metadata}, data=data))
         elif self._was_refused or found.get("data") != data:
             self._replace(CONFIG_MAP, found, metadata, data=data)
+
+
+# MERGED: kopf's handlers for the PodthawConfig. It has no timer, daemon or deletion handler, since each adds a finalizer.
+
+_LONGEST_RETRY_SECONDS = 60
+
+
+def register(registry: kopf.OperatorRegistry, context: Context, deployer: Deployer, repair: Callable[[], None]) -> None:
+    """`repair` wakes the loop that covers what these handlers cannot see."""
+    kind = CONFIG.api_version, CONFIG.plural
+
+    def leading(**_: Any) -> bool:
+        return context.leading
+
+    def deploy(patch: kopf.Patch, retry: int, **_: Any) -> None:
+        try:
+            status, problem = deployer.reconcile()
+        except ApiError as error:
+            status, problem = {}, str(error)
+        patch.status.update(status)
+        if problem:
+            raise kopf.TemporaryError(problem, delay=min(_LONGEST_RETRY_SECONDS, 2 ** min(retry, 10)))
+
+    async def changed(type: str | None, meta: kopf.Meta, status: kopf.Status, **_: Any) -> None:
+        # kopf holds back even a new spec until a retry is due, and a mode of Off must not wait for that.
+        retrying = bool(status.get("kopf", {}).get("progress"))
+        new_spec = type != "DELETED" and status.get("observedGeneration") != meta.get("generation")
+        if not (new_spec and leading() and not retrying):
+            repair()
+
+    for on in (kopf.on.create, kopf.on.update, kopf.on.resume):
+        on(*kind, id="deploy", when=leading, registry=registry)(deploy)
+    kopf.on.event(*kind, id="changed", registry=registry)(changed)

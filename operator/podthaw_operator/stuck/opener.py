@@ -7,8 +7,8 @@ from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import NODE_LABEL, node_label
 from podthaw.api.stuck import StuckSpec, new_id, stuck_pod_name
 from podthaw.kube.client import ApiError
-from podthaw.kube.loops import Loop
-from podthaw.rules.lifecycle.urgency import Urgency, urgency_at_a_glance
+from podthaw.kube.watch import Loop
+from podthaw.remedy.urgency import Urgency, urgency_at_a_glance
 from podthaw_operator.context import Context, Terminating
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.queue import WorkQueue

@@ -12,11 +12,11 @@ from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import UNRESOLVED, Json, from_json
 from podthaw.api.stuck import Evidence
 from podthaw.kube.client import ApiError
-from podthaw.kube.loops import Loop
-from podthaw.rules.actions.limits import ActionLimiter
-from podthaw.rules.lifecycle.model import State
-from podthaw.rules.lifecycle.urgency import Urgency, least_probe_intervals
+from podthaw.kube.watch import Loop
+from podthaw.remedy.policy import ActionLimiter
+from podthaw.remedy.urgency import Urgency, least_probe_intervals
 from podthaw_operator.context import Context
+from podthaw_operator.stuck.observation import State
 from podthaw_operator.stuck.reconciler import Reconciler
 
 log = logging.getLogger(__name__)

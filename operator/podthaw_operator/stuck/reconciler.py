@@ -7,19 +7,19 @@ from msgspec.structs import replace
 from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import Json, from_json, parse_time
 from podthaw.api.stuck import Evidence, Phase, StuckPod, StuckSpec, new_id
-from podthaw.kube.cases import annotations_of_namespace, read_pod
-from podthaw.rules.actions.limits import ActionLimiter, is_rehearsal
-from podthaw.rules.lifecycle.machine import advance
-from podthaw.rules.lifecycle.model import Now, Observation, State, Timers, Transition, resolved_at
-from podthaw.rules.lifecycle.urgency import Urgency, awaits_an_action, urgency_at_a_glance
-from podthaw.rules.stuck.team import for_the_team
+from podthaw.bundle.from_api import annotations_of_namespace, read_pod
+from podthaw.bundle.model import Bundle
+from podthaw.explain.terminating.team import for_the_team
+from podthaw.remedy.policy import ActionLimiter, is_rehearsal
+from podthaw.remedy.urgency import Urgency, awaits_an_action, urgency_at_a_glance
 from podthaw_operator.context import Context
-from podthaw_operator.releases.acting import change_pod
+from podthaw_operator.releases.actions import change_pod
 from podthaw_operator.releases.status import read_unfinished, write_status
 from podthaw_operator.stuck import retention
-from podthaw_operator.stuck.facts import Facts
-from podthaw_operator.stuck.team_writer import TeamWriter
-from podthaw_operator.stuck.writer import RecordWriter
+from podthaw_operator.stuck.collector import CachingReader
+from podthaw_operator.stuck.machine import advance
+from podthaw_operator.stuck.observation import Now, Observation, State, Timers, Transition, resolved_at
+from podthaw_operator.stuck.writer import RecordWriter, TeamWriter
 
 _ANNOUNCE_AGAIN_SECONDS = 30
 
@@ -36,7 +36,7 @@ class Reconciler:
         self.labels: tuple[str, str] | None = None  # phase and cause, for metrics
         self._versions: list[str | None] = []
         self._posted: set[str] = set()
-        self._facts = Facts(context)
+        self._reader = CachingReader(context)
         self._team = TeamWriter(self._client)
         self._counted_earlier_actions = False
 
@@ -115,9 +115,9 @@ class Reconciler:
         orphaned = spec.pod_uid in context.orphans
         worth_reading = terminating or orphaned or record.status.phase != Phase.RESOLVED
         pod = read_pod(self._client, spec) if worth_reading else None
-        events, facts = self._facts.about(pod) if pod and pod.deadline is not None else ([], None)
-        if facts:
-            facts.node_services = context.node_services(spec.node_name)
+        bundle = Bundle(evidence_node=spec.node_name)
+        if pod:
+            bundle.collect_pod(self._reader, pod)
         releases = (read_unfinished(self._client, cached) for cached in context.releases_of(self._name))
         release = next(filter(None, releases), None)
         dry_run = context.config.remediation.mode == "DryRun" or (release is not None and release.spec.dry_run)
@@ -125,14 +125,10 @@ class Reconciler:
             record=record,
             config=context.config,
             unused_id=new_id(),
-            pod=pod,
+            bundle=bundle,
             terminating_as=terminating and (terminating.namespace, terminating.name),
             orphaned=orphaned,
             reported_frozen=spec.pod_uid in context.frozen,
-            node=context.node_state(spec.node_name),
-            node_troubles=context.node_troubles(spec.node_name),
-            events=events,
-            facts=facts,
             nodes_healthy=context.nodes_healthy,
             within_rate_limit=(release is not None or not gives_way)
             and self._limiter.allows(time.monotonic(), spec.node_name, context.config.remediation, dry_run),
@@ -164,10 +160,10 @@ class Reconciler:
         writer.announce(self._team.latest)
 
     def _tell_the_team(self, transition: Transition, seen: Observation) -> None:
-        case, status = transition.diagnosed, transition.status
-        if case and status.diagnosis:
+        examination, status = transition.diagnosed, transition.status
+        if examination and status.diagnosis:
             will_act = awaits_an_action(status) and seen.config.remediation.mode == "Safe"
-            told = for_the_team(case, status.diagnosis, seen.record.spec, will_act)
+            told = for_the_team(examination, seen.record.spec, will_act)
             self._team.diagnosed(told, seen.least_probe_interval)
         if transition.state is not State.ACTING:  # other pods may wait for their action, and this one is about to go
             self._team.write(seen.pod)

@@ -10,17 +10,17 @@ from podthaw.api.history import REQUEST_LABEL, REQUEST_SECONDS, AnswerSpec, Answ
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NAMESPACES
 from podthaw.api.record import Identity, Json, digest, fit_name, from_json, parse_time
 from podthaw.api.usage import PodUsage, UsageSpec
+from podthaw.history.codec import to_parts
+from podthaw.history.model import Report
 from podthaw.kube.client import ApiError
-from podthaw.kube.watch_cache import WatchCache
-from podthaw.rules.history.model import Report
-from podthaw.rules.history.transport import to_parts
-from podthaw.rules.text import clip
+from podthaw.kube.watch import WatchCache
+from podthaw.text import clip
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.history.keeper import Unavailable
-from podthaw_sidecar.history.reading import Question, read
+from podthaw_sidecar.history.query import Question, read
 from podthaw_sidecar.history.recorder import Recorder
-from podthaw_sidecar.local_pods import LocalPods
-from podthaw_sidecar.publishing.pods import published_usage
+from podthaw_sidecar.history.writer import Unavailable
+from podthaw_sidecar.pods import LocalPods
+from podthaw_sidecar.publish.pods import published_usage
 
 log = logging.getLogger(__name__)
 

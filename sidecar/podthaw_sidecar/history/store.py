@@ -1,4 +1,4 @@
-"""The SQLite file. docs/history.md describes its tables, and `podthaw.rules.history.model` what their blobs hold."""
+"""The SQLite file. docs/history.md describes its tables, and `podthaw.history.model` what their blobs hold."""
 
 import os
 import sqlite3
@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from podthaw.api.usage import OOM_KILLED
-from podthaw.rules.history.model import FORMAT, Carry, Mark, Run, Seconds
-from podthaw.rules.history.runs import updated
-from podthaw.rules.history.steps import seconds_from
+from podthaw.history.model import FORMAT, Carry, Mark, Run, Seconds
+from podthaw.history.runs import updated
+from podthaw.history.steps import seconds_from
 
 T = TypeVar("T")
 

@@ -1,0 +1,302 @@
+"""A recording as a source. This machine is a recording made on the spot, so both take the same path."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from pathlib import Path
+
+from podthaw.api.history import HistorySpec
+from podthaw.api.kinds import NAMESPACES
+from podthaw.api.record import NAMESPACE, Identity, digest, format_time
+from podthaw.api.release import BROKEN_BY_RELEASE
+from podthaw.api.stuck import Evidence, Phase, StuckPod
+from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageSpec
+from podthaw.bundle import archive
+from podthaw.bundle.capture import capture, histories, survey_node
+from podthaw.bundle.case import case_of
+from podthaw.bundle.from_node import evidence_of, first_look, look
+from podthaw.bundle.model import Bundle
+from podthaw.bundle.recording import Recording, RecordingReader, unpack
+from podthaw.bundle.sources import PodOfInterest
+from podthaw.errors import UnusableInput
+from podthaw.explain.pods import STUCK_AFTER_SECONDS
+from podthaw.explain.terminating.diagnosis import examine, is_stuck_in_the_kernel
+from podthaw.history.coverage import Leak
+from podthaw.kube.pods import Pod
+from podthaw.node.discovery import pod_uids
+from podthaw.node.kmsg import logged_kills
+from podthaw.text import listing
+from podthaw.usage.node import node_status, surroundings
+from podthaw.usage.recent import PodHistory
+from podthaw.usage.status import pod_usage
+from podthaw_cli.backends.base import (
+    as_stuck_pod,
+    has_finished_since,
+    not_yet_stuck,
+    unmeasured,
+    was_oom_killed,
+)
+from podthaw_cli.backends.history import Answers, NoHistory, from_history, from_pods, from_recording
+from podthaw_cli.scope import UNNAMED_NODE, Scope, parse_selector, without_pod_prefix
+
+_LOCAL_SECONDS = 1.5
+_MOST_UNREAD = 5
+
+
+def _and_others(unread: list[str]) -> str:
+    return f"; and {listing((reason.partition(' ')[0] for reason in unread), 10)}" if unread else ""
+
+
+class Replay:
+    where = "in the recording"
+    is_saved = True
+    is_team = False
+    home = NAMESPACE
+
+    def __init__(self, recording: Recording, scope: Scope) -> None:
+        self.recording, self._scope = recording, scope
+        self.namespace = None if scope.all_namespaces else scope.namespace
+        self._matches = parse_selector(scope.selector or "")
+        self._pods = {pod.cgroup_uid: pod for pod in recording.pods or ()}
+        self.listed_pods = None if recording.pods is None else self._selected_pods()
+        self.unread: Sequence[str] = recording.incomplete
+        self.notices: list[str] = []
+        if unread := recording.unread:
+            self.notices.append(f"Not read: {'; '.join(unread[:_MOST_UNREAD])}{_and_others(unread[_MOST_UNREAD:])}.")
+        if not recording.samples and scope.recording is not None:
+            self.notices.append("There are saved objects and no kernel files, so there is no evidence from any node.")
+        if len(recording.samples) == 1:
+            self.notices.append("There is one sample, so there are no rates and nothing counts as stuck in the kernel.")
+
+    def _selected_pods(self) -> list[Pod]:
+        return [pod for uid, pod in self._pods.items() if self._selected(uid, pod)]
+
+    @classmethod
+    def of_file(cls, path: Path, scope: Scope) -> "Replay":
+        return cls(unpack(archive.read(path), str(path)), scope)
+
+    def now(self) -> float | None:
+        return self.recording.wall_time
+
+    def about(self, scope: Scope) -> "Replay":
+        return Local(scope) if scope.local else Replay(self.recording, scope)
+
+    def explaining(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def objects(self) -> RecordingReader:
+        return RecordingReader(self.recording)
+
+    def harm_done_to(self, pod: Pod) -> list[str]:
+        own = [event for event in self.recording.events if event.involved_object.uid == pod.metadata.uid]
+        return [event.message for event in own if event.reason == BROKEN_BY_RELEASE]
+
+    def terminating_namespaces(self) -> list[str]:
+        found = [o.metadata.name for o in self.recording.objects if o.kind == NAMESPACES.name and o.terminating]
+        return [name for name in found if self._scope.all_namespaces or self._scope.namespace in (None, name)]
+
+    def has_pod(self, full_name: str) -> bool:
+        return any(pod.full_name == full_name for pod in self._pods.values())
+
+    def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
+        return []
+
+    def _pods_without_a_cgroup(self) -> list[Pod]:
+        """Of the recorded node, or of all if no node was recorded."""
+        return [
+            pod
+            for pod in self._selected_pods()
+            if pod.cgroup_uid not in self._present
+            and (not self.recording.samples or self._node in (None, pod.spec.node_name))
+        ]
+
+    def finished(self, since: float) -> list[PodUsage]:
+        return [unmeasured(pod) for pod in self._pods_without_a_cgroup() if has_finished_since(pod, since)]
+
+    def unsampled(self) -> list[PodUsage]:
+        pods = self._pods_without_a_cgroup() if self.recording.samples else []
+        return [unmeasured(pod) for pod in pods if pod.running_containers and not pod.finished]
+
+    def leaks(self, answers: Answers) -> list[Leak]:
+        if not self.recording.lists_every_pod:
+            return []
+        runs = (past.run for report in self.recording.history or () for past in report.pasts)
+        namespaces = {run.uid: run.namespace for run in runs}
+        # A static pod, whose UID is a hash, needs no object.
+        unowned = sorted(uid for uid in self._present - self._pods.keys() if "-" in uid)
+        leaks = [
+            Leak(uid, self._node, namespaces.get(uid), evidence.task_count)
+            for uid, evidence in (self._evidence(unowned) if unowned else {}).items()
+            if evidence.task_count
+        ]
+        return [leak for leak in leaks if self.namespace is None or leak.namespace in (None, self.namespace)]
+
+    def past(self, spec: HistorySpec) -> Answers:
+        if self.recording.history_problem:
+            raise NoHistory(self.recording.history_problem)
+        if self.recording.history is None:
+            raise NoHistory(f"there is no history {self.where}: it takes a cluster, or podthaw capture --node --since")
+        now = self.now() or 0
+        answers = from_recording(self.recording.history, spec, self._scope, now)
+        if spec.placements:
+            # A recording is of one node, though its pods.json may list the pods of all.
+            recorded = {report.node for report in self.recording.history}
+            placed = from_pods((pod for pod in self._selected_pods() if pod.spec.node_name in recorded), now)
+            answers.placed = [*placed.values(), *from_history(answers.reports, placed)]
+        return answers
+
+    def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
+        pods = [pod for uid, pod in self._pods.items() if was_oom_killed(pod, since) and self._selected(uid, pod)]
+        return [(pod.metadata.namespace, pod.metadata.name) for pod in pods]
+
+    @cached_property
+    def _present(self) -> set[str]:
+        """The pods that have a cgroup in the last sample."""
+        return set(pod_uids(self.recording.samples[-1])) if self.recording.samples else set()
+
+    @cached_property
+    def _node(self) -> str | None:
+        """The recorded node: that of the pods whose cgroups are there, or else the only one that is named."""
+        present = {self._pods[uid].spec.node_name for uid in self._present if uid in self._pods}
+        named = {node.metadata.name for node in self.recording.nodes}
+        for candidates in (present, named, {pod.spec.node_name for pod in self._pods.values()}):
+            if len(candidates := candidates - {None}) == 1:
+                return candidates.pop()
+        return None
+
+    def _selected(self, uid: str, pod: Pod | None) -> bool:
+        scope, metadata = self._scope, pod.metadata if pod else None
+        names = (uid, metadata.name, metadata.uid, f"{metadata.namespace}/{metadata.name}") if metadata else (uid,)
+        return (
+            (scope.pod is None or scope.pod in names or without_pod_prefix(scope.pod) in names)
+            and (scope.all_namespaces or scope.namespace in (None, metadata and metadata.namespace))
+            and (scope.node is None or scope.node == (pod.spec.node_name if pod else self._node))
+            and self._matches(metadata.labels if metadata else {})
+        )
+
+    def _require_named_pod(self, uids: set[str]) -> None:
+        if self._scope.pod and not any(self._selected(uid, self._pods.get(uid)) for uid in uids):
+            hint = " (without pods.json, pods are named by UID)" if self.recording.pods is None else ""
+            raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}{hint}")
+
+    @cached_property
+    def _histories(self) -> dict[str, PodHistory]:
+        return histories(self.recording.samples, logged_kills(self.recording.samples[-1]))
+
+    def nodes(self) -> list[NodeUsage]:
+        trees, name = self.recording.samples, self._node or UNNAMED_NODE
+        if not trees or (self._node and self._scope.node not in (None, self._node)):
+            return []
+        samples = [survey_node(tree) for tree in (*trees[:-1][:1], trees[-1])]
+        status = node_status(samples, surroundings(samples, self._histories), self._pods.get)
+        status.sampled_at = None if (now := self.now()) is None else format_time(now)
+        return [NodeUsage(Identity(name), NodeSpec(name), status)]
+
+    def usages(self) -> list[PodUsage]:
+        if not self.recording.samples:
+            self._require_named_pod(set(self._pods))
+            return [unmeasured(pod) for uid, pod in self._pods.items() if self._selected(uid, pod) and not pod.finished]
+        found, items = self._histories, []
+        self._require_named_pod(set(found))
+        for uid, history in found.items():
+            if self._selected(uid, pod := self._pods.get(uid)):
+                history.note_oom_killed(pod.oom_killed if pod else set())
+                status = pod_usage(
+                    history, pod, self.recording.boot_time if self.now() else None, pod_of=self._pods.get
+                )
+                if pod is None:
+                    items.append(PodUsage(Identity(uid), UsageSpec(uid, self._node), status))
+                else:
+                    identity = Identity(pod.metadata.name, namespace=pod.metadata.namespace)
+                    items.append(
+                        PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload), status)
+                    )
+        return items
+
+    def _pod_name(self, uid: str) -> str | None:
+        return self._pods[uid].full_name if uid in self._pods else None
+
+    def _subject(self, uid: str) -> PodOfInterest:
+        names = self._pods[uid].container_names if uid in self._pods else {}
+        return PodOfInterest(uid, names, self._pod_name(uid), self._pod_name)
+
+    def _evidence(self, uids: list[str]) -> dict[str, Evidence]:
+        if not self.recording.samples:
+            return {}
+        subjects = {uid: self._subject(uid) for uid in uids}
+        earlier = [first_look(tree, subjects) for tree in self.recording.samples[-2:-1]]
+        last = look(self.recording.samples[-1], subjects)
+        found, now = {}, self.now()
+        for uid, subject in subjects.items():
+            found[uid] = evidence_of(digest(f"{uid}{now}"), uid, subject, earlier[0] if earlier else None, last)
+            found[uid].sampled_at = None if now is None else format_time(now)
+        return found
+
+    def _bundle(self, uids: list[str]) -> Bundle:
+        """`uids` are those in the cgroups' names, which for a static pod is not that of its mirror."""
+        bundle, reader = Bundle(self.now(), evidence_node=self._node), self.objects()
+        # That another node's pod has no cgroup here says nothing about it.
+        on_the_node = [
+            uid for uid in uids if uid in self._present or (self._node and self._pods[uid].spec.node_name == self._node)
+        ]
+        for uid, evidence in self._evidence(on_the_node).items():
+            bundle.evidence[self._pods[uid].metadata.uid if uid in self._pods else uid] = evidence
+        for uid in uids:
+            if pod := self._pods.get(uid):
+                bundle.collect_pod(reader, pod)
+            elif self.recording.lists_every_pod and "-" in uid and bundle.evidence[uid].task_count:
+                bundle.orphans.add(uid)
+        return bundle
+
+    def stuck(self) -> list[StuckPod]:
+        known = self._present | self._pods.keys()
+        self._require_named_pod(known)
+        uids = [uid for uid in sorted(known) if self._selected(uid, self._pods.get(uid))]
+        uids = [uid for uid in uids if uid not in self._pods or self._pods[uid].deadline is not None]
+        bundle, items = self._bundle(uids), []
+        for uid in uids:
+            pod = self._pods.get(uid)
+            case = case_of(pod.metadata.uid if pod else uid, bundle)
+            if pod:
+                is_due = case.overdue_seconds is None or case.overdue_seconds >= STUCK_AFTER_SECONDS
+                is_stuck = is_due or bool(self._scope.pod)
+            elif self.recording.pods is None or self.recording.lists_every_pod or self._scope.pod:
+                is_stuck = case.orphaned or is_stuck_in_the_kernel(case)
+            else:
+                is_stuck = False
+            if is_stuck:
+                items.append(as_stuck_pod(examine(case)))
+        listed = {item.spec.pod_uid for item in items}
+        self.notices += not_yet_stuck(
+            sum(self._pods[uid].metadata.uid not in listed for uid in uids if uid in self._pods)
+        )
+        if any(item.status.phase == Phase.ORPHANED for item in items):
+            self.notices.append(
+                "A pod counts as orphaned if pods.json lacks it, so save that with kubectl get pods -A."
+            )
+        return items
+
+
+class Local(Replay):
+    where = "on this machine"
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(Recording([]), scope)
+
+    def _sample(self, with_evidence: bool) -> None:
+        self.recording = Recording(capture(self._scope.root, 2, _LOCAL_SECONDS, with_evidence))
+        for cached in ("_present", "_histories"):
+            self.__dict__.pop(cached, None)
+
+    def usages(self) -> list[PodUsage]:
+        self._sample(with_evidence=False)
+        return super().usages()
+
+    def nodes(self) -> list[NodeUsage]:
+        if not self.recording.samples:
+            self._sample(with_evidence=False)
+        return super().nodes()
+
+    def stuck(self) -> list[StuckPod]:
+        self._sample(with_evidence=True)
+        return super().stuck()

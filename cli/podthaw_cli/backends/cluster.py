@@ -1,0 +1,384 @@
+"""The cluster as a source."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import msgspec
+from msgspec.structs import replace
+
+from podthaw.api.health import Health
+from podthaw.api.history import HistorySpec
+from podthaw.api.kinds import (
+    CLUSTER_ROLE_BINDING,
+    EVENT,
+    NAMESPACES,
+    NODE_USAGE,
+    POD,
+    POD_USAGE,
+    SIDECAR_NAME,
+    SNAPSHOT,
+    STUCK_POD,
+    Kind,
+)
+from podthaw.api.record import (
+    HOME_VARIABLE,
+    UNRESOLVED,
+    Json,
+    from_json,
+    parse_time,
+)
+from podthaw.api.release import BROKEN_BY_RELEASE
+from podthaw.api.stuck import Phase, Safety, StuckPod, stuck_pod_of
+from podthaw.api.usage import NodeUsage, PodSnapshot, PodUsage
+from podthaw.bundle.case import case_of
+from podthaw.bundle.from_api import ApiReader
+from podthaw.bundle.model import Bundle
+from podthaw.errors import UnusableInput, first_line
+from podthaw.explain.pods import STUCK_AFTER_SECONDS
+from podthaw.explain.terminating.diagnosis import examine
+from podthaw.health import in_words
+from podthaw.history.coverage import Leak
+from podthaw.kube.client import ApiError, Client, if_allowed
+from podthaw.kube.connection import Impersonation
+from podthaw.kube.health import HealthReader
+from podthaw.kube.pods import Pod, pod_of
+from podthaw.text import count
+from podthaw_cli.backends.base import (
+    NoSuchPod,
+    as_stuck_pod,
+    has_finished_since,
+    not_yet_stuck,
+    unmeasured,
+    was_oom_killed,
+)
+from podthaw_cli.backends.cluster_history import ClusterHistory, ask, running_sidecars
+from podthaw_cli.backends.fresh import Freshener
+from podthaw_cli.backends.history import Answers
+from podthaw_cli.backends.team import LIMITED_VIEW, TRUSTED_SECONDS, as_of_now, published_record, with_team_steps
+from podthaw_cli.scope import Scope
+from podthaw_cli.times import is_stale
+
+_INSTALL = "install it with kubectl podthaw install --image IMAGE (docs/install.md)"
+_MOST_TROUBLES = 5
+
+
+def _has_old_evidence(record: StuckPod, now: float) -> bool:
+    sampled_at = record.status.evidence.sampled_at if record.status.evidence else None
+    return (
+        sampled_at is not None
+        and now - parse_time(sampled_at) > TRUSTED_SECONDS
+        and record.status.phase != Phase.RESOLVED
+    )
+
+
+def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
+    diagnosis = record.status.diagnosis
+    if diagnosis and diagnosis.force_delete == Safety.SAFE and _has_old_evidence(record, now):
+        reason = "The evidence is stale: check that podthaw's operator runs."
+        record.status.diagnosis = replace(diagnosis, force_delete=Safety.UNKNOWN, force_delete_reason=reason)
+    return record
+
+
+def _lacks_evidence(record: StuckPod, now: float) -> bool:
+    diagnosis, diagnosed_here = record.status.diagnosis, not record.metadata.uid
+    return (
+        diagnosed_here
+        or diagnosis is None
+        or diagnosis.force_delete == Safety.UNKNOWN
+        or _has_old_evidence(record, now)
+    )
+
+
+def _with_diagnosis(usage: PodUsage, published: PodUsage | None) -> PodUsage:
+    """A node's own answer lacks it, since the operator writes it."""
+    return replace(usage, diagnosis=published.diagnosis if published else None)
+
+
+def _is_fresh(usage: PodUsage | None, now: float) -> bool:
+    return usage is not None and not is_stale(usage.status, now)
+
+
+class Cluster:
+    is_saved = False
+    unread: Sequence[str] = ()
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.client = Client(
+            "podthaw",
+            scope.kubeconfig,
+            scope.context,
+            impersonation=Impersonation(scope.as_user, scope.as_groups, scope.as_uid),
+        )
+        self.namespace = None if scope.all_namespaces else scope.namespace or self.client.namespace
+        self.where = f"in the namespace {self.namespace}" if self.namespace else "in the cluster"
+        self.notices: list[str] = []
+        self.listed_pods: list[Pod] | None = None
+        self.is_team = False
+        self._objects = ApiReader(self.client)
+        self._freshener = Freshener(self._node_usages, lambda: if_allowed(self.sidecars), self._ask_nodes)
+
+    @cached_property
+    def home(self) -> str:
+        """podthaw's namespace, from an object that no tenant can forge. The default for whoever may not read that."""
+        if HOME_VARIABLE in os.environ:
+            return self.client.home
+        binding = if_allowed(lambda: self.client.get(CLUSTER_ROLE_BINDING, SIDECAR_NAME))
+        subjects = (binding or {}).get("subjects", ())
+        return next((s["namespace"] for s in subjects if "namespace" in s), self.client.home)
+
+    def about(self, scope: Scope) -> "Cluster":
+        return Cluster(scope)
+
+    def has_pod(self, full_name: str) -> bool:
+        return False
+
+    def objects(self) -> ApiReader:
+        return self._objects
+
+    def health(self) -> HealthReader:
+        return HealthReader(self.client, self.home)
+
+    @contextmanager
+    def explaining(self, role: str = "view") -> Iterator[None]:
+        """Turns the API server's refusal into one line that says what to do."""
+        try:
+            yield
+        except ApiError as error:
+            reason = first_line(error).rstrip(".")
+            raise UnusableInput(
+                {
+                    0: f"cannot reach the cluster at {self.client.server} ({reason}): check KUBECONFIG and --context",
+                    401: "the cluster rejected your credentials: log in again",
+                    403: f"access denied ({reason})"
+                    if "cannot impersonate" in reason
+                    else f"access denied ({reason}): ask for the role {role}",
+                    404: reason if '"' in reason else f"podthaw is not installed in this cluster: {_INSTALL}",
+                }.get(error.status, f"the API server answered {error.status}: {reason}")
+            ) from error
+        except msgspec.ValidationError as error:
+            raise UnusableInput(f"the cluster holds an object that this podthaw cannot read: {error}") from error
+
+    def now(self) -> float:
+        return self.client.now()
+
+    def troubles(self, nodes: Collection[str | None]) -> list[str]:
+        """What is wrong with the operator and those nodes' sidecars, where that can be read: why an answer is missing."""
+        named = set(filter(None, nodes))
+        try:
+            reader = self.health()
+            components = [reader.operator(), *reader.sidecars(min(named, default=None) if len(named) < 2 else None)]
+        except (ApiError, msgspec.ValidationError):
+            return []
+        unwell = [s for s in components if s.state in (Health.DEGRADED, Health.STARTING) and s.node in (None, *named)]
+        more = [f"More is wrong with podthaw on {count(len(unwell) - _MOST_TROUBLES, 'node')}: run podthaw status."]
+        return [in_words(status) for status in unwell[:_MOST_TROUBLES]] + more * (len(unwell) > _MOST_TROUBLES)
+
+    def _explain_missing(self, nodes: Collection[str | None]) -> None:
+        self.notices += [trouble for trouble in self.troubles(nodes) if trouble not in self.notices] if nodes else []
+
+    def _pod_documents(self, metadata_only: bool = False) -> Iterator[Json]:
+        scope = self._scope
+        terms = [
+            f"{field}={value}"
+            for field, value in (("metadata.name", scope.pod), ("spec.nodeName", scope.node))
+            if value
+        ]
+        return self.client.items(
+            POD, self.namespace, metadata_only, labelSelector=scope.selector, fieldSelector=",".join(terms) or None
+        )
+
+    def pod_names(self) -> list[str]:
+        with self.explaining():
+            return [document["metadata"]["name"] for document in self._pod_documents(metadata_only=True)]
+
+    def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
+        with self.explaining():
+            return [
+                (pod.metadata.namespace, pod.metadata.name)
+                for pod in map(pod_of, self._pod_documents())
+                if was_oom_killed(pod, since)
+            ]
+
+    def sidecars(self) -> dict[str, str]:
+        return running_sidecars(self.client, self.home)
+
+    def _published(self) -> dict[str, PodUsage]:
+        named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
+        documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
+        usages = [from_json(document, PodUsage) for document in documents]
+        for usage in usages:
+            usage.diagnosis = usage.diagnosis and as_of_now(usage.diagnosis, self.now())
+        return {usage.spec.pod_uid: usage for usage in usages}
+
+    def finished(self, since: float) -> list[PodUsage]:
+        with self.explaining():
+            pods = [pod for pod in map(pod_of, self._pod_documents()) if has_finished_since(pod, since)]
+            published = self._published() if pods else {}
+        final = {uid: usage for uid, usage in published.items() if usage.status.finished_at}
+        return [
+            _with_diagnosis(final.get(pod.metadata.uid) or unmeasured(pod), published.get(pod.metadata.uid))
+            for pod in pods
+        ]
+
+    def _node_usages(self) -> list[NodeUsage] | None:
+        """None for whoever may not list them."""
+        named = f"metadata.name={self._scope.node}" if self._scope.node else None
+        documents = self._list(NODE_USAGE, fields=named)
+        return None if documents is None else [from_json(document, NodeUsage) for document in documents]
+
+    def _ask_nodes(self, spec: HistorySpec, nodes: Collection[str], patience: float) -> Answers:
+        return ask(self.client, spec, self.namespace, self.home, nodes, patience)
+
+    def unsampled(self) -> list[PodUsage]:
+        return []
+
+    def leaks(self, answers: Answers) -> list[Leak]:
+        return answers.record.leaks if answers.record else []
+
+    def past(self, spec: HistorySpec) -> Answers:
+        with self.explaining():
+            return ClusterHistory(self.client, self._scope, self.namespace, self.home).ask(spec, self._node_usages)
+
+    def usages(self) -> list[PodUsage]:
+        """One for each running pod. Where none is published, or it may be out of date, the node's sidecar is asked."""
+        with self.explaining():
+            published = self._published()
+            known = {uid: usage for uid, usage in published.items() if usage.status.sampled_at}
+            self.listed_pods = list(map(pod_of, self._pod_documents()))
+            pods = [pod for pod in self.listed_pods if pod.spec.node_name and not pod.finished]
+            if self._scope.pod and not pods:
+                raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}; podthaw history shows one that has ended")
+            self.notices += self._freshener.renew(known, pods, self._scope.pod, self.now())
+        now = self.now()
+        self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
+        return [
+            _with_diagnosis(known.get(pod.metadata.uid) or unmeasured(pod), published.get(pod.metadata.uid))
+            for pod in pods
+        ]
+
+    def nodes(self) -> list[NodeUsage]:
+        with self.explaining():
+            return self._node_usages() or []
+
+    def _list(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json] | None:
+        """None for whoever may not list them."""
+        return if_allowed(lambda: list(self.client.items(kind, namespace, fieldSelector=fields)))
+
+    def _moved_snapshots(self) -> list[Json]:
+        return [] if self.namespace in (None, self.home) else self._list(SNAPSHOT, self.home) or []
+
+    def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
+        """`moved` adds those that are kept in podthaw's namespace because their own was deleted."""
+        with self.explaining():
+            documents = [*self.client.items(SNAPSHOT, self.namespace), *(self._moved_snapshots() if moved else ())]
+            found = [from_json(document, PodSnapshot) for document in documents]
+            # A pod that is gone has no labels left to match.
+            selected = {d["metadata"]["uid"] for d in self._pod_documents(True)} if self._scope.selector else None
+        return [
+            snapshot
+            for snapshot in found
+            if self._scope.pod in (None, snapshot.spec.pod_name)
+            and self.namespace in (None, snapshot.spec.namespace, snapshot.metadata.namespace)
+            and self._scope.node in (None, snapshot.spec.node_name)
+            and (selected is None or snapshot.spec.pod_uid in selected)
+        ]
+
+    def _all_records(self) -> list[StuckPod]:
+        try:
+            documents = self.client.items(STUCK_POD, labelSelector=None if self._scope.pod else UNRESOLVED)
+            return list(map(stuck_pod_of, documents))
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            self.is_team = error.status == 403
+            not_installed = "podthaw is not installed, so there is no evidence from the nodes: only what the API says."
+            self.notices.append(LIMITED_VIEW if self.is_team else not_installed)
+            return []
+
+    def _records(self) -> list[StuckPod]:
+        scope = self._scope
+        return [
+            _distrust_if_old(record, self.now())
+            for record in self._all_records()
+            if self.namespace in (None, record.spec.namespace)
+            and scope.node in (None, record.spec.node_name)
+            and scope.pod in (None, record.spec.pod_name)
+        ]
+
+    def kubelet_waits(self, node: str) -> dict[str, int]:
+        """By pod UID, how long the node's sidecar last said that a live kubelet has known of the deletion."""
+        return {
+            record.spec.pod_uid: evidence.kubelet_waited_seconds
+            for record in self._all_records()
+            if record.spec.node_name == node
+            and (evidence := record.status.evidence)
+            and evidence.kubelet_waited_seconds is not None
+        }
+
+    def _diagnose(self, pod: Pod, bundle: Bundle) -> StuckPod:
+        bundle.collect_pod(self._objects, pod)
+        bundle.now = self.now()
+        examination = examine(case_of(pod.metadata.uid, bundle))
+        record = as_stuck_pod(examination)
+        return with_team_steps(record, examination) if self.is_team else record
+
+    def _published_records(self) -> dict[str, StuckPod]:
+        """The diagnoses that the operator has put in the pods' own namespaces, by the pod's UID."""
+        usages = if_allowed(self._published) or {}
+        return {uid: published_record(usage, usage.diagnosis) for uid, usage in usages.items() if usage.diagnosis}
+
+    def harm_done_to(self, pod: Pod) -> list[str]:
+        fields = f"involvedObject.uid={pod.metadata.uid},reason={BROKEN_BY_RELEASE}"
+        with self.explaining():
+            events = self._list(EVENT, pod.metadata.namespace, fields)
+        if events is None:
+            self.notices.append(
+                "You may not list Events, which would tell if another pod's remedy has broken this one."
+            )
+        return [event.get("message", "") for event in events or ()]
+
+    def terminating_namespaces(self) -> list[str]:
+        """Of those in scope, as far as the user may see."""
+        try:
+            if self.namespace:
+                found = list(filter(None, [self.client.get(NAMESPACES, self.namespace)]))
+            else:
+                found = list(
+                    self.client.items(NAMESPACES, metadata_only=True, fieldSelector="status.phase=Terminating")
+                )
+        except ApiError:
+            return []
+        return [document["metadata"]["name"] for document in found if "deletionTimestamp" in document["metadata"]]
+
+    def stuck(self) -> list[StuckPod]:
+        """podthaw's own record where there is one, and otherwise what the API alone can tell."""
+        bundle = Bundle()
+        with self.explaining():
+            pods = [document["metadata"] for document in self._pod_documents(metadata_only=True)]
+            records = self._records()
+            by_uid = {r.spec.pod_uid: r for r in records if r.status.diagnosis and r.status.phase != Phase.RESOLVED}
+            if self.is_team and any("deletionTimestamp" in metadata for metadata in pods):
+                by_uid = self._published_records()
+            items = [record for record in records if record.status.phase == Phase.ORPHANED and not self._scope.selector]
+            for metadata in (metadata for metadata in pods if "deletionTimestamp" in metadata):
+                overdue = self.now() - parse_time(metadata["deletionTimestamp"])
+                if record := by_uid.get(metadata["uid"]):
+                    items.append(record)
+                elif (self._scope.pod or overdue >= STUCK_AFTER_SECONDS) and (
+                    document := self.client.get(POD, metadata["name"], metadata["namespace"])
+                ):
+                    items.append(self._diagnose(pod_of(document), bundle))
+        self._explain_missing({item.spec.node_name for item in items if _lacks_evidence(item, self.now())})
+        listed = {item.spec.pod_uid for item in items}
+        self.notices += not_yet_stuck(sum("deletionTimestamp" in pod and pod["uid"] not in listed for pod in pods))
+        if self._scope.pod and not pods and not items:
+            if not records:
+                record_of_it = (
+                    "you may not read the records of pods that are gone" if self.is_team else "no record of one"
+                )
+                raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and {record_of_it}")
+            return [max(records, key=lambda record: record.metadata.creation_timestamp or "")]
+        return items

@@ -1,0 +1,116 @@
+"""MERGED"""
+
+import json
+import subprocess
+from importlib import resources
+from typing import NamedTuple
+
+import yaml
+
+from podthaw.api.crds import DEFINITIONS, custom_resource_definition
+from podthaw.api.kinds import (
+    DEFAULT_MODE_VARIABLE,
+    DEPLOYMENT,
+    NAMESPACES,
+    OPERATOR_NAME,
+    ROLE_BINDING,
+    SIDECAR_NAME,
+    operator_container,
+)
+from podthaw.api.record import NAMESPACE, Json
+from podthaw.errors import UnusableInput
+from podthaw_cli.backends.cluster import Cluster
+from podthaw_cli.scope import Scope
+
+# MERGED: Runs kubectl and helm against the cluster, and as the user, that the command was given.
+
+
+def _run(command: list[str], stdin: bytes, purpose: str) -> bytes:
+    try:
+        result = subprocess.run(command, input=stdin, capture_output=True, check=False)
+    except OSError as error:
+        raise UnusableInput(f"cannot {purpose}: it needs {command[0]} ({error.strerror})") from error
+    if result.returncode:
+        raise UnusableInput(f"cannot {purpose}: {result.stderr.decode(errors='replace').strip()[-300:]}")
+    return result.stdout
+
+
+def _connection_flags(scope: Scope, context: str, user: str, group: str) -> list[str]:
+    given = [("kubeconfig", scope.kubeconfig), (context, scope.context), (user, scope.as_user)]
+    given += [(group, name) for name in scope.as_groups]
+    return [f"--{flag}={value}" for flag, value in given if value]
+
+
+def kubectl(scope: Scope, *arguments: str, purpose: str, stdin: bytes = b"") -> bytes:
+    """`purpose` completes "cannot ..." in the error."""
+    flags = _connection_flags(scope, "context", "as", "as-group")
+    if scope.as_uid:
+        flags.append(f"--as-uid={scope.as_uid}")
+    return _run(["kubectl", *flags, *arguments], stdin, purpose)
+
+
+def helm(scope: Scope, *arguments: str, purpose: str) -> bytes:
+    flags = _connection_flags(scope, "kube-context", "kube-as-user", "kube-as-group")
+    return _run(["helm", *flags, *arguments], b"", purpose)
+
+
+# MERGED: podthaw as it is installed in a cluster, and the objects that this release installs.
+
+# Earlier releases installed these, and kubectl apply leaves them behind.
+RETIRED = [
+    {
+        "apiVersion": ROLE_BINDING.api_version,
+        "kind": kind,
+        "metadata": {"name": SIDECAR_NAME, "namespace": "kube-node-lease"},
+    }
+    for kind in ("RoleBinding", "Role")
+]
+
+
+class HelmRelease(NamedTuple):
+    name: str
+    namespace: str
+
+
+class InstalledOperator(NamedTuple):
+    image: str
+    default_mode: str | None
+    pod_spec: Json
+    helm_release: HelmRelease | None
+
+
+def installed_operator(cluster: Cluster) -> InstalledOperator | None:
+    deployment = cluster.client.get(DEPLOYMENT, OPERATOR_NAME, cluster.home)
+    if deployment is None:
+        return None
+    pod_spec = deployment["spec"]["template"]["spec"]
+    container = operator_container(pod_spec)
+    variables = {variable["name"]: variable.get("value") for variable in container.get("env", ())}
+    annotations = deployment["metadata"].get("annotations", {})
+    release = None
+    if "meta.helm.sh/release-name" in annotations:
+        release = HelmRelease(annotations["meta.helm.sh/release-name"], annotations["meta.helm.sh/release-namespace"])
+    return InstalledOperator(container["image"], variables.get(DEFAULT_MODE_VARIABLE), pod_spec, release)
+
+
+def require_cluster_admin(cluster: Cluster, command: str) -> None:
+    """Asked first, so that a refusal leaves nothing half done."""
+    everything = {"resourceAttributes": {"group": "*", "resource": "*", "verb": "*"}}
+    review = cluster.client.request(
+        "POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {"spec": everything}
+    )
+    if not review["status"]["allowed"]:
+        raise UnusableInput(f"access denied: {command} takes the role cluster-admin")
+
+
+def shipped_objects(home: str) -> list[Json]:
+    """Those of manifests/install.yaml, for that namespace."""
+    text = resources.files("podthaw_cli").joinpath("objects.yaml").read_text()
+    objects = json.loads(json.dumps(list(yaml.safe_load_all(text))).replace(NAMESPACE, home))
+    # A namespace of the user's own choice is theirs to label and to delete.
+    objects = [document for document in objects if document["kind"] != NAMESPACES.name or home == NAMESPACE]
+    return [*map(custom_resource_definition, DEFINITIONS), *objects]
+
+
+def as_manifest(objects: list[Json]) -> bytes:
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}).encode()

@@ -1,0 +1,160 @@
+"""What the live view shows at each level: the cluster, a node, a pod and a process."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from podthaw.api.stuck import StuckPod
+from podthaw.api.usage import Cpu, Memory, NodeUsage, PodUsage
+from podthaw.usage.node import KERNEL
+from podthaw_cli.render import tables
+from podthaw_cli.render.output import Row, cores, size
+from podthaw_cli.render.tables import grouped, groups_added_up, in_order
+from podthaw_cli.scope import UNNAMED_NODE
+from podthaw_cli.times import is_doubtful
+
+_BARS = "▁▂▃▄▅▆▇█"
+_KEPT = 60
+
+Place = tuple[str, ...]  # node, pod UID, PID, TID: as many as the level is deep
+
+
+class Frame(NamedTuple):
+    now: float | None
+    usages: list[PodUsage]
+    stuck: list[StuckPod]
+    nodes: Sequence[NodeUsage] = ()
+    notices: Sequence[str] = ()
+
+
+class Line(NamedTuple):
+    place: Place
+    name: str
+    millicores: int | None
+    cells: Row
+    wide_cells: Row
+    opens: bool = True
+
+
+class Level(NamedTuple):
+    header: Row
+    wide_header: Row
+    lines: list[Line]
+
+
+def _nodes(frame: Frame) -> Level:
+    lines = []
+    for node, members in grouped(frame.usages, "node").items():
+        total, stuck = groups_added_up(members), sum(record.spec.node_name == node for record in frame.stuck)
+        flagged = sum(bool(usage.status.conditions) for usage in members)
+        cells = (size(tables.working_set_of(total)), len(members), stuck, flagged)
+        lines.append(Line((node or UNNAMED_NODE,), node or UNNAMED_NODE, tables.millicores_of(total), cells, ()))
+    return Level(
+        ("NODE", "MEMORY", "PODS", "STUCK", "FLAGGED"), (), sorted(lines, key=lambda line: -(line.millicores or 0))
+    )
+
+
+def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
+    lines, wide = [], [header for header in tables.usage_header(True) if header not in ("CPU", "MEMORY")]
+    for usage in in_order(usages, "cpu"):
+        status, name = usage.status, tables.full_name(usage)
+        flag = status.conditions[0].type if status.conditions else tables.condition_of(usage, frame.now)
+        state = flag
+        if is_doubtful(status, frame.now):
+            state = ", ".join(filter(None, [tables.freshness(status, frame.now), tables.state_of(status)]))
+        cells = dict(zip(tables.usage_header(True), tables.usage_cells(status, wide=True), strict=True))
+        lines.append(
+            Line(
+                (node, usage.spec.pod_uid),
+                name,
+                tables.millicores_of(status),
+                (cells["MEMORY"], state),
+                [cells[header] for header in wide],
+            )
+        )
+    return Level(("POD", "MEMORY", "STATE"), wide, lines + _outside_pods(frame, node, len(wide)))
+
+
+def _outside_pods(frame: Frame, node: str, wide_columns: int) -> list[Line]:
+    lines = []
+    for status in (usage.status for usage in frame.nodes if usage.metadata.name == node):
+        state = tables.freshness(status, frame.now) if is_doubtful(status, frame.now) else "not a pod"
+        for one in (*status.services, *(part for part in status.parts if part.name == KERNEL)):
+            name = f"{one.name} ({one.busiest_process.command})" if one.busiest_process else one.name
+            cells = (size((one.memory or Memory()).working_set_bytes), state)
+            lines.append(
+                Line((node, one.name), name, (one.cpu or Cpu()).millicores, cells, [None] * wide_columns, opens=False)
+            )
+    return lines
+
+
+def _processes(usage: PodUsage, place: Place) -> Level:
+    lines = [
+        Line(
+            (*place, str(p.pid)),
+            tables.indented(depth, p.command),
+            p.millicores,
+            (cores(p.tree_millicores), p.pid, p.state, size(p.rss_bytes)),
+            (
+                p.container,
+                p.container_pid,
+                p.threads,
+                p.nice,
+                size(p.vms_bytes),
+                p.hottest_thread and p.hottest_thread.name,
+            ),
+        )
+        for depth, p in tables.as_tree(usage.status.processes)
+    ]
+    return Level(
+        ("PROCESS", "TREE", "PID", "S", "RSS"),
+        ("CONTAINER", "NS-PID", "THREADS", "NICE", "VMS", "HOTTEST-THREAD"),
+        lines,
+    )
+
+
+def _threads(usage: PodUsage, place: Place) -> Level:
+    threads = [thread for p in usage.status.processes if str(p.pid) == place[2] for thread in tables.threads_of(p)]
+    return Level(
+        ("THREAD", "TID", "S"),
+        (),
+        [Line((*place, str(t.tid)), t.name, t.millicores, (t.tid, t.state), ()) for t in threads],
+    )
+
+
+def level_at(frame: Frame, place: Place) -> Level:
+    if not place:
+        return _nodes(frame)
+    usages = [usage for usage in frame.usages if (usage.spec.node_name or UNNAMED_NODE) == place[0]]
+    if len(place) == 1:
+        return _pods(frame, usages, place[0])
+    usage = next((usage for usage in usages if usage.spec.pod_uid == place[1]), None)
+    if usage is None:
+        return Level(("THE POD IS GONE",), (), [])
+    return _processes(usage, place) if len(place) == 2 else _threads(usage, place)
+
+
+class Trends:
+    """The recent CPU use of everything that the frames have held."""
+
+    def __init__(self) -> None:
+        self._series: dict[Place, deque[int | None]] = {}
+
+    def add(self, frame: Frame) -> None:
+        lines = _nodes(frame).lines
+        for node, usages in grouped(frame.usages, "node").items():
+            lines += _pods(frame, usages, node or UNNAMED_NODE).lines
+            for usage in usages:
+                processes = _processes(usage, (node or UNNAMED_NODE, usage.spec.pod_uid)).lines
+                lines += processes + [line for process in processes for line in _threads(usage, process.place).lines]
+        self._series = {line.place: self._series.get(line.place) or deque(maxlen=_KEPT) for line in lines}
+        for line in lines:
+            self._series[line.place].append(line.millicores)
+
+    def sparkline(self, place: Place, width: int) -> str:
+        """Scaled to the line's own peak, but to at least 100m, so that an idle pod looks flat. Unknown is a gap."""
+        values = list(self._series.get(place, ()))[-width:]
+        peak = max([100, *filter(None, values)])
+        return "".join(
+            " " if value is None else _BARS[round(value / peak * (len(_BARS) - 1))] for value in values
+        ).rjust(width)

@@ -1,1 +1,0 @@
-"""What the commands read from: the cluster, this machine or a recording."""

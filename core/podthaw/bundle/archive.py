@@ -1,0 +1,406 @@
+"""MERGED"""
+
+import gzip
+import io
+import json
+import os
+import re
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, BinaryIO, NamedTuple, TextIO, cast
+
+from podthaw.bundle.from_node import FOLDER
+from podthaw.errors import UnusableInput, first_line
+
+# MERGED: A saved file's content in memory, and the one place where its bytes become text.
+
+
+class Compressed(NamedTuple):
+    """Content that is held as gzip to save memory. It is only ever read as a stream."""
+
+    gzipped: bytes
+    size: int  # uncompressed
+
+
+Content = bytes | Compressed
+
+
+def size_of(content: Content) -> int:
+    return content.size if isinstance(content, Compressed) else len(content)
+
+
+def as_stream(content: Content) -> IO[bytes]:
+    if isinstance(content, Compressed):
+        return cast(IO[bytes], gzip.GzipFile(fileobj=io.BytesIO(content.gzipped)))
+    return io.BytesIO(content)
+
+
+def as_text(content: Content) -> TextIO:
+    """UTF-8, UTF-16 or UTF-32, with or without a BOM. Every line ends in \\n, and a bad byte becomes U+FFFD."""
+    encoding = json.detect_encoding(as_stream(content).read(4))
+    return io.TextIOWrapper(as_stream(content), encoding, errors="replace")
+
+
+def as_utf8(content: Content, max_bytes: int) -> bytes:
+    """Stops soon after `max_bytes`, so a longer result means that there was too much."""
+    text, data = as_text(content), io.BytesIO()
+    while data.tell() <= max_bytes and (chunk := text.read(1 << 18)):
+        data.write(chunk.encode())
+    return data.getvalue()
+
+
+# MERGED: The files of a recording in memory, and the limits on them.
+# MERGED:
+# MERGED: Files of equal content share one copy, since most kernel files are the same in each sample. Once a fair amount is held,
+# MERGED: saved objects and logs are held compressed. So a dump can be much larger than the memory that reading it takes.
+
+MAX_BYTES = 512 << 20
+MAX_ENTRIES = 500_000
+_MAX_HELD_BYTES = 256 << 20
+_MAX_KERNEL_FILE_BYTES = 32 << 20  # a capture has never read a larger one
+_COMPRESS_BEYOND_BYTES = 32 << 20
+_CHUNK = 1 << 20
+_GZIP_FORMAT = 31  # as zlib's `wbits`
+
+# A sample's file, as the folder that holds the samples, the sample's number and the path: node1/0/proc/uptime
+SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
+_LOG = re.compile(r"(?:\.log(?:\.[\w.-]+)?|(?:^|/)logs\.txt)$")
+_DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$|(?:^|/)cri\.log$")
+
+
+class Skipped(NamedTuple):
+    """Stands for a file whose content was not read."""
+
+    reason: str
+
+
+Entries = dict[str, bytes | None]  # None is a folder
+Contents = Mapping[str, Content | Skipped | None]
+Read = Callable[[int], bytes]
+
+
+def is_daemon_log(name: str) -> bool:
+    return bool(_DAEMON_LOG.search(name))
+
+
+def is_other_log(name: str) -> bool:
+    """Containers' logs are most of a dump's size. They are listed with no content."""
+    return bool(_LOG.search(name)) and not is_daemon_log(name)
+
+
+def too_large(source: object) -> UnusableInput:
+    return UnusableInput(
+        f"{source} is too large: a recording holds at most {MAX_BYTES >> 20} MiB in {MAX_ENTRIES:,} files"
+    )
+
+
+class ContentsBuilder:
+    """Raises UnusableInput as soon as a limit is passed."""
+
+    def __init__(self, source: object) -> None:
+        self.entries: dict[str, Content | Skipped | None] = {}
+        self._source = source
+        self._count = self._size = self._held = 0
+        self._distinct: dict[Content, Content] = {}
+
+    @property
+    def room(self) -> int:
+        return MAX_BYTES - self._size
+
+    def add(self, name: str, content: Content | Skipped | None) -> None:
+        """A folder, a skipped file, or a file that is in memory already. Each hard link counts as a whole file."""
+        self._count += 1
+        self._size += len(name)
+        self._hold(len(name))
+        if isinstance(content, bytes | Compressed):
+            self._size += size_of(content)
+            if content not in self._distinct:
+                self._hold(len(content.gzipped if isinstance(content, Compressed) else content))
+            content = self._distinct.setdefault(content, content)
+        if self.room < 0 or self._count > MAX_ENTRIES:
+            raise too_large(self._source)
+        self.entries[name] = content
+
+    def add_file(self, name: str, read: Read, size: int) -> None:
+        if is_other_log(name):
+            self.add(name, b"")
+        elif not 0 <= size <= self.room:
+            raise too_large(self._source)
+        elif SAMPLE.fullmatch(name):
+            if size > _MAX_KERNEL_FILE_BYTES:
+                limit = f"a sample's file has at most {_MAX_KERNEL_FILE_BYTES >> 20} MiB"
+                raise UnusableInput(f"{name[:200]} in {self._source} is too large: {limit}")
+            self.add(name, read(size))
+        else:
+            self.add(name, self.load(read, size))
+
+    def load(self, read: Read, max_bytes: int) -> Content:
+        """Reads at most that much, and compresses it if it is large or much is held already."""
+        plain_bytes = min(max_bytes, max(0, _COMPRESS_BEYOND_BYTES - self._held))
+        chunk = read(min(max_bytes, plain_bytes + 1))
+        if len(chunk) <= plain_bytes:
+            return chunk
+        compressor, gzipped, size = zlib.compressobj(1, wbits=_GZIP_FORMAT), io.BytesIO(), 0
+        while chunk:
+            gzipped.write(compressor.compress(chunk))
+            self._require_room_to_hold(gzipped.tell())
+            size += len(chunk)
+            chunk = read(min(_CHUNK, max_bytes - size))
+        gzipped.write(compressor.flush())
+        return Compressed(gzipped.getvalue(), size)
+
+    def _hold(self, size: int) -> None:
+        self._require_room_to_hold(size)
+        self._held += size
+
+    def _require_room_to_hold(self, size: int) -> None:
+        if self._held + size > _MAX_HELD_BYTES:
+            limit = f"its files would take more than {_MAX_HELD_BYTES >> 20} MiB of memory"
+            raise UnusableInput(f"{self._source} is too large: {limit}")
+
+
+# MERGED: Reads and writes a folder or an archive of plain files. What is read is untrusted: it goes to memory, never to disk.
+
+_MOST_WITH_LOGS = 4 << 30  # which are passed over, and cost only time
+_LONGEST_PATH = 4096
+_LARGEST_HEADER = 1 << 20
+
+_GZIP, _ZIP, _TAR = b"\x1f\x8b", b"PK", b"ustar"
+_TAR_MARK_AT = 257
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
+_SAVED_SUFFIXES = (".json", ".yaml", ".yml", ".txt")
+_LINK = Skipped("is a link, which is not followed")
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+    queue = [""]
+    for prefix in queue:
+        with os.scandir(folder / prefix) as entries:
+            for entry in entries:
+                info = entry.stat(follow_symlinks=False)
+                if stat.S_ISDIR(info.st_mode):
+                    queue.append(f"{prefix}{entry.name}/")
+                # Pipes and devices are never opened, and hold nothing that was saved.
+                if stat.S_ISDIR(info.st_mode) or stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+                    yield prefix + entry.name, info
+
+
+def _require_within_limits(folder: Path) -> None:
+    """Before any file is read, so that the refusal is quick."""
+    size = 0
+    for number, (name, info) in enumerate(_walk(folder), 1):
+        if stat.S_ISREG(info.st_mode) and not is_other_log(name):
+            size += info.st_size
+        if size > MAX_BYTES or number > MAX_ENTRIES:
+            raise too_large(folder)
+
+
+def _read_folder(folder: Path, found: ContentsBuilder) -> None:
+    _require_within_limits(folder)
+    for name, info in _walk(folder):
+        if stat.S_ISDIR(info.st_mode):
+            found.add(name, None)
+        elif stat.S_ISLNK(info.st_mode):
+            found.add(name, _LINK)
+        else:
+            try:
+                with open(os.open(f"{folder}/{name}", os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0)), "rb") as file:
+                    found.add_file(name, file.read, info.st_size)
+            except PermissionError:
+                found.add(name, Skipped("cannot be opened: permission denied"))
+
+
+class _Guarded(io.BufferedIOBase):
+    """Refuses a huge read before making it: tar headers can announce any size."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        compressed = file.read(len(_GZIP)) == _GZIP
+        file.seek(0)
+        self._file = gzip.GzipFile(fileobj=file, mode="rb") if compressed else file
+        self.allowed = _LARGEST_HEADER
+        self._last_read = b""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= self.allowed or self.tell() > _MOST_WITH_LOGS:
+            raise too_large("the archive")
+        self._last_read = self._file.read(size)
+        return self._last_read
+
+    def require_end(self) -> None:
+        """tarfile takes a cut or damaged header for the end. Reading on also makes gzip verify its checksum."""
+        if self._last_read != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it is cut short or damaged")
+        while rest := self.read(_LARGEST_HEADER):
+            if rest.strip(b"\0"):
+                raise tarfile.ReadError("more data follows its end")
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if offset > _MOST_WITH_LOGS:
+            raise too_large("the archive")
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+
+def _inside(name: str, source: str) -> str:
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts or len(name) > _LONGEST_PATH:
+        raise UnusableInput(f"{source} holds the path {name[:80]!r}, which leads outside the recording")
+    return "/".join(parts)
+
+
+def _add_member(archive: tarfile.TarFile, member: tarfile.TarInfo, found: ContentsBuilder, source: str) -> None:
+    name = _inside(member.name, source)
+    target = found.entries.get(_inside(member.linkname, source)) if member.islnk() else None
+    if member.isdir():
+        found.add(name, None)
+    elif isinstance(target, bytes | Compressed):
+        found.add_file(name, as_stream(target).read, size_of(target))
+    elif member.islnk() or member.issym():
+        found.add(name, _LINK)
+    elif member.isreg() and (content := archive.extractfile(member)):
+        found.add_file(name, content.read, member.size)
+
+
+def _read_tar(file: BinaryIO, found: ContentsBuilder, source: str) -> None:
+    try:
+        with _Guarded(file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+            for number, member in enumerate(iter(archive.next, None), 1):
+                if number > MAX_ENTRIES:
+                    raise too_large(source)
+                archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
+                stream.allowed = max(member.size, _LARGEST_HEADER)
+                _add_member(archive, member, found, source)
+                stream.allowed = _LARGEST_HEADER
+            stream.require_end()
+    except (tarfile.TarError, *_GZIP_ERRORS, ValueError, IndexError, RecursionError) as error:
+        raise UnusableInput(f"{source} is not a whole .tar or .tar.gz: {first_line(error)}") from error
+
+
+def read_tar(file: BinaryIO, source: str) -> Contents:
+    found = ContentsBuilder(source)
+    _read_tar(file, found, source)
+    return found.entries
+
+
+def _read_zip(file: BinaryIO, found: ContentsBuilder, source: str) -> None:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                path = member.filename.replace("\\", "/")  # as Windows PowerShell writes it
+                name = _inside(path, source)
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others expand unchecked
+                    raise NotImplementedError("its compression is not the usual one")
+                if path.endswith("/"):
+                    found.add(name, None)
+                elif stat.S_ISLNK(member.external_attr >> 16):
+                    found.add(name, _LINK)
+                else:
+                    with archive.open(member) as content:
+                        found.add_file(name, content.read, member.file_size)
+    except (zipfile.BadZipFile, EOFError, zlib.error, ValueError, RuntimeError, NotImplementedError) as error:
+        raise UnusableInput(f"{source} is not a whole .zip: {first_line(error)}") from error
+
+
+def _is_tar(start: bytes) -> bool:
+    return start[_TAR_MARK_AT:].startswith(_TAR)
+
+
+def _read_file(path: Path, found: ContentsBuilder) -> None:
+    """By its content. What is no archive is taken for one file of saved objects."""
+    with path.open("rb") as file:
+        start = file.read(len(_GZIP))
+        file.seek(0)
+        if start == _ZIP:
+            _read_zip(file, found, str(path))
+            return
+        content = gzip.GzipFile(fileobj=file) if start == _GZIP else file
+        try:
+            is_tar = _is_tar(content.read(tarfile.BLOCKSIZE))
+            if is_tar:
+                file.seek(0)
+                _read_tar(file, found, str(path))
+            elif path.stat().st_size > MAX_BYTES:
+                raise too_large(path)
+            else:
+                content.seek(0)
+                found.add(path.name.removesuffix(".gz"), found.load(content.read, found.room + 1))
+        except _GZIP_ERRORS as error:
+            raise UnusableInput(f"{path} is not a whole .gz or .tar.gz: {first_line(error)}") from error
+
+
+def _gunzip_members(found: ContentsBuilder) -> None:
+    """Such as pods.json.gz in a folder. They share what the other files leave of the limit."""
+    entries, room = found.entries, found.room
+    for name in [name for name in entries if name.endswith(".gz") and not SAMPLE.fullmatch(name)]:
+        plain_name, data = name.removesuffix(".gz"), entries[name]
+        if (
+            plain_name in entries
+            or not isinstance(data, bytes | Compressed)
+            or not plain_name.endswith(_SAVED_SUFFIXES)
+        ):
+            continue
+        room -= len(plain_name)
+        stream = gzip.GzipFile(fileobj=as_stream(data))
+        try:
+            plain = found.load(stream.read, max(0, room) + 1)
+        except _GZIP_ERRORS as error:
+            entries[name] = Skipped(f"is not a whole .gz: {first_line(error)}")
+            room -= stream.tell()  # so that many damaged ones cannot each take the time of the whole limit
+            continue
+        room -= size_of(plain)
+        if room < 0:
+            entries[name] = Skipped(f"does not fit into the {MAX_BYTES >> 20} MiB of a recording")
+        else:
+            del entries[name]
+            found.add(plain_name, plain)
+
+
+def read(path: Path) -> Contents:
+    found = ContentsBuilder(path)
+    try:
+        if path.is_dir():
+            _read_folder(path, found)
+        elif path.exists() and not path.is_file():
+            raise UnusableInput(f"{path} is not a folder or a plain file")
+        else:
+            _read_file(path, found)
+    except OSError as error:
+        raise UnusableInput(f"cannot read {error.filename or path}: {error.strerror}") from error
+    _gunzip_members(found)
+    return found.entries
+
+
+def write_tar(entries: Mapping[str, bytes | None], file: BinaryIO) -> None:
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) as stream, tarfile.open(fileobj=stream, mode="w|") as archive:
+        for name, data in sorted(entries.items()):
+            member = tarfile.TarInfo(name)
+            member.type, member.mode = (tarfile.DIRTYPE, 0o755) if data is None else (tarfile.REGTYPE, 0o644)
+            member.size = len(data or b"")
+            archive.addfile(member, io.BytesIO(data or b""))
+            archive.members.clear()  # type: ignore[attr-defined]
+
+
+def require_free(path: Path) -> None:
+    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+        raise UnusableInput(f"{path} already exists: choose another name")
+
+
+def write(entries: Mapping[str, bytes | None], path: Path) -> None:
+    require_free(path)
+    try:
+        if path.name.endswith((".tar.gz", ".tgz")):
+            with path.open("xb") as file:
+                write_tar(entries, file)
+            return
+        for name, data in entries.items():
+            (path / name if data is None else (path / name).parent).mkdir(parents=True, exist_ok=True)
+            if data is not None:
+                (path / name).write_bytes(data)
+    except OSError as error:
+        raise UnusableInput(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,215 @@
+"""Collects from the API server, as far as the reader's rights go."""
+
+import time
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from itertools import islice
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from podthaw.api.kinds import EVENT, NAMESPACES, NODE, POD, Kind
+from podthaw.api.record import Json, format_time, from_json
+from podthaw.api.stuck import StuckSpec
+from podthaw.bundle.case import is_by_admission, tells_of_starting, tells_of_stopping
+from podthaw.bundle.model import (
+    ApiFacts,
+    DryRun,
+    Get,
+    ListAll,
+    ListPlugins,
+    ListPods,
+    ListRemaining,
+    NodeState,
+    NodeSummary,
+    Query,
+)
+from podthaw.bundle.related import RelatedObjects, is_plugin
+from podthaw.kube.client import ApiError, Client, if_allowed
+from podthaw.kube.objects import ApiObject, Event, Node, in_core_terms, object_of
+from podthaw.kube.pods import Pod, pod_of
+from podthaw.masking import without_its_excess
+from podthaw.quotes import quote
+from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread, unread_among
+
+T = TypeVar("T")
+
+_CACHE_SECONDS = 15  # a crowd of stuck pods asks for the same namespace and the same node
+_MAX_REMAINING = 20
+_MAX_EVENTS = 100  # of each sort, for one pod
+_DRY_RUN_TIMEOUT = 35  # a webhook may take 30 s
+_SLOW_DRY_RUN_SECONDS = 1
+_ALL_SLOW_DRY_RUNS_SECONDS = 20
+_DENIED = "access denied"
+
+
+def _why(error: ApiError) -> str:
+    if error.status == 403:
+        return _DENIED
+    return f"HTTP {error.status}" if error.status else "no answer"
+
+
+def worth_a_dry_run(pod: Pod) -> bool:
+    """The kubelet reports the pod as finished before its last delete."""
+    return pod.deadline is not None and (pod.finished or not pod.spec.node_name)
+
+
+def _send_dry_run(client: Client, pod: Pod, removes_finalizers: bool) -> None:
+    path, uid = POD.path(pod.metadata.name, pod.metadata.namespace), pod.metadata.uid
+    if removes_finalizers:
+        patch = {"metadata": {"uid": uid, "finalizers": None}}
+        client.slow_request("PATCH", path, patch, "application/merge-patch+json", _DRY_RUN_TIMEOUT, dryRun="All")
+    else:
+        # A delete that has a body takes its options from there, and ignores the query.
+        options = {"dryRun": ["All"], "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
+        client.slow_request("DELETE", path, options, "application/json", _DRY_RUN_TIMEOUT, dryRun="All")
+
+
+def dry_run(client: Client, pod: Pod) -> Reading[DryRun]:
+    """Asks whether admission would let a terminating pod's object go. Nothing is changed."""
+    removes_finalizers = bool(pod.metadata.finalizers) and pod.metadata.deletion_grace_period_seconds == 0
+    try:
+        _send_dry_run(client, pod, removes_finalizers)
+    except ApiError as error:
+        if is_by_admission(str(error)):
+            return DryRun(removes_finalizers, quote("", str(error)).text, format_time(client.now()))
+        if error.status in (404, 409):  # the pod has gone or changed meanwhile
+            return NOT_WORTH_TELLING
+        return Unread("admission, by a dry run", _why(error))
+    return DryRun(removes_finalizers)
+
+
+def with_dry_run(facts: ApiFacts, answer: Reading[DryRun]) -> ApiFacts:
+    if isinstance(answer, Unread):
+        return msgspec.structs.replace(facts, unasked=[*facts.unasked, *unread_among([answer])])
+    return msgspec.structs.replace(facts, dry_run=answer)
+
+
+def _event_of(document: Json) -> Event:
+    fields = in_core_terms(document)
+    for name in ("reason", "message"):
+        fields[name] = without_its_excess(fields[name])
+    return from_json(fields, Event)
+
+
+def events_of(client: Client, pod: Pod) -> list[Event]:
+    """The pod's newest Events, oldest first, without podthaw's own."""
+    # Each sort has its own limit, so that a flood of other Events cannot push out a failure to stop.
+    by_sort: dict[tuple[bool, bool], list[Event]] = defaultdict(list)
+    for document in client.items(EVENT, pod.metadata.namespace, fieldSelector=f"involvedObject.uid={pod.metadata.uid}"):
+        if document.get("source", {}).get("component", "").startswith("podthaw"):
+            continue
+        event = _event_of(document)
+        is_of_stopping = tells_of_stopping(event)
+        newest = by_sort[is_of_stopping, tells_of_starting(event) and not is_of_stopping]
+        insort(newest, event, key=lambda event: event.last_seen)
+        del newest[:-_MAX_EVENTS]
+    return sorted((event for sort in sorted(by_sort) for event in by_sort[sort]), key=lambda event: event.last_seen)
+
+
+def annotations_of_namespace(client: Client, name: str | None) -> dict[str, str]:
+    """A refusal is not passed over: the namespace may have opted out."""
+    namespace = client.get(NAMESPACES, name) if name else None
+    return dict(namespace["metadata"].get("annotations", {})) if namespace else {}
+
+
+def read_pod(client: Client, spec: StuckSpec) -> Pod | None:
+    """The pod that a StuckPod is about, and never a successor of the same name."""
+    document = client.get(POD, spec.pod_name, spec.namespace) if spec.namespace else None
+    return pod_of(document) if document and document["metadata"]["uid"] == spec.pod_uid else None
+
+
+class _Resource(Kind):
+    """A kind whose plural is given, since only discovery knows a custom one's."""
+
+    @property
+    def plural(self) -> str:
+        return self.name
+
+
+class ApiReader:
+    """An ObjectReader and a PodReader, for one thread. A lost connection or login raises ApiError."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._cache: dict[Hashable, Any] = {}
+        self._cache_expires_at = 0.0
+        self._slow_dry_run_seconds = 0.0
+
+    def _cached(self, key: Hashable, read: Callable[[], T]) -> T:
+        if time.monotonic() > self._cache_expires_at:
+            self._cache = {}
+            self._cache_expires_at = time.monotonic() + _CACHE_SECONDS
+        if key not in self._cache:
+            self._cache[key] = read()
+        return cast(T, self._cache[key])
+
+    def _get(self, kind: Kind, name: str, namespace: str | None) -> ApiObject | None:
+        document = self._client.get(kind, name, namespace)
+        return None if document is None else object_of(document, kind.name)
+
+    def _plugins(self, node: str) -> list[Pod]:
+        # From the API server's cache, which has an index by node. Its store has none.
+        documents = self._client.items(POD, fieldSelector=f"spec.nodeName={node}", resourceVersion="0", limit=None)
+        return list(filter(is_plugin, map(pod_of, documents)))
+
+    def _remaining(self, resource: str, group: str, namespace: str) -> list[ApiObject]:
+        client = self._client
+        version = client.request("GET", f"/apis/{group}")["preferredVersion"]["groupVersion"] if group else "v1"
+        served = client.request("GET", f"/apis/{version}" if group else "/api/v1")["resources"]
+        kind = next((entry["kind"] for entry in served if entry["name"] == resource), resource)
+        documents = client.items(_Resource(version, resource), namespace, True, limit=_MAX_REMAINING)
+        return [object_of({"metadata": document["metadata"]}, kind) for document in islice(documents, _MAX_REMAINING)]
+
+    def _answer(self, query: Query[Any]) -> object:
+        match query:
+            case Get(kind, name, namespace):
+                return self._cached(query, lambda: self._get(kind, name, namespace))
+            case ListAll(kind, namespace):
+                return [object_of(document, kind.name) for document in self._client.items(kind, namespace)]
+            case ListPods(namespace):
+                return list(map(pod_of, self._client.items(POD, namespace)))
+            case ListPlugins(node):
+                return self._cached(query, lambda: self._plugins(node))
+            case ListRemaining(resource, group, namespace):
+                return self._remaining(resource, group, namespace)
+        raise TypeError(query)
+
+    def read(self, query: Query[T]) -> Reading[T]:
+        try:
+            return cast(T, self._answer(query))
+        except ApiError as error:
+            if error.status in (0, 401):
+                raise
+            return Unread(str(query), _why(error))
+        except msgspec.ValidationError as error:
+            return Unread(str(query), str(error))
+
+    def node(self, name: str | None) -> Reading[NodeSummary]:
+        def read(name: str) -> NodeSummary:
+            document = self._client.get(NODE, name)
+            return NodeSummary(NodeState.GONE) if document is None else NodeSummary.of(from_json(document, Node))
+
+        if name is None:
+            return NodeSummary()
+        return if_allowed(lambda: read(name)) or Unread(f"the Node {name}", _DENIED)
+
+    def events(self, pod: Pod) -> Reading[list[Event]]:
+        events = if_allowed(lambda: events_of(self._client, pod))
+        return Unread(f"the Events of {pod.full_name}", _DENIED) if events is None else events
+
+    def facts(self, pod: Pod, events: list[Event]) -> ApiFacts:
+        """With the dry run, so the caller must be able to wait for a slow webhook."""
+        facts = RelatedObjects(pod, self).facts(stopping_fails=any(map(tells_of_stopping, events)))
+        return with_dry_run(facts, self._dry_run(pod)) if worth_a_dry_run(pod) else facts
+
+    def _dry_run(self, pod: Pod) -> Reading[DryRun]:
+        """Gives up after a few slow ones. A webhook that hangs would otherwise cost its timeout for each pod."""
+        if self._slow_dry_run_seconds > _ALL_SLOW_DRY_RUNS_SECONDS:
+            return Unread("admission, which was slow to answer for other pods")
+        began = time.monotonic()
+        answer = self._cached(("dry run", pod.metadata.uid), lambda: dry_run(self._client, pod))
+        if (seconds := time.monotonic() - began) > _SLOW_DRY_RUN_SECONDS:
+            self._slow_dry_run_seconds += seconds
+        return answer

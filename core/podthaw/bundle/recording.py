@@ -1,0 +1,299 @@
+"""A recording: samples of a node's kernel files, and optionally what the API said. See docs/recordings.md."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from podthaw.api.kinds import Kind
+from podthaw.api.record import Record, to_json
+from podthaw.bundle.archive import (
+    MAX_ENTRIES,
+    SAMPLE,
+    Compressed,
+    Content,
+    Contents,
+    Entries,
+    Skipped,
+    as_text,
+    as_utf8,
+    is_other_log,
+)
+from podthaw.bundle.case import bears_on_termination
+from podthaw.bundle.from_node import FOLDER
+from podthaw.bundle.model import (
+    ApiFacts,
+    Get,
+    ListAll,
+    ListPlugins,
+    ListPods,
+    ListRemaining,
+    NodeState,
+    NodeSummary,
+    Query,
+)
+from podthaw.bundle.related import RelatedObjects, is_plugin
+from podthaw.bundle.saved import NAMED, Sorted
+from podthaw.errors import UnusableInput, first_line
+from podthaw.history import codec
+from podthaw.history.model import Report
+from podthaw.json_input import JsonLimits
+from podthaw.kube.objects import ApiObject, Event, Node
+from podthaw.kube.pods import Pod, drop_details
+from podthaw.node import parse
+from podthaw.node.log_lines import LogLine, quotes_about
+from podthaw.node.tree import MemoryTree, Tree
+from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread
+from podthaw.text import short_id
+
+T = TypeVar("T")
+
+VERSION = 1
+_MOST_FOLDER_BYTES = 64 << 20
+_FACTS = "facts.json"
+_HISTORY = "history.json"
+_NODE_JSON = JsonLimits(mebibytes=16, containers=250_000)  # facts.json and each source's file, which tell of one node
+
+
+class Recording(Struct):
+    samples: list[Tree]
+    pods: list[Pod] | None = None
+    lists_every_pod: bool = False
+    events: list[Event] = []
+    nodes: list[Node] = []
+    objects: list[ApiObject] = []
+    facts: dict[str, ApiFacts] = {}  # by the pod's UID: what the API answered while the recording was made
+    log_lines: list[LogLine] = []
+    unread: list[str] = []  # the files that were not understood, each with the reason
+    history: list[Report] | None = None
+    incomplete: list[str] = []  # those of `unread` from which objects were lost, so that there may be more pods
+    history_problem: str | None = None  # why its history.json was left out
+
+    @property
+    def boot_time(self) -> int | None:
+        return next(filter(None, (parse.boot_time(tree.read("proc/stat")) for tree in reversed(self.samples))), None)
+
+    @property
+    def wall_time(self) -> float | None:
+        uptime = parse.uptime(self.samples[-1].read("proc/uptime")) if self.samples else None
+        return None if uptime is None or self.boot_time is None else self.boot_time + uptime
+
+
+def _is_about(event: Event, pod: Pod) -> bool:
+    involved, metadata = event.involved_object, pod.metadata
+    if involved.uid is not None:
+        return involved.uid == metadata.uid
+    return involved.name == metadata.name and involved.namespace in (None, metadata.namespace)
+
+
+class RecordingReader:
+    """An ObjectReader and a PodReader. An object that was not saved may exist all the same, so it is Unread."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._objects = {(o.kind, o.metadata.namespace, o.metadata.name): o for o in recording.objects}
+        self._plugins = [pod for pod in recording.pods or () if is_plugin(pod)]
+
+    def _all(self, kind: Kind, namespace: str | None) -> list[ApiObject]:
+        return [o for o in self._objects.values() if o.kind == kind.name and namespace in (None, o.metadata.namespace)]
+
+    def _get(self, query: Get) -> Reading[ApiObject]:
+        """With no namespace given, the one object of that name in any."""
+        if found := self._objects.get((query.kind.name, query.namespace, query.name)):
+            return found
+        if query.namespace is not None or not query.kind.namespaced:
+            return NOT_WORTH_TELLING
+        named = [saved for saved in self._all(query.kind, None) if saved.metadata.name == query.name]
+        if len(named) > 1:
+            return Unread(str(query), "several namespaces have one, so give -n")
+        return named[0] if named else NOT_WORTH_TELLING
+
+    def _remaining(self, resource: str, group: str, namespace: str) -> list[ApiObject]:
+        # There is no discovery to ask, and a plural keeps all of its kind but perhaps the last letter.
+        return [
+            saved
+            for saved in self._objects.values()
+            if saved.metadata.namespace == namespace
+            and saved.api_version.rpartition("/")[0] == group
+            and resource.startswith(saved.kind.lower()[:-1])
+            and len(resource) - len(saved.kind) <= 2
+        ]
+
+    def _answer(self, query: Query[Any]) -> object:
+        match query:
+            case Get():
+                return self._get(query)
+            case ListAll(kind, namespace):
+                return self._all(kind, namespace) or Unread(f"the {kind.plural}, which were not saved")
+            case ListPods(namespace):
+                if self._recording.pods is None:
+                    return Unread("the pods, which were not saved")
+                return [pod for pod in self._recording.pods if pod.metadata.namespace == namespace]
+            case ListPlugins(node):
+                return [pod for pod in self._plugins if pod.spec.node_name == node]
+            case ListRemaining(resource, group, namespace):
+                return self._remaining(resource, group, namespace) or NOT_WORTH_TELLING
+        raise TypeError(query)
+
+    def read(self, query: Query[T]) -> Reading[T]:
+        return cast(Reading[T], self._answer(query))
+
+    def node(self, name: str | None) -> Reading[NodeSummary]:
+        node = next((node for node in self._recording.nodes if node.metadata.name in (None, name)), None)
+        if node is None:
+            return NOT_WORTH_TELLING
+        summary = NodeSummary.of(node)
+        return summary if node.status.conditions else summary._replace(state=NodeState.UNKNOWN)
+
+    def events(self, pod: Pod) -> list[Event]:
+        return [event for event in self._recording.events if _is_about(event, pod)]
+
+    def facts(self, pod: Pod, events: Sequence[Event] = ()) -> ApiFacts:
+        """As they were recorded, or else as far as the saved objects and logs tell."""
+        facts = self._recording.facts.get(pod.metadata.uid) or RelatedObjects(pod, self).facts(stopping_fails=True)
+        names = {pod.cgroup_uid, pod.full_name, *map(short_id, pod.container_names)}
+        return replace(facts, quotes=facts.quotes or quotes_about(self._recording.log_lines, names))
+
+
+def _samples(entries: Contents) -> tuple[str, list[MemoryTree]]:
+    """The samples, and the folder they are in: an archive may hold the recording's folder or its contents."""
+    found: dict[str, dict[int, MemoryTree]] = {}
+    for name, data in entries.items():
+        match = SAMPLE.fullmatch(name)
+        if not match or name.startswith("__MACOSX/") or not isinstance(data, bytes | None):
+            continue
+        trees = found.setdefault(match[1], {})
+        tree = trees.get(int(match[2])) or trees.setdefault(int(match[2]), MemoryTree())
+        path = match[3]
+        if data is None:
+            tree.add_folder(path)
+        elif path.startswith(f"{FOLDER}/") and (excess := _NODE_JSON.excess(data)):
+            raise UnusableInput(f"{name[:200]} cannot be read: {excess}")
+        else:
+            tree.add_file(path, data)
+    if len(found) > 1 and "" not in found:
+        raise UnusableInput(f"there are several recordings here ({', '.join(sorted(found)[:3])}): name one")
+    prefix = min(found, default="")
+    return prefix, [tree for _, tree in sorted(found.get(prefix, {}).items())]
+
+
+def _refuse_too_many_folders(entries: Contents, source: str) -> None:
+    """One short name in an archive can imply thousands of folders, each of which is kept by its whole path."""
+    folders: set[str] = set()
+    size = 0
+    for name in entries:
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders.add(name)
+            if (size := size + len(name)) > _MOST_FOLDER_BYTES or len(folders) > MAX_ENTRIES:
+                raise UnusableInput(f"{source} is too large: its folders are too many or too deep")
+
+
+def _facts(content: Content) -> dict[str, ApiFacts]:
+    data = as_utf8(content, _NODE_JSON.max_bytes)
+    if excess := _NODE_JSON.excess(data):
+        raise ValueError(excess)
+    return msgspec.json.decode(data, type=dict[str, ApiFacts])
+
+
+def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> None:
+    found = Sorted()
+    for name, why in sorted((name, data) for name, data in entries.items() if isinstance(data, Skipped)):
+        reason = f"{name.removeprefix(prefix)} {why.reason}"
+        if is_other_log(name) or SAMPLE.fullmatch(name):
+            found.unread.append(reason)
+        else:
+            found.incomplete.append(reason)
+    for name in sorted(name for name in entries if not SAMPLE.fullmatch(name)):
+        own_name, data = name.removeprefix(prefix), entries[name]
+        if not isinstance(data, bytes | Compressed) or own_name in ("version", "page-size"):
+            continue
+        if own_name == _FACTS:
+            try:
+                recording.facts = _facts(data)
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                found.unread.append(f"{_FACTS} cannot be read: {first_line(error)}")
+        elif own_name == _HISTORY:
+            try:
+                recording.history = codec.decode(as_utf8(data, codec.LIMITS.max_bytes))
+            except codec.Unreadable as error:
+                recording.history_problem = f"{_HISTORY} cannot be read: {first_line(error)}"
+                found.incomplete.append(recording.history_problem)
+        else:
+            found.add(own_name, data, NAMED.get(own_name))
+    recording.pods = None if found.pods is None else list(found.pods.values())
+    # A dump has a list for each of some namespaces, and what `get all` saves is one namespace's.
+    whole = [name for name, is_list in found.pod_files.items() if is_list and "/" not in name and "pod" in name.lower()]
+    recording.lists_every_pod = bool(whole)
+    recording.events, recording.nodes, recording.objects = found.events, list(found.nodes.values()), found.objects
+    recording.log_lines, recording.incomplete = found.log_lines, found.incomplete
+    recording.unread = found.incomplete + found.unread
+
+
+def _short_text(entries: Contents, name: str) -> str | None:
+    data = entries.get(name)
+    return as_text(data).read(100).strip() if isinstance(data, bytes | Compressed) else None
+
+
+def unpack(entries: Contents, source: str) -> Recording:
+    _refuse_too_many_folders(entries, source)
+    prefix, trees = _samples(entries)
+    has_our_version = trees or _FACTS in entries  # must-gather has a file `version` of its own
+    given = _short_text(entries, f"{prefix}version") if has_our_version else None
+    if given is not None and given != str(VERSION):
+        raise UnusableInput(f"{source} has format version {given[:20]!r}, and this podthaw reads version {VERSION}")
+    page_size = parse.number((_short_text(entries, f"{prefix}page-size") or "").encode())
+    for tree in trees:
+        tree.page_size = min(page_size or tree.page_size, 1 << 18)
+    # A sample with no clock can be in no rate; it is used only if there is no other.
+    timed: list[Tree] = [tree for tree in trees if parse.uptime(tree.read("proc/uptime")) is not None]
+    recording = Recording(timed or list(trees[-1:]))
+    _add_saved_files(recording, entries, prefix)
+    if not (trees or recording.pods is not None or recording.objects):
+        why = f" ({recording.unread[0]})" if recording.unread else ""
+        raise UnusableInput(
+            f"{source} is not a recording: give a folder, .tar.gz or .zip with 0/proc, or saved pods{why}"
+        )
+    return recording
+
+
+def _listed(kind: str, records: Sequence[Record]) -> bytes:
+    items = [{"apiVersion": "v1", "kind": kind, **to_json(record)} for record in records]
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=1).encode()
+
+
+def _pack_objects(recording: Recording) -> Entries:
+    entries: Entries = {}
+    if recording.pods is not None:
+        # People pass recordings on. A container's last message can be its log, and other Events can quote commands.
+        pods = list(map(drop_details, recording.pods))
+        # A List in pods.json would make orphans of all the pods that it lacks.
+        entries["pods.json" if recording.lists_every_pod else "some.json"] = _listed("Pod", pods)
+        if not recording.lists_every_pod and len(pods) == 1:
+            entries = {
+                "pods.json": json.dumps({"apiVersion": "v1", "kind": "Pod", **to_json(pods[0])}, indent=1).encode()
+            }
+        events = [event for event in recording.events if bears_on_termination(event)]
+        entries["events.json"] = _listed("Event", events)
+        reader = RecordingReader(recording)
+        if facts := {pod.metadata.uid: reader.facts(pod) for pod in pods if pod.deadline is not None}:
+            entries[_FACTS] = msgspec.json.encode(facts)
+    if recording.nodes:
+        entries["node.json"] = _listed("Node", recording.nodes)
+    if recording.objects:
+        entries["objects.json"] = _listed("", recording.objects)
+    return entries
+
+
+def pack(recording: Recording) -> Entries:
+    page_size = recording.samples[0].page_size if recording.samples else Tree.page_size
+    entries: Entries = {"version": b"%d\n" % VERSION, "page-size": b"%d\n" % page_size}
+    for number, tree in enumerate(recording.samples):
+        assert isinstance(tree, MemoryTree)
+        entries |= {f"{number}/{path}": None for path, children in tree.folders.items() if path and not children}
+        entries |= {f"{number}/{path}": data for path, data in tree.files.items()}
+    if recording.history is not None:
+        entries[_HISTORY] = codec.encode(recording.history)
+    return entries | _pack_objects(recording)

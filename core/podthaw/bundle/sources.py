@@ -1,0 +1,312 @@
+"""MERGED"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from podthaw.api.evidence import Holder, Sharing, Tracer
+from podthaw.api.record import LOGS_VARIABLE, Record
+from podthaw.api.stuck import Evidence, MountEvidence
+from podthaw.bundle.case import Case
+from podthaw.errors import first_line
+from podthaw.node import logs, mount_paths, parse
+from podthaw.node.evidence import as_the_runtime_lists, compare
+from podthaw.node.log_lines import (
+    MOST_LINES,
+    Entry,
+    LogLine,
+    kernel_topics,
+    known_kernel_lines,
+    known_lines_backwards,
+    quotes_about,
+)
+from podthaw.node.mounts import devices_on, find_holders, mounted_devices
+from podthaw.node.pool import DeadlinePool
+from podthaw.node.runtime import PodInRuntime, RuntimeReading, read_runtime
+from podthaw.node.teardown import StateReader
+from podthaw.node.threads import home_of_process, read_status
+from podthaw.node.tree import LiveTree, Tree, node_root
+from podthaw.node.waits import wait_of
+from podthaw.text import clip, short_id
+from podthaw.usage.samples import PodState
+
+# MERGED: What a source of evidence is.
+
+Observed = TypeVar("Observed")
+
+WHOLE_NODE = "*"  # the key of a reading that stands for every pod with none of its own
+
+
+class PodOfInterest(NamedTuple):
+    """A pod that the sources are asked about."""
+
+    cgroup_uid: str
+    container_names: Mapping[str, str]  # by the runtime's ID
+    full_name: str | None = None
+    pod_names: Callable[[str], str | None] = lambda uid: None  # of the node's other pods
+    seen: Evidence = Evidence("", complete=False)  # so far, for a source that builds on others
+    kubelet_is_done: bool = False  # then only finalizers keep it, and no error in a log applies any more
+
+
+PodsOfInterest = Mapping[str, PodOfInterest]
+
+
+@dataclass(frozen=True)
+class EvidenceSource(Generic[Observed]):
+    name: str
+    read: Callable[[Tree, PodsOfInterest], Mapping[str, Observed]]
+    """One look, with the same keys as the subjects. It may leave pods out, and raises OSError if it cannot look."""
+    summarise: Callable[[Observed | None, Observed, PodOfInterest], Evidence]
+    """From the look before, if there is one, and the last. Pure, and sets only this source's own fields."""
+    recorded_as: type[Observed] | None = None
+    """The type of a reading that does not come from the tree's files, and so is recorded as JSON."""
+    builds_on: tuple[str, ...] = ()
+    """The sources whose evidence it needs. Such a source is asked only in the last look, and not about a frozen pod."""
+    proves_absence: bool = True
+    """Whether force deletion can be Safe only if this source did not fail."""
+    always_answers: bool = False
+    """Whether a recording that has other sources' answers, and not this one's, has lost it."""
+
+
+# MERGED: Who keeps a mount busy, once the pod's own tasks no longer do.
+
+_HOLDERS_MOST = 8
+
+
+class Holders(Record):
+    found: list[Holder] = []
+    finished: bool = False
+
+
+def _holders_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, Holders]:
+    ended = {key: subject.seen for key, subject in subjects.items() if Case(evidence=subject.seen).no_task_left}
+    held = {key: mounts for key, seen in ended.items() if (mounts := [m for m in seen.mounts if m.held])}
+    if not held:
+        return {}
+    search = find_holders(LiveTree(tree.prefix), [mount for mounts in held.values() for mount in mounts])
+    readings = {}
+    for key, mounts in held.items():
+        paths, sandbox = {mount.path for mount in mounts}, {task.pid for task in ended[key].tasks}
+        theirs = [holder for holder in search.holders if holder.mount in paths and holder.pid not in sandbox]
+        readings[key] = Holders(theirs[:_HOLDERS_MOST], search.finished)
+    return readings
+
+
+def _holders_summarise(before: Holders | None, after: Holders, subject: PodOfInterest) -> Evidence:
+    if not after.found and not after.finished:
+        return Evidence("", complete=True, unasked=["some processes, of which one could hold a mount"])
+    holders = [replace(holder, pod=holder.pod_uid and subject.pod_names(holder.pod_uid)) for holder in after.found]
+    return Evidence("", complete=True, holders=holders)
+
+
+HOLDERS_SOURCE = EvidenceSource(
+    "holders", _holders_read, _holders_summarise, recorded_as=Holders, builds_on=("kernel",), proves_absence=False
+)
+
+
+# MERGED: The kernel: cgroups, tasks, stacks and mounts.
+
+
+def _kernel_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, PodState]:
+    states = StateReader(tree).read({subject.cgroup_uid: subject.container_names for subject in subjects.values()})
+    return {key: states[subject.cgroup_uid] for key, subject in subjects.items()}
+
+
+def _kernel_summarise(before: PodState | None, after: PodState, subject: PodOfInterest) -> Evidence:
+    return compare("", before, after, subject.container_names)
+
+
+KERNEL_SOURCE = EvidenceSource("kernel", _kernel_read, _kernel_summarise)
+
+
+# MERGED: The kubelet's Lease: for how many seconds a live kubelet has known of a pod's deletion.
+
+
+def _kubelet_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, int]:
+    """No single look can tell. The sidecar, which watches the Lease, puts its own reader in this one's place."""
+    return {}
+
+
+def _kubelet_summarise(before: int | None, after: int, subject: PodOfInterest) -> Evidence:
+    return Evidence("", complete=True, kubelet_waited_seconds=after)
+
+
+KUBELET_SOURCE = EvidenceSource("kubelet", _kubelet_read, _kubelet_summarise, recorded_as=int)
+
+
+# MERGED: Errors in the logs of the kubelet, the runtime and the kernel.
+
+_SECONDS = 4
+_pool = DeadlinePool(4)
+
+
+class Logs(Record):
+    lines: list[LogLine] = []
+    unasked: list[str] = []
+    daemons_read: bool = False  # the kubelet's and the runtime's logs, whole
+
+
+def _daemons(root: str) -> Logs:
+    found = [logs.journal_backwards(root), *(logs.file_backwards(root + path) for path in logs.FILES)]
+    if all(entries is None for entries in found):
+        raise OSError("the node has no journal and no known log file")
+    is_whole = True
+
+    def until_cut(entries: Iterator[Entry]) -> Iterator[Entry]:
+        nonlocal is_whole
+        try:
+            yield from entries
+        except logs.CutShort:
+            is_whole = False
+
+    lines = [line for entries in found if entries is not None for line in known_lines_backwards(until_cut(entries))]
+    if is_whole and sum(not line.quote.incidental for line in lines) < MOST_LINES:
+        return Logs(lines, daemons_read=True)
+    return Logs(lines, ["the older lines of the kubelet's and the runtime's logs, which are too many or too slow"])
+
+
+def _kernel(prefix: str) -> Logs:
+    return Logs(known_kernel_lines(logs.read_kernel_log(f"{prefix}dev/kmsg", time.time() - time.monotonic())))
+
+
+def _trying(what: str, read: Callable[[], Logs]) -> Logs:
+    try:
+        return read()
+    except OSError as error:
+        return Logs(unasked=[f"{what}: {error.strerror or first_line(error)}"])
+
+
+def _logs_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, Logs]:
+    if all(subject.kubelet_is_done for subject in subjects.values()):
+        return {}
+    if os.environ.get(LOGS_VARIABLE) == "off":
+        return {WHOLE_NODE: Logs(unasked=["the logs, since evidence.logs is off"])}
+    readers = {
+        "the logs of the kubelet and the runtime": partial(_daemons, node_root(tree.prefix)),
+        "the kernel's log": partial(_kernel, tree.prefix),
+    }
+    results = _pool.run({(tree.prefix, what): partial(_trying, what, read) for what, read in readers.items()}, _SECONDS)
+    parts = [results.get((tree.prefix, what)) or Logs(unasked=[f"{what}: no answer in time"]) for what in readers]
+    lines = [line for part in parts for line in part.lines]
+    unasked = [what for part in parts for what in part.unasked]
+    return {WHOLE_NODE: Logs(lines, unasked, any(part.daemons_read for part in parts))}
+
+
+def _logs_summarise(before: Logs | None, after: Logs, subject: PodOfInterest) -> Evidence:
+    runtime = subject.seen.runtime
+    names = {subject.cgroup_uid, subject.full_name or "", *map(short_id, subject.container_names)}
+    names |= {found.id for found in runtime.sandboxes + runtime.containers} if runtime else set()
+    quotes = quotes_about(after.lines, kernel_topics(subject.seen)) + quotes_about(after.lines, names)
+    quotes.sort(key=lambda said: said.at or "")
+    logs_read = after.daemons_read or not after.unasked
+    return Evidence("", complete=True, quotes=quotes, unasked=after.unasked, logs_read=logs_read)
+
+
+LOGS_SOURCE = EvidenceSource(
+    "logs", _logs_read, _logs_summarise, recorded_as=Logs, builds_on=("kernel", "runtime"), proves_absence=False
+)
+
+
+# MERGED: Whom a remedy would reach: the pods that share a filesystem, and where a tracer belongs.
+
+_MOST_TRACERS = 4
+_MOST_PODS = 500  # a list is never cut, so a longer one counts as unknown
+
+
+class Reach(Record):
+    sharing: list[Sharing] = []
+    tracers: list[Tracer] = []
+
+
+def _candidates(seen: Evidence) -> list[MountEvidence]:
+    """The filesystems that a remedy could act on."""
+    waits = {wait for task in seen.tasks if (wait := wait_of(task.wchan, task.stack))}
+    waited_for = tuple(kind for wait in waits for kind in wait.filesystems)
+    return [m for m in seen.mounts if not m.node_disk and (m.type.startswith(waited_for) or mount_paths.server_of(m))]
+
+
+def _waiting_requests(tree: Tree, mount: MountEvidence) -> int | None:
+    if not mount.type.startswith("fuse"):
+        return None
+    node = LiveTree(node_root(tree.prefix))
+    return parse.number(node.read(f"{mount_paths.FUSE_CONNECTIONS}/{mount_paths.fuse_connection(mount)}/waiting"))
+
+
+def _sharing(tree: Tree, subject: PodOfInterest, used: dict[str, set[str]] | None) -> list[Sharing]:
+    def others(devices: set[str]) -> list[str] | None:
+        uids = sorted(uid for uid, theirs in (used or {}).items() if uid != subject.cgroup_uid and theirs & devices)
+        return None if used is None or len(uids) > _MOST_PODS else uids
+
+    own = {mount.device: mount for mount in _candidates(subject.seen)}
+    found = [Sharing(device, others({device}), _waiting_requests(tree, mount)) for device, mount in own.items()]
+    stacks = {name: devices_on(tree, name) for name in subject.seen.suspended_devices}
+    return found + [Sharing(name, others(devices)) for name, devices in stacks.items() if devices & own.keys()]
+
+
+def _tracers(tree: Tree, seen: Evidence) -> list[Tracer]:
+    found = []
+    for tid in sorted({task.tracer.pid for task in seen.tasks if task.tracer})[:_MOST_TRACERS]:
+        thread = read_status(tree, tid, tid)
+        if thread and (process := read_status(tree, pid := thread.pid or tid, pid)):
+            found.append(Tracer(tid, pid, clip(process.command, 64), *home_of_process(tree, pid)))
+    return found
+
+
+def _reach_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, Reach]:
+    live = LiveTree(tree.prefix)  # other pods' mount tables stay out of a recording
+    daemons = {daemon.pid for subject in subjects.values() for daemon in subject.seen.daemons}
+    used = mounted_devices(live, daemons) if any(_candidates(subject.seen) for subject in subjects.values()) else None
+    found = {key: Reach(_sharing(live, s, used), _tracers(live, s.seen)) for key, s in subjects.items()}
+    return {key: reach for key, reach in found.items() if reach.sharing or reach.tracers}
+
+
+def _reach_summarise(before: Reach | None, after: Reach, subject: PodOfInterest) -> Evidence:
+    sharing = [
+        replace(entry, pods=entry.pods and sorted(subject.pod_names(uid) or uid for uid in entry.pods))
+        for entry in after.sharing
+    ]
+    tracers = [replace(tracer, pod=tracer.pod_uid and subject.pod_names(tracer.pod_uid)) for tracer in after.tracers]
+    return Evidence("", complete=True, sharing=sharing, tracers=tracers)
+
+
+REACH_SOURCE = EvidenceSource(
+    "reach", _reach_read, _reach_summarise, recorded_as=Reach, builds_on=("kernel",), proves_absence=False
+)
+
+
+# MERGED: The container runtime, over CRI.
+
+_RUNTIME_MOST = 16
+
+
+def _runtime_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, RuntimeReading]:
+    return {WHOLE_NODE: read_runtime(node_root(tree.prefix), next(iter(subjects.values())).seen.daemons)}
+
+
+def _runtime_summarise(before: RuntimeReading | None, after: RuntimeReading, subject: PodOfInterest) -> Evidence:
+    pod = after.pods.get(subject.cgroup_uid) or PodInRuntime()
+    sandboxes = sorted(pod.sandboxes, key=lambda sandbox: sandbox.state == "NotReady")[:_RUNTIME_MOST]
+    containers = sorted(pod.containers, key=lambda container: container.state == "Exited")[:_RUNTIME_MOST]
+    runtime = after.runtime and replace(after.runtime, sandboxes=sandboxes, containers=containers)
+    tasks = as_the_runtime_lists(subject.seen.tasks, sandboxes, containers)
+    return Evidence("", complete=True, tasks=tasks, runtime=runtime, unasked=[after.unasked] if after.unasked else [])
+
+
+RUNTIME_SOURCE = EvidenceSource(
+    "runtime", _runtime_read, _runtime_summarise, recorded_as=RuntimeReading, builds_on=("kernel",), always_answers=True
+)
+
+
+SOURCES: tuple[EvidenceSource[Any], ...] = (
+    HOLDERS_SOURCE,
+    KERNEL_SOURCE,
+    KUBELET_SOURCE,
+    LOGS_SOURCE,
+    REACH_SOURCE,
+    RUNTIME_SOURCE,
+)

@@ -1,1 +1,0 @@
-"""Each module here is one source of evidence, named SOURCE. Nothing else lists them."""

@@ -1,0 +1,75 @@
+"""The two things that keep most objects from being deleted: a pod, and a finalizer."""
+
+import json
+
+from podthaw.api.stuck import Cause
+from podthaw.bundle.model import Subject
+from podthaw.explain.finding import Finding
+from podthaw.kube.objects import ApiObject
+from podthaw.kube.pods import Pod
+from podthaw.remedy.commands import fill
+from podthaw.text import listing
+
+POD_TERMINATING = "PodTerminating"
+POD_NOT_DELETED = "PodNotDeleted"
+CONTROLLER_LATE = "ControllerLate"
+
+CHECK_CONTROLLERS = (
+    "Check that kube-controller-manager runs, and that no admission webhook refuses its writes. This destroys nothing."
+)
+_REMOVE_FINALIZER = (
+    "Repair the finalizer's controller, or: `kubectl patch {resource} {name} %s--type=json -p {patch}`. "
+    "This destroys the chance of the clean-up that the finalizer stands for."
+)
+_WAIT = "Give it its grace period; `kubectl podthaw why {name} -n {namespace}` says more. This destroys nothing."
+_DELETE = "`kubectl delete pod {name} -n {namespace}`, which destroys the pod."
+_SCALE = "Scale down or delete {workload} in {namespace}, or it replaces the pod. This destroys the pod."
+_USUAL_OWNERS = {
+    "batch.kubernetes.io/job-tracking": "the Job controller",
+    "foregroundDeletion": "the garbage collector",
+    "orphan": "the garbage collector",
+    "kueue.x-k8s.io/managed": "Kueue",
+    "workflows.argoproj.io/status": "Argo Workflows",
+}
+
+
+def with_its_owner(finalizer: str) -> str:
+    owner = _USUAL_OWNERS.get(finalizer) or f"the controller of {finalizer.partition('/')[0]}"
+    return f"{finalizer} (usually removed by {owner})"
+
+
+def name_finalizers(names: list[str]) -> str:
+    noun = "finalizers" if len(names) > 1 else "finalizer"
+    return f"the {noun} {listing(map(with_its_owner, names))}"
+
+
+def held_by_pod(pod: Pod) -> Finding:
+    """If the pod is stuck, the engine puts its cause in this finding's place."""
+    if pod.deadline is not None:
+        cause, summary, step = POD_TERMINATING, "The pod is terminating, and not overdue yet.", _WAIT
+    elif pod.finished:
+        cause, summary, step = POD_NOT_DELETED, "The pod has not been deleted, though it has finished.", _DELETE
+    else:
+        cause, summary, step = POD_NOT_DELETED, "The pod has not been deleted.", _SCALE if pod.workload else _DELETE
+    subject = Subject.of_pod(pod)
+    values = {"name": subject.name, "namespace": subject.namespace or "default", "workload": pod.workload or ""}
+    return Finding(subject, cause, summary, fill(step, values), caused_by=subject)
+
+
+def held_by_finalizers(found: ApiObject, resource: str, but: str | None = None) -> list[Finding]:
+    """`resource` is what kubectl calls the object's kind."""
+    metadata = found.metadata
+    names = [name for name in metadata.finalizers if name != but]
+    if not names:
+        return []
+    path = f"/metadata/finalizers/{metadata.finalizers.index(names[0])}"
+    patch = [{"op": "test", "path": path, "value": names[0]}, {"op": "remove", "path": path}]
+    values = {
+        "resource": resource,
+        "name": metadata.name,
+        "namespace": metadata.namespace or "",
+        "patch": json.dumps(patch, separators=(",", ":")),
+    }
+    step = fill(_REMOVE_FINALIZER % ("-n {namespace} " if metadata.namespace else ""), values)
+    summary = f"It waits for {name_finalizers(names)}."
+    return [Finding(Subject.of_object(found), Cause.FINALIZER, summary, step, finalizers=names)]

@@ -1,0 +1,133 @@
+"""What holds a namespace that is being deleted. Its own conditions say where to look."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from podthaw.api.kinds import API_SERVICE, CLAIM, NAMESPACES
+from podthaw.api.stuck import Cause
+from podthaw.bundle.model import Bundle, Get, ListPods, ListRemaining, Query, Subject
+from podthaw.explain.blockers import CHECK_CONTROLLERS, CONTROLLER_LATE, held_by_finalizers, held_by_pod
+from podthaw.explain.claims import PROTECTION
+from podthaw.explain.engine import KindAnalyzers
+from podthaw.explain.finding import Finding
+from podthaw.kube.objects import ApiObject
+from podthaw.quotes import gist, quote
+from podthaw.reading import Unread, value_or
+from podthaw.remedy.commands import fill
+from podthaw.text import count, listing
+
+# … unable to retrieve the complete list of server APIs: metrics.k8s.io/v1beta1: stale GroupVersion discovery
+_GROUP_VERSION = re.compile(r"(?:: |, )([a-z0-9][a-z0-9.-]*)/(v\d\w*): ")
+# Some resources are remaining: pods. has 2 resource instances, widgets.example.com has 1 resource instances
+_REMAINING = re.compile(r"([a-z0-9-]+)\.([a-z0-9.-]*) has (\d{1,9}) resource instances")
+_MAX_RESOURCES = 20
+_DISCOVERY_FAILURE = "NamespaceDeletionDiscoveryFailure"
+
+_REPAIR_API = (
+    "Bring its backend back, which destroys nothing. If that is gone for good: `kubectl delete apiservice {name}`. "
+    "This destroys that API for the whole cluster, and leaves behind whatever it stored."
+)
+_LIST = "Have someone who may see them run `kubectl get {resource} -n {namespace} -o yaml`. This destroys nothing."
+_MEND = "Mend what the error names; the namespace's controller retries. This destroys nothing."
+_FINALIZE = (
+    "Repair that controller. Only it, or a write to the namespace's finalize subresource, removes the finalizer."
+)
+
+
+def _messages(namespace: ApiObject) -> dict[str, str]:
+    """Of its true conditions, by type."""
+    return {
+        condition.type: condition.message for condition in namespace.status.conditions if condition.status == "True"
+    }
+
+
+def _failing_apis(namespace: ApiObject) -> list[Get]:
+    group_versions = _GROUP_VERSION.findall(_messages(namespace).get(_DISCOVERY_FAILURE, ""))
+    return [Get(API_SERVICE, f"{version}.{group}") for group, version in dict.fromkeys(group_versions)]
+
+
+def _remaining_resources(namespace: ApiObject) -> list[tuple[Query[Any], str, int]]:
+    """For each, the query that lists it, its name for kubectl, and how many objects the controller counts."""
+    name, resources = namespace.metadata.name, []
+    message = _messages(namespace).get("NamespaceContentRemaining", "")
+    for resource, group, number in _REMAINING.findall(message)[:_MAX_RESOURCES]:
+        full_name = f"{resource}.{group}".rstrip(".")
+        query: Query[Any] = ListPods(name) if full_name == "pods" else ListRemaining(resource, group, name)
+        resources.append((query, full_name, int(number)))
+    return resources
+
+
+def _needs(namespace: ApiObject) -> list[Query[Any]]:
+    if not namespace.terminating:
+        return []
+    remaining = [query for query, _, _ in _remaining_resources(namespace)]
+    return [ListPods(namespace.metadata.name), *_failing_apis(namespace), *remaining]
+
+
+def _dead_apis(namespace: ApiObject, bundle: Bundle) -> Iterator[Finding]:
+    for query in _failing_apis(namespace):
+        api = bundle.answer(query)
+        if api is None:
+            continue
+        summary = "This API does not answer, so no namespace can be shown to be empty."
+        if isinstance(api, ApiObject):
+            if service := api.spec.service:
+                summary += f" Its backend is the Service {service.namespace}/{service.name}."
+            if failing := [condition for condition in api.status.conditions if condition.status != "True"]:
+                summary += f" It reports: {gist(quote('', failing[0].message))}"
+        step = fill(_REPAIR_API, {"name": query.name})
+        yield Finding(Subject(API_SERVICE.name, query.name), "ApiUnavailable", summary, step)
+
+
+def _remaining_content(namespace: ApiObject, bundle: Bundle) -> Iterator[Finding]:
+    name = namespace.metadata.name
+    for query, resource, number in _remaining_resources(namespace):
+        listed = bundle.answer(query)
+        if isinstance(listed, Unread):
+            summary = f"The namespace still has {count(number, 'object')} of this resource, which could not be read."
+            if (finalizers := _messages(namespace).get("NamespaceFinalizersRemaining")) is not None:
+                summary += f" {finalizers}."
+            step = fill(_LIST, {"resource": resource, "namespace": name})
+            yield Finding(Subject(resource, "", name), "ContentUnread", summary, step)
+        elif isinstance(query, ListRemaining):
+            for found in listed:
+                # The claim's protection ends with its pods, which are listed themselves.
+                yield from held_by_finalizers(found, resource, but=PROTECTION if found.kind == CLAIM.name else None)
+
+
+def _controller_errors(namespace: ApiObject, has_pods: bool) -> Iterator[Finding]:
+    types = ["NamespaceDeletionContentFailure", "NamespaceDeletionGroupVersionParsingFailure"]
+    if not _failing_apis(namespace):
+        types.append(_DISCOVERY_FAILURE)
+    for error in filter(None, map(_messages(namespace).get, types)):
+        if has_pods and "unexpected items still remain" in error:  # which only says that there are pods
+            continue
+        summary = f"Its controller reports: {gist(quote('', error))}"
+        yield Finding(Subject(NAMESPACES.name, namespace.metadata.name), "ControllerError", summary, _MEND)
+
+
+def what_holds_it(subject: Subject, bundle: Bundle) -> list[Finding]:
+    namespace = bundle.answer(Get(NAMESPACES, subject.name))
+    if not isinstance(namespace, ApiObject) or not namespace.terminating:
+        return []
+    pods = value_or(bundle.answer(ListPods(subject.name)), [])
+    findings = [
+        *_dead_apis(namespace, bundle),
+        *map(held_by_pod, pods),
+        *_remaining_content(namespace, bundle),
+        *held_by_finalizers(namespace, "namespace"),
+        *_controller_errors(namespace, has_pods=bool(pods)),
+    ]
+    if foreign := [finalizer for finalizer in namespace.spec.finalizers if finalizer != "kubernetes"]:
+        summary = f"It waits for the controller of {listing(foreign)}, in spec.finalizers."
+        findings.append(Finding(subject, Cause.FINALIZER, summary, _FINALIZE, finalizers=foreign))
+    if not findings:
+        summary = "Nothing was found that holds it. Its controller looks again within a few minutes."
+        if messages := _messages(namespace):
+            summary += f" Its last report was: {gist(quote('', ' '.join(messages.values())))}"
+        findings.append(Finding(subject, CONTROLLER_LATE, summary, CHECK_CONTROLLERS))
+    return findings
+
+
+ANALYZERS = KindAnalyzers(NAMESPACES, "ns", [what_holds_it], needs=_needs)

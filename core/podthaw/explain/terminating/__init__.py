@@ -1,0 +1,1 @@
+"""Why a pod is stuck terminating, and whether force deletion is safe."""

@@ -1,0 +1,206 @@
+"""MERGED"""
+
+from podthaw.api.stuck import Cause, Neighbour, Stage
+from podthaw.bundle.case import Case, kubelet_not_done, name_process
+from podthaw.bundle.model import NodeState
+from podthaw.explain.finding import Finding
+from podthaw.explain.terminating.clues import LOST_NOTE, lost_note, refusal_of_the_delete
+from podthaw.explain.terminating.reports import (
+    last_step_failures,
+    node_quotes,
+    stop_failures,
+    unconfirmed_volumes,
+    unmount_failures,
+)
+from podthaw.explain.terminating.steps import KUBELET_READMITS, RELEASE, RESTART_COST, Step, on_the_node, stuck_because
+from podthaw.explain.terminating.suggestions import restart_the_kubelet, resume
+from podthaw.node.waits import KUBELETS
+from podthaw.quotes import gist
+from podthaw.text import listing
+
+# MERGED: KubeletStuck: nothing of the pod is left but what the kubelet cannot finish.
+
+_CLEAR = 'umount "$0/mount"; rm -f "$0/vol_data.json"; rmdir "$0/mount" "$0"'
+_CLEAR_FOLDER = on_the_node(f"sh -c '{_CLEAR}' {{folder}}")
+_CLEAR_AND_RESTART = on_the_node(f"""sh -c '{_CLEAR}; systemctl restart "$1"' {{folder}} {{unit}}""")
+_NO_DATA = "This destroys no data, since it refuses a busy mount and a folder with data, but the driver is not told."
+_KUBELET_STUCK = Step("KubeletStuck", f"Restart the kubelet, which makes it clean up afresh: {RELEASE}. {RESTART_COST}")
+_VOLUME_FOLDER = Step(
+    "VolumeFolder",
+    f"Clear the volume's folder and restart the kubelet: {_CLEAR_AND_RESTART}. {_NO_DATA} {KUBELET_READMITS}",
+)
+_VOLUME_FOLDER_ONLY = Step("VolumeFolderOnly", f"Clear the volume's folder: {_CLEAR_FOLDER}. {_NO_DATA}")
+
+
+def kubelet_stuck(case: Case) -> Finding | None:
+    pod, evidence = kubelet_not_done(case), case.evidence
+    if pod is None or not case.nothing_runs:
+        return None
+    restart = restart_the_kubelet(case)
+    if (said := lost_note(case)) and (match := LOST_NOTE.search(said.text)):
+        summary = f"The kubelet has lost the vol_data.json of a volume, and cannot unmount it without: {gist(said)}"
+        step, further = (_VOLUME_FOLDER, None) if restart.suggested else (_VOLUME_FOLDER_ONLY, ("Then", restart.step))
+        values = {"folder": match[1], **restart.values}
+        return stuck_because(
+            case,
+            Cause.KUBELET_STUCK,
+            match[1],
+            summary,
+            Stage.VOLUMES,
+            step,
+            values,
+            quotes=[said],
+            further_step=further,
+        )
+    if (
+        case.held_mounts
+        or case.hung_unmount
+        or refusal_of_the_delete(case)
+        or stop_failures(case)
+        or unmount_failures(case)
+    ):
+        return None
+    quotes, cgroups = last_step_failures(case)[:1], evidence.leftover_cgroups if evidence else []
+    accepted = case.facts.dry_run is not None and not (
+        case.facts.dry_run.refusal or case.facts.dry_run.removes_finalizers
+    )
+    if not quotes and (pod.metadata.finalizers or not pod.finished):
+        return None
+    if not quotes and not case.shows_nothing_left:
+        return None
+    logged = f": {gist(quotes[0])}" if quotes else "."
+    if cgroups and (not quotes or "cgroup" in quotes[0].text):
+        blocker, summary = (
+            cgroups[0],
+            f"Nothing of the pod is left but its empty cgroup {cgroups[0]}, which the kubelet does not remove{logged}",
+        )
+    elif quotes:
+        blocker, summary = "kubelet", f"Nothing of the pod runs, but the kubelet cannot finish cleaning up{logged}"
+    elif accepted:
+        blocker, summary = (
+            "kubelet",
+            "Nothing of the pod is left, and the API server would accept its last delete, but the kubelet has not sent it.",
+        )
+    else:
+        return None
+    if volumes := unconfirmed_volumes(case):
+        summary += f" It may be waiting for the unmount of {listing(volumes)}, which can hang out of sight in a driver."
+    return stuck_because(
+        case,
+        Cause.KUBELET_STUCK,
+        blocker,
+        summary,
+        Stage.OBJECT,
+        _KUBELET_STUCK if restart.suggested else restart.step,
+        restart.values,
+        quotes=quotes,
+        may_be_slowness=not quotes,
+        suggested=restart.suggested,
+    )
+
+
+# MERGED: NodeUnreachable: no kubelet answers for the pod.
+
+_NODE_UNREACHABLE = Step(
+    "NodeUnreachable",
+    "Bring the kubelet on {node} back. Only if the machine is off: "
+    "`kubectl taint node {node} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute`. "
+    "This destroys every pod on it and detaches their volumes.",
+)
+_KUBELET_DOWN = Step(
+    "KubeletDown", f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE}. {RESTART_COST}"
+)
+_KUBELET_DOWN_ON_PURPOSE = Step(
+    "KubeletDownOnPurpose", "If the kubelet was stopped on purpose, leave it, which destroys nothing."
+)
+_NODE_NOT_READY = Step(
+    "NodeNotReady",
+    "Mend what the condition names; `kubectl describe node {node}` shows it with the node's events. "
+    "This destroys nothing.",
+)
+_NODE_GONE = Step(
+    "NodeGone",
+    "Make sure that the machine is off, then: `kubectl delete pod {pod} -n {namespace} --force`. "
+    "This destroys the only record of processes that may still run.",
+)
+
+
+def _kubelets_process(daemons: list[Neighbour]) -> str:
+    kubelet = next((daemon for daemon in daemons if daemon.command in KUBELETS), None)
+    if kubelet is None:
+        return "has no kubelet process"
+    return f"{name_process(kubelet)} is {'stopped by a signal' if kubelet.state in ('T', 't') else 'there but silent'}"
+
+
+def node_unreachable(case: Case) -> Finding | None:
+    if case.pod is None or not case.node_down or not (node := case.pod.spec.node_name):
+        return None
+    said = [said for said in node_quotes(case) if said.text.startswith("Ready=")]
+    if not case.kubelet_away:
+        if not said:
+            return None
+        summary = f"The kubelet on {node} is up, but calls its node not Ready: {gist(said[0])}"
+        return stuck_because(
+            case,
+            Cause.NODE_UNREACHABLE,
+            node,
+            summary,
+            Stage.NOTICE,
+            _NODE_NOT_READY,
+            quotes=said,
+            may_be_slowness=True,
+            superseded_by=(Cause.RUNTIME_DOWN,),
+        )
+    state = "no longer exists" if case.node is NodeState.GONE else "is not Ready"
+    summary = f"The node {node} {state}, so no kubelet stops the pod or confirms that it has stopped."
+    if case.evidence and case.evidence.daemons and case.node is not NodeState.GONE:
+        daemons = case.evidence.daemons
+        summary += f" The machine is up, and {_kubelets_process(daemons)}."
+        restart = restart_the_kubelet(case)
+        suggested = [resume(d) for d in daemons if d.command in KUBELETS and d.state == "T"][:1] + restart.suggested
+        if suggested:
+            return stuck_because(
+                case, Cause.NODE_UNREACHABLE, node, summary, Stage.NOTICE, _KUBELET_DOWN, suggested=suggested
+            )
+        further = "Otherwise", restart.step
+        return stuck_because(
+            case,
+            Cause.NODE_UNREACHABLE,
+            node,
+            summary,
+            Stage.NOTICE,
+            _KUBELET_DOWN_ON_PURPOSE,
+            restart.values,
+            further_step=further,
+        )
+    return stuck_because(
+        case,
+        Cause.NODE_UNREACHABLE,
+        node,
+        summary,
+        Stage.NOTICE,
+        _NODE_GONE if case.node is NodeState.GONE else _NODE_UNREACHABLE,
+    )
+
+
+# MERGED: NodeOverloaded: nothing blocks the pod, but its node is too starved to be quick.
+
+_NODE_OVERLOADED = Step(
+    "NodeOverloaded",
+    "Wait, or take load off the node: `kubectl podthaw top -A --node {node}` shows the heaviest pods, and "
+    "`kubectl cordon {node}` keeps new ones away. This destroys nothing.",
+)
+
+
+def node_overloaded(case: Case) -> Finding | None:
+    if kubelet_not_done(case) is None or case.evidence is None or case.evidence.overload is None:
+        return None
+    stage = Stage.STOP if case.tasks else Stage.VOLUMES if case.held_mounts else Stage.OBJECT
+    summary = f"The pod's teardown is slow, and the node is short of {case.evidence.overload}."
+    if case.evidence.complete and case.evidence.logs_read:
+        summary += " Nothing else was found to block it."
+    else:
+        summary += " Not everything could be read there, so something else may block it too."
+    return stuck_because(
+        case, Cause.NODE_OVERLOADED, case.evidence.overload.partition(":")[0], summary, stage, _NODE_OVERLOADED
+    )

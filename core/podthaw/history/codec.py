@@ -1,0 +1,95 @@
+"""A node's answer as text that fits into API objects, and back."""
+
+import base64
+import zlib
+from collections.abc import Iterable
+
+import msgspec
+
+from podthaw.history.model import FORMAT, Past, Report
+from podthaw.json_input import JsonLimits
+
+_PART_CHARACTERS = 700_000  # etcd takes 1.5 MB
+LIMITS = JsonLimits(mebibytes=64, containers=1_000_000)  # a node answers with at most 10,000 pods and 40,000 steps
+_END_OF_TIME = 1 << 35
+_LARGEST_NUMBER = 1 << 64
+_LAST_BUCKET = 1200  # of a distribution; that of the largest number is 1,132
+
+
+class Unreadable(Exception):
+    pass
+
+
+def encode(reports: list[Report]) -> bytes:
+    return b'{"format":%d,"reports":%b}' % (FORMAT, msgspec.json.encode(reports))
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    reports: msgspec.Raw
+
+
+def _numbers_in_range(values: Iterable[object]) -> bool:
+    """JSON's numbers have no bounds, and arithmetic on a huge one fails."""
+    for value in values:
+        if isinstance(value, int | float):
+            in_range = abs(value) < _LARGEST_NUMBER
+        elif isinstance(value, msgspec.Struct):
+            in_range = _numbers_in_range(msgspec.structs.astuple(value))
+        elif isinstance(value, dict):
+            in_range = _numbers_in_range(value.values())
+        else:
+            in_range = not isinstance(value, list | tuple) or _numbers_in_range(value)
+        if not in_range:
+            return False
+    return True
+
+
+def _buckets_in_range(past: Past) -> bool:
+    distributions = [one for spread in past.spreads.values() for one in (spread.millicores, spread.kib)]
+    return all(0 <= bucket <= _LAST_BUCKET and seconds >= 0 for one in distributions for bucket, seconds in one.items())
+
+
+def _times_in_range(report: Report) -> bool:
+    times: list[int | None] = [time for span in (*report.recorded, *report.lost) for time in span]
+    for past in report.pasts:
+        times += past.run.started_at, past.run.created_at, past.run.ready_at
+        for step in (step for series in past.steps.values() for step in series):
+            if not (0 < step.at < step.until and step.seconds > 0):
+                return False
+            times += step.until, step.cpu_peak_at, step.memory_peak_at
+        for mark in past.marks:
+            if not 0 < mark.at <= mark.until:
+                return False
+            times.append(mark.until)
+    return all(time is None or 0 <= time < _END_OF_TIME for time in times)
+
+
+def decode(data: bytes) -> list[Report]:
+    if excess := LIMITS.excess(data):
+        raise Unreadable(excess)
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.format != FORMAT:
+            raise Unreadable(f"it has format {envelope.format}, and this podthaw reads format {FORMAT}")
+        reports = msgspec.json.decode(envelope.reports, type=list[Report])
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Unreadable(str(error)) from error
+    if not all(map(_times_in_range, reports)):
+        raise Unreadable("it has a time that cannot be")
+    if not (_numbers_in_range(reports) and all(_buckets_in_range(past) for report in reports for past in report.pasts)):
+        raise Unreadable("it has a number that is out of range")
+    return reports
+
+
+def to_parts(report: Report) -> list[str]:
+    text = base64.b64encode(zlib.compress(encode([report]), 3)).decode()
+    return [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)]
+
+
+def from_parts(parts: list[str]) -> Report:
+    try:
+        [report] = decode(zlib.decompressobj().decompress(base64.b64decode("".join(parts)), LIMITS.max_bytes + 1))
+    except (ValueError, zlib.error) as error:
+        raise Unreadable(str(error)) from error
+    return report

@@ -1,0 +1,184 @@
+"""Whose history it is, and what happened to it besides its figures."""
+
+from collections.abc import Iterator, Sequence
+
+from podthaw.api.record import Condition, parse_time
+from podthaw.api.usage import CONDITIONS, OOM_KILLED, Cpu, Memory, Oom, OomScope
+from podthaw.history.model import RESTARTED, WHOLE, Columns, Mark, Run, Seconds, Seen, Sizes
+from podthaw.kube.pods import ContainerSpec, Pod
+from podthaw.text import clip, short_id
+from podthaw.usage import rates
+from podthaw.usage.node import Surroundings, bytes_of, millicores_of
+from podthaw.usage.oom import in_words
+from podthaw.usage.recent import PodHistory
+from podthaw.usage.samples import CgroupSample
+
+NODE_UID = "node"
+DELETED = "Deleted"
+_MOST_NAMES, MOST_LABELS, _MOST_SERVICES = 64, 32, 5
+_STATUS_KILL = "status:"  # begins the key of a kill that the pod's status told of
+_SAME_KILL_SECONDS = 60
+_DAY = 86400
+_FIRST_SCHEDULED_AT = 1_577_836_800  # 2020, before which no CronJob counted in minutes
+
+
+def _is_scheduled_time(suffix: str, created_at: int | None) -> bool:
+    """A CronJob names each Job after its scheduled time, in minutes since 1970. A date such as 20261229 is none."""
+    if not (len(suffix) == 8 and suffix.isascii() and suffix.isdigit()):
+        return False
+    scheduled_at = 60 * int(suffix)
+    if created_at is None:
+        return scheduled_at > _FIRST_SCHEDULED_AT
+    return created_at - 14 * _DAY <= scheduled_at <= created_at + _DAY
+
+
+def workload_of(run: Run) -> str:
+    """A CronJob's pods are owned by a new Job each time."""
+    kind, _, name = (run.workload or f"Pod/{run.name}").partition("/")
+    stem, _, suffix = name.rpartition("-")
+    if kind == "Job" and stem and _is_scheduled_time(suffix, run.created_at):
+        return f"CronJob/{stem}"
+    return f"{kind}/{name}"
+
+
+def belongs_to(run: Run, workload: str) -> bool:
+    return workload.lower() in ((run.workload or "").lower(), workload_of(run).lower())
+
+
+def _sizes(spec: Pod | ContainerSpec, sample: CgroupSample | None, is_init: bool = False) -> Sizes:
+    """The limits are the cgroup's, which are those that hold."""
+    limits = sample or CgroupSample()
+    cpu, memory = rates.scaled(spec.request("cpu"), 1000) or None, rates.scaled(spec.request("memory")) or None
+    return Sizes(cpu, limits.limit_millicores, memory, limits.limit_bytes, is_init)
+
+
+def facts_of(history: PodHistory) -> object:
+    """All that `run_of` takes from a history, in a form that is quick to compare."""
+    cgroups = (entry for sample in history.samples for entry in ((None, sample.pod), *sample.containers.items()))
+    return {key: (c.limit_millicores, c.limit_bytes) for key, c in cgroups}, history.conditions.unchecked
+
+
+def _started_at(pod: Pod, node_lag: int) -> int | None:
+    times = [ending.started_at for status in pod.statuses for ending in status.endings if ending.started_at]
+    if pod.status.start_time and (pod.running_containers or any(s.restart_count for s in pod.statuses) or not times):
+        times.append(pod.status.start_time)  # the status does not tell when the first container began
+    return round(min(times).timestamp()) + node_lag if times else None
+
+
+def _is_unready(pod: Pod) -> bool | None:
+    if pod.finished or pod.deadline is not None:
+        return None
+    return any(status.ready is False and not status.state.terminated for status in pod.status.container_statuses)
+
+
+def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 0) -> Run:
+    """`node_lag` is added to the times that the kubelet wrote."""
+    names, metadata = pod.container_names, pod.metadata
+    samples = history.samples if history else ()
+    by_name = {names[key]: c for sample in samples for key, c in sample.containers.items() if key in names}
+    sizes = {WHOLE: _sizes(pod, samples[-1].pod)} if samples else {}
+    for specs, is_init in ((pod.spec.containers, False), (pod.spec.init_containers, True)):
+        sizes |= {spec.name: _sizes(spec, by_name[spec.name], is_init) for spec in specs if spec.name in by_name}
+    unchecked = history.conditions.unchecked if history else None
+    # Any pod that is deleted ends in one of those phases too.
+    ran_to_its_end = pod.finished and (pod.deadline is None or (pod.workload or "").startswith("Job/"))
+    return Run(
+        metadata.uid,
+        metadata.namespace or "default",
+        metadata.name,
+        pod.workload,
+        dict(list(metadata.labels.items())[:MOST_LABELS]),
+        {short_id(key): name for key, name in names.items()},
+        sizes,
+        pod.status.phase if ran_to_its_end else DELETED if deleted else None,
+        [] if unchecked is None else sorted(CONDITIONS.keys() - unchecked),
+        started_at=_started_at(pod, node_lag),
+        created_at=round(metadata.creation_timestamp.timestamp()) if metadata.creation_timestamp else None,
+        unready=_is_unready(pod),
+        has_pod_resources=pod.spec.resources is not None,
+    )
+
+
+def updated(old: Run | None, new: Run, now: int) -> Run:
+    """What has gone from the pod, such as an init container's cgroup, stays known."""
+    if old:
+        new.container_names = dict(list((old.container_names | new.container_names).items())[-_MOST_NAMES:])
+        new.sizes, new.judged = old.sizes | new.sizes, sorted({*old.judged, *new.judged})
+        new.ending = old.ending or new.ending
+        new.started_at = min(filter(None, (old.started_at, new.started_at)), default=None)
+        new.ready_at = now if old.unready and new.unready is False else new.ready_at or old.ready_at
+        if new.unready is None:
+            new.unready = old.unready
+    return new
+
+
+def _limit_of(run: Run | None, container: str | None) -> int | None:
+    return run.sizes.get(container, Sizes()).limit_bytes if run and container else None
+
+
+def _status_kill(key: str, at: int, container: str | None, limit_bytes: int | None) -> Mark:
+    message = f"Container {container} was OOM-killed, as the pod's status tells."
+    return Mark(OOM_KILLED, f"{_STATUS_KILL}{key}", at, at, message, "", container, limit_bytes)
+
+
+def ending_marks(pod: Pod, run: Run, node_lag: int, now: int) -> Iterator[Mark]:
+    """The restarts and OOM kills that the pod's status tells of."""
+    for status in pod.statuses:
+        for ending in status.endings:
+            at = max(1, min(now, round(ending.finished_at.timestamp()) + node_lag)) if ending.finished_at else now
+            key, reason = (ending.container_id or "")[-12:], clip(ending.reason or "Unknown", 40)
+            if ending is status.last_state.terminated and key and ending.finished_at:
+                message = f"Container {status.name} ended ({reason}), to be started again."
+                yield Mark(RESTARTED, key, at, at, message, reason, status.name)
+            if reason == OOM_KILLED:
+                yield _status_kill(key or status.name, at, status.name, _limit_of(run, status.name))
+
+
+def without_repeated_kills(marks: Sequence[Mark]) -> list[Mark]:
+    """Leaves out a kill from the pod's status where the node told of the same kill."""
+    seen = [mark for mark in marks if mark.type == OOM_KILLED and not mark.key.startswith(_STATUS_KILL)]
+
+    def is_repeat(mark: Mark) -> bool:
+        return mark.key.startswith(_STATUS_KILL) and any(
+            kill.container in (None, mark.container) and abs(kill.at - mark.at) <= _SAME_KILL_SECONDS for kill in seen
+        )
+
+    return [mark for mark in marks if not is_repeat(mark)]
+
+
+def kills_among(marks: Sequence[Mark]) -> list[Mark]:
+    """Earlier releases stored a kill from the pod's status only as the reason of a restart."""
+    kills = {mark.key: mark for mark in marks if mark.type == OOM_KILLED}
+    for mark in marks:
+        if mark.type == RESTARTED and mark.reason == OOM_KILLED:
+            kill = _status_kill(mark.key, mark.at, mark.container, None)
+            kills.setdefault(kill.key, kill)
+    return without_repeated_kills(list(kills.values()))
+
+
+def kill_mark(key: str, at: int, oom: Oom, run: Run | None) -> Mark:
+    """It keeps the limit of that time, since the pod may be resized later."""
+    own_limit = None if oom.scope == OomScope.NODE else oom.limit_bytes or _limit_of(run, oom.container)
+    return Mark(OOM_KILLED, key, at, at, in_words(oom), oom.scope or "", oom.container, own_limit)
+
+
+def condition_mark(condition: Condition, until: int) -> Mark:
+    at = round(parse_time(condition.last_transition_time))
+    return Mark(condition.type, str(at), at, until, condition.message, condition.reason)
+
+
+def node_seconds(node: Surroundings, at: int, until: int) -> Seconds:
+    """The node is read once in each window, so its figures are that window's. Services stand in for containers."""
+
+    def columns(millicores: int | None, held: int | None) -> Columns:
+        return Columns([millicores], [None if held is None else held >> 10])
+
+    series, processes = {WHOLE: columns(node.millicores, node.working_set_bytes)}, []
+    for weight in (millicores_of, bytes_of):
+        for service in sorted(node.services, key=weight, reverse=True)[:_MOST_SERVICES]:
+            cpu, memory = service.cpu or Cpu(), service.memory or Memory()
+            series[service.name] = columns(cpu.millicores, memory.working_set_bytes)
+    for service in node.services:
+        if busy := service.busiest_process:
+            processes.append(Seen(busy.pid, busy.command, busy.millicores, 0, container_id=service.name))
+    return Seconds(at, until, series, dict.fromkeys(range(until - at), processes) if processes else {})

@@ -1,1 +1,0 @@
-"""Read-only readers of cgroups and /proc under a given root."""

@@ -1,0 +1,454 @@
+"""Pods, with the fields that explain them.
+
+The records follow the API's shape, so decoding a pod and encoding it again strips everything else: commands,
+environment values, HTTP headers, the contents of volumes, and foreign annotations. Free text is masked as it is decoded.
+"""
+
+import re
+from datetime import datetime
+
+from msgspec import field
+
+from podthaw.api.kinds import POD, POD_USAGE
+from podthaw.api.record import NODE_LABEL, REMEDIATION_ANNOTATION, Json, Record, from_json, node_label
+from podthaw.api.usage import UsageSpec
+from podthaw.masking import mask, without_its_excess
+
+TEMPLATE_HASH_LABEL = "pod-template-hash"
+_MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+_HASH_ANNOTATION = "kubernetes.io/config.hash"
+_KEPT_ANNOTATIONS = (_MIRROR_ANNOTATION, _HASH_ANNOTATION, REMEDIATION_ANNOTATION)
+_LONGEST_KEPT = 253
+_LONGEST_MESSAGE = 1000
+_SANDBOX_READY, _READY = "PodReadyToStartContainers", "Ready"
+_SUFFIXES = {"": 1, "n": 1e-9, "u": 1e-6, "m": 1e-3} | {
+    suffix: base**power
+    for base, suffixes in ((1000, "k M G T P E"), (1024, "Ki Mi Gi Ti Pi Ei"))
+    for power, suffix in enumerate(suffixes.split(), 1)
+}
+
+
+def parse_quantity(text: str | float) -> float | None:
+    match = re.fullmatch(r"(\d+\.?\d*(?:[eE][-+]?\d{1,2})?|\.\d+)([A-Za-z]*)", str(text)[:40])
+    return float(match[1]) * _SUFFIXES[match[2]] if match and match[2] in _SUFFIXES else None
+
+
+def _masked_message(text: str | None) -> str | None:
+    return text and mask(without_its_excess(text), _LONGEST_MESSAGE)
+
+
+def opted_out(annotations: dict[str, str]) -> bool:
+    """Any value opts out: a typo must not get a pod killed."""
+    return REMEDIATION_ANNOTATION in annotations
+
+
+class Present(Record):
+    """Only the presence of the field matters."""
+
+
+class Owner(Record):
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+    uid: str | None = None
+    api_version: str | None = None
+
+
+class Metadata(Record):
+    name: str
+    uid: str
+    namespace: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    finalizers: list[str] = []
+    owner_references: list[Owner] = []
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
+    creation_timestamp: datetime | None = None
+
+    def __post_init__(self) -> None:
+        self.annotations = {
+            key: mask(value, _LONGEST_KEPT) for key, value in self.annotations.items() if key in _KEPT_ANNOTATIONS
+        }
+
+
+class Hook(Record):
+    exec: Present | None = None
+
+
+class Lifecycle(Record):
+    pre_stop: Hook | None = None
+    post_start: Hook | None = None
+
+
+class PortCheck(Record):
+    """What an httpGet, tcpSocket or grpc probe connects to."""
+
+    port: int | str | None = None
+    path: str | None = None
+    scheme: str | None = None
+
+    def __post_init__(self) -> None:
+        self.path = self.path and mask(self.path, _LONGEST_KEPT)
+
+
+class Probe(Record):
+    """The defaults are those of Kubernetes."""
+
+    exec: Present | None = None
+    http_get: PortCheck | None = None
+    tcp_socket: PortCheck | None = None
+    grpc: PortCheck | None = None
+    initial_delay_seconds: int = 0
+    period_seconds: int = 10
+    timeout_seconds: int = 1
+    failure_threshold: int = 3
+
+
+class ContainerPort(Record):
+    container_port: int | None = None
+    name: str | None = None
+
+
+class Requests(Record):
+    requests: dict[str, str | float] = {}
+    limits: dict[str, str | float] | None = None
+
+    def of(self, resource: str) -> float | None:
+        return parse_quantity(self.requests.get(resource, ""))
+
+
+class ContainerSpec(Record):
+    name: str
+    lifecycle: Lifecycle | None = None
+    resources: Requests | None = None
+    restart_policy: str | None = None
+    image: str | None = None
+    ports: list[ContainerPort] | None = None
+    startup_probe: Probe | None = None
+    liveness_probe: Probe | None = None
+    readiness_probe: Probe | None = None
+
+    def request(self, resource: str) -> float | None:
+        return self.resources.of(resource) if self.resources else None
+
+
+class Terminated(Record):
+    reason: str | None = None
+    exit_code: int | None = None
+    container_id: str | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    signal: int | None = None
+    message: str | None = None  # can be the end of the container's log
+
+    def __post_init__(self) -> None:
+        self.reason = self.reason and mask(self.reason)
+        self.message = _masked_message(self.message)
+
+
+class Waiting(Record):
+    reason: str | None = None
+    message: str | None = None
+
+    def __post_init__(self) -> None:
+        self.reason = self.reason and mask(self.reason)
+        self.message = _masked_message(self.message)
+
+
+class ContainerState(Record):
+    running: Present | None = None
+    waiting: Waiting | None = None
+    terminated: Terminated | None = None
+
+
+class ContainerStatus(Record):
+    name: str
+    container_id: str | None = None
+    state: ContainerState = field(default_factory=ContainerState)
+    last_state: ContainerState = field(default_factory=ContainerState)
+    started: bool | None = None
+    ready: bool | None = None
+    restart_count: int = 0
+    resources: Requests | None = None
+
+    @property
+    def waiting_reason(self) -> str | None:
+        return getattr(self.state.waiting, "reason", None)
+
+    @property
+    def ever_ran(self) -> bool:
+        """The kubelet also calls a container terminated that it never created."""
+        return bool(self.container_id) or self.state.running is not None or any(e.container_id for e in self.endings)
+
+    @property
+    def endings(self) -> list[Terminated]:
+        return [state.terminated for state in (self.state, self.last_state) if state.terminated]
+
+
+class ClaimSource(Record):
+    claim_name: str = ""
+
+
+class CsiSource(Record):
+    driver: str = ""
+
+
+class NfsSource(Record):
+    server: str = ""
+
+
+class HostPathSource(Record):
+    path: str = ""
+
+
+class Volume(Record):
+    name: str = ""
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: Present | None = None
+    csi: CsiSource | None = None
+    host_path: HostPathSource | None = None
+    nfs: NfsSource | None = None
+
+    @property
+    def telling(self) -> bool:
+        """Storage that can hold a pod up, or a folder by which a CSI or network plugin is known."""
+        if self.host_path:
+            return "/plugins/" in self.host_path.path or "/cni/net.d" in self.host_path.path
+        return (self.persistent_volume_claim, self.ephemeral, self.csi, self.nfs) != (None,) * 4
+
+
+class ResourceClaim(Record):
+    """A device that the pod gets through dynamic resource allocation (DRA)."""
+
+    name: str = ""
+    resource_claim_name: str | None = None
+
+
+class PodSpec(Record):
+    node_name: str | None = None
+    termination_grace_period_seconds: int = 30
+    containers: list[ContainerSpec] = []
+    init_containers: list[ContainerSpec] = []
+    resources: Requests | None = None
+    volumes: list[Volume] = []
+    resource_claims: list[ResourceClaim] = []
+    overhead: dict[str, str | float] | None = None  # of its RuntimeClass
+
+    def __post_init__(self) -> None:
+        self.volumes = [volume for volume in self.volumes if volume.telling]
+
+
+class PodCondition(Record):
+    type: str = ""
+    status: str = ""
+    last_transition_time: datetime | None = None
+    reason: str | None = None
+    message: str | None = None
+
+    def __post_init__(self) -> None:
+        self.reason = _masked_message(self.reason)
+        self.message = _masked_message(self.message)
+
+
+class PodStatus(Record):
+    phase: str | None = None
+    container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
+    ephemeral_container_statuses: list[ContainerStatus] = []
+    conditions: list[PodCondition] = []
+    start_time: datetime | None = None
+    reason: str | None = None  # such as Evicted
+    resource_claim_statuses: list[ResourceClaim] = []
+    extended_resource_claim_status: ResourceClaim | None = None
+    resources: Requests | None = None
+    allocated_resources: dict[str, str | float] | None = None
+    message: str | None = None
+
+    def __post_init__(self) -> None:
+        self.reason = self.reason and mask(self.reason)
+        self.message = _masked_message(self.message)
+
+
+def bare_id(container_id: str) -> str:
+    return container_id.rpartition("//")[2]
+
+
+class Pod(Record):
+    metadata: Metadata
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
+
+    def __post_init__(self) -> None:
+        """Moves the requests in force from the status into the spec, so that no reader can take the wrong ones.
+
+        While an in-place resize is deferred or infeasible, the API's spec holds only what was asked for.
+        """
+        for status in self.statuses:
+            if status.resources is not None:
+                for container in self.spec.containers + self.spec.init_containers:
+                    if container.name == status.name:
+                        container.resources = status.resources
+                status.resources = None
+        if whole := self.spec.resources:
+            whole.requests = {name: self._in_force(name, asked) for name, asked in whole.requests.items()}
+        self.status.resources = self.status.allocated_resources = None
+
+    def _in_force(self, resource: str, asked: str | float) -> str | float:
+        """Of a request for the whole pod. The kubelet reads status.resources back from the coarse cpu.weight."""
+        allocated = parse_quantity((self.status.allocated_resources or {}).get(resource, ""))
+        if allocated is not None:
+            overhead = parse_quantity((self.spec.overhead or {}).get(resource, "")) or 0
+            return round(max(0, allocated - overhead), 3)
+        return self.status.resources.requests.get(resource, asked) if self.status.resources else asked
+
+    @property
+    def mirror(self) -> bool:
+        return _MIRROR_ANNOTATION in self.metadata.annotations
+
+    @property
+    def cgroup_uid(self) -> str:
+        """A static pod's cgroup carries its config hash, not the mirror's UID."""
+        annotations = self.metadata.annotations
+        if self.mirror:
+            return annotations.get(_HASH_ANNOTATION) or annotations[_MIRROR_ANNOTATION]
+        return self.metadata.uid
+
+    @property
+    def deadline(self) -> float | None:
+        stamp = self.metadata.deletion_timestamp
+        return stamp.timestamp() if stamp else None
+
+    @property
+    def grace_seconds(self) -> int:
+        """A force deletion sets the grace period to 0, yet the kubelet still grants the spec's."""
+        return self.metadata.deletion_grace_period_seconds or self.spec.termination_grace_period_seconds
+
+    @property
+    def statuses(self) -> list[ContainerStatus]:
+        status = self.status
+        return status.container_statuses + status.init_container_statuses + status.ephemeral_container_statuses
+
+    @property
+    def running_containers(self) -> list[ContainerStatus]:
+        return [status for status in self.statuses if status.state.running is not None]
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def finished_at(self) -> float | None:
+        """Of a finished pod, when its last container ended."""
+        times = [e.finished_at.timestamp() for status in self.statuses for e in status.endings if e.finished_at]
+        return max(times) if times and self.finished else None
+
+    @property
+    def kubelet_is_done(self) -> bool:
+        """Its last step is a delete with no grace period, after which only finalizers keep the object."""
+        return self.finished and self.metadata.deletion_grace_period_seconds == 0
+
+    @property
+    def sandbox_stopped(self) -> PodCondition | None:
+        return next((c for c in self.status.conditions if c.type == _SANDBOX_READY and c.status == "False"), None)
+
+    @property
+    def ready_condition(self) -> PodCondition | None:
+        return next((condition for condition in self.status.conditions if condition.type == _READY), None)
+
+    @property
+    def claims(self) -> list[str]:
+        """The names of its PersistentVolumeClaims."""
+        return [
+            v.persistent_volume_claim.claim_name if v.persistent_volume_claim else f"{self.metadata.name}-{v.name}"
+            for v in self.spec.volumes
+            if v.persistent_volume_claim or v.ephemeral is not None
+        ]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace or 'default'}/{self.metadata.name}"
+
+    @property
+    def container_names(self) -> dict[str, str]:
+        """Names by the runtime's ID, for present and previous instances."""
+        return {
+            bare_id(container_id): status.name
+            for status in self.statuses
+            for container_id in (status.container_id, *(ending.container_id for ending in status.endings))
+            if container_id
+        }
+
+    @property
+    def current_container_names(self) -> dict[str, str]:
+        return {bare_id(status.container_id): status.name for status in self.statuses if status.container_id}
+
+    @property
+    def oom_killed(self) -> set[str]:
+        """IDs of container instances that the runtime reports as OOM-killed."""
+        endings = [ending for status in self.statuses for ending in status.endings]
+        return {bare_id(ending.container_id or "") for ending in endings if ending.reason == "OOMKilled"}
+
+    @property
+    def long_running_containers(self) -> list[ContainerSpec]:
+        return self.spec.containers + [c for c in self.spec.init_containers if c.restart_policy == "Always"]
+
+    def request(self, resource: str) -> float | None:
+        """A request for the whole pod takes the place of its containers' sum."""
+        whole = self.spec.resources.of(resource) if self.spec.resources else None
+        return whole or sum(spec.request(resource) or 0 for spec in self.long_running_containers) or None
+
+    @property
+    def workload(self) -> str | None:
+        owner = next((owner for owner in self.metadata.owner_references if owner.controller), None)
+        if owner is None:
+            return None
+        suffix = f"-{self.metadata.labels.get(TEMPLATE_HASH_LABEL)}"
+        if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
+            return f"Deployment/{owner.name.removesuffix(suffix)}"
+        return f"{owner.kind}/{owner.name}"
+
+
+def pod_of(document: Json) -> Pod:
+    return from_json(document, Pod)
+
+
+def drop_details(pod: Pod) -> Pod:
+    """Takes out, in place, the images, ports, probes, limits and messages, and all but two conditions.
+
+    None of them bears on usage or on termination. The sidecar is spared their memory, and a recording their text.
+    """
+    for owner in pod.metadata.owner_references:
+        owner.uid = owner.api_version = None
+    containers = pod.spec.containers + pod.spec.init_containers
+    for container in containers:
+        container.image = container.ports = None
+        container.startup_probe = container.liveness_probe = container.readiness_probe = None
+    for resources in (pod.spec.resources, *(container.resources for container in containers)):
+        if resources:
+            resources.limits = None
+    for status in pod.statuses:
+        for state in (status.state, status.last_state):
+            if state.waiting:
+                state.waiting.message = None
+            if state.terminated:
+                state.terminated.signal = state.terminated.message = None
+    pod.status.message = None
+    pod.status.conditions = [c for c in pod.status.conditions if c.type in (_SANDBOX_READY, _READY)]
+    for condition in pod.status.conditions:
+        condition.reason = condition.message = None
+    return pod
+
+
+def new_pod_usage(pod: Pod) -> Json:
+    """It goes with the pod. The label is how the node's sidecar finds it."""
+    metadata, node = pod.metadata, pod.spec.node_name
+    return POD_USAGE.document(
+        {
+            "name": metadata.name,
+            "namespace": metadata.namespace,
+            "labels": {NODE_LABEL: node_label(node)} if node else {},
+            "ownerReferences": [POD.reference(metadata.name, metadata.uid)],
+        },
+        spec=UsageSpec(metadata.uid, node, pod.workload),
+    )

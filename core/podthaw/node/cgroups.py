@@ -1,0 +1,366 @@
+"""MERGED"""
+
+import re
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from podthaw.api.stuck import Freezer
+from podthaw.node import parse
+from podthaw.node.discovery import Dirs, Layout, PodCgroups
+from podthaw.node.tree import DeadlineTree, Tree
+from podthaw.usage import rates
+from podthaw.usage.figures import FIGURES
+from podthaw.usage.samples import CgroupSample, PodSample
+
+# MERGED: Adds up a cgroup's I/O. The kernel counts it on each layer of a stack such as LVM, RAID or a loop device.
+
+_BLOCK = "sys/dev/block"
+_MOST_DEVICES = 512  # beyond that the file is not the kernel's
+_MOST_REMEMBERED = 256
+_STACKING_MAJORS = ("9", "252", "253", "254")  # md, and those that device-mapper usually gets
+
+Stack = tuple[set[str], set[str]]  # devices that are connected: those on top, and those under another
+
+
+class Disks:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._stacks: dict[frozenset[str], list[Stack] | None] = {}
+
+    def total(self, transfers: parse.Transfers | None) -> tuple[int | None, int | None]:
+        """A stack counts as its top devices together, or as one lower device if that has more: it was also used directly."""
+        if transfers is None:
+            return None, None
+        used = {device: pair for device, pair in transfers.items() if any(pair)}
+        if len(used) > _MOST_DEVICES:
+            return None, None
+        if len(used) < 2:
+            return next(iter(used.values()), (0, 0))
+        stacks = self._known_stacks(frozenset(used)) or _guess_stacks(used)
+        read, written = (
+            sum(max([sum(used[d][side] for d in tops), *(used[d][side] for d in lower)]) for tops, lower in stacks)
+            for side in (0, 1)
+        )
+        return read, written
+
+    def forget(self) -> None:
+        """Device numbers are reused."""
+        self._stacks = {}
+
+    def _known_stacks(self, devices: frozenset[str]) -> list[Stack] | None:
+        if devices not in self._stacks:
+            if len(self._stacks) >= _MOST_REMEMBERED:
+                self.forget()
+            described = [device for device in devices if self._tree.read(f"{_BLOCK}/{device}/dev")]
+            self._stacks[devices] = _stacks({d: self._under(d, devices) for d in devices}) if described else None
+        return self._stacks[devices]
+
+    def _under(self, top: str, candidates: Collection[str]) -> set[str]:
+        """All devices below one. A partition stands for its disk, which is what a cgroup counts."""
+        queue = [top]
+        for device in queue:
+            found = self._behind_loop(device, candidates)
+            for name in self._tree.names(f"{_BLOCK}/{device}/slaves"):
+                found.add(parse.text(self._tree.read(f"{_BLOCK}/{device}/slaves/{name}/dev") or b"").strip())
+                found |= {disk for disk in candidates if self._tree.read(f"{_BLOCK}/{disk}/{name}/dev")}
+            queue += found - {"", *queue} if len(queue) < _MOST_DEVICES else ()
+        return set(queue[1:])
+
+    def _behind_loop(self, device: str, candidates: Collection[str]) -> set[str]:
+        if not (file := parse.text(self._tree.read(f"{_BLOCK}/{device}/loop/backing_file") or b"")):
+            return set()
+        mounts = parse.mountinfo(DeadlineTree(self._tree).read("proc/1/mountinfo", whole=True)) or []
+        holding = [mount for mount in reversed(mounts) if file.startswith(mount.path.rstrip("/") + "/")]
+        if (mount := max(holding, key=lambda mount: len(mount.path), default=None)) is None:
+            return set()
+        partition = mount.source.rpartition("/")[2]
+        return {mount.device} | {disk for disk in candidates if self._tree.read(f"{_BLOCK}/{disk}/{partition}/dev")}
+
+
+def _stacks(under: dict[str, set[str]]) -> list[Stack]:
+    groups: list[set[str]] = []
+    for device, lower in under.items():
+        group = {device} | (lower & under.keys())
+        groups = [other for other in groups if not other & group] + [group.union(*(g for g in groups if g & group))]
+    covered = {lower for devices in under.values() for lower in devices}
+    return [(group - covered, group & covered) for group in groups]
+
+
+def _guess_stacks(used: parse.Transfers) -> list[Stack]:
+    """For a recording that lacks sysfs: a device that can stack lies on those that show the very same bytes."""
+    under: dict[str, set[str]] = {device: set() for device in used}
+    tops = {pair: device for device, pair in used.items() if device.partition(":")[0] in _STACKING_MAJORS}
+    for device, pair in used.items():
+        if tops.get(pair, device) != device:
+            under[tops[pair]].add(device)
+    return _stacks(under)
+
+
+# MERGED: Reads how much more of a cgroup's memory the kernel may swap out. On a node without swap it reads no cgroup file.
+# MERGED:
+# MERGED: On v2, memory.swap.max limits swap alone. On v1, memory.memsw.limit_in_bytes limits memory and swap together.
+# MERGED: With a swappiness of 0, a cgroup at its limit is not swapped at all. See get_scan_count in the kernel's mm/vmscan.c.
+
+
+class Swap:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    @cached_property
+    def total_bytes(self) -> int:
+        return parse.meminfo_bytes(self._tree.read("proc/meminfo", whole=True), b"SwapTotal") or 0
+
+    @cached_property
+    def _nodes_swappiness(self) -> int | None:
+        return parse.number(self._tree.read("proc/sys/vm/swappiness"))
+
+    def forget(self) -> None:
+        """Swap can be turned on and off at any time."""
+        for name in ("total_bytes", "_nodes_swappiness"):
+            self.__dict__.pop(name, None)
+
+    def _allowed_on_v2(self, folder: str) -> int | None:
+        limit = self._tree.read(f"{folder}/memory.swap.max")
+        return self.total_bytes if limit == b"max\n" else parse.number(limit)
+
+    def _allowed_on_v1(self, folder: str, sample: CgroupSample, swappiness: int | None) -> int | None:
+        both = parse.number(self._tree.read(f"{folder}/memory.memsw.limit_in_bytes"))
+        if both is None and swappiness is None:
+            return None
+        # Where the kernel does not account swap, there is no such file and no limit.
+        return self.total_bytes if both is None else both - (sample.limit_bytes or 0)
+
+    def room_bytes(self, folder: str, v2: bool, sample: CgroupSample, memory_stat: bytes | None) -> int | None:
+        """See `CgroupSample.swap_room_bytes`."""
+        if v2:
+            swappiness, allowed = self._nodes_swappiness, self._allowed_on_v2(folder)
+        else:
+            swappiness = parse.number(self._tree.read(f"{folder}/memory.swappiness"))
+            allowed = self._allowed_on_v1(folder, sample, swappiness)
+        if allowed is None:
+            return None
+        room = min(allowed, self.total_bytes) - (sample.swap_bytes or 0)
+        # Locked by mlock, or on a tmpfs that is mounted with noswap, as the kubelet's are.
+        locked = parse.keyed(memory_stat, b"unevictable" if v2 else b"total_unevictable") or 0
+        if swappiness == 0 or 2 * locked > sample.swappable_bytes:
+            room = min(0, room)
+        return max(0, room) if v2 else room
+
+
+# MERGED: Reads one cgroup's counters, as the kubelet defines them.
+
+_USAGE_FIRST = re.compile(rb"usage_usec (\d{1,18})\n")  # as every kernel has it, and read of each pod each second
+_V1_IO = "blkio.throttle.io_service_bytes"
+_ADDED_UP = [figure.name for figure in FIGURES if figure.adds_up]
+# By whether the node is on v2: each figure that is one number in one file.
+_DECLARED = {
+    v2: [(figure.name, file) for figure in FIGURES if (file := figure.v2 if v2 else figure.v1)] for v2 in (False, True)
+}
+# Each file's controller. On v2 all have the same folder.
+_FILES = {
+    v2: {file.name: "cpu" if v2 else file.name.partition(".")[0] for _, file in declared}
+    for v2, declared in _DECLARED.items()
+}
+
+
+class CgroupReader:
+    def __init__(self, tree: Tree, layout: Layout) -> None:
+        self.tree, self.layout = tree, layout
+        self.disks = Disks(tree)
+        self.swap = Swap(tree)
+
+    def _file(self, dirs: Dirs, controller: str, name: str) -> bytes | None:
+        return self.tree.read(f"{dirs[controller]}/{name}") if controller in dirs else None
+
+    def cpu_file(self, dirs: Dirs) -> str | None:
+        return f"{dirs['cpuacct']}/{'cpu.stat' if self.layout.v2 else 'cpuacct.usage'}" if "cpuacct" in dirs else None
+
+    def cpu_ns_in(self, data: bytes | None) -> int | None:
+        if not self.layout.v2:
+            return parse.number(data)
+        if data and (first_line := _USAGE_FIRST.match(data)):
+            return int(first_line[1]) * 1000
+        microseconds = parse.keyed(data, b"usage_usec")
+        return None if microseconds is None else microseconds * 1000
+
+    def cpu_ns(self, dirs: Dirs) -> int | None:
+        path = self.cpu_file(dirs)
+        return self.cpu_ns_in(self.tree.read(path)) if path else None
+
+    def pod_cpu_ns(self, pod: PodCgroups) -> int | None:
+        own = None if pod.scattered else self.cpu_ns(pod.dirs)
+        return rates.total(map(self.cpu_ns, pod.containers.values())) if own is None else own
+
+    def memory_bytes(self, dirs: Dirs) -> int | None:
+        return parse.number(self._file(dirs, "memory", "memory.current" if self.layout.v2 else "memory.usage_in_bytes"))
+
+    def memory_files(self, dirs: Dirs) -> tuple[str, ...]:
+        """Of its usage, and of the highest that this has been."""
+        names = ("current", "peak") if self.layout.v2 else ("usage_in_bytes", "max_usage_in_bytes")
+        return tuple(f"{dirs['memory']}/memory.{name}" for name in names if "memory" in dirs)
+
+    def _memory_alone(self, dirs: Dirs, before: CgroupSample | None) -> CgroupSample:
+        usage, peak = [parse.number(self.tree.read(path)) for path in self.memory_files(dirs)] or (None, None)
+        if before and (usage, peak) == (before.usage_bytes, before.peak_usage_bytes):
+            return before
+        working_set = self._working_set(usage, self._file(dirs, "memory", "memory.stat"))
+        return CgroupSample(usage_bytes=usage, working_set_bytes=working_set, peak_usage_bytes=peak)
+
+    def sample_memory(
+        self, pod: PodCgroups, at: float, before: Mapping[str | None, CgroupSample] | None = None
+    ) -> PodSample:
+        """Only the working sets, which takes a fifth of the reads of `sample_pod`. `before` is by container."""
+        containers = {key: self._memory_alone(dirs, (before or {}).get(key)) for key, dirs in pod.containers.items()}
+        return PodSample(at, self._memory_alone(pod.dirs, None), containers)
+
+    def task_count(self, dirs: Dirs) -> int | None:
+        """Threads and zombies together."""
+        return parse.number(self._file(dirs, "pids", "pids.current"))
+
+    def populated(self, dirs: Dirs) -> bool | None:
+        """Whether a live task is in the cgroup or below it, by the kernel's own flag. Only v2 has one."""
+        flag = parse.keyed(self._file(dirs, "freezer" if self.layout.v2 else "unified", "cgroup.events"), b"populated")
+        return None if flag is None else bool(flag)
+
+    def threads(self, path: str) -> list[int] | None:
+        """The other list of one cgroup. Only it has a process whose last thread is exiting."""
+        unified = self.layout.v2 or path.startswith(f"{self.layout.mount_of('unified')}/")
+        return parse.pids(self.tree.read(f"{path}/{'cgroup.threads' if unified else 'tasks'}"))
+
+    def members(self, path: str) -> list[int] | None:
+        """The PIDs in one cgroup. A threaded v2 cgroup lists only its threads."""
+        listed = parse.pids(self.tree.read(f"{path}/cgroup.procs"))
+        if listed is not None:
+            return listed
+        tids = self.threads(path)
+        if tids is None:
+            return None
+        statuses = ((tid, parse.status(self.tree.read(f"proc/{tid}/status"))) for tid in tids[:1000])
+        return list(dict.fromkeys((status and status.pid) or tid for tid, status in statuses))
+
+    def freezer(self, path: str) -> tuple[Freezer | None, bool | None]:
+        """The state, and whether the cgroup was frozen itself."""
+        if self.layout.v2:
+            requested = parse.number(self.tree.read(f"{path}/cgroup.freeze"))
+            frozen = parse.keyed(self.tree.read(f"{path}/cgroup.events"), b"frozen")
+            known = None if frozen is None else Freezer.FREEZING if requested else Freezer.THAWED
+            return Freezer.FROZEN if frozen else known, None if requested is None else bool(requested)
+        state = Freezer.__members__.get(parse.text(self.tree.read(f"{path}/freezer.state") or b"").strip())
+        if state is Freezer.THAWED:
+            return state, False
+        own = parse.number(self.tree.read(f"{path}/freezer.self_freezing"))
+        if own is None and parse.number(self.tree.read(f"{path}/freezer.parent_freezing")) == 0 and state:
+            own = 1
+        return state, None if own is None else bool(own)
+
+    def _frozen(self, path: str) -> bool | None:
+        """Reads one file, where `freezer` reads up to three."""
+        if self.layout.v2:
+            frozen = parse.keyed(self.tree.read(f"{path}/cgroup.events"), b"frozen")
+            return None if frozen is None else bool(frozen)
+        state = self.tree.read(f"{path}/freezer.state")
+        return state.startswith((b"FROZEN", b"FREEZING")) if state else None
+
+    def sample(self, dirs: Dirs, with_pressure: bool = False) -> CgroupSample:
+        v2, sample = self.layout.v2, CgroupSample()
+        read = self.tree.read
+        files = {name: read(f"{dirs[owner]}/{name}") if owner in dirs else None for name, owner in _FILES[v2].items()}
+        for name, file in _DECLARED[v2]:
+            data = files[file.name]
+            sample.set(
+                name,
+                parse.keyed(data, file.key) if file.key else parse.limit(data) if file.is_limit else parse.number(data),
+            )
+        sample.working_set_bytes = self._working_set(sample.usage_bytes, files["memory.stat"])
+        if sample.cache_bytes is not None:  # the kernel counts tmpfs as cache too
+            sample.cache_bytes = max(0, sample.cache_bytes - (sample.shmem_bytes or 0))
+        if self.swap.total_bytes and "memory" in dirs:
+            sample.swap_room_bytes = self.swap.room_bytes(dirs["memory"], v2, sample, files["memory.stat"])
+        if v2:
+            sample.cpu_ns = self.cpu_ns_in(files["cpu.stat"])
+            sample.throttled_ns = rates.scaled(parse.keyed(files["cpu.stat"], b"throttled_usec"), 1000)
+            sample.kernel_bytes = parse.kernel_bytes(files["memory.stat"])
+            self._add_v2_formats(sample, dirs, with_pressure)
+        else:
+            sample.cpu_ns = self.cpu_ns(dirs)
+            sample.throttled_ns = parse.keyed(files["cpu.stat"], b"throttled_time")
+            self._add_v1_formats(sample, dirs)
+        return sample
+
+    def _add_v2_formats(self, sample: CgroupSample, dirs: Dirs, with_pressure: bool) -> None:
+        quota, _, period = (self._file(dirs, "cpu", "cpu.max") or b"").partition(b" ")
+        sample.limit_millicores = parse.quota_millicores(quota, period)
+        sample.read_bytes, sample.write_bytes = self._io_bytes(dirs)
+        if with_pressure:
+            cpu = self._file(dirs, "cpu", "cpu.pressure")
+            sample.cpu_stall_us, sample.cpu_full_stall_us = parse.stall_us(cpu), parse.full_stall_us(cpu)
+            sample.memory_stall_us = parse.stall_us(self._file(dirs, "cpu", "memory.pressure"))
+            sample.io_stall_us = parse.stall_us(self._file(dirs, "cpu", "io.pressure"))
+
+    def _add_v1_formats(self, sample: CgroupSample, dirs: Dirs) -> None:
+        quota_us = self._file(dirs, "cpu", "cpu.cfs_quota_us")
+        if parse.number(quota_us):
+            sample.limit_millicores = parse.quota_millicores(quota_us, self._file(dirs, "cpu", "cpu.cfs_period_us"))
+        sample.read_bytes, sample.write_bytes = self._io_bytes(dirs)
+
+    def _io_bytes(self, dirs: Dirs) -> tuple[int | None, int | None]:
+        if self.layout.v2:
+            return self.disks.total(parse.io_by_device(self._file(dirs, "blkio", "io.stat")))
+        transferred = self._file(dirs, "blkio", f"{_V1_IO}_recursive") or self._file(dirs, "blkio", _V1_IO)
+        total = self.disks.total(parse.blkio_by_device(transferred))
+        return (None, None) if total == (0, 0) and self._v1_leaves_io_uncounted else total
+
+    @cached_property
+    def _v1_leaves_io_uncounted(self) -> bool:
+        """Some kernels count only where an I/O limit is set. Then even the root, which booted the node, shows none."""
+        return parse.keyed(self.tree.read(f"{self.layout.mount_of('blkio')}/{_V1_IO}"), b"Total") == 0
+
+    def totals(self, dirs: Dirs) -> CgroupSample:
+        """Only CPU time, the working set and disk I/O, which takes a third of the reads of `sample`."""
+        sample = CgroupSample(self.cpu_ns(dirs))
+        stat = self._file(dirs, "memory", "memory.stat")
+        sample.working_set_bytes = self._working_set(self.memory_bytes(dirs), stat)
+        sample.read_bytes, sample.write_bytes = self._io_bytes(dirs)
+        return sample
+
+    def _working_set(self, usage: int | None, memory_stat: bytes | None) -> int | None:
+        inactive_file = parse.keyed(memory_stat, b"inactive_file" if self.layout.v2 else b"total_inactive_file")
+        return None if usage is None or inactive_file is None else max(0, usage - inactive_file)
+
+    def _unchanged(self, dirs: Dirs, before: CgroupSample | None) -> CgroupSample | None:
+        if before is None or None in (before.cpu_ns, before.usage_bytes):
+            return None
+        return before if self.cpu_ns(dirs) == before.cpu_ns and self.memory_bytes(dirs) == before.usage_bytes else None
+
+    def sample_pod(
+        self, pod: PodCgroups, at: float, before: PodSample | None = None, sandboxes: Collection[str | None] = ()
+    ) -> PodSample:
+        """If nothing in the pod's own cgroup differs from `before`, its containers are not read again.
+
+        Nor is a sandbox that has not run, and holds as much memory as it did.
+        """
+        own, is_scattered = self.sample(pod.dirs, with_pressure=True), pod.scattered
+        if (
+            before
+            and not is_scattered
+            and not self.swap.total_bytes  # a container's swap limit can change with no sign in the pod's cgroup
+            and None not in (own.cpu_ns, own.usage_bytes)
+            and own == replace(before.pod, frozen=None)
+            and before.containers.keys() == pod.containers.keys()
+        ):
+            containers = before.containers
+        else:
+            resting = {key: before.containers.get(key) for key in sandboxes if key} if before else {}
+            containers = {
+                key: self._unchanged(dirs, resting.get(key)) or self.sample(dirs)
+                for key, dirs in pod.containers.items()
+            }
+        for name in _ADDED_UP:
+            if is_scattered or own.get(name) is None:
+                own.set(name, rates.total(container.get(name) for container in containers.values()))
+        freezer = self.layout.mount_of("freezer")
+        states = {self._frozen(member.path) for member in pod.members if member.mount == freezer} - {None}
+        own.frozen = any(states) if states else None
+        return PodSample(at, own, containers)

@@ -1,0 +1,47 @@
+"""What a mount's path and source say about it."""
+
+import re
+
+from podthaw.api.stuck import MountEvidence
+
+NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")  # where the node's own disks are mounted
+FUSE_CONNECTIONS = "sys/fs/fuse/connections"
+_REMOTE = ("nfs", "cifs", "smb3", "ceph", "lustre", "fuse.glusterfs", "fuse.sshfs")
+_CSI_VOLUME = re.compile(r"/kubernetes\.io~csi/([^/]+)|/kubernetes\.io/csi/volumeDevices/(?:publish/)?([^/]+)")
+_LOOPBACK = re.compile(r"127\.[\d.]+|localhost|\[::1\]")
+
+
+def server_of(mount: MountEvidence) -> str | None:
+    """From host:/export, //host/share or Lustre's host@net:/name. None for a local filesystem."""
+    if not mount.type.startswith(_REMOTE):
+        return None
+    return mount.source.lstrip("/").partition("/")[0].rstrip(":") or None
+
+
+def fuse_connection(mount: MountEvidence) -> str:
+    """Its name in fusectl, which is the kernel's own form of the device number. Only fuseblk has a major."""
+    major, _, minor = mount.device.partition(":")
+    return str(int(major) << 20 | int(minor)) if major.isdecimal() and minor.isdecimal() else ""
+
+
+def csi_volume(path: str) -> str | None:
+    """The PersistentVolume's name, or an inline volume's."""
+    match = _CSI_VOLUME.search(path)
+    return match and (match[1] or match[2])
+
+
+def is_tunnel(mount: MountEvidence) -> bool:
+    """Drivers such as EFS's mount a proxy of their own, which encrypts the traffic."""
+    return csi_volume(mount.path) is not None and _LOOPBACK.fullmatch(server_of(mount) or "") is not None
+
+
+def is_rootfs(path: str) -> bool:
+    return path.endswith(("/rootfs", "/merged"))
+
+
+def is_raw_block(path: str) -> bool:
+    return "/volumeDevices/" in path
+
+
+def is_sub_path(path: str) -> bool:
+    return "/volume-subpaths/" in path

@@ -1,0 +1,187 @@
+"""MERGED"""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from podthaw.api.evidence import Holder
+from podthaw.api.stuck import MountEvidence
+from podthaw.node import parse
+from podthaw.node.cgroups import CgroupReader
+from podthaw.node.discovery import Layout, Root, detect_layout, find_pods, list_pod
+from podthaw.node.pool import DeadlinePool
+from podthaw.node.threads import home_of_process, read_status
+from podthaw.node.tree import LiveTree, Tree
+from podthaw.text import clip
+from podthaw.usage.samples import Mount
+
+# MERGED: Reads the mount table of any process. In a user namespace, a pod with no privileges can make it as long as it likes.
+
+_MAX_MOUNTS, _MAX_BYTES = 10_000, 4 << 20
+_WIDEST_TEXT = 16  # a stray byte becomes four characters, of up to four bytes each
+# 36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
+_DEVICE = re.compile(rb"\d+ \d+ (\d+:\d+) ")
+
+
+def devices_seen_by(tree: Tree, pid: int) -> set[str]:
+    """Empty if the table cannot be read."""
+    matches = map(_DEVICE.match, tree.lines(f"proc/{pid}/mountinfo"))
+    return {match[1].decode() for match in matches if match}
+
+
+def pod_mounts(tree: Tree, path: str) -> list[Mount] | None:
+    """None if the table cannot be read, or is too long."""
+    lines, size = [], 0
+    for line in tree.lines(path):
+        lines.append(line)
+        size += len(line) if line.isascii() else _WIDEST_TEXT * len(line)
+        if size > _MAX_BYTES or len(lines) > _MAX_MOUNTS:
+            return None
+    return parse.mountinfo(b"".join(lines))
+
+
+# MERGED: Finds the processes that keep a mount busy. Links are read and never followed: a stat hangs on a dead mount.
+
+_HOLDERS_SECONDS = 4
+_MOST_FILES = 20_000  # of one process
+_OWN_PART = re.compile(r"[0-9a-f]{64}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+# Separate pools, so that one search whose reads all hang cannot starve the other.
+_holder_pool = DeadlinePool(8)
+_sharing_pool = DeadlinePool(8)
+
+
+class Search(NamedTuple):
+    holders: list[Holder]
+    finished: bool
+
+
+def _tail(path: str) -> str:
+    """From the pod's UID or the container's ID on. A container can see the kubelet's folder under any other path."""
+    own = _OWN_PART.search(path)
+    return path[own.start() :] if own else path
+
+
+def _paths(tree: LiveTree, pid: int) -> Iterator[tuple[str, str]]:
+    folder = f"{tree.prefix}proc/{pid}"
+    links = [("WorkingDirectory", "cwd"), ("Root", "root"), ("Program", "exe")]
+    links += [("OpenFile", f"fd/{number}") for number in tree.first_names(f"proc/{pid}/fd", _MOST_FILES)]
+    for through, link in links:
+        try:
+            yield through, parse.path_text(os.readlink(f"{folder}/{link}"))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    previous = b""
+    for line in tree.lines(f"proc/{pid}/maps"):
+        _, slash, path = line.removesuffix(b"\n").partition(b" /")
+        if slash and path != previous:  # a file has several mappings in a row
+            yield "Mapping", parse.text(b"/" + path)
+        previous = path
+
+
+def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> list[Holder] | None:
+    """None where the process may not be looked at."""
+    found: dict[str, str] = {}
+    try:
+        for through, path in _paths(tree, pid):
+            if _OWN_PART.search(path):
+                found |= {tail: through for tail in mounts if tail not in found and f"{tail}/" in f"{path}/"}
+    except PermissionError:
+        return None
+    if not found or (status := read_status(tree, pid, pid)) is None:
+        return []
+    # Anyone can make a folder of the same name, but not on the same device.
+    devices = devices_seen_by(tree, pid)
+    unit, uid = home_of_process(tree, pid)
+    return [
+        Holder(pid, clip(status.command, 64), mounts[tail].path, through, unit, uid)
+        for tail, through in found.items()
+        if mounts[tail].device in devices
+    ]
+
+
+class _Turns:
+    """A starved node ends a search early. So the next starts with the known holders, and then with those it missed."""
+
+    def __init__(self) -> None:
+        self._holders: frozenset[int] = frozenset()
+        self._places: dict[int, int] = {}  # of the missed, in their order
+
+    def in_order(self, pids: Iterable[int]) -> list[int]:
+        return sorted(pids, key=lambda pid: (pid not in self._holders, self._places.get(pid, math.inf), -pid))
+
+    def note(self, holders: Iterable[int], missed: Iterable[int]) -> None:
+        self._holders, self._places = frozenset(holders), {pid: place for place, pid in enumerate(missed)}
+
+
+_turns = _Turns()
+
+
+def find_holders(tree: LiveTree, mounts: list[MountEvidence], among: list[int] | None = None) -> Search:
+    by_tail = {_tail(mount.path): mount for mount in mounts}
+    pids = among or _turns.in_order(int(name) for name in tree.names("proc") if name.isascii() and name.isdigit())
+    jobs = {(tree.prefix, pid): partial(_holds, tree, pid, by_tail) for pid in pids}
+    results = _holder_pool.run(jobs, _HOLDERS_SECONDS)
+    holders = [holder for key in sorted(results) for holder in results[key] or ()]
+    if not among:
+        _turns.note((holder.pid for holder in holders), (key[1] for key in jobs if key not in results))
+    return Search(holders, len(results) == len(jobs) and None not in results.values())
+
+
+# MERGED: Finds the pods that have a filesystem mounted. Only mount tables are read, so a dead mount holds nothing up.
+
+_SHARING_SECONDS = 4
+_TRIED_THREADS = 8  # of a cgroup, since one that is exiting has no mount table
+_VOLUME = re.compile(r"/pods/([0-9a-f-]{32,36})/volume")
+_BLOCK = "sys/devices/virtual/block"
+
+
+def _devices_of(tree: Tree, layout: Layout, uid: str, roots: list[Root]) -> set[str] | None:
+    pod, reader, devices = list_pod(tree, layout, uid, roots), CgroupReader(tree, layout), set[str]()
+    for member in (member for member in pod.members if member.mount == roots[0].mount):
+        tids = reader.threads(member.path) or reader.members(member.path)
+        if tids is None and tree.is_dir(member.path):
+            return None
+        seen = (devices_seen_by(tree, tid) for tid in (tids or [])[:_TRIED_THREADS])
+        devices |= next(filter(None, seen), set())
+    return devices if pod.whole else None
+
+
+def mounted_devices(tree: Tree, daemon_pids: Iterable[int] = ()) -> dict[str, set[str]] | None:
+    """By pod UID: what its containers see, and its volumes, which count before it runs. None unless all were read.
+
+    A device number stands for a superblock, whatever the path, source or subfolder of each mount. The kubelet can
+    have a mount namespace of its own, so volumes are also looked for in the daemons' tables.
+    """
+    layout = detect_layout(tree)
+    pods = find_pods(tree, layout)
+    jobs = {(tree.prefix, uid): partial(_devices_of, tree, layout, uid, roots) for uid, roots in pods.roots.items()}
+    found = {
+        uid: devices for (_, uid), devices in _sharing_pool.run(jobs, _SHARING_SECONDS).items() if devices is not None
+    }
+    if pods.unreadable or len(found) < len(jobs):
+        return None
+    for pid in (1, *daemon_pids):
+        table = parse.mountinfo(tree.read(f"proc/{pid}/mountinfo", whole=True))
+        if table is None and pid == 1:
+            return None
+        for mount in table or ():
+            if volume := _VOLUME.search(mount.path):
+                found.setdefault(volume[1], set()).add(mount.device)
+    return found
+
+
+def mapped_device(tree: Tree, name: str) -> str | None:
+    """The folder of the device-mapper device with that name."""
+    folders = (f"{_BLOCK}/{entry}" for entry in tree.names(_BLOCK) if entry.startswith("dm-"))
+    return next((f for f in folders if parse.text(tree.read(f"{f}/dm/name") or b"").strip() == name), None)
+
+
+def devices_on(tree: Tree, name: str) -> set[str]:
+    """The major:minor of a device-mapper device, and of all that are stacked on it."""
+    folders = list(filter(None, [mapped_device(tree, name)]))
+    for folder in folders:
+        folders += [above for entry in tree.names(f"{folder}/holders") if (above := f"{_BLOCK}/{entry}") not in folders]
+    return {parse.text(number).strip() for folder in folders if (number := tree.read(f"{folder}/dev"))}

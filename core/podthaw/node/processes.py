@@ -1,0 +1,364 @@
+"""MERGED"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from msgspec.structs import replace
+
+from podthaw.node import parse
+from podthaw.node.cgroups import CgroupReader
+from podthaw.node.discovery import PodCgroups
+from podthaw.node.members import is_infra, is_sandbox_runtime, may_be_first
+from podthaw.node.pod_extras import ExtrasReader, Wanted
+from podthaw.node.threads import EXPLAINED, ThreadWatch, is_gone, list_threads, read_threads
+from podthaw.node.tree import Tree
+from podthaw.usage.samples import NS_PER_TICK, ProcessSample, ProcessTable, Stat
+
+# MERGED: Counts a process's file descriptors.
+
+_MOST_LISTED = 70_000  # a tenth of a second, and enough for the common limit of 65,536
+
+
+def _count(folder: str) -> bytes | None:
+    """From Linux 6.2 the folder's size is the count. A plain folder's size means something else."""
+    info = os.stat(folder)
+    if info.st_size and info.st_blksize == 1024 and not info.st_blocks:
+        return b"%d\n" % info.st_size
+    with os.scandir(folder) as entries:
+        listed = sum(1 for _ in islice(entries, _MOST_LISTED + 1))
+    return b"%d\n" % listed if listed <= _MOST_LISTED else None
+
+
+def add_open_files(tree: Tree, sample: ProcessSample, before: ProcessSample | None) -> None:
+    """The limit seldom changes, so it is read again only when the count has."""
+    folder = f"proc/{sample.stat.pid}"
+    sample.open_files = parse.number(tree.measure(f"{folder}/fd-count", lambda: _count(f"{tree.prefix}{folder}/fd")))
+    if before and before.open_files == sample.open_files and before.stat.command == sample.stat.command:
+        sample.open_files_limit = before.open_files_limit
+    elif sample.open_files is not None:
+        sample.open_files_limit = parse.open_files_limit(tree.read(f"{folder}/limits"))
+
+
+# MERGED: Decides when a pod with more processes than one read covers is worth reading each second.
+
+_SMALLEST_RISE = 0.015  # cores; less than this is lost in the clock ticks that processes are charged in
+_MEMORY = 0.8  # the weight of earlier reads in what is usual
+
+
+class ProcessSearch:
+    """A search begins when the CPU time that no known process explains has doubled, and lasts one pass at most.
+
+    Load that is spread over all processes is never explained, and would otherwise be searched for without end.
+    """
+
+    def __init__(self) -> None:
+        self._usual = 0.0  # unexplained cores
+        self._reads_left = 0
+
+    def goes_on(self, pod_cores: float, explained_cores: float, reads_in_a_pass: int) -> bool:
+        unexplained = max(0.0, pod_cores - explained_cores)
+        if explained_cores >= EXPLAINED * pod_cores:
+            if self._reads_left:
+                self._usual = unexplained
+            self._reads_left = 0
+        elif self._reads_left:
+            self._reads_left -= 1
+        elif unexplained > 2 * self._usual + _SMALLEST_RISE:
+            self._usual, self._reads_left = unexplained, reads_in_a_pass
+        self._usual = _MEMORY * self._usual + (1 - _MEMORY) * unexplained
+        return self._reads_left > 0
+
+
+# MERGED: Reads the process table of one pod. Call it through a DeadlinePool, with the reader as the job's key.
+
+_HOT_TICKS_PER_SECOND = 1.5
+_MOST_HUNG = 2  # each hung read costs a worker, and one pod must not take them all
+_ZOMBIE_SEARCH_READS = 128
+
+IoBytes = tuple[int, int] | None
+
+
+def _still_holds(seen: ProcessSample, owners: dict[int, str | None], listed_before: Container[int]) -> bool:
+    """Of a process that has not run. It can still have been moved, reaped, or have lost its parent."""
+    stat = seen.stat
+    is_orphan = stat.ppid in listed_before and stat.ppid not in owners
+    return not (seen.threads or is_orphan or stat.state == "Z") and seen.container_id == owners[stat.pid]
+
+
+class ProcessReader:
+    """Reads at most `budget` processes and as many threads per call, the busy ones always."""
+
+    def __init__(self, cgroups: CgroupReader, clock: Callable[[], float], budget: int, every_thread: bool) -> None:
+        self._cgroups, self._tree, self._clock = cgroups, cgroups.tree, clock
+        self._budget, self._every_thread = budget, every_thread
+        self._last: dict[int, tuple[bytes, ProcessSample]] = {}
+        self._cpu_ns: dict[int, int | None] = {}  # of each process, just before it was last read
+        self._io: dict[int, tuple[int | None, IoBytes]] = {}  # the same at its last thorough read, and what that found
+        self._last_at = 0.0
+        self._last_counters: dict[str | None, int] = {}  # of a table that was complete
+        self._busy: list[int] = []
+        self._cursor = 0
+        self._pod_ns: int | None = None
+        self._search = ProcessSearch()
+        self.is_searching = False  # for what uses the CPU, among more processes or threads than one call reads
+        self._unread_zombies: dict[str | None, int] | None = None  # as of the last thorough read
+        self._watches: dict[int, ThreadWatch] = {}
+        self.reading: set[int] = set()  # what stays in here between calls has hung
+        self._pid_in_hand: int | None = None
+        self._overdue_pid: int | None = None
+        self._replaced = False
+        self._extras = ExtrasReader(self._tree, budget)
+
+    def for_next_read(self) -> "ProcessReader":
+        """Itself, or once a read has hung, a successor that passes over that process. So no two reads share a reader."""
+        pid = self._pid_in_hand
+        if pid is None or pid != self._overdue_pid:
+            self._overdue_pid = pid
+            return self
+        self._replaced = True
+        successor = ProcessReader(self._cgroups, self._clock, self._budget, self._every_thread)
+        successor.reading, successor._unread_zombies = self.reading, self._unread_zombies
+        return successor
+
+    def read(self, pod: PodCgroups, thorough: bool = True, wanted: Wanted | None = None) -> ProcessTable | None:
+        """A thorough read adds I/O counters, open files and the extras, and looks for zombies."""
+        if len(self.reading) >= _MOST_HUNG:
+            return None
+        at = self._clock()
+        counters = {None: self._cgroups.pod_cpu_ns(pod)} | {
+            key: self._cgroups.cpu_ns(dirs) for key, dirs in pod.containers.items()
+        }
+        charged = self._cgroups.task_count(pod.dirs) if thorough else None
+        resting = set() if thorough else self._resting(counters)
+        owners, complete = self._list(pod, resting)
+        listed: dict[str | None, int] = dict.fromkeys([None, *pod.containers], 0) if complete or owners else {}
+        table = ProcessTable(at, {}, listed, complete, {key: ns for key, ns in counters.items() if ns is not None})
+        owners |= {pid: seen.container_id for pid, (_, seen) in self._last.items() if seen.stat.state == "Z"}
+        previous, self._last = self._last, {}
+        for pid, (data, seen) in previous.items() if resting else ():
+            if seen.container_id in resting:
+                owners[pid], table.processes[pid], self._last[pid] = seen.container_id, seen, (data, seen)
+        chosen = [pid for pid in self._choose(owners) if pid not in table.processes]
+        self.is_searching = False
+        used = self._read_all(chosen, owners, previous, table, thorough)
+        if len(owners) > self._budget:
+            self._busy = sorted(filter(used.get, used), key=lambda pid: -used[pid])
+            self.is_searching |= self._search_goes_on(counters[None], sum(used.values()), at, len(owners))
+        self._pod_ns = counters[None]
+        if thorough:
+            hidden, self._unread_zombies = self._find_zombies(pod, table, owners, charged)
+            owners |= hidden
+            self._read_all(list(hidden), owners, previous, table, thorough)
+        table.unread_zombies = self._unread_zombies
+        for container_id in owners.values():
+            listed[container_id] = listed.get(container_id, 0) + 1
+        table.complete &= len(table.processes) == len(owners)
+        if thorough and not self._replaced:
+            table.extras = self._extras.read(table, wanted or Wanted(), self._in_hand)
+        self._watches = {pid: watch for pid, watch in self._watches.items() if pid in table.processes}
+        if len(self._cpu_ns) > len(table.processes):
+            self._cpu_ns = {pid: ns for pid, ns in self._cpu_ns.items() if pid in table.processes}
+            self._io = {pid: io for pid, io in self._io.items() if pid in table.processes}
+        self._last_at, self._last_counters = at, table.cpu_ns if table.complete else {}
+        return table
+
+    @contextmanager
+    def _in_hand(self, pid: int) -> Iterator[None]:
+        self.reading.add(pid)
+        self._pid_in_hand = pid
+        try:
+            yield
+        finally:
+            self._pid_in_hand = None
+            self.reading.discard(pid)
+
+    def _search_goes_on(self, pod_ns: int | None, explained_ticks: int, at: float, processes: int) -> bool:
+        if pod_ns is None or self._pod_ns is None or at <= self._last_at:
+            return False
+        elapsed_ns = (at - self._last_at) * 1e9
+        reads_in_a_pass = processes // max(1, self._budget // 4) + 2
+        return self._search.goes_on(
+            (pod_ns - self._pod_ns) / elapsed_ns, explained_ticks * NS_PER_TICK / elapsed_ns, reads_in_a_pass
+        )
+
+    def _resting(self, counters: dict[str | None, int | None]) -> set[str]:
+        """The containers, such as the sandbox, that have not run while another has. Nothing in them has changed."""
+        same = {key for key, ns in counters.items() if key and ns is not None and ns == self._last_counters.get(key)}
+        return same if len(same) < len(counters) - 1 else set()
+
+    def _list(self, pod: PodCgroups, resting: set[str]) -> tuple[dict[int, str | None], bool]:
+        """Each PID's container, from the first hierarchy that lists any."""
+        complete = False
+        for mount in self._cgroups.layout.hierarchies:
+            members = [m for m in pod.members if m.mount == mount and m.container_id not in resting]
+            lists = [(m.container_id, self._cgroups.members(m.path)) for m in members]
+            owners = {pid: container_id for container_id, pids in lists for pid in pids or ()}
+            # A PID outside our namespace is listed as 0.
+            whole = bool(lists) and pod.whole and 0 not in owners and all(pids is not None for _, pids in lists)
+            if owners:
+                return owners, whole
+            complete |= whole
+        return {}, complete
+
+    def _choose(self, owners: dict[int, str | None]) -> list[int]:
+        if len(owners) <= self._budget:
+            return list(owners)
+        # The window moves by half its width, so that each process is seen twice in a row and gets a rate.
+        pids = sorted(owners)
+        self._cursor = (self._cursor + self._budget // 4) % len(pids)
+        window = (pids + pids[: self._budget])[self._cursor : self._cursor + self._budget // 2]
+        return list(dict.fromkeys([*(pid for pid in self._busy[: self._budget // 2] if pid in owners), *window]))
+
+    def _read_all(
+        self,
+        pids: list[int],
+        owners: dict[int, str | None],
+        previous: dict[int, tuple[bytes, ProcessSample]],
+        table: ProcessTable,
+        thorough: bool,
+    ) -> dict[int, int]:
+        """Returns the clock ticks that each process has used since its last read."""
+        tree, thread_budget, used = self._tree, self._budget, {}
+        for pid in pids:
+            if pid in self.reading or not pid or self._replaced:
+                continue
+            raw, before = previous.get(pid, (b"", None))
+            was_ns, cpu_ns = self._cpu_ns.get(pid), tree.process_cpu_ns(pid)  # a fifth of the cost of its stat
+            if before and not thorough and was_ns == cpu_ns is not None and _still_holds(before, owners, previous):
+                table.processes[pid], self._last[pid] = before, (raw, before)
+                continue
+            self._cpu_ns[pid] = cpu_ns
+            self.reading.add(pid)  # as `_in_hand`, which would double the cost of this loop
+            self._pid_in_hand = pid
+            try:
+                data = tree.read(f"proc/{pid}/stat")
+                if data and before and data == raw and not (thorough or before.threads):
+                    sample = before
+                elif data and (stat := before.stat if before and data == raw else parse.stat(data, tree.page_size)):
+                    if stat.pid != pid:  # in a recording that was put together by hand
+                        continue
+                    if before and before.stat.start_ticks != stat.start_ticks:
+                        before = None
+                        self._watches.pop(pid, None)
+                    if stat.state != "Z":
+                        stat = self._with_exact_rss(stat, before, thorough)
+                    sample = self._describe(pid, stat, owners[pid], before, thorough)
+                    used[pid] = stat.ticks - before.stat.ticks if before else 0
+                    thread_budget -= self._add_threads(sample, used[pid], table.at, thread_budget)
+                else:
+                    if data is None and is_gone(tree, pid):
+                        del owners[pid]  # it exited since it was listed
+                    continue
+                table.processes[pid], self._last[pid] = sample, (data, sample)
+            finally:
+                self._pid_in_hand = None
+                self.reading.discard(pid)
+        return used
+
+    def _has_run_since_thorough_read(self, pid: int) -> bool:
+        cpu_ns = self._cpu_ns.get(pid)
+        return cpu_ns is None or cpu_ns != self._io.get(pid, (None, None))[0]
+
+    def _with_exact_rss(self, stat: Stat, before: ProcessSample | None, thorough: bool) -> Stat:
+        """From Linux 6.2 the size in stat lacks what each CPU has not yet passed on. Newer kernels add that in statm.
+
+        Growth takes a page fault, which stat counts. A few pages can be given back unseen, which a thorough read finds.
+        """
+        is_unchanged = before is not None and (before.stat.paging, before.stat.vms_bytes) == (
+            stat.paging,
+            stat.vms_bytes,
+        )
+        if before and is_unchanged and not (thorough and self._has_run_since_thorough_read(stat.pid)):
+            rss_bytes = before.stat.rss_bytes
+        else:
+            pages = parse.resident_pages(self._tree.read(f"proc/{stat.pid}/statm"))
+            rss_bytes = stat.rss_bytes if pages is None else pages * self._tree.page_size
+        return stat if rss_bytes == stat.rss_bytes else replace(stat, rss_bytes=rss_bytes)
+
+    def _describe(
+        self, pid: int, stat: Stat, container_id: str | None, before: ProcessSample | None, thorough: bool
+    ) -> ProcessSample:
+        if before:
+            container_pid = before.container_pid
+        else:
+            status = parse.status(self._tree.read(f"proc/{pid}/status"))
+            container_pid = status.container_pid if status else None
+        cpu_ns, (was_ns, io_bytes) = self._cpu_ns.get(pid), self._io.get(pid, (None, None))
+        # Without running, a process can neither do I/O nor open a file.
+        reads_more = thorough and not (before and io_bytes and was_ns == cpu_ns is not None)
+        if reads_more and not (stat.state == "Z" and stat.threads <= 1):
+            self._io[pid] = cpu_ns, (io_bytes := parse.process_io(self._tree.read(f"proc/{pid}/io")))
+        same_program = before is not None and before.stat.command == stat.command and not thorough
+        runtime = (
+            before.sandbox_runtime if before and same_program else is_sandbox_runtime(self._tree, pid, stat.command)
+        )
+        sample = ProcessSample(
+            stat, container_id, container_pid, io_bytes if thorough else None, sandbox_runtime=runtime
+        )
+        if before and before.stat.command == stat.command:
+            sample.is_infra = before.is_infra
+        elif container_id and stat.state != "Z" and may_be_first(pid, container_pid):
+            sample.is_infra = is_infra(self._tree, pid, stat.command)
+        if reads_more and stat.state != "Z":
+            add_open_files(self._tree, sample, before)
+        elif before and stat.state != "Z":
+            sample.open_files, sample.open_files_limit = before.open_files, before.open_files_limit
+        return sample
+
+    def _add_threads(self, sample: ProcessSample, used_ticks: int, at: float, budget: int) -> int:
+        """Returns the reads spent."""
+        pid = sample.stat.pid
+        if self._every_thread:
+            tids = list_threads(self._tree, pid)[: max(0, budget)]
+            sample.threads = read_threads(self._tree, pid, tids) or None
+            return len(tids)
+        if sample.stat.threads == 1 or budget <= 0 or used_ticks < max(1, _HOT_TICKS_PER_SECOND * (at - self._last_at)):
+            return 0
+        if pid not in self._watches:
+            self._watches[pid] = ThreadWatch(self._tree, pid)
+        sample.threads, spent = self._watches[pid].read(used_ticks, budget)
+        self.is_searching |= self._watches[pid].is_sweeping
+        return spent
+
+    def _find_zombies(
+        self, pod: PodCgroups, table: ProcessTable, owners: dict[int, str | None], charged_before: int | None
+    ) -> tuple[dict[int, str | None], dict[str | None, int] | None]:
+        """Zombies to read, and how many more each container has, unless that cannot be told.
+
+        No cgroup lists a zombie, but its parent does, and pids.current tells how many there are to look for.
+        """
+        if len(owners) > self._budget:
+            return {}, None
+        counts = [count for count in (charged_before, self._cgroups.task_count(pod.dirs)) if count is not None]
+        expected = min(counts) - sum(p.stat.threads for p in table.processes.values()) if counts else None
+        if expected is not None and expected <= 0:
+            return {}, {}
+        children, searched_all = self._unlisted_children(table, owners, every_thread=expected is not None)
+        room = max(0, self._budget // 4 - sum(p.stat.state == "Z" for p in table.processes.values()))
+        statuses = {pid: parse.status(self._tree.read(f"proc/{pid}/status")) for pid in list(children)[:room]}
+        found = {pid: children[pid] for pid, status in statuses.items() if status and status.state == "Z"}
+        rest = list(children.values())[room:]
+        if expected is None:
+            return found, dict(Counter(rest)) if searched_all and (not rest or len(found) == room) else None
+        enough = len(found) + len(rest) >= expected
+        return found, dict(Counter(rest[: max(0, expected - len(found))])) if enough else None
+
+    def _unlisted_children(
+        self, table: ProcessTable, owners: dict[int, str | None], every_thread: bool
+    ) -> tuple[dict[int, str | None], bool]:
+        """Each with its parent's container; and whether every parent was asked."""
+        children: dict[int, str | None] = {}
+        reads = max(_ZOMBIE_SEARCH_READS, self._budget // 2)
+        for pid, parent in table.processes.items():
+            many = every_thread and 1 < parent.stat.threads <= reads
+            if parent.stat.state == "Z" and not many:
+                continue
+            for tid in list_threads(self._tree, pid) if many else [pid]:
+                if (reads := reads - 1) < 0:
+                    return children, False
+                listed = parse.pids(self._tree.read(f"proc/{pid}/task/{tid}/children")) or []
+                children |= {child: parent.container_id for child in listed if child not in owners}
+        return children, True

@@ -1,0 +1,104 @@
+"""Which service runs the kubelet and the runtime, and which of them podthaw may restart."""
+
+import re
+from enum import StrEnum
+
+from podthaw.api.stuck import NodeServices
+from podthaw.kube.objects import Node, NodeInfo, NodeLabels
+from podthaw.node.waits import KUBELETS
+
+
+class Manager(StrEnum):
+    SYSTEMD = "Systemd"
+    BOTTLEROCKET = "Bottlerocket"  # its SELinux policy lets no ordinary privileged pod call systemd
+    TALOS = "Talos"
+    OTHER = "Other"
+
+
+KUBELET_UNIT = "kubelet.service"
+BOTTLEROCKET_UNIT = "host-containerd.service"  # a second containerd, for the admin and control containers
+# Each holds the kubelet, and all but MicroK8s's also start containerd.
+DISTRIBUTION_UNIT = re.compile(
+    r"(?:k3s(?:-[\w.-]+)?|rke2-(?:server|agent)|k0s(?:worker|controller)|snap\.microk8s\.daemon-kubelite)\.service"
+)
+# The other units of these distributions can hold the API server and its store too.
+AGENT_UNITS = ("k3s-agent.service", "rke2-agent.service", "k0sworker.service")
+# kubelet.service, snap.kubelet.daemon.service, snap.microk8s.daemon-containerd.service
+_DEDICATED_UNIT = re.compile(r"(?:[\w.-]*[.-])?(kubelet|containerd|crio)(?:[.-][\w.-]*)?\.service")
+_MICROK8S_SOCKET = "/var/snap/microk8s/"
+_EMBEDDED_SOCKETS = ("/run/k3s/", "/run/k0s/")  # RKE2 uses k3s's
+# By the mark in the kubelet's version, as in v1.33.1+k3s1: the usual units of a server and of an agent.
+_UNITS_BY_VERSION = {
+    "+k3s": ("k3s.service", "k3s-agent.service"),
+    "+rke2": ("rke2-server.service", "rke2-agent.service"),
+    "+k0s": ("k0scontroller.service", "k0sworker.service"),
+}
+
+
+def services_by_node_object(node: Node) -> NodeServices | None:
+    """None for an ordinary node."""
+    info, labels = node.status.node_info or NodeInfo(), node.metadata.labels or NodeLabels()
+    for manager in (Manager.TALOS, Manager.BOTTLEROCKET):
+        if info.os_image.startswith(manager):
+            return NodeServices(manager)
+    if labels.microk8s is not None:
+        return NodeServices(Manager.SYSTEMD, distribution_unit="snap.microk8s.daemon-kubelite.service")
+    is_server = labels.control_plane is not None or labels.etcd is not None
+    for mark, (server, agent) in _UNITS_BY_VERSION.items():
+        if mark in info.kubelet_version:
+            return NodeServices(Manager.SYSTEMD, distribution_unit=server if is_server else agent)
+    return None
+
+
+def daemon_of(unit: str) -> str | None:
+    """The daemon for which the unit is named. None for one such as rc-local.service, which may run anything."""
+    match = _DEDICATED_UNIT.fullmatch(unit)
+    return match[1] if match else None
+
+
+def may_restart(unit: str) -> bool:
+    return unit in AGENT_UNITS or daemon_of(unit) is not None
+
+
+def holds_the_kubelet(unit: str) -> bool:
+    return daemon_of(unit) == "kubelet" or DISTRIBUTION_UNIT.fullmatch(unit) is not None
+
+
+def _service(unit: str | None, usual: str) -> str | None:
+    """A daemon in a scope was started by hand or in a container. One in no unit has moved itself to another cgroup."""
+    if unit is None:
+        return usual
+    return unit if unit.endswith(".service") else None
+
+
+def kubelet_unit(services: NodeServices) -> str | None:
+    """None where no service of systemd's is known to run it."""
+    if services.manager in (Manager.TALOS, Manager.OTHER):
+        return None
+    if services.distribution_unit:
+        return services.distribution_unit
+    kubelet = next((daemon for daemon in services.daemons if daemon.command in KUBELETS), None)
+    if kubelet and kubelet.unit is None and kubelet.command != "kubelet":
+        return None
+    return _service(kubelet.unit if kubelet else None, KUBELET_UNIT)
+
+
+def runtime_unit(services: NodeServices, command: str, socket: str | None) -> str | None:
+    """Of the runtime that serves the kubelet at that socket. Docker and Bottlerocket run a containerd beside it."""
+    if services.manager in (Manager.TALOS, Manager.OTHER):
+        return None
+    distribution, usual = services.distribution_unit, f"{command}.service"
+    if command == "crio":  # which no distribution starts itself
+        socket = "/run/crio/crio.sock"
+    if (socket or "").startswith(_MICROK8S_SOCKET) or (socket is None and "microk8s" in (distribution or "")):
+        return "snap.microk8s.daemon-containerd.service"
+    if (socket or "").startswith(_EMBEDDED_SOCKETS):
+        return distribution
+    units = [daemon.unit for daemon in services.daemons if daemon.command == command]
+    if socket is None and command == "containerd":
+        if distribution and (distribution in units or not units):
+            return distribution
+        if any(daemon.command in KUBELETS and daemon.command != "kubelet" for daemon in services.daemons):
+            return next(filter(None, units), None)
+    units = [unit for unit in units if unit != BOTTLEROCKET_UNIT]
+    return usual if usual in units or not units else _service(units[0], usual)

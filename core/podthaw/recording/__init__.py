@@ -1,1 +1,0 @@
-"""Recordings: their format, their archives, and the Kubernetes objects saved in them."""

@@ -1,0 +1,108 @@
+"""What a PodRelease allows. The operator asks before it requests, and the sidecar again before it acts."""
+
+from typing import NamedTuple
+
+from podthaw.api.config import Remediation
+from podthaw.api.release import PodRelease, Reach, ReleaseSpec
+from podthaw.api.stuck import Action, Diagnosis, Reason, RemedyRecord, StuckPod
+from podthaw.bundle.case import Case
+from podthaw.remedy.catalog import ACTIONS
+from podthaw.remedy.policy import WAITING_FOR_GRACE, Decision, must_wait, objection
+from podthaw.text import count, listing
+
+VALID_SECONDS = 300  # after which whoever approved may no longer know the situation
+LOOK_AGAIN = "Look at the pod again with kubectl podthaw release, which approves exactly what it shows."
+
+
+class Approval(NamedTuple):
+    action: str
+    target: str
+    reach: Reach
+    dry_run: bool
+    remedy_id: str | None = None  # None where the spec names the target and the reach, and no id is known
+
+
+def reach_of(remedy: RemedyRecord) -> Reach:
+    return Reach(remedy.affects, remedy.affects_unknown, remedy.whole_node)
+
+
+def _on_offer(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None:
+        return "The pod has no diagnosis yet."
+    offered = listing((f"{remedy.action} of {remedy.target}" for remedy in diagnosis.remedies), 4)
+    return f"The cause is {diagnosis.cause}, for which podthaw offers {offered or 'no remedy'}."
+
+
+def remedy_named(spec: ReleaseSpec, diagnosis: Diagnosis | None) -> RemedyRecord | str:
+    """The remedy that the request means, or why there is none."""
+    if spec.action not in ACTIONS:
+        return f"podthaw has no action named {spec.action}. {_on_offer(diagnosis)}"
+    remedies = diagnosis.remedies if diagnosis else []
+    meant = [
+        remedy
+        for remedy in remedies
+        if remedy.action == spec.action and spec.target in (None, remedy.target) and spec.remedy_id in (None, remedy.id)
+    ]
+    if len(meant) > 1:
+        return f"{spec.action} is offered for several targets, and spec.target names none. {_on_offer(diagnosis)}"
+    of_target = f" of {spec.target}" if spec.target else ""
+    if spec.remedy_id:
+        of_target += f" with the id {spec.remedy_id}"
+    return meant[0] if meant else f"{spec.action}{of_target} is not on offer. {_on_offer(diagnosis)}"
+
+
+def approval_in(release: PodRelease) -> Approval | None:
+    """Once the operator has filled in what the spec left open. The spec itself, which it cannot change, comes first."""
+    spec, status = release.spec, release.status
+    target, reach = spec.target, spec.reach
+    if status.remedy_id is not None:  # a status without it may have been filled in from a later offer
+        target, reach = target or status.target, reach or status.reach
+    if target is None or reach is None:
+        return None
+    return Approval(spec.action, target, reach, spec.dry_run, spec.remedy_id or status.remedy_id)
+
+
+def mismatch(release: PodRelease, record: StuckPod) -> str | None:
+    """Why the request is not about this record's pod."""
+    if (release.spec.stuck_pod, release.spec.pod_uid) != (record.metadata.name, record.spec.pod_uid):
+        return f"The request names the pod with the UID {release.spec.pod_uid}, which is not this StuckPod's pod. Was it replaced?"
+    if release.status.stuck_pod_uid not in (None, record.metadata.uid):
+        return "The StuckPod was deleted and made anew since this was approved."
+    return None
+
+
+def excess_of(remedy: RemedyRecord, approved: Reach) -> str | None:
+    """The words go into an Event in the pod's namespace, so they name no other pod."""
+    if approved.whole_node:
+        return None
+    if remedy.whole_node:
+        return "It would now reach the whole node, which was not approved."
+    if more := set(remedy.affects) - set(approved.affects):
+        return f"It would now reach {count(len(more), 'pod')} more than was approved; the StuckPod names them all."
+    if remedy.affects_unknown and not approved.affects_unknown:
+        return "It is no longer known which other pods it would reach."
+    return None
+
+
+def decide_approved(
+    case: Case, diagnosis: Diagnosis, config: Remediation, namespace_annotations: dict[str, str], approval: Approval
+) -> Decision:
+    """An approval stands in for an opt-in, and for nothing else. With no action and any reason but Waiting, it is refused."""
+    if forbidden := objection(case.pod, case.overdue_seconds, config, namespace_annotations):
+        return forbidden
+    remedy = next((r for r in diagnosis.remedies if (r.action, r.target) == (approval.action, approval.target)), None)
+    if remedy is None:
+        return Decision(
+            Reason.NOT_OFFERED,
+            f"{approval.action} of {approval.target} is no longer on offer. {_on_offer(diagnosis)} {LOOK_AGAIN}",
+        )
+    if approval.remedy_id not in (None, remedy.id):
+        return Decision(
+            Reason.NOT_OFFERED, f"{remedy.action} of {remedy.target} would no longer do what was approved. {LOOK_AGAIN}"
+        )
+    if excess := excess_of(remedy, approval.reach):
+        return Decision(Reason.NOT_OFFERED, excess)
+    entry, dry_run = ACTIONS[remedy.action], approval.dry_run or config.mode == "DryRun"
+    finalizers = (remedy.target,) if entry.action is Action.REMOVE_FINALIZERS else ()
+    decision = Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, finalizers, remedy.target)
+    return Decision(Reason.WAITING, WAITING_FOR_GRACE) if must_wait(case, decision, approved=True) else decision

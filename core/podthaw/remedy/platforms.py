@@ -1,0 +1,89 @@
+"""Rewrites the commands of next steps and remedies for the node's platform.
+
+They are written for a node with systemd, a shell and the usual tools. Talos has none of the three. Bottlerocket has no
+shell, and systemctl works there only from its admin container.
+"""
+
+import shlex
+
+from podthaw.api.stuck import Action, NodeServices
+from podthaw.bundle.case import Case
+from podthaw.node.services import Manager, kubelet_unit
+from podthaw.remedy.model import Remedy
+
+DEBUG_PREFIX = "kubectl debug node/{node} -it --profile=sysadmin --image=busybox -- nsenter -t 1 -m -- "
+KUBELET_LOG = "`kubectl debug node/{node} -it --image=busybox -- chroot /host journalctl -u kubelet --grep {uid}`"
+LIST_HOLDERS = "fuser -vm"
+# Runs the image's own static tools among the node's mounts. The outer shell must stay, since they are reached through it.
+_BUSYBOX = """sh -c 'PATH=/proc/$$/root/bin:$PATH; nsenter -t 1 -m -- "$@"; exit' sh """
+# Talos admits a privileged pod only in kube-system.
+_BUSYBOX_PREFIX = "kubectl debug node/{node} -n kube-system -it --profile=sysadmin --image=busybox:musl -- " + _BUSYBOX
+_RKE2 = "/var/lib/rancher/rke2"
+_DISTRIBUTION_SOCKETS = {
+    ("k3s", "rke2"): "/run/k3s/containerd/containerd.sock",
+    ("k0s",): "/run/k0s/containerd.sock",
+    ("snap.microk8s",): "/var/snap/microk8s/common/run/containerd.sock",
+}
+_USUAL_SOCKETS = (None, "/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock")
+
+
+def services_of(case: Case) -> NodeServices:
+    """As seen on the node, or else as its object suggests, or else those of an ordinary node."""
+    seen = case.evidence.services if case.evidence else None
+    return seen or case.node_services or NodeServices(Manager.SYSTEMD)
+
+
+def socket_of(case: Case) -> str | None:
+    """The runtime's, as seen on the node, or else the usual one of the node's distribution."""
+    if case.evidence and case.evidence.runtime:
+        return case.evidence.runtime.socket
+    unit = services_of(case).distribution_unit or ""
+    return next((socket for prefix, socket in _DISTRIBUTION_SOCKETS.items() if unit.startswith(prefix)), None)
+
+
+def in_the_admin_container(command: str) -> str:
+    return f"`sudo sheltie {command}` in the admin container of {{node}}"
+
+
+def _kubelet_log(services: NodeServices) -> str:
+    unit = kubelet_unit(services)
+    if services.manager == Manager.TALOS:
+        return "`talosctl -n {node} logs kubelet | grep {uid}`"
+    if services.manager == Manager.BOTTLEROCKET:  # whose journalctl is built without --grep
+        return in_the_admin_container("journalctl -u kubelet | grep {uid}")
+    if unit is None:
+        return "look for {uid} in the log of whatever starts the kubelet on {node}"
+    if unit.startswith("rke2-"):
+        return KUBELET_LOG.replace("journalctl -u kubelet --grep {uid}", f"grep {{uid}} {_RKE2}/agent/logs/kubelet.log")
+    name = shlex.quote(unit.removesuffix(".service")).replace("{", "{{").replace("}", "}}")
+    return KUBELET_LOG.replace("-u kubelet", f"-u {name}")
+
+
+def adapt_step(text: str, case: Case) -> str:
+    """Before its placeholders are filled in."""
+    services = services_of(case)
+    if services.manager in (Manager.TALOS, Manager.BOTTLEROCKET):
+        text = text.replace(DEBUG_PREFIX, _BUSYBOX_PREFIX).replace(LIST_HOLDERS, "fuser -m")
+    return text.replace(KUBELET_LOG, _kubelet_log(services))
+
+
+def _crictl(case: Case) -> str:
+    socket = socket_of(case)
+    is_rke2 = (services_of(case).distribution_unit or "").startswith("rke2-")
+    program = f"{_RKE2}/bin/crictl" if is_rke2 else "crictl"
+    return program if socket in _USUAL_SOCKETS else f"{program} -r {{endpoint}}"
+
+
+def adapt_by_hand(command: str, remedy: Remedy, case: Case) -> str | None:
+    """Before its placeholders are filled in. None where the node has no way to run it."""
+    manager = services_of(case).manager
+    if remedy.action is Action.REMOVE_SANDBOX:
+        return None if manager in (Manager.TALOS, Manager.BOTTLEROCKET) else command.replace("crictl", _crictl(case))
+    if manager == Manager.TALOS and remedy.action is Action.RESUME_PROCESS and remedy.whole_node:
+        return None  # no pod starts while the kubelet or the runtime is stopped
+    return command
+
+
+def from_a_pod(command: str, node: str) -> str:
+    """A command for the node's shell, on a node that has none."""
+    return f"{_BUSYBOX_PREFIX.format(node=shlex.quote(node))}sh -c {shlex.quote(command)}"

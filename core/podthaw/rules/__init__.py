@@ -1,1 +1,0 @@
-"""Rates, diagnosis and remediation policy. Pure: no file, clock or network."""

@@ -1,1 +1,0 @@
-"""What a stuck pod holds up, and what holds a namespace or a claim."""

@@ -1,1 +1,0 @@
-"""The life of a StuckPod, as a state machine."""

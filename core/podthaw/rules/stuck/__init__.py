@@ -1,1 +1,0 @@
-"""Why a pod is stuck: its evidence, its causes and its diagnosis."""

@@ -1,1 +1,0 @@
-"""What a running pod uses: rates, history, figures and findings."""

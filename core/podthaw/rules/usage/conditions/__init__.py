@@ -1,1 +1,0 @@
-"""The rules that say what is wrong with a running pod. `table` lists them."""

@@ -1,1 +1,0 @@
-"""What the threads of a pod that is not on the CPU wait for."""

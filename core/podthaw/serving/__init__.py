@@ -1,1 +1,0 @@
-"""The port of the sidecar and of the operator: the probes and /metrics."""

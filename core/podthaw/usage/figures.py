@@ -1,0 +1,372 @@
+"""MERGED"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from podthaw.api.usage import Container, Tasks, UsageStatus
+from podthaw.usage import rates
+from podthaw.usage.recent import PodHistory
+from podthaw.usage.samples import CgroupSample
+
+# MERGED: What can be declared about a figure. `figures` has the table.
+
+Readings = Sequence[tuple[float, int | None]]
+
+
+class CgroupFile(NamedTuple):
+    name: str  # its controller is the part before the first dot
+    key: bytes | None = None  # for a file of `key value` lines
+    is_limit: bool = False  # so that "no limit" reads as absent
+
+
+class Metric(NamedTuple):
+    name: str  # after podthaw_. A counter's ends in _total
+    help: str
+    divisor: float | None = None
+
+
+class Unit(Enum):
+    MILLICORES = auto()
+    BYTES = auto()
+    PERCENT = auto()
+    COUNT = auto()
+
+
+class Column(NamedTuple):
+    header: str
+    unit: Unit
+    wide: bool = False
+    share_of: str | None = None  # a field, of which the figure is shown as a percentage
+
+
+def differs(old: int | None, new: int | None, least: int, share: float) -> bool:
+    if old is None or new is None:
+        return old != new
+    return abs(new - old) > max(least, share * max(old, new))
+
+
+class Material(NamedTuple):
+    """A change is worth a write when it exceeds both."""
+
+    least: int
+    share: float
+    counts_from_zero: bool = False  # so that a first small value is no change
+
+    def between(self, old: int | None, new: int | None) -> bool:
+        if self.counts_from_zero:
+            old, new = old or 0, new or 0
+        return differs(old, new, self.least, self.share)
+
+
+class Present(Struct, frozen=True):
+    """A pod or one of its containers, as it is at a scrape."""
+
+    sample: CgroupSample
+    cpu_ns: int | None  # polled more often than the sample is taken
+    tasks: Tasks | None
+    history: PodHistory | None = None  # for a pod only
+    sustained_seconds: float = 0
+
+
+class Figure(NamedTuple):
+    name: str  # in a CgroupSample, and in a Gist
+    field: str | None = None  # in a status or a container, such as memory.rss_bytes
+    v1: CgroupFile | None = None  # absent where CgroupReader has code for it
+    v2: CgroupFile | None = None
+    adds_up: bool = False  # the containers' sum stands in where the pod's own cgroup has none
+    over_window: Callable[[Readings], int | None] | None = (
+        None  # gives the field; absent where `status` has code for it
+    )
+    pod_metric: Metric | None = None
+    container_metric: Metric | None = None
+    at_scrape: Callable[[Present], float | None] | None = None  # gives the metrics; by default the last reading
+    columns: tuple[Column, ...] = ()
+    material: Material | None = None
+
+    def summarise(self, series: Sequence[tuple[float, CgroupSample]]) -> int | None:
+        return self.over_window([(at, sample.get(self.name)) for at, sample in series]) if self.over_window else None
+
+    def scraper(self) -> Callable[[Present], float | None]:
+        if self.at_scrape:
+            return self.at_scrape
+        named = self.name in CgroupSample.__struct_fields__
+        return attrgetter(f"sample.{self.name}") if named else lambda now: now.sample.get(self.name)
+
+
+def field_of(usage: UsageStatus | Container, field: str) -> int | None:
+    group, _, name = field.partition(".")
+    value: int | None = getattr(getattr(usage, group, None), name, None)
+    return value
+
+
+def latest(readings: Readings) -> int | None:
+    return readings[-1][1]
+
+
+def per_second(readings: Readings) -> int | None:
+    return rates.scaled(rates.per_second(rates.last_run(readings)))
+
+
+def percent_of_time(microseconds: Readings) -> int | None:
+    share = rates.scaled(rates.per_second(rates.last_run(microseconds)), 1e-4)
+    return share and min(share, 100)
+
+
+# MERGED: Every figure of a pod, declared once. Columns stand in this order. A test holds docs/metrics.md to the metrics.
+
+_CPU_CHANGE = Material(15, 0.08)
+_MEMORY_CHANGE = Material(4 << 20, 0.1)
+_WORKING_SET = "Memory in use less inactive file cache."
+
+
+def _under_a_quota(name: str) -> Callable[[Present], int | None]:
+    return lambda now: now.sample.get(name) if now.sample.limit_millicores or now.sample.periods else None
+
+
+def _frozen(now: Present) -> bool | None:
+    return None if now.history is None or now.sample.frozen is None else now.history.frozen
+
+
+def _pinned(now: Present) -> bool | None:
+    if now.history is None or now.tasks is None:
+        return None
+    return now.history.pinned_thread(now.sustained_seconds) is not None
+
+
+def _seconds_to_limit(now: Present) -> int | None:
+    return now.history.conditions.figures.get("memory.seconds_to_limit") if now.history else None
+
+
+def _traffic(name: str, metric: str, help_text: str, field: str | None = None, header: str | None = None) -> Figure:
+    return Figure(
+        name,
+        field and f"network.{field}",
+        pod_metric=Metric(f"pod_network_{metric}_total", help_text),
+        at_scrape=lambda now: getattr(now.history and now.history.network, name, None),
+        columns=(Column(header, Unit.BYTES, wide=True),) if header else (),
+    )
+
+
+FIGURES = (
+    Figure(
+        "cpu_ns",
+        adds_up=True,
+        pod_metric=Metric("pod_cpu_usage_seconds_total", "CPU time of the pod's cgroup.", 1e9),
+        container_metric=Metric("container_cpu_usage_seconds_total", "CPU time of the container's cgroup.", 1e9),
+        at_scrape=lambda now: now.cpu_ns,
+    ),
+    Figure(
+        "millicores",
+        "cpu.millicores",
+        columns=(
+            Column("CPU", Unit.MILLICORES),
+            Column("CPU/REQ", Unit.PERCENT, share_of="cpu.request_millicores"),
+            Column("CPU/LIM", Unit.PERCENT, share_of="cpu.limit_millicores"),
+        ),
+        material=_CPU_CHANGE,
+    ),
+    Figure("highest_millicores", "cpu.highest_millicores", material=_CPU_CHANGE._replace(counts_from_zero=True)),
+    Figure("limit_millicores", "cpu.limit_millicores", over_window=latest),
+    Figure("throttled_percent", "cpu.throttled_percent", columns=(Column("THROTTLED", Unit.PERCENT),)),
+    Figure(
+        "periods",
+        v1=CgroupFile("cpu.stat", b"nr_periods"),
+        v2=CgroupFile("cpu.stat", b"nr_periods"),
+        container_metric=Metric(
+            "container_cpu_periods_total", "Quota periods that have passed. Absent without a quota."
+        ),
+        at_scrape=_under_a_quota("periods"),
+    ),
+    Figure(
+        "throttled_periods",
+        v1=CgroupFile("cpu.stat", b"nr_throttled"),
+        v2=CgroupFile("cpu.stat", b"nr_throttled"),
+        container_metric=Metric(
+            "container_cpu_throttled_periods_total", "Quota periods that were throttled. Absent without a quota."
+        ),
+        at_scrape=_under_a_quota("throttled_periods"),
+    ),
+    Figure(
+        "usage_bytes",
+        v1=CgroupFile("memory.usage_in_bytes"),
+        v2=CgroupFile("memory.current"),
+        adds_up=True,
+    ),
+    Figure("peak_usage_bytes", v1=CgroupFile("memory.max_usage_in_bytes"), v2=CgroupFile("memory.peak")),
+    Figure(
+        "working_set_bytes",
+        "memory.working_set_bytes",
+        adds_up=True,
+        over_window=latest,
+        pod_metric=Metric("pod_memory_working_set_bytes", _WORKING_SET),
+        container_metric=Metric("container_memory_working_set_bytes", _WORKING_SET),
+        columns=(
+            Column("MEMORY", Unit.BYTES),
+            Column("MEM/REQ", Unit.PERCENT, share_of="memory.request_bytes"),
+            Column("MEM/LIM", Unit.PERCENT, share_of="memory.limit_bytes"),
+        ),
+        material=_MEMORY_CHANGE,
+    ),
+    Figure("highest_working_set", "memory.highest_working_set_bytes", material=_MEMORY_CHANGE),
+    Figure(
+        "rss_bytes",
+        "memory.rss_bytes",
+        v1=CgroupFile("memory.stat", b"total_rss"),
+        v2=CgroupFile("memory.stat", b"anon"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_rss_bytes", "Anonymous memory."),
+    ),
+    Figure(
+        "cache_bytes",
+        "memory.cache_bytes",
+        v1=CgroupFile("memory.stat", b"total_cache"),
+        v2=CgroupFile("memory.stat", b"file"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_cache_bytes", "Page cache, without tmpfs and shared memory."),
+    ),
+    Figure(
+        "shmem_bytes",
+        "memory.shmem_bytes",
+        v1=CgroupFile("memory.stat", b"total_shmem"),
+        v2=CgroupFile("memory.stat", b"shmem"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_shmem_bytes", "tmpfs and shared memory."),
+        columns=(Column("TMPFS", Unit.BYTES, wide=True),),
+    ),
+    Figure(
+        "kernel_bytes",
+        "memory.kernel_bytes",
+        v1=CgroupFile("memory.kmem.usage_in_bytes"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_kernel_bytes", "Slab, kernel stacks and page tables."),
+        columns=(Column("KERNEL", Unit.BYTES, wide=True),),
+    ),
+    Figure(
+        "kernel_reclaimable_bytes",
+        "memory.kernel_reclaimable_bytes",
+        v2=CgroupFile("memory.stat", b"slab_reclaimable"),
+        adds_up=True,
+        over_window=latest,
+    ),
+    Figure(
+        "socket_bytes",
+        "memory.socket_bytes",
+        v2=CgroupFile("memory.stat", b"sock"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_socket_bytes", "Network buffers. Absent on cgroup v1."),
+    ),
+    Figure("high_bytes", "memory.high_bytes", v2=CgroupFile("memory.high", is_limit=True), over_window=latest),
+    Figure(
+        "seconds_to_limit",
+        pod_metric=Metric("pod_memory_seconds_to_limit", "The time left at this pace. Absent without MemoryGrowing."),
+        at_scrape=_seconds_to_limit,
+    ),
+    Figure(
+        "swap_bytes",
+        "memory.swap_bytes",
+        v1=CgroupFile("memory.stat", b"total_swap"),
+        v2=CgroupFile("memory.swap.current"),
+        adds_up=True,
+        over_window=latest,
+        container_metric=Metric("container_memory_swap_bytes", "Swap in use."),
+    ),
+    Figure(
+        "limit_bytes",
+        "memory.limit_bytes",
+        v1=CgroupFile("memory.limit_in_bytes", is_limit=True),
+        v2=CgroupFile("memory.max", is_limit=True),
+        over_window=latest,
+        container_metric=Metric("container_memory_limit_bytes", "The memory limit. Absent without one."),
+    ),
+    Figure(
+        "oom_kills",
+        "memory.oom_kills",
+        v1=CgroupFile("memory.oom_control", b"oom_kill"),
+        v2=CgroupFile("memory.events", b"oom_kill"),
+        over_window=latest,
+        pod_metric=Metric("pod_oom_kills_total", "Processes killed for lack of memory."),
+        at_scrape=lambda now: now.history.oom_kills if now.history else None,
+        columns=(Column("OOM", Unit.COUNT, wide=True),),
+        material=Material(0, 0),
+    ),
+    Figure(
+        "read_bytes",
+        "io.read_bytes_per_second",
+        adds_up=True,
+        over_window=per_second,
+        container_metric=Metric("container_io_read_bytes_total", "Read from block devices."),
+        columns=(Column("READ/S", Unit.BYTES, wide=True),),
+    ),
+    Figure(
+        "write_bytes",
+        "io.write_bytes_per_second",
+        adds_up=True,
+        over_window=per_second,
+        container_metric=Metric("container_io_written_bytes_total", "Written to block devices."),
+        columns=(Column("WRITE/S", Unit.BYTES, wide=True),),
+    ),
+    _traffic("received_bytes", "receive_bytes", "Received, without loopback.", "receive_bytes_per_second", "RX/S"),
+    _traffic("sent_bytes", "transmit_bytes", "Sent, without loopback.", "transmit_bytes_per_second", "TX/S"),
+    _traffic("dropped_packets", "dropped_packets", "Packets that the pod's interfaces dropped."),
+    _traffic("retransmits", "retransmits", "TCP segments that were sent again."),
+    *(
+        Figure(
+            f"{resource}_stall_us",
+            f"pressure.{resource}_percent",
+            over_window=percent_of_time,
+            pod_metric=Metric(
+                f"pod_pressure_{resource}_waiting_seconds_total", f"Time in which some task waited for {what}.", 1e6
+            ),
+        )
+        for resource, what in (("cpu", "a CPU"), ("memory", "memory"), ("io", "I/O"))
+    ),
+    Figure(
+        "processes",
+        "tasks.processes",
+        container_metric=Metric("container_processes", "Processes."),
+        at_scrape=lambda now: now.tasks.processes if now.tasks else None,
+        columns=(Column("PROCS", Unit.COUNT, wide=True),),
+    ),
+    Figure(
+        "threads",
+        "tasks.threads",
+        container_metric=Metric("container_threads", "Threads."),
+        at_scrape=lambda now: now.tasks.threads if now.tasks else None,
+        columns=(Column("THREADS", Unit.COUNT, wide=True),),
+    ),
+    Figure("task_count", v1=CgroupFile("pids.current"), v2=CgroupFile("pids.current")),
+    Figure("task_limit", v1=CgroupFile("pids.max", is_limit=True), v2=CgroupFile("pids.max", is_limit=True)),
+    Figure(
+        "uninterruptible",
+        "tasks.uninterruptible",
+        pod_metric=Metric("pod_uninterruptible_processes", "Processes in state D."),
+        at_scrape=lambda now: now.tasks.uninterruptible if now.tasks else None,
+    ),
+    Figure(
+        "zombie",
+        "tasks.zombie",
+        pod_metric=Metric("pod_zombie_processes", "Processes in state Z."),
+        at_scrape=lambda now: now.tasks.zombie if now.tasks else None,
+    ),
+    Figure(
+        "frozen",
+        pod_metric=Metric("pod_frozen", "1 if the pod's cgroup, or one inside it, is frozen."),
+        at_scrape=_frozen,
+        material=Material(0, 0),
+    ),
+    Figure(
+        "pinned",
+        pod_metric=Metric("pod_thread_pinned", "1 if a thread stays pinned to a core or at its CPU limit."),
+        at_scrape=_pinned,
+        material=Material(0, 0),
+    ),
+)

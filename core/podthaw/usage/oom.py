@@ -1,0 +1,189 @@
+"""MERGED"""
+
+import math
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from podthaw.api.record import format_time
+from podthaw.api.usage import MEMORY_GROWING, Memory, Oom, OomScope, UsageStatus
+from podthaw.text import amount, count, in_a_row, length_of_time, pace
+from podthaw.usage import rates
+from podthaw.usage.conditions import Naming
+from podthaw.usage.oom_log import Kill
+from podthaw.usage.recent import PodHistory
+from podthaw.usage.samples import CgroupSample
+
+# MERGED: Says what memory is made of.
+
+_WORTH_NAMING_SHARE = 0.05
+
+
+def memory_of(sample: CgroupSample) -> Memory:
+    return Memory(
+        working_set_bytes=sample.working_set_bytes,
+        rss_bytes=sample.rss_bytes,
+        cache_bytes=sample.cache_bytes,
+        shmem_bytes=sample.shmem_bytes,
+        kernel_bytes=sample.kernel_bytes,
+        kernel_reclaimable_bytes=sample.kernel_reclaimable_bytes,
+        socket_bytes=sample.socket_bytes,
+    )
+
+
+def made_of(memory: Memory) -> str | None:
+    """The parts that matter, the largest first."""
+    parts = {
+        "anonymous": memory.rss_bytes,
+        "cache": memory.cache_bytes,
+        "tmpfs": memory.shmem_bytes,
+        "kernel": memory.kernel_bytes,
+        "socket buffers": memory.socket_bytes,
+    }
+    least = _WORTH_NAMING_SHARE * sum(filter(None, parts.values()))
+    named = sorted(((size, name) for name, size in parts.items() if size and size >= least), reverse=True)
+    return in_a_row([f"{amount(size)} {name}" for size, name in named]) or None
+
+
+# MERGED: What is said of an OOM kill: the kernel's word, and what the pod's history adds to it.
+
+RECENT_SECONDS = 600
+_TELLING_RISE_SHARE = 0.1
+
+
+class _Rise(NamedTuple):
+    bytes_per_second: float
+    from_bytes: int
+    seconds: float
+
+
+def _logged(stats: dict[str, int]) -> CgroupSample | None:
+    """Until Linux 6.5 a v1 node logs v2's names too."""
+    anon, files, shmem = (
+        rates.first_known(stats.get(v2), stats.get(v1))
+        for v2, v1 in (("anon", "total_rss"), ("file", "total_cache"), ("shmem", "total_shmem"))
+    )
+    if anon is None or files is None:
+        return None
+    parts = [stats[key] for key in ("slab", "kernel_stack", "pagetables", "percpu") if key in stats]
+    return CgroupSample(
+        rss_bytes=anon,
+        cache_bytes=max(0, files - (shmem or 0)),
+        shmem_bytes=shmem,
+        kernel_bytes=stats.get("kernel", sum(parts) if parts else None),
+        kernel_reclaimable_bytes=stats.get("slab_reclaimable"),
+        socket_bytes=stats.get("sock"),
+    )
+
+
+def _earlier(kill: Kill, history: PodHistory) -> list[tuple[float, CgroupSample, int | None]]:
+    """The samples of the cgroup that filled up, each with the pod's CPU time. A container begins with nothing."""
+    key, empty = kill.container_id if kill.scope == OomScope.CONTAINER else None, CgroupSample(rss_bytes=0)
+    return [
+        (s.at, s.containers.get(key, empty) if key else s.pod, s.pod.cpu_ns) for s in history.samples if s.at < kill.at
+    ]
+
+
+def _still_held_at(at: float, cpu_ns: int | None, history: PodHistory, before: float) -> float:
+    """A sample holds only while the pod does not run at all: a millisecond is enough to touch megabytes."""
+    return max([at, *(when for when, used in history.cpu.points if used == cpu_ns and when < before)])
+
+
+def _with_growth(kill: Kill, held: int, history: PodHistory) -> Kill:
+    """By the steepest rise that is large enough to tell; else by the leak that was flagged, or the longest rise."""
+    rises = [
+        _Rise((held - was) / seconds, was, seconds)
+        for at, sample, cpu_ns in _earlier(kill, history)
+        if (was := sample.unreclaimable_bytes) is not None and held > was
+        if (seconds := kill.at - _still_held_at(at, cpu_ns, history, kill.at)) > 0
+    ]
+    steepest = max((rise for rise in rises if held - rise.from_bytes >= _TELLING_RISE_SHARE * held), default=None)
+    memory = kill.memory or Memory()
+    if steepest is None and (leak := history.conditions.raised.get(MEMORY_GROWING)):
+        rate = leak.finding.figures["memory.growth_bytes_per_second"]
+        return replace(kill, memory=replace(memory, growth_bytes_per_second=rate))
+    if (rise := steepest or next(iter(rises), None)) is None:
+        return kill
+    memory = replace(memory, growth_bytes_per_second=round(rise.bytes_per_second))
+    return replace(kill, memory=memory, grew_from_bytes=rise.from_bytes, grew_in_seconds=math.ceil(rise.seconds))
+
+
+def explained(kill: Kill, history: PodHistory | None) -> Kill:
+    """Where the node ran out, the kernel logs nothing of the pod's memory but the victims' sizes."""
+    sample = _logged(kill.stats) if kill.scope in (OomScope.CONTAINER, OomScope.POD) else None
+    earlier = _earlier(kill, history) if history else []
+    if sample is None and earlier and kill.victims:
+        last = earlier[-1][1]
+        sample = replace(last, rss_bytes=max(last.rss_bytes or 0, kill.anon_bytes), cache_bytes=None)
+    if sample is None or (held := sample.unreclaimable_bytes) is None:
+        return kill
+    at_its_limit = kill.limit_bytes if kill.scope != OomScope.NODE else None
+    kill = replace(kill, memory=replace(memory_of(sample), working_set_bytes=at_its_limit or held))
+    return _with_growth(kill, held, history) if history else kill
+
+
+def take_unlogged(history: PodHistory, now: float) -> Kill | None:
+    """A kill that a counter or the runtime tells of, and the kernel's log has not. It is noted, and given once."""
+    if not (unlogged := history.unreported_kills):
+        return None
+    containers = [key for key, kills in history.kills_by_container().items() if kills]
+    history.kills_accounted_for += unlogged
+    history.last_kill = Kill(now, f"{now:.6f}", container_id=containers[0] if len(containers) == 1 else None)
+    return history.last_kill
+
+
+def oom_of(kill: Kill, naming: Naming) -> Oom:
+    return Oom(
+        at=None if naming.boot_time is None else format_time(naming.boot_time + kill.at),
+        scope=kill.scope,
+        limit_bytes=kill.limit_bytes,
+        container=kill.container_id and naming.container_name(kill.container_id),
+        victims=kill.victims,
+        omitted_victims=kill.omitted_victims or None,
+        memory=kill.memory,
+        grew_from_bytes=kill.grew_from_bytes,
+        grew_in_seconds=kill.grew_in_seconds,
+    )
+
+
+def at_the_kill(status: UsageStatus, oom: Oom) -> UsageStatus:
+    """The last sample can be seconds older than the kill, and so show a fraction of the memory."""
+    sampled, memory = status.memory or Memory(), oom.memory
+    if memory is None or (memory.working_set_bytes or 0) <= (sampled.working_set_bytes or 0):
+        return replace(status, oom=oom)
+    highest = rates.highest([sampled.highest_working_set_bytes, memory.working_set_bytes])
+    kept = {name: getattr(sampled, name) for name in ("limit_bytes", "request_bytes", "oom_kills", "tmpfs")}
+    return replace(status, oom=oom, memory=replace(memory, highest_working_set_bytes=highest, **kept))
+
+
+def _because(oom: Oom) -> str:
+    limit = f" of {amount(oom.limit_bytes)}" if oom.limit_bytes else ""
+    reasons: dict[str | None, str] = {
+        OomScope.CONTAINER: f"the container reached its memory limit{limit}",
+        OomScope.POD: f"the pod reached its memory limit{limit}",
+        OomScope.NODE: f"the node's pods together reached their limit{limit}"
+        if limit
+        else "the node ran out of memory",
+    }
+    return f", because {reasons[oom.scope]}" if oom.scope in reasons else ""
+
+
+def in_words(oom: Oom) -> str:
+    where, when = f" in container {oom.container}" if oom.container else "", f" at {oom.at}" if oom.at else ""
+    if not oom.victims:
+        return f"A process{where} was OOM-killed{when}. The kernel's log, which names the victim, did not tell of it."
+    first, more = oom.victims[0], len(oom.victims) - 1 + (oom.omitted_victims or 0)
+    sentences = [
+        f"{first.command} (PID {first.pid}){where} was OOM-killed{when}, holding {amount(first.rss_bytes)}{_because(oom)}."
+    ]
+    if more:
+        sentences.append(f"The kernel killed the container's {count(more, 'other process')} with it.")
+    if oom.memory and (parts := made_of(oom.memory)):
+        sentences.append(f"The {'container' if oom.scope == OomScope.CONTAINER else 'pod'}'s memory was {parts}.")
+    if oom.grew_from_bytes is not None and oom.grew_in_seconds:
+        sentences.append(
+            f"It had grown from {amount(oom.grew_from_bytes)} within {length_of_time(oom.grew_in_seconds)}."
+        )
+    elif oom.memory and oom.memory.growth_bytes_per_second:
+        sentences.append(f"It had been growing by {pace(oom.memory.growth_bytes_per_second)}.")
+    return " ".join(sentences)

@@ -1,0 +1,213 @@
+"""MERGED"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from podthaw.api.record import format_time, parse_time
+from podthaw.api.release import REHEARSED, PodRelease, ReleasePhase, ReleaseStatus
+from podthaw.api.stuck import ActionRecord, Diagnosis, Outcome, Reason, RemedyRecord, StuckPod
+from podthaw.remedy.approval import (
+    LOOK_AGAIN,
+    VALID_SECONDS,
+    approval_in,
+    decide_approved,
+    excess_of,
+    mismatch,
+    reach_of,
+    remedy_named,
+)
+from podthaw.remedy.policy import Decision, objection, reaches_others
+from podthaw_operator.stuck.observation import Situation
+
+# MERGED: Pins a PodRelease to the remedy that was on offer when the release was created.
+# MERGED:
+# MERGED: The operator can reach a release long after its creation: behind another release, after an outage, or through a watch
+# MERGED: that lags. By then the StuckPod may offer to kill a different process. So each remedy on record says since when it has
+# MERGED: been offered, and when its action's offers last changed. A release is compared with those times, and never with the
+# MERGED: moment at which the operator happened to see it.
+
+# A change is dated before it is written. This covers the API client's timeout of 15 s, and the error of its clock.
+_WRITE_SECONDS = 20
+
+
+def _offers_changed(before: list[RemedyRecord], after: list[RemedyRecord]) -> bool:
+    """True if one action's remedies have other targets than before, or one reaches pods that it did not reach."""
+    old = {remedy.id: remedy for remedy in before}
+    if old.keys() != {remedy.id for remedy in after}:
+        return True
+    return any(not old[r.id].affects_unknown and excess_of(r, reach_of(old[r.id])) for r in after)
+
+
+def with_offer_times(remedies: list[RemedyRecord], on_record: Diagnosis | None, now: float) -> list[RemedyRecord]:
+    """The remedies of a new diagnosis, dated by comparison with the diagnosis that it replaces."""
+    dated = []
+    for remedy in remedies:
+        before = [r for r in on_record.remedies if r.action == remedy.action] if on_record else []
+        after = [r for r in remedies if r.action == remedy.action]
+        since = next((r.offered_since for r in before if r.id == remedy.id), None) or format_time(now)
+        changed_at = None
+        if before:
+            changed_at = format_time(now) if _offers_changed(before, after) else before[0].changed_at
+        dated.append(replace(remedy, offered_since=since, changed_at=changed_at))
+    return dated
+
+
+def _doubt(release: PodRelease, remedy: RemedyRecord) -> str | None:
+    """Why the release's author may have meant something other than this remedy."""
+    spec, name = release.spec, f"{remedy.action} of {remedy.target}"
+    if spec.remedy_id is not None and spec.reach is not None:
+        return None  # the spec leaves nothing to fill in
+    if remedy.offered_since is None:
+        if spec.target is not None and spec.reach is not None:
+            return None
+        return f"The StuckPod does not say since when {name} has been on offer, so it may not be what was approved."
+    if release.created_at < parse_time(remedy.offered_since):
+        return f"{name} came on offer at {remedy.offered_since}, after this PodRelease was created."
+    target_is_open = spec.target is None and spec.remedy_id is None
+    reach_is_open = spec.reach is None and reaches_others(remedy)
+    changed = remedy.changed_at is not None and release.created_at < parse_time(remedy.changed_at) + _WRITE_SECONDS
+    if changed and (target_is_open or reach_is_open):
+        return (
+            f"The target or reach of {remedy.action} changed at {remedy.changed_at}, after or just before this "
+            f"PodRelease was created, and it has no {'spec.target' if target_is_open else 'spec.reach'}."
+        )
+    return None
+
+
+def pin(release: PodRelease, record: StuckPod) -> ReleaseStatus | str:
+    """The first status of a release, which fills in what its spec left open, or the reason to refuse it."""
+    remedy = remedy_named(release.spec, record.status.diagnosis)
+    if isinstance(remedy, str):
+        return f"{remedy} {LOOK_AGAIN}"
+    if doubt := _doubt(release, remedy):
+        return f"{doubt} {LOOK_AGAIN}"
+    return ReleaseStatus(
+        target=remedy.target,
+        reach=release.spec.reach or reach_of(remedy),
+        stuck_pod_uid=record.metadata.uid,
+        remedy_id=remedy.id,
+    )
+
+
+# MERGED: The life of a PodRelease. Like a StuckPod's, each step follows from what is on record.
+
+_OUTCOME_SECONDS = 900  # for a sidecar that went down with its own action to come back and say how it ended
+_PHASES: dict[str, ReleasePhase] = {
+    Outcome.STARTED: ReleasePhase.RUNNING,
+    Outcome.SUCCEEDED: ReleasePhase.SUCCEEDED,
+    Outcome.REFUSED: ReleasePhase.REFUSED,
+}
+
+
+class Need(Enum):
+    """What the StuckPod's state machine must do for the release."""
+
+    NOTHING = auto()  # it has ended
+    REFUSAL = auto()  # to be put on record
+    OUTCOME = auto()
+    EVIDENCE = auto()
+    NAMESPACE = auto()
+    PATIENCE = auto()
+    ACTION = auto()
+
+
+class Progress(NamedTuple):
+    need: Need
+    status: ReleaseStatus
+    decision: Decision | None = None
+
+
+def _with(release: PodRelease, phase: ReleasePhase, detail: str) -> ReleaseStatus:
+    return replace(release.status, phase=phase, detail=detail)
+
+
+def _outcome_on_record(release: PodRelease, record: StuckPod | None) -> ActionRecord | None:
+    return next((a for a in record.status.actions if a.id == release.action_id), None) if record else None
+
+
+def _reported(release: PodRelease, action: ActionRecord) -> ReleaseStatus:
+    if action.outcome == Outcome.DRY_RUN and not release.spec.dry_run:
+        return _with(release, ReleasePhase.REFUSED, f"remediation.mode is DryRun. {action.detail}")
+    if action.outcome == Outcome.DRY_RUN:
+        return replace(_with(release, ReleasePhase.SUCCEEDED, action.detail), rehearsal=REHEARSED)
+    return _with(release, _PHASES.get(action.outcome, ReleasePhase.FAILED), action.detail)
+
+
+def _unanswered(release: PodRelease, why: str) -> ReleaseStatus:
+    """One that the node was asked to carry out may have been, so it is not called refused."""
+    if release.status.phase == ReleasePhase.RUNNING:
+        return _with(release, ReleasePhase.FAILED, f"{why} No outcome was reported, so it may have been carried out.")
+    return _with(release, ReleasePhase.REFUSED, why)
+
+
+def without_an_open_record(release: PodRelease, record: StuckPod | None) -> ReleaseStatus:
+    """The last word on a release whose StuckPod is missing or retired."""
+    if (action := _outcome_on_record(release, record)) and action.outcome != Outcome.STARTED:
+        return _reported(release, action)
+    if record is None:
+        return _unanswered(release, f"There is no StuckPod named {release.spec.stuck_pod}.")
+    return _unanswered(release, mismatch(release, record) or "The pod is gone, or was replaced.")
+
+
+def _end(release: PodRelease, why: str) -> Progress:
+    status = _unanswered(release, why)
+    return Progress(Need.REFUSAL if status.phase == ReleasePhase.REFUSED else Need.NOTHING, status)
+
+
+def _refuse(release: PodRelease, why: str) -> Progress:
+    return Progress(Need.REFUSAL, _with(release, ReleasePhase.REFUSED, why))
+
+
+def _hold(release: PodRelease, need: Need, why: str) -> Progress:
+    asked = release.status.phase == ReleasePhase.RUNNING
+    return Progress(need, _with(release, ReleasePhase.RUNNING if asked else ReleasePhase.PENDING, why))
+
+
+def _towards_the_action(at: Situation, release: PodRelease) -> Progress:
+    seen, config, approval = at.seen, at.seen.config.remediation, approval_in(release)
+    if approval is None:
+        return _end(release, f"Its status does not say which remedy was on offer when it was created. {LOOK_AGAIN}")
+    if seen.namespace_annotations is None:
+        return _hold(release, Need.NAMESPACE, "Reading the pod's namespace.")
+    if forbidden := objection(seen.pod, at.case.overdue_seconds, config, seen.namespace_annotations):
+        return _end(release, forbidden.message)
+    if at.evidence_too_old_to_act:
+        return _hold(release, Need.EVIDENCE, f"Waiting for fresh evidence from the sidecar on {at.spec.node_name}.")
+    decision = decide_approved(at.case, at.diagnosis, config, seen.namespace_annotations, approval)
+    if decision.reason == Reason.WAITING:
+        return _hold(release, Need.PATIENCE, decision.message)
+    if decision.action is None:
+        return _end(release, decision.message)
+    if not seen.nodes_healthy:
+        why = "Paused: more nodes are not Ready than remediation.maxUnhealthyNodesPercent allows, or their state is unknown."
+        return _hold(release, Need.PATIENCE, why)
+    if not seen.within_rate_limit:
+        return _hold(release, Need.PATIENCE, "Waiting, since the limit of actions per minute is reached.")
+    return Progress(Need.ACTION, _with(release, ReleasePhase.RUNNING, decision.message), decision)
+
+
+def progress_of(at: Situation, release: PodRelease) -> Progress:
+    record, age, request = at.seen.record, at.now.wall - release.created_at, at.spec.request
+    if action := _outcome_on_record(release, record):
+        if action.outcome == Outcome.STARTED and age > VALID_SECONDS + _OUTCOME_SECONDS:
+            return _end(release, "The sidecar began it, and fell silent.")
+        return Progress(Need.OUTCOME if action.outcome == Outcome.STARTED else Need.NOTHING, _reported(release, action))
+    if request and request.id == release.action_id and at.request_seconds > 0 and at.present:
+        return Progress(Need.OUTCOME, release.status)
+    if why := mismatch(release, record):
+        return _end(release, why)
+    if not at.present:
+        return _end(release, "The pod is not terminating." if at.seen.pod else "The pod is gone, or was replaced.")
+    if age > VALID_SECONDS:
+        held_by = f" {release.status.detail}" if release.status.phase == ReleasePhase.PENDING else ""
+        return _end(
+            release, f"It has gone stale: it could not begin within {VALID_SECONDS} s of its approval.{held_by}"
+        )
+    if release.status.phase is None:
+        pinned = pin(release, record)
+        if isinstance(pinned, str):
+            return _refuse(release, pinned)
+        release = replace(release, status=pinned)
+    return _towards_the_action(at, release)

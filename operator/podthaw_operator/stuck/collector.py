@@ -1,0 +1,87 @@
+"""Keeps what the API says of one stuck pod, and asks again now and then."""
+
+import threading
+import time
+
+from podthaw.bundle.case import tells_of_stopping
+from podthaw.bundle.from_api import dry_run, events_of, with_dry_run, worth_a_dry_run
+from podthaw.bundle.model import ApiFacts, DryRun, NodeSummary
+from podthaw.bundle.related import RelatedObjects
+from podthaw.kube.objects import Event
+from podthaw.kube.pods import Pod
+from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread
+from podthaw_operator.context import Context
+
+_EVENTS_SECONDS = 15
+_DRY_RUN_SECONDS = 30
+_PATIENCE_SECONDS = 0.5  # a healthy API server answers well within this, and then the first diagnosis has the answer
+_MOST_DRY_RUNS = 4  # at a time
+
+
+class _DryRuns:
+    """Each runs beside the queue: a webhook can take 30 s to fail, and a frozen pod must not wait for that."""
+
+    _free = threading.Semaphore(_MOST_DRY_RUNS)
+    _slow_until = 0.0
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._due = 0.0
+        self._asked_about: tuple[object, ...] = ()
+        self.answer: Reading[DryRun] = NOT_WORTH_TELLING
+
+    def refresh(self, pod: Pod) -> None:
+        about = (pod.metadata.finalizers, pod.metadata.deletion_grace_period_seconds)
+        if about != self._asked_about:
+            self._asked_about, self._due, self.answer = about, 0, NOT_WORTH_TELLING
+        if not worth_a_dry_run(pod) or time.monotonic() < self._due:
+            return
+        if self.answer == NOT_WORTH_TELLING:
+            self.answer = Unread("admission, whose answer to a dry run is still awaited")
+        if self._free.acquire(blocking=False):
+            self._due, late = time.monotonic() + _DRY_RUN_SECONDS, threading.Event()
+            thread = threading.Thread(target=self._ask, args=(pod, about, late), name="dry-run", daemon=True)
+            thread.start()
+            thread.join(0 if time.monotonic() < _DryRuns._slow_until else _PATIENCE_SECONDS)
+            late.set()
+            if thread.is_alive() and time.monotonic() >= _DryRuns._slow_until:
+                _DryRuns._slow_until = time.monotonic() + _DRY_RUN_SECONDS
+
+    def _ask(self, pod: Pod, about: tuple[object, ...], late: threading.Event) -> None:
+        before = self.answer
+        try:
+            result = dry_run(self._context.client, pod)
+        finally:
+            self._free.release()
+        if isinstance(result, DryRun) and isinstance(before, DryRun) and result.refusal == before.refusal:
+            result = before  # a new time alone is not worth a write
+        if about == self._asked_about:
+            self.answer = result
+        if late.is_set() and self.answer != before:
+            self._context.on_pod(pod.metadata.uid)
+
+
+class CachingReader:
+    """A PodReader for one stuck pod. The node comes from the operator's watch, and the rest is read every few seconds."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._dry_runs = context, _DryRuns(context)
+        self._read_at = float("-inf")
+        self._events: list[Event] = []
+        self._facts = ApiFacts()
+
+    def node(self, name: str | None) -> NodeSummary:
+        return self._context.node_summary(name)
+
+    def events(self, pod: Pod) -> list[Event]:
+        if pod.deadline is not None and time.monotonic() - self._read_at > _EVENTS_SECONDS:
+            self._events = events_of(self._context.client, pod)
+            stopping_fails = any(map(tells_of_stopping, self._events))
+            self._facts = RelatedObjects(pod, self._context.objects).facts(stopping_fails)
+            self._read_at = time.monotonic()
+        return self._events
+
+    def facts(self, pod: Pod, events: list[Event]) -> ApiFacts:
+        """As they were read along with the Events."""
+        self._dry_runs.refresh(pod)
+        return with_dry_run(self._facts, self._dry_runs.answer)

@@ -1,1 +1,0 @@
-"""Takes evidence about stuck pods."""

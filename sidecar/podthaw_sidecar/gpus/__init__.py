@@ -1,1 +1,0 @@
-"""GPU use by pod and process."""

@@ -1,0 +1,351 @@
+"""MERGED"""
+
+import heapq
+import ipaddress
+import os
+import re
+import struct
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import Enum, auto
+from functools import cache, cached_property
+from itertools import islice
+
+from msgspec import Struct
+
+from podthaw.node import parse
+from podthaw.node.tree import Tree
+from podthaw.text import clip
+
+# MERGED: What is read about threads that sleep.
+
+
+class Call(Enum):
+    """System calls, by what they wait for."""
+
+    READ = auto()
+    WRITE = auto()
+    SENDFILE = auto()
+    SPLICE = auto()  # and copy_file_range, whose arguments lie the same
+    TEE = auto()
+    ACCEPT = auto()
+    CONNECT = auto()
+    FLOCK = auto()
+    FCNTL = auto()
+    FUTEX = auto()
+    CHILD = auto()
+    POLL = auto()
+    SELECT = auto()
+    EPOLL = auto()
+    SLEEP = auto()
+    OTHER = auto()
+
+
+# The calls that wait on either of two descriptors, and which arguments are their source and their destination.
+COPIES = {Call.SENDFILE: (1, 0), Call.SPLICE: (0, 2), Call.TEE: (0, 1)}
+
+
+class Socket(Struct, frozen=True):
+    protocol: str  # tcp, udp or unix
+    local: str
+    peer: str | None = None
+    listens: bool = False
+    accepted: bool = False  # so the pod is the server
+
+
+class Descriptor(Struct, frozen=True):
+    target: str  # of its link
+    socket: Socket | None = None
+    other_end: int | None = None  # the PID, where that is in the pod
+    filesystem: str | None = None  # its type, for a file
+
+
+class Sleeper(Struct):
+    pid: int
+    tid: int
+    name: str
+    state: str
+    switches: int | None
+    container_tid: int | None = None
+    call: Call | None = None  # None where it could not be read
+    arguments: tuple[int, ...] = ()
+    function: str | None = None  # in the kernel
+    stack: tuple[str, ...] = ()  # in the kernel, the innermost first
+    descriptors: tuple[Descriptor, ...] = ()  # those that it waits on; of a copy, its source and its destination
+    holder: int | None = None  # of a file lock, a PID; of a mutex, a thread's ID in the container
+    woke: bool = True  # while it was watched
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        """Its kernel stack, or where that cannot be read, only the innermost function."""
+        return self.stack or ((self.function,) if self.function else ())
+
+    @property
+    def waits_for_a_file_lock(self) -> bool:
+        return self.call == Call.FLOCK or (self.call == Call.FCNTL and self.arguments[1] in (7, 38))  # F_(OFD_)SETLKW
+
+    @property
+    def waits_without_end(self) -> bool:
+        """On a futex, with no timeout."""
+        return self.call == Call.FUTEX and not self.arguments[3] and not self.woke
+
+
+# MERGED: Who holds the file lock that a process waits for, from /proc/locks.
+
+# A waiter is listed below the lock that blocks it, under the same number.
+_LOCK = re.compile(rb"^(\d+): +(-> +)?\w+ +\w+ +\w+ +(-?\d+) +([0-9a-f]+:[0-9a-f]+:(\d+)) ", re.MULTILINE)
+_LOCKS_MOST_LINES = 20_000
+
+
+def contended(lines: Iterable[bytes]) -> bytes:
+    """Only the locks that something waits for, with their waiters. A pod can hold any number of others."""
+    kept: list[bytes] = []
+    held: list[bytes] = []
+    for line in lines:
+        if b"->" not in line:
+            held = [line]
+        elif len(kept) < _LOCKS_MOST_LINES:
+            kept += [*held, line]
+            held = []
+    return b"".join(kept)
+
+
+def blocking_lock(locks: bytes, pid: int, inode: int | None) -> tuple[int, bytes] | None:
+    """The PID that took it, which is -1 for a lock that belongs to an open file, and the file's device and inode."""
+    rows = _LOCK.findall(locks)
+    waiting = [row for row in rows if row[1] and int(row[2]) in (pid, -1)]
+    own = [row for row in waiting if int(row[4]) == inode] or [row for row in waiting if int(row[2]) == pid]
+    held = (row for row in rows if not row[1] and row[0] == own[0][0]) if len({row[3] for row in own}) == 1 else ()
+    return next(((int(row[2]), row[3]) for row in held), None)
+
+
+def holds(fdinfo: bytes, file: bytes) -> bool:
+    return any(line.startswith(b"lock:") and b" %b " % file in line for line in fdinfo.splitlines())
+
+
+# MERGED: The sockets of a network namespace, from /proc/PID/net.
+
+_SOCKETS_MOST_LINES = {"tcp": 20_000, "udp": 5000, "unix": 10_000}  # of each table
+_LONGEST_PATH = 108
+_TCP_LISTEN, _UNIX_LISTEN = "0A", "00010000"
+
+
+def _address(text: str) -> tuple[str, int]:
+    """The kernel prints each 32-bit word in the machine's byte order."""
+    host, port = text.split(":")
+    words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    address = getattr(address, "ipv4_mapped", None) or address
+    return f"[{address}]" if address.version == 6 else str(address), int(port, 16)
+
+
+def _rows(tree: Tree, pid: int, table: str) -> Iterator[list[str]]:
+    lines = islice(tree.lines(f"proc/{pid}/net/{table}"), 1, _SOCKETS_MOST_LINES[table.removesuffix("6")])
+    return (parse.text(line).split() for line in lines)
+
+
+def _ip_rows(tree: Tree, pid: int, protocol: str) -> Iterator[list[str]]:
+    return (row for table in (protocol, f"{protocol}6") for row in _rows(tree, pid, table) if len(row) > 9)
+
+
+def read_sockets(tree: Tree, pid: int) -> dict[int, Socket]:
+    """By inode."""
+    found = {}
+    for protocol in ("tcp", "udp"):
+        served = {row[1][-4:] for row in _ip_rows(tree, pid, protocol) if row[3] == _TCP_LISTEN}
+        for row in _ip_rows(tree, pid, protocol):
+            (host, port), (peer, peer_port) = _address(row[1]), _address(row[2])
+            local = f"{protocol.upper()} port {port}" if not peer_port else f"{host}:{port}"
+            listens = row[3] == _TCP_LISTEN if protocol == "tcp" else not peer_port
+            peer_address = f"{peer}:{peer_port}" if peer_port else None
+            found[int(row[9])] = Socket(protocol, local, peer_address, listens, not listens and row[1][-4:] in served)
+    for row in _rows(tree, pid, "unix"):
+        if len(row) > 6 and row[6].isascii() and row[6].isdigit() and len(row[6]) <= 20:  # a path can hold a newline
+            path, listens = clip(" ".join(row[7:]), _LONGEST_PATH), row[3] == _UNIX_LISTEN
+            found.setdefault(int(row[6]), Socket("unix", path, None, listens, bool(path) and not listens))
+    return found
+
+
+# MERGED: Reads which system call each thread sleeps in, and on what. Any of these reads can hang, and none stops a thread.
+
+_NUMBERS = {  # on x86-64, and on arm64
+    Call.READ: ((0, 17, 19, 45, 47, 295, 299, 327), (63, 65, 67, 69, 207, 212, 243, 286)),
+    Call.WRITE: ((1, 18, 20, 44, 46, 296, 307, 328), (64, 66, 68, 70, 206, 211, 269, 287)),
+    Call.SENDFILE: ((40,), (71,)),
+    Call.SPLICE: ((275, 326), (76, 285)),
+    Call.TEE: ((276,), (77,)),
+    Call.ACCEPT: ((43, 288), (202, 242)),
+    Call.CONNECT: ((42,), (203,)),
+    Call.FLOCK: ((73,), (32,)),
+    Call.FCNTL: ((72,), (25,)),
+    Call.FUTEX: ((202,), (98,)),
+    Call.CHILD: ((61, 247), (260, 95)),
+    Call.POLL: ((7, 271), (73,)),
+    Call.SELECT: ((23, 270), (72,)),
+    Call.EPOLL: ((232, 281, 441), (22, 441)),
+    Call.SLEEP: ((34, 35, 128, 130, 230), (101, 115, 133, 137)),
+}
+_ON_ONE_DESCRIPTOR = (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT, Call.FLOCK, Call.FCNTL)
+_MOST_WATCHED, _MOST_LINKS = 256, 20_000
+_MOST_DESCRIPTORS = 10_000  # of all sleepers together
+_LONGEST_TARGET = 200
+_MOST_INFO_LINES = 100
+_CONTENDED, _POLLOUT = 2, 4
+# 36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
+_MOUNT_TYPE = re.compile(rb" - (\S+) ")
+# tfd:        5 events:       19 data:                5  pos:0 ino:2f1 sdev:8
+_EPOLL_TARGET = re.compile(rb"tfd: +(\d+)")
+
+
+@cache
+def _calls() -> dict[int, Call]:
+    column = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
+    return {} if column is None else {number: call for call, both in _NUMBERS.items() for number in both[column]}
+
+
+def _field(text: bytes, name: bytes) -> list[bytes]:
+    found = re.search(rb"^%b:(.*)" % name, text, re.MULTILINE)
+    return found[1].split() if found else []
+
+
+def read_sleeper(tree: Tree, pid: int, tid: int) -> Sleeper | None:
+    folder = f"proc/{pid}/task/{tid}"
+    raw, words = tree.read(f"{folder}/status"), (tree.read(f"{folder}/syscall") or b"").split()
+    if not raw or not (status := parse.status(raw)) or status.state not in "SDTt":
+        return None
+    sleeper = Sleeper(pid, tid, status.command, status.state, status.switches)
+    sleeper.container_tid = status.container_pid or tid
+    sleeper.function = parse.wchan(tree.read(f"{folder}/wchan"))
+    # A stack below 4 GiB is that of a 32-bit process, whose calls have other numbers.
+    if len(words) == 9 and int(words[7], 16) >> 32 and _calls():
+        sleeper.call = _calls().get(int(words[0]), Call.OTHER)
+        sleeper.arguments = tuple(int(word, 16) for word in words[1:7])
+    return sleeper
+
+
+class Surveyor:
+    """Adds what one pod's sleepers wait on. Of a process's memory it reads only the numbers that a call points to."""
+
+    def __init__(self, tree: Tree, pids: Collection[int]) -> None:
+        self._tree, self._pids = tree, pids
+        self._filesystems: dict[tuple[int, bytes], str | None] = {}  # by the PID and the mount's ID
+        self._descriptors: dict[tuple[int, int], Descriptor] = {}  # by the PID and the number
+
+    def _link(self, pid: int, number: int | str) -> str:
+        try:
+            return clip(parse.path_text(os.readlink(f"{self._tree.prefix}proc/{pid}/fd/{number}")), _LONGEST_TARGET)
+        except OSError:
+            return ""
+
+    def _info(self, pid: int, number: int | str) -> bytes:
+        return b"".join(islice(self._tree.lines(f"proc/{pid}/fdinfo/{number}"), _MOST_INFO_LINES))
+
+    def _memory(self, pid: int, address: int, length: int) -> bytes:
+        try:
+            with open(f"{self._tree.prefix}proc/{pid}/mem", "rb", buffering=0) as memory:
+                return os.pread(memory.fileno(), length, address).ljust(length, b"\0")
+        except (OSError, OverflowError):
+            return bytes(length)
+
+    @cached_property
+    def _open(self) -> Mapping[int, list[tuple[int, str]]]:
+        """Who in the pod has each thing open, by the hash of its link's target, which can be long."""
+        found: dict[int, list[tuple[int, str]]] = {}
+        left = _MOST_LINKS
+        for pid in self._pids:
+            for number in (numbers := self._tree.first_names(f"proc/{pid}/fd", left)):
+                found.setdefault(hash(self._link(pid, number)), []).append((pid, number))
+            left -= len(numbers)
+        return found
+
+    def _openers(self, target: str) -> list[tuple[int, str]]:
+        return self._open.get(hash(target), [])
+
+    @cached_property
+    def _sockets(self) -> Mapping[int, Socket]:
+        return next(filter(None, (read_sockets(self._tree, pid) for pid in list(self._pids)[:3])), {})
+
+    @cached_property
+    def _by_ends(self) -> Mapping[tuple[str, str | None], int]:
+        return {(socket.local, socket.peer): inode for inode, socket in self._sockets.items()}
+
+    @cached_property
+    def _locks(self) -> bytes:
+        return contended(self._tree.lines("proc/locks"))
+
+    def _mode(self, pid: int, number: int | str) -> int:
+        return int(next(iter(_field(self._info(pid, number), b"flags")), b"0"), 8) & os.O_ACCMODE
+
+    def _filesystem(self, pid: int, number: int) -> str | None:
+        """From /proc alone, since a call to a filesystem that hangs would hang too."""
+        if not (fields := _field(self._info(pid, number), b"mnt_id")):
+            return None
+        key = pid, fields[0]
+        if key not in self._filesystems:
+            own = (line for line in self._tree.lines(f"proc/{pid}/mountinfo") if line.startswith(fields[0] + b" "))
+            kind = _MOUNT_TYPE.search(next(own, b""))
+            self._filesystems[key] = clip(parse.text(kind[1]), 64) if kind else None
+        return self._filesystems[key]
+
+    def _descriptor(self, pid: int, number: int) -> Descriptor:
+        if (pid, number) not in self._descriptors:
+            self._descriptors[pid, number] = self._read_descriptor(pid, number)
+        return self._descriptors[pid, number]
+
+    def _read_descriptor(self, pid: int, number: int) -> Descriptor:
+        target = self._link(pid, number)
+        if inode := re.fullmatch(r"socket:\[(\d+)\]", target):
+            socket = self._sockets.get(int(inode[1]))
+            other = self._by_ends.get((socket.peer, socket.local)) if socket and socket.peer else None
+            holders = self._openers(f"socket:[{other}]") if other else ()
+            return Descriptor(target, socket, next((holder for holder, _ in holders), None))
+        if target.startswith("pipe:"):
+            mode = self._mode(pid, number)
+            others = (p for p, n in self._openers(target) if p != pid and self._mode(p, n) != mode)
+            return Descriptor(target, other_end=next(others, None))
+        return Descriptor(target, filesystem=self._filesystem(pid, number) if target.startswith("/") else None)
+
+    def _watched(self, sleeper: Sleeper) -> Iterator[int]:
+        pid, (first, second, *_) = sleeper.pid, sleeper.arguments
+        if sleeper.call in _ON_ONE_DESCRIPTOR:
+            yield first
+        elif sleeper.call == Call.EPOLL:
+            targets = map(_EPOLL_TARGET.match, self._tree.lines(f"proc/{pid}/fdinfo/{first}"))
+            yield from (int(target[1]) for target in targets if target)
+        elif sleeper.call == Call.POLL and second:
+            polled = list(struct.iter_unpack("ihh", self._memory(pid, first, 8 * min(second, _MOST_WATCHED))))
+            if len(polled) == 1 and polled[0][1] & _POLLOUT:  # a send or a connect with a timeout
+                sleeper.call = Call.WRITE
+            yield from (number for number, events, _ in polled if events)
+        elif sleeper.call == Call.SELECT and second:
+            bits = int.from_bytes(self._memory(pid, second, (min(first, 1024) + 7) // 8), "little")
+            yield from (number for number in range(min(first, 1024)) if bits >> number & 1)
+
+    def _lock_holder(self, sleeper: Sleeper) -> int | None:
+        """The process that took a lock may have ended, and left it to one that shares the open file."""
+        inode = _field(self._info(sleeper.pid, sleeper.arguments[0]), b"ino")
+        if not (lock := blocking_lock(self._locks, sleeper.pid, int(inode[0]) if inode else None)):
+            return None
+        taker, file = lock
+        sharers = self._openers(sleeper.descriptors[0].target) if sleeper.descriptors else ()
+        holders = [pid for pid, number in sharers if holds(self._info(pid, number), file)]
+        return taker if taker in holders else next(iter(holders), taker if taker > 0 else None)
+
+    def complete(self, sleeper: Sleeper) -> None:
+        sleeper.stack = parse.stack(self._tree.read(f"proc/{sleeper.pid}/task/{sleeper.tid}/stack"))
+        if len(self._descriptors) >= _MOST_DESCRIPTORS:
+            sleeper.call = None  # so its wait counts as not read
+        if sleeper.call is None:
+            return
+        if sleeper.call in COPIES:
+            sleeper.descriptors = tuple(
+                self._descriptor(sleeper.pid, sleeper.arguments[n]) for n in COPIES[sleeper.call]
+            )
+            return
+        numbers = heapq.nsmallest(_MOST_WATCHED, self._watched(sleeper))
+        sleeper.descriptors = tuple(d for number in numbers if (d := self._descriptor(sleeper.pid, number)).target)
+        if sleeper.waits_for_a_file_lock:
+            sleeper.holder = self._lock_holder(sleeper)
+        elif sleeper.call == Call.FUTEX and sleeper.arguments[2] == _CONTENDED and not sleeper.arguments[1] & 0x7F:
+            # glibc's mutex has its owner two words behind its futex.
+            state, _, owner = struct.unpack("iIi", self._memory(sleeper.pid, sleeper.arguments[0], 12))
+            sleeper.holder = owner if state == _CONTENDED and owner > 0 else None

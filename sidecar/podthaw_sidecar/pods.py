@@ -1,0 +1,171 @@
+"""MERGED"""
+
+from collections.abc import Callable
+from itertools import islice
+
+from podthaw.api.kinds import POD
+from podthaw.api.record import Json
+from podthaw.api.usage import Orphan
+from podthaw.history.runs import MOST_LABELS
+from podthaw.kube.pods import TEMPLATE_HASH_LABEL, ContainerStatus, Owner, Pod, Requests, drop_details, pod_of
+from podthaw.kube.watch import WatchCache
+from podthaw_sidecar.context import Context
+from podthaw_sidecar.sampler.loop import clock
+
+# MERGED: Cuts a pod's record down to what the sidecar uses.
+# MERGED:
+# MERGED: The sidecar keeps a record of each pod of its node. A pod's author can fill 1.5 MB with labels, volumes or containers,
+# MERGED: which as records take ten times that.
+
+_MAX_CONTAINERS = 64  # of each kind. Any that has run is kept besides
+_MAX_ITEMS = 16
+_LONGEST_NAME = 253
+_RESOURCES = ("cpu", "memory")
+
+
+def _only_cpu_and_memory(resources: Requests | None) -> None:
+    if resources:
+        resources.requests = {name: value for name, value in resources.requests.items() if name in _RESOURCES}
+
+
+def _trimmed_statuses(statuses: list[ContainerStatus]) -> list[ContainerStatus]:
+    return [status for number, status in enumerate(statuses) if number < _MAX_CONTAINERS or status.ever_ran]
+
+
+def trimmed_pod(document: Json) -> Pod:
+    pod = drop_details(pod_of(document))
+    metadata, spec, status = pod.metadata, pod.spec, pod.status
+
+    labels = dict(islice(metadata.labels.items(), MOST_LABELS))
+    if TEMPLATE_HASH_LABEL in metadata.labels:
+        labels[TEMPLATE_HASH_LABEL] = metadata.labels[TEMPLATE_HASH_LABEL]
+    metadata.labels = labels
+    metadata.finalizers = metadata.finalizers[:_MAX_ITEMS]
+    metadata.owner_references = [
+        Owner(owner.kind[:_LONGEST_NAME], owner.name[:_LONGEST_NAME], controller=True)
+        for owner in metadata.owner_references
+        if owner.controller
+    ]
+
+    status.container_statuses = _trimmed_statuses(status.container_statuses)
+    status.init_container_statuses = _trimmed_statuses(status.init_container_statuses)
+    status.ephemeral_container_statuses = _trimmed_statuses(status.ephemeral_container_statuses)
+    status.resource_claim_statuses = status.resource_claim_statuses[:_MAX_ITEMS]
+
+    reported = {one.name for one in pod.statuses}
+    for containers in (spec.containers, spec.init_containers):
+        containers[_MAX_CONTAINERS:] = [one for one in containers[_MAX_CONTAINERS:] if one.name in reported]
+        for container in containers:
+            _only_cpu_and_memory(container.resources)
+    _only_cpu_and_memory(spec.resources)
+    spec.overhead = None  # it is already taken off the pod's requests
+    spec.volumes = [volume for volume in spec.volumes if volume.host_path]  # by which a CSI plugin is known
+    spec.resource_claims = spec.resource_claims[:_MAX_ITEMS]
+    return pod
+
+
+# MERGED: The pod objects of this node, and which cgroup belongs to which.
+
+_DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
+_SETTLE_SECONDS = 3
+_PRUNE_SECONDS = 10
+
+
+class LocalPods:
+    def __init__(self, context: Context, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
+        self._client, self._sampler = context.client, context.sampler
+        self._on_change, self._selector = on_change, f"spec.nodeName={context.node}"
+        self._confirmed: set[str] = set()
+        self.cache = WatchCache(self._client, POD, trimmed_pod, self._changed, fieldSelector=self._selector)
+        self.by_cgroup: dict[str, Pod] = {}
+        self._claims: dict[str, dict[str, Pod]] = {}  # by the cgroup's UID, and then the pod's
+        self.deletion_seen: dict[str, float] = {}
+        self._gone: dict[str, tuple[float, Pod]] = {}  # for as long as their cgroups outlive them
+        self._pruned_at = float("-inf")
+        self._unowned_since: dict[str, float] = {}
+
+    def _reassign(self, old: Pod | None, new: Pod | None) -> None:
+        by_cgroup = dict(self.by_cgroup)  # replaced whole, since other threads read it
+        if old:
+            self._claims[old.cgroup_uid].pop(old.metadata.uid)
+        if new:
+            self._claims.setdefault(new.cgroup_uid, {})[new.metadata.uid] = new
+        for uid in {pod.cgroup_uid for pod in (old, new) if pod}:
+            claims = list(self._claims[uid].values())
+            # Anyone can annotate a pod as a mirror, and must not be shown another pod's processes for it.
+            owners = [pod for pod in claims if not pod.mirror] or claims
+            if len(owners) == 1:
+                by_cgroup[uid] = owners[0]
+            else:
+                by_cgroup.pop(uid, None)
+            if not claims:
+                del self._claims[uid]
+        self.by_cgroup = by_cgroup
+
+    def _changed(self, old: Pod | None, new: Pod | None) -> None:
+        self._reassign(old, new)
+        now = clock()
+        if new and new.deadline is not None and new.metadata.uid not in self.deletion_seen:
+            self.deletion_seen[new.metadata.uid] = now
+            self._sampler.look_closely(new.cgroup_uid)
+        if old and new is None:
+            self.deletion_seen.pop(old.metadata.uid, None)
+            self._gone = self._still_of_use(now) | {old.cgroup_uid: (now, old)}
+        self._on_change(old, new)
+
+    def _still_of_use(self, now: float) -> dict[str, tuple[float, Pod]]:
+        if now - self._pruned_at < _PRUNE_SECONDS:
+            return self._gone
+        self._pruned_at, sampled = now, self._sampler.view.pods
+        return {uid: gone for uid, gone in self._gone.items() if uid in sampled or now - gone[0] < _DISCOVERY_SECONDS}
+
+    def last_known(self, uid: str) -> Pod | None:
+        gone = self._gone.get(uid)
+        return self.cache.get(uid) or (gone[1] if gone else None)
+
+    def recently_known(self) -> dict[str, tuple[Pod, bool]]:
+        """By the cgroup's UID, each with whether its object is gone. A mirror stands only for a static pod's hash."""
+        now, sampled = clock(), self._sampler.view.pods
+        found = {uid: (pod, False) for uid, pod in self.by_cgroup.items()}
+        for uid, (at, pod) in self._gone.items():
+            if uid not in found and (uid in sampled or now - at < _DISCOVERY_SECONDS):
+                found[uid] = pod, True
+        return {uid: entry for uid, entry in found.items() if not (entry[0].mirror and "-" in uid)}
+
+    def frozen_terminating(self) -> list[str]:
+        """The UIDs of the deleted pods that are frozen."""
+        sampled = self._sampler.view.pods
+        return sorted(uid for uid in list(self.deletion_seen) if uid in sampled and sampled[uid].history.frozen)
+
+    def _unowned(self) -> dict[str, int]:
+        """How many processes each cgroup has that no pod claims. A static pod, whose UID is a hash, needs no object."""
+        return {
+            uid: processes
+            for uid, sampled in self._sampler.view.pods.items()
+            if uid not in self.by_cgroup
+            and "-" in uid
+            and not ((was := self.last_known(uid)) and was.mirror)
+            and sampled.history.tables
+            and (processes := sum(sampled.history.tables[-1].listed.values()))
+        }
+
+    def orphans(self, known_stuck: set[str]) -> list[Orphan] | None:
+        """Pods that are gone while their processes run. None while the API server cannot confirm it."""
+        if not self.cache.current:
+            return None
+        now, orphans, since = clock(), [], {}
+        for uid, processes in self._unowned().items():
+            since[uid] = self._unowned_since.get(uid, now)
+            wait = _SETTLE_SECONDS if uid in known_stuck else self._sampler.intervals.stuck_after_seconds
+            if now - since[uid] >= wait:
+                was = self.last_known(uid)
+                orphans.append(Orphan(uid, processes, *((was.metadata.namespace, was.metadata.name) if was else ())))
+        if {orphan.pod_uid for orphan in orphans} - self._confirmed:
+            # A watch can be silently dead, and would make an orphan of every new pod.
+            existing = {
+                pod["metadata"]["uid"] for pod in self._client.items(POD, None, True, fieldSelector=self._selector)
+            }
+            orphans = [orphan for orphan in orphans if orphan.pod_uid not in existing]
+            since = {uid: at for uid, at in since.items() if uid not in existing}
+        self._unowned_since, self._confirmed = since, {orphan.pod_uid for orphan in orphans}
+        return sorted(orphans, key=lambda orphan: orphan.pod_uid)

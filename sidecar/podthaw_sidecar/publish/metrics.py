@@ -1,0 +1,145 @@
+"""The sidecar's Prometheus series. They are built at each scrape, so they vanish with their pod.
+
+The lines are written here: prometheus-client validates and escapes each label of each series anew, which for a
+node's 2,000 series costs a fifth of the sidecar's CPU.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+from prometheus_client import ProcessCollector, generate_latest
+
+from podthaw.api.health import SidecarHealth
+from podthaw.api.usage import Gpu, Orphan
+from podthaw.kube.pods import Pod
+from podthaw.text import short_id
+from podthaw.usage import rates
+from podthaw.usage.figures import FIGURES, Metric, Present
+from podthaw.usage.gpus import gpus_of
+from podthaw.usage.processes import count_tasks, sandboxes
+from podthaw.usage.recent import PodHistory
+from podthaw.usage.status import types_of
+from podthaw_sidecar.sampler.loop import Sampler, clock
+
+_MOST_CONTAINERS = 64  # per pod
+
+T = TypeVar("T")
+Table = Mapping[Metric, Callable[[T], float | None]]
+
+
+class ClusterFacts(NamedTuple):
+    """What only a sidecar in a cluster knows."""
+
+    writes: int
+    orphans: list[Orphan] | None
+    health: SidecarHealth | None
+
+
+POD_SERIES: Table[Present] = {figure.pod_metric: figure.scraper() for figure in FIGURES if figure.pod_metric}
+CONTAINER_SERIES: Table[Present] = {f.container_metric: f.scraper() for f in FIGURES if f.container_metric}
+CONDITION_SERIES: Table[int] = {
+    Metric("pod_condition", "1 for each condition that a pod has. Absent while it has not."): lambda one: one
+}
+GPU_SERIES: Table[Gpu] = {
+    Metric("pod_gpu_busy_ratio", "The share of the time in which a pod keeps a GPU busy.", 100): lambda gpu: (
+        gpu.percent
+    ),
+    Metric("pod_gpu_memory_bytes", "What a pod holds of a GPU's memory."): lambda gpu: gpu.memory_bytes,
+}
+SAMPLER_SERIES: Table[Sampler] = {
+    Metric("sidecar_ticks_total", "Samples taken."): lambda s: s.ticks,
+    Metric("sidecar_missed_ticks_total", "Samples skipped because the one before was late."): lambda s: s.missed_ticks,
+    Metric("sidecar_failed_ticks_total", "Samples that ended in an error."): lambda s: s.failed_ticks,
+    Metric("sidecar_tick_seconds_total", "Wall time spent sampling."): lambda s: s.tick_seconds,
+    Metric("sidecar_last_tick_age_seconds", "Time since the last sample that worked."): lambda s: clock() - s.last_tick,
+    Metric("sidecar_proc_workers", "Threads that read /proc for sampling."): lambda s: s.pool.workers,
+    Metric("sidecar_hung_processes", "Processes whose /proc files are being read or do not answer."): lambda s: (
+        s.view.hung_processes
+    ),
+    Metric("node_pods", "Pod cgroups on the node."): lambda s: len(s.view.pods),
+}
+CLUSTER_SERIES: Table[ClusterFacts] = {
+    Metric("sidecar_api_writes_total", "Write requests sent to the API server."): lambda facts: facts.writes,
+    Metric("sidecar_degraded", "1 if podthaw status lists a problem of this sidecar's."): lambda facts: (
+        bool(facts.health.problems) if facts.health else None
+    ),
+    Metric("sidecar_unpublished_pods", "Pods whose PodUsage is due and not yet written."): lambda facts: (
+        facts.health.unpublished_pods if facts.health else None
+    ),
+    Metric("node_orphaned_pods", "Pods whose object is gone while their processes run."): lambda facts: (
+        None if facts.orphans is None else len(facts.orphans)
+    ),
+    Metric("node_orphaned_processes", "The processes of those pods."): lambda facts: (
+        None if facts.orphans is None else sum(orphan.processes for orphan in facts.orphans)
+    ),
+}
+
+
+@lru_cache(maxsize=512)
+def _labels(**labels: str) -> str:
+    escaped = (value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n") for value in labels.values())
+    return "{" + ",".join(f'{key}="{value}"' for key, value in zip(labels, escaped, strict=True)) + "}"
+
+
+def _lines(table: Table[T], subjects: Mapping[str, T]) -> list[str]:
+    """`subjects` are by their labels, as text."""
+    lines = []
+    for (suffix, help_text, divisor), read in table.items():
+        name = f"podthaw_{suffix}"
+        lines.append(f"# HELP {name} {help_text}\n# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n")
+        lines += [  # adding 0 turns a bool into a number
+            f"{name}{labels} {value / divisor if divisor else value + 0}\n"
+            for labels, subject in subjects.items()
+            if (value := read(subject)) is not None
+        ]
+    return lines
+
+
+def _containers(history: PodHistory, pod_labels: str, pod: Pod | None) -> Iterator[tuple[str, Present]]:
+    latest, table = history.samples[-1], history.tables[-1] if history.tables else None
+    if pod:  # only the instance that runs now, so that no two series have the same labels
+        names = pod.current_container_names
+    else:
+        hidden = sandboxes(table) if table else set()
+        names = {key: short_id(key) for key in latest.containers if key not in hidden}
+    running = {name: key for key, name in names.items() if key in latest.containers}
+    for name, key in list(running.items())[:_MOST_CONTAINERS]:
+        sample = latest.containers[key]
+        cpu_ns = rates.first_known(table.cpu_ns.get(key) if table and table.at >= latest.at else None, sample.cpu_ns)
+        labels = f"{pod_labels[:-1]},{_labels(container=name)[1:]}"
+        yield labels, Present(sample, cpu_ns, count_tasks(table, key) if table else None)
+
+
+class Exposition:
+    def __init__(
+        self,
+        sampler: Sampler,
+        pod_of: Callable[[str], Pod | None] | None = None,
+        cluster_facts: Callable[[], ClusterFacts] | None = None,
+    ) -> None:
+        self._sampler, self._pod_of, self._cluster_facts = sampler, pod_of, cluster_facts
+        self._process = ProcessCollector("podthaw", registry=None)
+
+    def render(self) -> bytes:
+        sustained_seconds = self._sampler.intervals.sustained_seconds
+        pods: dict[str, Present] = {}
+        containers: dict[str, Present] = {}
+        conditions: dict[str, int] = {}
+        gpus: dict[str, Gpu] = {}
+        for uid, sampled in () if self._sampler.stalled else self._sampler.view.pods.items():
+            pod, history = self._pod_of(uid) if self._pod_of else None, sampled.history
+            namespace, name = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", uid)
+            if (labels := _labels(namespace=namespace, pod=name)) not in pods:
+                tasks = count_tasks(history.tables[-1]) if history.tables else None
+                pods[labels] = Present(history.samples[-1].pod, sampled.cpu_ns, tasks, history, sustained_seconds)
+                containers.update(_containers(history, labels, pod))
+                for kind in types_of(history, sustained_seconds):
+                    conditions[f'{labels[:-1]},condition="{kind}"}}'] = 1
+                for gpu in gpus_of(history.gpus) if history.gpus else ():
+                    gpus[f"{labels[:-1]},{_labels(gpu=gpu.uuid)[1:]}"] = gpu
+        lines = _lines(POD_SERIES, pods) + _lines(CONTAINER_SERIES, containers) + _lines(CONDITION_SERIES, conditions)
+        lines += _lines(GPU_SERIES, gpus) + _lines(SAMPLER_SERIES, {"": self._sampler})
+        if self._cluster_facts:
+            lines += _lines(CLUSTER_SERIES, {"": self._cluster_facts()})
+        return "".join(lines).encode() + generate_latest(self._process)

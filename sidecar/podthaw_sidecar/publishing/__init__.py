@@ -1,1 +1,0 @@
-"""PodUsage, NodeUsage, PodSnapshot and /metrics."""

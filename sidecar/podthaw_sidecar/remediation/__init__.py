@@ -1,1 +1,0 @@
-"""Checks the operator's requests, and carries them out."""

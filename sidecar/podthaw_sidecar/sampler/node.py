@@ -1,0 +1,116 @@
+"""MERGED"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from podthaw.api.record import format_time
+from podthaw.api.usage import NodeStatus, Tasks, Unavailable
+from podthaw.node import parse
+from podthaw.node.totals import read_node
+from podthaw.usage import rates
+from podthaw.usage.node import PodOf, busy_services, node_status, surroundings
+from podthaw.usage.processes import count_tasks, is_sandboxed
+from podthaw.usage.samples import NodeSample
+from podthaw_sidecar.sampler.loop import Sampler, clock
+from podthaw_sidecar.sampler.view import PodView
+
+# MERGED: Runs a read that is slow, or can hang, on a thread of its own, and hands over its latest result.
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class SlowCollector(Generic[T]):
+    def __init__(self, name: str, read: Callable[[], T], seconds_after: Callable[[T | None], float]) -> None:
+        """`seconds_after` is given the latest result, and says how long to wait for the next."""
+        self._name, self._read, self._seconds_after = name, read, seconds_after
+        self.latest: T | None = None  # replaced whole, and never changed
+        self._read_at = time.monotonic()
+
+    @property
+    def age_seconds(self) -> float:
+        return time.monotonic() - self._read_at
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=self._name, daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self.latest, self._read_at = self._read(), time.monotonic()
+            except Exception:
+                log.exception("Reading %s failed", self._name)
+            time.sleep(self._seconds_after(self.latest))
+
+
+# MERGED: Builds the NodeUsage status.
+
+# What is absent from every pod, and the usual reason.
+_REASONS = {
+    "cpu": ("cpu_ns", "no pod has a readable CPU counter"),
+    "throttling": ("periods", "the cpu controller is not enabled for pods, or has no bandwidth control"),
+    "memory": ("working_set_bytes", "the memory controller is not enabled for pods"),
+    "swap": ("swap_bytes", "the kernel does not account swap"),
+    "oomKills": ("oom_kills", "the kernel does not count OOM kills by cgroup"),
+    "io": (
+        "read_bytes",
+        "the io (blkio) controller is not enabled for pods, or on cgroup v1 counts only under an I/O limit",
+    ),
+    "pressure": ("cpu_stall_us", "pressure by pod needs cgroup v2 and a kernel with PSI enabled"),
+    "freezer": ("frozen", "the freezer is not available"),
+}
+
+
+class NodeReader:
+    """It also tells the sampler of the surroundings, by which pods are judged."""
+
+    def __init__(self, sampler: Sampler, pod_of: PodOf = lambda uid: None) -> None:
+        self._sampler, self._pod_of = sampler, pod_of
+        self._samples: list[NodeSample] = []
+
+    def collector(self, boot_time: Callable[[], float]) -> SlowCollector[NodeStatus]:
+        def seconds_after(status: NodeStatus | None) -> float:
+            """The first reading has no rates, so the second follows at once."""
+            return self._sampler.intervals.window_seconds if status and status.window_seconds else 1
+
+        return SlowCollector("the node's figures", lambda: self.status(boot_time()), seconds_after)
+
+    def status(self, boot_time: float) -> NodeStatus:
+        tree, view, earlier = self._sampler.tree, self._sampler.view, self._samples[-1:]
+        latest = read_node(tree, view.layout, clock(), lambda sample: busy_services([*earlier, sample]))
+        self._samples = [*earlier, latest]
+        histories = {uid: history for uid in view.pods if (history := view.history(uid))}
+        self._sampler.surroundings = around = surroundings(self._samples, histories)
+        status = node_status(self._samples, around, self._pod_of)
+        status.sampled_at, status.cgroup_version = format_time(boot_time + latest.at), view.layout.version
+        status.kernel = parse.text(tree.read("proc/sys/kernel/osrelease") or b"").strip()[:100] or None
+        self._add_pods(status, list(view.pods.values()))
+        if self._sampler.kills.problem:
+            status.unavailable.append(Unavailable("oomVictims", self._sampler.kills.problem))
+        if self._sampler.gpu_problem:
+            status.unavailable.append(Unavailable("gpus", self._sampler.gpu_problem))
+        return status
+
+    def _add_pods(self, status: NodeStatus, pods: list[PodView]) -> None:
+        if not pods:
+            status.unavailable.append(Unavailable("pods", "no pod cgroup was found under /sys/fs/cgroup"))
+            return
+        status.cgroup_driver = "systemd" if pods[0].roots[0].path.endswith(".slice") else "cgroupfs"
+        for value, (field, reason) in _REASONS.items():
+            if all(getattr(pod.history.samples[-1].pod, field) is None for pod in pods):
+                status.unavailable.append(Unavailable(value, reason))
+        tables = [pod.history.tables[-1] for pod in pods if pod.history.tables]
+        counts = [tasks for tasks in map(count_tasks, tables) if tasks]
+        if len(counts) == len(pods):
+            columns = ("threads", "uninterruptible", "stopped", "zombie")
+            totals = (rates.total(getattr(tasks, name) for tasks in counts) for name in columns)
+            status.tasks = Tasks(sum(tasks.processes for tasks in counts), *totals)
+        if partial := len(pods) - sum(table.complete for table in tables):
+            reason = f"{partial} of the pods have processes that are hidden, hung, or too many to read at once"
+            status.unavailable.append(Unavailable("processes", reason))
+        if any(map(is_sandboxed, tables)):
+            reason = "a sandboxed runtime such as gVisor or Kata shows the node only its own processes"
+            status.unavailable.append(Unavailable("sandboxedProcesses", reason))
