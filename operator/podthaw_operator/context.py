@@ -21,21 +21,21 @@ from podthaw.remedy.policy import too_many_unhealthy
 from podthaw_operator.lease import Leadership
 
 
-class Terminating(NamedTuple):
+class TerminatingPod(NamedTuple):
     namespace: str
     name: str
     uid: str
     deadline: float
     version: str
     finalizers: tuple[str, ...]
-    kubelet_is_done: bool
+    kubelet_is_done: bool  # it has made its final delete, which sets the grace period to 0
 
 
-def _terminating(document: Json) -> Terminating | None:
+def _terminating(document: Json) -> TerminatingPod | None:
     metadata = document["metadata"]
     if not (stamp := metadata.get("deletionTimestamp")):
         return None
-    return Terminating(
+    return TerminatingPod(
         metadata["namespace"],
         metadata["name"],
         metadata["uid"],
@@ -53,8 +53,8 @@ class _Readiness(NamedTuple):
     services: NodeServices | None
 
     @property
-    def gist(self) -> object:
-        """A message can count the seconds, which is no news for every StuckPod of the node."""
+    def fingerprint(self) -> object:
+        """What is compared to detect a change. Numbers are left out of the messages, which can count the seconds."""
         return self.ready, [(c.type, c.status, re.sub(r"[\d.]+[hms]?", "", c.message)) for c in self.troubles]
 
 
@@ -77,8 +77,11 @@ def _unfinished(document: Json) -> PodRelease | None:
     return None if release.finished else release
 
 
-class Context:
-    """Healthy pods are watched by metadata alone, and nothing of them is kept here."""
+class OperatorContext:
+    """The watches, the configuration and the leadership that all of the operator's loops share.
+
+    Pods are watched by metadata alone, and only terminating ones are kept. The `on_` callbacks tell of changes.
+    """
 
     def __init__(self, client: Client, identity: str) -> None:
         self.client = client
@@ -108,17 +111,20 @@ class Context:
             cache.start(after_list)
 
     @property
-    def informed(self) -> bool:
-        """PodReleases are not waited for: Helm upgrades no CRD, and without that one all else must go on."""
+    def synced(self) -> bool:
+        """True once the configuration is read and the watches have listed.
+
+        PodReleases are not waited for: Helm upgrades no CRD, and if theirs is missing, all else must go on.
+        """
         return self._configured and all(cache.listed for cache in self.caches if cache is not self.releases)
 
     @property
     def leading(self) -> bool:
-        return self.leadership.held and self.informed
+        return self.leadership.held and self.synced
 
     @property
     def orphans(self) -> dict[str, tuple[str, Orphan]]:
-        """By the pod's UID, with the node."""
+        """Each orphan's node and entry, by the pod's UID."""
         return {uid: entry for found in self._orphans.values() for uid, entry in found.items()}
 
     @property
@@ -127,7 +133,9 @@ class Context:
         return self.nodes.current and not too_many_unhealthy(len(nodes), nodes.count(False), self.config.remediation)
 
     def configure(self, config: ConfigSpec) -> None:
-        changed, self.config, self._configured = config != self.config, config, True
+        changed = config != self.config
+        self.config = config
+        self._configured = True
         if changed:
             self.on_config()
 
@@ -139,7 +147,7 @@ class Context:
         return NodeSummary(NodeState.READY if node.ready else NodeState.NOT_READY, node.troubles, node.services)
 
     def releases_of(self, stuck_pod: str) -> list[PodRelease]:
-        """The unfinished ones. One that has begun comes first, and then the oldest."""
+        """The StuckPod's unfinished PodReleases. One that has begun comes first, and then the oldest."""
         found = (release for release in self.releases.values() if release.spec.stuck_pod == stuck_pod)
         return sorted(found, key=lambda r: (r.status.phase != "Running", r.created_at, r.metadata.name))
 
@@ -147,7 +155,7 @@ class Context:
         if release := new or old:
             self.on_release(release.spec.stuck_pod)
 
-    def _pod_changed(self, old: Terminating | None, new: Terminating | None) -> None:
+    def _pod_changed(self, old: TerminatingPod | None, new: TerminatingPod | None) -> None:
         if pod := new or old:
             self.on_pod(pod.uid)
         if old and new is None:  # even a force deletion sets the deletionTimestamp first
@@ -158,7 +166,7 @@ class Context:
             self._nodes[new.name] = new
         elif old and all(node.name != old.name for node in self.nodes.values()):  # a relist adds a successor first
             self._nodes.pop(old.name, None)
-        if (node := new or old) and not (old and new and old.gist == new.gist):
+        if (node := new or old) and not (old and new and old.fingerprint == new.fingerprint):
             self.on_node(node.name)
 
     def _orphans_changed(

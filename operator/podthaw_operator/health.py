@@ -6,31 +6,35 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from podthaw.api.health import HEALTH_ANNOTATION, Health, HealthProblem, OperatorHealth
-from podthaw.health import ComponentStatus, in_words, operator_status, refusal_problems
+from podthaw.health import ComponentStatus, describe_component, operator_status, refusal_problems
 from podthaw.kube.health import HealthReader
 from podthaw.kube.watch import Backoff
 from podthaw.program import version
 from podthaw.text import clip
-from podthaw_operator.context import Context
+from podthaw_operator.context import OperatorContext
 
-_FEWEST_SECONDS, _NODES_PER_SECOND = 10, 20  # between two readings of every node's report
-_MOST_NAMED = 20
-_MOST_QUOTED = 3
+# Every node's report is read at most this often, and less often in a large cluster.
+_MIN_INTERVAL_SECONDS = 10
+_NODES_PER_SECOND = 20
+_MAX_NAMED_NODES = 20
+_MAX_QUOTED = 3
 
 
-class HealthCheck:
+class OperatorHealthCheck:
     def __init__(
-        self, context: Context, backoffs: Callable[[], Iterable[Backoff]], on_change: Callable[[], None]
+        self, context: OperatorContext, backoffs: Callable[[], Iterable[Backoff]], on_change: Callable[[], None]
     ) -> None:
-        self._context, self._backoffs, self._on_change = context, backoffs, on_change
+        self._context = context
+        self._backoffs = backoffs
+        self._on_change = on_change
         self._version = version()
         self._sidecars: list[ComponentStatus] = []
         self._next_reading = 0.0
-        self._gist: set[tuple[str | None, str]] = set()
-        self.own()
+        self._problems: set[tuple[str | None, str]] = set()
+        self._check_operator()
 
-    def own(self) -> OperatorHealth:
-        """Also hands it to the Lease, whose next renewal publishes it."""
+    def _check_operator(self) -> OperatorHealth:
+        """Check the operator itself, and hand the result to the Lease, whose next renewal publishes it."""
         context = self._context
         refused = context.client.refusals.current()
         problems = refusal_problems(refused) + [backoff.problem for backoff in self._backoffs() if backoff.problem]
@@ -38,28 +42,32 @@ class HealthCheck:
             problems.append(
                 HealthProblem("ReconcileFailed", f"It cannot deploy the sidecars: {clip(context.deploy_problem, 400)}")
             )
-        bare = [s.node for s in self._sidecars if s.node and any(p.reason == "NoSidecar" for p in s.problems)]
-        mode = context.config.remediation.mode if context.informed else None
-        health = OperatorHealth(self._version, refused, problems, bare[:_MOST_NAMED], mode)
+        without_sidecar = [
+            s.node for s in self._sidecars if s.node and any(p.reason == "NoSidecar" for p in s.problems)
+        ]
+        mode = context.config.remediation.mode if context.synced else None
+        health = OperatorHealth(self._version, refused, problems, without_sidecar[:_MAX_NAMED_NODES], mode)
         context.leadership.annotations = {HEALTH_ANNOTATION: msgspec.json.encode(health).decode()}
         return health
 
     def step(self) -> None:
-        context, now = self._context, time.monotonic()
+        context = self._context
+        now = time.monotonic()
         try:
             if context.leading and now >= self._next_reading:
                 self._sidecars = HealthReader(context.client, context.client.home).sidecars(config=context.config)
-                self._next_reading = now + max(_FEWEST_SECONDS, len(self._sidecars) / _NODES_PER_SECOND)
+                self._next_reading = now + max(_MIN_INTERVAL_SECONDS, len(self._sidecars) / _NODES_PER_SECOND)
         finally:
-            self._conclude([operator_status(0, self.own(), 0), *self._sidecars])
+            self._update_degraded([operator_status(0, self._check_operator(), 0), *self._sidecars])
 
-    def _conclude(self, components: list[ComponentStatus]) -> None:
-        """The words change only when what is wrong does, so that the PodthawConfig is not written at every check."""
+    def _update_degraded(self, components: list[ComponentStatus]) -> None:
+        """Set `context.degraded`, but only when the problems change, so that the PodthawConfig is not written at every check."""
         degraded = [component for component in components if component.state == Health.DEGRADED]
-        gist = {(component.node, problem.reason) for component in degraded for problem in component.problems}
-        if gist == self._gist:
+        problems = {(component.node, problem.reason) for component in degraded for problem in component.problems}
+        if problems == self._problems:
             return
-        more = f" {len(degraded) - _MOST_QUOTED} more sidecars are degraded." if len(degraded) > _MOST_QUOTED else ""
-        words = " ".join(clip(in_words(component), 800) for component in degraded[:_MOST_QUOTED])
-        self._gist, self._context.degraded = gist, f"{words}{more} Run: podthaw status" if degraded else None
+        more = f" {len(degraded) - _MAX_QUOTED} more sidecars are degraded." if len(degraded) > _MAX_QUOTED else ""
+        words = " ".join(clip(describe_component(component), 800) for component in degraded[:_MAX_QUOTED])
+        self._problems = problems
+        self._context.degraded = f"{words}{more} Run: podthaw status" if degraded else None
         self._on_change()

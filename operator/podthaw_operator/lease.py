@@ -14,9 +14,11 @@ RENEW_SECONDS = 3
 
 class Leadership:
     def __init__(self, client: Client, name: str, namespace: str, holder: str) -> None:
-        self._client, self._name, self._namespace = client, name, namespace
+        self._client = client
+        self._name = name
+        self._namespace = namespace
         self._identity = f"{holder}_{uuid.uuid4().hex[:8]}"
-        self._seen: tuple[str, float] | None = None
+        self._seen: tuple[str, float] | None = None  # the Lease's resourceVersion, and when that was first seen
         self._held_until = 0.0
         self.annotations: dict[str, str] = {}  # written with each renewal
 
@@ -25,6 +27,7 @@ class Leadership:
         return time.monotonic() < self._held_until
 
     def renew(self) -> None:
+        """Renew the Lease, or take it if it is free or has not changed for its whole duration."""
         began = time.monotonic()
         spec = {
             "holderIdentity": self._identity,
@@ -45,8 +48,8 @@ class Leadership:
             version = lease["metadata"]["resourceVersion"]
             if self._seen is None or self._seen[0] != version:
                 self._seen = version, time.monotonic()
-            theirs = lease["spec"].get("holderIdentity") not in (None, "", self._identity)
-            if theirs and began - self._seen[1] < _DURATION_SECONDS:
+            held_by_another = lease["spec"].get("holderIdentity") not in (None, "", self._identity)
+            if held_by_another and began - self._seen[1] < _DURATION_SECONDS:
                 self._held_until = 0
                 return
             try:

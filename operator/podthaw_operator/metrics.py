@@ -9,13 +9,15 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from podthaw.api.stuck import Outcome
-from podthaw.remedy.catalog import ACTIONS as ACTION_TABLE
+from podthaw.remedy import catalog
 
 REGISTRY = CollectorRegistry()
-ACTIONS = Counter("podthaw_actions", "Actions on stuck pods that have ended.", ["action", "outcome"], registry=REGISTRY)
-for _action, _outcome in product(ACTION_TABLE, set(Outcome) - {Outcome.STARTED}):
-    ACTIONS.labels(_action, _outcome)  # increase() cannot see a series rise from nothing to 1
-RELEASES = Counter(
+ACTIONS_TOTAL = Counter(
+    "podthaw_actions", "Actions on stuck pods that have ended.", ["action", "outcome"], registry=REGISTRY
+)
+for _action, _outcome in product(catalog.ACTIONS, set(Outcome) - {Outcome.STARTED}):
+    ACTIONS_TOTAL.labels(_action, _outcome)  # increase() cannot see a series rise from nothing to 1
+RELEASES_TOTAL = Counter(
     "podthaw_releases", "PodReleases that have ended.", ["action", "outcome", "requested_by"], registry=REGISTRY
 )
 ProcessCollector("podthaw", registry=REGISTRY)
@@ -28,7 +30,9 @@ class OperatorCollector(Collector):
         open_cases: Callable[[], list[tuple[str, ...]]],
         degraded: Callable[[], bool] = bool,
     ) -> None:
-        self._leading, self._open_cases, self._degraded = leading, open_cases, degraded
+        self._leading = leading
+        self._open_cases = open_cases
+        self._degraded = degraded
 
     def collect(self) -> Iterator[Metric]:
         leading = self._leading()
@@ -40,6 +44,11 @@ class OperatorCollector(Collector):
             degraded.add_metric([], self._degraded())
         yield degraded
         stuck = GaugeMetricFamily("podthaw_stuck_pods", "Unresolved StuckPods.", labels=["namespace", "phase", "cause"])
-        for labels, pods in Tally(self._open_cases() if leading else ()).items():
-            stuck.add_metric(labels, pods)
+        if leading:
+            for labels, pods in Tally(self._open_cases()).items():
+                stuck.add_metric(labels, pods)
         yield stuck
+
+
+ACTIONS = ACTIONS_TOTAL  # MOVED
+RELEASES = RELEASES_TOTAL  # MOVED

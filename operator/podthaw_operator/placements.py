@@ -18,33 +18,37 @@ from podthaw.api.record import Json, parse_time
 from podthaw.history.codec import Unreadable
 from podthaw.history.coverage import KEPT_SECONDS, Placement, Placements, decode, encode
 from podthaw.kube.watch import Loop, WatchCache
-from podthaw_operator.context import Context
+from podthaw_operator.context import OperatorContext
 
 log = logging.getLogger(__name__)
 
-NAME, _KEY = "podthaw-placements", "placements"
+_CONFIG_MAP_NAME = "podthaw-placements"
+_KEY = "placements"
 _STEP_SECONDS = 30
 _HEARTBEAT_SECONDS = 300  # the next operator takes the time since the last write for an outage
 _RELIST_SECONDS = 3600
-_LAG_SECONDS = 120  # that one watch or list can be behind another
-_MOST_OUTAGES = 100
+_LAG_SECONDS = 120  # how far one watch or list can be behind another
+_MAX_OUTAGES = 100
 
 
-class _Bound(NamedTuple):
+class _BoundPod(NamedTuple):
     node: str
     namespace: str
     created_at: int
 
 
-def _bound(node: str, metadata: Json) -> _Bound:
-    return _Bound(sys.intern(node), sys.intern(metadata["namespace"]), int(parse_time(metadata["creationTimestamp"])))
+def _bound_pod(node: str, metadata: Json) -> _BoundPod:
+    return _BoundPod(
+        sys.intern(node), sys.intern(metadata["namespace"]), int(parse_time(metadata["creationTimestamp"]))
+    )
 
 
 class PlacementLog:
-    def __init__(self, context: Context, on_loaded: Callable[[], None]) -> None:
-        self._context, self._on_loaded = context, on_loaded
+    def __init__(self, context: OperatorContext, on_loaded: Callable[[], None]) -> None:
+        self._context = context
+        self._on_loaded = on_loaded
         self._lock = threading.Lock()  # guards the dictionaries, and is never held across a request
-        self._existing: dict[str, _Bound] = {}  # by UID
+        self._existing: dict[str, _BoundPod] = {}  # by UID
         self._deleted: dict[tuple[str, str], tuple[int, int]] = {}  # by node and namespace: first created, last deleted
         self._just_deleted: dict[str, int] = {}  # by UID, for a pod whose deletion is seen before its node is
         self._deleted_nodes: dict[str, int] = {}
@@ -63,7 +67,8 @@ class PlacementLog:
         self._add(document["spec"]["nodeName"], document["metadata"])
 
     def _add(self, node: str, metadata: Json) -> None:
-        uid, pod = metadata["uid"], _bound(node, metadata)
+        uid = metadata["uid"]
+        pod = _bound_pod(node, metadata)
         with self._lock:
             if uid in self._just_deleted:
                 self._note_deleted(*pod, self._just_deleted[uid])
@@ -82,12 +87,13 @@ class PlacementLog:
                 self._note_deleted(*pod, now)
 
     def relist_soon(self) -> None:
-        """After a watch has missed events."""
+        """List all pods again at the next step. Called after a watch has missed events."""
         self._relist_at = 0
         self.loop.wake()
 
     def _relist(self) -> None:
-        context, began = self._context, self._now()
+        context = self._context
+        began = self._now()
         with self._lock:
             missing = {uid for uid, pod in self._existing.items() if pod.created_at < began - _LAG_SECONDS}
         for node in context.nodes.values():
@@ -100,14 +106,15 @@ class PlacementLog:
             self.pod_deleted(uid)
 
     def _load(self) -> Placements:
-        client, now = self._context.client, self._now()
-        document = client.get(CONFIG_MAP, NAME, client.home)
+        client = self._context.client
+        now = self._now()
+        document = client.get(CONFIG_MAP, _CONFIG_MAP_NAME, client.home)
         if document is None:
             return Placements(now)
         try:
             stored = decode(document.get("data", {}).get(_KEY, ""))
         except Unreadable as error:
-            log.warning("The ConfigMap %s cannot be read, and is begun anew: %s", NAME, error)
+            log.warning("The ConfigMap %s cannot be read, and is begun anew: %s", _CONFIG_MAP_NAME, error)
             created_at = int(parse_time(document["metadata"]["creationTimestamp"]))
             stored = Placements(created_at, saved_at=created_at)
         with self._lock:
@@ -117,13 +124,14 @@ class PlacementLog:
                     self._note_deleted(item.node, item.namespace, item.at, min(item.until or now, now))
             self._deleted_nodes |= stored.deleted_nodes
         outages = [outage for outage in stored.outages if outage[1] > now - KEPT_SECONDS] + [(stored.saved_at, now)]
-        if len(outages) > _MOST_OUTAGES:
+        if len(outages) > _MAX_OUTAGES:  # merge the two oldest
             outages[:2] = [(min(outages[0][0], outages[1][0]), max(outages[0][1], outages[1][1]))]
         return Placements(stored.began_at, outages=outages)
 
     def current(self) -> Placements | None:
-        """None until this operator leads, and has read what the last one left."""
-        loaded, now = self._loaded, self._now()
+        """The record as of now. None until this operator leads, and has read what the last one left."""
+        loaded = self._loaded
+        now = self._now()
         if loaded is None:
             return None
         nodes = {node.name for node in self._context.nodes.values()}
@@ -144,7 +152,10 @@ class PlacementLog:
             self._deleted = {key: span for key, span in self._deleted.items() if span[1] > now - KEPT_SECONDS}
 
     def _save(self, record: Placements) -> None:
-        """Ends are rounded up to the next heartbeat, so that pods which come and go cause no write each."""
+        """Write the ConfigMap if the record has changed, or a heartbeat is due.
+
+        End times are rounded up to the next heartbeat, so that pods which come and go do not cause a write each.
+        """
         beat = record.saved_at // _HEARTBEAT_SECONDS
         rounded = [
             replace(item, until=(beat + 1) * _HEARTBEAT_SECONDS)
@@ -152,15 +163,16 @@ class PlacementLog:
             else item
             for item in record.items
         ]
-        record, saved = replace(record, items=rounded), self._saved
+        record = replace(record, items=rounded)
+        saved = self._saved
         if saved and saved.saved_at // _HEARTBEAT_SECONDS == beat and replace(record, saved_at=saved.saved_at) == saved:
             return
         client = self._context.client
         operator = client.request("GET", DEPLOYMENT.path(OPERATOR_NAME, client.home))
         owner = DEPLOYMENT.reference(OPERATOR_NAME, operator["metadata"]["uid"])  # so that uninstalling removes it
-        metadata = {"name": NAME, "namespace": client.home, "ownerReferences": [owner]}
+        metadata = {"name": _CONFIG_MAP_NAME, "namespace": client.home, "ownerReferences": [owner]}
         document = CONFIG_MAP.document(metadata, data={_KEY: encode(record)})
-        if client.get(CONFIG_MAP, NAME, client.home) is None:
+        if client.get(CONFIG_MAP, _CONFIG_MAP_NAME, client.home) is None:
             client.create(CONFIG_MAP, document)
         else:
             client.replace(CONFIG_MAP, document)
@@ -169,7 +181,9 @@ class PlacementLog:
     def _step(self) -> None:
         self._forget_old()
         if not (self._context.leading and self.cache.listed):
-            self._loaded, self._saved, self._relist_at = None, None, 0
+            self._loaded = None
+            self._saved = None
+            self._relist_at = 0
             return
         if time.monotonic() >= self._relist_at:
             self._relist()

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""The operator's part in the two requests that sidecars answer: HistoryRequests and PodInspections.
+
+A HistoryRequest is told how many answers to expect and where pods ran. A PodInspection is routed to its pod's node, or
+refused. Each is deleted when it expires, in case its command left it behind.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -17,26 +21,28 @@ from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, INSPECTION, NAMES
 from podthaw.api.record import NODE_LABEL, Json, fit_name, from_json, node_label, parse_time
 from podthaw.history.coverage import Leak, Placements, encode, visible
 from podthaw.kube.watch import Loop, WatchCache, apart_from_the_others
-from podthaw_operator.context import Context
+from podthaw_operator.context import OperatorContext
 from podthaw_operator.placements import PlacementLog
-
-# MERGED: Tells each HistoryRequest how many answers to expect and where pods ran, and removes one that its command left behind.
 
 
 class HistoryRequests:
-    def __init__(self, context: Context, stuck_namespaces: Callable[[], Mapping[str, str | None]]) -> None:
-        """`stuck_namespaces` are by the pod's UID. A StuckPod still has that after a new sidecar has lost it."""
-        self._context, self._stuck_namespaces = context, stuck_namespaces
+    def __init__(self, context: OperatorContext, stuck_namespaces: Callable[[], Mapping[str, str | None]]) -> None:
+        """`stuck_namespaces` gives each stuck pod's namespace by UID. A restarted sidecar does not know an orphan's."""
+        self._context = context
+        self._stuck_namespaces = stuck_namespaces
         self._answered: set[str] = set()
-        self.loop = Loop("Tending HistoryRequests", self._tend, 30)
+        self.loop = Loop("Tending HistoryRequests", self._reconcile, 30)
         self.placements = PlacementLog(context, self.loop.wake)
         self.cache = WatchCache(context.client, HISTORY_REQUEST, lambda d: from_json(d, HistoryRequest), self.loop.wake)
 
-    def _tend(self) -> None:
-        context, client = self._context, self._context.client
+    def _reconcile(self) -> None:
+        context = self._context
+        client = context.client
         requests = self.cache.values()
         self._answered &= {request.metadata.uid for request in requests}
-        for request in requests if context.leading else ():
+        if not context.leading:
+            return
+        for request in requests:
             name, namespace, uid = request.metadata.name, request.metadata.namespace, request.metadata.uid
             with apart_from_the_others(f"Tending the HistoryRequest {name}"):
                 if client.now() - parse_time(request.metadata.creation_timestamp or "") > 2 * REQUEST_SECONDS:
@@ -58,14 +64,16 @@ class HistoryRequests:
         ]
 
     def _answer(self, request: HistoryRequest, record: Placements) -> None:
-        """As for the sidecars' answers, the request's namespace decides what it may see."""
-        client, identity = self._context.client, request.metadata
-        asked, created_at = identity.namespace, 0
-        if asked != client.home:  # an earlier namespace of the same name may have been another team's
-            found = client.get(NAMESPACES, asked or "")
+        """Write where pods ran. As for the sidecars' answers, the request's namespace decides what it may see."""
+        client = self._context.client
+        identity = request.metadata
+        namespace = identity.namespace
+        created_at = 0
+        if namespace != client.home:  # an earlier namespace of the same name may have been another team's
+            found = client.get(NAMESPACES, namespace or "")
             created_at = int(parse_time(found["metadata"]["creationTimestamp"])) if found else record.saved_at
         elif request.spec.namespaces:
-            asked = request.spec.namespaces[0]
+            namespace = request.spec.namespaces[0]
         record = replace(record, namespace_created_at=created_at, leaks=self._leaks())
         metadata = {
             "name": fit_name(identity.name, "placements"),
@@ -73,14 +81,11 @@ class HistoryRequests:
             "labels": {PLACEMENTS_LABEL: identity.uid},
             "ownerReferences": [HISTORY_REQUEST.reference(identity.name, identity.uid)],
         }
-        status = AnswerStatus(encode(visible(record, None if asked == "*" else asked, created_at)))
+        status = AnswerStatus(encode(visible(record, None if namespace == "*" else namespace, created_at)))
         client.create(HISTORY_ANSWER, HISTORY_ANSWER.document(metadata, spec=AnswerSpec("", 1, 1), status=status))
 
 
-# MERGED: Routes each PodInspection to its pod's node or refuses it, and removes it when it has expired.
-
-
-def tend_inspections(context: Context) -> None:
+def reconcile_inspections(context: OperatorContext) -> None:
     if not context.leading:
         return
     for document in context.client.items(INSPECTION, metadata_only=True):
@@ -93,10 +98,13 @@ def tend_inspections(context: Context) -> None:
                 _route(context, metadata)
 
 
-def _route(context: Context, metadata: Json) -> None:
-    client, name, namespace = context.client, metadata["name"], metadata["namespace"]
+def _route(context: OperatorContext, metadata: Json) -> None:
+    """Label the inspection with its pod's node, whose sidecar watches that label, or mark it Failed."""
+    client = context.client
+    name, namespace = metadata["name"], metadata["namespace"]
     request = from_json(client.request("GET", INSPECTION.path(name, namespace)), PodInspection)
-    node, reason = None, why_turned_off(context.config)
+    node = None
+    reason = why_turned_off(context.config)
     if reason is None:
         pod = client.get(POD, request.spec.pod_name, namespace)
         node = pod["spec"].get("nodeName") if pod else None
@@ -108,3 +116,6 @@ def _route(context: Context, metadata: Json) -> None:
         client.apply(INSPECTION, INSPECTION.document({"name": name, "namespace": namespace}, status=status), "status")
     labels = {NODE_LABEL: node_label(node or "")}
     client.merge(INSPECTION, name, namespace, {"metadata": {"labels": labels}, "spec": {"nodeName": node}})
+
+
+tend_inspections = reconcile_inspections  # MOVED

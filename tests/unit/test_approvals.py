@@ -23,7 +23,8 @@ from podthaw_cli.backends.bundle import Replay
 from podthaw_cli.commands.release import Follower
 from podthaw_cli.proposals import Member, Proposal, proposals_for
 from podthaw_cli.scope import Scope
-from podthaw_operator.stuck.observation import State, Timers
+from podthaw_operator.stuck.machine import State
+from podthaw_operator.stuck.observation import InMemoryState
 from tests.support.witnesses import WITNESSED
 from tests.unit.test_lifecycle import START, Life
 from tests.unit.test_policy import NAMES, random_state, rarely
@@ -198,7 +199,7 @@ def random_change(random, life):
     if random.random() < 0.3:
         life.share(random.choice([None, [], [], ["shop/a"], ["shop/a", "shop/b"]]))
     if rarely(random):
-        life.timers = Timers()
+        life.memory = InMemoryState()
     if random.random() < 0.04:
         life.world |= {"pod": None, "terminating_as": None, "orphaned": True}
     life.world["namespace_annotations"] = {"podthaw.dev/remediation": "off"} if rarely(random) else {}

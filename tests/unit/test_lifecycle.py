@@ -18,8 +18,8 @@ from podthaw.kube.objects import Event, InvolvedObject
 from podthaw.kube.pods import ContainerStatus, Metadata, Pod, PodSpec, PodStatus
 from podthaw.remedy.catalog import sidecars_part
 from podthaw.remedy.urgency import Urgency, least_probe_intervals
-from podthaw_operator.stuck.machine import advance
-from podthaw_operator.stuck.observation import Now, Observation, State, Timers
+from podthaw_operator.stuck.machine import State, next_transition
+from podthaw_operator.stuck.observation import InMemoryState, Now, Observation
 from tests.support.witnesses import WITNESSED
 
 START = 1_800_000_000
@@ -46,7 +46,7 @@ class Life:
             "node": NodeState.READY if node else NodeState.UNKNOWN,
             "namespace_annotations": {},
         }
-        self.timers, self.seconds, self._ids = Timers(), 0.0, map(str, itertools.count())
+        self.memory, self.seconds, self._ids = InMemoryState(), 0.0, map(str, itertools.count())
 
     def step(self, after=0, **changes):
         self.seconds += after
@@ -58,16 +58,16 @@ class Life:
         bundle.events = {spec.pod_uid: world.pop("events", [])}
         bundle.facts = {spec.pod_uid: world.pop("facts", ApiFacts())}
         seen = Observation(record=self.record, unused_id=next(self._ids), bundle=bundle, **world)
-        untouched = copy.deepcopy((seen, vars(self.timers.probes)))
-        self.last = last = advance(self.timers, seen, Now(self.seconds, START + self.seconds))
-        assert (seen, vars(self.timers.probes)) == untouched and last.wait_seconds >= 0
+        untouched = copy.deepcopy((seen, vars(self.memory.probes)))
+        self.last = last = next_transition(self.memory, seen, Now(self.seconds, START + self.seconds))
+        assert (seen, vars(self.memory.probes)) == untouched and last.wait_seconds >= 0
         spec, theirs = self.record.spec, sidecars_part(self.record.status)
         spec.request = last.request or (None if last.withdraws_request else spec.request)
         spec.probe_id = last.probe_id or spec.probe_id
         self.record.status = replace(
             last.status, evidence=theirs.evidence, actions=last.status.actions + theirs.actions
         )
-        self.timers = last.timers
+        self.memory = last.memory
         return last.state
 
     def answer(self, facts, waited=600):
@@ -187,7 +187,7 @@ def test_a_new_operator_acts_on_no_evidence_of_its_predecessors_and_closes_its_a
     life = Life(force_delete=True)
     assert life.diagnosed(EMPTY) is State.ACTING and life.last.pod_change.target == ("uid",)
     life.record.status.actions.append(ActionRecord("a", "ForceDelete", format_time(START), "Started", ""))
-    life.timers = Timers()
+    life.memory = InMemoryState()
     assert life.step() is State.AWAITING_FIRST_EVIDENCE
     assert [action.outcome for action in life.record.status.actions] == ["Interrupted"]
 
@@ -232,7 +232,7 @@ def test_whatever_happens_an_action_rests_on_fresh_evidence_that_no_earlier_one_
             elif happening == "fail" and request:
                 life.end_action("Failed")
             elif happening == "restart":
-                life.timers, asked_at = Timers(), {}
+                life.memory, asked_at = InMemoryState(), {}
             state = life.step(happening if isinstance(happening, int) else 0.1, nodes_healthy=happening != "pause")
             asked_at[life.last.probe_id] = life.seconds
             assert bool(life.last.request) == (state is State.ACTING)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from podthaw.api.release import Reach, ReleaseStatus
-from podthaw_operator.stuck.observation import State
+from podthaw_operator.stuck.machine import State
 from tests.unit.test_approvals import Asked, recorded
 
 

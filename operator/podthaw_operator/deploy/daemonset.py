@@ -21,35 +21,36 @@ def _probe(path: str, period: int, failures: int) -> Json:
 
 
 def _off_virtual_nodes() -> Json:
-    """The sidecar tolerates every taint, so it would get a pod there that stays Pending."""
+    """An affinity that avoids virtual nodes. The sidecar tolerates every taint, and its pod would stay Pending there."""
     expressions = [{"key": key, "operator": "NotIn", "values": [value]} for key, value in VIRTUAL_NODE_LABELS.items()]
     required = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
     return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
 
 
 def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
-    """What the configuration leaves open follows the operator's own pod, so one image change moves both."""
+    """What the configuration does not set is copied from the operator's own pod, so one image change moves both."""
     operator = operator_container(operator_pod)
-    # A variable, so that it also holds for a capture that is run in the sidecar's container.
-    switches = [] if config.evidence.logs else [{"name": LOGS_VARIABLE, "value": "off"}]
+    env: list[Json] = [
+        {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        {"name": HOME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}},
+        {"name": HISTORY_VARIABLE, "value": _HISTORY},
+    ]
+    if not config.evidence.logs:
+        # This setting is a variable, so that it also holds for a capture that is run in the sidecar's container.
+        env.append({"name": LOGS_VARIABLE, "value": "off"})
     container = {
         "name": "sidecar",
         "image": config.image or operator["image"],
         "imagePullPolicy": config.image_pull_policy or operator.get("imagePullPolicy"),
         "command": ["podthaw-sidecar"],
-        "env": [
-            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
-            for name, field in (("NODE_NAME", "spec.nodeName"), (HOME_VARIABLE, "metadata.namespace"))
-        ]
-        + [{"name": HISTORY_VARIABLE, "value": _HISTORY}]
-        + switches,
+        "env": env,
         "ports": [{"name": "metrics", "containerPort": SIDECAR_PORT}],
         "resources": _RESOURCES if config.resources is None else config.resources,
         "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
         "startupProbe": _probe("/healthz", 2, 150),
         "livenessProbe": _probe("/healthz", 30, 5),
         "readinessProbe": _probe("/readyz", 30, 3),
-        # Over the runtime's own cgroup mount, which for a privileged container would reset the node's mount options.
+        # The host's cgroups replace the runtime's own mount, which for a privileged container would reset the node's mount options.
         "volumeMounts": [
             {"name": "cgroup", "mountPath": "/sys/fs/cgroup"},
             {"name": "tmp", "mountPath": "/tmp"},
@@ -74,7 +75,7 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
         "volumes": [
             {"name": "cgroup", "hostPath": {"path": "/sys/fs/cgroup", "type": "Directory"}},
             {"name": "tmp", "emptyDir": {}},
-            # Also with the history off, so that the sidecar can delete it.
+            # Mounted even with the history off, so that the sidecar can delete the history.
             {"name": "history", "hostPath": {"path": config.history.path, "type": "DirectoryOrCreate"}},
         ],
     }

@@ -1,5 +1,11 @@
-"""MERGED"""
+"""Makes the sidecars' DaemonSet and settings follow the PodthawConfig, and writes that object's status.
 
+`Deployer.reconcile` does one whole pass, from a fresh read. Two things call it. kopf's handlers do when the
+PodthawConfig changes. The repair loop does for all that kopf cannot see: drift, the sidecars' readiness, a new leader,
+and a cluster with no PodthawConfig. There is no kopf timer, daemon or deletion handler, since each adds a finalizer.
+"""
+
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -36,69 +42,69 @@ from podthaw.api.kinds import (
 from podthaw.api.record import SIDECAR_LABELS, Condition, Json, format_time, from_json, keep_transition_times, to_json
 from podthaw.errors import UnusableInput
 from podthaw.kube.client import ApiError
-from podthaw_operator.context import Context
+from podthaw_operator.context import OperatorContext
 from podthaw_operator.deploy import daemonset
 
-# MERGED: The status of the PodthawConfig.
-
-_OURS = ("observedGeneration", "mode", "desiredSidecars", "readySidecars", "conditions")  # the rest is kopf's
+_OWN_STATUS_FIELDS = ("observedGeneration", "mode", "desiredSidecars", "readySidecars", "conditions")  # not kopf's
+_RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
+_MAX_RETRY_SECONDS = 60
 
 
 def _conditions(daemon_set: Json | None, problem: str | None, degraded: str | None) -> dict[str, tuple[bool, str, str]]:
-    """By type: whether it is true, its reason and its message."""
+    """For each type of condition: whether it is true, its reason and its message."""
     status = (daemon_set or {}).get("status", {})
     desired, ready = status.get("desiredNumberScheduled", 0), status.get("numberReady", 0)
     observed = daemon_set is not None and status.get("observedGeneration") == daemon_set["metadata"]["generation"]
     rolling = not problem and (not observed or status.get("updatedNumberScheduled", 0) < desired)
-    counts = f"{ready} of {desired} sidecars are ready."
+    counts = f"{ready} of {desired} sidecars are ready"
     if problem:
         readiness = (False, "ReconcileFailed", problem)
-    elif rolling or ready < desired:
-        readiness = (False, "RollingOut" if rolling else "SidecarsNotReady", counts)
-    elif desired:
-        readiness = (
-            True,
-            "SidecarsReady",
-            f"{counts[:-1]}, but podthaw is degraded: run podthaw status." if degraded else counts,
-        )
-    else:
+    elif rolling:
+        readiness = (False, "RollingOut", f"{counts}.")
+    elif ready < desired:
+        readiness = (False, "SidecarsNotReady", f"{counts}.")
+    elif not desired:
         readiness = (False, "NoNodes", "No node matches the selector and tolerations.")
-    if problem or degraded:
-        health = (True, "ReconcileFailed" if problem else "Unhealthy", problem or degraded or "")
+    elif degraded:
+        readiness = (True, "SidecarsReady", f"{counts}, but podthaw is degraded: run podthaw status.")
+    else:
+        readiness = (True, "SidecarsReady", f"{counts}.")
+    if problem:
+        health = (True, "ReconcileFailed", problem)
+    elif degraded:
+        health = (True, "Unhealthy", degraded)
     else:
         health = (False, "Reconciled", "The DaemonSet is as configured.")
     return {
         "Ready": readiness,
-        "Progressing": (rolling, "RollingOut" if rolling else "Settled", counts),
+        "Progressing": (rolling, "RollingOut" if rolling else "Settled", f"{counts}."),
         "Degraded": health,
     }
 
 
-def status_patch(
+def _status_patch(
     config: Json, mode: str, daemon_set: Json | None, problem: str | None, degraded: str | None, now: float
 ) -> Json:
     """A merge patch of the status, which is empty if nothing has changed."""
-    written, generation = config.get("status", {}), config["metadata"]["generation"]
+    written = config.get("status", {})
+    generation = config["metadata"]["generation"]
     counts = (daemon_set or {}).get("status", {})
     conditions = [
-        Condition(kind, str(true), reason, message, format_time(now), generation)
-        for kind, (true, reason, message) in _conditions(daemon_set, problem, degraded).items()
+        Condition(kind, str(is_true), reason, message, format_time(now), generation)
+        for kind, (is_true, reason, message) in _conditions(daemon_set, problem, degraded).items()
     ]
     conditions = keep_transition_times(conditions, from_json(written, ConfigStatus).conditions)
     status = to_json(
         ConfigStatus(generation, mode, counts.get("desiredNumberScheduled"), counts.get("numberReady"), conditions)
     )
-    # A CRD from before `mode` drops it, and writing it again and again would not help.
-    unchanged = all(status.get(key) == written.get(key) for key in _OURS if key != "mode" or "mode" in written)
-    return {} if unchanged else {key: status.get(key) for key in _OURS}
+    # An older CRD has no `mode` and drops it. That must not count as a change, or the status is written for ever.
+    unchanged = all(
+        status.get(key) == written.get(key) for key in _OWN_STATUS_FIELDS if key != "mode" or "mode" in written
+    )
+    return {} if unchanged else {key: status.get(key) for key in _OWN_STATUS_FIELDS}
 
 
-# MERGED: Keeps the DaemonSet and the sidecars' settings as the PodthawConfig says.
-
-_RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
-
-
-class Pass(NamedTuple):
+class DeployResult(NamedTuple):
     status_patch: Json = {}
     problem: str | None = None  # why the API server refuses what the configuration asks for
 
@@ -115,26 +121,31 @@ def _default_mode() -> Mode:
 class Deployer:
     """Called by kopf's handler and by the repair loop, one at a time."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._client = context, context.client
+    def __init__(self, context: OperatorContext) -> None:
+        self._context = context
+        self._client = context.client
         self._lock = threading.Lock()  # held for a whole pass, so that an older configuration never follows a newer
-        self._written: tuple[Json, str, int] | None = None
+        self._written: tuple[Json, str, int] | None = None  # the DaemonSet's last spec, UID and generation
         self._default_mode = _default_mode()
         self._has_config = False
-        self._followed: Json | None = None
+        self._followed: Json | None = None  # the pod spec from which the sidecars take their image
         self.daemon_set_version: str | None = None
 
-    def reconcile(self) -> Pass:
+    def reconcile(self) -> DeployResult:
         """Reads the configuration afresh, and if this operator leads, makes the cluster follow it."""
         with self._lock:
             resource = self._client.get(CONFIG, CONFIG_NAME)
             if resource is None and self._has_config and self._is_being_uninstalled():
-                return Pass()  # the defaults would turn remediation and the history back on for its last seconds
+                return (
+                    DeployResult()
+                )  # the defaults would turn remediation and the history back on for its last seconds
             self._has_config = resource is not None
-            self._context.configure(config := config_of(resource, self._default_mode))
+            config = config_of(resource, self._default_mode)
+            self._context.configure(config)
             if not self._context.leading:
-                return Pass()
-            found, problem = None, None
+                return DeployResult()
+            found = None
+            problem = None
             try:
                 found = self._deploy(config)
             except ApiError as error:
@@ -143,9 +154,10 @@ class Deployer:
                 problem = str(error)
             self._context.deploy_problem = problem
             if resource is None:
-                return Pass()
-            mode, degraded = config.remediation.mode, self._context.degraded
-            return Pass(status_patch(resource, mode, found, problem, degraded, self._client.now()), problem)
+                return DeployResult()
+            mode = config.remediation.mode
+            degraded = self._context.degraded
+            return DeployResult(_status_patch(resource, mode, found, problem, degraded, self._client.now()), problem)
 
     def _is_being_uninstalled(self) -> bool:
         client = self._client
@@ -158,7 +170,7 @@ class Deployer:
         return any(document is None or "deletionTimestamp" in document["metadata"] for document in found)
 
     def repair(self) -> None:
-        """For what changes no PodthawConfig: drift, the sidecars' readiness, a new leader, and having none."""
+        """Do one pass outside kopf, and write the status."""
         if patch := self.reconcile().status_patch:
             self._client.merge(CONFIG, f"{CONFIG_NAME}/status", None, {"status": patch})
 
@@ -172,7 +184,7 @@ class Deployer:
         found = self._client.get(DAEMON_SET, SIDECAR_NAME, self._client.home)
         # Settings first: a mode of Off or a smaller budget must arrive even if the DaemonSet is refused.
         sidecars = (found or {}).get("status", {}).get("desiredNumberScheduled") or len(self._context.nodes.values())
-        needed = ConfigSpec(
+        sidecar_config = ConfigSpec(
             intervals=config.intervals,
             retention=config.retention,
             publishing=config.publishing,
@@ -183,7 +195,7 @@ class Deployer:
             metrics=config.metrics,
         )
         self._context.sidecars = max(1, sidecars)
-        self._write_settings(Settings(needed, max(1, sidecars)), metadata)
+        self._write_settings(Settings(sidecar_config, max(1, sidecars)), metadata)
         spec = daemonset.daemon_set_spec(config, self._pod_to_follow(operator, found))
         if found is None:
             document = DAEMON_SET.document({"name": SIDECAR_NAME, **metadata}, spec=spec)
@@ -191,8 +203,8 @@ class Deployer:
         elif self._was_refused or self._written != (spec, found["metadata"]["uid"], found["metadata"]["generation"]):
             # Replaced whole: an apply would keep what others have added, such as another container.
             restarted = found["spec"]["template"]["metadata"].get("annotations", {}).get(_RESTART_ANNOTATION)
-            kept = {"annotations": {_RESTART_ANNOTATION: restarted}} if restarted else {}
-            template = spec["template"] | {"metadata": spec["template"]["metadata"] | kept}
+            annotations = {"annotations": {_RESTART_ANNOTATION: restarted}} if restarted else {}
+            template = spec["template"] | {"metadata": spec["template"]["metadata"] | annotations}
             found = self._replace(DAEMON_SET, found, metadata, spec=spec | {"template": template})
         self._written = spec, found["metadata"]["uid"], found["metadata"]["generation"]
         self.daemon_set_version = found["metadata"]["resourceVersion"]
@@ -210,7 +222,7 @@ class Deployer:
 
     @property
     def _was_refused(self) -> bool:
-        """Only an accepted write clears a refusal, so one is made even if the configuration is back as it was."""
+        """True if the last pass was refused. Only an accepted write clears that, so one is made even if nothing differs."""
         return self._context.deploy_problem is not None
 
     def _replace(self, kind: Kind, found: Json, metadata: Json, **parts: Json) -> Json:
@@ -218,9 +230,9 @@ class Deployer:
         return self._client.replace(kind, kind.document(found["metadata"] | metadata | {"labels": labels}, **parts))
 
     def _write_settings(self, settings: Settings, metadata: Json) -> None:
-        # Rounded up to two digits, so that each new node does not notify every sidecar.
+        # Rounded up to two significant digits, so that each new node does not notify every sidecar.
         step = 10 ** max(0, len(str(settings.sidecars)) - 2)
-        settings.sidecars = -(-settings.sidecars // step) * step
+        settings.sidecars = math.ceil(settings.sidecars / step) * step
         data = {SETTINGS_KEY: msgspec.json.encode(settings).decode()}
         found = self._client.get(CONFIG_MAP, SETTINGS_NAME, self._client.home)
         if found is None:
@@ -229,13 +241,10 @@ class Deployer:
             self._replace(CONFIG_MAP, found, metadata, data=data)
 
 
-# MERGED: kopf's handlers for the PodthawConfig. It has no timer, daemon or deletion handler, since each adds a finalizer.
-
-_LONGEST_RETRY_SECONDS = 60
-
-
-def register(registry: kopf.OperatorRegistry, context: Context, deployer: Deployer, repair: Callable[[], None]) -> None:
-    """`repair` wakes the loop that covers what these handlers cannot see."""
+def register_config_handlers(
+    registry: kopf.OperatorRegistry, context: OperatorContext, deployer: Deployer, repair: Callable[[], None]
+) -> None:
+    """Register kopf's handlers for the PodthawConfig. `repair` wakes the repair loop."""
     kind = CONFIG.api_version, CONFIG.plural
 
     def leading(**_: Any) -> bool:
@@ -245,16 +254,18 @@ def register(registry: kopf.OperatorRegistry, context: Context, deployer: Deploy
         try:
             status, problem = deployer.reconcile()
         except ApiError as error:
-            status, problem = {}, str(error)
+            status = {}
+            problem = str(error)
         patch.status.update(status)
         if problem:
-            raise kopf.TemporaryError(problem, delay=min(_LONGEST_RETRY_SECONDS, 2 ** min(retry, 10)))
+            raise kopf.TemporaryError(problem, delay=min(_MAX_RETRY_SECONDS, 2 ** min(retry, 10)))
 
     async def changed(type: str | None, meta: kopf.Meta, status: kopf.Status, **_: Any) -> None:
         # kopf holds back even a new spec until a retry is due, and a mode of Off must not wait for that.
         retrying = bool(status.get("kopf", {}).get("progress"))
         new_spec = type != "DELETED" and status.get("observedGeneration") != meta.get("generation")
-        if not (new_spec and leading() and not retrying):
+        handled_by_kopf = new_spec and leading() and not retrying
+        if not handled_by_kopf:
             repair()
 
     for on in (kopf.on.create, kopf.on.update, kopf.on.resume):

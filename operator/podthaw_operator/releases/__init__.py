@@ -1,1 +1,1 @@
-"""Carries out the actions that change a pod's object."""
+"""Answers PodReleases, and carries out the actions that change a pod's object."""

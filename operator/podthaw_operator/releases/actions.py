@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Carries out the two actions that change a pod's object: ForceDelete and RemoveFinalizers.
+
+The sidecar carries out all others. An action is put on record as Started first, so that if the operator dies midway,
+the next one knows of it.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,38 +14,40 @@ from podthaw.api.record import format_time
 from podthaw.api.stuck import Action, ActionRecord, Diagnosis, Outcome, StuckStatus
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.pods import Pod
-from podthaw_operator.context import Context
-from podthaw_operator.stuck.observation import PodChange
+from podthaw_operator.context import OperatorContext
+from podthaw_operator.stuck.machine import PodChange
 from podthaw_operator.stuck.writer import RecordWriter
 
-# MERGED: ForceDelete: deletes the pod's object with no grace period.
 
-
-def force_delete_plan(target: tuple[str, ...]) -> str:
+def _force_delete_plan(target: tuple[str, ...]) -> str:
     return "force-delete the pod"
 
 
-def force_delete_done(target: tuple[str, ...], diagnosis: Diagnosis | None) -> str:
+def _force_delete_done(target: tuple[str, ...], diagnosis: Diagnosis | None) -> str:
     return f"Force-deleted the pod. {diagnosis.force_delete_reason if diagnosis else ''}".strip()
 
 
-def force_delete_carry_out(client: Client, pod: Pod, target: tuple[str, ...]) -> None:
+def _force_delete(client: Client, pod: Pod, target: tuple[str, ...]) -> None:
+    """Delete the pod's object with no grace period."""
     [uid] = target
     client.delete(POD, pod.metadata.name, pod.metadata.namespace, uid, grace=0)
 
 
-# MERGED: RemoveFinalizers: takes the allowed or approved ones off the pod, unless the pod or its finalizers have changed.
+def _the_finalizers(names: tuple[str, ...]) -> str:
+    noun = "finalizers" if len(names) > 1 else "finalizer"
+    return f"the {noun} {', '.join(names)}"
 
 
-def remove_finalizers_plan(target: tuple[str, ...]) -> str:
-    return f"remove the finalizer{'s' * (len(target) > 1)} {', '.join(target)}"
+def _remove_finalizers_plan(target: tuple[str, ...]) -> str:
+    return f"remove {_the_finalizers(target)}"
 
 
-def remove_finalizers_done(target: tuple[str, ...], diagnosis: Diagnosis | None) -> str:
-    return f"Removed the finalizer{'s' * (len(target) > 1)} {', '.join(target)}."
+def _remove_finalizers_done(target: tuple[str, ...], diagnosis: Diagnosis | None) -> str:
+    return f"Removed {_the_finalizers(target)}."
 
 
-def remove_finalizers_carry_out(client: Client, pod: Pod, target: tuple[str, ...]) -> None:
+def _remove_finalizers(client: Client, pod: Pod, target: tuple[str, ...]) -> None:
+    """Take the allowed or approved finalizers off the pod. Fails if the pod or its finalizers have changed."""
     metadata = pod.metadata
     patch = [
         {"op": "test", "path": "/metadata/uid", "value": metadata.uid},
@@ -51,30 +57,31 @@ def remove_finalizers_carry_out(client: Client, pod: Pod, target: tuple[str, ...
     client.request("PATCH", POD.path(metadata.name, metadata.namespace), patch, "application/json-patch+json")
 
 
-# MERGED: Carries out one of the operator's own actions, with its start on record first.
-
-
-class Executor(NamedTuple):
+class _Executor(NamedTuple):
     plan: Callable[[tuple[str, ...]], str]  # completes "About to …" and "Would …"
     done: Callable[[tuple[str, ...], Diagnosis | None], str]
     carry_out: Callable[[Client, Pod, tuple[str, ...]], None]  # names the pod's UID, so that a successor is never hit
 
 
-EXECUTORS: dict[str, Executor] = {
-    Action.FORCE_DELETE: Executor(force_delete_plan, force_delete_done, force_delete_carry_out),
-    Action.REMOVE_FINALIZERS: Executor(remove_finalizers_plan, remove_finalizers_done, remove_finalizers_carry_out),
+_EXECUTORS: dict[str, _Executor] = {
+    Action.FORCE_DELETE: _Executor(_force_delete_plan, _force_delete_done, _force_delete),
+    Action.REMOVE_FINALIZERS: _Executor(_remove_finalizers_plan, _remove_finalizers_done, _remove_finalizers),
 }
 
 
-def change_pod(context: Context, writer: RecordWriter, status: StuckStatus, pod: Pod, change: PodChange) -> None:
-    executor, at = EXECUTORS[change.action], format_time(context.client.now())
+def change_pod(
+    context: OperatorContext, writer: RecordWriter, status: StuckStatus, pod: Pod, change: PodChange
+) -> None:
+    executor = _EXECUTORS[change.action]
+    at = format_time(context.client.now())
     plan = executor.plan(change.target)
 
     def record(outcome: Outcome, detail: str) -> None:
         action = ActionRecord(change.id, change.action, at, outcome, detail[:600], ", ".join(change.target))
         action.dry_run = change.dry_run
         if change.release:
-            action.release, action.requested_by = change.release.metadata.name, change.release.spec.requested_by
+            action.release = change.release.metadata.name
+            action.requested_by = change.release.spec.requested_by
         writer.save(replace(status, actions=[*status.actions, action]))
 
     if change.dry_run:

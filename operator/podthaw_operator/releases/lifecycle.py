@@ -1,4 +1,14 @@
-"""MERGED"""
+"""The life of a PodRelease. As for a StuckPod, each step follows from what is on record, and nothing here does I/O.
+
+`release_progress` gives the release's next status, and what it needs of the StuckPod's state machine. The phases are
+Pending, Running, and then Succeeded, Failed or Refused. The release's UID is the ID of its action, so it is carried
+out once at most.
+
+The first step pins the release to the remedy that was on offer when it was created. The operator can reach a release
+long after that: behind another release, after an outage, or through a watch that lags. By then the StuckPod may offer
+to kill a different process. So each remedy on record says since when it has been offered, and when its action's offers
+last changed. A release is compared with those times, and never with the moment at which the operator happened to see it.
+"""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -19,17 +29,34 @@ from podthaw.remedy.approval import (
     remedy_named,
 )
 from podthaw.remedy.policy import Decision, objection, reaches_others
-from podthaw_operator.stuck.observation import Situation
-
-# MERGED: Pins a PodRelease to the remedy that was on offer when the release was created.
-# MERGED:
-# MERGED: The operator can reach a release long after its creation: behind another release, after an outage, or through a watch
-# MERGED: that lags. By then the StuckPod may offer to kill a different process. So each remedy on record says since when it has
-# MERGED: been offered, and when its action's offers last changed. A release is compared with those times, and never with the
-# MERGED: moment at which the operator happened to see it.
+from podthaw_operator.stuck.observation import StepFacts
 
 # A change is dated before it is written. This covers the API client's timeout of 15 s, and the error of its clock.
 _WRITE_SECONDS = 20
+_OUTCOME_SECONDS = 900  # for a sidecar that went down with its own action to come back and say how it ended
+_PHASES: dict[str, ReleasePhase] = {
+    Outcome.STARTED: ReleasePhase.RUNNING,
+    Outcome.SUCCEEDED: ReleasePhase.SUCCEEDED,
+    Outcome.REFUSED: ReleasePhase.REFUSED,
+}
+
+
+class Need(Enum):
+    """What the StuckPod's state machine must do for the release."""
+
+    NOTHING = auto()  # it has ended
+    REFUSAL = auto()  # put its refusal on record
+    OUTCOME = auto()  # wait for the outcome of its action
+    EVIDENCE = auto()  # get fresh evidence
+    NAMESPACE = auto()  # read the namespace's annotations
+    WAIT = auto()  # wait for a grace period, a pause or the rate limit to end
+    ACTION = auto()  # act now
+
+
+class ReleaseProgress(NamedTuple):
+    need: Need
+    status: ReleaseStatus
+    decision: Decision | None = None
 
 
 def _offers_changed(before: list[RemedyRecord], after: list[RemedyRecord]) -> bool:
@@ -54,9 +81,10 @@ def with_offer_times(remedies: list[RemedyRecord], on_record: Diagnosis | None, 
     return dated
 
 
-def _doubt(release: PodRelease, remedy: RemedyRecord) -> str | None:
+def _why_ambiguous(release: PodRelease, remedy: RemedyRecord) -> str | None:
     """Why the release's author may have meant something other than this remedy."""
-    spec, name = release.spec, f"{remedy.action} of {remedy.target}"
+    spec = release.spec
+    name = f"{remedy.action} of {remedy.target}"
     if spec.remedy_id is not None and spec.reach is not None:
         return None  # the spec leaves nothing to fill in
     if remedy.offered_since is None:
@@ -76,13 +104,13 @@ def _doubt(release: PodRelease, remedy: RemedyRecord) -> str | None:
     return None
 
 
-def pin(release: PodRelease, record: StuckPod) -> ReleaseStatus | str:
+def _pin(release: PodRelease, record: StuckPod) -> ReleaseStatus | str:
     """The first status of a release, which fills in what its spec left open, or the reason to refuse it."""
     remedy = remedy_named(release.spec, record.status.diagnosis)
     if isinstance(remedy, str):
         return f"{remedy} {LOOK_AGAIN}"
-    if doubt := _doubt(release, remedy):
-        return f"{doubt} {LOOK_AGAIN}"
+    if ambiguity := _why_ambiguous(release, remedy):
+        return f"{ambiguity} {LOOK_AGAIN}"
     return ReleaseStatus(
         target=remedy.target,
         reach=release.spec.reach or reach_of(remedy),
@@ -91,35 +119,7 @@ def pin(release: PodRelease, record: StuckPod) -> ReleaseStatus | str:
     )
 
 
-# MERGED: The life of a PodRelease. Like a StuckPod's, each step follows from what is on record.
-
-_OUTCOME_SECONDS = 900  # for a sidecar that went down with its own action to come back and say how it ended
-_PHASES: dict[str, ReleasePhase] = {
-    Outcome.STARTED: ReleasePhase.RUNNING,
-    Outcome.SUCCEEDED: ReleasePhase.SUCCEEDED,
-    Outcome.REFUSED: ReleasePhase.REFUSED,
-}
-
-
-class Need(Enum):
-    """What the StuckPod's state machine must do for the release."""
-
-    NOTHING = auto()  # it has ended
-    REFUSAL = auto()  # to be put on record
-    OUTCOME = auto()
-    EVIDENCE = auto()
-    NAMESPACE = auto()
-    PATIENCE = auto()
-    ACTION = auto()
-
-
-class Progress(NamedTuple):
-    need: Need
-    status: ReleaseStatus
-    decision: Decision | None = None
-
-
-def _with(release: PodRelease, phase: ReleasePhase, detail: str) -> ReleaseStatus:
+def _status(release: PodRelease, phase: ReleasePhase, detail: str) -> ReleaseStatus:
     return replace(release.status, phase=phase, detail=detail)
 
 
@@ -127,87 +127,96 @@ def _outcome_on_record(release: PodRelease, record: StuckPod | None) -> ActionRe
     return next((a for a in record.status.actions if a.id == release.action_id), None) if record else None
 
 
-def _reported(release: PodRelease, action: ActionRecord) -> ReleaseStatus:
+def _status_from_outcome(release: PodRelease, action: ActionRecord) -> ReleaseStatus:
     if action.outcome == Outcome.DRY_RUN and not release.spec.dry_run:
-        return _with(release, ReleasePhase.REFUSED, f"remediation.mode is DryRun. {action.detail}")
+        return _status(release, ReleasePhase.REFUSED, f"remediation.mode is DryRun. {action.detail}")
     if action.outcome == Outcome.DRY_RUN:
-        return replace(_with(release, ReleasePhase.SUCCEEDED, action.detail), rehearsal=REHEARSED)
-    return _with(release, _PHASES.get(action.outcome, ReleasePhase.FAILED), action.detail)
+        return replace(_status(release, ReleasePhase.SUCCEEDED, action.detail), rehearsal=REHEARSED)
+    return _status(release, _PHASES.get(action.outcome, ReleasePhase.FAILED), action.detail)
 
 
-def _unanswered(release: PodRelease, why: str) -> ReleaseStatus:
-    """One that the node was asked to carry out may have been, so it is not called refused."""
+def _status_without_outcome(release: PodRelease, why: str) -> ReleaseStatus:
+    """The final status of a release with no outcome. It is Failed if the node was asked, since it may have acted."""
     if release.status.phase == ReleasePhase.RUNNING:
-        return _with(release, ReleasePhase.FAILED, f"{why} No outcome was reported, so it may have been carried out.")
-    return _with(release, ReleasePhase.REFUSED, why)
+        return _status(release, ReleasePhase.FAILED, f"{why} No outcome was reported, so it may have been carried out.")
+    return _status(release, ReleasePhase.REFUSED, why)
 
 
-def without_an_open_record(release: PodRelease, record: StuckPod | None) -> ReleaseStatus:
-    """The last word on a release whose StuckPod is missing or retired."""
+def status_of_stray(release: PodRelease, record: StuckPod | None) -> ReleaseStatus:
+    """The final status of a release whose StuckPod is missing or retired."""
     if (action := _outcome_on_record(release, record)) and action.outcome != Outcome.STARTED:
-        return _reported(release, action)
+        return _status_from_outcome(release, action)
     if record is None:
-        return _unanswered(release, f"There is no StuckPod named {release.spec.stuck_pod}.")
-    return _unanswered(release, mismatch(release, record) or "The pod is gone, or was replaced.")
+        return _status_without_outcome(release, f"There is no StuckPod named {release.spec.stuck_pod}.")
+    return _status_without_outcome(release, mismatch(release, record) or "The pod is gone, or was replaced.")
 
 
-def _end(release: PodRelease, why: str) -> Progress:
-    status = _unanswered(release, why)
-    return Progress(Need.REFUSAL if status.phase == ReleasePhase.REFUSED else Need.NOTHING, status)
+def _end(release: PodRelease, why: str) -> ReleaseProgress:
+    status = _status_without_outcome(release, why)
+    return ReleaseProgress(Need.REFUSAL if status.phase == ReleasePhase.REFUSED else Need.NOTHING, status)
 
 
-def _refuse(release: PodRelease, why: str) -> Progress:
-    return Progress(Need.REFUSAL, _with(release, ReleasePhase.REFUSED, why))
+def _refuse(release: PodRelease, why: str) -> ReleaseProgress:
+    return ReleaseProgress(Need.REFUSAL, _status(release, ReleasePhase.REFUSED, why))
 
 
-def _hold(release: PodRelease, need: Need, why: str) -> Progress:
+def _hold(release: PodRelease, need: Need, why: str) -> ReleaseProgress:
     asked = release.status.phase == ReleasePhase.RUNNING
-    return Progress(need, _with(release, ReleasePhase.RUNNING if asked else ReleasePhase.PENDING, why))
+    return ReleaseProgress(need, _status(release, ReleasePhase.RUNNING if asked else ReleasePhase.PENDING, why))
 
 
-def _towards_the_action(at: Situation, release: PodRelease) -> Progress:
-    seen, config, approval = at.seen, at.seen.config.remediation, approval_in(release)
+def _check_before_acting(facts: StepFacts, release: PodRelease) -> ReleaseProgress:
+    """Make each check that stands between a pinned release and its action."""
+    observation = facts.observation
+    config = observation.config.remediation
+    approval = approval_in(release)
     if approval is None:
         return _end(release, f"Its status does not say which remedy was on offer when it was created. {LOOK_AGAIN}")
-    if seen.namespace_annotations is None:
+    if observation.namespace_annotations is None:
         return _hold(release, Need.NAMESPACE, "Reading the pod's namespace.")
-    if forbidden := objection(seen.pod, at.case.overdue_seconds, config, seen.namespace_annotations):
+    if forbidden := objection(observation.pod, facts.case.overdue_seconds, config, observation.namespace_annotations):
         return _end(release, forbidden.message)
-    if at.evidence_too_old_to_act:
-        return _hold(release, Need.EVIDENCE, f"Waiting for fresh evidence from the sidecar on {at.spec.node_name}.")
-    decision = decide_approved(at.case, at.diagnosis, config, seen.namespace_annotations, approval)
+    if facts.evidence_too_old_to_act:
+        return _hold(release, Need.EVIDENCE, f"Waiting for fresh evidence from the sidecar on {facts.spec.node_name}.")
+    decision = decide_approved(facts.case, facts.diagnosis, config, observation.namespace_annotations, approval)
     if decision.reason == Reason.WAITING:
-        return _hold(release, Need.PATIENCE, decision.message)
+        return _hold(release, Need.WAIT, decision.message)
     if decision.action is None:
         return _end(release, decision.message)
-    if not seen.nodes_healthy:
+    if not observation.nodes_healthy:
         why = "Paused: more nodes are not Ready than remediation.maxUnhealthyNodesPercent allows, or their state is unknown."
-        return _hold(release, Need.PATIENCE, why)
-    if not seen.within_rate_limit:
-        return _hold(release, Need.PATIENCE, "Waiting, since the limit of actions per minute is reached.")
-    return Progress(Need.ACTION, _with(release, ReleasePhase.RUNNING, decision.message), decision)
+        return _hold(release, Need.WAIT, why)
+    if not observation.within_rate_limit:
+        return _hold(release, Need.WAIT, "Waiting, since the limit of actions per minute is reached.")
+    return ReleaseProgress(Need.ACTION, _status(release, ReleasePhase.RUNNING, decision.message), decision)
 
 
-def progress_of(at: Situation, release: PodRelease) -> Progress:
-    record, age, request = at.seen.record, at.now.wall - release.created_at, at.spec.request
+def release_progress(facts: StepFacts, release: PodRelease) -> ReleaseProgress:
+    record = facts.observation.record
+    age = facts.now.wall - release.created_at
+    request = facts.spec.request
     if action := _outcome_on_record(release, record):
         if action.outcome == Outcome.STARTED and age > VALID_SECONDS + _OUTCOME_SECONDS:
             return _end(release, "The sidecar began it, and fell silent.")
-        return Progress(Need.OUTCOME if action.outcome == Outcome.STARTED else Need.NOTHING, _reported(release, action))
-    if request and request.id == release.action_id and at.request_seconds > 0 and at.present:
-        return Progress(Need.OUTCOME, release.status)
+        return ReleaseProgress(
+            Need.OUTCOME if action.outcome == Outcome.STARTED else Need.NOTHING, _status_from_outcome(release, action)
+        )
+    if request and request.id == release.action_id and facts.request_seconds > 0 and facts.present:
+        return ReleaseProgress(Need.OUTCOME, release.status)
     if why := mismatch(release, record):
         return _end(release, why)
-    if not at.present:
-        return _end(release, "The pod is not terminating." if at.seen.pod else "The pod is gone, or was replaced.")
+    if not facts.present:
+        return _end(
+            release, "The pod is not terminating." if facts.observation.pod else "The pod is gone, or was replaced."
+        )
     if age > VALID_SECONDS:
         held_by = f" {release.status.detail}" if release.status.phase == ReleasePhase.PENDING else ""
         return _end(
             release, f"It has gone stale: it could not begin within {VALID_SECONDS} s of its approval.{held_by}"
         )
     if release.status.phase is None:
-        pinned = pin(release, record)
+        pinned = _pin(release, record)
         if isinstance(pinned, str):
             return _refuse(release, pinned)
         release = replace(release, status=pinned)
-    return _towards_the_action(at, release)
+    return _check_before_acting(facts, release)

@@ -1,4 +1,4 @@
-"""Keeps what the API says of one stuck pod, and asks again now and then."""
+"""Caches what the API says about one stuck pod, so that a step does not read it all again."""
 
 import threading
 import time
@@ -10,21 +10,24 @@ from podthaw.bundle.related import RelatedObjects
 from podthaw.kube.objects import Event
 from podthaw.kube.pods import Pod
 from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread
-from podthaw_operator.context import Context
+from podthaw_operator.context import OperatorContext
 
 _EVENTS_SECONDS = 15
 _DRY_RUN_SECONDS = 30
-_PATIENCE_SECONDS = 0.5  # a healthy API server answers well within this, and then the first diagnosis has the answer
-_MOST_DRY_RUNS = 4  # at a time
+_WAIT_SECONDS = 0.5  # a healthy API server answers well within this, and then the first diagnosis has the answer
+_MAX_DRY_RUNS = 4  # at a time
 
 
 class _DryRuns:
-    """Each runs beside the queue: a webhook can take 30 s to fail, and a frozen pod must not wait for that."""
+    """Asks admission whether it would let the pod go.
 
-    _free = threading.Semaphore(_MOST_DRY_RUNS)
-    _slow_until = 0.0
+    Each dry run has its own thread: a webhook can take 30 s to fail, and a frozen pod must not wait for that.
+    """
 
-    def __init__(self, context: Context) -> None:
+    _slots = threading.Semaphore(_MAX_DRY_RUNS)
+    _slow_until = 0.0  # after one slow dry run, no step of any StuckPod waits for another until then
+
+    def __init__(self, context: OperatorContext) -> None:
         self._context = context
         self._due = 0.0
         self._asked_about: tuple[object, ...] = ()
@@ -33,16 +36,19 @@ class _DryRuns:
     def refresh(self, pod: Pod) -> None:
         about = (pod.metadata.finalizers, pod.metadata.deletion_grace_period_seconds)
         if about != self._asked_about:
-            self._asked_about, self._due, self.answer = about, 0, NOT_WORTH_TELLING
+            self._asked_about = about
+            self._due = 0
+            self.answer = NOT_WORTH_TELLING
         if not worth_a_dry_run(pod) or time.monotonic() < self._due:
             return
         if self.answer == NOT_WORTH_TELLING:
             self.answer = Unread("admission, whose answer to a dry run is still awaited")
-        if self._free.acquire(blocking=False):
-            self._due, late = time.monotonic() + _DRY_RUN_SECONDS, threading.Event()
+        if self._slots.acquire(blocking=False):
+            self._due = time.monotonic() + _DRY_RUN_SECONDS
+            late = threading.Event()  # set once the step has gone on without the answer
             thread = threading.Thread(target=self._ask, args=(pod, about, late), name="dry-run", daemon=True)
             thread.start()
-            thread.join(0 if time.monotonic() < _DryRuns._slow_until else _PATIENCE_SECONDS)
+            thread.join(0 if time.monotonic() < _DryRuns._slow_until else _WAIT_SECONDS)
             late.set()
             if thread.is_alive() and time.monotonic() >= _DryRuns._slow_until:
                 _DryRuns._slow_until = time.monotonic() + _DRY_RUN_SECONDS
@@ -52,7 +58,7 @@ class _DryRuns:
         try:
             result = dry_run(self._context.client, pod)
         finally:
-            self._free.release()
+            self._slots.release()
         if isinstance(result, DryRun) and isinstance(before, DryRun) and result.refusal == before.refusal:
             result = before  # a new time alone is not worth a write
         if about == self._asked_about:
@@ -64,8 +70,9 @@ class _DryRuns:
 class CachingReader:
     """A PodReader for one stuck pod. The node comes from the operator's watch, and the rest is read every few seconds."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._dry_runs = context, _DryRuns(context)
+    def __init__(self, context: OperatorContext) -> None:
+        self._context = context
+        self._dry_runs = _DryRuns(context)
         self._read_at = float("-inf")
         self._events: list[Event] = []
         self._facts = ApiFacts()
@@ -82,6 +89,6 @@ class CachingReader:
         return self._events
 
     def facts(self, pod: Pod, events: list[Event]) -> ApiFacts:
-        """As they were read along with the Events."""
+        """The related objects, which `events` read along with the Events, and the latest dry run."""
         self._dry_runs.refresh(pod)
         return with_dry_run(self._facts, self._dry_runs.answer)

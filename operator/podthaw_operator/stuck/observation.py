@@ -1,8 +1,16 @@
-"""MERGED"""
+"""The inputs of the StuckPod's state machine, and the facts that its guards derive from them.
+
+- `Observation` is the record and the cluster, as the reconciler has just read them.
+- `InMemoryState` is the little that is carried from one step to the next outside the record.
+- `StepFacts` joins the two at one moment, and answers each question that a row of the table in `machine.py` asks.
+
+The age of evidence is never taken from the node's clock. The operator writes a new `spec.probeID`, and the sidecar
+copies that ID into its next evidence. Evidence cannot be older than the probe that it answers, so `Probes` dates it by
+the operator's own monotonic clock.
+"""
 
 import dataclasses
 from copy import copy
-from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +19,7 @@ from msgspec.structs import replace
 
 from podthaw.api.config import ConfigSpec
 from podthaw.api.record import parse_time
-from podthaw.api.release import PodRelease, ReleaseStatus
+from podthaw.api.release import PodRelease
 from podthaw.api.stuck import (
     ActionRecord,
     Cause,
@@ -20,9 +28,7 @@ from podthaw.api.stuck import (
     Outcome,
     Phase,
     Reason,
-    Request,
     StuckPod,
-    StuckStatus,
 )
 from podthaw.bundle.case import case_of
 from podthaw.bundle.model import Bundle
@@ -31,16 +37,24 @@ from podthaw.kube.pods import Pod
 from podthaw.remedy import policy
 from podthaw.remedy.catalog import NODE_ACTIONS
 from podthaw.remedy.policy import FRESH_SECONDS, REQUEST_SECONDS, Decision
-from podthaw.remedy.urgency import Urgency
 
-# MERGED: Knows how old a StuckPod's evidence is, by the operator's own clock: it cannot be older than the probe it answers.
+_FIRST_PROBE_INTERVAL_SECONDS = 5
+MAX_PROBE_INTERVAL_SECONDS = 60
+PROBE_TIMEOUT_SECONDS = FRESH_SECONDS + 0.1  # a sidecar that has not answered by then counts as silent
 
-_FIRST_INTERVAL = 5
-SLOWEST_PROBE_SECONDS = 60
-ANSWER_SECONDS = FRESH_SECONDS + 0.1  # by then a sidecar that has not answered counts as silent
+_CLOCK_SLACK_SECONDS = 5
+_CLEAN_UP_SECONDS = 20  # for the kubelet's last steps, which must not replace the diagnosis that explains the case
+_FIRST_EVIDENCE_SECONDS = 14  # lets the sidecar wait out a silent runtime. After it, the pod is diagnosed without
+_CONFIRM_SECONDS = 10  # how long a new cause must last, unless a second piece of evidence confirms it sooner
+_BEHIND_SECONDS = 120  # how long the sidecar counts as overloaded after a probe was overdue
+_MAX_ACTION_SECONDS = 180  # the sidecar reports every outcome within this, unless it has died
+_RUNNING_ACTION_POLL_SECONDS = 10
+_ORPHAN_NOTICE_SECONDS = 10  # for the sidecar to say that processes have outlived the object
 
 
 class Probes:
+    """The last two probes of one StuckPod, and when the next is due. The interval doubles at every second probe."""
+
     def __init__(self) -> None:
         self._asked: dict[str, float] = {}
         self._count = 0
@@ -50,15 +64,17 @@ class Probes:
         return copy(self)  # every attribute is replaced, and none changed in place
 
     def asked(self, probe_id: str, at: float) -> None:
+        """Record that a probe was sent."""
         self._asked = dict([*self._asked.items(), (probe_id, at)][-2:])
         self.latest = probe_id
         self._count += 1
 
     @property
-    def first(self) -> bool:
+    def sent_only_one(self) -> bool:
         return len(self._asked) == 1
 
-    def hurry(self) -> None:
+    def reset_backoff(self) -> None:
+        """Go back to the shortest interval."""
         self._count = min(self._count, 1)
 
     def asked_at(self, evidence: Evidence | None) -> float | None:
@@ -66,48 +82,33 @@ class Probes:
         return self._asked.get(evidence.probe_id or "") if evidence else None
 
     def unanswered_for(self, evidence: Evidence | None, now: float) -> float | None:
+        """Seconds since the latest probe was sent. None if it has been answered, or none was sent."""
         if self.latest is None or (evidence and evidence.probe_id == self.latest):
             return None
         return now - self._asked[self.latest]
 
+    def is_overdue(self, evidence: Evidence | None, now: float) -> bool:
+        return (self.unanswered_for(evidence, now) or 0) > FRESH_SECONDS
+
     def current(self, evidence: Evidence | None, now: float) -> Evidence | None:
-        """The evidence, unless the sidecar has fallen silent since."""
-        silent = (self.unanswered_for(evidence, now) or 0) > FRESH_SECONDS
-        return None if silent or self.asked_at(evidence) is None else evidence
+        """The evidence, if it answers a recent probe and the sidecar has not fallen silent since."""
+        if self.is_overdue(evidence, now) or self.asked_at(evidence) is None:
+            return None
+        return evidence
 
     def seconds_to_next(
-        self, evidence: Evidence | None, now: float, least_interval: float, at_once: bool = False
+        self, evidence: Evidence | None, now: float, min_interval: float, at_once: bool = False
     ) -> float:
-        """0 if a probe is due. One that is unanswered is first given its time."""
+        """Seconds until the next probe, or 0 if it is due. No probe is sent until the last is answered or times out."""
         if self.latest is None:
             return 0
         waiting = self.unanswered_for(evidence, now)
         if waiting is not None and waiting <= FRESH_SECONDS:
-            return ANSWER_SECONDS - waiting
-        interval = max(least_interval, min(SLOWEST_PROBE_SECONDS, _FIRST_INTERVAL * 2.0 ** min(self._count // 2, 8)))
-        return 0 if at_once else max(0, self._asked[self.latest] + interval - now)
-
-
-# MERGED: What the state machine is given, and what it answers.
-
-
-class State(Enum):
-    DISCARDED = auto()  # the record misnames its pod, and is deleted
-    RETIRED = auto()  # resolved, and labelled so that no watch sees it
-    RESOLVED = auto()
-    ORPHANED = auto()
-    AWAITING_ORPHAN_NOTICE = auto()  # the object is gone, and its processes may not be
-    AWAITING_OUTCOME = auto()  # of an action by the sidecar
-    AWAITING_CLEAN_UP = auto()  # by the kubelet, now that the tasks are gone
-    AWAITING_FIRST_EVIDENCE = auto()
-    CHECKING_NAMESPACE = auto()  # ask again at once, with the namespace's annotations
-    REPORTING = auto()  # the policy wants no action, or not yet
-    PAUSED = auto()
-    BACKING_OFF = auto()
-    RATE_LIMITED = auto()
-    AWAITING_FRESH_EVIDENCE = auto()
-    ACTING = auto()
-    HOLDING_A_RELEASE = auto()  # it is approved, and cannot begin yet
+            return PROBE_TIMEOUT_SECONDS - waiting
+        if at_once:
+            return 0
+        backoff = min(MAX_PROBE_INTERVAL_SECONDS, _FIRST_PROBE_INTERVAL_SECONDS * 2.0 ** min(self._count // 2, 8))
+        return max(0, self._asked[self.latest] + max(min_interval, backoff) - now)
 
 
 class Now(NamedTuple):
@@ -124,164 +125,161 @@ class Observation(Struct, frozen=True, kw_only=True):
     bundle: Bundle  # without the time and the evidence, which each step adds
     terminating_as: tuple[str, str] | None = None  # namespace and name of the terminating pod with that UID
     orphaned: bool = False
-    reported_frozen: bool = False  # by its node, which may know before any evidence does
-    namespace_annotations: dict[str, str] | None = None  # None until read, which only an action is worth
+    reported_frozen: bool = False  # in its node's NodeUsage, which can come before any evidence
+    namespace_annotations: dict[str, str] | None = None  # None until read. They are read only before an action
     nodes_healthy: bool = True
     within_rate_limit: bool = True
-    least_probe_interval: float = 0  # keeps all StuckPods together within the write budget
+    min_probe_interval: float = 0  # keeps all StuckPods together within the write budget
     release: PodRelease | None = None  # the oldest unfinished one that names this record
 
     @property
     def pod(self) -> Pod | None:
-        """Never a successor of the same name."""
+        """The pod with the record's UID, and so never a successor of the same name."""
         return self.bundle.pods.get(self.record.spec.pod_uid)
 
 
-class Timers(Struct, frozen=True):
-    """All that is kept outside the record. A new operator starts without it, and only waits a little longer."""
-
-    probes: Probes = field(default_factory=Probes)
-    ended_actions: int = 0
-    acted_at: float = float("-inf")
-    emptied_at: float | None = None
-    gone_at: float | None = None
-    rival: "Rival | None" = None
-    silent_at: float = float("-inf")  # when a probe was last seen overdue
-
-
-class Rival(NamedTuple):
-    """A cause other than the one on record, and when and on which evidence it first appeared."""
+class PendingCause(NamedTuple):
+    """A cause that differs from the one on record and is not confirmed yet."""
 
     cause: str
     since: float
-    evidence_id: str | None
+    evidence_id: str | None  # of the evidence that first showed it
 
 
-class PodChange(NamedTuple):
-    """An action for the operator itself to carry out."""
+class InMemoryState(Struct, frozen=True):
+    """All that is kept outside the record. A new operator starts without it, and only waits a little longer.
 
-    id: str
-    action: str
-    target: tuple[str, ...]
-    dry_run: bool
-    release: PodRelease | None = None
+    The times are monotonic.
+    """
 
-
-class Transition(Struct, frozen=True):
-    """The new state, and the writes that lead there, in the order of their fields."""
-
-    state: State
-    timers: Timers
-    withdraws_request: bool
-    probe_id: str | None
-    status: StuckStatus  # the operator's part
-    request: Request | None
-    pod_change: PodChange | None
-    wait_seconds: float  # until the next step, if nothing happens before
-    urgency: Urgency
-    release_status: ReleaseStatus | None = None  # written before all else, or where it is final, after
-    diagnosed: Examination | None = None  # what the status's diagnosis rests on, if this step has renewed it
+    probes: Probes = field(default_factory=Probes)
+    ended_actions: int = 0  # how many of the record's actions had ended at the last step
+    action_ended_at: float = float("-inf")
+    tasks_gone_at: float | None = None  # since when no task is left of a pod that had a kernel cause
+    pod_gone_at: float | None = None  # since when the object is gone, with no orphans reported
+    pending_cause: PendingCause | None = None
+    probe_overdue_at: float = float("-inf")  # when a probe was last seen overdue
 
 
 def resolved_at(record: StuckPod) -> float:
     return parse_time(record.status.resolved_at or record.metadata.creation_timestamp or "")
 
 
-# MERGED: The facts by which the state machine chooses a state.
+class StepFacts:
+    """What is true at one step. Each `…_seconds` is the rest of a wait, which is over at 0 or less."""
 
-_CLOCK_SLACK_SECONDS = 5
-_CLEAN_UP_SECONDS = 20  # for the kubelet's last steps, which must not replace the diagnosis that explains the case
-_FIRST_EVIDENCE_SECONDS = 14  # enough for a look that waits out a silent runtime; then the pod is diagnosed without
-CONFIRM_SECONDS = 10  # for which a new cause must last, where no second look confirms it sooner
-_BEHIND_SECONDS = 120  # after an overdue probe, in which the sidecar is taken to have too much to do
-_LONGEST_ACTION_SECONDS = 180  # the sidecar reports every outcome within this, unless it has died
-_UNDER_WAY_SECONDS = 10
-_ORPHAN_NOTICE_SECONDS = 10  # for the sidecar to say that processes have outlived the object
-
-
-class Situation:
-    """One observation, with the timers brought up to it. Each `…_seconds` is a wait that is over at 0 or less."""
-
-    def __init__(self, timers: Timers, seen: Observation, now: Now) -> None:
-        self.seen, self.now, self.spec, self.status = seen, now, seen.record.spec, seen.record.status
+    def __init__(self, memory: InMemoryState, observation: Observation, now: Now) -> None:
+        self.observation = observation
+        self.now = now
+        self.spec = observation.record.spec
+        self.status = observation.record.status
         # The two programs' entries are merged in no order. A refused PodRelease changed nothing, and delays nothing.
         self._actions = sorted((a for a in self.status.actions if not a.refused_by_operator), key=lambda a: a.at)
         self._ended = [action for action in self._actions if action.outcome != Outcome.STARTED]
-        evidence = timers.probes.current(self.status.evidence, now.monotonic)
+        evidence = memory.probes.current(self.status.evidence, now.monotonic)
         uid = self.spec.pod_uid
         bundle = dataclasses.replace(
-            seen.bundle,
+            observation.bundle,
             now=now.wall,
             evidence={uid: evidence} if evidence else {},
-            orphans={uid} if seen.pod is None else set(),
+            orphans={uid} if observation.pod is None else set(),
         )
         self.case = case_of(uid, bundle)
-        self.timers = self._brought_up_to_date(timers)
+        self.memory = self._updated(memory)
 
-    def _brought_up_to_date(self, timers: Timers) -> Timers:
-        def since(earlier: float | None, true_now: bool) -> float | None:
-            return None if not true_now else self.now.monotonic if earlier is None else earlier
+    def _updated(self, memory: InMemoryState) -> InMemoryState:
+        now = self.now.monotonic
+
+        def true_since(earlier: float | None, is_true: bool) -> float | None:
+            if not is_true:
+                return None
+            return now if earlier is None else earlier
 
         diagnosis = self.status.diagnosis
-        blocker_left = diagnosis is not None and diagnosis.cause in KERNEL_CAUSES and self.case.no_task_left
-        an_action_ended = bool(self._ended) and len(self._ended) != timers.ended_actions
-        is_silent = (timers.probes.unanswered_for(self.status.evidence, self.now.monotonic) or 0) > FRESH_SECONDS
+        tasks_gone = diagnosis is not None and diagnosis.cause in KERNEL_CAUSES and self.case.no_task_left
+        pod_gone = self.observation.pod is None and not self.observation.orphaned
+        an_action_ended = bool(self._ended) and len(self._ended) != memory.ended_actions
+        probe_overdue = memory.probes.is_overdue(self.status.evidence, now)
         return replace(
-            timers,
+            memory,
             ended_actions=len(self._ended),
-            acted_at=self.now.monotonic if an_action_ended else timers.acted_at,
-            emptied_at=since(timers.emptied_at, blocker_left),
-            gone_at=since(timers.gone_at, self.seen.pod is None and not self.seen.orphaned),
-            rival=self._rival(timers.rival),
-            silent_at=self.now.monotonic if is_silent else timers.silent_at,
+            action_ended_at=now if an_action_ended else memory.action_ended_at,
+            tasks_gone_at=true_since(memory.tasks_gone_at, tasks_gone),
+            pod_gone_at=true_since(memory.pod_gone_at, pod_gone),
+            pending_cause=self._pending_cause(memory.pending_cause),
+            probe_overdue_at=now if probe_overdue else memory.probe_overdue_at,
         )
 
-    def _rival(self, earlier: Rival | None) -> Rival | None:
-        written, evidence = self.status.diagnosis, self.case.evidence
+    def _pending_cause(self, earlier: PendingCause | None) -> PendingCause | None:
+        written = self.status.diagnosis
         if written is None or not self.terminating or written.cause == self.diagnosis.cause:
             return None
         if earlier and earlier.cause == self.diagnosis.cause:
             return earlier
-        return Rival(self.diagnosis.cause, self.now.monotonic, evidence.id if evidence else None)
+        evidence = self.case.evidence
+        return PendingCause(self.diagnosis.cause, self.now.monotonic, evidence.id if evidence else None)
 
     @property
     def unconfirmed_seconds(self) -> float:
-        """One odd look does not replace a cause. Nothing is held back that changes the verdict or leads to an action."""
-        rival, written, evidence = self.timers.rival, self.status.diagnosis, self.case.evidence
-        if rival is None or written is None or written.cause == Cause.UNKNOWN or self._wanted.action is not None:
+        """How long a new cause is still held back, so that one odd piece of evidence does not replace the diagnosis.
+
+        A cause that changes the verdict on force deletion, or leads to an action, is never held back.
+        """
+        pending = self.memory.pending_cause
+        written = self.status.diagnosis
+        if pending is None or written is None or written.cause == Cause.UNKNOWN:
             return 0
-        if self._was_releasing:  # then a change is to be expected
+        if self._policy_decision.action is not None or written.force_delete != self.diagnosis.force_delete:
             return 0
-        if written.force_delete != self.diagnosis.force_delete or (evidence and evidence.id != rival.evidence_id):
+        if self._was_releasing:  # an action is expected to change the cause
             return 0
-        return rival.since + CONFIRM_SECONDS - self.now.monotonic
+        if self.case.evidence and self.case.evidence.id != pending.evidence_id:  # a second piece confirms it
+            return 0
+        return pending.since + _CONFIRM_SECONDS - self.now.monotonic
 
     @property
     def sidecar_is_behind(self) -> bool:
-        """Then the cause changes as evidence lapses and returns, and more probes would only keep the sidecar behind."""
-        return self.now.monotonic - self.timers.silent_at < _BEHIND_SECONDS
+        """True if a probe was overdue lately.
+
+        The cause then changes as evidence lapses and returns, and more probes would only keep the sidecar behind.
+        """
+        return self.now.monotonic - self.memory.probe_overdue_at < _BEHIND_SECONDS
 
     @property
     def misnames_its_pod(self) -> bool:
-        """Such a record would keep the pod from getting its own, or show evidence from the wrong node."""
-        wrong_name = self.seen.terminating_as not in (None, (self.spec.namespace, self.spec.pod_name))
-        return wrong_name or (self.seen.pod is not None and self.seen.pod.spec.node_name != self.spec.node_name)
+        """True if the spec has the wrong name or node for its UID.
+
+        Such a record would keep the pod from getting its own, or show evidence from the wrong node.
+        """
+        wrong_name = self.observation.terminating_as not in (None, (self.spec.namespace, self.spec.pod_name))
+        return wrong_name or (
+            self.observation.pod is not None and self.observation.pod.spec.node_name != self.spec.node_name
+        )
 
     @property
     def settled(self) -> bool:
-        return self.status.phase == Phase.RESOLVED and not self.seen.orphaned and not self.seen.terminating_as
+        """True if the record is resolved, and no watch reports its pod as terminating or orphaned."""
+        return (
+            self.status.phase == Phase.RESOLVED
+            and not self.observation.orphaned
+            and not self.observation.terminating_as
+        )
+
+    @property
+    def settled_but_for_an_outcome(self) -> bool:
+        return self.settled and self.last_outcome_seconds > 0
 
     @property
     def terminating(self) -> bool:
-        return self.seen.pod is not None and self.seen.pod.deadline is not None
+        return self.observation.pod is not None and self.observation.pod.deadline is not None
 
     @property
     def orphaned(self) -> bool:
-        return self.seen.pod is None and self.seen.orphaned
+        return self.observation.pod is None and self.observation.orphaned
 
     @property
     def present(self) -> bool:
-        """Whether there is something to release."""
+        """True if there is something to release."""
         return self.terminating or self.orphaned
 
     @property
@@ -297,59 +295,77 @@ class Situation:
         return any(condition.reason == Reason.RELEASING for condition in self.status.conditions)
 
     @property
-    def has_not_looked_since_a_release(self) -> bool:
-        """Whoever asked is told the next cause, which must not rest on evidence from before the action."""
-        taken_at = self.timers.probes.asked_at(self.case.evidence)
-        asked_for = self.last_action is not None and self.last_action.release is not None
-        return asked_for and self._was_releasing and taken_at is not None and taken_at < self.timers.acted_at
+    def evidence_predates_release(self) -> bool:
+        """True if the evidence is older than the end of a PodRelease's action.
+
+        The release's author is told the next cause, which must not rest on evidence from before the action.
+        """
+        taken_at = self.memory.probes.asked_at(self.case.evidence)
+        was_approved = self.last_action is not None and self.last_action.release is not None
+        return was_approved and self._was_releasing and taken_at is not None and taken_at < self.memory.action_ended_at
 
     @property
     def released(self) -> bool:
-        """A pod that outlasts an action is diagnosed anew, which ends the reason Releasing. Then something else freed it."""
+        """True if podthaw's last action is what freed the pod.
+
+        A pod that outlasts an action is diagnosed again, which ends the reason Releasing. Something else freed that pod.
+        """
         reasons = {condition.reason for condition in self.status.conditions}
         return self.last_action_succeeded and not reasons.isdisjoint((Reason.RELEASING, Reason.RELEASED))
 
     @property
     def last_outcome_seconds(self) -> float:
-        """The sidecar must still see a resolved record to write the outcome of an action that it has begun."""
+        """How long a resolved record is kept from retirement because one of its actions has no outcome.
+
+        The sidecar does not see a retired record, and so could not write the outcome.
+        """
         if len(self._ended) == len(self._actions):
             return 0
-        return resolved_at(self.seen.record) + self.seen.config.retention.resolved_seconds - self.now.wall
+        return resolved_at(self.observation.record) + self.observation.config.retention.resolved_seconds - self.now.wall
 
     @property
     def orphan_notice_seconds(self) -> float:
+        """How long the node may still take to report that the tasks of a deleted object live on."""
         had_tasks = self.status.evidence is not None and bool(self.status.evidence.tasks)
-        if self.timers.gone_at is None or self.last_action_succeeded or not had_tasks:
+        if self.memory.pod_gone_at is None or self.last_action_succeeded or not had_tasks:
             return 0
-        return self.timers.gone_at + _ORPHAN_NOTICE_SECONDS - self.now.monotonic
+        return self.memory.pod_gone_at + _ORPHAN_NOTICE_SECONDS - self.now.monotonic
 
     @property
     def request_seconds(self) -> float:
+        """How long `spec.request` still waits for its outcome."""
         request = self.spec.request
         if request is None or any(action.id == request.id for action in self._ended):
             return 0
         left = parse_time(request.expires_at) - self.now.wall
+        # A request that expires later than any that the operator writes is not the operator's.
         ours = left <= REQUEST_SECONDS + _CLOCK_SLACK_SECONDS
-        return left if ours and self.seen.config.remediation.mode != "Off" else 0
+        return left if ours and self.observation.config.remediation.mode != "Off" else 0
 
     @property
     def clean_up_seconds(self) -> float:
+        """How long the kubelet is still left to finish, after an action worked or the blocked tasks went."""
         last = self._ended[-1] if self._ended else None
         acted = last is not None and last.outcome == Outcome.SUCCEEDED and last.action in NODE_ACTIONS
-        starts = [self.timers.acted_at if acted else None, None if self.orphaned else self.timers.emptied_at]
-        ends = [start + _CLEAN_UP_SECONDS for start in starts if start is not None]
-        return max(ends, default=self.now.monotonic) - self.now.monotonic
+        starts = []
+        if acted:
+            starts.append(self.memory.action_ended_at)
+        if self.memory.tasks_gone_at is not None and not self.orphaned:
+            starts.append(self.memory.tasks_gone_at)
+        return max(starts) + _CLEAN_UP_SECONDS - self.now.monotonic if starts else 0
 
     @property
     def first_evidence_seconds(self) -> float:
-        probes, earlier_evidence = self.timers.probes, self.status.evidence
+        """How long the diagnosis still waits for the answer to this operator's first probe."""
+        probes = self.memory.probes
+        earlier_evidence = self.status.evidence
         if self.spec.node_name is None or self.case.evidence or self.case.node_down:
             return 0
-        patience = FRESH_SECONDS if earlier_evidence else _FIRST_EVIDENCE_SECONDS
+        timeout = FRESH_SECONDS if earlier_evidence else _FIRST_EVIDENCE_SECONDS
         if probes.latest is None:
-            return patience
+            return timeout
         waited = probes.unanswered_for(earlier_evidence, self.now.monotonic)
-        return patience - waited if probes.first and waited is not None else 0
+        return timeout - waited if probes.sent_only_one and waited is not None else 0
 
     @cached_property
     def examination(self) -> Examination:
@@ -361,39 +377,45 @@ class Situation:
 
     @property
     def unexplained(self) -> bool:
-        """An orphan's cause is Unknown too, but its diagnosis names what outlived the pod."""
+        """True if the diagnosis on record says nothing. An orphan's cause is Unknown too, but it names a blocker."""
         diagnosis = self.status.diagnosis
         return diagnosis is not None and diagnosis.cause == Cause.UNKNOWN and not diagnosis.blocker
 
     @property
     def last_diagnosis(self) -> Diagnosis:
-        """For a pod that went before a cause was found. Evidence that came too late for a step still counts."""
+        """The diagnosis of a pod that went before a cause was found. It also uses evidence that came too late for a step."""
         return diagnose_departed(self.status.evidence, self.spec.node_name, self.spec.pod_uid)
 
     @cached_property
     def decision(self) -> Decision:
-        config = self.seen.config.remediation
-        return policy.after_earlier_tries(self._wanted, self.status.actions, config)
+        """What the policy wants, given how often it has tried already."""
+        config = self.observation.config.remediation
+        return policy.after_earlier_tries(self._policy_decision, self.status.actions, config)
 
     @cached_property
-    def _wanted(self) -> Decision:
-        annotations = self.seen.namespace_annotations or {}
-        return policy.decide(self.case, self.diagnosis, self.seen.config.remediation, annotations)
+    def _policy_decision(self) -> Decision:
+        annotations = self.observation.namespace_annotations or {}
+        return policy.decide(self.case, self.diagnosis, self.observation.config.remediation, annotations)
 
     @property
     def needs_namespace(self) -> bool:
-        return self._wanted.action is not None and self.seen.namespace_annotations is None
+        return self._policy_decision.action is not None and self.observation.namespace_annotations is None
 
     @property
     def backoff_seconds(self) -> float:
+        """How long the next try must wait for the last one."""
         started = [parse_time(a.at) for a in self._actions if a.outcome == Outcome.STARTED and a.action in NODE_ACTIONS]
-        if any(self.now.wall - at < _LONGEST_ACTION_SECONDS for at in started):  # a slow action outlasts its request
-            return _UNDER_WAY_SECONDS
-        return self.timers.acted_at + policy.backoff_seconds(self.status.actions) - self.now.monotonic
+        if any(self.now.wall - at < _MAX_ACTION_SECONDS for at in started):  # it can outlast its request
+            return _RUNNING_ACTION_POLL_SECONDS
+        return self.memory.action_ended_at + policy.backoff_seconds(self.status.actions) - self.now.monotonic
+
+    @property
+    def rate_limited(self) -> bool:
+        return not self.observation.within_rate_limit
 
     @property
     def evidence_too_old_to_act(self) -> bool:
         if self.spec.node_name is None:  # a pod that was never scheduled has none
             return False
-        taken_at = self.timers.probes.asked_at(self.case.evidence)
-        return taken_at is None or taken_at < max(self.now.monotonic - FRESH_SECONDS, self.timers.acted_at)
+        taken_at = self.memory.probes.asked_at(self.case.evidence)
+        return taken_at is None or taken_at < max(self.now.monotonic - FRESH_SECONDS, self.memory.action_ended_at)

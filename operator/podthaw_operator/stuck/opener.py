@@ -9,7 +9,7 @@ from podthaw.api.stuck import StuckSpec, new_id, stuck_pod_name
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch import Loop
 from podthaw.remedy.urgency import Urgency, urgency_at_a_glance
-from podthaw_operator.context import Context, Terminating
+from podthaw_operator.context import OperatorContext, TerminatingPod
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.queue import WorkQueue
 
@@ -19,26 +19,34 @@ _SLICE_SECONDS = 0.5  # then the order is worked out anew, so that a frozen pod 
 
 
 class Opener:
-    def __init__(self, context: Context, queue: WorkQueue) -> None:
-        self._context, self._queue = context, queue
-        self._nodes: dict[str, str | None] = {}
-        self._tried: dict[str, float] = {}
+    def __init__(self, context: OperatorContext, queue: WorkQueue) -> None:
+        self._context = context
+        self._queue = queue
+        self._nodes: dict[str, str | None] = {}  # by UID: the node of each pod that is nearly overdue
+        self._tried: dict[str, float] = {}  # by UID: when its StuckPod was last tried
         self.loop = Loop("Opening StuckPods", self.step, 0.5)
 
     def step(self) -> None:
         context = self._context
         if not context.leading:
             return
-        now, wait = context.client.now(), context.config.intervals.stuck_after_seconds
+        now = context.client.now()
+        stuck_after = context.config.intervals.stuck_after_seconds
         self._tried = {uid: at for uid, at in self._tried.items() if time.monotonic() - at < _RETRY_SECONDS}
         known = self._queue.pod_uids() | self._tried.keys()
-        late = [pod for pod in context.terminating.values() if now >= pod.deadline + wait / 2 and pod.uid not in known]
-        self._nodes = {pod.uid: self._nodes[pod.uid] for pod in late if pod.uid in self._nodes}
-        self._queue.yielding, began = any(now >= pod.deadline + wait for pod in late), time.monotonic()
+        candidates = [
+            pod
+            for pod in context.terminating.values()
+            if now >= pod.deadline + stuck_after / 2 and pod.uid not in known
+        ]
+        self._nodes = {pod.uid: self._nodes[pod.uid] for pod in candidates if pod.uid in self._nodes}
+        self._queue.yields_to_opener = any(now >= pod.deadline + stuck_after for pod in candidates)
+        began = time.monotonic()
         unfinished = False
         try:
-            # The metadata watch does not tell the node. It is looked up ahead, so that a crowd falls due in one write each.
-            for pod in sorted(late, key=lambda pod: (now < pod.deadline + wait, *self._rank(pod))):
+            # The metadata watch lacks the node. It is read once half the wait has passed, so that when a crowd of pods
+            # becomes overdue, each costs only one request. Pods that are overdue already go first.
+            for pod in sorted(candidates, key=lambda pod: (now < pod.deadline + stuck_after, *self._rank(pod))):
                 if unfinished := time.monotonic() > began + _SLICE_SECONDS:
                     self.loop.wake()
                     break
@@ -47,15 +55,15 @@ class Opener:
                     if document is None or document["metadata"]["uid"] != pod.uid:
                         continue
                     self._nodes[pod.uid] = document["spec"].get("nodeName")
-                if now >= pod.deadline + wait:
+                if now >= pod.deadline + stuck_after:
                     self._open(StuckSpec(pod.name, pod.uid, pod.namespace, self._nodes[pod.uid]))
         finally:
-            self._queue.yielding &= unfinished
+            self._queue.yields_to_opener &= unfinished
         for uid, (node, orphan) in context.orphans.items():
             if uid not in known:
                 self._open(StuckSpec(orphan.pod_name or uid, uid, orphan.namespace, node))
 
-    def _rank(self, pod: Terminating) -> tuple[Urgency, bool, float]:
+    def _rank(self, pod: TerminatingPod) -> tuple[Urgency, bool, float]:
         urgency = urgency_at_a_glance(self._context.config.remediation, pod.uid in self._context.frozen, pod.finalizers)
         return urgency, pod.kubelet_is_done, pod.deadline
 
@@ -73,5 +81,5 @@ class Opener:
                 raise
             log.warning("Cannot open the StuckPod %s: %s", name, error)
             return
-        if (reconciler := self._queue.noticed(document)) and created and spec.probe_id:
-            reconciler.timers.probes.asked(spec.probe_id, asked_at)
+        if (reconciler := self._queue.on_event(document)) and created and spec.probe_id:
+            reconciler.memory.probes.asked(spec.probe_id, asked_at)

@@ -1,9 +1,12 @@
-"""Resolved StuckPods. A label takes each out of every watch, so that a day's worth costs no program any memory."""
+"""Retires resolved StuckPods, and deletes them when they expire.
+
+To retire one is to give it a label that every watch leaves out, so that a day's worth costs no program any memory.
+"""
 
 from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import RESOLVED_LABEL, Identity, Json
 from podthaw.kube.client import ApiError, Client
-from podthaw_operator.context import Context
+from podthaw_operator.context import OperatorContext
 
 
 def retired(document: Json) -> bool:
@@ -19,15 +22,18 @@ def reopen(client: Client, name: str) -> Json:
     return client.merge(STUCK_POD, name, None, {"metadata": {"labels": {RESOLVED_LABEL: None}}})
 
 
-def expire(context: Context) -> None:
+def delete_expired_stuck_pods(context: OperatorContext) -> None:
     if not context.leading:
         return
     client = context.client
-    oldest_kept = int(client.now_for_expiry() - context.config.retention.resolved_seconds)
-    expired = client.items(STUCK_POD, metadata_only=True, labelSelector=f"{RESOLVED_LABEL}<{oldest_kept}")
+    cutoff = int(client.now_for_expiry() - context.config.retention.resolved_seconds)
+    expired = client.items(STUCK_POD, metadata_only=True, labelSelector=f"{RESOLVED_LABEL}<{cutoff}")
     for name, uid in [(document["metadata"]["name"], document["metadata"]["uid"]) for document in expired]:
         try:
             client.delete(STUCK_POD, name, None, uid)
         except ApiError as error:
-            if not error.about_one_object:  # such a refusal shows in podthaw status, and must not keep the others
+            if not error.about_one_object:  # a refusal of one shows in podthaw status, and the others go on
                 raise
+
+
+expire = delete_expired_stuck_pods  # MOVED

@@ -1,4 +1,10 @@
-"""MERGED"""
+"""Writes what the operator has to say about one stuck pod: in its StuckPod, in Events, and in its PodUsage.
+
+The StuckPod is for those who run the cluster. The pod's own team reads only its namespace, so it gets a diagnosis with
+no name from any other, in the field `diagnosis` of the PodUsage. A PodUsage is in the pod's namespace, lives as long as
+the pod, and cannot be written by the role `edit`. An Event would not do: it expires, can be forged by its readers, and
+cannot be created in a terminating namespace, where an existing PodUsage can still be patched.
+"""
 
 import logging
 import time
@@ -7,6 +13,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import POD, POD_USAGE, STUCK_POD
 from podthaw.api.record import NODE_LABEL, Json, format_time, node_label, parse_time, to_json
+from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import ActionRecord, Outcome, Phase, Request, StuckPod, StuckStatus, stuck_pod_of
 from podthaw.api.usage import TeamDiagnosis
 from podthaw.explain.terminating.team import requester_for
@@ -14,27 +21,59 @@ from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
 from podthaw.kube.pods import Pod, new_pod_usage
 from podthaw.remedy.catalog import ACTIONS, operators_part, sidecars_part
+from podthaw.remedy.offers import event_message, harmed_by
 from podthaw_operator import metrics
-from podthaw_operator.releases.status import asked_by, tell_bystanders
+from podthaw_operator.releases.status import asked_by
 
-# MERGED: Writes the operator's part of one StuckPod, and the Events that go with it.
+log = logging.getLogger(__name__)
 
-_NEWS_SECONDS = 1800  # Events expire after an hour, and a restart must not post them anew
+_MAX_OUTCOME_AGE_SECONDS = 1800  # Events expire after an hour, and a restart must not post them again
+_RENEW_SECONDS = 240  # between writes of a team's diagnosis that has not changed
+_PROBES_PER_RENEWAL = 4  # at least, so that in a crowd renewals slow down with the probes and stay a small part of them
+_VALID_RENEWALS = 2.5  # a renewal waits for the next probe, and one may fail
+
+
+def tell_bystanders(client: Client, record: StuckPod, posted: set[str]) -> bool:
+    """Post a Warning Event on each other pod that a remedy has harmed. Returns False if one must be tried again.
+
+    The sidecar lists those pods in the StuckPod before it acts, so the Events follow even if either program dies midway.
+    `posted` holds the keys of the Events that were posted already, and is added to.
+    """
+    all_posted = True
+    for action in record.status.actions:
+        for bystander in harmed_by(action):
+            key = f"{action.id}/{bystander.uid}"
+            if key in posted:
+                continue
+            pod = POD.reference(bystander.name, bystander.uid) | {"namespace": bystander.namespace}
+            shown = replace(action, requested_by=requester_for(bystander.namespace, action.requested_by))
+            try:
+                post_event(client, pod, action.id, BROKEN_BY_RELEASE, event_message(shown, bystander))
+            except ApiError as error:
+                if error.status not in (429, 500):  # 500 can be one namespace's webhook, so the others are still tried
+                    raise
+                log.warning("Cannot post an Event for %s/%s: %s", bystander.namespace, bystander.name, error)
+                all_posted = False
+            else:
+                posted.add(key)
+    return all_posted
 
 
 class RecordWriter:
-    """Holds the record as the API server last returned it."""
+    """Writes the operator's part of one StuckPod, and its Events. `record` is as the API server last returned it."""
 
     def __init__(self, client: Client, document: Json, posted: set[str]) -> None:
-        self._client, self._posted = client, posted
+        self._client = client
+        self._posted = posted
         self.record: StuckPod = stuck_pod_of(document)
-        self.missed_news = False  # the sidecar wrote meanwhile
-        self.owes_events = False
-        self.owes_bystanders = False
+        self.sidecar_wrote = False  # between the read and one of these writes
+        self.events_pending = False
+        self.bystander_events_pending = False
 
     def _written(self, document: Json) -> None:
-        before, self.record = self.record.status, stuck_pod_of(document)
-        self.missed_news |= sidecars_part(before) != sidecars_part(self.record.status)
+        before = self.record.status
+        self.record = stuck_pod_of(document)
+        self.sidecar_wrote |= sidecars_part(before) != sidecars_part(self.record.status)
 
     def save(self, status: StuckStatus) -> None:
         if status != operators_part(self.record.status):
@@ -55,65 +94,69 @@ class RecordWriter:
     def request(self, request: Request | None) -> None:
         self._patch_spec({"request": request and to_json(request)})
 
-    def announce(self, told: TeamDiagnosis | None = None) -> None:
-        """Each cause, outcome and orphaning gets one Event on the pod and one on the record. Each bystander gets one too.
+    def post_events(self, team_diagnosis: TeamDiagnosis | None = None) -> None:
+        """Post the Events that are due: for each cause, outcome and orphaning, one on the pod and one on the record.
 
-        The pod's team reads the Event on the pod, so that one has `told` in place of the full summary, and no details.
+        The pod's team reads the Event on the pod, so that one has the summary of `team_diagnosis`, and no details.
+        Each bystander gets an Event too.
         """
-        self.owes_bystanders = not tell_bystanders(self._client, self.record, self._posted)
-        self.owes_events = self.owes_bystanders
+        self.bystander_events_pending = not tell_bystanders(self._client, self.record, self._posted)
+        self.events_pending = self.bystander_events_pending
         try:
-            self._post_all(told)
+            self._post_all(team_diagnosis)
         except ApiError as error:
             if error.status not in (429, 500):  # an API server that will not take Events must not hold up the work
                 raise
-            self.owes_events = True
+            self.events_pending = True
 
-    def _post_all(self, told: TeamDiagnosis | None) -> None:
-        status, diagnosis = self.record.status, self.record.status.diagnosis
-        if diagnosis and told and status.phase != Phase.RESOLVED:
-            reason, cause = "Orphaned" if status.phase == Phase.ORPHANED else "StuckTerminating", diagnosis.cause
-            self._post(f"{reason}/{cause}", reason, f"{cause}: {diagnosis.summary}", f"{cause}: {told.summary}", True)
+    def _post_all(self, team_diagnosis: TeamDiagnosis | None) -> None:
+        status = self.record.status
+        diagnosis = status.diagnosis
+        if diagnosis and team_diagnosis and status.phase != Phase.RESOLVED:
+            reason = "Orphaned" if status.phase == Phase.ORPHANED else "StuckTerminating"
+            cause = diagnosis.cause
+            self._post(
+                f"{reason}/{cause}",
+                reason,
+                f"{cause}: {diagnosis.summary}",
+                f"{cause}: {team_diagnosis.summary}",
+                warning=True,
+            )
         for action in status.actions:
-            if action.outcome != Outcome.STARTED and self._client.now() - parse_time(action.at) < _NEWS_SECONDS:
+            if (
+                action.outcome != Outcome.STARTED
+                and self._client.now() - parse_time(action.at) < _MAX_OUTCOME_AGE_SECONDS
+            ):
                 self._post_outcome(action)
 
     def _post_outcome(self, action: ActionRecord) -> None:
         failed = action.outcome not in (Outcome.SUCCEEDED, Outcome.DRY_RUN)
         name = action.action if action.action in ACTIONS else "Unknown"  # a PodRelease can name anything
         message = action.detail
-        for_the_team = f"podthaw's action {name} has the outcome {action.outcome}. The StuckPod has the details."
+        team_message = f"podthaw's action {name} has the outcome {action.outcome}. The StuckPod has the details."
         if action.release:
             message += f" {asked_by(action.requested_by)}"
-            for_the_team += f" {asked_by(requester_for(self.record.spec.namespace, action.requested_by))}"
-        if self._post(action.id, f"{name}{action.outcome}", message, for_the_team, failed):
-            metrics.ACTIONS.labels(name, action.outcome).inc()
+            team_message += f" {asked_by(requester_for(self.record.spec.namespace, action.requested_by))}"
+        if self._post(action.id, f"{name}{action.outcome}", message, team_message, failed):
+            metrics.ACTIONS_TOTAL.labels(name, action.outcome).inc()
 
-    def _post(self, key: str, reason: str, message: str, for_the_team: str, warning: bool) -> bool:
+    def _post(self, key: str, reason: str, message: str, team_message: str, warning: bool) -> bool:
+        """Returns True if the Event on the record is new, and was not posted by an earlier operator."""
         if key in self._posted:
             return False
-        spec, metadata = self.record.spec, self.record.metadata
+        spec = self.record.spec
+        metadata = self.record.metadata
         if spec.namespace:
             pod = POD.reference(spec.pod_name, spec.pod_uid) | {"namespace": spec.namespace}
-            post_event(self._client, pod, key, reason, for_the_team, warning)
+            post_event(self._client, pod, key, reason, team_message, warning)
         new = post_event(self._client, STUCK_POD.reference(metadata.name, metadata.uid), key, reason, message, warning)
         self._posted.add(key)
         return new
 
 
-# MERGED: Keeps the team's diagnosis of one stuck pod in the field `diagnosis` of its PodUsage.
-# MERGED:
-# MERGED: A PodUsage is in the pod's namespace, lives as long as the pod, and cannot be written by `edit`. An Event expires, can
-# MERGED: be forged by its readers, and cannot be created in a terminating namespace, where an existing PodUsage can still be patched.
-
-log = logging.getLogger(__name__)
-
-_RENEW_SECONDS = 240
-_PROBES_PER_RENEWAL = 4  # at least, so that in a crowd renewals slow down with the probes and stay a small part of them
-_VALID_RENEWALS = 2.5  # a renewal waits for the next probe, and one may fail
-
-
 class TeamWriter:
+    """Keeps the team's diagnosis in the pod's PodUsage, and renews it before it goes stale."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self.latest: TeamDiagnosis | None = None
@@ -124,12 +167,14 @@ class TeamWriter:
     def owes_a_write(self) -> bool:
         return self._due is not None
 
-    def diagnosed(self, diagnosis: TeamDiagnosis, least_probe_interval: float) -> None:
+    def diagnosed(self, diagnosis: TeamDiagnosis, min_probe_interval: float) -> None:
         """Makes a write due if the diagnosis has changed, or the written one is getting old."""
-        before, self.latest = self.latest, diagnosis
+        before = self.latest
+        self.latest = diagnosis
         changed = before is None or replace(before, evidence_sampled_at=diagnosis.evidence_sampled_at) != diagnosis
         if changed or self._due or time.monotonic() >= self._renew_at:
-            now, interval = self._client.now(), max(_RENEW_SECONDS, _PROBES_PER_RENEWAL * least_probe_interval)
+            now = self._client.now()
+            interval = max(_RENEW_SECONDS, _PROBES_PER_RENEWAL * min_probe_interval)
             valid_until = format_time(now + _VALID_RENEWALS * interval)
             self._due = replace(diagnosis, diagnosed_at=format_time(now), valid_until=valid_until)
             self._renew_at = time.monotonic() + interval
@@ -151,7 +196,8 @@ class TeamWriter:
 
     def _apply(self, pod: Pod, diagnosis: TeamDiagnosis) -> bool:
         """False if the sidecar has just created the PodUsage, or the name is still taken by that of an earlier pod."""
-        client, name, namespace = self._client, pod.metadata.name, pod.metadata.namespace
+        client = self._client
+        name, namespace = pod.metadata.name, pod.metadata.namespace
         usage = client.get(POD_USAGE, name, namespace) or client.create(POD_USAGE, new_pod_usage(pod))
         if usage is None or usage["spec"]["podUID"] != pod.metadata.uid:
             return False
