@@ -61,7 +61,7 @@ class OperatorHealthCheck:
             self._update_degraded([operator_status(0, self._check_operator(), 0), *self._sidecars])
 
     def _update_degraded(self, components: list[ComponentStatus]) -> None:
-        """Set `context.degraded`, but only when the problems change, so that the PodthawConfig is not written at every check."""
+        """Set `context.degraded` only when the problems change, or every check would write the PodthawConfig."""
         degraded = [component for component in components if component.state == Health.DEGRADED]
         problems = {(component.node, problem.reason) for component in degraded for problem in component.problems}
         if problems == self._problems:

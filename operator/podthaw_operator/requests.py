@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from podthaw.api.history import (
+    HISTORY_REQUEST_SECONDS,
     PLACEMENTS_LABEL,
-    REQUEST_SECONDS,
     AnswerSpec,
     AnswerStatus,
     HistoryRequest,
     HistoryStatus,
 )
-from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection, why_turned_off
+from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection, why_inspections_are_off
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, INSPECTION, NAMESPACES, POD
 from podthaw.api.record import NODE_LABEL, Json, fit_name, from_json, node_label, parse_time
 from podthaw.history.coverage import Leak, Placements, encode, visible
@@ -45,7 +45,7 @@ class HistoryRequests:
         for request in requests:
             name, namespace, uid = request.metadata.name, request.metadata.namespace, request.metadata.uid
             with apart_from_the_others(f"Tending the HistoryRequest {name}"):
-                if client.now() - parse_time(request.metadata.creation_timestamp or "") > 2 * REQUEST_SECONDS:
+                if client.now() - parse_time(request.metadata.creation_timestamp or "") > 2 * HISTORY_REQUEST_SECONDS:
                     client.delete(HISTORY_REQUEST, name, namespace, uid)
                     continue
                 if request.status.nodes is None and context.sidecars and not request.spec.node_names:
@@ -104,7 +104,7 @@ def _route(context: OperatorContext, metadata: Json) -> None:
     name, namespace = metadata["name"], metadata["namespace"]
     request = from_json(client.request("GET", INSPECTION.path(name, namespace)), PodInspection)
     node = None
-    reason = why_turned_off(context.config)
+    reason = why_inspections_are_off(context.config)
     if reason is None:
         pod = client.get(POD, request.spec.pod_name, namespace)
         node = pod["spec"].get("nodeName") if pod else None

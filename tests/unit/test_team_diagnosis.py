@@ -18,7 +18,6 @@ from podthaw.explain.terminating.team import BY_CAUSE, BY_STEP, OTHER, for_the_t
 from podthaw.kube.client import ApiError
 from podthaw.kube.pods import pod_of
 from podthaw_cli.backends.team import as_of_now
-from podthaw_operator.releases import status
 from podthaw_operator.stuck import writer
 from tests.support.coherence import STEPS
 from tests.unit.test_recorded_cases import CASES
@@ -116,11 +115,11 @@ def test_a_requesters_service_account_is_named_only_to_its_own_namespace():
 
 def test_a_pod_that_a_remedy_harms_does_not_learn_another_namespaces_service_account(monkeypatch):
     messages, account = {}, f"system:serviceaccount:{THEIRS}:bot"
-    monkeypatch.setattr(status, "post_event", lambda _, pod, *more: messages.update({pod["namespace"]: more[-1]}))
+    monkeypatch.setattr(writer, "post_event", lambda _, pod, *more: messages.update({pod["namespace"]: more[-1]}))
     harmed = [Bystander(namespace, "web", namespace, "MountBroken") for namespace in ("shop", THEIRS)]
     action = ActionRecord("1", "AbortFuse", format_time(NOW), "Succeeded", "", requested_by=account, bystanders=harmed)
     record = StuckPod(Identity("db"), StuckSpec("db", "uid", THEIRS), StuckStatus(actions=[action]))
-    assert status.tell_bystanders(None, record, set())
+    assert writer.tell_bystanders(None, record, set())
     assert THEIRS not in messages["shop"] and account in messages[THEIRS]
 
 

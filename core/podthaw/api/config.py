@@ -15,7 +15,7 @@ Name = Annotated[str, Meta(pattern=_DNS_NAME, max_length=253)]
 LabelValue = Annotated[str, Meta(pattern=r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$", max_length=63)]
 Quantity = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?$")]
 Count = Annotated[int, Meta(ge=1, le=10000)]
-# What reaches nothing but the stuck pod itself. ResumeProcess by itself resumes only that pod's shim.
+# The actions that reach nothing but the stuck pod. Without a PodRelease, ResumeProcess resumes only that pod's shim.
 AutomaticAction = Literal[
     "ResumeProcess", "LiftLimits", "KillHook", "RemoveSandbox", "KillAndThaw", "Kill", "RemoveFinalizers", "ForceDelete"
 ]
@@ -201,6 +201,7 @@ class Settings(Record):
 
 
 def config_of(resource: Json | None, default_mode: Mode = "Safe") -> ConfigSpec:
+    """The configuration in force. `resource` is the PodthawConfig, or None if there is none."""
     spec = (resource or {}).get("spec") or {}
     config = from_json(spec, ConfigSpec)
     if "mode" not in spec.get("remediation", {}):

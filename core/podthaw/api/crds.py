@@ -20,6 +20,7 @@ _CONSTRAINTS = {"ge": "minimum", "le": "maximum", "pattern": "pattern", "max_len
 
 
 def _descriptions(record: type) -> dict[str, str]:
+    """Each field's description, which is the string literal under it in the record's source."""
     definition = ast.parse(inspect.getsource(record)).body[0]
     assert isinstance(definition, ast.ClassDef)
     return {
@@ -39,12 +40,12 @@ def _object_schema(record: types.StructType, with_defaults: bool) -> Json:
         elif with_defaults and isinstance(field.type, types.StructType):
             schema["default"] = {}
         properties[field.encode_name] = schema
-    required = [field.encode_name for field in record.fields if field.required]
-    return (
-        {"type": "object", "properties": properties}
-        | ({"required": required} if required else {})
-        | ({"x-kubernetes-map-type": "atomic"} if record.cls in _ATOMIC else {})
-    )
+    result: Json = {"type": "object", "properties": properties}
+    if required := [field.encode_name for field in record.fields if field.required]:
+        result["required"] = required
+    if record.cls in _ATOMIC:
+        result["x-kubernetes-map-type"] = "atomic"
+    return result
 
 
 def _schema(kind: types.Type, with_defaults: bool) -> Json:
@@ -206,9 +207,12 @@ DEFINITIONS = [
         [
             _column("Pod", ".spec.podName"),
             _column("Reason", ".spec.reason"),
-            *(_MILLICORES, _WORKING_SET, _TOP_PROCESS),
+            _MILLICORES,
+            _WORKING_SET,
+            _TOP_PROCESS,
             _column("Victim", ".status.oom.victims[0].command"),
-            *(_SAMPLED, _NODE),
+            _SAMPLED,
+            _NODE,
         ],
     ),
     Definition(

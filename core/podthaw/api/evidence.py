@@ -5,11 +5,11 @@ from enum import StrEnum
 from podthaw.api.record import Record
 from podthaw.masking import mask
 
-LONGEST_QUOTE = 1000
+MAX_QUOTE_LENGTH = 1000
 
 
-class Speaker(StrEnum):
-    """Of a quote."""
+class QuoteSource(StrEnum):
+    """Where a quote comes from."""
 
     EVENT = "event"
     KUBELET = "kubelet"
@@ -32,11 +32,11 @@ class Quote(Record):
     """Whether such an error only mentions the pod or one of its containers. It then bears on no verdict."""
 
     def __post_init__(self) -> None:
-        self.text = mask(self.text, LONGEST_QUOTE)
+        self.text = mask(self.text, MAX_QUOTE_LENGTH)
 
 
-class Reply(StrEnum):
-    """Of the runtime."""
+class RuntimeReply(StrEnum):
+    """How the container runtime answered."""
 
     ANSWERED = "Answered"
     SILENT = "Silent"
@@ -132,3 +132,8 @@ class Blocked(Record):
     """The object's namespace."""
     reason: str | None = None
     """What it cannot do while the pod is there."""
+
+
+LONGEST_QUOTE = MAX_QUOTE_LENGTH  # MOVED
+Speaker = QuoteSource  # MOVED
+Reply = RuntimeReply  # MOVED

@@ -6,7 +6,7 @@ from podthaw.api.record import GROUP, Record
 
 OPERATOR_LEASE = "podthaw-operator"
 HEALTH_ANNOTATION = f"{GROUP}/health"  # on that Lease: OperatorHealth, as JSON
-UNREPORTED_REASON = "SidecarDegraded"  # of the Event by which a sidecar speaks when it cannot write its NodeUsage
+UNREPORTED_REASON = "SidecarDegraded"  # of the Event that a sidecar posts when it cannot write its NodeUsage
 
 
 class Health(StrEnum):

@@ -1,4 +1,4 @@
-"""HistoryRequest and HistoryAnswer, by which the API server's authorisation decides who reads which pods' past."""
+"""HistoryRequest and HistoryAnswer. Being objects, they let the API server's RBAC decide who reads which pods' past."""
 
 from typing import Annotated
 
@@ -9,9 +9,9 @@ from podthaw.api.record import GROUP, Identity, Record
 
 REQUEST_LABEL = f"{GROUP}/request"  # on an answer: its request's UID
 PLACEMENTS_LABEL = f"{GROUP}/placements"  # the same, on the operator's answer
-REQUEST_SECONDS = 120  # for which a request is answered. The operator removes it after twice as long
-MOST_NAMED_NODES = 50
-MOST_POINTS = 5000
+HISTORY_REQUEST_SECONDS = 120  # how long a request is answered. The operator deletes it after twice as long
+MAX_NAMED_NODES = 50
+MAX_HISTORY_POINTS = 5000
 
 
 class HistorySpec(Record):
@@ -19,13 +19,13 @@ class HistorySpec(Record):
     """The start of the span, as an RFC 3339 time. Absent asks for nothing of the past."""
     until: str | None = None
     """Its end. Absent means now."""
-    points: Annotated[int, Meta(ge=1, le=MOST_POINTS)] = 1
+    points: Annotated[int, Meta(ge=1, le=MAX_HISTORY_POINTS)] = 1
     """About how many steps each pod's span is cut into."""
     pod_name: Name | None = None
     """Only pods of this name."""
     workload: Annotated[str, Meta(max_length=320)] | None = None
     """Only the pods of this workload, such as Deployment/web."""
-    node_names: Annotated[list[Name], Meta(max_length=MOST_NAMED_NODES)] = []
+    node_names: Annotated[list[Name], Meta(max_length=MAX_NAMED_NODES)] = []
     """Only these nodes answer. Empty means all."""
     percentiles: bool = False
     """Also tell how each container's use was distributed."""
@@ -70,3 +70,8 @@ class HistoryAnswer(Record):
     metadata: Identity
     spec: AnswerSpec
     status: AnswerStatus = field(default_factory=AnswerStatus)
+
+
+REQUEST_SECONDS = HISTORY_REQUEST_SECONDS  # MOVED
+MOST_NAMED_NODES = MAX_NAMED_NODES  # MOVED
+MOST_POINTS = MAX_HISTORY_POINTS  # MOVED

@@ -9,9 +9,9 @@ from podthaw.api.config import ConfigSpec, Name
 from podthaw.api.record import GROUP, Identity, Record
 from podthaw.api.usage import UsageStatus
 
-MAX_SECONDS = 30
+MAX_INSPECTION_SECONDS = 30
 SAMPLES_PER_SECOND = 99  # not 100, which would fall in step with timers
-# On a namespace, with the value "true".
+# A namespace opts in by setting these to "true".
 ARGUMENTS_ANNOTATION = f"{GROUP}/inspect-arguments"
 JVMS_ANNOTATION = f"{GROUP}/inspect-jvms"
 
@@ -47,7 +47,7 @@ class WaitObject(StrEnum):
 
 
 class Standstill(StrEnum):
-    """The gravest first."""
+    """Why a thread is not running, the gravest first."""
 
     DEADLOCKED = "Deadlocked"
     BLOCKED = "Blocked"
@@ -59,7 +59,7 @@ class Standstill(StrEnum):
 class InspectionSpec(Record):
     pod_name: Name
     """A pod in the same namespace."""
-    seconds: Annotated[int, Meta(ge=1, le=MAX_SECONDS)] = 5
+    seconds: Annotated[int, Meta(ge=1, le=MAX_INSPECTION_SECONDS)] = 5
     """How long to watch it."""
     node_name: str | None = None
     """The pod's node. The operator fills this in."""
@@ -164,10 +164,14 @@ class PodInspection(Record):
         return self.status.phase in (InspectionPhase.SUCCEEDED, InspectionPhase.FAILED)
 
 
-def why_turned_off(config: ConfigSpec) -> str | None:
+def why_inspections_are_off(config: ConfigSpec) -> str | None:
     """Why every inspection is refused, if it is. Whoever sets the mode Off expects podthaw to run nothing on a pod."""
     if not config.inspection.enabled:
         return "inspections are turned off in this cluster: the PodthawConfig has inspection.enabled: false"
     if config.remediation.mode == "Off":
         return "inspections are turned off in this cluster: remediation.mode is Off. The mode DryRun allows them"
     return None
+
+
+MAX_SECONDS = MAX_INSPECTION_SECONDS  # MOVED
+why_turned_off = why_inspections_are_off  # MOVED

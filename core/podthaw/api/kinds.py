@@ -1,11 +1,17 @@
-"""MERGED"""
+"""Where things live in the API: each kind of resource, and the objects of an installed podthaw."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from podthaw.api.record import API_VERSION, GROUP, Json, Record, to_json
 
-# MERGED: Where each resource lives in the API.
+OPERATOR_NAME = "podthaw-operator"
+SIDECAR_NAME = "podthaw-sidecar"
+# On the operator: the remediation mode while no PodthawConfig names one. kubectl cannot apply a PodthawConfig together
+# with its CRD, so this is how one command installs podthaw in DryRun.
+DEFAULT_MODE_VARIABLE = "PODTHAW_DEFAULT_MODE"
+# The labels of virtual nodes, which run no DaemonSet: EKS Fargate and Virtual Kubelet.
+VIRTUAL_NODE_LABELS = {"eks.amazonaws.com/compute-type": "fargate", "type": "virtual-kubelet"}
 
 
 class Kind(NamedTuple):
@@ -67,17 +73,6 @@ API_SERVICE = Kind("apiregistration.k8s.io/v1", "APIService", namespaced=False)
 LEASE = Kind("coordination.k8s.io/v1", "Lease")
 
 
-# MERGED: What the operator and the command both know about an installed podthaw.
-
-OPERATOR_NAME = "podthaw-operator"
-SIDECAR_NAME = "podthaw-sidecar"
-# On the operator: the remediation mode while no PodthawConfig names one. kubectl cannot apply a PodthawConfig together
-# with its CRD, so this is how one command installs podthaw in DryRun.
-DEFAULT_MODE_VARIABLE = "PODTHAW_DEFAULT_MODE"
-# The labels of nodes that are no machine of the cluster's own, and run no DaemonSet: EKS Fargate and Virtual Kubelet.
-VIRTUAL_NODE_LABELS = {"eks.amazonaws.com/compute-type": "fargate", "type": "virtual-kubelet"}
-
-
 def can_run_a_sidecar(node_labels: Mapping[str, str]) -> bool:
     is_virtual = any(node_labels.get(key) == value for key, value in VIRTUAL_NODE_LABELS.items())
     return node_labels.get("kubernetes.io/os", "linux") == "linux" and not is_virtual
@@ -94,6 +89,6 @@ def is_rolled_out(deployment: Json) -> bool:
 
 
 def operator_container(pod_spec: Json) -> Json:
-    """By name, since a service mesh may have added a container before it."""
+    """The operator's container. It is found by name, since a service mesh may have added one before it."""
     containers: list[Json] = pod_spec["containers"]
     return next((container for container in containers if container["name"] == "operator"), containers[0])

@@ -15,7 +15,7 @@ API_VERSION = f"{GROUP}/v1"
 NAMESPACE = "podthaw-system"  # unless the chart was told otherwise
 HOME_VARIABLE = "PODTHAW_NAMESPACE"
 LOGS_VARIABLE = "PODTHAW_LOGS"  # "off" keeps every program from reading the node's logs
-HISTORY_VARIABLE = "PODTHAW_HISTORY"  # the folder in which a sidecar keeps it
+HISTORY_VARIABLE = "PODTHAW_HISTORY"  # the folder in which a sidecar keeps its history
 NODE_LABEL = f"{GROUP}/node"
 ORPHANS_LABEL = f"{GROUP}/orphans"
 FROZEN_LABEL = f"{GROUP}/frozen-pods"  # on a NodeUsage that lists any
@@ -76,6 +76,7 @@ class Condition(Record):
 
 
 def keep_transition_times(new: list[Condition], old: list[Condition]) -> list[Condition]:
+    """The new conditions, each with the old one's lastTransitionTime if its status has not changed."""
     since = {(c.type, c.status): c.last_transition_time for c in old}
     return [
         msgspec.structs.replace(c, last_transition_time=since.get((c.type, c.status), c.last_transition_time))
@@ -103,5 +104,5 @@ def fit_name(stem: str, suffix: str, limit: int = 253) -> str:
 
 
 def node_label(node: str) -> str:
-    """A node's name can have 253 characters and a label value only 63."""
+    """The node's name as a label value, which can have only 63 characters where a name can have 253."""
     return node if len(node) <= 63 else fit_name(node, digest(node), 63)

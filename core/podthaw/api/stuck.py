@@ -1,4 +1,9 @@
-"""StuckPod."""
+"""StuckPod: why a pod will not terminate, and what podthaw did about it.
+
+The operator and the node's sidecar talk through this object. The operator writes the spec, where `probeID` asks for
+evidence and `request` for an action. The sidecar writes `status.evidence` and the outcomes of its own actions. The
+operator writes the rest of the status, so each field, and each entry of `actions`, has one writer.
+"""
 
 import uuid
 from enum import StrEnum
@@ -54,7 +59,7 @@ class Stage(StrEnum):
 
 
 class Safety(StrEnum):
-    """Of force deletion."""
+    """Whether it is safe to force-delete the pod."""
 
     SAFE = "Safe"
     UNSAFE = "Unsafe"
@@ -68,7 +73,7 @@ class Freezer(StrEnum):
     FROZEN = "FROZEN"
 
 
-COLD = (Freezer.FROZEN, Freezer.FREEZING)
+FROZEN_STATES = (Freezer.FROZEN, Freezer.FREEZING)
 
 
 class Action(StrEnum):
@@ -100,7 +105,7 @@ class Outcome(StrEnum):
 
 
 class Harm(StrEnum):
-    """To a pod other than the stuck one."""
+    """What an action does to a pod other than the stuck one."""
 
     MOUNT_BROKEN = "MountBroken"
     REQUESTS_FAILED = "RequestsFailed"
@@ -109,7 +114,7 @@ class Harm(StrEnum):
 
 
 class Reason(StrEnum):
-    """Of the condition Remediation."""
+    """The reason of the condition Remediation."""
 
     MODE_OFF = "ModeOff"
     REPORT_ONLY = "ReportOnly"
@@ -242,7 +247,7 @@ class MountEvidence(Record):
     """Whether its device also holds the node's root or the kubelet's folder."""
 
     def __post_init__(self) -> None:
-        self.source = mask_mount_source(self.source)  # an older sidecar did not
+        self.source = mask_mount_source(self.source)  # a stored object or recording may hold it unmasked
 
 
 class DaemonUnit(Record):
@@ -471,3 +476,6 @@ def stuck_pod_of(document: Json) -> StuckPod:
 
 def stuck_pod_name(namespace: str | None, name: str, uid: str) -> str:
     return fit_name(f"{namespace}.{name}" if namespace else name, uid[:8])
+
+
+COLD = FROZEN_STATES  # MOVED

@@ -43,7 +43,7 @@ CPU_CONTENDED = "CPUContended"
 IO_STALLED = "IOStalled"
 ZOMBIES_PILING = "ZombiesPiling"
 GPU_IDLE = "GPUIdle"
-# The gravest first, which is their order in a status. Each with what it means, for where no process may be named.
+# The gravest first, which is their order in a status. The text is the message to use where no process may be named.
 CONDITIONS = {
     FROZEN: "The pod is frozen.",
     OOM_KILLED: "A process was killed for lack of memory in the last 10 minutes.",
@@ -68,7 +68,7 @@ CRASH_LOOPING = "CrashLooping"
 RESTARTED = "Restarted"
 NOT_READY = "NotReady"
 POD_STATES = (STUCK_TERMINATING, FAILED, CRASH_LOOPING, RESTARTED, NOT_READY)
-# Both sorts together. A condition that can explain a restart or a failing probe stands before that.
+# Both sorts, the gravest first. Those that can explain a restart or a failing probe come before Restarted and NotReady.
 FLAG_ORDER = tuple(
     dict.fromkeys((STUCK_TERMINATING, FROZEN, OOM_KILLED, FAILED, CRASH_LOOPING, *CONDITIONS, RESTARTED, NOT_READY))
 )
@@ -390,7 +390,7 @@ class PodUsage(Record):
     metadata: Identity
     spec: UsageSpec
     status: UsageStatus = field(default_factory=UsageStatus)
-    # The operator's. It is not in the status, which the sidecar owns whole.
+    # The operator writes this. It is not in the status, which the sidecar owns whole.
     diagnosis: TeamDiagnosis | None = None
 
 

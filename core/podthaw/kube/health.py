@@ -30,7 +30,7 @@ def _sidecar_pod(pod: Json) -> SidecarPod:
 
 
 def node_of_pod(pod: Json) -> str | None:
-    """A DaemonSet names the node in the pod's affinity, before the scheduler has found room there."""
+    """The pod's node. A DaemonSet names it in the affinity, so it is known even before the pod is scheduled."""
     required = (
         pod["spec"]
         .get("affinity", {})
@@ -47,14 +47,20 @@ def node_of_pod(pod: Json) -> str | None:
 
 
 def _should_have_a_sidecar(labels: dict[str, str], config: ConfigSpec) -> bool:
-    """With tolerations of the user's own, a node that lacks one is taken to be left out on purpose."""
+    """False for every node if the user set tolerations: a node without a sidecar may then be left out on purpose."""
     selected = (config.node_selector or {}).items() <= labels.items()
     return selected and can_run_a_sidecar(labels) and config.tolerations is None
 
 
+def _is_valid(usage: NodeStatus | None, now: float) -> bool:
+    """True if the report is current. A NodeUsage outlives the sidecar of a node that the configuration has left out."""
+    return usage is not None and usage.valid_until is not None and parse_time(usage.valid_until) >= now
+
+
 class HealthReader:
     def __init__(self, client: Client, home: str) -> None:
-        self._client, self._home = client, home
+        self._client = client
+        self._home = home
         self.forbidden: list[str] = []  # the resources that could not be looked at
         self._nodes_without_sidecar: list[str] = []
 
@@ -84,52 +90,44 @@ class HealthReader:
         return operator_status(parse_time(renewed) if renewed else None, health, self._client.now())
 
     def sidecars(self, node: str | None = None, config: ConfigSpec | None = None) -> list[ComponentStatus]:
-        """Of every node that has one or should, or of that node. Needs the right to list NodeUsages."""
-        client, by_name = self._client, node and f"metadata.name={node}"
+        """The status of `node`, or of every node that has a sidecar or should. Needs the right to list NodeUsages."""
+        client = self._client
+        by_name = node and f"metadata.name={node}"
         usages = {
             document["metadata"]["name"]: from_json(document.get("status", {}), NodeStatus)
             for document in client.items(NODE_USAGE, fieldSelector=by_name)
         }
         config = config or config_of(client.get(CONFIG, CONFIG_NAME))
-        nodes = {
-            (m := document["metadata"])["name"]: (
-                parse_time(m["creationTimestamp"]),
-                _should_have_a_sidecar(m.get("labels", {}), config),
-            )
-            for document in self._if_allowed(NODE, None, True, fieldSelector=by_name)
-        }
+        created_at: dict[str, float] = {}
+        expected: set[str] = set()
+        for document in self._if_allowed(NODE, None, True, fieldSelector=by_name):
+            metadata = document["metadata"]
+            created_at[metadata["name"]] = parse_time(metadata["creationTimestamp"])
+            if _should_have_a_sidecar(metadata.get("labels", {}), config):
+                expected.add(metadata["name"])
         pods = {
             node_of_pod(pod): _sidecar_pod(pod)
             for pod in self._if_allowed(POD, self._home, labelSelector=SIDECAR_SELECTOR)
         }
         events: dict[str | None, tuple[float, str]] = {}
         for event in self._if_allowed(EVENT, self._home, fieldSelector=f"reason={UNREPORTED_REASON}"):
-            host, at = (
-                event.get("source", {}).get("host"),
-                event.get("lastTimestamp") or event["metadata"]["creationTimestamp"],
-            )
+            host = event.get("source", {}).get("host")
+            at = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
             events[host] = max(events.get(host, (0, "")), (parse_time(at), event.get("message", "")))
         if NODE.plural in self.forbidden:
             names = {name for name in (*usages, *pods, *events, *self._nodes_without_sidecar) if name}
         else:
             names = {
                 name
-                for name, (_, wanted) in nodes.items()
-                if wanted or name in pods or _is_valid(usages.get(name), client.now())
+                for name in created_at
+                if name in expected or name in pods or _is_valid(usages.get(name), client.now())
             }
         return [
             sidecar_status(
                 name,
-                NodeFacts(
-                    nodes[name][0] if name in nodes else None, usages.get(name), pods.get(name), events.get(name)
-                ),
+                NodeFacts(created_at.get(name), usages.get(name), pods.get(name), events.get(name)),
                 client.now(),
             )
             for name in sorted(names)
             if node in (None, name)
         ]
-
-
-def _is_valid(usage: NodeStatus | None, now: float) -> bool:
-    """A NodeUsage outlives the sidecar of a node that the configuration has since left out."""
-    return usage is not None and usage.valid_until is not None and parse_time(usage.valid_until) >= now

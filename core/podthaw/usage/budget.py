@@ -1,15 +1,23 @@
-"""One node's share of the cluster's write budget."""
+"""One node's share of the cluster's write budget.
+
+`publishing.writesPerSecond` is for all sidecars together. Each takes an equal share, so they need not talk to each
+other, and the load on the API server does not grow with the cluster. An urgent write may borrow, and later ones repay it.
+"""
 
 from collections import deque
 
-URGENT_ALLOWANCE = 6  # writes that a node may borrow, so that a pod that turns hot shows at any cluster size
-HEAT_ALLOWANCE = 3  # of those, for heat alone. The rest is kept for conditions and for memory
-NODE_SHARE = 0.2  # of a node's writes, that routine changes of its NodeUsage may take
-BEHIND_SECONDS = 30  # a change that waits longer leaves a figure that is marked
-EVIDENCE_SHARE = 0.1  # of the budget. The operator spends it, by the rate of its probes, where pods are stuck
+MAX_URGENT_DEBT = 6  # writes that a node may borrow, so that a pod that turns hot shows at any cluster size
+MAX_HOT_CPU_DEBT = 3  # how many of those a hot CPU alone may borrow. The rest are for conditions and memory
+NODE_SHARE = 0.2  # the part of a node's writes that routine changes of its NodeUsage may take
+BEHIND_SECONDS = 30  # if a change waits longer to be written, the figure is marked as behind
+EVIDENCE_SHARE = 0.1  # the part of the budget for evidence. The operator keeps to it by the rate of its probes
 _BURST_SECONDS = 10
-_BRIEF_SECONDS, _MANY_BRIEF_PODS, _TURNOVER_SECONDS = 10, 20, 60
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 120
+# Turnover is high when this many pods, each shorter-lived than _BRIEF_SECONDS, finish within _TURNOVER_SECONDS.
+_MANY_BRIEF_PODS = 20
+_BRIEF_SECONDS = 10
+_TURNOVER_SECONDS = 60
+_FIRST_RETRY_SECONDS = 5
+_MAX_RETRY_SECONDS = 120
 
 
 class WriteBudget:
@@ -17,13 +25,16 @@ class WriteBudget:
 
     def __init__(self, per_second: float, now: float, phase: float) -> None:
         self.per_second = per_second
-        self._tokens, self._at = phase, now
+        self._tokens = phase
+        self._at = now
 
     def _refill(self, now: float) -> None:
-        most = max(1.0, self.per_second * _BURST_SECONDS)
-        self._tokens, self._at = min(most, self._tokens + (now - self._at) * self.per_second), now
+        capacity = max(1.0, self.per_second * _BURST_SECONDS)
+        self._tokens = min(capacity, self._tokens + (now - self._at) * self.per_second)
+        self._at = now
 
-    def allows(self, now: float, urgent: bool = False, allowance: int = URGENT_ALLOWANCE) -> bool:
+    def allows(self, now: float, urgent: bool = False, allowance: int = MAX_URGENT_DEBT) -> bool:
+        """True if there is a token. An urgent write may go up to `allowance` tokens into debt."""
         self._refill(now)
         return self._tokens >= 1 - (allowance if urgent else 0)
 
@@ -38,7 +49,10 @@ def heartbeat_seconds(configured: float, objects: int, per_second: float) -> flo
 
 
 class Turnover:
-    """Where many pods finish within seconds, a first status would be replaced by the final one before anyone read it."""
+    """Notices when many pods finish within seconds of starting.
+
+    A young pod's first status is then held back, since the final one would replace it before anyone read it.
+    """
 
     def __init__(self) -> None:
         self._brief_ends: deque[float] = deque(maxlen=_MANY_BRIEF_PODS)
@@ -52,17 +66,24 @@ class Turnover:
         return is_high and now - began < _BRIEF_SECONDS
 
 
-class Retry:
-    """When a refused write is next worth its share of the budget."""
+class WriteBackoff:
+    """Exponential backoff for a write that the API server refuses, so that it does not use up the budget."""
 
     __slots__ = ("at", "refusals")
 
     def __init__(self) -> None:
-        self.at, self.refusals = float("-inf"), 0
+        self.at = float("-inf")
+        self.refusals = 0
 
     def refused(self, now: float) -> None:
-        self.at = now + min(_LONGEST_RETRY_SECONDS, _FIRST_RETRY_SECONDS * 2 ** min(self.refusals, 10))
+        self.at = now + min(_MAX_RETRY_SECONDS, _FIRST_RETRY_SECONDS * 2 ** min(self.refusals, 10))
         self.refusals += 1
 
     def accepted(self) -> None:
-        self.at, self.refusals = float("-inf"), 0
+        self.at = float("-inf")
+        self.refusals = 0
+
+
+URGENT_ALLOWANCE = MAX_URGENT_DEBT  # MOVED
+HEAT_ALLOWANCE = MAX_HOT_CPU_DEBT  # MOVED
+Retry = WriteBackoff  # MOVED

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Explains an OOM kill: what the memory was made of, and how fast it had grown.
+
+The kernel's log names the victim and gives the cgroup's memory at that instant (see `oom_log.py`). The pod's recent
+samples add what came before. The result becomes the `Oom` record of a snapshot, and a few sentences.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,13 +14,19 @@ from podthaw.api.usage import MEMORY_GROWING, Memory, Oom, OomScope, UsageStatus
 from podthaw.text import amount, count, in_a_row, length_of_time, pace
 from podthaw.usage import rates
 from podthaw.usage.conditions import Naming
-from podthaw.usage.oom_log import Kill
+from podthaw.usage.oom_log import OomKill
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import CgroupSample
 
-# MERGED: Says what memory is made of.
+OOM_FLAG_SECONDS = 600  # how long a pod stays flagged after a kill
+_MIN_PART_SHARE = 0.05  # a smaller part of the memory is not named
+_MIN_RISE_SHARE = 0.1  # of the memory at the kill. A smaller rise says little about the pace
 
-_WORTH_NAMING_SHARE = 0.05
+
+class _Rise(NamedTuple):
+    bytes_per_second: float
+    from_bytes: int
+    seconds: float
 
 
 def memory_of(sample: CgroupSample) -> Memory:
@@ -31,8 +41,8 @@ def memory_of(sample: CgroupSample) -> Memory:
     )
 
 
-def made_of(memory: Memory) -> str | None:
-    """The parts that matter, the largest first."""
+def describe_memory_parts(memory: Memory) -> str | None:
+    """The parts of the memory that matter, the largest first: anonymous, cache, tmpfs and so on."""
     parts = {
         "anonymous": memory.rss_bytes,
         "cache": memory.cache_bytes,
@@ -40,25 +50,13 @@ def made_of(memory: Memory) -> str | None:
         "kernel": memory.kernel_bytes,
         "socket buffers": memory.socket_bytes,
     }
-    least = _WORTH_NAMING_SHARE * sum(filter(None, parts.values()))
-    named = sorted(((size, name) for name, size in parts.items() if size and size >= least), reverse=True)
+    min_size = _MIN_PART_SHARE * sum(filter(None, parts.values()))
+    named = sorted(((size, name) for name, size in parts.items() if size and size >= min_size), reverse=True)
     return in_a_row([f"{amount(size)} {name}" for size, name in named]) or None
 
 
-# MERGED: What is said of an OOM kill: the kernel's word, and what the pod's history adds to it.
-
-RECENT_SECONDS = 600
-_TELLING_RISE_SHARE = 0.1
-
-
-class _Rise(NamedTuple):
-    bytes_per_second: float
-    from_bytes: int
-    seconds: float
-
-
-def _logged(stats: dict[str, int]) -> CgroupSample | None:
-    """Until Linux 6.5 a v1 node logs v2's names too."""
+def _sample_from_log(stats: dict[str, int]) -> CgroupSample | None:
+    """The logged memory.stat as a sample. Until Linux 6.5 a cgroup v1 node logs v2's names too."""
     anon, files, shmem = (
         rates.first_known(stats.get(v2), stats.get(v1))
         for v2, v1 in (("anon", "total_rss"), ("file", "total_cache"), ("shmem", "total_shmem"))
@@ -76,28 +74,32 @@ def _logged(stats: dict[str, int]) -> CgroupSample | None:
     )
 
 
-def _earlier(kill: Kill, history: PodHistory) -> list[tuple[float, CgroupSample, int | None]]:
-    """The samples of the cgroup that filled up, each with the pod's CPU time. A container begins with nothing."""
-    key, empty = kill.container_id if kill.scope == OomScope.CONTAINER else None, CgroupSample(rss_bytes=0)
+def _samples_before(kill: OomKill, history: PodHistory) -> list[tuple[float, CgroupSample, int | None]]:
+    """The samples from before the kill of the cgroup that filled up, each with its time and the pod's CPU time."""
+    key = kill.container_id if kill.scope == OomScope.CONTAINER else None
+    empty = CgroupSample(rss_bytes=0)  # for a container that had not started yet
     return [
         (s.at, s.containers.get(key, empty) if key else s.pod, s.pod.cpu_ns) for s in history.samples if s.at < kill.at
     ]
 
 
-def _still_held_at(at: float, cpu_ns: int | None, history: PodHistory, before: float) -> float:
-    """A sample holds only while the pod does not run at all: a millisecond is enough to touch megabytes."""
+def _valid_until(at: float, cpu_ns: int | None, history: PodHistory, before: float) -> float:
+    """The last time at which the sample of `at` was still true.
+
+    It stays true only while the pod does not run at all, since a millisecond is enough to touch megabytes.
+    """
     return max([at, *(when for when, used in history.cpu.points if used == cpu_ns and when < before)])
 
 
-def _with_growth(kill: Kill, held: int, history: PodHistory) -> Kill:
-    """By the steepest rise that is large enough to tell; else by the leak that was flagged, or the longest rise."""
+def _with_growth(kill: OomKill, held: int, history: PodHistory) -> OomKill:
+    """Add the rate of growth: that of the steepest large rise, or else of the flagged leak, or else of the longest rise."""
     rises = [
         _Rise((held - was) / seconds, was, seconds)
-        for at, sample, cpu_ns in _earlier(kill, history)
+        for at, sample, cpu_ns in _samples_before(kill, history)
         if (was := sample.unreclaimable_bytes) is not None and held > was
-        if (seconds := kill.at - _still_held_at(at, cpu_ns, history, kill.at)) > 0
+        if (seconds := kill.at - _valid_until(at, cpu_ns, history, kill.at)) > 0
     ]
-    steepest = max((rise for rise in rises if held - rise.from_bytes >= _TELLING_RISE_SHARE * held), default=None)
+    steepest = max((rise for rise in rises if held - rise.from_bytes >= _MIN_RISE_SHARE * held), default=None)
     memory = kill.memory or Memory()
     if steepest is None and (leak := history.conditions.raised.get(MEMORY_GROWING)):
         rate = leak.finding.figures["memory.growth_bytes_per_second"]
@@ -108,10 +110,14 @@ def _with_growth(kill: Kill, held: int, history: PodHistory) -> Kill:
     return replace(kill, memory=memory, grew_from_bytes=rise.from_bytes, grew_in_seconds=math.ceil(rise.seconds))
 
 
-def explained(kill: Kill, history: PodHistory | None) -> Kill:
-    """Where the node ran out, the kernel logs nothing of the pod's memory but the victims' sizes."""
-    sample = _logged(kill.stats) if kill.scope in (OomScope.CONTAINER, OomScope.POD) else None
-    earlier = _earlier(kill, history) if history else []
+def with_memory_details(kill: OomKill, history: PodHistory | None) -> OomKill:
+    """Add what the memory was made of, and how fast it had grown.
+
+    If the whole node ran out, the kernel logs nothing of the pod's memory but the victims' sizes. The pod's last sample
+    then stands in.
+    """
+    sample = _sample_from_log(kill.stats) if kill.scope in (OomScope.CONTAINER, OomScope.POD) else None
+    earlier = _samples_before(kill, history) if history else []
     if sample is None and earlier and kill.victims:
         last = earlier[-1][1]
         sample = replace(last, rss_bytes=max(last.rss_bytes or 0, kill.anon_bytes), cache_bytes=None)
@@ -122,17 +128,17 @@ def explained(kill: Kill, history: PodHistory | None) -> Kill:
     return _with_growth(kill, held, history) if history else kill
 
 
-def take_unlogged(history: PodHistory, now: float) -> Kill | None:
-    """A kill that a counter or the runtime tells of, and the kernel's log has not. It is noted, and given once."""
+def take_unlogged_kill(history: PodHistory, now: float) -> OomKill | None:
+    """Record and return a kill that a counter or the runtime reports and the kernel's log does not. Each is returned once."""
     if not (unlogged := history.unreported_kills):
         return None
     containers = [key for key, kills in history.kills_by_container().items() if kills]
     history.kills_accounted_for += unlogged
-    history.last_kill = Kill(now, f"{now:.6f}", container_id=containers[0] if len(containers) == 1 else None)
+    history.last_kill = OomKill(now, f"{now:.6f}", container_id=containers[0] if len(containers) == 1 else None)
     return history.last_kill
 
 
-def oom_of(kill: Kill, naming: Naming) -> Oom:
+def oom_of(kill: OomKill, naming: Naming) -> Oom:
     return Oom(
         at=None if naming.boot_time is None else format_time(naming.boot_time + kill.at),
         scope=kill.scope,
@@ -146,39 +152,43 @@ def oom_of(kill: Kill, naming: Naming) -> Oom:
     )
 
 
-def at_the_kill(status: UsageStatus, oom: Oom) -> UsageStatus:
-    """The last sample can be seconds older than the kill, and so show a fraction of the memory."""
-    sampled, memory = status.memory or Memory(), oom.memory
+def usage_at_kill(status: UsageStatus, oom: Oom) -> UsageStatus:
+    """The status with the kill, and the memory as it was then. The last sample can be seconds older, and far lower."""
+    sampled = status.memory or Memory()
+    memory = oom.memory
     if memory is None or (memory.working_set_bytes or 0) <= (sampled.working_set_bytes or 0):
         return replace(status, oom=oom)
     highest = rates.highest([sampled.highest_working_set_bytes, memory.working_set_bytes])
-    kept = {name: getattr(sampled, name) for name in ("limit_bytes", "request_bytes", "oom_kills", "tmpfs")}
-    return replace(status, oom=oom, memory=replace(memory, highest_working_set_bytes=highest, **kept))
+    from_sample = {name: getattr(sampled, name) for name in ("limit_bytes", "request_bytes", "oom_kills", "tmpfs")}
+    return replace(status, oom=oom, memory=replace(memory, highest_working_set_bytes=highest, **from_sample))
 
 
 def _because(oom: Oom) -> str:
     limit = f" of {amount(oom.limit_bytes)}" if oom.limit_bytes else ""
-    reasons: dict[str | None, str] = {
-        OomScope.CONTAINER: f"the container reached its memory limit{limit}",
-        OomScope.POD: f"the pod reached its memory limit{limit}",
-        OomScope.NODE: f"the node's pods together reached their limit{limit}"
-        if limit
-        else "the node ran out of memory",
-    }
-    return f", because {reasons[oom.scope]}" if oom.scope in reasons else ""
+    if oom.scope == OomScope.CONTAINER:
+        return f", because the container reached its memory limit{limit}"
+    if oom.scope == OomScope.POD:
+        return f", because the pod reached its memory limit{limit}"
+    if oom.scope == OomScope.NODE and limit:
+        return f", because the node's pods together reached their limit{limit}"
+    if oom.scope == OomScope.NODE:
+        return ", because the node ran out of memory"
+    return ""
 
 
-def in_words(oom: Oom) -> str:
-    where, when = f" in container {oom.container}" if oom.container else "", f" at {oom.at}" if oom.at else ""
+def describe_oom(oom: Oom) -> str:
+    where = f" in container {oom.container}" if oom.container else ""
+    when = f" at {oom.at}" if oom.at else ""
     if not oom.victims:
         return f"A process{where} was OOM-killed{when}. The kernel's log, which names the victim, did not tell of it."
-    first, more = oom.victims[0], len(oom.victims) - 1 + (oom.omitted_victims or 0)
+    first = oom.victims[0]
+    more = len(oom.victims) - 1 + (oom.omitted_victims or 0)
     sentences = [
         f"{first.command} (PID {first.pid}){where} was OOM-killed{when}, holding {amount(first.rss_bytes)}{_because(oom)}."
     ]
     if more:
         sentences.append(f"The kernel killed the container's {count(more, 'other process')} with it.")
-    if oom.memory and (parts := made_of(oom.memory)):
+    if oom.memory and (parts := describe_memory_parts(oom.memory)):
         sentences.append(f"The {'container' if oom.scope == OomScope.CONTAINER else 'pod'}'s memory was {parts}.")
     if oom.grew_from_bytes is not None and oom.grew_in_seconds:
         sentences.append(
@@ -187,3 +197,11 @@ def in_words(oom: Oom) -> str:
     elif oom.memory and oom.memory.growth_bytes_per_second:
         sentences.append(f"It had been growing by {pace(oom.memory.growth_bytes_per_second)}.")
     return " ".join(sentences)
+
+
+RECENT_SECONDS = OOM_FLAG_SECONDS  # MOVED
+made_of = describe_memory_parts  # MOVED
+explained = with_memory_details  # MOVED
+take_unlogged = take_unlogged_kill  # MOVED
+at_the_kill = usage_at_kill  # MOVED
+in_words = describe_oom  # MOVED

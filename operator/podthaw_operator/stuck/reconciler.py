@@ -5,10 +5,10 @@ reads the record, the pod and the PodRelease from the API server and not from a 
 operator's own last write. Events and related objects change slowly and cost more, so they come from a cache. The
 namespace's annotations matter only before an action, so they are read when the machine asks for them.
 
-The operator can die between any two writes, and `_write` orders them so that the next one can carry on. An action is
-on record before it is requested or begun. A PodRelease says what it approved before anything is done for it, and is
-marked finished only once the StuckPod has the outcome. The team's diagnosis and the Events come last, and are tried
-again if they fail.
+The operator can die between any two writes, and `_write` orders them so that the next one can carry on. The status
+is saved before the sidecar is asked to act, and before the operator acts itself. A PodRelease says what it approved
+before anything is done for it, and is marked finished only once the StuckPod has the outcome. The team's diagnosis and
+the Events come last, and are tried again if they fail.
 
 Between steps a Reconciler holds the machine's `InMemoryState`, and what the queue and the metrics need to know of the
 last step. All of that can be lost.
