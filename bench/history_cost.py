@@ -16,11 +16,11 @@ import psutil
 from msgspec.structs import replace
 
 from podthaw.history.codec import to_parts
-from podthaw.history.model import Step
+from podthaw.history.model import HistoryStep
 from podthaw_sidecar.history import retention
-from podthaw_sidecar.history.query import Question, read
-from podthaw_sidecar.history.retention import HOUR, Hour
-from podthaw_sidecar.history.store import Store, pack
+from podthaw_sidecar.history.query import HistoryQuery, read_history
+from podthaw_sidecar.history.retention import HOUR, HourRow
+from podthaw_sidecar.history.store import Store, pack_blob
 from tests.support.simulation import MIB, SimulatedNode
 
 DAY, START = 24 * HOUR, 1_800_057_600  # a midnight
@@ -52,10 +52,10 @@ def _record(store, runs, batches, span=2 * HOUR):
         seconds = {uid: replace(one, at=at, until=at + 15) for uid, one in batch.seconds.items()}
         new = [sighting._replace(at=at, until=at + 15) for sighting in runs] if at == START else []
         store.write(batch._replace(at=at, until=at + 15, seconds=seconds, runs=new, marks=[]))
-        retention.age(store, at + 15)
+        retention.age_store(store, at + 15)
 
 
-def _peak_of_thinning(folder, runs, batches):
+def _peak_of_downsampling(folder, runs, batches):
     folder.mkdir()
     with closing((store := Store(folder)).db):
         store.limit_to(256 * MIB)
@@ -75,10 +75,11 @@ def _earlier(step, seconds):
 def _fill(store):
     db, runs = store.db, store.db.execute("SELECT id, uid, namespace, name, data FROM runs").fetchall()
     hours = [
-        (run, store.unpack(data, Hour)) for run, data in db.execute(f"SELECT run, data FROM hours WHERE hour = {START}")
+        (run, store.unpack(data, HourRow))
+        for run, data in db.execute(f"SELECT run, data FROM hours WHERE hour = {START}")
     ]
     rows = db.execute(f"SELECT run, data FROM minutes WHERE hour = {START}")
-    minutes = [(run, store.unpack(data, dict[str, list[Step]])) for run, data in rows]
+    minutes = [(run, store.unpack(data, dict[str, list[HistoryStep]])) for run, data in rows]
     for back in range(14 * DAY - 2 * HOUR, 0, -HOUR):
         hour, day = START - back, -(-back // DAY)
         with store.transaction():
@@ -87,11 +88,11 @@ def _fill(store):
                 values = run + 1000 * day, f"{uid}-{day}", namespace, name, START - day * DAY, START - (day - 1) * DAY
                 db.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)", (*values, own))
             for run, kept in hours:
-                shifted = Hour({key: _earlier(step, back) for key, step in kept.steps.items()}, kept.spreads)
-                db.execute("INSERT INTO hours VALUES (?, ?, ?)", (hour, run + 1000 * day, pack(shifted)))
+                shifted = HourRow({key: _earlier(step, back) for key, step in kept.steps.items()}, kept.spreads)
+                db.execute("INSERT INTO hours VALUES (?, ?, ?)", (hour, run + 1000 * day, pack_blob(shifted)))
             for run, kept in minutes if back < DAY else ():
                 shifted = {key: [_earlier(step, back) for step in steps] for key, steps in kept.items()}
-                db.execute("INSERT INTO minutes VALUES (?, ?, ?)", (hour, run + 1000 * day, pack(shifted)))
+                db.execute("INSERT INTO minutes VALUES (?, ?, ?)", (hour, run + 1000 * day, pack_blob(shifted)))
 
 
 def measure():
@@ -107,22 +108,22 @@ def measure():
             "",
         )
         yield "CPU of storing and thinning", f"{1000 * used / 2 / HOUR:.1f} millicores", ""
-        peak = _peak_of_thinning(Path(folder, "traced"), runs, batches)
+        peak = _peak_of_downsampling(Path(folder, "traced"), runs, batches)
         yield "Python's memory while it thins", f"{peak / MIB:.1f} MiB", ""
         _fill(store)
         yield "Size after two weeks", f"{store.bytes_on_disk / MIB:.0f} MiB", "256 MiB"
         now = START + 2 * HOUR
         for what, question in (
-            ("history of a pod, 1 hour", Question(now - HOUR, now, "team-0", 360, "pod-0")),
-            ("history of a pod, 1 day", Question(now - DAY, now, "team-0", 360, "pod-0")),
-            ("history of a pod, 2 weeks", Question(now - 14 * DAY, now, "team-0", 360, "pod-0")),
-            ("top -A --at, 12 hours ago", Question(now - 12 * HOUR - 15, now - 12 * HOUR, None, 15)),
-            ("check -A, 6 hours", Question(now - 6 * HOUR, now, None)),
-            ("recommend for 11 pods, 2 weeks", Question(now - 14 * DAY, now, "team-0", percentiles=True)),
-            ("recommend -A, 2 weeks", Question(now - 14 * DAY, now, None, percentiles=True)),
+            ("history of a pod, 1 hour", HistoryQuery(now - HOUR, now, "team-0", 360, "pod-0")),
+            ("history of a pod, 1 day", HistoryQuery(now - DAY, now, "team-0", 360, "pod-0")),
+            ("history of a pod, 2 weeks", HistoryQuery(now - 14 * DAY, now, "team-0", 360, "pod-0")),
+            ("top -A --at, 12 hours ago", HistoryQuery(now - 12 * HOUR - 15, now - 12 * HOUR, None, 15)),
+            ("check -A, 6 hours", HistoryQuery(now - 6 * HOUR, now, None)),
+            ("recommend for 11 pods, 2 weeks", HistoryQuery(now - 14 * DAY, now, "team-0", percentiles=True)),
+            ("recommend -A, 2 weeks", HistoryQuery(now - 14 * DAY, now, None, percentiles=True)),
         ):
             began = time.process_time()
-            parts = to_parts(report := read(store, question, "node1"))
+            parts = to_parts(report := read_history(store, question, "node1"))
             seconds = time.process_time() - began
             assert any(past.steps for past in report.pasts) and not store.damaged_rows
             yield what, f"{seconds:.2f} s, and an answer of {sum(map(len, parts)) / 1024:,.0f} KiB", ""

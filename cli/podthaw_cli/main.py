@@ -1,4 +1,4 @@
-"""The commands. Each imports its work when it runs, so that --help and completion stay quick."""
+"""Declares the commands. Each imports its implementation when it runs, so that --help and completion stay quick."""
 
 import sys
 from pathlib import Path
@@ -8,15 +8,15 @@ import click
 
 from podthaw.program import run
 from podthaw_cli.options import (
-    AT,
-    CONNECTION,
-    EVERYWHERE,
-    FROM,
-    NAMESPACE,
-    NODE,
-    OFFLINE,
-    ROOT,
-    SELECTION,
+    ALL_NAMESPACES_OPTIONS,
+    CONNECTION_OPTIONS,
+    FROM_OPTIONS,
+    NAMESPACE_OPTIONS,
+    NODE_OPTIONS,
+    OFFLINE_OPTIONS,
+    ROOT_OPTIONS,
+    SELECTION_OPTIONS,
+    at_option,
     output_option,
     pod_argument,
     pod_arguments,
@@ -26,11 +26,12 @@ from podthaw_cli.scope import Scope
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@scoped(*CONNECTION, *NAMESPACE, *EVERYWHERE)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *ALL_NAMESPACES_OPTIONS)
 @click.version_option(package_name="podthaw", message="podthaw %(version)s")
 def podthaw(scope: Scope) -> None:
     """What a pod uses, down to the thread, why it will not terminate, and how to release it."""
-    context = click.get_current_context()  # kubectl takes these before the command too
+    # kubectl also takes these options before the command, so they become the command's defaults.
+    context = click.get_current_context()
     context.default_map = {
         context.invoked_subcommand or "": {key: value for key, value in context.params.items() if value}
     }
@@ -38,7 +39,7 @@ def podthaw(scope: Scope) -> None:
 
 @podthaw.command()
 @pod_argument()
-@scoped(*CONNECTION, *SELECTION, *OFFLINE)
+@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS)
 @output_option
 @click.option("--containers", is_flag=True, help="One row for each container.")
 @click.option("--processes", is_flag=True, help="The process tree of each pod.")
@@ -46,7 +47,7 @@ def podthaw(scope: Scope) -> None:
 @click.option("--group-by", type=click.Choice(["workload", "namespace", "node"]), help="Add the pods up.")
 @click.option("--sort-by", type=click.Choice(["cpu", "memory", "name"]), default="cpu", help="Default: cpu.")
 @click.option("-w", "--watch", is_flag=True, help="Repeat until interrupted.")
-@AT
+@at_option
 def top(scope: Scope, **options: Any) -> None:
     """Show usage by pod, container, process or thread."""
     from podthaw_cli.commands.top import show_top
@@ -56,7 +57,7 @@ def top(scope: Scope, **options: Any) -> None:
 
 @podthaw.command()
 @pod_argument(required=True)
-@scoped(*CONNECTION, *NAMESPACE, *OFFLINE)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *OFFLINE_OPTIONS)
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: sentences, and then tables.")
 def describe(scope: Scope, output: str | None) -> None:
     """Say why a pod is slow, growing or killed, and then give its figures.
@@ -70,7 +71,7 @@ def describe(scope: Scope, output: str | None) -> None:
 
 @podthaw.command()
 @pod_argument(required=True)
-@scoped(*CONNECTION, *NAMESPACE, *FROM)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *FROM_OPTIONS)
 @click.option(
     "--since", metavar="TIME", help="Such as 2h, 03:10 or 2026-01-31T03:10Z. Default: an hour before --until."
 )
@@ -91,7 +92,7 @@ def history(scope: Scope, **options: Any) -> None:
 
 @podthaw.command()
 @click.argument("pod", required=False, metavar="[KIND/NAME]")
-@scoped(*CONNECTION, *SELECTION, *FROM)
+@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *FROM_OPTIONS)
 @click.option("--since", default="14d", metavar="TIME", help="Default: 14d.")
 @click.option("--min-span", default="1d", metavar="LENGTH", help="Lower nothing on less healthy running. Default: 1d.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide", "patch"]), help="Default: a table.")
@@ -104,7 +105,7 @@ def recommend(scope: Scope, **options: Any) -> None:
 
 @podthaw.command()
 @pod_argument()
-@scoped(*CONNECTION, *SELECTION, *OFFLINE)
+@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS)
 @output_option
 def why(scope: Scope, output: str | None) -> None:
     """Say why each stuck pod is stuck, and whether forcing it is safe.
@@ -118,7 +119,7 @@ def why(scope: Scope, output: str | None) -> None:
 
 @podthaw.command()
 @pod_arguments
-@scoped(*CONNECTION, *NAMESPACE, *EVERYWHERE, *NODE)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *ALL_NAMESPACES_OPTIONS, *NODE_OPTIONS)
 @click.option("--all", "every_pod", is_flag=True, help="Every stuck pod of the namespace, in place of names.")
 @click.option("--action", metavar="ACTION", help="The remedy, such as AbortFuse. Default: the least destructive.")
 @click.option("--target", metavar="TARGET", help="Which one, where an action is offered for several.")
@@ -141,7 +142,7 @@ def release(scope: Scope, **options: Any) -> int:
 
 @podthaw.command()
 @pod_argument(required=True)
-@scoped(*CONNECTION, *NAMESPACE)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS)
 @output_option
 @click.option("--seconds", type=click.IntRange(1, 30), default=5, help="How long to watch the pod. Default: 5.")
 @click.option("--flamegraph", type=click.Path(path_type=Path, dir_okay=False), help="Also draw the stacks to this SVG.")
@@ -159,7 +160,7 @@ def inspect(scope: Scope, **options: Any) -> None:
 
 @podthaw.command()
 @pod_argument()
-@scoped(*CONNECTION, *NAMESPACE, *EVERYWHERE)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *ALL_NAMESPACES_OPTIONS)
 @output_option
 def snapshots(scope: Scope, output: str | None) -> None:
     """Show what ran just before an OOM kill, a sustained burn or a deletion."""
@@ -169,7 +170,7 @@ def snapshots(scope: Scope, output: str | None) -> None:
 
 
 @podthaw.command()
-@scoped(*CONNECTION, *SELECTION, *OFFLINE)
+@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS)
 @click.option("--max-cpu", metavar="QUANTITY", help="A budget for each pod's 15-second average, such as 500m.")
 @click.option("--max-memory", metavar="QUANTITY", help="A budget for each pod's working set, such as 256Mi.")
 @click.option(
@@ -190,10 +191,10 @@ def check(scope: Scope, **options: Any) -> int:
     return run_check(scope, **options)
 
 
-@podthaw.command()
-@scoped(*CONNECTION, click.option("--node", metavar="NAME", help="Only this node's sidecar."))
+@podthaw.command("status")
+@scoped(*CONNECTION_OPTIONS, click.option("--node", metavar="NAME", help="Only this node's sidecar."))
 @output_option
-def status(scope: Scope, output: str | None) -> int:
+def status_command(scope: Scope, output: str | None) -> int:
     """Say whether podthaw itself can be trusted right now. Exit 1 if not."""
     from podthaw_cli.commands.status import show_status
 
@@ -201,8 +202,8 @@ def status(scope: Scope, output: str | None) -> int:
 
 
 @podthaw.command()
-@scoped(*CONNECTION, *SELECTION, *OFFLINE)
-@AT
+@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS)
+@at_option
 def live(scope: Scope, at: str | None) -> None:
     """Browse nodes, pods, processes and threads as they change, or play a recording."""
     from podthaw_cli.commands.live import show_live
@@ -210,9 +211,9 @@ def live(scope: Scope, at: str | None) -> None:
     show_live(scope, at)
 
 
-@podthaw.command()
+@podthaw.command("capture")
 @click.argument("path", type=click.Path(path_type=Path, allow_dash=True, readable=False))
-@scoped(*CONNECTION, *ROOT)
+@scoped(*CONNECTION_OPTIONS, *ROOT_OPTIONS)
 @click.option("--node", "from_node", metavar="NAME", help="Record this node of the cluster, through its sidecar.")
 @click.option("--local", "here", is_flag=True, help="Record this machine, which is the default.")
 @click.option(
@@ -228,7 +229,7 @@ def live(scope: Scope, at: str | None) -> None:
 )
 @click.option("--since", metavar="TIME", help="With --node, take the node's history along, such as 2h of it.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a sentence.")
-def capture(scope: Scope, **options: Any) -> None:
+def capture_command(scope: Scope, **options: Any) -> None:
     """Write a recording to a folder, a .tar.gz, or with - to standard output."""
     from podthaw_cli.commands.capture import write_capture
 
@@ -236,7 +237,7 @@ def capture(scope: Scope, **options: Any) -> None:
 
 
 @podthaw.command()
-@scoped(*CONNECTION)
+@scoped(*CONNECTION_OPTIONS)
 @click.option("--image", metavar="NAME", help="podthaw's image. Default: the one that is installed.")
 @click.option(
     "--mode", type=click.Choice(["Off", "DryRun", "Safe"]), help="Of remediation. Default: the present one, or Safe."
@@ -255,7 +256,7 @@ def install(scope: Scope, **options: Any) -> int:
 
 
 @podthaw.command()
-@scoped(*CONNECTION)
+@scoped(*CONNECTION_OPTIONS)
 @click.option("--keep-history", is_flag=True, help="Leave each node's history on its disk.")
 @click.option("--image", metavar="NAME", help="For the pods that delete the history. Default: the sidecars'.")
 @click.option(

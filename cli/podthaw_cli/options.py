@@ -31,7 +31,7 @@ def pod_argument(required: bool = False) -> Decorator:
 
 
 pod_arguments = click.argument("pods", nargs=-1, metavar="[POD]...", shell_complete=_pod_names)
-CONNECTION = (
+CONNECTION_OPTIONS = (
     click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, or ~/.kube/config."),
     click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
     click.option("--as", "as_user", metavar="USER", help="Impersonate this user."),
@@ -40,19 +40,19 @@ CONNECTION = (
     ),
     click.option("--as-uid", metavar="UID", help="Impersonate this UID too."),
 )
-NAMESPACE = (
+NAMESPACE_OPTIONS = (
     click.option("-n", "--namespace", metavar="NAME", help="Default: the context's; all for --local and --from."),
 )
-EVERYWHERE = (click.option("-A", "--all-namespaces", is_flag=True, help="Pods of every namespace."),)
-NODE = (click.option("--node", metavar="NAME", help="Only pods on this node."),)
-SELECTION = (
-    *NAMESPACE,
-    *EVERYWHERE,
+ALL_NAMESPACES_OPTIONS = (click.option("-A", "--all-namespaces", is_flag=True, help="Pods of every namespace."),)
+NODE_OPTIONS = (click.option("--node", metavar="NAME", help="Only pods on this node."),)
+SELECTION_OPTIONS = (
+    *NAMESPACE_OPTIONS,
+    *ALL_NAMESPACES_OPTIONS,
     click.option("-l", "--selector", metavar="QUERY", help="Only pods with these labels, such as app=web."),
-    *NODE,
+    *NODE_OPTIONS,
 )
-ROOT = (click.option("--root", default="/", metavar="DIR", help="Where this machine's proc and sys are."),)
-FROM = (
+ROOT_OPTIONS = (click.option("--root", default="/", metavar="DIR", help="Where this machine's proc and sys are."),)
+FROM_OPTIONS = (
     click.option(
         "--from",
         "recording",
@@ -61,14 +61,18 @@ FROM = (
         help="Read a recording, or saved objects.",
     ),
 )
-OFFLINE = (click.option("--local", is_flag=True, help="Read this machine, not the cluster."), *FROM, *ROOT)
-AT = click.option("--at", metavar="TIME", help="Go back to that time, such as 2h, 03:10 or 2026-01-31T03:10Z.")
+OFFLINE_OPTIONS = (
+    click.option("--local", is_flag=True, help="Read this machine, not the cluster."),
+    *FROM_OPTIONS,
+    *ROOT_OPTIONS,
+)
+at_option = click.option("--at", metavar="TIME", help="Go back to that time, such as 2h, 03:10 or 2026-01-31T03:10Z.")
 output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Default: a table.")
 
 
 @contextmanager
-def _bounded(recording: Path) -> Iterator[None]:
-    """A file within every limit of its format can still need too much memory, or hold an absurd number."""
+def _limits_for_file(recording: Path) -> Iterator[None]:
+    """Turns too much memory, or an absurd number, into an error. A file that is valid in its format can cause both."""
     refusal = (
         f"{recording} is too large: answering from it would take more than {COMMAND_MEBIBYTES} MiB of memory. "
         "Save one node or namespace, or take fewer samples"
@@ -93,7 +97,7 @@ def scoped(*options: Decorator) -> Decorator:
                 scope = replace(scope, pod=without_pod_prefix(scope.pod))
             if (recording := scope.recording or values.get("original")) is None:
                 return command(scope, **values)
-            with _bounded(recording):
+            with _limits_for_file(recording):
                 return command(scope, **values)
 
         decorated: Callable[..., Any] = with_scope

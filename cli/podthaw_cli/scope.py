@@ -1,4 +1,4 @@
-"""MERGED"""
+"""What a command was asked about: where to read, which pods, a label selector, and a KIND/NAME argument."""
 
 import re
 from collections.abc import Mapping
@@ -8,12 +8,27 @@ from typing import NamedTuple
 
 from podthaw.errors import UnusableInput
 
-# MERGED: Label selectors, for recordings. In a cluster the API server applies them.
-
+# One term of a label selector: `app=web`, `tier!=db`, `env in (dev, test)`, `canary` or `!canary`.
 _TERM = re.compile(r"\s*(!?)\s*([\w./-]+)\s*(?:(==?|!=)\s*([\w.-]*)|\b(in|notin)\s*\(([\w.,\s-]*)\))?\s*(?:,|$)")
+
+THIS_NODE = "this node"  # shown where a recording or --local does not give the node's name
+
+_SHORT_NAMES = {
+    "Pod": ("po",),
+    "Node": ("no",),
+    "Deployment": ("deploy",),
+    "StatefulSet": ("sts",),
+    "DaemonSet": ("ds",),
+    "ReplicaSet": ("rs",),
+    "Job": (),
+    "CronJob": ("cj",),
+}
+_SPELLINGS = {word: kind for kind, short in _SHORT_NAMES.items() for word in (kind.lower(), f"{kind.lower()}s", *short)}
 
 
 class Selector(NamedTuple):
+    """A label selector, for recordings and the history. For a cluster's objects the API server applies it."""
+
     terms: list[tuple[str, set[str] | None, bool]]  # a key, its values or None for any, and whether they are wanted
 
     def __call__(self, labels: Mapping[str, str], partial: bool = False) -> bool:
@@ -33,15 +48,15 @@ def parse_selector(text: str) -> Selector:
         if match is None or (match[1] and (match[3] or match[5])):
             raise UnusableInput(f"cannot read the selector {text!r}: write it like app=web,tier!=db")
         negation, key, comparison, value, membership, values = match.groups()
-        allowed = {value} if comparison else {item.strip() for item in values.split(",")} if membership else None
+        if comparison:
+            allowed = {value}
+        elif membership:
+            allowed = {item.strip() for item in values.split(",")}
+        else:
+            allowed = None
         terms.append((key, allowed, not (negation or comparison == "!=" or membership == "notin")))
         position = match.end()
     return Selector(terms)
-
-
-# MERGED: What a command was asked about.
-
-UNNAMED_NODE = "this node"
 
 
 def without_pod_prefix(text: str) -> str:
@@ -67,3 +82,29 @@ class Scope:
     as_user: str | None = None
     as_groups: tuple[str, ...] = ()
     as_uid: str | None = None
+
+
+class NamedObject(NamedTuple):
+    """What an argument such as web-1, deployment/web or node/worker-1 stands for."""
+
+    kind: str
+    name: str
+
+    @property
+    def workload(self) -> str | None:
+        return None if self.kind in ("Pod", "Node") else f"{self.kind}/{self.name}"
+
+    @property
+    def pod(self) -> str | None:
+        return self.name if self.kind == "Pod" else None
+
+
+def parse_named_object(text: str) -> NamedObject:
+    kind, _, name = text.rpartition("/")
+    if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name) or not re.fullmatch(r"[\w.]{0,60}", kind):
+        raise UnusableInput(f"{text!r} is no name such as web-1, deployment/web or node/worker-1")
+    kind = kind.partition(".")[0] or "pod"
+    return NamedObject(_SPELLINGS.get(kind.lower(), kind), name)
+
+
+UNNAMED_NODE = THIS_NODE  # MOVED

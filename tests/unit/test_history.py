@@ -13,8 +13,17 @@ from hypothesis import strategies as st
 from podthaw.api.record import format_time, parse_time
 from podthaw.errors import UnusableInput
 from podthaw.history import codec
-from podthaw.history.model import WHOLE, Columns, Past, Report, Run, Seconds, Seen, Step
-from podthaw.history.steps import Thinned, count_into, merged, percentile, steps_of
+from podthaw.history.model import (
+    WHOLE,
+    CgroupSeconds,
+    HistoryStep,
+    NodeHistory,
+    PodPast,
+    PodRun,
+    PodSeconds,
+    RecordedProcess,
+)
+from podthaw.history.steps import Downsampler, add_to_distribution, merge_steps, percentile, steps_of
 from podthaw.usage.status import pod_usage
 from podthaw_cli.render.findings import Problem, as_junit, as_markdown
 from podthaw_cli.render.findings import Report as CheckReport
@@ -152,9 +161,9 @@ def test_a_peak_is_laid_at_no_small_processs_door_and_a_sandbox_is_no_container(
 
 def test_the_highest_second_of_memory_names_a_process_that_ended_in_it():
     kib = [1000, 300_000, 300_000, 302_000, 1000, 1000, 250_000]
-    largest = {1: [Seen(7, "import", None, 290 * MIB)], 3: [Seen(1, "pause", None, MIB)]}
-    largest[6] = [Seen(8, "later", None, 295 * MIB)]
-    [(_, step)] = steps_of(Seconds(0, 7, {WHOLE: Columns([0], kib)}, largest), 10)
+    largest = {1: [RecordedProcess(7, "import", None, 290 * MIB)], 3: [RecordedProcess(1, "pause", None, MIB)]}
+    largest[6] = [RecordedProcess(8, "later", None, 295 * MIB)]
+    [(_, step)] = steps_of(PodSeconds(0, 7, {WHOLE: CgroupSeconds([0], kib)}, largest), 10)
     assert (step.memory_peak_at, step.largest.command) == (3, "import")
 
 
@@ -265,14 +274,14 @@ _COLUMN = st.lists(st.none() | st.integers(0, 10**6), min_size=15, max_size=15)
 
 
 @given(st.lists(st.tuples(_COLUMN, _COLUMN), min_size=1, max_size=12), st.sampled_from([1, 2, 10, 60, 3600]))
-def test_thinning_keeps_every_peak_and_its_second(batches, length):
-    thinned = Thinned(length)
+def test_downsampling_keeps_every_peak_and_its_second(batches, length):
+    downsampler = Downsampler(length)
     for number, columns in enumerate(batches):
         at = 7007 + 15 * number
-        for key, step in steps_of(Seconds(at, at + 15, {WHOLE: Columns(*columns)}), length):
-            thinned.add(key, step)
+        for key, step in steps_of(PodSeconds(at, at + 15, {WHOLE: CgroupSeconds(*columns)}), length):
+            downsampler.add(key, step)
     cpu, kib = ([value for batch in batches for value in batch[index]] for index in (0, 1))
-    whole = merged(thinned.steps().get(WHOLE) or [Step(0, 0, 0)])
+    whole = merge_steps(downsampler.steps().get(WHOLE) or [HistoryStep(0, 0, 0)])
     for column, peak, at, unit in (
         (cpu, whole.peak_millicores, whole.cpu_peak_at, 1),
         (kib, whole.peak_working_set_bytes, whole.memory_peak_at, 1024),
@@ -285,15 +294,15 @@ def test_thinning_keeps_every_peak_and_its_second(batches, length):
 def test_a_percentile_is_within_two_percent(percent):
     chance, distribution = random.Random(percent), {}
     values = sorted(round(chance.lognormvariate(8, 1.5)) for _ in range(2000))
-    count_into(distribution, [*values, None])
+    add_to_distribution(distribution, [*values, None])
     assert percentile(distribution, percent) == pytest.approx(values[20 * percent - 1], rel=0.021)
     assert percentile({}, percent) is None
 
 
 def test_a_large_answer_goes_in_parts_and_a_bad_one_is_refused():
     noise = random.Random(0)
-    steps = [Step(at, at + 1, 1, noise.random(), noise.getrandbits(60)) for at in range(1, 40_000)]
-    report = Report("node1", [Past(Run("u", "shop", "web"), {WHOLE: steps})])
+    steps = [HistoryStep(at, at + 1, 1, noise.random(), noise.getrandbits(60)) for at in range(1, 40_000)]
+    report = NodeHistory("node1", [PodPast(PodRun("u", "shop", "web"), {WHOLE: steps})])
     parts = codec.to_parts(report)
     assert len(parts) > 1 and codec.from_parts(parts) == report
     steps[0].until = 1 << 60
@@ -329,7 +338,7 @@ def test_a_recording_without_a_history_says_how_to_get_one(command):
 
 
 def test_a_namespace_that_asks_too_often_is_told_so_then_ignored_and_costs_others_nothing(node, monkeypatch):
-    written, asking = [], answers.Answers(node.context, node.pods, node.recorder, lambda: None)
+    written, asking = [], answers.HistoryResponder(node.context, node.pods, node.recorder, lambda: None)
     monkeypatch.setattr(answers, "time", SimpleNamespace(monotonic=lambda: node.now, sleep=lambda _: None))
     monkeypatch.setattr(node.api, "create", lambda kind, document: written.append(document))
     node.context.settings.sidecars = 5000
@@ -349,7 +358,7 @@ def test_a_namespace_that_asks_too_often_is_told_so_then_ignored_and_costs_other
 
 @pytest.mark.parametrize("nodes", [200, 5000])
 def test_a_namespace_that_waits_as_long_as_it_was_told_is_answered(node, monkeypatch, nodes):
-    written, asking = [], answers.Answers(node.context, node.pods, node.recorder, lambda: None)
+    written, asking = [], answers.HistoryResponder(node.context, node.pods, node.recorder, lambda: None)
     monkeypatch.setattr(answers, "time", SimpleNamespace(monotonic=lambda: node.now, sleep=lambda _: None))
     monkeypatch.setattr(node.api, "create", lambda kind, document: written.append(document))
     node.context.settings.sidecars = nodes

@@ -5,11 +5,19 @@ from contextlib import closing
 
 import pytest
 
-from podthaw.history.model import WHOLE, Seen
-from podthaw.history.steps import merged
+from podthaw.history.model import WHOLE, RecordedProcess
+from podthaw.history.steps import merge_steps
 from podthaw_sidecar.history.store import Store
-from tests.support.simulation import MIB, SimulatedNode
-from tests.unit.test_history_store import DAY, START, add, ask, batch, watch_until
+from tests.support.simulation import MIB
+from tests.support.stores import (
+    DAY,
+    START,
+    add,
+    ask,
+    batch,
+    node_fixture,  # noqa: F401
+    watch_until,
+)
 
 HOUR = 3600
 END = START + 13 * DAY
@@ -47,7 +55,7 @@ def test_a_full_store_under_a_wrong_clock_gives_up_no_more_than_it_must(tmp_path
     noise = random.Random(0)
 
     def heavy(at):
-        return batch(at, processes={0: [Seen(1, noise.randbytes(100_000).hex(), None, 0)]})
+        return batch(at, processes={0: [RecordedProcess(1, noise.randbytes(100_000).hex(), None, 0)]})
 
     with closing((opened := Store(tmp_path)).db):
         opened.limit_to(16 * MIB)
@@ -70,15 +78,6 @@ def test_the_history_still_ages_after_a_long_time_without_a_sidecar(thirteen_day
     assert not ask(thirteen_days, START, END).pasts
 
 
-@pytest.fixture
-def node(tmp_path):
-    with SimulatedNode(tmp_path) as node:
-        node.web = node.pod("web")
-        node.web.main.millicores = 30
-        node.run(45)
-        yield node
-
-
 def reasons(node):
     return [problem.reason for problem in node.recorder.problems]
 
@@ -94,7 +93,7 @@ def test_a_short_jump_of_the_api_servers_clock_leaves_no_hole_and_is_told_of(nod
     node.run(24)
     node.api_clock_error = 0
     node.run(36)
-    assert merged(node.past("web").steps[WHOLE]).seconds >= 100
+    assert merge_steps(node.past("web").steps[WHOLE]).seconds >= 100
     assert reasons(node) == ["ClockWrong"]
     node.now += HOUR
     node.run(15)
@@ -113,7 +112,7 @@ def test_a_jump_of_the_one_clock_that_the_node_and_the_api_server_share_is_told_
     assert reasons(node) == ["ClockWrong"]
     node.api_clock_error = node.node_clock_error = 0
     node.run(30)
-    assert merged(node.past("web").steps[WHOLE]).seconds >= 70
+    assert merge_steps(node.past("web").steps[WHOLE]).seconds >= 70
 
 
 @pytest.mark.parametrize(("error", "told"), [(30 * DAY, True), (-DAY, True), (2 * DAY, False)])
@@ -123,7 +122,7 @@ def test_a_node_that_boots_into_an_unlikely_time_is_told_of(node, monkeypatch, e
     node.api_clock_error = node.node_clock_error = error
     node.start_sidecar()
     node.run(30)
-    assert reasons(node) == ["ClockWrong"] * told
+    assert reasons(node) == (["ClockWrong"] if told else [])
 
 
 @pytest.mark.parametrize("error", [DAY, -DAY])
@@ -132,7 +131,7 @@ def test_a_jump_that_lasts_is_followed(node, error):
     node.run(345)
     node.recorder.record()
     report = node.recorder.keeper.ask(lambda opened: ask(opened, node.wall + error - 15, node.wall + error), 60)
-    assert merged(report.pasts[0].steps[WHOLE]).seconds == 15 and reasons(node) == ["ClockWrong"]
+    assert merge_steps(report.pasts[0].steps[WHOLE]).seconds == 15 and reasons(node) == ["ClockWrong"]
 
 
 @pytest.mark.parametrize("error", [30 * DAY, -30 * DAY])

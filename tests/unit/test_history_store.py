@@ -13,37 +13,23 @@ from contextlib import closing
 
 import pytest
 
-from podthaw.history.model import WHOLE, Columns, Run, Seconds, Seen, Sizes
-from podthaw.history.steps import merged, percentile
+from podthaw.history.model import WHOLE, PodRun, RecordedProcess
+from podthaw.history.steps import merge_steps, percentile
 from podthaw_sidecar.history import retention, store, writer
-from podthaw_sidecar.history.query import Question, read
-from podthaw_sidecar.history.store import Batch, Sighting, Store
-from podthaw_sidecar.history.writer import Unavailable
+from podthaw_sidecar.history.query import HistoryQuery, read_history
+from podthaw_sidecar.history.store import Sighting, Store
+from podthaw_sidecar.history.writer import HistoryUnavailable
 from tests.support.kube import TOP, until
-from tests.support.simulation import MIB, SimulatedNode
-
-START, DAY = 1_767_600_000, 86400
-
-
-def batch(at, millicores=(50,), processes=None, pods=1):
-    columns = Columns(list(millicores), [1024])
-    seconds = {f"u{n}": Seconds(at, at + 15, {WHOLE: columns, "app": columns}, processes or {}) for n in range(pods)}
-    runs = [Run(uid, "shop", uid, container_names={"app": "app"}, sizes={WHOLE: Sizes()}) for uid in seconds]
-    return Batch(at, at + 15, seconds, [Sighting(run, at, at + 15) for run in runs], [])
-
-
-def add(opened, one):
-    opened.write(one)
-    retention.age(opened, one.until)
-
-
-def watch_until(opened, at):
-    """As if the node had been watched until then, with no pod on it."""
-    opened.db.execute("UPDATE spans SET until = ? WHERE at = (SELECT max(at) FROM spans)", (at,))
-
-
-def ask(opened, since, until, points=5000):
-    return read(opened, Question(since, until, "shop", points, percentiles=True), "node1")
+from tests.support.simulation import MIB
+from tests.support.stores import (
+    DAY,
+    START,
+    add,
+    ask,
+    batch,
+    node_fixture,  # noqa: F401
+    watch_until,
+)
 
 
 @pytest.fixture
@@ -53,17 +39,8 @@ def opened(tmp_path):
         yield opened
 
 
-@pytest.fixture
-def node(tmp_path):
-    with SimulatedNode(tmp_path) as node:
-        node.web = node.pod("web")
-        node.web.main.millicores = 30
-        node.run(45)
-        yield node
-
-
 def test_a_peak_keeps_its_second_and_its_process_through_every_table_and_goes_after_two_weeks(opened):
-    peak = batch(START + 600, [50] * 7 + [3000] + [50] * 7, {7: [Seen(9, "reindex", 2950, 4096)]})
+    peak = batch(START + 600, [50] * 7 + [3000] + [50] * 7, {7: [RecordedProcess(9, "reindex", 2950, 4096)]})
     for at in range(START, START + 1200, 15):
         add(opened, peak if at == peak.at else batch(at))
     for later, length in ((3600, 60), (2 * DAY, 1200), (13 * DAY, 1200)):
@@ -75,7 +52,7 @@ def test_a_peak_keeps_its_second_and_its_process_through_every_table_and_goes_af
         assert (step.peak_millicores, step.cpu_peak_at, step.busiest[0].command) == (3000, START + 607, "reindex")
         assert step.until - step.at == length
         assert sum(step.seconds for step in past.steps[WHOLE]) == 1200
-        assert merged(past.steps[WHOLE]).millicores == pytest.approx(50 + 2950 / 1200, abs=0.1)
+        assert merge_steps(past.steps[WHOLE]).millicores == pytest.approx(50 + 2950 / 1200, abs=0.1)
         assert percentile(past.spreads["app"].millicores, 99) == pytest.approx(50, rel=0.02)
     watch_until(opened, START + 15 * DAY)
     for at in (START + 15 * DAY, START + 15 * DAY + 300):
@@ -94,13 +71,18 @@ def test_the_cap_is_never_passed_keeps_the_newest_and_can_be_lowered(opened):
     noise = random.Random(0)
 
     def heavy(at):
-        return batch(at, processes={0: [Seen(1, noise.randbytes(300_000).hex(), None, 0), Seen(2, "big", None, 1)]})
+        return batch(
+            at,
+            processes={
+                0: [RecordedProcess(1, noise.randbytes(300_000).hex(), None, 0), RecordedProcess(2, "big", None, 1)]
+            },
+        )
 
     for at in range(START, START + 900, 15):
         add(opened, heavy(at))
     assert opened.bytes_on_disk > 16 * MIB
     opened.limit_to(16 * MIB)
-    retention.age(opened, START + 900)
+    retention.age_store(opened, START + 900)
     for at in range(START + 900, START + 1800, 15):
         add(opened, heavy(at))
         assert opened.bytes_on_disk <= 16 * MIB
@@ -111,15 +93,17 @@ def test_the_cap_is_never_passed_keeps_the_newest_and_can_be_lowered(opened):
 def test_a_clock_that_is_set_back_hides_nothing_new(opened):
     for at in (START + 20 * DAY, START + 20 * DAY + 300, *range(START, START + 600, 15)):
         add(opened, batch(at))
-    assert merged(ask(opened, START, START + 600).pasts[0].steps[WHOLE]).seconds == 600
+    assert merge_steps(ask(opened, START, START + 600).pasts[0].steps[WHOLE]).seconds == 600
 
 
 WRITER = """
 import itertools, pathlib, sys
-from tests.unit.test_history_store import *
+from podthaw_sidecar.history.store import Store
+from tests.support.simulation import MIB
+from tests.support.stores import START, add, batch
 opened = Store(pathlib.Path(sys.argv[1]))
 opened.limit_to(256 * MIB)
-for at in itertools.count(opened.one("SELECT max(until) FROM spans") or START, 15):
+for at in itertools.count(opened.scalar("SELECT max(until) FROM spans") or START, 15):
     add(opened, batch(at, pods=20))
     print(at + 15, flush=True)
 """
@@ -140,17 +124,17 @@ def test_0_deletes_it_and_it_begins_anew_with_the_pods_that_run(node):
     node.config.history.max_mebibytes = 0
     node.run(15)
     assert not list(node.store.iterdir()) and node.recorder.keeper.problem is None
-    with pytest.raises(Unavailable, match="turned off"):
+    with pytest.raises(HistoryUnavailable, match="turned off"):
         node.report()
     node.config.history.max_mebibytes = 16
     node.run(45)
-    assert merged(node.past("web").steps[WHOLE]).seconds >= 30
+    assert merge_steps(node.past("web").steps[WHOLE]).seconds >= 30
 
 
 @pytest.mark.parametrize("offset", [0, 2 * 4096])
 def test_a_corrupt_file_is_replaced_and_status_says_so(node, offset):
     node.stop_sidecar()
-    with open(node.store / store.NAME, "r+b") as file:
+    with open(node.store / store.STORE_FILE, "r+b") as file:
         file.seek(offset)
         file.write(random.Random(0).randbytes(12 * 4096))
     node.start_sidecar()
@@ -160,7 +144,7 @@ def test_a_corrupt_file_is_replaced_and_status_says_so(node, offset):
 
 def test_one_damaged_row_costs_only_itself(node):
     node.recorder.keeper.ask(lambda opened: opened.db.execute("UPDATE seconds SET data = x'00' WHERE id = 2"), 30)
-    assert 25 <= merged(node.past("web").steps[WHOLE]).seconds <= 31
+    assert 25 <= merge_steps(node.past("web").steps[WHOLE]).seconds <= 31
     node.run(15)
     assert node.recorder.keeper.problem.reason == "HistoryDamaged"
 
@@ -186,13 +170,13 @@ def test_an_answer_tells_of_a_damaged_row_in_any_table(opened, table):
 
 def test_a_file_of_a_later_format_is_left_as_it_is(node):
     node.stop_sidecar()
-    with closing(sqlite3.connect(node.store / store.NAME)) as db:
+    with closing(sqlite3.connect(node.store / store.STORE_FILE)) as db:
         db.execute("PRAGMA user_version = 2")
-    before = (node.store / store.NAME).read_bytes()
+    before = (node.store / store.STORE_FILE).read_bytes()
     node.start_sidecar()
     node.run(30)
     assert "it has format 2" in node.recorder.keeper.problem.message
-    assert (node.store / store.NAME).read_bytes() == before
+    assert (node.store / store.STORE_FILE).read_bytes() == before
 
 
 @pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])
@@ -204,10 +188,10 @@ def test_a_disk_that_refuses_is_told_of_and_loses_nothing_once_it_is_mended(node
         broken.setattr(Store, "write", refuse)
         node.run(60)
         assert os.strerror(number) in node.recorder.keeper.problem.message
-        with pytest.raises(Unavailable, match=os.strerror(number)):
+        with pytest.raises(HistoryUnavailable, match=os.strerror(number)):
             node.report()
     node.run(15)
-    assert node.recorder.keeper.problem is None and merged(node.past("web").steps[WHOLE]).seconds == 120
+    assert node.recorder.keeper.problem is None and merge_steps(node.past("web").steps[WHOLE]).seconds == 120
 
 
 def test_a_filesystem_that_turns_read_only_under_the_open_file_is_told_of(node, monkeypatch):
@@ -219,15 +203,15 @@ def test_a_filesystem_that_turns_read_only_under_the_open_file_is_told_of(node, 
         node.run(30)
         assert "Read-only file system" in node.recorder.keeper.problem.message
     node.run(30)
-    assert node.recorder.keeper.problem is None and merged(node.past("web").steps[WHOLE]).seconds == 105
+    assert node.recorder.keeper.problem is None and merge_steps(node.past("web").steps[WHOLE]).seconds == 105
 
 
-def test_a_failure_while_thinning_writes_no_batch_twice(node, monkeypatch):
+def test_a_failure_while_downsampling_writes_no_batch_twice(node, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr(retention, "unthinned", lambda opened: opened.db.execute("SELECT * FROM missing"))
+        broken.setattr(retention, "pending_batches", lambda opened: opened.db.execute("SELECT * FROM missing"))
         node.run(30)
     node.run(30)
-    assert merged(node.past("web").steps[WHOLE]).seconds == 105
+    assert merge_steps(node.past("web").steps[WHOLE]).seconds == 105
 
 
 def test_a_disk_that_hangs_holds_up_no_caller(node, monkeypatch):
@@ -239,7 +223,7 @@ def test_a_disk_that_hangs_holds_up_no_caller(node, monkeypatch):
             own.add(batch(START))
         until(lambda: own.problem)
         assert own.problem.reason == "HistoryHangs" and len(own._waiting) <= 20 and own._jobs.qsize() <= 2
-        with pytest.raises(Unavailable, match="does not answer"):
+        with pytest.raises(HistoryUnavailable, match="does not answer"):
             node.report()
     finally:
         mended.set()
@@ -263,13 +247,13 @@ def test_a_file_that_someone_destroyed_begins_anew_and_status_says_so(node, how,
     if while_running:
         node.start_sidecar()
         node.run(15)
-    DESTROYERS[how](node.store / store.NAME)
+    DESTROYERS[how](node.store / store.STORE_FILE)
     if not while_running:
         node.start_sidecar()
     destroyed_at = node.wall
     node.run(45)
     assert node.recorder.keeper.problem.reason == "HistoryDamaged"
-    assert node.past("web").steps[WHOLE] and (node.store / store.NAME).exists()
+    assert node.past("web").steps[WHOLE] and (node.store / store.STORE_FILE).exists()
     node.stop_sidecar()
     node.start_sidecar()
     node.run(15)
@@ -320,19 +304,19 @@ def jobs(at, number, noise):
     for _ in range(number):
         uid, labels = noise.randbytes(16).hex(), {"big": noise.randbytes(2000).hex()}
         one.seconds[uid] = one.seconds["u0"]
-        one.runs.append(Sighting(Run(uid, "jobs", uid, labels=labels, ending="Succeeded"), at, at + 15))
+        one.runs.append(Sighting(PodRun(uid, "jobs", uid, labels=labels, ending="Succeeded"), at, at + 15))
     return one._replace(runs=one.runs[at > START :])
 
 
 @pytest.mark.parametrize("first_batch", [100, 5000])
 def test_a_store_that_fills_within_an_hour_gives_up_its_oldest_pods_and_goes_on(tmp_path, first_batch):
-    own, noise, end = writer.Keeper(tmp_path, lambda *_: None), random.Random(0), START + 600
+    own, noise, end = writer.HistoryWriter(tmp_path, lambda *_: None), random.Random(0), START + 600
     own.cap_bytes = 16 * MIB
     for at in range(START, end, 15):
         own.add(jobs(at, first_batch if at == START else 100, noise))
         own.settle(60)
         assert own.problem is None and own.bytes_on_disk <= 16 * MIB
-    report = own.ask(lambda opened: read(opened, Question(START, end, None), "node1"), 60)
+    report = own.ask(lambda opened: read_history(opened, HistoryQuery(START, end, None), "node1"), 60)
     own._submit(own._close).result(60)
     [(since, until)] = report.recorded
     assert START < since < end - 120 and until == end
@@ -363,8 +347,8 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     subprocess.run(["tar", "-xf", TOP / "tests/released/history-1.db.tar.gz", "-C", tmp_path], check=True)
     with closing((opened := Store(tmp_path)).db):
         [past] = ask(opened, START, START + 3 * DAY, points=1).pasts
-        assert opened.carried() and not opened.damaged_rows
-        assert all(opened.one(f"SELECT count(*) FROM {table}") for table in (*retention.KEPT_SECONDS, "marks"))
+        assert opened.checkpoints() and not opened.damaged_rows
+        assert all(opened.scalar(f"SELECT count(*) FROM {table}") for table in (*retention.RETENTION_SECONDS, "marks"))
     [whole] = past.steps[WHOLE]
     assert (whole.peak_millicores, whole.busiest[0].command, past.marks[0].type) == (930, "reindex", "Restarted")
     assert past.spreads["app"].millicores and time.gmtime(whole.cpu_peak_at).tm_year == 2026

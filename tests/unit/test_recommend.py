@@ -7,7 +7,7 @@ import pytest
 import yaml
 from msgspec.structs import astuple, replace
 
-from podthaw.history.model import RESTARTED, Mark, Report, Sizes
+from podthaw.history.model import RESTART_MARK, HistoryMark, NodeHistory, RequestsAndLimits
 from podthaw_cli.sizing import recommendations
 from tests.support.in_process import in_process
 from tests.support.pasts import DAY, HOUR, MIB, add_container, past_of, sizes
@@ -26,7 +26,7 @@ def node(tmp_path):
 @pytest.fixture
 def save(node):
     def save(*pasts, others=(), recorded=((NOW - 14 * DAY, NOW),)):
-        return node.save(reports=[Report("node1", list(pasts), list(recorded)), *others])
+        return node.save(reports=[NodeHistory("node1", list(pasts), list(recorded)), *others])
 
     return save
 
@@ -49,11 +49,11 @@ def lowers_nothing(item):
 
 
 def kill(at, limit=None):
-    return Mark("OOMKilled", str(at), at, at, "Killed.", "", "app", limit and limit * MIB)
+    return HistoryMark("OOMKilled", str(at), at, at, "Killed.", "", "app", limit and limit * MIB)
 
 
 def restart(at, reason="Error", container="app"):
-    return Mark(RESTARTED, str(at), at, at, "Ended.", reason, container)
+    return HistoryMark(RESTART_MARK, str(at), at, at, "Ended.", reason, container)
 
 
 def runs(*endings, workload="CronJob/x"):
@@ -87,8 +87,12 @@ TOO_LITTLE = {
     "a day that ended in an eviction": lambda: [past_of(WEB, NOW - 60, 2 * DAY, ROOMY, ending="Failed")],
     "a day of never being Ready": lambda: [past_of(WEB, NOW, 2 * DAY, ROOMY, unready=True)],
     "an hour of being Ready": lambda: [past_of(WEB, NOW, 2 * DAY, ROOMY, unready=False, ready_at=NOW - HOUR)],
-    "a leak": lambda: [past_of(WEB, NOW, 2 * DAY, ROOMY, marks=[Mark("MemoryGrowing", "1", NOW - DAY, NOW, "")])],
-    "a frozen pod": lambda: [past_of(WEB, NOW, 2 * DAY, ROOMY, marks=[Mark("Frozen", "1", NOW - 2 * DAY, NOW, "")])],
+    "a leak": lambda: [
+        past_of(WEB, NOW, 2 * DAY, ROOMY, marks=[HistoryMark("MemoryGrowing", "1", NOW - DAY, NOW, "")])
+    ],
+    "a frozen pod": lambda: [
+        past_of(WEB, NOW, 2 * DAY, ROOMY, marks=[HistoryMark("Frozen", "1", NOW - 2 * DAY, NOW, "")])
+    ],
 }
 
 
@@ -134,10 +138,10 @@ def test_a_pod_that_did_nothing_but_start_raises_no_cpu_request(save):
 @pytest.mark.parametrize(
     "other",
     [
-        Report("node2", problem="its store fails"),
-        Report("node2", recorded=[(NOW - 14 * DAY, NOW)], truncated=True),
-        Report("node2", recorded=[(NOW - 14 * DAY, NOW)], lost=[(NOW - 3 * DAY, NOW - 2 * DAY)]),
-        Report("node2", recorded=[(NOW - 14 * DAY, NOW - 9 * HOUR), (NOW - HOUR, NOW)]),
+        NodeHistory("node2", problem="its store fails"),
+        NodeHistory("node2", recorded=[(NOW - 14 * DAY, NOW)], truncated=True),
+        NodeHistory("node2", recorded=[(NOW - 14 * DAY, NOW)], lost=[(NOW - 3 * DAY, NOW - 2 * DAY)]),
+        NodeHistory("node2", recorded=[(NOW - 14 * DAY, NOW - 9 * HOUR), (NOW - HOUR, NOW)]),
     ],
 )
 def test_nothing_is_lowered_while_a_node_is_missing(save, other):
@@ -153,7 +157,7 @@ def test_the_restart_of_a_sidecar_is_no_missing_node(save):
 @pytest.mark.parametrize("part", [("idle",), ("--node=node1",), ("-l", "role=idle")])
 def test_a_workload_is_not_lowered_for_a_part_of_its_pods(save, part):
     idle = past_of(WEB, NOW, 2 * DAY, ROOMY, name="idle", labels={"role": "idle"})
-    busy = Report("node2", [past_of(WEB, NOW, 2 * DAY, ROOMY, 900, 900)], [(NOW - 14 * DAY, NOW)])
+    busy = NodeHistory("node2", [past_of(WEB, NOW, 2 * DAY, ROOMY, 900, 900)], [(NOW - 14 * DAY, NOW)])
     assert after(advice(save(idle, others=[busy]), *part))["limitBytes"] > 1100 * MIB
 
 
@@ -220,7 +224,7 @@ def test_a_date_in_a_jobs_name_makes_no_cron_job(save, job, created_at, workload
 
 
 def test_a_patch_carries_the_caveats_of_the_table(save):
-    recording = save(past_of(WEB, NOW, 300, ROOMY), others=[Report("node2", recorded=[(NOW - DAY, NOW)])])
+    recording = save(past_of(WEB, NOW, 300, ROOMY), others=[NodeHistory("node2", recorded=[(NOW - DAY, NOW)])])
     table = in_process("recommend", "--from", recording, "--min-span=3m").out
     patch = in_process("recommend", "--from", recording, "--min-span=3m", "-o", "patch")
     comments = " ".join(line.removeprefix("# ") for line in patch.out.splitlines() if line.startswith("#"))
@@ -229,7 +233,7 @@ def test_a_patch_carries_the_caveats_of_the_table(save):
 
 
 def test_a_patch_names_only_what_changes_and_rounds_no_amount_that_stays(save):
-    size = Sizes(1000, None, 1_000_000, 1_000_000_000)
+    size = RequestsAndLimits(1000, None, 1_000_000, 1_000_000_000)
     patch = yaml.safe_load(in_process("recommend", "--from", save(past_of(WEB, NOW, 60, size)), "-o", "patch").out)
     [container] = patch["spec"]["template"]["spec"]["containers"]
     assert container["resources"] == {"requests": {"memory": "57Mi"}, "limits": {"memory": "1000000000"}}
@@ -263,19 +267,19 @@ def random_pasts(chance):
 def applied(item):
     """As `-o patch` does it, which adds no CPU limit."""
     new = item.recommended or item.current
-    return Sizes(*astuple(new if item.current.limit_millicores else replace(new, limit_millicores=None)))
+    return RequestsAndLimits(*astuple(new if item.current.limit_millicores else replace(new, limit_millicores=None)))
 
 
 def test_applying_the_advice_and_asking_again_changes_nothing():
     chance, changed = random.Random(30), 0
     for _ in range(1500):
         pasts = random_pasts(chance)
-        [first] = recommendations(pasts, DAY)
+        [first] = recommendations(pasts, DAY, unseen=lambda *_: None, template_of=lambda *_: None)
         size = applied(first)
-        changed += size != Sizes(*astuple(first.current))
+        changed += size != RequestsAndLimits(*astuple(first.current))
         for request, limit in (astuple(size)[:2], astuple(size)[2:4]):
             assert limit is None or request <= limit
         pasts.append(past_of(pasts[0].run.workload, NOW + 1, 1, size, millicores=0, mebibytes=1))  # the new pod
-        [second] = recommendations(pasts, DAY)
-        assert Sizes(*astuple(second.current)) == applied(second) == size
+        [second] = recommendations(pasts, DAY, unseen=lambda *_: None, template_of=lambda *_: None)
+        assert RequestsAndLimits(*astuple(second.current)) == applied(second) == size
     assert changed > 1000

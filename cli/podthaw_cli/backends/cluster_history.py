@@ -1,4 +1,7 @@
-"""MERGED"""
+"""Asks a cluster for its past: creates a HistoryRequest, gathers the nodes' answers, and finds out where pods ran.
+
+The role podthaw-history is enough for this. Whatever else the user may read makes it quicker or more exact.
+"""
 
 import time
 from collections.abc import Callable, Collection
@@ -10,27 +13,36 @@ from podthaw.api.history import PLACEMENTS_LABEL, REQUEST_LABEL, HistoryAnswer, 
 from podthaw.api.kinds import EVENT, HISTORY_ANSWER, HISTORY_REQUEST, POD
 from podthaw.api.record import SIDECAR_SELECTOR, Identity, Json, from_json
 from podthaw.api.usage import NodeUsage
-from podthaw.history import coverage
 from podthaw.history.codec import Unreadable, from_parts
-from podthaw.history.coverage import Placement
-from podthaw.history.model import Report
+from podthaw.history.coverage import Placement, Placements, decode_placements
+from podthaw.history.model import NodeHistory
 from podthaw.kube.client import ApiError, Client, if_allowed
 from podthaw.kube.pods import pod_of
-from podthaw_cli.backends import history
-from podthaw_cli.backends.history import Answers, NoHistory, selected
+from podthaw_cli.backends.history import (
+    HistoryResult,
+    NoHistory,
+    apply_selector,
+    placements_from_events,
+    placements_from_history,
+    placements_from_pods,
+)
+from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import Scope
-from podthaw_cli.times import is_stale
 
-# MERGED: Asks the nodes through a HistoryRequest, and gathers their answers.
+_ANSWER_TIMEOUT_SECONDS = 30  # since the last answer. A node gives its store 25
+_OPERATOR_TIMEOUT_SECONDS = 20  # since the request. A new operator waits 15 for the Lease
 
-PATIENCE_SECONDS = 30  # since the last answer. A node gives its store 25
-_OPERATOR_SECONDS = 20  # since the request. A new operator waits 15 for the Lease
+_EVENT_TTL_SECONDS = 6 * 3600  # an hour by default, and three on OpenShift
 
 
-def _create(client: Client, spec: HistorySpec, namespace: str | None, home: str) -> Identity:
-    """In podthaw's own namespace for more than one, and for one that is gone or going."""
+def _create_request(client: Client, spec: HistorySpec, namespace: str | None, home: str) -> Identity:
+    """Creates the request in the namespace that it is about, or else in podthaw's own.
+
+    Only podthaw's own can ask about all namespaces, about a node, or about a namespace that is gone or terminating.
+    """
     places = [(home, replace(spec, namespaces=[namespace or "*"]))]
-    places = places if namespace is None or spec.services else [(namespace, spec), *places]
+    if namespace is not None and not spec.services:
+        places.insert(0, (namespace, spec))
     refusals = []
     for place, asked in places:
         document = HISTORY_REQUEST.document({"generateName": "podthaw-", "namespace": place}, spec=asked)
@@ -48,28 +60,33 @@ def _create(client: Client, spec: HistorySpec, namespace: str | None, home: str)
     raise NoHistory(f"the history cannot be asked for: {first}")
 
 
-class _Gathering:
+class _AnswerAssembler:
+    """Puts each node's answer together from its parts."""
+
     def __init__(self) -> None:
         self._parts: dict[str, dict[int, str]] = {}
-        self.reports: dict[str, Report] = {}
-        self.heard_at = time.monotonic()
+        self.reports: dict[str, NodeHistory] = {}
+        self.last_answer_at = time.monotonic()
 
     def add(self, document: Json) -> None:
         answer = from_json(document, HistoryAnswer)
-        node, self.heard_at = answer.spec.node_name, time.monotonic()
+        node = answer.spec.node_name
+        self.last_answer_at = time.monotonic()
         parts = self._parts.setdefault(node, {})
         parts[answer.spec.part] = answer.status.data
         if len(parts) == answer.spec.parts:
             try:
                 self.reports[node] = replace(from_parts([parts[number] for number in sorted(parts)]), node=node)
             except Unreadable as error:
-                self.reports[node] = Report(node, problem=f"its answer cannot be read: {error}")
+                self.reports[node] = NodeHistory(node, problem=f"its answer cannot be read: {error}")
             del self._parts[node]
 
 
-def _gather(client: Client, request: Identity, nodes: Collection[str] | None, patience: float) -> Answers:
-    """Without the nodes' names, the operator tells their number."""
-    found, selector, version = _Gathering(), f"{REQUEST_LABEL}={request.uid}", ""
+def _gather(client: Client, request: Identity, nodes: Collection[str] | None, timeout: float) -> HistoryResult:
+    """Waits for `nodes`. If they are unknown, it waits for as many nodes as the operator writes into the request."""
+    found = _AnswerAssembler()
+    selector = f"{REQUEST_LABEL}={request.uid}"
+    version = ""
     expected: int | None = None
     for page, documents in client.streamed_pages(HISTORY_ANSWER, request.namespace, labelSelector=selector):
         for document in documents:
@@ -77,9 +94,11 @@ def _gather(client: Client, request: Identity, nodes: Collection[str] | None, pa
         version = page["metadata"]["resourceVersion"]
 
     def is_complete() -> bool:
-        return len(found.reports) >= (expected or float("inf")) if nodes is None else found.reports.keys() >= set(nodes)
+        if nodes is not None:
+            return found.reports.keys() >= set(nodes)
+        return len(found.reports) >= expected if expected else False
 
-    while not is_complete() and time.monotonic() - found.heard_at < patience:
+    while not is_complete() and time.monotonic() - found.last_answer_at < timeout:
         for event in client.watch(HISTORY_ANSWER, request.namespace, False, version, 1, labelSelector=selector):
             version = event["object"]["metadata"]["resourceVersion"]
             if event["type"] == "ADDED":
@@ -91,31 +110,31 @@ def _gather(client: Client, request: Identity, nodes: Collection[str] | None, pa
             expected = from_json(document, HistoryRequest).status.nodes
     reports = [found.reports[node] for node in sorted(found.reports)]
     if nodes is None:
-        return Answers(reports, [], None if expected is None else max(0, expected - len(reports)))
-    return Answers(reports, sorted(set(nodes) - found.reports.keys()))
+        return HistoryResult(reports, more_silent=None if expected is None else max(0, expected - len(reports)))
+    return HistoryResult(reports, silent=sorted(set(nodes) - found.reports.keys()))
 
 
-def _operators_answer(client: Client, request: Identity, deadline: float) -> coverage.Placements | None:
+def _operators_answer(client: Client, request: Identity, deadline: float) -> Placements | None:
     while True:
         selector = f"{PLACEMENTS_LABEL}={request.uid}"
         for document in client.items(HISTORY_ANSWER, request.namespace, labelSelector=selector):
             answer = from_json(document, HistoryAnswer)
-            if not answer.spec.node_name:  # which no sidecar may write
+            if not answer.spec.node_name:  # only the operator may write an answer that names no node
                 with suppress(Unreadable):
-                    return coverage.decode(answer.status.data)
+                    return decode_placements(answer.status.data)
         if time.monotonic() >= deadline:
             return None
         time.sleep(0.5)
 
 
-def ask(
-    client: Client, spec: HistorySpec, namespace: str | None, home: str, nodes: Collection[str] | None, patience: float
-) -> Answers:
-    """`nodes` are those to wait for."""
-    request = _create(client, spec, namespace, home)
-    deadline = time.monotonic() + _OPERATOR_SECONDS
+def request_history(
+    client: Client, spec: HistorySpec, namespace: str | None, home: str, nodes: Collection[str] | None, timeout: float
+) -> HistoryResult:
+    """Makes one request, and deletes it afterwards. It gives up after `timeout` seconds without an answer."""
+    request = _create_request(client, spec, namespace, home)
+    deadline = time.monotonic() + _OPERATOR_TIMEOUT_SECONDS
     try:
-        answers = _gather(client, request, nodes, patience)
+        answers = _gather(client, request, nodes, timeout)
         if spec.placements:
             answers.record = _operators_answer(client, request, deadline)
             answers.record_is_missing = answers.record is None
@@ -123,13 +142,6 @@ def ask(
     finally:
         with suppress(ApiError):  # or else the operator removes it
             client.delete(HISTORY_REQUEST, request.name, request.namespace, request.uid)
-
-
-# MERGED: Asks a cluster for its past: chooses the nodes to wait for, and finds out where pods ran.
-# MERGED:
-# MERGED: The role podthaw-history is enough for this. Whatever else the user may read makes it quicker or more exact.
-
-_EVENTS_KEPT_SECONDS = 6 * 3600  # an hour by default, and three on OpenShift
 
 
 def running_sidecars(client: Client, home: str) -> dict[str, str]:
@@ -140,45 +152,49 @@ def running_sidecars(client: Client, home: str) -> dict[str, str]:
 
 class ClusterHistory:
     def __init__(self, client: Client, scope: Scope, namespace: str | None, home: str) -> None:
-        self._client, self._scope, self._namespace, self._home = client, scope, namespace, home
+        self._client = client
+        self._scope = scope
+        self._namespace = namespace
+        self._home = home
 
-    def ask(self, spec: HistorySpec, node_usages: Callable[[], list[NodeUsage] | None]) -> Answers:
+    def ask(self, spec: HistorySpec, node_usages: Callable[[], list[NodeUsage] | None]) -> HistoryResult:
         node = self._scope.node or if_allowed(lambda: self._only_node(spec))
         # Before the request, so that a pod which is deleted meanwhile is in this list or in the operator's answer.
         existing = if_allowed(self._existing_pods) if spec.placements else None
         if node:
             named = replace(spec, node_names=[node])
-            answers = ask(self._client, named, self._namespace, self._home, [node], PATIENCE_SECONDS)
+            answers = request_history(self._client, named, self._namespace, self._home, [node], _ANSWER_TIMEOUT_SECONDS)
         else:
             answers = self._ask_all(spec, node_usages(), {pod.node for pod in (existing or {}).values()})
-        selected(answers, self._scope)
+        apply_selector(answers, self._scope)
         if spec.placements:
             answers.placed = [
                 pod
-                for pod in self._placed(answers, existing)
+                for pod in self._placements(answers, existing)
                 if node in (None, pod.node) and (pod.name is None or spec.pod_name in (None, pod.name))
             ]
         return answers
 
     def _only_node(self, spec: HistorySpec) -> str | None:
-        """That of the pod which is asked about, unless an earlier pod of its name can have run on another."""
+        """The node of the pod that is asked about, unless an earlier pod of that name can have run on another."""
         if not (spec.pod_name and self._namespace and spec.since):
             return None
         document = self._client.get(POD, spec.pod_name, self._namespace)
         if document is None:
             return None
-        metadata, pod = document["metadata"], pod_of(document)
+        metadata = document["metadata"]
+        pod = pod_of(document)
         has_a_random_name = "generateName" in metadata and not (pod.workload or "").startswith("StatefulSet/")
         return pod.spec.node_name if has_a_random_name or metadata["creationTimestamp"] <= spec.since else None
 
-    def _ask_all(self, spec: HistorySpec, usages: list[NodeUsage] | None, with_pods: set[str]) -> Answers:
+    def _ask_all(self, spec: HistorySpec, usages: list[NodeUsage] | None, with_pods: set[str]) -> HistoryResult:
         now = self._client.now()
         dead = {usage.metadata.name for usage in usages or () if is_stale(usage.status, now)}
         awaited = None if usages is None else {usage.metadata.name for usage in usages} - dead
         if awaited is not None and (unreported := with_pods - awaited - dead):
             # A sidecar answers before it has written its first NodeUsage.
             awaited |= unreported.intersection(if_allowed(lambda: running_sidecars(self._client, self._home)) or ())
-        answers = ask(self._client, spec, self._namespace, self._home, awaited, PATIENCE_SECONDS)
+        answers = request_history(self._client, spec, self._namespace, self._home, awaited, _ANSWER_TIMEOUT_SECONDS)
         answers.silent += sorted(dead - {report.node for report in answers.reports})
         if not (answers.reports or answers.silent) and answers.more_silent == 0:
             answers.more_silent = None
@@ -192,19 +208,22 @@ class ClusterHistory:
         documents = self._client.items(
             POD, self._namespace, labelSelector=scope.selector, fieldSelector=",".join(terms) or None
         )
-        return history.from_pods(map(pod_of, documents), self._client.now())
+        return placements_from_pods(map(pod_of, documents), self._client.now())
 
     def _gone_before(self, installed_at: int) -> list[Placement]:
         """Only the kubelets' Events tell of the pods that came and went before podthaw was installed."""
         existing = {pod["metadata"]["uid"] for pod in self._client.items(POD, self._namespace, metadata_only=True)}
         events = self._client.items(EVENT, self._namespace, fieldSelector="involvedObject.kind=Pod")
-        return list(history.from_events(events, existing, installed_at))
+        return list(placements_from_events(events, existing, installed_at))
 
-    def _placed(self, answers: Answers, existing: dict[str, Placement] | None) -> list[Placement]:
-        placed = [*(existing or {}).values(), *history.from_history(answers.reports, existing or {})]
+    def _placements(self, answers: HistoryResult, existing: dict[str, Placement] | None) -> list[Placement]:
+        placed = [*(existing or {}).values(), *placements_from_history(answers.reports, existing or {})]
         if record := answers.record:
             # The operator knows no labels, and not whether a pod has started. So the pods' own objects come first.
             placed += [item for item in record.items if existing is None or item.until is not None]
-            if self._client.now() - record.began_at < _EVENTS_KEPT_SECONDS:
+            if self._client.now() - record.began_at < _EVENT_TTL_SECONDS:
                 placed += if_allowed(lambda: self._gone_before(record.began_at)) or []
         return placed
+
+
+ask = request_history  # MOVED

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""The history as every backend returns it, whether from a cluster or a recording.
+
+It comes with words for its holes, and with where pods ran according to their own objects, the kubelets' Events and the
+history itself. `podthaw.history.coverage` finds the holes from those placements.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
@@ -9,49 +13,49 @@ from msgspec.structs import replace
 from podthaw.api.history import HistorySpec
 from podthaw.api.record import Json, parse_time
 from podthaw.errors import UnusableInput
-from podthaw.history.coverage import Cause, Coverage, Hole, Placement, begins_at
-from podthaw.history.model import WHOLE, Past, Report, Run, Step
-from podthaw.history.runs import belongs_to, workload_of
-from podthaw.history.steps import Thinned, within
+from podthaw.history.coverage import Coverage, Hole, HoleCause, Placement, history_begins_at
+from podthaw.history.model import WHOLE, HistoryStep, NodeHistory, PodPast, PodRun
+from podthaw.history.runs import MOST_LABELS, belongs_to, workload_of
+from podthaw.history.steps import Downsampler, steps_within
 from podthaw.kube.pods import Pod
 from podthaw.text import count, length_of_time, listing
 from podthaw_cli.scope import Scope, parse_selector
-from podthaw_cli.times import local
-
-# MERGED: The past, as any source gives it.
+from podthaw_cli.times import local_time
 
 _FIRST_STEP_SECONDS = 60  # by then a new sidecar has figures of its node
-_MOST_LABELS = 32  # that a node keeps of one pod
+_MAX_REASONS = 3  # in one notice
+
+_STARTING_SECONDS = 60  # from its creation, for a pod whose status does not say when it started
 
 
 class NoHistory(UnusableInput):
-    """It cannot be asked for at all."""
+    """The history cannot be asked for at all."""
 
 
-def what_happened(hole: Hole) -> str:
+def _what_happened(hole: Hole) -> str:
     """The rest of a sentence that begins with the node."""
-    span = f"for {length_of_time(hole.until - hole.at)} from {local(hole.at)}"
+    span = f"for {length_of_time(hole.until - hole.at)} from {local_time(hole.at)}"
     return {
-        Cause.GONE: f"was deleted at {local(hole.deleted_at or hole.until)}, and its history with it",
-        Cause.NO_SIDECAR: "has no sidecar that reports",
-        Cause.SILENT: "did not answer",
-        Cause.NO_HISTORY: f"gave no history, because {hole.reason}",
-        Cause.TRUNCATED: "had too many pods to tell of them all",
-        Cause.DAMAGED: f"has lost history {span}",
-        Cause.NODES_UNKNOWN: f"{hole.reason or f'kept no record {span}'}, so a deleted node can have been missed",
-        Cause.GAP: f"was not watched {span}",
-        Cause.LATE_START: f"has no history before {local(hole.until)}",
+        HoleCause.GONE: f"was deleted at {local_time(hole.deleted_at or hole.until)}, and its history with it",
+        HoleCause.NO_SIDECAR: "has no sidecar that reports",
+        HoleCause.SILENT: "did not answer",
+        HoleCause.NO_HISTORY: f"gave no history, because {hole.reason}",
+        HoleCause.TRUNCATED: "had too many pods to tell of them all",
+        HoleCause.DAMAGED: f"has lost history {span}",
+        HoleCause.NODES_UNKNOWN: f"{hole.reason or f'kept no record {span}'}, so a deleted node can have been missed",
+        HoleCause.GAP: f"was not watched {span}",
+        HoleCause.LATE_START: f"has no history before {local_time(hole.until)}",
     }[hole.cause]
 
 
-def in_words(hole: Hole) -> str:
-    nameless = "podthaw's operator" if hole.cause == Cause.NODES_UNKNOWN else "one or more nodes"
-    return f"{hole.node or nameless} {what_happened(hole)}"
+def describe_hole(hole: Hole) -> str:
+    nameless = "podthaw's operator" if hole.cause == HoleCause.NODES_UNKNOWN else "one or more nodes"
+    return f"{hole.node or nameless} {_what_happened(hole)}"
 
 
-def latest_of_each(holes: Iterable[Hole]) -> list[tuple[Hole, str]]:
+def latest_holes(holes: Iterable[Hole]) -> list[tuple[Hole, str]]:
     """One hole for each node and cause, with words for the earlier ones to put after it."""
-    alike: defaultdict[tuple[str | None, Cause], list[Hole]] = defaultdict(list)
+    alike: defaultdict[tuple[str | None, HoleCause], list[Hole]] = defaultdict(list)
     for hole in sorted(holes, key=lambda hole: (hole.node or "", hole.until)):
         alike[hole.node, hole.cause].append(hole)
     return [
@@ -60,60 +64,64 @@ def latest_of_each(holes: Iterable[Hole]) -> list[tuple[Hole, str]]:
 
 
 @dataclass
-class Answers(Coverage):
+class HistoryResult(Coverage):
+    """The nodes' answers to one request, and what is missing from them."""
+
     unselected: set[str] = field(default_factory=set)  # the UIDs of the pods that the selector left out
 
-    def pasts(self) -> list[tuple[str, Past]]:
-        """Each with its node."""
+    def pasts(self) -> list[tuple[str, PodPast]]:
+        """Each pod's past, with the name of its node."""
         return [(report.node, past) for report in self.reports for past in report.pasts]
 
     def notices(self, since: float, until: float) -> list[str]:
-        return as_notices(hole for hole in self.holes(since, until) if hole.cause != Cause.LATE_START)
+        return hole_notices(hole for hole in self.holes(since, until) if hole.cause != HoleCause.LATE_START)
 
     def late_start(self, since: float) -> list[str]:
-        starts = [at for report in self.reports if (at := begins_at(report))]
-        return [f"The history begins at {local(min(starts))}."] if starts and min(starts) > since + 60 else []
+        """A notice, if the history begins more than a minute after `since`."""
+        starts = [at for report in self.reports if (at := history_begins_at(report))]
+        return [f"The history begins at {local_time(min(starts))}."] if starts and min(starts) > since + 60 else []
 
 
-def as_notices(holes: Iterable[Hole]) -> list[str]:
+def hole_notices(holes: Iterable[Hole]) -> list[str]:
     by_words: dict[str, list[str]] = {}
-    for hole, earlier in latest_of_each(holes):
+    for hole, earlier in latest_holes(holes):
         if hole.node:
-            by_words.setdefault(what_happened(hole) + earlier, []).append(hole.node)
+            by_words.setdefault(_what_happened(hole) + earlier, []).append(hole.node)
         else:
-            by_words[in_words(hole) + earlier] = []
-    told = [f"{listing(nodes)} {words}".strip() for words, nodes in by_words.items()]
-    if len(told) > 3:
-        told[3:] = [f"and so on, for {count(len(told) - 3, 'other reason')}"]
-    return [f"The history is incomplete: {'; '.join(told)}."] if told else []
+            by_words[describe_hole(hole) + earlier] = []
+    reasons = [f"{listing(nodes)} {words}".strip() for words, nodes in by_words.items()]
+    if len(reasons) > _MAX_REASONS:
+        reasons[_MAX_REASONS:] = [f"and so on, for {count(len(reasons) - _MAX_REASONS, 'other reason')}"]
+    return [f"The history is incomplete: {'; '.join(reasons)}."] if reasons else []
 
 
-def selected(answers: Answers, scope: Scope) -> Answers:
-    """The nodes know nothing of selectors."""
+def apply_selector(answers: HistoryResult, scope: Scope) -> HistoryResult:
+    """Drops the pods that the scope's label selector leaves out. The nodes do not apply selectors."""
     matches = parse_selector(scope.selector or "")
     for report in answers.reports:
         answers.unselected |= {
             run.uid
             for run in (past.run for past in report.pasts)
-            if run.namespace and not matches(run.labels, partial=len(run.labels) >= _MOST_LABELS)
+            if run.namespace and not matches(run.labels, partial=len(run.labels) >= MOST_LABELS)
         }
         report.pasts = [past for past in report.pasts if past.run.uid not in answers.unselected]
     return answers
 
 
-def _lengthened(steps: dict[str, list[Step]], seconds: int) -> dict[str, list[Step]]:
-    thinned = Thinned(seconds)
+def _downsampled(steps: dict[str, list[HistoryStep]], seconds: int) -> dict[str, list[HistoryStep]]:
+    downsampler = Downsampler(seconds)
     for key, series in steps.items():
         for step in series:
-            thinned.add(key, step)
-    return thinned.steps()
+            downsampler.add(key, step)
+    return downsampler.steps()
 
 
-def from_recording(reports: list[Report], spec: HistorySpec, scope: Scope, now: float) -> Answers:
+def history_from_recording(reports: list[NodeHistory], spec: HistorySpec, scope: Scope, now: float) -> HistoryResult:
     """Steps stay as they were recorded unless a length is asked for, and the percentiles are those of the whole recording."""
-    since, until = parse_time(spec.since) if spec.since else 0, parse_time(spec.until) if spec.until else now + 3600
+    since = parse_time(spec.since) if spec.since else 0
+    until = parse_time(spec.until) if spec.until else now + 3600
 
-    def is_asked(run: Run) -> bool:
+    def is_asked(run: PodRun) -> bool:
         if run.namespace is None:
             return spec.services
         return (
@@ -122,26 +130,23 @@ def from_recording(reports: list[Report], spec: HistorySpec, scope: Scope, now: 
             and (spec.workload is None or belongs_to(run, spec.workload))
         )
 
-    def cut(past: Past) -> Past | None:
-        steps = {key: kept for key, series in past.steps.items() if (kept := within(series, since, until))}
-        steps = _lengthened(steps, spec.step_seconds) if spec.step_seconds else steps
+    def cut(past: PodPast) -> PodPast | None:
+        steps = {key: in_span for key, series in past.steps.items() if (in_span := steps_within(series, since, until))}
+        if spec.step_seconds:
+            steps = _downsampled(steps, spec.step_seconds)
         marks = [mark for mark in past.marks if mark.until >= since and mark.at <= until]
         return replace(past, steps=steps, marks=marks) if is_asked(past.run) and (steps or not past.steps) else None
 
     asked = [report for report in reports if scope.node in (None, report.node)]
-    answers = Answers([replace(r, pasts=list(filter(None, map(cut, r.pasts)))) for r in asked])
+    answers = HistoryResult([replace(r, pasts=list(filter(None, map(cut, r.pasts)))) for r in asked])
     for report in asked:
-        # Its spans are those of the node's whole store, and the node's own steps only those that the capture asked for.
+        # `recorded` covers the node's whole store, but the recording has only the span that the capture asked for.
+        # The node's own first step shows where that span begins.
         own = (past.steps.get(WHOLE) for past in report.pasts if past.run.namespace is None)
         first = min((steps[0].at for steps in own if steps), default=0)
-        if first > (begins_at(report) or first) + _FIRST_STEP_SECONDS:
+        if first > (history_begins_at(report) or first) + _FIRST_STEP_SECONDS:
             answers.recorded_from[report.node] = first
-    return selected(answers, scope)
-
-
-# MERGED: Where pods ran, by what the pods' own objects, the kubelets' Events and the history say.
-
-_STARTING_SECONDS = 60  # from its creation, for a pod whose status does not say when it started
+    return apply_selector(answers, scope)
 
 
 def _started_at(pod: Pod) -> float | None:
@@ -151,11 +156,12 @@ def _started_at(pod: Pod) -> float | None:
     return created.timestamp() + _STARTING_SECONDS if created else None
 
 
-def from_pods(pods: Iterable[Pod], now: float) -> dict[str, Placement]:
-    """By UID, those that have run."""
+def placements_from_pods(pods: Iterable[Pod], now: float) -> dict[str, Placement]:
+    """The placements of the pods that have run, by UID."""
     found = {}
     for pod in pods:
-        metadata, started_at, ended_at = pod.metadata, _started_at(pod), pod.finished_at
+        metadata = pod.metadata
+        started_at, ended_at = _started_at(pod), pod.finished_at
         if pod.spec.node_name and started_at is not None and any(status.ever_ran for status in pod.statuses):
             found[metadata.uid] = Placement(
                 pod.spec.node_name,
@@ -168,10 +174,11 @@ def from_pods(pods: Iterable[Pod], now: float) -> dict[str, Placement]:
     return found
 
 
-def from_events(events: Iterable[Json], existing: Container[str], before: float) -> Iterator[Placement]:
+def placements_from_events(events: Iterable[Json], existing: Container[str], before: float) -> Iterator[Placement]:
     """The pods that are gone, and whose containers a kubelet started or stopped before that time."""
     for event in events:
-        pod, node = event["involvedObject"], event.get("source", {}).get("host")
+        pod = event["involvedObject"]
+        node = event.get("source", {}).get("host")
         if node and event.get("reason") in ("Started", "Killing") and pod.get("uid") not in existing:
             first = event.get("firstTimestamp") or event["metadata"]["creationTimestamp"]
             at, until = int(parse_time(first)), int(parse_time(event.get("lastTimestamp") or first))
@@ -179,12 +186,13 @@ def from_events(events: Iterable[Json], existing: Container[str], before: float)
                 yield Placement(node, pod.get("namespace", "default"), at, until, pod.get("name"))
 
 
-def from_history(reports: Iterable[Report], known: Container[str]) -> Iterator[Placement]:
-    """The other pods that were running when their node's history began, such as those deleted since."""
+def placements_from_history(reports: Iterable[NodeHistory], known: Container[str]) -> Iterator[Placement]:
+    """The pods outside `known` that were running when their node's history began, such as those deleted since."""
     for report in reports:
-        begin = begins_at(report)
+        begin = history_begins_at(report)
         for past in report.pasts:
-            run, steps = past.run, past.steps.get(WHOLE)
+            run = past.run
+            steps = past.steps.get(WHOLE)
             if begin is None or run.namespace is None or run.uid in known:
                 continue
             started_at = run.started_at
@@ -193,3 +201,13 @@ def from_history(reports: Iterable[Report], known: Container[str]) -> Iterator[P
             if started_at is not None and started_at < begin:
                 until = steps[-1].until if steps else begin
                 yield Placement(report.node, run.namespace, started_at, until, run.name, workload_of(run))
+
+
+Answers = HistoryResult  # MOVED
+in_words = describe_hole  # MOVED
+latest_of_each = latest_holes  # MOVED
+as_notices = hole_notices  # MOVED
+from_recording = history_from_recording  # MOVED
+from_pods = placements_from_pods  # MOVED
+from_events = placements_from_events  # MOVED
+from_history = placements_from_history  # MOVED

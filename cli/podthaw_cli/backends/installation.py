@@ -1,4 +1,4 @@
-"""MERGED"""
+"""podthaw as it is installed in a cluster, the objects that this release installs, and calls to kubectl and helm."""
 
 import json
 import subprocess
@@ -22,7 +22,15 @@ from podthaw.errors import UnusableInput
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.scope import Scope
 
-# MERGED: Runs kubectl and helm against the cluster, and as the user, that the command was given.
+# Earlier releases installed these, and kubectl apply leaves them behind.
+RETIRED_OBJECTS = [
+    {
+        "apiVersion": ROLE_BINDING.api_version,
+        "kind": kind,
+        "metadata": {"name": SIDECAR_NAME, "namespace": "kube-node-lease"},
+    }
+    for kind in ("RoleBinding", "Role")
+]
 
 
 def _run(command: list[str], stdin: bytes, purpose: str) -> bytes:
@@ -36,6 +44,7 @@ def _run(command: list[str], stdin: bytes, purpose: str) -> bytes:
 
 
 def _connection_flags(scope: Scope, context: str, user: str, group: str) -> list[str]:
+    """Passes on the command's own cluster and user. The other arguments are the tool's names for those flags."""
     given = [("kubeconfig", scope.kubeconfig), (context, scope.context), (user, scope.as_user)]
     given += [(group, name) for name in scope.as_groups]
     return [f"--{flag}={value}" for flag, value in given if value]
@@ -52,19 +61,6 @@ def kubectl(scope: Scope, *arguments: str, purpose: str, stdin: bytes = b"") -> 
 def helm(scope: Scope, *arguments: str, purpose: str) -> bytes:
     flags = _connection_flags(scope, "kube-context", "kube-as-user", "kube-as-group")
     return _run(["helm", *flags, *arguments], b"", purpose)
-
-
-# MERGED: podthaw as it is installed in a cluster, and the objects that this release installs.
-
-# Earlier releases installed these, and kubectl apply leaves them behind.
-RETIRED = [
-    {
-        "apiVersion": ROLE_BINDING.api_version,
-        "kind": kind,
-        "metadata": {"name": SIDECAR_NAME, "namespace": "kube-node-lease"},
-    }
-    for kind in ("RoleBinding", "Role")
-]
 
 
 class HelmRelease(NamedTuple):
@@ -94,7 +90,7 @@ def installed_operator(cluster: Cluster) -> InstalledOperator | None:
 
 
 def require_cluster_admin(cluster: Cluster, command: str) -> None:
-    """Asked first, so that a refusal leaves nothing half done."""
+    """Call it before any change, so that a refusal leaves nothing half done."""
     everything = {"resourceAttributes": {"group": "*", "resource": "*", "verb": "*"}}
     review = cluster.client.request(
         "POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {"spec": everything}
@@ -104,7 +100,7 @@ def require_cluster_admin(cluster: Cluster, command: str) -> None:
 
 
 def shipped_objects(home: str) -> list[Json]:
-    """Those of manifests/install.yaml, for that namespace."""
+    """The objects of manifests/install.yaml, moved into the namespace `home`."""
     text = resources.files("podthaw_cli").joinpath("objects.yaml").read_text()
     objects = json.loads(json.dumps(list(yaml.safe_load_all(text))).replace(NAMESPACE, home))
     # A namespace of the user's own choice is theirs to label and to delete.

@@ -1,52 +1,12 @@
-"""MERGED"""
+"""Reads what a workload's next pod will get: its pod template, and its namespace's LimitRanges."""
 
-import re
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from podthaw.api.kinds import DAEMON_SET, DEPLOYMENT, STATEFUL_SET, Kind
 from podthaw.api.record import Json
-from podthaw.errors import UnusableInput
 from podthaw.kube.pods import parse_quantity
-from podthaw_cli.sizing import Amounts, Bounds, Template
-
-# MERGED: What POD, KIND/NAME or node/NAME stands for.
-
-_KINDS = {
-    "Pod": ("po",),
-    "Node": ("no",),
-    "Deployment": ("deploy",),
-    "StatefulSet": ("sts",),
-    "DaemonSet": ("ds",),
-    "ReplicaSet": ("rs",),
-    "Job": (),
-    "CronJob": ("cj",),
-}
-_SPELLINGS = {word: kind for kind, short in _KINDS.items() for word in (kind.lower(), f"{kind.lower()}s", *short)}
-
-
-class Target(NamedTuple):
-    kind: str
-    name: str
-
-    @property
-    def workload(self) -> str | None:
-        return None if self.kind in ("Pod", "Node") else f"{self.kind}/{self.name}"
-
-    @property
-    def pod(self) -> str | None:
-        return self.name if self.kind == "Pod" else None
-
-
-def parse_target(text: str) -> Target:
-    kind, _, name = text.rpartition("/")
-    if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name) or not re.fullmatch(r"[\w.]{0,60}", kind):
-        raise UnusableInput(f"{text!r} is no name such as web-1, deployment/web or node/worker-1")
-    kind = kind.partition(".")[0] or "pod"
-    return Target(_SPELLINGS.get(kind.lower(), kind), name)
-
-
-# MERGED: Reads what a workload's next pod will get: its pod template, and its namespace's LimitRanges.
+from podthaw_cli.sizing import Amounts, LimitRangeBounds, WorkloadTemplate
 
 if TYPE_CHECKING:
     from podthaw.kube.client import Client
@@ -67,15 +27,15 @@ _LIMIT_RANGE = Kind("v1", "LimitRange")
 _SCALES = {"cpu": 1000, "memory": 1}
 
 
-def _amount(holder: Json, key: str, resource: str) -> int | None:
-    value = parse_quantity((holder.get(key) or {}).get(resource, ""))
+def _amount(parent: Json, key: str, resource: str) -> int | None:
+    value = parse_quantity((parent.get(key) or {}).get(resource, ""))
     return round(value * _SCALES[resource]) if value else None
 
 
-def _bounds(ranges: list[Json], resource: str) -> Bounds:
-    unbounded = Bounds()
+def _bounds(ranges: list[Json], resource: str) -> LimitRangeBounds:
+    unbounded = LimitRangeBounds()
     ratios = (parse_quantity(one.get("maxLimitRequestRatio", {}).get(resource, "")) for one in ranges)
-    return Bounds(
+    return LimitRangeBounds(
         max(filter(None, (_amount(one, "min", resource) for one in ranges)), default=unbounded.minimum),
         min(filter(None, (_amount(one, "max", resource) for one in ranges)), default=unbounded.maximum),
         min(filter(None, ratios), default=unbounded.max_ratio),
@@ -93,13 +53,13 @@ def _request_and_limit(container: Json, ranges: list[Json], resource: str) -> tu
     return request, limit
 
 
-def _template(document: Json, ranges: list[Json], path: tuple[str, ...]) -> Template:
+def _template(document: Json, ranges: list[Json], path: tuple[str, ...]) -> WorkloadTemplate:
     spec = document
     for key in path:
         spec = spec[key]
     init_containers = spec.get("initContainers", [])
     owners = document["metadata"].get("ownerReferences", ())
-    return Template(
+    return WorkloadTemplate(
         {
             one["name"]: Amounts(*_request_and_limit(one, ranges, "cpu"), *_request_and_limit(one, ranges, "memory"))
             for one in (*spec["containers"], *init_containers)
@@ -112,28 +72,29 @@ def _template(document: Json, ranges: list[Json], path: tuple[str, ...]) -> Temp
     )
 
 
-class Templates:
-    """Lists each kind once, when it is first needed. Without a client, as for a recording, it knows none."""
+class WorkloadTemplates:
+    """Lists each kind once, on first use. Without a client, as for a recording, it has no templates."""
 
     def __init__(self, client: "Client | None", namespace: str | None) -> None:
-        self._client, self._namespace = client, namespace
-        self._by_kind: dict[str, dict[tuple[str, str], Template] | None] = {}
-        self._ranges: defaultdict[str, list[Json]] | None = None
+        self._client = client
+        self._namespace = namespace
+        self._by_kind: dict[str, dict[tuple[str, str], WorkloadTemplate] | None] = {}  # None where access is denied
+        self._limit_ranges: defaultdict[str, list[Json]] | None = None
 
-    def _read(self, client: "Client", kind: Kind, path: tuple[str, ...]) -> dict[tuple[str, str], Template]:
-        if self._ranges is None:
+    def _read(self, client: "Client", kind: Kind, path: tuple[str, ...]) -> dict[tuple[str, str], WorkloadTemplate]:
+        if self._limit_ranges is None:
             ranges: defaultdict[str, list[Json]] = defaultdict(list)
             for document in client.items(_LIMIT_RANGE, self._namespace):
-                own = [one for one in document["spec"].get("limits") or () if one["type"] == "Container"]
-                ranges[document["metadata"]["namespace"]] += own
-            self._ranges = ranges
+                for_containers = [one for one in document["spec"].get("limits") or () if one["type"] == "Container"]
+                ranges[document["metadata"]["namespace"]] += for_containers
+            self._limit_ranges = ranges
         found = {}
         for document in client.items(kind, self._namespace):
             namespace, name = document["metadata"]["namespace"], document["metadata"]["name"]
-            found[namespace, name] = _template(document, self._ranges[namespace], path)
+            found[namespace, name] = _template(document, self._limit_ranges[namespace], path)
         return found
 
-    def _of_kind(self, kind: str) -> dict[tuple[str, str], Template] | None:
+    def _of_kind(self, kind: str) -> dict[tuple[str, str], WorkloadTemplate] | None:
         if self._client is None or kind not in POD_SPECS:
             return None
         from podthaw.kube.client import ApiError  # a machine that reads only recordings may lack the client
@@ -150,6 +111,6 @@ class Templates:
     def are_readable(self, workload: str) -> bool:
         return self._of_kind(workload.partition("/")[0]) is not None
 
-    def get(self, namespace: str, workload: str) -> Template | None:
+    def get(self, namespace: str, workload: str) -> WorkloadTemplate | None:
         kind, _, name = workload.partition("/")
         return (self._of_kind(kind) or {}).get((namespace, name))

@@ -1,4 +1,4 @@
-"""`podthaw capture`."""
+"""`podthaw capture`: records this machine or a cluster's node, or makes a stripped copy of a recording."""
 
 import io
 import sys
@@ -13,7 +13,7 @@ from podthaw.bundle import archive, sources
 from podthaw.bundle.capture import add_readings, capture, keep_what_is_read
 from podthaw.bundle.recording import Recording, pack, unpack
 from podthaw.errors import UnusableInput
-from podthaw.history.model import Report
+from podthaw.history.model import NodeHistory
 from podthaw.memory import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
 from podthaw.reading import value_or
 from podthaw.text import count
@@ -25,10 +25,11 @@ from podthaw_cli.times import parse_moment
 if TYPE_CHECKING:
     from podthaw_cli.backends.cluster import Cluster
 
-_SPARE_BYTES = 16 * MIB  # for the sidecar to grow by meanwhile
+_SPARE_BYTES = 16 * MIB  # left free, in case the sidecar grows during the capture
 
 
-def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -> None:
+def add_api_objects(recording: Recording, cluster: "Cluster", node: str) -> None:
+    """Adds the node, its pods, and what the API knows of those that are being deleted."""
     from podthaw.api.kinds import NODE, POD
     from podthaw.api.record import from_json
     from podthaw.kube.objects import Node
@@ -36,7 +37,8 @@ def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -
 
     client = cluster.client
     recording.pods = [pod_of(pod) for pod in client.items(POD, fieldSelector=f"spec.nodeName={node}")]
-    recording.nodes, recording.lists_every_pod = [from_json(client.request("GET", NODE.path(node)), Node)], True
+    recording.lists_every_pod = True
+    recording.nodes = [from_json(client.request("GET", NODE.path(node)), Node)]
     for pod in (pod for pod in recording.pods if pod.deadline is not None):
         events = value_or(cluster.objects().events(pod), [])
         recording.events += events
@@ -45,12 +47,12 @@ def add_what_the_api_says(recording: Recording, cluster: "Cluster", node: str) -
 
 
 def _strip_samples(recording: Recording) -> None:
-    """In place, so that no second copy of them all is held."""
+    """Drops what no reader uses. It works in place, so that memory never holds two copies of all samples."""
     for number, tree in enumerate(recording.samples):
         recording.samples[number] = keep_what_is_read(tree)
 
 
-def _history_of(scope: Scope, node: str, since: str) -> list[Report]:
+def _history_of(scope: Scope, node: str, since: str) -> list[NodeHistory]:
     from podthaw_cli.backends.cluster import Cluster
 
     cluster = Cluster(replace(scope, node=node, all_namespaces=True))
@@ -61,7 +63,7 @@ def _history_of(scope: Scope, node: str, since: str) -> list[Report]:
 
 
 def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
-    """Through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
+    """Records through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
     from podthaw.api.kinds import NODE
     from podthaw_cli.backends.cluster import Cluster
 
@@ -74,11 +76,11 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
         packed = kubectl(scope, "exec", "-n", cluster.home, sidecar, "--", *command, purpose=f"record {node}")
         recording = unpack(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
         _strip_samples(recording)  # an older sidecar masks less
-        add_what_the_api_says(recording, cluster, node)
+        add_api_objects(recording, cluster, node)
     return recording
 
 
-def _within_our_cgroup() -> AbstractContextManager[None]:
+def _cap_memory_within_cgroup() -> AbstractContextManager[None]:
     """With --node, the samples are taken in the sidecar's container, where an OOM kill would end the sidecar too."""
     room = COMMAND_GROWTH
     if memory := own_cgroup_memory():
@@ -104,11 +106,11 @@ def write_capture(
     samples: int,
     interval: float,
     output: str | None,
-    since: str | None = None,
+    since: str | None,
 ) -> None:
     if since and not from_node:
         raise UnusableInput("--since needs --node, since only a sidecar has a history")
-    if bool(from_node) + here + (original is not None) > 1:
+    if [bool(from_node), here, original is not None].count(True) > 1:
         raise UnusableInput("give only one of --node, --local and --from")
     to_stdout = str(path) == "-"
     if to_stdout and sys.stdout.isatty():
@@ -126,7 +128,7 @@ def write_capture(
         recording.history = history
         _write(recording, path)
     else:
-        with _within_our_cgroup():
+        with _cap_memory_within_cgroup():
             recording = Recording(capture(scope.root, samples, interval))
             _write(recording, path)
     if to_stdout:
@@ -135,3 +137,6 @@ def write_capture(
         print_document({"path": str(path), "samples": len(recording.samples)}, output)
     else:
         notify(f"Wrote {count(len(recording.samples), 'sample')} to {path}.")
+
+
+add_what_the_api_says = add_api_objects  # MOVED

@@ -1,34 +1,44 @@
-"""`podthaw history`."""
+"""`podthaw history`: the past of a pod, a workload or a node."""
 
+import math
 from dataclasses import replace
 
 from podthaw.api.history import MOST_POINTS, HistorySpec
 from podthaw.api.record import format_time, to_json
 from podthaw.errors import UnusableInput
 from podthaw.history.model import WHOLE
-from podthaw.history.steps import ALL_IN_ONE
+from podthaw.history.steps import ONE_STEP_SECONDS
 from podthaw_cli.backends.base import present_of
 from podthaw_cli.backends.opening import open_source
-from podthaw_cli.backends.workloads import parse_target
 from podthaw_cli.render.history import chart_width, history_of, print_csv, print_history
 from podthaw_cli.render.output import notify, print_document
-from podthaw_cli.scope import Scope
-from podthaw_cli.times import local, parse_length, parse_moment
+from podthaw_cli.scope import Scope, parse_named_object
+from podthaw_cli.times import local_time, parse_length, parse_moment
 
 _POINTS = 900  # for JSON and CSV: every second that a node has
+_POINTS_PER_COLUMN = 4  # of a chart
+_DEFAULT_SECONDS = 3600
+_DEFAULT_RECORDING_SECONDS = 15 * 86400  # all that a recording can hold
+
+
+def _points_for(seconds: int, step_seconds: int | None, output: str | None) -> int:
+    if step_seconds:
+        return math.ceil(seconds / step_seconds)
+    return _POINTS if output else _POINTS_PER_COLUMN * chart_width()
 
 
 def show_history(scope: Scope, since: str | None, until: str | None, step: str | None, output: str | None) -> None:
-    target = parse_target(scope.pod or "")
+    target = parse_named_object(scope.pod or "")
     is_node = target.kind == "Node"
-    source = open_source(replace(scope, pod=target.pod, node=target.name if is_node else None))
-    now = present_of(source)
+    backend = open_source(replace(scope, pod=target.pod, node=target.name if is_node else None))
+    now = present_of(backend)
     end = parse_moment("--until", until, now) if until else int(now)
-    start = parse_moment("--since", since, now) if since else end - (15 * 86400 if source.is_saved else 3600)
+    default_seconds = _DEFAULT_RECORDING_SECONDS if backend.is_saved else _DEFAULT_SECONDS
+    start = parse_moment("--since", since, now) if since else end - default_seconds
     if start >= end:
         raise UnusableInput("--since must be before --until")
-    length = min(parse_length("--step", step), ALL_IN_ONE) if step else None
-    points = -(-(end - start) // length) if length else _POINTS if output else 4 * chart_width()
+    length = min(parse_length("--step", step), ONE_STEP_SECONDS) if step else None
+    points = _points_for(end - start, length, output)
     if points > MOST_POINTS:
         raise UnusableInput(
             f"--step {step} would give over {MOST_POINTS:,} steps: choose a longer one, or a shorter span"
@@ -36,19 +46,24 @@ def show_history(scope: Scope, since: str | None, until: str | None, step: str |
     workload = f"Node/{target.name}" if is_node else target.workload  # a node owns only its static pods
     spec = HistorySpec(format_time(start), until and format_time(end), points, target.pod, workload, services=is_node)
     spec.step_seconds = length
-    answers = source.past(spec)
-    found = [entry for entry in answers.pasts() if is_node == (entry[1].run.namespace is None)]
+    answers = backend.past(spec)
+    found = [(node, past) for node, past in answers.pasts() if is_node == (past.run.namespace is None)]
     found.sort(key=lambda entry: (entry[1].run.name, [step.at for step in entry[1].steps.get(WHOLE, ())][:1]))
-    notices, title = answers.notices(start, end), f"{target.kind.lower()}/{target.name}"
+    notices = answers.notices(start, end)
+    title = f"{target.kind.lower()}/{target.name}"
     if not found or not (output or any(past.steps.get(WHOLE) for _, past in found)):
         what = "ran, but was never sampled" if found else "has no history"
-        where = "" if is_node else f" {source.where}"
-        told = [f"{title} {what}{where} between {local(start)} and {local(end)}.", *notices, *answers.late_start(start)]
-        raise UnusableInput(" ".join(told))
+        where = "" if is_node else f" {backend.where}"
+        sentences = [
+            f"{title} {what}{where} between {local_time(start)} and {local_time(end)}.",
+            *notices,
+            *answers.late_start(start),
+        ]
+        raise UnusableInput(" ".join(sentences))
     if output == "csv":
         print_csv(found)
     elif output:
         print_document({"items": [to_json(history_of(node, past)) for node, past in found]}, output)
     else:
         print_history(title, found)
-    notify(*notices, *source.notices)
+    notify(*notices, *backend.notices)

@@ -1,4 +1,4 @@
-"""`podthaw inspect`."""
+"""`podthaw inspect`: creates a PodInspection, waits for its result, and prints or exports the profile."""
 
 import os
 import time
@@ -13,18 +13,18 @@ from podthaw.errors import UnusableInput
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import as_document, cores, notify, print_document, print_table, say, share
-from podthaw_cli.render.profiles import as_pprof, as_speedscope, draw
+from podthaw_cli.render.profiles import as_pprof, as_speedscope, draw_flame_graph
 from podthaw_cli.scope import Scope
 
 _BRIEF_ROWS = 10
 _FORMATS: dict[str, Callable[[list[Stack], str], bytes]] = {
-    "flamegraph": lambda stacks, title: draw(stacks, title).encode(),
+    "flamegraph": lambda stacks, title: draw_flame_graph(stacks, title).encode(),
     "speedscope": as_speedscope,
     "pprof": as_pprof,
 }
 
 
-def _run(cluster: Cluster, pod: str, seconds: int, timeout: int) -> PodInspection:
+def _inspect(cluster: Cluster, pod: str, seconds: int, timeout: int) -> PodInspection:
     metadata = {"generateName": f"{pod[:50].rstrip('.-')}-", "namespace": cluster.namespace}
     deadline = time.monotonic() + timeout
     with cluster.explaining("podthaw-inspect"):
@@ -35,25 +35,25 @@ def _run(cluster: Cluster, pod: str, seconds: int, timeout: int) -> PodInspectio
         path = INSPECTION.path(inspection.metadata.name, cluster.namespace)
         while not inspection.finished:
             if time.monotonic() > deadline:
-                silent = f"the sidecar on {inspection.spec.node_name}" if inspection.spec.node_name else "the operator"
+                who = f"the sidecar on {inspection.spec.node_name}" if inspection.spec.node_name else "the operator"
                 why = " ".join(cluster.troubles([inspection.spec.node_name])) or "Run podthaw status."
-                raise UnusableInput(f"{silent} did not answer in {timeout} s. {why}")
+                raise UnusableInput(f"{who} did not answer in {timeout} s. {why}")
             time.sleep(0.5)
             inspection = from_json(cluster.client.request("GET", path), PodInspection)
     return inspection
 
 
-def _print(usage: UsageStatus, profile: Profile, wide: bool) -> None:
-    rows = None if wide else _BRIEF_ROWS
+def _print_tables(usage: UsageStatus, profile: Profile, wide: bool) -> None:
+    max_rows = None if wide else _BRIEF_ROWS
     say()
     print_table(tables.process_header(wide), tables.process_rows(usage.processes, wide))
     if any(process.threads > 1 for process in usage.processes):
         say()
-        print_table(tables.THREAD_HEADER, tables.thread_rows(usage.processes)[:rows])
+        print_table(tables.THREAD_HEADER, tables.thread_rows(usage.processes)[:max_rows])
     if profile.thread_waits:
         say()
         waits = [(w.pid, w.command, w.threads, w.standstill, w.waits_for) for w in profile.thread_waits]
-        print_table(("PID", "COMMAND", "THREADS", "STANDSTILL", "WAITS-FOR"), waits[:rows])
+        print_table(("PID", "COMMAND", "THREADS", "STANDSTILL", "WAITS-FOR"), waits[:max_rows])
     if profile.functions:
         say()
         functions = [
@@ -64,13 +64,13 @@ def _print(usage: UsageStatus, profile: Profile, wide: bool) -> None:
             )
             for f in profile.functions
         ]
-        print_table(("SAMPLES", "IN", "FUNCTION"), functions[:rows])
+        print_table(("SAMPLES", "IN", "FUNCTION"), functions[:max_rows])
     if profile.syscalls:
         say()
-        print_table(("CALLS", "SYSCALL"), [(f"{call.count:,}", call.name) for call in profile.syscalls[:rows]])
+        print_table(("CALLS", "SYSCALL"), [(f"{call.count:,}", call.name) for call in profile.syscalls[:max_rows]])
     listed = tables.thread_rows(usage.processes), profile.thread_waits, profile.functions, profile.syscalls
-    if rows and any(len(entries) > rows for entries in listed):
-        notify(f"Threads, waits, functions and system calls are cut to {rows} rows. -o wide shows more.")
+    if max_rows and any(len(entries) > max_rows for entries in listed):
+        notify(f"Threads, waits, functions and system calls are cut to {max_rows} rows. -o wide shows more.")
 
 
 def show_inspection(
@@ -81,7 +81,7 @@ def show_inspection(
         if not os.access(path.parent, os.W_OK):
             raise UnusableInput(f"cannot write {path}: its folder is missing or read-only")
     cluster = Cluster(scope)
-    inspection = _run(cluster, scope.pod or "", seconds, timeout)
+    inspection = _inspect(cluster, scope.pod or "", seconds, timeout)
     status = inspection.status
     if status.phase == InspectionPhase.FAILED or status.usage is None or status.profile is None:
         troubles = cluster.troubles([inspection.spec.node_name]) if inspection.spec.node_name else []
@@ -91,7 +91,7 @@ def show_inspection(
         print_document(as_document(INSPECTION, inspection), output)
     else:
         say(title)
-        _print(status.usage, status.profile, wide=output == "wide")
+        _print_tables(status.usage, status.profile, wide=output == "wide")
     if status.profile.note:
         notify(status.profile.note)
     if status.usage.truncated:

@@ -22,7 +22,7 @@ from podthaw.errors import UnusableInput
 from podthaw.text import count
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.backends.installation import (
-    RETIRED,
+    RETIRED_OBJECTS,
     as_manifest,
     installed_operator,
     kubectl,
@@ -60,7 +60,7 @@ def _image_failure(cluster: Cluster, image: str) -> str | None:
 
 
 def _old_operator_holds_the_lease(cluster: Cluster) -> bool:
-    """Until it has expired, the DaemonSet is as the old operator made it, and may have to be rolled out again."""
+    """Until that Lease expires, the DaemonSet is as the old operator made it, and may have to be rolled out again."""
     lease = cluster.client.get(LEASE, OPERATOR_LEASE, cluster.home)
     identity = lease["spec"].get("holderIdentity", "") if lease else ""
     holder = identity.partition("_")[0]  # its pod's name
@@ -87,7 +87,7 @@ def _what_is_pending(cluster: Cluster, sidecar_image: str) -> str | None:
 
 
 def _what_stays_pending(cluster: Cluster, sidecar_image: str) -> str | None:
-    """Looks twice, since an operator changes the DaemonSet a moment after it has taken over."""
+    """Checks twice, since an operator changes the DaemonSet a moment after it has taken over."""
     if pending := _what_is_pending(cluster, sidecar_image):
         return pending
     time.sleep(2)
@@ -95,7 +95,8 @@ def _what_stays_pending(cluster: Cluster, sidecar_image: str) -> str | None:
 
 
 def _wait(cluster: Cluster, image: str, sidecar_image: str, timeout: int) -> int:
-    deadline, told = time.monotonic() + timeout, None
+    deadline = time.monotonic() + timeout
+    last_printed = None
     while pending := _what_stays_pending(cluster, sidecar_image):
         if failure := _image_failure(cluster, image):
             say(f"The operator's node cannot get {image}: {failure}")
@@ -104,9 +105,9 @@ def _wait(cluster: Cluster, image: str, sidecar_image: str, timeout: int) -> int
         if time.monotonic() > deadline:
             say(f"After {timeout} s, {pending}. To see why: kubectl podthaw status")
             return 1
-        if pending != told:
+        if pending != last_printed:
             notify(f"Waiting: {pending}.")
-            told = pending
+            last_printed = pending
         time.sleep(1)
     say("podthaw is ready.")
     return 0
@@ -137,7 +138,15 @@ def run_install(scope: Scope, image: str | None, mode: str | None, pull_secrets:
             resource = cluster.client.merge(CONFIG, CONFIG_NAME, None, {"spec": {"remediation": {"mode": mode}}})
         manifest = as_manifest(_objects(cluster.home, image, default_mode, secrets))
         kubectl(scope, "apply", "-f", "-", stdin=manifest, purpose="install podthaw")
-        kubectl(scope, "delete", "--ignore-not-found", "-f", "-", stdin=as_manifest(RETIRED), purpose="upgrade podthaw")
+        kubectl(
+            scope,
+            "delete",
+            "--ignore-not-found",
+            "-f",
+            "-",
+            stdin=as_manifest(RETIRED_OBJECTS),
+            purpose="upgrade podthaw",
+        )
 
         config = config_of(resource, cast(Mode, default_mode or "Safe"))
         in_force = config.remediation.mode

@@ -1,4 +1,4 @@
-"""`podthaw live`."""
+"""`podthaw live`: the terminal application. `render.live` decides what each level shows."""
 
 import sys
 from collections.abc import Callable
@@ -14,29 +14,32 @@ from textual.widgets import DataTable, Footer, Static
 
 from podthaw.errors import UnusableInput
 from podthaw.kube.watch import start_thread
+from podthaw.reading import Reading, Unread
 from podthaw.text import clip, printable
 from podthaw_cli.backends.base import NOT_FLAGGED, Earlier, Source, flagged_usages
 from podthaw_cli.backends.bundle import Replay
 from podthaw_cli.backends.opening import open_source
 from podthaw_cli.commands.why import full_name
-from podthaw_cli.render.live import Frame, Line, Place, Trends, level_at
+from podthaw_cli.render.live import CpuTrends, LiveFrame, LiveLine, Place, level_at
 from podthaw_cli.render.output import cell, cores, notify
 from podthaw_cli.scope import Scope
-from podthaw_cli.times import local
+from podthaw_cli.times import local_time
 
 if TYPE_CHECKING:
     from podthaw_cli.backends.cluster import Cluster
 
 _WIDE_COLUMNS = 150
-_DEEPEST = 3
-_PAST_SECONDS, _FRAME_SECONDS = 150, 5  # before and after --at
+_MAX_DEPTH = 3  # node, pod, process
+_PAST_SECONDS = 150  # before and after --at
+_FRAME_SECONDS = 5
 
 
-def _frame(source: Source) -> Frame:
-    source.notices.clear()
-    usages, nodes = flagged_usages(source), source.nodes()
-    about_the_figures = [] if source.is_saved else list(source.notices)
-    return Frame(source.now(), usages, source.stuck(), nodes, about_the_figures)
+def _frame(backend: Source) -> LiveFrame:
+    backend.notices.clear()
+    usages = flagged_usages(backend)
+    nodes = backend.nodes()
+    notices = [] if backend.is_saved else list(backend.notices)
+    return LiveFrame(backend.now(), usages, backend.stuck(), nodes, notices)
 
 
 class LiveView(App[None]):
@@ -61,26 +64,32 @@ class LiveView(App[None]):
 
     def __init__(
         self,
-        frame_at: Callable[[int], Frame],
+        frame_at: Callable[[int], LiveFrame],
         frames: int | None,
         seconds: float,
         cluster: "Cluster | None" = None,
         start: int | None = None,
     ) -> None:
-        """`frames` is the length of a recording, or None for a source that goes on. Only in a cluster can pods be released.
+        """`frames` is the length of a recording, or None for a backend that goes on. Only in a cluster can pods be released.
 
-        With `start` it opens paused at that frame, and tells each frame's time.
+        With `start` it opens paused at that frame, and shows each frame's time.
         """
         super().__init__()
-        self._frame_at, self._frames, self._seconds = frame_at, frames, seconds
-        self._index, self._paused, self._loading, self._problem = start or 0, start is not None, False, ""
-        self._tells_time, self._trends = start is not None, Trends()
+        self._frame_at = frame_at
+        self._frames = frames
+        self._seconds = seconds
+        self._index = start or 0
+        self._paused = start is not None
+        self._shows_time = start is not None
+        self._loading = False
+        self._problem = ""
+        self._trends = CpuTrends()
         for index in range(self._index + 1):
             self._frame = frame_at(index)
             self._trends.add(self._frame)
         self._cluster = cluster
-        self._trail: list[Line] = []
-        self._lines: list[Line] = []
+        self._trail: list[LiveLine] = []  # the lines that were opened to reach this level
+        self._lines: list[LiveLine] = []
 
     def compose(self) -> ComposeResult:
         yield Static(id="path")
@@ -91,16 +100,24 @@ class LiveView(App[None]):
         yield Footer()
 
     def on_mount(self) -> None:
-        self.set_interval(self._seconds, lambda: None if self._paused else self._load(self._index + 1))
+        self.set_interval(self._seconds, self._play)
         self._draw()
+
+    def _play(self) -> None:
+        if not self._paused:
+            self._load(self._index + 1)
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._draw)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "quit":
+            return True
+        if len(self.screen_stack) != 1:  # a dialog is open
+            return False
         if action == "release":
-            return self._cluster is not None and len(self.screen_stack) == 1 and bool(self._frame.stuck)
-        return action == "quit" or (len(self.screen_stack) == 1 and (action != "step" or self._frames is not None))
+            return self._cluster is not None and bool(self._frame.stuck)
+        return action != "step" or self._frames is not None
 
     def _load(self, index: int) -> None:
         if self._loading or index < 0 or (self._frames is not None and index >= self._frames):
@@ -109,33 +126,36 @@ class LiveView(App[None]):
 
         def load() -> None:
             try:
-                result: Frame | str = self._frame_at(index)
+                result: Reading[LiveFrame] = self._frame_at(index)
             except UnusableInput as error:
-                result = str(error)
+                result = Unread(str(error))
             except MemoryError:
-                result = "This frame takes more memory than podthaw allows itself."
+                result = Unread("This frame takes more memory than podthaw allows itself.")
             if self.is_running:
                 self.call_from_thread(self._loaded, index, result)
 
         start_thread("load", load)
 
-    def _loaded(self, index: int, result: Frame | str) -> None:
-        self._loading, self._problem = False, result if isinstance(result, str) else ""
-        if isinstance(result, Frame):
+    def _loaded(self, index: int, result: Reading[LiveFrame]) -> None:
+        self._loading = False
+        if isinstance(result, Unread):
+            self._problem = str(result)
+        else:
+            self._problem = ""
             if index < self._index:
-                self._trends = Trends()
+                self._trends = CpuTrends()
                 for earlier in range(index):
                     self._trends.add(self._frame_at(earlier))
             self._index, self._frame = index, result
             self._trends.add(result)
         self._draw()
 
-    def _selected(self) -> Line | None:
+    def _selected(self) -> LiveLine | None:
         row = self.query_one(DataTable).cursor_row
         return self._lines[row] if 0 <= row < len(self._lines) else None
 
     def action_open(self) -> None:
-        if (line := self._selected()) and line.opens and len(self._trail) < _DEEPEST:
+        if (line := self._selected()) and line.opens and len(self._trail) < _MAX_DEPTH:
             self._trail.append(line)
             self._draw()
 
@@ -165,33 +185,49 @@ class LiveView(App[None]):
         self._load(self._index + by)
 
     def _draw(self, select: Place | None = None) -> None:
-        table, selected = self.query_one(DataTable), self._selected()
-        select = select or (selected.place if selected else None)
+        self._draw_table(select)
+        self._draw_path()
+        self.refresh_bindings()
+        self._draw_panels()
+
+    def _draw_table(self, select: Place | None) -> None:
+        table = self.query_one(DataTable)
+        if not select and (selected := self._selected()):
+            select = selected.place
         level = level_at(self._frame, self._trail[-1].place if self._trail else ())
         wide = self.size.width >= _WIDE_COLUMNS
-        trend, name_width = (24, 56) if wide else (10, max(16, self.size.width - 52))
+        trend_width = 24 if wide else 10
+        name_width = 56 if wide else max(16, self.size.width - 52)
         scroll = table.scroll_y
         table.clear(columns=True)
-        table.add_columns(
-            *map(str, (level.header[0], "CPU", "TREND", *level.header[1:], *(level.wide_header if wide else ())))
-        )
+        header = [level.header[0], "CPU", "TREND", *level.header[1:]]
+        if wide:
+            header += level.wide_header
+        table.add_columns(*map(str, header))
         for line in level.lines:
-            cells = (
-                clip(cell(line.name), name_width),
-                cores(line.millicores),
-                self._trends.sparkline(line.place, trend),
-                *line.cells,
-            )
-            table.add_row(*(Text(cell(value)) for value in (*cells, *(line.wide_cells if wide else ()))))
+            trend = self._trends.sparkline(line.place, trend_width)
+            cells = [clip(cell(line.name), name_width), cores(line.millicores), trend, *line.cells]
+            if wide:
+                cells += line.wide_cells
+            table.add_row(*(Text(cell(value)) for value in cells))
         self._lines = level.lines
         table.scroll_y = scroll
         table.move_cursor(row=next((i for i, line in enumerate(level.lines) if line.place == select), 0))
-        position = f"[{self._index + 1}/{self._frames}] " if self._frames else ""
-        position += f"{local(self._frame.now)} " if self._tells_time and self._frame.now else ""
-        path = " > ".join(["cluster", *(line.name.lstrip(" └") for line in self._trail)])
-        problem = f"NOT UPDATING: {self._problem} " if self._problem else ""
-        self.query_one("#path", Static).update(Text(printable(f"{problem}{position}{'paused ' * self._paused}{path}")))
-        self.refresh_bindings()
+
+    def _draw_path(self) -> None:
+        parts = []
+        if self._problem:
+            parts.append(f"NOT UPDATING: {self._problem}")
+        if self._frames:
+            parts.append(f"[{self._index + 1}/{self._frames}]")
+        if self._shows_time and self._frame.now:
+            parts.append(local_time(self._frame.now))
+        if self._paused:
+            parts.append("paused")
+        parts.append(" > ".join(["cluster", *(line.name.lstrip(" └") for line in self._trail)]))
+        self.query_one("#path", Static).update(Text(printable(" ".join(parts))))
+
+    def _draw_panels(self) -> None:
         notices = self.query_one("#notices", Static)
         notices.display = bool(self._frame.notices)
         notices.update(Text("\n".join(map(printable, self._frame.notices))))
@@ -200,35 +236,31 @@ class LiveView(App[None]):
         self.query_one("#stuck", Static).update(Text("\n".join([f"Stuck pods: {len(stuck)}", *map(printable, stuck)])))
 
 
-def _view_of_the_past(source: Source, scope: Scope, at: str) -> LiveView:
-    earlier = Earlier(source, scope, at, _PAST_SECONDS)
+def _view_of_the_past(backend: Source, scope: Scope, at: str) -> LiveView:
+    earlier = Earlier(backend, scope, at, _PAST_SECONDS)
     moments = range(earlier.first, earlier.last + 1, _FRAME_SECONDS)
-    notify(*source.notices, NOT_FLAGGED)
-    frame_at = cache(lambda index: Frame(moments[index], earlier.usages(moments[index]), []))
+    notify(*backend.notices, NOT_FLAGGED)
+    frame_at = cache(lambda index: LiveFrame(moments[index], earlier.usages(moments[index]), []))
     return LiveView(frame_at, len(moments), 1, start=moments.index(earlier.at))
 
 
 def live_view(scope: Scope, at: str | None = None) -> LiveView:
-    source = open_source(scope, for_figures=True)
+    backend = open_source(scope, for_figures=True)
     if at:
-        return _view_of_the_past(source, scope, at)
-    if scope.recording is None or not isinstance(source, Replay):
-        return LiveView(
-            lambda _: _frame(source),
-            None,
-            0.5 if scope.local else 3,
-            None if source.is_saved else cast("Cluster", source),
-        )
-    whole = source.recording
+        return _view_of_the_past(backend, scope, at)
+    if scope.recording is None or not isinstance(backend, Replay):
+        cluster = None if backend.is_saved else cast("Cluster", backend)
+        return LiveView(lambda _: _frame(backend), frames=None, seconds=0.5 if scope.local else 3, cluster=cluster)
+    whole = backend.recording
 
     @lru_cache(maxsize=16)
-    def frame_at(index: int) -> Frame:
+    def frame_at(index: int) -> LiveFrame:
         return _frame(Replay(replace(whole, samples=whole.samples[index : index + 2]), scope))
 
     return LiveView(frame_at, max(1, len(whole.samples) - 1), 1)
 
 
-def show_live(scope: Scope, at: str | None = None) -> None:
+def show_live(scope: Scope, at: str | None) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UnusableInput("the live view needs a terminal: use podthaw top --watch in a pipe")
     live_view(scope, at).run()

@@ -1,4 +1,7 @@
-"""MERGED"""
+"""`podthaw recommend`: gathers the history for `sizing`, and prints its advice as a table, a document or patches.
+
+`-o patch` gives a strategic merge patch for each workload that can take one, and the amounts in words for the others.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -10,26 +13,31 @@ import click
 from podthaw.api.history import HistorySpec
 from podthaw.api.record import Json, format_time, to_json
 from podthaw.errors import UnusableInput
-from podthaw.history.coverage import Cause, Hole
-from podthaw.history.model import Past
+from podthaw.history.coverage import Hole, HoleCause
+from podthaw.history.model import PodPast
 from podthaw.history.runs import workload_of
 from podthaw_cli.backends.base import present_of
-from podthaw_cli.backends.history import in_words
+from podthaw_cli.backends.history import describe_hole
 from podthaw_cli.backends.opening import open_source
-from podthaw_cli.backends.workloads import POD_SPECS, Target, Templates, parse_target
+from podthaw_cli.backends.workloads import POD_SPECS, WorkloadTemplates
 from podthaw_cli.render.description import paragraph
 from podthaw_cli.render.output import Row, cores, duration, notify, print_document, print_table, say, share, size
-from podthaw_cli.scope import Scope, Selector, parse_selector
-from podthaw_cli.sizing import Recommendation, Template, recommendations
+from podthaw_cli.scope import NamedObject, Scope, Selector, parse_named_object, parse_selector
+from podthaw_cli.sizing import Recommendation, WorkloadTemplate, recommendations
 from podthaw_cli.times import parse_length, parse_moment
-
-# MERGED: `recommend -o patch`: a strategic merge patch for each workload that can take one, and words for the others.
 
 _MIB = 1 << 20
 
+_AMOUNTS = (("request_millicores", cores), ("limit_millicores", cores), ("request_bytes", size), ("limit_bytes", size))
+_HEADER = ("WORKLOAD", "CONTAINER", "PODS", "WATCHED", "CPU-REQUEST", "CPU-LIMIT", "MEMORY-REQUEST", "MEMORY-LIMIT")
+_WIDE_HEADER = ("AVERAGE-CPU", "P90-CPU", "PEAK-CPU", "THROTTLED", "P99-MEMORY", "PEAK-MEMORY", "OOM")
+_A_DAY_SECONDS = 86400
+_HARMLESS_GAP_SECONDS = 600  # such as the upgrade of a sidecar, or the reboot of a node
+_MAX_REASONS = 3  # in an error's one line
 
-class Patch(NamedTuple):
-    document: Json | None
+
+class _Patch(NamedTuple):
+    document: Json | None  # None if the workload gets no patch
     notes: list[str]
 
 
@@ -49,7 +57,7 @@ def _resources(item: Recommendation) -> Json:
     old, new = item.current, item.recommended or item.current
     cpu_limit = new.limit_millicores if old.limit_millicores else None
     found: Json = {}
-    for resource, spell, before, after in (
+    for resource, format_amount, before, after in (
         ("cpu", _cpu, (old.request_millicores, old.limit_millicores), (new.request_millicores, cpu_limit)),
         ("memory", _memory, (old.request_bytes, old.limit_bytes), (new.request_bytes, new.limit_bytes)),
     ):
@@ -57,20 +65,22 @@ def _resources(item: Recommendation) -> Json:
             continue
         for key, value in zip(("requests", "limits"), after, strict=True):
             if value:
-                found.setdefault(key, {})[resource] = spell(value)
+                found.setdefault(key, {})[resource] = format_amount(value)
     return found
 
 
-def _in_words(items: Sequence[Recommendation]) -> str:
-    def of(item: Recommendation) -> str:
+def _describe_amounts(items: Sequence[Recommendation]) -> str:
+    def describe(item: Recommendation) -> str:
         resources = _resources(item)
         amounts = (f"{key}.{name}: {value}" for key in resources for name, value in resources[key].items())
         return f"for {item.container}, {', '.join(amounts)}"
 
-    return "; ".join(map(of, items))
+    return "; ".join(map(describe, items))
 
 
-def _why_none(workload: str, template: Template | None, is_readable: bool, has_pod_resources: bool) -> str | None:
+def _why_no_patch(
+    workload: str, template: WorkloadTemplate | None, is_readable: bool, has_pod_resources: bool
+) -> str | None:
     kind = workload.partition("/")[0]
     if kind == "Job":
         return "a Job's pod template cannot be changed. Create it anew"
@@ -80,19 +90,27 @@ def _why_none(workload: str, template: Template | None, is_readable: bool, has_p
         return f"podthaw does not know where a {kind} keeps its containers. Edit it"
     if is_readable and template is None:
         return "it does not exist now. If you create it again, do so"
-    if template.has_pod_resources if template else has_pod_resources:
+    if template is not None:
+        has_pod_resources = template.has_pod_resources
+    if has_pod_resources:
         return "its containers must fit the resources that it sets for the whole pod. Edit both"
     return None
 
 
-def patch_for(items: Sequence[Recommendation], templates: Templates, with_pod_resources: Collection[str]) -> Patch:
+def _patch_for(
+    items: Sequence[Recommendation], templates: WorkloadTemplates, with_pod_resources: Collection[str]
+) -> _Patch:
     """`items` are those of one workload. `with_pod_resources` has NAMESPACE/WORKLOAD, as the history knows them."""
     namespace, workload = items[0].namespace, items[0].workload
-    if not (items := [item for item in items if item.recommended and _resources(item)]):
-        return Patch(None, [])
-    template, is_readable = templates.get(namespace, workload), templates.are_readable(workload)
-    if reason := _why_none(workload, template, is_readable, f"{namespace}/{workload}" in with_pod_resources):
-        return Patch(None, [f"{workload} gets no patch, since {reason} with these amounts: {_in_words(items)}."])
+    items = [item for item in items if item.recommended and _resources(item)]
+    if not items:
+        return _Patch(None, [])
+    template = templates.get(namespace, workload)
+    is_readable = templates.are_readable(workload)
+    if reason := _why_no_patch(workload, template, is_readable, f"{namespace}/{workload}" in with_pod_resources):
+        return _Patch(
+            None, [f"{workload} gets no patch, since {reason} with these amounts: {_describe_amounts(items)}."]
+        )
     notes = []
     if template is None:
         notes.append(
@@ -103,39 +121,31 @@ def patch_for(items: Sequence[Recommendation], templates: Templates, with_pod_re
         items = [item for item in items if item not in absent]
         notes.append(
             f"The pod template of {workload} lacks a container, which is injected or was removed, so no patch has it. "
-            f"Where it is injected, set these amounts: {_in_words(absent)}."
+            f"Where it is injected, set these amounts: {_describe_amounts(absent)}."
         )
     if not items:
-        return Patch(None, notes)
+        return _Patch(None, notes)
     if template and template.controller:
         notes.append(f"{workload} is managed by {template.controller}, which may undo a patch: set the amounts there.")
     kind_name, _, name = workload.partition("/")
-    (kind, path), body = POD_SPECS[kind_name], Json()
+    kind, path = POD_SPECS[kind_name]
+    body: Json = {}
     for item in items:
         containers = body.setdefault("initContainers" if item.init_container else "containers", [])
         containers.append({"name": item.container, "resources": _resources(item)})
     for key in reversed(path):
         body = {key: body}
-    return Patch(kind.document({"name": name, "namespace": namespace}, **body), notes)
+    return _Patch(kind.document({"name": name, "namespace": namespace}, **body), notes)
 
 
-# MERGED: `podthaw recommend`.
-
-_AMOUNTS = (("request_millicores", cores), ("limit_millicores", cores), ("request_bytes", size), ("limit_bytes", size))
-_USED = ("AVERAGE-CPU", "P90-CPU", "PEAK-CPU", "THROTTLED", "P99-MEMORY", "PEAK-MEMORY", "OOM")
-_A_DAY_SECONDS = 86400
-_HARMLESS_GAP_SECONDS = 600  # such as the upgrade of a sidecar, or the reboot of a node
-_MOST_REASONS = 3  # in an error's one line
-
-
-def _change(item: Recommendation, name: str, spell: Callable[[int | None], str]) -> str:
+def _change(item: Recommendation, name: str, format_amount: Callable[[int | None], str]) -> str:
     old, new = getattr(item.current, name), getattr(item.recommended or item.current, name)
-    before, after = ("none" if value is None else spell(value) for value in (old, new))
+    before, after = ("none" if value is None else format_amount(value) for value in (old, new))
     return f"{before} → {'?' if item.raises_only and old == new else after}"
 
 
 def _row(item: Recommendation, wide: bool) -> Row:
-    changes = [_change(item, name, spell) for name, spell in _AMOUNTS]
+    changes = [_change(item, name, format_amount) for name, format_amount in _AMOUNTS]
     row = item.workload, item.container, item.pods, duration(item.observed_seconds), *changes
     if not wide:
         return row
@@ -152,11 +162,13 @@ def _notes(items: Sequence[Recommendation]) -> list[str]:
     return notes
 
 
-def _print(items: list[Recommendation], wide: bool) -> None:
-    several = len({item.namespace for item in items}) > 1
-    header = ("WORKLOAD", "CONTAINER", "PODS", "WATCHED", "CPU-REQUEST", "CPU-LIMIT", "MEMORY-REQUEST", "MEMORY-LIMIT")
-    rows = [(*[item.namespace] * several, *_row(item, wide)) for item in items]
-    print_table((*["NAMESPACE"] * several, *header, *_USED * wide), rows)
+def _print_table(items: list[Recommendation], wide: bool) -> None:
+    header = [*_HEADER, *_WIDE_HEADER] if wide else [*_HEADER]
+    rows = [_row(item, wide) for item in items]
+    if len({item.namespace for item in items}) > 1:
+        header.insert(0, "NAMESPACE")
+        rows = [(item.namespace, *row) for item, row in zip(items, rows, strict=True)]
+    print_table(header, rows)
     notes = _notes(items)
     if any(not item.raises_only and not item.current.limit_millicores for item in items):
         notes.append(
@@ -168,19 +180,21 @@ def _print(items: list[Recommendation], wide: bool) -> None:
         paragraph(note)
 
 
-def _print_patches(items: list[Recommendation], templates: Templates, pasts: list[Past], notices: list[str]) -> None:
+def _print_patches(
+    items: list[Recommendation], templates: WorkloadTemplates, pasts: list[PodPast], notices: list[str]
+) -> None:
     """Each patch has its caveats as comments, since it may be applied long after standard error was read."""
     with_pod_resources = {
         f"{past.run.namespace}/{workload_of(past.run)}" for past in pasts if past.run.has_pod_resources
     }
     workloads = [list(own) for _, own in groupby(items, lambda item: (item.namespace, item.workload))]
-    patches = [patch_for(own, templates, with_pod_resources) for own in workloads]
+    patches = [_patch_for(own, templates, with_pod_resources) for own in workloads]
     notes = [note for patch in patches for note in patch.notes] + _notes(items)
     printable = [
         (own, patch.document, patch.notes) for own, patch in zip(workloads, patches, strict=True) if patch.document
     ]
     if not printable:
-        raise UnusableInput(" ".join(["there is nothing to patch.", *notes[:_MOST_REASONS]]))
+        raise UnusableInput(" ".join(["there is nothing to patch.", *notes[:_MAX_REASONS]]))
     notify(*notes)
     for number, (own, document, caveats) in enumerate(printable):
         if number:
@@ -190,13 +204,15 @@ def _print_patches(items: list[Recommendation], templates: Templates, pasts: lis
         print_document(document, "yaml")
 
 
-def _hides_running(hole: Hole, since: float) -> bool:
-    """Any missing node does, and so does a long gap in the span on which lowering would rest."""
-    is_long_gap = hole.cause == Cause.GAP and hole.until - max(hole.at, since) > _HARMLESS_GAP_SECONDS
+def _prevents_lowering(hole: Hole, since: float) -> bool:
+    """True for a missing node, and for a long gap after `since`, which is the span that lowering would rest on."""
+    is_long_gap = hole.cause == HoleCause.GAP and hole.until - max(hole.at, since) > _HARMLESS_GAP_SECONDS
     return hole.is_missing_node or is_long_gap
 
 
-def _unseen(scope: Scope, target: Target | None, holes: list[Hole], namespace: str, workload: str) -> str | None:
+def _why_pods_are_unseen(
+    scope: Scope, target: NamedObject | None, holes: list[Hole], namespace: str, workload: str
+) -> str | None:
     """Why some of that workload's pods may be missing from the answers."""
     is_one_pod = workload.startswith("Pod/")
     if target and not is_one_pod and (target.workload or "").lower() != workload.lower():
@@ -204,48 +220,51 @@ def _unseen(scope: Scope, target: Target | None, holes: list[Hole], namespace: s
     if scope.node and not is_one_pod:
         return "only its pods on one node were asked about. Ask without --node"
     if hole := next((hole for hole in holes if hole.may_hide(namespace, workload)), None):
-        reason = f"one of its pods may have used more unseen, as {in_words(hole)}"
-        if hole.cause in (Cause.GONE, Cause.DAMAGED):
+        reason = f"one of its pods may have used more unseen, as {describe_hole(hole)}"
+        if hole.cause in (HoleCause.GONE, HoleCause.DAMAGED):
             reason += ". A --since that begins after that leaves it out"
         return reason
     return None
 
 
-def _of_selected_workloads(pasts: list[Past], matches: Selector) -> list[Past]:
+def _of_selected_workloads(pasts: list[PodPast], matches: Selector) -> list[PodPast]:
     """A selector chooses workloads. All of their pods count, since all of them get the new amounts."""
     chosen = {(past.run.namespace, workload_of(past.run)) for past in pasts if matches(past.run.labels)}
     return [past for past in pasts if (past.run.namespace, workload_of(past.run)) in chosen]
 
 
 def show_recommendations(scope: Scope, since: str, min_span: str, output: str | None) -> None:
-    target, least_seconds = parse_target(scope.pod) if scope.pod else None, parse_length("--min-span", min_span)
+    target = parse_named_object(scope.pod) if scope.pod else None
+    min_seconds = parse_length("--min-span", min_span)
     if target and target.kind == "Node":
         raise UnusableInput("give a workload such as deployment/web, or --node for the pods of one node")
     pod, workload = (target.pod, target.workload) if target else (None, None)
     matches = parse_selector(scope.selector or "")
-    source = open_source(replace(scope, pod=pod, selector=None))
-    now = present_of(source)
+    backend = open_source(replace(scope, pod=pod, selector=None))
+    now = present_of(backend)
     start = parse_moment("--since", since, now)
     spec = HistorySpec(format_time(start), pod_name=pod, workload=workload, percentiles=True, placements=True)
-    answers = source.past(spec)
+    answers = backend.past(spec)
     pasts = _of_selected_workloads([past for _, past in answers.pasts()], matches)
-    holes = [hole for hole in answers.holes(start, now) if _hides_running(hole, now - least_seconds)]
-    templates = Templates(getattr(source, "client", None), source.namespace)
-    with source.explaining():
-        items = recommendations(pasts, least_seconds, lambda *key: _unseen(scope, target, holes, *key), templates.get)
+    holes = [hole for hole in answers.holes(start, now) if _prevents_lowering(hole, now - min_seconds)]
+    templates = WorkloadTemplates(getattr(backend, "client", None), backend.namespace)
+    with backend.explaining():
+        items = recommendations(
+            pasts, min_seconds, lambda *key: _why_pods_are_unseen(scope, target, holes, *key), templates.get
+        )
     notices = answers.notices(start, now)
     if not items and (target or notices):
         raise UnusableInput(
-            " ".join([f"there is no history of {scope.pod or 'any container'} {source.where}.", *notices])
+            " ".join([f"there is no history of {scope.pod or 'any container'} {backend.where}.", *notices])
         )
-    if source.is_saved and any(not item.raises_only and not item.workload.startswith("Pod/") for item in items):
+    if backend.is_saved and any(not item.raises_only and not item.workload.startswith("Pod/") for item in items):
         notices.append("A recording holds one node's history. Pods on other nodes may have used more.")
     if output == "patch":
         _print_patches(items, templates, pasts, notices)
     elif output in ("json", "yaml"):
         print_document({"items": list(map(to_json, items))}, output)
     elif items:
-        _print(items, wide=output == "wide")
+        _print_table(items, wide=output == "wide")
     else:
-        notify(f"No container has a history {source.where}.")
-    notify(*notices, *source.notices)
+        notify(f"No container has a history {backend.where}.")
+    notify(*notices, *backend.notices)

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""`podthaw uninstall`. It deletes the history by running `node_cleanup` in one short-lived pod on each node.
+
+The operator and the sidecars are stopped first, and deleted last. So a run that is interrupted can be repeated, and
+still finds the image and the history's folders in their objects.
+"""
 
 import inspect
 import shlex
@@ -36,7 +40,7 @@ from podthaw.kube.objects import Node
 from podthaw.text import count
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.backends.installation import (
-    RETIRED,
+    RETIRED_OBJECTS,
     HelmRelease,
     as_manifest,
     helm,
@@ -49,11 +53,12 @@ from podthaw_cli.commands import node_cleanup
 from podthaw_cli.render.output import notify, say
 from podthaw_cli.scope import Scope
 
-# MERGED: Runs `node_cleanup` in one short-lived pod on each node.
+_LABEL = "app.kubernetes.io/component"
+_LABEL_VALUE = "podthaw-cleanup"
+_SELECTOR = f"{_LABEL}={_LABEL_VALUE}"
+_MAX_PODS_AT_ONCE = 100
 
-_LABEL, _VALUE = "app.kubernetes.io/component", "podthaw-cleanup"
-_SELECTOR = f"{_LABEL}={_VALUE}"
-_AT_ONCE = 100
+_MONITORING = [CLUSTER_ROLE_BINDING.document({"name": "podthaw-scraper"})]  # the rest of it goes with the namespace
 
 
 class _Started(NamedTuple):
@@ -61,18 +66,19 @@ class _Started(NamedTuple):
     deadline: float
 
 
-def _last_word(pod: Json) -> str:
+def _failure_reason(pod: Json) -> str:
     """Why the pod has failed, or has not started."""
     status = pod.get("status", {})
     states = [state for container in status.get("containerStatuses", ()) for state in container["state"].values()]
-    words = (part.get("message") or part.get("reason") for part in (*states, status))
-    return str(next(filter(None, words), "its kubelet has not started the pod")).strip().splitlines()[-1]
+    reasons = (part.get("message") or part.get("reason") for part in (*states, status))
+    return str(next(filter(None, reasons), "its kubelet has not started the pod")).strip().splitlines()[-1]
 
 
-class CleanupPods:
-    def __init__(self, client: Client, namespace: str, image: str, like: Json, folders: list[str]) -> None:
-        """The pods take their pull secrets and priority from the pod spec `like`."""
-        self._client, self._namespace = client, namespace
+class _CleanupPods:
+    def __init__(self, client: Client, namespace: str, image: str, model_spec: Json, folders: list[str]) -> None:
+        """The pods take their pull secrets and priority from `model_spec`, which is a pod spec."""
+        self._client = client
+        self._namespace = namespace
         container = {
             "name": "cleanup",
             "image": image,
@@ -83,7 +89,9 @@ class CleanupPods:
             "volumeMounts": [{"name": "cgroup", "mountPath": "/sys/fs/cgroup"}],
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
-        self._spec = {key: like[key] for key in ("imagePullSecrets", "priorityClassName") if key in like} | {
+        self._spec = {
+            key: model_spec[key] for key in ("imagePullSecrets", "priorityClassName") if key in model_spec
+        } | {
             "hostPID": True,
             "restartPolicy": "Never",
             "automountServiceAccountToken": False,
@@ -94,13 +102,13 @@ class CleanupPods:
         }
 
     def create(self, node: str, dry_run: bool = False) -> str:
-        metadata = {"generateName": "podthaw-cleanup-", "labels": {_LABEL: _VALUE}}
+        metadata = {"generateName": "podthaw-cleanup-", "labels": {_LABEL: _LABEL_VALUE}}
         pod = POD.document(metadata, spec=self._spec | {"nodeName": node})
         path = POD.path(namespace=self._namespace)
         return str(self._client.request("POST", path, pod, dryRun="All" if dry_run else None)["metadata"]["name"])
 
     def run(self, nodes: list[str], timeout: int) -> dict[str, str]:
-        """Returns why it failed, by node."""
+        """Cleans each node. Returns the reason for each node on which that failed."""
         try:
             return self._run(deque(nodes), timeout)
         finally:
@@ -110,7 +118,7 @@ class CleanupPods:
         started: dict[str, _Started] = {}  # by the pod's name
         failures: dict[str, str] = {}
         while waiting or started:
-            while waiting and len(started) < _AT_ONCE:
+            while waiting and len(started) < _MAX_PODS_AT_ONCE:
                 node = waiting.popleft()
                 try:
                     started[self.create(node)] = _Started(node, time.monotonic() + timeout)
@@ -125,22 +133,14 @@ class CleanupPods:
                     continue
                 phase = pod["status"].get("phase")
                 if phase == "Failed":
-                    failures[node] = _last_word(pod)
+                    failures[node] = _failure_reason(pod)
                 elif phase != "Succeeded":
                     if time.monotonic() < deadline:
                         continue
-                    failures[node] = f"not done after {timeout} s: {_last_word(pod)}"
+                    failures[node] = f"not done after {timeout} s: {_failure_reason(pod)}"
                 del started[name]
                 self._client.delete(POD, name, self._namespace, pod["metadata"]["uid"], grace=0)
         return failures
-
-
-# MERGED: `podthaw uninstall`.
-# MERGED:
-# MERGED: The operator and the sidecars are stopped first, and deleted last. So a run that is interrupted can be repeated, and
-# MERGED: still finds the image and the history's folders in their objects.
-
-_MONITORING = [CLUSTER_ROLE_BINDING.document({"name": "podthaw-scraper"})]  # the rest of it goes with the namespace
 
 
 def _checked_folder(path: str) -> str:
@@ -151,7 +151,7 @@ def _checked_folder(path: str) -> str:
 
 
 def _history_folders(cluster: Cluster, daemon_set: Json | None) -> set[str]:
-    """Those of the DaemonSet's earlier revisions too, since a new history.path leaves the old folder."""
+    """Includes the folders of the DaemonSet's earlier revisions, since a new history.path leaves the old folder."""
     if daemon_set is None:
         return {HistorySettings().path}
     revisions = cluster.client.items(CONTROLLER_REVISION, cluster.home, labelSelector=SIDECAR_SELECTOR)
@@ -164,7 +164,7 @@ def _history_folders(cluster: Cluster, daemon_set: Json | None) -> set[str]:
 
 
 def _nodes_with_history(cluster: Cluster, daemon_set: Json | None) -> dict[str, bool]:
-    """Whether each is Ready. A node that was always left out gets no privileged pod now either."""
+    """Whether each such node is Ready, by name. A node that never had a sidecar gets no privileged pod now either."""
     client = cluster.client
     selector = daemon_set["spec"]["template"]["spec"]["nodeSelector"] if daemon_set else {}
     selector = {key: value for key, value in selector.items() if not key.startswith(GROUP)}
@@ -180,7 +180,7 @@ def _nodes_with_history(cluster: Cluster, daemon_set: Json | None) -> dict[str, 
 
 
 def _make_namespace(scope: Scope, cluster: Cluster) -> None:
-    """For the pods that delete a history which an earlier removal has left."""
+    """Creates the namespace for the cleanup pods, after an earlier removal has left a history behind."""
     namespace = [document for document in shipped_objects(NAMESPACE) if document["kind"] == NAMESPACES.name]
     kubectl(scope, "apply", "-f", "-", stdin=as_manifest(namespace), purpose=f"create the namespace {NAMESPACE}")
     deadline = time.monotonic() + 30
@@ -209,7 +209,7 @@ def _stop_podthaw(cluster: Cluster) -> None:
 def _delete_objects(scope: Scope, home: str, release: HelmRelease | None) -> None:
     objects = [
         *shipped_objects(home),
-        *RETIRED,
+        *RETIRED_OBJECTS,
         *_MONITORING,
         LEASE.document({"name": OPERATOR_LEASE, "namespace": home}),
     ]
@@ -252,7 +252,8 @@ def run_uninstall(
     client = cluster.client
     with cluster.explaining():
         require_cluster_admin(cluster, "uninstall")
-        home, operator = cluster.home, installed_operator(cluster)
+        home = cluster.home
+        operator = installed_operator(cluster)
         release = operator.helm_release if operator else None
         if release:  # so that a missing helm stops this before anything is done
             helm(scope, "status", release.name, f"--namespace={release.namespace}", purpose="read the Helm release")
@@ -264,7 +265,11 @@ def run_uninstall(
             return 0
 
         daemon_set = client.get(DAEMON_SET, SIDECAR_NAME, home)
-        pod_spec = daemon_set["spec"]["template"]["spec"] if daemon_set else operator.pod_spec if operator else {}
+        pod_spec: Json = {}
+        if daemon_set:
+            pod_spec = daemon_set["spec"]["template"]["spec"]
+        elif operator:
+            pod_spec = operator.pod_spec
         if image is None and not pod_spec:
             raise UnusableInput(
                 "podthaw is not installed here: to delete a history that it has left on the nodes, give its --image"
@@ -277,7 +282,7 @@ def run_uninstall(
 
         if client.get(NAMESPACES, home) is None:
             _make_namespace(scope, cluster)
-        pods = CleanupPods(client, home, image, pod_spec, folders)
+        pods = _CleanupPods(client, home, image, pod_spec, folders)
         ready = [name for name, is_ready in nodes.items() if is_ready]
         try:
             if ready:

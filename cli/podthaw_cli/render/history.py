@@ -1,4 +1,4 @@
-"""MERGED"""
+"""The output of `podthaw history`: charts and tables for people, and JSON and CSV for programs."""
 
 import csv
 import shutil
@@ -9,39 +9,60 @@ from typing import NamedTuple
 
 from podthaw.api.record import Record, format_time
 from podthaw.api.usage import OOM_KILLED
-from podthaw.history.model import RESTARTED, WHOLE, Mark, Past, Seen, Step
-from podthaw.history.query import peaks, throttled_percent
-from podthaw.history.steps import culprit_of_memory, merged
+from podthaw.history.model import RESTART_MARK, WHOLE, HistoryMark, HistoryStep, PodPast, RecordedProcess
+from podthaw.history.query import find_peaks, throttled_percent
+from podthaw.history.steps import culprit_of_memory, merge_steps
 from podthaw.text import count, length_of_time, printable
 from podthaw.usage import rates
 from podthaw_cli.render.description import paragraph
 from podthaw_cli.render.output import Row, cores, print_table, say, share, size
-from podthaw_cli.times import local
-
-# MERGED: Charts made of block characters.
+from podthaw_cli.times import local_time
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _HEIGHT = 6
-MARGIN = 9
+_MARGIN = 9
 _LABEL_GAP = 4
 
+_PEAK_CPU = attrgetter("peak_millicores")
+_PEAK_MEMORY = attrgetter("peak_working_set_bytes")
+_MAX_PEAKS = 3
+_MAX_MARKS = 12
+_MAX_PODS = 20
+_NOTABLE_MILLICORES = 50
+_FIGURES = ("CPU", "PEAK-CPU", "THROTTLED", "MEMORY", "PEAK-MEMORY")
 
-class Axis(NamedTuple):
+_CSV_NUMBERS = {
+    "seconds": "seconds",
+    "millicores": "millicores",
+    "peakMillicores": "peak_millicores",
+    "throttledPercent": "throttled_percent",
+    "workingSetBytes": "working_set_bytes",
+    "peakWorkingSetBytes": "peak_working_set_bytes",
+    "peakGpuPercent": "peak_gpu_percent",
+    "peakGpuMemoryBytes": "peak_gpu_memory_bytes",
+}
+
+
+class _Axis(NamedTuple):
     since: int
     seconds: int  # of a column
     columns: int
 
     @classmethod
-    def over(cls, since: int, until: int, width: int) -> "Axis":
+    def over(cls, since: int, until: int, width: int) -> "_Axis":
         seconds = -(-(until - since) // width)
         return cls(since, seconds, -(-(until - since) // seconds))
 
     def covered(self, at: int, until: int) -> range:
-        first, last = (at - self.since) // self.seconds, (max(at, until - 1) - self.since) // self.seconds
+        """The columns that a span touches."""
+        first = (at - self.since) // self.seconds
+        last = (max(at, until - 1) - self.since) // self.seconds
         return range(max(0, min(first, self.columns - 1)), min(self.columns, last + 1))
 
 
-def highest_by_column(axis: Axis, steps: Iterable[Step], value_of: Callable[[Step], int | None]) -> list[int | None]:
+def _highest_by_column(
+    axis: _Axis, steps: Iterable[HistoryStep], value_of: Callable[[HistoryStep], int | None]
+) -> list[int | None]:
     columns: list[int | None] = [None] * axis.columns
     for step in steps:
         if (value := value_of(step)) is not None:
@@ -50,168 +71,195 @@ def highest_by_column(axis: Axis, steps: Iterable[Step], value_of: Callable[[Ste
     return columns
 
 
-def bars(columns: Sequence[int | None], least_top: int, spell: Callable[[int | None], str]) -> Iterator[str]:
-    """Unknown is a gap, and 0 the lowest block."""
-    top = max([least_top, *filter(None, columns)])
+def _bars(columns: Sequence[int | None], min_top: int, format_value: Callable[[int | None], str]) -> Iterator[str]:
+    """The rows of a chart, from the top. An unknown value is a gap, and 0 is the lowest block."""
+    top = max([min_top, *filter(None, columns)])
     eighths = [0 if value is None else max(1, round(8 * _HEIGHT * value / top)) for value in columns]
+    labels = {_HEIGHT - 1: format_value(top), 0: "0"}
     for row in reversed(range(_HEIGHT)):
-        label = spell(top) if row == _HEIGHT - 1 else "" if row else "0"
+        label = labels.get(row, "")
         line = "".join(_BLOCKS[min(8, max(0, height - 8 * row))] for height in eighths)
-        yield f"{label:>{MARGIN - 2}} {'┤' if label else '│'}{line}".rstrip()
+        yield f"{label:>{_MARGIN - 2}} {'┤' if label else '│'}{line}".rstrip()
 
 
-def symbol_of(mark: Mark) -> str:
-    return {OOM_KILLED: "K", RESTARTED: "R"}.get(mark.type, "~")
+def _symbol_of(mark: HistoryMark) -> str:
+    return {OOM_KILLED: "K", RESTART_MARK: "R"}.get(mark.type, "~")
 
 
-def marks_row(axis: Axis, marks: Sequence[Mark]) -> str:
+def _marks_row(axis: _Axis, marks: Sequence[HistoryMark]) -> str:
     row = [" "] * axis.columns
-    for mark in sorted(marks, key=lambda mark: "~RK".index(symbol_of(mark))):
+    for mark in sorted(marks, key=lambda mark: "~RK".index(_symbol_of(mark))):
         for index in axis.covered(mark.at, mark.until):
-            row[index] = symbol_of(mark)
-    return (" " * MARGIN + "".join(row)).rstrip()
+            row[index] = _symbol_of(mark)
+    return (" " * _MARGIN + "".join(row)).rstrip()
 
 
-def time_rows(axis: Axis) -> tuple[str, str]:
+def _time_rows(axis: _Axis) -> tuple[str, str]:
     span = axis.seconds * axis.columns
-    form = "%H:%M:%S" if span <= 1200 else "%H:%M" if span <= 86400 else "%b %d %H:%M"
-    pitch = len(local(axis.since, form)) + _LABEL_GAP
+    if span <= 1200:
+        time_format = "%H:%M:%S"
+    elif span <= 86400:
+        time_format = "%H:%M"
+    else:
+        time_format = "%b %d %H:%M"
+    pitch = len(local_time(axis.since, time_format)) + _LABEL_GAP
     ticks = range(0, max(1, axis.columns - pitch + _LABEL_GAP + 1), pitch)
     rule = "".join("┬" if index in ticks else "─" for index in range(axis.columns))
-    labels = "".join(local(axis.since + index * axis.seconds, form).ljust(pitch) for index in ticks)
-    return f"{'└':>{MARGIN}}{rule}", (" " * MARGIN + labels).rstrip()
-
-
-# MERGED: The text of `podthaw history`.
-
-CPU, MEMORY = attrgetter("peak_millicores"), attrgetter("peak_working_set_bytes")
-_MOST_PEAKS, _MOST_MARKS, _MOST_PODS = 3, 12, 20
-_NOTABLE_MILLICORES = 50
-_FIGURES = ("CPU", "PEAK-CPU", "THROTTLED", "MEMORY", "PEAK-MEMORY")
+    labels = "".join(local_time(axis.since + index * axis.seconds, time_format).ljust(pitch) for index in ticks)
+    return f"{'└':>{_MARGIN}}{rule}", (" " * _MARGIN + labels).rstrip()
 
 
 def chart_width() -> int:
-    return max(20, min(160, shutil.get_terminal_size((100, 24)).columns) - MARGIN - 1)
+    return max(20, min(160, shutil.get_terminal_size((100, 24)).columns) - _MARGIN - 1)
 
 
-def _figures(steps: Sequence[Step]) -> Row:
+def _figures(steps: Sequence[HistoryStep]) -> Row:
     if not steps:
         return [None] * len(_FIGURES)
-    whole = merged(steps)
+    whole = merge_steps(steps)
     cpu = cores(rates.scaled(whole.millicores)), cores(whole.peak_millicores), share(throttled_percent(whole), 100)
     return *cpu, size(whole.working_set_bytes), size(whole.peak_working_set_bytes)
 
 
 class _Peak(NamedTuple):
-    past: Past
+    past: PodPast
     what: str
     at: int | None
     used: str
     process: str | None
 
 
-def _past_process(seen: Seen, past: Past, figure: str) -> str:
-    where = past.run.container_names.get(seen.container_id or "", None if past.run.namespace else seen.container_id)
-    who = f"{'short-lived children of ' * seen.by_children}{seen.command} (PID {seen.pid})"
-    return f"{who}{f' in {where}' if where else ''}, {figure}"
+def _describe_process(process: RecordedProcess, past: PodPast, figure: str) -> str:
+    text = f"{process.command} (PID {process.pid})"
+    if process.by_children:
+        text = f"short-lived children of {text}"
+    service = None if past.run.namespace else process.container_id  # in a node's history it holds the service's name
+    if where := past.run.container_names.get(process.container_id or "", service):
+        text += f" in {where}"
+    return f"{text}, {figure}"
 
 
-def _cpu_peak(step: Step, past: Past) -> _Peak:
-    process = next((_past_process(seen, past, cores(seen.millicores)) for seen in step.busiest), None)
-    return _Peak(past, "CPU", step.cpu_peak_at, cores(CPU(step)), process)
+def _cpu_peak(step: HistoryStep, past: PodPast) -> _Peak:
+    process = next((_describe_process(busy, past, cores(busy.millicores)) for busy in step.busiest), None)
+    return _Peak(past, "CPU", step.cpu_peak_at, cores(_PEAK_CPU(step)), process)
 
 
-def _memory_peak(step: Step, past: Past) -> _Peak:
-    seen = culprit_of_memory(step)
-    process = _past_process(seen, past, f"{size(seen.rss_bytes)} when it was read") if seen else None
-    return _Peak(past, "memory", step.memory_peak_at, size(MEMORY(step)), process)
+def _memory_peak(step: HistoryStep, past: PodPast) -> _Peak:
+    culprit = culprit_of_memory(step)
+    process = _describe_process(culprit, past, f"{size(culprit.rss_bytes)} when it was read") if culprit else None
+    return _Peak(past, "memory", step.memory_peak_at, size(_PEAK_MEMORY(step)), process)
 
 
-def _peaks(pasts: Sequence[Past]) -> Iterator[_Peak]:
-    for described, value_of, least in ((_cpu_peak, CPU, _NOTABLE_MILLICORES), (_memory_peak, MEMORY, 0)):
+def _peaks(pasts: Sequence[PodPast]) -> Iterator[_Peak]:
+    for described, value_of, minimum in ((_cpu_peak, _PEAK_CPU, _NOTABLE_MILLICORES), (_memory_peak, _PEAK_MEMORY, 0)):
         found = [
-            (step, past) for past in pasts for step in peaks(past.steps.get(WHOLE, ()), value_of, _MOST_PEAKS, least)
+            (step, past)
+            for past in pasts
+            for step in find_peaks(past.steps.get(WHOLE, ()), value_of, _MAX_PEAKS, minimum)
         ]
-        for step, past in sorted(found, key=lambda entry: -value_of(entry[0]))[:_MOST_PEAKS]:
+        for step, past in sorted(found, key=lambda entry: -value_of(entry[0]))[:_MAX_PEAKS]:
             yield described(step, past)
 
 
-def _print_charts(steps: Sequence[Step], marks: Sequence[Mark], of_several: bool) -> None:
+def _print_charts(steps: Sequence[HistoryStep], marks: Sequence[HistoryMark], of_several: bool) -> None:
     since = min([*(step.at for step in steps), *(mark.until for mark in marks)])
-    axis = Axis.over(since, max([*(step.until for step in steps), *(mark.at for mark in marks)]), chart_width())
-    each = f"{length_of_time(axis.seconds)} a column{', in any one pod' * of_several}"
+    axis = _Axis.over(since, max([*(step.until for step in steps), *(mark.at for mark in marks)]), chart_width())
+    each = f"{length_of_time(axis.seconds)} a column"
+    if of_several:
+        each += ", in any one pod"
     second, reading = (f"the highest {one} in {each}" if axis.seconds > 1 else each for one in ("second", "reading"))
-    charts: list[tuple[str, Callable[[Step], int | None], int, Callable[[int | None], str]]] = [
-        (f"CPU, {second}", CPU, 10, cores),
-        (f"Memory (working set), {second}", MEMORY, 1 << 20, size),
+    charts: list[tuple[str, Callable[[HistoryStep], int | None], int, Callable[[int | None], str]]] = [
+        (f"CPU, {second}", _PEAK_CPU, 10, cores),
+        (f"Memory (working set), {second}", _PEAK_MEMORY, 1 << 20, size),
         (f"GPU, {reading}", lambda step: step.gpus.percent if step.gpus else None, 100, lambda used: f"{used}%"),
         (f"GPU memory, {reading}", lambda step: step.gpus.memory_bytes if step.gpus else None, 1 << 20, size),
     ]
-    for title, value_of, least, spell in charts:
+    for title, value_of, minimum, format_value in charts:
         if all(value_of(step) is None for step in steps):
             continue
         say()
         say(title)
-        for line in bars(highest_by_column(axis, steps, value_of), least, spell):
+        for line in _bars(_highest_by_column(axis, steps, value_of), minimum, format_value):
             say(line)
-        rule, labels = time_rows(axis)
-        for line in (rule, *[marks_row(axis, marks)] * bool(marks), labels):
-            say(line)
+        rule, labels = _time_rows(axis)
+        say(rule)
+        if marks:
+            say(_marks_row(axis, marks))
+        say(labels)
 
 
-def _print_marks(pasts: Sequence[Past], form: str) -> None:
+def _print_marks(pasts: Sequence[PodPast], time_format: str) -> None:
     marks = sorted(((mark, past) for past in pasts for mark in past.marks), key=lambda entry: entry[0].at)
     if marks:
         say()
-    if len(marks) > _MOST_MARKS:
-        paragraph(f"The last {_MOST_MARKS} of {len(marks):,} marks follow, and -o json has them all.")
-    for mark, past in marks[-_MOST_MARKS:]:
+    if len(marks) > _MAX_MARKS:
+        paragraph(f"The last {_MAX_MARKS} of {len(marks):,} marks follow, and -o json has them all.")
+    for mark, past in marks[-_MAX_MARKS:]:
         lasted = f" for {length_of_time(mark.until - mark.at)}" if mark.until > mark.at else ""
-        pod = f" in {past.run.name}" * (len(pasts) > 1)
-        paragraph(f"{symbol_of(mark)} {local(mark.at, form)} {mark.type}{lasted}{pod}: {mark.message}")
+        pod = f" in {past.run.name}" if len(pasts) > 1 else ""
+        paragraph(f"{_symbol_of(mark)} {local_time(mark.at, time_format)} {mark.type}{lasted}{pod}: {mark.message}")
 
 
-def _print_members(found: Sequence[tuple[str, Past]]) -> None:
-    say()
-    if len(found) > 1:
-        heaviest = sorted(
-            found, key=lambda entry: -max((MEMORY(s) or 0 for s in entry[1].steps.get(WHOLE, ())), default=0)
-        )
-        rows = [
-            (p.run.name, node, p.run.ending, *_figures(p.steps.get(WHOLE, ()))) for node, p in heaviest[:_MOST_PODS]
-        ]
-        print_table(("POD", "NODE", "ENDED", *_FIGURES), rows, indent="  ")
-        if len(found) > _MOST_PODS:
-            paragraph(f"{count(len(found) - _MOST_PODS, 'smaller pod')} are left out.")
-        return
-    past = found[0][1]
+def _highest_memory(past: PodPast) -> int:
+    return max((step.peak_working_set_bytes or 0 for step in past.steps.get(WHOLE, ())), default=0)
+
+
+def _print_pods(found: Sequence[tuple[str, PodPast]]) -> None:
+    heaviest = sorted(found, key=lambda entry: -_highest_memory(entry[1]))[:_MAX_PODS]
+    rows = [(past.run.name, node, past.run.ending, *_figures(past.steps.get(WHOLE, ()))) for node, past in heaviest]
+    print_table(("POD", "NODE", "ENDED", *_FIGURES), rows, indent="  ")
+    if len(found) > _MAX_PODS:
+        paragraph(f"{count(len(found) - _MAX_PODS, 'smaller pod')} are left out.")
+
+
+def _print_parts(past: PodPast) -> None:
+    """A pod's containers, or a node's services."""
     part, whole = ("CONTAINER", "the pod") if past.run.namespace else ("SERVICE", "the node")
-    print_table(
-        (part, *_FIGURES), [(key or whole, *_figures(past.steps[key])) for key in sorted(past.steps)], indent="  "
-    )
+    rows = [(key or whole, *_figures(past.steps[key])) for key in sorted(past.steps)]
+    print_table((part, *_FIGURES), rows, indent="  ")
 
 
-def print_history(title: str, found: Sequence[tuple[str, Past]]) -> None:
+def _print_peaks(pasts: Sequence[PodPast], time_format: str) -> None:
+    several = len(pasts) > 1
+    rows = []
+    for peak in _peaks(pasts):
+        pod = [peak.past.run.name] if several else []
+        rows.append((peak.what, peak.at and local_time(peak.at, time_format), peak.used, *pod, peak.process))
+    pod_header = ["POD"] if several else []
+    print_table(("PEAK", "AT", "USED", *pod_header, "TOP-PROCESS"), rows, indent="  ")
+
+
+def _subject(title: str, found: Sequence[tuple[str, PodPast]]) -> str:
+    if len(found) > 1:
+        return f"{title}, {count(len(found), 'pod')}"
+    node, past = found[0]
+    if past.run.namespace:
+        title += f" on {node}"
+    if past.run.ending:
+        title += f" ({past.run.ending})"
+    return title
+
+
+def print_history(title: str, found: Sequence[tuple[str, PodPast]]) -> None:
+    """`found` has each pod's past with the name of its node."""
     pasts = [past for _, past in found]
     steps = [step for past in pasts for step in past.steps.get(WHOLE, ())]
     since, until = min(step.at for step in steps), max(step.until for step in steps)
-    form, several = "%H:%M:%S" if until - since < 86400 else "%b %d %H:%M:%S", len(pasts) > 1
-    node, run = found[0][0], pasts[0].run
-    about = f", {count(len(pasts), 'pod')}" if several else f" on {node}" * bool(run.namespace)
-    ending = f" ({run.ending})" if run.ending and not several else ""
-    say(f"{title}{about}{ending}, from {local(since)} to {local(until, form)}")
+    time_format = "%H:%M:%S" if until - since < 86400 else "%b %d %H:%M:%S"
+    several = len(pasts) > 1
+    say(f"{_subject(title, found)}, from {local_time(since)} to {local_time(until, time_format)}")
     _print_charts(steps, [mark for past in pasts for mark in past.marks], several)
     say()
-    rows = [
-        (what, at and local(at, form), value, *[past.run.name] * several, process)
-        for past, what, at, value, process in _peaks(pasts)
-    ]
-    print_table(("PEAK", "AT", "USED", *["POD"] * several, "TOP-PROCESS"), rows, indent="  ")
-    _print_members(found)
-    _print_marks(pasts, form)
+    _print_peaks(pasts, time_format)
+    say()
+    if several:
+        _print_pods(found)
+    else:
+        _print_parts(pasts[0])
+    _print_marks(pasts, time_format)
 
 
-# MERGED: The history as JSON and CSV, for programs.
+# The records of `-o json`.
 
 
 class PastProcess(Record):
@@ -271,13 +319,13 @@ def _time(seconds: int | None) -> str | None:
     return None if seconds is None else format_time(seconds)
 
 
-def _past_documents_process(seen: Seen, past: Past) -> PastProcess:
-    container = past.run.container_names.get(seen.container_id or "", seen.container_id)
-    rss = seen.rss_bytes if past.run.namespace else None
-    return PastProcess(seen.pid, seen.command, container, seen.millicores, rss, seen.by_children)
+def _process_record(process: RecordedProcess, past: PodPast) -> PastProcess:
+    container = past.run.container_names.get(process.container_id or "", process.container_id)
+    rss = process.rss_bytes if past.run.namespace else None
+    return PastProcess(process.pid, process.command, container, process.millicores, rss, process.by_children)
 
 
-def _point(step: Step, past: Past) -> Point:
+def _point(step: HistoryStep, past: PodPast) -> Point:
     return Point(
         format_time(step.at),
         step.until - step.at,
@@ -289,60 +337,53 @@ def _point(step: Step, past: Past) -> Point:
         step.working_set_bytes,
         step.peak_working_set_bytes,
         _time(step.memory_peak_at),
-        [_past_documents_process(seen, past) for seen in step.busiest],
-        _past_documents_process(step.largest, past) if step.largest and past.run.namespace else None,
+        [_process_record(process, past) for process in step.busiest],
+        _process_record(step.largest, past) if step.largest and past.run.namespace else None,
         step.gpus.percent if step.gpus else None,
         step.gpus.memory_bytes if step.gpus else None,
     )
 
 
-def _mark(mark: Mark) -> PastMark:
+def _mark(mark: HistoryMark) -> PastMark:
     until = format_time(mark.until) if mark.until > mark.at else None
     return PastMark(mark.type, format_time(mark.at), mark.message, until, mark.reason or None, mark.container)
 
 
-def history_of(node: str, past: Past) -> History:
-    run, points = past.run, {key: [_point(step, past) for step in past.steps[key]] for key in sorted(past.steps)}
+def history_of(node: str, past: PodPast) -> History:
+    run = past.run
+    points = {key: [_point(step, past) for step in past.steps[key]] for key in sorted(past.steps)}
     history = History(run.name, node, points.pop(WHOLE, []), list(map(_mark, past.marks)))
     parts = [Part(*entry) for entry in points.items()]
     if run.namespace is None:
         history.services = parts
     else:
-        history.namespace, history.pod_uid, history.workload = run.namespace, run.uid, run.workload
-        history.ending, history.containers = run.ending, parts
+        history.namespace = run.namespace
+        history.pod_uid = run.uid
+        history.workload = run.workload
+        history.ending = run.ending
+        history.containers = parts
     return history
 
 
-_NUMBERS = {
-    "seconds": "seconds",
-    "millicores": "millicores",
-    "peakMillicores": "peak_millicores",
-    "throttledPercent": "throttled_percent",
-    "workingSetBytes": "working_set_bytes",
-    "peakWorkingSetBytes": "peak_working_set_bytes",
-    "peakGpuPercent": "peak_gpu_percent",
-    "peakGpuMemoryBytes": "peak_gpu_memory_bytes",
-}
-
-
-def _text(value: str | None) -> str:
-    """A spreadsheet would run a process's name that begins like a formula."""
+def _csv_text(value: str | None) -> str:
+    """Escapes a cell that begins like a formula. A spreadsheet would run it, and any pod can name a process so."""
     text = printable(value or "")
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def print_csv(found: Sequence[tuple[str, Past]]) -> None:
+def print_csv(found: Sequence[tuple[str, PodPast]]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(
-        ["at", "namespace", "name", "node", "container", *_NUMBERS, "busiestProcess", "largestProcess", "marks"]
+        ["at", "namespace", "name", "node", "container", *_CSV_NUMBERS, "busiestProcess", "largestProcess", "marks"]
     )
     for node, past in found:
         for key in sorted(past.steps):
             for step in past.steps[key]:
-                point, marks = _point(step, past), past.marks if key == WHOLE else ()
+                point = _point(step, past)
+                marks = past.marks if key == WHOLE else ()
                 heaviest = next(iter(point.busiest_processes), None), point.largest_process
                 processes = [process.command if process else None for process in heaviest]
                 present = " ".join(dict.fromkeys(m.type for m in marks if m.at <= step.until and m.until > step.at))
-                names = map(_text, (past.run.namespace, past.run.name, node, key))
-                numbers = (getattr(point, name) for name in _NUMBERS.values())
-                writer.writerow([point.at, *names, *numbers, *map(_text, (*processes, present))])
+                names = map(_csv_text, (past.run.namespace, past.run.name, node, key))
+                numbers = (getattr(point, name) for name in _CSV_NUMBERS.values())
+                writer.writerow([point.at, *names, *numbers, *map(_csv_text, (*processes, present))])

@@ -7,19 +7,21 @@ from typing import NamedTuple
 from podthaw.api.stuck import StuckPod
 from podthaw.api.usage import Cpu, Memory, NodeUsage, PodUsage
 from podthaw.usage.node import KERNEL
+from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import Row, cores, size
 from podthaw_cli.render.tables import grouped, groups_added_up, in_order
-from podthaw_cli.scope import UNNAMED_NODE
-from podthaw_cli.times import is_doubtful
+from podthaw_cli.scope import THIS_NODE
 
 _BARS = "▁▂▃▄▅▆▇█"
-_KEPT = 60
+_TREND_LENGTH = 60
 
 Place = tuple[str, ...]  # node, pod UID, PID, TID: as many as the level is deep
 
 
-class Frame(NamedTuple):
+class LiveFrame(NamedTuple):
+    """All that the view shows of one moment."""
+
     now: float | None
     usages: list[PodUsage]
     stuck: list[StuckPod]
@@ -27,7 +29,7 @@ class Frame(NamedTuple):
     notices: Sequence[str] = ()
 
 
-class Line(NamedTuple):
+class LiveLine(NamedTuple):
     place: Place
     name: str
     millicores: int | None
@@ -36,35 +38,37 @@ class Line(NamedTuple):
     opens: bool = True
 
 
-class Level(NamedTuple):
+class LiveLevel(NamedTuple):
     header: Row
     wide_header: Row
-    lines: list[Line]
+    lines: list[LiveLine]
 
 
-def _nodes(frame: Frame) -> Level:
+def _nodes(frame: LiveFrame) -> LiveLevel:
     lines = []
     for node, members in grouped(frame.usages, "node").items():
-        total, stuck = groups_added_up(members), sum(record.spec.node_name == node for record in frame.stuck)
+        total = groups_added_up(members)
+        stuck = sum(record.spec.node_name == node for record in frame.stuck)
         flagged = sum(bool(usage.status.conditions) for usage in members)
         cells = (size(tables.working_set_of(total)), len(members), stuck, flagged)
-        lines.append(Line((node or UNNAMED_NODE,), node or UNNAMED_NODE, tables.millicores_of(total), cells, ()))
-    return Level(
+        lines.append(LiveLine((node or THIS_NODE,), node or THIS_NODE, tables.millicores_of(total), cells, ()))
+    return LiveLevel(
         ("NODE", "MEMORY", "PODS", "STUCK", "FLAGGED"), (), sorted(lines, key=lambda line: -(line.millicores or 0))
     )
 
 
-def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
-    lines, wide = [], [header for header in tables.usage_header(True) if header not in ("CPU", "MEMORY")]
+def _pods(frame: LiveFrame, usages: list[PodUsage], node: str) -> LiveLevel:
+    lines = []
+    wide = [header for header in tables.usage_header(True) if header not in ("CPU", "MEMORY")]
     for usage in in_order(usages, "cpu"):
-        status, name = usage.status, tables.full_name(usage)
-        flag = status.conditions[0].type if status.conditions else tables.condition_of(usage, frame.now)
-        state = flag
+        status = usage.status
+        name = tables.full_name(usage)
+        state = status.conditions[0].type if status.conditions else tables.condition_of(usage, frame.now)
         if is_doubtful(status, frame.now):
             state = ", ".join(filter(None, [tables.freshness(status, frame.now), tables.state_of(status)]))
         cells = dict(zip(tables.usage_header(True), tables.usage_cells(status, wide=True), strict=True))
         lines.append(
-            Line(
+            LiveLine(
                 (node, usage.spec.pod_uid),
                 name,
                 tables.millicores_of(status),
@@ -72,10 +76,10 @@ def _pods(frame: Frame, usages: list[PodUsage], node: str) -> Level:
                 [cells[header] for header in wide],
             )
         )
-    return Level(("POD", "MEMORY", "STATE"), wide, lines + _outside_pods(frame, node, len(wide)))
+    return LiveLevel(("POD", "MEMORY", "STATE"), wide, lines + _outside_pods(frame, node, len(wide)))
 
 
-def _outside_pods(frame: Frame, node: str, wide_columns: int) -> list[Line]:
+def _outside_pods(frame: LiveFrame, node: str, wide_columns: int) -> list[LiveLine]:
     lines = []
     for status in (usage.status for usage in frame.nodes if usage.metadata.name == node):
         state = tables.freshness(status, frame.now) if is_doubtful(status, frame.now) else "not a pod"
@@ -83,14 +87,16 @@ def _outside_pods(frame: Frame, node: str, wide_columns: int) -> list[Line]:
             name = f"{one.name} ({one.busiest_process.command})" if one.busiest_process else one.name
             cells = (size((one.memory or Memory()).working_set_bytes), state)
             lines.append(
-                Line((node, one.name), name, (one.cpu or Cpu()).millicores, cells, [None] * wide_columns, opens=False)
+                LiveLine(
+                    (node, one.name), name, (one.cpu or Cpu()).millicores, cells, [None] * wide_columns, opens=False
+                )
             )
     return lines
 
 
-def _processes(usage: PodUsage, place: Place) -> Level:
+def _processes(usage: PodUsage, place: Place) -> LiveLevel:
     lines = [
-        Line(
+        LiveLine(
             (*place, str(p.pid)),
             tables.indented(depth, p.command),
             p.millicores,
@@ -106,48 +112,48 @@ def _processes(usage: PodUsage, place: Place) -> Level:
         )
         for depth, p in tables.as_tree(usage.status.processes)
     ]
-    return Level(
+    return LiveLevel(
         ("PROCESS", "TREE", "PID", "S", "RSS"),
         ("CONTAINER", "NS-PID", "THREADS", "NICE", "VMS", "HOTTEST-THREAD"),
         lines,
     )
 
 
-def _threads(usage: PodUsage, place: Place) -> Level:
+def _threads(usage: PodUsage, place: Place) -> LiveLevel:
     threads = [thread for p in usage.status.processes if str(p.pid) == place[2] for thread in tables.threads_of(p)]
-    return Level(
+    return LiveLevel(
         ("THREAD", "TID", "S"),
         (),
-        [Line((*place, str(t.tid)), t.name, t.millicores, (t.tid, t.state), ()) for t in threads],
+        [LiveLine((*place, str(t.tid)), t.name, t.millicores, (t.tid, t.state), ()) for t in threads],
     )
 
 
-def level_at(frame: Frame, place: Place) -> Level:
+def level_at(frame: LiveFrame, place: Place) -> LiveLevel:
     if not place:
         return _nodes(frame)
-    usages = [usage for usage in frame.usages if (usage.spec.node_name or UNNAMED_NODE) == place[0]]
+    usages = [usage for usage in frame.usages if (usage.spec.node_name or THIS_NODE) == place[0]]
     if len(place) == 1:
         return _pods(frame, usages, place[0])
     usage = next((usage for usage in usages if usage.spec.pod_uid == place[1]), None)
     if usage is None:
-        return Level(("THE POD IS GONE",), (), [])
+        return LiveLevel(("THE POD IS GONE",), (), [])
     return _processes(usage, place) if len(place) == 2 else _threads(usage, place)
 
 
-class Trends:
-    """The recent CPU use of everything that the frames have held."""
+class CpuTrends:
+    """The recent CPU use of each node, pod, process and thread in the latest frame."""
 
     def __init__(self) -> None:
         self._series: dict[Place, deque[int | None]] = {}
 
-    def add(self, frame: Frame) -> None:
+    def add(self, frame: LiveFrame) -> None:
         lines = _nodes(frame).lines
         for node, usages in grouped(frame.usages, "node").items():
-            lines += _pods(frame, usages, node or UNNAMED_NODE).lines
+            lines += _pods(frame, usages, node or THIS_NODE).lines
             for usage in usages:
-                processes = _processes(usage, (node or UNNAMED_NODE, usage.spec.pod_uid)).lines
+                processes = _processes(usage, (node or THIS_NODE, usage.spec.pod_uid)).lines
                 lines += processes + [line for process in processes for line in _threads(usage, process.place).lines]
-        self._series = {line.place: self._series.get(line.place) or deque(maxlen=_KEPT) for line in lines}
+        self._series = {line.place: self._series.get(line.place) or deque(maxlen=_TREND_LENGTH) for line in lines}
         for line in lines:
             self._series[line.place].append(line.millicores)
 
@@ -155,6 +161,8 @@ class Trends:
         """Scaled to the line's own peak, but to at least 100m, so that an idle pod looks flat. Unknown is a gap."""
         values = list(self._series.get(place, ()))[-width:]
         peak = max([100, *filter(None, values)])
-        return "".join(
-            " " if value is None else _BARS[round(value / peak * (len(_BARS) - 1))] for value in values
-        ).rjust(width)
+        bars = (" " if value is None else _BARS[round(value / peak * (len(_BARS) - 1))] for value in values)
+        return "".join(bars).rjust(width)
+
+
+Frame = LiveFrame  # MOVED

@@ -1,4 +1,15 @@
-"""MERGED"""
+"""Finds the holes in the history: where and when a pod can have run unseen.
+
+Two things are compared. Each node's answer says when the node was watched. Placements say where pods were, and come from
+the operator's record, the pods' own objects and the kubelets' Events. A time in which a node was not watched is a hole
+if a pod was there, or if nobody can say whether one was. The time before a node's history began is a hole only if a pod
+is known to have been there, since otherwise no new cluster and no new node could pass `check`.
+
+A node's history is deleted with the node, so only the operator can say that there was one. It records which nodes had
+pods of which namespace, and when, in a ConfigMap. It answers a HistoryRequest with the part that the request may see.
+
+Times are Unix seconds.
+"""
 
 import base64
 import zlib
@@ -13,16 +24,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from podthaw.history.codec import Unreadable
-from podthaw.history.model import Report
+from podthaw.history.model import NodeHistory
 
-# MERGED: Which nodes had pods of which namespace, and when.
-# MERGED:
-# MERGED: A node's history goes with the node, so only the operator can say that there was one. It keeps this record in a
-# MERGED: ConfigMap, and answers a HistoryRequest with the part that the request may see. Times are Unix seconds.
+PLACEMENT_RETENTION_SECONDS = 15 * 86400  # a day longer than a node's history
+_MAX_CHARACTERS = 700_000  # a ConfigMap takes 1 MiB
+_MAX_DECODED_BYTES = 64 << 20
 
-KEPT_SECONDS = 15 * 86400  # a day longer than a node's history
-_MOST_CHARACTERS = 700_000  # a ConfigMap takes 1 MiB
-_MOST_BYTES = 64 << 20
+_HARMLESS_SECONDS = 3  # no pod starts, runs and is removed in less
+_NODE_LIFE_SECONDS = 600  # during a longer outage of the operator, a node can join, run pods and be deleted
 
 
 class Placement(Struct, array_like=True, frozen=True):
@@ -49,18 +58,20 @@ class Leak(Struct, array_like=True, frozen=True):
 
 
 class Placements(Struct, omit_defaults=True):
+    """The operator's record of where pods ran."""
+
     began_at: int  # when the record was begun, which is when podthaw was installed
     items: list[Placement] = []
-    deleted_nodes: dict[str, int] = {}  # with when the operator noticed
-    outages: list[tuple[int, int]] = []  # in which no operator kept the record, or whose part of it was dropped
+    deleted_nodes: dict[str, int] = {}  # when the operator noticed, by node
+    outages: list[tuple[int, int]] = []  # spans in which no operator ran, or whose placements were dropped
     saved_at: int = 0
     # Only in an answer:
     namespace_created_at: int = 0
     leaks: list[Leak] = []
 
 
-def visible(record: Placements, namespace: str | None, since: int) -> Placements:
-    """What a request about one namespace, or with None about all, may learn."""
+def visible_placements(record: Placements, namespace: str | None, since: int) -> Placements:
+    """The part of the record that a request about one namespace may see. None stands for all namespaces."""
     items = [
         replace(item, at=max(item.at, since))
         for item in record.items
@@ -80,42 +91,32 @@ def visible(record: Placements, namespace: str | None, since: int) -> Placements
 
 
 def _without_the_oldest(record: Placements) -> Placements:
-    """What is dropped becomes an outage, so that it does not read as a time without pods."""
+    """Drops the oldest quarter. That time becomes an outage, so that it does not read as a time without pods."""
     by_end = sorted(record.items, key=lambda item: item.until or record.saved_at)
-    dropped, kept = by_end[: len(by_end) // 4 + 1], by_end[len(by_end) // 4 + 1 :]
+    quarter = len(by_end) // 4 + 1
+    dropped, remaining = by_end[:quarter], by_end[quarter:]
     outage = min(item.at for item in dropped), dropped[-1].until or record.saved_at
-    return visible(replace(record, items=kept, outages=[*record.outages, outage]), None, 0)
+    return visible_placements(replace(record, items=remaining, outages=[*record.outages, outage]), None, 0)
 
 
-def encode(record: Placements) -> str:
-    """Short enough for one API object."""
+def encode_placements(record: Placements) -> str:
+    """Drops the oldest placements until the text fits into one API object."""
     while True:
         text = base64.b64encode(zlib.compress(msgspec.json.encode(record))).decode()
-        if len(text) <= _MOST_CHARACTERS or not record.items:
+        if len(text) <= _MAX_CHARACTERS or not record.items:
             return text
         record = _without_the_oldest(record)
 
 
-def decode(text: str) -> Placements:
+def decode_placements(text: str) -> Placements:
     try:
-        data = zlib.decompressobj().decompress(base64.b64decode(text), _MOST_BYTES)
+        data = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_DECODED_BYTES)
         return msgspec.json.decode(data, type=Placements)
     except (ValueError, zlib.error, msgspec.DecodeError) as error:
         raise Unreadable(str(error)) from error
 
 
-# MERGED: The holes in the history: where and when a pod can have run unseen.
-# MERGED:
-# MERGED: Two things are compared. The nodes' reports say what was watched. The placements say where pods were, by the operator's
-# MERGED: record, the pods' own objects and the kubelets' Events. A time in which a node was not watched is a hole if a pod was
-# MERGED: there, or if nobody can say whether one was. The time before a node's history began is a hole only if a pod is known to
-# MERGED: have been there, since otherwise no new cluster and no new node could pass.
-
-_HARMLESS_SECONDS = 3  # no pod starts, runs and is removed in less
-_NODE_LIFE_SECONDS = 600  # during a longer outage of the operator, a node can join, run pods and be deleted
-
-
-class Cause(Enum):
+class HoleCause(Enum):
     GONE = auto()  # the node was deleted
     NO_SIDECAR = auto()
     SILENT = auto()
@@ -129,19 +130,19 @@ class Cause(Enum):
 
 @dataclass
 class Hole:
-    cause: Cause
+    cause: HoleCause
     node: str | None  # None where the user cannot learn it
     at: int
     until: int
-    pods: list[Placement] = field(default_factory=list)  # that are known to have been there
-    perhaps_others: bool = True
+    pods: list[Placement] = field(default_factory=list)  # those that are known to have been there
+    perhaps_others: bool = True  # False if `pods` is known to be complete
     reason: str | None = None  # what the sidecar or the operator's record gives
     deleted_at: int | None = None
 
     @property
     def is_missing_node(self) -> bool:
-        """Not merely a time in which a node that has its history was not watched."""
-        return self.cause not in (Cause.GAP, Cause.LATE_START)
+        """True if the node's history itself is missing, and not only a time in which the node was not watched."""
+        return self.cause not in (HoleCause.GAP, HoleCause.LATE_START)
 
     def may_hide(self, namespace: str | None, workload: str | None = None) -> bool:
         return self.perhaps_others or any(
@@ -156,28 +157,29 @@ def _may_belong(pod: Placement, workload: str | None) -> bool:
     return pod.workload == workload or (kind == "CronJob" and pod.workload.startswith(f"Job/{name}-"))
 
 
-def gaps(report: Report, since: float, until: float) -> list[tuple[int, int]]:
-    """Between the start of the node's history and its last second."""
+def _gaps(report: NodeHistory, since: float, until: float) -> list[tuple[int, int]]:
+    """The times in which the node was not watched, between the start of its history and its last second."""
     between = ((earlier[1], later[0]) for earlier, later in pairwise(sorted(report.recorded)))
     return [(at, end) for at, end in between if min(end, until) - max(at, since) > _HARMLESS_SECONDS]
 
 
-def begins_at(report: Report) -> int | None:
+def history_begins_at(report: NodeHistory) -> int | None:
     return min((span[0] for span in report.recorded), default=None)
 
 
 @dataclass
 class Coverage:
-    reports: list[Report] = field(default_factory=list)
+    reports: list[NodeHistory] = field(default_factory=list)
     silent: list[str] = field(default_factory=list)  # the nodes that did not answer
-    more_silent: int | None = 0  # those whose names the user may not know. None if their number is unknown too
-    placed: list[Placement] = field(default_factory=list)  # the pods in scope, from every witness
+    more_silent: int | None = 0  # how many more, whose names the user may not learn. None if that is unknown
+    placed: list[Placement] = field(default_factory=list)  # the pods in scope, from every source
     record: Placements | None = None  # the operator's answer
     record_is_missing: bool = False  # it was asked for, and did not come
     recorded_from: dict[str, int] = field(default_factory=dict)  # by node, where a recording lacks older history
 
     def holes(self, since: float, until: float) -> list[Hole]:
-        start, end = max(int(since), self.record.namespace_created_at if self.record else 0), int(until)
+        start = max(int(since), self.record.namespace_created_at if self.record else 0)
+        end = int(until)
         by_node: defaultdict[str | None, list[Placement]] = defaultdict(list)
         for pod in self.placed:
             if pod.overlaps(start, end):
@@ -188,14 +190,16 @@ class Coverage:
         found += self._outages(start, end)
         return [hole for hole in found if hole.pods or hole.perhaps_others]
 
-    def _hole(self, cause: Cause, node: str | None, at: int, until: int, pods: list[Placement]) -> Hole:
+    def _hole(self, cause: HoleCause, node: str | None, at: int, until: int, pods: list[Placement]) -> Hole:
         record = self.record
         is_recorded = (
             record is not None
             and record.began_at <= at
             and not any(first < until and last > at for first, last in record.outages)
         )
-        return Hole(cause, node, at, until, [pod for pod in pods if pod.overlaps(at, until)], not is_recorded)
+        return Hole(
+            cause, node, at, until, [pod for pod in pods if pod.overlaps(at, until)], perhaps_others=not is_recorded
+        )
 
     def _unanswered(self, by_node: dict[str | None, list[Placement]], start: int, end: int) -> Iterator[Hole]:
         deleted = self.record.deleted_nodes if self.record else {}
@@ -203,38 +207,47 @@ class Coverage:
         for node in sorted({*filter(None, by_node), *self.silent} - answered):
             pods = by_node.get(node, [])
             if node in deleted:
-                yield Hole(Cause.GONE, node, start, end, pods, False, deleted_at=deleted[node])
+                yield Hole(HoleCause.GONE, node, start, end, pods, perhaps_others=False, deleted_at=deleted[node])
             elif node in self.silent or self.more_silent != 0:
-                yield self._hole(Cause.SILENT, node, start, end, pods)
+                yield self._hole(HoleCause.SILENT, node, start, end, pods)
             else:
-                yield Hole(Cause.NO_SIDECAR, node, start, end, pods, False)
+                yield Hole(HoleCause.NO_SIDECAR, node, start, end, pods, perhaps_others=False)
         if self.more_silent != 0:
-            yield self._hole(Cause.SILENT, None, start, end, [])
+            yield self._hole(HoleCause.SILENT, None, start, end, [])
 
-    def _in_report(self, report: Report, pods: list[Placement], start: int, end: int) -> Iterator[Hole]:
+    def _in_report(self, report: NodeHistory, pods: list[Placement], start: int, end: int) -> Iterator[Hole]:
         node = report.node
         if report.problem:
-            hole = self._hole(Cause.NO_HISTORY, node, start, end, pods)
+            hole = self._hole(HoleCause.NO_HISTORY, node, start, end, pods)
             hole.reason = report.problem
             yield hole
             return
         if report.truncated:
-            yield Hole(Cause.TRUNCATED, node, start, end)
+            yield Hole(HoleCause.TRUNCATED, node, start, end)
         lost = [(max(at, start), min(until, end)) for at, until in report.lost if at <= end and until > start]
         for at, until in lost:
-            yield self._hole(Cause.DAMAGED, node, at, until, pods)
-        for at, until in gaps(report, start, end):
-            yield self._hole(Cause.GAP, node, at, until, pods)
-        begin = min(begins_at(report) or end, end)
+            yield self._hole(HoleCause.DAMAGED, node, at, until, pods)
+        for at, until in _gaps(report, start, end):
+            yield self._hole(HoleCause.GAP, node, at, until, pods)
+        begin = min(history_begins_at(report) or end, end)
         if (first := self.recorded_from.get(node, 0)) > start:
-            yield Hole(Cause.LATE_START, node, start, min(first, end))
+            yield Hole(HoleCause.LATE_START, node, start, min(first, end))
         elif begin - start > _HARMLESS_SECONDS and not any(at == start for at, _ in lost):
             earlier = [pod for pod in pods if pod.at < begin - _HARMLESS_SECONDS]
-            yield Hole(Cause.LATE_START, node, start, begin, earlier, False)
+            yield Hole(HoleCause.LATE_START, node, start, begin, earlier, perhaps_others=False)
 
     def _outages(self, start: int, end: int) -> Iterator[Hole]:
         if self.record_is_missing:
-            yield Hole(Cause.NODES_UNKNOWN, None, start, end, reason="did not answer")
-        for at, until in self.record.outages if self.record else ():
+            yield Hole(HoleCause.NODES_UNKNOWN, None, start, end, reason="did not answer")
+        if self.record is None:
+            return
+        for at, until in self.record.outages:
             if min(until, end) - max(at, start) > _NODE_LIFE_SECONDS:
-                yield Hole(Cause.NODES_UNKNOWN, None, max(at, start), min(until, end))
+                yield Hole(HoleCause.NODES_UNKNOWN, None, max(at, start), min(until, end))
+
+
+KEPT_SECONDS = PLACEMENT_RETENTION_SECONDS  # MOVED
+encode = encode_placements  # MOVED
+decode = decode_placements  # MOVED
+visible = visible_placements  # MOVED
+Cause = HoleCause  # MOVED

@@ -1,7 +1,21 @@
-"""History format 1: what a node stores, what it answers, and what a recording takes along.
+"""The records of history format 1: what a node stores, what it answers, and what a recording takes along.
 
-Each record is encoded as an array. So a field is only ever added at the end, with a default, and none is removed.
-Times are Unix seconds by the API server's clock, and `None` is unknown.
+Trouble is usually over by the time someone looks, and the pod is often gone. So each sidecar records its own node, in
+a SQLite file on that node's disk. There is no central store: a command creates a HistoryRequest, and each sidecar
+answers with a NodeHistory. The API server's RBAC therefore decides who may read what.
+
+Every 15 s the sidecar writes one PodSeconds for each pod, with a value for each second. As they age, the seconds are
+downsampled into HistorySteps of a minute, and of an hour. An average would hide the burst that the user is looking
+for, so a step of any length also keeps its highest second, the time of that second, and the processes that caused it.
+Percentiles cannot be computed from steps, so each hour also has Distributions, which can be added up.
+
+    stored      PodRun (who), PodSeconds and HistoryStep (usage), HistoryMark (what happened), Distributions
+    answered    NodeHistory ──> one PodPast for each pod ──> its PodRun, steps, marks and distributions
+
+Each record is encoded as an array, which is much smaller than a map. The order of its fields is therefore the format:
+add a field only at the end and with a default, and never remove one. Names are free to change.
+
+Times are Unix seconds by the API server's clock. `None` means unknown, and is never replaced by 0.
 """
 
 from msgspec import Struct, field
@@ -10,16 +24,16 @@ from podthaw.api.usage import PodUsage
 
 FORMAT = 1
 WHOLE = ""  # the key of a pod's own series, beside its containers'
-RESTARTED = "Restarted"
+RESTART_MARK = "Restarted"
 
-Distribution = dict[int, int]  # seconds, by the bucket of `distribution`
+Distribution = dict[int, int]  # how many seconds fell into each bucket. `steps` defines the buckets
 
 
-class Compact(Struct, array_like=True, gc=False):
+class ArrayRecord(Struct, array_like=True, gc=False):
     pass
 
 
-class Seen(Compact):
+class RecordedProcess(ArrayRecord):
     """A process at one moment."""
 
     pid: int
@@ -37,8 +51,8 @@ class Seen(Compact):
     system_ticks: int = 0
 
 
-class Columns(Compact):
-    """One cgroup, with a value for each second. A single value stands for all."""
+class CgroupSeconds(ArrayRecord):
+    """One cgroup, with a value for each second. A list with a single value stands for every second."""
 
     millicores: list[int | None]
     kib: list[int | None]  # the working set
@@ -47,15 +61,15 @@ class Columns(Compact):
     limit_millicores: int | None = None
 
 
-class GpuLevel(Compact):
+class GpuLevel(ArrayRecord):
     """Over all of a pod's GPUs. A batch has the latest reading, and a step the highest of its batches."""
 
     percent: int | None = None
     memory_bytes: int | None = None
 
 
-class Carry(Compact):
-    """What the next sidecar needs to go on where this one was. Its times are since boot."""
+class Checkpoint(ArrayRecord):
+    """The sampler's state for one pod, from which the next sidecar resumes. Its times are seconds since boot."""
 
     at: float
     cpu_ns: int
@@ -66,24 +80,25 @@ class Carry(Compact):
     cgroup_uid: str | None = None  # of a static pod
 
 
-class Seconds(Compact):
+class PodSeconds(ArrayRecord):
     """A few seconds of one pod."""
 
     at: int
     until: int
-    series: dict[str, Columns]  # by the container's short ID
-    processes: dict[int, list[Seen]] = {}  # the busiest and the largest, by the second's index, where they were read
+    series: dict[str, CgroupSeconds]  # by the container's short ID
+    # The busiest and the largest processes, by the second's index, for the seconds in which they were read.
+    processes: dict[int, list[RecordedProcess]] = {}
     highest_millicores: int | None = None  # over 15 s
-    carry: Carry | None = None
+    carry: Checkpoint | None = None
     gpus: GpuLevel | None = None
 
 
-class Step(Compact):
-    """Any span of one cgroup."""
+class HistoryStep(ArrayRecord):
+    """One cgroup's usage over a span of any length."""
 
     at: int
     until: int
-    seconds: int  # those that were observed
+    seconds: int  # how many seconds of the span were observed
     millicores: float | None = None  # the average
     peak_millicores: int | None = None  # over one second
     cpu_peak_at: int | None = None
@@ -93,20 +108,22 @@ class Step(Compact):
     memory_peak_at: int | None = None
     periods: int | None = None
     throttled_periods: int | None = None
-    busiest: list[Seen] = []  # around the peak of the CPU
-    largest: Seen | None = None  # at the peak of memory
+    busiest: list[RecordedProcess] = []  # around the peak of the CPU
+    largest: RecordedProcess | None = None  # at the peak of memory
     gpus: GpuLevel | None = None
     limit_millicores: int | None = None  # the latest CPU limit under which periods were counted
     earlier_periods: int = 0  # the part of `periods` that was counted under another limit
     earlier_throttled_periods: int = 0
 
 
-class Spread(Compact):
+class Distributions(ArrayRecord):
+    """How one container's seconds are distributed, for percentiles."""
+
     millicores: Distribution = {}
     kib: Distribution = {}
 
 
-class Mark(Compact):
+class HistoryMark(ArrayRecord):
     """An OOM kill, a restart, or the span of a condition."""
 
     type: str
@@ -116,10 +133,10 @@ class Mark(Compact):
     message: str
     reason: str = ""
     container: str | None = None
-    limit_bytes: int | None = None  # that an OOM kill was for
+    limit_bytes: int | None = None  # the memory limit at the time of an OOM kill
 
 
-class Sizes(Compact):
+class RequestsAndLimits(ArrayRecord):
     request_millicores: int | None = None
     limit_millicores: int | None = None
     request_bytes: int | None = None
@@ -127,8 +144,8 @@ class Sizes(Compact):
     is_init: bool = False
 
 
-class Run(Compact):
-    """Whose history it is, as last seen. A node's own has no namespace."""
+class PodRun(ArrayRecord):
+    """The pod that a history belongs to, as it was last seen. The node's own history has no namespace."""
 
     uid: str
     namespace: str | None
@@ -136,7 +153,7 @@ class Run(Compact):
     workload: str | None = None
     labels: dict[str, str] = {}
     container_names: dict[str, str] = {}  # by the short ID
-    sizes: dict[str, Sizes] = {}  # by the container's name
+    sizes: dict[str, RequestsAndLimits] = {}  # by the container's name
     ending: str | None = None  # Succeeded, Failed or Deleted
     judged: list[str] = []  # the conditions that were ever checked
     started_at: int | None = None
@@ -146,22 +163,36 @@ class Run(Compact):
     has_pod_resources: bool = False  # it has requests or limits for the whole pod
 
 
-class Past(Compact):
+class PodPast(ArrayRecord):
     """One pod within the span that was asked for. It has no steps if it ran and was never sampled."""
 
-    run: Run
-    steps: dict[str, list[Step]] = {}  # by the container's name
-    marks: list[Mark] = []
-    spreads: dict[str, Spread] = {}
+    run: PodRun
+    steps: dict[str, list[HistoryStep]] = {}  # by the container's name
+    marks: list[HistoryMark] = []
+    spreads: dict[str, Distributions] = {}
 
 
-class Report(Compact):
-    """One node's answer."""
+class NodeHistory(ArrayRecord):
+    """One node's answer to a HistoryRequest."""
 
     node: str
-    pasts: list[Past] = []
-    recorded: list[tuple[int, int]] = []  # the spans in which the node was watched, as far as they are kept
+    pasts: list[PodPast] = []
+    recorded: list[tuple[int, int]] = []  # the spans in which the node was watched, back to the start of its history
     problem: str | None = None  # why there is no history
     truncated: bool = False  # the oldest pods are left out
     current: list[PodUsage] = field(default_factory=list)
     lost: list[tuple[int, int]] = []  # the spans whose data was damaged or deleted
+
+
+Seen = RecordedProcess  # MOVED
+Columns = CgroupSeconds  # MOVED
+Seconds = PodSeconds  # MOVED
+Carry = Checkpoint  # MOVED
+Step = HistoryStep  # MOVED
+Spread = Distributions  # MOVED
+Mark = HistoryMark  # MOVED
+Run = PodRun  # MOVED
+Past = PodPast  # MOVED
+Report = NodeHistory  # MOVED
+Sizes = RequestsAndLimits  # MOVED
+RESTARTED = RESTART_MARK  # MOVED

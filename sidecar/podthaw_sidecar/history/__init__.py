@@ -1,1 +1,5 @@
-"""The flight recorder: what the node keeps of its pods, and how it is asked."""
+"""The node's history: recording it, storing it, and answering for it.
+
+sampler ──> recorder, resample ──> writer ──> store <── retention
+HistoryRequest ──> answers ──────> writer ──> query ──> store
+"""

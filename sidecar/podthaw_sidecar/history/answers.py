@@ -1,4 +1,9 @@
-"""Answers HistoryRequests. A request's namespace is all that keeps a team to its own pods."""
+"""Answers HistoryRequests. A request's namespace is all that confines a team to its own pods.
+
+Any tenant can make every node write, so each namespace is rate-limited. A request is charged for the writes that it
+causes in the whole cluster, or for this node's time, whichever costs more. A namespace that is over its limit is refused.
+Refusals are writes too, so they have a second limit of the same size, beyond which a request is ignored.
+"""
 
 import logging
 import math
@@ -11,85 +16,106 @@ from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NAMESPACES
 from podthaw.api.record import Identity, Json, digest, fit_name, from_json, parse_time
 from podthaw.api.usage import PodUsage, UsageSpec
 from podthaw.history.codec import to_parts
-from podthaw.history.model import Report
+from podthaw.history.model import NodeHistory
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch import WatchCache
 from podthaw.text import clip
 from podthaw_sidecar.context import Context
-from podthaw_sidecar.history.query import Question, read
+from podthaw_sidecar.history.query import HistoryQuery, read_history
 from podthaw_sidecar.history.recorder import Recorder
-from podthaw_sidecar.history.writer import Unavailable
+from podthaw_sidecar.history.writer import HistoryUnavailable
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.pods import published_usage
 
 log = logging.getLogger(__name__)
 
-_STORE_SECONDS = 25
-_LONGEST_TEXT = 64  # of a time or a namespace's name
+_QUERY_TIMEOUT_SECONDS = 25
+_MAX_TEXT_LENGTH = 64  # of a time or a namespace's name
 _ANSWERS_PER_SECOND = 200  # in the whole cluster, to one request
-# What one namespace may cause in the long run: writes in the whole cluster, and this node's time.
-_WRITES_PER_SECOND, _TIME_SHARE = 20, 0.1
-_CREDIT_SECONDS = 600  # so much of that may be used at once. Beyond it a request is refused
-# Refusals are writes too. They have a second account of the same size, beyond which a request is ignored.
+# The rate limit of one namespace.
+_WRITES_PER_SECOND = 20  # in the whole cluster
+_TIME_SHARE = 0.1  # of this node's time
+_BURST_SECONDS = 600  # so many seconds' worth may be used at once
 
 
-class Answers:
+class _RateLimit:
+    """For each namespace, the monotonic time by which the cost of its requests so far is paid off."""
+
+    def __init__(self) -> None:
+        self._paid_until: dict[str | None, float] = {}
+
+    def wait_seconds(self, namespace: str | None, now: float) -> int:
+        """How long the namespace must wait. It is within its limit if this is 0."""
+        return max(0, math.ceil(self._paid_until.get(namespace, now) - now - _BURST_SECONDS))
+
+    def charge(self, namespace: str | None, seconds: float, now: float) -> None:
+        self._paid_until[namespace] = max(now, self._paid_until.get(namespace, now)) + min(seconds, _BURST_SECONDS)
+
+    def forget_paid(self, now: float) -> None:
+        self._paid_until = {namespace: at for namespace, at in self._paid_until.items() if at > now}
+
+
+class HistoryResponder:
     def __init__(self, context: Context, pods: LocalPods, recorder: Recorder | None, wake: Callable[[], None]) -> None:
         self._context, self._pods, self._recorder = context, pods, recorder
-        self._done: set[str] = set()
-        self._paid_until: dict[str | None, float] = {}  # by namespace
-        self._refusals_paid_until: dict[str | None, float] = {}
+        self._done: set[str] = set()  # the UIDs of the requests that were answered
+        self._answer_limit = _RateLimit()
+        self._refusal_limit = _RateLimit()
         self.cache = WatchCache(context.client, HISTORY_REQUEST, self._for_this_node, lambda *_: wake())
 
     def _for_this_node(self, document: Json) -> HistoryRequest | None:
         request = from_json(document, HistoryRequest)
-        spec, node = request.spec, self._context.node
+        spec = request.spec
+        node = self._context.node
         if spec.node_names and node not in spec.node_names:
             return None
-        # Any tenant can make a request, and every sidecar holds it. A text that is cut was invalid, and stays so.
+        # Every sidecar caches every tenant's requests, so their size is bounded. Clipping makes no invalid value valid.
         spec.node_names = [node] * len(spec.node_names)  # only their number is used
-        spec.since = spec.since and clip(spec.since, _LONGEST_TEXT)
-        spec.until = spec.until and clip(spec.until, _LONGEST_TEXT)
-        spec.namespaces = [clip(name, _LONGEST_TEXT) for name in spec.namespaces]
+        spec.since = spec.since and clip(spec.since, _MAX_TEXT_LENGTH)
+        spec.until = spec.until and clip(spec.until, _MAX_TEXT_LENGTH)
+        spec.namespaces = [clip(name, _MAX_TEXT_LENGTH) for name in spec.namespaces]
         return request
 
     def step(self) -> None:
         context = self._context
         pending = sorted(self.cache.values(), key=lambda request: request.metadata.creation_timestamp or "")
         self._done &= {request.metadata.uid for request in pending}
-        for account in (self._paid_until, self._refusals_paid_until):
-            for namespace in [namespace for namespace, at in account.items() if at <= time.monotonic()]:
-                del account[namespace]
-        for request in pending if self._pods.cache.listed and context.configured else ():
+        self._answer_limit.forget_paid(time.monotonic())
+        self._refusal_limit.forget_paid(time.monotonic())
+        if not (self._pods.cache.listed and context.configured):
+            return
+        for request in pending:
             metadata = request.metadata
             is_old = context.client.now() - parse_time(metadata.creation_timestamp or "") > REQUEST_SECONDS
             if metadata.uid in self._done or is_old:
                 continue
             nodes = len(request.spec.node_names) or context.settings.sidecars
-            if (report := self._charged_report(request, nodes)) is None:
+            if (report := self._rate_limited_report(request, nodes)) is None:
                 continue
             time.sleep(random.uniform(0, nodes / _ANSWERS_PER_SECOND))
             self._write(metadata, to_parts(report))
             self._done.add(metadata.uid)
 
-    def _charged_report(self, request: HistoryRequest, nodes: int) -> Report | None:
-        """The answer, a refusal, or None to ignore it. A refusal does not lengthen the wait that it names."""
-        namespace, now = request.metadata.namespace, time.monotonic()
-        paid_until = max(now, self._paid_until.get(namespace, now))
-        wait = math.ceil(paid_until - now - _CREDIT_SECONDS)
-        if wait <= 0:
+    def _rate_limited_report(self, request: HistoryRequest, nodes: int) -> NodeHistory | None:
+        """The answer, a refusal, or None to ignore the request. A refusal does not lengthen the wait that it names."""
+        namespace = request.metadata.namespace
+        now = time.monotonic()
+        write_cost = nodes / _WRITES_PER_SECOND
+        wait = self._answer_limit.wait_seconds(namespace, now)
+        if not wait:
             report = self._report(request)
-            cost = max(nodes / _WRITES_PER_SECOND, (time.monotonic() - now) / _TIME_SHARE)
-            self._paid_until[namespace] = paid_until + min(cost, _CREDIT_SECONDS)
+            time_cost = (time.monotonic() - now) / _TIME_SHARE
+            self._answer_limit.charge(namespace, max(write_cost, time_cost), now)
             return report
-        paid_until = max(now, self._refusals_paid_until.get(namespace, now))
-        if paid_until > now + _CREDIT_SECONDS:
+        if self._refusal_limit.wait_seconds(namespace, now):
             return None
-        self._refusals_paid_until[namespace] = paid_until + min(nodes / _WRITES_PER_SECOND, _CREDIT_SECONDS)
-        return Report(self._context.node, problem=f"this namespace has asked too often: try again in {wait} s")
+        self._refusal_limit.charge(namespace, write_cost, now)
+        return NodeHistory(self._context.node, problem=f"this namespace has asked too often: try again in {wait} s")
 
-    def _question(self, request: HistoryRequest) -> Question:
-        spec, client, own = request.spec, self._context.client, request.metadata.namespace
+    def _query(self, request: HistoryRequest) -> HistoryQuery:
+        spec = request.spec
+        client = self._context.client
+        own = request.metadata.namespace
         is_privileged = own == client.home  # whoever may create objects there is root on every node
         asked = spec.namespaces[0] if is_privileged and spec.namespaces else own
         since = parse_time(spec.since) if spec.since else client.now()
@@ -97,38 +123,53 @@ class Answers:
             namespace = client.get(NAMESPACES, own or "")
             since = max(since, parse_time(namespace["metadata"]["creationTimestamp"]) if namespace else client.now())
         until = parse_time(spec.until) if spec.until else client.now() + 5
-        details = spec.points, spec.pod_name, spec.workload, spec.percentiles, spec.services and is_privileged
-        return Question(int(since), int(until), None if asked == "*" else asked, *details, spec.step_seconds)
+        return HistoryQuery(
+            int(since),
+            int(until),
+            namespace=None if asked == "*" else asked,
+            points=spec.points,
+            pod_name=spec.pod_name,
+            workload=spec.workload,
+            percentiles=spec.percentiles,
+            services=spec.services and is_privileged,
+            step_seconds=spec.step_seconds,
+        )
 
-    def _report(self, request: HistoryRequest) -> Report:
+    def _report(self, request: HistoryRequest) -> NodeHistory:
         node = self._context.node
         try:
-            question = self._question(request)
+            query = self._query(request)
         except (ValueError, OverflowError):
-            return Report(node, problem="the request's times are not in RFC 3339")
+            return NodeHistory(node, problem="the request's times are not in RFC 3339")
         try:
-            report = self._past(question) if request.spec.since else Report(node)
-        except Unavailable as error:
-            report = Report(node, problem=str(error))
+            report = self._past(query) if request.spec.since else NodeHistory(node)
+        except HistoryUnavailable as error:
+            report = NodeHistory(node, problem=str(error))
         if request.spec.current:
-            report.current = self._current(question)
+            report.current = self._current(query)
         return report
 
-    def _past(self, question: Question) -> Report:
+    def _past(self, query: HistoryQuery) -> NodeHistory:
         if self._recorder is None:
-            raise Unavailable("the sidecar was given no folder for it")
+            raise HistoryUnavailable("the sidecar was given no folder for it")
         if self._context.sampler.stalled:
-            raise Unavailable("the sidecar has stopped sampling")
+            raise HistoryUnavailable("the sidecar has stopped sampling")
         self._recorder.record()
-        if self._recorder.clock.doubted_since is not None:  # the question's times would find nothing
-            raise Unavailable("the API server's clock has jumped: run podthaw status")
-        return self._recorder.keeper.ask(lambda store: read(store, question, self._context.node), _STORE_SECONDS)
+        if self._recorder.clock.doubted_since is not None:  # the query's times would find nothing
+            raise HistoryUnavailable("the API server's clock has jumped: run podthaw status")
+        return self._recorder.keeper.ask(
+            lambda store: read_history(store, query, self._context.node), _QUERY_TIMEOUT_SECONDS
+        )
 
-    def _current(self, question: Question) -> list[PodUsage]:
-        context, view, usages = self._context, self._context.sampler.view, []
-        for uid, pod in () if context.sampler.stalled else self._pods.by_cgroup.items():
+    def _current(self, query: HistoryQuery) -> list[PodUsage]:
+        context = self._context
+        if context.sampler.stalled:
+            return []
+        view = context.sampler.view
+        usages = []
+        for uid, pod in self._pods.by_cgroup.items():
             metadata = pod.metadata
-            is_asked = question.namespace in (None, metadata.namespace) and question.pod_name in (None, metadata.name)
+            is_asked = query.namespace in (None, metadata.namespace) and query.pod_name in (None, metadata.name)
             if is_asked and uid in view.pods and (history := view.history(uid)):
                 spec = UsageSpec(metadata.uid, context.node, pod.workload)
                 identity = Identity(metadata.name, namespace=metadata.namespace)
@@ -154,3 +195,6 @@ class Answers:
                     raise
                 log.info("Cannot answer the HistoryRequest %s: %s", request.name, error)
                 return
+
+
+Answers = HistoryResponder  # MOVED
