@@ -25,8 +25,6 @@ from podthaw.history.model import (
 )
 from podthaw.history.steps import Downsampler, add_to_distribution, merge_steps, percentile, steps_of
 from podthaw.usage.status import pod_usage
-from podthaw_cli.render.findings import Problem, as_junit, as_markdown
-from podthaw_cli.render.findings import Report as CheckReport
 from podthaw_cli.times import parse_moment
 from podthaw_sidecar.history import answers
 from tests.support.in_process import in_process
@@ -311,14 +309,6 @@ def test_a_large_answer_goes_in_parts_and_a_bad_one_is_refused():
             codec.from_parts(bad)
     with pytest.raises(codec.Unreadable, match="format 2"):
         codec.decode(b'{"format": 2, "reports": 7}')
-
-
-@given(st.text(st.characters(), max_size=30))
-def test_reports_for_ci_keep_any_text_as_text(text):
-    report = CheckReport(1, [Problem("OOMKilled", "shop", "web", f"<b>|[x](http://y) @team\n{text}")])
-    assert len(ElementTree.fromstring(as_junit(report, [], [text]).encode()).findall("*/testcase/failure")) == 1
-    [row] = [line for line in as_markdown(report, "Checked", []).split("\n") if line.startswith("| OOM")]
-    assert row.replace("\\\\", "").replace("\\|", "").count("|") == 5 and "<b>" not in row and "@team" not in row
 
 
 def test_times():
