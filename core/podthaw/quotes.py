@@ -1,14 +1,15 @@
-"""Makes other programs' errors fit to quote: one printable line, with the reason that stands at their end."""
+"""Prepares other programs' error messages for quoting: one printable line, with secrets masked."""
 
 import re
 from datetime import datetime
 
 from podthaw.api.evidence import Quote
 from podthaw.api.record import format_time
-from podthaw.masking import clip_middle as clip_middle
-from podthaw.masking import mask
+from podthaw.masking import clip_middle, mask
 from podthaw.text import printable
 
+# What `gist` takes out of a message such as this one:
+# error killing pod: failed to "KillContainer" for "app" with KillContainerError: "rpc error: code = Unknown desc = …"
 _NOISE = (
     (re.compile(r"\\+n"), " "),
     (re.compile(r'\\+"'), '"'),
@@ -23,12 +24,13 @@ _NOISE = (
 
 def quote(source: str, text: str, at: datetime | float | None = None) -> Quote:
     seconds = at.timestamp() if isinstance(at, datetime) else at
-    one_line = printable(" ".join(mask(text).split()))  # masked first, while its lines still tell where a value ends
+    masked = mask(text)  # before the lines are joined, since a line's end can be where a secret ends
+    one_line = printable(" ".join(masked.split()))
     return Quote(source, one_line, None if seconds is None else format_time(seconds))
 
 
 def gist(said: Quote, limit: int = 450) -> str:
-    """For a summary: without the escapes, the long IDs and the wrappers."""
+    """The quote without escapes, long IDs and wrappers. It is cut in the middle, since the reason comes last."""
     text = said.text
     for pattern, replacement in _NOISE:
         text = pattern.sub(replacement, text)

@@ -11,20 +11,23 @@ from podthaw.api.record import UNRESOLVED
 from podthaw.api.stuck import Phase, StuckPod, stuck_pod_of
 from podthaw.kube.watch import WatchCache
 from podthaw.remedy.urgency import awaits_an_action
-from podthaw_sidecar.actions.runner import Job, Remediator
-from podthaw_sidecar.actions.status import OwnStatus
+from podthaw_sidecar.actions.runner import Job, OwnStatus, Remediator
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence import Observer
 from podthaw_sidecar.pods import LocalPods
 
-_BATCH, _BESIDE_URGENT_WORK = 100, 20
+_MAX_BATCH = 100  # probes answered in one step
+_MAX_ROUTINE_BESIDE_URGENT = 20  # routine probes that may share a step with urgent work
 _SLOW_ACTION_POLL_SECONDS = 2
 
 
 class StuckPods:
     def __init__(self, context: Context, pods: LocalPods, observer: Observer, wake: Callable[[], None]) -> None:
-        self._context, self._observer, self._remediator = context, observer, Remediator(context, pods, observer)
-        self._pods, self._wake = pods, wake
+        self._context = context
+        self._observer = observer
+        self._remediator = Remediator(context, pods, observer)
+        self._pods = pods
+        self._wake = wake
         self._statuses: dict[str, OwnStatus] = {}
         self._poll: threading.Timer | None = None
         self.cache = WatchCache(
@@ -42,14 +45,18 @@ class StuckPods:
         records = self.cache.values()
         self._statuses = {r.metadata.uid: self._statuses.get(r.metadata.uid) or self._adopt(r) for r in records}
         requested = [
-            (r, request) for r in records if (request := r.spec.request) and request.id not in self._own(r).actions
+            (r, request)
+            for r in records
+            if (request := r.spec.request) and request.id not in self._status_of(r).actions
         ]
         probed = self._next_to_answer([record for record in records if self._probe_is_open(record)], bool(requested))
         if uids := {record.spec.pod_uid for record in probed} | {record.spec.pod_uid for record, _ in requested}:
             evidence = self._observer.observe(uids)
             for record in probed:
-                self._own(record).set_evidence(replace(evidence[record.spec.pod_uid], probe_id=record.spec.probe_id))
-            jobs = [Job(r, request, evidence[r.spec.pod_uid], self._own(r)) for r, request in requested]
+                self._status_of(record).set_evidence(
+                    replace(evidence[record.spec.pod_uid], probe_id=record.spec.probe_id)
+                )
+            jobs = [Job(r, request, evidence[r.spec.pod_uid], self._status_of(r)) for r, request in requested]
             self._remediator.run(jobs, time.monotonic())
         if self._remediator.follow_slow_actions():
             self._wake_soon()
@@ -64,22 +71,24 @@ class StuckPods:
         self._poll.daemon = True
         self._poll.start()
 
-    def _next_to_answer(self, probed: list[StuckPod], in_a_hurry: bool) -> list[StuckPod]:
-        """A look at thousands of pods takes long, so they go in batches, behind what can end in an action."""
+    def _next_to_answer(self, probed: list[StuckPod], has_requests: bool) -> list[StuckPod]:
+        """Evidence on thousands of pods takes long, so they go in batches. Those that can end in an action go first."""
         frozen = set(self._pods.frozen_terminating())
-        first = [r for r in probed if r.spec.pod_uid in frozen or awaits_an_action(r.status)]
-        most = len(first[:_BATCH]) + _BESIDE_URGENT_WORK if first or in_a_hurry else _BATCH
-        ahead = {record.metadata.uid for record in first}
-        ordered = sorted(probed, key=lambda r: (r.spec.pod_uid not in frozen, r.metadata.uid not in ahead))
-        if len(ordered) > most:
+        urgent = [r for r in probed if r.spec.pod_uid in frozen or awaits_an_action(r.status)]
+        batch_size = _MAX_BATCH
+        if urgent or has_requests:
+            batch_size = min(len(urgent), _MAX_BATCH) + _MAX_ROUTINE_BESIDE_URGENT
+        urgent_uids = {record.metadata.uid for record in urgent}
+        ordered = sorted(probed, key=lambda r: (r.spec.pod_uid not in frozen, r.metadata.uid not in urgent_uids))
+        if len(ordered) > batch_size:
             self._wake()
-        return ordered[:most]
+        return ordered[:batch_size]
 
-    def _own(self, record: StuckPod) -> OwnStatus:
+    def _status_of(self, record: StuckPod) -> OwnStatus:
         return self._statuses[record.metadata.uid]
 
     def _probe_is_open(self, record: StuckPod) -> bool:
-        evidence, probe_id = self._own(record).evidence, record.spec.probe_id
+        evidence, probe_id = self._status_of(record).evidence, record.spec.probe_id
         answered = evidence is not None and evidence.probe_id == probe_id
         return probe_id is not None and not answered and record.status.phase != Phase.RESOLVED
 

@@ -6,13 +6,13 @@ from importlib import import_module
 from string import Formatter
 
 from podthaw.explain import terminating
-from podthaw.explain.terminating.steps import Step
+from podthaw.explain.terminating.steps import NextStep
 
 STEPS = {
     step.name: step.text
     for module in pkgutil.iter_modules(terminating.__path__)
     for step in vars(import_module(f"{terminating.__name__}.{module.name}")).values()
-    if isinstance(step, Step)
+    if isinstance(step, NextStep)
 }
 _NAMES = {name.upper() for text in STEPS.values() for _, name, _, _ in Formatter().parse(text) if name}
 _PLACEHOLDER = re.compile(rf"(?<![\w:-])(?:{'|'.join(_NAMES - {'THAWED'})})(?![\w:-])")

@@ -15,7 +15,7 @@ from podthaw import memory
 from podthaw.kube import client, watch
 from podthaw.node import teardown
 from podthaw.usage.samples import LoadSample
-from podthaw_sidecar.actions.pod_tasks import Release
+from podthaw_sidecar.actions.pod_tasks import PodKiller
 from podthaw_sidecar.sampler.loop import Sampler
 
 CRASHED = 86
@@ -54,7 +54,7 @@ def inject(
             ),
         )
     if after_step:
-        crash_after(Release, after_step)
+        crash_after(PodKiller, after_step)
     if broken_sampler:
         Sampler._sample_cgroups = lambda *_: 1 / 0
         logging.getLogger(Sampler.__module__).disabled = True

@@ -32,7 +32,9 @@ _START_REASONS = (
     "Pulling",
     "Pulled",
 )
+# Back-off pulling image "web:1.5"
 _PULL = re.compile("Failed to pull image |Back-off pulling image ")
+# UnmountVolume.TearDown failed for volume "data" …, but not: Unable to attach or mount volumes: unmounted volumes=[data]
 _UNMOUNT = re.compile(r"(?is).{0,80}?(?:unmount(?!ed volumes)|UnmapVolume)")
 # failed calling webhook "guard.example.com": failed to call webhook: Post "https://guard.default.svc:443/": …
 WEBHOOK_DOWN = re.compile(r'failed calling webhook \\*"([^"\\]+)')
@@ -43,8 +45,8 @@ POLICY_DENIES = re.compile(r"ValidatingAdmissionPolicy '([^']+)'")
 
 
 class Case(Struct, frozen=True):
-    pod: Pod | None = None  # None where the object is gone or was not recorded
-    evidence: Evidence | None = None  # None where there is none that is fresh
+    pod: Pod | None = None  # None if the object is gone or was not recorded
+    evidence: Evidence | None = None  # None if there is no fresh evidence
     node: NodeState = NodeState.UNKNOWN
     events: list[Event] = []  # those that bear on termination, oldest first
     overdue_seconds: float | None = None
@@ -62,18 +64,22 @@ class Case(Struct, frozen=True):
 
     @property
     def kubelet_away(self) -> bool:
-        """A kubelet that itself reports its node as not Ready is up, and goes on stopping pods."""
-        says_why = any(
+        """True if the node is down, unless its kubelet says so itself: that kubelet is up, and still stops pods."""
+        reported_by_kubelet = any(
             c.type == "Ready" and c.status == "False" and (c.reason or c.message) for c in self.node_troubles
         )
-        return self.node_down and not says_why
+        return self.node_down and not reported_by_kubelet
 
     @property
     def nothing_runs(self) -> bool:
-        """Not even the sandbox. Without evidence, as far as the pod's status tells."""
+        """True if no task is left, not even the sandbox's. Without evidence, the pod's status decides."""
         if self.evidence:
             return self.evidence.task_count == 0
         return self.pod is not None and self.pod.finished
+
+    @property
+    def mount_helpers(self) -> list[MountHelper]:
+        return self.evidence.mount_helpers if self.evidence else []
 
     @property
     def stopped_shim(self) -> Neighbour | None:
@@ -82,20 +88,22 @@ class Case(Struct, frozen=True):
     @property
     def hung_unmount(self) -> MountHelper | None:
         """umount takes a volume out of the mount table first, and can then hang while it writes back and disconnects."""
-        helpers, listed = self.evidence.mount_helpers if self.evidence else [], {m.path for m in self.held_mounts}
-        return next((h for h in helpers if "umount" in h.command and h.mount and h.mount not in listed), None)
+        listed = {mount.path for mount in self.held_mounts}
+        return next(
+            (h for h in self.mount_helpers if "umount" in h.command and h.mount and h.mount not in listed), None
+        )
 
     @property
     def unplaced_unmount(self) -> MountHelper | None:
         """An unmount that hangs, and whose mount could not be read. It may be any pod's."""
-        helpers = self.evidence.mount_helpers if self.evidence else []
-        return next((helper for helper in helpers if "umount" in helper.command and helper.mount is None), None)
+        return next(
+            (helper for helper in self.mount_helpers if "umount" in helper.command and helper.mount is None), None
+        )
 
     @property
     def mount_program(self) -> MountHelper | None:
         """A mount or umount that hangs on one of the pod's volumes, or on a path that could not be read."""
-        helpers = self.evidence.mount_helpers if self.evidence else []
-        return next((helper for helper in helpers if helper.mount or helper.command not in KUBELETS), None)
+        return next((helper for helper in self.mount_helpers if helper.mount or helper.command not in KUBELETS), None)
 
     @property
     def shows_nothing_left(self) -> bool:
@@ -128,16 +136,17 @@ class Case(Struct, frozen=True):
 
     @property
     def no_task_left(self) -> bool:
-        """Apart from the sandbox's, which is stopped last."""
+        """True if the evidence shows no task but the sandbox's, which is stopped last."""
         evidence = self.evidence
         return evidence is not None and evidence.task_count == sum(task.sandbox for task in self.tasks)
 
     @property
     def cold_cgroups(self) -> list[CgroupEvidence]:
+        """The cgroups that were frozen or freezing in both samples."""
         return [cgroup for cgroup in self.evidence.cgroups if cgroup.steady] if self.evidence else []
 
     def held_by_freezer(self, task: TaskEvidence, state: Freezer | None = None) -> bool:
-        return any(within(task.cgroup, c.path) and state in (None, c.freezer) for c in self.cold_cgroups)
+        return any(is_at_or_below(task.cgroup, c.path) and state in (None, c.freezer) for c in self.cold_cgroups)
 
     @property
     def freezer_origin(self) -> CgroupEvidence | None:
@@ -146,7 +155,7 @@ class Case(Struct, frozen=True):
         holding = [
             cgroup
             for cgroup in self.cold_cgroups
-            if some_are_unlisted or any(within(task.cgroup, cgroup.path) for task in self.tasks)
+            if some_are_unlisted or any(is_at_or_below(task.cgroup, cgroup.path) for task in self.tasks)
         ]
         origins = [cgroup for cgroup in holding if cgroup.self_frozen] or holding
         return min(origins, key=lambda cgroup: len(cgroup.path), default=None)
@@ -160,7 +169,7 @@ class Case(Struct, frozen=True):
 
 
 def tells_of_starting(event: Event) -> bool:
-    """What a pod waited for. The `unmounted volumes` of a FailedMount are those that are not mounted yet."""
+    """True if the Event says what a pod waited for to start. A FailedMount's `unmounted volumes` are not mounted yet."""
     return event.reason in _START_REASONS or (
         event.reason in ("Failed", "BackOff") and bool(_PULL.match(event.message))
     )
@@ -173,7 +182,7 @@ def tells_of_stopping(event: Event) -> bool:
 
 
 def bears_on_termination(event: Event) -> bool:
-    """The events that rules read. Others, such as a failed hook's or a failed start's, can quote commands."""
+    """True for the Events that rules read. Others, such as a failed hook's or a failed start's, can quote commands."""
     return tells_of_stopping(event) or tells_of_starting(event)
 
 
@@ -213,19 +222,20 @@ def kubelet_not_done(case: Case) -> Pod | None:
 
 
 def pod_values(full_name: str) -> dict[str, str]:
-    """For a step that names another pod."""
+    """The placeholders of a next step that names another pod, given as namespace/name."""
     namespace, _, name = full_name.partition("/")
     return {"other_pod": name, "other_namespace": namespace}
 
 
 def past_twice_the_grace(case: Case, pod: Pod, slack: float = 0) -> bool:
+    """True if the kubelet has had twice the grace period, which is the longest that a preStop hook can make it wait."""
     waited = case.evidence.kubelet_waited_seconds if case.evidence else None
     if waited is not None:
         return waited >= 2 * pod.grace_seconds + slack
     return case.overdue_seconds is not None and case.overdue_seconds >= pod.grace_seconds + slack
 
 
-def within(path: str | None, top: str) -> bool:
+def is_at_or_below(path: str | None, top: str) -> bool:
     return path is not None and (path == top or path.startswith(top + "/"))
 
 
@@ -234,7 +244,8 @@ def name_process(process: TaskEvidence | Neighbour | Holder | MountHelper | Trac
 
 
 def name_processes(tasks: Iterable[TaskEvidence]) -> str:
-    """The sandbox's are named only if there are no others."""
-    ordered = sorted(tasks, key=lambda task: task.tid == task.pid)
-    by_pid = {task.pid: task for task in [task for task in ordered if not task.sandbox] or ordered}
+    """Lists the tasks' processes for a summary. The sandbox's are named only if there are no others."""
+    ordered = sorted(tasks, key=lambda task: task.tid == task.pid)  # main threads last, so that their names win
+    workload = [task for task in ordered if not task.sandbox]
+    by_pid = {task.pid: task for task in workload or ordered}
     return listing(name_process(by_pid[pid]) for pid in sorted(by_pid))

@@ -10,7 +10,7 @@ from podthaw.remedy.catalog import ACTIONS
 from podthaw.remedy.policy import WAITING_FOR_GRACE, Decision, must_wait, objection
 from podthaw.text import count, listing
 
-VALID_SECONDS = 300  # after which whoever approved may no longer know the situation
+APPROVAL_VALID_SECONDS = 300  # an older approval may rest on a situation that has changed
 LOOK_AGAIN = "Look at the pod again with kubectl podthaw release, which approves exactly what it shows."
 
 
@@ -19,50 +19,53 @@ class Approval(NamedTuple):
     target: str
     reach: Reach
     dry_run: bool
-    remedy_id: str | None = None  # None where the spec names the target and the reach, and no id is known
+    remedy_id: str | None = None  # None if the spec names the target and the reach, and no id is known
 
 
 def reach_of(remedy: RemedyRecord) -> Reach:
     return Reach(remedy.affects, remedy.affects_unknown, remedy.whole_node)
 
 
-def _on_offer(diagnosis: Diagnosis | None) -> str:
+def _list_remedies(diagnosis: Diagnosis | None) -> str:
     if diagnosis is None:
         return "The pod has no diagnosis yet."
-    offered = listing((f"{remedy.action} of {remedy.target}" for remedy in diagnosis.remedies), 4)
-    return f"The cause is {diagnosis.cause}, for which podthaw offers {offered or 'no remedy'}."
+    remedies = listing((f"{remedy.action} of {remedy.target}" for remedy in diagnosis.remedies), 4)
+    return f"The cause is {diagnosis.cause}, for which podthaw offers {remedies or 'no remedy'}."
 
 
-def remedy_named(spec: ReleaseSpec, diagnosis: Diagnosis | None) -> RemedyRecord | str:
+def requested_remedy(spec: ReleaseSpec, diagnosis: Diagnosis | None) -> RemedyRecord | str:
     """The remedy that the request means, or why there is none."""
     if spec.action not in ACTIONS:
-        return f"podthaw has no action named {spec.action}. {_on_offer(diagnosis)}"
+        return f"podthaw has no action named {spec.action}. {_list_remedies(diagnosis)}"
     remedies = diagnosis.remedies if diagnosis else []
-    meant = [
+    matching = [
         remedy
         for remedy in remedies
         if remedy.action == spec.action and spec.target in (None, remedy.target) and spec.remedy_id in (None, remedy.id)
     ]
-    if len(meant) > 1:
-        return f"{spec.action} is offered for several targets, and spec.target names none. {_on_offer(diagnosis)}"
+    if len(matching) > 1:
+        return f"{spec.action} is offered for several targets, and spec.target names none. {_list_remedies(diagnosis)}"
     of_target = f" of {spec.target}" if spec.target else ""
     if spec.remedy_id:
         of_target += f" with the id {spec.remedy_id}"
-    return meant[0] if meant else f"{spec.action}{of_target} is not on offer. {_on_offer(diagnosis)}"
+    return matching[0] if matching else f"{spec.action}{of_target} is not on offer. {_list_remedies(diagnosis)}"
 
 
 def approval_in(release: PodRelease) -> Approval | None:
-    """Once the operator has filled in what the spec left open. The spec itself, which it cannot change, comes first."""
+    """What was approved, or None until the operator has filled in what the spec left open.
+
+    The spec takes precedence over the status, since the operator cannot change it.
+    """
     spec, status = release.spec, release.status
     target, reach = spec.target, spec.reach
-    if status.remedy_id is not None:  # a status without it may have been filled in from a later offer
+    if status.remedy_id is not None:  # a status without it may have been filled in from a later diagnosis
         target, reach = target or status.target, reach or status.reach
     if target is None or reach is None:
         return None
     return Approval(spec.action, target, reach, spec.dry_run, spec.remedy_id or status.remedy_id)
 
 
-def mismatch(release: PodRelease, record: StuckPod) -> str | None:
+def pod_mismatch(release: PodRelease, record: StuckPod) -> str | None:
     """Why the request is not about this record's pod."""
     if (release.spec.stuck_pod, release.spec.pod_uid) != (record.metadata.name, record.spec.pod_uid):
         return f"The request names the pod with the UID {release.spec.pod_uid}, which is not this StuckPod's pod. Was it replaced?"
@@ -71,8 +74,8 @@ def mismatch(release: PodRelease, record: StuckPod) -> str | None:
     return None
 
 
-def excess_of(remedy: RemedyRecord, approved: Reach) -> str | None:
-    """The words go into an Event in the pod's namespace, so they name no other pod."""
+def unapproved_reach(remedy: RemedyRecord, approved: Reach) -> str | None:
+    """How the remedy reaches further than was approved. This goes into an Event, so it names no other pod."""
     if approved.whole_node:
         return None
     if remedy.whole_node:
@@ -87,22 +90,32 @@ def excess_of(remedy: RemedyRecord, approved: Reach) -> str | None:
 def decide_approved(
     case: Case, diagnosis: Diagnosis, config: Remediation, namespace_annotations: dict[str, str], approval: Approval
 ) -> Decision:
-    """An approval stands in for an opt-in, and for nothing else. With no action and any reason but Waiting, it is refused."""
+    """As `policy.decide`, for a PodRelease. An approval replaces the opt-in, and no other check.
+
+    A decision with no action is a refusal, unless its reason is Waiting.
+    """
     if forbidden := objection(case.pod, case.overdue_seconds, config, namespace_annotations):
         return forbidden
     remedy = next((r for r in diagnosis.remedies if (r.action, r.target) == (approval.action, approval.target)), None)
     if remedy is None:
         return Decision(
             Reason.NOT_OFFERED,
-            f"{approval.action} of {approval.target} is no longer on offer. {_on_offer(diagnosis)} {LOOK_AGAIN}",
+            f"{approval.action} of {approval.target} is no longer on offer. {_list_remedies(diagnosis)} {LOOK_AGAIN}",
         )
     if approval.remedy_id not in (None, remedy.id):
         return Decision(
             Reason.NOT_OFFERED, f"{remedy.action} of {remedy.target} would no longer do what was approved. {LOOK_AGAIN}"
         )
-    if excess := excess_of(remedy, approval.reach):
+    if excess := unapproved_reach(remedy, approval.reach):
         return Decision(Reason.NOT_OFFERED, excess)
-    entry, dry_run = ACTIONS[remedy.action], approval.dry_run or config.mode == "DryRun"
+    entry = ACTIONS[remedy.action]
+    dry_run = approval.dry_run or config.mode == "DryRun"
     finalizers = (remedy.target,) if entry.action is Action.REMOVE_FINALIZERS else ()
     decision = Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, finalizers, remedy.target)
     return Decision(Reason.WAITING, WAITING_FOR_GRACE) if must_wait(case, decision, approved=True) else decision
+
+
+VALID_SECONDS = APPROVAL_VALID_SECONDS  # MOVED
+remedy_named = requested_remedy  # MOVED
+mismatch = pod_mismatch  # MOVED
+excess_of = unapproved_reach  # MOVED

@@ -1,76 +1,86 @@
-"""Every action, one entry each. What is not here is never done."""
+"""Every action that podthaw can take, one entry each. What is not here is never done.
 
-from collections.abc import Callable, Collection, Mapping
+An action becomes a remedy of a finding if its entry lists the cause and its proof holds: see `allowed_remedies`. Whether
+podthaw then carries it out by itself is for `policy` to say, from the entry's opt-in, and `approval` does the same for
+a PodRelease. The operator asks all of this before it requests an action, and the sidecar again before it acts.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from podthaw.api.config import AutomaticAction, Remediation
-from podthaw.api.stuck import Action, ActionRecord, Cause, Safety, StuckStatus
-from podthaw.bundle.case import Case, within
+from podthaw.api.stuck import Action, ActionRecord, Cause, Freezer, Safety, StuckStatus
+from podthaw.bundle.case import Case, is_at_or_below
+from podthaw.remedy.model import PodTarget, Remedy, UnmountMethod
 
 NO_SAFE_ACTION = "podthaw has no safe action for this cause."
+_FREEZER_STATES = {Cause.FROZEN: Freezer.FROZEN, Cause.FREEZING: Freezer.FREEZING}
 
 
-class Program(Enum):
+class Component(Enum):
     SIDECAR = "sidecar"
     OPERATOR = "operator"
 
 
 class Proof(NamedTuple):
+    """What the evidence must show before an action is allowed."""
+
     holds: Callable[[Case, Safety], bool]  # given the verdict on force deletion
-    otherwise: str = NO_SAFE_ACTION
+    otherwise: str = NO_SAFE_ACTION  # what the user is told if it does not hold
 
 
 class OptIn(NamedTuple):
+    """The setting that lets podthaw take an action without a PodRelease."""
+
     given: Callable[[Case, Remediation], bool]
-    otherwise: str
+    otherwise: str  # what the user is told if it is not given
 
 
 class ActionEntry(NamedTuple):
     action: Action
-    carried_out_by: Program
+    carried_out_by: Component
     causes: Collection[Cause]
-    target: Callable[[Case, Remediation], tuple[str, ...]] | None  # None where only a finding can name it
+    # True if it acts on all of the pod's tasks or on its object, and so needs no rule to suggest it.
+    # False if it acts on one thing on the node, such as a process or a mount, which a rule has to name.
+    acts_on_whole_pod: bool
     proof: Proof
     opt_in: OptIn | None  # None for what podthaw does by default
-    doing: str
+    doing: str  # the message while it is under way
     destroys: str
-    remedy: str = "act on the pod"  # completes "Remedy:". Here and below, the target's placeholders are filled in
-    by_hand: str | Mapping[str, str] | None = None  # a mapping goes by the UnmountMethod
-    awaits_grace: bool = True  # it could cut short a graceful shutdown
-    on_the_pod: bool = True  # False for a target that several pods can wait for, which one action frees
+    summary: str  # completes "Remedy:". Here and in `by_hand`, the target's placeholders are filled in
+    by_hand: str | Mapping[UnmountMethod, str]
+    awaits_grace: bool = True  # True if it could cut short a graceful shutdown
+    on_the_pod: bool = True  # False if several pods can wait for the same target, so that one action frees them all
 
 
-def _the_pod(case: Case, config: Remediation) -> tuple[str, ...]:
-    return (case.pod.metadata.uid,) if case.pod else ()
-
-
-def _removable_finalizers(case: Case, config: Remediation) -> tuple[str, ...]:
-    return (
-        tuple(name for name in case.pod.metadata.finalizers if name in config.removable_finalizers) if case.pod else ()
-    )
+def removable_finalizers(case: Case, config: Remediation) -> tuple[str, ...]:
+    """Those of the pod's finalizers that the configuration lets podthaw remove by itself."""
+    if case.pod is None:
+        return ()
+    return tuple(name for name in case.pod.metadata.finalizers if name in config.removable_finalizers)
 
 
 def _thawable(case: Case, verdict: Safety) -> bool:
     """podthaw thaws only what lies at or below the pod, which does no good under a frozen ancestor."""
     cold = case.cold_cgroups
     own = [cgroup for cgroup in cold if cgroup.self_frozen and not cgroup.ancestor]
-    return bool(own) and all(any(within(cgroup.path, top.path) for top in own) for cgroup in cold)
+    return bool(own) and all(any(is_at_or_below(cgroup.path, top.path) for top in own) for cgroup in cold)
 
 
 def _some_orphan_can_be_killed(case: Case, verdict: Safety) -> bool:
-    """Not where each has had its SIGKILL, and waits for something else."""
+    """False if every task has had its SIGKILL already, and waits for something other than a thaw."""
     tasks = case.live_tasks or [task for task in case.tasks if task.state not in "ZX"]
     return case.pod is None and (_thawable(case, verdict) or any(not task.kill_pending for task in tasks))
 
 
-_FORCE_IS_NO_ANSWER = {Cause.FROZEN, Cause.FREEZING, Cause.FINALIZER, Cause.ADMISSION_BLOCKED, Cause.NODE_OVERLOADED}
+_FORCE_DOES_NOT_HELP = {Cause.FROZEN, Cause.FREEZING, Cause.FINALIZER, Cause.ADMISSION_BLOCKED, Cause.NODE_OVERLOADED}
 _NOTHING_IS_LEFT = Proof(lambda case, verdict: verdict == Safety.SAFE)
 
-_BY_THE_FINDING = Proof(lambda case, verdict: True)
-_NEVER = OptIn(lambda case, config: False, "It can reach other pods, so it takes a PodRelease.")
+_PROVEN_BY_THE_RULE = Proof(lambda case, verdict: True)
+_NEVER_AUTOMATIC = OptIn(lambda case, config: False, "It can reach other pods, so it takes a PodRelease.")
 
 
 def _if_listed(action: Action) -> OptIn:
@@ -78,9 +88,11 @@ def _if_listed(action: Action) -> OptIn:
 
 
 def _on_the_node(action: Action, causes: Collection[Cause], **more: Any) -> ActionEntry:
-    """For a target that the cause's finding offers."""
-    opt_in = _if_listed(action) if action in get_args(AutomaticAction) else _NEVER
-    return ActionEntry(action, Program.SIDECAR, causes, None, _BY_THE_FINDING, opt_in, **more)
+    """An action on one thing on the node, which a rule has to suggest."""
+    opt_in = _if_listed(action) if action in get_args(AutomaticAction) else _NEVER_AUTOMATIC
+    return ActionEntry(
+        action, Component.SIDECAR, causes, acts_on_whole_pod=False, proof=_PROVEN_BY_THE_RULE, opt_in=opt_in, **more
+    )
 
 
 # Least destructive first.
@@ -90,7 +102,7 @@ _ENTRIES = (
         {Cause.NOT_KILLED, Cause.UNREAPED, Cause.RUNTIME_STUCK, Cause.RUNTIME_DOWN, Cause.NODE_UNREACHABLE},
         doing="Resuming the stopped process.",
         destroys="Nothing.",
-        remedy="resume {process} on {node}",
+        summary="resume {process} on {node}",
         by_hand="kill -CONT {pid}",
         awaits_grace=False,
         on_the_pod=False,
@@ -100,7 +112,7 @@ _ENTRIES = (
         {Cause.STARVED},
         doing="Lifting the limits of the killed tasks.",
         destroys="Nothing.",
-        remedy="lift the CPU and memory limits of the pod's cgroups whose tasks are all killed",
+        summary="lift the CPU and memory limits of the pod's cgroups whose tasks are all killed",
         by_hand=(
             "cd {top}{cgroup} && while pwd | grep -q {uid_start}; do echo {none} | tee $(echo {files}); cd ..; done"
         ),
@@ -111,7 +123,7 @@ _ENTRIES = (
         {Cause.BLOCKED_IO},
         doing="Unfreezing the filesystem.",
         destroys="Any snapshot or backup that is being taken of it.",
-        remedy="unfreeze the filesystem of {mount} on {node}",
+        summary="unfreeze the filesystem of {mount} on {node}",
         by_hand="fsfreeze --unfreeze {mount}",
         awaits_grace=False,
         on_the_pod=False,
@@ -121,7 +133,7 @@ _ENTRIES = (
         {Cause.BLOCKED_IO},
         doing="Resuming the device.",
         destroys="Any snapshot, backup or resize for which it was suspended.",
-        remedy="resume the device {device} on {node}",
+        summary="resume the device {device} on {node}",
         by_hand="dmsetup resume {device}",
         awaits_grace=False,
         on_the_pod=False,
@@ -131,7 +143,7 @@ _ENTRIES = (
         {Cause.HOOK_RUNNING},
         doing="Killing the hook.",
         destroys="The hook's work, and that of any other command that exec started in its container.",
-        remedy="kill the {hook} hook of container {container}, whose application then gets its SIGTERM",
+        summary="kill the {hook} hook of container {container}, whose application then gets its SIGTERM",
         by_hand="kill -9 {pid} $(pgrep -P {pid})",
     ),
     _on_the_node(
@@ -139,7 +151,7 @@ _ENTRIES = (
         {Cause.TRACED},
         doing="Killing the tracer.",
         destroys="The tracer and its debugging session.",
-        remedy="kill the tracer, {process}, on {node}",
+        summary="kill the tracer, {process}, on {node}",
         by_hand="kill -9 {pid}",
         on_the_pod=False,
     ),
@@ -148,7 +160,7 @@ _ENTRIES = (
         {Cause.VOLUME_UNMOUNT},
         doing="Killing the process that holds the mount.",
         destroys="That process and its unsaved state.",
-        remedy="kill the holder, {process}, on {node}",
+        summary="kill the holder, {process}, on {node}",
         by_hand="kill -9 {pid}",
         on_the_pod=False,
     ),
@@ -157,7 +169,7 @@ _ENTRIES = (
         {Cause.RUNTIME_STUCK},
         doing="Removing the pod's sandbox from the runtime.",
         destroys="The runtime's records of the pod, and its containers' writable layers.",
-        remedy="stop and remove the pod's sandbox through the runtime on {node}",
+        summary="stop and remove the pod's sandbox through the runtime on {node}",
         by_hand="crictl rmp --force $(crictl pods -q --label io.kubernetes.pod.uid={uid})",
     ),
     _on_the_node(
@@ -165,7 +177,7 @@ _ENTRIES = (
         {Cause.RUNTIME_DOWN, Cause.RUNTIME_STUCK, Cause.KUBELET_STUCK, Cause.VOLUME_UNMOUNT, Cause.NODE_UNREACHABLE},
         doing="Restarting the service.",
         destroys="The node's open exec, log and port-forward streams.",
-        remedy="restart {unit} on {node}",
+        summary="restart {unit} on {node}",
         by_hand="systemctl restart {unit}",
         awaits_grace=False,
         on_the_pod=False,
@@ -175,94 +187,123 @@ _ENTRIES = (
         {Cause.VOLUME_UNMOUNT},
         doing="Unmounting the volume.",
         destroys="Data that a dead server has not taken.",
-        remedy="unmount {mount} on {node}",
-        by_hand={"plain": "umount {mount}", "force": "umount -c -i -f -l {mount}", "abandon": "kill -9 {pid}"},
+        summary="unmount {mount} on {node}",
+        by_hand={
+            UnmountMethod.PLAIN: "umount {mount}",
+            UnmountMethod.FORCE: "umount -c -i -f -l {mount}",
+            UnmountMethod.ABANDON: "kill -9 {pid}",
+        },
     ),
     _on_the_node(
         Action.ABORT_FUSE,
         {Cause.BLOCKED_IO},
         doing="Aborting the FUSE connection.",
         destroys="Unwritten data on the mount, which then fails for every pod until it is mounted anew and the pod recreated.",
-        remedy="abort the FUSE connection of {mount} on {node}",
+        summary="abort the FUSE connection of {mount} on {node}",
         by_hand="echo 1 > /sys/fs/fuse/connections/{connection}/abort",
         on_the_pod=False,
     ),
     ActionEntry(
         Action.KILL_AND_THAW,
-        carried_out_by=Program.SIDECAR,
+        carried_out_by=Component.SIDECAR,
         causes={Cause.FROZEN, Cause.FREEZING},
-        target=_the_pod,
+        acts_on_whole_pod=True,
         proof=Proof(
             _thawable, "podthaw thaws only a frozen cgroup at or below the pod, and that is not what holds it."
         ),
         opt_in=None,
         doing="Killing the pod's tasks, then thawing its cgroups.",
         destroys="The frozen processes and their unsaved state.",
-        remedy="kill the pod's tasks on {node}, then thaw its cgroups",
+        summary="kill the pod's tasks on {node}, then thaw its cgroups",
         by_hand="find {folder} -name cgroup.procs -exec cat '{{}}' + | xargs kill -9; echo {thawed} > {file}",
     ),
     ActionEntry(
         Action.KILL,
-        carried_out_by=Program.SIDECAR,
+        carried_out_by=Component.SIDECAR,
         causes={Cause.NOT_KILLED, Cause.HOOK_RUNNING, Cause.NEVER_STARTED},
-        target=_the_pod,
+        acts_on_whole_pod=True,
         proof=Proof(lambda case, verdict: bool(case.live_tasks)),
         opt_in=OptIn(lambda case, config: config.kills_unkilled, "remediation.killUnkilled is off."),
         doing="Killing the tasks that the kubelet has not killed.",
         destroys="The processes' unsaved state, and the work of a hook that still runs.",
-        remedy="kill the pod's tasks on {node}",
+        summary="kill the pod's tasks on {node}",
         by_hand="echo {pids} | xargs kill -9",
     ),
     ActionEntry(
         Action.KILL_ORPHANS,
-        carried_out_by=Program.SIDECAR,
+        carried_out_by=Component.SIDECAR,
         causes=set(Cause),
-        target=_the_pod,
+        acts_on_whole_pod=True,
         proof=Proof(_some_orphan_can_be_killed),
         opt_in=OptIn(lambda case, config: False, "The pod may still serve or shut down, so it takes a PodRelease."),
         doing="Killing the processes that outlived the pod.",
         destroys="The processes' unsaved state, and a shutdown that is still under way.",
-        remedy="kill the processes that outlived the pod on {node}",
+        summary="kill the processes that outlived the pod on {node}",
         by_hand="find /sys/fs/cgroup -name cgroup.procs -path {uid_pattern} -exec cat '{{}}' + | xargs kill -9",
         awaits_grace=False,
     ),
     ActionEntry(
         Action.REMOVE_FINALIZERS,
-        carried_out_by=Program.OPERATOR,
+        carried_out_by=Component.OPERATOR,
         causes={Cause.FINALIZER},
-        target=_removable_finalizers,
+        acts_on_whole_pod=True,
         proof=_NOTHING_IS_LEFT,
         opt_in=OptIn(
-            lambda case, config: bool(_removable_finalizers(case, config)),
+            lambda case, config: bool(removable_finalizers(case, config)),
             "No finalizer of the pod is in remediation.removableFinalizers.",
         ),
         doing="Removing finalizers.",
         destroys="The chance of the clean-up that each finalizer stands for.",
-        remedy="remove the finalizer {target}",
+        summary="remove the finalizer {target}",
         by_hand="kubectl patch pod {pod} -n {namespace} -p {patch}",
     ),
     ActionEntry(
         Action.FORCE_DELETE,
-        carried_out_by=Program.OPERATOR,
-        causes=set(Cause) - _FORCE_IS_NO_ANSWER,
-        target=_the_pod,
+        carried_out_by=Component.OPERATOR,
+        causes=set(Cause) - _FORCE_DOES_NOT_HELP,
+        acts_on_whole_pod=True,
         proof=_NOTHING_IS_LEFT,
         opt_in=OptIn(lambda case, config: config.force_deletes, "remediation.forceDelete is off."),
         doing="Force-deleting the pod, of which nothing is left.",
         destroys="The pod's object, and with it the kubelet's last word on the pod.",
-        remedy="force-delete the pod, of which nothing is left",
+        summary="force-delete the pod, of which nothing is left",
         by_hand="kubectl delete pod {pod} -n {namespace} --force",
     ),
 )
 
 ACTIONS: dict[str, ActionEntry] = {entry.action: entry for entry in _ENTRIES}
+NODE_ACTIONS = tuple(name for name, entry in ACTIONS.items() if entry.carried_out_by is Component.SIDECAR)
 
 
-def actions_of(program: Program) -> dict[str, ActionEntry]:
-    return {name: entry for name, entry in ACTIONS.items() if entry.carried_out_by is program}
+def _applies(entry: ActionEntry, case: Case) -> bool:
+    if entry.action is Action.KILL_ORPHANS:
+        return case.orphaned and "-" in case.uid  # a static pod's UID is a hash, and it needs no object
+    if case.orphaned:
+        return not entry.acts_on_whole_pod
+    if case.pod is None:  # a recording without objects
+        return entry.carried_out_by is Component.SIDECAR
+    # If a finalizer holds the pod, force deletion would do nothing.
+    return not (case.pod.mirror or (entry.action is Action.FORCE_DELETE and case.pod.metadata.finalizers))
 
 
-NODE_ACTIONS = tuple(actions_of(Program.SIDECAR))
+def _pod_target(case: Case, cause: Cause) -> PodTarget:
+    origin = case.freezer_origin
+    is_the_cause = origin is not None and origin.freezer == _FREEZER_STATES.get(cause)
+    pids = tuple(sorted({task.pid for task in case.live_tasks}))
+    return PodTarget(case.uid, pids, origin.path if origin and is_the_cause else None, case.is_cgroup_v2)
+
+
+def allowed_remedies(case: Case, cause: Cause, verdict: Safety, suggested: Sequence[Remedy]) -> list[Remedy]:
+    """The suggested remedies that the catalog allows, and any for the whole pod. The least destructive comes first."""
+    allowed: list[Remedy] = []
+    for entry in ACTIONS.values():
+        if cause not in entry.causes or not _applies(entry, case) or not entry.proof.holds(case, verdict):
+            continue
+        if from_the_rule := [remedy for remedy in suggested if remedy.action is entry.action]:
+            allowed += from_the_rule
+        elif entry.acts_on_whole_pod:
+            allowed.append(Remedy(entry.action, _pod_target(case, cause)))
+    return allowed
 
 
 def _is_the_sidecars(action: ActionRecord) -> bool:
@@ -270,8 +311,13 @@ def _is_the_sidecars(action: ActionRecord) -> bool:
 
 
 def operators_part(status: StuckStatus) -> StuckStatus:
+    """The fields and actions of a StuckPod's status that the operator writes."""
     return replace(status, evidence=None, actions=[a for a in status.actions if not _is_the_sidecars(a)])
 
 
 def sidecars_part(status: StuckStatus) -> StuckStatus:
+    """The fields and actions of a StuckPod's status that the sidecar writes."""
     return StuckStatus(evidence=status.evidence, actions=[a for a in status.actions if _is_the_sidecars(a)])
+
+
+Program = Component  # MOVED

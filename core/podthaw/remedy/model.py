@@ -1,4 +1,8 @@
-"""A remedy is an action and its target. The sidecar finds it again in its own evidence before it acts."""
+"""A remedy is an action and its target.
+
+A rule suggests remedies, and the catalog decides which of them are allowed. A StuckPod and a PodRelease carry only the
+target's name and the remedy's id. The sidecar finds the whole target again in its own evidence before it acts.
+"""
 
 import json
 from enum import StrEnum
@@ -18,10 +22,10 @@ class TargetIdentity(NamedTuple):
     device: str = ""
 
 
-class Target(Struct, frozen=True):
+class RemedyTarget(Struct, frozen=True):
     @property
     def name(self) -> str:
-        """As a StuckPod and a PodRelease give it."""
+        """The target as a StuckPod and a PodRelease name it."""
         raise NotImplementedError
 
     @property
@@ -30,7 +34,7 @@ class Target(Struct, frozen=True):
 
     @property
     def placeholders(self) -> dict[str, str]:
-        """For the catalog's sentences and commands."""
+        """The values for the catalog's sentences and commands."""
         return {}
 
 
@@ -42,7 +46,7 @@ def freezer_placeholders(cgroup: str, is_v2: bool) -> dict[str, str]:
     return {"folder": folder, "file": f"{folder}/{file}", "thawed": thawed}
 
 
-class PodTarget(Target, frozen=True):
+class PodTarget(RemedyTarget, frozen=True):
     uid: str
     pids: tuple[int, ...] = ()
     frozen_cgroup: str | None = None
@@ -58,7 +62,7 @@ class PodTarget(Target, frozen=True):
         return {"pids": " ".join(map(str, self.pids)), **freezer}
 
 
-class ProcessTarget(Target, frozen=True):
+class ProcessTarget(RemedyTarget, frozen=True):
     pid: int
     command: str
     description: str  # such as "gdb (PID 812) of the pod shop/debugger"
@@ -78,7 +82,7 @@ class ProcessTarget(Target, frozen=True):
         return {"pid": str(self.pid), "process": self.description}
 
 
-class HookTarget(Target, frozen=True):
+class HookTarget(RemedyTarget, frozen=True):
     container: str
     hook: str  # preStop or postStart
     container_on_node: str  # its short ID, as long as the kubelet has not published the container
@@ -93,7 +97,7 @@ class HookTarget(Target, frozen=True):
         return {"container": self.container, "hook": self.hook, "pid": str(self.pid)}
 
 
-class LimitTarget(Target, frozen=True):
+class LimitTarget(RemedyTarget, frozen=True):
     """The cgroup of a killed task that a limit keeps from exiting."""
 
     cgroup: str
@@ -107,15 +111,17 @@ class LimitTarget(Target, frozen=True):
     @property
     def placeholders(self) -> dict[str, str]:
         if self.is_cgroup_v2:
-            top, no_limit = "/sys/fs/cgroup", "max"
+            top = "/sys/fs/cgroup"
+            no_limit = "max"
             files = "memory.max memory.high" if self.is_memory else "cpu.max"
         else:
-            top, no_limit = "/sys/fs/cgroup/memory" if self.is_memory else "/sys/fs/cgroup/cpu", "-1"
+            top = "/sys/fs/cgroup/memory" if self.is_memory else "/sys/fs/cgroup/cpu"
+            no_limit = "-1"
             files = "memory.limit_in_bytes" if self.is_memory else "cpu.cfs_quota_us"
         return {"cgroup": self.cgroup, "top": top, "files": files, "none": no_limit}
 
 
-class MountTarget(Target, frozen=True):
+class MountTarget(RemedyTarget, frozen=True):
     path: str
     device: str
     fuse_connection: str = ""
@@ -139,7 +145,7 @@ class UnmountMethod(StrEnum):
     ABANDON = "abandon"  # kills a umount that waits for a dead server
 
 
-class UnmountTarget(Target, frozen=True):
+class UnmountTarget(RemedyTarget, frozen=True):
     path: str
     method: UnmountMethod
     device: str = ""  # unknown once a hung umount has taken it out of the mount table
@@ -159,7 +165,7 @@ class UnmountTarget(Target, frozen=True):
         return {"mount": self.path, "pid": "" if self.umount_pid is None else str(self.umount_pid)}
 
 
-class DeviceTarget(Target, frozen=True):
+class DeviceTarget(RemedyTarget, frozen=True):
     device: str  # its name in the device mapper
 
     @property
@@ -175,7 +181,7 @@ class DeviceTarget(Target, frozen=True):
         return {"device": self.device}
 
 
-class ServiceTarget(Target, frozen=True):
+class ServiceTarget(RemedyTarget, frozen=True):
     unit: str
 
     @property
@@ -192,7 +198,7 @@ def removal_patch(finalizer: str) -> str:
     return json.dumps({"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}}, separators=(",", ":"))
 
 
-class FinalizerTarget(Target, frozen=True):
+class FinalizerTarget(RemedyTarget, frozen=True):
     finalizer: str
 
     @property
@@ -206,8 +212,8 @@ class FinalizerTarget(Target, frozen=True):
 
 class Remedy(Struct, frozen=True):
     action: Action
-    target: Target
-    affects: list[str] | None = []  # the other pods that it reaches. None where the search for them did not finish
+    target: RemedyTarget
+    affects: list[str] | None = []  # the other pods that it reaches. None if the search for them did not finish
     whole_node: bool = False
 
     @property

@@ -1,6 +1,12 @@
-"""MERGED"""
+"""Whether podthaw may act on a pod by itself, and how often.
+
+The operator asks before it requests an action, and the sidecar again, from its own evidence, before it acts. `decide`
+goes through these in order: nothing forbids all actions (`objection`), a remedy is opted in and reaches no other pod,
+and the grace period that the kubelet grants is over (`must_wait`). The limits on tries and on the rate come on top.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -10,11 +16,10 @@ from podthaw.api.stuck import Action, ActionRecord, Diagnosis, Outcome, Reason, 
 from podthaw.bundle.case import Case
 from podthaw.bundle.model import NodeState
 from podthaw.kube.pods import Pod, opted_out
-from podthaw.remedy.catalog import ACTIONS, NO_SAFE_ACTION, ActionEntry
+from podthaw.remedy.catalog import ACTIONS, NO_SAFE_ACTION, ActionEntry, removable_finalizers
 
-# MERGED: Whether podthaw may act on a pod. The operator asks before it requests, and the sidecar again before it kills.
-
-FRESH_SECONDS = 30  # the oldest evidence that the operator acts on
+MAX_EVIDENCE_AGE_SECONDS = 30  # the oldest evidence that the operator acts on
+ACTION_REQUEST_SECONDS = 45  # an unanswered request is then withdrawn
 AWAITS_APPROVAL = "The remedy waits for a PodRelease."
 WAITING_FOR_GRACE = "Waiting for the kubelet's SIGKILL, or for twice the grace period with a live kubelet."
 
@@ -25,7 +30,7 @@ class Decision(Struct, frozen=True):
     action: Action | None = None
     dry_run: bool = False
     finalizers: tuple[str, ...] = ()  # the target of RemoveFinalizers
-    target: str | None = None  # the remedy's
+    target: str | None = None  # the name of the remedy's target
 
 
 def reaches_others(remedy: RemedyRecord) -> bool:
@@ -39,28 +44,27 @@ def _is_automatic(entry: ActionEntry, remedy: RemedyRecord, case: Case, config: 
 
 
 def _why_not_by_itself(case: Case, diagnosis: Diagnosis) -> Decision:
-    offered = [ACTIONS[remedy.action] for remedy in diagnosis.remedies]
-    if switch := next((entry.opt_in for entry in offered if entry.target and entry.opt_in), None):
-        return Decision(Reason.NOT_ENABLED, f"{switch.otherwise} {AWAITS_APPROVAL}")
-    if offered:
+    entries = [ACTIONS[remedy.action] for remedy in diagnosis.remedies]
+    if opt_in := next((entry.opt_in for entry in entries if entry.acts_on_whole_pod and entry.opt_in), None):
+        return Decision(Reason.NOT_ENABLED, f"{opt_in.otherwise} {AWAITS_APPROVAL}")
+    if entries:
         return Decision(Reason.NEEDS_APPROVAL, AWAITS_APPROVAL)
     unproven = (entry.proof.otherwise for entry in ACTIONS.values() if diagnosis.cause in entry.causes)
     return Decision(Reason.REPORT_ONLY, next(unproven, NO_SAFE_ACTION))
 
 
-def _wanted(case: Case, diagnosis: Diagnosis, config: Remediation) -> Decision:
+def _first_automatic_remedy(case: Case, diagnosis: Diagnosis, config: Remediation) -> Decision:
     for remedy in diagnosis.remedies:
-        if _is_automatic(entry := ACTIONS[remedy.action], remedy, case, config):
-            all_allowed = (
-                entry.target(case, config) if entry.target and entry.action is Action.REMOVE_FINALIZERS else ()
-            )
+        entry = ACTIONS[remedy.action]
+        if _is_automatic(entry, remedy, case, config):
+            finalizers = removable_finalizers(case, config) if entry.action is Action.REMOVE_FINALIZERS else ()
             dry_run = config.mode == "DryRun"
-            return Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, all_allowed, remedy.target)
+            return Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, finalizers, remedy.target)
     return _why_not_by_itself(case, diagnosis)
 
 
 def seconds_to_wait(case: Case) -> float | None:
-    """Until no kubelet can still be granting the pod its grace period. None while that cannot be told."""
+    """How long a kubelet can still be granting the pod its grace period. None while that cannot be told."""
     pod, evidence = case.pod, case.evidence
     if pod is None or not pod.spec.node_name or (evidence and evidence.kill_delivered):
         return 0
@@ -87,7 +91,8 @@ def objection(
 
 def must_wait(case: Case, decision: Decision, approved: bool) -> bool:
     """Whether the action could still cut short the grace period that a kubelet grants."""
-    pod, entry = case.pod, ACTIONS[decision.action or ""]
+    pod = case.pod
+    entry = ACTIONS[decision.action or ""]
     if pod and pod.spec.node_name and case.node is NodeState.GONE:
         return True
     # The kubelet grants no grace until a postStart hook has returned.
@@ -102,14 +107,14 @@ def decide(case: Case, diagnosis: Diagnosis, config: Remediation, namespace_anno
         return Decision(Reason.REPORT_ONLY, "By itself podthaw acts only on a pod whose object it can check.")
     if forbidden := objection(case.pod, case.overdue_seconds, config, namespace_annotations):
         return forbidden
-    wanted = _wanted(case, diagnosis, config)
+    wanted = _first_automatic_remedy(case, diagnosis, config)
     if wanted.action is not None and must_wait(case, wanted, approved=False):
         return Decision(Reason.WAITING, WAITING_FOR_GRACE)
     return wanted
 
 
 def after_earlier_tries(decision: Decision, actions: Sequence[ActionRecord], config: Remediation) -> Decision:
-    """Bounds the tries. A refusal did nothing, so it counts for less."""
+    """Gives up after the configured number of tries. A refusal changed nothing, so three times as many are allowed."""
     outcomes = [record.outcome for record in actions if record.action == decision.action and not record.release]
     if decision.action is None:
         return decision
@@ -122,15 +127,12 @@ def after_earlier_tries(decision: Decision, actions: Sequence[ActionRecord], con
     return decision
 
 
-# MERGED: How often podthaw may act.
-
-
-def is_rehearsal(action: ActionRecord) -> bool:
+def is_dry_run(action: ActionRecord) -> bool:
     return action.dry_run or action.outcome == Outcome.DRY_RUN
 
 
 def backoff_seconds(actions: Sequence[ActionRecord]) -> float:
-    tried = sum(not is_rehearsal(record) and not record.refused_by_operator for record in actions)
+    tried = sum(not is_dry_run(record) and not record.refused_by_operator for record in actions)
     return min(300, 5 * 2**tried) if tried else 0
 
 
@@ -139,19 +141,27 @@ def too_many_unhealthy(nodes: int, unhealthy: int, config: Remediation) -> bool:
     return unhealthy >= 2 and 100 * unhealthy > config.max_unhealthy_nodes_percent * nodes
 
 
+class _TakenAction(NamedTuple):
+    at: float
+    node: str | None
+    dry_run: bool
+
+
 class ActionLimiter:
-    """A sliding minute of actions. Rehearsals have the same limits but their own count, so they delay no real action."""
+    """A rate limit over a sliding minute. Dry runs have the same limits but their own count, so they delay no real action."""
 
     def __init__(self) -> None:
-        self._taken: list[tuple[float, str | None, bool]] = []
+        self._taken: list[_TakenAction] = []
 
     def record(self, at: float, node: str | None, dry_run: bool) -> None:
-        self._taken.append((at, node, dry_run))
+        self._taken.append(_TakenAction(at, node, dry_run))
 
     def allows(self, now: float, node: str | None, config: Remediation, dry_run: bool) -> bool:
-        self._taken = [entry for entry in self._taken if entry[0] > now - 60]
-        nodes = [where for _, where, rehearsal in self._taken if rehearsal == dry_run]
+        self._taken = [taken for taken in self._taken if taken.at > now - 60]
+        nodes = [taken.node for taken in self._taken if taken.dry_run == dry_run]
         return len(nodes) < config.max_actions_per_minute and nodes.count(node) < config.max_actions_per_node_per_minute
 
 
-REQUEST_SECONDS = 45  # then a request is withdrawn
+FRESH_SECONDS = MAX_EVIDENCE_AGE_SECONDS  # MOVED
+REQUEST_SECONDS = ACTION_REQUEST_SECONDS  # MOVED
+is_rehearsal = is_dry_run  # MOVED

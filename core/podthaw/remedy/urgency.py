@@ -37,7 +37,7 @@ def awaits_an_action(status: StuckStatus) -> bool:
 
 
 def urgency_of(status: StuckStatus, case: Case, config: Remediation, wanted: bool, reported_frozen: bool) -> Urgency:
-    """After a step. `wanted` is whether the policy wants an action, now or after its wait."""
+    """The urgency after a step of the state machine. `wanted` is True if the policy wants an action, now or later."""
     if config.mode == "Off" or case.pod is None:
         return Urgency.ROUTINE
     if wanted:
@@ -49,23 +49,26 @@ def urgency_of(status: StuckStatus, case: Case, config: Remediation, wanted: boo
     return Urgency.UNDECIDED if status.diagnosis is None or (opted_in and case.live_tasks) else Urgency.ROUTINE
 
 
-def urgency_at_a_glance(
+def estimate_urgency(
     config: Remediation, reported_frozen: bool, finalizers: Collection[str] = (), evidence: Evidence | None = None
 ) -> Urgency:
-    """Before a step, from what the watches alone deliver."""
+    """The urgency before a step of the state machine, from only what the watches deliver."""
     case = Case(evidence=evidence)
     if reported_frozen or case.cold_cgroups:
         return Urgency.DEFAULT_ACTION
     removable = any(name in config.removable_finalizers for name in finalizers)
     deletable = config.force_deletes and not finalizers and evidence is not None and evidence.task_count == 0
-    return (
-        Urgency.OPTED_IN_ACTION
-        if removable or deletable or (config.kills_unkilled and case.live_tasks)
-        else Urgency.UNDECIDED
-    )
+    if removable or deletable or (config.kills_unkilled and case.live_tasks):
+        return Urgency.OPTED_IN_ACTION
+    return Urgency.UNDECIDED
 
 
-def least_probe_intervals(urgencies: Counter[Urgency], writes_per_second: float) -> dict[Urgency, float]:
+def min_probe_intervals(urgencies: Counter[Urgency], writes_per_second: float) -> dict[Urgency, float]:
     """Each urgency that has StuckPods gets an equal part of the budget for evidence, however many the others have."""
-    probes_per_second = EVIDENCE_SHARE * writes_per_second / max(1, len(+urgencies))
+    in_use = sum(1 for pods in urgencies.values() if pods > 0)
+    probes_per_second = EVIDENCE_SHARE * writes_per_second / max(1, in_use)
     return {urgency: urgencies[urgency] / probes_per_second for urgency in Urgency}
+
+
+urgency_at_a_glance = estimate_urgency  # MOVED
+least_probe_intervals = min_probe_intervals  # MOVED

@@ -1,4 +1,9 @@
-"""MERGED"""
+"""The sidecar's own check of a request for an action. Nothing in the StuckPod is taken on trust.
+
+The sidecar reads the pod, the configuration and any PodRelease afresh, and diagnoses the pod from its own evidence. It
+permits the action only if that leads to the same decision as the operator's. The Permit then holds the remedy that the
+sidecar found, so an executor never acts on a target that came with the request.
+"""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -17,70 +22,19 @@ from podthaw.bundle.model import ApiFacts, Bundle, DryRun
 from podthaw.explain.terminating.diagnosis import examine
 from podthaw.kube.objects import Event
 from podthaw.kube.pods import Pod, pod_of
-from podthaw.remedy.approval import VALID_SECONDS, Approval, approval_in, decide_approved, mismatch
+from podthaw.remedy.approval import APPROVAL_VALID_SECONDS, Approval, approval_in, decide_approved, pod_mismatch
+from podthaw.remedy.bystanders import bystanders_of
 from podthaw.remedy.catalog import NODE_ACTIONS
-from podthaw.remedy.offers import bystanders_of
-from podthaw.remedy.policy import REQUEST_SECONDS, ActionLimiter, decide
+from podthaw.remedy.policy import ACTION_REQUEST_SECONDS, ActionLimiter, decide
 from podthaw_sidecar.actions.executor import Impossible, Permit
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence import Observer
 from podthaw_sidecar.pods import LocalPods
 
-# MERGED: Which running pods a restarted kubelet would kill.
-# MERGED:
-# MERGED: At its start the kubelet admits every pod anew, and rejects one whose nodeSelector or required node affinity does not
-# MERGED: match the node's present labels (generalFilter in pkg/kubelet/lifecycle/predicate.go).
-
-
-def _requirement_holds(requirement: Json, facts: Mapping[str, str]) -> bool:
-    value, values = facts.get(requirement["key"]), requirement.get("values") or []
-    match requirement["operator"]:
-        case "In":
-            return value in values
-        case "NotIn":
-            return value not in values
-        case "Exists":
-            return value is not None
-        case "DoesNotExist":
-            return value is None
-        case "Gt" | "Lt" as operator:
-            try:
-                difference = int(value or "") - int(values[0])
-            except (ValueError, IndexError):
-                return False
-            return difference > 0 if operator == "Gt" else difference < 0
-    return False
-
-
-def _term_holds(term: Json, node: Json) -> bool:
-    """A term with no requirement matches no node."""
-    labels, fields = node["metadata"].get("labels") or {}, {"metadata.name": node["metadata"]["name"]}
-    results = [_requirement_holds(requirement, labels) for requirement in term.get("matchExpressions") or ()]
-    results += [_requirement_holds(requirement, fields) for requirement in term.get("matchFields") or ()]
-    return bool(results) and all(results)
-
-
-def fits(spec: Json, node: Json) -> bool:
-    labels = node["metadata"].get("labels") or {}
-    if any(labels.get(key) != value for key, value in (spec.get("nodeSelector") or {}).items()):
-        return False
-    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
-    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
-    return required is None or any(_term_holds(term, node) for term in required.get("nodeSelectorTerms") or ())
-
-
-def rejected_after_a_restart(pods: Iterable[Json], node: Json) -> list[Pod]:
-    """Takes the API's own documents. Pods that have finished or are being deleted lose nothing."""
-    misfits = [pod_of(document) for document in pods if not fits(document["spec"], node)]
-    return [pod for pod in misfits if not pod.finished and pod.deadline is None]
-
-
-# MERGED: The sidecar's own check of a request. Nothing in the StuckPod is taken on trust.
-
 
 class _NodeSideReader(ApiReader):
     def facts(self, pod: Pod, events: list[Event]) -> ApiFacts:
-        """Only the operator can ask admission. No remedy on the node is made unsafe by taking its answer for a yes."""
+        """Assumes that admission allows the delete. Only the operator can ask it, and no remedy's safety depends on that."""
         return ApiFacts(dry_run=DryRun())
 
 
@@ -91,8 +45,12 @@ class Refusal(NamedTuple):
 
 class RequestCheck:
     def __init__(self, context: Context, pods: LocalPods, observer: Observer) -> None:
-        self._client, self._node, self._pods, self._observer = context.client, context.node, pods, observer
-        self._context, self._limiter = context, ActionLimiter()
+        self._context = context
+        self._client = context.client
+        self._node = context.node
+        self._pods = pods
+        self._observer = observer
+        self._limiter = ActionLimiter()
 
     def check(self, record: StuckPod, request: Request, evidence: Evidence) -> Refusal | Permit:
         """`evidence` is what this sidecar has just seen. A permit counts against the node's limit."""
@@ -104,7 +62,7 @@ class RequestCheck:
     def _check(
         self, record: StuckPod, request: Request, evidence: Evidence, release: PodRelease | None
     ) -> Refusal | Permit:
-        client, spec = self._client, record.spec
+        spec = record.spec
         if request.action not in NODE_ACTIONS:
             return Refusal(f"This sidecar carries out no action named {request.action}.")
         if not self._observer.vouches_for(request.evidence_id, spec.pod_uid):
@@ -112,16 +70,20 @@ class RequestCheck:
         approval = self._approval(record, request, release) if request.release else None
         if isinstance(approval, Refusal):
             return approval
-        pod = read_pod(client, spec)
-        if (pod and pod.spec.node_name != self._node) or (pod is None and not (approval and self._is_orphan(spec))):
+        pod = read_pod(self._client, spec)
+        is_on_this_node = pod is not None and pod.spec.node_name == self._node
+        is_approved_orphan = pod is None and approval is not None and self._is_orphan(spec)
+        if not (is_on_this_node or is_approved_orphan):
             return Refusal("No pod with this name and UID is on this node.")
         try:
             config = self._context.read_config().remediation
         except msgspec.ValidationError as error:
             return Refusal(f"This sidecar is older than the configuration, and cannot read it: {error}.")
-        known, case = pod or self._pods.last_known(spec.pod_uid), self.case_of(spec.pod_uid, pod, evidence)
-        annotations = annotations_of_namespace(client, known.metadata.namespace if known else spec.namespace)
-        annotations |= known.metadata.annotations if known else {}  # an orphan's opt-out outlives its object
+        known = pod or self._pods.last_known(spec.pod_uid)
+        case = self.case_of(spec.pod_uid, pod, evidence)
+        annotations = annotations_of_namespace(self._client, known.metadata.namespace if known else spec.namespace)
+        if known:
+            annotations |= known.metadata.annotations  # an orphan's opt-out outlives its object
         _, finding, diagnosis = examine(case)
         if approval:
             decision = decide_approved(case, diagnosis, config, annotations, approval)
@@ -129,11 +91,19 @@ class RequestCheck:
             decision = decide(case, diagnosis, config, annotations)
         if decision.action != request.action or request.target not in (None, decision.target):
             return Refusal(f"The sidecar's own samples show cause {diagnosis.cause}. {decision.message}")
-        offer = next(r for r in finding.remedies if (r.action, r.target.name) == (decision.action, decision.target))
+        remedy = next(r for r in finding.remedies if (r.action, r.target.name) == (decision.action, decision.target))
         dry_run = decision.dry_run or request.dry_run
         others = [other for other in self._pods.cache.values() if other.metadata.uid != spec.pod_uid]
-        return self._over_the_limit(config, dry_run) or Permit(
-            spec.pod_uid, known, offer, evidence, self._rejected_after_a_restart, bystanders_of(offer, others), dry_run
+        if refusal := self._apply_rate_limit(config, dry_run):
+            return refusal
+        return Permit(
+            spec.pod_uid,
+            known,
+            remedy,
+            evidence,
+            self._rejected_after_a_restart,
+            bystanders_of(remedy, others),
+            dry_run,
         )
 
     def _rejected_after_a_restart(self) -> list[Pod]:
@@ -155,22 +125,75 @@ class RequestCheck:
     def _approval(self, record: StuckPod, request: Request, release: PodRelease | None) -> Approval | Refusal:
         if release is None or release.action_id != request.id or release.finished:
             return Refusal(f"The PodRelease {request.release} is gone, has finished, or is not this request's.")
-        if why := mismatch(release, record):
+        if why := pod_mismatch(release, record):
             return Refusal(why)
-        if self._client.now() - release.created_at > VALID_SECONDS + REQUEST_SECONDS:
+        if self._client.now() - release.created_at > APPROVAL_VALID_SECONDS + ACTION_REQUEST_SECONDS:
             return Refusal("The PodRelease has gone stale.")
         return approval_in(release) or Refusal("The PodRelease does not say what was approved.")
 
     def _is_orphan(self, spec: StuckSpec) -> bool:
-        """By a fresh list, since a watch can be silently dead. A mirror pod stands for its static pod."""
-        was = self._pods.last_known(spec.pod_uid)
-        if was and was.mirror:
+        """Lists the node's pods afresh, since a watch can be silently dead. A mirror pod stands for its static pod."""
+        last_known = self._pods.last_known(spec.pod_uid)
+        if last_known and last_known.mirror:
             return False
         pods = map(pod_of, self._client.items(POD, fieldSelector=f"spec.nodeName={self._node}"))
         return "-" in spec.pod_uid and not any(spec.pod_uid in (pod.metadata.uid, pod.cgroup_uid) for pod in pods)
 
-    def _over_the_limit(self, config: Remediation, dry_run: bool) -> Refusal | None:
+    def _apply_rate_limit(self, config: Remediation, dry_run: bool) -> Refusal | None:
         if not self._limiter.allows(time.monotonic(), self._node, config, dry_run):
             return Refusal("The limit of actions per minute on this node is reached.")
         self._limiter.record(time.monotonic(), self._node, dry_run)
         return None
+
+
+def _requirement_holds(requirement: Json, facts: Mapping[str, str]) -> bool:
+    value = facts.get(requirement["key"])
+    values = requirement.get("values") or []
+    match requirement["operator"]:
+        case "In":
+            return value in values
+        case "NotIn":
+            return value not in values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+        case "Gt" | "Lt" as operator:
+            try:
+                difference = int(value or "") - int(values[0])
+            except (ValueError, IndexError):
+                return False
+            return difference > 0 if operator == "Gt" else difference < 0
+    return False
+
+
+def _term_holds(term: Json, node: Json) -> bool:
+    """A term with no requirement matches no node."""
+    labels = node["metadata"].get("labels") or {}
+    fields = {"metadata.name": node["metadata"]["name"]}
+    results = [_requirement_holds(requirement, labels) for requirement in term.get("matchExpressions") or ()]
+    results += [_requirement_holds(requirement, fields) for requirement in term.get("matchFields") or ()]
+    return bool(results) and all(results)
+
+
+def matches_node(spec: Json, node: Json) -> bool:
+    labels = node["metadata"].get("labels") or {}
+    if any(labels.get(key) != value for key, value in (spec.get("nodeSelector") or {}).items()):
+        return False
+    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
+    return required is None or any(_term_holds(term, node) for term in required.get("nodeSelectorTerms") or ())
+
+
+def rejected_after_a_restart(pods: Iterable[Json], node: Json) -> list[Pod]:
+    """The running pods that a restarted kubelet would kill, from the API's own documents.
+
+    At its start the kubelet admits every pod anew, and rejects one whose nodeSelector or required node affinity does not
+    match the node's present labels (generalFilter in pkg/kubelet/lifecycle/predicate.go). Pods that have finished or are
+    being deleted lose nothing.
+    """
+    unmatched = [pod_of(document) for document in pods if not matches_node(document["spec"], node)]
+    return [pod for pod in unmatched if not pod.finished and pod.deadline is None]
+
+
+fits = matches_node  # MOVED

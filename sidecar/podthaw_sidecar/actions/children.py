@@ -8,12 +8,12 @@ from pathlib import Path
 from podthaw.masking import mask
 from podthaw.node.tree import LiveTree, node_root
 
-_SECONDS = 8
+_TIMEOUT_SECONDS = 8
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C.UTF-8"}
 
 
-def _run(command: list[str], seconds: float = _SECONDS) -> str:
-    """Returns its output. Raises an OSError with its last line, or a TimeoutError."""
+def _run(command: list[str], seconds: float = _TIMEOUT_SECONDS) -> str:
+    """Returns the command's output. Raises an OSError with the last line of its errors, or a TimeoutError."""
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=_ENVIRONMENT
     )
@@ -29,11 +29,11 @@ def _run(command: list[str], seconds: float = _SECONDS) -> str:
     return output
 
 
-def system_call(name: str, *arguments: str, seconds: float = _SECONDS) -> None:
-    """A function of `syscalls`."""
+def system_call(name: str, *arguments: str, seconds: float = _TIMEOUT_SECONDS) -> None:
+    """Runs the function `name` of syscalls.py in a child."""
     _run([sys.executable, "-I", "-S", str(Path(__file__).with_name("syscalls.py")), name, *arguments], seconds)
 
 
 def systemctl(tree: LiveTree, *arguments: str) -> str:
-    """The node's own."""
+    """Runs the node's own systemctl."""
     return _run(["chroot", node_root(tree.prefix), "systemctl", "--no-pager", "--no-ask-password", *arguments])

@@ -1,4 +1,14 @@
-"""MERGED"""
+"""An executor carries out one action. `runner.executor_of` says which class each action has.
+
+The runner takes it through these stages, and nothing changes on the node before the third:
+
+    __init__     finds the target on the node, and may refuse by raising Impossible
+    plan         says what will be done, which goes on record. A dry run ends here
+    carry_out    acts
+    verify       waits for the effect, once `under_way` is False
+
+If the sidecar dies in between, the next one finds the record and calls `resume`, which does not repeat the action.
+"""
 
 import time
 from abc import ABC, abstractmethod
@@ -9,16 +19,13 @@ from podthaw.api.stuck import Bystander, Evidence, Outcome
 from podthaw.errors import first_line
 from podthaw.kube.pods import Pod
 from podthaw.node.tree import LiveTree
-from podthaw.remedy.model import Remedy, Target
+from podthaw.remedy.model import Remedy, RemedyTarget
 
-# MERGED: What an executor is, and which one each of the sidecar's actions has.
-
-
-TargetT = TypeVar("TargetT", bound=Target)
+TargetT = TypeVar("TargetT", bound=RemedyTarget)
 
 
 class Permit(NamedTuple):
-    """All of it comes from the sidecar's own look at the node and the API, and none from the request."""
+    """Permission to carry out one remedy. The remedy and the pod are as the sidecar itself found them."""
 
     pod_uid: str
     pod: Pod | None  # as last seen, for an orphan
@@ -30,15 +37,15 @@ class Permit(NamedTuple):
     requested_by: str | None = None
 
 
-class Begun(NamedTuple):
-    """What is on record of an action."""
+class RecordedAction(NamedTuple):
+    """What the StuckPod records of an action that has been started."""
 
     pod_uid: str
     target: str
     seconds_ago: float
 
 
-class Result(NamedTuple):
+class ActionResult(NamedTuple):
     outcome: Outcome
     detail: str
 
@@ -73,24 +80,26 @@ class Executor(ABC):
         return False
 
     @abstractmethod
-    def verify(self, deadline: float) -> Result:
-        """Waits for the effect until then, by the monotonic clock."""
+    def verify(self, deadline: float) -> ActionResult:
+        """Waits for the effect until `deadline`, which is on the monotonic clock."""
 
     @classmethod
     @abstractmethod
-    def resume(cls, tree: LiveTree, begun: Begun) -> Result:
+    def resume(cls, tree: LiveTree, begun: RecordedAction) -> ActionResult:
         """Closes an action that an earlier sidecar began. There is no permit any more, so it destroys nothing."""
 
 
 class SingleStep(Executor, Generic[TargetT]):
     """An action that is one step, which fails with an OSError."""
 
-    leaves_a_trace = True  # by which `missing_effect` can tell after a restart whether it was done
+    leaves_a_trace = True  # True if `missing_effect` can tell after a restart whether the action was done
 
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
-        self.tree, self.permit = tree, permit
+        self.tree = tree
+        self.permit = permit
         self.target = cast(TargetT, permit.remedy.target)  # each action has one type of target
-        self._began, self._done = time.monotonic(), ""
+        self._began = time.monotonic()
+        self._done = ""
         self._error: OSError | Impossible | None = None
 
     @abstractmethod
@@ -98,8 +107,8 @@ class SingleStep(Executor, Generic[TargetT]):
         """Returns what it did, as a sentence with no full stop."""
 
     @classmethod
-    def missing_effect(cls, tree: LiveTree, begun: Begun) -> str | None:
-        """What shows that it has not worked yet. The default is for a step that has worked if it did not fail."""
+    def missing_effect(cls, tree: LiveTree, begun: RecordedAction) -> str | None:
+        """Says what shows that the action has not worked yet. By default, it has worked if it did not fail."""
         return None
 
     def carry_out(self) -> None:
@@ -108,29 +117,32 @@ class SingleStep(Executor, Generic[TargetT]):
         except (OSError, Impossible) as error:
             self._error = error
 
-    def _missing(self) -> str | None:
-        begun = Begun(self.permit.pod_uid, self.permit.remedy.target.name, time.monotonic() - self._began)
+    def _effect_still_missing(self) -> str | None:
+        begun = RecordedAction(self.permit.pod_uid, self.target.name, time.monotonic() - self._began)
         return self.missing_effect(self.tree, begun)
 
-    def verify(self, deadline: float) -> Result:
+    def verify(self, deadline: float) -> ActionResult:
         if isinstance(self._error, Impossible):
-            return Result(Outcome.REFUSED, str(self._error))
+            return ActionResult(Outcome.REFUSED, str(self._error))
         if self._error:
-            return Result(
+            return ActionResult(
                 Outcome.FAILED, f"Could not {self.plan()}: {self._error.strerror or first_line(self._error)}."
             )
-        while (missing := self._missing()) and time.monotonic() < deadline:
+        while (missing := self._effect_still_missing()) and time.monotonic() < deadline:
             time.sleep(0.25)
         if missing:
-            return Result(Outcome.FAILED, f"{self._done}, but {missing}.")
-        return Result(Outcome.SUCCEEDED, f"{self._done}.")
+            return ActionResult(Outcome.FAILED, f"{self._done}, but {missing}.")
+        return ActionResult(Outcome.SUCCEEDED, f"{self._done}.")
 
     @classmethod
-    def resume(cls, tree: LiveTree, begun: Begun) -> Result:
+    def resume(cls, tree: LiveTree, begun: RecordedAction) -> ActionResult:
         if not cls.leaves_a_trace:
-            return Result(
+            return ActionResult(
                 Outcome.INTERRUPTED, "The sidecar restarted midway. The next diagnosis tells whether it took effect."
             )
         if missing := cls.missing_effect(tree, begun):
-            return Result(Outcome.INTERRUPTED, f"The sidecar restarted midway, and {missing}.")
-        return Result(Outcome.SUCCEEDED, "The sidecar restarted midway; the action has taken effect.")
+            return ActionResult(Outcome.INTERRUPTED, f"The sidecar restarted midway, and {missing}.")
+        return ActionResult(Outcome.SUCCEEDED, "The sidecar restarted midway; the action has taken effect.")
+
+
+Begun = RecordedAction  # MOVED

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""The executors that act on a pod's own tasks and cgroups: Kill, KillAndThaw, KillOrphans, KillHook and LiftLimits.
+
+Each reads the pod's tasks from the node again, since the lists in the evidence are cut short. None ever freezes a
+cgroup, and a cgroup is thawed only after every task in it has been killed.
+"""
 
 import errno
 import os
@@ -8,7 +12,7 @@ from contextlib import suppress
 
 from podthaw.api.evidence import Reply
 from podthaw.api.stuck import Outcome
-from podthaw.bundle.case import within
+from podthaw.bundle.case import is_at_or_below
 from podthaw.node import cri
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import Member, PodCgroups, detect_layout, find_pod, find_pods, list_pod
@@ -22,17 +26,18 @@ from podthaw.node.waits import is_shim
 from podthaw.remedy.model import HookTarget, LimitTarget
 from podthaw.text import count, listing, short_id
 from podthaw.usage.samples import TaskSample
-from podthaw_sidecar.actions.executor import Begun, Executor, Impossible, Permit, Result, SingleStep
-from podthaw_sidecar.actions.processes import lives, signal_if, status_of
+from podthaw_sidecar.actions.executor import ActionResult, Executor, Impossible, Permit, RecordedAction, SingleStep
+from podthaw_sidecar.actions.processes import process_is_alive, signal_if, status_of
 
-# MERGED: Kills and thaws a pod. It touches one UID's cgroups and never freezes.
-
-_MOST_ROUNDS = 50
+_MAX_KILL_ROUNDS = 50
 _PIDFDS_AT_ONCE = 128
+_V2_LIMITS = {"cpu.max": b"max", "memory.max": b"max", "memory.high": b"max"}
+# The limit with swap must never be below the one without.
+_V1_LIMITS = {"cpu.cfs_quota_us": b"-1", "memory.memsw.limit_in_bytes": b"-1", "memory.limit_in_bytes": b"-1"}
 
 
 def write_kernel_file(path: str, value: bytes) -> None:
-    """Never creates one."""
+    """Writes to a file that exists. It never creates one."""
     descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
     try:
         os.write(descriptor, value)
@@ -40,14 +45,18 @@ def write_kernel_file(path: str, value: bytes) -> None:
         os.close(descriptor)
 
 
-class Release:
+class PodKiller:
+    """Kills and thaws what is in the cgroups of one pod UID, and touches nothing else."""
+
     def __init__(self, tree: LiveTree, uid: str, spared: Collection[int] = ()) -> None:
         """`spared` are the runtime's own processes in the pod's cgroups."""
-        self._tree, self._uid, self._spared = tree, uid, {0, 1, os.getpid(), *spared}
+        self._tree = tree
+        self._uid = uid
+        self._spared = {0, 1, os.getpid(), *spared}
         self._layout = detect_layout(tree, every_hierarchy=True)
         self._reader = CgroupReader(DeadlineTree(tree), self._layout)
         self._roots = find_pods(tree, self._layout).roots.get(uid, [])
-        self._whole_cgroup = self._layout.v2 and not spared
+        self._may_use_cgroup_kill = self._layout.v2 and not spared
         self.problems: list[str] = []
 
     def _list(self) -> PodCgroups:
@@ -59,7 +68,7 @@ class Release:
         } - self._spared
 
     def survivors(self) -> set[int]:
-        """As `pids`, or where that is empty, the threads of a process whose exit hangs, which it leaves out."""
+        """The PIDs that are left, or if there are none, the threads. A process whose exit hangs is listed only by those."""
         if pids := self.pids():
             return pids
         spared = {tid for pid in self._spared - {0, 1, os.getpid()} for tid in list_threads(self._tree, pid)}
@@ -67,17 +76,22 @@ class Release:
         return listed - spared - self._spared
 
     def all_visible(self) -> bool:
+        """True if every cgroup could be listed, and none has a task outside our PID namespace, which shows as PID 0."""
         pod = self._list()
-        lists = [(member.path, self._reader.members(member.path)) for member in pod.members]
-        return pod.whole and all(
-            0 not in pids if pids is not None else not self._tree.is_dir(path) for path, pids in lists
-        )
+        for member in pod.members:
+            pids = self._reader.members(member.path)
+            if pids is None:
+                if self._tree.is_dir(member.path):  # a cgroup that has gone hides nothing
+                    return False
+            elif 0 in pids:
+                return False
+        return pod.whole
 
     def frozen_cgroups(self) -> list[str]:
         mount = self._layout.mount_of("freezer")
         return [m.path for m in self._list().members if m.mount == mount and self._reader.freezer(m.path)[1]]
 
-    def name(self, path: str) -> str:
+    def cgroup_name(self, path: str) -> str:
         return path_text(path.removeprefix(self._layout.mount_of("freezer") or ""))
 
     def _write(self, path: str, value: bytes) -> None:
@@ -86,10 +100,11 @@ class Release:
     def kill(self) -> set[int] | None:
         """Sends SIGKILL until no new task appears. Returns the PIDs, or None if some task may have been missed."""
         seen = self.pids()
-        for root in self._roots if self._whole_cgroup else ():
-            with suppress(OSError):  # it needs Linux 5.14, and fails on threaded cgroups
-                self._write(f"{root.path}/cgroup.kill", b"1")
-        for _ in range(_MOST_ROUNDS):
+        if self._may_use_cgroup_kill:
+            for root in self._roots:
+                with suppress(OSError):  # it needs Linux 5.14, and fails on threaded cgroups
+                    self._write(f"{root.path}/cgroup.kill", b"1")
+        for _ in range(_MAX_KILL_ROUNDS):
             listed = sorted(self.pids())
             for start in range(0, len(listed), _PIDFDS_AT_ONCE):
                 self._signal(listed[start : start + _PIDFDS_AT_ONCE])
@@ -117,66 +132,67 @@ class Release:
         for path in self.frozen_cgroups():
             try:
                 self._write(f"{path}/{file}", value)
-                thawed.append(self.name(path))
+                thawed.append(self.cgroup_name(path))
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENODEV):  # gone is as good as thawed
                     self.problems.append(
-                        f"thawing {self.name(path)} failed with {errno.errorcode.get(error.errno or 0)}"
+                        f"thawing {self.cgroup_name(path)} failed with {errno.errorcode.get(error.errno or 0)}"
                     )
         return thawed
 
 
-# MERGED: Kill: SIGKILL for the pod's tasks, but for its sandbox, which is the kubelet's to stop.
-
-
 class Kill(Executor):
+    """SIGKILL for the pod's tasks, except its sandbox, which is the kubelet's to stop."""
+
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
-        """Whom to spare is read from the node, since the lists in the evidence are cut."""
-        uid, named = permit.pod_uid, set(permit.pod.container_names if permit.pod else ())
+        uid = permit.pod_uid
+        named = set(permit.pod.container_names if permit.pod else ())
         layout = detect_layout(tree, every_hierarchy=True)
         cgroups = find_pod(tree, layout, uid)
         others = TaskLister(tree, layout).outside_containers(cgroups, named)
         sandbox = sandbox_pids(others or [], named) | {task.pid for task in permit.evidence.tasks if task.sandbox}
-        self._release = Release(tree, uid, [t.pid for t in others or () if t.pid in sandbox and self._spares(t)])
+        spared = [task.pid for task in others or () if task.pid in sandbox and self._spares(task)]
+        self._killer = PodKiller(tree, uid, spared)
         if others is None:
-            self._release.problems.append("a process that may be the runtime's own could not be read")
+            self._killer.problems.append("a process that may be the runtime's own could not be read")
         self._killed: set[int] | None = None
 
     def _spares(self, sandbox_process: TaskSample) -> bool:
         return True
 
     def plan(self) -> str:
-        return f"kill {count(len(self._release.pids()), 'process')}"
+        return f"kill {count(len(self._killer.pids()), 'process')}"
 
     def carry_out(self) -> None:
-        if not self._release.problems:
-            self._killed = self._release.kill()
+        if not self._killer.problems:
+            self._killed = self._killer.kill()
 
     def _done(self) -> str:
         if self._killed is None:
             return "Did not kill every task, and thawed nothing"
         return f"Killed {count(len(self._killed), 'process')}"
 
-    def verify(self, deadline: float) -> Result:
-        while (left := self._release.survivors()) and time.monotonic() < deadline:
+    def verify(self, deadline: float) -> ActionResult:
+        while (left := self._killer.survivors()) and time.monotonic() < deadline:
             time.sleep(0.1)
-        remarks = self._release.problems + ([f"still there: PID {listing(map(str, sorted(left)), 5)}"] if left else [])
+        remarks = list(self._killer.problems)
+        if left:
+            remarks.append(f"still there: PID {listing(map(str, sorted(left)), 5)}")
         outcome = Outcome.FAILED if left or self._killed is None else Outcome.SUCCEEDED
-        return Result(outcome, f"{self._done()}; {'; '.join(remarks) or 'no task is left'}.")
+        return ActionResult(outcome, f"{self._done()}; {'; '.join(remarks) or 'no task is left'}.")
 
     @classmethod
-    def resume(cls, tree: LiveTree, begun: Begun) -> Result:
-        release = Release(tree, begun.pod_uid)
-        if release.survivors() or not release.all_visible():
-            return Result(Outcome.INTERRUPTED, "The sidecar restarted before the pod's tasks were gone.")
-        release.thaw()  # with no task left, this is all that can remain to be done
-        return Result(Outcome.SUCCEEDED, "The sidecar restarted midway; no task is left.")
-
-
-# MERGED: KillAndThaw: SIGKILL for the pod's tasks, and only then a thaw, so that none runs user code again.
+    def resume(cls, tree: LiveTree, begun: RecordedAction) -> ActionResult:
+        killer = PodKiller(tree, begun.pod_uid)
+        if killer.survivors() or not killer.all_visible():
+            return ActionResult(Outcome.INTERRUPTED, "The sidecar restarted before the pod's tasks were gone.")
+        killer.thaw()  # with no task left, this is all that can remain to be done
+        return ActionResult(Outcome.SUCCEEDED, "The sidecar restarted midway; no task is left.")
 
 
 class KillAndThaw(Kill):
+    """SIGKILL for the pod's tasks, and only then a thaw, so that none runs user code again."""
+
     _thawed: Sequence[str] = ()
 
     def _spares(self, sandbox_process: TaskSample) -> bool:
@@ -184,22 +200,20 @@ class KillAndThaw(Kill):
         return is_shim(sandbox_process.status.command)
 
     def plan(self) -> str:
-        return f"{super().plan()} and thaw {listing(map(self._release.name, self._release.frozen_cgroups()), 2)}"
+        return f"{super().plan()} and thaw {listing(map(self._killer.cgroup_name, self._killer.frozen_cgroups()), 2)}"
 
     def carry_out(self) -> None:
         super().carry_out()
         if self._killed is not None:
-            self._thawed = self._release.thaw()
+            self._thawed = self._killer.thaw()
 
     def _done(self) -> str:
-        return super()._done() + (f" and thawed {listing(self._thawed, 2)}" if self._thawed else "")
-
-
-# MERGED: KillOrphans: as KillAndThaw, for processes whose pod is gone from the API.
+        killed = super()._done()
+        return f"{killed} and thawed {listing(self._thawed, 2)}" if self._thawed else killed
 
 
 def _is_static(tree: LiveTree, permit: Permit) -> bool | None:
-    """A manifest can give a static pod a UID that looks like any other's. Only its sandbox then tells what it is."""
+    """Asks the runtime, since a manifest can give a static pod a UID like any other's. None if it does not answer."""
     root = node_root(tree.prefix)
     runtime = permit.evidence.runtime or read_runtime(root, permit.evidence.daemons).runtime
     if runtime is None:
@@ -212,25 +226,28 @@ def _is_static(tree: LiveTree, permit: Permit) -> bool | None:
 
 
 class KillOrphans(KillAndThaw):
+    """As KillAndThaw, for processes whose pod is gone from the API."""
+
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
-        if permit.pod is None and (static := _is_static(tree, permit)) is not False:
-            raise Impossible(
-                "The runtime knows it as a static pod, which needs no object."
-                if static
-                else "This sidecar never saw the pod, and the runtime cannot confirm that it is no static pod."
-            )
+        if permit.pod is None:
+            is_static = _is_static(tree, permit)
+            if is_static:
+                raise Impossible("The runtime knows it as a static pod, which needs no object.")
+            if is_static is None:
+                raise Impossible(
+                    "This sidecar never saw the pod, and the runtime cannot confirm that it is no static pod."
+                )
         super().__init__(tree, permit)
 
     def plan(self) -> str:
-        return (
-            super().plan() if self._release.frozen_cgroups() else f"kill {count(len(self._release.pids()), 'process')}"
-        )
-
-
-# MERGED: KillHook: SIGKILL for a hook's command and its children, and not for the application, which is owed its SIGTERM.
+        if self._killer.frozen_cgroups():
+            return super().plan()
+        return f"kill {count(len(self._killer.pids()), 'process')}"
 
 
 class KillHook(SingleStep[HookTarget]):
+    """SIGKILL for a hook's command and its children, and not for the application, which is owed its SIGTERM."""
+
     leaves_a_trace = False
 
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
@@ -241,10 +258,11 @@ class KillHook(SingleStep[HookTarget]):
             raise Impossible(f"No process of {self._hook} can be told from the application's.")
 
     def _find(self) -> set[int]:
-        """From the node, since the lists in the evidence are cut."""
-        tree, uid, names = self.tree, self.permit.pod_uid, self.permit.pod.container_names if self.permit.pod else {}
+        """The PIDs that exec started in the hook's container, and their descendants."""
+        tree = self.tree
+        names = self.permit.pod.container_names if self.permit.pod else {}
         layout = detect_layout(tree, every_hierarchy=True)
-        cgroups = find_pod(tree, layout, uid)
+        cgroups = find_pod(tree, layout, self.permit.pod_uid)
         tasks = [
             task
             for task in TaskLister(tree, layout).outside_containers(cgroups, set()) or ()
@@ -267,19 +285,14 @@ class KillHook(SingleStep[HookTarget]):
             raise Impossible(f"Nothing is left of {self._hook}.")
         return f"Killed {count(len(self._pids), 'process')} of {self._hook}"
 
-    def _missing(self) -> str | None:
-        left = [str(pid) for pid in sorted(self._pids) if lives(self.tree, pid)]
+    def _effect_still_missing(self) -> str | None:
+        left = [str(pid) for pid in sorted(self._pids) if process_is_alive(self.tree, pid)]
         return f"PID {listing(left, 5)} is still there" if left else None
 
 
-# MERGED: LiftLimits: takes the CPU and memory limits off the pod's cgroups in which every task is already killed.
-
-_V2_LIMITS = {"cpu.max": b"max", "memory.max": b"max", "memory.high": b"max"}
-# The limit with swap must never be below the one without.
-_V1_LIMITS = {"cpu.cfs_quota_us": b"-1", "memory.memsw.limit_in_bytes": b"-1", "memory.limit_in_bytes": b"-1"}
-
-
 class LiftLimits(SingleStep[LimitTarget]):
+    """Takes the CPU and memory limits off the pod's cgroups in which every task is already killed."""
+
     leaves_a_trace = False
 
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
@@ -290,7 +303,10 @@ class LiftLimits(SingleStep[LimitTarget]):
             raise Impossible("A task in that cgroup has not been killed, or could not be read.")
 
     def _with_only_killed_tasks(self) -> list[Member]:
-        """From the pod's own down to the target. The sandbox and the runtime's helpers, which only sleep, do not count."""
+        """The cgroups from the pod's own down to the target that hold no task without a SIGKILL.
+
+        The sandbox and the runtime's helpers only sleep, and do not count.
+        """
         tree, layout, permit = self.tree, self._layout, self.permit
         pod = find_pod(tree, layout, permit.pod_uid)
         processes = TaskLister(tree, layout).outside_containers(pod, set())
@@ -303,7 +319,8 @@ class LiftLimits(SingleStep[LimitTarget]):
         return [
             member
             for member in pod.members
-            if within(permit.remedy.target.name, member.name) and not any(within(m.path, member.path) for m in unkilled)
+            if is_at_or_below(self.target.cgroup, member.name)
+            and not any(is_at_or_below(m.path, member.path) for m in unkilled)
         ]
 
     def _how_many(self) -> str:
@@ -313,11 +330,15 @@ class LiftLimits(SingleStep[LimitTarget]):
         return f"lift the CPU and memory limits of {self._how_many()}"
 
     def act(self) -> str:
+        limits = _V2_LIMITS if self._layout.v2 else _V1_LIMITS
         for member in self._cgroups:
-            for file, unlimited in (_V2_LIMITS if self._layout.v2 else _V1_LIMITS).items():
+            for file, unlimited in limits.items():
                 try:
                     write_kernel_file(f"{self.tree.prefix}{member.path}/{file}", unlimited)
                 except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ENODEV):  # another controller's, or gone
+                    if error.errno not in (errno.ENOENT, errno.ENODEV):  # the file is another controller's, or gone
                         raise
         return f"Lifted the CPU and memory limits of {self._how_many()}"
+
+
+Release = PodKiller  # MOVED

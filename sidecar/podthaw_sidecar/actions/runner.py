@@ -1,5 +1,10 @@
-"""Takes requests from the check to their outcome, and records each step."""
+"""Takes each request for an action from its check to its outcome, and records each step in the StuckPod.
 
+An action is carried out only after its start has been written to the API. A sidecar that dies midway therefore leaves a
+record with the outcome Started, and the next one closes that record without acting again.
+"""
+
+import logging
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -7,22 +12,66 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podthaw.api.record import format_time, parse_time
-from podthaw.api.stuck import Action, ActionRecord, Evidence, Outcome, Request, StuckPod, StuckSpec
-from podthaw.remedy.catalog import ACTIONS
+from podthaw.api.kinds import STUCK_POD
+from podthaw.api.record import format_time, parse_time, to_json
+from podthaw.api.stuck import Action, ActionRecord, Evidence, Outcome, Request, StuckPod, StuckSpec, StuckStatus
+from podthaw.kube.client import ApiError
+from podthaw.remedy.bystanders import harm_of
+from podthaw.remedy.catalog import ACTIONS, sidecars_part
 from podthaw.remedy.model import Remedy
-from podthaw.remedy.offers import harm_of
+from podthaw.text import clip, printable
 from podthaw_sidecar.actions.check import Refusal, RequestCheck
-from podthaw_sidecar.actions.executor import Begun, Executor, Impossible
-from podthaw_sidecar.actions.status import OwnStatus
+from podthaw_sidecar.actions.executor import Executor, Impossible, RecordedAction
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.evidence import Observer
 from podthaw_sidecar.pods import LocalPods
 
-_FRESH_SECONDS = 20  # from the end of its own samples to the action
+log = logging.getLogger(__name__)
+_MAX_ACTIONS = 48
+_MAX_ACTIONS_WITH_BYSTANDERS = 3  # older dry runs and refusals lose that list, which could outgrow the object
+_MAX_SAMPLE_AGE_SECONDS = 20  # from the end of the sidecar's own samples to the action
 
 
-def _effect(remedy: Remedy, pod_uid: str) -> tuple[str, ...]:
+class OwnStatus:
+    """The part of one StuckPod's status that the sidecar owns: the evidence, and its own actions."""
+
+    def __init__(self, context: Context, record: StuckPod) -> None:
+        """Takes over what an earlier sidecar wrote."""
+        self._context = context
+        self._identity = record.metadata
+        written = sidecars_part(record.status)
+        self.evidence = written.evidence
+        self.actions = {action.id: action for action in written.actions}
+        self.unsaved = False
+
+    def set_evidence(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.unsaved = True
+
+    def set_action(self, action: ActionRecord) -> None:
+        record = replace(action, detail=clip(printable(action.detail), 600))
+        self.actions[record.id] = record
+        self.unsaved = True
+        log.info("%s of %s: %s. %s", printable(record.action), self._identity.name, record.outcome, record.detail)
+
+    def save(self) -> None:
+        """Writes the status. If the API server refuses this one object, the status stays `unsaved`."""
+        actions = list(self.actions.values())[-_MAX_ACTIONS:]
+        for action in actions[:-_MAX_ACTIONS_WITH_BYSTANDERS]:
+            if action.outcome in (Outcome.DRY_RUN, Outcome.REFUSED):
+                action.bystanders = []
+        status = StuckStatus(evidence=self.evidence, actions=actions)
+        try:
+            self._context.write_status(STUCK_POD, to_json(self._identity), to_json(status))
+        except ApiError as error:
+            if not error.may_be_about_one_object:
+                raise
+            log.warning("Cannot write to the StuckPod %s: %s", self._identity.name, error)
+        else:
+            self.unsaved = False
+
+
+def _effect_key(remedy: Remedy, pod_uid: str) -> tuple[str, ...]:
     """Equal for two requests that would do the same thing. A target such as app/preStop is unique only within its pod."""
     if ACTIONS[remedy.action].on_the_pod:
         return remedy.action, remedy.target.name, pod_uid
@@ -35,11 +84,11 @@ class Job(NamedTuple):
     evidence: Evidence  # taken for this request
     status: OwnStatus
 
-    def note(self, outcome: Outcome, detail: str) -> None:
+    def record_outcome(self, outcome: Outcome, detail: str) -> None:
         self.status.set_action(replace(self.status.actions[self.request.id], outcome=outcome, detail=detail))
 
 
-class Started(NamedTuple):
+class _RunningAction(NamedTuple):
     job: Job
     executor: Executor
     effect: tuple[str, ...]
@@ -47,18 +96,20 @@ class Started(NamedTuple):
 
 class Remediator:
     def __init__(self, context: Context, pods: LocalPods, observer: Observer) -> None:
-        self._tree, self._client = context.sampler.tree, context.client
+        self._tree = context.sampler.tree
+        self._client = context.client
         self._check = RequestCheck(context, pods, observer)
-        self._under_way: list[Started] = []
+        self._under_way: list[_RunningAction] = []
 
     def close_interrupted(self, spec: StuckSpec, status: OwnStatus) -> None:
+        """Gives an outcome to each action that an earlier sidecar started and did not finish."""
         for action in [action for action in status.actions.values() if action.outcome == Outcome.STARTED]:
-            begun = Begun(spec.pod_uid, action.target or "", self._client.now() - parse_time(action.at))
+            begun = RecordedAction(spec.pod_uid, action.target or "", self._client.now() - parse_time(action.at))
             outcome, detail = executor_of(action.action).resume(self._tree, begun)
             status.set_action(replace(action, outcome=outcome, detail=detail))
 
     def run(self, jobs: Iterable[Job], observed_at: float) -> None:
-        """All take effect side by side, and each is verified even if a later one fails."""
+        """Carries out every job before it verifies any. Each is verified even if a later one raises."""
         done = {started.effect for started in self._under_way}
         with ExitStack() as verifications:
             for job in jobs:
@@ -74,15 +125,16 @@ class Remediator:
             self._verify(started, time.monotonic() + started.executor.verify_seconds)
         return bool(self._under_way)
 
-    def _verify(self, started: Started, deadline: float) -> None:
+    def _verify(self, started: _RunningAction, deadline: float) -> None:
         if started.executor.under_way():
             self._under_way.append(started)
         else:
-            started.job.note(*started.executor.verify(deadline))
+            started.job.record_outcome(*started.executor.verify(deadline))
 
-    def _begin(self, job: Job, observed_at: float, done: set[tuple[str, ...]]) -> Started | None:
+    def _begin(self, job: Job, observed_at: float, done: set[tuple[str, ...]]) -> _RunningAction | None:
         """Returns the action once the request is permitted and its start is on record."""
-        request, permit = job.request, self._check.check(job.record, job.request, job.evidence)
+        request = job.request
+        permit = self._check.check(job.record, request, job.evidence)
         opened = ActionRecord(
             request.id,
             request.action,
@@ -97,10 +149,11 @@ class Remediator:
         if isinstance(permit, Refusal):
             job.status.set_action(replace(opened, detail=permit.reason))
             return None
-        remedy, effect = permit.remedy, _effect(permit.remedy, permit.pod_uid)
+        remedy = permit.remedy
+        effect = _effect_key(remedy, permit.pod_uid)
         opened = replace(opened, target=remedy.target.name, dry_run=permit.dry_run)
         try:
-            if effect in done:  # the evidence is from before that
+            if effect in done:  # this job's evidence is older than that action
                 raise Impossible("The same was done a moment ago, or is still under way.")
             executor = executor_of(request.action)(self._tree, permit)
         except Impossible as why:
@@ -116,11 +169,11 @@ class Remediator:
         recorded = False
         try:
             job.status.save()
-            recorded = not job.status.unsaved and time.monotonic() - observed_at < _FRESH_SECONDS
+            recorded = not job.status.unsaved and time.monotonic() - observed_at < _MAX_SAMPLE_AGE_SECONDS
         finally:
             if not recorded:
-                job.note(Outcome.REFUSED, "The start could not be recorded in time, so nothing was done.")
-        return Started(job, executor, effect) if recorded else None
+                job.record_outcome(Outcome.REFUSED, "The start could not be recorded in time, so nothing was done.")
+        return _RunningAction(job, executor, effect) if recorded else None
 
 
 def executor_of(action: str) -> type[Executor]:

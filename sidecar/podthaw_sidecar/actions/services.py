@@ -1,4 +1,4 @@
-"""MERGED"""
+"""The executors that ask another daemon to act: RemoveSandbox the container runtime, and RestartService systemd."""
 
 import threading
 import time
@@ -11,6 +11,7 @@ from pure_protobuf.message import BaseMessage
 from podthaw.api.evidence import Reply
 from podthaw.api.stuck import Harm, Outcome
 from podthaw.errors import first_line
+from podthaw.masking import clip_middle
 from podthaw.node import cri
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CGROUP_ROOT, detect_layout
@@ -19,21 +20,28 @@ from podthaw.node.services import AGENT_UNITS, daemon_of, holds_the_kubelet, may
 from podthaw.node.threads import pod_of_process
 from podthaw.node.tree import DeadlineTree, LiveTree, node_root
 from podthaw.node.waits import CONMON, is_shim
-from podthaw.quotes import clip_middle
+from podthaw.remedy.bystanders import as_bystander
 from podthaw.remedy.model import PodTarget, ServiceTarget
-from podthaw.remedy.offers import as_bystander
 from podthaw.text import count, listing, short_id
 from podthaw_sidecar.actions.children import systemctl
-from podthaw_sidecar.actions.executor import Begun, Impossible, Permit, Result, SingleStep
-from podthaw_sidecar.actions.processes import lives, signal_if, status_of
-
-# MERGED: RemoveSandbox: has the runtime stop and remove the sandboxes of a pod that has no task left.
+from podthaw_sidecar.actions.executor import ActionResult, Impossible, Permit, RecordedAction, SingleStep
+from podthaw_sidecar.actions.processes import process_is_alive, signal_if, status_of
 
 # Closing the connection cancels the runtime's network teardown. CRI-O then marks the network as stopped all the same,
 # and the pod's address leaks (server/sandbox_network.go). So the calls run in a thread, and outlast our report of them.
 _CALL_SECONDS = 3600
-_WAIT_SECONDS = 5  # in the loop that answers for every stuck pod of the node
+_WAIT_SECONDS = 5  # for this long it holds up the loop that serves every stuck pod of the node
 _REPORT_SECONDS = 130  # CRI-O allows its teardown one minute, and the kubelet allows the whole call two
+
+# The properties that list the units which systemd restarts along with a unit.
+_RESTARTED_WITH_IT = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
+_STOP_SECONDS = 8  # a daemon that hangs ignores SIGTERM, and systemd would wait 90 s
+# crio writes clean.shutdown as the last step of its stop. Without that file it repairs or wipes its storage at the
+# next start (internal/lib/container_server.go). So podthaw never kills it, and waits out systemd's own timeout.
+# The same goes for an agent of k3s, RKE2 or k0s, which first has to stop the kubelet and the runtime.
+_CLEAN_STOP_SECONDS = 120
+_CHANGING = ("deactivating", "activating")
+_MAX_UNITS = 20
 
 
 @dataclass
@@ -42,6 +50,8 @@ class SandboxRequest(BaseMessage):
 
 
 class RemoveSandbox(SingleStep[PodTarget]):
+    """Has the runtime stop and remove the sandboxes of a pod that has no task left."""
+
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
         super().__init__(tree, permit)
         runtime = permit.evidence.runtime
@@ -49,7 +59,7 @@ class RemoveSandbox(SingleStep[PodTarget]):
             raise Impossible("The runtime does not answer, or its socket was not found.")
         self._socket = node_root(tree.prefix) + runtime.socket.lstrip("/")
         try:
-            self._ids = sorted(cri.sandboxes_of(self._socket, ANSWER_SECONDS, permit.pod_uid))
+            self._ids = sorted(cri.sandboxes_of(self._socket, ANSWER_SECONDS, self.target.uid))
         except OSError as error:
             raise Impossible(f"The runtime does not list its sandboxes: {first_line(error)}.") from error
         if not self._ids:
@@ -63,9 +73,9 @@ class RemoveSandbox(SingleStep[PodTarget]):
     def under_way(self) -> bool:
         return self._calls.is_alive() and time.monotonic() - self._began < _REPORT_SECONDS
 
-    def verify(self, deadline: float) -> Result:
+    def verify(self, deadline: float) -> ActionResult:
         if self._calls.is_alive():
-            return Result(
+            return ActionResult(
                 Outcome.FAILED,
                 f"The runtime has not managed to {self.plan()} in {_REPORT_SECONDS} s. "
                 "The call stays open, so it may yet finish.",
@@ -87,26 +97,15 @@ class RemoveSandbox(SingleStep[PodTarget]):
         return f"Stopped and removed the sandbox {listing(map(short_id, self._ids))}"
 
     @classmethod
-    def missing_effect(cls, tree: LiveTree, begun: Begun) -> str | None:
+    def missing_effect(cls, tree: LiveTree, begun: RecordedAction) -> str | None:
         reading = read_runtime(node_root(tree.prefix), ())
         if reading.runtime is None or reading.runtime.reply != Reply.ANSWERED:
             return "the runtime does not answer"
         return "the runtime still lists a sandbox of the pod" if begun.pod_uid in reading.pods else None
 
 
-# MERGED: RestartService: has systemd restart the runtime or the kubelet, if the containers outlive that.
-
-_RESTARTED_WITH_IT = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
-_STOP_SECONDS = 8  # a daemon that hangs ignores SIGTERM, and systemd would wait 90 s
-# crio writes clean.shutdown as the last step of its stop. Without that file it repairs or wipes its storage at the
-# next start (internal/lib/container_server.go). So podthaw never kills it, and waits out systemd's own timeout.
-# The same goes for an agent of k3s, RKE2 or k0s, which first has to stop the kubelet and the runtime.
-_PATIENT_SECONDS = 120
-_CHANGING = ("deactivating", "activating")
-_MOST_UNITS = 20
-
-
-def _show(tree: LiveTree, unit: str) -> dict[str, str]:
+def _unit_properties(tree: LiveTree, unit: str) -> dict[str, str]:
+    """Parses the output of `systemctl show`, which has lines such as `ActiveState=active`."""
     names = "LoadState,ActiveState,FreezerState,KillMode,ControlGroup,MainPID,ActiveEnterTimestampMonotonic"
     output = systemctl(tree, "show", f"--property={names},{','.join(_RESTARTED_WITH_IT)}", "--", unit)
     return {name: value for name, _, value in (line.partition("=") for line in output.splitlines())}
@@ -120,15 +119,17 @@ def _monitors_a_container(tree: LiveTree, pid: int) -> bool:
     if status.command != CONMON:
         return True
     arguments = (DeadlineTree(tree).read(f"proc/{pid}/cmdline") or b"").split(b"\0")
-    return b"--exec-process-spec" not in arguments and lives(tree, pid)
+    return b"--exec-process-spec" not in arguments and process_is_alive(tree, pid)
 
 
 def _holds_containers(tree: LiveTree, cgroup: str) -> bool:
-    """Also where that cannot be told."""
+    """True if a container or its shim is in this cgroup or below it, or if that cannot be told."""
     layout = detect_layout(tree, every_hierarchy=True)
-    reader, paths = CgroupReader(DeadlineTree(tree), layout), [(layout.mount_of("systemd") or CGROUP_ROOT) + cgroup]
+    reader = CgroupReader(DeadlineTree(tree), layout)
+    paths = [(layout.mount_of("systemd") or CGROUP_ROOT) + cgroup]
     for path in paths:
-        pids, below = reader.members(path), tree.subdirs(path)
+        pids = reader.members(path)
+        below = tree.subdirs(path)
         if pids is None or below is None:
             return True
         if any(_monitors_a_container(tree, pid) or pod_of_process(DeadlineTree(tree), pid) for pid in pids):
@@ -138,6 +139,8 @@ def _holds_containers(tree: LiveTree, cgroup: str) -> bool:
 
 
 class RestartService(SingleStep[ServiceTarget]):
+    """Has systemd restart the runtime or the kubelet, if the containers outlive that."""
+
     verify_seconds = 25
 
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
@@ -145,9 +148,9 @@ class RestartService(SingleStep[ServiceTarget]):
         self._unit = self.target.unit
         if not may_restart(self._unit):
             raise Impossible(f"{self._unit} may run more than the kubelet and the runtime, so podthaw leaves it alone.")
-        self._is_patient = self._unit in AGENT_UNITS or daemon_of(self._unit) == "crio"
+        self._needs_a_clean_stop = self._unit in AGENT_UNITS or daemon_of(self._unit) == "crio"
         try:
-            self._state = _show(tree, self._unit)
+            self._state = _unit_properties(tree, self._unit)
             if self._state.get("LoadState") != "loaded":
                 raise Impossible(f"systemd cannot start {self._unit}, which is {self._state.get('LoadState')}.")
             self._units = self._units_that_restart()
@@ -170,13 +173,14 @@ class RestartService(SingleStep[ServiceTarget]):
         """The unit, and those that systemd restarts with it. Raises Impossible if one would take containers down."""
         units = [self._unit]
         for unit in units:
-            state = self._state if unit == self._unit else _show(self.tree, unit)
-            cgroup, mode = state.get("ControlGroup"), state.get("KillMode")
+            state = self._state if unit == self._unit else _unit_properties(self.tree, unit)
+            cgroup = state.get("ControlGroup")
+            mode = state.get("KillMode")
             if cgroup and mode not in ("process", "none") and _holds_containers(self.tree, cgroup):
                 raise Impossible(f"The restart would kill running containers: {unit} holds them, with KillMode={mode}.")
             units += sorted({name for key in _RESTARTED_WITH_IT for name in state.get(key, "").split()} - set(units))
-            if len(units) > _MOST_UNITS:
-                raise Impossible(f"More than {_MOST_UNITS} units would be restarted with {self._unit}.")
+            if len(units) > _MAX_UNITS:
+                raise Impossible(f"More than {_MAX_UNITS} units would be restarted with {self._unit}.")
         return units
 
     def _names(self) -> str:
@@ -187,12 +191,12 @@ class RestartService(SingleStep[ServiceTarget]):
         return f"restart {self._names()}"
 
     def under_way(self) -> bool:
-        if not self._is_patient or self._error or time.monotonic() - self._began >= _PATIENT_SECONDS:
+        if not self._needs_a_clean_stop or self._error or time.monotonic() - self._began >= _CLEAN_STOP_SECONDS:
             return False
-        if self._old_pid and lives(self.tree, self._old_pid):
+        if self._old_pid and process_is_alive(self.tree, self._old_pid):
             return True
-        try:  # an agent becomes active only once it has started both
-            return self._unit in AGENT_UNITS and _show(self.tree, self._unit).get("ActiveState") in _CHANGING
+        try:  # an agent becomes active only once it has started the kubelet and the runtime
+            return self._unit in AGENT_UNITS and _unit_properties(self.tree, self._unit).get("ActiveState") in _CHANGING
         except OSError:
             return False
 
@@ -204,18 +208,18 @@ class RestartService(SingleStep[ServiceTarget]):
         old = self._old_pid
         systemctl(self.tree, "restart", "--no-block", "--", self._unit)
         deadline = time.monotonic() + _STOP_SECONDS
-        while old and not self._is_patient and lives(self.tree, old):
+        while old and not self._needs_a_clean_stop and process_is_alive(self.tree, old):
             if time.monotonic() > deadline:
-                if signal_if([old], lambda: [int(_show(self.tree, self._unit).get("MainPID") or 0)]):
+                if signal_if([old], lambda: [int(_unit_properties(self.tree, self._unit).get("MainPID") or 0)]):
                     return f"Restarted {self._names()}; its old process had to be killed"
                 break
             time.sleep(0.2)
         return f"Restarted {self._names()}"
 
     @classmethod
-    def missing_effect(cls, tree: LiveTree, begun: Begun) -> str | None:
+    def missing_effect(cls, tree: LiveTree, begun: RecordedAction) -> str | None:
         try:
-            state = _show(tree, begun.target)
+            state = _unit_properties(tree, begun.target)
         except OSError as error:
             return f"systemd cannot be asked: {first_line(error)}"
         if state.get("ActiveState") != "active":

@@ -1,36 +1,28 @@
-"""MERGED"""
+"""Rules for a pod whose object the API server does not let go: AdmissionBlocked and Finalizer."""
 
 from podthaw.api.stuck import Action, Cause, Stage
 from podthaw.bundle.case import POLICY_DENIES, WEBHOOK_DENIES, WEBHOOK_DOWN, Case
 from podthaw.explain.blockers import name_finalizers
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import (
-    refusal_of_the_delete,
-    refused_dry_run,
-)
-from podthaw.explain.terminating.reports import unconfirmed_volumes
-from podthaw.explain.terminating.steps import RELEASE, Step, stuck_because
+from podthaw.explain.terminating.clues import refusal_of_the_delete, refused_dry_run, unconfirmed_volumes
+from podthaw.explain.terminating.steps import RELEASE_COMMAND, NextStep, stuck_because
 from podthaw.quotes import gist
-from podthaw.remedy.model import (
-    FinalizerTarget,
-    Remedy,
-    removal_patch,
-)
+from podthaw.remedy.model import FinalizerTarget, Remedy, removal_patch
 
-# MERGED: AdmissionBlocked: a webhook or a policy refuses the request that would remove the pod's object.
+# AdmissionBlocked
 
-_FIND_IT = "`kubectl get validatingwebhookconfigurations,mutatingwebhookconfigurations -o custom-columns=KIND:.kind,NAME:.metadata.name,WEBHOOKS:.webhooks[*].name`"
-_WEBHOOK_DOWN = Step(
+_LIST_WEBHOOKS = "`kubectl get validatingwebhookconfigurations,mutatingwebhookconfigurations -o custom-columns=KIND:.kind,NAME:.metadata.name,WEBHOOKS:.webhooks[*].name`"
+_WEBHOOK_DOWN = NextStep(
     "WebhookDown",
     f"Bring the backend of the webhook {{name}} back, which destroys nothing. If it is gone for good, find its "
-    f"configuration with {_FIND_IT}, and delete that. This destroys the checks that the webhook stood for.",
+    f"configuration with {_LIST_WEBHOOKS}, and delete that. This destroys the checks that the webhook stood for.",
 )
-_WEBHOOK_DENIES = Step(
+_WEBHOOK_DENIES = NextStep(
     "WebhookDenies",
-    f"Change the rule by which the webhook {{name}} refuses, or exempt the pod from it; {_FIND_IT} shows whose it is. "
+    f"Change the rule by which the webhook {{name}} refuses, or exempt the pod from it; {_LIST_WEBHOOKS} shows whose it is. "
     "This destroys the protection that the rule gave.",
 )
-_POLICY_DENIES = Step(
+_POLICY_DENIES = NextStep(
     "PolicyDenies",
     "Exempt the pod from the policy: `kubectl edit validatingadmissionpolicy {name}`. "
     "This destroys the protection that the policy gave it.",
@@ -43,6 +35,7 @@ _REFUSERS = (
 
 
 def admission_blocked(case: Case) -> Finding | None:
+    """A webhook or a policy refuses the request that would remove the pod's object."""
     if (pod := case.pod) is None:
         return None
     if said := refusal_of_the_delete(case):
@@ -61,21 +54,21 @@ def admission_blocked(case: Case) -> Finding | None:
                 summary,
                 Stage.OBJECT,
                 step,
-                {"name": match[1]},
-                match[1],
-                [said],
+                values={"name": match[1]},
+                shared_by=match[1],
+                quotes=[said],
             )
     return None
 
 
-# MERGED: Finalizer: the node is done, and a controller is not.
+# Finalizer
 
-_REMOVABLE_FINALIZER = Step(
+_REMOVABLE_FINALIZER = NextStep(
     "RemovableFinalizer",
-    f"Repair the finalizer's controller, or remove the finalizer: {RELEASE}. "
+    f"Repair the finalizer's controller, or remove the finalizer: {RELEASE_COMMAND}. "
     "This destroys the chance of the clean-up that the finalizer stands for.",
 )
-_FINALIZER = Step(
+_FINALIZER = NextStep(
     "Finalizer",
     "Repair the finalizer's controller, or: `kubectl patch pod {pod} -n {namespace} -p {patch}`. "
     "This destroys the chance of the clean-up that the finalizer stands for.",
@@ -83,6 +76,7 @@ _FINALIZER = Step(
 
 
 def finalizer(case: Case) -> Finding | None:
+    """The node is done with the pod, but a finalizer's controller is not."""
     pod = case.pod
     if pod is None or not pod.metadata.finalizers or not all(task.sandbox for task in case.tasks):
         return None
@@ -104,8 +98,8 @@ def finalizer(case: Case) -> Finding | None:
         summary,
         Stage.OBJECT,
         _REMOVABLE_FINALIZER,
-        {"patch": removal_patch(names[0]), "target": names[0]},
-        names[0],
+        values={"patch": removal_patch(names[0]), "target": names[0]},
+        shared_by=names[0],
         suggested=[Remedy(Action.REMOVE_FINALIZERS, FinalizerTarget(name)) for name in names[:8]],
         step_without_remedy=_FINALIZER,
         superseded_by=(Cause.NEVER_STARTED,),

@@ -1,13 +1,11 @@
-"""BlockedIO: a task waits in the kernel for a filesystem or a device."""
+"""The rule for a task that waits in the kernel for a filesystem or a device: BlockedIO."""
 
 from podthaw.api.stuck import Action, Cause, MountEvidence, Stage, TaskEvidence
 from podthaw.bundle.case import Case, name_processes, pod_values
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import (
-    known_wait,
-)
+from podthaw.explain.terminating.clues import known_wait
 from podthaw.explain.terminating.reports import kernel_quotes
-from podthaw.explain.terminating.steps import RELEASE, SOME_MOUNT, Step, on_the_node, stuck_because
+from podthaw.explain.terminating.steps import RELEASE_COMMAND, SOME_MOUNT, NextStep, on_the_node, stuck_because
 from podthaw.explain.terminating.suggestions import on_a_mount, other_users, sharing_of
 from podthaw.node import mount_paths
 from podthaw.node.waits import WAITS, WaitKind, awaits_its_namespace, in_the_refrigerator, starved_of_memory
@@ -15,76 +13,79 @@ from podthaw.quotes import gist
 from podthaw.remedy.model import DeviceTarget, MountTarget, Remedy
 from podthaw.text import listing
 
-_FORCE_IT = (
+_FORCE_UNMOUNT = (
     f"Failing that: {on_the_node('umount -f {mount}')}. This destroys unwritten data for every user of that mount."
 )
 _KERNEL_LOG = on_the_node("dmesg")
-_NFS = Step("NFS", f"Bring the NFS server {{server}} back, which destroys nothing. {_FORCE_IT}")
-_CIFS = Step("CIFS", f"Bring the SMB server {{server}} back, which destroys nothing. {_FORCE_IT}")
-_CEPH = Step(
+_NFS = NextStep("NFS", f"Bring the NFS server {{server}} back, which destroys nothing. {_FORCE_UNMOUNT}")
+_CIFS = NextStep("CIFS", f"Bring the SMB server {{server}} back, which destroys nothing. {_FORCE_UNMOUNT}")
+_CEPH = NextStep(
     "Ceph",
-    f"Restore the connection to Ceph, which destroys nothing. {_FORCE_IT} It also shuts the filesystem down for "
+    f"Restore the connection to Ceph, which destroys nothing. {_FORCE_UNMOUNT} It also shuts the filesystem down for "
     "every pod that shares it, even after Ceph is back, until each is recreated.",
 )
-_FUSE = Step(
+_FUSE = NextStep(
     "FUSE",
-    f"Abort the FUSE connection: {RELEASE}. This destroys unwritten data, and breaks the mount for all its users.",
+    f"Abort the FUSE connection: {RELEASE_COMMAND}. This destroys unwritten data, and breaks the mount for all its users.",
 )
-_SOME_FUSE = Step(
+_SOME_FUSE = NextStep(
     "SomeFuse",
-    f"Find out which of the servers hangs, and give its mount to {RELEASE} with `--target`, which aborts that "
+    f"Find out which of the servers hangs, and give its mount to {RELEASE_COMMAND} with `--target`, which aborts that "
     "connection. This destroys unwritten data, and breaks the mount for all its users.",
 )
-_FROZEN_FILESYSTEM = Step(
-    "FrozenFilesystem", f"Unfreeze it: {RELEASE}. This destroys any snapshot that is being taken of it."
+_FROZEN_FILESYSTEM = NextStep(
+    "FrozenFilesystem", f"Unfreeze it: {RELEASE_COMMAND}. This destroys any snapshot that is being taken of it."
 )
-_SUSPENDED_DEVICE = Step(
-    "SuspendedDevice", f"Resume it: {RELEASE}. This can destroy the snapshot or resize for which it was suspended."
+_SUSPENDED_DEVICE = NextStep(
+    "SuspendedDevice",
+    f"Resume it: {RELEASE_COMMAND}. This can destroy the snapshot or resize for which it was suspended.",
 )
-_SOME_SUSPENDED_DEVICE = Step(
+_SOME_SUSPENDED_DEVICE = NextStep(
     "SomeSuspendedDevice",
     f"Make sure that the pod uses that device, then: {on_the_node('dmsetup resume {device}')}. "
     "This can destroy the snapshot or resize for which it was suspended.",
 )
-_BLOCK_DEVICE = Step(
+_BLOCK_DEVICE = NextStep(
     "BlockDevice",
     f"Look for I/O errors on {{device}} in {_KERNEL_LOG}, and restore the path to the storage. This destroys nothing.",
 )
-_GPU = Step("GPU", "Drain and reboot {node}. This destroys the work of every pod on it.")
-_UNKNOWN_WAIT = Step(
+_GPU = NextStep("GPU", "Drain and reboot {node}. This destroys the work of every pod on it.")
+_UNKNOWN_WAIT = NextStep(
     "UnknownWait",
     f"Read the stack in the evidence, and {_KERNEL_LOG}, which destroys nothing. "
     "If the wait never ends, only a reboot frees the task.",
 )
-_FILESYSTEM = Step("Filesystem", f"Restore the way from {{node}} to {{server}}, which destroys nothing. {_FORCE_IT}")
-_VIRTIOFS = Step(
+_FILESYSTEM = NextStep(
+    "Filesystem", f"Restore the way from {{node}} to {{server}}, which destroys nothing. {_FORCE_UNMOUNT}"
+)
+_VIRTIOFS = NextStep(
     "Virtiofs",
     "Restore the virtiofs server that shares {server}, which runs on the machine that hosts {node}. That destroys "
     "nothing. Failing that, restart {node} from that machine, which destroys the work of every pod on it.",
 )
-_TUNNEL = Step(
+_TUNNEL = NextStep(
     "Tunnel",
     "Restart the CSI driver's node plugin, which is among `kubectl get pods -A -o wide --field-selector "
     "spec.nodeName={node}`, and check its way to the storage. That interrupts the node's other mounts of this "
     "driver, and destroys nothing.",
 )
-_NAMED_TUNNEL = Step(
+_NAMED_TUNNEL = NextStep(
     "NamedTunnel",
     "Restart the CSI driver's node plugin: `kubectl delete pod {other_pod} -n {other_namespace}`, and check its way "
     "to the storage. That interrupts the node's other mounts of this driver, and destroys nothing.",
 )
-_SOME_EXPORT = Step("SomeExport", "Bring the server {server} back, which destroys nothing.")
-_SOME_FROZEN_FILESYSTEM = Step(
+_SOME_EXPORT = NextStep("SomeExport", "Bring the server {server} back, which destroys nothing.")
+_SOME_FROZEN_FILESYSTEM = NextStep(
     "SomeFrozenFilesystem",
-    f"Give each mount that the summary names to {RELEASE} with `--target`, which unfreezes it, and fails on one that "
+    f"Give each mount that the summary names to {RELEASE_COMMAND} with `--target`, which unfreezes it, and fails on one that "
     "is not frozen. This destroys any snapshot that is being taken of it.",
 )
 
 
-_BY_WAIT = {step.name: step for step in (_NFS, _CIFS, _CEPH, _FUSE, _FROZEN_FILESYSTEM, _BLOCK_DEVICE, _GPU)}
+_STEP_BY_WAIT = {step.name: step for step in (_NFS, _CIFS, _CEPH, _FUSE, _FROZEN_FILESYSTEM, _BLOCK_DEVICE, _GPU)}
 
 
-def _blocked(case: Case, task: TaskEvidence) -> bool:
+def _is_blocked(case: Case, task: TaskEvidence) -> bool:
     wait = known_wait(case, task)
     if not task.steady or task.state in "ZXtT" or awaits_its_namespace(task.wchan, task.stack):
         return False
@@ -100,7 +101,8 @@ def _blocked(case: Case, task: TaskEvidence) -> bool:
     return task.state == "D" and not (dumping or frozen or starved_of_memory(task.wchan, task.stack))
 
 
-def _suspects(case: Case, wait: WaitKind) -> list[MountEvidence]:
+def _suspect_mounts(case: Case, wait: WaitKind) -> list[MountEvidence]:
+    """The pod's mounts of the type that the task waits for, one for each device."""
     everything = case.evidence.mounts if case.evidence else []
     fitting = {m.device: m for m in reversed(everything) if wait.filesystems and m.type.startswith(wait.filesystems)}
     # Every pod sees the node's own disk through /etc/hosts; were that blocked, the node would be too.
@@ -109,12 +111,12 @@ def _suspects(case: Case, wait: WaitKind) -> list[MountEvidence]:
 
 
 def _has_open_requests(case: Case, mount: MountEvidence) -> bool:
-    """A FUSE connection with none is not the one that hangs, whatever else the pod can see."""
+    """A FUSE connection with no waiting request is not the one that hangs."""
     sharing = sharing_of(case, mount.device)
     return sharing is None or sharing.waiting_requests != 0
 
 
-def _offers(case: Case, wait: WaitKind, suspects: list[MountEvidence]) -> list[Remedy]:
+def _suggest_remedies(case: Case, wait: WaitKind, suspects: list[MountEvidence]) -> list[Remedy]:
     if wait.blocker == "FrozenFilesystem":
         return [
             on_a_mount(case, Action.UNFREEZE_FILESYSTEM, mount, MountTarget(mount.path, mount.device))
@@ -130,6 +132,7 @@ def _offers(case: Case, wait: WaitKind, suspects: list[MountEvidence]) -> list[R
 
 
 def _suspended_below(case: Case, suspects: list[MountEvidence], suspended: list[str]) -> list[str]:
+    """The suspended devices that lie below one of the pod's filesystems."""
     return [
         name
         for name in suspended
@@ -137,13 +140,15 @@ def _suspended_below(case: Case, suspects: list[MountEvidence], suspended: list[
     ]
 
 
-def _suspended(case: Case, ours: list[str], suspended: list[str], waiting: str) -> Finding:
-    """A device that is not seen to lie under one of the pod's filesystems is named, and not offered."""
+def _on_a_suspended_device(case: Case, ours: list[str], suspended: list[str], waiting: str) -> Finding:
+    """A device that is not seen to lie below one of the pod's filesystems is named, but gets no remedy."""
     named = ours or suspended
     summary = f"The suspended block device {' or '.join(named)} {waiting}"
     if not ours:
         step = _SOME_SUSPENDED_DEVICE if len(named) == 1 else SOME_MOUNT
-        return stuck_because(case, Cause.BLOCKED_IO, "BlockDevice", summary, Stage.STOP, step, {"device": named[0]})
+        return stuck_because(
+            case, Cause.BLOCKED_IO, "BlockDevice", summary, Stage.STOP, step, values={"device": named[0]}
+        )
     resumes = [Remedy(Action.RESUME_DEVICE, DeviceTarget(name), other_users(case, name)) for name in ours]
     return stuck_because(
         case,
@@ -152,7 +157,7 @@ def _suspended(case: Case, ours: list[str], suspended: list[str], waiting: str) 
         summary,
         Stage.STOP,
         _SUSPENDED_DEVICE,
-        {"target": ours[0]},
+        values={"target": ours[0]},
         suggested=resumes,
     )
 
@@ -163,13 +168,18 @@ def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str
         summary += f" The server on {server} is not the storage itself, but the CSI driver's own tunnel to it."
         if (driver := case.driver_of(mount)) and driver.pod:
             return stuck_because(
-                case, Cause.BLOCKED_IO, wait.blocker, summary, Stage.STOP, _NAMED_TUNNEL, pod_values(driver.pod)
+                case, Cause.BLOCKED_IO, wait.blocker, summary, Stage.STOP, _NAMED_TUNNEL, values=pod_values(driver.pod)
             )
         return stuck_because(
             case, Cause.BLOCKED_IO, wait.blocker, summary, Stage.STOP, _TUNNEL if case.pod else SOME_MOUNT
         )
     values = {"mount": mount.path, "server": server or mount.source, "device": mount.source}
-    step = _VIRTIOFS if mount.type == "virtiofs" else _BY_WAIT[wait.blocker] if wait in WAITS else _FILESYSTEM
+    if mount.type == "virtiofs":
+        step = _VIRTIOFS
+    elif wait in WAITS:
+        step = _STEP_BY_WAIT[wait.blocker]
+    else:
+        step = _FILESYSTEM
     return stuck_because(
         case,
         Cause.BLOCKED_IO,
@@ -177,19 +187,21 @@ def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str
         summary,
         Stage.STOP,
         step,
-        values,
-        server,
-        suggested=_offers(case, wait, [mount]),
+        values=values,
+        shared_by=server,
+        suggested=_suggest_remedies(case, wait, [mount]),
     )
 
 
 def blocked_io(case: Case) -> Finding | None:
-    blocked = [task for task in case.tasks if _blocked(case, task)]
+    """A task waits in the kernel for a filesystem or a device."""
+    blocked = [task for task in case.tasks if _is_blocked(case, task)]
     if not blocked or case.evidence is None:
         return None
     wait = next(filter(None, (known_wait(case, task) for task in blocked)), None)
     blocked = [task for task in blocked if known_wait(case, task) == wait]
-    first, errors = blocked[0], [said for said in kernel_quotes(case) if not said.text.startswith("INFO: task")]
+    first = blocked[0]
+    errors = [said for said in kernel_quotes(case) if not said.text.startswith("INFO: task")]
     where = first.wchan or next(iter(first.stack), "an unknown function")
     waiting = f"keeps {name_processes(blocked)} waiting in {where}."
     logged = f" The kernel logged: {gist(errors[0], 200)}" if errors else ""
@@ -198,23 +210,32 @@ def blocked_io(case: Case) -> Finding | None:
         return stuck_because(
             case, Cause.BLOCKED_IO, "Unknown", f"The kernel {waiting}{module}{logged}", Stage.STOP, _UNKNOWN_WAIT
         )
-    suspects = [mount for mount in _suspects(case, wait) if _has_open_requests(case, mount)]
+    suspects = [mount for mount in _suspect_mounts(case, wait) if _has_open_requests(case, mount)]
     suspended = case.evidence.suspended_devices
     ours = _suspended_below(case, suspects, suspended)
     # Suspending a device freezes its filesystem too, and resuming it undoes both.
     if (wait.blocker == "BlockDevice" and suspended) or (wait.blocker == "FrozenFilesystem" and ours):
-        return _suspended(case, ours, suspended, waiting)
+        return _on_a_suspended_device(case, ours, suspended, waiting)
     named = " or ".join(f"{mount.source} on {mount.path}" for mount in suspects[:3])
     what = "a virtiofs server" if suspects and all(m.type == "virtiofs" for m in suspects) else wait.waiting_for
-    summary = f"{what[0].upper()}{what[1:]}{f' ({named})' if named else ''} {waiting}{logged}"
+    if named:
+        what += f" ({named})"
+    summary = f"{what[0].upper()}{what[1:]} {waiting}{logged}"
     if len(suspects) == 1:
         return _on_one_mount(case, wait, suspects[0], summary)
     servers = {None if mount_paths.is_tunnel(mount) else mount_paths.server_of(mount) for mount in suspects}
     if len(servers) == 1 and (server := servers.pop()):
         return stuck_because(
-            case, Cause.BLOCKED_IO, wait.blocker, summary, Stage.STOP, _SOME_EXPORT, {"server": server}, server
+            case,
+            Cause.BLOCKED_IO,
+            wait.blocker,
+            summary,
+            Stage.STOP,
+            _SOME_EXPORT,
+            values={"server": server},
+            shared_by=server,
         )
-    if candidates := _offers(case, wait, suspects):
+    if candidates := _suggest_remedies(case, wait, suspects):
         step = _SOME_FUSE if wait.blocker == "FUSE" else _SOME_FROZEN_FILESYSTEM
         return stuck_because(case, Cause.BLOCKED_IO, wait.blocker, summary, Stage.STOP, step, suggested=candidates)
     return stuck_because(case, Cause.BLOCKED_IO, wait.blocker, summary, Stage.STOP, _GPU if wait.spins else SOME_MOUNT)

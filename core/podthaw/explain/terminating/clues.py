@@ -1,4 +1,10 @@
-"""Questions about a terminating pod that several rules, or the verdict on force deletion, have to ask."""
+"""Questions about a terminating pod that several rules, or the verdict on force deletion, have to ask.
+
+Some ask which stages of the teardown the kubelet has not confirmed. It stops the containers and the sandbox, has the
+DRA drivers unprepare the pod's devices, sets the final phase, waits for the volumes to be unmounted, removes the pod's
+cgroup, and deletes the object. So each sign of a later stage confirms the earlier ones, which a mere absence from
+/proc does not.
+"""
 
 import re
 
@@ -7,7 +13,13 @@ from msgspec.structs import replace
 from podthaw.api.evidence import Quote, Speaker
 from podthaw.api.stuck import MountEvidence, TaskEvidence
 from podthaw.bundle.case import Case, is_by_admission, tells_of_starting
-from podthaw.explain.terminating.reports import NETWORK, last_step_failures, stop_failures, unmount_failures
+from podthaw.explain.terminating.reports import (
+    NETWORK_ERROR,
+    last_step_failures,
+    steps_after_the_unmount,
+    stop_failures,
+    unmount_failures,
+)
 from podthaw.kube.objects import Event
 from podthaw.kube.pods import Pod
 from podthaw.node import mount_paths
@@ -15,17 +27,17 @@ from podthaw.node.waits import WaitKind, wait_of
 from podthaw.quotes import quote
 
 # open /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/pvc-1/vol_data.json: no such file or directory
-LOST_NOTE = re.compile(r"(/[^\s\[\]\"]+)/vol_data\.json")
+LOST_VOL_DATA = re.compile(r"(/[^\s\[\]\"]+)/vol_data\.json")
 
 
-def lost_note(case: Case) -> Quote | None:
-    """Without its vol_data.json, the kubelet cannot tell which driver to ask to unmount a volume."""
+def lost_vol_data(case: Case) -> Quote | None:
+    """The error for a lost vol_data.json. Without that file the kubelet cannot tell which driver unmounts a volume."""
     return next(
-        (said for said in unmount_failures(case) + last_step_failures(case) if LOST_NOTE.search(said.text)), None
+        (said for said in unmount_failures(case) + last_step_failures(case) if LOST_VOL_DATA.search(said.text)), None
     )
 
 
-def _by_module(case: Case, task: TaskEvidence) -> WaitKind | None:
+def _wait_by_module(case: Case, task: TaskEvidence) -> WaitKind | None:
     """A filesystem with no row in WAITS is known by its module, or where it is built in, by its functions' prefix."""
     for mount in case.evidence.mounts if case.evidence else ():
         kind = mount.type
@@ -36,21 +48,23 @@ def _by_module(case: Case, task: TaskEvidence) -> WaitKind | None:
 
 
 def known_wait(case: Case, task: TaskEvidence) -> WaitKind | None:
-    """Any filesystem can wait for a page, which says nothing of a local disk unless the filesystem lies on one."""
-    known, named = wait_of(task.wchan, task.stack), _by_module(case, task)
-    if known and known.blocker == "BlockDevice" and named and not named.filesystems[0].startswith(known.filesystems):
-        return named
-    return known or named
+    """What the task waits for. Any filesystem can wait for a page, so that means a disk only if the filesystem is on one."""
+    by_stack = wait_of(task.wchan, task.stack)
+    by_module = _wait_by_module(case, task)
+    if by_stack and by_stack.blocker == "BlockDevice" and by_module:
+        is_on_a_disk = by_module.filesystems[0].startswith(by_stack.filesystems)
+        return by_stack if is_on_a_disk else by_module
+    return by_stack or by_module
 
 
 def last_start_event(case: Case) -> Event | None:
-    """None where the last word is that an image has arrived."""
+    """The last Event on what the pod waited for to start. None if it says that an image has arrived."""
     event = next((event for event in reversed(case.events) if tells_of_starting(event)), None)
     return None if event is None or event.reason == "Pulled" else event
 
 
 def left_mounted(case: Case, pod: Pod) -> list[MountEvidence]:
-    """A rootfs is mounted for as long as its container runs, which the sandbox's may still do."""
+    """The pod's volumes that are still mounted, and the rootfs of each ended container. The sandbox may still run."""
     volumes = [mount for mount in case.held_mounts if f"/{pod.cgroup_uid}/" in f"{mount.path}/"]
     ended = pod.container_names if case.no_task_left else {}
     roots = [m for m in case.held_mounts if mount_paths.is_rootfs(m.path) and any(key in m.path for key in ended)]
@@ -58,13 +72,13 @@ def left_mounted(case: Case, pod: Pod) -> list[MountEvidence]:
 
 
 def busy_rootfs(case: Case) -> bool:
-    """Whether that is what keeps the runtime from finishing a container."""
+    """True if a busy rootfs is what keeps the runtime from finishing a container."""
     pod = case.pod
-    if pod is None or case.stopped_shim or any(NETWORK.search(said.text) for said in stop_failures(case)):
+    if pod is None or case.stopped_shim or any(NETWORK_ERROR.search(said.text) for said in stop_failures(case)):
         return False
     roots = {mount.path for mount in left_mounted(case, pod) if mount_paths.is_rootfs(mount.path)}
     holders = case.evidence.holders if case.evidence else None
-    # It also stays mounted while the runtime hangs for any other reason.
+    # A rootfs also stays mounted while the runtime hangs for any other reason.
     busy = (
         holders is None or any(h.mount in roots for h in holders) or any("busy" in q.text for q in stop_failures(case))
     )
@@ -79,7 +93,10 @@ def refused_dry_run(case: Case, of_finalizers: bool) -> Quote | None:
 
 
 def refusal_of_the_delete(case: Case) -> Quote | None:
-    """A dry run is made under our name, which a rule can treat differently, so it counts once only the delete is left."""
+    """Admission's refusal of the kubelet's last delete, from the kubelet's log or from a dry run.
+
+    The dry run is made as podthaw, which a rule can treat differently. So it counts only if nothing but the delete is left.
+    """
     evidence = case.evidence
     logged = next((said for said in last_step_failures(case) if is_by_admission(said.text)), None)
     only_the_delete_is_left = (
@@ -88,3 +105,36 @@ def refusal_of_the_delete(case: Case) -> Quote | None:
     if only_the_delete_is_left and (said := refused_dry_run(case, of_finalizers=False)):
         return said
     return logged
+
+
+def _storage_volumes(pod: Pod) -> list[str]:
+    return [volume.name for volume in pod.spec.volumes if volume.host_path is None]
+
+
+def has_started(pod: Pod) -> bool | None:
+    """Whether one of its containers, other than an init container, has run. None if the kubelet has reported on none."""
+    statuses = pod.status.container_statuses
+    return any(status.ever_ran for status in statuses) if statuses else None
+
+
+def may_still_start(pod: Pod) -> bool:
+    """True if it is not known to have started, and the kubelet may still be starting it or mounting for it."""
+    return not has_started(pod) and (not pod.finished or bool(_storage_volumes(pod)))
+
+
+def may_hold_devices(pod: Pod) -> bool:
+    has_claims = bool(pod.spec.resource_claims) or pod.status.extended_resource_claim_status is not None
+    return has_claims and not pod.finished
+
+
+def unconfirmed_volumes(case: Case) -> list[str]:
+    """The volumes whose unmount the kubelet has not confirmed.
+
+    An unmount leaves the mount table first, and can then hang in a process that was not found, such as a driver.
+    """
+    pod, evidence = case.pod, case.evidence
+    if pod is None or evidence is None or pod.kubelet_is_done:
+        return []
+    if not evidence.leftover_cgroups or steps_after_the_unmount(case):
+        return []
+    return _storage_volumes(pod)

@@ -1,4 +1,4 @@
-"""MERGED"""
+"""Rules for containers that the kubelet has not stopped yet: NeverStarted, HookRunning and NotKilled."""
 
 from itertools import takewhile
 from typing import NamedTuple
@@ -14,40 +14,37 @@ from podthaw.bundle.case import (
     past_twice_the_grace,
 )
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import (
-    last_start_event,
-)
+from podthaw.explain.terminating.clues import has_started, last_start_event
 from podthaw.explain.terminating.reports import (
+    as_reported,
     device_failures,
-    has_started,
     only_timeouts,
-    reported,
     stop_failures,
     unmount_failures,
 )
-from podthaw.explain.terminating.steps import RELEASE, STOPPED_SHIM, Step, stuck_because
-from podthaw.explain.terminating.suggestions import resume
+from podthaw.explain.terminating.steps import RELEASE_COMMAND, STOPPED_SHIM, NextStep, stuck_because
+from podthaw.explain.terminating.suggestions import resume_process
 from podthaw.kube.pods import ContainerSpec, ContainerStatus, Lifecycle, Pod
 from podthaw.quotes import gist, quote
 from podthaw.remedy.model import HookTarget, Remedy
 
-# MERGED: NeverStarted: the pod was deleted while it waited to start, and the kubelet is still in that wait.
+# NeverStarted
 
-_WAITS_FOR_IMAGE = Step(
+_WAITS_FOR_IMAGE = NextStep(
     "WaitsForImage",
     "Wait for the pull to end or time out, or repair the way from {node} to the registry. This destroys nothing.",
 )
-_WAITS_FOR_VOLUME = Step(
+_WAITS_FOR_VOLUME = NextStep(
     "WaitsForVolume",
     "Repair the volume's storage or its driver on {node}, or wait for the attempt to time out; "
     "`kubectl describe pod {pod} -n {namespace}` shows each attempt. This destroys nothing.",
 )
-_WAITS_FOR_INIT = Step(
+_WAITS_FOR_INIT = NextStep(
     "WaitsForInit",
     "See what it is doing with `kubectl logs {pod} -n {namespace} -c {container}`, which destroys nothing. "
-    f"Or kill it: {RELEASE}. This destroys its work.",
+    f"Or kill it: {RELEASE_COMMAND}. This destroys its work.",
 )
-_WAITS_TO_START = Step(
+_WAITS_TO_START = NextStep(
     "WaitsToStart",
     "Repair what `kubectl describe pod {pod} -n {namespace}` shows it waiting for, or wait for the attempt to "
     "time out. This destroys nothing.",
@@ -56,37 +53,38 @@ _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff")
 _VOLUME_REASONS = ("FailedMount", "FailedAttachVolume", "FailedMapVolume")
 
 
-class Wait(NamedTuple):
+class _StartupWait(NamedTuple):
+    """What a pod was waiting for to start when it was deleted."""
+
     blocker: str
-    what: str
-    step: Step
+    what: str  # completes "it waited for"
+    step: NextStep
     said: Quote | None = None
 
 
-def _reported_wait(case: Case, pod: Pod) -> Wait | None:
+def _reported_wait(case: Case, pod: Pod) -> _StartupWait | None:
     event = last_start_event(case)
     said = quote(Speaker.EVENT, event.message, event.last_timestamp) if event else None
-    helpers = case.evidence.mount_helpers if case.evidence else []
-    if mounting := next((h for h in helpers if h.mount and h.command.startswith("mount")), None):
+    if mounting := next((h for h in case.mount_helpers if h.mount and h.command.startswith("mount")), None):
         volume = (mounting.mount or "").removesuffix("/mount").rpartition("/")[2]
         what = f"the volume {volume}, and {name_process(mounting)} is still trying to mount it"
-        return Wait(volume, what, _WAITS_FOR_VOLUME, said)
+        return _StartupWait(volume, what, _WAITS_FOR_VOLUME, said)
     if event and event.reason in _VOLUME_REASONS:
-        return Wait("volume", "a volume", _WAITS_FOR_VOLUME, said)
+        return _StartupWait("volume", "a volume", _WAITS_FOR_VOLUME, said)
     if event and event.reason == "Pulling":
-        return Wait("image", "an image, which the node is still pulling", _WAITS_FOR_IMAGE, said)
+        return _StartupWait("image", "an image, which the node is still pulling", _WAITS_FOR_IMAGE, said)
     if event and event.reason in ("FailedCreatePodSandBox", "NetworkNotReady"):
-        return Wait("sandbox", "its sandbox", _WAITS_TO_START, said)
+        return _StartupWait("sandbox", "its sandbox", _WAITS_TO_START, said)
     if event or any(status.waiting_reason in _PULL_ERRORS for status in pod.statuses):
-        return Wait("image", "an image that cannot be pulled", _WAITS_FOR_IMAGE, said)
+        return _StartupWait("image", "an image that cannot be pulled", _WAITS_FOR_IMAGE, said)
     return None
 
 
 def _running_init(case: Case, pod: Pod) -> Finding | None:
-    """A native sidecar that lives on is NotKilled: nothing waits for it to end."""
-    lasting = {container.name for container in pod.long_running_containers}
+    """An init container still runs. A native sidecar does not count, since nothing waits for it: that is NotKilled."""
+    long_running = {container.name for container in pod.long_running_containers}
     running = [s.name for s in pod.status.init_container_statuses if s.state.running is not None]
-    name = next((name for name in running if name not in lasting), None)
+    name = next((name for name in running if name not in long_running), None)
     tasks = [task for task in case.live_tasks if task.container == name]
     if name is None or (case.evidence and not tasks) or any(task.kill_pending for task in tasks):
         return None
@@ -99,13 +97,14 @@ def _running_init(case: Case, pod: Pod) -> Finding | None:
         summary,
         Stage.NOTICE,
         _WAITS_FOR_INIT,
-        {"container": name},
+        values={"container": name},
         may_be_slowness=True,
         step_without_remedy=_WAITS_TO_START,
     )
 
 
 def never_started(case: Case) -> Finding | None:
+    """The pod was deleted while it waited to start, and the kubelet is still in that wait."""
     pod = kubelet_not_done(case)
     if pod is None or has_started(pod) is not False:
         return None
@@ -119,7 +118,7 @@ def never_started(case: Case) -> Finding | None:
     wait = _reported_wait(case, pod)
     if pod.finished and (wait is None or wait.step != _WAITS_FOR_VOLUME):  # then only a mount can still be under way
         return None
-    wait = wait or Wait("start", "something that no event names", _WAITS_TO_START)
+    wait = wait or _StartupWait("start", "something that no event names", _WAITS_TO_START)
     summary = f"The pod never started: it was deleted while it waited for {wait.what}. The node is not done with it"
     return stuck_because(
         case,
@@ -133,17 +132,17 @@ def never_started(case: Case) -> Finding | None:
     )
 
 
-# MERGED: HookRunning: a lifecycle hook has not returned.
+# HookRunning
 
-_EXEC_HOOK_RUNNING = Step(
+_EXEC_HOOK_RUNNING = NextStep(
     "ExecHookRunning",
-    f"Let the hook finish, or kill it: {RELEASE}. This destroys the hook's work; the application still gets its SIGTERM.",
+    f"Let the hook finish, or kill it: {RELEASE_COMMAND}. This destroys the hook's work; the application still gets its SIGTERM.",
 )
-_HOOK_RUNNING = Step(
+_HOOK_RUNNING = NextStep(
     "HookRunning",
-    f"Let the hook finish, or kill the pod's tasks: {RELEASE}. This destroys the hook's work and the graceful shutdown.",
+    f"Let the hook finish, or kill the pod's tasks: {RELEASE_COMMAND}. This destroys the hook's work and the graceful shutdown.",
 )
-_HOOK_OUT_OF_SIGHT = Step(
+_HOOK_OUT_OF_SIGHT = NextStep(
     "HookOutOfSight",
     "Let the hook finish, or end what it waits for; `kubectl describe pod {pod} -n {namespace}` shows the pod's "
     "events. This destroys nothing.",
@@ -152,19 +151,24 @@ _KUBELET_SLACK_SECONDS = 30
 _WHILE_CREATING = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
-def _turn_has_come(pod: Pod, container: ContainerSpec) -> bool:
-    """Each init container before it has ended, or if it is a native sidecar, has started."""
+def _earlier_containers_are_done(pod: Pod, container: ContainerSpec) -> bool:
+    """True if each init container before this one has ended, or if it is a native sidecar, has started."""
     statuses = {status.name: status for status in pod.status.init_container_statuses}
     for earlier in takewhile(lambda other: other is not container, pod.spec.init_containers):
         status = statuses.get(earlier.name)
-        up = status and status.state.running is not None and status.started is not False
-        if not (status and (up if earlier.restart_policy == "Always" else status.state.terminated)):
+        if status is None:
+            return False
+        if earlier.restart_policy == "Always":
+            is_done = status.state.running is not None and status.started is not False
+        else:
+            is_done = bool(status.state.terminated)
+        if not is_done:
             return False
     return True
 
 
 def _in_post_start(case: Case, pod: Pod, container: ContainerSpec, status: ContainerStatus) -> bool:
-    if not _turn_has_come(pod, container) or status.waiting_reason not in _WHILE_CREATING:
+    if not _earlier_containers_are_done(pod, container) or status.waiting_reason not in _WHILE_CREATING:
         return False
     if case.evidence is None:
         return last_start_event(case) is None
@@ -200,6 +204,7 @@ def _kill_hook(case: Case, pod: Pod, container: ContainerSpec, hook: str) -> lis
 
 
 def hook_running(case: Case) -> Finding | None:
+    """A lifecycle hook has not returned."""
     if (pod := kubelet_at_work(case)) is None:
         return None
     for container in pod.long_running_containers:
@@ -220,33 +225,43 @@ def hook_running(case: Case) -> Finding | None:
     return None
 
 
-# MERGED: NotKilled: the SIGKILL that is long due has not arrived.
+# NotKilled
 
-_NOT_KILLED = Step("NotKilled", f"Kill the pod's tasks: {RELEASE}. This destroys their unsaved state.")
+_NOT_KILLED = NextStep("NotKilled", f"Kill the pod's tasks: {RELEASE_COMMAND}. This destroys their unsaved state.")
 
 
 def _native_sidecar(pod: Pod, tasks: list[TaskEvidence]) -> str | None:
-    """The one that all of those tasks belong to."""
+    """The native sidecar to which all of the tasks belong, if there is one."""
     names = {task.container for task in tasks}
     return next((c.name for c in pod.spec.init_containers if c.restart_policy == "Always" and names == {c.name}), None)
 
 
 def not_killed(case: Case) -> Finding | None:
-    pod, tasks = kubelet_at_work(case), case.live_tasks
+    """The SIGKILL that is long due has not arrived."""
+    pod = kubelet_at_work(case)
+    tasks = case.live_tasks
     if pod is None or not past_twice_the_grace(case, pod) or any(task.kill_pending for task in tasks):
         return None
     killable = [task for task in tasks if task.kill_pending is False and not case.held_by_freezer(task)]
     if not killable:
         return None
-    who, errors = name_processes(killable), stop_failures(case)
+    who = name_processes(killable)
+    errors = stop_failures(case)
     if shim := case.stopped_shim:
-        summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}, so no SIGKILL has reached {who}."
+        state = "blocked" if shim.state == "D" else "stopped"
+        summary = f"The shim {name_process(shim)} is {state}, so no SIGKILL has reached {who}."
         if shim.state != "D":
             return stuck_because(
-                case, Cause.NOT_KILLED, name_process(shim), summary, Stage.STOP, STOPPED_SHIM, suggested=[resume(shim)]
+                case,
+                Cause.NOT_KILLED,
+                name_process(shim),
+                summary,
+                Stage.STOP,
+                STOPPED_SHIM,
+                suggested=[resume_process(shim)],
             )
         return stuck_because(case, Cause.NOT_KILLED, name_process(shim), summary, Stage.STOP, _NOT_KILLED)
-    ending = f"; {reported(errors[0])}" if errors else "."
+    ending = f"; {as_reported(errors[0])}" if errors else "."
     summary = f"No SIGKILL has reached {who}, long past the deadline{ending}"
     if sidecar := _native_sidecar(pod, killable):
         early = (

@@ -24,12 +24,12 @@ from podthaw.explain.terminating import api_server, blocked_io, containers, kube
 from podthaw.explain.terminating.safety import force_deletion
 from podthaw.explain.terminating.unknown import unknown
 from podthaw.masking import clip_middle
-from podthaw.remedy.offers import as_record
+from podthaw.remedy.description import describe_remedy
 from podthaw.text import clip, printable
 
 _MAX_QUOTES = 6
 
-# The kernel's state alone shows these, with no pod object.
+# These rules need only the kernel's state, and no pod object.
 _KERNEL_RULES: dict[Cause, Callable[[Case], Finding | None]] = {
     Cause.FROZEN: tasks.frozen,
     Cause.FREEZING: tasks.freezing,
@@ -61,8 +61,8 @@ _RULES = (
 
 class Examination(NamedTuple):
     case: Case
-    finding: Finding  # the deepest
-    diagnosis: Diagnosis  # the same as a StuckPod holds it, with the verdict on force deletion
+    finding: Finding  # the deepest one
+    diagnosis: Diagnosis  # that finding as a StuckPod stores it, with the verdict on force deletion
 
 
 def is_stuck_in_the_kernel(case: Case) -> bool:
@@ -70,7 +70,7 @@ def is_stuck_in_the_kernel(case: Case) -> bool:
 
 
 def _quotes(case: Case, finding: Finding) -> list[Quote]:
-    # An error that only mentions the pod is a lead where no cause is known, and noise where one is.
+    # An error that only mentions the pod is a lead if no cause is known, and noise otherwise.
     if finding.cause is Cause.UNKNOWN:
         unknown_errors = reports.unknown_errors_of(case)
     else:
@@ -85,7 +85,7 @@ def _quotes(case: Case, finding: Finding) -> list[Quote]:
     )
     chosen: list[Quote] = []
     for said in candidates:
-        # An Event and the kubelet's log often say the same, but for a prefix.
+        # An Event and the kubelet's log often hold the same message, with different prefixes.
         if not any(said.text[-200:] in other.text or other.text[-200:] in said.text for other in chosen):
             chosen.append(said)
     return chosen[:_MAX_QUOTES]
@@ -108,13 +108,13 @@ def examine(case: Case) -> Examination:
         quotes=_quotes(case, finding),
         blocks=case.facts.blocks,
         unasked=[*(case.evidence.unasked if case.evidence else ()), *case.facts.unasked],
-        remedies=[as_record(case, remedy) for remedy in finding.remedies],
+        remedies=[describe_remedy(case, remedy) for remedy in finding.remedies],
     )
     return Examination(case, finding, diagnosis)
 
 
 def diagnose_departed(evidence: Evidence | None, node: str | None, uid: str) -> Diagnosis:
-    """Of a pod that is gone, from the last evidence of it."""
+    """Diagnoses a pod that is gone, from the last evidence of it."""
     diagnosis = examine(Case(evidence=evidence, uid=uid, node_name=node)).diagnosis
     if diagnosis.cause == Cause.UNKNOWN:
         if evidence is None:

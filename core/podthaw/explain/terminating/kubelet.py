@@ -1,45 +1,53 @@
-"""MERGED"""
+"""Rules that blame the kubelet or its node: KubeletStuck, NodeUnreachable and NodeOverloaded."""
 
 from podthaw.api.stuck import Cause, Neighbour, Stage
 from podthaw.bundle.case import Case, kubelet_not_done, name_process
 from podthaw.bundle.model import NodeState
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import LOST_NOTE, lost_note, refusal_of_the_delete
+from podthaw.explain.terminating.clues import LOST_VOL_DATA, lost_vol_data, refusal_of_the_delete, unconfirmed_volumes
 from podthaw.explain.terminating.reports import (
     last_step_failures,
     node_quotes,
     stop_failures,
-    unconfirmed_volumes,
     unmount_failures,
 )
-from podthaw.explain.terminating.steps import KUBELET_READMITS, RELEASE, RESTART_COST, Step, on_the_node, stuck_because
-from podthaw.explain.terminating.suggestions import restart_the_kubelet, resume
+from podthaw.explain.terminating.steps import (
+    KUBELET_READMITS,
+    RELEASE_COMMAND,
+    RESTART_COST,
+    NextStep,
+    on_the_node,
+    stuck_because,
+)
+from podthaw.explain.terminating.suggestions import restart_the_kubelet, resume_process
 from podthaw.node.waits import KUBELETS
 from podthaw.quotes import gist
 from podthaw.text import listing
 
-# MERGED: KubeletStuck: nothing of the pod is left but what the kubelet cannot finish.
+# KubeletStuck
 
 _CLEAR = 'umount "$0/mount"; rm -f "$0/vol_data.json"; rmdir "$0/mount" "$0"'
 _CLEAR_FOLDER = on_the_node(f"sh -c '{_CLEAR}' {{folder}}")
 _CLEAR_AND_RESTART = on_the_node(f"""sh -c '{_CLEAR}; systemctl restart "$1"' {{folder}} {{unit}}""")
 _NO_DATA = "This destroys no data, since it refuses a busy mount and a folder with data, but the driver is not told."
-_KUBELET_STUCK = Step("KubeletStuck", f"Restart the kubelet, which makes it clean up afresh: {RELEASE}. {RESTART_COST}")
-_VOLUME_FOLDER = Step(
+_KUBELET_STUCK = NextStep(
+    "KubeletStuck", f"Restart the kubelet, which makes it clean up afresh: {RELEASE_COMMAND}. {RESTART_COST}"
+)
+_VOLUME_FOLDER = NextStep(
     "VolumeFolder",
     f"Clear the volume's folder and restart the kubelet: {_CLEAR_AND_RESTART}. {_NO_DATA} {KUBELET_READMITS}",
 )
-_VOLUME_FOLDER_ONLY = Step("VolumeFolderOnly", f"Clear the volume's folder: {_CLEAR_FOLDER}. {_NO_DATA}")
+_VOLUME_FOLDER_ONLY = NextStep("VolumeFolderOnly", f"Clear the volume's folder: {_CLEAR_FOLDER}. {_NO_DATA}")
 
 
 def kubelet_stuck(case: Case) -> Finding | None:
-    pod, evidence = kubelet_not_done(case), case.evidence
+    """Nothing of the pod is left but the clean-up, which the kubelet cannot finish."""
+    pod = kubelet_not_done(case)
     if pod is None or not case.nothing_runs:
         return None
     restart = restart_the_kubelet(case)
-    if (said := lost_note(case)) and (match := LOST_NOTE.search(said.text)):
+    if (said := lost_vol_data(case)) and (match := LOST_VOL_DATA.search(said.text)):
         summary = f"The kubelet has lost the vol_data.json of a volume, and cannot unmount it without: {gist(said)}"
-        step, further = (_VOLUME_FOLDER, None) if restart.suggested else (_VOLUME_FOLDER_ONLY, ("Then", restart.step))
         values = {"folder": match[1], **restart.values}
         return stuck_because(
             case,
@@ -47,10 +55,10 @@ def kubelet_stuck(case: Case) -> Finding | None:
             match[1],
             summary,
             Stage.VOLUMES,
-            step,
-            values,
+            _VOLUME_FOLDER if restart.suggested else _VOLUME_FOLDER_ONLY,
+            values=values,
             quotes=[said],
-            further_step=further,
+            further_step=None if restart.suggested else ("Then", restart.step),
         )
     if (
         case.held_mounts
@@ -60,27 +68,26 @@ def kubelet_stuck(case: Case) -> Finding | None:
         or unmount_failures(case)
     ):
         return None
-    quotes, cgroups = last_step_failures(case)[:1], evidence.leftover_cgroups if evidence else []
-    accepted = case.facts.dry_run is not None and not (
-        case.facts.dry_run.refusal or case.facts.dry_run.removes_finalizers
-    )
+    quotes = last_step_failures(case)[:1]
+    cgroups = case.evidence.leftover_cgroups if case.evidence else []
+    dry_run = case.facts.dry_run
+    delete_would_pass = dry_run is not None and not dry_run.refusal and not dry_run.removes_finalizers
     if not quotes and (pod.metadata.finalizers or not pod.finished):
         return None
     if not quotes and not case.shows_nothing_left:
         return None
     logged = f": {gist(quotes[0])}" if quotes else "."
     if cgroups and (not quotes or "cgroup" in quotes[0].text):
-        blocker, summary = (
-            cgroups[0],
-            f"Nothing of the pod is left but its empty cgroup {cgroups[0]}, which the kubelet does not remove{logged}",
+        blocker = cgroups[0]
+        summary = (
+            f"Nothing of the pod is left but its empty cgroup {cgroups[0]}, which the kubelet does not remove{logged}"
         )
     elif quotes:
-        blocker, summary = "kubelet", f"Nothing of the pod runs, but the kubelet cannot finish cleaning up{logged}"
-    elif accepted:
-        blocker, summary = (
-            "kubelet",
-            "Nothing of the pod is left, and the API server would accept its last delete, but the kubelet has not sent it.",
-        )
+        blocker = "kubelet"
+        summary = f"Nothing of the pod runs, but the kubelet cannot finish cleaning up{logged}"
+    elif delete_would_pass:
+        blocker = "kubelet"
+        summary = "Nothing of the pod is left, and the API server would accept its last delete, but the kubelet has not sent it."
     else:
         return None
     if volumes := unconfirmed_volumes(case):
@@ -92,54 +99,56 @@ def kubelet_stuck(case: Case) -> Finding | None:
         summary,
         Stage.OBJECT,
         _KUBELET_STUCK if restart.suggested else restart.step,
-        restart.values,
+        values=restart.values,
         quotes=quotes,
         may_be_slowness=not quotes,
         suggested=restart.suggested,
     )
 
 
-# MERGED: NodeUnreachable: no kubelet answers for the pod.
+# NodeUnreachable
 
-_NODE_UNREACHABLE = Step(
+_NODE_UNREACHABLE = NextStep(
     "NodeUnreachable",
     "Bring the kubelet on {node} back. Only if the machine is off: "
     "`kubectl taint node {node} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute`. "
     "This destroys every pod on it and detaches their volumes.",
 )
-_KUBELET_DOWN = Step(
-    "KubeletDown", f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE}. {RESTART_COST}"
+_KUBELET_DOWN = NextStep(
+    "KubeletDown", f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE_COMMAND}. {RESTART_COST}"
 )
-_KUBELET_DOWN_ON_PURPOSE = Step(
+_KUBELET_DOWN_ON_PURPOSE = NextStep(
     "KubeletDownOnPurpose", "If the kubelet was stopped on purpose, leave it, which destroys nothing."
 )
-_NODE_NOT_READY = Step(
+_NODE_NOT_READY = NextStep(
     "NodeNotReady",
     "Mend what the condition names; `kubectl describe node {node}` shows it with the node's events. "
     "This destroys nothing.",
 )
-_NODE_GONE = Step(
+_NODE_GONE = NextStep(
     "NodeGone",
     "Make sure that the machine is off, then: `kubectl delete pod {pod} -n {namespace} --force`. "
     "This destroys the only record of processes that may still run.",
 )
 
 
-def _kubelets_process(daemons: list[Neighbour]) -> str:
+def _describe_kubelet_process(daemons: list[Neighbour]) -> str:
     kubelet = next((daemon for daemon in daemons if daemon.command in KUBELETS), None)
     if kubelet is None:
         return "has no kubelet process"
-    return f"{name_process(kubelet)} is {'stopped by a signal' if kubelet.state in ('T', 't') else 'there but silent'}"
+    state = "stopped by a signal" if kubelet.state in ("T", "t") else "there but silent"
+    return f"{name_process(kubelet)} is {state}"
 
 
 def node_unreachable(case: Case) -> Finding | None:
+    """No kubelet answers for the pod."""
     if case.pod is None or not case.node_down or not (node := case.pod.spec.node_name):
         return None
-    said = [said for said in node_quotes(case) if said.text.startswith("Ready=")]
+    not_ready = [said for said in node_quotes(case) if said.text.startswith("Ready=")]
     if not case.kubelet_away:
-        if not said:
+        if not not_ready:
             return None
-        summary = f"The kubelet on {node} is up, but calls its node not Ready: {gist(said[0])}"
+        summary = f"The kubelet on {node} is up, but calls its node not Ready: {gist(not_ready[0])}"
         return stuck_because(
             case,
             Cause.NODE_UNREACHABLE,
@@ -147,7 +156,7 @@ def node_unreachable(case: Case) -> Finding | None:
             summary,
             Stage.NOTICE,
             _NODE_NOT_READY,
-            quotes=said,
+            quotes=not_ready,
             may_be_slowness=True,
             superseded_by=(Cause.RUNTIME_DOWN,),
         )
@@ -155,14 +164,14 @@ def node_unreachable(case: Case) -> Finding | None:
     summary = f"The node {node} {state}, so no kubelet stops the pod or confirms that it has stopped."
     if case.evidence and case.evidence.daemons and case.node is not NodeState.GONE:
         daemons = case.evidence.daemons
-        summary += f" The machine is up, and {_kubelets_process(daemons)}."
+        summary += f" The machine is up, and {_describe_kubelet_process(daemons)}."
         restart = restart_the_kubelet(case)
-        suggested = [resume(d) for d in daemons if d.command in KUBELETS and d.state == "T"][:1] + restart.suggested
+        stopped = [daemon for daemon in daemons if daemon.command in KUBELETS and daemon.state == "T"]
+        suggested = [resume_process(daemon) for daemon in stopped[:1]] + restart.suggested
         if suggested:
             return stuck_because(
                 case, Cause.NODE_UNREACHABLE, node, summary, Stage.NOTICE, _KUBELET_DOWN, suggested=suggested
             )
-        further = "Otherwise", restart.step
         return stuck_because(
             case,
             Cause.NODE_UNREACHABLE,
@@ -170,8 +179,8 @@ def node_unreachable(case: Case) -> Finding | None:
             summary,
             Stage.NOTICE,
             _KUBELET_DOWN_ON_PURPOSE,
-            restart.values,
-            further_step=further,
+            values=restart.values,
+            further_step=("Otherwise", restart.step),
         )
     return stuck_because(
         case,
@@ -183,9 +192,9 @@ def node_unreachable(case: Case) -> Finding | None:
     )
 
 
-# MERGED: NodeOverloaded: nothing blocks the pod, but its node is too starved to be quick.
+# NodeOverloaded
 
-_NODE_OVERLOADED = Step(
+_NODE_OVERLOADED = NextStep(
     "NodeOverloaded",
     "Wait, or take load off the node: `kubectl podthaw top -A --node {node}` shows the heaviest pods, and "
     "`kubectl cordon {node}` keeps new ones away. This destroys nothing.",
@@ -193,9 +202,15 @@ _NODE_OVERLOADED = Step(
 
 
 def node_overloaded(case: Case) -> Finding | None:
+    """Nothing blocks the pod, but its node is too short of CPU, memory or disk time to be quick."""
     if kubelet_not_done(case) is None or case.evidence is None or case.evidence.overload is None:
         return None
-    stage = Stage.STOP if case.tasks else Stage.VOLUMES if case.held_mounts else Stage.OBJECT
+    if case.tasks:
+        stage = Stage.STOP
+    elif case.held_mounts:
+        stage = Stage.VOLUMES
+    else:
+        stage = Stage.OBJECT
     summary = f"The pod's teardown is slow, and the node is short of {case.evidence.overload}."
     if case.evidence.complete and case.evidence.logs_read:
         summary += " Nothing else was found to block it."

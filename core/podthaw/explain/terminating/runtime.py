@@ -1,4 +1,4 @@
-"""MERGED"""
+"""Rules that blame the container runtime or the network plugin: RuntimeDown, NetworkTeardown and RuntimeStuck."""
 
 import re
 
@@ -6,49 +6,58 @@ from podthaw.api.evidence import Quote, Reply
 from podthaw.api.stuck import Action, Cause, Neighbour, Stage
 from podthaw.bundle.case import Case, kubelet_at_work, kubelet_not_done, name_process, pod_values
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import (
-    busy_rootfs,
-)
+from podthaw.explain.terminating.clues import busy_rootfs
 from podthaw.explain.terminating.reports import (
-    NETWORK,
+    NETWORK_ERROR,
     node_quotes,
     only_timeouts,
     runtime_conditions,
     stop_failures,
     unmount_failures,
 )
-from podthaw.explain.terminating.steps import RELEASE, RESTART_COST, STOPPED_SHIM, Step, on_the_node, stuck_because
-from podthaw.explain.terminating.suggestions import restart_the_runtime, resume
+from podthaw.explain.terminating.steps import (
+    RELEASE_COMMAND,
+    RESTART_COST,
+    STOPPED_SHIM,
+    NextStep,
+    on_the_node,
+    stuck_because,
+)
+from podthaw.explain.terminating.suggestions import restart_the_runtime, resume_process
 from podthaw.kube.pods import Pod, bare_id
 from podthaw.node.waits import RUNTIMES
 from podthaw.quotes import gist
 from podthaw.remedy.model import PodTarget, Remedy
 from podthaw.text import short_id
 
-# MERGED: RuntimeDown: the container runtime is gone, stopped or silent, so no pod on the node can be stopped.
+# RuntimeDown
 
-_THEN = "The kubelet then stops the pod by itself, so do not kill it or force it."
-_RUNTIME_STOPPED = Step("RuntimeStopped", f"Resume it: {RELEASE}. This destroys nothing. {_THEN}")
-_RUNTIME_DOWN = Step("RuntimeDown", f"Restart it: {RELEASE}. {RESTART_COST} {_THEN}")
-_RUNTIME_DOWN_BY_HAND = Step(
+_KUBELET_THEN_STOPS_IT = "The kubelet then stops the pod by itself, so do not kill it or force it."
+_RUNTIME_STOPPED = NextStep(
+    "RuntimeStopped", f"Resume it: {RELEASE_COMMAND}. This destroys nothing. {_KUBELET_THEN_STOPS_IT}"
+)
+_RUNTIME_DOWN = NextStep("RuntimeDown", f"Restart it: {RELEASE_COMMAND}. {RESTART_COST} {_KUBELET_THEN_STOPS_IT}")
+_RUNTIME_DOWN_BY_HAND = NextStep(
     "RuntimeDownByHand", "Do not kill the pod or force it, since the kubelet stops it once the runtime is back."
 )
+# code = Unavailable desc = connection error: … dial unix /run/containerd/containerd.sock: connect: connection refused
 _UNREACHABLE = re.compile(r"code = Unavailable desc = .*(?:containerd|crio|cri-dockerd|dockershim)\.sock")
 
 
-def _processes(case: Case) -> list[Neighbour]:
+def _runtime_processes(case: Case) -> list[Neighbour]:
     return [daemon for daemon in case.evidence.daemons if daemon.command in RUNTIMES] if case.evidence else []
 
 
-def runtime_name(case: Case, pod: Pod) -> str | None:
+def _runtime_name(case: Case, pod: Pod) -> str | None:
     if case.evidence and case.evidence.runtime:
         return case.evidence.runtime.name
     schemes = (status.container_id.partition("://")[0] for status in pod.statuses if status.container_id)
     return next((scheme for scheme in schemes if scheme in ("containerd", "cri-o", "docker")), None)
 
 
-def _seen_on_the_node(case: Case) -> str | None:
-    runtime, processes = case.evidence.runtime if case.evidence else None, _processes(case)
+def _problem_seen_on_the_node(case: Case) -> str | None:
+    runtime = case.evidence.runtime if case.evidence else None
+    processes = _runtime_processes(case)
     if runtime is None or runtime.problem is None:
         return None
     if runtime.reply == Reply.GONE or (runtime.reply == Reply.REFUSED and not processes):
@@ -59,26 +68,34 @@ def _seen_on_the_node(case: Case) -> str | None:
     return f"does not work{blocked}: {runtime.problem}"
 
 
-def _reported(case: Case) -> list[Quote]:
-    """An error from before the runtime last answered is over. A node's condition also covers calls that we do not make."""
-    answers = case.evidence is not None and case.evidence.runtime is not None
-    errors = [] if answers else [said for said in stop_failures(case) if _UNREACHABLE.search(said.text)]
+def _reports_of_an_outage(case: Case) -> list[Quote]:
+    """What the kubelet says of a runtime that is down.
+
+    If the sidecar has asked the runtime itself, the kubelet's earlier connection errors are out of date. A node's condition
+    still counts, since it also covers calls that the sidecar does not make.
+    """
+    was_asked = case.evidence is not None and case.evidence.runtime is not None
+    errors = [] if was_asked else [said for said in stop_failures(case) if _UNREACHABLE.search(said.text)]
     return runtime_conditions(case) + errors
 
 
 def runtime_down(case: Case) -> Finding | None:
+    """The container runtime is gone, stopped or silent, so no pod on the node can be stopped."""
     pod = case.pod
     if pod is None or pod.mirror or pod.kubelet_is_done or not pod.spec.node_name:
         return None
-    name, reported, processes = runtime_name(case, pod), _reported(case), _processes(case)
+    name = _runtime_name(case, pod)
+    reported = _reports_of_an_outage(case)
+    processes = _runtime_processes(case)
     restart = restart_the_runtime(case, name)
     runtime = case.evidence.runtime if case.evidence else None
-    who = f"The container runtime{f', {name},' if name else ''}"
+    who = f"The container runtime, {name}," if name else "The container runtime"
     kubelet = "" if case.kubelet_away or not case.node_troubles else " The kubelet is up."
     stopped = [process for process in processes if process.state in ("T", "t")]
     if stopped and (runtime.reply != Reply.ANSWERED if runtime else stopped == processes):
         summary = f"The container runtime, {name_process(stopped[0])}, is stopped by a signal, so the kubelet can stop no pod."
-        blocker, suggested = name or stopped[0].command or "", [resume(stopped[0]), *restart.suggested]
+        blocker = name or stopped[0].command or ""
+        suggested = [resume_process(stopped[0]), *restart.suggested]
         return stuck_because(
             case,
             Cause.RUNTIME_DOWN,
@@ -89,11 +106,12 @@ def runtime_down(case: Case) -> Finding | None:
             quotes=reported,
             suggested=suggested,
         )
-    if seen := _seen_on_the_node(case):
+    if seen := _problem_seen_on_the_node(case):
         summary = f"{who} {seen}. Until it is back, the kubelet can stop no pod."
         slow = runtime is not None and runtime.reply == Reply.SILENT and all(p.state != "D" for p in processes)
     elif reported and not case.stopped_shim:  # one stopped shim is enough to make PLEG unhealthy
-        summary, slow = f"{who} is at fault, says the kubelet: {gist(reported[0])}.{kubelet}", True
+        summary = f"{who} is at fault, says the kubelet: {gist(reported[0])}.{kubelet}"
+        slow = True
     else:
         return None
     return stuck_because(
@@ -103,7 +121,7 @@ def runtime_down(case: Case) -> Finding | None:
         summary,
         Stage.STOP,
         _RUNTIME_DOWN if restart.suggested else _RUNTIME_DOWN_BY_HAND,
-        restart.values,
+        values=restart.values,
         quotes=reported,
         may_be_slowness=slow,
         suggested=restart.suggested,
@@ -111,81 +129,92 @@ def runtime_down(case: Case) -> Finding | None:
     )
 
 
-# MERGED: NetworkTeardown: the network plugin fails to remove the sandbox.
+# NetworkTeardown
 
 _RETRIES = "The kubelet retries. Force deletion can leak the pod's address."
-_NETWORK_PLUGIN = Step(
+_NETWORK_PLUGIN = NextStep(
     "NetworkPlugin",
     "Mend what the error names, or restart the network plugin: `kubectl delete pod {other_pod} -n {other_namespace}`. "
     f"This destroys nothing, though new pods on {{node}} wait until it is back. {_RETRIES}",
 )
-_NETWORK_TEARDOWN = Step(
+_NETWORK_TEARDOWN = NextStep(
     "NetworkTeardown",
     "Mend what the error names, or restart the network plugin, which is among "
     f"`kubectl get pods -A -o wide --field-selector spec.nodeName={{node}}`. This destroys nothing. {_RETRIES}",
 )
-_BUSY_NETWORK_NAMESPACE = Step(
+_BUSY_NETWORK_NAMESPACE = NextStep(
     "BusyNetworkNamespace",
     "Something on {node} still has the network namespace mounted, usually a container that mounts the node's /run "
     f"without propagation. Restart that, or on old kernels: {on_the_node('sysctl fs.may_detach_mounts=1')}. "
     "This destroys nothing.",
 )
+# plugin type="calico" failed (delete): …
 _PLUGIN = re.compile(r'(?:plugin type=|CNI network )\\*"([\w.-]+)')
 
 
 def _plugin_pod(case: Case, plugin: str | None) -> str | None:
-    """Of several, such as Multus beside Calico, the one that the error names."""
+    """The network plugin's pod. If there are several, such as Multus beside Calico, the one that the error names."""
     pods = case.facts.network_pods
     named = [pod for pod in pods if plugin and plugin.partition("-")[0] in pod.partition("/")[2]] or pods
     return named[0] if len(named) == 1 else None
 
 
-def _error(case: Case) -> Quote | None:
+def _network_error(case: Case) -> Quote | None:
     """A plugin that is not ready fails every teardown, which counts for a pod that is seen to have a sandbox."""
     unready = [said for said in node_quotes(case) if "NetworkPluginNotReady" in said.text and case.tasks]
-    return next((said for said in stop_failures(case) + unready if NETWORK.search(said.text) or said in unready), None)
-
-
-def network_teardown(case: Case) -> Finding | None:
-    said = _error(case)
-    if kubelet_at_work(case) is None or said is None or (case.evidence and not case.no_task_left):
-        return None
-    plugin = next(reversed(_PLUGIN.findall(said.text)), None)
-    values: dict[str, str]
-    if "netns" in said.text and "resource busy" in said.text:
-        lead, step, values = (
-            "The sandbox's network namespace is busy, and cannot be removed",
-            _BUSY_NETWORK_NAMESPACE,
-            {},
-        )
-    else:
-        lead = f"The network plugin{f' {plugin}' if plugin else ''} cannot tear down the sandbox's network"
-        pod = _plugin_pod(case, plugin)
-        step, values = (_NETWORK_PLUGIN, pod_values(pod)) if pod else (_NETWORK_TEARDOWN, {})
-    return stuck_because(
-        case, Cause.NETWORK_TEARDOWN, "network", f"{lead}: {gist(said)}", Stage.NETWORK, step, values, quotes=[said]
+    return next(
+        (said for said in stop_failures(case) + unready if NETWORK_ERROR.search(said.text) or said in unready), None
     )
 
 
-# MERGED: RuntimeStuck: the runtime answers, but does not finish stopping a container or the sandbox.
+def network_teardown(case: Case) -> Finding | None:
+    """The network plugin fails to remove the sandbox."""
+    said = _network_error(case)
+    if kubelet_at_work(case) is None or said is None or (case.evidence and not case.no_task_left):
+        return None
+    plugin = next(reversed(_PLUGIN.findall(said.text)), None)
+    values: dict[str, str] = {}
+    if "netns" in said.text and "resource busy" in said.text:
+        lead = "The sandbox's network namespace is busy, and cannot be removed"
+        step = _BUSY_NETWORK_NAMESPACE
+    else:
+        who = f"The network plugin {plugin}" if plugin else "The network plugin"
+        lead = f"{who} cannot tear down the sandbox's network"
+        step = _NETWORK_TEARDOWN
+        if plugin_pod := _plugin_pod(case, plugin):
+            step, values = _NETWORK_PLUGIN, pod_values(plugin_pod)
+    return stuck_because(
+        case,
+        Cause.NETWORK_TEARDOWN,
+        "network",
+        f"{lead}: {gist(said)}",
+        Stage.NETWORK,
+        step,
+        values=values,
+        quotes=[said],
+    )
 
-_RUNTIME_STUCK = Step(
+
+# RuntimeStuck
+
+_RUNTIME_STUCK = NextStep(
     "RuntimeStuck",
-    f"Remove the pod from the runtime: {RELEASE}. This destroys its containers' records and writable layers.",
+    f"Remove the pod from the runtime: {RELEASE_COMMAND}. This destroys its containers' records and writable layers.",
 )
-_SANDBOX_STUCK = Step(
-    "SandboxStuck", f"Remove the sandbox: {RELEASE}. This destroys its record and its containers' writable layers."
+_SANDBOX_STUCK = NextStep(
+    "SandboxStuck",
+    f"Remove the sandbox: {RELEASE_COMMAND}. This destroys its record and its containers' writable layers.",
 )
-_STOP_TIMES_OUT = Step(
+_STOP_TIMES_OUT = NextStep(
     "StopTimesOut",
     "Find out why the node's sidecar has not answered: `kubectl podthaw status`. Its evidence tells whether the "
     "runtime or a process is at fault. This destroys nothing.",
 )
-_UNSEEN = "There is no fresh evidence from the node, and a process that cannot die would look the same."
+_NO_EVIDENCE = "There is no fresh evidence from the node, and a process that cannot die would look the same."
 
 
 def _running_container(case: Case, pod: Pod) -> tuple[str, str] | None:
-    """Its name and ID. The runtime's own word is newer than the pod's status."""
+    """The name and ID of a container that counts as running. The runtime's answer is newer than the pod's status."""
     runtime = case.evidence.runtime if case.evidence else None
     if runtime and runtime.reply == Reply.ANSWERED:
         return next(((c.name or c.id, c.id) for c in runtime.containers if c.state in ("Running", "Unknown")), None)
@@ -198,33 +227,39 @@ def _sandbox_is_up(case: Case) -> bool:
 
 
 def runtime_stuck(case: Case) -> Finding | None:
-    pod, errors = kubelet_not_done(case), [said for said in stop_failures(case) if not NETWORK.search(said.text)]
+    """The runtime answers, but does not finish stopping a container or the sandbox."""
+    pod = kubelet_not_done(case)
+    errors = [said for said in stop_failures(case) if not NETWORK_ERROR.search(said.text)]
     if pod is None or not (case.no_task_left if case.evidence else errors):
         return None
     if unmount_failures(case) or busy_rootfs(case):
         return None
     reported = f": {gist(errors[0])}" if errors else "."
     if running := _running_container(case, pod):
-        blocker, step = running[0], _RUNTIME_STUCK
-        container = f"container {running[0]}{f' ({running[1]})' if running[1] else ''}"
-        summary = (
-            f"The processes of {container} have ended, yet the runtime still reports it as running{reported}"
-            if case.evidence
-            else f"The runtime does not stop {container}{reported}"
-        )
+        name, container_id = running
+        blocker, step = name, _RUNTIME_STUCK
+        container = f"container {name} ({container_id})" if container_id else f"container {name}"
+        if case.evidence:
+            summary = f"The processes of {container} have ended, yet the runtime still reports it as running{reported}"
+        else:
+            summary = f"The runtime does not stop {container}{reported}"
     elif errors or _sandbox_is_up(case):
         blocker, step = "sandbox", _SANDBOX_STUCK
         summary = f"The pod's containers have ended, but the runtime does not finish stopping its sandbox{reported}"
     else:
         return None
-    restart = restart_the_runtime(case, runtime_name(case, pod))
+    restart = restart_the_runtime(case, _runtime_name(case, pod))
     suggested = [Remedy(Action.REMOVE_SANDBOX, PodTarget(pod.metadata.uid)), *restart.suggested]
     if shim := case.stopped_shim:
-        summary = f"The shim {name_process(shim)} is {'blocked' if shim.state == 'D' else 'stopped'}. {summary}"
-        step, suggested = (step, suggested) if shim.state == "D" else (STOPPED_SHIM, [resume(shim)])
+        if shim.state == "D":
+            summary = f"The shim {name_process(shim)} is blocked. {summary}"
+        else:
+            summary = f"The shim {name_process(shim)} is stopped. {summary}"
+            step, suggested = STOPPED_SHIM, [resume_process(shim)]
     slow = only_timeouts(errors) and shim is None
     if slow and case.evidence is None:
-        summary, step = f"{summary.rstrip('.')}. {_UNSEEN}", _STOP_TIMES_OUT
+        summary = f"{summary.rstrip('.')}. {_NO_EVIDENCE}"
+        step = _STOP_TIMES_OUT
     return stuck_because(
         case,
         Cause.RUNTIME_STUCK,
@@ -232,7 +267,7 @@ def runtime_stuck(case: Case) -> Finding | None:
         summary,
         Stage.STOP,
         step,
-        restart.values,
+        values=restart.values,
         quotes=errors[:1],
         may_be_slowness=slow,
         suggested=suggested,

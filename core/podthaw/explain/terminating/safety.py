@@ -10,8 +10,12 @@ from podthaw.api.stuck import COLD, Evidence, Safety
 from podthaw.bundle.case import Case, name_process
 from podthaw.bundle.model import NodeState
 from podthaw.explain.terminating import reports
-from podthaw.explain.terminating.clues import refusal_of_the_delete
-from podthaw.explain.terminating.reports import may_hold_devices, may_still_start, unconfirmed_volumes
+from podthaw.explain.terminating.clues import (
+    may_hold_devices,
+    may_still_start,
+    refusal_of_the_delete,
+    unconfirmed_volumes,
+)
 from podthaw.kube.pods import Pod
 from podthaw.node.waits import RUNTIMES
 from podthaw.text import count, listing
@@ -28,7 +32,7 @@ def _what_is_left(case: Case, evidence: Evidence) -> str | None:
         return f"The node still has {listing(held, 1)} mounted, and a replacement could mount it too."
     if hung := case.hung_unmount:
         return f"The unmount of {hung.mount} has not finished, and may yet write to the volume."
-    if any(reports.NETWORK.search(said.text) for said in reports.stop_failures(case)):
+    if any(reports.NETWORK_ERROR.search(said.text) for said in reports.stop_failures(case)):
         return "The sandbox still holds the pod's address."
     if reports.device_failures(case):
         return "The pod's devices are still prepared for it, and would be given to another pod as they are."
@@ -49,7 +53,7 @@ def _doubt_of_the_runtime(evidence: Evidence) -> str | None:
     runtime = evidence.runtime
     if runtime is None:
         is_stopped = any(daemon.command in RUNTIMES and daemon.state in ("T", "t") for daemon in evidence.daemons)
-        was_skipped = any(cgroup.freezer in COLD for cgroup in evidence.cgroups)  # it is not asked about a frozen pod
+        was_skipped = any(cgroup.freezer in COLD for cgroup in evidence.cgroups)  # nobody asks it about a frozen pod
         cannot_confirm = is_stopped or was_skipped
     else:
         cannot_confirm = runtime.reply != Reply.ANSWERED or runtime.problem is not None
@@ -76,15 +80,15 @@ def _reported_doubt(case: Case) -> str | None:
     if reports.runtime_conditions(case):
         return "The kernel shows nothing of the pod, but the node reports that its runtime is not healthy."
     if unrecognised := reports.unrecognised_failures(case):
-        return f"The kernel shows nothing of the pod, but {reports.reported(unrecognised[-1], 300)}"
+        return f"The kernel shows nothing of the pod, but {reports.as_reported(unrecognised[-1], 300)}"
     return None
 
 
 def _doubt_of_the_kubelet(case: Case, pod: Pod, evidence: Evidence) -> str | None:
-    """What the kubelet's own word would settle, had it finished with the pod."""
+    """The doubts that remain until the kubelet says that it has finished with the pod."""
     # The kubelet makes a pod's cgroup before it mounts or starts anything for it.
-    was_let_go = pod.metadata.deletion_grace_period_seconds == 0 and not evidence.leftover_cgroups
-    if may_still_start(pod) and not was_let_go:
+    was_dropped_before_setup = pod.metadata.deletion_grace_period_seconds == 0 and not evidence.leftover_cgroups
+    if may_still_start(pod) and not was_dropped_before_setup:
         return (
             "Nothing of the pod runs, but the kubelet is still setting it up, and could yet mount or start something."
         )
@@ -116,7 +120,7 @@ def _doubt(case: Case, evidence: Evidence) -> str | None:
     return _doubt_of_the_node(case)
 
 
-def _on_the_node(case: Case) -> tuple[Safety, str]:
+def _verdict_by_evidence(case: Case) -> tuple[Safety, str]:
     pod, evidence = case.pod, case.evidence
     if evidence is None:
         if pod and not pod.spec.node_name:
@@ -137,7 +141,7 @@ def _on_the_node(case: Case) -> tuple[Safety, str]:
 
 def force_deletion(case: Case) -> tuple[Safety, str]:
     """The verdict, and the reason for it."""
-    safety, reason = _on_the_node(case)
+    safety, reason = _verdict_by_evidence(case)
     if safety is not Safety.UNSAFE and refusal_of_the_delete(case):
         return Safety.REFUSED, "It will not help: a forced delete passes through the same admission."
     if case.pod and case.pod.metadata.finalizers:

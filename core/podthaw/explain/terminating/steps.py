@@ -1,6 +1,7 @@
-"""Turns what a rule has found into a Finding: chooses the remedies on offer, and words the next step.
+"""Turns what a rule has found into a Finding: chooses its remedies, and words its next step.
 
-A test holds docs/runbook.md to the text of every Step.
+Each NextStep is defined beside the rule that uses it. Only those that several modules share are here. A test checks
+that docs/runbook.md has the text of every one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,21 +14,20 @@ from podthaw.bundle.case import Case
 from podthaw.bundle.model import Subject
 from podthaw.explain.finding import Finding
 from podthaw.explain.terminating.safety import force_deletion
-from podthaw.remedy.commands import UNNAMED_NODE, fill, fits, pod_placeholders
+from podthaw.remedy.catalog import allowed_remedies
+from podthaw.remedy.commands import DEBUG_PREFIX, UNNAMED_NODE, adapt_step, fill, has_all_values, pod_placeholders
 from podthaw.remedy.model import Remedy
-from podthaw.remedy.offers import remedies_on_offer
-from podthaw.remedy.platforms import DEBUG_PREFIX, adapt_step
 
-_LONGEST_SLOWNESS_SECONDS = 900  # a teardown that takes longer no longer counts as advancing
+_MAX_SLOWNESS_SECONDS = 900  # an overloaded node does not explain a teardown that takes longer
 
 
-class Step(NamedTuple):
+class NextStep(NamedTuple):
     name: str  # becomes the Finding's reason
     text: str  # with placeholders
 
 
-_POD_TO_RELEASE = "release {pod} -n {namespace}"
-RELEASE = f"`kubectl podthaw {_POD_TO_RELEASE}`"
+_RELEASE_ARGUMENTS = "release {pod} -n {namespace}"
+RELEASE_COMMAND = f"`kubectl podthaw {_RELEASE_ARGUMENTS}`"
 RESTART_COST = (
     "Running containers outlive that, but it destroys open exec and log streams, and a restarted kubelet can briefly "
     "mark pods not Ready."
@@ -35,15 +35,15 @@ RESTART_COST = (
 # The remedy RestartService checks for this and refuses. A restart by hand does not.
 KUBELET_READMITS = "A restarted kubelet kills running pods whose node selector or affinity no longer matches the node."
 
-SOME_MOUNT = Step(
+SOME_MOUNT = NextStep(
     "SomeMount",
     "Find out from the storage's side which filesystem or device of the pod does not answer {node}, and restore it. "
     "This destroys nothing.",
 )
-STOPPED_SHIM = Step(
-    "StoppedShim", f"Resume the shim: {RELEASE}. This destroys nothing; the kubelet then stops the pod."
+STOPPED_SHIM = NextStep(
+    "StoppedShim", f"Resume the shim: {RELEASE_COMMAND}. This destroys nothing; the kubelet then stops the pod."
 )
-UNNAMED = Step(
+NO_TARGET = NextStep(
     "Unnamed",
     "The evidence does not single out what to act on. `kubectl podthaw why -A -o yaml` lists the pod's tasks and "
     "mounts, and the runbook has the step for this cause. This destroys nothing.",
@@ -51,31 +51,35 @@ UNNAMED = Step(
 
 
 def on_the_node(command: str) -> str:
-    """For what podthaw has no remedy for. It needs a kubelet and a runtime that can still start a pod."""
+    """A kubectl command that runs `command` on the node. It needs a kubelet and a runtime that can still start a pod."""
     return f"`{DEBUG_PREFIX}{command}`"
 
 
-def _naming_the_remedy(text: str, offered: list[Remedy], values: Mapping[str, str]) -> str:
-    """The command names the first remedy, since the cause can change before someone runs it."""
-    action = offered[0].action
-    command = _POD_TO_RELEASE if "pod" in values else "release {uid}"
+def _name_the_remedy(text: str, remedies: list[Remedy], values: Mapping[str, str]) -> str:
+    """Adds the first remedy to the release command in `text`, since the cause can change before someone runs it."""
+    action = remedies[0].action
+    command = _RELEASE_ARGUMENTS if "pod" in values else "release {uid}"
     command += f" --action {action}"
-    if "target" in values and sum(remedy.action is action for remedy in offered) > 1:
+    if "target" in values and sum(remedy.action is action for remedy in remedies) > 1:
         command += " --target {target}"
-    return text.replace(_POD_TO_RELEASE, command)
+    return text.replace(_RELEASE_ARGUMENTS, command)
 
 
 def _filled_in(case: Case, text: str, values: dict[str, str]) -> str:
     text = adapt_step(text, case)
     if values["node"] is UNNAMED_NODE:  # then the reader is on the node, or has only its files
         text = text.replace(DEBUG_PREFIX, "")
-    return fill(text if fits(text, values) else UNNAMED.text, values)
+    return fill(text if has_all_values(text, values) else NO_TARGET.text, values)
 
 
 def _group(case: Case, cause: Cause, blocker: str, shared_by: str | None) -> str | None:
-    if not shared_by:
-        shared_by = f"{blocker} on {case.node_name or UNNAMED_NODE}" if cause is Cause.BLOCKED_IO else case.node_name
-    return f"{cause}: {shared_by}" if shared_by and cause is not Cause.UNKNOWN else None
+    if cause is Cause.UNKNOWN:
+        return None
+    if shared_by:
+        return f"{cause}: {shared_by}"
+    if cause is Cause.BLOCKED_IO:
+        return f"{cause}: {blocker} on {case.node_name or UNNAMED_NODE}"
+    return f"{cause}: {case.node_name}" if case.node_name else None
 
 
 def stuck_because(
@@ -84,34 +88,34 @@ def stuck_because(
     blocker: str,
     summary: str,
     stage: Stage,
-    step: Step,
-    values: Mapping[str, str] | None = None,  # for the step's placeholders, beside those of the pod
-    shared_by: str | None = None,  # what other pods can be blocked by too, if not the node
-    quotes: Sequence[Quote] = (),
+    step: NextStep,
     *,
-    suggested: Sequence[Remedy] = (),  # the catalog decides which of them are offered
-    step_without_remedy: Step = UNNAMED,  # in place of a step that names `podthaw release`, where nothing is offered
-    further_step: tuple[str, Step] | None = None,  # with the words that lead to it, such as "Then"
-    may_be_slowness: bool = False,  # it shows only that a step is not done yet, which a starved node explains as well
+    values: Mapping[str, str] | None = None,  # for the step's placeholders, beside those of the pod
+    shared_by: str | None = None,  # what can block other pods too, such as a server. By default, the node
+    quotes: Sequence[Quote] = (),
+    suggested: Sequence[Remedy] = (),  # the catalog decides which of them are allowed
+    step_without_remedy: NextStep = NO_TARGET,  # replaces a step that names `podthaw release`, if no remedy fits it
+    further_step: tuple[str, NextStep] | None = None,  # with the words that lead to it, such as "Then"
+    may_be_slowness: bool = False,  # the rule saw only an unfinished stage, which an overloaded node explains too
     superseded_by: tuple[Cause, ...] = (),
     caused_by: Subject | None = None,
 ) -> Finding:
     verdict, _ = force_deletion(case)
-    offered = remedies_on_offer(case, cause, verdict, suggested)
+    remedies = allowed_remedies(case, cause, verdict, suggested)
     placeholders = pod_placeholders(case) | dict(values or {})
 
     text = step.text
-    if _POD_TO_RELEASE in text:
-        is_meant = bool(offered) and (not suggested or offered[0] in suggested)
-        if is_meant and offered[0].action is not Action.FORCE_DELETE:
-            text = _naming_the_remedy(text, offered, placeholders)
+    if _RELEASE_ARGUMENTS in text:
+        first_fits_the_step = bool(remedies) and (not suggested or remedies[0] in suggested)
+        if first_fits_the_step and remedies[0].action is not Action.FORCE_DELETE:
+            text = _name_the_remedy(text, remedies, placeholders)
         else:
             text = step_without_remedy.text
     if further_step:
         lead, further = further_step
         text += f" {lead} {further.text[0].lower()}{further.text[1:]}"
 
-    if may_be_slowness and (case.overdue_seconds or 0) < _LONGEST_SLOWNESS_SECONDS:
+    if may_be_slowness and (case.overdue_seconds or 0) < _MAX_SLOWNESS_SECONDS:
         superseded_by += (Cause.NODE_OVERLOADED,)
     return Finding(
         Subject.of_pod(case.pod) if case.pod else Subject(POD.name, case.uid, uid=case.uid),
@@ -120,7 +124,7 @@ def stuck_because(
         _filled_in(case, text, placeholders),
         reason=step.name,
         quotes=list(quotes),
-        remedies=offered,
+        remedies=remedies,
         caused_by=caused_by,
         superseded_by=superseded_by,
         group=_group(case, cause, blocker, shared_by),

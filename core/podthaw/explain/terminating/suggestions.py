@@ -5,34 +5,34 @@ from typing import NamedTuple
 from podthaw.api.evidence import Holder, Sharing, Tracer
 from podthaw.api.stuck import Action, MountEvidence, Neighbour
 from podthaw.bundle.case import Case, name_process
-from podthaw.explain.terminating.steps import KUBELET_READMITS, RESTART_COST, Step
+from podthaw.explain.terminating.steps import KUBELET_READMITS, RESTART_COST, NextStep
 from podthaw.node.services import Manager, kubelet_unit, may_restart, runtime_unit
 from podthaw.node.waits import KUBELETS, RUNTIMES, is_part_of_the_node
-from podthaw.remedy.model import ProcessTarget, Remedy, ServiceTarget, Target
-from podthaw.remedy.platforms import in_the_admin_container, services_of, socket_of
+from podthaw.remedy.commands import in_the_admin_container, services_of, socket_of
+from podthaw.remedy.model import ProcessTarget, Remedy, RemedyTarget, ServiceTarget
 
-_RESTART_SERVICE = Step("RestartService", "Use `--action RestartService`.")
-_RESTART_UNIT = Step(
+_RESTART_SERVICE = NextStep("RestartService", "Use `--action RestartService`.")
+_RESTART_UNIT = NextStep(
     "RestartUnit",
     "Run `systemctl restart {unit}` as root on {node}. That also restarts whatever else the service runs, which on "
     "a server node is the control plane. It destroys open exec and log streams, and unless the service has "
     f"KillMode=process, as those of k3s, RKE2 and k0s do, any container that it holds. {KUBELET_READMITS}",
 )
-_RESTART_ON_BOTTLEROCKET = Step(
+_RESTART_ON_BOTTLEROCKET = NextStep(
     "RestartOnBottlerocket",
     f"Run {in_the_admin_container('systemctl restart {unit}')}. {RESTART_COST} {KUBELET_READMITS}",
 )
-_RESTART_KUBELET_ON_TALOS = Step(
+_RESTART_KUBELET_ON_TALOS = NextStep(
     "RestartKubeletOnTalos",
     f"Restart the kubelet: `talosctl -n {{node}} service kubelet restart`. {RESTART_COST} {KUBELET_READMITS}",
 )
-# Its API restarts only the kubelet and extensions.
-_RESTART_RUNTIME_ON_TALOS = Step(
+# Talos's API restarts only the kubelet and extensions.
+_RESTART_RUNTIME_ON_TALOS = NextStep(
     "RestartRuntimeOnTalos",
     "Reboot the node, since Talos does not restart its runtime alone: `talosctl -n {node} reboot`. "
     "This destroys every running container on it.",
 )
-_RESTART_SOMEHOW = Step(
+_RESTART_SOMEHOW = NextStep(
     "RestartSomehow",
     "Restart whatever starts the {daemon} on {node}. "
     f"This can destroy running containers where they do not outlive it. {KUBELET_READMITS}",
@@ -40,35 +40,42 @@ _RESTART_SOMEHOW = Step(
 _COMMANDS = {"containerd": "containerd", "cri-o": "crio"}  # by the runtime's name in CRI
 
 
-class Restart(NamedTuple):
+class RestartAdvice(NamedTuple):
+    """How to restart the kubelet or the runtime on this node."""
+
     suggested: list[Remedy]  # the remedy, if podthaw can carry it out
-    step: Step
+    step: NextStep
     values: dict[str, str]
 
 
-def _restart(case: Case, daemon: str, unit: str | None) -> Restart:
-    manager, values = services_of(case).manager, {"daemon": daemon, "unit": unit or ""}
+def _restart(case: Case, daemon: str, unit: str | None) -> RestartAdvice:
+    manager = services_of(case).manager
+    values = {"daemon": daemon, "unit": unit or ""}
     if manager == Manager.TALOS:
-        return Restart([], _RESTART_KUBELET_ON_TALOS if daemon == "kubelet" else _RESTART_RUNTIME_ON_TALOS, values)
+        return RestartAdvice(
+            [], _RESTART_KUBELET_ON_TALOS if daemon == "kubelet" else _RESTART_RUNTIME_ON_TALOS, values
+        )
     if unit is None:
-        return Restart([], _RESTART_SOMEHOW, values)
+        return RestartAdvice([], _RESTART_SOMEHOW, values)
     if manager == Manager.BOTTLEROCKET:
-        return Restart([], _RESTART_ON_BOTTLEROCKET, values)
+        return RestartAdvice([], _RESTART_ON_BOTTLEROCKET, values)
     if not may_restart(unit):
-        return Restart([], _RESTART_UNIT, values)
-    return Restart([Remedy(Action.RESTART_SERVICE, ServiceTarget(unit), whole_node=True)], _RESTART_SERVICE, values)
+        return RestartAdvice([], _RESTART_UNIT, values)
+    return RestartAdvice(
+        [Remedy(Action.RESTART_SERVICE, ServiceTarget(unit), whole_node=True)], _RESTART_SERVICE, values
+    )
 
 
-def restart_the_kubelet(case: Case) -> Restart:
+def restart_the_kubelet(case: Case) -> RestartAdvice:
     return _restart(case, "kubelet", kubelet_unit(services_of(case)))
 
 
-def restart_the_runtime(case: Case, name: str | None) -> Restart:
+def restart_the_runtime(case: Case, name: str | None) -> RestartAdvice:
     command = _COMMANDS.get(name or "")
     return _restart(case, "runtime", runtime_unit(services_of(case), command, socket_of(case)) if command else None)
 
 
-def restart_a_daemon(case: Case, command: str, unit: str | None) -> Restart:
+def restart_a_daemon(case: Case, command: str, unit: str | None) -> RestartAdvice:
     """For a process that is known to be a kubelet or a runtime, with the unit that its cgroup names."""
     service = unit if unit and unit.endswith(".service") else None
     return _restart(case, "runtime" if command in _COMMANDS.values() else "kubelet", service)
@@ -83,14 +90,14 @@ def other_users(case: Case, device: str) -> list[str] | None:
     return sharing.pods if sharing else None
 
 
-def on_a_mount(case: Case, action: Action, mount: MountEvidence, target: Target) -> Remedy:
-    """It reaches whoever shares the filesystem."""
+def on_a_mount(case: Case, action: Action, mount: MountEvidence, target: RemedyTarget) -> Remedy:
+    """A remedy that reaches every pod that shares the mount's filesystem."""
     if mount.node_disk:
         return Remedy(action, target, whole_node=True)
     return Remedy(action, target, other_users(case, mount.device))
 
 
-def resume(process: Neighbour) -> Remedy:
+def resume_process(process: Neighbour) -> Remedy:
     target = ProcessTarget(process.pid, process.command or "", name_process(process))
     return Remedy(Action.RESUME_PROCESS, target, whole_node=process.command in (*RUNTIMES, *KUBELETS))
 
@@ -98,10 +105,11 @@ def resume(process: Neighbour) -> Remedy:
 def kill_outsider(
     case: Case, action: Action, process: Holder | Tracer, held: MountEvidence | None = None
 ) -> list[Remedy]:
-    """Nothing for PID 1, the kubelet or the runtime."""
+    """The remedy that kills a holder or a tracer. There is none for PID 1, the kubelet or the runtime."""
     if is_part_of_the_node(process.pid, process.command):
         return []
-    description, affects = name_process(process), []
+    description = name_process(process)
+    affects = []
     if any(task.pid == process.pid for task in case.tasks):
         description += " of the pod itself"
     elif pod := process.pod or process.pod_uid:

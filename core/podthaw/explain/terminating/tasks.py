@@ -1,38 +1,41 @@
-"""MERGED"""
+"""Rules for tasks that the kernel does not let exit, for a reason other than I/O.
+
+They are Frozen, Freezing, Traced, Unreaped, Starved, CoreDump and StuckInKernel. None needs the pod's object.
+"""
 
 from msgspec.structs import replace
 
 from podthaw.api.evidence import Tracer
 from podthaw.api.stuck import Action, Cause, CgroupEvidence, Freezer, Neighbour, Stage, TaskEvidence
-from podthaw.bundle.case import Case, name_process, name_processes, within
+from podthaw.bundle.case import Case, is_at_or_below, name_process, name_processes
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import (
-    known_wait,
-)
+from podthaw.explain.terminating.clues import known_wait
 from podthaw.explain.terminating.reports import kernel_quotes
-from podthaw.explain.terminating.steps import RELEASE, Step, on_the_node, stuck_because
-from podthaw.explain.terminating.suggestions import kill_outsider, resume
+from podthaw.explain.terminating.steps import RELEASE_COMMAND, NextStep, on_the_node, stuck_because
+from podthaw.explain.terminating.suggestions import kill_outsider, resume_process
 from podthaw.node.services import Manager
 from podthaw.node.waits import freezable, in_the_refrigerator, is_shim, starved_of_memory, wait_of
 from podthaw.quotes import gist
+from podthaw.remedy.commands import in_the_admin_container, services_of
 from podthaw.remedy.model import LimitTarget, Remedy, freezer_placeholders
-from podthaw.remedy.platforms import in_the_admin_container, services_of
 from podthaw.text import count, listing
 
-# MERGED: Frozen and Freezing: the freezer holds the pod's tasks.
+# Frozen and Freezing
 
 _THAW = on_the_node("""sh -c 'echo $1 > "$0"' {file} {thawed}""")
 _FREEZE_AND_THAW = on_the_node("""sh -c 'echo FROZEN > "$0"; echo THAWED > "$0"' {file}""")
-_FROZEN = Step(
+_FROZEN = NextStep(
     "Frozen",
-    f"In Safe mode podthaw kills and thaws it by itself, unless its object is gone. To ask for that: {RELEASE}. "
+    f"In Safe mode podthaw kills and thaws it by itself, unless its object is gone. To ask for that: {RELEASE_COMMAND}. "
     "This destroys the frozen processes and their unsaved state.",
 )
-_FROZEN_ANCESTOR = Step(
+_FROZEN_ANCESTOR = NextStep(
     "FrozenAncestor",
     f"Find out who froze it, then: {_THAW}. This destroys nothing, but resumes every pod below that cgroup.",
 )
-_FROZEN_TASK = Step("FrozenTask", f"Freeze and thaw its cgroup once more: {_FREEZE_AND_THAW}. This destroys nothing.")
+_FROZEN_TASK = NextStep(
+    "FrozenTask", f"Freeze and thaw its cgroup once more: {_FREEZE_AND_THAW}. This destroys nothing."
+)
 
 
 def _freezer_origin(case: Case, state: Freezer) -> CgroupEvidence | None:
@@ -44,7 +47,7 @@ def _freezer_finding(case: Case, origin: CgroupEvidence, summary: str) -> Findin
     cause = Cause.FROZEN if origin.freezer == Freezer.FROZEN else Cause.FREEZING
     step = _FROZEN_ANCESTOR if origin.ancestor or origin.self_frozen is False else _FROZEN
     values = freezer_placeholders(origin.path, case.is_cgroup_v2)
-    return stuck_because(case, cause, origin.path, summary, Stage.STOP, step, values)
+    return stuck_because(case, cause, origin.path, summary, Stage.STOP, step, values=values)
 
 
 def _frozen_in_a_thawed_cgroup(case: Case) -> Finding | None:
@@ -63,40 +66,43 @@ def _frozen_in_a_thawed_cgroup(case: Case) -> Finding | None:
         summary,
         Stage.STOP,
         _FROZEN_TASK,
-        {"file": f"/sys/fs/cgroup/freezer{cgroup}/freezer.state"},
+        values={"file": f"/sys/fs/cgroup/freezer{cgroup}/freezer.state"},
     )
 
 
 def frozen(case: Case) -> Finding | None:
+    """The cgroup freezer holds the pod's tasks."""
     if (origin := _freezer_origin(case, Freezer.FROZEN)) is None:
         return _frozen_in_a_thawed_cgroup(case)
-    held = name_processes(t for t in case.tasks if within(t.cgroup, origin.path)) or "its tasks"
+    held = name_processes(t for t in case.tasks if is_at_or_below(t.cgroup, origin.path)) or "its tasks"
     where = ", above the pod," if origin.ancestor else ""
     effect = "cannot shut down, though SIGKILL would work" if case.is_cgroup_v2 else "cannot exit, not even on SIGKILL"
     return _freezer_finding(case, origin, f"The cgroup {origin.path}{where} is frozen, so {held} {effect}.")
 
 
 def freezing(case: Case) -> Finding | None:
+    """A freeze of the pod's cgroup has begun, and some task keeps it from finishing."""
     if (origin := _freezer_origin(case, Freezer.FREEZING)) is None:
         return None
-    inside = [task for task in case.tasks if within(task.cgroup, origin.path)]
-    holders = [t for t in inside if wait_of(t.wchan, t.stack)] or [
-        t for t in inside if t.state != "S" and not t.sandbox and not freezable(t.wchan, t.stack)
-    ]
-    waits = listing(task.wchan for task in holders if task.wchan)
-    held_up = f", held up by {name_processes(holders)}{f' in {waits}' if waits else ''}" if holders else ""
+    inside = [task for task in case.tasks if is_at_or_below(task.cgroup, origin.path)]
+    holders = [task for task in inside if wait_of(task.wchan, task.stack)]
+    if not holders:
+        holders = [t for t in inside if t.state != "S" and not t.sandbox and not freezable(t.wchan, t.stack)]
+    held_up = f", held up by {name_processes(holders)}" if holders else ""
+    if waits := listing(task.wchan for task in holders if task.wchan):
+        held_up += f" in {waits}"
     return _freezer_finding(case, origin, f"The cgroup {origin.path} is stuck in FREEZING{held_up}.")
 
 
-# MERGED: Traced: a debugger holds a task.
+# Traced
 
-_TRACED = Step("Traced", f"Kill the tracer: {RELEASE}. This destroys it and its debugging session.")
-_TRACER_OUT_OF_REACH = Step(
+_TRACED = NextStep("Traced", f"Kill the tracer: {RELEASE_COMMAND}. This destroys it and its debugging session.")
+_TRACER_OUT_OF_REACH = NextStep(
     "TracerOutOfReach",
     "podthaw kills no tracer that it cannot see, or that is part of {node} itself. Have whoever started it end it, "
     "which destroys its debugging session.",
 )
-_TRACER_CYCLE = Step(
+_TRACER_CYCLE = NextStep(
     "TracerCycle",
     "Another kill is no use, since each can only exit once the other lets it. Drain and reboot {node}, "
     "which destroys the work of every pod on it.",
@@ -104,22 +110,28 @@ _TRACER_CYCLE = Step(
 
 
 def _trace_each_other(held: list[TaskEvidence]) -> list[TaskEvidence]:
-    """The killed tasks whose tracers, followed far enough, are all held as they are."""
+    """The killed tasks whose chain of tracers runs in a circle of such tasks."""
     circle = [task for task in held if task.kill_pending and task.tracer]
-    while len(rest := [t for t in circle if t.tracer and any(t.tracer.pid in (o.pid, o.tid) for o in circle)]) < len(
-        circle
-    ):
-        circle = rest
-    return circle
+    while True:
+        ids = {task.pid for task in circle} | {task.tid for task in circle}
+        traced_from_within = [task for task in circle if task.tracer and task.tracer.pid in ids]
+        if len(traced_from_within) == len(circle):
+            return circle
+        circle = traced_from_within
 
 
-def _kill(case: Case, tracer: Neighbour) -> list[Remedy]:
+def _kill_tracer(case: Case, tracer: Neighbour) -> list[Remedy]:
     known = next((t for t in case.evidence.tracers if t.tid == tracer.pid), None) if case.evidence else None
     suggested = kill_outsider(case, Action.KILL_TRACER, known or Tracer(tracer.pid, tracer.pid, tracer.command or ""))
-    return suggested if known else [replace(offer, affects=None) for offer in suggested if tracer.command]
+    if known:
+        return suggested
+    if not tracer.command:
+        return []
+    return [replace(remedy, affects=None) for remedy in suggested]  # the tracer's pod is not known
 
 
 def traced(case: Case) -> Finding | None:
+    """A debugger or another tracer holds a task."""
     held = [task for task in case.tasks if task.steady and (task.state == "t" or (task.state == "Z" and task.tracer))]
     if not held:
         return None
@@ -130,7 +142,7 @@ def traced(case: Case) -> Finding | None:
     tracer = next((task.tracer for task in held if task.tracer), None)
     name = name_process(tracer) if tracer else "outside this PID namespace"
     summary = f"The tracer {name} does not release {name_processes(held)}."
-    suggested = _kill(case, tracer) if tracer else []
+    suggested = _kill_tracer(case, tracer) if tracer else []
     return stuck_because(
         case,
         Cause.TRACED,
@@ -142,30 +154,38 @@ def traced(case: Case) -> Finding | None:
     )
 
 
-# MERGED: Unreaped: only zombies are left, and their parent does not collect them.
+# Unreaped
 
-_UNREAPED_BY_STOPPED_SHIM = Step("UnreapedByStoppedShim", f"Resume the shim: {RELEASE}. This destroys nothing.")
-_UNREAPED = Step("Unreaped", f"Resume the stopped parent: {on_the_node('kill -CONT {pid}')}. This destroys nothing.")
-_UNREAPED_BY_LIVE_PARENT = Step(
+_UNREAPED_BY_STOPPED_SHIM = NextStep(
+    "UnreapedByStoppedShim", f"Resume the shim: {RELEASE_COMMAND}. This destroys nothing."
+)
+_UNREAPED = NextStep(
+    "Unreaped", f"Resume the stopped parent: {on_the_node('kill -CONT {pid}')}. This destroys nothing."
+)
+_UNREAPED_BY_LIVE_PARENT = NextStep(
     "UnreapedByLiveParent",
     f"Hand the zombies to init: {on_the_node('kill -9 {pid}')}. This destroys the parent, "
     "and if that is a shim, the runtime's hold on the rest of this pod.",
 )
-_UNREAPED_BY_INIT = Step(
+_UNREAPED_BY_INIT = NextStep(
     "UnreapedByInit", f"Make init collect them: {on_the_node('systemctl daemon-reexec')}. This destroys nothing."
 )
-_UNREAPED_ON_BOTTLEROCKET = Step(
+_UNREAPED_ON_BOTTLEROCKET = NextStep(
     "UnreapedOnBottlerocket",
     f"Make init collect them: run {in_the_admin_container('systemctl daemon-reexec')}. This destroys nothing.",
 )
-_UNREAPED_BY_OTHER_INIT = Step(
+_UNREAPED_BY_OTHER_INIT = NextStep(
     "UnreapedByOtherInit",
     "Drain {node} and reboot it, since only its init can collect them. This destroys every running container on it.",
 )
-_BY_INIT: dict[str, Step] = {Manager.SYSTEMD: _UNREAPED_BY_INIT, Manager.BOTTLEROCKET: _UNREAPED_ON_BOTTLEROCKET}
+_STEP_BY_INIT: dict[str, NextStep] = {
+    Manager.SYSTEMD: _UNREAPED_BY_INIT,
+    Manager.BOTTLEROCKET: _UNREAPED_ON_BOTTLEROCKET,
+}
 
 
 def unreaped(case: Case) -> Finding | None:
+    """Only zombies are left, and their parent does not collect them."""
     zombies = [task for task in case.tasks if task.state == "Z" and task.steady and task.outside_parent]
     parent = zombies[0].outside_parent if zombies else None
     if parent is None or case.live_tasks:
@@ -180,10 +200,14 @@ def unreaped(case: Case) -> Finding | None:
             summary,
             Stage.STOP,
             _UNREAPED_BY_STOPPED_SHIM,
-            suggested=[resume(parent)],
+            suggested=[resume_process(parent)],
         )
-    by_init = _BY_INIT.get(services_of(case).manager, _UNREAPED_BY_OTHER_INIT)
-    step = _UNREAPED if stopped else by_init if parent.pid == 1 else _UNREAPED_BY_LIVE_PARENT
+    if stopped:
+        step = _UNREAPED
+    elif parent.pid == 1:
+        step = _STEP_BY_INIT.get(services_of(case).manager, _UNREAPED_BY_OTHER_INIT)
+    else:
+        step = _UNREAPED_BY_LIVE_PARENT
     return stuck_because(
         case,
         Cause.UNREAPED,
@@ -191,18 +215,23 @@ def unreaped(case: Case) -> Finding | None:
         summary,
         Stage.STOP,
         step,
-        {"pid": str(parent.pid)},
+        values={"pid": str(parent.pid)},
         may_be_slowness=not stopped,
     )
 
 
-# MERGED: Starved: a killed task lacks the CPU or the memory to exit.
+# Starved
 
-_STARVED_OF_CPU = Step("StarvedOfCpu", f"Lift the quota, so that it can exit: {RELEASE}. This destroys nothing.")
-_STARVED_OF_MEMORY = Step("StarvedOfMemory", f"Lift the limit, so that it can exit: {RELEASE}. This destroys nothing.")
+_STARVED_OF_CPU = NextStep(
+    "StarvedOfCpu", f"Lift the quota, so that it can exit: {RELEASE_COMMAND}. This destroys nothing."
+)
+_STARVED_OF_MEMORY = NextStep(
+    "StarvedOfMemory", f"Lift the limit, so that it can exit: {RELEASE_COMMAND}. This destroys nothing."
+)
 
 
 def starved(case: Case) -> Finding | None:
+    """A killed task lacks the CPU or the memory to exit."""
     evidence = case.evidence
     dying = [
         t for t in case.live_tasks if t.kill_pending and not case.held_by_freezer(t) and not wait_of(t.wchan, t.stack)
@@ -219,22 +248,21 @@ def starved(case: Case) -> Finding | None:
         f"SIGKILL is pending, but a {limit} at or above {dying[0].cgroup} keeps {name_processes(dying)} from exiting."
     )
     cgroup = dying[0].cgroup
-    suggested = (
-        [Remedy(Action.LIFT_LIMITS, LimitTarget(cgroup, step is _STARVED_OF_MEMORY, case.is_cgroup_v2))]
-        if cgroup
-        else []
-    )
+    suggested = []
+    if cgroup:
+        target = LimitTarget(cgroup, is_memory=step is _STARVED_OF_MEMORY, is_cgroup_v2=case.is_cgroup_v2)
+        suggested.append(Remedy(Action.LIFT_LIMITS, target))
     return stuck_because(case, Cause.STARVED, cgroup or limit, summary, Stage.STOP, step, suggested=suggested)
 
 
-# MERGED: CoreDump: the kernel is writing a task's core dump.
+# CoreDump
 
-_CORE_DUMP = Step(
+_CORE_DUMP = NextStep(
     "CoreDump",
     f"Wait for the dump, or: {on_the_node('kill -9 {pid}')}, and stop any helper named in `kernel.core_pattern`. "
     "This destroys the core dump.",
 )
-_CORE_DUMP_HANGS = Step(
+_CORE_DUMP_HANGS = NextStep(
     "CoreDumpHangs",
     "Another kill is no use. Repair the helper or the disk that `kernel.core_pattern` names on {node}, "
     "which destroys nothing.",
@@ -242,6 +270,7 @@ _CORE_DUMP_HANGS = Step(
 
 
 def core_dump(case: Case) -> Finding | None:
+    """The kernel is writing a task's core dump."""
     dumping = [task for task in case.tasks if task.core_dumping]
     if not dumping:
         return None
@@ -252,13 +281,19 @@ def core_dump(case: Case) -> Finding | None:
         summary += f" SIGKILL has not ended it, since it waits in {waiting.wchan}."
         return stuck_because(case, Cause.CORE_DUMP, name_processes(dumping), summary, Stage.STOP, _CORE_DUMP_HANGS)
     return stuck_because(
-        case, Cause.CORE_DUMP, name_processes(dumping), summary, Stage.STOP, _CORE_DUMP, {"pid": str(dumping[0].pid)}
+        case,
+        Cause.CORE_DUMP,
+        name_processes(dumping),
+        summary,
+        Stage.STOP,
+        _CORE_DUMP,
+        values={"pid": str(dumping[0].pid)},
     )
 
 
-# MERGED: StuckInKernel: a killed task lives on, in no wait that podthaw knows.
+# StuckInKernel
 
-_STUCK_IN_KERNEL = Step(
+_STUCK_IN_KERNEL = NextStep(
     "StuckInKernel",
     "Another kill is no use. Give a large process a few minutes to free its memory. If it stays, drain and "
     "reboot {node}, which destroys the work of every pod on it.",
@@ -266,18 +301,23 @@ _STUCK_IN_KERNEL = Step(
 
 
 def stuck_in_kernel(case: Case) -> Finding | None:
+    """A killed task lives on, in no wait that podthaw knows."""
     killed = [task for task in case.live_tasks if task.outlived_kill and task.state in "RS" and not task.core_dumping]
     tasks = [task for task in killed if not case.held_by_freezer(task) and not known_wait(case, task)]
     if not tasks:
         return None
-    task, said = tasks[0], kernel_quotes(case)[:1]
+    task = tasks[0]
+    said = kernel_quotes(case)[:1]
     where = task.wchan or next(iter(task.stack), None)
     doing = "is still running in the kernel" if task.state == "R" else "still sleeps in the kernel"
-    place = f", in {where}" if where else ", where a task on a CPU shows no stack" if task.state == "R" else ""
+    if where:
+        doing += f", in {where}"
+    elif task.state == "R":
+        doing += ", where a task on a CPU shows no stack"
     module = f" (module {listing(task.modules, 2)})" if task.modules else ""
     logged = f" The kernel logged: {gist(said[0])}" if said else ""
     who = name_processes(tasks)
-    summary = f"{who} was killed, and {doing}{place}{module}.{logged}"
+    summary = f"{who} was killed, and {doing}{module}.{logged}"
     return stuck_because(
         case,
         Cause.STUCK_IN_KERNEL,

@@ -1,4 +1,10 @@
-"""MERGED"""
+"""The diagnosis as the pod's own namespace may read it.
+
+The administrator's summary is never reused, since it can name any process, pod, server or webhook, and quotes logs.
+This one is built from an allow-list, and nothing is scrubbed. Enum values of the full diagnosis choose fixed sentences,
+and `_own_names` fills their placeholders, only with names that belong to the pod. So a new detail in a summary, a quote
+or a remedy cannot reach a tenant.
+"""
 
 import re
 from typing import NamedTuple
@@ -18,16 +24,19 @@ from podthaw.remedy.commands import fill
 from podthaw.remedy.model import removal_patch
 from podthaw.text import clip, listing, printable
 
-# MERGED: The sentences in which a namespace's team is told why its pod is stuck.
-# MERGED:
-# MERGED: `team.py` fills the placeholders, and only with names that belong to the pod. The administrator's summary is never
-# MERGED: reused, since it can name any process, pod, server or webhook, and quotes logs.
+_NODE_WIDE = (Cause.NODE_UNREACHABLE, Cause.RUNTIME_DOWN, Cause.NODE_OVERLOADED)
+_SERVICE_ACCOUNT = "system:serviceaccount:"
+_SHOW_THE_REST = "With their rights, `kubectl podthaw why {pod} -n {namespace}` gives the details and the remedy."
+# /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/NAME/mount, or .../pods/UID/volume-subpaths/NAME/app/0
+_VOLUME_FOLDER = re.compile(r"/pods/([^/]+)/(?:volumes/[^/]+|volumeDevices/[^/]+|volume-subpaths)/([^/]+)")
 
 
-class Words(NamedTuple):
+class TeamMessage(NamedTuple):
+    """What a team is told of one cause, with placeholders."""
+
     summary: str
-    ask: str  # completes "Ask a cluster administrator to ..."; empty where nothing takes one
-    own_step: str = ""  # takes no right beyond `view` in the namespace, or says which role it takes
+    ask: str  # completes "Ask a cluster administrator to ..."; empty if none is needed
+    own_step: str = ""  # needs no more than the role `view` in the namespace, or says which role it needs
 
 
 _DESCRIBE = "`kubectl describe pod {pod} -n {namespace}`"
@@ -41,160 +50,166 @@ _REFUSED = "the request that would remove the pod's object, and force will not h
 _CHANGE_THE_RULE = "change the rule, or exempt the pod from it"
 
 # For a cause with no row below.
-OTHER = Words("The node or the API server holds the pod up.", "look into it")
+FALLBACK_MESSAGE = TeamMessage("The node or the API server holds the pod up.", "look into it")
 
 BY_CAUSE = {
-    Cause.FROZEN: Words("The pod is frozen, so {processes} cannot shut down.", _RELEASE),
-    Cause.FREEZING: Words("The pod is stuck halfway through being frozen, so {processes} cannot shut down.", _RELEASE),
-    Cause.BLOCKED_IO: Words(
+    Cause.FROZEN: TeamMessage("The pod is frozen, so {processes} cannot shut down.", _RELEASE),
+    Cause.FREEZING: TeamMessage(
+        "The pod is stuck halfway through being frozen, so {processes} cannot shut down.", _RELEASE
+    ),
+    Cause.BLOCKED_IO: TeamMessage(
         "The kernel keeps {processes} waiting for {wait}.",
         "bring that storage back, or to end the wait on {node} by force",
     ),
-    Cause.TRACED: Words("A debugger or another tracer does not release {processes}.", "end the tracer"),
-    Cause.UNREAPED: Words(
+    Cause.TRACED: TeamMessage("A debugger or another tracer does not release {processes}.", "end the tracer"),
+    Cause.UNREAPED: TeamMessage(
         "Only zombies are left, and their parent outside the pod does not reap {processes}.",
         "resume or end that parent on {node}",
     ),
-    Cause.STARVED: Words("SIGKILL is pending, but a CPU quota keeps {processes} from exiting.", "lift the quota"),
-    Cause.CORE_DUMP: Words(
+    Cause.STARVED: TeamMessage("SIGKILL is pending, but a CPU quota keeps {processes} from exiting.", "lift the quota"),
+    Cause.CORE_DUMP: TeamMessage(
         "The kernel is still writing a core dump of {processes}.", "end the dump on {node}", "Wait for the dump."
     ),
-    Cause.STUCK_IN_KERNEL: Words(
+    Cause.STUCK_IN_KERNEL: TeamMessage(
         "SIGKILL has not ended {processes}, which the kernel does not let go.",
         _REBOOT,
         "Give a large process a few minutes to free its memory.",
     ),
-    Cause.RUNTIME_DOWN: Words(
+    Cause.RUNTIME_DOWN: TeamMessage(
         "The container runtime on {node} is down or does not answer, so the pod cannot be stopped.",
         "bring the runtime on {node} back",
     ),
-    Cause.HOOK_RUNNING: Words(
+    Cause.HOOK_RUNNING: TeamMessage(
         "The {hook} has not returned.",
         "kill the hook",
         f"Let the hook finish, or end what it waits for; {_DESCRIBE} shows the pod's events.",
     ),
-    Cause.NEVER_STARTED: Words(
+    Cause.NEVER_STARTED: TeamMessage(
         f"{_NEVER_STARTED} a step of its setup, and the node is not done with it.",
         "repair what it waits for on {node}",
         _WAIT_FOR_TIMEOUT,
     ),
-    Cause.NOT_KILLED: Words("No SIGKILL has reached {processes}, long past the deadline.", _RELEASE),
-    Cause.NETWORK_TEARDOWN: Words(
+    Cause.NOT_KILLED: TeamMessage("No SIGKILL has reached {processes}, long past the deadline.", _RELEASE),
+    Cause.NETWORK_TEARDOWN: TeamMessage(
         "The pod's network cannot be torn down, so its sandbox still holds its address.",
         "repair the network plugin on {node}",
     ),
-    Cause.RUNTIME_STUCK: Words(
+    Cause.RUNTIME_STUCK: TeamMessage(
         "The container runtime on {node} does not finish stopping the pod.", "remove the pod from the runtime"
     ),
-    Cause.DEVICE_UNPREPARE: Words(
+    Cause.DEVICE_UNPREPARE: TeamMessage(
         "The pod's containers have ended, but its DRA driver has not released its devices.",
         "repair the DRA driver on {node}",
     ),
-    Cause.VOLUME_UNMOUNT: Words(
+    Cause.VOLUME_UNMOUNT: TeamMessage(
         "The pod's containers have ended, but the unmount of {volume} has not finished.",
         "find what keeps it mounted on {node}",
     ),
-    Cause.ADMISSION_BLOCKED: Words(f"An admission webhook refuses {_REFUSED}", _CHANGE_THE_RULE),
-    Cause.KUBELET_STUCK: Words(
+    Cause.ADMISSION_BLOCKED: TeamMessage(f"An admission webhook refuses {_REFUSED}", _CHANGE_THE_RULE),
+    Cause.KUBELET_STUCK: TeamMessage(
         "The kubelet on {node} does not finish cleaning up after the pod.", "restart the kubelet on {node}"
     ),
-    Cause.FINALIZER: Words(
+    Cause.FINALIZER: TeamMessage(
         "The pod waits for {finalizers}.",
         "",
         f"Have the finalizer's controller repaired. {_EDITOR} also remove the finalizer: "
         "`kubectl patch pod {pod} -n {namespace} -p {patch}`. "
         "This destroys the chance of the clean-up that the finalizer stands for.",
     ),
-    Cause.NODE_UNREACHABLE: Words(
+    Cause.NODE_UNREACHABLE: TeamMessage(
         "The node {node} is not Ready, so no kubelet stops the pod or confirms that it has stopped.",
         "bring {node} back, or to confirm that the machine is off",
     ),
-    Cause.NODE_OVERLOADED: Words(
+    Cause.NODE_OVERLOADED: TeamMessage(
         "The pod's teardown is slow, and its node {node} is overloaded.", "take load off {node}", "Wait a few minutes."
     ),
-    Cause.UNKNOWN: Words(
+    Cause.UNKNOWN: TeamMessage(
         "No cause was found{unseen}.", "read the kubelet's log on {node}", f"Read the events in {_DESCRIBE}."
     ),
 }
 
-_HELD = Words(f"{_STILL_MOUNTED}: a process outside the pod holds it.", "end that process on {node}")
-_DEAD_SERVER = Words(f"{_STILL_MOUNTED}, most likely since its server does not answer.", "bring the server back")
-_UNMOUNT_HANGS = Words(
+_HELD = TeamMessage(f"{_STILL_MOUNTED}: a process outside the pod holds it.", "end that process on {node}")
+_DEAD_SERVER = TeamMessage(f"{_STILL_MOUNTED}, most likely since its server does not answer.", "bring the server back")
+_UNMOUNT_HANGS = TeamMessage(
     "The pod's containers have ended, but the unmount of {volume} hangs on its storage.", "restore that storage"
 )
-_CSI_PLUGIN = Words(f"{_STILL_MOUNTED}, and its CSI driver has not unmounted it.", "repair the CSI driver on {node}")
-_SUSPENDED = Words("A suspended block device keeps {processes} waiting.", "resume the device on {node}")
-_FROZEN_FILESYSTEM = Words("A frozen filesystem keeps {processes} waiting.", "unfreeze the filesystem on {node}")
-_TEAM_WORDS_VOLUME_FOLDER = Words(
+_CSI_PLUGIN = TeamMessage(
+    f"{_STILL_MOUNTED}, and its CSI driver has not unmounted it.", "repair the CSI driver on {node}"
+)
+_SUSPENDED = TeamMessage("A suspended block device keeps {processes} waiting.", "resume the device on {node}")
+_FROZEN_FILESYSTEM = TeamMessage("A frozen filesystem keeps {processes} waiting.", "unfreeze the filesystem on {node}")
+_LOST_VOLUME_DATA = TeamMessage(
     "The kubelet on {node} has lost its note of a volume of the pod, and cannot clean it up.",
     "clear the volume's folder on {node}",
 )
-_KUBELET_DOWN = Words(
+_KUBELET_DOWN = TeamMessage(
     "The machine {node} is up, but its kubelet is down, so nothing stops the pod.", "bring the kubelet back"
 )
 
-# More exact than the cause's row. The keys are the names of the causes' Steps.
+# These take precedence over BY_CAUSE. The keys are the names of NextSteps, which a Finding has as its reason.
 BY_STEP = {
-    "FrozenAncestor": Words(
+    "FrozenAncestor": TeamMessage(
         "A cgroup above the pod is frozen, so {processes} cannot shut down.", "thaw that cgroup on {node}"
     ),
     "FrozenFilesystem": _FROZEN_FILESYSTEM,
     "SomeFrozenFilesystem": _FROZEN_FILESYSTEM,
     "SuspendedDevice": _SUSPENDED,
     "SomeSuspendedDevice": _SUSPENDED,
-    "GPU": Words(BY_CAUSE[Cause.BLOCKED_IO].summary, _REBOOT),
-    "UnknownWait": Words("The kernel keeps {processes} in a wait that podthaw does not know.", "look at {node}"),
-    "TracerCycle": Words("{processes} trace each other, and each waits for the other to let it exit.", _REBOOT),
-    "StarvedOfMemory": Words(
+    "GPU": TeamMessage(BY_CAUSE[Cause.BLOCKED_IO].summary, _REBOOT),
+    "UnknownWait": TeamMessage("The kernel keeps {processes} in a wait that podthaw does not know.", "look at {node}"),
+    "TracerCycle": TeamMessage("{processes} trace each other, and each waits for the other to let it exit.", _REBOOT),
+    "StarvedOfMemory": TeamMessage(
         "SIGKILL is pending, but a memory limit keeps {processes} from exiting.", "lift the limit"
     ),
-    "CoreDumpHangs": Words(
+    "CoreDumpHangs": TeamMessage(
         "The core dump of {processes} hangs, and SIGKILL has not ended it.", "repair what takes core dumps on {node}"
     ),
-    "WaitsForImage": Words(
+    "WaitsForImage": TeamMessage(
         f"{_NEVER_STARTED} an image.", "check the way from {node} to the registry", _WAIT_FOR_TIMEOUT
     ),
-    "WaitsForVolume": Words(f"{_NEVER_STARTED} a volume.", "repair the storage or its driver", _WAIT_FOR_TIMEOUT),
-    "WaitsForInit": Words(
+    "WaitsForVolume": TeamMessage(f"{_NEVER_STARTED} a volume.", "repair the storage or its driver", _WAIT_FOR_TIMEOUT),
+    "WaitsForInit": TeamMessage(
         f"{_NEVER_STARTED} the init container {{container}}.",
         _RELEASE,
         "See what it is doing with `kubectl logs {pod} -n {namespace} -c {container}`.",
     ),
-    "StoppedShim": Words(
+    "StoppedShim": TeamMessage(
         "The runtime's process for this pod is stopped, so no SIGKILL has reached {processes}.", _RELEASE
     ),
-    "StopTimesOut": Words(
+    "StopTimesOut": TeamMessage(
         "Stopping the pod times out, because of the runtime on {node} or of a process that cannot die.",
         "look at the runtime on {node}",
     ),
-    "HeldByPod": Words(f"{_STILL_MOUNTED}: a pod of another namespace holds it.", "restart that pod"),
+    "HeldByPod": TeamMessage(f"{_STILL_MOUNTED}: a pod of another namespace holds it.", "restart that pod"),
     "HeldByProcess": _HELD,
     "HeldByDaemon": _HELD,
     "DeadServer": _DEAD_SERVER,
     "UnmountWaitsForServer": _UNMOUNT_HANGS,
     "UnmountHangs": _UNMOUNT_HANGS,
-    "CsiPluginGone": Words(
+    "CsiPluginGone": TeamMessage(
         f"{_STILL_MOUNTED}: its CSI driver is not running on the node.", "bring the CSI driver back to {node}"
     ),
     "CsiPluginFails": _CSI_PLUGIN,
     "CsiPlugin": _CSI_PLUGIN,
-    "StaleSubPath": Words(f"{_STILL_MOUNTED}, through a subPath whose target is probably stale.", _RELEASE),
-    "WebhookDown": Words(f"An admission webhook cannot be called, which blocks {_REFUSED}", "bring its backend back"),
-    "PolicyDenies": Words(f"An admission policy refuses {_REFUSED}", _CHANGE_THE_RULE),
-    "VolumeFolder": _TEAM_WORDS_VOLUME_FOLDER,
-    "VolumeFolderOnly": _TEAM_WORDS_VOLUME_FOLDER,
-    "NodeNotReady": Words("The kubelet on {node} is up, but calls its node not Ready.", "repair {node}"),
+    "StaleSubPath": TeamMessage(f"{_STILL_MOUNTED}, through a subPath whose target is probably stale.", _RELEASE),
+    "WebhookDown": TeamMessage(
+        f"An admission webhook cannot be called, which blocks {_REFUSED}", "bring its backend back"
+    ),
+    "PolicyDenies": TeamMessage(f"An admission policy refuses {_REFUSED}", _CHANGE_THE_RULE),
+    "VolumeFolder": _LOST_VOLUME_DATA,
+    "VolumeFolderOnly": _LOST_VOLUME_DATA,
+    "NodeNotReady": TeamMessage("The kubelet on {node} is up, but calls its node not Ready.", "repair {node}"),
     "KubeletDown": _KUBELET_DOWN,
     "KubeletDownOnPurpose": _KUBELET_DOWN,
-    "NodeGone": Words(
+    "NodeGone": TeamMessage(
         "The node {node} no longer exists, so no kubelet confirms that the pod has stopped.",
         "confirm that the machine is off, and then to force the deletion",
     ),
-    "SuspectAdmission": Words(
+    "SuspectAdmission": TeamMessage(
         "The pod's containers have ended, yet its object stays{unseen}.",
         "check whether admission refuses the delete, or a volume is stuck",
     ),
-    "Unscheduled": Words(
+    "Unscheduled": TeamMessage(
         "The pod was never scheduled and has no finalizer, yet its object is still there.",
         "",
         f"{_EDITOR} delete it once more: `kubectl delete pod {{pod}} -n {{namespace}} --force`. "
@@ -202,34 +217,22 @@ BY_STEP = {
     ),
 }
 
-HELD_BY_OWN_POD = Words(
+HELD_BY_OWN_POD = TeamMessage(
     f"{_STILL_MOUNTED}: the pod {{holder}} holds it.",
     "",
     f"{_EDITOR} restart the holder: `kubectl delete pod {{holder}} -n {{namespace}}`. "
     "This destroys that pod's unsaved state.",
 )
-ORPHANED = Words("The pod's object is gone, but {processes} still runs.", _RELEASE)
-MIRROR = Words(
+_ORPHANED = TeamMessage("The pod's object is gone, but {processes} still runs.", _RELEASE)
+_MIRROR = TeamMessage(
     "This is the mirror of a static pod: deleting it stops nothing, and the kubelet has not replaced it yet.",
     BY_CAUSE[Cause.UNKNOWN].ask,
 )
-IN_GRACE_PERIOD = Words("The pod is still in its grace period.", "", "Wait until that is over.")
-
-
-# MERGED: The diagnosis as the pod's own namespace may read it.
-# MERGED:
-# MERGED: It is built from an allow-list, and nothing is scrubbed. Enum values of the full diagnosis choose fixed sentences, and
-# MERGED: `_own_names` is the only source of names for them. So a new detail in a summary, a quote or a remedy cannot reach a tenant.
-
-_NODE_WIDE = (Cause.NODE_UNREACHABLE, Cause.RUNTIME_DOWN, Cause.NODE_OVERLOADED)
-_SERVICE_ACCOUNT = "system:serviceaccount:"
-_SHOW_THE_REST = "With their rights, `kubectl podthaw why {pod} -n {namespace}` gives the details and the remedy."
-# /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/NAME/mount, or .../pods/UID/volume-subpaths/NAME/app/0
-_TEAM_VOLUME_FOLDER = re.compile(r"/pods/([^/]+)/(?:volumes/[^/]+|volumeDevices/[^/]+|volume-subpaths)/([^/]+)")
+_IN_GRACE_PERIOD = TeamMessage("The pod is still in its grace period.", "", "Wait until that is over.")
 
 
 def requester_for(namespace: str | None, user: str | None) -> str | None:
-    """The user's name as that namespace may see it. A service account's holds the name of its own namespace."""
+    """The user's name as that namespace may see it. A service account's name would give away its own namespace."""
     if user and user.startswith(_SERVICE_ACCOUNT) and not user.startswith(f"{_SERVICE_ACCOUNT}{namespace}:"):
         return "a service account of another namespace"
     return user
@@ -241,17 +244,17 @@ def _own_holder(finding: Finding, namespace: str | None) -> str:
     return holder.name if holder and holder.namespace == namespace else ""
 
 
-def _words(case: Case, cause: str, finding: Finding, namespace: str | None) -> Words:
+def _message_for(case: Case, cause: str, finding: Finding, namespace: str | None) -> TeamMessage:
     if _own_holder(finding, namespace):
         return HELD_BY_OWN_POD
     if cause == Cause.UNKNOWN:
         if case.pod is None:
-            return ORPHANED
+            return _ORPHANED
         if case.pod.mirror:
-            return MIRROR
+            return _MIRROR
         if (case.overdue_seconds or 0) < 0:
-            return IN_GRACE_PERIOD
-    return BY_STEP.get(finding.reason) or BY_CAUSE.get(Cause(cause), OTHER)
+            return _IN_GRACE_PERIOD
+    return BY_STEP.get(finding.reason) or BY_CAUSE.get(Cause(cause), FALLBACK_MESSAGE)
 
 
 def _tasks_at_fault(case: Case, cause: str) -> list[TaskEvidence]:
@@ -268,14 +271,14 @@ def _tasks_at_fault(case: Case, cause: str) -> list[TaskEvidence]:
 
 
 def _volume(case: Case, finding: Finding) -> str:
-    """Named only if its folder lies in the pod's own."""
-    match = _TEAM_VOLUME_FOLDER.search(finding.blocker)
+    """Names the blocking volume only if its folder lies in the pod's own."""
+    match = _VOLUME_FOLDER.search(finding.blocker)
     if match and case.pod and match[1] == case.pod.cgroup_uid:
         return f"the volume {match[2]}"
     return "one of its filesystems"
 
 
-def _unseen(case: Case) -> str:
+def _missing_evidence(case: Case) -> str:
     if case.evidence:
         return ""
     node_state = ", and the node's state could not be read" if case.node is NodeState.UNKNOWN else ""
@@ -302,22 +305,25 @@ def _own_names(case: Case, cause: str, finding: Finding, spec: StuckSpec) -> dic
         "wait": waits.get(finding.blocker, "a filesystem"),
         "finalizers": listing(f"the finalizer {with_its_owner(name)}" for name in finalizers),
         "patch": removal_patch(finalizers[0]) if finalizers else "",
-        "unseen": _unseen(case),
+        "unseen": _missing_evidence(case),
     }
 
 
-def _next_step(case: Case, words: Words, names: dict[str, str], podthaw_will_act: bool) -> str:
-    own_step = "Wait: podthaw will try to release it." if podthaw_will_act else words.own_step
+def _next_step(case: Case, message: TeamMessage, names: dict[str, str], podthaw_will_act: bool) -> str:
+    own_step = "Wait: podthaw will try to release it." if podthaw_will_act else message.own_step
     sentences = [fill(own_step, names)] if own_step else []
-    if words.ask:
+    if message.ask:
         lead = "If it stays, ask" if own_step else "Ask"
-        sentences += [f"{lead} a cluster administrator to {words.ask.format_map(names)}.", fill(_SHOW_THE_REST, names)]
+        sentences += [
+            f"{lead} a cluster administrator to {message.ask.format_map(names)}.",
+            fill(_SHOW_THE_REST, names),
+        ]
     if claims := [claim.name for claim in case.facts.deleted_claims]:
         sentences.append(f"The claim {listing(claims)} may be deleted with the pod, and its data with it.")
     return " ".join(sentences)
 
 
-def _reason(case: Case, verdict: str) -> str:
+def _force_delete_reason(case: Case, verdict: str) -> str:
     if verdict == Safety.REFUSED:
         return "It will not help: a forced delete passes through the same admission."
     if verdict == Safety.SAFE:
@@ -350,16 +356,20 @@ def _group(case: Case, cause: str, node: str | None) -> str | None:
 def for_the_team(examination: Examination, spec: StuckSpec, podthaw_will_act: bool = False) -> TeamDiagnosis:
     case, finding, diagnosis = examination
     cause = finding.cause
-    words, names = _words(case, cause, finding, spec.namespace), _own_names(case, cause, finding, spec)
+    message = _message_for(case, cause, finding, spec.namespace)
+    names = _own_names(case, cause, finding, spec)
     return TeamDiagnosis(
         cause=cause,
-        summary=clip(printable(words.summary.format_map(names)), 1000),
+        summary=clip(printable(message.summary.format_map(names)), 1000),
         force_delete=diagnosis.force_delete,
-        force_delete_reason=_reason(case, diagnosis.force_delete),
-        next_step=_next_step(case, words, names, podthaw_will_act),
+        force_delete_reason=_force_delete_reason(case, diagnosis.force_delete),
+        next_step=_next_step(case, message, names, podthaw_will_act),
         stage=diagnosis.stage,
         group=_group(case, cause, spec.node_name),
         other_causes=diagnosis.other_causes,
         blocks=[blocked for blocked in diagnosis.blocks if _is_own(blocked, spec.namespace)],
         evidence_sampled_at=case.evidence.sampled_at if case.evidence else None,
     )
+
+
+OTHER = FALLBACK_MESSAGE  # MOVED

@@ -1,35 +1,35 @@
-"""What is said when no rule fits."""
+"""The finding for a pod that no rule explains: what was seen, and where to look next."""
 
 from podthaw.api.stuck import Cause, Stage
 from podthaw.bundle.case import Case, name_processes, past_twice_the_grace
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.reports import failures, reported, unrecognised_failures
-from podthaw.explain.terminating.steps import RELEASE, Step, stuck_because
+from podthaw.explain.terminating.reports import as_reported, failures, unrecognised_failures
+from podthaw.explain.terminating.steps import RELEASE_COMMAND, NextStep, stuck_because
 from podthaw.node.waits import awaits_its_namespace
-from podthaw.remedy.platforms import KUBELET_LOG
+from podthaw.remedy.commands import KUBELET_LOG
 from podthaw.text import count
 
-_KILL_ORPHANS = Step(
+_KILL_ORPHANS = NextStep(
     "KillOrphans",
-    f"A kubelet that runs kills them once their grace period is over. To kill them now: {RELEASE}. "
+    f"A kubelet that runs kills them once their grace period is over. To kill them now: {RELEASE_COMMAND}. "
     "This destroys the processes' unsaved state.",
 )
-_ORPHANED = Step(
+_ORPHANED = NextStep(
     "Orphaned",
     "Make sure that the kubelet on {node} runs: it kills what it finds orphaned. "
     "This destroys the processes' unsaved state.",
 )
-_UNKNOWN = Step(
+_UNKNOWN = NextStep(
     "Unknown",
     f"Read `kubectl describe pod {{pod}} -n {{namespace}}`, and then the kubelet's log: {KUBELET_LOG}. "
     "This destroys nothing.",
 )
-_SUSPECT_ADMISSION = Step(
+_SUSPECT_ADMISSION = NextStep(
     "SuspectAdmission",
     "Ask whether admission refuses the delete: `kubectl delete pod {pod} -n {namespace} --force --dry-run=server`. "
     f"If not, read the kubelet's log: {KUBELET_LOG}. This destroys nothing.",
 )
-_UNSCHEDULED = Step(
+_UNSCHEDULED = NextStep(
     "Unscheduled",
     "Delete it once more: `kubectl delete pod {pod} -n {namespace} --force`. This destroys only the object.",
 )
@@ -40,8 +40,8 @@ def _only_the_delete_is_left(case: Case) -> bool:
     return nothing_is_left and case.facts.dry_run is None
 
 
-def _summary(case: Case) -> tuple[str, Step]:
-    evidence, pod, errors = case.evidence, case.pod, failures(case)
+def _summary_and_step(case: Case) -> tuple[str, NextStep]:
+    evidence, pod = case.evidence, case.pod
     if pod and pod.mirror:
         return (
             "This is the mirror of a static pod: deleting it stops nothing, and the kubelet has not replaced it yet.",
@@ -51,10 +51,10 @@ def _summary(case: Case) -> tuple[str, Step]:
         return "The pod was never scheduled and has no finalizer, yet its object is still there.", _UNSCHEDULED
     if case.overdue_seconds is not None and case.overdue_seconds < 0:
         return f"The pod is still in its grace period, which has {-case.overdue_seconds:.0f} s to go.", _UNKNOWN
-    if errors:
-        return f"No cause was found, but {reported(errors[0])}", _UNKNOWN
+    if errors := failures(case):
+        return f"No cause was found, but {as_reported(errors[0])}", _UNKNOWN
     if unrecognised := unrecognised_failures(case):
-        return f"No cause was found, but {reported(unrecognised[-1])}", _UNKNOWN
+        return f"No cause was found, but {as_reported(unrecognised[-1])}", _UNKNOWN
     if pod and _only_the_delete_is_left(case):
         seen = "Nothing of the pod is left on the node" if evidence else "The pod's containers have ended"
         unseen = "" if evidence else " There is no fresh evidence from the node, so a volume could be stuck as well."
@@ -84,12 +84,13 @@ def _summary(case: Case) -> tuple[str, Step]:
 
 
 def unknown(case: Case) -> Finding:
+    """No rule fits, or the pod's processes have outlived its object with nothing to block them."""
     if case.orphaned:
         running = name_processes(case.live_tasks or case.tasks)
         summary = f"The pod's object is gone, but {running or 'a task'} still runs."
         return stuck_because(
             case, Cause.UNKNOWN, running, summary, Stage.STOP, _KILL_ORPHANS, step_without_remedy=_ORPHANED
         )
-    summary, step = _summary(case)
+    summary, step = _summary_and_step(case)
     still_runs = case.tasks or (case.evidence is None and case.pod and case.pod.running_containers)
     return stuck_because(case, Cause.UNKNOWN, "", summary, Stage.STOP if still_runs else Stage.OBJECT, step)
