@@ -151,7 +151,7 @@ class Rig:
         return pod, pid
 
     def look_again(self):
-        """The first remedy on offer, now that the node has changed."""
+        """The first remedy, now that the node has changed."""
         self.kube.merge(STUCK_POD, self.name, None, {"spec": {"probeID": new_id()}})
         self.step()
         found = self._pods.cache.get(self.scene.uid)
@@ -215,6 +215,13 @@ def test_a_remedy_touches_its_target_once_at_most_wherever_the_sidecar_dies(rig,
 def test_the_sidecar_does_only_what_a_release_that_it_reads_itself_approves(rig, approval, forged, words):
     rig.request(rig.stuck_pod("AbortFuse"), forged, **approval)
     assert (rig.outcome().outcome, rig.scene.effects) == ("Refused", []) and words in rig.outcome().detail
+
+
+def test_the_sidecar_refuses_an_action_that_its_catalog_lacks(rig):
+    rig.request(rig.stuck_pod("AbortFuse"), {"action": "RebootNode"})
+    done = rig.outcome()
+    assert (done.outcome, done.detail) == ("Refused", "This sidecar carries out no action named RebootNode.")
+    assert rig.scene.effects == []
 
 
 def test_a_pod_that_mounts_it_after_the_approval_makes_the_sidecar_refuse(rig):
