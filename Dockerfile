@@ -2,10 +2,10 @@
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS runtime
-# openssl makes the certificate of /metrics.
+# openssl makes the certificate of /metrics, and libseccomp confines the tools of an inspection.
 # perf is linked to Perl, whose modules only a script of `perf script --script` would load.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends python3 linux-perf jattach openssl \
+ && apt-get install --yes --no-install-recommends python3 linux-perf jattach libseccomp2 openssl \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin /var/cache/apt/archives/*.deb /usr/share/doc /usr/share/man \
       /usr/share/perl/* /usr/lib/*/perl/*
 

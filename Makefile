@@ -6,7 +6,7 @@ SELECTED := not slow
 .PHONY: test test-slow lint test-node demo down image manifests pictures bench lock
 
 test: lint  ## linters, unit tests, and cluster tests against a real API server on loopback
-	@scripts/need openssl cc
+	@scripts/need openssl cc libseccomp.so.2
 	@$(BIN)/python scripts/tools.py cluster checks helm3 >/dev/null
 	@$(BIN)/python -m compileall -q core sidecar operator cli  # the tests start these programs hundreds of times
 	$(BIN)/pytest -q --numprocesses 4 --dist worksteal -m "$(SELECTED)"
@@ -41,7 +41,7 @@ pictures: $(VENV)  ## docs/pictures, from the recording and the inspection in do
 	$(BIN)/python -m scripts.pictures
 
 bench: $(VENV)  ## what podthaw costs; see docs/performance.md
-	@scripts/need cc openssl prometheus-process-exporter atop /usr/bin/time
+	@scripts/need cc openssl libseccomp.so.2 prometheus-process-exporter atop /usr/bin/time
 	$(BIN)/python -m bench $(ARGS)
 
 lock:  ## needs uv

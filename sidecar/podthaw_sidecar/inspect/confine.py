@@ -1,72 +1,92 @@
-"""Becomes a tool, with limits: `python -I -S confine.py MEBIBYTES SECONDS SOCKETS MEASURED COMMAND...`.
+"""Sets resource limits and a seccomp filter on itself, and then execs a tool.
 
-It is a program of its own because a process with threads cannot safely do this between fork and exec.
+    python -I -S confine.py MEBIBYTES SECONDS SOCKETS MEASURED COMMAND...
+
+It is a program of its own because a process with threads cannot safely do this between fork and exec. If any step fails,
+it prints one line and the tool does not run.
 """
 
 import ctypes
 import os
 import resource
-import struct
 import sys
+from collections.abc import Iterable
 
-_LARGEST_FILE_BYTES = 64 << 20
-_PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _FILTER_MODE = 22, 38, 2
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
-_ALLOW, _DENY = 0x7FFF0000, 0x00050001  # with EPERM
-# Each architecture's audit number, its socket(2), and then ptrace, process_vm_writev, mount, umount2 and bpf.
-_CALLS = {
-    "x86_64": (0xC000003E, 41, (101, 311, 165, 166, 321)),
-    "aarch64": (0xC00000B7, 198, (117, 271, 40, 39, 280)),
-}
-# On both: io_uring_setup, open_tree, move_mount, fsopen and pidfd_getfd.
-_NEWER_CALLS = (425, 428, 429, 430, 438)
-_X32_CALLS = 0x40000000
+_MAX_FILE_BYTES = 64 << 20
+_FORBIDDEN_CALLS = (
+    *("ptrace", "process_vm_writev", "pidfd_getfd"),
+    *("mount", "umount", "umount2", "open_tree", "move_mount", "fsopen"),
+    "bpf",
+    "io_uring_setup",  # seccomp does not see what a ring does, such as opening a socket
+)
 
-
-def _forbid_calls(sockets: bool) -> None:
-    architecture, socket, others = _CALLS[os.uname().machine]
-    steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _DENY), (_LOAD, 0, 0, 0)]
-    steps += [(_IF_AT_LEAST, 0, 1, _X32_CALLS), (_RETURN, 0, 0, _DENY)]
-    for number in (*others, *_NEWER_CALLS, *[socket] * (not sockets)):
-        steps += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _DENY)]
-    steps.append((_RETURN, 0, 0, _ALLOW))
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
-    prctl = ctypes.CDLL(None, use_errno=True).prctl
-    prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-    if prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or prctl(_PR_SET_SECCOMP, _FILTER_MODE, ctypes.addressof(program), 0, 0):
-        raise OSError(ctypes.get_errno(), "the kernel takes no seccomp filter")
+_LIBSECCOMP = "libseccomp.so.2"
+# From seccomp.h.
+_SCMP_ACT_ALLOW = 0x7FFF0000
+_SCMP_ACT_EPERM = 0x00050001  # SCMP_ACT_ERRNO(EPERM)
+_SCMP_FLTATR_ACT_BADARCH = 2
 
 
-def _go_on_in_a_child() -> None:
-    """The parent ends its standard error with the child's peak memory. The sidecar's own child inherits the sidecar's."""
-    if child := os.fork():
-        _, status, usage = os.wait4(child, 0)
-        code = os.waitstatus_to_exitcode(status)
-        if code:
-            print(f"\nit was ended by signal {-code}" if code < 0 else f"\nstatus {code}", file=sys.stderr)
-        print(f"\npeak KiB: {usage.ru_maxrss}", file=sys.stderr)
-        sys.exit(1 if code else 0)
+def _check(result: int, step: str) -> None:
+    """libseccomp returns a negative errno."""
+    if result < 0:
+        raise OSError(f"libseccomp cannot {step}: {os.strerror(-result)}")
+
+
+def forbid_calls(names: Iterable[str]) -> None:
+    """Makes these system calls fail with EPERM, in this process and all that it starts. It also sets no_new_privs."""
+    library = ctypes.CDLL(_LIBSECCOMP)
+    library.seccomp_init.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(library.seccomp_init(_SCMP_ACT_ALLOW))
+    if not context:
+        raise OSError("libseccomp cannot create a filter")
+    # The filter knows only the native ABI. Every call of another one, such as i386, x32 or 32-bit Arm, gets this action.
+    _check(library.seccomp_attr_set(context, _SCMP_FLTATR_ACT_BADARCH, _SCMP_ACT_EPERM), "forbid other ABIs")
+    for name in names:
+        number = library.seccomp_syscall_resolve_name(name.encode())  # -1 for an unknown name, which fails below
+        _check(library.seccomp_rule_add_array(context, _SCMP_ACT_EPERM, number, 0, None), f"forbid {name}")
+    if library.seccomp_load(context) < 0:  # libseccomp replaces the kernel's errno with one of its own
+        raise OSError("the kernel takes no seccomp filter")
+
+
+def _fork_and_measure() -> None:
+    """Returns only in the child. The parent waits for it, and prints its peak memory as the last line of standard error.
+
+    The sidecar cannot measure this itself: a direct child of the sidecar inherits the sidecar's peak.
+    """
+    child = os.fork()
+    if child == 0:
+        return
+    _, status, usage = os.wait4(child, 0)
+    code = os.waitstatus_to_exitcode(status)
+    if code:
+        print(f"\nit was ended by signal {-code}" if code < 0 else f"\nstatus {code}", file=sys.stderr)
+    print(f"\npeak KiB: {usage.ru_maxrss}", file=sys.stderr)
+    sys.exit(1 if code else 0)
+
+
+def _set_limits(mebibytes: int, cpu_seconds: int) -> None:
+    for kind, limit in (
+        (resource.RLIMIT_DATA, mebibytes << 20),
+        (resource.RLIMIT_CPU, cpu_seconds),  # ends the tool even if the sidecar dies first
+        (resource.RLIMIT_FSIZE, _MAX_FILE_BYTES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        resource.setrlimit(kind, (limit, limit))
+    with open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 def main(mebibytes: str, seconds: str, sockets: str, measured: str, *command: str) -> None:
-    if measured == "True":
-        _go_on_in_a_child()
-    for kind, most in (
-        (resource.RLIMIT_DATA, int(mebibytes) << 20),
-        (resource.RLIMIT_CPU, int(seconds)),  # which also holds if the sidecar dies first
-        (resource.RLIMIT_FSIZE, _LARGEST_FILE_BYTES),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        resource.setrlimit(kind, (most, most))
-    with open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")
-    _forbid_calls(sockets == "True")
-    os.execvp(command[0], command)
+    try:
+        if measured == "True":
+            _fork_and_measure()
+        _set_limits(int(mebibytes), int(seconds))
+        forbid_calls(_FORBIDDEN_CALLS if sockets == "True" else (*_FORBIDDEN_CALLS, "socket"))
+        os.execvp(command[0], command)
+    except OSError as error:
+        sys.exit(f"it cannot be confined: {error}")
 
 
 if __name__ == "__main__":
-    try:
-        main(*sys.argv[1:])
-    except (OSError, KeyError) as error:
-        sys.exit(f"it cannot be confined: {error}")
+    main(*sys.argv[1:])

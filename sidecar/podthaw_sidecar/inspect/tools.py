@@ -94,7 +94,7 @@ def find(program: str) -> str:
     raise ToolFailed(f"{program} is not installed")
 
 
-def _dropping(rights: Rights) -> list[str]:
+def _setpriv_command(rights: Rights) -> list[str]:
     if os.geteuid() != 0:
         return []
     kept = ",".join(["-all", *(f"+{name}" for name in rights.capabilities)])
@@ -144,7 +144,7 @@ class Run:
         self._name, self._deadline = name, time.monotonic() + seconds
         self._rights, self._mebibytes = rights, memory_for(name, rights, shares)
         limits = map(str, (self._mebibytes, round(seconds) + 1, rights.sockets, rights.measured))
-        confined = [sys.executable, "-I", "-S", _CONFINE, *limits, *_dropping(rights), *command]
+        confined = [sys.executable, "-I", "-S", _CONFINE, *limits, *_setpriv_command(rights), *command]
         self._out, self._errors = _scratch(), _scratch()
         self._process = subprocess.Popen(
             confined,
