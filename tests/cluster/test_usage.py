@@ -6,12 +6,14 @@ import sys
 import time
 
 from podthaw.api.kinds import INSPECTION, NAMESPACES, NODE, NODE_USAGE, POD_USAGE, SNAPSHOT
+from podthaw.api.record import NAMESPACE
 from tests.support.action import CHECK_STEP, run_step
 from tests.support.kernel_log import kill_records
 from tests.support.kube import BIN, dig, throughout, until
 from tests.support.metrics import metric
 
 SPIN = (sys.executable, "-c", "while True: pass")
+SIDECAR_LABELS = {"app.kubernetes.io/name": "podthaw", "app.kubernetes.io/component": "sidecar"}
 
 
 def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube, tmp_path):
@@ -163,10 +165,13 @@ def test_writes_keep_to_the_budget_and_a_hot_pod_still_shows(world, kube):
     assert writes <= 1 + 6 + 1 + 0.1 * (
         time.monotonic() - began
     )  # its phase, the allowance, a second request, the rate
-    result = kube.cli("top", "-n", world.namespace)
-    # The node is asked for the rest, but only once its NodeUsage, which waits for the budget too, shows that it is there.
-    assert len(result.stdout.splitlines()) == 14
-    assert result.stdout.count("10Mi") >= 12 or "No figures for" in result.stderr
+    # The NodeUsage may still wait for the budget, so it takes the sidecar's pod to tell top that the node can be asked.
+    sidecar_pod = world.create_pod("sidecar", node.name, namespace=NAMESPACE, labels=SIDECAR_LABELS)
+    world.set_status(sidecar_pod, phase="Running")
+    rows = kube.cli("top", "-n", world.namespace).stdout.splitlines()[1:]
+    without_figures = {row.split()[0] for row in rows if "10Mi" not in row}
+    assert len(rows) == 13 and without_figures <= {"hot-before"}  # which was killed
+    assert len(list(kube.items(POD_USAGE, world.namespace))) < 12  # so the others' figures came from the node
 
     world.configure(publishing={"pods": "Notable", "writesPerSecond": 200})
     until(lambda: [usage["metadata"]["name"] for usage in kube.items(POD_USAGE, world.namespace)] == ["hot"])

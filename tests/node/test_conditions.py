@@ -1,7 +1,6 @@
 """Each thing that makes a running pod slow, growing or killed, on real processes. `describe` must say which."""
 
 import json
-import os
 import re
 import time
 
@@ -11,7 +10,7 @@ from podthaw.api.kinds import NAMESPACES, NODE_USAGE, SNAPSHOT
 from podthaw.api.record import NAMESPACE, parse_time
 from tests.support.kube import dig, until
 from tests.support.metrics import metric
-from tests.support.real_node import FILES
+from tests.support.real_node import FILES, SLOWDOWN
 
 WORK = "/test/workloads"
 MIB = 1 << 20
@@ -77,7 +76,7 @@ def test_a_child_that_lived_under_a_second_is_named_once_and_outlives_its_namesp
         [victim] = oom["victims"]
         delay = parse_time(snapshot["metadata"]["creationTimestamp"]) - parse_time(oom["at"])
         print(f"the snapshot came {delay:.0f} s after the kill: {oom}")
-        assert delay <= 5 or "LAB_SHARE" not in os.environ
+        assert delay <= 5 * SLOWDOWN
         assert oom["scope"] in ("Container", "Pod") and (oom["limitBytes"], oom["container"]) == (48 * MIB, "app")
         assert 40 * MIB < victim["rssBytes"] < 52 * MIB and 40 * MIB < oom["memory"]["rssBytes"] <= 48 * MIB
         assert status["memory"]["workingSetBytes"] == 48 * MIB and status["memory"]["oomKills"] >= 1

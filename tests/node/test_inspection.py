@@ -14,10 +14,12 @@ def inspect(node, name, *options):
     return status
 
 
-def need_perf(status):
-    if status["profile"]["source"] != "perf":
+def assert_perf_was_used(node, status):
+    """The image brings perf and the sidecar is privileged, so only the kernel can be lacking."""
+    if node.sh("test -e /proc/sys/kernel/perf_event_paranoid || echo absent") == "absent":
         assert status["verdict"].startswith("cannot tell")
-        pytest.skip(status["profile"]["note"])
+        pytest.skip("the node's kernel is built without perf events")
+    assert status["profile"]["source"] == "perf", dig(status, "profile.note")
 
 
 def test_one_spinning_thread_among_fifty(node, tmp_path):
@@ -27,7 +29,7 @@ def test_one_spinning_thread_among_fifty(node, tmp_path):
     assert (
         len(threads) == 50 and threads[0]["name"] == "queue" and not any(thread["millicores"] for thread in threads[1:])
     )
-    need_perf(status)
+    assert_perf_was_used(node, status)
     assert status["verdict"].startswith("spinning in user code in `queue_poll`")
     assert "queue_poll" in "".join(ElementTree.parse(tmp_path / "out.svg").getroot().itertext())
 
@@ -36,14 +38,14 @@ def test_a_spinning_child(node):
     node.start("family", [WORK, "child"])
     status = inspect(node, "family")
     assert status["usage"]["processes"][0]["command"] == "spinner"
-    need_perf(status)
+    assert_perf_was_used(node, status)
     assert status["activity"] == "Spinning"
 
 
 def test_an_ioctl_polling_loop(node):
     node.start("poller", [WORK, "ioctl"])
     status = inspect(node, "poller")
-    need_perf(status)
+    assert_perf_was_used(node, status)
     calls = {call["name"]: call["count"] for call in status["profile"]["syscalls"]}
     assert status["verdict"] == f"polling: {calls['ioctl']:,} ioctl calls for {calls['clock_nanosleep']:,} sleeps"
     assert calls["ioctl"] == pytest.approx(5000 * calls["clock_nanosleep"], abs=10000)

@@ -58,7 +58,9 @@ def test_every_command_of_the_manual(lab, kube, tmp_path, cgroup_options_restore
         environment["TZ"] = zone_in_which_it_is(3, 11)
         for page in PAGES:
             (folder := tmp_path / page).mkdir()
-            for command in commands_of(page):
+            commands = list(commands_of(page))
+            assert commands, f"no command is found in {page}"
+            for command in commands:
                 status, output = in_a_terminal(command, folder, environment)
                 print(f"\n$ {command}\n{'' if ' live ' in command else output}[{status}]")
                 fine = {124} if RUNS_UNTIL_STOPPED.search(command) else {0, bool(MAY_FIND_A_PROBLEM.search(command))}

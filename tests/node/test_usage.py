@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -94,7 +95,7 @@ def test_an_idle_parent_is_told_from_its_spinning_child_and_agrees_with_ps_and_p
         child["vmsBytes"] >> 10,
         child["rssBytes"] >> 10,
     ]
-    if node.sh("python3 -c 'import psutil' && echo yes", check=False):
+    if "LAB_SHARE" in os.environ:  # the lab's guest has psutil, and a kind node has not
         percent = float(node.sh(f"python3 -c 'import psutil; print(psutil.Process({child_pid}).cpu_percent(5))'"))
         assert child["millicores"] == pytest.approx(10 * percent, rel=0.1)
         print("millicores, ours and psutil's:", child["millicores"], 10 * percent)
@@ -183,7 +184,8 @@ def test_the_node_reports_itself_and_metrics_name_the_pod(node, kube):
     status = kube.get(NODE_USAGE, node.name)["status"]
     assert status["cpus"] == int(node.sh("getconf _NPROCESSORS_ONLN"))
     assert status["memoryTotalBytes"] == int(node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo")) << 10
-    assert node.v2 or "pressure" in [entry["value"] for entry in status["unavailable"]]
+    has_pressure = node.v2 and bool(node.sh("cat /proc/pressure/cpu", check=False))
+    assert ("pressure" not in [entry["value"] for entry in status.get("unavailable", ())]) == has_pressure
 
 
 def test_io_through_a_stack_of_devices_counts_once(lab, kube):

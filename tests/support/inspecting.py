@@ -1,12 +1,18 @@
 """Inspects real processes of this machine, as a pod whose cgroups are plain files."""
 
 import os
+import re
+import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import psutil
+import pytest
 
 from podthaw.kube.pods import Metadata, Pod
 from podthaw.node.cgroups import CgroupReader
@@ -18,6 +24,43 @@ from tests.support.kube import TOP
 from tests.support.sampling import uid
 
 PROGRAMS = TOP / "tests/programs"
+_PERF_CAPABILITIES = {
+    "dac_read_search": 2,
+    "ipc_lock": 14,
+    "sys_chroot": 18,
+    "sys_ptrace": 19,
+    "sys_admin": 21,
+    "syslog": 34,
+}
+
+
+@cache
+def _why_perf_cannot_run():
+    if os.geteuid() != 0 or not shutil.which("perf"):
+        return "needs root and perf"
+    effective = int(re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[1], 16)
+    if missing := [name for name, bit in _PERF_CAPABILITIES.items() if not effective >> bit & 1]:
+        return f"needs the capabilities {', '.join(missing)}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            "perf",
+            "record",
+            "-e",
+            "cpu-clock",
+            "--no-buildid",
+            "--no-bpf-event",
+            "-o",
+            f"{folder}/data",
+            "true",
+        ]
+        result = subprocess.run(command, capture_output=True, text=True)
+    return f"perf cannot record on this machine: {result.stderr.strip()}" if result.returncode else None
+
+
+def require_perf():
+    """Skips the test for what the machine lacks. The probe uses none of podthaw, so a fault of podthaw's fails the test."""
+    if reason := _why_perf_cannot_run():
+        pytest.skip(reason)
 
 
 class LocalPod:

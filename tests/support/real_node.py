@@ -23,6 +23,8 @@ from tests.support.metrics import scraper_token
 from tests.support.workloads import build_workloads
 
 FILES = "/var/tmp/podthaw-test"
+# Multiplies each bound on a delay. lab/kind sets it, since an emulated kind is several times slower than the lab.
+SLOWDOWN = float(os.environ.get("NODE_SLOWDOWN", "1"))
 ON_CALL = "on-call@example.com"
 QUICK = {"stuckAfterSeconds": 5, "windowSeconds": 10}
 HUNG_FUSE_SERVER = """
@@ -245,7 +247,7 @@ class Node:
         )
         [done] = [a for a in self.kube.record(pod)["status"]["actions"] if a["id"] == release["metadata"]["uid"]]
         assert done["requestedBy"] == ON_CALL and not self.kube.find(pod)
-        assert seconds <= 30 + backoff or "LAB_SHARE" not in os.environ  # an emulated kind is several times slower
+        assert seconds <= 30 * SLOWDOWN + backoff
         assert self._state_of(self.bystander) == self._bystanders_state
         assert dig(self.kube.find(self.bystander), "status.containerStatuses.0.restartCount") == 0
         return release

@@ -24,7 +24,7 @@ from podthaw_sidecar.pods import trimmed_pod
 from tests.support import costly_inputs
 from tests.support.costly_inputs import peak_of, perf_output
 from tests.support.fake_node import put
-from tests.support.inspecting import local_pod
+from tests.support.inspecting import local_pod, require_perf
 
 WIDE = "😀".encode() + b"x" * 4000  # Python holds it in 16 kB
 
@@ -108,8 +108,8 @@ def test_with_no_room_for_perf_an_inspection_answers_from_proc_and_says_why(tmp_
     assert "the sidecar's memory limit leaves no room for perf" in status.profile.note
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("perf"), reason="needs root and perf")
 def test_it_is_told_when_perf_drops_names_for_lack_of_memory(tmp_path, monkeypatch):
+    require_perf()
     limit_the_sidecar(monkeypatch, 224)
     with local_pod(
         tmp_path, sys.executable, "-c", costly_inputs.JIT_WITH_A_HUGE_MAP, 80, stdout=subprocess.PIPE

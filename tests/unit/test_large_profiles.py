@@ -1,7 +1,5 @@
 """Long names, much output and few samples: the function that is blamed is the one that had the CPU."""
 
-import os
-import shutil
 import subprocess
 import sys
 
@@ -12,9 +10,7 @@ from podthaw.api.usage import Cpu, UsageStatus
 from podthaw_sidecar.inspect import perf, symbols
 from podthaw_sidecar.inspect.summary import judge
 from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
-from tests.support.inspecting import local_pod
-
-needs_perf = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("perf"), reason="needs root and perf")
+from tests.support.inspecting import local_pod, require_perf
 
 
 def profile_of(*stacks):
@@ -25,6 +21,7 @@ def profile_of(*stacks):
 
 def inspect_recursion(folder, name):
     """A real process that spins in a function of that name, 60 calls deep in another."""
+    require_perf()
     source = f"""volatile long n;
         void {name}(void) {{ for (;;) n++; }}
         void down{name}(int depth) {{ if (depth) down{name}(depth - 1); else {name}(); }}
@@ -33,12 +30,10 @@ def inspect_recursion(folder, name):
     subprocess.run(["cc", "-O0", "-fno-omit-frame-pointer", "-o", folder / "hot", folder / "hot.c"], check=True)
     with local_pod(folder, folder / "hot") as pod:
         status = pod.inspect(2)
-    if status.profile.source != "perf":
-        pytest.skip(status.profile.note)
+    assert status.profile.source == "perf", status.profile.note
     return status
 
 
-@needs_perf
 def test_a_real_function_with_a_very_long_name_in_more_output_than_a_file_may_hold(tmp_path):
     name = "hot" + "x" * 40_000  # perf prints 2.4 MB for each sample
     status = inspect_recursion(tmp_path, name)
@@ -47,7 +42,6 @@ def test_a_real_function_with_a_very_long_name_in_more_output_than_a_file_may_ho
     assert status.profile.stacks[0].frames[1] == "(outer frames left out)"
 
 
-@needs_perf
 @pytest.mark.slow
 def test_it_is_told_when_perf_stops_early(tmp_path, monkeypatch):
     monkeypatch.setattr(perf, "_MOST_DATA_BYTES", 4096)

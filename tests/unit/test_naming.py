@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from podthaw_cli.render import profiles
 from podthaw_sidecar.inspect import go_names, symbols, tools
 from podthaw_sidecar.inspect.perf import Frame, Samples, Trace, parse_samples, summarise
 from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
-from tests.support.inspecting import PROGRAMS, local_pod
+from tests.support.inspecting import PROGRAMS, local_pod, require_perf
 from tests.support.kube import until
 
 
@@ -51,16 +50,15 @@ def test_a_binary_that_is_not_gos_or_is_cut_short_gives_no_names_and_one_line(tm
         assert (result := names(data)).returncode == 1 and len(result.stderr.splitlines()) == 1
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("perf"), reason="needs root and perf")
 @pytest.mark.parametrize("spy_works", [True, False])
 def test_python_is_named_and_without_py_spy_the_answer_is_perfs_with_a_note(tmp_path, monkeypatch, spy_works):
+    require_perf()
     if not spy_works:
         monkeypatch.setattr(symbols, "find", lambda _: tools.find("false"))
     with local_pod(tmp_path, sys.executable, PROGRAMS / "billing.py", "--queue=a", "--password=hunter2") as pod:
         until(lambda: pod.process.cpu_times().user > 0.3)
         status = pod.inspect(4, arguments=spy_works)
-    if status.profile.source != "perf":
-        pytest.skip(status.profile.note)
+    assert status.profile.source == "perf", status.profile.note
     top = status.profile.functions[0]
     if spy_works:
         assert (top.name, top.file, top.caller) == ("parse_invoice", "billing.py", "handle_request") and top.line in (
