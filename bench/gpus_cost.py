@@ -22,7 +22,7 @@ def _millicores(node, gpus):
     for rounds in (20, 60):
         began = used()
         for _ in range(rounds):
-            node.now += (seconds := reader.SECONDS if gpus.read() else 60)
+            node.now += (seconds := reader.READ_INTERVAL_SECONDS if gpus.read() else 60)
     return f"{1000 * (used() - began) / rounds / seconds:.3f} millicores"
 
 

@@ -1,4 +1,8 @@
-"""Connects the sampler to a cluster."""
+"""Connects the sampler to a cluster: builds the sidecar's watches and loops, and wires them to each other.
+
+Each loop has its own thread and its own backoff, so a slow inspection or a refused write holds up nothing else. A watch
+wakes the loop that acts on its objects. The sampler runs without any of this, and goes on through an API outage.
+"""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,15 +26,17 @@ from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.inspect.inspector import Inspector
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.metrics import ClusterFacts, Exposition
-from podthaw_sidecar.publish.node import HealthCheck, NodePublisher
+from podthaw_sidecar.publish.node import NodePublisher, SidecarHealthCheck
 from podthaw_sidecar.publish.pods import PodPublisher
 from podthaw_sidecar.publish.snapshots import KillPublisher, Snapshots
 from podthaw_sidecar.sampler.loop import Sampler
 from podthaw_sidecar.stuck_pods import StuckPods
 
 _HUNG_SECONDS = 900  # far beyond any step's own deadlines
-_REMIND_SECONDS = 30
-_RESUME_SECONDS, _SAVE_SECONDS = 0.5, 2
+_RESYNC_SECONDS = 30  # a loop runs at least this often, even if no watch wakes it
+_PUBLISH_SECONDS = 2
+_RESUME_SECONDS = 0.5
+_SAVE_SECONDS = 2
 
 
 def _settings(document: Json) -> Settings | None:
@@ -54,20 +60,22 @@ class Agent:
         self._kubelet = evidence.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)
-        stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _REMIND_SECONDS)
-        inspections = Loop("Inspecting", lambda: self._inspector.step(), _REMIND_SECONDS)
+        stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _RESYNC_SECONDS)
+        inspections = Loop("Inspecting", lambda: self._inspector.step(), _RESYNC_SECONDS)
         self._stuck = StuckPods(context, self._pods, Observer(context, self._pods, self._kubelet), stuck_pods.wake)
         self._inspector = Inspector(context, self._pods, inspections.wake)
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
         self._recorder = recorder = Recorder(context, self._pods, history) if history else None
-        answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _REMIND_SECONDS)
+        answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _RESYNC_SECONDS)
         self._answers = Answers(context, self._pods, recorder, answering.wake)
-        self._health = HealthCheck(context, self._pods, self._usages, self._backoffs, recorder)
+        self._health = SidecarHealthCheck(context, self._pods, self._usages, self._backoffs, recorder)
         parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node, self._answers)
-        self._history_loops = [answering, *([Loop("Recording", recorder.record, BATCH_SECONDS)] if recorder else ())]
+        self._history_loops = [answering]
+        if recorder:
+            self._history_loops.append(Loop("Recording", recorder.record, BATCH_SECONDS))
         self._caches: list[WatchCache[Any]] = [self._pods.cache, self._configuration, *(part.cache for part in parts)]
         self._kills = KillPublisher(context, self._pods, self._snapshots)
-        publishing = Loop("Publishing", self._publish, 2)
+        publishing = Loop("Publishing", self._publish, _PUBLISH_SECONDS)
         sampler.kills.on_kill = publishing.wake
         self._loops = [
             stuck_pods,
@@ -91,7 +99,7 @@ class Agent:
             loop.start()
 
     def save(self) -> None:
-        """Before the process ends: the seconds that are not yet in the history."""
+        """Writes the last seconds to the history, before the process ends."""
         if self._recorder:
             self._recorder.record()
             self._recorder.keeper.settle(_SAVE_SECONDS)
@@ -116,9 +124,10 @@ class Agent:
         return [cache.backoff for cache in self._caches] + [loop.backoff for loop in self._loops]
 
     def _publish(self) -> None:
-        context, health = self._context, self._health.check()
+        context = self._context
+        health = self._health.check()
         may_publish = context.budget.per_second > 0
-        with ExitStack() as afterwards:  # a failure of one must not hold up the others. The last added runs first
+        with ExitStack() as afterwards:  # runs every step even if one fails, the last added first
             afterwards.callback(self._post_health_if_unreported)
             if may_publish and self._pods.cache.listed and self._usages.cache.listed:
                 afterwards.callback(self._snapshots.step)
@@ -142,10 +151,13 @@ class Agent:
             self._kubelet.poll()
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        sampler, pod = self._context.sampler, new or old
+        sampler = self._context.sampler
+        pod = new or old
         assert pod is not None
-        if (new and self._pods.by_cgroup.get(new.cgroup_uid) is not new) or (new is None and pod.mirror):
-            return
+        if new and self._pods.by_cgroup.get(new.cgroup_uid) is not new:
+            return  # it does not own the cgroup that it claims
+        if new is None and pod.mirror:
+            return  # a static pod outlives its mirror
         if (history := sampler.history(pod.cgroup_uid)) is None:
             return
         if new and new.oom_killed - (old.oom_killed if old else set()):

@@ -1,4 +1,4 @@
-"""podthaw-sidecar."""
+"""The command podthaw-sidecar: starts the sampler, its HTTP port and, in a cluster, the Agent."""
 
 import gc
 import os
@@ -77,7 +77,8 @@ def sidecar(
     listen = _address(listen, standalone, unauthenticated)
     configure_logging()
     refuse_huge_pages()
-    sampler, agent = Sampler(root), None
+    sampler = Sampler(root)
+    agent = None
     if node and not standalone:
         from podthaw_sidecar.agent import Agent  # the Kubernetes client is half of the sidecar's memory
 
@@ -85,7 +86,7 @@ def sidecar(
     exposition = agent.exposition if agent else Exposition(sampler)
 
     def dead() -> str | None:
-        """Never because of the API server: an outage must not restart every sidecar."""
+        """Why the liveness probe should fail. The API server is never a reason: an outage must not restart every sidecar."""
         if clock() - sampler.last_tick > _STALLED_SECONDS:
             return "sampling has stalled"
         return agent.hung() if agent else None
@@ -97,7 +98,7 @@ def sidecar(
         access=agent.access if agent else None,
     )
 
-    def end(*_: object) -> None:
+    def shut_down(*_: object) -> None:
         try:
             if agent:
                 agent.save()
@@ -105,7 +106,7 @@ def sidecar(
             os._exit(0)  # every step can be resumed, and a hung read cannot be joined
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, end)
+        signal.signal(number, shut_down)
     collect_regularly()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sampler.try_tick()

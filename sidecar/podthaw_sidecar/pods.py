@@ -1,4 +1,11 @@
-"""MERGED"""
+"""Watches the pod objects of this node, and knows which cgroup belongs to which.
+
+A deleted pod is remembered while its cgroup lives, so that a kill or a leaked process can still be named. A cgroup that
+has processes and no pod is an orphan.
+
+A pod's author can fill 1.5 MB with labels, volumes or containers, which as records take ten times that. So each record is
+cut down to what the sidecar uses.
+"""
 
 from collections.abc import Callable
 from itertools import islice
@@ -12,15 +19,14 @@ from podthaw.kube.watch import WatchCache
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.sampler.loop import clock
 
-# MERGED: Cuts a pod's record down to what the sidecar uses.
-# MERGED:
-# MERGED: The sidecar keeps a record of each pod of its node. A pod's author can fill 1.5 MB with labels, volumes or containers,
-# MERGED: which as records take ten times that.
-
-_MAX_CONTAINERS = 64  # of each kind. Any that has run is kept besides
+_MAX_CONTAINERS = 64  # of each kind, plus every container that has run
 _MAX_ITEMS = 16
 _LONGEST_NAME = 253
 _RESOURCES = ("cpu", "memory")
+
+_DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
+_SETTLE_SECONDS = 3
+_PRUNE_SECONDS = 10
 
 
 def _only_cpu_and_memory(resources: Requests | None) -> None:
@@ -64,18 +70,13 @@ def trimmed_pod(document: Json) -> Pod:
     return pod
 
 
-# MERGED: The pod objects of this node, and which cgroup belongs to which.
-
-_DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
-_SETTLE_SECONDS = 3
-_PRUNE_SECONDS = 10
-
-
 class LocalPods:
     def __init__(self, context: Context, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
-        self._client, self._sampler = context.client, context.sampler
-        self._on_change, self._selector = on_change, f"spec.nodeName={context.node}"
-        self._confirmed: set[str] = set()
+        self._client = context.client
+        self._sampler = context.sampler
+        self._on_change = on_change
+        self._selector = f"spec.nodeName={context.node}"
+        self._confirmed: set[str] = set()  # orphans that a fresh list of the pods has confirmed
         self.cache = WatchCache(self._client, POD, trimmed_pod, self._changed, fieldSelector=self._selector)
         self.by_cgroup: dict[str, Pod] = {}
         self._claims: dict[str, dict[str, Pod]] = {}  # by the cgroup's UID, and then the pod's
@@ -110,13 +111,14 @@ class LocalPods:
             self._sampler.look_closely(new.cgroup_uid)
         if old and new is None:
             self.deletion_seen.pop(old.metadata.uid, None)
-            self._gone = self._still_of_use(now) | {old.cgroup_uid: (now, old)}
+            self._gone = self._pruned_gone(now) | {old.cgroup_uid: (now, old)}
         self._on_change(old, new)
 
-    def _still_of_use(self, now: float) -> dict[str, tuple[float, Pod]]:
+    def _pruned_gone(self, now: float) -> dict[str, tuple[float, Pod]]:
         if now - self._pruned_at < _PRUNE_SECONDS:
             return self._gone
-        self._pruned_at, sampled = now, self._sampler.view.pods
+        self._pruned_at = now
+        sampled = self._sampler.view.pods
         return {uid: gone for uid, gone in self._gone.items() if uid in sampled or now - gone[0] < _DISCOVERY_SECONDS}
 
     def last_known(self, uid: str) -> Pod | None:
@@ -124,8 +126,12 @@ class LocalPods:
         return self.cache.get(uid) or (gone[1] if gone else None)
 
     def recently_known(self) -> dict[str, tuple[Pod, bool]]:
-        """By the cgroup's UID, each with whether its object is gone. A mirror stands only for a static pod's hash."""
-        now, sampled = clock(), self._sampler.view.pods
+        """The pods by their cgroup's UID, each with whether its object is gone.
+
+        A mirror pod counts only for a static pod, whose UID is a hash with no dash.
+        """
+        now = clock()
+        sampled = self._sampler.view.pods
         found = {uid: (pod, False) for uid, pod in self.by_cgroup.items()}
         for uid, (at, pod) in self._gone.items():
             if uid not in found and (uid in sampled or now - at < _DISCOVERY_SECONDS):
@@ -153,13 +159,17 @@ class LocalPods:
         """Pods that are gone while their processes run. None while the API server cannot confirm it."""
         if not self.cache.current:
             return None
-        now, orphans, since = clock(), [], {}
+        now = clock()
+        orphans = []
+        since = {}
         for uid, processes in self._unowned().items():
             since[uid] = self._unowned_since.get(uid, now)
             wait = _SETTLE_SECONDS if uid in known_stuck else self._sampler.intervals.stuck_after_seconds
             if now - since[uid] >= wait:
-                was = self.last_known(uid)
-                orphans.append(Orphan(uid, processes, *((was.metadata.namespace, was.metadata.name) if was else ())))
+                if pod := self.last_known(uid):
+                    orphans.append(Orphan(uid, processes, pod.metadata.namespace, pod.metadata.name))
+                else:
+                    orphans.append(Orphan(uid, processes))
         if {orphan.pod_uid for orphan in orphans} - self._confirmed:
             # A watch can be silently dead, and would make an orphan of every new pod.
             existing = {
@@ -167,5 +177,6 @@ class LocalPods:
             }
             orphans = [orphan for orphan in orphans if orphan.pod_uid not in existing]
             since = {uid: at for uid, at in since.items() if uid not in existing}
-        self._unowned_since, self._confirmed = since, {orphan.pod_uid for orphan in orphans}
+        self._unowned_since = since
+        self._confirmed = {orphan.pod_uid for orphan in orphans}
         return sorted(orphans, key=lambda orphan: orphan.pod_uid)

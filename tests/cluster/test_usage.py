@@ -6,14 +6,13 @@ import sys
 import time
 
 from podthaw.api.kinds import INSPECTION, NAMESPACES, NODE, NODE_USAGE, POD_USAGE, SNAPSHOT
-from podthaw.api.record import NAMESPACE
+from podthaw.api.record import NAMESPACE, SIDECAR_LABELS
 from tests.support.action import CHECK_STEP, run_step
 from tests.support.kernel_log import kill_records
 from tests.support.kube import BIN, dig, throughout, until
 from tests.support.metrics import metric
 
 SPIN = (sys.executable, "-c", "while True: pass")
-SIDECAR_LABELS = {"app.kubernetes.io/name": "podthaw", "app.kubernetes.io/component": "sidecar"}
 
 
 def test_usage_is_published_read_repaired_and_removed_with_the_pod(world, kube, tmp_path):

@@ -63,7 +63,7 @@ def check_perf_output(data):
     found = perf.parse_samples(lines, [])
     with suppress(ToolFailed):
         if (stacks := symbols.parse_stacks(lines)).total():
-            found = symbols.substituted(found, 7, stacks)
+            found = symbols.with_python_stacks(found, 7, stacks)
     profile = perf.summarise(found, {})
     assert sum(function.samples for function in profile.functions) <= profile.samples
     assert len(json.dumps(to_json(profile), ensure_ascii=False).encode()) < 500_000

@@ -18,7 +18,7 @@ from podthaw.kube.pods import Metadata, Pod
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import detect_layout, find_pods
 from podthaw.node.tree import LiveTree
-from podthaw_sidecar.inspect.profiler import Inspection, Permits
+from podthaw_sidecar.inspect.inspector import Inspection, OptIns
 from tests.support.fake_node import FakeNode
 from tests.support.kube import TOP
 from tests.support.sampling import uid
@@ -81,11 +81,11 @@ class LocalPod:
             for cgroup in self._cgroups:
                 cgroup.set_cpu(used)
 
-    def inspect(self, seconds=2, **permits):
+    def inspect(self, seconds=2, **opt_ins):
         self.account()
         layout = detect_layout(tree := LiveTree(self._node.root))
         pod, roots = Pod(Metadata("pod", uid(0), "shop")), find_pods(tree, layout).roots[uid(0)]
-        return Inspection(CgroupReader(tree, layout), pod, roots, 0, Permits(**permits)).run(seconds)
+        return Inspection(CgroupReader(tree, layout), pod, roots, 0, OptIns(**opt_ins)).run(seconds)
 
 
 @contextmanager

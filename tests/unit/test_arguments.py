@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw_sidecar.inspect.profiler import masked
+from podthaw_sidecar.inspect.arguments import mask_arguments
 
 
 def shown(*words):
-    return " ".join(masked("\0".join(words).encode() + b"\0"))
+    return " ".join(mask_arguments("\0".join(words).encode() + b"\0"))
 
 
 @pytest.mark.parametrize(
@@ -47,4 +47,4 @@ def test_a_random_token_is_masked_under_any_name(noise, form):
 
 def test_a_title_is_split_and_a_long_line_is_cut():
     assert shown("celery: worker --password=swordfish") == "celery: worker --password=***"
-    assert len(masked(b"a\0" * 5000)) == 25 and masked(b"") == []
+    assert len(mask_arguments(b"a\0" * 5000)) == 25 and mask_arguments(b"") == []

@@ -17,9 +17,9 @@ from podthaw.node.mounts import devices_seen_by, pod_mounts
 from podthaw.node.tree import LiveTree
 from podthaw_sidecar.history.answers import Answers
 from podthaw_sidecar.inspect import perf, sleepers, symbols, tools
-from podthaw_sidecar.inspect.sleepers import Call, Sleeper, Surveyor, read_sockets
+from podthaw_sidecar.inspect.sleepers import Call, Sleeper, WaitReader, read_sockets
 from podthaw_sidecar.inspect.symbols import Runtime, runtime_of
-from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
+from podthaw_sidecar.inspect.tools import Rights, ToolFailed, ToolRun
 from podthaw_sidecar.pods import trimmed_pod
 from tests.support import costly_inputs
 from tests.support.costly_inputs import peak_of, perf_output
@@ -30,7 +30,7 @@ WIDE = "😀".encode() + b"x" * 4000  # Python holds it in 16 kB
 
 
 def python(script, mebibytes=64, **options):
-    return Run("it", [sys.executable, "-I", "-c", script], Rights(mebibytes), 30, **options)
+    return ToolRun("it", [sys.executable, "-I", "-c", script], Rights(mebibytes), 30, **options)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_very_deep_python_stack_keeps_its_innermost_frames_and_invents_none():
     run.end()
     *named, outermost = frames
     assert [frame.name[:5] for frame in named] == [f"f{n}" for n in range(4999, 4983, -1)]
-    assert outermost == perf.UNKNOWN and times == 7
+    assert outermost == perf.UNKNOWN_FRAME and times == 7
 
 
 def limit_the_sidecar(monkeypatch, mebibytes, held=65):
@@ -156,7 +156,10 @@ def test_long_tables_of_the_kernel_are_never_held_whole(tmp_path):
         (lambda: devices_seen_by(tree, 7), {"0:5", "8:1"}),
         (lambda: pod_mounts(tree, "proc/7/mountinfo"), None),
         (lambda: read_sockets(tree, 7)[77].listens, True),
-        (lambda: sleepers.blocking_lock(sleepers.contended(tree.lines("proc/locks")), 7, None), (8, b"08:01:49999")),
+        (
+            lambda: sleepers.blocking_lock(sleepers.contended_locks(tree.lines("proc/locks")), 7, None),
+            (8, b"08:01:49999"),
+        ),
     ):
         result, peak = peak_of(work)
         assert result == expected and peak < MIB
@@ -167,10 +170,10 @@ def test_threads_that_watch_files_with_long_names_share_what_is_read_of_them(tmp
     (tmp_path / "proc/7/fd").mkdir()
     for number in range(4, 300):
         os.symlink(b"/" + WIDE, tmp_path / f"proc/7/fd/{number}")
-    surveyor, sleepers = Surveyor(LiveTree(tmp_path), [7]), [Sleeper(7, tid, "app", "S", 1) for tid in range(10)]
+    reader, sleepers = WaitReader(LiveTree(tmp_path), [7]), [Sleeper(7, tid, "app", "S", 1) for tid in range(10)]
     for sleeper in sleepers:
         sleeper.call, sleeper.arguments = Call.EPOLL, (3, 0, 0, 0, 0, 0)
-    _, peak = peak_of(lambda: list(map(surveyor.complete, sleepers)))
+    _, peak = peak_of(lambda: list(map(reader.complete, sleepers)))
     assert len(sleepers[-1].descriptors) == 256 and peak < MIB
 
 

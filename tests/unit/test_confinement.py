@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from podthaw_sidecar.inspect import tools
-from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
+from podthaw_sidecar.inspect.tools import Rights, ToolFailed, ToolRun
 
 MACHINE = os.uname().machine
 # From the kernel's tables, and not from libseccomp: on x86-64, and on arm64.
@@ -52,7 +52,7 @@ def assert_the_filter_denies(script):
     assert not unfiltered.stderr
     if unfiltered.returncode < 0 or int(unfiltered.stdout) == errno.EPERM:
         pytest.skip("this machine refuses the call even with no filter")
-    assert int(Run("it", python(script), Rights(64), 30).output()) == errno.EPERM
+    assert int(ToolRun("it", python(script), Rights(64), 30).output()) == errno.EPERM
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_even_a_harmless_call_of_another_abi_is_denied(script):
 
 def test_a_tool_with_the_right_to_sockets_gets_one_and_is_still_filtered():
     script = "import socket; socket.socket(socket.AF_UNIX).close(); print(open('/proc/self/status').read())"
-    status = Run("it", python(f"{script}\n{call('ptrace')}"), Rights(64, sockets=True), 30).output()
+    status = ToolRun("it", python(f"{script}\n{call('ptrace')}"), Rights(64, sockets=True), 30).output()
     assert "NoNewPrivs:\t1" in status and int(status.split()[-1]) == errno.EPERM
 
 
@@ -97,5 +97,5 @@ def test_a_tool_that_cannot_be_confined_does_not_run(tmp_path, monkeypatch, faul
     wrapper.write_text(f"import sys; sys.path.append({folder!r}); import confine; {fault}; confine.main(*sys.argv[1:])")
     monkeypatch.setattr(tools, "_CONFINE", str(wrapper))
     with pytest.raises(ToolFailed, match=f"^touch failed: it cannot be confined: {reason}.*$"):
-        Run("touch", ["touch", str(tmp_path / "ran")], Rights(64, measured=measured), 30).output()
+        ToolRun("touch", ["touch", str(tmp_path / "ran")], Rights(64, measured=measured), 30).output()
     assert not (tmp_path / "ran").exists()

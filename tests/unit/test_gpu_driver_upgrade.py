@@ -126,7 +126,9 @@ def test_the_end_of_a_real_process_wakes_the_guard(driver, tmp_path, monkeypatch
     monkeypatch.setattr(nvidia, "DEVICES", str(device := tmp_path / "nvidia0"))
     with open(device, "w") as file, subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file) as user:
         driver.work(user)
-        assert driver.node.reader.nvidia.uses(lambda: [nvidia.Holder(user.pid, 0, False, (f"/proc/{user.pid}/fd/1",))])
+        assert driver.node.reader.nvidia.uses(
+            lambda: [nvidia.DeviceHolder(user.pid, 0, False, (f"/proc/{user.pid}/fd/1",))]
+        )
         time.sleep(0.1)
         assert driver.held()
     until(lambda: not driver.held(), 10)

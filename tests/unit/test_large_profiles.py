@@ -8,8 +8,8 @@ import pytest
 from podthaw.api.inspection import Function, Profile
 from podthaw.api.usage import Cpu, UsageStatus
 from podthaw_sidecar.inspect import perf, symbols
-from podthaw_sidecar.inspect.summary import judge
-from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
+from podthaw_sidecar.inspect.summary import activity_verdict
+from podthaw_sidecar.inspect.tools import Rights, ToolFailed, ToolRun
 from tests.support.inspecting import local_pod, require_perf
 
 
@@ -44,7 +44,7 @@ def test_a_real_function_with_a_very_long_name_in_more_output_than_a_file_may_ho
 
 @pytest.mark.slow
 def test_it_is_told_when_perf_stops_early(tmp_path, monkeypatch):
-    monkeypatch.setattr(perf, "_MOST_DATA_BYTES", 4096)
+    monkeypatch.setattr(perf, "_MAX_DATA_BYTES", 4096)
     assert "perf stopped early" in inspect_recursion(tmp_path, "hot").profile.note
 
 
@@ -79,7 +79,7 @@ def test_it_is_told_when_samples_are_left_out(monkeypatch):
 
 def test_a_tools_output_is_whole_or_the_tool_has_failed():
     def run(script, seconds=30, **options):
-        return Run("it", [sys.executable, "-I", "-c", script], Rights(64), seconds, **options)
+        return ToolRun("it", [sys.executable, "-I", "-c", script], Rights(64), seconds, **options)
 
     with pytest.raises(ToolFailed, match="printed more than 1 MiB"):
         run("print('x' * (1 << 20))").output()
@@ -105,4 +105,4 @@ def test_a_tools_output_is_whole_or_the_tool_has_failed():
 )
 def test_the_verdict_agrees_with_the_table(millicores, total, functions, verdict):
     profile = Profile("perf", None, total, [Function(*function) for function in functions])
-    assert judge(UsageStatus(window_seconds=5, cpu=Cpu(millicores)), profile)[1].startswith(verdict)
+    assert activity_verdict(UsageStatus(window_seconds=5, cpu=Cpu(millicores)), profile)[1].startswith(verdict)

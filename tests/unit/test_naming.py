@@ -11,8 +11,8 @@ import pytest
 from podthaw.api.inspection import Stack
 from podthaw_cli.render import profiles
 from podthaw_sidecar.inspect import go_names, symbols, tools
-from podthaw_sidecar.inspect.perf import Frame, Samples, Trace, parse_samples, summarise
-from podthaw_sidecar.inspect.tools import Rights, Run, ToolFailed
+from podthaw_sidecar.inspect.perf import Samples, StackFrame, Trace, parse_samples, summarise
+from podthaw_sidecar.inspect.tools import Rights, ToolFailed, ToolRun
 from tests.support.inspecting import PROGRAMS, local_pod, require_perf
 from tests.support.kube import until
 
@@ -22,7 +22,7 @@ def parsed(text):
 
 
 def confined(script, seconds=30, mebibytes=64):
-    return Run("it", [sys.executable, "-I", "-c", script], Rights(mebibytes), seconds).output()
+    return ToolRun("it", [sys.executable, "-I", "-c", script], Rights(mebibytes), seconds).output()
 
 
 def test_a_tool_has_a_deadline_a_memory_cap_no_ptrace_no_socket_and_is_not_root():
@@ -54,7 +54,7 @@ def test_a_binary_that_is_not_gos_or_is_cut_short_gives_no_names_and_one_line(tm
 def test_python_is_named_and_without_py_spy_the_answer_is_perfs_with_a_note(tmp_path, monkeypatch, spy_works):
     require_perf()
     if not spy_works:
-        monkeypatch.setattr(symbols, "find", lambda _: tools.find("false"))
+        monkeypatch.setattr(symbols, "find_program", lambda _: tools.find_program("false"))
     with local_pod(tmp_path, sys.executable, PROGRAMS / "billing.py", "--queue=a", "--password=hunter2") as pod:
         until(lambda: pod.process.cpu_times().user > 0.3)
         status = pod.inspect(4, arguments=spy_works)
@@ -73,14 +73,14 @@ def test_python_is_named_and_without_py_spy_the_answer_is_perfs_with_a_note(tmp_
 
 def test_python_takes_the_interpreters_samples_and_leaves_the_kernels_and_a_librarys():
     def trace(name, binary, kernel=False, pid=7):
-        return Trace(pid, pid, (Frame(name, binary, kernel),))
+        return Trace(pid, pid, (StackFrame(name, binary, kernel),))
 
     samples = Samples({trace(None, "/usr/bin/python3.11"): 90, trace("dgemm", "/x/libopenblas.so"): 7})
     samples |= {trace("copy_user", "[kernel.kallsyms]", True): 3, trace(None, "/usr/bin/python3.11", pid=8): 5}
     stacks = symbols.parse_stacks(
         b"py-spy> Sampling\n<module> (a.py:1);f (a.py:2) 20\n<module> (a.py:1);g (b (1).py:5) 10\n 4\n".split(b"\n")
     )
-    functions = summarise(symbols.substituted(samples, 7, stacks), {}).functions
+    functions = summarise(symbols.with_python_stacks(samples, 7, stacks), {}).functions
     assert [(f.name, f.file, f.samples) for f in functions] == [
         ("f", "a.py", 60), ("g", "b (1).py", 30), ("dgemm", None, 7), ("[python3.11]", None, 5), ("copy_user", None, 3),
     ]  # fmt: skip

@@ -3,7 +3,7 @@ import pytest
 from podthaw.api.inspection import Function, Profile, Syscall, Wait
 from podthaw.api.usage import Cpu, UsageStatus
 from podthaw_sidecar.inspect.perf import parse_counts, parse_samples, summarise
-from podthaw_sidecar.inspect.summary import judge
+from podthaw_sidecar.inspect.summary import activity_verdict
 
 
 def sampled(*functions, **syscalls):
@@ -35,7 +35,7 @@ def sampled(*functions, **syscalls):
     ],
 )
 def test_verdict(millicores, profile, verdict):
-    assert judge(UsageStatus(window_seconds=5, cpu=Cpu(millicores)), profile)[1].startswith(verdict)
+    assert activity_verdict(UsageStatus(window_seconds=5, cpu=Cpu(millicores)), profile)[1].startswith(verdict)
 
 
 def test_perfs_output():

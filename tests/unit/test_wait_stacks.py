@@ -7,9 +7,9 @@ import pytest
 from podthaw.api.inspection import Profile, Wait
 from podthaw.api.usage import Cpu, Process, UsageStatus
 from podthaw.node.tree import LiveTree
-from podthaw_sidecar.inspect.sleepers import Surveyor, read_sleeper
-from podthaw_sidecar.inspect.summary import judge
-from podthaw_sidecar.inspect.waits import Scene, thread_waits
+from podthaw_sidecar.inspect.sleepers import WaitReader, read_sleeper
+from podthaw_sidecar.inspect.summary import activity_verdict
+from podthaw_sidecar.inspect.waits import PodThreads, thread_waits
 from tests.support.fake_node import put
 
 PIPE, FUSE_FILE, DISK_FILE = 3, 4, 5
@@ -45,9 +45,9 @@ def wait_in(root, call, stack, state="S"):
         (root / f"proc/7/fd/{descriptor}").symlink_to(target)
         put(root / f"proc/7/fdinfo/{descriptor}", f"flags:\t02\nmnt_id:\t{mount}\n")
     sleeper = read_sleeper(tree := LiveTree(root), 7, 7)
-    Surveyor(tree, [7]).complete(sleeper)
+    WaitReader(tree, [7]).complete(sleeper)
     sleeper.woke = False
-    [wait] = thread_waits(Scene([sleeper], {7: Process(7, 1, "app", state, 0, 2, 0, 0, 0, 0)}, lambda pid: None))
+    [wait] = thread_waits(PodThreads([sleeper], {7: Process(7, 1, "app", state, 0, 2, 0, 0, 0, 0)}, lambda pid: None))
     return f"{wait.standstill}: {wait.waits_for}"
 
 
@@ -90,4 +90,4 @@ def test_a_healthy_wait_for_work_is_not_blocked(tmp_path, call, stack):
 
 def test_a_page_that_a_server_is_to_fill_is_no_wait_on_disk():
     profile = Profile("proc", waits=[Wait("folio_wait_bit_common", 1, "FUSE")])
-    assert judge(UsageStatus(cpu=Cpu(0)), profile)[1].startswith("waiting on a FUSE server")
+    assert activity_verdict(UsageStatus(cpu=Cpu(0)), profile)[1].startswith("waiting on a FUSE server")

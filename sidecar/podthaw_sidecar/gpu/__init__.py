@@ -1,1 +1,1 @@
-"""MERGED"""
+"""Each pod's GPU use, from NVML and from the kernel's DRM counters."""

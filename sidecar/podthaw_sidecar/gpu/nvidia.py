@@ -1,4 +1,12 @@
-"""MERGED"""
+"""Reads NVIDIA's GPUs, through a helper process that loads the node's own NVML.
+
+The helper has the driver's devices open and its library mapped, so while it lives the driver cannot be unloaded. To
+upgrade the driver, the GPU Operator evicts the GPU pods and its own, and then tries to unload it at once. It does not
+evict the sidecar. So the helper starts only when a pod's process has a device open, stays only while NVML names such
+a process, and is killed the moment that the last of them ends.
+
+`HolderSearch` finds those processes from /proc alone, which does not touch the driver.
+"""
 
 import os
 import re
@@ -19,28 +27,45 @@ from podthaw.node.tree import Tree
 from podthaw.usage.gpus import GpuUse
 from podthaw.usage.samples import ProcessSample
 
-# MERGED: Finds the pods' processes that have an NVIDIA device open, from /proc alone, which does not touch the driver.
-
 Processes = Mapping[int, tuple[str, ProcessSample]]  # each with its pod's UID
 
 DEVICES = "/dev/nvidia"
-LINKS_AT_ONCE = 1000
+LINKS_PER_SEARCH = 1000
 SEARCH_AGAIN_SECONDS = 300
 # NVIDIA's own daemons and tools, which have a device open on a node where no GPU pod runs.
 _MANAGERS = ("nvidia-", "nvidia_gpu", "nv-", "dcgm-", "gpu-feature-", "gpu-kubelet-")
 _WITHOUT_PIDFD_SECONDS = 0.2
 
+ANSWER_SECONDS = 20
+RETRY_SECONDS = 300  # starting NVML can take seconds of CPU
+_GUARD_SECONDS = 10  # within which the guard notices a process that closes its devices and lives on
+_HELPER = str(Path(__file__).with_name("nvml_helper.py"))
+# Where distributions put libnvidia-ml.so, on the node and in the GPU Operator's driver container.
+_LIBRARY_FOLDERS = [
+    f"{top}{folder}"
+    for top in ("", "run/nvidia/driver/")
+    for folder in ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/lib")
+] + [
+    "usr/lib/x86_64-linux-gnu/nvidia/current",  # Debian
+    "home/kubernetes/bin/nvidia/lib64",  # GKE
+    "usr/local/lib",  # Talos
+    "usr/local/glibc/usr/lib",  # Talos 1.8 to 1.12
+    "usr/lib/nvidia/tesla",  # Bottlerocket
+]
+
 
 def open_files(tree: Tree, pid: int) -> dict[str, str]:
     """The targets of a process's lowest descriptors, by number."""
     links = {}
-    for number in sorted(tree.names(f"proc/{pid}/fd"), key=len)[:LINKS_AT_ONCE]:
+    for number in sorted(tree.names(f"proc/{pid}/fd"), key=len)[:LINKS_PER_SEARCH]:
         with suppress(OSError):
             links[number] = os.readlink(f"{tree.prefix}proc/{pid}/fd/{number}")
     return links
 
 
-class Holder(NamedTuple):
+class DeviceHolder(NamedTuple):
+    """A process that has an NVIDIA device open."""
+
     pid: int
     start_ticks: int
     is_manager: bool
@@ -71,7 +96,7 @@ class Holder(NamedTuple):
 class _Search(NamedTuple):
     at: float
     references: bytes | None
-    holder: Holder | None
+    holder: DeviceHolder | None
 
 
 class HolderSearch:
@@ -81,15 +106,16 @@ class HolderSearch:
         self._references: bytes | None = None
         self._due_at = 0.0
 
-    def _holder(self, process: ProcessSample, files: Mapping[str, str]) -> Holder | None:
-        stat, folder = process.stat, f"{self._tree.prefix}proc/{process.stat.pid}/fd"
+    def _holder(self, process: ProcessSample, files: Mapping[str, str]) -> DeviceHolder | None:
+        stat = process.stat
+        folder = f"{self._tree.prefix}proc/{process.stat.pid}/fd"
         links = tuple(f"{folder}/{number}" for number, target in files.items() if target.startswith(DEVICES))
-        return Holder(stat.pid, stat.start_ticks, stat.command.startswith(_MANAGERS), links) if links else None
+        return DeviceHolder(stat.pid, stat.start_ticks, stat.command.startswith(_MANAGERS), links) if links else None
 
     def _search(self, processes: Processes, now: float) -> None:
-        """A few processes at a time, the new ones first."""
+        """Reads the descriptors of a few processes in each call, the new processes first."""
         searches = self._searches = {pid: search for pid, search in self._searches.items() if pid in processes}
-        left = LINKS_AT_ONCE
+        left = LINKS_PER_SEARCH
         for pid in sorted(processes, key=lambda pid: searches[pid].at if pid in searches else 0):
             last = searches.get(pid)
             if last and last.references == self._references and now - last.at < SEARCH_AGAIN_SECONDS:
@@ -104,15 +130,16 @@ class HolderSearch:
             left -= len(files) + 1
         self._due_at = min((search.at for search in searches.values()), default=now) + SEARCH_AGAIN_SECONDS
 
-    def all(self, processes: Processes, now: float) -> list[Holder]:
-        # Each open device counts as a reference to the module, so while that count stands there is little to find.
-        before, self._references = self._references, self._tree.read("sys/module/nvidia/refcnt")
+    def all(self, processes: Processes, now: float) -> list[DeviceHolder]:
+        # Each open device counts as a reference to the module, so while that count is unchanged there is little to find.
+        before = self._references
+        self._references = self._tree.read("sys/module/nvidia/refcnt")
         if self._references != before or now >= self._due_at or processes.keys() != self._searches.keys():
             self._search(processes, now)
         return [search.holder for search in self._searches.values() if search.holder and search.holder.still_holds()]
 
-    def one(self, process: ProcessSample) -> Holder | None:
-        """For a process that NVML has named, which need not wait for its turn."""
+    def one(self, process: ProcessSample) -> DeviceHolder | None:
+        """Checks a process that NVML has named, without waiting for its turn in the search."""
         pid = process.stat.pid
         last = self._searches.get(pid)
         if last and last.holder and last.holder.start_ticks == process.stat.start_ticks and last.holder.still_holds():
@@ -123,32 +150,7 @@ class HolderSearch:
         return holder
 
 
-# MERGED: NVIDIA's GPUs, through a helper process that loads the node's own NVML.
-# MERGED:
-# MERGED: The helper has the driver's devices open and its library mapped, so while it lives the driver cannot be unloaded. To
-# MERGED: upgrade the driver, the GPU Operator evicts the GPU pods and its own, and then tries to unload it at once. It does not
-# MERGED: evict the sidecar. So the helper starts only when a pod's process has a device open, stays only while NVML names such
-# MERGED: a process, and is killed the moment that the last of them ends.
-
-ANSWER_SECONDS = 20
-RETRY_SECONDS = 300  # starting NVML can take seconds of CPU
-_GUARD_SECONDS = 10  # within which the guard notices a process that closes its devices and lives on
-_HELPER = str(Path(__file__).with_name("nvml_helper.py"))
-# Those of distributions, on the node and in the GPU Operator's driver container.
-_FOLDERS = [
-    f"{top}{folder}"
-    for top in ("", "run/nvidia/driver/")
-    for folder in ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/lib")
-] + [
-    "usr/lib/x86_64-linux-gnu/nvidia/current",  # Debian
-    "home/kubernetes/bin/nvidia/lib64",  # GKE
-    "usr/local/lib",  # Talos
-    "usr/local/glibc/usr/lib",  # Talos 1.8 to 1.12
-    "usr/lib/nvidia/tesla",  # Bottlerocket
-]
-
-
-class _Answer(msgspec.Struct):
+class _HelperReply(msgspec.Struct):
     uses: list[tuple[str, int, int | None, int | None]] | None = None  # None if NVML did not start
     problem: str | None = None
 
@@ -156,16 +158,18 @@ class _Answer(msgspec.Struct):
 class _Helper:
     """The process, and a thread that kills it when none of `holders` has a device open, also in the middle of a call."""
 
-    def __init__(self, library: str, holders: Sequence[Holder]) -> None:
+    def __init__(self, library: str, holders: Sequence[DeviceHolder]) -> None:
         self.holders = holders  # replaced whole, since the thread reads it
         self.released = False
-        pipe, command = subprocess.PIPE, [sys.executable, "-I", _HELPER, library]
-        self.process = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        command = [sys.executable, "-I", _HELPER, library]
+        self.process = subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
         threading.Thread(target=self._guard, name="nvml-guard", daemon=True).start()
 
     def _guard(self) -> None:
         while not self.released:
-            if holder := next(filter(Holder.still_holds, self.holders), None):
+            if holder := next(filter(DeviceHolder.still_holds, self.holders), None):
                 holder.wait(_GUARD_SECONDS)
             else:
                 self.release()
@@ -178,22 +182,26 @@ class _Helper:
 class Nvidia:
     def __init__(self, tree: Tree, machine: str) -> None:
         """`machine` is the folder under which the node's own files are."""
-        self._tree, self._machine = tree, machine
+        self._tree = tree
+        self._machine = machine
         self._helper: _Helper | None = None
         self._driver: bytes | None = None
         self._retry_at = float("-inf")  # after a failure
         self._failure: str | None = None
-        self._passed_over: dict[Holder, float] = {}  # those of which NVML knew nothing, with when to ask again
+        self._unknown_to_nvml: dict[DeviceHolder, float] = {}  # holders that NVML did not name, with when to ask again
         self.problem: str | None = None
 
     def _library(self, driver: str) -> str | None:
-        """Only the one of the driver's own version works with it."""
+        """The path of libnvidia-ml.so. Only the library of the driver's own version works with it."""
+        # NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 22:23:56 UTC 2024
         version = re.search(r"\s(\d{3,}\.\d+(?:\.\d+)?)\s", driver)
-        paths = (f"{self._machine}{folder}/libnvidia-ml.so.{version[1]}" for folder in _FOLDERS) if version else ()
+        if version is None:
+            return None
+        paths = (f"{self._machine}{folder}/libnvidia-ml.so.{version[1]}" for folder in _LIBRARY_FOLDERS)
         return next(filter(os.path.isfile, paths), None)
 
     def stop(self) -> None:
-        """One that hangs in the driver stays until that lets it go, and no other is started beside it."""
+        """Kills the helper. If it hangs in the driver it stays in `_helper`, so that no second one is started."""
         if self._helper:
             self._helper.release()
             with suppress(subprocess.TimeoutExpired, OSError, ValueError):
@@ -210,9 +218,11 @@ class Nvidia:
     def _ask(self, helper: _Helper) -> list[GpuUse]:
         stdin, stdout = helper.process.stdin, helper.process.stdout
         assert stdin and stdout
-        with suppress(OSError):  # it has said why it ended
+        with suppress(OSError):  # if the helper has ended, its last line says why
             stdin.write(b"\n")
-        line, deadline, poller = b"", time.monotonic() + ANSWER_SECONDS, select.poll()
+        line = b""
+        deadline = time.monotonic() + ANSWER_SECONDS
+        poller = select.poll()
         poller.register(stdout, select.POLLIN)
         while not line.endswith(b"\n"):
             if not poller.poll(1000 * max(0, deadline - time.monotonic())):
@@ -221,7 +231,7 @@ class Nvidia:
                 return [] if helper.released else self._give_up("NVML crashed")
             line += more
         try:
-            answer = msgspec.json.decode(line.splitlines()[-1], type=_Answer)
+            answer = msgspec.json.decode(line.splitlines()[-1], type=_HelperReply)
         except msgspec.DecodeError:
             return self._give_up("NVML gave an answer that cannot be read")
         if answer.uses is None:
@@ -229,16 +239,16 @@ class Nvidia:
         self.problem = answer.problem
         return [GpuUse(*use) for use in answer.uses]
 
-    def _start(self, driver: bytes, holders: Sequence[Holder]) -> _Helper | None:
+    def _start(self, driver: bytes, holders: Sequence[DeviceHolder]) -> _Helper | None:
         now = time.monotonic()
-        self._passed_over = {holder: at for holder, at in self._passed_over.items() if now < at}
+        self._unknown_to_nvml = {holder: at for holder, at in self._unknown_to_nvml.items() if now < at}
         if not holders:
             self.problem = None
             return None
         if now < self._retry_at:
             self.problem = self._failure
             return None
-        if all(holder in self._passed_over for holder in holders):
+        if all(holder in self._unknown_to_nvml for holder in holders):
             return None
         # Looked for at each start: the GPU Operator mounts a new driver's files only after it has loaded the module.
         if (library := self._library(parse.text(driver))) is None:
@@ -246,14 +256,14 @@ class Nvidia:
             return None
         return _Helper(library, holders)
 
-    def uses(self, find_holders: Callable[[], Sequence[Holder]]) -> list[GpuUse]:
-        """`find_holders` gives the pods' processes that may be using a GPU. Follow this with `stay_for`."""
+    def uses(self, find_holders: Callable[[], Sequence[DeviceHolder]]) -> list[GpuUse]:
+        """`find_holders` gives the pods' processes that may be using a GPU. Follow this with `keep_running_for`."""
         driver = self._tree.read("proc/driver/nvidia/version")
         if driver != self._driver:
             self.stop()
             self._driver = driver
             self._retry_at = float("-inf")
-            self._passed_over = {}
+            self._unknown_to_nvml = {}
         if self._helper and self._helper.released:
             self.stop()
         if self._helper and self._helper.released:
@@ -266,12 +276,12 @@ class Nvidia:
             self._helper = self._start(driver, find_holders())
         return self._ask(self._helper) if self._helper else []
 
-    def stay_for(self, users: Sequence[Holder]) -> None:
-        """`users` are the holders that NVML has just named. With none, the driver is let go."""
+    def keep_running_for(self, users: Sequence[DeviceHolder]) -> None:
+        """`users` are the holders that NVML has just named. With none, the helper is stopped."""
         if self._helper is None or self._helper.released:
             return
         if users:
             self._helper.holders = users
         else:
-            self._passed_over = dict.fromkeys(self._helper.holders, time.monotonic() + RETRY_SECONDS)
+            self._unknown_to_nvml = dict.fromkeys(self._helper.holders, time.monotonic() + RETRY_SECONDS)
             self.stop()

@@ -37,9 +37,11 @@ class _Device:
         self._is_partitioned = bool(mode) and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
 
     def _percents(self, since: int | None) -> dict[int, list[int]] | None:
-        """None at first: the driver's buffer then holds samples from long before this program began."""
-        samples = _unless_unsupported(pynvml.nvmlDeviceGetProcessUtilization, self._handle, since) if since else None
-        if since is None or samples is None:
+        """Each PID's utilisation samples. None on the first call: the driver's buffer then holds samples from long before this program began."""
+        if not since:
+            return None
+        samples = _unless_unsupported(pynvml.nvmlDeviceGetProcessUtilization, self._handle, since)
+        if samples is None:
             return None
         found: dict[int, list[int]] = {}
         for sample in samples:
@@ -48,7 +50,8 @@ class _Device:
         return found
 
     def uses(self) -> list[tuple[str, int, int | None, int | None]]:
-        since, self._asked_at = self._asked_at, time.time_ns() // 1000
+        since = self._asked_at
+        self._asked_at = time.time_ns() // 1000
         calls = pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses
         held = {p.pid: p.usedGpuMemory for call in calls for p in _unless_unsupported(call, self._handle) or ()}
         percents = self._percents(since) if held and not self._is_partitioned else None
@@ -57,8 +60,10 @@ class _Device:
         clients = {process.pid: process.usedGpuMemory for process in shared or ()}
 
         def percent(pid: int) -> int | None:
-            own = None if percents is None else percents.get(pid, None if pid in clients else [0])
-            return None if own is None or max(own) > 100 else round(fmean(own))
+            if percents is None or (pid in clients and pid not in percents):
+                return None
+            own = percents.get(pid, [0])
+            return None if max(own) > 100 else round(fmean(own))
 
         return [(self._uuid, pid, percent(pid), size) for pid, size in (clients | held).items()]
 
@@ -69,8 +74,9 @@ def main(library: str) -> None:
     devices: dict[int, _Device] = {}
     indices = range(pynvml.nvmlDeviceGetCount())
     for _ in sys.stdin:
-        uses, problem = [], None
-        for index in indices:  # one that has fallen off the bus costs only its own figures
+        uses = []
+        problem = None
+        for index in indices:  # a GPU that has fallen off the bus must not hide the others
             try:
                 devices[index] = devices.get(index) or _Device(index)
                 uses += devices[index].uses()

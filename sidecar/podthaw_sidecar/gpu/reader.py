@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Finds the GPU use of each pod, on a thread beside the sampling loop.
+
+NVIDIA's GPUs are read through nvidia.py. Other drivers report each client in the fdinfo of its descriptor, as the kernel's
+drm-usage-stats.rst describes. On a node with no GPU the reader looks at a few paths a minute.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,9 +10,9 @@ from typing import NamedTuple
 
 from podthaw.usage.gpus import GpuUse
 from podthaw_sidecar.gpu.nvidia import (
-    LINKS_AT_ONCE,
+    LINKS_PER_SEARCH,
     SEARCH_AGAIN_SECONDS,
-    Holder,
+    DeviceHolder,
     HolderSearch,
     Nvidia,
     Processes,
@@ -17,8 +21,13 @@ from podthaw_sidecar.gpu.nvidia import (
 from podthaw_sidecar.sampler.loop import Sampler, clock
 from podthaw_sidecar.sampler.node import SlowCollector
 
-# MERGED: One client of a GPU, from the drm-* keys of a descriptor's fdinfo. The kernel describes them in drm-usage-stats.rst.
+READ_INTERVAL_SECONDS = 10
+_WITHOUT_A_GPU_SECONDS = 60
 
+# drm-driver:	amdgpu
+# drm-client-id:	7
+# drm-engine-gfx:	1200000 ns
+# drm-memory-vram:	4096 KiB
 _KEY = re.compile(rb"^drm-([\w-]+):\s*(\S+)(?: (\w+))?$", re.MULTILINE)
 _UNITS = {b"KiB": 1 << 10, b"MiB": 1 << 20}
 _ON_THE_CARD = ("vram", "local")
@@ -58,7 +67,7 @@ def parse_client(fdinfo: bytes | None) -> DrmClient | None:
 
 
 def percent_between(before: DrmClient, after: DrmClient, seconds: float) -> int | None:
-    """Of its busiest kind of engine. A counter may fall back for a while, and that interval has no figure."""
+    """The load of the client's busiest kind of engine. None if a counter went backwards, which the kernel allows."""
     shares = []
     for engine in after.busy.keys() & before.busy.keys():
         whole = after.elapsed[engine] - before.elapsed.get(engine, 0) if engine in after.elapsed else seconds * 1e9
@@ -68,17 +77,12 @@ def percent_between(before: DrmClient, after: DrmClient, seconds: float) -> int 
     return min(100, round(100 * max(shares))) if shares else None
 
 
-def at_its_highest(before: DrmClient, after: DrmClient) -> DrmClient:
-    """What the next reading is measured from: the kernel asks that a counter which fell back be held until it catches up."""
+def _with_highest_counters(before: DrmClient, after: DrmClient) -> DrmClient:
+    """The base for the next reading. The kernel asks readers to keep a counter's highest value until it catches up."""
     return after._replace(busy={engine: max(used, before.busy.get(engine, 0)) for engine, used in after.busy.items()})
 
 
-# MERGED: Finds the GPU use of each pod, beside the sampling loop. On a node with no GPU it looks at a few paths a minute.
-
-SECONDS, _WITHOUT_A_GPU_SECONDS = 10, 60
-
-
-class _Devices(NamedTuple):
+class _OpenDevices(NamedTuple):
     """The DRM devices that a process has open."""
 
     at: float
@@ -89,26 +93,31 @@ class _Devices(NamedTuple):
 
 class GpuReader:
     def __init__(self, sampler: Sampler) -> None:
-        self._sampler, self._tree = sampler, sampler.tree
+        self._sampler = sampler
+        self._tree = sampler.tree
         prefix = self._tree.prefix
         self.nvidia = Nvidia(self._tree, "/proc/1/root/" if prefix == "/" else prefix)
         self._holders = HolderSearch(self._tree)
-        self._devices: dict[int, _Devices] = {}
+        self._devices: dict[int, _OpenDevices] = {}
         self._clients: dict[tuple[str, int], tuple[float, DrmClient]] = {}
 
     def collector(self) -> SlowCollector[bool]:
-        return SlowCollector("the GPUs", self.read, lambda any_gpu: SECONDS if any_gpu else _WITHOUT_A_GPU_SECONDS)
+        return SlowCollector(
+            "the GPUs", self.read, lambda any_gpu: READ_INTERVAL_SECONDS if any_gpu else _WITHOUT_A_GPU_SECONDS
+        )
 
     def _search_drm(self, processes: Processes) -> None:
-        """A few processes at a time, and each again when its number of descriptors has changed."""
+        """Searches a few processes in each call, and a process again when its number of descriptors has changed."""
         self._devices = {
             pid: known
             for pid, known in self._devices.items()
             if pid in processes and processes[pid][1].stat.start_ticks == known.start_ticks
         }
-        now, left = clock(), LINKS_AT_ONCE
+        now = clock()
+        left = LINKS_PER_SEARCH
         for pid in sorted(processes, key=lambda pid: self._devices[pid].at if pid in self._devices else 0):
-            process, known = processes[pid][1], self._devices.get(pid)
+            process = processes[pid][1]
+            known = self._devices.get(pid)
             if known and known.open_files == process.open_files and now - known.at < SEARCH_AGAIN_SECONDS:
                 continue
             if left <= 0:
@@ -116,34 +125,37 @@ class GpuReader:
             links = open_files(self._tree, pid)
             left -= len(links) + 1
             clients = tuple(number for number, link in links.items() if link.startswith(("/dev/dri/", "/dev/accel/")))
-            self._devices[pid] = _Devices(now, process.stat.start_ticks, process.open_files, clients)
+            self._devices[pid] = _OpenDevices(now, process.stat.start_ticks, process.open_files, clients)
 
     def _nvidia_uses(self, processes: Processes) -> list[GpuUse]:
-        def holders() -> list[Holder]:
+        def holders() -> list[DeviceHolder]:
             return [holder for holder in self._holders.all(processes, clock()) if not holder.is_manager]
 
         uses = self.nvidia.uses(holders)
         # Where the node is a container, the driver's PIDs are the machine's, and can be another process's here.
         named = (self._holders.one(processes[pid][1]) for pid in {use.pid for use in uses} if pid in processes)
         users = {holder.pid: holder for holder in named if holder}
-        self.nvidia.stay_for([holder for holder in users.values() if not holder.is_manager])
+        self.nvidia.keep_running_for([holder for holder in users.values() if not holder.is_manager])
         return [use for use in uses if use.pid in users]
 
     def _drm_uses(self) -> Iterator[GpuUse]:
         """A client that several descriptors or processes share counts once."""
-        before, self._clients = self._clients, {}
+        before = self._clients
+        self._clients = {}
         for pid, devices in sorted(self._devices.items()):
             for number in devices.drm:
-                client, now = parse_client(self._tree.read(f"proc/{pid}/fdinfo/{number}", whole=True)), clock()
+                client = parse_client(self._tree.read(f"proc/{pid}/fdinfo/{number}", whole=True))
+                now = clock()
                 if client and (key := (client.device, client.id)) not in self._clients:
                     was = before.get(key)
-                    self._clients[key] = now, at_its_highest(was[1], client) if was else client
+                    self._clients[key] = now, _with_highest_counters(was[1], client) if was else client
                     percent = percent_between(was[1], client, now - was[0]) if was else None
                     yield GpuUse(client.device, pid, percent, client.memory_bytes)
 
     def read(self) -> bool:
-        """Tells whether the node has a GPU."""
-        sampler, tree = self._sampler, self._tree
+        """Reports each pod's use to the sampler. Returns whether the node has a GPU."""
+        sampler = self._sampler
+        tree = self._tree
         if not sampler.reads_gpus:
             self.nvidia.stop()
             sampler.report_gpus({}, None)

@@ -13,7 +13,9 @@ from collections.abc import Iterator
 
 from elftools.elf.elffile import ELFFile
 
-_SINCE_1_18, _SINCE_1_16 = (0xFFFFFFF0, 0xFFFFFFF1), 0xFFFFFFFA
+# The magic numbers that begin the table, by the version of Go.
+_SINCE_1_18 = (0xFFFFFFF0, 0xFFFFFFF1)
+_SINCE_1_16 = 0xFFFFFFFA
 _HEADERS = [struct.pack("<IH", magic, 0) for magic in (*_SINCE_1_18, _SINCE_1_16)]
 _SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
 _TEXT_IN_MODULE = 22 * 8  # runtime.moduledata's field `text`
@@ -22,7 +24,7 @@ _TEXT_IN_MODULE = 22 * 8  # runtime.moduledata's field `text`
 def _table_offset(elf: ELFFile, data: mmap.mmap) -> int | None:
     if section := next(filter(None, map(elf.get_section_by_name, _SECTIONS)), None):
         return int(section["sh_offset"])
-    # An external linker merges it into that section.
+    # An external linker merges the table into .data.rel.ro.
     if elf.get_section_by_name(".go.buildinfo") and (merged := elf.get_section_by_name(".data.rel.ro")):
         span = merged["sh_offset"], merged["sh_offset"] + merged["sh_size"]
         found = (data.find(header + bytes([quantum, 8]), *span) for header in _HEADERS for quantum in (1, 4))
@@ -31,7 +33,7 @@ def _table_offset(elf: ELFFile, data: mmap.mmap) -> int | None:
 
 
 def _text_address(elf: ELFFile, data: mmap.mmap, stated: int, length: int) -> int:
-    """Go 1.26 no longer states it in the table."""
+    """Where Go's code starts. `stated` is from the table, which since Go 1.26 has 0 there."""
     if not stated and (module := elf.get_section_by_name(".go.module")):
         [stated] = struct.unpack_from("<Q", data, module["sh_offset"] + _TEXT_IN_MODULE)
     text = elf.get_section_by_name(".text")
@@ -48,7 +50,8 @@ def names_at(elf: ELFFile, data: mmap.mmap, offsets: list[int]) -> Iterator[tupl
         raise ValueError("it is not a 64-bit binary of Go 1.16 or later")
     is_new = magic in _SINCE_1_18
     *stated, names, _, _, _, index = struct.unpack_from("<6Q" if is_new else "<5Q", data, table + 24)
-    row, index = struct.Struct("<II" if is_new else "<QQ"), table + index
+    row = struct.Struct("<II" if is_new else "<QQ")  # a function's address, and the offset of its record
+    index += table
 
     def entry(number: int) -> int:
         return int(row.unpack_from(data, index + number * row.size)[0])

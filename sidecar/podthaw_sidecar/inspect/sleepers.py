@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Reads from /proc which system call each thread sleeps in, and on what. waits.py puts that into words.
+
+`read_sleeper` takes a thread's state and call. `WaitReader` adds the costly part: its kernel stack, the files and sockets
+that it waits on, and who holds its lock. Any of these reads can hang, and none stops a thread.
+"""
 
 import heapq
 import ipaddress
@@ -16,7 +20,29 @@ from podthaw.node import parse
 from podthaw.node.tree import Tree
 from podthaw.text import clip
 
-# MERGED: What is read about threads that sleep.
+_MAX_WATCHED = 256  # descriptors of one poll, select or epoll
+_MAX_DESCRIPTORS = 10_000  # of all sleepers together
+_MAX_LINKS = 20_000
+_MAX_FDINFO_LINES = 100
+_MAX_LOCK_LINES = 20_000
+_MAX_SOCKET_LINES = {"tcp": 20_000, "udp": 5000, "unix": 10_000}  # of each table
+_LONGEST_TARGET = 200
+_LONGEST_SOCKET_PATH = 108
+
+_TCP_LISTEN = "0A"
+_UNIX_LISTEN = "00010000"
+_POLLOUT = 4
+_BLOCKING_FCNTLS = (7, 38)  # F_SETLKW and F_OFD_SETLKW
+_MUTEX_CONTENDED = 2  # the value of a glibc mutex that has waiters
+
+# In /proc/locks, a waiter is listed below the lock that blocks it, under the same number:
+#   1: FLOCK  ADVISORY  WRITE 8 08:01:4711 0 EOF
+#   1: -> FLOCK  ADVISORY  WRITE 7 08:01:4711 0 EOF
+_LOCK = re.compile(rb"^(\d+): +(-> +)?\w+ +\w+ +\w+ +(-?\d+) +([0-9a-f]+:[0-9a-f]+:(\d+)) ", re.MULTILINE)
+# 36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
+_MOUNT_TYPE = re.compile(rb" - (\S+) ")
+# tfd:        5 events:       19 data:                5  pos:0 ino:2f1 sdev:8
+_EPOLL_TARGET = re.compile(rb"tfd: +(\d+)")
 
 
 class Call(Enum):
@@ -25,7 +51,7 @@ class Call(Enum):
     READ = auto()
     WRITE = auto()
     SENDFILE = auto()
-    SPLICE = auto()  # and copy_file_range, whose arguments lie the same
+    SPLICE = auto()  # and copy_file_range, whose descriptors are the same arguments
     TEE = auto()
     ACCEPT = auto()
     CONNECT = auto()
@@ -43,6 +69,25 @@ class Call(Enum):
 # The calls that wait on either of two descriptors, and which arguments are their source and their destination.
 COPIES = {Call.SENDFILE: (1, 0), Call.SPLICE: (0, 2), Call.TEE: (0, 1)}
 
+_NUMBERS = {  # on x86-64, and on arm64
+    Call.READ: ((0, 17, 19, 45, 47, 295, 299, 327), (63, 65, 67, 69, 207, 212, 243, 286)),
+    Call.WRITE: ((1, 18, 20, 44, 46, 296, 307, 328), (64, 66, 68, 70, 206, 211, 269, 287)),
+    Call.SENDFILE: ((40,), (71,)),
+    Call.SPLICE: ((275, 326), (76, 285)),
+    Call.TEE: ((276,), (77,)),
+    Call.ACCEPT: ((43, 288), (202, 242)),
+    Call.CONNECT: ((42,), (203,)),
+    Call.FLOCK: ((73,), (32,)),
+    Call.FCNTL: ((72,), (25,)),
+    Call.FUTEX: ((202,), (98,)),
+    Call.CHILD: ((61, 247), (260, 95)),
+    Call.POLL: ((7, 271), (73,)),
+    Call.SELECT: ((23, 270), (72,)),
+    Call.EPOLL: ((232, 281, 441), (22, 441)),
+    Call.SLEEP: ((34, 35, 128, 130, 230), (101, 115, 133, 137)),
+}
+_ON_ONE_DESCRIPTOR = (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT, Call.FLOCK, Call.FCNTL)
+
 
 class Socket(Struct, frozen=True):
     protocol: str  # tcp, udp or unix
@@ -53,9 +98,9 @@ class Socket(Struct, frozen=True):
 
 
 class Descriptor(Struct, frozen=True):
-    target: str  # of its link
+    target: str  # of its link in /proc/PID/fd
     socket: Socket | None = None
-    other_end: int | None = None  # the PID, where that is in the pod
+    other_end: int | None = None  # the PID at the other end of a pipe or a socket, if it is in the pod
     filesystem: str | None = None  # its type, for a file
 
 
@@ -77,60 +122,51 @@ class Sleeper(Struct):
     @property
     def frames(self) -> tuple[str, ...]:
         """Its kernel stack, or where that cannot be read, only the innermost function."""
-        return self.stack or ((self.function,) if self.function else ())
+        if self.stack or not self.function:
+            return self.stack
+        return (self.function,)
 
     @property
     def waits_for_a_file_lock(self) -> bool:
-        return self.call == Call.FLOCK or (self.call == Call.FCNTL and self.arguments[1] in (7, 38))  # F_(OFD_)SETLKW
+        return self.call == Call.FLOCK or (self.call == Call.FCNTL and self.arguments[1] in _BLOCKING_FCNTLS)
 
     @property
     def waits_without_end(self) -> bool:
-        """On a futex, with no timeout."""
+        """Whether it waits on a futex with no timeout, and never woke."""
         return self.call == Call.FUTEX and not self.arguments[3] and not self.woke
 
 
-# MERGED: Who holds the file lock that a process waits for, from /proc/locks.
-
-# A waiter is listed below the lock that blocks it, under the same number.
-_LOCK = re.compile(rb"^(\d+): +(-> +)?\w+ +\w+ +\w+ +(-?\d+) +([0-9a-f]+:[0-9a-f]+:(\d+)) ", re.MULTILINE)
-_LOCKS_MOST_LINES = 20_000
-
-
-def contended(lines: Iterable[bytes]) -> bytes:
+def contended_locks(lines: Iterable[bytes]) -> bytes:
     """Only the locks that something waits for, with their waiters. A pod can hold any number of others."""
-    kept: list[bytes] = []
+    contended: list[bytes] = []
     held: list[bytes] = []
     for line in lines:
         if b"->" not in line:
             held = [line]
-        elif len(kept) < _LOCKS_MOST_LINES:
-            kept += [*held, line]
+        elif len(contended) < _MAX_LOCK_LINES:
+            contended += [*held, line]
             held = []
-    return b"".join(kept)
+    return b"".join(contended)
 
 
 def blocking_lock(locks: bytes, pid: int, inode: int | None) -> tuple[int, bytes] | None:
-    """The PID that took it, which is -1 for a lock that belongs to an open file, and the file's device and inode."""
-    rows = _LOCK.findall(locks)
+    """The lock that `pid` waits for: its owner's PID, and its file as device:inode. The PID of an OFD lock is -1."""
+    rows = _LOCK.findall(locks)  # the lock's number, the waiter's arrow, the PID, the file and its inode
     waiting = [row for row in rows if row[1] and int(row[2]) in (pid, -1)]
     own = [row for row in waiting if int(row[4]) == inode] or [row for row in waiting if int(row[2]) == pid]
-    held = (row for row in rows if not row[1] and row[0] == own[0][0]) if len({row[3] for row in own}) == 1 else ()
+    if len({row[3] for row in own}) != 1:
+        return None
+    held = (row for row in rows if not row[1] and row[0] == own[0][0])
     return next(((int(row[2]), row[3]) for row in held), None)
 
 
-def holds(fdinfo: bytes, file: bytes) -> bool:
+def _holds_lock(fdinfo: bytes, file: bytes) -> bool:
+    # lock:	1: FLOCK  ADVISORY  WRITE 8 08:01:4711 0 EOF
     return any(line.startswith(b"lock:") and b" %b " % file in line for line in fdinfo.splitlines())
 
 
-# MERGED: The sockets of a network namespace, from /proc/PID/net.
-
-_SOCKETS_MOST_LINES = {"tcp": 20_000, "udp": 5000, "unix": 10_000}  # of each table
-_LONGEST_PATH = 108
-_TCP_LISTEN, _UNIX_LISTEN = "0A", "00010000"
-
-
 def _address(text: str) -> tuple[str, int]:
-    """The kernel prints each 32-bit word in the machine's byte order."""
+    """Parses an address such as 0100007F:1F90. The kernel prints each 32-bit word in the machine's byte order."""
     host, port = text.split(":")
     words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
     address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
@@ -139,7 +175,7 @@ def _address(text: str) -> tuple[str, int]:
 
 
 def _rows(tree: Tree, pid: int, table: str) -> Iterator[list[str]]:
-    lines = islice(tree.lines(f"proc/{pid}/net/{table}"), 1, _SOCKETS_MOST_LINES[table.removesuffix("6")])
+    lines = islice(tree.lines(f"proc/{pid}/net/{table}"), 1, _MAX_SOCKET_LINES[table.removesuffix("6")])
     return (parse.text(line).split() for line in lines)
 
 
@@ -148,52 +184,27 @@ def _ip_rows(tree: Tree, pid: int, protocol: str) -> Iterator[list[str]]:
 
 
 def read_sockets(tree: Tree, pid: int) -> dict[int, Socket]:
-    """By inode."""
+    """The sockets of the process's network namespace, by inode.
+
+    net/tcp, net/udp:  0: 0100007F:1F90 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 4711 ...
+    net/unix:          0000000000000000: 00000002 00000000 00010000 0001 01 4712 /run/app.sock
+    """
     found = {}
     for protocol in ("tcp", "udp"):
         served = {row[1][-4:] for row in _ip_rows(tree, pid, protocol) if row[3] == _TCP_LISTEN}
         for row in _ip_rows(tree, pid, protocol):
-            (host, port), (peer, peer_port) = _address(row[1]), _address(row[2])
+            host, port = _address(row[1])
+            peer, peer_port = _address(row[2])
             local = f"{protocol.upper()} port {port}" if not peer_port else f"{host}:{port}"
             listens = row[3] == _TCP_LISTEN if protocol == "tcp" else not peer_port
             peer_address = f"{peer}:{peer_port}" if peer_port else None
             found[int(row[9])] = Socket(protocol, local, peer_address, listens, not listens and row[1][-4:] in served)
     for row in _rows(tree, pid, "unix"):
         if len(row) > 6 and row[6].isascii() and row[6].isdigit() and len(row[6]) <= 20:  # a path can hold a newline
-            path, listens = clip(" ".join(row[7:]), _LONGEST_PATH), row[3] == _UNIX_LISTEN
+            path = clip(" ".join(row[7:]), _LONGEST_SOCKET_PATH)
+            listens = row[3] == _UNIX_LISTEN
             found.setdefault(int(row[6]), Socket("unix", path, None, listens, bool(path) and not listens))
     return found
-
-
-# MERGED: Reads which system call each thread sleeps in, and on what. Any of these reads can hang, and none stops a thread.
-
-_NUMBERS = {  # on x86-64, and on arm64
-    Call.READ: ((0, 17, 19, 45, 47, 295, 299, 327), (63, 65, 67, 69, 207, 212, 243, 286)),
-    Call.WRITE: ((1, 18, 20, 44, 46, 296, 307, 328), (64, 66, 68, 70, 206, 211, 269, 287)),
-    Call.SENDFILE: ((40,), (71,)),
-    Call.SPLICE: ((275, 326), (76, 285)),
-    Call.TEE: ((276,), (77,)),
-    Call.ACCEPT: ((43, 288), (202, 242)),
-    Call.CONNECT: ((42,), (203,)),
-    Call.FLOCK: ((73,), (32,)),
-    Call.FCNTL: ((72,), (25,)),
-    Call.FUTEX: ((202,), (98,)),
-    Call.CHILD: ((61, 247), (260, 95)),
-    Call.POLL: ((7, 271), (73,)),
-    Call.SELECT: ((23, 270), (72,)),
-    Call.EPOLL: ((232, 281, 441), (22, 441)),
-    Call.SLEEP: ((34, 35, 128, 130, 230), (101, 115, 133, 137)),
-}
-_ON_ONE_DESCRIPTOR = (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT, Call.FLOCK, Call.FCNTL)
-_MOST_WATCHED, _MOST_LINKS = 256, 20_000
-_MOST_DESCRIPTORS = 10_000  # of all sleepers together
-_LONGEST_TARGET = 200
-_MOST_INFO_LINES = 100
-_CONTENDED, _POLLOUT = 2, 4
-# 36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
-_MOUNT_TYPE = re.compile(rb" - (\S+) ")
-# tfd:        5 events:       19 data:                5  pos:0 ino:2f1 sdev:8
-_EPOLL_TARGET = re.compile(rb"tfd: +(\d+)")
 
 
 @cache
@@ -209,7 +220,10 @@ def _field(text: bytes, name: bytes) -> list[bytes]:
 
 def read_sleeper(tree: Tree, pid: int, tid: int) -> Sleeper | None:
     folder = f"proc/{pid}/task/{tid}"
-    raw, words = tree.read(f"{folder}/status"), (tree.read(f"{folder}/syscall") or b"").split()
+    raw = tree.read(f"{folder}/status")
+    # The call's number, its six arguments, the stack pointer and the program counter:
+    #   0 0x3 0x7ffc00001000 0x1000 0x0 0x0 0x0 0x7ffc00000f00 0x7f0000001000
+    words = (tree.read(f"{folder}/syscall") or b"").split()
     if not raw or not (status := parse.status(raw)) or status.state not in "SDTt":
         return None
     sleeper = Sleeper(pid, tid, status.command, status.state, status.switches)
@@ -222,11 +236,12 @@ def read_sleeper(tree: Tree, pid: int, tid: int) -> Sleeper | None:
     return sleeper
 
 
-class Surveyor:
+class WaitReader:
     """Adds what one pod's sleepers wait on. Of a process's memory it reads only the numbers that a call points to."""
 
     def __init__(self, tree: Tree, pids: Collection[int]) -> None:
-        self._tree, self._pids = tree, pids
+        self._tree = tree
+        self._pids = pids
         self._filesystems: dict[tuple[int, bytes], str | None] = {}  # by the PID and the mount's ID
         self._descriptors: dict[tuple[int, int], Descriptor] = {}  # by the PID and the number
 
@@ -236,8 +251,8 @@ class Surveyor:
         except OSError:
             return ""
 
-    def _info(self, pid: int, number: int | str) -> bytes:
-        return b"".join(islice(self._tree.lines(f"proc/{pid}/fdinfo/{number}"), _MOST_INFO_LINES))
+    def _fdinfo(self, pid: int, number: int | str) -> bytes:
+        return b"".join(islice(self._tree.lines(f"proc/{pid}/fdinfo/{number}"), _MAX_FDINFO_LINES))
 
     def _memory(self, pid: int, address: int, length: int) -> bytes:
         try:
@@ -247,10 +262,10 @@ class Surveyor:
             return bytes(length)
 
     @cached_property
-    def _open(self) -> Mapping[int, list[tuple[int, str]]]:
-        """Who in the pod has each thing open, by the hash of its link's target, which can be long."""
+    def _open_descriptors(self) -> Mapping[int, list[tuple[int, str]]]:
+        """The pod's descriptors as (PID, number), by the hash of their target, since a target can be long."""
         found: dict[int, list[tuple[int, str]]] = {}
-        left = _MOST_LINKS
+        left = _MAX_LINKS
         for pid in self._pids:
             for number in (numbers := self._tree.first_names(f"proc/{pid}/fd", left)):
                 found.setdefault(hash(self._link(pid, number)), []).append((pid, number))
@@ -258,26 +273,26 @@ class Surveyor:
         return found
 
     def _openers(self, target: str) -> list[tuple[int, str]]:
-        return self._open.get(hash(target), [])
+        return self._open_descriptors.get(hash(target), [])
 
     @cached_property
     def _sockets(self) -> Mapping[int, Socket]:
         return next(filter(None, (read_sockets(self._tree, pid) for pid in list(self._pids)[:3])), {})
 
     @cached_property
-    def _by_ends(self) -> Mapping[tuple[str, str | None], int]:
+    def _inodes_by_addresses(self) -> Mapping[tuple[str, str | None], int]:
         return {(socket.local, socket.peer): inode for inode, socket in self._sockets.items()}
 
     @cached_property
     def _locks(self) -> bytes:
-        return contended(self._tree.lines("proc/locks"))
+        return contended_locks(self._tree.lines("proc/locks"))
 
     def _mode(self, pid: int, number: int | str) -> int:
-        return int(next(iter(_field(self._info(pid, number), b"flags")), b"0"), 8) & os.O_ACCMODE
+        return int(next(iter(_field(self._fdinfo(pid, number), b"flags")), b"0"), 8) & os.O_ACCMODE
 
     def _filesystem(self, pid: int, number: int) -> str | None:
-        """From /proc alone, since a call to a filesystem that hangs would hang too."""
-        if not (fields := _field(self._info(pid, number), b"mnt_id")):
+        """The filesystem's type. It comes from /proc alone, since a call to a filesystem that hangs would hang too."""
+        if not (fields := _field(self._fdinfo(pid, number), b"mnt_id")):
             return None
         key = pid, fields[0]
         if key not in self._filesystems:
@@ -295,7 +310,7 @@ class Surveyor:
         target = self._link(pid, number)
         if inode := re.fullmatch(r"socket:\[(\d+)\]", target):
             socket = self._sockets.get(int(inode[1]))
-            other = self._by_ends.get((socket.peer, socket.local)) if socket and socket.peer else None
+            other = self._inodes_by_addresses.get((socket.peer, socket.local)) if socket and socket.peer else None
             holders = self._openers(f"socket:[{other}]") if other else ()
             return Descriptor(target, socket, next((holder for holder, _ in holders), None))
         if target.startswith("pipe:"):
@@ -305,14 +320,16 @@ class Surveyor:
         return Descriptor(target, filesystem=self._filesystem(pid, number) if target.startswith("/") else None)
 
     def _watched(self, sleeper: Sleeper) -> Iterator[int]:
-        pid, (first, second, *_) = sleeper.pid, sleeper.arguments
+        """The numbers of the descriptors that its call waits on."""
+        pid = sleeper.pid
+        first, second, *_ = sleeper.arguments
         if sleeper.call in _ON_ONE_DESCRIPTOR:
             yield first
         elif sleeper.call == Call.EPOLL:
             targets = map(_EPOLL_TARGET.match, self._tree.lines(f"proc/{pid}/fdinfo/{first}"))
             yield from (int(target[1]) for target in targets if target)
         elif sleeper.call == Call.POLL and second:
-            polled = list(struct.iter_unpack("ihh", self._memory(pid, first, 8 * min(second, _MOST_WATCHED))))
+            polled = list(struct.iter_unpack("ihh", self._memory(pid, first, 8 * min(second, _MAX_WATCHED))))
             if len(polled) == 1 and polled[0][1] & _POLLOUT:  # a send or a connect with a timeout
                 sleeper.call = Call.WRITE
             yield from (number for number, events, _ in polled if events)
@@ -322,17 +339,19 @@ class Surveyor:
 
     def _lock_holder(self, sleeper: Sleeper) -> int | None:
         """The process that took a lock may have ended, and left it to one that shares the open file."""
-        inode = _field(self._info(sleeper.pid, sleeper.arguments[0]), b"ino")
+        inode = _field(self._fdinfo(sleeper.pid, sleeper.arguments[0]), b"ino")
         if not (lock := blocking_lock(self._locks, sleeper.pid, int(inode[0]) if inode else None)):
             return None
         taker, file = lock
         sharers = self._openers(sleeper.descriptors[0].target) if sleeper.descriptors else ()
-        holders = [pid for pid, number in sharers if holds(self._info(pid, number), file)]
-        return taker if taker in holders else next(iter(holders), taker if taker > 0 else None)
+        holders = [pid for pid, number in sharers if _holds_lock(self._fdinfo(pid, number), file)]
+        if holders:
+            return taker if taker in holders else holders[0]
+        return taker if taker > 0 else None
 
     def complete(self, sleeper: Sleeper) -> None:
         sleeper.stack = parse.stack(self._tree.read(f"proc/{sleeper.pid}/task/{sleeper.tid}/stack"))
-        if len(self._descriptors) >= _MOST_DESCRIPTORS:
+        if len(self._descriptors) >= _MAX_DESCRIPTORS:
             sleeper.call = None  # so its wait counts as not read
         if sleeper.call is None:
             return
@@ -341,11 +360,13 @@ class Surveyor:
                 self._descriptor(sleeper.pid, sleeper.arguments[n]) for n in COPIES[sleeper.call]
             )
             return
-        numbers = heapq.nsmallest(_MOST_WATCHED, self._watched(sleeper))
+        numbers = heapq.nsmallest(_MAX_WATCHED, self._watched(sleeper))
         sleeper.descriptors = tuple(d for number in numbers if (d := self._descriptor(sleeper.pid, number)).target)
         if sleeper.waits_for_a_file_lock:
             sleeper.holder = self._lock_holder(sleeper)
-        elif sleeper.call == Call.FUTEX and sleeper.arguments[2] == _CONTENDED and not sleeper.arguments[1] & 0x7F:
+        elif (
+            sleeper.call == Call.FUTEX and sleeper.arguments[2] == _MUTEX_CONTENDED and not sleeper.arguments[1] & 0x7F
+        ):
             # glibc's mutex has its owner two words behind its futex.
             state, _, owner = struct.unpack("iIi", self._memory(sleeper.pid, sleeper.arguments[0], 12))
-            sleeper.holder = owner if state == _CONTENDED and owner > 0 else None
+            sleeper.holder = owner if state == _MUTEX_CONTENDED and owner > 0 else None

@@ -1,4 +1,9 @@
-"""MERGED"""
+"""Writes the NodeUsage: the node's figures, its orphans, and how well this sidecar works.
+
+What the operator or the person on call should hear of is written at once. A change in the figures waits for the node's
+share of the write budget, and anything else for the heartbeat. Where the NodeUsage cannot be written, `SidecarHealthCheck`
+reports the sidecar's problems through an Event.
+"""
 
 import logging
 import time
@@ -28,11 +33,17 @@ from podthaw_sidecar.publish.pods import PodPublisher
 from podthaw_sidecar.sampler.loop import clock
 from podthaw_sidecar.sampler.node import NodeReader
 
-# MERGED: Finds out how well this sidecar works, and says so through an Event where it cannot through its NodeUsage.
+log = logging.getLogger(__name__)
 
-_UNREPORTED_SECONDS = 5  # the NodeUsage has its chance first
-_FEWEST_EVENT_SECONDS, _REPEAT_SECONDS = 30, 1800  # an Event lasts an hour
-_PATIENCE_SECONDS = 60  # for settings and cgroups, which a new node is still getting
+_MAX_LISTED = 50
+_SLOW_READ_SECONDS = 30
+_NOTABLE_MILLICORES = 200
+_DEGRADED_SHARE = 0.1  # of the heartbeat: while something is wrong, its figures are kept fresher
+
+_UNREPORTED_SECONDS = 5  # how long the NodeUsage has to report a problem before an Event does
+_MIN_EVENT_GAP_SECONDS = 30
+_REPEAT_SECONDS = 1800  # an Event lasts an hour
+_STARTUP_GRACE_SECONDS = 60  # for settings and cgroups, which a new node is still getting
 
 
 class _Counts(NamedTuple):
@@ -42,16 +53,15 @@ class _Counts(NamedTuple):
     failed: int
 
 
-def gist_of(health: SidecarHealth | None) -> set[tuple[str | None, ...]]:
+def _problem_keys(health: SidecarHealth | None) -> set[tuple[str | None, ...]]:
     """What is wrong, without the figures, which change all the time."""
     if health is None:
         return set()
-    return {(problem.reason,) for problem in health.problems} | {
-        (w.resource, w.namespace) for w in health.refused_writes
-    }
+    reasons: set[tuple[str | None, ...]] = {(problem.reason,) for problem in health.problems}
+    return reasons | {(write.resource, write.namespace) for write in health.refused_writes}
 
 
-class HealthCheck:
+class SidecarHealthCheck:
     def __init__(
         self,
         context: Context,
@@ -60,10 +70,14 @@ class HealthCheck:
         backoffs: Callable[[], Iterable[Backoff]],
         recorder: Recorder | None = None,
     ) -> None:
-        self._context, self._pods, self._usages, self._backoffs = context, pods, usages, backoffs
+        self._context = context
+        self._pods = pods
+        self._usages = usages
+        self._backoffs = backoffs
         self._recorder = recorder
         self._history_path: str | None = None  # as it was at the start, since a new path takes a new sidecar
-        self._version, self._counts = version(), deque([_Counts(clock(), 0, 0, 0)])
+        self._version = version()
+        self._counts = deque([_Counts(clock(), 0, 0, 0)])
         self._configured_at = self._saw_cgroups_at = clock()
         self._unreported_since: float | None = None
         self._posted: tuple[float, set[tuple[str | None, ...]]] = (float("-inf"), set())
@@ -83,15 +97,19 @@ class HealthCheck:
             recorder.keeper.had_history = True
 
     def check(self) -> SidecarHealth:
-        context, sampler, recorder = self._context, self._context.sampler, self._recorder
+        context = self._context
+        sampler = self._context.sampler
+        recorder = self._recorder
         if recorder and context.configured and self._history_path is None:
             self._recall_history(recorder)
         last = _Counts(clock(), sampler.ticks, sampler.missed_ticks, sampler.failed_ticks)
         self._counts.append(last)
         while self._counts[1].at < last.at - RECENT_SECONDS:
             self._counts.popleft()
-        first, (unpublished, waited) = self._counts[0], self._usages.backlog()
-        missed, failed = last.missed - first.missed, last.failed - first.failed
+        first = self._counts[0]
+        unpublished, waited = self._usages.backlog()
+        missed = last.missed - first.missed
+        failed = last.failed - first.failed
         health = SidecarHealth(
             version=self._version,
             reported_at=format_time(context.client.now()),
@@ -109,12 +127,14 @@ class HealthCheck:
         heartbeat = self._usages.heartbeat_seconds if context.budget.per_second else 0
         health.problems = sidecar_problems(health, sampler.intervals.sample_seconds, heartbeat, sampler.last_error)
         health.problems += self._blind_spots(last.at) + [b.problem for b in self._backoffs() if b.problem]
-        health.problems += recorder.problems if recorder else []
+        if recorder:
+            health.problems += recorder.problems
         self.latest = health
         return health
 
     def _blind_spots(self, now: float) -> list[HealthProblem]:
-        context, problems = self._context, []
+        context = self._context
+        problems = []
         if context.budget.per_second:
             self._configured_at = now
         if (
@@ -123,26 +143,28 @@ class HealthCheck:
             or not any(p.running_containers for p in self._pods.cache.values())
         ):
             self._saw_cgroups_at = now
-        if now - self._configured_at > _PATIENCE_SECONDS:
+        if now - self._configured_at > _STARTUP_GRACE_SECONDS:
             problems.append(
                 HealthProblem("NoSettings", "The operator has given it no settings, so it publishes nothing.")
             )
-        if now - self._saw_cgroups_at > _PATIENCE_SECONDS:
+        if now - self._saw_cgroups_at > _STARTUP_GRACE_SECONDS:
             problems.append(HealthProblem("NoCgroups", "Pods run on the node, but it finds no cgroup of any."))
         return problems
 
     def post_if_unreported(self, reported: SidecarHealth | None) -> bool:
-        """Tells whether it posted."""
-        context, now, gist = self._context, time.monotonic(), gist_of(self.latest)
-        if self.latest is None or gist <= gist_of(reported):
+        """Posts an Event for problems that the last NodeUsage lacks. Returns whether it tried to."""
+        context = self._context
+        now = time.monotonic()
+        keys = _problem_keys(self.latest)
+        if self.latest is None or keys <= _problem_keys(reported):
             self._unreported_since = None
             return False
         self._unreported_since = self._unreported_since or now
-        gap = _REPEAT_SECONDS if gist == self._posted[1] else _FEWEST_EVENT_SECONDS
+        gap = _REPEAT_SECONDS if keys == self._posted[1] else _MIN_EVENT_GAP_SECONDS
         too_soon = now - self._unreported_since < _UNREPORTED_SECONDS or now - self._posted[0] < gap
         if too_soon or context.client.pause_seconds(NODE_USAGE.plural):
             return False
-        self._posted = now, set()  # so that a failure too is tried again no sooner
+        self._posted = now, set()  # so that a failed post also waits before its retry
         subject = DAEMON_SET.reference(SETTINGS_NAME, "") | {"namespace": context.client.home}
         message = " ".join(problem.message for problem in self.latest.problems)
         if post_event(
@@ -153,57 +175,47 @@ class HealthCheck:
             message,
             host=context.node,
         ):
-            self._posted = now, gist
+            self._posted = now, keys
         return True
-
-
-# MERGED: Writes the NodeUsage.
-
-log = logging.getLogger(__name__)
-
-_MOST_LISTED = 50
-_SLOW_READ_SECONDS = 30
-_WORTH_A_NAME_MILLICORES = 200
-_DEGRADED_SHARE = 0.1  # of the heartbeat: while something is wrong, its figures are kept fresher
 
 
 def _has_history(status: NodeStatus) -> bool:
     return status.sidecar is not None and status.sidecar.history_bytes is not None
 
 
-def _news(old: NodeStatus, new: NodeStatus) -> bool:
+def _is_urgent(old: NodeStatus, new: NodeStatus) -> bool:
     """Whether the operator or the person on call should hear of it at once."""
     return (
         {orphan.pod_uid for orphan in old.orphans} != {orphan.pod_uid for orphan in new.orphans}
         or not set(new.frozen_terminating_pods) <= set(old.frozen_terminating_pods)
-        or gist_of(old.sidecar) != gist_of(new.sidecar)
+        or _problem_keys(old.sidecar) != _problem_keys(new.sidecar)
         or _has_history(old) != _has_history(new)
         or (old.sidecar and old.sidecar.behind_since) != (new.sidecar and new.sidecar.behind_since)
     )
 
 
-def _busy_ones_differ(old: NodeStatus, new: NodeStatus) -> bool:
-    """One user of the CPUs can take another's place while the total stays."""
+def _top_consumers_differ(old: NodeStatus, new: NodeStatus) -> bool:
+    """Whether a busy service or pod has changed. One can take another's place while the node's total stays the same."""
     before, after = ({(c.namespace, c.name): c for c in (*s.services, *s.heaviest_pods)} for s in (old, new))
 
-    def is_news(key: tuple[str | None, str]) -> bool:
+    def has_changed(key: tuple[str | None, str]) -> bool:
         used = [millicores_of(listed[key]) if key in listed else 0 for listed in (before, after)]
         first_named = (
             key in after and after[key].busiest_process and not (key in before and before[key].busiest_process)
         )
-        return differs(used[0], used[1], 200, 0.3) or bool(first_named and used[1] >= _WORTH_A_NAME_MILLICORES)
+        return differs(used[0], used[1], 200, 0.3) or bool(first_named and used[1] >= _NOTABLE_MILLICORES)
 
-    return any(map(is_news, before.keys() | after.keys()))
+    return any(map(has_changed, before.keys() | after.keys()))
 
 
-def _material(old: NodeStatus, new: NodeStatus) -> bool:
+def _is_worth_a_write(old: NodeStatus, new: NodeStatus) -> bool:
     used = [status.cpu.millicores if status.cpu else None for status in (old, new)]
     return (
-        _news(old, new)
+        _is_urgent(old, new)
         or (old.pods, old.unavailable) != (new.pods, new.unavailable)
         or old.frozen_terminating_pods != new.frozen_terminating_pods
         or differs(used[0], used[1], 100, 0.2)
-        or _busy_ones_differ(old, new)
+        or _top_consumers_differ(old, new)
         or differs(old.memory_available_bytes, new.memory_available_bytes, 64 << 20, 0.1)
     )
 
@@ -212,7 +224,10 @@ class NodePublisher:
     def __init__(
         self, context: Context, pods: LocalPods, usages: PodPublisher, stuck_uids: Callable[[], set[str]]
     ) -> None:
-        self._context, self._pods, self._usages, self._stuck_uids = context, pods, usages, stuck_uids
+        self._context = context
+        self._pods = pods
+        self._usages = usages
+        self._stuck_uids = stuck_uids
         self.collector = NodeReader(context.sampler, context.pod_of).collector(lambda: context.boot_time)
         self._written: NodeStatus | None = None
         self._heartbeat_at = self._written_at = float("-inf")
@@ -235,37 +250,41 @@ class NodePublisher:
 
     def _figures(self) -> NodeStatus | None:
         """None until there are rates. Figures that have stopped coming are left out, and not passed off as fresh."""
-        context, figures = self._context, self.collector.latest
+        context = self._context
+        figures = self.collector.latest
         window = context.settings.config.intervals.window_seconds
         if context.sampler.stalled or self.collector.age_seconds > 3 * window + _SLOW_READ_SECONDS:
             return NodeStatus(unavailable=[Unavailable("node", "the node's figures have stopped coming")])
         return figures if figures and figures.window_seconds else None
 
     def step(self, health: SidecarHealth) -> None:
-        context, now, written = self._context, time.monotonic(), self._written
+        context = self._context
+        now = time.monotonic()
+        written = self._written
         orphans = self._pods.orphans(self._stuck_uids()) if not context.sampler.stalled else None
-        self.orphans = self.orphans if orphans is None else orphans
+        if orphans is not None:
+            self.orphans = orphans
         if (figures := self._figures()) is None or now < self._retry.at:
             return
         status = replace(
             figures,
             orphaned_pods=None if self.orphans is None else len(self.orphans),
-            orphans=(self.orphans or [])[:_MOST_LISTED],
-            truncated=len(self.orphans or ()) > _MOST_LISTED,
-            frozen_terminating_pods=self._pods.frozen_terminating()[:_MOST_LISTED],
+            orphans=(self.orphans or [])[:_MAX_LISTED],
+            truncated=len(self.orphans or ()) > _MAX_LISTED,
+            frozen_terminating_pods=self._pods.frozen_terminating()[:_MAX_LISTED],
             sidecar=health,
         )
         flags = {ORPHANS_LABEL: status.orphans, FROZEN_LABEL: status.frozen_terminating_pods}
         labels = context.labels | {label: "true" for label, listed in flags.items() if listed}
         uid, found = next(iter(self.cache.values()), (None, {}))
         labelled = uid is not None and labels == {key: found[key] for key in (*context.labels, *flags) if key in found}
-        urgent = _news(written or NodeStatus(), status) and not self._retry.refusals
-        has_its_turn = (now - self._written_at) * context.budget.per_second * NODE_SHARE >= 1
+        urgent = _is_urgent(written or NodeStatus(), status) and not self._retry.refusals
+        within_its_share = (now - self._written_at) * context.budget.per_second * NODE_SHARE >= 1
         due = (
             written is None
             or not labelled
             or now >= self._heartbeat_at
-            or (has_its_turn and _material(written, status))
+            or (within_its_share and _is_worth_a_write(written, status))
         )
         if not ((urgent or due) and context.may_write(urgent)):
             return
@@ -281,7 +300,10 @@ class NodePublisher:
         self._retry.accepted()
         self._written_at = now
         heartbeat = self._usages.heartbeat_seconds * 0.9
-        self._written, self._heartbeat_at = status, now + heartbeat * (_DEGRADED_SHARE if health.problems else 1)
+        if health.problems:
+            heartbeat *= _DEGRADED_SHARE
+        self._written = status
+        self._heartbeat_at = now + heartbeat
 
     def _write(self, status: NodeStatus, uid: str | None, labels: dict[str, str]) -> None:
         """Without a UID, the object or its labels are written first."""

@@ -1,4 +1,9 @@
-"""MERGED"""
+"""Keeps a pod's process table from just before something happened to it, as a PodSnapshot.
+
+`Snapshots` has a short queue for each reason, writes from them as the budget allows, and deletes what has expired.
+`KillPublisher` gives each OOM kill one snapshot and one Event, ahead of the other writes. The snapshot of a kill outlives
+its namespace, by moving to podthaw's.
+"""
 
 import logging
 import time
@@ -26,32 +31,36 @@ from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.sampler.loop import clock
 from podthaw_sidecar.sampler.oom import Killed
 
-# MERGED: Keeps a pod's process table from just before something happened to it, as a PodSnapshot.
-
 log = logging.getLogger(__name__)
 
 _REASON_LABEL = f"{GROUP}/reason"
-_PROCESSES, _THREADS = 20, 10
-_SNAPSHOTS_MOST_WAITING = 20  # of each reason
-_ROUTINE, _LEAST_LIFE_SECONDS = (SnapshotReason.COMPLETED, SnapshotReason.DELETED), 30
+_MAX_PROCESSES = 20
+_MAX_THREADS = 10
+_MAX_WAITING_SNAPSHOTS = 20  # of each reason
+_MAX_WAITING_EVENTS = 50
+_ROUTINE_REASONS = (SnapshotReason.COMPLETED, SnapshotReason.DELETED)
+_MIN_LIFE_SECONDS = 30  # of a routine snapshot, before a newer one may push it out
 
 
-class _Kept(NamedTuple):
+class _StoredSnapshot(NamedTuple):
+    """What the watch caches of a PodSnapshot."""
+
     created: float
     reason: str
     name: str
     namespace: str
     uid: str
     pod_uid: str
-    whole: bytes | None  # of an OOM kill, which is to outlive its namespace
+    content: bytes | None  # the spec and status as JSON, only for an OOM kill, which is to outlive its namespace
 
 
-def _kept(document: Json) -> _Kept:
+def _stored_snapshot(document: Json) -> _StoredSnapshot:
     metadata, spec = document["metadata"], document["spec"]
-    created, is_kill = parse_time(metadata["creationTimestamp"]), spec["reason"] == SnapshotReason.OOM_KILL
-    whole = msgspec.json.encode({"spec": spec, "status": document.get("status", {})}) if is_kill else None
-    return _Kept(
-        created, spec["reason"], metadata["name"], metadata["namespace"], metadata["uid"], spec["podUID"], whole
+    created = parse_time(metadata["creationTimestamp"])
+    is_kill = spec["reason"] == SnapshotReason.OOM_KILL
+    content = msgspec.json.encode({"spec": spec, "status": document.get("status", {})}) if is_kill else None
+    return _StoredSnapshot(
+        created, spec["reason"], metadata["name"], metadata["namespace"], metadata["uid"], spec["podUID"], content
     )
 
 
@@ -59,39 +68,41 @@ def _name(reason: SnapshotReason, pod: Pod, key: str) -> str:
     return fit_name(pod.metadata.name, f"{reason.lower()}-{digest(f'{pod.metadata.uid}{key}')[:5]}")
 
 
-def _in_order_of_worth(snapshots: list[_Kept]) -> list[_Kept]:
-    """Each pod's newest comes before any pod's second, so that one that is killed again and again pushes out no other."""
+def _in_retention_order(snapshots: list[_StoredSnapshot]) -> list[_StoredSnapshot]:
+    """Each pod's newest snapshot comes before any pod's second, so a pod that is killed often pushes out no other's."""
     turns: Counter[tuple[str, str]] = Counter()
     ranked = []
-    for kept in sorted(snapshots, key=lambda kept: -kept.created):
-        turns[kept.reason, kept.pod_uid] += 1
-        ranked.append((turns[kept.reason, kept.pod_uid], kept))
-    return [kept for _, kept in sorted(ranked, key=lambda entry: entry[0])]
+    for stored in sorted(snapshots, key=lambda stored: -stored.created):
+        turns[stored.reason, stored.pod_uid] += 1
+        ranked.append((turns[stored.reason, stored.pod_uid], stored))
+    return [stored for _, stored in sorted(ranked, key=lambda entry: entry[0])]
 
 
 class Snapshots:
     def __init__(self, context: Context) -> None:
         self._context = context
-        # Each is worked out when its turn comes, since where many pods end, most are pushed out before that.
+        # A snapshot is built only when its turn comes: where many pods end, most are dropped from the queue first.
         self._waiting: dict[SnapshotReason, deque[Callable[[], Json]]] = {
-            reason: deque(maxlen=_SNAPSHOTS_MOST_WAITING) for reason in SnapshotReason
+            reason: deque(maxlen=_MAX_WAITING_SNAPSHOTS) for reason in SnapshotReason
         }
-        # Until it is written, one is kept out of the queue, from which a newer one could push it.
-        self._in_hand: dict[SnapshotReason, Json] = {}
-        self._vanished: deque[_Kept] = deque()
+        # The snapshot that is being written is held outside the queue, so that a newer one cannot push it out.
+        self._in_flight: dict[SnapshotReason, Json] = {}
+        self._vanished: deque[_StoredSnapshot] = deque()
         self._expired: set[str] = set()
         self._retry = Retry()
-        self.cache = WatchCache(context.client, SNAPSHOT, _kept, self._changed, labelSelector=context.selector)
+        self.cache = WatchCache(
+            context.client, SNAPSHOT, _stored_snapshot, self._changed, labelSelector=context.selector
+        )
 
-    def _changed(self, old: _Kept | None, new: _Kept | None) -> None:
+    def _changed(self, old: _StoredSnapshot | None, new: _StoredSnapshot | None) -> None:
         if old is None or new is not None:
             return
-        if old.whole and old.uid not in self._expired and old.namespace != self._context.client.home:
+        if old.content and old.uid not in self._expired and old.namespace != self._context.client.home:
             self._vanished.append(old)
         self._expired.discard(old.uid)
 
     def take(self, reason: SnapshotReason, pod: Pod, history: PodHistory) -> None:
-        """From any thread."""
+        """Queues a snapshot. Any thread may call this."""
         if self._context.in_scope(pod):
             self._add(reason, pod, str(clock()), partial(self._context.usage, history, pod))
 
@@ -101,14 +112,17 @@ class Snapshots:
     def has_kill(self, pod: Pod, key: str) -> bool:
         """A new sidecar reads the same kills in the kernel's log as the one before it."""
         name = _name(SnapshotReason.OOM_KILL, pod, key)
-        return any(kept.name == name for kept in self.cache.values())
+        return any(stored.name == name for stored in self.cache.values())
 
     def _add(self, reason: SnapshotReason, pod: Pod, key: str, status: Callable[[], UsageStatus]) -> None:
         metadata = pod.metadata
         spec = SnapshotSpec(metadata.namespace or "", metadata.name, metadata.uid, self._context.node, reason)
 
         def parts() -> Json:
-            return {"spec": to_json(spec), "status": to_json(capped(only_busy_threads(status()), _PROCESSES, _THREADS))}
+            return {
+                "spec": to_json(spec),
+                "status": to_json(capped(only_busy_threads(status()), _MAX_PROCESSES, _MAX_THREADS)),
+            }
 
         self._enqueue(reason, _name(reason, pod, key), metadata.namespace, parts)
 
@@ -119,11 +133,11 @@ class Snapshots:
 
     def step(self) -> None:
         self._attempt(
-            self._keep_vanished, *(partial(self._write_waiting, r) for r in SnapshotReason), self._remove_expired
+            self._restore_vanished, *(partial(self._write_waiting, r) for r in SnapshotReason), self._remove_expired
         )
 
     def write_kills(self) -> None:
-        """Ahead of all that is less urgent."""
+        """Writes only the snapshots of OOM kills, which go ahead of other writes."""
         if self._waiting[SnapshotReason.OOM_KILL]:
             self._attempt(partial(self._write_waiting, SnapshotReason.OOM_KILL))
 
@@ -142,46 +156,52 @@ class Snapshots:
         else:
             self._retry.accepted()
 
-    def _keep_vanished(self) -> None:
-        """One that went with its namespace moves to podthaw's. One that a user deleted stays deleted."""
+    def _restore_vanished(self) -> None:
+        """A snapshot that was deleted with its namespace moves to podthaw's. One that a user deleted stays deleted."""
         client = self._context.client
         while self._vanished:
-            kept = self._vanished[0]
-            namespace = client.get(NAMESPACES, kept.namespace)
-            if kept.whole and (namespace is None or "deletionTimestamp" in namespace["metadata"]):
-                self._enqueue(SnapshotReason.OOM_KILL, kept.name, client.home, partial(msgspec.json.decode, kept.whole))
+            stored = self._vanished[0]
+            namespace = client.get(NAMESPACES, stored.namespace)
+            if stored.content and (namespace is None or "deletionTimestamp" in namespace["metadata"]):
+                self._enqueue(
+                    SnapshotReason.OOM_KILL, stored.name, client.home, partial(msgspec.json.decode, stored.content)
+                )
             self._vanished.popleft()
 
     def _room_for(self, reason: SnapshotReason) -> float:
-        """Where pods come and go all the time, each snapshot would push out one that nobody has had time to read."""
-        if reason not in _ROUTINE:
+        """How many may be written now. Under churn, each new snapshot would push out one that nobody could read yet."""
+        if reason not in _ROUTINE_REASONS:
             return float("inf")
-        since = self._context.client.now() - _LEAST_LIFE_SECONDS
-        young = sum(kept.reason == reason and kept.created > since for kept in self.cache.values())
+        since = self._context.client.now() - _MIN_LIFE_SECONDS
+        young = sum(stored.reason == reason and stored.created > since for stored in self.cache.values())
         return self._context.settings.config.retention.snapshots_per_node - young
 
     def _write_waiting(self, reason: SnapshotReason) -> None:
-        waiting, urgent = self._waiting[reason], reason is SnapshotReason.OOM_KILL
-        room, owner = self._room_for(reason), cache(self._context.node_owner)
-        while (waiting or reason in self._in_hand) and room > 0 and self._context.may_write(urgent):
-            if reason not in self._in_hand:
-                work_out = waiting.popleft()
-                self._in_hand[reason] = work_out()
-            self._write(self._in_hand[reason], owner())
-            del self._in_hand[reason]
+        waiting = self._waiting[reason]
+        urgent = reason is SnapshotReason.OOM_KILL
+        room = self._room_for(reason)
+        owner = cache(self._context.node_owner)
+        while (waiting or reason in self._in_flight) and room > 0 and self._context.may_write(urgent):
+            if reason not in self._in_flight:
+                build = waiting.popleft()
+                self._in_flight[reason] = build()
+            self._write(self._in_flight[reason], owner())
+            del self._in_flight[reason]
             room -= 1
 
     def _remove_expired(self) -> None:
-        retention, now = self._context.settings.config.retention, self._context.client.now_for_expiry()
+        retention = self._context.settings.config.retention
+        now = self._context.client.now_for_expiry()
         counts: Counter[str] = Counter()
-        for kept in _in_order_of_worth(self.cache.values()):
-            counts[kept.reason] += 1
+        for stored in _in_retention_order(self.cache.values()):
+            counts[stored.reason] += 1
             expired = (
-                counts[kept.reason] > retention.snapshots_per_node or now - kept.created > retention.snapshot_seconds
+                counts[stored.reason] > retention.snapshots_per_node
+                or now - stored.created > retention.snapshot_seconds
             )
             if expired and self._context.may_write():
-                self._expired.add(kept.uid)
-                self._context.client.delete(SNAPSHOT, kept.name, kept.namespace, kept.uid)
+                self._expired.add(stored.uid)
+                self._context.client.delete(SNAPSHOT, stored.name, stored.namespace, stored.uid)
 
     def _write(self, document: Json, owner: Json) -> None:
         metadata = document["metadata"] | {"ownerReferences": [owner]}
@@ -196,11 +216,6 @@ class Snapshots:
                 log.info("Cannot keep the snapshot %s in %s: %s", metadata["name"], namespace, error)
 
 
-# MERGED: Gives each OOM kill one snapshot and one Event.
-
-_KILLS_MOST_WAITING = 50
-
-
 class _Event(NamedTuple):
     pod: Pod
     key: str
@@ -209,11 +224,14 @@ class _Event(NamedTuple):
 
 class KillPublisher:
     def __init__(self, context: Context, pods: LocalPods, snapshots: Snapshots) -> None:
-        self._context, self._pods, self._snapshots = context, pods, snapshots
-        self._events: deque[_Event] = deque(maxlen=_KILLS_MOST_WAITING)
+        self._context = context
+        self._pods = pods
+        self._snapshots = snapshots
+        self._events: deque[_Event] = deque(maxlen=_MAX_WAITING_EVENTS)
 
     def step(self) -> None:
-        context, killed = self._context, self._context.sampler.kills.killed
+        context = self._context
+        killed = self._context.sampler.kills.killed
         while killed:
             self._take(killed.popleft())
         self._snapshots.write_kills()
@@ -224,7 +242,8 @@ class KillPublisher:
             self._events.popleft()
 
     def _take(self, killed: Killed) -> None:
-        context, history = self._context, killed.history
+        context = self._context
+        history = killed.history
         pod = self._pods.by_cgroup.get(killed.uid) or self._pods.last_known(killed.uid)
         if pod is None or not context.in_scope(pod) or self._snapshots.has_kill(pod, killed.kill.key):
             return

@@ -1,4 +1,7 @@
-"""MERGED"""
+"""Reads the node's own figures, and builds the NodeUsage status from them.
+
+These reads are slow and can hang, so `SlowCollector` runs them on a thread beside the sampling loop.
+"""
 
 import logging
 import threading
@@ -17,38 +20,10 @@ from podthaw.usage.samples import NodeSample
 from podthaw_sidecar.sampler.loop import Sampler, clock
 from podthaw_sidecar.sampler.view import PodView
 
-# MERGED: Runs a read that is slow, or can hang, on a thread of its own, and hands over its latest result.
-
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-
-class SlowCollector(Generic[T]):
-    def __init__(self, name: str, read: Callable[[], T], seconds_after: Callable[[T | None], float]) -> None:
-        """`seconds_after` is given the latest result, and says how long to wait for the next."""
-        self._name, self._read, self._seconds_after = name, read, seconds_after
-        self.latest: T | None = None  # replaced whole, and never changed
-        self._read_at = time.monotonic()
-
-    @property
-    def age_seconds(self) -> float:
-        return time.monotonic() - self._read_at
-
-    def start(self) -> None:
-        threading.Thread(target=self._run, name=self._name, daemon=True).start()
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self.latest, self._read_at = self._read(), time.monotonic()
-            except Exception:
-                log.exception("Reading %s failed", self._name)
-            time.sleep(self._seconds_after(self.latest))
-
-
-# MERGED: Builds the NodeUsage status.
-
-# What is absent from every pod, and the usual reason.
+# For each value that every pod may lack: its field in a sample, and the usual reason.
 _REASONS = {
     "cpu": ("cpu_ns", "no pod has a readable CPU counter"),
     "throttling": ("periods", "the cpu controller is not enabled for pods, or has no bandwidth control"),
@@ -64,11 +39,40 @@ _REASONS = {
 }
 
 
+class SlowCollector(Generic[T]):
+    """Repeats a read on a thread of its own, and holds the latest result."""
+
+    def __init__(self, name: str, read: Callable[[], T], seconds_after: Callable[[T | None], float]) -> None:
+        """`seconds_after` is given the latest result, and says how long to wait for the next."""
+        self._name = name
+        self._read = read
+        self._seconds_after = seconds_after
+        self.latest: T | None = None  # replaced whole, and never changed
+        self._read_at = time.monotonic()
+
+    @property
+    def age_seconds(self) -> float:
+        return time.monotonic() - self._read_at
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=self._name, daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self.latest = self._read()
+                self._read_at = time.monotonic()
+            except Exception:
+                log.exception("Reading %s failed", self._name)
+            time.sleep(self._seconds_after(self.latest))
+
+
 class NodeReader:
-    """It also tells the sampler of the surroundings, by which pods are judged."""
+    """Each read also updates the sampler's `surroundings`, which the pods' conditions use."""
 
     def __init__(self, sampler: Sampler, pod_of: PodOf = lambda uid: None) -> None:
-        self._sampler, self._pod_of = sampler, pod_of
+        self._sampler = sampler
+        self._pod_of = pod_of
         self._samples: list[NodeSample] = []
 
     def collector(self, boot_time: Callable[[], float]) -> SlowCollector[NodeStatus]:
@@ -79,13 +83,16 @@ class NodeReader:
         return SlowCollector("the node's figures", lambda: self.status(boot_time()), seconds_after)
 
     def status(self, boot_time: float) -> NodeStatus:
-        tree, view, earlier = self._sampler.tree, self._sampler.view, self._samples[-1:]
+        tree = self._sampler.tree
+        view = self._sampler.view
+        earlier = self._samples[-1:]
         latest = read_node(tree, view.layout, clock(), lambda sample: busy_services([*earlier, sample]))
         self._samples = [*earlier, latest]
         histories = {uid: history for uid in view.pods if (history := view.history(uid))}
         self._sampler.surroundings = around = surroundings(self._samples, histories)
         status = node_status(self._samples, around, self._pod_of)
-        status.sampled_at, status.cgroup_version = format_time(boot_time + latest.at), view.layout.version
+        status.sampled_at = format_time(boot_time + latest.at)
+        status.cgroup_version = view.layout.version
         status.kernel = parse.text(tree.read("proc/sys/kernel/osrelease") or b"").strip()[:100] or None
         self._add_pods(status, list(view.pods.values()))
         if self._sampler.kills.problem:

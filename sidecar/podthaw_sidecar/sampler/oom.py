@@ -18,8 +18,8 @@ from podthaw.usage.recent import HistoryView, PodHistory
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 0.3  # the processes of a container die within milliseconds of each other
-_LOG_LAG_SECONDS = 3  # for so long, a kill that a counter shows may still turn up in the log
-_MOST_WAITING = 200
+_LOG_LAG_SECONDS = 3  # how long to wait for the log's record of a kill that a counter shows
+_MAX_WAITING = 200
 
 
 class Killed(NamedTuple):
@@ -28,7 +28,8 @@ class Killed(NamedTuple):
     history: HistoryView | None  # absent where there is no sample from before the kill
 
 
-def _by_its_victim(kill: Kill, histories: Mapping[str, PodHistory]) -> Kill:
+def _attribute_by_victim(kill: Kill, histories: Mapping[str, PodHistory]) -> Kill:
+    """For a kill whose record names no cgroup: finds the pod whose last process table has the victim."""
     victim = kill.victims[0]
     for uid, history in histories.items():
         process = history.tables[-1].processes.get(victim.pid) if history.tables else None
@@ -38,17 +39,21 @@ def _by_its_victim(kill: Kill, histories: Mapping[str, PodHistory]) -> Kill:
 
 
 class KillWatch:
-    """`run` has a thread of its own, `settle` belongs to the sampling loop, and one thread each may empty `killed` and `for_history`."""
+    """Follows the kernel's log or, where that cannot be read, the node's counter of kills.
+
+    `run` has a thread of its own, and the sampling loop calls `settle`. `killed` and `for_history` each have one consumer.
+    """
 
     def __init__(self, tree: Tree, clock: Callable[[], float]) -> None:
-        self._tree, self._clock = tree, clock
-        self._logged: deque[tuple[Kill, bool]] = deque(maxlen=_MOST_WAITING)
+        self._tree = tree
+        self._clock = clock
+        self._logged: deque[tuple[Kill, bool]] = deque(maxlen=_MAX_WAITING)  # True: from before our start
         self._unlogged_since: dict[str, float] = {}
         self._suspected = False
         self.reads_the_log = False
         self.problem: str | None = None
-        self.killed: deque[Killed] = deque(maxlen=_MOST_WAITING)
-        self.for_history: deque[tuple[str, Kill]] = deque(maxlen=_MOST_WAITING)
+        self.killed: deque[Killed] = deque(maxlen=_MAX_WAITING)
+        self.for_history: deque[tuple[str, Kill]] = deque(maxlen=_MAX_WAITING)
         self.on_kill: Callable[[], None] = lambda: None
 
     def run(self) -> None:
@@ -64,7 +69,8 @@ class KillWatch:
 
     def _follow_the_log(self) -> None:
         with open_log(self._tree) as kernel_log:
-            self.reads_the_log, parser = True, KillLog()
+            self.reads_the_log = True
+            parser = KillLog()
             self._logged.extend((kill, True) for kill in kills_so_far(kernel_log, parser))
             while kernel_log.wait(None):
                 for kill in kills_so_far(kernel_log, parser, _QUIET_SECONDS):
@@ -72,19 +78,22 @@ class KillWatch:
             raise OSError("it has ended")
 
     def report(self, kill: Kill) -> None:
-        """A kill of just now. The log's own clock drifts, by minutes on a node that has been up for months."""
+        """Queues a kill that has just happened, and corrects its time: the log's clock drifts by minutes over months."""
         now = self._clock()
-        self._logged.append((kill if now - _LOG_LAG_SECONDS < kill.at <= now else replace(kill, at=now), False))
+        if not now - _LOG_LAG_SECONDS < kill.at <= now:
+            kill = replace(kill, at=now)
+        self._logged.append((kill, False))
 
     def _follow_the_counter(self) -> None:
         count = node_kill_count(self._tree)
         while count is not None:
             time.sleep(1)
-            before, count = count, node_kill_count(self._tree) or count
+            before = count
+            count = node_kill_count(self._tree) or count
             self._suspected |= count != before
 
     def take_suspicion(self) -> bool:
-        """Whether something was killed in a pod that is not known, so that all which ran should be read."""
+        """Whether there was a kill in an unknown pod since the last call. If so, every pod that ran should be read."""
         suspected, self._suspected = self._suspected, False
         return suspected
 
@@ -93,37 +102,38 @@ class KillWatch:
         return bool(self._logged or self._unlogged_since)
 
     def counted(self, uid: str) -> None:
-        """The pod's history has more kills than have been reported."""
+        """Notes that the pod's counter shows more kills than have been reported."""
         self._unlogged_since.setdefault(uid, self._clock())
 
     def settle(self, histories: Mapping[str, PodHistory]) -> set[str]:
-        """Returns the pods whose history has changed."""
-        now, changed = self._clock(), set()
+        """Adds the queued kills to the pods' histories. Returns the UIDs of the pods whose history has changed."""
+        now = self._clock()
+        changed = set()
         while self._logged:
             kill, old = self._logged.popleft()
             if kill.cgroup is None and not old:
-                kill = _by_its_victim(kill, histories)
+                kill = _attribute_by_victim(kill, histories)
                 self._suspected |= kill.pod_uid is None
             if kill.pod_uid:
-                self._note(kill.pod_uid, kill, old, histories.get(kill.pod_uid))
+                self._add_to_history(kill.pod_uid, kill, old, histories.get(kill.pod_uid))
                 changed.add(kill.pod_uid)
         for uid, since in list(self._unlogged_since.items()):
             if now - since >= (_LOG_LAG_SECONDS if self.reads_the_log else 0):
                 del self._unlogged_since[uid]
                 if (history := histories.get(uid)) and (unlogged := oom.take_unlogged(history, since)):
-                    self._hand_on(Killed(uid, unlogged, history.view()))
+                    self._publish(Killed(uid, unlogged, history.view()))
                     changed.add(uid)
         if self.killed:
             self.on_kill()
         return changed
 
-    def _note(self, uid: str, kill: Kill, old: bool, history: PodHistory | None) -> None:
+    def _add_to_history(self, uid: str, kill: Kill, old: bool, history: PodHistory | None) -> None:
         kill = oom.explained(kill, history)
         if history:
             history.note_kill(kill, old)
         if self._clock() - kill.at < oom.RECENT_SECONDS:
-            self._hand_on(Killed(uid, kill, history.view() if history and not old else None))
+            self._publish(Killed(uid, kill, history.view() if history and not old else None))
 
-    def _hand_on(self, killed: Killed) -> None:
+    def _publish(self, killed: Killed) -> None:
         self.killed.append(killed)
         self.for_history.append((killed.uid, killed.kill))
