@@ -1,4 +1,18 @@
-"""MERGED"""
+"""Takes the evidence about a stuck pod, on its node.
+
+`EvidenceCollector` reads every source twice, a second apart, and folds the samples into one Evidence. Two samples are
+needed because healthy tasks pass through every state: runc freezes a container briefly, and any task can wait for a
+disk. The sources are in `podthaw.bundle.sources`, where the command uses them too.
+
+This module adds what only a running process can know. A pod that is overdue may only be waiting for a kubelet or a
+runtime that has just come back. So `KubeletWatch` follows the kubelet's Lease, `RuntimeWatch` notes when the runtime
+returned, and the Evidence says for how long both have been able to work on the deletion. These times are by this
+process's own clock, since the clocks of the node and the API server can differ.
+
+The operator decides on the Evidence, and its request for an action names that Evidence by its ID. The collector
+remembers the IDs of the last minute, so the sidecar can refuse a request that rests on old evidence, or on any that it
+did not take.
+"""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -8,38 +22,45 @@ from typing import Any, Generic
 from podthaw.api.kinds import LEASE
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence, new_id
-from podthaw.bundle import sources
-from podthaw.bundle import sources as kubelet_source
-from podthaw.bundle.from_node import evidence_of, first_look, look
-from podthaw.bundle.sources import SOURCES, Observed, PodOfInterest, PodsOfInterest
+from podthaw.bundle.from_node import evidence_of, read_base_sources, read_sources
+from podthaw.bundle.sources import KUBELET_SOURCE, LOGS_SOURCE, SOURCES, Observed, PodOfInterest, PodsOfInterest
 from podthaw.kube.client import Client
 from podthaw.node.tree import Tree
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.sampler.loop import clock
 
-# MERGED: Tells since when the kubelet has been alive, from renewals of its Lease as this process sees them.
-
-POLL_SECONDS = 3
+LEASE_POLL_SECONDS = 3
 _SILENCE_SECONDS = 16  # the kubelet renews every 10 s
+
+_CACHE_TIMES_COST = 10  # a result is cached for this many times as long as it took to read
+_MAX_CACHE_SECONDS = 20
+
+_GAP_SECONDS = 1  # far longer than runc's brief freezes and ordinary disk waits
+_VOUCH_SECONDS = 60  # for which an action may rest on a piece of evidence
 
 
 class KubeletWatch:
+    """Tells since when the kubelet has been alive, from the renewals of its Lease as this process sees them."""
+
     def __init__(self, client: Client, node: str) -> None:
-        self._client, self._node = client, node
+        self._client = client
+        self._node = node
         self._renewal: str | None = None
         self._polled_at = self._renewed_at = float("-inf")
         self._alive_since = 0.0
 
     def poll(self) -> None:
-        lease, now = self._client.get(LEASE, self._node, "kube-node-lease"), clock()
+        lease = self._client.get(LEASE, self._node, "kube-node-lease")
+        now = clock()
         renewal = lease and lease["spec"].get("renewTime")
         # After a gap in the polls, a new renewal could be of any age.
-        if renewal != self._renewal and renewal and now - self._polled_at < 2 * POLL_SECONDS:
+        if renewal != self._renewal and renewal and now - self._polled_at < 2 * LEASE_POLL_SECONDS:
             if now - self._renewed_at > _SILENCE_SECONDS:
                 self._alive_since = now
             self._renewed_at = now
-        self._renewal, self._polled_at = renewal or None, now
+        self._renewal = renewal or None
+        self._polled_at = now
 
     def waited_seconds(self, deletion_seen: float | None) -> int:
         """How long the kubelet is proven to have lived since the deletion: up to its last renewal."""
@@ -48,14 +69,11 @@ class KubeletWatch:
         return max(0, int(self._renewed_at - max(deletion_seen, self._alive_since)))
 
 
-# MERGED: Keeps a costly reading of the whole node from being taken again and again while many pods are stuck.
+class CachedRead(Generic[Observed]):
+    """Caches a costly read of the whole node, which would otherwise be repeated while many pods are stuck.
 
-_TIMES_ITS_COST = 10
-_OLDEST_SECONDS = 20
-
-
-class Paced(Generic[Observed]):
-    """Only for what proves nothing and carries its own times, as log lines do."""
+    Use it only for a source that proves nothing and carries its own times, as log lines do.
+    """
 
     def __init__(self, read: Callable[[Tree, PodsOfInterest], Mapping[str, Observed]]) -> None:
         self._read = read
@@ -66,14 +84,13 @@ class Paced(Generic[Observed]):
         if not self._last or clock() >= self._good_until:
             began = clock()
             self._last = self._read(tree, subjects)
-            self._good_until = began + min(_OLDEST_SECONDS, _TIMES_ITS_COST * (clock() - began))
+            self._good_until = began + min(_MAX_CACHE_SECONDS, _CACHE_TIMES_COST * (clock() - began))
         return self._last
 
 
-# MERGED: Tells since when the runtime has worked again. The kubelet grants a pod its whole grace period anew after that.
-
-
 class RuntimeWatch:
+    """Tells since when the runtime has worked again. The kubelet grants a pod its whole grace period anew after that."""
+
     def __init__(self) -> None:
         self._down = False
         self._back_at = float("-inf")
@@ -82,29 +99,27 @@ class RuntimeWatch:
         """The time for which the runtime was down does not count as the kubelet's."""
         answers = [evidence.runtime for evidence in found if evidence.runtime]
         if answers:
-            was_down, self._down = self._down, answers[0].problem is not None
-            self._back_at = now if was_down and not self._down else self._back_at
+            is_down = answers[0].problem is not None
+            if self._down and not is_down:
+                self._back_at = now
+            self._down = is_down
         for evidence in found:
             if evidence.kubelet_waited_seconds is not None:
                 evidence.kubelet_waited_seconds = int(min(evidence.kubelet_waited_seconds, now - self._back_at))
 
 
-# MERGED: Takes evidence, and remembers which it took.
-
-_GAP_SECONDS = 1  # far longer than runc's brief freezes and ordinary disk waits
-_VOUCH_SECONDS = 60
-
-
-class Observer:
+class EvidenceCollector:
     def __init__(self, context: Context, pods: LocalPods, kubelet: KubeletWatch) -> None:
-        self._context, self._pods, self._kubelet = context, pods, kubelet
+        self._context = context
+        self._pods = pods
+        self._kubelet = kubelet
         readers: dict[str, Any] = {
-            kubelet_source.KUBELET_SOURCE.name: self._kubelet_waits,
-            sources.LOGS_SOURCE.name: Paced(sources.LOGS_SOURCE.read),
+            KUBELET_SOURCE.name: self._kubelet_waits,
+            LOGS_SOURCE.name: CachedRead(LOGS_SOURCE.read),
         }
         self._sources = [replace(source, read=readers.get(source.name, source.read)) for source in SOURCES]
         self._runtime = RuntimeWatch()
-        self._taken: dict[str, tuple[str, float]] = {}
+        self._taken: dict[str, tuple[str, float]] = {}  # by the evidence's ID: the pod's UID, and when it was taken
 
     def _kubelet_waits(self, tree: Tree, subjects: PodsOfInterest) -> dict[str, int]:
         return {uid: self._kubelet.waited_seconds(self._pods.deletion_seen.get(uid)) for uid in subjects}
@@ -122,11 +137,13 @@ class Observer:
         return pod.full_name if pod else None
 
     def observe(self, uids: set[str]) -> dict[str, Evidence]:
-        """Two looks at each pod."""
-        subjects, tree, began = {uid: self._subject(uid) for uid in uids}, self._context.sampler.tree, clock()
-        before = first_look(tree, subjects, self._sources)
+        """Takes the evidence of each pod, which lasts a second at least."""
+        subjects = {uid: self._subject(uid) for uid in uids}
+        tree = self._context.sampler.tree
+        began = clock()
+        before = read_base_sources(tree, subjects, self._sources)
         time.sleep(_GAP_SECONDS)
-        after = look(tree, subjects, self._sources)
+        after = read_sources(tree, subjects, self._sources)
         self._taken = {key: entry for key, entry in self._taken.items() if began - entry[1] < _VOUCH_SECONDS}
         found = {uid: evidence_of(new_id(), uid, subject, before, after) for uid, subject in subjects.items()}
         self._runtime.shorten_waits(found.values(), clock())
@@ -139,3 +156,7 @@ class Observer:
         """Whether this process took that evidence of that pod a moment ago, by its own clock."""
         about, at = self._taken.get(evidence_id, ("", 0))
         return about == uid and clock() - at < _VOUCH_SECONDS
+
+
+Observer = EvidenceCollector  # MOVED
+POLL_SECONDS = LEASE_POLL_SECONDS  # MOVED

@@ -9,8 +9,8 @@ PARSERS = [
     (lambda data: parse.keyed(data, b"file"), b"inactive_file 1\nfile_mapped 2\nfile 345\n", 345),
     (lambda data: parse.quota_millicores(data, b"100000"), b"20000", 200),
     (parse.stall_us, b"some avg10=0.00 avg60=0.00 avg300=0.00 total=1234\n", 1234),
-    (parse.io_stat, b"7:0 \n8:0 8:16 rbytes=10 wbytes=20 rios=1 wios=2 dbytes=9\n", (10, 20)),
-    (parse.blkio_bytes, b"8:0 Read 10\n8:0 Write 20\n8:0 Total 30\nTotal 30\n", (10, 20)),
+    (parse.io_by_device, b"7:0 \n8:0 8:16 rbytes=10 wbytes=20 rios=1 wios=2 dbytes=9\n", {"8:16": (10, 20)}),
+    (parse.blkio_by_device, b"8:0 Read 10\n8:0 Write 20\n8:0 Total 30\nTotal 30\n", {"8:0": (10, 20)}),
     (parse.pids, b"7\n0\n", [7, 0]),
     (
         lambda data: parse.stat(data, 4096),
@@ -55,6 +55,8 @@ PARSERS = [
 def check_parsers(data):
     for parser, _, _ in PARSERS:
         value = parser(data)
+        if isinstance(value, dict):  # bytes read and written, by device
+            value = [number for pair in value.values() for number in pair]
         assert all(
             part >= 0
             for part in (value if isinstance(value, tuple | list) else [value])

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from podthaw.api.evidence import LONGEST_QUOTE, RuntimeEvidence
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence
-from podthaw.bundle.from_node import look
-from podthaw.bundle.sources import PodOfInterest
+from podthaw.bundle.from_node import read_sources
+from podthaw.bundle.sources import WHOLE_NODE, PodOfInterest
 from podthaw.node import cri, logs, mounts, runtime
 from podthaw.node.log_lines import known_lines
 from podthaw.node.tree import LiveTree
@@ -69,7 +69,7 @@ class Live:
 
 @pytest.fixture
 def live(scene, monkeypatch):
-    monkeypatch.setattr(runtime, "ANSWER_SECONDS", 1.5)
+    monkeypatch.setattr(runtime, "CRI_TIMEOUT_SECONDS", 1.5)
     root = tempfile.mkdtemp()
     yield Live(scene, root)
     shutil.rmtree(root)
@@ -105,8 +105,8 @@ def test_time_in_which_we_do_not_run_is_not_the_runtimes_silence(live, serve, mo
 
 def test_no_log_is_read_for_pods_that_the_kubelet_is_done_with(live):
     subjects = {UID: PodOfInterest(UID, {}, kubelet_is_done=True)}
-    assert not look(LiveTree(live.root), subjects)["logs"].pods
-    assert look(LiveTree(live.root), subjects | {"other": PodOfInterest("other", {})})["logs"].pods
+    assert read_sources(LiveTree(live.root), subjects)["logs"] == {}
+    assert WHOLE_NODE in read_sources(LiveTree(live.root), subjects | {"other": PodOfInterest("other", {})})["logs"]
 
 
 @pytest.mark.parametrize("path", runtime.SOCKETS)
@@ -174,7 +174,7 @@ def test_a_journal_that_is_cut_short_says_so(tmp_path, monkeypatch):
 
 
 def test_a_log_that_hangs_is_named_and_counts_against_safe(live, witnesses, monkeypatch):
-    monkeypatch.setattr("podthaw.bundle.sources._SECONDS", 0.3)
+    monkeypatch.setattr("podthaw.bundle.sources._LOGS_SECONDS", 0.3)
     with live.node.hanging("var/log/kubelet.log"):
         diagnosis = live.diagnosis()
     assert diagnosis["forceDelete"] == "Unknown" and "the kubelet and the runtime: no answer in time" in str(
@@ -297,8 +297,8 @@ def test_searches_that_run_out_of_time_reach_the_holder_and_then_never_lose_it(l
         live.node.process(pid, "backup")
     live.node.set_mounts((MOUNT, "ext4", "/dev/sdb"), pid=90)
     os.symlink(MOUNT, live.root / "proc/90/cwd")
-    monkeypatch.setattr(mounts, "_turns", mounts._Turns())
-    monkeypatch.setattr(mounts._pool, "run", lambda jobs, seconds: {key: jobs[key]() for key in list(jobs)[:4]})
+    monkeypatch.setattr(mounts, "_search_order", mounts._SearchOrder())
+    monkeypatch.setattr(mounts._holder_pool, "run", lambda jobs, seconds: {key: jobs[key]() for key in list(jobs)[:4]})
     named = ["backup (PID 90)" in live.diagnosis()["summary"] for _ in range(9)]
     assert named == sorted(named) and not named[0] and named[5]
 
@@ -324,7 +324,7 @@ def test_slow_logs_are_read_less_often_and_never_kept_for_long(monkeypatch, cost
         now[0] += cost
         return {"*": taken[-1]}
 
-    reader = evidence.Paced(read)
+    reader = evidence.CachedRead(read)
     for now[0] in range(60):
         assert now[0] - reader(None, {})["*"] < 20
     assert len(taken) == reads

@@ -101,7 +101,7 @@ def test_only_the_true_init_ends_the_grace_period(scene, main_is_pid_1, killed):
 
 @pytest.fixture
 def live(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "_SECONDS", 0.5)
+    monkeypatch.setattr(scan, "_SCAN_SECONDS", 0.5)
     monkeypatch.setattr(tree, "_READ_SECONDS", 0.5)
     node = FakeNode(tmp_path)
     Cgroup(node, "system.slice/kubelet.service").set_pids(900)

@@ -85,8 +85,8 @@ def test_a_volume_counts_as_unmounted_only_once_the_kubelet_has_gone_on(scene, c
 
 @pytest.mark.parametrize("hung", [None, "70/status", "70/task/70/stack", "70/cmdline", "80/status"])
 def test_a_read_that_hangs_during_a_capture_is_still_a_gap_in_the_recording(scene, tmp_path, monkeypatch, hung):
-    monkeypatch.setattr(scan, "_SECONDS", 0.3 if hung else 30)
-    monkeypatch.setattr(scan, "_READ_SECONDS", 0.3 if hung else 30)
+    monkeypatch.setattr(scan, "_SCAN_SECONDS", 0.3 if hung else 30)
+    monkeypatch.setattr(scan, "_HELPER_SECONDS", 0.3 if hung else 30)
     node = FakeNode(tmp_path / "node")
     node.process(1, "systemd")
     node.process(80, "sshd")

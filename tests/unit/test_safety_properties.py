@@ -16,7 +16,7 @@ from podthaw.errors import UnusableInput
 from podthaw.explain.terminating.diagnosis import examine
 from podthaw.kube.objects import Event, ObjectCondition
 from podthaw.kube.pods import ContainerStatus, PodStatus
-from podthaw.node import members, scan, teardown, tree
+from podthaw.node import scan, teardown, tree
 from podthaw.node.evidence import compare
 from podthaw.node.teardown import StateReader
 from podthaw.node.tree import MemoryTree
@@ -134,9 +134,11 @@ def verdict_while_blocked(name, paths):
 
 
 def assert_no_blocked_read_makes_it_safe(name, monkeypatch, most):
-    for module in (tree, scan, members, teardown):
-        monkeypatch.setattr(module, "_READ_SECONDS", 0.05)
-    monkeypatch.setattr(scan, "_SECONDS", 0.05)
+    monkeypatch.setattr(tree, "_READ_SECONDS", 0.05)
+    monkeypatch.setattr(scan, "_SCAN_SECONDS", 0.05)
+    monkeypatch.setattr(scan, "_HELPER_SECONDS", 0.05)
+    monkeypatch.setattr(teardown, "_LIST_SECONDS", 0.05)
+    monkeypatch.setattr(teardown, "_STACK_SECONDS", 0.05)
     # A recording has no status for a process that nobody needed, which on a live node would be a gap of its own.
     monkeypatch.setattr(scan, "is_gone", lambda tree, pid: True)
     paths = [path for path in kernel_files_read(name) if path.startswith("proc/")]  # cgroup files take no locks

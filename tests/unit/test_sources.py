@@ -1,5 +1,6 @@
 """Sources of evidence: asked with a deadline, recorded, and replayed."""
 
+import json
 import re
 import threading
 
@@ -44,6 +45,15 @@ def test_a_garbled_answer_is_named_and_costs_only_its_own_evidence(unkilled, con
     assert (evidence["complete"], evidence["taskCount"]) == (False, 1) and "sources/kubelet.json" in evidence["gaps"][0]
 
 
+def test_a_recorded_failure_is_a_gap_and_is_copied_without_its_secret(unkilled, tmp_path):
+    (unkilled.folder / "1/sources/kubelet.json").write_text('{"problem": "refused: password=hunter2"}')
+    evidence = unkilled.items("why")[0]["status"]["evidence"]
+    (gap,) = [gap for gap in evidence["gaps"] if gap.startswith("refused: ")]
+    assert not evidence["complete"] and "hunter2" not in gap
+    in_process("capture", tmp_path / "copy", "--from", unkilled.folder)
+    assert json.loads((tmp_path / "copy/1/sources/kubelet.json").read_text()) == {"problem": gap}
+
+
 def test_a_source_that_hangs_or_fails_costs_only_its_own_evidence(unkilled, monkeypatch):
     ended = threading.Event()
 
@@ -55,11 +65,11 @@ def test_a_source_that_hangs_or_fails_costs_only_its_own_evidence(unkilled, monk
         for name, read in (("hung", lambda *_: ended.wait()), ("down", refuse))
     ]
     monkeypatch.setattr(from_node, "SOURCES", (*from_node.SOURCES, *added))
-    monkeypatch.setattr(from_node, "_ANSWER_SECONDS", 1)
+    monkeypatch.setattr(from_node, "_TIMEOUT_SECONDS", 1)
     for number in "01":  # on a live node, a process with no status is a gap
         put(unkilled.folder / number / "proc/1/status", "Name:\tsystemd\nState:\tS (sleeping)\n")
     subject = PodOfInterest(unkilled.uid, {})
-    looks = [from_node.look(LiveTree(unkilled.folder / n), {"pod": subject}, from_node.SOURCES) for n in "01"]
+    looks = [from_node.read_sources(LiveTree(unkilled.folder / n), {"pod": subject}, from_node.SOURCES) for n in "01"]
     ended.set()
     evidence = from_node.evidence_of("id", "pod", subject, *looks)
     assert evidence.gaps == ["the source hung did not answer", "the source down could not be read: Connection refused"]

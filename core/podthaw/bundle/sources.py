@@ -1,4 +1,14 @@
-"""MERGED"""
+"""The sources of evidence about a stuck pod. To add one, write its two functions and list it in `SOURCES`.
+
+    kernel    cgroups, tasks, stacks and mounts
+    kubelet   for how many seconds a live kubelet has known of the pod's deletion, by its Lease
+    runtime   the container runtime's sandboxes and containers, over CRI
+    logs      errors in the logs of the kubelet, the runtime and the kernel
+    holders   who keeps a mount busy, once the pod's own tasks no longer do
+    reach     whom a remedy would affect: the pods that share a filesystem, and where a tracer belongs
+
+`from_node` reads them, and folds their parts into one Evidence.
+"""
 
 import os
 import time
@@ -15,10 +25,10 @@ from podthaw.api.stuck import Evidence, MountEvidence
 from podthaw.bundle.case import Case
 from podthaw.errors import first_line
 from podthaw.node import logs, mount_paths, parse
-from podthaw.node.evidence import as_the_runtime_lists, compare
+from podthaw.node.evidence import compare_samples
 from podthaw.node.log_lines import (
-    MOST_LINES,
-    Entry,
+    MAX_ERROR_LINES,
+    LogEntry,
     LogLine,
     kernel_topics,
     known_kernel_lines,
@@ -27,19 +37,29 @@ from podthaw.node.log_lines import (
 )
 from podthaw.node.mounts import devices_on, find_holders, mounted_devices
 from podthaw.node.pool import DeadlinePool
-from podthaw.node.runtime import PodInRuntime, RuntimeReading, read_runtime
+from podthaw.node.roles import correct_sandbox_flags
+from podthaw.node.runtime import PodInRuntime, RuntimeSample, read_runtime
 from podthaw.node.teardown import StateReader
-from podthaw.node.threads import home_of_process, read_status
+from podthaw.node.threads import read_status, unit_or_pod_of
 from podthaw.node.tree import LiveTree, Tree, node_root
 from podthaw.node.waits import wait_of
+from podthaw.reading import Reading, Unread
 from podthaw.text import clip, short_id
 from podthaw.usage.samples import PodState
-
-# MERGED: What a source of evidence is.
 
 Observed = TypeVar("Observed")
 
 WHOLE_NODE = "*"  # the key of a reading that stands for every pod with none of its own
+
+_MAX_HOLDERS = 8
+
+_LOGS_SECONDS = 4
+_logs_pool = DeadlinePool(4)
+
+_MAX_TRACERS = 4
+_MAX_SHARING_PODS = 500  # the list is never cut, so a longer one counts as unknown
+
+_MAX_RUNTIME_OBJECTS = 16
 
 
 class PodOfInterest(NamedTuple):
@@ -60,30 +80,25 @@ PodsOfInterest = Mapping[str, PodOfInterest]
 class EvidenceSource(Generic[Observed]):
     name: str
     read: Callable[[Tree, PodsOfInterest], Mapping[str, Observed]]
-    """One look, with the same keys as the subjects. It may leave pods out, and raises OSError if it cannot look."""
+    """Takes one sample, with the same keys as the subjects. It may leave pods out, and raises OSError if it fails."""
     summarise: Callable[[Observed | None, Observed, PodOfInterest], Evidence]
-    """From the look before, if there is one, and the last. Pure, and sets only this source's own fields."""
+    """Takes the earlier sample, if there is one, and the last. It is pure, and sets only this source's own fields."""
     recorded_as: type[Observed] | None = None
     """The type of a reading that does not come from the tree's files, and so is recorded as JSON."""
     builds_on: tuple[str, ...] = ()
-    """The sources whose evidence it needs. Such a source is asked only in the last look, and not about a frozen pod."""
+    """The sources whose evidence it needs. Such a source is read only in the last sample, and not for a frozen pod."""
     proves_absence: bool = True
     """Whether force deletion can be Safe only if this source did not fail."""
     always_answers: bool = False
-    """Whether a recording that has other sources' answers, and not this one's, has lost it."""
+    """If so, a recording that has other sources' files and not this one's is damaged."""
 
 
-# MERGED: Who keeps a mount busy, once the pod's own tasks no longer do.
-
-_HOLDERS_MOST = 8
-
-
-class Holders(Record):
+class MountHolders(Record):
     found: list[Holder] = []
-    finished: bool = False
+    finished: bool = False  # every process was read
 
 
-def _holders_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, Holders]:
+def _read_holders(tree: Tree, subjects: PodsOfInterest) -> dict[str, MountHolders]:
     ended = {key: subject.seen for key, subject in subjects.items() if Case(evidence=subject.seen).no_task_left}
     held = {key: mounts for key, seen in ended.items() if (mounts := [m for m in seen.mounts if m.held])}
     if not held:
@@ -91,13 +106,14 @@ def _holders_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, Holders]:
     search = find_holders(LiveTree(tree.prefix), [mount for mounts in held.values() for mount in mounts])
     readings = {}
     for key, mounts in held.items():
-        paths, sandbox = {mount.path for mount in mounts}, {task.pid for task in ended[key].tasks}
+        paths = {mount.path for mount in mounts}
+        sandbox = {task.pid for task in ended[key].tasks}
         theirs = [holder for holder in search.holders if holder.mount in paths and holder.pid not in sandbox]
-        readings[key] = Holders(theirs[:_HOLDERS_MOST], search.finished)
+        readings[key] = MountHolders(theirs[:_MAX_HOLDERS], search.finished)
     return readings
 
 
-def _holders_summarise(before: Holders | None, after: Holders, subject: PodOfInterest) -> Evidence:
+def _summarise_holders(before: MountHolders | None, after: MountHolders, subject: PodOfInterest) -> Evidence:
     if not after.found and not after.finished:
         return Evidence("", complete=True, unasked=["some processes, of which one could hold a mount"])
     holders = [replace(holder, pod=holder.pod_uid and subject.pod_names(holder.pod_uid)) for holder in after.found]
@@ -105,59 +121,47 @@ def _holders_summarise(before: Holders | None, after: Holders, subject: PodOfInt
 
 
 HOLDERS_SOURCE = EvidenceSource(
-    "holders", _holders_read, _holders_summarise, recorded_as=Holders, builds_on=("kernel",), proves_absence=False
+    "holders", _read_holders, _summarise_holders, recorded_as=MountHolders, builds_on=("kernel",), proves_absence=False
 )
 
 
-# MERGED: The kernel: cgroups, tasks, stacks and mounts.
-
-
-def _kernel_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, PodState]:
+def _read_kernel(tree: Tree, subjects: PodsOfInterest) -> dict[str, PodState]:
     states = StateReader(tree).read({subject.cgroup_uid: subject.container_names for subject in subjects.values()})
     return {key: states[subject.cgroup_uid] for key, subject in subjects.items()}
 
 
-def _kernel_summarise(before: PodState | None, after: PodState, subject: PodOfInterest) -> Evidence:
-    return compare("", before, after, subject.container_names)
+def _summarise_kernel(before: PodState | None, after: PodState, subject: PodOfInterest) -> Evidence:
+    return compare_samples("", before, after, subject.container_names)
 
 
-KERNEL_SOURCE = EvidenceSource("kernel", _kernel_read, _kernel_summarise)
+KERNEL_SOURCE = EvidenceSource("kernel", _read_kernel, _summarise_kernel)
 
 
-# MERGED: The kubelet's Lease: for how many seconds a live kubelet has known of a pod's deletion.
-
-
-def _kubelet_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, int]:
-    """No single look can tell. The sidecar, which watches the Lease, puts its own reader in this one's place."""
+def _read_kubelet(tree: Tree, subjects: PodsOfInterest) -> dict[str, int]:
+    """One sample cannot tell. The sidecar, which watches the Lease, puts its own reader in this one's place."""
     return {}
 
 
-def _kubelet_summarise(before: int | None, after: int, subject: PodOfInterest) -> Evidence:
+def _summarise_kubelet(before: int | None, after: int, subject: PodOfInterest) -> Evidence:
     return Evidence("", complete=True, kubelet_waited_seconds=after)
 
 
-KUBELET_SOURCE = EvidenceSource("kubelet", _kubelet_read, _kubelet_summarise, recorded_as=int)
+KUBELET_SOURCE = EvidenceSource("kubelet", _read_kubelet, _summarise_kubelet, recorded_as=int)
 
 
-# MERGED: Errors in the logs of the kubelet, the runtime and the kernel.
-
-_SECONDS = 4
-_pool = DeadlinePool(4)
-
-
-class Logs(Record):
+class NodeLogs(Record):
     lines: list[LogLine] = []
     unasked: list[str] = []
     daemons_read: bool = False  # the kubelet's and the runtime's logs, whole
 
 
-def _daemons(root: str) -> Logs:
+def _daemon_logs(root: str) -> NodeLogs:
     found = [logs.journal_backwards(root), *(logs.file_backwards(root + path) for path in logs.FILES)]
     if all(entries is None for entries in found):
         raise OSError("the node has no journal and no known log file")
     is_whole = True
 
-    def until_cut(entries: Iterator[Entry]) -> Iterator[Entry]:
+    def until_cut(entries: Iterator[LogEntry]) -> Iterator[LogEntry]:
         nonlocal is_whole
         try:
             yield from entries
@@ -165,42 +169,50 @@ def _daemons(root: str) -> Logs:
             is_whole = False
 
     lines = [line for entries in found if entries is not None for line in known_lines_backwards(until_cut(entries))]
-    if is_whole and sum(not line.quote.incidental for line in lines) < MOST_LINES:
-        return Logs(lines, daemons_read=True)
-    return Logs(lines, ["the older lines of the kubelet's and the runtime's logs, which are too many or too slow"])
+    if is_whole and sum(not line.quote.incidental for line in lines) < MAX_ERROR_LINES:
+        return NodeLogs(lines, daemons_read=True)
+    return NodeLogs(lines, ["the older lines of the kubelet's and the runtime's logs, which are too many or too slow"])
 
 
-def _kernel(prefix: str) -> Logs:
-    return Logs(known_kernel_lines(logs.read_kernel_log(f"{prefix}dev/kmsg", time.time() - time.monotonic())))
+def _kernel_logs(prefix: str) -> NodeLogs:
+    return NodeLogs(known_kernel_lines(logs.read_kernel_log(f"{prefix}dev/kmsg", time.time() - time.monotonic())))
 
 
-def _trying(what: str, read: Callable[[], Logs]) -> Logs:
+def _try_logs(what: str, read: Callable[[], NodeLogs]) -> Reading[NodeLogs]:
     try:
         return read()
     except OSError as error:
-        return Logs(unasked=[f"{what}: {error.strerror or first_line(error)}"])
+        return Unread(what, error.strerror or first_line(error))
 
 
-def _logs_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, Logs]:
+def _read_logs(tree: Tree, subjects: PodsOfInterest) -> dict[str, NodeLogs]:
     if all(subject.kubelet_is_done for subject in subjects.values()):
         return {}
     if os.environ.get(LOGS_VARIABLE) == "off":
-        return {WHOLE_NODE: Logs(unasked=["the logs, since evidence.logs is off"])}
+        return {WHOLE_NODE: NodeLogs(unasked=["the logs, since evidence.logs is off"])}
     readers = {
-        "the logs of the kubelet and the runtime": partial(_daemons, node_root(tree.prefix)),
-        "the kernel's log": partial(_kernel, tree.prefix),
+        "the logs of the kubelet and the runtime": partial(_daemon_logs, node_root(tree.prefix)),
+        "the kernel's log": partial(_kernel_logs, tree.prefix),
     }
-    results = _pool.run({(tree.prefix, what): partial(_trying, what, read) for what, read in readers.items()}, _SECONDS)
-    parts = [results.get((tree.prefix, what)) or Logs(unasked=[f"{what}: no answer in time"]) for what in readers]
-    lines = [line for part in parts for line in part.lines]
-    unasked = [what for part in parts for what in part.unasked]
-    return {WHOLE_NODE: Logs(lines, unasked, any(part.daemons_read for part in parts))}
+    jobs = {(tree.prefix, what): partial(_try_logs, what, read) for what, read in readers.items()}
+    results = _logs_pool.run(jobs, _LOGS_SECONDS)
+    readings = [results.get((tree.prefix, what), Unread(what, "no answer in time")) for what in readers]
+    merged = NodeLogs()
+    for reading in readings:
+        if isinstance(reading, Unread):
+            merged.unasked.append(str(reading))
+        else:
+            merged.lines += reading.lines
+            merged.unasked += reading.unasked
+            merged.daemons_read |= reading.daemons_read
+    return {WHOLE_NODE: merged}
 
 
-def _logs_summarise(before: Logs | None, after: Logs, subject: PodOfInterest) -> Evidence:
+def _summarise_logs(before: NodeLogs | None, after: NodeLogs, subject: PodOfInterest) -> Evidence:
     runtime = subject.seen.runtime
     names = {subject.cgroup_uid, subject.full_name or "", *map(short_id, subject.container_names)}
-    names |= {found.id for found in runtime.sandboxes + runtime.containers} if runtime else set()
+    if runtime:
+        names |= {found.id for found in runtime.sandboxes + runtime.containers}
     quotes = quotes_about(after.lines, kernel_topics(subject.seen)) + quotes_about(after.lines, names)
     quotes.sort(key=lambda said: said.at or "")
     logs_read = after.daemons_read or not after.unasked
@@ -208,17 +220,11 @@ def _logs_summarise(before: Logs | None, after: Logs, subject: PodOfInterest) ->
 
 
 LOGS_SOURCE = EvidenceSource(
-    "logs", _logs_read, _logs_summarise, recorded_as=Logs, builds_on=("kernel", "runtime"), proves_absence=False
+    "logs", _read_logs, _summarise_logs, recorded_as=NodeLogs, builds_on=("kernel", "runtime"), proves_absence=False
 )
 
 
-# MERGED: Whom a remedy would reach: the pods that share a filesystem, and where a tracer belongs.
-
-_MOST_TRACERS = 4
-_MOST_PODS = 500  # a list is never cut, so a longer one counts as unknown
-
-
-class Reach(Record):
+class RemedyReach(Record):
     sharing: list[Sharing] = []
     tracers: list[Tracer] = []
 
@@ -238,9 +244,13 @@ def _waiting_requests(tree: Tree, mount: MountEvidence) -> int | None:
 
 
 def _sharing(tree: Tree, subject: PodOfInterest, used: dict[str, set[str]] | None) -> list[Sharing]:
+    """`used` has each pod's devices, and is None if they could not all be read."""
+
     def others(devices: set[str]) -> list[str] | None:
-        uids = sorted(uid for uid, theirs in (used or {}).items() if uid != subject.cgroup_uid and theirs & devices)
-        return None if used is None or len(uids) > _MOST_PODS else uids
+        if used is None:
+            return None
+        uids = sorted(uid for uid, theirs in used.items() if uid != subject.cgroup_uid and theirs & devices)
+        return uids if len(uids) <= _MAX_SHARING_PODS else None
 
     own = {mount.device: mount for mount in _candidates(subject.seen)}
     found = [Sharing(device, others({device}), _waiting_requests(tree, mount)) for device, mount in own.items()]
@@ -250,22 +260,22 @@ def _sharing(tree: Tree, subject: PodOfInterest, used: dict[str, set[str]] | Non
 
 def _tracers(tree: Tree, seen: Evidence) -> list[Tracer]:
     found = []
-    for tid in sorted({task.tracer.pid for task in seen.tasks if task.tracer})[:_MOST_TRACERS]:
+    for tid in sorted({task.tracer.pid for task in seen.tasks if task.tracer})[:_MAX_TRACERS]:
         thread = read_status(tree, tid, tid)
         if thread and (process := read_status(tree, pid := thread.pid or tid, pid)):
-            found.append(Tracer(tid, pid, clip(process.command, 64), *home_of_process(tree, pid)))
+            found.append(Tracer(tid, pid, clip(process.command, 64), *unit_or_pod_of(tree, pid)))
     return found
 
 
-def _reach_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, Reach]:
+def _read_reach(tree: Tree, subjects: PodsOfInterest) -> dict[str, RemedyReach]:
     live = LiveTree(tree.prefix)  # other pods' mount tables stay out of a recording
     daemons = {daemon.pid for subject in subjects.values() for daemon in subject.seen.daemons}
     used = mounted_devices(live, daemons) if any(_candidates(subject.seen) for subject in subjects.values()) else None
-    found = {key: Reach(_sharing(live, s, used), _tracers(live, s.seen)) for key, s in subjects.items()}
+    found = {key: RemedyReach(_sharing(live, s, used), _tracers(live, s.seen)) for key, s in subjects.items()}
     return {key: reach for key, reach in found.items() if reach.sharing or reach.tracers}
 
 
-def _reach_summarise(before: Reach | None, after: Reach, subject: PodOfInterest) -> Evidence:
+def _summarise_reach(before: RemedyReach | None, after: RemedyReach, subject: PodOfInterest) -> Evidence:
     sharing = [
         replace(entry, pods=entry.pods and sorted(subject.pod_names(uid) or uid for uid in entry.pods))
         for entry in after.sharing
@@ -275,30 +285,25 @@ def _reach_summarise(before: Reach | None, after: Reach, subject: PodOfInterest)
 
 
 REACH_SOURCE = EvidenceSource(
-    "reach", _reach_read, _reach_summarise, recorded_as=Reach, builds_on=("kernel",), proves_absence=False
+    "reach", _read_reach, _summarise_reach, recorded_as=RemedyReach, builds_on=("kernel",), proves_absence=False
 )
 
 
-# MERGED: The container runtime, over CRI.
-
-_RUNTIME_MOST = 16
-
-
-def _runtime_read(tree: Tree, subjects: PodsOfInterest) -> dict[str, RuntimeReading]:
+def _read_runtime(tree: Tree, subjects: PodsOfInterest) -> dict[str, RuntimeSample]:
     return {WHOLE_NODE: read_runtime(node_root(tree.prefix), next(iter(subjects.values())).seen.daemons)}
 
 
-def _runtime_summarise(before: RuntimeReading | None, after: RuntimeReading, subject: PodOfInterest) -> Evidence:
+def _summarise_runtime(before: RuntimeSample | None, after: RuntimeSample, subject: PodOfInterest) -> Evidence:
     pod = after.pods.get(subject.cgroup_uid) or PodInRuntime()
-    sandboxes = sorted(pod.sandboxes, key=lambda sandbox: sandbox.state == "NotReady")[:_RUNTIME_MOST]
-    containers = sorted(pod.containers, key=lambda container: container.state == "Exited")[:_RUNTIME_MOST]
+    sandboxes = sorted(pod.sandboxes, key=lambda sandbox: sandbox.state == "NotReady")[:_MAX_RUNTIME_OBJECTS]
+    containers = sorted(pod.containers, key=lambda container: container.state == "Exited")[:_MAX_RUNTIME_OBJECTS]
     runtime = after.runtime and replace(after.runtime, sandboxes=sandboxes, containers=containers)
-    tasks = as_the_runtime_lists(subject.seen.tasks, sandboxes, containers)
+    tasks = correct_sandbox_flags(subject.seen.tasks, sandboxes, containers)
     return Evidence("", complete=True, tasks=tasks, runtime=runtime, unasked=[after.unasked] if after.unasked else [])
 
 
 RUNTIME_SOURCE = EvidenceSource(
-    "runtime", _runtime_read, _runtime_summarise, recorded_as=RuntimeReading, builds_on=("kernel",), always_answers=True
+    "runtime", _read_runtime, _summarise_runtime, recorded_as=RuntimeSample, builds_on=("kernel",), always_answers=True
 )
 
 

@@ -1,1 +1,1 @@
-"""Read-only clients of what runs on a node besides the kernel: the runtime and the logs."""
+"""Read-only readers of a node: its cgroups and /proc, its container runtime and its logs. Start at `tree`."""

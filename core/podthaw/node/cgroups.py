@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Reads a cgroup's counters on v1 and v2, and defines each figure as the kubelet does.
+
+Two figures need more than the cgroup's own files. `DiskTotals` adds up I/O across stacked devices, and `SwapLimits` works
+out how much more the cgroup may swap out.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,33 +12,52 @@ from msgspec.structs import replace
 
 from podthaw.api.stuck import Freezer
 from podthaw.node import parse
-from podthaw.node.discovery import Dirs, Layout, PodCgroups
+from podthaw.node.discovery import CgroupLayout, Dirs, PodCgroups
 from podthaw.node.tree import DeadlineTree, Tree
 from podthaw.usage import rates
 from podthaw.usage.figures import FIGURES
 from podthaw.usage.samples import CgroupSample, PodSample
 
-# MERGED: Adds up a cgroup's I/O. The kernel counts it on each layer of a stack such as LVM, RAID or a loop device.
-
 _BLOCK = "sys/dev/block"
-_MOST_DEVICES = 512  # beyond that the file is not the kernel's
-_MOST_REMEMBERED = 256
+_MAX_DEVICES = 512  # a file with more is not the kernel's
+_MAX_CACHED_STACKS = 256
 _STACKING_MAJORS = ("9", "252", "253", "254")  # md, and those that device-mapper usually gets
 
-Stack = tuple[set[str], set[str]]  # devices that are connected: those on top, and those under another
+_DeviceStack = tuple[set[str], set[str]]  # devices that are connected: those on top, and those under another
+
+# The first line of v2's cpu.stat on every kernel. It has a fast path, since it is read for each pod every second.
+#   usage_usec 1234567
+_USAGE_FIRST = re.compile(rb"usage_usec (\d{1,18})\n")
+_V1_IO = "blkio.throttle.io_service_bytes"
+_ADDED_UP = [figure.name for figure in FIGURES if figure.adds_up]
+# By whether the node is on v2: each figure that is one number in one file.
+_DECLARED = {
+    v2: [(figure.name, file) for figure in FIGURES if (file := figure.v2 if v2 else figure.v1)] for v2 in (False, True)
+}
+# Each file's controller. On v2 all have the same folder.
+_FILES = {
+    v2: {file.name: "cpu" if v2 else file.name.partition(".")[0] for _, file in declared}
+    for v2, declared in _DECLARED.items()
+}
 
 
-class Disks:
+class DiskTotals:
+    """Adds up a cgroup's I/O. The kernel counts it on each layer of a stack such as LVM, RAID or a loop device."""
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._stacks: dict[frozenset[str], list[Stack] | None] = {}
+        self._stacks: dict[frozenset[str], list[_DeviceStack] | None] = {}
 
     def total(self, transfers: parse.Transfers | None) -> tuple[int | None, int | None]:
-        """A stack counts as its top devices together, or as one lower device if that has more: it was also used directly."""
+        """The bytes read and written.
+
+        A stack counts as the sum of its top devices. If a lower device shows more, it was also used directly, and
+        counts instead.
+        """
         if transfers is None:
             return None, None
         used = {device: pair for device, pair in transfers.items() if any(pair)}
-        if len(used) > _MOST_DEVICES:
+        if len(used) > _MAX_DEVICES:
             return None, None
         if len(used) < 2:
             return next(iter(used.values()), (0, 0))
@@ -46,12 +69,12 @@ class Disks:
         return read, written
 
     def forget(self) -> None:
-        """Device numbers are reused."""
+        """Empties the cache, since device numbers are reused."""
         self._stacks = {}
 
-    def _known_stacks(self, devices: frozenset[str]) -> list[Stack] | None:
+    def _known_stacks(self, devices: frozenset[str]) -> list[_DeviceStack] | None:
         if devices not in self._stacks:
-            if len(self._stacks) >= _MOST_REMEMBERED:
+            if len(self._stacks) >= _MAX_CACHED_STACKS:
                 self.forget()
             described = [device for device in devices if self._tree.read(f"{_BLOCK}/{device}/dev")]
             self._stacks[devices] = _stacks({d: self._under(d, devices) for d in devices}) if described else None
@@ -65,10 +88,12 @@ class Disks:
             for name in self._tree.names(f"{_BLOCK}/{device}/slaves"):
                 found.add(parse.text(self._tree.read(f"{_BLOCK}/{device}/slaves/{name}/dev") or b"").strip())
                 found |= {disk for disk in candidates if self._tree.read(f"{_BLOCK}/{disk}/{name}/dev")}
-            queue += found - {"", *queue} if len(queue) < _MOST_DEVICES else ()
+            if len(queue) < _MAX_DEVICES:
+                queue += found - {"", *queue}
         return set(queue[1:])
 
     def _behind_loop(self, device: str, candidates: Collection[str]) -> set[str]:
+        """The devices that hold a loop device's backing file."""
         if not (file := parse.text(self._tree.read(f"{_BLOCK}/{device}/loop/backing_file") or b"")):
             return set()
         mounts = parse.mountinfo(DeadlineTree(self._tree).read("proc/1/mountinfo", whole=True)) or []
@@ -79,16 +104,18 @@ class Disks:
         return {mount.device} | {disk for disk in candidates if self._tree.read(f"{_BLOCK}/{disk}/{partition}/dev")}
 
 
-def _stacks(under: dict[str, set[str]]) -> list[Stack]:
+def _stacks(under: dict[str, set[str]]) -> list[_DeviceStack]:
+    """Groups the devices that are connected, given those that lie under each."""
     groups: list[set[str]] = []
     for device, lower in under.items():
         group = {device} | (lower & under.keys())
-        groups = [other for other in groups if not other & group] + [group.union(*(g for g in groups if g & group))]
+        overlapping = [other for other in groups if other & group]
+        groups = [other for other in groups if not other & group] + [group.union(*overlapping)]
     covered = {lower for devices in under.values() for lower in devices}
     return [(group - covered, group & covered) for group in groups]
 
 
-def _guess_stacks(used: parse.Transfers) -> list[Stack]:
+def _guess_stacks(used: parse.Transfers) -> list[_DeviceStack]:
     """For a recording that lacks sysfs: a device that can stack lies on those that show the very same bytes."""
     under: dict[str, set[str]] = {device: set() for device in used}
     tops = {pair: device for device, pair in used.items() if device.partition(":")[0] in _STACKING_MAJORS}
@@ -98,13 +125,13 @@ def _guess_stacks(used: parse.Transfers) -> list[Stack]:
     return _stacks(under)
 
 
-# MERGED: Reads how much more of a cgroup's memory the kernel may swap out. On a node without swap it reads no cgroup file.
-# MERGED:
-# MERGED: On v2, memory.swap.max limits swap alone. On v1, memory.memsw.limit_in_bytes limits memory and swap together.
-# MERGED: With a swappiness of 0, a cgroup at its limit is not swapped at all. See get_scan_count in the kernel's mm/vmscan.c.
+class SwapLimits:
+    """Reads how much more of a cgroup's memory the kernel may swap out. On a node without swap it reads no cgroup file.
 
+    On v2, memory.swap.max limits swap alone. On v1, memory.memsw.limit_in_bytes limits memory and swap together.
+    With a swappiness of 0, a cgroup at its limit is not swapped at all. See get_scan_count in the kernel's mm/vmscan.c.
+    """
 
-class Swap:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
 
@@ -117,7 +144,7 @@ class Swap:
         return parse.number(self._tree.read("proc/sys/vm/swappiness"))
 
     def forget(self) -> None:
-        """Swap can be turned on and off at any time."""
+        """Empties the cache, since swap can be turned on and off at any time."""
         for name in ("total_bytes", "_nodes_swappiness"):
             self.__dict__.pop(name, None)
 
@@ -135,47 +162,35 @@ class Swap:
     def room_bytes(self, folder: str, v2: bool, sample: CgroupSample, memory_stat: bytes | None) -> int | None:
         """See `CgroupSample.swap_room_bytes`."""
         if v2:
-            swappiness, allowed = self._nodes_swappiness, self._allowed_on_v2(folder)
+            swappiness = self._nodes_swappiness
+            allowed = self._allowed_on_v2(folder)
         else:
             swappiness = parse.number(self._tree.read(f"{folder}/memory.swappiness"))
             allowed = self._allowed_on_v1(folder, sample, swappiness)
         if allowed is None:
             return None
         room = min(allowed, self.total_bytes) - (sample.swap_bytes or 0)
-        # Locked by mlock, or on a tmpfs that is mounted with noswap, as the kubelet's are.
+        # Memory that is locked by mlock, or lies on a tmpfs that is mounted with noswap, as the kubelet's are.
         locked = parse.keyed(memory_stat, b"unevictable" if v2 else b"total_unevictable") or 0
         if swappiness == 0 or 2 * locked > sample.swappable_bytes:
             room = min(0, room)
         return max(0, room) if v2 else room
 
 
-# MERGED: Reads one cgroup's counters, as the kubelet defines them.
-
-_USAGE_FIRST = re.compile(rb"usage_usec (\d{1,18})\n")  # as every kernel has it, and read of each pod each second
-_V1_IO = "blkio.throttle.io_service_bytes"
-_ADDED_UP = [figure.name for figure in FIGURES if figure.adds_up]
-# By whether the node is on v2: each figure that is one number in one file.
-_DECLARED = {
-    v2: [(figure.name, file) for figure in FIGURES if (file := figure.v2 if v2 else figure.v1)] for v2 in (False, True)
-}
-# Each file's controller. On v2 all have the same folder.
-_FILES = {
-    v2: {file.name: "cpu" if v2 else file.name.partition(".")[0] for _, file in declared}
-    for v2, declared in _DECLARED.items()
-}
-
-
 class CgroupReader:
-    def __init__(self, tree: Tree, layout: Layout) -> None:
-        self.tree, self.layout = tree, layout
-        self.disks = Disks(tree)
-        self.swap = Swap(tree)
+    def __init__(self, tree: Tree, layout: CgroupLayout) -> None:
+        self.tree = tree
+        self.layout = layout
+        self.disks = DiskTotals(tree)
+        self.swap = SwapLimits(tree)
 
     def _file(self, dirs: Dirs, controller: str, name: str) -> bytes | None:
         return self.tree.read(f"{dirs[controller]}/{name}") if controller in dirs else None
 
     def cpu_file(self, dirs: Dirs) -> str | None:
-        return f"{dirs['cpuacct']}/{'cpu.stat' if self.layout.v2 else 'cpuacct.usage'}" if "cpuacct" in dirs else None
+        if "cpuacct" not in dirs:
+            return None
+        return f"{dirs['cpuacct']}/{'cpu.stat' if self.layout.v2 else 'cpuacct.usage'}"
 
     def cpu_ns_in(self, data: bytes | None) -> int | None:
         if not self.layout.v2:
@@ -197,7 +212,7 @@ class CgroupReader:
         return parse.number(self._file(dirs, "memory", "memory.current" if self.layout.v2 else "memory.usage_in_bytes"))
 
     def memory_files(self, dirs: Dirs) -> tuple[str, ...]:
-        """Of its usage, and of the highest that this has been."""
+        """The paths of the cgroup's memory usage and of its peak. Empty if it has no memory controller."""
         names = ("current", "peak") if self.layout.v2 else ("usage_in_bytes", "max_usage_in_bytes")
         return tuple(f"{dirs['memory']}/memory.{name}" for name in names if "memory" in dirs)
 
@@ -211,7 +226,7 @@ class CgroupReader:
     def sample_memory(
         self, pod: PodCgroups, at: float, before: Mapping[str | None, CgroupSample] | None = None
     ) -> PodSample:
-        """Only the working sets, which takes a fifth of the reads of `sample_pod`. `before` is by container."""
+        """Reads only the working sets, with a fifth of the reads of `sample_pod`. `before` is by container."""
         containers = {key: self._memory_alone(dirs, (before or {}).get(key)) for key, dirs in pod.containers.items()}
         return PodSample(at, self._memory_alone(pod.dirs, None), containers)
 
@@ -225,7 +240,7 @@ class CgroupReader:
         return None if flag is None else bool(flag)
 
     def threads(self, path: str) -> list[int] | None:
-        """The other list of one cgroup. Only it has a process whose last thread is exiting."""
+        """The TIDs in one cgroup. A process whose last thread is exiting is in this list, and not in `members`."""
         unified = self.layout.v2 or path.startswith(f"{self.layout.mount_of('unified')}/")
         return parse.pids(self.tree.read(f"{path}/{'cgroup.threads' if unified else 'tasks'}"))
 
@@ -245,8 +260,12 @@ class CgroupReader:
         if self.layout.v2:
             requested = parse.number(self.tree.read(f"{path}/cgroup.freeze"))
             frozen = parse.keyed(self.tree.read(f"{path}/cgroup.events"), b"frozen")
-            known = None if frozen is None else Freezer.FREEZING if requested else Freezer.THAWED
-            return Freezer.FROZEN if frozen else known, None if requested is None else bool(requested)
+            self_frozen = None if requested is None else bool(requested)
+            if frozen is None:
+                return None, self_frozen
+            if frozen:
+                return Freezer.FROZEN, self_frozen
+            return Freezer.FREEZING if requested else Freezer.THAWED, self_frozen
         state = Freezer.__members__.get(parse.text(self.tree.read(f"{path}/freezer.state") or b"").strip())
         if state is Freezer.THAWED:
             return state, False
@@ -264,15 +283,18 @@ class CgroupReader:
         return state.startswith((b"FROZEN", b"FREEZING")) if state else None
 
     def sample(self, dirs: Dirs, with_pressure: bool = False) -> CgroupSample:
-        v2, sample = self.layout.v2, CgroupSample()
+        v2 = self.layout.v2
+        sample = CgroupSample()
         read = self.tree.read
         files = {name: read(f"{dirs[owner]}/{name}") if owner in dirs else None for name, owner in _FILES[v2].items()}
         for name, file in _DECLARED[v2]:
             data = files[file.name]
-            sample.set(
-                name,
-                parse.keyed(data, file.key) if file.key else parse.limit(data) if file.is_limit else parse.number(data),
-            )
+            if file.key:
+                sample.set(name, parse.keyed(data, file.key))
+            elif file.is_limit:
+                sample.set(name, parse.limit(data))
+            else:
+                sample.set(name, parse.number(data))
         sample.working_set_bytes = self._working_set(sample.usage_bytes, files["memory.stat"])
         if sample.cache_bytes is not None:  # the kernel counts tmpfs as cache too
             sample.cache_bytes = max(0, sample.cache_bytes - (sample.shmem_bytes or 0))
@@ -318,7 +340,7 @@ class CgroupReader:
         return parse.keyed(self.tree.read(f"{self.layout.mount_of('blkio')}/{_V1_IO}"), b"Total") == 0
 
     def totals(self, dirs: Dirs) -> CgroupSample:
-        """Only CPU time, the working set and disk I/O, which takes a third of the reads of `sample`."""
+        """Reads only CPU time, the working set and disk I/O, with a third of the reads of `sample`."""
         sample = CgroupSample(self.cpu_ns(dirs))
         stat = self._file(dirs, "memory", "memory.stat")
         sample.working_set_bytes = self._working_set(self.memory_bytes(dirs), stat)
@@ -330,6 +352,7 @@ class CgroupReader:
         return None if usage is None or inactive_file is None else max(0, usage - inactive_file)
 
     def _unchanged(self, dirs: Dirs, before: CgroupSample | None) -> CgroupSample | None:
+        """Returns `before` if the cgroup has not run since, and holds as much memory as it did."""
         if before is None or None in (before.cpu_ns, before.usage_bytes):
             return None
         return before if self.cpu_ns(dirs) == before.cpu_ns and self.memory_bytes(dirs) == before.usage_bytes else None
@@ -337,11 +360,13 @@ class CgroupReader:
     def sample_pod(
         self, pod: PodCgroups, at: float, before: PodSample | None = None, sandboxes: Collection[str | None] = ()
     ) -> PodSample:
-        """If nothing in the pod's own cgroup differs from `before`, its containers are not read again.
+        """Reads the pod's cgroup and its containers'.
 
-        Nor is a sandbox that has not run, and holds as much memory as it did.
+        If nothing in the pod's own cgroup differs from `before`, its containers are not read again. Nor is a sandbox
+        that has not run and holds as much memory as it did.
         """
-        own, is_scattered = self.sample(pod.dirs, with_pressure=True), pod.scattered
+        own = self.sample(pod.dirs, with_pressure=True)
+        is_scattered = pod.scattered
         if (
             before
             and not is_scattered
@@ -352,9 +377,9 @@ class CgroupReader:
         ):
             containers = before.containers
         else:
-            resting = {key: before.containers.get(key) for key in sandboxes if key} if before else {}
+            sandbox_samples = {key: before.containers.get(key) for key in sandboxes if key} if before else {}
             containers = {
-                key: self._unchanged(dirs, resting.get(key)) or self.sample(dirs)
+                key: self._unchanged(dirs, sandbox_samples.get(key)) or self.sample(dirs)
                 for key, dirs in pod.containers.items()
             }
         for name in _ADDED_UP:

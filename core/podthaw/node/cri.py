@@ -1,6 +1,7 @@
 """Read-only calls of the Container Runtime Interface. The field numbers are those of cri-api's v1/api.proto.
 
-Only what is declared here is decoded, so labels are never kept, nor annotations but for the source of a pod.
+Only the fields that are declared here are decoded. So no label is kept, and no annotation but the source of a pod.
+Every call raises an OSError if it fails, and a TimeoutError if the runtime does not answer.
 """
 
 import asyncio
@@ -17,8 +18,8 @@ from pure_protobuf.annotations import Field
 from pure_protobuf.exceptions import ProtobufValueError
 from pure_protobuf.message import BaseMessage
 
-Message = TypeVar("Message", bound=BaseMessage)
-Answer = TypeVar("Answer")
+_Response = TypeVar("_Response", bound=BaseMessage)
+_Result = TypeVar("_Result")
 _WAIT_SECONDS = 0.1
 
 
@@ -33,7 +34,7 @@ class Version(BaseMessage):
 
 
 @dataclass
-class Condition(BaseMessage):
+class RuntimeCondition(BaseMessage):
     type: Annotated[str, Field(1)] = ""
     status: Annotated[bool, Field(2)] = False
     reason: Annotated[str, Field(3)] = ""
@@ -41,13 +42,13 @@ class Condition(BaseMessage):
 
 
 @dataclass
-class Conditions(BaseMessage):
-    conditions: Annotated[list[Condition], Field(1)] = field(default_factory=list)
+class RuntimeStatus(BaseMessage):
+    conditions: Annotated[list[RuntimeCondition], Field(1)] = field(default_factory=list)
 
 
 @dataclass
 class StatusResponse(BaseMessage):
-    status: Annotated[Conditions, Field(1)] = field(default_factory=Conditions)
+    status: Annotated[RuntimeStatus, Field(1)] = field(default_factory=RuntimeStatus)
 
 
 @dataclass
@@ -73,7 +74,7 @@ class ContainerMetadata(BaseMessage):
 
 
 @dataclass
-class Container(BaseMessage):
+class ListedContainer(BaseMessage):
     id: Annotated[str, Field(1)] = ""
     sandbox_id: Annotated[str, Field(2)] = ""
     metadata: Annotated[ContainerMetadata, Field(3)] = field(default_factory=ContainerMetadata)
@@ -82,7 +83,7 @@ class Container(BaseMessage):
 
 @dataclass
 class Containers(BaseMessage):
-    items: Annotated[list[Container], Field(1)] = field(default_factory=list)
+    items: Annotated[list[ListedContainer], Field(1)] = field(default_factory=list)
 
 
 @dataclass
@@ -113,27 +114,30 @@ class Codec(CodecBase):
         return message_type.loads(data)
 
 
-class Listing(NamedTuple):
+class RuntimeListing(NamedTuple):
     name: str
-    conditions: list[Condition]
+    conditions: list[RuntimeCondition]
     sandboxes: list[Sandbox]
-    containers: list[Container]
+    containers: list[ListedContainer]
 
 
 class NotServed(OSError):
     """The socket's server has no CRI, as with the containerd that Docker runs."""
 
 
-async def _call(channel: Channel, method: str, answer: type[Message], request: BaseMessage | None = None) -> Message:
-    request, route = request or Empty(), f"/runtime.v1.RuntimeService/{method}"
+async def _call(
+    channel: Channel, method: str, answer: type[_Response], request: BaseMessage | None = None
+) -> _Response:
+    request = request or Empty()
+    route = f"/runtime.v1.RuntimeService/{method}"
     async with channel.request(route, Cardinality.UNARY_UNARY, type(request), answer) as stream:
         await stream.send_message(request, end=True)
         message = await stream.recv_message()
     return message or answer()
 
 
-async def _list(channel: Channel) -> Listing:
-    return Listing(
+async def _list(channel: Channel) -> RuntimeListing:
+    return RuntimeListing(
         (await _call(channel, "Version", Version)).runtime_name,
         (await _call(channel, "Status", StatusResponse)).status.conditions,
         (await _call(channel, "ListPodSandbox", Sandboxes)).items,
@@ -141,17 +145,18 @@ async def _list(channel: Channel) -> Listing:
     )
 
 
-def list_everything(path: str, seconds: float) -> Listing:
-    """Raises an OSError: TimeoutError where the runtime is silent. So do the others."""
-    return _converse(path, seconds, _list)
+def list_everything(path: str, seconds: float) -> RuntimeListing:
+    return _with_channel(path, seconds, _list)
 
 
-def call(path: str, seconds: float, method: str, answer: type[Message], request: BaseMessage | None = None) -> Message:
-    return _converse(path, seconds, lambda channel: _call(channel, method, answer, request))
+def call(
+    path: str, seconds: float, method: str, answer: type[_Response], request: BaseMessage | None = None
+) -> _Response:
+    return _with_channel(path, seconds, lambda channel: _call(channel, method, answer, request))
 
 
 def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:
-    """By each sandbox's whole ID, where the kubelet got the pod from: api, or for a static pod, file or http."""
+    """The pod's sandboxes by their full ID, each with the pod's source: api, or for a static pod, file or http."""
     return {
         sandbox.id: next((a.value for a in sandbox.annotations if a.key == "kubernetes.io/config.source"), None)
         for sandbox in call(path, seconds, "ListPodSandbox", AnnotatedSandboxes).items
@@ -159,27 +164,36 @@ def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:
     }
 
 
-def _converse(path: str, seconds: float, talk: Callable[[Channel], Awaitable[Answer]]) -> Answer:
-    async def in_time() -> Answer:
+def _with_channel(path: str, seconds: float, calls: Callable[[Channel], Awaitable[_Result]]) -> _Result:
+    """Connects to the socket, and makes the calls under one timeout."""
+
+    async def with_timeout() -> _Result:
         channel = Channel(path=path, codec=Codec())
-        talking = asyncio.ensure_future(talk(channel))
+        pending = asyncio.ensure_future(calls(channel))
         # A call that is given up on ends with an error that nobody awaits, which asyncio would log as a traceback.
-        talking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        pending.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
-            # Counted in short waits, not by the clock: time in which this process got no CPU is not the runtime's silence.
+            # The timeout counts short waits, so that time in which this process got no CPU is not blamed on the runtime.
             for _ in range(math.ceil(seconds / _WAIT_SECONDS)):
-                if (await asyncio.wait([talking], timeout=_WAIT_SECONDS))[0]:
-                    return talking.result()
+                done, _ = await asyncio.wait([pending], timeout=_WAIT_SECONDS)
+                if done:
+                    return pending.result()
             raise TimeoutError
         finally:
-            talking.cancel()
+            pending.cancel()
             channel.close()
 
     try:
-        return asyncio.run(in_time())
+        return asyncio.run(with_timeout())
     except GRPCError as error:
-        raise (NotServed if error.status is Status.UNIMPLEMENTED else OSError)(
-            error.message or error.status.name
-        ) from error
+        message = error.message or error.status.name
+        if error.status is Status.UNIMPLEMENTED:
+            raise NotServed(message) from error
+        raise OSError(message) from error
     except (ProtocolError, StreamTerminatedError, ProtobufValueError, ValueError, EOFError) as error:
         raise OSError(f"its answer broke off ({error})") from error
+
+
+Condition = RuntimeCondition  # MOVED
+Conditions = RuntimeStatus  # MOVED
+Container = ListedContainer  # MOVED

@@ -11,23 +11,33 @@ from podthaw.node.tree import LiveTree, Tree
 CGROUP_ROOT = "sys/fs/cgroup"
 USAGE_CONTROLLERS = ("cpuacct", "cpu", "memory", "blkio", "pids", "freezer")
 _V1_NAMES = (*USAGE_CONTROLLERS, "systemd", "unified")
-_MOST_CGROUPS = 50_000
-_DEEPEST = 16
+_MAX_CGROUPS = 50_000
+_MAX_DEPTH = 16
+_MAX_CGROUPS_PER_ROOT = 4096
 
 _UID = r"[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12}"
+# With the systemd driver. The second form is a container that a runtime with the other driver put outside its pod.
+#   kubepods-burstable-pod0b5c2a1e_7f3d_4c8a_9e21_5d6f7a8b9c0d.slice
+#   kubepods-burstable-pod0b5c2a1e_7f3d_4c8a_9e21_5d6f7a8b9c0d.slice:cri-containerd:5a5a…
 _SYSTEMD_POD = re.compile(rf"(?:.*-)?kubepods(?:-burstable|-besteffort)?-pod({_UID})\.slice(?::[\w-]+:(\w+))?")
+#   pod0b5c2a1e-7f3d-4c8a-9e21-5d6f7a8b9c0d
 _CGROUPFS_POD = re.compile(rf"pod({_UID})")
+#   kubepods.slice/kubepods-burstable.slice, kubelet-kubepods.slice in kind, or kubepods/besteffort
 _POD_PARENT = re.compile(
     r"(?:^|/)(?:(?:[^/]*-)?kubepods(?:-burstable|-besteffort)?\.slice|kubepods(?:/burstable|/besteffort)?)$"
 )
+#   kubelet.service, k3s-agent.service, or kubelet on Talos
 _KUBELET_SERVICE = re.compile(r"^kubelet$|(?:kubelet|kubelite|k3s|k0s|rke2).*\.service$")
+#   cri-containerd-5a5a….scope, crio-5a5a….scope, or the bare ID of 64 digits
 _CONTAINER = re.compile(r"(?!crio-conmon-)(?:[a-z-]+[-_])?([0-9a-f]{64})(?:\.scope)?")
 _KATA_OVERHEAD = (("kata_overhead", "{}"), ("kata.slice/kata-overhead.slice", "runtime-rs-{}.scope"))
 
 Dirs = dict[str, str]  # one cgroup's folder, by controller
 
 
-class Layout(Struct):
+class CgroupLayout(Struct):
+    """How the node's cgroup hierarchies are mounted."""
+
     version: str  # v1, v2 or hybrid
     hierarchies: dict[str, tuple[str, ...]]  # the controllers of each mount point
 
@@ -39,27 +49,27 @@ class Layout(Struct):
         return next((mount for mount, controllers in self.hierarchies.items() if controller in controllers), None)
 
 
-def detect_layout(tree: Tree, every_hierarchy: bool = False) -> Layout:
+def detect_layout(tree: Tree, every_hierarchy: bool = False) -> CgroupLayout:
     names = sorted(tree.subdirs(CGROUP_ROOT) or [], key=len)
     mounts = {part: f"{CGROUP_ROOT}/{name}" for name in names for part in name.split(",") if part in _V1_NAMES}
     if tree.read(f"{CGROUP_ROOT}/cgroup.controllers") is not None or not mounts.keys() & set(USAGE_CONTROLLERS):
-        return Layout("v2", {CGROUP_ROOT: USAGE_CONTROLLERS})
+        return CgroupLayout("v2", {CGROUP_ROOT: USAGE_CONTROLLERS})
     hierarchies: dict[str, tuple[str, ...]] = {}
     for controller in _V1_NAMES if every_hierarchy else USAGE_CONTROLLERS:
         if mount := mounts.get(controller):
             hierarchies[mount] = (*hierarchies.get(mount, ()), controller)
-    return Layout("hybrid" if "unified" in mounts else "v1", hierarchies)
+    return CgroupLayout("hybrid" if "unified" in mounts else "v1", hierarchies)
 
 
-class Root(Struct, frozen=True):
-    """The top of a subtree that belongs to one pod."""
+class CgroupSubtree(Struct, frozen=True):
+    """The top of a subtree that belongs to one pod, or that holds pods."""
 
     mount: str
     path: str
     container_id: str | None = None  # set for a container that lies outside its pod's cgroup
 
 
-class Member(Struct):
+class MemberCgroup(Struct):
     """A cgroup at or below a root."""
 
     mount: str
@@ -74,11 +84,11 @@ class Member(Struct):
 
 class PodCgroups(Struct):
     uid: str
-    roots: list[Root]
+    roots: list[CgroupSubtree]
     dirs: Dirs = field(default_factory=dict)
     containers: dict[str, Dirs] = field(default_factory=dict)
-    members: list[Member] = field(default_factory=list)
-    whole: bool = True
+    members: list[MemberCgroup] = field(default_factory=list)
+    whole: bool = True  # every cgroup of the pod could be listed
 
     @property
     def scattered(self) -> bool:
@@ -86,14 +96,17 @@ class PodCgroups(Struct):
         return any(root.container_id for root in self.roots)
 
 
-class Findings(Struct):
-    roots: dict[str, list[Root]] = field(default_factory=dict)
-    parents: list[Root] = field(default_factory=list)  # where new pods will appear
+class FoundPods(Struct):
+    """The result of one walk of the cgroup tree."""
+
+    roots: dict[str, list[CgroupSubtree]] = field(default_factory=dict)  # by the pod's UID
+    parents: list[CgroupSubtree] = field(default_factory=list)  # where new pods will appear
     unreadable: list[str] = field(default_factory=list)
     kubelet_services: list[str] = field(default_factory=list)  # judged by their names alone
 
 
 def _pod_at(parent: str, name: str) -> tuple[str, str | None] | None:
+    """If the cgroup is a pod's: the pod's UID, and the container's ID if the name has one."""
     if "pod" not in name:
         return None
     if match := _SYSTEMD_POD.fullmatch(name):
@@ -104,7 +117,7 @@ def _pod_at(parent: str, name: str) -> tuple[str, str | None] | None:
 
 
 def holds_pods(path: str) -> bool:
-    """Whether a cgroup is kubepods, or one of its classes of service."""
+    """Whether a cgroup is kubepods, or one of its QoS classes."""
     return bool(_POD_PARENT.search(path))
 
 
@@ -123,26 +136,26 @@ def pod_in_path(path: str) -> str | None:
     return owner_of_path(path)[0]
 
 
-def find_pods(tree: Tree, layout: Layout) -> Findings:
+def find_pods(tree: Tree, layout: CgroupLayout) -> FoundPods:
     """The walk stops at each pod, so a container cannot pass a child cgroup off as another pod."""
-    found = Findings()
+    found = FoundPods()
     for mount in layout.hierarchies:
         queue = [(mount, 0)]
         for path, depth in queue:
-            names = tree.subdirs(path) if depth < _DEEPEST and len(queue) < _MOST_CGROUPS else None
+            names = tree.subdirs(path) if depth < _MAX_DEPTH and len(queue) < _MAX_CGROUPS else None
             if names is None:
                 found.unreadable.append(path)
             is_parent = holds_pods(path)
             for name in names or ():
                 if pod := _pod_at(path, name):
-                    found.roots.setdefault(pod[0], []).append(Root(mount, f"{path}/{name}", pod[1]))
+                    found.roots.setdefault(pod[0], []).append(CgroupSubtree(mount, f"{path}/{name}", pod[1]))
                     is_parent = True
                 else:
                     queue.append((f"{path}/{name}", depth + 1))
                     if _KUBELET_SERVICE.search(name):
                         found.kubelet_services.append(f"{path}/{name}")
             if is_parent:
-                found.parents.append(Root(mount, path))
+                found.parents.append(CgroupSubtree(mount, path))
     return found
 
 
@@ -151,45 +164,56 @@ def pod_uids(tree: Tree) -> list[str]:
     return list(find_pods(tree, detect_layout(tree, every_hierarchy=True)).roots)
 
 
-def _with_kata_overhead(tree: Tree, pod: PodCgroups) -> Iterator[Root]:
+def _with_kata_overhead(tree: Tree, pod: PodCgroups) -> Iterator[CgroupSubtree]:
     yield from pod.roots
     # Kata keeps its hypervisor outside the pod, under the ID of the sandbox.
     for mount in dict.fromkeys(root.mount for root in pod.roots):
         for parent, name in _KATA_OVERHEAD:
             if tree.is_dir(f"{mount}/{parent}"):
                 paths = [f"{mount}/{parent}/{name.format(key)}" for key in pod.containers]
-                yield from (Root(mount, path) for path in paths if tree.is_dir(path))
+                yield from (CgroupSubtree(mount, path) for path in paths if tree.is_dir(path))
 
 
-def list_pod(tree: Tree, layout: Layout, uid: str, roots: list[Root], most: int = 4096) -> PodCgroups:
-    """Every cgroup of a pod, parents before children, up to `most` for each root."""
+def list_pod(
+    tree: Tree, layout: CgroupLayout, uid: str, roots: list[CgroupSubtree], limit: int = _MAX_CGROUPS_PER_ROOT
+) -> PodCgroups:
+    """Every cgroup of a pod, parents before children, up to `limit` for each root."""
     pod = PodCgroups(uid, roots)
     for root in _with_kata_overhead(tree, pod):
         controllers = layout.hierarchies[root.mount]
         if root in roots:
             dirs = pod.containers.setdefault(root.container_id, {}) if root.container_id else pod.dirs
             dirs.update({controller: root.path for controller in controllers if controller not in dirs})
-        queue = [Member(root.mount, root.path, root.container_id)]
+        queue = [MemberCgroup(root.mount, root.path, root.container_id)]
         for member in queue:
             names = tree.subdirs(member.path)
-            if names is None or len(queue) + len(names) > most:
+            if names is None or len(queue) + len(names) > limit:
                 pod.whole = False
-            for name in (names or [])[: most - len(queue)]:
-                path, container_id = f"{member.path}/{name}", member.container_id
+            for name in (names or [])[: limit - len(queue)]:
+                path = f"{member.path}/{name}"
+                container_id = member.container_id
                 if member is queue[0] and container_id is None and (match := _CONTAINER.fullmatch(name)):
                     container_id = match[1]
                     pod.containers.setdefault(container_id, {}).update(dict.fromkeys(controllers, path))
-                queue.append(Member(root.mount, path, container_id))
+                queue.append(MemberCgroup(root.mount, path, container_id))
         pod.members += queue
     return pod
 
 
 def is_as_listed(tree: LiveTree, pod: PodCgroups) -> bool:
-    """Each cgroup has a link for each child. So if all are there and the sum is right, none has come either."""
+    """Whether the pod still has exactly the cgroups that were listed. This is cheaper than listing them again.
+
+    A cgroup's link count is 2, plus 1 for each child. So if all are there and the sum is right, none was added either.
+    """
     links = [tree.link_count(member.path) for member in pod.members]
     return pod.whole and None not in links and sum(filter(None, links)) == 3 * len(links) - len(pod.roots)
 
 
-def find_pod(tree: Tree, layout: Layout, uid: str) -> PodCgroups:
+def find_pod(tree: Tree, layout: CgroupLayout, uid: str) -> PodCgroups:
     """One pod's cgroups, by a walk of its own."""
     return list_pod(tree, layout, uid, find_pods(tree, layout).roots.get(uid, []))
+
+
+Layout = CgroupLayout  # MOVED
+Root = CgroupSubtree  # MOVED
+Member = MemberCgroup  # MOVED

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Reads the kernel's log from /dev/kmsg, and the OOM kills in it.
+
+/dev/kmsg gives one record for each read, and reading it takes none away from other readers. A kill's pod is found by the
+name of its cgroup, since PIDs differ inside kind.
+"""
 
 import os
 import re
@@ -17,10 +21,12 @@ from podthaw.node.discovery import owner_of_path
 from podthaw.node.tree import Tree
 from podthaw.usage.oom_log import Kill, KillLog
 
-# MERGED: The kernel's log. /dev/kmsg gives one record for each read, and reading it takes none away from others.
+_MAX_RECORDS = 50_000
+# Priority, sequence number, microseconds since boot, flags and text. A priority above 7 was written by a program.
+#   3,1042,86400123456,-;Memory cgroup out of memory: Killed process 4711 (java) total-vm:…
+_RECORD = re.compile(rb"(?m)^[0-7],\d+,(\d{1,18}),[^;\n]*;(.*)$")
 
-_MOST_RECORDS = 50_000
-_RECORD = re.compile(rb"(?m)^[0-7],\d+,(\d{1,18}),[^;\n]*;(.*)$")  # a higher priority was written by a program
+_RECORDED_AS = "sources/oom-kills.json"
 
 
 class KernelLog:
@@ -28,7 +34,7 @@ class KernelLog:
         self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
-        self.ended = False  # only a plain file does
+        self.ended = False  # /dev/kmsg never ends, but a plain file in its place does
 
     def __enter__(self) -> Self:
         return self
@@ -41,8 +47,8 @@ class KernelLog:
         return not self.ended and bool(self._poll.poll(None if seconds is None else 1000 * seconds))
 
     def records(self) -> Iterator[tuple[float, str]]:
-        """Those not read yet, each with its seconds since boot. Control characters stay as the kernel escapes them."""
-        for _ in range(_MOST_RECORDS):
+        """The new records, each with its seconds since boot. Control characters stay as the kernel escapes them."""
+        for _ in range(_MAX_RECORDS):
             try:
                 data = os.read(self._descriptor, 65536)
             except BrokenPipeError:  # records were overwritten meanwhile
@@ -53,32 +59,34 @@ class KernelLog:
                 self.ended = True
                 return
             for microseconds, text in _RECORD.findall(data):
-                yield int(microseconds) / 1e6, text.replace(b"\\x5c", b"\\").decode(errors="replace")
+                yield int(microseconds) / 1e6, parse.text(text.replace(b"\\x5c", b"\\"), errors="replace")
 
 
-# MERGED: Reads OOM kills from /dev/kmsg, and finds their pods by the cgroup's name, since PIDs differ inside kind.
-
-_RECORDED_AS = "sources/oom-kills.json"
-
-
-def _placed(kill: Kill) -> Kill:
+def _with_owner(kill: Kill) -> Kill:
+    """Adds the victim's pod and container, and whose memory ran out."""
     if kill.cgroup is None:
         return kill
     pod_uid, container_id = owner_of_path(kill.cgroup)
     full_pod, full_container = owner_of_path(kill.full_cgroup or "")
-    scope = OomScope.CONTAINER if full_container else OomScope.POD if full_pod else OomScope.NODE
+    if full_container:
+        scope = OomScope.CONTAINER
+    elif full_pod:
+        scope = OomScope.POD
+    else:
+        scope = OomScope.NODE
     return replace(kill, pod_uid=pod_uid, container_id=container_id, scope=scope)
 
 
 def open_log(tree: Tree) -> KernelLog:
-    """Raises an OSError that says why it cannot be read."""
+    """Raises an OSError that says why the log cannot be read."""
     if os.environ.get(LOGS_VARIABLE) == "off":
         raise OSError("evidence.logs is off")
     return KernelLog(f"{tree.prefix}dev/kmsg")
 
 
 def kills_so_far(log: KernelLog, kills: KillLog, quiet_seconds: float = 0) -> Iterator[Kill]:
-    """Reads until the log has been quiet for that long. The kernel's clock stands still in a suspended machine."""
+    """Reads until a kill's report is complete, or the log has been quiet for `quiet_seconds`."""
+    # The log's clock stands still while the machine is suspended, and /proc/uptime does not.
     suspended = time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
     while True:
         for at, text in log.records():
@@ -86,11 +94,11 @@ def kills_so_far(log: KernelLog, kills: KillLog, quiet_seconds: float = 0) -> It
         if kills.has_complete or not (kills.has_news and log.wait(quiet_seconds)):
             break
     taken = kills.take(quiet=not log.wait(0))
-    return (replace(_placed(kill), at=kill.at + suspended) for kill in taken)
+    return (replace(_with_owner(kill), at=kill.at + suspended) for kill in taken)
 
 
 def logged_kills(tree: Tree) -> list[Kill]:
-    """Those in pods, that the log still holds. A capture keeps them, and nothing else of the log."""
+    """The OOM kills in pods that the log still holds. A capture keeps them, and nothing else of the log."""
 
     def read() -> bytes | None:
         with open_log(tree) as log:
@@ -104,4 +112,5 @@ def logged_kills(tree: Tree) -> list[Kill]:
 
 
 def node_kill_count(tree: Tree) -> int | None:
+    """From the line `oom_kill 3` of /proc/vmstat."""
     return parse.keyed(tree.read("proc/vmstat", whole=True), b"oom_kill")

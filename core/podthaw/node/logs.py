@@ -1,6 +1,7 @@
-"""Reads the last minutes of the node's logs. What to keep of them is for `podthaw.node.log_lines`.
+"""Reads the last minutes of the node's logs. `podthaw.node.log_lines` decides what to keep of them.
 
-Lines are decoded as they are taken, since Python would keep the memory of ten thousand that it had held at once.
+Lines are decoded one at a time, since Python would not give back the memory of ten thousand that it had held at once.
+A line is never cut, since the kubelet names the pod at its very end.
 """
 
 import io
@@ -15,12 +16,13 @@ from itertools import chain
 from typing import NamedTuple, TextIO
 
 from podthaw.api.record import parse_time
+from podthaw.node import parse
 from podthaw.node.kmsg import KernelLog
-from podthaw.node.log_lines import Entry
+from podthaw.node.log_lines import LogEntry
 
-WINDOW_SECONDS = 300  # the kubelet retries a failed unmount every 122 s at the slowest
+_WINDOW_SECONDS = 300  # the kubelet retries a failed unmount every 122 s at the slowest
 _JOURNAL_SECONDS = 3
-_MOST_BYTES = 2 << 20
+_MAX_BYTES = 2 << 20
 _LATEST_TIME = 1e11  # a much later one cannot be printed
 _TAB = " " * 8  # as journalctl prints one
 _JOURNAL_LINE_MAX = 48 << 10  # journald breaks a longer line into several entries
@@ -35,15 +37,23 @@ FILES = (
     # Talos has kubelet.log and cri.log there from 1.13 on.
     *(f"var/log/{name}.log" for name in ("kubelet", "containerd", "cri", "k3s", "k3s-agent")),
 )
+# journalctl's short-iso and short formats:
+#   2026-12-25T10:00:00+00:00 node1 kubelet[812]: E1225 10:00:00.000000 …
+#   Dec 25 10:00:00 node1 kubelet[812]: E1225 10:00:00.000000 …
 _JOURNAL_LINE = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+][\d:]+)|\w{3} [ \d]\d [\d:.]+) \S+ [^\s:]+: ?(.*)")
+# The time of day in klog and in logfmt:
+#   E1225 10:00:00.000000 …
+#   time="2026-12-25T10:00:00Z" …
 _CLOCK = re.compile(r'[IWEF]\d{4} (\d\d):(\d\d):(\d\d)|time="[\d-]{10}[T ](\d\d):(\d\d):(\d\d)')
 # The kubelet's JSON begins with {"ts":1790766762840.18, and the runtime's has "time":"2026-09-30T11:16:14.526388Z".
 _JSON_TIME = re.compile(r'^\{"ts":(\d{13})|[{,]"time":"([\d:.TZ+-]{20,40})"')
-_TALOSCTL_PREFIX = re.compile(r'[\w.:-]{1,253}: (?=\{")')  # the node's address
+# `talosctl logs` puts the node's address first:
+#   10.5.0.2: {"ts":1790766762840.18,…
+_TALOSCTL_PREFIX = re.compile(r'[\w.:-]{1,253}: (?=\{")')
 
 
 class CutShort(Exception):
-    """Ends the entries of a log that was not read back to the start of the window."""
+    """Raised after the last entry of a log that could not be read back to the start of the window."""
 
 
 def _time_of(stamp: str) -> float | None:
@@ -53,7 +63,7 @@ def _time_of(stamp: str) -> float | None:
     return None
 
 
-def _journal_entry(line: str) -> Entry:
+def _journal_entry(line: str) -> LogEntry:
     """A line as journalctl prints it, or any other line as it is."""
     if (match := _JOURNAL_LINE.match(line)) is None:
         return None, line
@@ -67,13 +77,13 @@ def _json_time(line: str) -> float | None:
     return None
 
 
-def saved_entries(log: TextIO, on_long_line: Callable[[], None]) -> Iterator[Entry]:
-    """Of a log that somebody saved, oldest first. A line that is longer than all we read of a live log is left out."""
-    while line := log.readline(_MOST_BYTES):
-        if len(line) == _MOST_BYTES:
+def saved_entries(log: TextIO, on_long_line: Callable[[], None]) -> Iterator[LogEntry]:
+    """The entries of a saved log, oldest first. A line that is longer than all we read of a live log is left out."""
+    while line := log.readline(_MAX_BYTES):
+        if len(line) == _MAX_BYTES:
             on_long_line()
             while line and not line.endswith("\n"):
-                line = log.readline(_MOST_BYTES)
+                line = log.readline(_MAX_BYTES)
             continue
         at, text = _journal_entry(line.removesuffix("\n"))
         if prefix := _TALOSCTL_PREFIX.match(text):
@@ -85,18 +95,17 @@ def _has_journal(root: str) -> bool:
     return any(os.path.lexists(f"{root}{folder}/journalctl") for folder in ("usr/bin", "bin"))
 
 
-def _decoded(line: bytes) -> str:
-    """Whole, since the kubelet names the pod at the very end of a line."""
-    return line.decode(errors="replace")
+def _line_text(line: bytes) -> str:
+    return parse.text(line, errors="replace")
 
 
-def journal_backwards(root: str) -> Iterator[Entry] | None:
-    """Through the node's own journalctl, which knows its format. None where there is none."""
+def journal_backwards(root: str) -> Iterator[LogEntry] | None:
+    """Runs the node's own journalctl, which knows the format of its journal. None if the node has none."""
     if not _has_journal(root):
         return None
     # Newest first, so that the deadline and the cap cost the oldest lines.
     command = ["journalctl", "--quiet", "--no-pager", "--all", "--reverse", "--output=short-iso"]
-    command += [f"--since=-{WINDOW_SECONDS}s", *(f"_SYSTEMD_UNIT={unit}.service" for unit in _UNITS)]
+    command += [f"--since=-{_WINDOW_SECONDS}s", *(f"_SYSTEMD_UNIT={unit}.service" for unit in _UNITS)]
     child = subprocess.Popen(
         command if root == "/" else ["chroot", root, *command],
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
@@ -107,21 +116,21 @@ def journal_backwards(root: str) -> Iterator[Entry] | None:
     deadline.daemon = True
     deadline.start()
     with child:
-        output = child.stdout.read(_MOST_BYTES)
-        if len(output) == _MOST_BYTES:
+        output = child.stdout.read(_MAX_BYTES)
+        if len(output) == _MAX_BYTES:
             child.kill()
     deadline.cancel()
     if child.returncode and not output:
         raise OSError("journalctl gave no answer in time" if child.returncode < 0 else "journalctl failed")
-    return _journal_entries(output, is_whole=child.returncode == 0 and len(output) < _MOST_BYTES)
+    return _journal_entries(output, is_whole=child.returncode == 0 and len(output) < _MAX_BYTES)
 
 
-def _journal_entries(output: bytes, is_whole: bool) -> Iterator[Entry]:
-    later: Entry | None = None
+def _journal_entries(output: bytes, is_whole: bool) -> Iterator[LogEntry]:
+    later: LogEntry | None = None
     for line in io.BytesIO(output):
         if not line.endswith(b"\n"):
             break
-        at, text = _journal_entry(_decoded(line[:-1]))
+        at, text = _journal_entry(_line_text(line[:-1]))
         if later and len(text.encode()) == _JOURNAL_LINE_MAX:
             text += later[1]
         elif later:
@@ -134,33 +143,36 @@ def _journal_entries(output: bytes, is_whole: bool) -> Iterator[Entry]:
 
 
 def _second_of_day(line: str) -> int | None:
-    match = _CLOCK.match(line)
-    hours, minutes, seconds = map(int, filter(None, match.groups())) if match else (0, 0, 0)
-    return 3600 * hours + 60 * minutes + seconds if match else None
+    if (match := _CLOCK.match(line)) is None:
+        return None
+    hours, minutes, seconds = map(int, filter(None, match.groups()))
+    return 3600 * hours + 60 * minutes + seconds
 
 
 def _lines_backwards(data: bytes, first_is_whole: bool) -> Iterator[str]:
     end = len(data)
     while (newline := data.rfind(b"\n", 0, end)) >= 0:
-        yield _decoded(data[newline + 1 : end])
+        yield _line_text(data[newline + 1 : end])
         end = newline
     if first_is_whole:
-        yield _decoded(data[:end])
+        yield _line_text(data[:end])
     else:
         raise CutShort
 
 
 def _window_start() -> float:
-    return time.time() - WINDOW_SECONDS
+    return time.time() - _WINDOW_SECONDS
 
 
-def _dated(newest_first: Iterator[str], at: float) -> Iterator[Entry]:
+def _dated(newest_first: Iterator[str], at: float) -> Iterator[LogEntry]:
     """A line's time has no zone, so it is counted back from the last one, which was written at `at`."""
-    later, oldest = None, _window_start()
+    oldest = _window_start()
+    later = None  # the time of day of the line that follows this one
     for line in newest_first:
         if (second := _second_of_day(line)) is not None:
-            step = 0 if later is None else (later - second + 60) % 86400 - 60  # threads can log slightly out of order
-            at, later = at - step, second
+            if later is not None:
+                at -= (later - second + 60) % 86400 - 60  # threads can log slightly out of order
+            later = second
         else:
             at = _json_time(line) or at
         if at < oldest:
@@ -174,26 +186,26 @@ class _Tail(NamedTuple):
     written_at: float
 
 
-def _tail(path: str, most_bytes: int) -> _Tail | None:
+def _tail(path: str, max_bytes: int) -> _Tail | None:
     try:
         with open(path, "rb") as file:
             info = os.fstat(file.fileno())
-            file.seek(max(0, info.st_size - most_bytes))
-            return _Tail(file.read(most_bytes), info.st_size <= most_bytes, info.st_mtime)
+            file.seek(max(0, info.st_size - max_bytes))
+            return _Tail(file.read(max_bytes), info.st_size <= max_bytes, info.st_mtime)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def file_backwards(path: str) -> Iterator[Entry] | None:
-    """Goes on into PATH.1, which holds the last minutes just after Talos or logrotate has rotated the log."""
-    newer = _tail(path, _MOST_BYTES)
-    older = _tail(f"{path}.1", _MOST_BYTES - len(newer.data) if newer else _MOST_BYTES)
+def file_backwards(path: str) -> Iterator[LogEntry] | None:
+    """None if there is no such log. Goes on into PATH.1, which has the last minutes just after a rotation."""
+    newer = _tail(path, _MAX_BYTES)
+    older = _tail(f"{path}.1", _MAX_BYTES - len(newer.data) if newer else _MAX_BYTES)
     tails = [tail for tail in (newer, older) if tail and (tail is newer or tail.written_at > _window_start())]
     if not tails:
         return None
     return chain.from_iterable(_dated(_lines_backwards(tail.data, tail.is_whole), tail.written_at) for tail in tails)
 
 
-def read_kernel_log(path: str, boot_time: float) -> Iterator[Entry]:
+def read_kernel_log(path: str, boot_time: float) -> Iterator[LogEntry]:
     with KernelLog(path) as log:
         yield from ((boot_time + at, text) for at, text in log.records())

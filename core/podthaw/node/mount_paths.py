@@ -7,6 +7,8 @@ from podthaw.api.stuck import MountEvidence
 NODE_FOLDERS = ("/", "/var", "/var/lib", "/var/lib/kubelet")  # where the node's own disks are mounted
 FUSE_CONNECTIONS = "sys/fs/fuse/connections"
 _REMOTE = ("nfs", "cifs", "smb3", "ceph", "lustre", "fuse.glusterfs", "fuse.sshfs")
+#   /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/pvc-1234/mount
+#   /var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices/publish/pvc-1234/UID
 _CSI_VOLUME = re.compile(r"/kubernetes\.io~csi/([^/]+)|/kubernetes\.io/csi/volumeDevices/(?:publish/)?([^/]+)")
 _LOOPBACK = re.compile(r"127\.[\d.]+|localhost|\[::1\]")
 
@@ -19,7 +21,7 @@ def server_of(mount: MountEvidence) -> str | None:
 
 
 def fuse_connection(mount: MountEvidence) -> str:
-    """Its name in fusectl, which is the kernel's own form of the device number. Only fuseblk has a major."""
+    """The mount's name in fusectl, which is the kernel's own form of its device number. Only fuseblk has a major."""
     major, _, minor = mount.device.partition(":")
     return str(int(major) << 20 | int(minor)) if major.isdecimal() and minor.isdecimal() else ""
 
@@ -31,7 +33,10 @@ def csi_volume(path: str) -> str | None:
 
 
 def is_tunnel(mount: MountEvidence) -> bool:
-    """Drivers such as EFS's mount a proxy of their own, which encrypts the traffic."""
+    """True for a CSI volume whose server is on loopback.
+
+    Drivers such as EFS's run a proxy there, which encrypts the traffic.
+    """
     return csi_volume(mount.path) is not None and _LOOPBACK.fullmatch(server_of(mount) or "") is not None
 
 

@@ -1,4 +1,9 @@
-"""MERGED"""
+"""Finds who uses a filesystem: the processes that keep a mount busy, and the pods that have it mounted.
+
+Any access to a dead mount can hang, even a stat. So only mount tables and the targets of links under /proc are read, and
+no link is followed. Mount tables are read with a limit, since in a user namespace a pod with no privileges can make its
+own as long as it likes.
+"""
 
 import math
 import os
@@ -11,68 +16,74 @@ from podthaw.api.evidence import Holder
 from podthaw.api.stuck import MountEvidence
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
-from podthaw.node.discovery import Layout, Root, detect_layout, find_pods, list_pod
+from podthaw.node.discovery import CgroupLayout, CgroupSubtree, detect_layout, find_pods, list_pod
 from podthaw.node.pool import DeadlinePool
-from podthaw.node.threads import home_of_process, read_status
+from podthaw.node.threads import read_status, unit_or_pod_of
 from podthaw.node.tree import LiveTree, Tree
 from podthaw.text import clip
 from podthaw.usage.samples import Mount
 
-# MERGED: Reads the mount table of any process. In a user namespace, a pod with no privileges can make it as long as it likes.
-
-_MAX_MOUNTS, _MAX_BYTES = 10_000, 4 << 20
+_MAX_MOUNTS = 10_000
+_MAX_TABLE_BYTES = 4 << 20
 _WIDEST_TEXT = 16  # a stray byte becomes four characters, of up to four bytes each
-# 36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
+#   36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
 _DEVICE = re.compile(rb"\d+ \d+ (\d+:\d+) ")
 
-
-def devices_seen_by(tree: Tree, pid: int) -> set[str]:
-    """Empty if the table cannot be read."""
-    matches = map(_DEVICE.match, tree.lines(f"proc/{pid}/mountinfo"))
-    return {match[1].decode() for match in matches if match}
-
-
-def pod_mounts(tree: Tree, path: str) -> list[Mount] | None:
-    """None if the table cannot be read, or is too long."""
-    lines, size = [], 0
-    for line in tree.lines(path):
-        lines.append(line)
-        size += len(line) if line.isascii() else _WIDEST_TEXT * len(line)
-        if size > _MAX_BYTES or len(lines) > _MAX_MOUNTS:
-            return None
-    return parse.mountinfo(b"".join(lines))
-
-
-# MERGED: Finds the processes that keep a mount busy. Links are read and never followed: a stat hangs on a dead mount.
-
 _HOLDERS_SECONDS = 4
-_MOST_FILES = 20_000  # of one process
-_OWN_PART = re.compile(r"[0-9a-f]{64}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+_MAX_FILES = 20_000  # of one process
+# A container's ID or a pod's UID, in a path such as /var/lib/kubelet/pods/0b5c2a1e-7f3d-4c8a-9e21-5d6f7a8b9c0d/volumes
+_ID_OR_UID = re.compile(r"[0-9a-f]{64}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 # Separate pools, so that one search whose reads all hang cannot starve the other.
 _holder_pool = DeadlinePool(8)
 _sharing_pool = DeadlinePool(8)
 
+_SHARING_SECONDS = 4
+_TRIED_THREADS = 8  # of a cgroup, since one that is exiting has no mount table
+#   /var/lib/kubelet/pods/UID/volumes/…, or …/volume-subpaths/…
+_VOLUME = re.compile(r"/pods/([0-9a-f-]{32,36})/volume")
+_BLOCK = "sys/devices/virtual/block"
 
-class Search(NamedTuple):
+
+def devices_seen_by(tree: Tree, pid: int) -> set[str]:
+    """The devices in a process's mount table. Empty if the table cannot be read."""
+    matches = map(_DEVICE.match, tree.lines(f"proc/{pid}/mountinfo"))
+    return {parse.text(match[1]) for match in matches if match}
+
+
+def pod_mounts(tree: Tree, path: str) -> list[Mount] | None:
+    """None if the table cannot be read, or is too long."""
+    lines = []
+    size = 0
+    for line in tree.lines(path):
+        lines.append(line)
+        size += len(line) if line.isascii() else _WIDEST_TEXT * len(line)
+        if size > _MAX_TABLE_BYTES or len(lines) > _MAX_MOUNTS:
+            return None
+    return parse.mountinfo(b"".join(lines))
+
+
+class MountHolderSearch(NamedTuple):
     holders: list[Holder]
-    finished: bool
+    finished: bool  # every process was read
 
 
 def _tail(path: str) -> str:
-    """From the pod's UID or the container's ID on. A container can see the kubelet's folder under any other path."""
-    own = _OWN_PART.search(path)
+    """The path from the pod's UID or the container's ID on. A container can see the kubelet's folder anywhere."""
+    own = _ID_OR_UID.search(path)
     return path[own.start() :] if own else path
 
 
 def _paths(tree: LiveTree, pid: int) -> Iterator[tuple[str, str]]:
+    """Each path that the process holds, after the way in which it holds it."""
     folder = f"{tree.prefix}proc/{pid}"
     links = [("WorkingDirectory", "cwd"), ("Root", "root"), ("Program", "exe")]
-    links += [("OpenFile", f"fd/{number}") for number in tree.first_names(f"proc/{pid}/fd", _MOST_FILES)]
+    links += [("OpenFile", f"fd/{number}") for number in tree.first_names(f"proc/{pid}/fd", _MAX_FILES)]
     for through, link in links:
         try:
             yield through, parse.path_text(os.readlink(f"{folder}/{link}"))
         except (FileNotFoundError, ProcessLookupError):
             continue
+    #   7f2c4e600000-7f2c4e628000 r--p 00000000 00:34 1234    /data/index.db
     previous = b""
     for line in tree.lines(f"proc/{pid}/maps"):
         _, slash, path = line.removesuffix(b"\n").partition(b" /")
@@ -82,11 +93,11 @@ def _paths(tree: LiveTree, pid: int) -> Iterator[tuple[str, str]]:
 
 
 def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> list[Holder] | None:
-    """None where the process may not be looked at."""
+    """The mounts that this process holds. None if we may not read its links."""
     found: dict[str, str] = {}
     try:
         for through, path in _paths(tree, pid):
-            if _OWN_PART.search(path):
+            if _ID_OR_UID.search(path):
                 found |= {tail: through for tail in mounts if tail not in found and f"{tail}/" in f"{path}/"}
     except PermissionError:
         return None
@@ -94,7 +105,7 @@ def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> lis
         return []
     # Anyone can make a folder of the same name, but not on the same device.
     devices = devices_seen_by(tree, pid)
-    unit, uid = home_of_process(tree, pid)
+    unit, uid = unit_or_pod_of(tree, pid)
     return [
         Holder(pid, clip(status.command, 64), mounts[tail].path, through, unit, uid)
         for tail, through in found.items()
@@ -102,45 +113,49 @@ def _holds(tree: LiveTree, pid: int, mounts: Mapping[str, MountEvidence]) -> lis
     ]
 
 
-class _Turns:
-    """A starved node ends a search early. So the next starts with the known holders, and then with those it missed."""
+class _SearchOrder:
+    """On a starved node a search runs out of time.
+
+    So the next starts with the known holders, and then with the PIDs it missed.
+    """
 
     def __init__(self) -> None:
         self._holders: frozenset[int] = frozenset()
-        self._places: dict[int, int] = {}  # of the missed, in their order
+        self._places: dict[int, int] = {}  # the position of each missed PID
 
     def in_order(self, pids: Iterable[int]) -> list[int]:
         return sorted(pids, key=lambda pid: (pid not in self._holders, self._places.get(pid, math.inf), -pid))
 
     def note(self, holders: Iterable[int], missed: Iterable[int]) -> None:
-        self._holders, self._places = frozenset(holders), {pid: place for place, pid in enumerate(missed)}
+        self._holders = frozenset(holders)
+        self._places = {pid: place for place, pid in enumerate(missed)}
 
 
-_turns = _Turns()
+_search_order = _SearchOrder()
 
 
-def find_holders(tree: LiveTree, mounts: list[MountEvidence], among: list[int] | None = None) -> Search:
+def find_holders(tree: LiveTree, mounts: list[MountEvidence], among: list[int] | None = None) -> MountHolderSearch:
+    """The processes that keep these mounts busy, `among` these PIDs or else of the whole node."""
     by_tail = {_tail(mount.path): mount for mount in mounts}
-    pids = among or _turns.in_order(int(name) for name in tree.names("proc") if name.isascii() and name.isdigit())
+    pids = among or _search_order.in_order(
+        int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()
+    )
     jobs = {(tree.prefix, pid): partial(_holds, tree, pid, by_tail) for pid in pids}
     results = _holder_pool.run(jobs, _HOLDERS_SECONDS)
     holders = [holder for key in sorted(results) for holder in results[key] or ()]
     if not among:
-        _turns.note((holder.pid for holder in holders), (key[1] for key in jobs if key not in results))
-    return Search(holders, len(results) == len(jobs) and None not in results.values())
+        _search_order.note((holder.pid for holder in holders), (key[1] for key in jobs if key not in results))
+    return MountHolderSearch(holders, len(results) == len(jobs) and None not in results.values())
 
 
-# MERGED: Finds the pods that have a filesystem mounted. Only mount tables are read, so a dead mount holds nothing up.
-
-_SHARING_SECONDS = 4
-_TRIED_THREADS = 8  # of a cgroup, since one that is exiting has no mount table
-_VOLUME = re.compile(r"/pods/([0-9a-f-]{32,36})/volume")
-_BLOCK = "sys/devices/virtual/block"
-
-
-def _devices_of(tree: Tree, layout: Layout, uid: str, roots: list[Root]) -> set[str] | None:
-    pod, reader, devices = list_pod(tree, layout, uid, roots), CgroupReader(tree, layout), set[str]()
-    for member in (member for member in pod.members if member.mount == roots[0].mount):
+def _devices_of(tree: Tree, layout: CgroupLayout, uid: str, roots: list[CgroupSubtree]) -> set[str] | None:
+    """The devices that one pod's containers have mounted. None unless all its cgroups were read."""
+    pod = list_pod(tree, layout, uid, roots)
+    reader = CgroupReader(tree, layout)
+    devices: set[str] = set()
+    for member in pod.members:
+        if member.mount != roots[0].mount:
+            continue
         tids = reader.threads(member.path) or reader.members(member.path)
         if tids is None and tree.is_dir(member.path):
             return None
@@ -150,17 +165,16 @@ def _devices_of(tree: Tree, layout: Layout, uid: str, roots: list[Root]) -> set[
 
 
 def mounted_devices(tree: Tree, daemon_pids: Iterable[int] = ()) -> dict[str, set[str]] | None:
-    """By pod UID: what its containers see, and its volumes, which count before it runs. None unless all were read.
+    """By pod UID, the devices of its containers' mounts and of its volumes, which count before it runs.
 
-    A device number stands for a superblock, whatever the path, source or subfolder of each mount. The kubelet can
-    have a mount namespace of its own, so volumes are also looked for in the daemons' tables.
+    None unless all were read. A device number stands for a superblock, whatever the path, source or subfolder of each
+    mount. The kubelet can have a mount namespace of its own, so volumes are also looked for in the daemons' tables.
     """
     layout = detect_layout(tree)
     pods = find_pods(tree, layout)
     jobs = {(tree.prefix, uid): partial(_devices_of, tree, layout, uid, roots) for uid, roots in pods.roots.items()}
-    found = {
-        uid: devices for (_, uid), devices in _sharing_pool.run(jobs, _SHARING_SECONDS).items() if devices is not None
-    }
+    results = _sharing_pool.run(jobs, _SHARING_SECONDS)
+    found = {uid: devices for (_, uid), devices in results.items() if devices is not None}
     if pods.unreadable or len(found) < len(jobs):
         return None
     for pid in (1, *daemon_pids):
@@ -181,7 +195,9 @@ def mapped_device(tree: Tree, name: str) -> str | None:
 
 def devices_on(tree: Tree, name: str) -> set[str]:
     """The major:minor of a device-mapper device, and of all that are stacked on it."""
-    folders = list(filter(None, [mapped_device(tree, name)]))
+    if (bottom := mapped_device(tree, name)) is None:
+        return set()
+    folders = [bottom]
     for folder in folders:
         folders += [above for entry in tree.names(f"{folder}/holders") if (above := f"{_BLOCK}/{entry}") not in folders]
     return {parse.text(number).strip() for folder in folders if (number := tree.read(f"{folder}/dev"))}

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""One pass over all of the node's processes, for what no pod's cgroup lists: zombies, daemons and mount programs.
+
+`scan_processes` finds them. `read_helpers` then reads what the mount programs wait for, since they run outside the pod
+that they hold up, and `read_services` reads how the node runs its daemons.
+"""
 
 import re
 import time
@@ -15,15 +19,26 @@ from podthaw.node.tree import Tree
 from podthaw.node.waits import KUBELETS, RUNTIMES, wait_of
 from podthaw.usage.samples import HelperSample, Status, TaskSample
 
-# MERGED: One pass over all of the node's processes, for what no pod's cgroup lists: zombies, daemons and mount programs.
-
-_SECONDS = 3
+_SCAN_SECONDS = 3
 _DAEMONS = (*KUBELETS, *RUNTIMES)
+#   mount, umount.nfs4, fusermount3
 _HELPER = re.compile(r"u?mount(?:\.\w+)?|fusermount3?")
+# The first line of /proc/PID/status, such as "Name:\tkubelet".
 _WANTED = re.compile(rb"Name:\t(?:%s)\n" % "|".join([*_DAEMONS, _HELPER.pattern]).encode())
 # Separate pools, so that a scan whose reads all hang cannot keep the mount programs from being read.
 _scan_pool = DeadlinePool(8)
 _helper_pool = DeadlinePool(8)
+
+_HELPER_SECONDS = 2
+_MAX_HELPERS = 64
+_MAX_KUBELET_THREADS = 2000
+#   /var/lib/kubelet/pods/UID/volumes/kubernetes.io~nfs/data
+#   /var/lib/kubelet/plugins/kubernetes.io/csi/ebs.csi.aws.com/5a5a…/globalmount
+_VOLUME_PATH = re.compile(rb"/[!-~]*/(?:pods/[0-9a-f-]{32,36}/volume|kubernetes\.io/csi/)[!-~]{0,400}")
+_ELSEWHERE = b"/elsewhere"  # stands for any other target
+
+# 0::/podruntime/kubelet, or from a cgroup namespace 0::/../../../../podruntime/runtime
+_TALOS_CGROUP = re.compile(rb"(?m):(?:/\.\.)*/podruntime/(?:kubelet|runtime)$")
 
 
 class Daemon(NamedTuple):
@@ -36,7 +51,7 @@ class Daemon(NamedTuple):
         return self.command in KUBELETS
 
 
-class Scan(NamedTuple):
+class ProcessScan(NamedTuple):
     zombies: list[tuple[TaskSample, str | None]]  # each with the pod that its cgroup file names, if any
     daemons: list[Daemon]
     finished: bool  # every process was looked at, so no daemon and no mount program was missed
@@ -44,53 +59,59 @@ class Scan(NamedTuple):
     has_all_zombies: bool = True
 
 
-class _Look(NamedTuple):
-    status: Status | None = None  # of a process that is wanted
+class _Scanned(NamedTuple):
+    """What the scan learnt of one process."""
+
+    status: Status | None = None  # only of a zombie, a daemon or a mount program
     pod_uid: str | None = None
     was_read: bool = True
     is_unread_zombie: bool = False
 
 
-def _read(tree: Tree, pid: int) -> _Look:
+def _read(tree: Tree, pid: int) -> _Scanned:
     status = read_status(tree, pid, pid)
     if status is None:
         # A recording has folders of processes whose status nobody needed.
-        return _Look(was_read=not tree.is_live or is_gone(tree, pid))
+        return _Scanned(was_read=not tree.is_live or is_gone(tree, pid))
     if status.state == "Z" or status.command in _DAEMONS or _HELPER.fullmatch(status.command):
-        return _Look(status, pod_of_process(tree, pid))
-    return _Look()
+        return _Scanned(status, pod_of_process(tree, pid))
+    return _Scanned()
 
 
-def _glance_at(tree: Tree, pid: int) -> _Look:
+def _glance_at(tree: Tree, pid: int) -> _Scanned:
+    """As `_read`, but it puts off a zombie, and an unwanted process is neither parsed nor recorded."""
     glance = tree.glance(f"proc/{pid}/status")
     if glance is None:
         return _read(tree, pid)
     if b"\nState:\tZ" in glance:
-        return _Look(is_unread_zombie=True)
-    return _read(tree, pid) if _WANTED.match(glance) else _Look()
+        return _Scanned(is_unread_zombie=True)
+    return _read(tree, pid) if _WANTED.match(glance) else _Scanned()
 
 
-def _for_each(tree: Tree, look: Callable[[Tree, int], _Look], pids: list[int], seconds: float) -> dict[int, _Look]:
-    jobs = {(id(tree), pid): partial(look, tree, pid) for pid in pids}
+def _for_each(
+    tree: Tree, read: Callable[[Tree, int], _Scanned], pids: list[int], seconds: float
+) -> dict[int, _Scanned]:
+    jobs = {(id(tree), pid): partial(read, tree, pid) for pid in pids}
     results = _scan_pool.run(jobs, seconds) if tree.is_live else {key: job() for key, job in jobs.items()}
     return {key[1]: results[key] for key in jobs if key in results}
 
 
-def scan_processes(tree: Tree, first: Iterable[int] = ()) -> Scan:
-    """On a starved node time can run out, and what was found until then stands.
+def scan_processes(tree: Tree, first: Iterable[int] = ()) -> ProcessScan:
+    """Reads the PIDs in `first` before the others. On a starved node time can run out, and the result is then partial.
 
     Zombies are read last and get the time that is left, so that one pod's thousands hide no mount program.
     """
-    names, began = tree.subdirs("proc"), time.monotonic()
-    everyone = (int(name) for name in names or () if name.isascii() and name.isdigit())
-    pids = list(dict.fromkeys((*first, *everyone)))
-    looks = _for_each(tree, _glance_at, pids, 2 * _SECONDS)
-    finished = names is not None and len(looks) == len(pids) and all(look.was_read for look in looks.values())
-    zombie_pids = [pid for pid, look in looks.items() if look.is_unread_zombie]
-    zombie_looks = _for_each(tree, _read, zombie_pids, _SECONDS - (time.monotonic() - began))
+    names = tree.subdirs("proc")
+    began = time.monotonic()
+    all_pids = (int(name) for name in names or () if name.isascii() and name.isdigit())
+    pids = list(dict.fromkeys((*first, *all_pids)))
+    scanned = _for_each(tree, _glance_at, pids, 2 * _SCAN_SECONDS)
+    finished = names is not None and len(scanned) == len(pids) and all(entry.was_read for entry in scanned.values())
+    zombie_pids = [pid for pid, entry in scanned.items() if entry.is_unread_zombie]
+    zombies = _for_each(tree, _read, zombie_pids, _SCAN_SECONDS - (time.monotonic() - began))
     helpers: list[TaskSample] = []
-    scan = Scan([], [], finished, helpers, has_all_zombies=finished and len(zombie_looks) == len(zombie_pids))
-    for pid, (status, pod_uid, *_) in (looks | zombie_looks).items():
+    scan = ProcessScan([], [], finished, helpers, has_all_zombies=finished and len(zombies) == len(zombie_pids))
+    for pid, (status, pod_uid, *_) in (scanned | zombies).items():
         if status is None:
             continue
         if status.state == "Z":
@@ -102,16 +123,8 @@ def scan_processes(tree: Tree, first: Iterable[int] = ()) -> Scan:
     return scan
 
 
-# MERGED: Reads what the programs that mount and unmount volumes wait for. They run outside the pod that they hold up.
-
-_READ_SECONDS = 2
-_MOST_HELPERS, _MOST_KUBELET_THREADS = 64, 2000
-_VOLUME_PATH = re.compile(rb"/[!-~]*/(?:pods/[0-9a-f-]{32,36}/volume|kubernetes\.io/csi/)[!-~]{0,400}")
-_ELSEWHERE = b"/elsewhere"
-
-
 def _target(tree: Tree, pid: int) -> str | None:
-    """Of its arguments, which can hold a password, only a path of the kubelet's is kept."""
+    """What a mount program works on. Its arguments can hold a password, so only a path of the kubelet's is kept."""
     arguments = tree.glance(f"proc/{pid}/cmdline")
     if not arguments:
         return None
@@ -131,30 +144,27 @@ def _program(tree: Tree, task: TaskSample) -> list[HelperSample]:
 
 
 def _kubelet_threads(tree: Tree, pid: int) -> list[HelperSample]:
-    """The kubelet looks at a mount point before it unmounts it, and can hang there."""
-    tids = (list_threads(tree, pid) or [])[:_MOST_KUBELET_THREADS]
+    """The kubelet's threads that wait for storage.
+
+    It looks at a mount point before it unmounts it, and can hang there.
+    """
+    tids = (list_threads(tree, pid) or [])[:_MAX_KUBELET_THREADS]
     waiting = [tid for tid in tids if b"State:\tD" in (tree.glance(f"proc/{pid}/task/{tid}/status") or b"")]
     tasks = [TaskSample(pid, tid, status) for tid in waiting if (status := read_status(tree, pid, tid))]
     return [HelperSample(task, None) for task in _with_waits(tree, tasks) if wait_of(task.wchan, task.stack)]
 
 
-def read_helpers(tree: Tree, scan: Scan) -> tuple[list[HelperSample], list[str]]:
-    """The helpers, and what could not be read of them."""
-    jobs = {(id(tree), task.pid): partial(_program, tree, task) for task in scan.helpers[:_MOST_HELPERS]}
+def read_helpers(tree: Tree, scan: ProcessScan) -> tuple[list[HelperSample], list[str]]:
+    """The mount programs and the kubelet's blocked threads; and the gaps, in words, for those that could not be read."""
+    jobs = {(id(tree), task.pid): partial(_program, tree, task) for task in scan.helpers[:_MAX_HELPERS]}
     jobs |= {(id(tree), d.pid): partial(_kubelet_threads, tree, d.pid) for d in scan.daemons if d.is_kubelet}
-    results = _helper_pool.run(jobs, _READ_SECONDS) if tree.is_live else {key: job() for key, job in jobs.items()}
+    results = _helper_pool.run(jobs, _HELPER_SECONDS) if tree.is_live else {key: job() for key, job in jobs.items()}
     found = [helper for key in jobs for helper in results.get(key, ())]
     unread = [task for task in scan.helpers if (id(tree), task.pid) not in results]
     gaps = [f"{task.status.command} (PID {task.pid}) could not be read" for task in unread[:2]]
     if any(daemon.is_kubelet and (id(tree), daemon.pid) not in results for daemon in scan.daemons):
         gaps.append("the kubelet's threads could not be read in time")
     return found, gaps
-
-
-# MERGED: Reads how the node runs its kubelet and its runtime, from PID 1's name and the daemons' cgroups.
-
-# 0::/podruntime/kubelet, or from a cgroup namespace 0::/../../../../podruntime/runtime
-_TALOS_CGROUP = re.compile(rb"(?m):(?:/\.\.)*/podruntime/(?:kubelet|runtime)$")
 
 
 def _manager(tree: Tree, cgroups: list[bytes], units: list[DaemonUnit]) -> Manager:
@@ -169,10 +179,16 @@ def _manager(tree: Tree, cgroups: list[bytes], units: list[DaemonUnit]) -> Manag
 
 
 def read_services(tree: Tree, daemons: Sequence[Daemon], service_cgroups: Sequence[str]) -> NodeServices:
-    """`service_cgroups` name a distribution whose process has died, since its shims keep its cgroup."""
+    """Reads how the node runs its kubelet and its runtime, from PID 1's name and the daemons' cgroups.
+
+    `service_cgroups` reveal a distribution whose process has died, since its shims keep its cgroup.
+    """
     cgroups = [tree.read(f"proc/{daemon.pid}/cgroup") or b"" for daemon in daemons]
     units = [DaemonUnit(daemon.command, unit_in(cgroup)) for daemon, cgroup in zip(daemons, cgroups, strict=True)]
     names = [entry.unit for daemon, entry in zip(daemons, units, strict=True) if daemon.is_kubelet and entry.unit]
     if not names:
         names = [entry.unit for entry in units if entry.unit] + [path.rpartition("/")[2] for path in service_cgroups]
     return NodeServices(_manager(tree, cgroups, units), units, next(filter(DISTRIBUTION_UNIT.fullmatch, names), None))
+
+
+Scan = ProcessScan  # MOVED

@@ -17,7 +17,7 @@ class Manager(StrEnum):
 
 KUBELET_UNIT = "kubelet.service"
 BOTTLEROCKET_UNIT = "host-containerd.service"  # a second containerd, for the admin and control containers
-# Each holds the kubelet, and all but MicroK8s's also start containerd.
+# The units of distributions, such as k3s-agent.service. Each holds the kubelet, and all but MicroK8s's start containerd.
 DISTRIBUTION_UNIT = re.compile(
     r"(?:k3s(?:-[\w.-]+)?|rke2-(?:server|agent)|k0s(?:worker|controller)|snap\.microk8s\.daemon-kubelite)\.service"
 )
@@ -25,6 +25,15 @@ DISTRIBUTION_UNIT = re.compile(
 AGENT_UNITS = ("k3s-agent.service", "rke2-agent.service", "k0sworker.service")
 # kubelet.service, snap.kubelet.daemon.service, snap.microk8s.daemon-containerd.service
 _DEDICATED_UNIT = re.compile(r"(?:[\w.-]*[.-])?(kubelet|containerd|crio)(?:[.-][\w.-]*)?\.service")
+# The CRI socket of each distribution, by the start of its unit's name.
+DISTRIBUTION_SOCKETS = {
+    ("k3s", "rke2"): "/run/k3s/containerd/containerd.sock",
+    ("k0s",): "/run/k0s/containerd.sock",
+    ("snap.microk8s",): "/var/snap/microk8s/common/run/containerd.sock",
+}
+_CRIO_SOCKET = "/run/crio/crio.sock"
+# crictl finds these by itself.
+STANDARD_SOCKETS = (_CRIO_SOCKET, "/run/cri-dockerd.sock", "/run/containerd/containerd.sock")
 _MICROK8S_SOCKET = "/var/snap/microk8s/"
 _EMBEDDED_SOCKETS = ("/run/k3s/", "/run/k0s/")  # RKE2 uses k3s's
 # By the mark in the kubelet's version, as in v1.33.1+k3s1: the usual units of a server and of an agent.
@@ -36,8 +45,9 @@ _UNITS_BY_VERSION = {
 
 
 def services_by_node_object(node: Node) -> NodeServices | None:
-    """None for an ordinary node."""
-    info, labels = node.status.node_info or NodeInfo(), node.metadata.labels or NodeLabels()
+    """The services that the Node's OS image, labels and version suggest. None for an ordinary node."""
+    info = node.status.node_info or NodeInfo()
+    labels = node.metadata.labels or NodeLabels()
     for manager in (Manager.TALOS, Manager.BOTTLEROCKET):
         if info.os_image.startswith(manager):
             return NodeServices(manager)
@@ -65,14 +75,18 @@ def holds_the_kubelet(unit: str) -> bool:
 
 
 def _service(unit: str | None, usual: str) -> str | None:
-    """A daemon in a scope was started by hand or in a container. One in no unit has moved itself to another cgroup."""
+    """The service to restart for a daemon in `unit`.
+
+    A daemon in a scope has none: it was started by hand or in a container. One in no unit has moved itself to another
+    cgroup.
+    """
     if unit is None:
         return usual
     return unit if unit.endswith(".service") else None
 
 
 def kubelet_unit(services: NodeServices) -> str | None:
-    """None where no service of systemd's is known to run it."""
+    """The systemd service that runs the kubelet, or None if none is known to."""
     if services.manager in (Manager.TALOS, Manager.OTHER):
         return None
     if services.distribution_unit:
@@ -84,12 +98,13 @@ def kubelet_unit(services: NodeServices) -> str | None:
 
 
 def runtime_unit(services: NodeServices, command: str, socket: str | None) -> str | None:
-    """Of the runtime that serves the kubelet at that socket. Docker and Bottlerocket run a containerd beside it."""
+    """The systemd service of the runtime at that socket. Docker and Bottlerocket run another containerd beside it."""
     if services.manager in (Manager.TALOS, Manager.OTHER):
         return None
-    distribution, usual = services.distribution_unit, f"{command}.service"
+    distribution = services.distribution_unit
+    usual = f"{command}.service"
     if command == "crio":  # which no distribution starts itself
-        socket = "/run/crio/crio.sock"
+        socket = _CRIO_SOCKET
     if (socket or "").startswith(_MICROK8S_SOCKET) or (socket is None and "microk8s" in (distribution or "")):
         return "snap.microk8s.daemon-containerd.service"
     if (socket or "").startswith(_EMBEDDED_SOCKETS):

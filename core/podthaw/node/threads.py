@@ -1,4 +1,4 @@
-"""MERGED"""
+"""Reads one process: its pod or systemd unit, its threads' status, what they wait for, and which are busy."""
 
 import re
 
@@ -8,12 +8,17 @@ from podthaw.node.tree import Tree
 from podthaw.text import clip
 from podthaw.usage.samples import Stat, Status, TaskSample
 
-# MERGED: Reads what each thread of a process is waiting for.
-
-MOST_THREADS = 2000
+MAX_THREADS = 2000
+# /proc/PID/cgroup, on v2 and on v1:
+#   0::/system.slice/containerd.service
+#   1:name=systemd:/system.slice/containerd.service
 _UNIT = re.compile(rb"(?m)^(?:0:|\d+:name=systemd):.*/([^/\n]+\.(?:service|scope))(?:/.*)?$")
 
 WaitSample = tuple[int | None, str | None, tuple[str, ...]]  # start time, wchan and stack
+
+EXPLAINED_SHARE = 0.7  # the share of CPU time that the known busy tasks must account for, or the rest are searched
+_MAX_WATCHED = 8
+_MAX_BACKOFF = 16  # samples between sweeps of a process whose load is spread over many threads
 
 
 def _read(tree: Tree, pid: int, tid: int, name: str) -> bytes | None:
@@ -22,7 +27,7 @@ def _read(tree: Tree, pid: int, tid: int, name: str) -> bytes | None:
 
 
 def read_status(tree: Tree, pid: int, tid: int) -> Status | None:
-    """`status` takes none of the locks that a hung exec holds; `stat` stands in where a recording lacks it."""
+    """The file `status` takes none of the locks that a hung exec holds. `stat` stands in where a recording lacks it."""
     status = parse.status(_read(tree, pid, tid, "status"))
     if status is None and not tree.is_live and (stat := parse.stat(_read(tree, pid, tid, "stat"), tree.page_size)):
         return Status(stat.command, stat.state, ppid=stat.ppid)
@@ -32,7 +37,7 @@ def read_status(tree: Tree, pid: int, tid: int) -> Status | None:
 def read_tasks(tree: Tree, pid: int) -> tuple[list[TaskSample], int]:
     """The threads of a process, and how many more there are that could not be read."""
     tids = list_threads(tree, pid) or [pid]
-    statuses = ((tid, read_status(tree, pid, tid)) for tid in tids[:MOST_THREADS])
+    statuses = ((tid, read_status(tree, pid, tid)) for tid in tids[:MAX_THREADS])
     tasks = [TaskSample(pid, tid, status) for tid, status in statuses if status]
     return tasks, len(tids) - len(tasks)
 
@@ -42,7 +47,8 @@ def read_waits(tree: Tree, tasks: list[TaskSample]) -> list[WaitSample]:
     waits = []
     for task in tasks:
         stat, wchan, stack = (_read(tree, task.pid, task.tid, name) for name in ("stat", "wchan", "stack"))
-        parsed, task.modules = parse.stat(stat, tree.page_size), parse.stack_modules(stack)
+        parsed = parse.stat(stat, tree.page_size)
+        task.modules = parse.stack_modules(stack)
         waits.append((parsed.start_ticks if parsed else None, parse.wchan(wchan), parse.stack(stack)))
     return waits
 
@@ -58,22 +64,16 @@ def unit_in(cgroup_file: bytes) -> str | None:
     return clip(parse.text(unit[1]), 255) if unit else None
 
 
-def home_of_process(tree: Tree, pid: int) -> tuple[str | None, str | None]:
-    """Its systemd unit, or else its pod's UID."""
-    uid = pod_of_process(tree, pid)
-    return None if uid else unit_in(tree.read(f"proc/{pid}/cgroup") or b""), uid
+def unit_or_pod_of(tree: Tree, pid: int) -> tuple[str | None, str | None]:
+    """The process's systemd unit and its pod's UID. A process in a pod is given no unit."""
+    if uid := pod_of_process(tree, pid):
+        return None, uid
+    return unit_in(tree.read(f"proc/{pid}/cgroup") or b""), None
 
 
 def is_gone(tree: Tree, pid: int) -> bool:
     """Whether a task that cannot be read has just exited. A recording cannot tell."""
     return tree.is_live and not tree.is_dir(f"proc/{pid}")
-
-
-# MERGED: Follows the busy threads of one process without reading all of them every time.
-
-EXPLAINED = 0.7  # the share of CPU time that the known busy ones must account for, or the rest are searched
-_WATCHED = 8
-_LONGEST_PAUSE = 16  # samples between sweeps of a process whose load is spread over many threads
 
 
 def list_threads(tree: Tree, pid: int) -> list[int]:
@@ -89,11 +89,13 @@ class ThreadWatch:
     """Rereads the threads known to be busy, and sweeps the rest only when those leave CPU unexplained."""
 
     def __init__(self, tree: Tree, pid: int) -> None:
-        self._tree, self._pid = tree, pid
+        self._tree = tree
+        self._pid = pid
         self._ticks: dict[int, int] = {}
         self._watched: list[int] = []
         self._unswept: list[int] = []
-        self._pause = self._wait = 0
+        self._backoff = 0  # doubles with each sweep
+        self._skips_left = 0  # calls until the next sweep
         self.is_sweeping = False  # the last call left a sweep unfinished
 
     def read(self, process_ticks: int, budget: int) -> tuple[dict[int, Stat], int]:
@@ -101,15 +103,19 @@ class ThreadWatch:
         stats = read_threads(self._tree, self._pid, self._watched)
         spent = len(self._watched)
         growth = self._growth(stats)
-        self._wait, self.is_sweeping = self._wait - 1, False
-        if sum(growth.values()) >= EXPLAINED * process_ticks and len(self._watched) <= sum(map(bool, growth.values())):
-            self._pause = 0
-        elif self._wait <= 0 and budget > spent:
+        self._skips_left -= 1
+        self.is_sweeping = False
+        if sum(growth.values()) >= EXPLAINED_SHARE * process_ticks and len(self._watched) <= sum(
+            map(bool, growth.values())
+        ):
+            self._backoff = 0
+        elif self._skips_left <= 0 and budget > spent:
             swept = self._sweep(budget - spent)
-            spent, self.is_sweeping = spent + len(swept), bool(self._unswept)
+            spent += len(swept)
+            self.is_sweeping = bool(self._unswept)
             growth |= self._growth({tid: stat for tid, stat in swept.items() if tid not in stats})
             stats = swept | stats
-            self._watched = sorted(filter(growth.get, growth), key=lambda tid: -growth[tid])[:_WATCHED]
+            self._watched = sorted(filter(growth.get, growth), key=lambda tid: -growth[tid])[:_MAX_WATCHED]
         return {tid: stats[tid] for tid in self._watched if tid in stats}, spent
 
     def _growth(self, stats: dict[int, Stat]) -> dict[int, int]:
@@ -124,5 +130,6 @@ class ThreadWatch:
         tids = self._unswept[-budget:]
         del self._unswept[-budget:]
         if not self._unswept:
-            self._wait, self._pause = self._pause, min(_LONGEST_PAUSE, 2 * self._pause or 1)
+            self._skips_left = self._backoff
+            self._backoff = min(_MAX_BACKOFF, 2 * self._backoff or 1)
         return read_threads(self._tree, self._pid, tids)

@@ -1,4 +1,22 @@
-"""MERGED"""
+"""The node's files, live or recorded, behind one interface.
+
+The readers in this package take a `Tree` and paths relative to its root, such as `proc/1/status`. So the same code reads
+a live node, a fake node in a test's folder, and a recording. A capture is only a Tree that remembers what the readers
+read: a new reader is recorded and replayed with no further work.
+
+    LiveTree      a folder, usually /
+    PollingTree   a LiveTree that keeps open the few cgroup files that are read every second
+    MemoryTree    one sample of a recording
+    DeadlineTree  wraps another Tree, and gives up on a read under /proc that hangs
+
+Processes and cgroups vanish at any moment, so a failed read is ordinary. It returns None and does not raise, and the
+reader must keep that apart from an empty file. A pod controls the size of some files and folders, so reads have a limit
+on size, and `lines` and `first_names` let a reader stop early.
+
+People pass recordings on, so a reader decides what goes into one. `read` is recorded. `glance` is not, and suits a file
+that can hold a secret, such as a command line; `keep` then records the harmless part. `measure` records the answer of a
+system call as if it were a file.
+"""
 
 import errno
 import io
@@ -14,13 +32,18 @@ from itertools import islice
 
 from podthaw.node.pool import DeadlinePool
 
-# MERGED: A tree of kernel files: live under a root, or recorded in memory. Paths are relative to the root.
-
-_CHUNK, _LATER_CHUNK = 16384, 65536  # for a buffer of 128 KiB, malloc would map and unmap memory at each read
-_LARGEST_FILE = 32 << 20
-_LONGEST_LINE = 65536  # a longer one comes in pieces
+_CHUNK = 16384
+_LATER_CHUNK = 65536  # for a buffer of 128 KiB, malloc would map and unmap memory at each read
+_MAX_FILE_BYTES = 32 << 20
+_MAX_LINE_BYTES = 65536  # a longer line comes in pieces
 _VANISHED = (errno.ENOENT, errno.ESRCH, errno.ENODEV, errno.ENOTDIR)
-_MOST_HELD = 700  # below the usual soft limit of 1,024 descriptors
+_MAX_OPEN_FILES = 700  # below the usual soft limit of 1,024 descriptors
+
+_READ_SECONDS = 2
+_MAX_LOST_SECONDS = 6  # for all the reads that hang; after that no more are tried
+_pool = DeadlinePool(16)
+
+_INIT_ROOT = "/proc/1/root/"
 
 
 class Tree(ABC):
@@ -34,7 +57,7 @@ class Tree(ABC):
 
     @abstractmethod
     def subdirs(self, path: str) -> list[str] | None:
-        """Without links. Empty if the folder is gone, None if it is there and cannot be listed."""
+        """The subfolders, without symlinks. Empty if the folder is gone, None if it is there and cannot be listed."""
 
     @abstractmethod
     def is_dir(self, path: str) -> bool: ...
@@ -43,16 +66,16 @@ class Tree(ABC):
         """As `subdirs`, but a live tree also lists links and files, which is quicker than telling them apart."""
         return self.subdirs(path) or []
 
-    def first_names(self, path: str, most: int) -> list[str]:
+    def first_names(self, path: str, limit: int) -> list[str]:
         """As `names`, for a folder whose size a pod controls."""
-        return self.names(path)[:most]
+        return self.names(path)[:limit]
 
     def lines(self, path: str) -> Iterator[bytes]:
-        """Each with its newline, and none if it cannot be read. For a table whose size a pod controls."""
+        """The lines with their newlines, and none if the file cannot be read. For a table whose size a pod controls."""
         return io.BytesIO(self.read(path, whole=True) or b"")
 
     def process_cpu_ns(self, pid: int) -> int | None:
-        """Exact, so it tells that a process has not run at all. None where it cannot be asked."""
+        """A process's exact CPU time, which can prove that it has not run. None if this tree cannot tell."""
         return None
 
     def glance(self, path: str) -> bytes | None:
@@ -63,7 +86,7 @@ class Tree(ABC):
         """Adds a file to the capture, if this tree is being captured."""
 
     def measure(self, path: str, ask: Callable[[], bytes | None]) -> bytes | None:
-        """What no file holds, and only a live machine can be asked. A capture keeps the answer as `path`."""
+        """Calls `ask` on a live node, and a capture stores the answer as `path`. In a recording, reads `path`."""
         if not self.is_live:
             return self.read(path)
         try:
@@ -94,7 +117,7 @@ class LiveTree(Tree):
             data = io.BytesIO()  # it grows in place, where joining would hold the file twice
             while chunk:
                 data.write(chunk)
-                if data.tell() > _LARGEST_FILE:
+                if data.tell() > _MAX_FILE_BYTES:
                     return None
                 chunk = os.read(descriptor, _LATER_CHUNK)
             return data.getvalue()
@@ -119,17 +142,17 @@ class LiveTree(Tree):
         except OSError:
             return []
 
-    def first_names(self, path: str, most: int) -> list[str]:
+    def first_names(self, path: str, limit: int) -> list[str]:
         try:
             with os.scandir(self.prefix + path) as entries:
-                return [entry.name for entry in islice(entries, most)]
+                return [entry.name for entry in islice(entries, limit)]
         except OSError:
             return []
 
     def lines(self, path: str) -> Iterator[bytes]:
         with suppress(OSError), open(self.prefix + path, "rb", _CHUNK) as file:
-            left = _LARGEST_FILE
-            while left > 0 and (line := file.readline(_LONGEST_LINE)):
+            left = _MAX_FILE_BYTES
+            while left > 0 and (line := file.readline(_MAX_LINE_BYTES)):
                 left -= len(line)
                 yield line
 
@@ -148,10 +171,10 @@ class PollingTree(LiveTree):
 
     def __init__(self, root: str = "/") -> None:
         super().__init__(root)
-        self._held: dict[str, int] = {}
-        # A plain file can be replaced under an open descriptor; the kernel's have no size and cannot.
+        self._descriptors: dict[str, int] = {}
+        # A plain file can be replaced under an open descriptor. The kernel's files, which have no size, cannot.
         probes = [f"{self.prefix}sys/fs/cgroup/{name}cgroup.procs" for name in ("", "memory/")]
-        self._holds = any(
+        self._is_cgroupfs = any(
             os.path.isfile(probe) and os.stat(probe).st_size == 0 and os.statvfs(probe).f_blocks == 0
             for probe in probes
         )
@@ -167,33 +190,33 @@ class PollingTree(LiveTree):
 
     def poll(self, path: str) -> bytes | None:
         """As `read`, for a small file that one thread reads again and again."""
-        if not self._holds:
+        if not self._is_cgroupfs:
             return self.read(path)
-        descriptor = self._held.get(path)
+        descriptor = self._descriptors.get(path)
         try:
             if descriptor is None:
-                if len(self._held) >= _MOST_HELD:
+                if len(self._descriptors) >= _MAX_OPEN_FILES:
                     return self.read(path)
-                descriptor = self._held[path] = os.open(self.prefix + path, os.O_RDONLY)
+                descriptor = self._descriptors[path] = os.open(self.prefix + path, os.O_RDONLY)
             return os.pread(descriptor, 1024, 0)
         except OSError:
             self.release(path)
             return None
 
     def release(self, path: str) -> None:
-        if (descriptor := self._held.pop(path, None)) is not None:
+        if (descriptor := self._descriptors.pop(path, None)) is not None:
             os.close(descriptor)
 
 
 class MemoryTree(Tree):
-    """Its paths are interned, since all samples of a recording have the same ones."""
+    """One sample of a recording. Its paths are interned, since all samples have the same ones."""
 
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
         self.folders: defaultdict[str, set[str]] = defaultdict(set)
 
     def add_folder(self, path: str) -> None:
-        self.folders[sys.intern(path)]
+        self.folders[sys.intern(path)]  # the lookup creates it
         while path:
             path, _, name = path.rpartition("/")
             path, name = sys.intern(path), sys.intern(name)
@@ -215,26 +238,25 @@ class MemoryTree(Tree):
         return path in self.folders
 
 
-# MERGED: A tree in which a file under /proc that hangs reads as one that cannot be read.
-
-_READ_SECONDS = 2
-_PATIENCE_SECONDS = 6  # for all the reads that hang; after that no more are tried
-_pool = DeadlinePool(16)
-
-
 class DeadlineTree(Tree):
-    """For one piece of work, and a few reads: each passes through another thread."""
+    """A file under /proc that hangs reads as one that cannot be read.
+
+    Make a new one for each piece of work, and use it for few reads: each passes through another thread.
+    """
 
     def __init__(self, source: Tree) -> None:
-        self._source, self.page_size, self.is_live = source, source.page_size, source.is_live
+        self._source = source
+        self.page_size = source.page_size
+        self.is_live = source.is_live
         self._lost_seconds = 0.0
 
     def read(self, path: str, whole: bool = False) -> bytes | None:
         if not (self.is_live and path.startswith("proc/")):
             return self._source.read(path, whole)
-        if self._lost_seconds >= _PATIENCE_SECONDS:
+        if self._lost_seconds >= _MAX_LOST_SECONDS:
             return None
-        key, began = (id(self._source), path), time.monotonic()
+        key = (id(self._source), path)
+        began = time.monotonic()
         results = _pool.run({key: partial(self._source.read, path, whole)}, _READ_SECONDS)
         if key not in results:
             self._lost_seconds += time.monotonic() - began
@@ -247,11 +269,9 @@ class DeadlineTree(Tree):
         return self._source.is_dir(path)
 
 
-# MERGED: Where the node's own files are.
-
-_FIRST_PROCESS = "/proc/1/root/"
-
-
 def node_root(prefix: str) -> str:
-    """With hostPID, PID 1 leads to the node's files, and so the sidecar mounts none. Another --root stands for itself."""
-    return _FIRST_PROCESS if prefix == "/" and os.access(_FIRST_PROCESS, os.X_OK) else prefix
+    """The folder that holds the node's own files, such as its logs and sockets.
+
+    With hostPID they can be reached through PID 1, so the sidecar mounts none. Any --root other than / is used as it is.
+    """
+    return _INIT_ROOT if prefix == "/" and os.access(_INIT_ROOT, os.X_OK) else prefix

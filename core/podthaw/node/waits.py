@@ -1,4 +1,9 @@
-"""What kernel stacks mean. To teach podthaw a new wait, add a row."""
+"""What kernel stacks and process names mean. To teach podthaw a new wait, add a row to `WAITS`.
+
+The patterns match the function names of /proc/PID/stack, as `parse.stack` gives them:
+
+    rpc_wait_bit_killable, __rpc_execute, rpc_execute, rpc_run_task, nfs4_do_call_sync, …
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +19,7 @@ class WaitKind(NamedTuple):
     symbols: re.Pattern[str]  # matched against the start of every frame, since the top one is often generic
     filesystems: tuple[str, ...]
     waiting_for: str
-    spins: bool = False
+    spins: bool = False  # the task can be running, with another stack each time
 
 
 def _any(*prefixes: str) -> re.Pattern[str]:
@@ -60,11 +65,16 @@ def _has(symbols: re.Pattern[str], wchan: str | None, stack: Sequence[str]) -> b
 
 def wait_of(wchan: str | None, stack: Sequence[str]) -> WaitKind | None:
     wait = next((wait for wait in WAITS if _has(wait.symbols, wchan, stack)), None)
-    return None if wait and wait.blocker == "FrozenFilesystem" and _has(_NOT_A_FILESYSTEM, wchan, stack) else wait
+    if wait and wait.blocker == "FrozenFilesystem" and _has(_NOT_A_FILESYSTEM, wchan, stack):
+        return None
+    return wait
 
 
 def awaits_its_namespace(wchan: str | None, stack: Sequence[str]) -> bool:
-    """A container's init that is exiting and waits for the others: a symptom, never the cause."""
+    """True for a container's init that is exiting and waits for its other processes.
+
+    That is a symptom, never the cause.
+    """
     return _has(_EXITING, wchan, stack)
 
 
@@ -73,12 +83,15 @@ def starved_of_memory(wchan: str | None, stack: Sequence[str]) -> bool:
 
 
 def freezable(wchan: str | None, stack: Sequence[str]) -> bool:
-    """From Linux 6.1 a frozen task keeps showing the ordinary wait in which it was frozen."""
+    """True if a frozen task can have this stack.
+
+    From Linux 6.1 it keeps showing the ordinary wait in which it was frozen.
+    """
     return _has(_FREEZABLE, wchan, stack)
 
 
 def in_the_refrigerator(wchan: str | None, stack: Sequence[str]) -> bool:
-    """Where the v1 freezer parks a task."""
+    """True if the task is in __refrigerator, where the v1 freezer parks it."""
     return _has(_REFRIGERATOR, wchan, stack)
 
 
@@ -87,6 +100,6 @@ def is_shim(command: str | None) -> bool:
 
 
 def is_part_of_the_node(pid: int, command: str | None) -> bool:
-    """What no remedy kills. A name is enough: a process that borrows one is merely spared."""
+    """True for a process that no remedy may kill. A name is enough: a process that borrows one is merely spared."""
     helpers = ("dockerd", "cri-dockerd", "k0s", "rke2", "runc", "crun", "podthaw-sidecar")
     return pid <= 1 or is_shim(command) or command in (*KUBELETS, *RUNTIMES, *helpers)

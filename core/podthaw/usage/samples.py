@@ -1,4 +1,4 @@
-"""Raw readings: what `podthaw.kernel` produces and the rules consume. `None` is unknown.
+"""Raw samples, as the readers in `podthaw.node` produce them. `None` is unknown.
 
 Times are seconds since boot, so a step of the wall clock changes no rate. A sample is never
 changed once another thread can see it.
@@ -70,7 +70,7 @@ class IoWaits(Struct, gc=False):
 
 
 class PodExtras(Struct, gc=False):
-    """What can be read only through one of a pod's processes, and is read seldom."""
+    """What can be read only through one of a pod's processes. It is read only at a thorough read."""
 
     at: float
     network: NetworkSample | None = None
@@ -107,7 +107,7 @@ class CgroupSample(Struct, gc=False):
     memory_stall_us: int | None = None
     io_stall_us: int | None = None
     frozen: bool | None = None
-    others: dict[str, int | None] | None = None  # the figures that no rule needs by name
+    others: dict[str, int | None] | None = None  # the figures that have no field here; see `get`
     shmem_bytes: int | None = None
     kernel_bytes: int | None = None
     kernel_reclaimable_bytes: int | None = None
@@ -166,7 +166,7 @@ class NodeSample(Struct):
     available_bytes: int | None
     pods: CgroupSample  # all of them together
     services: dict[str, CgroupSample]  # by the cgroup's path in its hierarchy
-    processes: dict[str, dict[int, Stat]]  # of the busy ones; under "" of the root cgroup
+    processes: dict[str, dict[int, Stat]]  # of the busy services, and under "" of the root cgroup
     swap_free_bytes: int | None = None
 
 
@@ -206,13 +206,13 @@ class HelperSample(Struct):
 
 
 class LoadSample(Struct):
-    """How hard pressed the whole node is."""
+    """The load on the whole node."""
 
     cpus: int | None = None
     runnable: int | None = None
     cpu_stall_percent: float | None = None  # some task waited, over the last 10 s
     memory_stall_percent: float | None = None  # every task waited
-    io_stall_percent: float | None = None  # likewise
+    io_stall_percent: float | None = None  # every task waited
     available_percent: float | None = None
     paged_kib: int | None = None
 
@@ -233,7 +233,7 @@ class Mount(Struct):
 
 
 class PodState(Struct):
-    """One look at everything that can keep a pod from terminating."""
+    """One sample of everything that can keep a pod from terminating."""
 
     cgroup_version: str | None = None
     freezers: list[FreezerSample] = []
@@ -241,12 +241,12 @@ class PodState(Struct):
     unread_tasks: int = 0
     all_tasks_listed: bool = True
     neighbours: dict[int, Status] = {}  # parents and tracers
-    held_mounts: list[Mount] = []
-    visible_mounts: list[Mount] = []
+    held_mounts: list[Mount] = []  # the node's mounts whose path names the pod or one of its containers
+    visible_mounts: list[Mount] = []  # the filesystems that its blocked tasks can see
     suspended_devices: list[str] = []
     throttled_periods: int = 0
     memory_exhausted: bool = False
-    gaps: list[str] = []
+    gaps: list[str] = []  # what could not be read, in words
     daemons: dict[int, Status] = {}  # the kubelet and the runtime
     cgroup_folders: list[str] = []
     helpers: list[HelperSample] = []
