@@ -1,6 +1,8 @@
 """What a pod's own object says is wrong with it: it is stuck, has failed, crashes, or is not ready.
 
-Figures cannot show any of that, since a pod that is stuck or waits to be restarted looks idle.
+Usage figures cannot show any of that, since a pod that is stuck or waits to be restarted looks idle.
+
+`pod_states` is the analyzer. `state_conditions` gives the same Findings as the Conditions of a PodUsage.
 """
 
 from datetime import datetime
@@ -20,6 +22,8 @@ from podthaw.api.usage import (
     STUCK_TERMINATING,
     UsageStatus,
 )
+from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.finding import Finding
 from podthaw.kube.pods import ContainerStatus, Pod, Terminated
 from podthaw.text import clip, count
 
@@ -27,7 +31,8 @@ _RECENT_SECONDS = 600  # a container that runs this long has its back-off reset 
 _BACKING_OFF = "CrashLoopBackOff"
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing")
 _FIRST_STATUS_SECONDS = 2  # the kubelet sets startTime and a first Ready=False together
-_LONGEST_REASON = 60
+_MAX_REASON_LENGTH = 60
+_SEE_EVENTS = "kubectl describe pod shows its Events."
 
 
 class Patience(NamedTuple):
@@ -43,7 +48,7 @@ class Patience(NamedTuple):
         return cls(intervals.stuck_after_seconds, intervals.sustained_seconds, intervals.window_seconds)
 
 
-_AT_ONCE = Patience()
+_NO_DELAY = Patience()
 
 
 def _seconds(stamp: datetime | None) -> float | None:
@@ -55,13 +60,21 @@ def _is_recent(at: float | None, now: float | None) -> bool:
     return at is None or now is None or now - at < _RECENT_SECONDS
 
 
-def _condition(kind: str, reason: str, message: str, since: float | None, pod: Pod) -> Condition:
-    since = since or _seconds(pod.status.start_time or pod.metadata.creation_timestamp) or 0
-    return Condition(kind, "True", clip(reason, _LONGEST_REASON), message, format_time(since))
+def _finding(pod: Pod, cause: str, reason: str, summary: str, next_step: str, since: float | None) -> Finding:
+    """A state whose own start is unknown dates from the pod's start."""
+    return Finding(
+        Subject.of_pod(pod),
+        cause,
+        summary,
+        next_step,
+        reason=clip(reason, _MAX_REASON_LENGTH),
+        superseded_by=(CRASH_LOOPING,) if cause == RESTARTED else (),
+        since=since or _seconds(pod.status.start_time or pod.metadata.creation_timestamp),
+    )
 
 
 def own_containers(pod: Pod) -> list[ContainerStatus]:
-    """Without those of `kubectl debug`, whose endings say nothing of the pod."""
+    """The init and app containers. How a container of `kubectl debug` ends says nothing about the pod."""
     return pod.status.init_container_statuses + pod.status.container_statuses
 
 
@@ -71,13 +84,13 @@ def last_exit(container: ContainerStatus) -> Terminated | None:
 
 def exit_in_words(ending: Terminated) -> str:
     code = "an unknown exit code" if ending.exit_code is None else f"exit code {ending.exit_code}"
-    reason = f" ({clip(ending.reason, _LONGEST_REASON)})" if ending.reason else ""
+    reason = f" ({clip(ending.reason, _MAX_REASON_LENGTH)})" if ending.reason else ""
     when = f" at {format_time(ending.finished_at.timestamp())}" if ending.finished_at else ""
     return f"{code}{reason}{when}"
 
 
 def has_completed(container: ContainerStatus) -> bool:
-    """An OOM kill of a child can leave the exit code 0."""
+    """Whether it ended with success. The exit code is not enough: it can be 0 after the OOM kill of a child."""
     ending = container.state.terminated
     return ending is not None and ending.exit_code == 0 and ending.reason != "OOMKilled"
 
@@ -92,26 +105,26 @@ def is_ready(pod: Pod) -> bool | None:
     return True if states and all(states) else None
 
 
-def _stuck(pod: Pod, now: float | None, patience: Patience) -> Condition | None:
+def _stuck(pod: Pod, now: float | None, patience: Patience) -> Finding | None:
     if pod.deadline is None or (now is not None and now - pod.deadline < patience.overdue):
         return None
-    message = f"The pod was deleted, and should have been gone by {format_time(pod.deadline)}. podthaw why says what holds it."
-    return _condition(STUCK_TERMINATING, "Overdue", message, pod.deadline, pod)
+    summary = f"The pod was deleted, and should have been gone by {format_time(pod.deadline)}."
+    return _finding(pod, STUCK_TERMINATING, "Overdue", summary, "podthaw why says what holds it.", pod.deadline)
 
 
-def _failed(pod: Pod) -> Condition:
+def _failed(pod: Pod) -> Finding:
     reason = pod.status.reason
-    message = f"The pod has failed ({clip(reason, _LONGEST_REASON)})." if reason else "The pod has failed."
+    summary = f"The pod has failed ({clip(reason, _MAX_REASON_LENGTH)})." if reason else "The pod has failed."
     for container in own_containers(pod):
         if (ending := container.state.terminated) and not has_completed(container):
-            message += f" Container {container.name} ended with {exit_in_words(ending)}."
+            summary += f" Container {container.name} ended with {exit_in_words(ending)}."
             reason = reason or ending.reason
             break
-    return _condition(FAILED, reason or FAILED, message, pod.finished_at, pod)
+    return _finding(pod, FAILED, reason or FAILED, summary, "", pod.finished_at)
 
 
-def _keeps_ending(pod: Pod, container: ContainerStatus, now: float | None) -> bool:
-    """Also between two back-offs, when it runs for a moment."""
+def _is_crash_looping(pod: Pod, container: ContainerStatus, now: float | None) -> bool:
+    """True during a back-off, and also between two back-offs, when the container runs for a moment."""
     if container.waiting_reason == _BACKING_OFF:
         return True
     ending = last_exit(container)
@@ -131,23 +144,27 @@ def _has_just_restarted(container: ContainerStatus, now: float | None) -> bool:
     return ending is not None and not has_completed(container) and _is_recent(_seconds(ending.finished_at), now)
 
 
-def _restarts(pod: Pod, now: float | None) -> Condition | None:
-    looping = [container for container in own_containers(pod) if _keeps_ending(pod, container, now)]
+def _restarts(pod: Pod, now: float | None) -> Finding | None:
+    looping = [container for container in own_containers(pod) if _is_crash_looping(pod, container, now)]
     restarted = [container for container in own_containers(pod) if _has_just_restarted(container, now)]
     if not (looping or restarted):
         return None
     container = (looping or restarted)[0]
     ending = last_exit(container) or Terminated()
     what = "keeps ending" if looping else "ended and is started again"
-    message = (
-        f"Container {container.name} {what}: {count(container.restart_count, 'restart')}, and last "
-        f"{exit_in_words(ending)}. kubectl logs --previous shows its last output."
+    restarts = count(container.restart_count, "restart")
+    return _finding(
+        pod,
+        CRASH_LOOPING if looping else RESTARTED,
+        ending.reason or "Exited",
+        f"Container {container.name} {what}: {restarts}, and last {exit_in_words(ending)}.",
+        "kubectl logs --previous shows its last output.",
+        _seconds(ending.finished_at),
     )
-    kind = CRASH_LOOPING if looping else RESTARTED
-    return _condition(kind, ending.reason or "Exited", message, _seconds(ending.finished_at), pod)
 
 
 def _why_not_ready(pod: Pod, unready: list[ContainerStatus]) -> tuple[str, str]:
+    """The reason and the summary."""
     if pod.spec.node_name is None:
         return "Unscheduled", "The pod is not scheduled to a node."
     for container in unready:
@@ -164,7 +181,7 @@ def _unready_since(pod: Pod) -> float | None:
     return _seconds(pod.ready_condition.last_transition_time if pod.ready_condition else pod.status.start_time)
 
 
-def _has_lasted(pod: Pod, now: float | None, patience: Patience) -> bool:
+def _has_been_unready_long_enough(pod: Pod, now: float | None, patience: Patience) -> bool:
     started = _seconds(pod.status.start_time)
     since = _unready_since(pod)
     if since is None or now is None:
@@ -173,36 +190,51 @@ def _has_lasted(pod: Pod, now: float | None, patience: Patience) -> bool:
     return max(0, now - since) >= (patience.unready if was_ready else patience.starting)
 
 
-def _not_ready(pod: Pod, now: float | None, patience: Patience) -> Condition | None:
+def _not_ready(pod: Pod, now: float | None, patience: Patience) -> Finding | None:
     containers = own_containers(pod)
     since = _seconds(pod.ready_condition.last_transition_time) if pod.ready_condition else None
-    advice = "kubectl describe pod shows its Events."
     for container in containers:
         if (reason := container.waiting_reason) and reason not in _ORDINARY_WAITS:
-            message = f"Container {container.name} cannot start ({clip(reason, _LONGEST_REASON)}). {advice}"
-            return _condition(NOT_READY, reason, message, since, pod)
-    if is_ready(pod) is not False or not _has_lasted(pod, now, patience):
+            summary = f"Container {container.name} cannot start ({clip(reason, _MAX_REASON_LENGTH)})."
+            return _finding(pod, NOT_READY, reason, summary, _SEE_EVENTS, since)
+    if is_ready(pod) is not False or not _has_been_unready_long_enough(pod, now, patience):
         return None
     unready = [container for container in containers if not container.ready and not has_completed(container)]
     if not unready and any(map(has_completed, pod.status.container_statuses)):
         return None  # one container of a Job is done, and the others work on
-    reason, message = _why_not_ready(pod, unready)
-    return _condition(NOT_READY, reason, f"{message} {advice}", since, pod)
+    reason, summary = _why_not_ready(pod, unready)
+    return _finding(pod, NOT_READY, reason, summary, _SEE_EVENTS, since)
 
 
-def state_conditions(pod: Pod, now: float | None, patience: Patience = _AT_ONCE) -> list[Condition]:
+def _findings(pod: Pod, now: float | None, patience: Patience) -> list[Finding]:
     if pod.deadline is not None:  # its containers are meant to end
         if stuck := _stuck(pod, now, patience):
             return [stuck]
         if is_ready(pod) is False and not pod.finished:
-            return [_condition(NOT_READY, "Terminating", "The pod is being deleted.", None, pod)]
+            return [_finding(pod, NOT_READY, "Terminating", "The pod is being deleted.", "", None)]
         return []
     if pod.finished:
         return [_failed(pod)] if pod.status.phase == FAILED else []
     restarts = _restarts(pod, now)
-    if restarts and restarts.type == CRASH_LOOPING:
-        return [restarts]  # it is ready and not by turns, and each turn would cost a write
-    return [condition for condition in (restarts, _not_ready(pod, now, patience)) if condition]
+    if restarts and restarts.cause == CRASH_LOOPING:
+        return [restarts]  # its readiness flaps, and each change would cost an API write
+    return [finding for finding in (restarts, _not_ready(pod, now, patience)) if finding]
+
+
+def pod_states(subject: Subject, bundle: Bundle) -> list[Finding]:
+    """The analyzer. It flags a pod that is not ready at once, however briefly it has been so."""
+    if subject.uid not in bundle.pods:
+        return []
+    return _findings(bundle.pods[subject.uid], bundle.now, _NO_DELAY)
+
+
+def _as_condition(finding: Finding) -> Condition:
+    message = f"{finding.summary} {finding.next_step}" if finding.next_step else finding.summary
+    return Condition(finding.cause, "True", finding.reason, message, format_time(finding.since or 0))
+
+
+def state_conditions(pod: Pod, now: float | None, patience: Patience = _NO_DELAY) -> list[Condition]:
+    return [_as_condition(finding) for finding in _findings(pod, now, patience)]
 
 
 def next_change_at(pod: Pod, now: float, patience: Patience) -> float:
@@ -218,7 +250,7 @@ def next_change_at(pod: Pod, now: float, patience: Patience) -> float:
 
 
 def with_states(status: UsageStatus, states: list[Condition]) -> UsageStatus:
-    """The status with these in place of the states that it had, and the gravest condition first."""
+    """Replaces the conditions that come from the pod's object with `states`, and puts the gravest condition first."""
     conditions = states + [condition for condition in status.conditions if condition.type not in POD_STATES]
     conditions.sort(key=lambda c: FLAG_ORDER.index(c.type) if c.type in FLAG_ORDER else len(FLAG_ORDER))
     return replace(status, conditions=conditions)
