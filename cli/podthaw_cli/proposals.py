@@ -1,4 +1,8 @@
-"""MERGED"""
+"""What a person is asked to approve: one remedy, once for all the pods that it frees.
+
+Pods share a proposal in two cases. One action on the node frees them all, such as the thaw of a filesystem that they
+share. Or each needs its own action, but for the same cause, and none of those actions reaches another pod.
+"""
 
 from typing import NamedTuple
 
@@ -7,13 +11,15 @@ from podthaw.remedy.catalog import ACTIONS
 from podthaw.remedy.policy import reaches_others
 
 
-class Member(NamedTuple):
+class PodRemedy(NamedTuple):
+    """A stuck pod, and one of the remedies on offer for it."""
+
     record: StuckPod
     remedy: RemedyRecord
 
 
 class Proposal(NamedTuple):
-    members: list[Member]  # the first stands for all
+    members: list[PodRemedy]  # the first stands for all
 
     @property
     def one_action(self) -> bool:
@@ -30,8 +36,8 @@ def _is_reached(by: RemedyRecord, record: StuckPod) -> bool:
     return any(name in by.affects for name in (f"{record.spec.namespace}/{record.spec.pod_name}", record.spec.pod_uid))
 
 
-def _same_action(first: Member, other: Member) -> bool:
-    """Each pod has its own path to a volume that it shares."""
+def _same_action(first: PodRemedy, other: PodRemedy) -> bool:
+    """Whether one action frees both. Their targets can differ, since each pod has its own path to a shared volume."""
     one, two = first.record.status.diagnosis, other.record.status.diagnosis
     shared_volume = (
         first.remedy.action in (Action.ABORT_FUSE, Action.UNFREEZE_FILESYSTEM)
@@ -44,34 +50,45 @@ def _same_action(first: Member, other: Member) -> bool:
     return same_node and (first.remedy.target == other.remedy.target or shared_volume)
 
 
-def _same_question(first: Member, other: Member) -> bool:
-    """One answer can stand for several actions only where none of them reaches another pod."""
-
-    def gist(member: Member) -> object:
-        diagnosis, remedy = member.record.status.diagnosis, member.remedy
-        finalizer = remedy.target if remedy.action == Action.REMOVE_FINALIZERS else None
-        alone = not reaches_others(remedy)
-        return (diagnosis.cause, diagnosis.group, finalizer) if diagnosis and alone else member.record.metadata.name
-
-    return gist(first) == gist(other)
+def _question_key(member: PodRemedy) -> object:
+    """Equal for the pods that one approval can cover. An action that reaches other pods needs its own approval."""
+    diagnosis, remedy = member.record.status.diagnosis, member.remedy
+    if diagnosis is None or reaches_others(remedy):
+        return member.record.metadata.name
+    finalizer = remedy.target if remedy.action == Action.REMOVE_FINALIZERS else None
+    return diagnosis.cause, diagnosis.group, finalizer
 
 
-def proposals_for(chosen: list[Member], others: list[StuckPod]) -> list[Proposal]:
-    """Of the `others`, those are added that one of the actions frees anyway."""
+def _join(proposals: list[Proposal], member: PodRemedy, is_chosen: bool) -> bool:
+    """Adds the pod to the first proposal that covers it, and tells whether there was one."""
+    for proposal in proposals:
+        first = proposal.members[0]
+        if first.remedy.action != member.remedy.action:
+            continue
+        if proposal.one_action:
+            is_covered = _same_action(first, member)
+        else:
+            is_covered = is_chosen and _question_key(first) == _question_key(member)
+        if is_covered:
+            proposal.members.append(member)
+            return True
+    return False
+
+
+def proposals_for(chosen: list[PodRemedy], others: list[StuckPod]) -> list[Proposal]:
+    """Groups the chosen pods into proposals, and adds those of the `others` that one of the actions frees anyway."""
     proposals: list[Proposal] = []
-
-    def join(member: Member, asked_for: bool) -> bool:
-        for proposal in (p for p in proposals if p.members[0].remedy.action == member.remedy.action):
-            first = proposal.members[0]
-            if _same_action(first, member) if proposal.one_action else asked_for and _same_question(first, member):
-                proposal.members.append(member)
-                return True
-        return False
-
     for member in chosen:
-        if not join(member, asked_for=True):
+        if not _join(proposals, member, is_chosen=True):
             proposals.append(Proposal([member]))
-    named = {member.record.metadata.name for member in chosen}
-    for record in (record for record in others if record.metadata.name not in named):
-        any(join(Member(record, remedy), asked_for=False) for remedy in remedies_of(record))
+    chosen_names = {member.record.metadata.name for member in chosen}
+    for record in others:
+        if record.metadata.name in chosen_names:
+            continue
+        for remedy in remedies_of(record):
+            if _join(proposals, PodRemedy(record, remedy), is_chosen=False):
+                break
     return proposals
+
+
+Member = PodRemedy  # MOVED

@@ -32,7 +32,7 @@ class Nodes:
     def __init__(self, number, node_usages=None, sidecars=None):
         self.pods = [pod_on(f"n{index}") for index in range(number)]
         self.requests, self.silent, self.refusing = [], set(), set()
-        self.freshener = fresh.Freshener(lambda: node_usages, lambda: sidecars, self._ask)
+        self.refresher = fresh.UsageRefresher(lambda: node_usages, lambda: sidecars, self._ask)
 
     def _ask(self, spec, nodes, patience):
         self.requests.append(spec)
@@ -41,7 +41,7 @@ class Nodes:
 
     def renew(self, known=None):
         known = dict(known or {})
-        return known, self.freshener.renew(known, self.pods, None, NOW)
+        return known, self.refresher.renew(known, self.pods, None, NOW)
 
 
 @pytest.mark.parametrize(("number", "requests"), [(21, 1), (120, 3), (501, 1)])
@@ -56,7 +56,10 @@ def test_nothing_is_read_or_asked_while_every_pod_has_a_podusage():
     def forbidden(*_):
         raise AssertionError("a request was made")
 
-    assert fresh.Freshener(forbidden, forbidden, forbidden).renew({"n": usage_on("n")}, [pod_on("n")], None, NOW) == []
+    assert (
+        fresh.UsageRefresher(forbidden, forbidden, forbidden).renew({"n": usage_on("n")}, [pod_on("n")], None, NOW)
+        == []
+    )
 
 
 @pytest.mark.parametrize(("number", "rounds"), [(3, 8), (300, 2)])

@@ -1,1 +1,30 @@
-"""MERGED"""
+"""Where the commands read from: the cluster, this machine or a recording. `base.Backend` is what each offers."""
+
+from typing import TYPE_CHECKING
+
+from podthaw.errors import UnusableInput
+from podthaw_cli.scope import Scope
+
+if TYPE_CHECKING:
+    from podthaw_cli.backends.base import Backend
+
+
+def open_backend(scope: Scope, for_figures: bool = False) -> "Backend":
+    """The backend that the options name. `for_figures` refuses a recording that holds only saved objects.
+
+    Each backend is imported on use: a node may lack the Kubernetes client, which is also slow to load.
+    """
+    if scope.local and scope.recording is not None:
+        raise UnusableInput("give --local or --from, not both")
+    if not scope.local and scope.recording is None:
+        from podthaw_cli.backends.cluster import Cluster
+
+        return Cluster(scope)
+    from podthaw_cli.backends.bundle import Local, Replay
+
+    if scope.recording is None:
+        return Local(scope)
+    replay = Replay.of_file(scope.recording, scope)
+    if for_figures and not replay.recording.samples:
+        raise UnusableInput("saved objects hold no usage: that takes a recording, which podthaw capture makes")
+    return replay

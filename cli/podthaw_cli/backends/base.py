@@ -1,4 +1,9 @@
-"""MERGED"""
+"""The interface of a backend, and what is built on it for all of them alike.
+
+The commands know only `Backend`, so each works on a cluster, on this machine and on a recording. Below the interface are
+the helpers that the backends share, and two views of any backend's figures: the present with the pods' states flagged
+(`flagged_usages`), and a moment of the past (`PastUsage`).
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -23,11 +28,11 @@ from podthaw_cli.backends.history import Answers
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import local, parse_moment
 
-# MERGED: What the commands read from: the cluster, this machine or a recording.
+NOT_FLAGGED = "Pods that are stuck, crashing or not ready are not flagged here, since that takes the pods' objects."
 
 
-class Source(Protocol):
-    notices: list[str]  # what the user should know about the answers so far; a caller that repeats clears them
+class Backend(Protocol):
+    notices: list[str]  # what the user should know about the answers so far. A command that repeats clears them
     where: str  # completes "No pods ..."
     namespace: str | None  # None for all
     is_saved: bool
@@ -42,15 +47,17 @@ class Source(Protocol):
     def explaining(self) -> AbstractContextManager[None]:
         """Turns a failure to read into one line that says what to do."""
 
-    def about(self, scope: Scope) -> "Source":
+    def about(self, scope: Scope) -> "Backend":
         """The same cluster or recording, with another selection."""
 
     def has_pod(self, full_name: str) -> bool:
-        """Whether it takes this NAMESPACE/NAME for a pod's name, as only a recording does."""
+        """Whether NAMESPACE/NAME is one of its pods. Only a recording takes a pod's name in that form."""
 
-    def now(self) -> float | None: ...
+    def now(self) -> float | None:
+        """By the API server's clock, or the recording's. None for a recording that has no clock."""
 
-    def usages(self) -> list[PodUsage]: ...
+    def usages(self) -> list[PodUsage]:
+        """One for each running pod in scope."""
 
     def finished(self, since: float) -> list[PodUsage]:
         """One for each pod that ran, has ended since then, and is still there."""
@@ -59,42 +66,42 @@ class Source(Protocol):
         """One for each pod that runs by its status, and that usages() leaves out."""
 
     def leaks(self, answers: Answers) -> list[Leak]:
-        """Those that may be of the namespace in scope, whether or not stuck() may show them."""
+        """Processes that outlived a pod which may have been in scope, even if the user may not see its StuckPod."""
 
     def past(self, spec: HistorySpec) -> Answers:
-        """Raises NoHistory where there is none to ask for."""
+        """The nodes' history. Raises NoHistory if it cannot be asked for at all."""
 
     def nodes(self) -> list[NodeUsage]:
-        """Those in scope, as far as the user may read them."""
+        """The figures of the nodes in scope. Empty if the user may not read them."""
 
     def stuck(self) -> list[StuckPod]: ...
 
     def harm_done_to(self, pod: Pod) -> list[str]:
-        """What another pod's remedy has done to this one, and how it recovers, for as long as the Events last."""
+        """The messages of the Events which say that another pod's remedy harmed this one, and how it recovers."""
 
     def objects(self) -> ObjectReader: ...
 
     def terminating_namespaces(self) -> list[str]: ...
 
-    def snapshots(self, moved: bool = False) -> list[PodSnapshot]: ...
+    def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
+        """`moved` adds those that are kept in podthaw's namespace because their own was deleted."""
 
     def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
         """Namespace and name of the pods whose own status tells of an OOM kill."""
-
-
-# MERGED: Builds the records that the command line has not been given.
 
 
 class NoSuchPod(UnusableInput):
     """No pod of that name runs."""
 
 
-def not_yet_stuck(pods: int) -> list[str]:
-    notice = f"Left out: {count(pods, 'terminating pod')} not yet {STUCK_AFTER_SECONDS} s overdue. Name one to see it."
-    return [notice] if pods else []
+def not_yet_stuck_notices(pods: int) -> list[str]:
+    if not pods:
+        return []
+    return [f"Left out: {count(pods, 'terminating pod')} not yet {STUCK_AFTER_SECONDS} s overdue. Name one to see it."]
 
 
-def unmeasured(pod: Pod) -> PodUsage:
+def unmeasured_usage(pod: Pod) -> PodUsage:
+    """A PodUsage with no figures."""
     identity = Identity(pod.metadata.name, namespace=pod.metadata.namespace)
     return PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload))
 
@@ -117,64 +124,67 @@ def as_stuck_pod(examination: Examination) -> StuckPod:
     return StuckPod(Identity(stuck_pod_name(spec.namespace, spec.pod_name, spec.pod_uid)), spec, status)
 
 
-# MERGED: The pods' figures, with what their own objects say is wrong. The objects are newer than any PodUsage.
-
-NOT_FLAGGED = "Pods that are stuck, crashing or not ready are not flagged here, since that takes the pods' objects."
-
-
-def _stuck(conditions: list[Condition]) -> list[Condition]:
-    return [condition for condition in conditions if condition.type == STUCK_TERMINATING]
-
-
-def flagged(usage: PodUsage, pod: Pod, now: float | None) -> PodUsage:
-    # Only the sidecar knows a stuckAfterSeconds that is shorter than the default.
-    states = _stuck(usage.status.conditions) or state_conditions(pod, now)
-    return replace(usage, status=with_states(usage.status, states))
-
-
-def _unmeasured_but_shown(source: Source, in_any_phase: bool) -> list[Pod]:
-    now = source.now()
-    return [pod for pod in source.listed_pods or () if in_any_phase or _stuck(state_conditions(pod, now))]
-
-
-def flagged_usages(source: Source, in_any_phase: bool = False) -> list[PodUsage]:
-    """The running pods and the stuck ones, whose containers may have ended. `in_any_phase` adds all the others."""
-    try:
-        usages = source.usages()
-    except UnusableInput as error:
-        names_no_running_pod = isinstance(error, NoSuchPod) or source.is_saved
-        if not (names_no_running_pod and _unmeasured_but_shown(source, in_any_phase)):
-            raise
-        usages = []
-    measured = {usage.spec.pod_uid for usage in usages}
-    usages += [unmeasured(p) for p in _unmeasured_but_shown(source, in_any_phase) if p.metadata.uid not in measured]
-    now, pods = source.now(), {pod.metadata.uid: pod for pod in source.listed_pods or ()}
-    return [flagged(usage, pod, now) if (pod := pods.get(usage.spec.pod_uid)) else usage for usage in usages]
-
-
-# MERGED: The pods as they were at a moment of the past.
-
-
-def present_of(source: Source) -> float:
-    if (now := source.now()) is None:
+def require_clock(backend: Backend) -> float:
+    """The backend's present time, which a question about the past needs."""
+    if (now := backend.now()) is None:
         raise UnusableInput(
-            f"there is no history {source.where}: it takes a cluster, or podthaw capture --node --since"
+            f"there is no history {backend.where}: it takes a cluster, or podthaw capture --node --since"
         )
     return now
 
 
-class Earlier:
-    def __init__(self, source: Source, scope: Scope, text: str, margin: int = 0) -> None:
-        """`margin` is how many seconds before and after it are wanted too."""
-        now = present_of(source)
+def _only_stuck(conditions: list[Condition]) -> list[Condition]:
+    return [condition for condition in conditions if condition.type == STUCK_TERMINATING]
+
+
+def with_pod_states(usage: PodUsage, pod: Pod, now: float | None) -> PodUsage:
+    """Flags what the pod's object says is wrong, since the object is newer than any PodUsage."""
+    # A published StuckTerminating stays: only the sidecar knows a stuckAfterSeconds that is shorter than the default.
+    states = _only_stuck(usage.status.conditions) or state_conditions(pod, now)
+    return replace(usage, status=with_states(usage.status, states))
+
+
+def _shown_without_figures(backend: Backend, in_any_phase: bool) -> list[Pod]:
+    now = backend.now()
+    return [pod for pod in backend.listed_pods or () if in_any_phase or _only_stuck(state_conditions(pod, now))]
+
+
+def flagged_usages(backend: Backend, in_any_phase: bool = False) -> list[PodUsage]:
+    """The running pods and the stuck ones, whose containers may have ended. `in_any_phase` adds all the others."""
+    try:
+        usages = backend.usages()
+    except UnusableInput as error:
+        names_no_running_pod = isinstance(error, NoSuchPod) or backend.is_saved
+        if not (names_no_running_pod and _shown_without_figures(backend, in_any_phase)):
+            raise
+        usages = []
+    measured = {usage.spec.pod_uid for usage in usages}
+    for pod in _shown_without_figures(backend, in_any_phase):
+        if pod.metadata.uid not in measured:
+            usages.append(unmeasured_usage(pod))
+    now = backend.now()
+    pods = {pod.metadata.uid: pod for pod in backend.listed_pods or ()}
+    return [
+        with_pod_states(usage, pods[uid], now) if (uid := usage.spec.pod_uid) in pods else usage for usage in usages
+    ]
+
+
+class PastUsage:
+    """The pods' figures at the moment that --at names, from the history. `first` to `last` can be asked for too."""
+
+    def __init__(self, backend: Backend, scope: Scope, text: str, margin: int = 0) -> None:
+        """`margin` is how many seconds before and after that moment are wanted too."""
+        now = require_clock(backend)
         self.at = parse_moment("--at", text, now)
-        self.first, self.last = self.at - margin, max(self.at, min(int(now), self.at + margin))
-        since, points = self.first - WINDOW_SECONDS, self.last - self.first + WINDOW_SECONDS
-        answers = source.past(HistorySpec(format_time(since), format_time(self.last), points, scope.pod))
+        self.first = self.at - margin
+        self.last = max(self.at, min(int(now), self.at + margin))
+        since = self.first - WINDOW_SECONDS
+        points = self.last - since
+        answers = backend.past(HistorySpec(format_time(since), format_time(self.last), points, scope.pod))
         self._pasts = answers.pasts()
         longest = max((usage.status.window_seconds or 0 for usage in self.usages(self.at)), default=0)
-        averaged = f", averaged over up to {length_of_time(longest)}" * (longest > 2 * WINDOW_SECONDS)
-        source.notices += [
+        averaged = f", averaged over up to {length_of_time(longest)}" if longest > 2 * WINDOW_SECONDS else ""
+        backend.notices += [
             f"As of {local(self.at)}{averaged}.",
             *answers.notices(since, self.last),
             *answers.late_start(self.at - 60),
@@ -182,3 +192,10 @@ class Earlier:
 
     def usages(self, at: int) -> list[PodUsage]:
         return [usage for node, past in self._pasts if (usage := usage_at(past, node, at))]
+
+
+Earlier = PastUsage  # MOVED
+Source = Backend  # MOVED
+present_of = require_clock  # MOVED
+unmeasured = unmeasured_usage  # MOVED
+not_yet_stuck = not_yet_stuck_notices  # MOVED

@@ -1,4 +1,9 @@
-"""The cluster as a source."""
+"""The cluster as a backend. Everything is read with the user's own rights.
+
+Those rights differ. An administrator reads StuckPods and NodeUsages. A namespace's team reads only its own pods and
+PodUsages, so a list that is forbidden falls back on what the user may read, with a notice. Without podthaw in the
+cluster, stuck pods are diagnosed here, from what the API alone says.
+"""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -49,19 +54,19 @@ from podthaw_cli.backends.base import (
     NoSuchPod,
     as_stuck_pod,
     has_finished_since,
-    not_yet_stuck,
-    unmeasured,
+    not_yet_stuck_notices,
+    unmeasured_usage,
     was_oom_killed,
 )
 from podthaw_cli.backends.cluster_history import ClusterHistory, ask, running_sidecars
-from podthaw_cli.backends.fresh import Freshener
+from podthaw_cli.backends.fresh import UsageRefresher
 from podthaw_cli.backends.history import Answers
 from podthaw_cli.backends.team import LIMITED_VIEW, TRUSTED_SECONDS, as_of_now, published_record, with_team_steps
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import is_stale
 
 _INSTALL = "install it with kubectl podthaw install --image IMAGE (docs/install.md)"
-_MOST_TROUBLES = 5
+_MAX_TROUBLES = 5
 
 
 def _has_old_evidence(record: StuckPod, now: float) -> bool:
@@ -73,7 +78,7 @@ def _has_old_evidence(record: StuckPod, now: float) -> bool:
     )
 
 
-def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
+def _never_safe_if_stale(record: StuckPod, now: float) -> StuckPod:
     diagnosis = record.status.diagnosis
     if diagnosis and diagnosis.force_delete == Safety.SAFE and _has_old_evidence(record, now):
         reason = "The evidence is stale: check that podthaw's operator runs."
@@ -82,7 +87,8 @@ def _distrust_if_old(record: StuckPod, now: float) -> StuckPod:
 
 
 def _lacks_evidence(record: StuckPod, now: float) -> bool:
-    diagnosis, diagnosed_here = record.status.diagnosis, not record.metadata.uid
+    diagnosis = record.status.diagnosis
+    diagnosed_here = not record.metadata.uid
     return (
         diagnosed_here
         or diagnosis is None
@@ -92,7 +98,7 @@ def _lacks_evidence(record: StuckPod, now: float) -> bool:
 
 
 def _with_diagnosis(usage: PodUsage, published: PodUsage | None) -> PodUsage:
-    """A node's own answer lacks it, since the operator writes it."""
+    """Copies the diagnosis from the published PodUsage. The operator writes it, so a node's own answer lacks it."""
     return replace(usage, diagnosis=published.diagnosis if published else None)
 
 
@@ -118,11 +124,11 @@ class Cluster:
         self.listed_pods: list[Pod] | None = None
         self.is_team = False
         self._objects = ApiReader(self.client)
-        self._freshener = Freshener(self._node_usages, lambda: if_allowed(self.sidecars), self._ask_nodes)
+        self._refresher = UsageRefresher(self._node_usages, lambda: if_allowed(self.sidecars), self._ask_nodes)
 
     @cached_property
     def home(self) -> str:
-        """podthaw's namespace, from an object that no tenant can forge. The default for whoever may not read that."""
+        """podthaw's namespace, from a binding that no tenant can forge. A user who may not read it gets the default."""
         if HOME_VARIABLE in os.environ:
             return self.client.home
         binding = if_allowed(lambda: self.client.get(CLUSTER_ROLE_BINDING, SIDECAR_NAME))
@@ -141,23 +147,28 @@ class Cluster:
     def health(self) -> HealthReader:
         return HealthReader(self.client, self.home)
 
+    def _explain_error(self, error: ApiError, role: str) -> str:
+        reason = first_line(error).rstrip(".")
+        if error.status == 0:
+            return f"cannot reach the cluster at {self.client.server} ({reason}): check KUBECONFIG and --context"
+        if error.status == 401:
+            return "the cluster rejected your credentials: log in again"
+        if error.status == 403 and "cannot impersonate" in reason:
+            return f"access denied ({reason})"
+        if error.status == 403:
+            return f"access denied ({reason}): ask for the role {role}"
+        if error.status == 404:
+            # The API server quotes the name of a missing object. With no name, the resource itself is missing.
+            return reason if '"' in reason else f"podthaw is not installed in this cluster: {_INSTALL}"
+        return f"the API server answered {error.status}: {reason}"
+
     @contextmanager
     def explaining(self, role: str = "view") -> Iterator[None]:
         """Turns the API server's refusal into one line that says what to do."""
         try:
             yield
         except ApiError as error:
-            reason = first_line(error).rstrip(".")
-            raise UnusableInput(
-                {
-                    0: f"cannot reach the cluster at {self.client.server} ({reason}): check KUBECONFIG and --context",
-                    401: "the cluster rejected your credentials: log in again",
-                    403: f"access denied ({reason})"
-                    if "cannot impersonate" in reason
-                    else f"access denied ({reason}): ask for the role {role}",
-                    404: reason if '"' in reason else f"podthaw is not installed in this cluster: {_INSTALL}",
-                }.get(error.status, f"the API server answered {error.status}: {reason}")
-            ) from error
+            raise UnusableInput(self._explain_error(error, role)) from error
         except msgspec.ValidationError as error:
             raise UnusableInput(f"the cluster holds an object that this podthaw cannot read: {error}") from error
 
@@ -165,19 +176,24 @@ class Cluster:
         return self.client.now()
 
     def troubles(self, nodes: Collection[str | None]) -> list[str]:
-        """What is wrong with the operator and those nodes' sidecars, where that can be read: why an answer is missing."""
+        """Why an answer may be missing: what is wrong with the operator and with these nodes' sidecars, if readable."""
         named = set(filter(None, nodes))
+        only_node = next(iter(named)) if len(named) == 1 else None
         try:
             reader = self.health()
-            components = [reader.operator(), *reader.sidecars(min(named, default=None) if len(named) < 2 else None)]
+            components = [reader.operator(), *reader.sidecars(only_node)]
         except (ApiError, msgspec.ValidationError):
             return []
         unwell = [s for s in components if s.state in (Health.DEGRADED, Health.STARTING) and s.node in (None, *named)]
-        more = [f"More is wrong with podthaw on {count(len(unwell) - _MOST_TROUBLES, 'node')}: run podthaw status."]
-        return [in_words(status) for status in unwell[:_MOST_TROUBLES]] + more * (len(unwell) > _MOST_TROUBLES)
+        troubles = [in_words(status) for status in unwell[:_MAX_TROUBLES]]
+        if len(unwell) > _MAX_TROUBLES:
+            others = count(len(unwell) - _MAX_TROUBLES, "node")
+            troubles.append(f"More is wrong with podthaw on {others}: run podthaw status.")
+        return troubles
 
-    def _explain_missing(self, nodes: Collection[str | None]) -> None:
-        self.notices += [trouble for trouble in self.troubles(nodes) if trouble not in self.notices] if nodes else []
+    def _notify_of_troubles(self, nodes: Collection[str | None]) -> None:
+        if nodes:
+            self.notices += [trouble for trouble in self.troubles(nodes) if trouble not in self.notices]
 
     def _pod_documents(self, metadata_only: bool = False) -> Iterator[Json]:
         scope = self._scope
@@ -205,7 +221,7 @@ class Cluster:
     def sidecars(self) -> dict[str, str]:
         return running_sidecars(self.client, self.home)
 
-    def _published(self) -> dict[str, PodUsage]:
+    def _published_usages(self) -> dict[str, PodUsage]:
         named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
         documents = self.client.items(POD_USAGE, self.namespace, fieldSelector=named)
         usages = [from_json(document, PodUsage) for document in documents]
@@ -216,21 +232,21 @@ class Cluster:
     def finished(self, since: float) -> list[PodUsage]:
         with self.explaining():
             pods = [pod for pod in map(pod_of, self._pod_documents()) if has_finished_since(pod, since)]
-            published = self._published() if pods else {}
+            published = self._published_usages() if pods else {}
         final = {uid: usage for uid, usage in published.items() if usage.status.finished_at}
         return [
-            _with_diagnosis(final.get(pod.metadata.uid) or unmeasured(pod), published.get(pod.metadata.uid))
+            _with_diagnosis(final.get(pod.metadata.uid) or unmeasured_usage(pod), published.get(pod.metadata.uid))
             for pod in pods
         ]
 
     def _node_usages(self) -> list[NodeUsage] | None:
-        """None for whoever may not list them."""
+        """None if the user may not list them."""
         named = f"metadata.name={self._scope.node}" if self._scope.node else None
         documents = self._list(NODE_USAGE, fields=named)
         return None if documents is None else [from_json(document, NodeUsage) for document in documents]
 
-    def _ask_nodes(self, spec: HistorySpec, nodes: Collection[str], patience: float) -> Answers:
-        return ask(self.client, spec, self.namespace, self.home, nodes, patience)
+    def _ask_nodes(self, spec: HistorySpec, nodes: Collection[str], timeout: float) -> Answers:
+        return ask(self.client, spec, self.namespace, self.home, nodes, timeout)
 
     def unsampled(self) -> list[PodUsage]:
         return []
@@ -245,17 +261,17 @@ class Cluster:
     def usages(self) -> list[PodUsage]:
         """One for each running pod. Where none is published, or it may be out of date, the node's sidecar is asked."""
         with self.explaining():
-            published = self._published()
+            published = self._published_usages()
             known = {uid: usage for uid, usage in published.items() if usage.status.sampled_at}
             self.listed_pods = list(map(pod_of, self._pod_documents()))
             pods = [pod for pod in self.listed_pods if pod.spec.node_name and not pod.finished]
             if self._scope.pod and not pods:
                 raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}; podthaw history shows one that has ended")
-            self.notices += self._freshener.renew(known, pods, self._scope.pod, self.now())
+            self.notices += self._refresher.renew(known, pods, self._scope.pod, self.now())
         now = self.now()
-        self._explain_missing({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
+        self._notify_of_troubles({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
         return [
-            _with_diagnosis(known.get(pod.metadata.uid) or unmeasured(pod), published.get(pod.metadata.uid))
+            _with_diagnosis(known.get(pod.metadata.uid) or unmeasured_usage(pod), published.get(pod.metadata.uid))
             for pod in pods
         ]
 
@@ -264,19 +280,24 @@ class Cluster:
             return self._node_usages() or []
 
     def _list(self, kind: Kind, namespace: str | None = None, fields: str | None = None) -> list[Json] | None:
-        """None for whoever may not list them."""
+        """None if the user may not list them."""
         return if_allowed(lambda: list(self.client.items(kind, namespace, fieldSelector=fields)))
 
     def _moved_snapshots(self) -> list[Json]:
-        return [] if self.namespace in (None, self.home) else self._list(SNAPSHOT, self.home) or []
+        if self.namespace in (None, self.home):
+            return []
+        return self._list(SNAPSHOT, self.home) or []
 
     def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
-        """`moved` adds those that are kept in podthaw's namespace because their own was deleted."""
         with self.explaining():
-            documents = [*self.client.items(SNAPSHOT, self.namespace), *(self._moved_snapshots() if moved else ())]
+            documents = list(self.client.items(SNAPSHOT, self.namespace))
+            if moved:
+                documents += self._moved_snapshots()
             found = [from_json(document, PodSnapshot) for document in documents]
             # A pod that is gone has no labels left to match.
-            selected = {d["metadata"]["uid"] for d in self._pod_documents(True)} if self._scope.selector else None
+            selected = None
+            if self._scope.selector:
+                selected = {pod["metadata"]["uid"] for pod in self._pod_documents(metadata_only=True)}
         return [
             snapshot
             for snapshot in found
@@ -298,10 +319,10 @@ class Cluster:
             self.notices.append(LIMITED_VIEW if self.is_team else not_installed)
             return []
 
-    def _records(self) -> list[StuckPod]:
+    def _records_in_scope(self) -> list[StuckPod]:
         scope = self._scope
         return [
-            _distrust_if_old(record, self.now())
+            _never_safe_if_stale(record, self.now())
             for record in self._all_records()
             if self.namespace in (None, record.spec.namespace)
             and scope.node in (None, record.spec.node_name)
@@ -327,7 +348,7 @@ class Cluster:
 
     def _published_records(self) -> dict[str, StuckPod]:
         """The diagnoses that the operator has put in the pods' own namespaces, by the pod's UID."""
-        usages = if_allowed(self._published) or {}
+        usages = if_allowed(self._published_usages) or {}
         return {uid: published_record(usage, usage.diagnosis) for uid, usage in usages.items() if usage.diagnosis}
 
     def harm_done_to(self, pod: Pod) -> list[str]:
@@ -341,7 +362,7 @@ class Cluster:
         return [event.get("message", "") for event in events or ()]
 
     def terminating_namespaces(self) -> list[str]:
-        """Of those in scope, as far as the user may see."""
+        """The namespaces in scope that are being deleted. Empty if the user may not read them."""
         try:
             if self.namespace:
                 found = list(filter(None, [self.client.get(NAMESPACES, self.namespace)]))
@@ -354,16 +375,17 @@ class Cluster:
         return [document["metadata"]["name"] for document in found if "deletionTimestamp" in document["metadata"]]
 
     def stuck(self) -> list[StuckPod]:
-        """podthaw's own record where there is one, and otherwise what the API alone can tell."""
+        """Each pod's StuckPod where there is one, and otherwise a diagnosis from what the API alone says."""
         bundle = Bundle()
         with self.explaining():
             pods = [document["metadata"] for document in self._pod_documents(metadata_only=True)]
-            records = self._records()
+            terminating = [metadata for metadata in pods if "deletionTimestamp" in metadata]
+            records = self._records_in_scope()
             by_uid = {r.spec.pod_uid: r for r in records if r.status.diagnosis and r.status.phase != Phase.RESOLVED}
-            if self.is_team and any("deletionTimestamp" in metadata for metadata in pods):
+            if self.is_team and terminating:
                 by_uid = self._published_records()
             items = [record for record in records if record.status.phase == Phase.ORPHANED and not self._scope.selector]
-            for metadata in (metadata for metadata in pods if "deletionTimestamp" in metadata):
+            for metadata in terminating:
                 overdue = self.now() - parse_time(metadata["deletionTimestamp"])
                 if record := by_uid.get(metadata["uid"]):
                     items.append(record)
@@ -371,14 +393,15 @@ class Cluster:
                     document := self.client.get(POD, metadata["name"], metadata["namespace"])
                 ):
                     items.append(self._diagnose(pod_of(document), bundle))
-        self._explain_missing({item.spec.node_name for item in items if _lacks_evidence(item, self.now())})
+        self._notify_of_troubles({item.spec.node_name for item in items if _lacks_evidence(item, self.now())})
         listed = {item.spec.pod_uid for item in items}
-        self.notices += not_yet_stuck(sum("deletionTimestamp" in pod and pod["uid"] not in listed for pod in pods))
+        self.notices += not_yet_stuck_notices(sum(metadata["uid"] not in listed for metadata in terminating))
         if self._scope.pod and not pods and not items:
-            if not records:
-                record_of_it = (
-                    "you may not read the records of pods that are gone" if self.is_team else "no record of one"
-                )
-                raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and {record_of_it}")
-            return [max(records, key=lambda record: record.metadata.creation_timestamp or "")]
+            return [self._last_record_of_gone_pod(records)]
         return items
+
+    def _last_record_of_gone_pod(self, records: list[StuckPod]) -> StuckPod:
+        if records:
+            return max(records, key=lambda record: record.metadata.creation_timestamp or "")
+        no_record = "you may not read the records of pods that are gone" if self.is_team else "no record of one"
+        raise UnusableInput(f"there is no pod {self._scope.pod} {self.where}, and {no_record}")

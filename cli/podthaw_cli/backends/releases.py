@@ -15,14 +15,15 @@ from podthaw.errors import UnusableInput
 from podthaw.kube.client import ApiError
 from podthaw.remedy.approval import reach_of
 from podthaw_cli.backends.cluster import Cluster
-from podthaw_cli.proposals import Member, Proposal
+from podthaw_cli.proposals import PodRemedy, Proposal
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 class Releases:
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self._client = cluster, cluster.client
+        self.cluster = cluster
+        self._client = cluster.client
 
     def _explaining(self) -> AbstractContextManager[None]:
         return self.cluster.explaining("podthaw-release")
@@ -43,14 +44,15 @@ class Releases:
             return stuck_pod_of(document) if document else None
 
     def with_current_claims(self, proposal: Proposal) -> Proposal:
-        """A StuckPod can be a minute behind on a claim that was just deleted, so the user's own rights are tried too."""
+        """Reads the pods' claims again if the user may, since a StuckPod can be a minute behind on a deleted one."""
         try:
-            return Proposal([Member(self._reread_claims(record), remedy) for record, remedy in proposal.members])
-        except ApiError:  # the role podthaw-release alone cannot read pods, and then the StuckPod's word stands
+            return Proposal([PodRemedy(self._reread_claims(record), remedy) for record, remedy in proposal.members])
+        except ApiError:  # the role podthaw-release alone cannot read pods, so the StuckPod's claims are shown
             return proposal
 
     def _reread_claims(self, record: StuckPod) -> StuckPod:
-        pod, diagnosis = read_pod(self._client, record.spec), record.status.diagnosis
+        pod = read_pod(self._client, record.spec)
+        diagnosis = record.status.diagnosis
         if pod is None or diagnosis is None:
             return record
         claims = {claim.name: claim for claim in diagnosis.deleted_claims}
@@ -61,7 +63,7 @@ class Releases:
         return replace(record, status=replace(record.status, diagnosis=diagnosis))
 
     def create(self, record: StuckPod, remedy: RemedyRecord, dry_run: bool) -> PodRelease:
-        """It names the remedy and its reach as they were shown, however long the person then took to answer."""
+        """The PodRelease names the remedy and its reach as they were shown, however long the user took to answer."""
         with self._explaining():
             name, uid = record.metadata.name, record.spec.pod_uid
             spec = ReleaseSpec(

@@ -27,51 +27,54 @@ _NOT_SHOWN = "the rest takes the right to read StuckPods"
 _NOT_PUBLISHED = "podthaw on the node, since no diagnosis of this pod is published in its namespace"
 
 
-def as_of_now(told: TeamDiagnosis, now: float) -> TeamDiagnosis:
-    """One that the operator has not renewed says so, and is never Safe."""
-    is_expired = told.valid_until is None or parse_time(told.valid_until) < now
-    has_old_evidence = told.evidence_sampled_at and now - parse_time(told.evidence_sampled_at) > TRUSTED_SECONDS
-    if told.force_delete == Safety.SAFE and (is_expired or has_old_evidence):
+def as_of_now(for_team: TeamDiagnosis, now: float) -> TeamDiagnosis:
+    """Marks a diagnosis that the operator has not renewed. One that is expired or rests on old evidence is never Safe."""
+    is_expired = for_team.valid_until is None or parse_time(for_team.valid_until) < now
+    has_old_evidence = for_team.evidence_sampled_at and now - parse_time(for_team.evidence_sampled_at) > TRUSTED_SECONDS
+    if for_team.force_delete == Safety.SAFE and (is_expired or has_old_evidence):
         reason = "The evidence is stale, and proves nothing of the present."
-        told = replace(told, force_delete=Safety.UNKNOWN, force_delete_reason=reason)
+        for_team = replace(for_team, force_delete=Safety.UNKNOWN, force_delete_reason=reason)
     if not is_expired:
-        return told
+        return for_team
     return replace(
-        told,
-        summary=f"As of {told.diagnosed_at}, and not confirmed since: {told.summary}",
+        for_team,
+        summary=f"As of {for_team.diagnosed_at}, and not confirmed since: {for_team.summary}",
         next_step="Ask a cluster administrator to look at the pod, and to check that podthaw's operator runs.",
     )
 
 
-def published_record(usage: PodUsage, told: TeamDiagnosis) -> StuckPod:
-    """In the form of a StuckPod, so that every command and program reads one shape."""
+def published_record(usage: PodUsage, for_team: TeamDiagnosis) -> StuckPod:
+    """A PodUsage's diagnosis as a StuckPod, so that every command and program reads one shape."""
     spec = StuckSpec(usage.metadata.name, usage.spec.pod_uid, usage.metadata.namespace, usage.spec.node_name)
     diagnosis = Diagnosis(
-        told.cause,
-        told.summary,
-        told.force_delete,
-        told.force_delete_reason,
-        told.next_step,
-        stage=told.stage,
-        group=told.group,
-        other_causes=told.other_causes,
-        blocks=told.blocks,
+        for_team.cause,
+        for_team.summary,
+        for_team.force_delete,
+        for_team.force_delete_reason,
+        for_team.next_step,
+        stage=for_team.stage,
+        group=for_team.group,
+        other_causes=for_team.other_causes,
+        blocks=for_team.blocks,
     )
     status = StuckStatus(Phase.STUCK, diagnosis=diagnosis)
-    if told.evidence_sampled_at:
-        status.evidence = Evidence("", complete=False, sampled_at=told.evidence_sampled_at, gaps=[_NOT_SHOWN])
+    if for_team.evidence_sampled_at:
+        status.evidence = Evidence("", complete=False, sampled_at=for_team.evidence_sampled_at, gaps=[_NOT_SHOWN])
     return StuckPod(Identity(stuck_pod_name(spec.namespace, spec.pod_name, spec.pod_uid)), spec, status)
 
 
 def with_team_steps(record: StuckPod, examination: Examination) -> StuckPod:
-    """For a diagnosis that was made with the user's own rights: its facts stay, and its steps become ones for a team."""
+    """Gives a team's steps to a diagnosis that was made here, with the user's own rights. Its facts stay."""
     diagnosis = examination.diagnosis
-    told = for_the_team(examination, record.spec)
+    for_team = for_the_team(examination, record.spec)
+    unasked = list(diagnosis.unasked)
+    if record.spec.node_name:
+        unasked.append(_NOT_PUBLISHED)
     record.status.diagnosis = replace(
         diagnosis,
-        summary=told.summary if diagnosis.cause == Cause.UNKNOWN else diagnosis.summary,
-        next_step=told.next_step,
+        summary=for_team.summary if diagnosis.cause == Cause.UNKNOWN else diagnosis.summary,
+        next_step=for_team.next_step,
         remedies=[],
-        unasked=[*diagnosis.unasked, *([_NOT_PUBLISHED] if record.spec.node_name else [])],
+        unasked=unasked,
     )
     return record

@@ -1,109 +1,226 @@
-"""`podthaw check`."""
+"""`podthaw check`: reads the options, collects a CheckBundle, and reports what the analyzers of check_rules.py find."""
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from string import ascii_letters
 
 from podthaw.api.history import HistorySpec
-from podthaw.api.record import format_time, parse_time, to_json
-from podthaw.api.stuck import Phase, StuckPod
-from podthaw.api.usage import NOT_READY, OOM_KILLED, SnapshotReason, UsageStatus
+from podthaw.api.kinds import POD
+from podthaw.api.record import format_time, parse_time
+from podthaw.api.usage import CONDITIONS, CRASH_LOOPING, FAILED, NOT_READY, RESTARTED, SnapshotReason, UsageStatus
+from podthaw.bundle.model import Subject
 from podthaw.errors import UnusableInput
-from podthaw.explain.pod_status import state_conditions
+from podthaw.explain.finding import Finding
 from podthaw.history.coverage import Cause
 from podthaw.history.model import WHOLE
-from podthaw.kube.pods import Pod
+from podthaw.kube.pods import parse_quantity
+from podthaw.reading import Unread
 from podthaw.text import count, in_a_row
-from podthaw_cli.backends.base import Source, present_of
-from podthaw_cli.backends.history import Answers, NoHistory, as_notices
-from podthaw_cli.backends.opening import open_source
+from podthaw_cli.backends import open_backend
+from podthaw_cli.backends.base import Backend, require_clock
+from podthaw_cli.backends.history import NoHistory, as_notices
 from podthaw_cli.commands.check_rules import (
-    LEAKED,
     NOT_MEASURED,
-    Demands,
-    Judged,
-    demands_of,
+    CheckBundle,
+    Criteria,
+    check_findings,
     failing_holes,
-    hole_problems,
-    leak_problems,
+    is_scope_empty,
+    present_states,
+    unjudged_conditions,
 )
-from podthaw_cli.render import tables
-from podthaw_cli.render.findings import Name, Problem, Report, as_junit, as_markdown
-from podthaw_cli.render.output import notify, print_document, print_table, say
+from podthaw_cli.render.findings import as_junit, as_markdown, print_check
+from podthaw_cli.render.output import notify
+from podthaw_cli.render.tables import used_millicores
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import is_doubtful, local, parse_moment
 
-_DEFAULT_SECONDS = 6 * 3600  # as long as a snapshot is kept
+_DEFAULT_SPAN_SECONDS = 6 * 3600  # as long as a snapshot is kept
+_OPTIONAL_STATES = (FAILED, RESTARTED, NOT_READY)  # not part of `all`, since sound tests cause them too
+_MAX_PLAIN_CPUS = 64  # a larger number with no unit has lost its m
+_MIN_PLAIN_BYTES = 1 << 20  # a smaller number with no unit has lost its Mi
+_MAX_BYTES = 64 << 40
 
 
-def _stuck(record: StuckPod) -> Problem:
-    diagnosis = record.status.diagnosis
-    return Problem(
-        LEAKED if record.status.phase == Phase.ORPHANED else "Stuck",
-        record.spec.namespace,
-        record.spec.pod_name,
-        f"{diagnosis.cause}: {diagnosis.summary}" if diagnosis else "not diagnosed yet",
+def _quantity(flag: str, text: str, example: str) -> tuple[float, str, str]:
+    """The quantity's value, and its number and unit as they were typed."""
+    if not (value := parse_quantity(text)):
+        raise UnusableInput(f"{flag} takes a quantity such as {example}, not {text!r}")
+    number = text.rstrip(ascii_letters)
+    return value, number, text.removeprefix(number)
+
+
+def _millicores(text: str) -> int:
+    """Kubernetes takes any unit for any resource, and a budget of 100M CPUs would pass every pod."""
+    cpus, number, unit = _quantity("--max-cpu", text, "500m")
+    if unit not in ("", "m", "u", "n"):
+        raise UnusableInput(f"--max-cpu {text} is {cpus:,.0f} CPUs: did you mean {number}m?")
+    if not unit and cpus > _MAX_PLAIN_CPUS:
+        raise UnusableInput(
+            f"--max-cpu {text} is {cpus:,.0f} CPUs: write {number}m, or {cpus * 1000:.0f}m if you mean it"
+        )
+    if cpus < 0.001:
+        raise UnusableInput(f"--max-cpu {text} is less than 1m, a thousandth of a CPU")
+    return round(cpus * 1000)
+
+
+def _bytes(text: str) -> int:
+    value, number, unit = _quantity("--max-memory", text, "256Mi")
+    if unit in ("m", "u", "n") or value < 1 or (not unit and value < _MIN_PLAIN_BYTES):
+        raise UnusableInput(f"--max-memory {text} is {value:g} bytes: did you mean {number}Mi?")
+    if value > _MAX_BYTES:
+        raise UnusableInput(f"--max-memory {text} is more than any node has: give a quantity such as 256Mi")
+    return round(value)
+
+
+def _criteria(max_cpu: str | None, max_memory: str | None, fail_on: Sequence[str]) -> Criteria:
+    known = (*CONDITIONS, CRASH_LOOPING, *_OPTIONAL_STATES)
+    by_lowercase = {condition.lower(): condition for condition in known}
+    words = [word.strip() for text in fail_on for word in text.split(",")]
+    failing = {CRASH_LOOPING}
+    named = set()
+    for word in words:
+        if word.lower() == "all":
+            failing.update(CONDITIONS)
+        elif word.lower() in by_lowercase:
+            named.add(by_lowercase[word.lower()])
+        else:
+            raise UnusableInput(f"--fail-on takes all, or some of {', '.join(known)}; not {word!r}")
+    return Criteria(
+        max_millicores=None if max_cpu is None else _millicores(max_cpu),
+        max_memory_bytes=None if max_memory is None else _bytes(max_memory),
+        fail_on=failing | named,
+        required=named,
     )
 
 
-def _history(source: Source, start: int, required: bool) -> tuple[Answers, list[Problem]]:
-    """A recording with no history is a moment, and is judged as one. A cluster has a past, seen or not."""
-    try:
-        return source.past(HistorySpec(format_time(start), placements=True)), []
-    except NoHistory as error:
-        if required:
-            raise
-        detail = f"Leaked processes, and the pods that were deleted since {local(start)}, are unknown, because {error}."
-        return Answers(), [] if source.is_saved else [Problem(NOT_MEASURED, source.namespace, "node/?", detail)]
+class _Collector:
+    """Fills a CheckBundle. A pod becomes a subject through its history, its figures, a snapshot or its object."""
+
+    def __init__(self, backend: Backend, bundle: CheckBundle, has_since: bool) -> None:
+        self._backend = backend
+        self._bundle = bundle
+        self._has_since = has_since
+
+    def history(self) -> None:
+        """A recording with no history is a moment, and is judged as one. A cluster has a past, seen or not."""
+        bundle = self._bundle
+        try:
+            bundle.history = self._backend.past(HistorySpec(format_time(bundle.start), placements=True))
+        except NoHistory as error:
+            if self._has_since:
+                raise
+            if not self._backend.is_saved:
+                bundle.history_unread = Unread("the history", str(error))
+        for _, past in bundle.history.pasts():
+            bundle.add_subject(past.run.uid, past.run.namespace, past.run.name)
+            bundle.pasts[past.run.uid] = past
+
+    def _add_lifetime_usage(self, uid: str, status: UsageStatus) -> None:
+        """A status covers the pod's whole life. So with --since it counts only for a pod that has no history."""
+        past = self._bundle.pasts.get(uid)
+        if not (self._has_since and past and past.steps.get(WHOLE)):
+            self._bundle.lifetime_usage.setdefault(uid, []).append(status)
+
+    def usage(self) -> None:
+        backend, bundle = self._backend, self._bundle
+        for usage in (*backend.usages(), *backend.finished(bundle.start), *backend.unsampled()):
+            uid = usage.spec.pod_uid
+            bundle.add_subject(uid, usage.metadata.namespace, usage.metadata.name)
+            if not is_doubtful(usage.status, bundle.now):
+                bundle.usage[uid] = usage.status
+                self._add_lifetime_usage(uid, usage.status)
+
+    def snapshots(self) -> None:
+        bundle = self._bundle
+        for snapshot in self._backend.snapshots():
+            spec, status = snapshot.spec, snapshot.status
+            has_figures = used_millicores(status) is not None
+            if spec.reason != SnapshotReason.OOM_KILL and not has_figures:
+                continue
+            if self._has_since and parse_time(status.sampled_at or format_time(0)) < bundle.start:
+                continue
+            uid = spec.pod_uid
+            if uid not in bundle.subjects:
+                bundle.add_subject(uid, spec.namespace, spec.pod_name)
+                bundle.gone.add(uid)
+            bundle.snapshots.setdefault(uid, []).append(snapshot)
+            # A snapshot of a pod that still runs is from earlier, and alone must not pass for a measurement of it.
+            if has_figures and (uid in bundle.gone or uid in bundle.lifetime_usage):
+                self._add_lifetime_usage(uid, status)
+
+    def pod_objects(self, criteria: Criteria) -> None:
+        """A pod that never ran is checked only if its state fails the check."""
+        bundle = self._bundle
+        for pod in self._backend.listed_pods or ():
+            metadata = pod.metadata
+            bundle.pods[metadata.uid] = pod
+            if any(state.cause in criteria.fail_on for state in present_states(Subject.of_pod(pod), bundle)):
+                bundle.add_subject(metadata.uid, metadata.namespace, metadata.name)
+
+    def oom_kills(self) -> None:
+        """The backend gives these by name. Of several pods with one name, the last that was found is the present one."""
+        bundle = self._bundle
+        uids = {(subject.namespace, subject.name): uid for uid, subject in bundle.subjects.items()}
+        for namespace, name in self._backend.oom_killed(bundle.start if self._has_since else None):
+            uid = uids.get((namespace, name))
+            if uid is None:
+                uid = f"{namespace}/{name}"  # stands in for the UID
+                bundle.add_subject(uid, namespace, name)
+                bundle.gone.add(uid)
+            bundle.oom_killed.add(uid)
+
+    def coverage(self, until: float) -> None:
+        backend, bundle = self._backend, self._bundle
+        bundle.leaks = backend.leaks(bundle.history)
+        bundle.all_holes = bundle.history.holes(bundle.start, until)
+        home = backend.home if bundle.namespace is None else None
+        bundle.holes = failing_holes(bundle.all_holes, bundle.history, home, self._has_since)
+        bundle.unread_files = list(backend.unread)
 
 
-def _states_since(pod: Pod, now: float | None, start: int) -> dict[str, str]:
-    """An ending before the span counts only while its container still waits to be started again."""
-    is_waiting = any(container.waiting_reason for container in pod.statuses) and not pod.finished
-    return {
-        state.type: state.message
-        for state in state_conditions(pod, now)
-        if state.type == NOT_READY or is_waiting or not 0 < parse_time(state.last_transition_time) < start
-    }
+def _collect(backend: Backend, scope: Scope, criteria: Criteria, since: str | None) -> CheckBundle:
+    stuck = backend.stuck()  # first, since that also tells the API server's time, and whether the user is a team
+    if since is None:
+        until = backend.now() or 0
+        start = max(0, int(until) - _DEFAULT_SPAN_SECONDS)
+    else:
+        until = require_clock(backend)
+        start = parse_moment("--since", since, until)
+    bundle = CheckBundle(scope=scope, namespace=backend.namespace, start=start, is_team=backend.is_team, stuck=stuck)
+    collector = _Collector(backend, bundle, has_since=since is not None)
+    collector.history()
+    bundle.now = backend.now()
+    collector.usage()
+    collector.snapshots()
+    collector.pod_objects(criteria)
+    collector.oom_kills()
+    collector.coverage(until)
+    return bundle
 
 
-def _pods(source: Source, answers: Answers, demands: Demands, start: int, only_since: bool) -> list[Judged]:
-    """With `only_since`, a pod's history is all that counts where there is one: its status tells of its whole life."""
-    found: dict[str, Judged] = {}
-    now = source.now()
+def _nothing_matches(backend: Backend, scope: Scope, span: str) -> str:
+    labels = f" with the labels {scope.selector}" if scope.selector else ""
+    node = f" on the node {scope.node}" if scope.node else ""
+    where = backend.where
+    if backend.is_saved and backend.namespace:
+        where = f"in the namespace {backend.namespace} {where}"
+    return f"no pod{labels} ran{node} {where}{span}: look for a typo, or give --allow-empty if that is expected"
 
-    def pod(uid: str, namespace: str | None, name: str) -> Judged:
-        return found.setdefault(uid, Judged(namespace, name))
 
-    def add_lifelong(judged: Judged, status: UsageStatus) -> None:
-        if not (only_since and judged.past and judged.past.steps.get(WHOLE)):
-            judged.lifelong.append(status)
-
-    for _, past in answers.pasts():
-        pod(past.run.uid, past.run.namespace, past.run.name).past = past
-    for usage in (*source.usages(), *source.finished(start), *source.unsampled()):
-        judged = pod(usage.spec.pod_uid, usage.metadata.namespace, usage.metadata.name)
-        if not is_doubtful(usage.status, now):
-            judged.present = usage.status
-            add_lifelong(judged, usage.status)
-    for snapshot in source.snapshots():
-        spec, status = snapshot.spec, snapshot.status
-        is_kill, measured = spec.reason == SnapshotReason.OOM_KILL, tables.millicores_of(status) is not None
-        if (is_kill or measured) and not (only_since and parse_time(status.sampled_at or format_time(0)) < start):
-            # That of a pod which still runs is from earlier, and must not pass for a measurement of all of it.
-            is_gone = spec.pod_uid not in found or found[spec.pod_uid].glimpsed
-            judged = pod(spec.pod_uid, spec.namespace, spec.pod_name)
-            judged.killed, judged.glimpsed = judged.killed or is_kill, is_gone
-            if measured and (is_gone or judged.lifelong):
-                add_lifelong(judged, status)
-    for listed in source.listed_pods or ():
-        metadata, states = listed.metadata, _states_since(listed, now, start)
-        if metadata.uid in found or demands.chosen & states.keys():
-            pod(metadata.uid, metadata.namespace, metadata.name).states = states
-    for name in source.oom_killed(start if only_since else None):
-        alike = [judged for judged in found.values() if (judged.namespace, judged.name) == name]
-        (alike[-1] if alike else found.setdefault(str(name), Judged(*name, glimpsed=True))).killed = True
-    return list(found.values())
+def _notices(bundle: CheckBundle, criteria: Criteria, has_since: bool) -> list[str]:
+    """What was not seen, and yet does not fail the check."""
+    notices = []
+    optional = criteria.fail_on - criteria.required
+    skipped = Counter(cause for uid in bundle.subjects for cause in optional & unjudged_conditions(uid, bundle))
+    if skipped:
+        counts = [f"{cause} in {count(pods, 'pod')}" for cause, pods in sorted(skipped.items())]
+        notices.append(f"Not checked: {in_a_row(counts)}.")
+    notices += as_notices(hole for hole in bundle.all_holes if hole.cause == Cause.GAP and hole not in bundle.holes)
+    if has_since or any(hole.cause == Cause.LATE_START for hole in bundle.all_holes):
+        notices += bundle.history.late_start(bundle.start)
+    return notices
 
 
 def _write(path: Path, text: str, mode: str) -> None:
@@ -112,40 +229,6 @@ def _write(path: Path, text: str, mode: str) -> None:
             file.write(text)
     except OSError as error:
         raise UnusableInput(f"cannot write {path}: {error.strerror}") from error
-
-
-def _write_reports(
-    report: Report, names: Sequence[Name], summary: str, notices: list[str], junit: Path | None, markdown: Path | None
-) -> None:
-    if junit:
-        _write(junit, as_junit(report, names, notices), "w")
-    if markdown:
-        _write(markdown, as_markdown(report, summary, notices), "a")
-
-
-def _nothing_matches(source: Source, scope: Scope, span: str) -> str:
-    labels = f" with the labels {scope.selector}" if scope.selector else ""
-    node = f" on the node {scope.node}" if scope.node else ""
-    where = source.where
-    if source.is_saved and source.namespace:
-        where = f"in the namespace {source.namespace} {where}"
-    return f"no pod{labels} ran{node} {where}{span}: look for a typo, or give --allow-empty if that is expected"
-
-
-def _not_checked(pods: list[Judged], demands: Demands) -> list[str]:
-    passed_over = Counter(kind for judged in pods for kind in (demands.chosen - demands.named) & judged.unjudged)
-    unchecked = [f"{kind} in {count(number, 'pod')}" for kind, number in sorted(passed_over.items())]
-    return [f"Not checked: {in_a_row(unchecked)}."] if unchecked else []
-
-
-def _print(report: Report, summary: str, output: str | None) -> None:
-    if output:
-        print_document(to_json(report), output)
-        return
-    if report.items:
-        rows = [(p.problem, p.namespace, p.pod, p.detail) for p in report.items]
-        print_table(("PROBLEM", "NAMESPACE", "POD", "DETAIL"), rows)
-    say(summary)
 
 
 def run_check(
@@ -159,42 +242,30 @@ def run_check(
     markdown: Path | None = None,
     allow_empty: bool = False,
 ) -> int:
-    demands, source, strict = demands_of(max_cpu, max_memory, fail_on), open_source(scope), since is not None
-    stuck = source.stuck()  # first, since that also tells the API server's time
-    now = present_of(source) if strict else source.now() or 0
-    start = max(0, int(now) - _DEFAULT_SECONDS) if since is None else parse_moment("--since", since, now)
-    answers, no_history = _history(source, start, required=strict)
-    pods = _pods(source, answers, demands, start, only_since=strict)
-    everywhere, listed = source.namespace is None, {record.spec.pod_uid for record in stuck}
-    leaks = [leak for leak in source.leaks(answers) if leak.pod_uid not in listed]
-    all_holes = answers.holes(start, now)
-    holes = failing_holes(all_holes, answers, source.home if everywhere else None, strict)
+    criteria = _criteria(max_cpu, max_memory, fail_on)
+    backend = open_backend(scope)
+    bundle = _collect(backend, scope, criteria, since)
+    findings = check_findings(bundle, criteria)
 
-    problems = [*map(_stuck, stuck), *leak_problems(leaks, answers, scope, everywhere, source.is_team)]
-    found = [problem for judged in pods for problem in judged.problems(demands)]
-    problems += sorted(found, key=lambda problem: problem.problem != OOM_KILLED)
-    for reason in source.unread:
-        problems.append(Problem(NOT_MEASURED, None, "file", f"{reason}. Pods can be missing: save it again."))
-    is_empty = not (pods or problems or any(hole.pods for hole in holes))
-    problems += [*no_history, *hole_problems(holes, start, source.is_team)]
+    has_since = since is not None
+    span = f" since {local(bundle.start)}" if has_since else ""
+    refusal = None
+    if is_scope_empty(bundle, findings) and not allow_empty:
+        refusal = _nothing_matches(backend, scope, span)
+        findings.insert(0, Finding(Subject(POD.name, "", backend.namespace), NOT_MEASURED, refusal))
 
-    names = list(dict.fromkeys((judged.namespace, judged.name) for judged in pods))
-    span = f" since {local(start)}" if strict else ""
-    refusal = _nothing_matches(source, scope, span) if is_empty and not allow_empty else None
-    if refusal:
-        problems.insert(0, Problem(NOT_MEASURED, source.namespace, "pod/?", refusal))
-    report = Report(len(names), problems, format_time(start) if strict else None)
-    summary = f"Checked {count(len(names), 'pod')} {source.where}{span}: {count(len(problems), 'problem')}."
-    notices = [
-        *_not_checked(pods, demands),
-        *as_notices(hole for hole in all_holes if hole.cause == Cause.GAP and hole not in holes),
-        *(answers.late_start(start) if strict or any(h.cause == Cause.LATE_START for h in all_holes) else ()),
-        *dict.fromkeys(source.notices),
-    ]
+    # Pods that had the same name in turn, as a StatefulSet's do, count as one.
+    pods = list(dict.fromkeys(subject._replace(uid=None) for subject in bundle.subjects.values()))
+    summary = f"Checked {count(len(pods), 'pod')} {backend.where}{span}: {count(len(findings), 'problem')}."
+    notices = [*_notices(bundle, criteria, has_since), *dict.fromkeys(backend.notices)]
     if not refusal:
-        _print(report, summary, output)
+        print_check(findings, len(pods), bundle.start if has_since else None, summary, output)
         notify(*notices)
-    _write_reports(report, names, summary, notices, junit, markdown)  # also then, so that CI shows no older report
+    # The files are written after a refusal too, so that CI does not show an older report.
+    if junit:
+        _write(junit, as_junit(findings, pods, notices), "w")
+    if markdown:
+        _write(markdown, as_markdown(findings, summary, notices), "a")
     if refusal:
         raise UnusableInput(refusal)
-    return 1 if problems else 0
+    return 1 if findings else 0

@@ -1,12 +1,25 @@
-"""MERGED"""
+"""The analyzers of `podthaw check`, and the Bundle that they read.
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+`check` is a gate for CI, so it must not pass what it did not see. Besides what is wrong with a pod, it therefore reports
+NotMeasured: for a pod that lacks the figures which a budget or --fail-on needs, and for each hole in the nodes' history.
+Each of those findings says where, when, and what to do.
+
+Analyzers come in two lists. Those of a pod are bound to the user's `Criteria`, and run once for each pod. Those of the
+scope run once, and their findings name subjects of their own: a stuck pod, a pod that is gone, a node or a file.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
-from string import ascii_letters
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from msgspec.structs import replace
+
+from podthaw.api.kinds import NAMESPACES, NODE, POD
 from podthaw.api.record import format_time
+from podthaw.api.stuck import Phase, StuckPod
 from podthaw.api.usage import (
     CONDITIONS,
     CRASH_LOOPING,
@@ -15,207 +28,286 @@ from podthaw.api.usage import (
     OOM_KILLED,
     POD_STATES,
     RESTARTED,
-    Cpu,
-    Memory,
+    SnapshotReason,
     UsageStatus,
 )
-from podthaw.errors import UnusableInput
+from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.engine import Analyzer, analyze
+from podthaw.explain.finding import Finding
+from podthaw.explain.pod_status import pod_states
 from podthaw.history.coverage import Cause, Hole, Leak, Placement
-from podthaw.history.model import WHOLE, Past, Step
+from podthaw.history.model import WHOLE, Mark, Step
 from podthaw.history.steps import culprit_of_memory, merged
-from podthaw.kube.pods import parse_quantity
+from podthaw.reading import Unread
 from podthaw.text import capitalised, count, in_a_row, listing
 from podthaw.usage import rates
 from podthaw_cli.backends.history import Answers, in_words, latest_of_each
-from podthaw_cli.render.findings import Problem
+from podthaw_cli.render.findings import SAVED_FILE, subject_of_stuck_pod
 from podthaw_cli.render.output import cores, size
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import local
 
-# MERGED: What `podthaw check` finds in one pod.
+NOT_MEASURED = "NotMeasured"
+_LEAKED = "LeakedProcesses"
+_STUCK = "Stuck"
 
-NOT_MEASURED, LEAKED = "NotMeasured", "LeakedProcesses"
-_OPTIONAL_STATES = (FAILED, RESTARTED, NOT_READY)  # not part of `all`, since sound tests cause them too
-_LOOP_SECONDS = 600  # two endings within this are a crash loop
-_MOST_PLAIN_CPUS = 64  # a larger number with no unit has lost its m
-_LEAST_PLAIN_BYTES, _MOST_BYTES = 1 << 20, 64 << 40
-
-
-class Demands(NamedTuple):
-    millicores: int | None
-    memory_bytes: int | None
-    chosen: set[str]  # the conditions to fail on
-    named: set[str]  # those of them that must also have been judged
+_CRASH_LOOP_SECONDS = 600  # two restarts within this are a crash loop
+_SAME_PEAK_BYTES = 1024  # a figure this close to the history's peak is that peak
+_SYSTEM_NAMESPACES = ("kube-system", "local-path-storage")  # the second is kind's
+_SETUP_SECONDS = 600  # from podthaw's installation, or a node's first pod, until the sidecar runs
+_SIDECAR_RESTART_SECONDS = 120  # how long the replacement of a sidecar may take
 
 
-def _quantity(flag: str, text: str, example: str) -> tuple[float, str, str]:
-    """Its value, and its number and unit as they were typed."""
-    if not (value := parse_quantity(text)):
-        raise UnusableInput(f"{flag} takes a quantity such as {example}, not {text!r}")
-    number = text.rstrip(ascii_letters)
-    return value, number, text.removeprefix(number)
+class Criteria(NamedTuple):
+    """The user's budgets and --fail-on."""
+
+    max_millicores: int | None
+    max_memory_bytes: int | None
+    fail_on: set[str]  # types of condition
+    required: set[str]  # those that the user named one by one: a pod also fails if one of them could not be judged
 
 
-def _millicores(text: str) -> int:
-    """Kubernetes takes any unit for any resource, and a budget of 100M CPUs would pass every pod."""
-    cpus, number, unit = _quantity("--max-cpu", text, "500m")
-    if unit not in ("", "m", "u", "n"):
-        raise UnusableInput(f"--max-cpu {text} is {cpus:,.0f} CPUs: did you mean {number}m?")
-    if not unit and cpus > _MOST_PLAIN_CPUS:
-        raise UnusableInput(
-            f"--max-cpu {text} is {cpus:,.0f} CPUs: write {number}m, or {cpus * 1000:.0f}m if you mean it"
-        )
-    if cpus < 0.001:
-        raise UnusableInput(f"--max-cpu {text} is less than 1m, a thousandth of a CPU")
-    return round(cpus * 1000)
+@dataclass(kw_only=True)
+class CheckBundle(Bundle):
+    """Adds what only `check` collects. `usage` leaves out the figures that may be out of date."""
+
+    scope: Scope
+    namespace: str | None  # None for all
+    start: int  # of the span that is checked
+    is_team: bool
+    stuck: list[StuckPod]
+    history: Answers = field(default_factory=Answers)
+    history_unread: Unread | None = None  # only for a cluster: a recording need not have a history
+    unread_files: list[str] = field(default_factory=list)  # why pods may be missing from a recording
+    leaks: list[Leak] = field(default_factory=list)
+    all_holes: list[Hole] = field(default_factory=list)  # in the nodes' history
+    holes: list[Hole] = field(default_factory=list)  # those that fail the check
+
+    # The rest is by the pod's UID.
+    subjects: dict[str, Subject] = field(default_factory=dict)  # the pods to check
+    lifetime_usage: dict[str, list[UsageStatus]] = field(default_factory=dict)  # whose peaks and kills count
+    oom_killed: set[str] = field(default_factory=set)  # by the pod's own status
+    gone: set[str] = field(default_factory=set)  # only a snapshot or a kill tells of these, so figures are not expected
+
+    def add_subject(self, uid: str, namespace: str | None, name: str) -> None:
+        self.subjects.setdefault(uid, Subject(POD.name, name, namespace, uid))
 
 
-def _bytes(text: str) -> int:
-    value, number, unit = _quantity("--max-memory", text, "256Mi")
-    if unit in ("m", "u", "n") or value < 1 or (not unit and value < _LEAST_PLAIN_BYTES):
-        raise UnusableInput(f"--max-memory {text} is {value:g} bytes: did you mean {number}Mi?")
-    if value > _MOST_BYTES:
-        raise UnusableInput(f"--max-memory {text} is more than any node has: give a quantity such as 256Mi")
-    return round(value)
+# Analyzers of one pod.
 
 
-def demands_of(max_cpu: str | None, max_memory: str | None, fail_on: Sequence[str]) -> Demands:
-    known = (*CONDITIONS, CRASH_LOOPING, *_OPTIONAL_STATES)
-    by_spelling = {kind.lower(): kind for kind in known}
-    words = [word.strip() for text in fail_on for word in text.split(",")]
-    if (unknown := next((word for word in words if word.lower() not in (*by_spelling, "all")), None)) is not None:
-        raise UnusableInput(f"--fail-on takes all, or some of {', '.join(known)}; not {unknown!r}")
-    named = {by_spelling[word.lower()] for word in words if word.lower() != "all"}
-    chosen = {CRASH_LOOPING, *named, *(CONDITIONS if "all" in map(str.lower, words) else ())}
-    millicores = None if max_cpu is None else _millicores(max_cpu)
-    memory_bytes = None if max_memory is None else _bytes(max_memory)
-    return Demands(millicores, memory_bytes, chosen, named)
+def _uid(subject: Subject) -> str:
+    assert subject.uid is not None, "these analyzers take only pods"
+    return subject.uid
+
+
+def _marks(uid: str, bundle: CheckBundle) -> list[Mark]:
+    return bundle.pasts[uid].marks if uid in bundle.pasts else []
+
+
+def unjudged_conditions(uid: str, bundle: CheckBundle) -> set[str]:
+    """The types of condition that neither the pod's present figures nor its history could judge."""
+    usage = bundle.usage.get(uid) or UsageStatus()
+    unjudged = set(CONDITIONS if usage.unchecked is None else usage.unchecked)
+    unjudged -= {condition.type for condition in usage.conditions}
+    if uid in bundle.pasts:
+        unjudged -= set(bundle.pasts[uid].run.judged)
+    return unjudged
+
+
+def _conditions(criteria: Criteria, subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    """Those that the sidecar raises from the pod's figures, now or in its history."""
+    uid = _uid(subject)
+    messages = {mark.type: f"From {local(mark.at)}: {mark.message}" for mark in _marks(uid, bundle)}
+    if uid in bundle.usage:
+        messages |= {condition.type: condition.message for condition in bundle.usage[uid].conditions}
+    wanted = criteria.fail_on - {OOM_KILLED, *POD_STATES}  # these have analyzers of their own
+    for cause, message in messages.items():
+        if cause in wanted:
+            yield Finding(subject, cause, message)
+    missing = (criteria.required & unjudged_conditions(uid, bundle)) - messages.keys()
+    if missing and uid not in bundle.gone:
+        yield Finding(subject, NOT_MEASURED, f"there are no figures by which to judge {in_a_row(sorted(missing))}")
+
+
+def _oom_kills(subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    uid = _uid(subject)
+    marks = _marks(uid, bundle)
+    kills = [mark for mark in marks if mark.type == OOM_KILLED]
+    restarts = [mark for mark in marks if mark.reason == OOM_KILLED]  # which come from the pod's status
+    if recorded := kills or restarts:
+        yield Finding(subject, OOM_KILLED, recorded[-1].message)
+    elif (
+        uid in bundle.oom_killed
+        or any(snapshot.spec.reason == SnapshotReason.OOM_KILL for snapshot in bundle.snapshots.get(uid, ()))
+        or any(usage.memory and usage.memory.oom_kills for usage in bundle.lifetime_usage.get(uid, ()))
+    ):
+        yield Finding(subject, OOM_KILLED, "a process was killed for lack of memory")
+
+
+def _past_states(subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    """The history still tells of these once the pod is deleted, or has recovered. The latest of a cause comes last."""
+    past = bundle.pasts.get(_uid(subject))
+    if past is None:
+        return
+    if past.run.ending == FAILED:
+        yield Finding(subject, FAILED, "The pod has failed.")
+    restarts = [mark for mark in past.marks if mark.type == RESTARTED]
+    restarts.sort(key=lambda mark: (mark.container or "", mark.at))
+    for mark in restarts:
+        yield Finding(subject, RESTARTED, f"At {local(mark.at)}: {mark.message}", superseded_by=(CRASH_LOOPING,))
+    for earlier, later in pairwise(restarts):
+        if earlier.container == later.container and later.at - earlier.at < _CRASH_LOOP_SECONDS:
+            summary = f"Container {later.container} kept ending, last at {local(later.at)} ({later.reason})."
+            yield Finding(subject, CRASH_LOOPING, summary)
+
+
+def present_states(subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    """From the pod's object. An ending before the span counts only while a container waits to be started again."""
+    pod = bundle.pods.get(_uid(subject))
+    if pod is None:
+        return
+    is_waiting = not pod.finished and any(container.waiting_reason for container in pod.statuses)
+    for finding in pod_states(subject, bundle):
+        is_before_span = finding.since is not None and 0 < finding.since < bundle.start
+        if finding.cause == NOT_READY or is_waiting or not is_before_span:
+            yield replace(finding, subject=subject)
+
+
+def _states(criteria: Criteria, subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    """Whether the pod has failed, has restarted, crash-loops or is not ready. Only the latest word on each is kept."""
+    uid = _uid(subject)
+    latest = {finding.cause: finding for finding in (*_past_states(subject, bundle), *present_states(subject, bundle))}
+    yield from (finding for finding in latest.values() if finding.cause in criteria.fail_on)
+    missing = criteria.required.intersection(POD_STATES)
+    if missing and uid not in bundle.pods and uid not in bundle.pasts and uid not in bundle.gone:
+        yield Finding(subject, NOT_MEASURED, f"there is no pod object by which to judge {in_a_row(sorted(missing))}")
+
+
+def _whole_span(uid: str, bundle: CheckBundle) -> Step:
+    """The pod's history as one step, which is empty if it has none."""
+    steps = bundle.pasts[uid].steps.get(WHOLE) if uid in bundle.pasts else None
+    return merged(steps) if steps else Step(0, 0, 0)
+
+
+def _no_figure(resource: str, subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    if subject.uid not in bundle.gone:
+        yield Finding(subject, NOT_MEASURED, f"there is no {resource} figure to hold against the budget")
+
+
+def _cpu_budget(budget: int, subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    uid = _uid(subject)
+    figures = [_whole_span(uid, bundle).highest_millicores]
+    for usage in bundle.lifetime_usage.get(uid, ()):
+        if usage.cpu:
+            figures += [usage.cpu.highest_millicores, usage.cpu.millicores]
+    used = rates.highest(figures)
+    if used is None:
+        yield from _no_figure("CPU", subject, bundle)
+    elif used > budget:
+        yield Finding(subject, "OverCPUBudget", f"used {cores(used)} of {cores(budget)}")
 
 
 def _about_the_peak(step: Step) -> str:
-    when = f" at {local(step.memory_peak_at)}" if step.memory_peak_at else ""
-    if seen := culprit_of_memory(step):
-        return f"{when}, with {size(seen.rss_bytes)} in {seen.command} (PID {seen.pid})"
-    return when
+    words = f" at {local(step.memory_peak_at)}" if step.memory_peak_at else ""
+    if process := culprit_of_memory(step):
+        words += f", with {size(process.rss_bytes)} in {process.command} (PID {process.pid})"
+    return words
 
 
-@dataclass
-class Judged:
-    """All that is known of one pod."""
+def _memory_budget(budget: int, subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    uid = _uid(subject)
+    span = _whole_span(uid, bundle)
+    figures = [span.peak_working_set_bytes]
+    for usage in bundle.lifetime_usage.get(uid, ()):
+        if usage.memory:
+            figures += [usage.memory.highest_working_set_bytes, usage.memory.working_set_bytes]
+    used = rates.highest(figures)
+    if used is None:
+        yield from _no_figure("Memory", subject, bundle)
+    elif used > budget:
+        summary = f"used {size(used)} of {size(budget)}"
+        if used - (span.peak_working_set_bytes or 0) < _SAME_PEAK_BYTES:
+            summary += _about_the_peak(span)
+        yield Finding(subject, "OverMemoryBudget", summary)
 
-    namespace: str | None
-    name: str
-    present: UsageStatus | None = None  # unless that is out of date
-    lifelong: list[UsageStatus] = field(default_factory=list)  # whose highest values and counts are held against it
-    past: Past | None = None
-    states: dict[str, str] | None = None  # from its own object, each with its message. None if there is no object
-    killed: bool = False
-    glimpsed: bool = False  # it is gone, and only a snapshot or a kill tells of it
 
-    @property
-    def _whole(self) -> Step | None:
-        return merged(steps) if self.past and (steps := self.past.steps.get(WHOLE)) else None
+# Analyzers of the whole scope.
 
-    def _problem(self, kind: str, detail: str) -> Problem:
-        return Problem(kind, self.namespace, self.name, detail)
 
-    @property
-    def unjudged(self) -> set[str]:
-        present = self.present or UsageStatus()
-        unchecked = set(CONDITIONS if present.unchecked is None else present.unchecked)
-        return unchecked - {c.type for c in present.conditions} - set(self.past.run.judged if self.past else ())
+def _admin_step(command: str, bundle: CheckBundle) -> str:
+    """The start of a step that takes rights in the whole cluster."""
+    return f"Have a cluster administrator run {command}" if bundle.is_team else f"Run {command}"
 
-    def _conditions(self, demands: Demands) -> Iterator[Problem]:
-        found = {m.type: f"From {local(m.at)}: {m.message}" for m in (self.past.marks if self.past else ())}
-        found |= {c.type: c.message for c in (self.present.conditions if self.present else ())}
-        chosen = demands.chosen - {OOM_KILLED, *POD_STATES}
-        yield from (self._problem(kind, found[kind]) for kind in found if kind in chosen)
-        if (missing := sorted(demands.named & self.unjudged - found.keys())) and not self.glimpsed:
-            yield self._problem(NOT_MEASURED, f"there are no figures by which to judge {in_a_row(missing)}")
 
-    def _past_states(self) -> dict[str, str]:
-        """The history still tells of these once the pod is deleted, or has recovered."""
-        if self.past is None:
-            return {}
-        found = {FAILED: "The pod has failed."} if self.past.run.ending == FAILED else {}
-        restarts = sorted((m for m in self.past.marks if m.type == RESTARTED), key=lambda m: (m.container or "", m.at))
-        for mark in restarts:
-            found[RESTARTED] = f"At {local(mark.at)}: {mark.message}"
-        for earlier, later in pairwise(restarts):
-            if earlier.container == later.container and later.at - earlier.at < _LOOP_SECONDS:
-                found[CRASH_LOOPING] = (
-                    f"Container {later.container} kept ending, last at {local(later.at)} ({later.reason})."
-                )
-        return found
+def _stuck_pods(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    for record in bundle.stuck:
+        cause = _LEAKED if record.status.phase == Phase.ORPHANED else _STUCK
+        diagnosis = record.status.diagnosis
+        summary = f"{diagnosis.cause}: {diagnosis.summary}" if diagnosis else "not diagnosed yet"
+        yield Finding(subject_of_stuck_pod(record), cause, summary)
 
-    def _states(self, demands: Demands) -> Iterator[Problem]:
-        found = self._past_states() | (self.states or {})
-        if CRASH_LOOPING in found:
-            found.pop(RESTARTED, None)
-        yield from (self._problem(kind, found[kind]) for kind in found if kind in demands.chosen)
-        missing = sorted(demands.named.intersection(POD_STATES))
-        if missing and self.states is None and self.past is None and not self.glimpsed:
-            yield self._problem(NOT_MEASURED, f"there is no pod object by which to judge {in_a_row(missing)}")
 
-    def _kills(self) -> Iterator[Problem]:
-        marks = self.past.marks if self.past else []
-        told = [mark.message for mark in marks if mark.type == OOM_KILLED]
-        told = told or [mark.message for mark in marks if mark.reason == OOM_KILLED]  # a restart, by the pod's status
-        if told or self.killed or any(status.memory and status.memory.oom_kills for status in self.lifelong):
-            yield self._problem(OOM_KILLED, told[-1] if told else "a process was killed for lack of memory")
+def _leaks(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    """Processes that outlived their pod. A pod that is gone has labels, and perhaps a namespace, only in the history."""
+    already_reported = {record.spec.pod_uid for record in bundle.stuck}
+    ask_why = "An administrator's podthaw why says more."
+    for leak in bundle.leaks:
+        uid = leak.pod_uid
+        if uid in already_reported or uid in bundle.history.unselected or bundle.scope.node not in (None, leak.node):
+            continue
+        where = f" on {leak.node}" if leak.node else ""
+        what = f"{count(leak.processes, 'process')} outlived the pod{where}"
+        unnamed = Subject(POD.name, uid, leak.namespace, uid)
+        if past := bundle.pasts.get(uid):
+            yield Finding(Subject(POD.name, past.run.name, past.run.namespace, uid), _LEAKED, f"{what}.", ask_why)
+        elif (leak.namespace or bundle.namespace is None) and not bundle.scope.selector:
+            yield Finding(unnamed, _LEAKED, f"{what}.", ask_why)
+        else:
+            summary = f"{what}, and it is unknown whether that pod was in scope."
+            yield Finding(unnamed, NOT_MEASURED, summary, _admin_step("podthaw why -A.", bundle))
 
-    def _budgets(self, demands: Demands) -> Iterator[Problem]:
-        whole = self._whole or Step(0, 0, 0)
-        cpus, memories = [s.cpu or Cpu() for s in self.lifelong], [s.memory or Memory() for s in self.lifelong]
-        cpu = rates.highest(
-            [whole.highest_millicores, *(v for c in cpus for v in (c.highest_millicores, c.millicores))]
+
+def _unread_files(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    for reason in bundle.unread_files:
+        yield Finding(SAVED_FILE, NOT_MEASURED, f"{reason}.", "Pods can be missing: save it again.")
+
+
+def _unread_history(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    if bundle.history_unread:
+        summary = (
+            f"Leaked processes, and the pods that were deleted since {local(bundle.start)}, "
+            f"are unknown, because {bundle.history_unread.why}."
         )
-        held = (value for m in memories for value in (m.highest_working_set_bytes, m.working_set_bytes))
-        peak = whole.peak_working_set_bytes
-        for what, used, budget, spell in (
-            ("CPU", cpu, demands.millicores, cores),
-            ("Memory", rates.highest([peak, *held]), demands.memory_bytes, size),
-        ):
-            if budget is not None and used is None and not self.glimpsed:
-                yield self._problem(NOT_MEASURED, f"there is no {what} figure to hold against the budget")
-            elif budget is not None and used is not None and used > budget:
-                when = _about_the_peak(whole) if what == "Memory" and used - (peak or 0) < 1024 else ""
-                yield self._problem(f"Over{what}Budget", f"used {spell(used)} of {spell(budget)}{when}")
-
-    def problems(self, demands: Demands) -> list[Problem]:
-        return [*self._conditions(demands), *self._kills(), *self._states(demands), *self._budgets(demands)]
+        yield Finding(Subject(NODE.name, "", bundle.namespace), NOT_MEASURED, summary)
 
 
-# MERGED: What `podthaw check` did not see, and so does not pass. Each line says where, when, and what to do.
-
-_SYSTEM_NAMESPACES = ("kube-system", "local-path-storage")  # the second is kind's
-_SETUP_SECONDS = 600  # from podthaw's installation, or a node's first pod, until the sidecar runs
-_RESTART_SECONDS = 120  # that the replacement of a sidecar takes
-
-
-def _came_with_the_node(pod: Placement, hole: Hole, answers: Answers, home: str) -> bool:
+def _came_with_the_node(pod: Placement, hole: Hole, history: Answers, home: str) -> bool:
     """The cluster's own pods and podthaw's always start before a node's first sidecar."""
-    installed_at = answers.record.began_at if answers.record else 0
+    installed_at = history.record.began_at if history.record else 0
     return pod.namespace in (*_SYSTEM_NAMESPACES, home) and hole.until - max(installed_at, pod.at) <= _SETUP_SECONDS
 
 
-def failing_holes(holes: Iterable[Hole], answers: Answers, home: str | None, strict: bool) -> list[Hole]:
-    """`strict` is for a span that the user gave. `home` is podthaw's namespace, if all are checked."""
-    found = []
+def failing_holes(holes: Iterable[Hole], history: Answers, home: str | None, has_since: bool) -> list[Hole]:
+    """Without --since, a sidecar's restart and the time before the history began are excused.
+
+    `home` is podthaw's namespace if every namespace is checked, and otherwise None.
+    """
+    failing = []
     for hole in holes:
-        is_restart = hole.cause == Cause.GAP and hole.until - hole.at <= _RESTART_SECONDS
-        if not strict and (is_restart or hole.cause == Cause.LATE_START):
+        is_restart = hole.cause == Cause.GAP and hole.until - hole.at <= _SIDECAR_RESTART_SECONDS
+        if not has_since and (is_restart or hole.cause == Cause.LATE_START):
             continue
         if hole.cause == Cause.LATE_START and home:
-            pods = [pod for pod in hole.pods if not _came_with_the_node(pod, hole, answers, home)]
+            pods = [pod for pod in hole.pods if not _came_with_the_node(pod, hole, history, home)]
             if pods or hole.perhaps_others:
-                found.append(replace(hole, pods=pods))
+                failing.append(dataclasses.replace(hole, pods=pods))
         else:
-            found.append(hole)
-    return found
+            failing.append(hole)
+    return failing
 
 
-def _who(hole: Hole) -> str:
+def _unseen_pods(hole: Hole) -> str:
     names = sorted({f"{pod.namespace}/{pod.name}" for pod in hole.pods if pod.name})
     namespaces = sorted({pod.namespace for pod in hole.pods if not pod.name})
     parts = [listing(names)] if names else []
@@ -224,55 +316,73 @@ def _who(hole: Hole) -> str:
     return ", and ".join(parts) or "any pod that ran there"
 
 
-def _run(is_team: bool) -> str:
-    """The start of a step that takes rights in the whole cluster."""
-    return "Have a cluster administrator run" if is_team else "Run"
-
-
-def _next_step(hole: Hole, is_team: bool) -> str:
+def _step_for_hole(hole: Hole, bundle: CheckBundle) -> str:
     ends = [pod.until or hole.until for pod in hole.pods]
     last = max(ends) if ends and not hole.perhaps_others else hole.until
-    later = f"--since {format_time(min(last + 1, hole.until))}"
-    status = f"podthaw status --node {hole.node}" if hole.node else "podthaw status"
+    later_since = f"--since {format_time(min(last + 1, hole.until))}"
+    run_status = _admin_step(f"podthaw status --node {hole.node}" if hole.node else "podthaw status", bundle)
     if hole.cause == Cause.GONE:
-        has_pods = any(pod.until is None for pod in hole.pods)
-        return f"Run check before a node is deleted, or give {'a --since after its pods went' if has_pods else later}."
+        if any(pod.until is None for pod in hole.pods):
+            return "Run check before a node is deleted, or give a --since after its pods went."
+        return f"Run check before a node is deleted, or give {later_since}."
     if hole.cause == Cause.NO_SIDECAR:
-        return f"{_run(is_team)} {status}, and let the PodthawConfig's nodeSelector and tolerations cover the node."
+        return f"{run_status}, and let the PodthawConfig's nodeSelector and tolerations cover the node."
     if hole.cause == Cause.TRUNCATED:
         return "Give a shorter --since, or check one namespace at a time."
     if hole.cause == Cause.LATE_START and hole.perhaps_others:
-        return f"Capture with a longer --since, or give {later}."
+        return f"Capture with a longer --since, or give {later_since}."
     if hole.cause == Cause.LATE_START:
-        return f"Install podthaw before the pods start, or give {later}."
+        return f"Install podthaw before the pods start, or give {later_since}."
     if hole.cause in (Cause.SILENT, Cause.NO_HISTORY):
-        return f"{_run(is_team)} {status}."
+        return f"{run_status}."
     if hole.cause == Cause.NODES_UNKNOWN and hole.reason:
-        return f"{_run(is_team)} podthaw status. The operator and the CRDs must be as new as this command."
-    return f"Run the pods again, and give {later}."
+        return f"{_admin_step('podthaw status', bundle)}. The operator and the CRDs must be as new as this command."
+    return f"Run the pods again, and give {later_since}."
 
 
-def hole_problems(holes: Iterable[Hole], start: int, is_team: bool) -> Iterator[Problem]:
-    for hole, earlier in latest_of_each(holes):
-        span = f"from {local(max(start, hole.at))} to {local(hole.until)}"
+def _holes(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
+    for hole, earlier in latest_of_each(bundle.holes):
+        span = f"from {local(max(bundle.start, hole.at))} to {local(hole.until)}"
         what = in_words(hole) if hole.node else capitalised(in_words(hole))
-        detail = f"{what}{earlier}. Not seen {span}: {_who(hole)}. {_next_step(hole, is_team)}"
-        yield Problem(NOT_MEASURED, None, f"node/{hole.node or '?'}", detail)
+        summary = f"{what}{earlier}. Not seen {span}: {_unseen_pods(hole)}."
+        yield Finding(Subject(NODE.name, hole.node or ""), NOT_MEASURED, summary, _step_for_hole(hole, bundle))
 
 
-def leak_problems(
-    leaks: Iterable[Leak], answers: Answers, scope: Scope, everywhere: bool, is_team: bool
-) -> Iterator[Problem]:
-    """A pod that is gone has no labels, and perhaps no namespace, except in the history."""
-    runs = {past.run.uid: past.run for _, past in answers.pasts()}
-    for leak in leaks:
-        if leak.pod_uid in answers.unselected or scope.node not in (None, leak.node):
-            continue
-        what = f"{count(leak.processes, 'process')} outlived the pod{f' on {leak.node}' if leak.node else ''}"
-        if run := runs.get(leak.pod_uid):
-            yield Problem(LEAKED, run.namespace, run.name, f"{what}. An administrator's podthaw why says more.")
-        elif (leak.namespace or everywhere) and not scope.selector:
-            yield Problem(LEAKED, leak.namespace, leak.pod_uid, f"{what}. An administrator's podthaw why says more.")
-        else:
-            detail = f"{what}, and it is unknown whether that pod was in scope. {_run(is_team)} podthaw why -A."
-            yield Problem(NOT_MEASURED, leak.namespace, leak.pod_uid, detail)
+# Running them.
+
+_CheckAnalyzer = Callable[[Subject, CheckBundle], Iterable[Finding]]
+
+
+def _analyze(subject: Subject, bundle: CheckBundle, analyzers: list[_CheckAnalyzer]) -> list[Finding]:
+    return analyze(subject, bundle, cast(list[Analyzer], analyzers))
+
+
+def _pod_analyzers(criteria: Criteria) -> list[_CheckAnalyzer]:
+    analyzers: list[_CheckAnalyzer] = [partial(_conditions, criteria), _oom_kills, partial(_states, criteria)]
+    if criteria.max_millicores is not None:
+        analyzers.append(partial(_cpu_budget, criteria.max_millicores))
+    if criteria.max_memory_bytes is not None:
+        analyzers.append(partial(_memory_budget, criteria.max_memory_bytes))
+    return analyzers
+
+
+def check_findings(bundle: CheckBundle, criteria: Criteria) -> list[Finding]:
+    """All that fails the check, in the order of the report."""
+    analyzers = _pod_analyzers(criteria)
+    of_pods = [finding for subject in bundle.subjects.values() for finding in _analyze(subject, bundle, analyzers)]
+    of_pods.sort(key=lambda finding: finding.cause != OOM_KILLED)
+    scope = Subject(NAMESPACES.name, bundle.namespace or "")
+    return [
+        *_analyze(scope, bundle, [_stuck_pods, _leaks]),
+        *of_pods,
+        *_analyze(scope, bundle, [_unread_files, _unread_history, _holes]),
+    ]
+
+
+def is_scope_empty(bundle: CheckBundle, findings: list[Finding]) -> bool:
+    """Whether there is no sign of any pod. A hole in a node's history is such a sign only if it names pods."""
+    return not (
+        bundle.subjects
+        or any(finding.subject.kind != NODE.name for finding in findings)
+        or any(hole.pods for hole in bundle.holes)
+    )

@@ -1,4 +1,4 @@
-"""`podthaw describe`."""
+"""`podthaw describe`: gathers what is known of one pod or node. render/description.py puts it in words."""
 
 from dataclasses import replace
 
@@ -7,13 +7,13 @@ from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Diagnosis
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput
+from podthaw.kube.pods import Pod
 from podthaw.text import amount
 from podthaw.usage import oom
 from podthaw.usage.node import io_of, over_its_share
-from podthaw_cli.backends.base import NoSuchPod, Source, flagged, flagged_usages
-from podthaw_cli.backends.opening import open_source
-from podthaw_cli.render import description
-from podthaw_cli.render.description import paragraph, print_node, print_pod
+from podthaw_cli.backends import open_backend
+from podthaw_cli.backends.base import Backend, NoSuchPod, flagged_usages, with_pod_states
+from podthaw_cli.render.description import consumer_name, over_their_share, paragraph, print_node, print_pod
 from podthaw_cli.render.output import notify, print_items, say
 from podthaw_cli.scope import Scope, without_pod_prefix
 from podthaw_cli.times import is_doubtful
@@ -23,7 +23,7 @@ _NODE_PREFIXES = ("node/", "nodes/", "no/")
 
 def _last_kill(snapshots: list[PodSnapshot]) -> list[str]:
     found = [snapshot.status.oom for snapshot in snapshots if snapshot.status.oom]
-    return [f"Its last OOM kill: {oom.in_words(max(found, key=lambda oom: oom.at or ''))}"] if found else []
+    return [f"Its last OOM kill: {oom.in_words(max(found, key=lambda kill: kill.at or ''))}"] if found else []
 
 
 def _about_termination(diagnosis: Diagnosis) -> list[str]:
@@ -34,78 +34,87 @@ def _about_termination(diagnosis: Diagnosis) -> list[str]:
     ]
 
 
-def _neighbours(source: Source, scope: Scope, usage: PodUsage) -> list[str]:
-    """The names that a PodUsage leaves out, for whoever may read the node's figures."""
-    flags = {c.type for c in usage.status.conditions} & {CPU_CONTENDED, IO_STALLED}
-    nodes = source.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes() if flags else []
-    sentences: list[str] = []
-    if flags and not nodes and source.is_team:
-        sentences.append("Which pods of other namespaces compete with it is in the NodeUsage, which you may not read.")
-    for status in (node.status for node in nodes if not is_doubtful(node.status, source.now())):
+def _neighbours(backend: Backend, scope: Scope, usage: PodUsage) -> list[str]:
+    """Names the pods of other namespaces that compete with this one. Only the NodeUsage has those names."""
+    flags = {condition.type for condition in usage.status.conditions} & {CPU_CONTENDED, IO_STALLED}
+    if not flags:
+        return []
+    nodes = backend.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes()
+    if not nodes and backend.is_team:
+        return ["Which pods of other namespaces compete with it is in the NodeUsage, which you may not read."]
+    sentences = []
+    for node in nodes:
+        status = node.status
+        if is_doubtful(status, backend.now()):
+            continue
+        foreign = [pod for pod in status.heaviest_pods if pod.namespace != usage.metadata.namespace]
+        is_crowded_out = CPU_CONTENDED in flags and any(over_its_share(pod) > 0 for pod in foreign)
+        if is_crowded_out and (sentence := over_their_share(status)):
+            sentences.append(sentence)
         writer = max(status.heaviest_pods, key=io_of, default=None)
-        strangers = [pod for pod in status.heaviest_pods if pod.namespace != usage.metadata.namespace]
-        if CPU_CONTENDED in flags and any(over_its_share(pod) > 0 for pod in strangers):
-            sentences += filter(None, [description.over_their_share(status)])
-        if IO_STALLED in flags and writer and writer in strangers and io_of(writer):
-            sentences.append(
-                f"The pod that uses the disks most is {description.full_name(writer)} ({amount(io_of(writer))} a second)."
-            )
+        if IO_STALLED in flags and writer and writer in foreign and io_of(writer):
+            rate = amount(io_of(writer))
+            sentences.append(f"The pod that uses the disks most is {consumer_name(writer)} ({rate} a second).")
     return sentences
 
 
-def _describe_pod(source: Source, scope: Scope, output: str | None) -> None:
+def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None) -> None:
+    uid = usage.spec.pod_uid
+    troubles = []
+    for record in backend.stuck():
+        if record.spec.pod_uid == uid and record.status.diagnosis:
+            troubles += _about_termination(record.status.diagnosis)
+    remarks = []
+    if not any(condition.type == OOM_KILLED for condition in usage.status.conditions):
+        remarks += _last_kill([snapshot for snapshot in backend.snapshots() if snapshot.spec.pod_uid == uid])
+    remarks += _neighbours(backend, scope, usage)
+    if pod:
+        troubles += [f"{BROKEN_BY_RELEASE}: {message}" for message in backend.harm_done_to(pod)]
+    print_pod(usage, pod, backend.now(), troubles, remarks)
+
+
+def _describe_pod(backend: Backend, scope: Scope, output: str | None) -> None:
     try:
-        usages = flagged_usages(source, in_any_phase=True)
+        usages = flagged_usages(backend, in_any_phase=True)
     except NoSuchPod:
-        if output or not (sentences := _last_kill(source.snapshots(moved=True))):
+        if output or not (sentences := _last_kill(backend.snapshots(moved=True))):
             raise
-        say(f"No pod {scope.pod} runs {source.where}.")
+        say(f"No pod {scope.pod} runs {backend.where}.")
         paragraph(sentences[0])
         return
-    pods = {pod.metadata.uid: pod for pod in source.listed_pods or ()}
+    pods = {pod.metadata.uid: pod for pod in backend.listed_pods or ()}
     if any(pod.finished for pod in pods.values()):
-        final = {usage.spec.pod_uid: usage for usage in source.finished(0)}
+        final = {usage.spec.pod_uid: usage for usage in backend.finished(0)}
         usages = [
-            flagged(final[uid], pods[uid], source.now()) if (uid := usage.spec.pod_uid) in final else usage
+            with_pod_states(final[uid], pods[uid], backend.now()) if (uid := usage.spec.pod_uid) in final else usage
             for usage in usages
         ]
     if output:
         print_items(POD_USAGE, usages, output)
         return
     for usage in usages:
-        stuck = [
-            sentence
-            for record in source.stuck()
-            if record.spec.pod_uid == usage.spec.pod_uid and record.status.diagnosis
-            for sentence in _about_termination(record.status.diagnosis)
-        ]
-        told = any(condition.type == OOM_KILLED for condition in usage.status.conditions)
-        own = [] if told else [s for s in source.snapshots() if s.spec.pod_uid == usage.spec.pod_uid]
-        last = _last_kill(own) + _neighbours(source, scope, usage)
-        pod = pods.get(usage.spec.pod_uid)
-        harm = [f"{BROKEN_BY_RELEASE}: {message}" for message in source.harm_done_to(pod)] if pod else []
-        print_pod(usage, pod, source.now(), stuck + harm, last)
+        _print_pod(backend, scope, usage, pods.get(usage.spec.pod_uid))
 
 
-def _flagged(source: Source) -> list[PodUsage]:
+def _flagged_pods(backend: Backend) -> list[PodUsage]:
     try:
-        return [usage for usage in flagged_usages(source) if usage.status.conditions]
+        return [usage for usage in flagged_usages(backend) if usage.status.conditions]
     except UnusableInput as error:
-        source.notices.append(f"The node's pods are not listed: {error}")
+        backend.notices.append(f"The node's pods are not listed: {error}")
         return []
 
 
-def _describe_node(scope: Scope, output: str | None) -> Source:
+def _describe_node(scope: Scope, output: str | None) -> Backend:
     offline = scope.local or scope.recording is not None
-    source = open_source(replace(scope, node=None) if scope.local else scope, for_figures=True)
-    if not (nodes := source.nodes()):
+    backend = open_backend(replace(scope, node=None) if scope.local else scope, for_figures=True)
+    if not (nodes := backend.nodes()):
         why = "" if offline else ": the node has no sidecar, or you may not read NodeUsages"
-        raise UnusableInput(f"there are no figures of the node {scope.node} {source.where}{why}")
+        raise UnusableInput(f"there are no figures of the node {scope.node} {backend.where}{why}")
     if output:
         print_items(NODE_USAGE, nodes, output)
     else:
-        print_node(nodes[0], source.now(), _flagged(source))
-    return source
+        print_node(nodes[0], backend.now(), _flagged_pods(backend))
+    return backend
 
 
 def show_description(scope: Scope, output: str | None) -> None:
@@ -113,8 +122,9 @@ def show_description(scope: Scope, output: str | None) -> None:
     if name.startswith(_NODE_PREFIXES):
         if not (node := name.partition("/")[2]):
             raise UnusableInput("give the node's name, as in node/worker-1")
-        source = _describe_node(replace(scope, pod=None, node=node, all_namespaces=True), output)
+        backend = _describe_node(replace(scope, pod=None, node=node, all_namespaces=True), output)
     else:
         scope = replace(scope, pod=without_pod_prefix(name))
-        _describe_pod(source := open_source(scope), scope, output)
-    notify(*dict.fromkeys(source.notices))
+        backend = open_backend(scope)
+        _describe_pod(backend, scope, output)
+    notify(*dict.fromkeys(backend.notices))

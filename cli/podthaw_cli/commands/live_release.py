@@ -13,19 +13,22 @@ from podthaw.kube.watch import start_thread
 from podthaw.text import printable
 from podthaw_cli.backends.releases import Releases
 from podthaw_cli.commands.release import Follower
-from podthaw_cli.proposals import Member, Proposal, proposals_for, remedies_of
-from podthaw_cli.render.remedies import full_name, question_lines
+from podthaw_cli.proposals import PodRemedy, Proposal, proposals_for, remedies_of
+from podthaw_cli.render.remedies import full_pod_name, question_lines
 
 _TIMEOUT_SECONDS = 180
 
 
 def on_offer(records: list[StuckPod]) -> list[Proposal]:
-    """Every remedy of every pod that the operator has a record of. One that frees several pods stands once."""
-    known, found = [record for record in records if record.metadata.uid], list[Proposal]()
-    for member in (Member(record, remedy) for record in known for remedy in remedies_of(record)):
-        if not any(member in proposal.members for proposal in found):
-            found += proposals_for([member], known)
-    return found
+    """Every remedy of every pod that has a StuckPod. A remedy that frees several pods is listed once."""
+    known = [record for record in records if record.metadata.uid]
+    proposals: list[Proposal] = []
+    for record in known:
+        for remedy in remedies_of(record):
+            member = PodRemedy(record, remedy)
+            if not any(member in proposal.members for proposal in proposals):
+                proposals += proposals_for([member], known)
+    return proposals
 
 
 class ReleaseScreen(Screen[None]):
@@ -37,6 +40,7 @@ class ReleaseScreen(Screen[None]):
     def __init__(self, releases: Releases, proposals: list[Proposal], selected_uid: str | None) -> None:
         super().__init__()
         self._releases = releases
+        # Those for the selected pod come first.
         self._proposals = sorted(proposals, key=lambda p: all(m.record.spec.pod_uid != selected_uid for m in p.members))
         self._shown: Proposal | None = None
         self._lines: list[str] = []
@@ -44,7 +48,7 @@ class ReleaseScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         firsts = (proposal.members[0] for proposal in self._proposals)
-        yield OptionList(*(Text(printable(f"{full_name(record)}: {remedy.summary}")) for record, remedy in firsts))
+        yield OptionList(*(Text(printable(f"{full_pod_name(record)}: {remedy.summary}")) for record, remedy in firsts))
         with VerticalScroll():
             yield Static(id="question")
         yield Footer()
@@ -66,7 +70,9 @@ class ReleaseScreen(Screen[None]):
     def action_approve(self) -> None:
         if self._approved or (proposal := self._shown) is None:
             return
-        self._approved, self.query_one(OptionList).disabled, app = True, True, self.app
+        self._approved = True
+        self.query_one(OptionList).disabled = True
+        app = self.app
         self._add("Approved.")
 
         def tell(line: str) -> None:
@@ -77,7 +83,7 @@ class ReleaseScreen(Screen[None]):
             try:
                 for record in Follower(self._releases, tell, _TIMEOUT_SECONDS).run(proposal, dry_run=False).staying:
                     if diagnosis := record.status.diagnosis:
-                        tell(f"{full_name(record)}: {diagnosis.summary} Next step: {diagnosis.next_step}")
+                        tell(f"{full_pod_name(record)}: {diagnosis.summary} Next step: {diagnosis.next_step}")
             except UnusableInput as error:
                 tell(str(error))
 

@@ -1,4 +1,8 @@
-"""MERGED"""
+"""`podthaw release`: chooses a remedy for each stuck pod, asks for approval, and follows the pods until they are gone.
+
+The command does nothing to a pod itself. It creates a PodRelease, which the operator and the sidecar check and carry out.
+`Follower` waits for each PodRelease to end, and then for its pods to go. The live view uses it too.
+"""
 
 import sys
 import time
@@ -10,43 +14,43 @@ import click
 
 from podthaw.api.kinds import RELEASE
 from podthaw.api.release import PodRelease, ReleasePhase
-from podthaw.api.stuck import Action, Cause, Phase, Reason, StuckPod
+from podthaw.api.stuck import Action, ActionRecord, Cause, Phase, Reason, StuckPod
 from podthaw.errors import UnusableInput
 from podthaw.explain.terminating.diagnosis import KERNEL_CAUSES
 from podthaw.text import count, listing
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.backends.releases import Releases
-from podthaw_cli.proposals import Member, Proposal, proposals_for, remedies_of
+from podthaw_cli.proposals import PodRemedy, Proposal, proposals_for, remedies_of
 from podthaw_cli.render.findings import print_stuck_pods
 from podthaw_cli.render.output import as_document, notify, print_document, print_items, say
-from podthaw_cli.render.remedies import bystander_lines, full_name, question_lines
+from podthaw_cli.render.remedies import bystander_lines, full_pod_name, question_lines
 from podthaw_cli.scope import Scope, without_pod_prefix
 
-# MERGED: Creates the PodReleases of an approved proposal, and follows them and their pods to the end.
-
 _POLL_SECONDS = 0.5
-_QUIET_SECONDS = 5  # for which a release may be pending before the reason is told
+_QUIET_SECONDS = 5  # a release may be pending this long before the reason is printed
 _PASSING_SECONDS = 25  # the kubelet's retries pass through other causes on their way
 _LASTING_CAUSES = (*KERNEL_CAUSES, Cause.FINALIZER, Cause.ADMISSION_BLOCKED)
 
 
-class Ending(NamedTuple):
+class ReleaseResult(NamedTuple):
     releases: list[PodRelease]
     staying: list[StuckPod]
-    well: bool
+    succeeded: bool
 
 
 def _diagnosed_since(record: StuckPod, release: PodRelease, action_at: str) -> bool:
+    """Whether the diagnosis is newer than the action."""
     status = record.status
     busy = any(condition.reason in (Reason.RELEASING, Reason.APPROVED) for condition in status.conditions)
-    looked = status.evidence is None or (status.evidence.sampled_at or "") > action_at
+    has_new_evidence = status.evidence is None or (status.evidence.sampled_at or "") > action_at
     only_the_object_changed = release.spec.action in (Action.REMOVE_FINALIZERS, Action.FORCE_DELETE)
-    return not busy and (looked or only_the_object_changed)
+    return not busy and (has_new_evidence or only_the_object_changed)
 
 
-def _reason(record: StuckPod) -> object:
+def _reason_key(record: StuckPod) -> object:
+    """Changes when the pod is held by something else."""
     diagnosis = record.status.diagnosis
-    return record.metadata.name, diagnosis and (diagnosis.cause, diagnosis.blocker)
+    return record.metadata.name, (diagnosis.cause, diagnosis.blocker) if diagnosis else None
 
 
 def _will_stay(record: StuckPod, for_a_new_reason: bool, seconds: float) -> bool:
@@ -57,62 +61,80 @@ def _will_stay(record: StuckPod, for_a_new_reason: bool, seconds: float) -> bool
 
 
 def _how_many_stay(proposal: Proposal, staying: int) -> str:
-    if (pods := len(proposal.members)) > 1:
-        return f"{staying} of the {pods} pods stay{'s' * (staying == 1)}" if staying else f"All {pods} pods are gone"
-    subject = "Its processes are" if proposal.members[0].record.status.phase == Phase.ORPHANED else "The pod is"
-    return f"{subject} {'still there' if staying else 'gone'}"
+    pods = len(proposal.members)
+    if pods == 1:
+        subject = "Its processes are" if proposal.members[0].record.status.phase == Phase.ORPHANED else "The pod is"
+        return f"{subject} {'still there' if staying else 'gone'}"
+    if not staying:
+        return f"All {pods} pods are gone"
+    return f"{staying} of the {pods} pods {'stays' if staying == 1 else 'stay'}"
 
 
 class Follower:
+    """Creates the PodReleases of an approved proposal, and follows them and their pods to the end."""
+
     def __init__(self, releases: Releases, tell: Callable[[str], None], timeout: float) -> None:
         """`timeout` is for each release to end, and again for the pods to go."""
-        self._releases, self._tell, self._timeout = releases, tell, timeout
+        self._releases = releases
+        self._tell = tell
+        self._timeout = timeout
 
-    def run(self, proposal: Proposal, dry_run: bool) -> Ending:
-        """One after another, so that none goes stale behind the rate limit, and a failure stops the rest."""
-        began, ended = time.monotonic(), list[PodRelease]()
-        asking = proposal.members[:1] if proposal.one_action else proposal.members
-        for done, member in enumerate(asking, 1):
+    def run(self, proposal: Proposal, dry_run: bool) -> ReleaseResult:
+        """The releases are made one by one, so that none goes stale behind the rate limit and a failure stops the rest."""
+        began = time.monotonic()
+        ended: list[PodRelease] = []
+        to_release = proposal.members[:1] if proposal.one_action else proposal.members
+        for done, member in enumerate(to_release, 1):
             if ended and self._current(member.record) is None:
                 continue
-            ended.append(release := self._await_end(member, dry_run))
-            lead = f"{full_name(member.record)}: " if len(asking) > 1 else ""
-            worked = release.status.phase == ReleasePhase.SUCCEEDED
-            self._tell(f"{lead}{'' if worked else f'{release.status.phase}. '}{release.status.detail}")
+            release = self._await_end(member, dry_run)
+            ended.append(release)
+            succeeded = release.status.phase == ReleasePhase.SUCCEEDED
+            pod = f"{full_pod_name(member.record)}: " if len(to_release) > 1 else ""
+            phase = "" if succeeded else f"{release.status.phase}. "
+            self._tell(f"{pod}{phase}{release.status.detail}")
             self._tell_of_bystanders(member.record, release)
-            if not worked and self._current(member.record):  # one that went by itself meanwhile is no failure
-                if done < len(asking):
-                    self._tell(f"Nothing was asked for the other {count(len(asking) - done, 'pod')}.")
-                return Ending(ended, [], False)
+            if not succeeded and self._current(member.record):  # a pod that went by itself meanwhile is no failure
+                if done < len(to_release):
+                    self._tell(f"Nothing was asked for the other {count(len(to_release) - done, 'pod')}.")
+                return ReleaseResult(ended, [], succeeded=False)
         if dry_run:
-            return Ending(ended, [], True)
+            return ReleaseResult(ended, [], succeeded=True)
         staying = self._await_pods(proposal, ended[0])
         self._tell(f"{_how_many_stay(proposal, len(staying))}, after {time.monotonic() - began:.0f} s.")
-        return Ending(ended, staying, not staying)
+        return ReleaseResult(ended, staying, succeeded=not staying)
+
+    def _action_of(self, known: StuckPod, release: PodRelease) -> ActionRecord | None:
+        record = self._releases.record(known)
+        if record is None:
+            return None
+        return next((action for action in record.status.actions if action.id == release.action_id), None)
 
     def _tell_of_bystanders(self, known: StuckPod, release: PodRelease) -> None:
-        record = self._releases.record(known)
-        for action in record.status.actions if record else ():
-            if action.id == release.action_id:
-                for line in bystander_lines(action):
-                    self._tell(line)
+        if action := self._action_of(known, release):
+            for line in bystander_lines(action):
+                self._tell(line)
 
     def _current(self, known: StuckPod) -> StuckPod | None:
-        """None once the pod is gone."""
+        """The StuckPod as it is now, or None once the pod is gone."""
         record = self._releases.record(known)
         if record is None:
             raise UnusableInput(f"the StuckPod {known.metadata.name} was deleted, so the pod cannot be followed")
         return None if record.status.phase == Phase.RESOLVED else record
 
-    def _await_end(self, member: Member, dry_run: bool) -> PodRelease:
-        release, began, told = self._releases.create(member.record, member.remedy, dry_run), time.monotonic(), None
+    def _await_end(self, member: PodRemedy, dry_run: bool) -> PodRelease:
+        release = self._releases.create(member.record, member.remedy, dry_run)
+        began = time.monotonic()
+        last_detail = None
         try:
             while not (release := self._releases.release(release)).finished:
-                waited, status = time.monotonic() - began, release.status
+                waited = time.monotonic() - began
+                status = release.status
                 if waited > self._timeout:
                     raise UnusableInput(self._give_up(member, release))
-                if waited > _QUIET_SECONDS and status.phase == ReleasePhase.PENDING and status.detail != told:
-                    self._tell(told := status.detail or "")
+                if waited > _QUIET_SECONDS and status.phase == ReleasePhase.PENDING and status.detail != last_detail:
+                    last_detail = status.detail or ""
+                    self._tell(last_detail)
                 time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt:
             self._tell(f"{self._withdraw(release)}.")
@@ -120,48 +142,48 @@ class Follower:
         return release
 
     def _withdraw(self, release: PodRelease) -> str:
-        """So that nothing happens behind the back of someone who has stopped watching."""
+        """Deletes a release that has not begun, so that nothing happens after the user has stopped watching."""
         name = release.metadata.name
         if self._releases.release(release).status.phase not in (None, ReleasePhase.PENDING):
             return f"It has begun; see kubectl get podrelease {name}"
         self._releases.withdraw(release)
         return f"The PodRelease {name} was withdrawn"
 
-    def _give_up(self, member: Member, release: PodRelease) -> str:
+    def _give_up(self, member: PodRemedy, release: PodRelease) -> str:
         why = release.status.detail or "The operator has not answered."
         troubles = self._releases.cluster.troubles([member.record.spec.node_name])
         return " ".join([f"no outcome in {self._timeout:.0f} s.", why, *troubles, self._withdraw(release)])
 
     def _await_pods(self, proposal: Proposal, release: PodRelease) -> list[StuckPod]:
-        """Those that stay: for a reason that will not pass, or beyond the timeout."""
-        first = self._releases.record(proposal.members[0].record)
-        action_at = next((a.at for a in (first.status.actions if first else ()) if a.id == release.action_id), "")
-        left, began, since = [member.record for member in proposal.members], time.monotonic(), dict[object, float]()
-        before = set(map(_reason, left))
+        """Waits for the pods to go. Returns those that stay for a reason that will not pass, or beyond the timeout."""
+        action = self._action_of(proposal.members[0].record, release)
+        action_at = action.at if action else ""
+        left = [member.record for member in proposal.members]
+        began = time.monotonic()
+        old_reasons = set(map(_reason_key, left))
+        first_seen: dict[object, float] = {}  # by reason
         while left := list(filter(None, map(self._current, left))):
-            now, settled = time.monotonic(), 0
-            for record in (record for record in left if _diagnosed_since(record, release, action_at)):
-                is_new, lasted = (reason := _reason(record)) not in since, now - since.setdefault(reason, now)
-                if _will_stay(record, reason not in before, lasted):
-                    settled += 1
-                elif is_new and reason not in before and record.status.diagnosis and len(proposal.members) == 1:
+            now = time.monotonic()
+            staying = 0
+            for record in left:
+                if not _diagnosed_since(record, release, action_at):
+                    continue
+                reason = _reason_key(record)
+                is_new = reason not in old_reasons
+                is_first_sight = reason not in first_seen
+                lasted = now - first_seen.setdefault(reason, now)
+                if _will_stay(record, is_new, lasted):
+                    staying += 1
+                elif is_new and is_first_sight and record.status.diagnosis and len(proposal.members) == 1:
                     self._tell(f"Waiting for the kubelet. {record.status.diagnosis.summary}")
-            if settled == len(left) or now - began > self._timeout:
+            if staying == len(left) or now - began > self._timeout:
                 break
             time.sleep(_POLL_SECONDS * max(1, len(left) / 10))
         return left
 
 
-# MERGED: `podthaw release`.
-
-
-class Wish(NamedTuple):
-    action: str | None
-    target: str | None
-
-
-def _named(cluster: Cluster, records: list[StuckPod], name: str) -> StuckPod:
-    """By its name, or by its UID, which is all that an orphan may have."""
+def _find_record(cluster: Cluster, records: list[StuckPod], name: str) -> StuckPod:
+    """Finds a pod by its name or by its UID, which is all that an orphan may have."""
     name = without_pod_prefix(name)
     found = [r for r in records if r.spec.pod_uid == name] or [
         r for r in records if r.spec.pod_name == name and cluster.namespace in (None, r.spec.namespace)
@@ -177,14 +199,16 @@ def _named(cluster: Cluster, records: list[StuckPod], name: str) -> StuckPod:
     return found[0]
 
 
-def _choose(record: StuckPod, wish: Wish) -> Member | str:
-    """The least destructive remedy that fits the wish, or why there is none."""
-    name, diagnosis, remedies = full_name(record), record.status.diagnosis, remedies_of(record)
+def _choose(record: StuckPod, action: str | None, target: str | None) -> PodRemedy | str:
+    """The least destructive remedy that fits --action and --target, or why there is none."""
+    name = full_pod_name(record)
+    diagnosis = record.status.diagnosis
+    remedies = remedies_of(record)
     if diagnosis is None:
         return f"{name} is not diagnosed yet: try again in a few seconds"
     if not remedies:
         return f"podthaw has no remedy for {name}. {diagnosis.summary} Next step: {diagnosis.next_step}"
-    fitting = [r for r in remedies if wish.action in (None, r.action) and wish.target in (None, r.target)]
+    fitting = [r for r in remedies if action in (None, r.action) and target in (None, r.target)]
     if not fitting:
         offered = listing((f"--action {remedy.action} --target {remedy.target}" for remedy in remedies), 6)
         return f"that is not on offer for {name}, whose cause is {diagnosis.cause}: choose {offered}"
@@ -192,10 +216,10 @@ def _choose(record: StuckPod, wish: Wish) -> Member | str:
         return (
             f"{fitting[0].action} is offered for several targets of {name}: choose with --target, {listing(targets, 8)}"
         )
-    return Member(record, fitting[0])
+    return PodRemedy(record, fitting[0])
 
 
-def _approved(proposal: Proposal, must_ask: bool) -> bool:
+def _ask_approval(proposal: Proposal, must_ask: bool) -> bool:
     for line in question_lines(proposal):
         say(line)
     if must_ask and not click.confirm("Go on?", default=False):
@@ -205,25 +229,30 @@ def _approved(proposal: Proposal, must_ask: bool) -> bool:
 
 
 def _action_named(name: str | None) -> str | None:
-    """One that this command line does not know may be a newer operator's."""
+    """Corrects the case of a known action. An unknown name passes as it is, since a newer operator may offer it."""
     return next((action for action in Action if name and action.lower() == name.lower()), name)
 
 
 def _release(
     releases: Releases, proposals: list[Proposal], dry_run: bool, yes: bool, timeout: int
 ) -> tuple[list[PodRelease], bool]:
-    follower, made, well = Follower(releases, say, timeout), list[PodRelease](), True
+    """Returns the PodReleases that were made, and whether every proposal was approved and succeeded."""
+    follower = Follower(releases, say, timeout)
+    made: list[PodRelease] = []
+    succeeded = True
     for index, proposal in enumerate(proposals):
-        click.echo(nl=bool(index))
-        if not _approved(releases.with_current_claims(proposal), must_ask=not (yes or dry_run)):
-            well = False
-            continue
-        ending = follower.run(proposal, dry_run)
-        made, well = made + ending.releases, well and ending.well
-        if ending.staying:
+        if index:
             click.echo()
-            print_stuck_pods(ending.staying, releases.cluster.now(), wide=False)
-    return made, well
+        if not _ask_approval(releases.with_current_claims(proposal), must_ask=not (yes or dry_run)):
+            succeeded = False
+            continue
+        result = follower.run(proposal, dry_run)
+        made += result.releases
+        succeeded = succeeded and result.succeeded
+        if result.staying:
+            click.echo()
+            print_stuck_pods(result.staying, releases.cluster.now(), wide=False)
+    return made, succeeded
 
 
 def run_release(
@@ -239,25 +268,30 @@ def run_release(
 ) -> int:
     if bool(pods) == every_pod:
         raise UnusableInput("name the pods to release, or give --all, and not both")
-    cluster, wish = Cluster(scope), Wish(_action_named(action), target)
+    cluster = Cluster(scope)
     releases = Releases(cluster)
-    records = sorted(releases.open_records(), key=full_name)
+    records = sorted(releases.open_records(), key=full_pod_name)
     on_the_node = [record for record in records if scope.node in (None, record.spec.node_name)]
-    named = {record.metadata.name: record for record in (_named(cluster, on_the_node, name) for name in pods)}
-    wanted = named.values() if pods else [r for r in on_the_node if cluster.namespace in (None, r.spec.namespace)]
-    choices = [_choose(record, wish) for record in wanted]
+    if pods:
+        named = [_find_record(cluster, on_the_node, name) for name in pods]
+        wanted = list({record.metadata.name: record for record in named}.values())
+    else:
+        wanted = [record for record in on_the_node if cluster.namespace in (None, record.spec.namespace)]
+    choices = [_choose(record, _action_named(action), target) for record in wanted]
     left_out = [choice for choice in choices if isinstance(choice, str)]
     if pods and left_out:
         raise UnusableInput(left_out[0])
-    proposals = proposals_for([choice for choice in choices if isinstance(choice, Member)], records)
+    proposals = proposals_for([choice for choice in choices if isinstance(choice, PodRemedy)], records)
     if proposals and not (yes or dry_run or sys.stdin.isatty()):
         remedy = proposals[0].members[0].remedy
         raise UnusableInput(f"there is no terminal to ask on: give --yes to {remedy.summary}, or --dry-run to see more")
-    notify(*(f"Left out: {why}" for why in left_out), *([] if choices else [f"No stuck pods {cluster.where}."]))
-    with redirect_stdout(sys.stderr if output else sys.stdout):  # which then carries the document alone
-        made, well = _release(releases, proposals, dry_run, yes, timeout)
+    notify(*(f"Left out: {why}" for why in left_out))
+    if not choices:
+        notify(f"No stuck pods {cluster.where}.")
+    with redirect_stdout(sys.stderr if output else sys.stdout):  # with -o, stdout carries only the document
+        made, succeeded = _release(releases, proposals, dry_run, yes, timeout)
     if output and len(pods) != 1:
         print_items(RELEASE, made, output)
     elif output and made:
         print_document(as_document(RELEASE, made[0]), output)
-    return 0 if well and not left_out else 1
+    return 0 if succeeded and not left_out else 1

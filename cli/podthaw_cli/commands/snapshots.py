@@ -1,4 +1,4 @@
-"""`podthaw snapshots`."""
+"""`podthaw snapshots`: what ran in a pod just before an OOM kill, a sustained burn or a deletion."""
 
 from podthaw.api.kinds import SNAPSHOT
 from podthaw.usage import oom
@@ -16,12 +16,12 @@ def show_snapshots(scope: Scope, output: str | None) -> None:
         return
     if not snapshots:
         notify(f"No snapshots {cluster.where}.")
+    wide = output == "wide"
     for snapshot in snapshots:
-        spec, status, wide = snapshot.spec, snapshot.status, output == "wide"
-        used = f"{cores(tables.millicores_of(status))}, {size(tables.working_set_of(status))}"
-        say(
-            f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {age(status.sampled_at, cluster.now())} ago ({used})"
-        )
+        spec, status = snapshot.spec, snapshot.status
+        used = f"{cores(tables.used_millicores(status))}, {size(tables.working_set_of(status))}"
+        when = age(status.sampled_at, cluster.now())
+        say(f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {when} ago ({used})")
         if status.oom:
             say(f"  {oom.in_words(status.oom)}")
         if (scope.pod or wide) and status.processes:

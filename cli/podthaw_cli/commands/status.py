@@ -1,4 +1,4 @@
-"""`podthaw status`."""
+"""`podthaw status`: the health of the operator and of each sidecar."""
 
 from podthaw.api.health import Health
 from podthaw.api.record import to_json
@@ -30,6 +30,12 @@ _MODES = {
 
 def _row(status: ComponentStatus, now: float) -> Row:
     reported = status.version is not None
+    missed = None
+    if status.samples is not None:
+        missed = f"{(status.missed_samples or 0) + (status.failed_samples or 0)}/{status.samples}"
+    unreadable = ",".join(entry.value for entry in status.unavailable)
+    if not unreadable and reported and status.node:
+        unreadable = "nothing"
     return (
         status.component,
         status.node,
@@ -37,13 +43,20 @@ def _row(status: ComponentStatus, now: float) -> Row:
         status.version,
         status.reported_at and f"{age(status.reported_at, now)} ago",
         None if status.sample_age_seconds is None else duration(status.sample_age_seconds),
-        None
-        if status.samples is None
-        else f"{(status.missed_samples or 0) + (status.failed_samples or 0)}/{status.samples}",
+        missed,
         status.unpublished_pods,
         sum(write.count for write in status.refused_writes) if reported else None,
-        ",".join(entry.value for entry in status.unavailable) or ("nothing" if reported and status.node else None),
+        unreadable,
     )
+
+
+def _print_unavailable(components: list[ComponentStatus]) -> None:
+    nodes_by_reason: dict[str, list[str]] = {}
+    for status in components:
+        for entry in status.unavailable:
+            nodes_by_reason.setdefault(f"{entry.value}: {entry.reason}", []).append(status.node or "")
+    for reason, nodes in nodes_by_reason.items():
+        say(f"Not read on {listing(nodes)}, {reason}.")
 
 
 def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
@@ -52,12 +65,8 @@ def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
     say()
     for status in unwell:
         say(in_words(status))
-    reasons: dict[str, list[str]] = {}
-    for status in components if wide else ():
-        for entry in status.unavailable:
-            reasons.setdefault(f"{entry.value}: {entry.reason}", []).append(status.node or "")
-    for reason, nodes in reasons.items():
-        say(f"Not read on {listing(nodes)}, {reason}.")
+    if wide:
+        _print_unavailable(components)
     if not unwell:
         say(f"podthaw is healthy on {count(len(components) - 1, 'node')}.")
     if (mode := components[0].mode) in _MODES:

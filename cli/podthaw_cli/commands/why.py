@@ -1,65 +1,51 @@
-"""`podthaw why`."""
+"""`podthaw why`: why pods are stuck, or with KIND/NAME, what holds any object that `explain.kinds` knows.
+
+A new kind of object needs no change here: its names come from the engine, which also collects what its analyzers read.
+"""
 
 import dataclasses
 
-import click
 from msgspec.structs import replace
 
 from podthaw.api.kinds import NAMESPACES, POD, STUCK_POD, Kind
-from podthaw.api.record import Record, to_json
 from podthaw.api.stuck import StuckPod
 from podthaw.bundle.model import Bundle, Get, Subject
 from podthaw.errors import UnusableInput
-from podthaw.explain.blockers import CONTROLLER_LATE, POD_NOT_DELETED, POD_TERMINATING
+from podthaw.explain.blockers import CONTROLLER_LATE
 from podthaw.explain.finding import Finding
 from podthaw.explain.kinds import ENGINE
 from podthaw.kube.objects import ApiObject
 from podthaw.reading import NOT_WORTH_TELLING, Unread
 from podthaw.text import listing
-from podthaw_cli.backends.base import Source
-from podthaw_cli.backends.opening import open_source
-from podthaw_cli.render.findings import print_line, print_stuck_pods
-from podthaw_cli.render.output import as_document, duration, notify, print_document, print_items, say
-from podthaw_cli.render.remedies import full_name as full_name
+from podthaw_cli.backends import open_backend
+from podthaw_cli.backends.base import Backend
+from podthaw_cli.render.findings import print_blockers, print_blockers_document, print_stuck_pods
+from podthaw_cli.render.output import notify, print_items
+from podthaw_cli.render.remedies import full_pod_name
 from podthaw_cli.scope import Scope
 
-_MOST_SHOWN = 20
+# Each kind by every name that kubectl takes for it.
+_KINDS = {
+    name: entry.kind
+    for entry in ENGINE.kinds.values()
+    for name in (entry.short_name, entry.kind.name.lower(), entry.kind.plural)
+}
 
 
-class Blocker(Record):
-    """A Finding as `-o json` gives it."""
-
-    kind: str
-    name: str
-    summary: str
-    next_step: str
-    namespace: str | None = None
-    finalizers: list[str] = []
-
-
-def _as_blocker(finding: Finding, bundle: Bundle) -> Blocker:
-    subject, summary, finalizers = finding.subject, finding.summary, finding.finalizers
-    if pod := bundle.pods.get(subject.uid or ""):
-        finalizers = pod.metadata.finalizers
-        if finding.cause not in (POD_TERMINATING, POD_NOT_DELETED):
-            summary = f"The pod is stuck ({finding.cause}). {summary}"
-    return Blocker(subject.kind, subject.name, summary, finding.next_step, subject.namespace, finalizers)
-
-
-def _find(source: Source, bundle: Bundle, query: Get) -> ApiObject:
-    found = bundle.collect(source.objects(), query)
+def _find(backend: Backend, bundle: Bundle, query: Get) -> ApiObject:
+    found = bundle.collect(backend.objects(), query)
     if isinstance(found, ApiObject):
         return found
     if isinstance(found, Unread) and found != NOT_WORTH_TELLING:
         raise UnusableInput(f"cannot read {found}")
-    where = f" {source.where}" if query.kind.namespaced or source.is_saved else ""
+    where = f" {backend.where}" if query.kind.namespaced or backend.is_saved else ""
     raise UnusableInput(f"there is no {query.kind.name} {query.name}{where}")
 
 
-def _stuck_pods(source: Source) -> list[StuckPod]:
-    """Whoever may not list pods still learns of the rest, and is told that the pods were not read."""
+def _stuck_pods(backend: Backend) -> list[StuckPod]:
+    """Empty for a user who may not list pods, who still gets the other findings. `Bundle.unread` names the gap."""
     try:
-        return source.stuck()
+        return backend.stuck()
     except UnusableInput:
         return []
 
@@ -75,100 +61,72 @@ def _with_team_step(finding: Finding) -> Finding:
     return replace(finding, next_step=f"{finding.next_step} {note}")
 
 
-def _print(found: ApiObject, blockers: list[Blocker], records: list[StuckPod], source: Source, wide: bool) -> None:
-    now = source.now()
-    since, subject = found.metadata.deletion_timestamp, f"The {found.kind} {found.metadata.name}"
-    if since is None:
-        say(f"{subject} is not being deleted.{' It is in use:' * bool(blockers)}")
-    else:
-        how_long = f"for {duration(now - since.timestamp())}" if now else f"since {since:%Y-%m-%d %H:%M:%S %Z}"
-        say(f"{subject} has been terminating {how_long}{'. This holds it:' if blockers else '.'}")
-    explained = {record.spec.pod_name for record in records}
-    others = [blocker for blocker in blockers if blocker.kind != POD.name or blocker.name not in explained]
-    for blocker in others if wide else others[:_MOST_SHOWN]:
-        click.echo()
-        say(f"{blocker.kind} {'/'.join(filter(None, [blocker.namespace, blocker.name]))}")
-        print_line("Why", blocker.summary)
-        print_line("Next step", blocker.next_step)
-    if not wide and len(others) > _MOST_SHOWN:
-        say(f"And {len(others) - _MOST_SHOWN} more, which -o wide shows.")
-    if records:
-        click.echo()
-        print_stuck_pods(records, now, wide, source.is_saved)
-
-
-def show_what_holds(source: Source, kind: Kind, name: str, output: str | None) -> None:
-    subject, bundle = Subject(kind.name, name, source.namespace if kind.namespaced else None), Bundle()
-    with source.explaining():
-        found = _find(source, bundle, Get(kind, name, subject.namespace))
-        records = _stuck_pods(source)
+def _show_object(backend: Backend, kind: Kind, name: str, output: str | None) -> None:
+    subject = Subject(kind.name, name, backend.namespace if kind.namespaced else None)
+    bundle = Bundle()
+    with backend.explaining():
+        found = _find(backend, bundle, Get(kind, name, subject.namespace))
+        records = _stuck_pods(backend)
         bundle.diagnoses = {r.spec.pod_uid: r.status.diagnosis for r in records if r.status.diagnosis}
-        ENGINE.collect(subject, bundle, source.objects())
-        bundle.now = source.now()
+        ENGINE.collect(subject, bundle, backend.objects())
+        bundle.now = backend.now()
     findings = ENGINE.explain(subject, bundle)
-    holding = {finding.subject.uid for finding in findings if finding.subject.kind == POD.name}
-    records = [record for record in records if record.spec.pod_uid in holding]
-    if source.is_team:
+    if backend.is_team:  # the backend has already given the stuck pods a team's steps
         findings = [f if f.subject.uid in bundle.diagnoses else _with_team_step(f) for f in findings]
-    blockers = [_as_blocker(finding, bundle) for finding in findings]
+    pod_uids = {finding.subject.uid for finding in findings if finding.subject.kind == POD.name}
+    records = [record for record in records if record.spec.pod_uid in pod_uids]
     if output in ("json", "yaml"):
-        items = [as_document(STUCK_POD, record) for record in records]
-        print_document({"items": items, "blockers": list(map(to_json, blockers))}, output)
+        print_blockers_document(findings, bundle, records, output)
     else:
-        _print(found, blockers, records, source, output == "wide")
-    notify(
-        *(f"Could not read {what}." for what in bundle.unread), *(source.notices if holding or source.is_saved else ())
-    )
+        print_blockers(found, findings, bundle, records, output == "wide", backend.is_saved)
+    notify(*(f"Could not read {what}." for what in bundle.unread))
+    if pod_uids or backend.is_saved:  # a cluster's notices are all about pods
+        notify(*backend.notices)
 
 
-# MERGED: `podthaw why`.
+def _scope_around(kind: Kind, name: str, scope: Scope) -> Scope:
+    """Selects every pod that could hold the object."""
+    unfiltered = dataclasses.replace(scope, pod=None, selector=None, node=None, all_namespaces=False)
+    if kind is NAMESPACES:
+        return dataclasses.replace(unfiltered, namespace=name)
+    if kind.namespaced:
+        return unfiltered
+    return dataclasses.replace(unfiltered, namespace=None, all_namespaces=True)
 
-_KINDS = {
-    name: entry.kind
-    for entry in ENGINE.kinds.values()
-    for name in (entry.short_name, entry.kind.name.lower(), entry.kind.plural)
-}
 
-
-def _show_pods(source: Source, scope: Scope, output: str | None) -> None:
-    records = sorted(source.stuck(), key=full_name)
+def _show_pods(backend: Backend, scope: Scope, output: str | None) -> None:
+    records = sorted(backend.stuck(), key=full_pod_name)
     if output in ("json", "yaml"):
         print_items(STUCK_POD, records, output)
     elif records:
-        print_stuck_pods(records, source.now(), output == "wide", source.is_saved)
+        print_stuck_pods(records, backend.now(), output == "wide", backend.is_saved)
     elif scope.pod:
         notify(f"The pod {scope.pod} is not stuck terminating. For what else may be wrong, use: podthaw describe")
     else:
-        sees_no_more = scope.all_namespaces or scope.local or scope.recording or source.is_team
-        hint = "" if sees_no_more else " Use -A for every namespace."
-        notify(f"No stuck pods {source.where}.{hint}")
-    if not scope.pod and (names := source.terminating_namespaces()):
+        has_no_wider_view = scope.all_namespaces or scope.local or scope.recording or backend.is_team
+        hint = "" if has_no_wider_view else " Use -A for every namespace."
+        notify(f"No stuck pods {backend.where}.{hint}")
+    if not scope.pod and (names := backend.terminating_namespaces()):
         notify(
             f"Namespaces being deleted: {listing(names, 5)}. See what holds one with: podthaw why namespace/{names[0]}"
         )
-    notify(*source.notices)
+    notify(*backend.notices)
 
 
 def show_why(scope: Scope, output: str | None) -> None:
-    source = open_source(scope)
+    backend = open_backend(scope)
     prefix, _, name = (scope.pod or "").partition("/")
     # In a recording a pod can also be given as NAMESPACE/NAME, and its namespace can be called ns.
-    kind = _KINDS.get(prefix.lower()) if name and not source.has_pod(scope.pod or "") else None
+    kind = _KINDS.get(prefix.lower()) if name and not backend.has_pod(scope.pod or "") else None
     if kind is None:
-        _show_pods(source, scope, output)
+        _show_pods(backend, scope, output)
     elif kind is POD:
         scope = dataclasses.replace(scope, pod=name)
-        _show_pods(source.about(scope), scope, output)
+        _show_pods(backend.about(scope), scope, output)
     elif scope.local:
         raise UnusableInput(f"a {kind.name} is in the API and not on this machine: leave out --local")
     else:
-        namespace = name if kind is NAMESPACES else scope.namespace if kind.namespaced else None
-        everything = dataclasses.replace(
-            scope,
-            pod=None,
-            namespace=namespace,
-            all_namespaces=namespace is None and not kind.namespaced,
-            selector=None,
-            node=None,
-        )
-        show_what_holds(source.about(everything), kind, name, output)
+        _show_object(backend.about(_scope_around(kind, name, scope)), kind, name, output)
+
+
+full_name = full_pod_name  # MOVED

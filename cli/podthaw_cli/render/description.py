@@ -1,4 +1,7 @@
-"""MERGED"""
+"""The text of `podthaw describe`, for a pod or a node: sentences first, and then the figures.
+
+The sentences are the conditions, and remarks on what is notable in the figures though it raises no condition.
+"""
 
 import shutil
 import sys
@@ -21,25 +24,29 @@ from podthaw.api.usage import (
     Pressure,
     UsageStatus,
 )
+from podthaw.explain.pod_status import exit_in_words, has_completed, is_ready, last_exit, own_containers
 from podthaw.kube.pods import Pod
 from podthaw.text import amount, count, in_a_row, printable
 from podthaw.usage.node import KERNEL, bytes_of, millicores_of, over_its_share
 from podthaw.usage.oom import made_of
 from podthaw_cli.render import tables
-from podthaw_cli.render.output import Row, age, cores, print_table, say, size
-from podthaw_cli.times import is_doubtful
-
-# MERGED: What is worth a sentence in a pod's or a node's figures, though it is no condition.
+from podthaw_cli.render.output import UNKNOWN, Row, age, cores, print_table, say, size
+from podthaw_cli.times import is_doubtful, is_stale
 
 _LARGE_BYTES = 32 << 20
 _BUSY_MILLICORES = 200
 _NOTABLE_PERCENT = 10
 _RETRANSMITS_PER_MINUTE = 60
+_MAX_WIDTH = 120
+_MAX_PROCESSES = 10
+_READINESS = {True: "ready", False: "not ready", None: "readiness unknown"}
 
 
 def about_kernel_memory(status: UsageStatus) -> str | None:
     memory = status.memory or Memory()
-    kernel, whole, cache = memory.kernel_bytes or 0, memory.working_set_bytes, memory.kernel_reclaimable_bytes
+    kernel = memory.kernel_bytes or 0
+    whole = memory.working_set_bytes
+    cache = memory.kernel_reclaimable_bytes
     if not whole or kernel < max(_LARGE_BYTES, whole / 2):
         return None
     words = f"The kernel's own memory makes up {amount(min(kernel, whole))} of the working set of {amount(whole)}, so no process shows it."
@@ -48,9 +55,10 @@ def about_kernel_memory(status: UsageStatus) -> str | None:
     return words
 
 
-def troubles_of_a_pod(status: UsageStatus) -> Iterator[str]:
-    """Those that are no condition."""
-    flags, memory = {c.type for c in status.conditions}, status.memory or Memory()
+def _pod_troubles(status: UsageStatus) -> Iterator[str]:
+    """What is wrong with the pod, though it raises no condition."""
+    flags = {condition.type for condition in status.conditions}
+    memory = status.memory or Memory()
     if memory.oom_kills and OOM_KILLED not in flags:
         yield f"The kernel has counted {count(memory.oom_kills, 'OOM kill')} in this pod since it started."
     pressure = status.pressure or Pressure()
@@ -71,8 +79,9 @@ def _about_io_uring(pressure: Pressure | None, who: str) -> Iterator[str]:
         )
 
 
-def about_a_pod(status: UsageStatus) -> Iterator[str]:
-    flags, cpu = status.conditions, status.cpu or Cpu()
+def _pod_remarks(status: UsageStatus) -> Iterator[str]:
+    flags = status.conditions
+    cpu = status.cpu or Cpu()
     if remark := about_kernel_memory(status):
         yield remark
     yield from _about_io_uring(status.pressure, "It")
@@ -83,8 +92,8 @@ def about_a_pod(status: UsageStatus) -> Iterator[str]:
         yield f"It has been hot since {cpu.since}, most of all in {top.command} (PID {top.pid}). podthaw inspect shows where."
 
 
-def full_name(consumer: Consumer) -> str:
-    return "/".join(filter(None, [consumer.namespace, consumer.name]))
+def consumer_name(consumer: Consumer) -> str:
+    return tables.namespaced_name(consumer.namespace, consumer.name)
 
 
 def _in_process(consumer: Consumer) -> str:
@@ -94,13 +103,11 @@ def _in_process(consumer: Consumer) -> str:
 
 def over_their_share(status: NodeStatus) -> str | None:
     pods = [pod for pod in status.heaviest_pods if over_its_share(pod) >= _BUSY_MILLICORES][:3]
-    requests = [
-        f"a request of {p.cpu.request_millicores}m" if p.cpu and p.cpu.request_millicores else "no request"
-        for p in pods
-    ]
-    named = [
-        f"{full_name(pod)} ({millicores_of(pod)}m on {request})" for pod, request in zip(pods, requests, strict=True)
-    ]
+    named = []
+    for pod in pods:
+        requested = pod.cpu.request_millicores if pod.cpu else None
+        request = f"a request of {requested}m" if requested else "no request"
+        named.append(f"{consumer_name(pod)} ({millicores_of(pod)}m on {request})")
     return f"The pods most over their share of the CPUs: {in_a_row(named)}." if named else None
 
 
@@ -114,12 +121,14 @@ def _about_cpu(status: NodeStatus) -> Iterator[str]:
         yield f"The hypervisor withholds {cpu.steal_percent}% of the CPU time that the node wants."
     for service in [service for service in status.services if millicores_of(service) >= _BUSY_MILLICORES][:3]:
         yield f"Outside the pods, {service.name} uses {millicores_of(service)}m{_in_process(service)}."
-    for part in (part for part in status.parts if part.name == KERNEL and millicores_of(part) >= _BUSY_MILLICORES):
-        yield f"Outside every pod and service, the kernel and the root cgroup use {millicores_of(part)}m{_in_process(part)}."
-    yield from filter(None, [over_their_share(status)])
+    for part in status.parts:
+        if part.name == KERNEL and millicores_of(part) >= _BUSY_MILLICORES:
+            yield f"Outside every pod and service, the kernel and the root cgroup use {millicores_of(part)}m{_in_process(part)}."
+    if sentence := over_their_share(status):
+        yield sentence
 
 
-def about_a_node(status: NodeStatus) -> Iterator[str]:
+def _node_remarks(status: NodeStatus) -> Iterator[str]:
     yield from _about_cpu(status)
     total, available = status.memory_total_bytes, status.memory_available_bytes
     if total and available is not None:
@@ -134,15 +143,52 @@ def about_a_node(status: NodeStatus) -> Iterator[str]:
             yield f"Some task waits for {what} {percent}% of the time."
 
 
-# MERGED: The text of `podthaw describe`: sentences first, and then the figures.
+def _pod_state(pod: Pod) -> str:
+    """Such as: Running, not ready (1 of 2 containers), 57 restarts."""
+    phase = pod.status.phase or "phase unknown"
+    if pod.status.reason:
+        phase += f" ({pod.status.reason})"
+    parts = [phase]
+    if pod.deadline is not None:
+        parts.append("being deleted")
+    readiness = _READINESS[is_ready(pod)]
+    expected = {spec.name for spec in pod.long_running_containers}
+    if len(expected) > 1 and is_ready(pod) is not None:
+        ready = sum(bool(container.ready) for container in own_containers(pod) if container.name in expected)
+        readiness += f" ({ready} of {len(expected)} containers)"
+    parts.append(readiness)
+    if containers := own_containers(pod):
+        parts.append(count(sum(container.restart_count for container in containers), "restart"))
+    return ", ".join(parts)
 
-_WIDEST = 120
-_MOST_PROCESSES = 10
+
+def _exits(pod: Pod) -> Iterator[str]:
+    """How each container last ended. An init container that simply completed is left out."""
+    for container in own_containers(pod):
+        ending = container.state.terminated
+        state = container.waiting_reason
+        is_init = container in pod.status.init_container_statuses
+        if is_init and has_completed(container) and not container.restart_count:
+            continue
+        if last := last_exit(container):
+            words = f"{container.name}: {exit_in_words(last)}"
+            if ending and (before := container.last_state.terminated):
+                words += f", and before that {exit_in_words(before)}"
+            yield f"{words}; now in {state}" if state else words
+
+
+def _earlier_restarts(pod: Pod) -> Iterator[str]:
+    """Tells of restarts that are too long ago to be flagged."""
+    for container in own_containers(pod):
+        if container.restart_count:
+            ending = container.last_state.terminated
+            last = f", the last after {exit_in_words(ending)}" if ending else ""
+            yield f"Container {container.name} has had {count(container.restart_count, 'restart')}{last}."
 
 
 def paragraph(text: str) -> None:
-    """Wrapped only for a terminal, so that a sentence can be searched for in a pipe."""
-    width = min(_WIDEST, shutil.get_terminal_size().columns) if sys.stdout.isatty() else sys.maxsize
+    """Prints indented text. It is wrapped only for a terminal, so that a sentence can be searched for in a pipe."""
+    width = min(_MAX_WIDTH, shutil.get_terminal_size().columns) if sys.stdout.isatty() else sys.maxsize
     wrapper = textwrap.TextWrapper(width, "  ", "    ", break_long_words=False, break_on_hyphens=False)
     for line in wrapper.wrap(printable(text)):
         say(line)
@@ -154,24 +200,25 @@ def _table(header: Row, rows: Iterable[Row]) -> None:
         print_table(header, rows, indent="  ")
 
 
-def _sampled(usage: PodUsage | NodeUsage, now: float | None) -> str:
+def _about_sampling(usage: PodUsage | NodeUsage, now: float | None) -> str:
     status = usage.status
     if status.sampled_at is None or now is None:
         return ""
+    sample_age = age(status.sampled_at, now)
     if is_doubtful(status, now):
-        return f": {tables.freshness(status, now).split()[0].upper()}, last sampled {age(status.sampled_at, now)} ago. What follows may no longer be true"
-    return f", sampled {age(status.sampled_at, now)} ago" + (
-        f" over {status.window_seconds}s" if status.window_seconds else ""
-    )
+        mark = "STALE" if is_stale(status, now) else "BEHIND"
+        return f": {mark}, last sampled {sample_age} ago. What follows may no longer be true"
+    window = f" over {status.window_seconds}s" if status.window_seconds else ""
+    return f", sampled {sample_age} ago{window}"
 
 
-def _findings(status: UsageStatus, pod: Pod | None, now: float | None, has_other_trouble: bool) -> Iterator[str]:
+def _pod_sentences(status: UsageStatus, pod: Pod | None, now: float | None, has_other_trouble: bool) -> Iterator[str]:
     for condition in status.conditions:
         since = f" ({age(condition.last_transition_time, now)})" if now else ""
         yield f"{condition.type}{since}: {condition.message}"
-    troubles = list(troubles_of_a_pod(status))
+    troubles = list(_pod_troubles(status))
     if pod and not any(condition.type in (CRASH_LOOPING, RESTARTED) for condition in status.conditions):
-        troubles += tables.earlier_restarts(pod)
+        troubles += _earlier_restarts(pod)
     yield from troubles
     if pod is None:
         yield "The pod's object was not read, so it may be crashing, unready or stuck: its figures cannot tell."
@@ -183,19 +230,20 @@ def _findings(status: UsageStatus, pod: Pod | None, now: float | None, has_other
         yield "Its sidecar is too old to judge it." if measured else "There are no figures, so nothing was checked."
     elif pod and pod.deadline is None and not is_flagged and len(status.unchecked) < len(CONDITIONS):
         scope = " among what was checked" if status.unchecked else " that its figures can show"
-        yield f"Nothing {'else ' * bool(troubles)}is wrong{scope}."
-    yield from about_a_pod(status)
+        yield f"Nothing else is wrong{scope}." if troubles else f"Nothing is wrong{scope}."
+    yield from _pod_remarks(status)
 
 
-def _known(*parts: tuple[str, object]) -> str:
-    return ", ".join(words.format(value) for words, value in parts if value not in (None, "-"))
+def _join_known(*parts: tuple[str, object]) -> str:
+    """Each part is a format and its value. Those with an unknown value are left out."""
+    return ", ".join(words.format(value) for words, value in parts if value not in (None, UNKNOWN))
 
 
 def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
     cpu, memory, io = status.cpu or Cpu(), status.memory or Memory(), status.io or Io()
     yield (
         "CPU",
-        _known(
+        _join_known(
             ("{}", cores(cpu.millicores)),
             ("peak {}", cores(cpu.peak_millicores)),
             ("request {}", cores(cpu.request_millicores)),
@@ -205,7 +253,7 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
     )
     yield (
         "Memory",
-        _known(
+        _join_known(
             ("{} working set", size(memory.working_set_bytes)),
             ("highest {}", size(memory.highest_working_set_bytes)),
             ("request {}", size(memory.request_bytes)),
@@ -217,12 +265,12 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
     yield "tmpfs", ", ".join(f"{t.path} {size(t.used_bytes)} of {size(t.size_bytes)}" for t in memory.tmpfs)
     yield (
         "Disk",
-        _known(("reads {}/s", size(io.read_bytes_per_second)), ("writes {}/s", size(io.write_bytes_per_second))),
+        _join_known(("reads {}/s", size(io.read_bytes_per_second)), ("writes {}/s", size(io.write_bytes_per_second))),
     )
     if network := status.network:
         yield (
             "Network",
-            _known(
+            _join_known(
                 ("receives {}/s", size(network.receive_bytes_per_second)),
                 ("sends {}/s", size(network.transmit_bytes_per_second)),
                 ("drops {}/min", network.dropped_packets_per_minute),
@@ -230,11 +278,11 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
             ),
         )
     for gpu in status.gpus:
-        yield "GPU", _known(("{}", gpu.uuid), ("busy {}%", gpu.percent), ("holds {}", size(gpu.memory_bytes)))
+        yield "GPU", _join_known(("{}", gpu.uuid), ("busy {}%", gpu.percent), ("holds {}", size(gpu.memory_bytes)))
     if waits := status.pressure:
         yield (
             "Waits",
-            _known(
+            _join_known(
                 ("for a CPU {}%", waits.cpu_percent),
                 ("for memory {}%", waits.memory_percent),
                 ("for I/O {}%", waits.io_percent),
@@ -243,7 +291,7 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
     if tasks := status.tasks:
         yield (
             "Tasks",
-            _known(
+            _join_known(
                 ("processes {}", tasks.processes),
                 ("threads {}", tasks.threads),
                 ("zombies {}", tasks.zombie or None),
@@ -253,46 +301,47 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
 
 
 def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[str], last: list[str]) -> None:
-    """`first` are troubles that other objects tell of, and `last` are remarks. They stand around its own sentences."""
-    status, node = usage.status, f" on {usage.spec.node_name}" if usage.spec.node_name else ""
-    say(tables.full_name(usage) + node + _sampled(usage, now))
-    for sentence in (*first, *_findings(status, pod, now, bool(first)), *last):
+    """`first` are troubles that other objects tell of, and come before the pod's own sentences. `last` come after."""
+    status = usage.status
+    node = f" on {usage.spec.node_name}" if usage.spec.node_name else ""
+    say(tables.full_usage_name(usage) + node + _about_sampling(usage, now))
+    for sentence in (*first, *_pod_sentences(status, pod, now, bool(first)), *last):
         paragraph(sentence)
     if status.unchecked:
         paragraph(f"Not checked, for lack of figures or of time: {in_a_row(status.unchecked)}.")
-    state = [("State", tables.summary(pod)), *(("Exited", text) for text in tables.exits(pod))] if pod else []
+    state = [("State", _pod_state(pod)), *(("Exited", text) for text in _exits(pod))] if pod else []
     if figures := [(label, text) for label, text in (*state, *_figures(status)) if text]:
         say()
         for label, text in figures:
             say(f"  {label:<9}{text}")
     with_gpus = bool(status.gpus)
     if len(status.containers) > 1:
-        rows = [(tables.name_of(c), *tables.usage_cells(c, wide=False)) for c in status.containers]
+        rows = [(tables.container_name(c), *tables.usage_cells(c, wide=False)) for c in status.containers]
         _table(("CONTAINER", *tables.usage_header(wide=False)), rows)
     _table(
         tables.process_header(False, with_gpus),
-        tables.process_rows(status.processes[:_MOST_PROCESSES], False, with_gpus),
+        tables.process_rows(status.processes[:_MAX_PROCESSES], False, with_gpus),
     )
 
 
 def _consumer_cells(consumer: Consumer) -> Row:
     cpu, memory, io = consumer.cpu or Cpu(), consumer.memory or Memory(), consumer.io or Io()
     transferred = size(io.read_bytes_per_second), size(io.write_bytes_per_second)
-    return full_name(consumer), cores(cpu.millicores), size(memory.working_set_bytes), *transferred
+    return consumer_name(consumer), cores(cpu.millicores), size(memory.working_set_bytes), *transferred
 
 
 def print_node(usage: NodeUsage, now: float | None, flagged: list[PodUsage]) -> None:
-    status, columns = usage.status, ("CPU", "MEMORY", "READ/S", "WRITE/S")
-    say(f"node/{usage.metadata.name}{_sampled(usage, now)}")
-    for sentence in about_a_node(status):
+    status = usage.status
+    columns = ("CPU", "MEMORY", "READ/S", "WRITE/S")
+    say(f"node/{usage.metadata.name}{_about_sampling(usage, now)}")
+    for sentence in _node_remarks(status):
         paragraph(sentence)
     for entry in status.unavailable:
         paragraph(f"Not available: {entry.value}, because {entry.reason}.")
-    _table(("FLAGGED-POD", "FLAG"), ((tables.full_name(u), tables.flags_of(u.status)) for u in flagged))
-    whole = Consumer("the node", cpu=status.cpu, memory=Memory(status.memory_working_set_bytes))
-    _table(
-        ("PART", *columns[:2]), (_consumer_cells(part)[:3] for part in (*status.parts, *[whole] * bool(status.parts)))
-    )
+    _table(("FLAGGED-POD", "FLAG"), ((tables.full_usage_name(u), tables.flags_of(u.status)) for u in flagged))
+    if status.parts:
+        whole = Consumer("the node", cpu=status.cpu, memory=Memory(status.memory_working_set_bytes))
+        _table(("PART", *columns[:2]), (_consumer_cells(part)[:3] for part in (*status.parts, whole)))
     _table(
         ("SERVICE", *columns, "BUSIEST-PROCESS"),
         ((*_consumer_cells(s), s.busiest_process and s.busiest_process.command) for s in status.services),

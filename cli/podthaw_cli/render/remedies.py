@@ -1,25 +1,21 @@
-"""MERGED"""
+"""A remedy in words: what it destroys, which other pods it reaches, and what the user is asked to approve."""
 
 from podthaw.api.stuck import ActionRecord, ClaimFate, DeletedClaim, Harm, Outcome, RemedyRecord, StuckPod
 from podthaw.remedy.offers import REMOUNT, harmed_by, how_to_restart
 from podthaw.text import count, listing
 from podthaw_cli.proposals import Proposal
+from podthaw_cli.render.tables import namespaced_name
 
-# MERGED: What a person is asked to approve: one remedy, once for all the pods that it frees.
-
-
-# MERGED: A remedy in words.
-
-_MOST_NAMED = 20
-_STEPS: dict[str, str] = {
+_MAX_NAMES = 20
+_HARM_AND_RECOVERY: dict[str, str] = {
     Harm.MOUNT_BROKEN: f"have the broken filesystem mounted, and need restarting. {REMOUNT}",
     Harm.REQUESTS_FAILED: "lost their pending reads and writes. Restart any that does not recover once the server is back",
     Harm.PROCESS_KILLED: "lost a process. Restart any that needs it and has not started it again",
 }
 
 
-def full_name(record: StuckPod) -> str:
-    return "/".join(filter(None, [record.spec.namespace, record.spec.pod_name]))
+def full_pod_name(record: StuckPod) -> str:
+    return namespaced_name(record.spec.namespace, record.spec.pod_name)
 
 
 def _reach(remedy: RemedyRecord) -> str:
@@ -28,7 +24,7 @@ def _reach(remedy: RemedyRecord) -> str:
     if remedy.affects_unknown:
         return "Which other pods it reaches is not known."
     if remedy.affects:
-        return f"It also reaches {count(len(remedy.affects), 'other pod')}: {listing(remedy.affects, _MOST_NAMED)}."
+        return f"It also reaches {count(len(remedy.affects), 'other pod')}: {listing(remedy.affects, _MAX_NAMES)}."
     return "It reaches no other pod."
 
 
@@ -63,7 +59,7 @@ def bystander_lines(action: ActionRecord) -> list[str]:
     names = listing((f"{bystander.namespace}/{bystander.name}" for bystander in running), len(running))
     if running and harmed_by(action):
         lead = "These pods" if action.outcome == Outcome.SUCCEEDED else "If it took effect, these pods"
-        lines.append(f"{lead} {_STEPS.get(running[0].harm, 'were harmed, and may need restarting')}:")
+        lines.append(f"{lead} {_HARM_AND_RECOVERY.get(running[0].harm, 'were harmed, and may need restarting')}:")
         lines += [f"  {how_to_restart(bystander)}" for bystander in running]
     elif running and running[0].harm == Harm.REJECTED_BY_KUBELET:
         lines.append(f"The kubelet would kill: {names}.")
@@ -77,8 +73,8 @@ def bystander_lines(action: ActionRecord) -> list[str]:
 def question_lines(proposal: Proposal) -> list[str]:
     """All that a person is told before they approve."""
     (record, remedy), *others = proposal.members
-    names = listing((full_name(member.record) for member in others), _MOST_NAMED)
-    lines = [f"{full_name(record)}: {record.status.diagnosis.summary if record.status.diagnosis else ''}"]
+    names = listing((full_pod_name(member.record) for member in others), _MAX_NAMES)
+    lines = [f"{full_pod_name(record)}: {record.status.diagnosis.summary if record.status.diagnosis else ''}"]
     if others:
         lines.append(f"{'The same holds up' if proposal.one_action else 'The same is to be done for'} {names}.")
     lines += [f"Remedy:  {remedy.summary}.", cost_of(remedy)]
@@ -86,3 +82,6 @@ def question_lines(proposal: Proposal) -> list[str]:
         if diagnosis := member.record.status.diagnosis:
             lines += [_claim_line(member.record, claim) for claim in diagnosis.deleted_claims]
     return lines
+
+
+full_name = full_pod_name  # MOVED

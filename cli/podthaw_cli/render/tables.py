@@ -1,4 +1,4 @@
-"""MERGED"""
+"""The rows of usage tables, and their sorting and grouping, for `top`, `inspect`, `snapshots` and the live view."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,110 +23,26 @@ from podthaw.api.usage import (
     Thread,
     UsageStatus,
 )
-from podthaw.explain.pod_status import exit_in_words, has_completed, is_ready, last_exit, own_containers
-from podthaw.kube.pods import Pod
-from podthaw.text import count, short_id
+from podthaw.text import short_id
 from podthaw.usage import rates
 from podthaw.usage.figures import FIGURES, Column, Unit, field_of
 from podthaw.usage.gpus import added_up
 from podthaw_cli.render.output import Row, age, cores, share, size
 from podthaw_cli.times import is_behind, is_stale
 
-# MERGED: Sorts pods, groups them and adds them up.
-
 SORT_KEYS: dict[str, Callable[[PodUsage], Any]] = {
-    "cpu": lambda usage: -(millicores_of(usage.status) or 0),
+    "cpu": lambda usage: -(used_millicores(usage.status) or 0),
     "memory": lambda usage: -(working_set_of(usage.status) or 0),
     "name": lambda usage: 0,
 }
 _GROUP_KEYS: dict[str, Callable[[PodUsage], str | None]] = {
-    "workload": lambda usage: "/".join(
-        filter(None, [usage.metadata.namespace, usage.spec.workload or f"Pod/{usage.metadata.name}"])
+    "workload": lambda usage: namespaced_name(
+        usage.metadata.namespace, usage.spec.workload or f"Pod/{usage.metadata.name}"
     ),
     "namespace": lambda usage: usage.metadata.namespace,
     "node": lambda usage: usage.spec.node_name,
 }
-
-
-def in_order(usages: list[PodUsage], sort_by: str) -> list[PodUsage]:
-    return sorted(usages, key=lambda u: (SORT_KEYS[sort_by](u), u.metadata.namespace or "", u.metadata.name))
-
-
-def groups_added_up(members: list[PodUsage]) -> UsageStatus:
-    """The sum of the pods that have figures. A request or limit is known only if all of those have one."""
-    cpus = [u.status.cpu for u in members if u.status.cpu and u.status.cpu.millicores is not None]
-    memories = [u.status.memory for u in members if u.status.memory and u.status.memory.working_set_bytes is not None]
-    return UsageStatus(
-        cpu=Cpu(
-            millicores=rates.total(cpu.millicores for cpu in cpus),
-            request_millicores=rates.total(cpu.request_millicores for cpu in cpus),
-            limit_millicores=rates.total(cpu.limit_millicores for cpu in cpus),
-            throttled_percent=rates.highest(cpu.throttled_percent for cpu in cpus),
-        ),
-        memory=Memory(
-            working_set_bytes=rates.total(memory.working_set_bytes for memory in memories),
-            request_bytes=rates.total(memory.request_bytes for memory in memories),
-            limit_bytes=rates.total(memory.limit_bytes for memory in memories),
-        ),
-    )
-
-
-def grouped(usages: list[PodUsage], group_by: str) -> dict[str | None, list[PodUsage]]:
-    groups: dict[str | None, list[PodUsage]] = {}
-    for usage in usages:
-        groups.setdefault(_GROUP_KEYS[group_by](usage), []).append(usage)
-    return groups
-
-
-# MERGED: A pod's phase, readiness, restarts and last exits, as its own object gives them.
-
-_READINESS = {True: "ready", False: "not ready", None: "readiness unknown"}
-
-
-def summary(pod: Pod) -> str:
-    """Such as: Running, not ready (1 of 2 containers), 57 restarts."""
-    phase = pod.status.phase or "phase unknown"
-    if pod.status.reason:
-        phase += f" ({pod.status.reason})"
-    parts = [phase]
-    if pod.deadline is not None:
-        parts.append("being deleted")
-    readiness, expected = _READINESS[is_ready(pod)], {spec.name for spec in pod.long_running_containers}
-    if len(expected) > 1 and is_ready(pod) is not None:
-        ready = sum(bool(container.ready) for container in own_containers(pod) if container.name in expected)
-        readiness += f" ({ready} of {len(expected)} containers)"
-    parts.append(readiness)
-    if containers := own_containers(pod):
-        parts.append(count(sum(container.restart_count for container in containers), "restart"))
-    return ", ".join(parts)
-
-
-def exits(pod: Pod) -> Iterator[str]:
-    """Of each container that has ended, but for an init container that simply completed."""
-    for container in own_containers(pod):
-        ending, state = container.state.terminated, container.waiting_reason
-        is_init = container in pod.status.init_container_statuses
-        if is_init and has_completed(container) and not container.restart_count:
-            continue
-        if last := last_exit(container):
-            words = f"{container.name}: {exit_in_words(last)}"
-            if ending and (before := container.last_state.terminated):
-                words += f", and before that {exit_in_words(before)}"
-            yield f"{words}; now in {state}" if state else words
-
-
-def earlier_restarts(pod: Pod) -> Iterator[str]:
-    """For those that are too long ago to be flagged."""
-    for container in own_containers(pod):
-        if container.restart_count:
-            ending = container.last_state.terminated
-            last = f", the last after {exit_in_words(ending)}" if ending else ""
-            yield f"Container {container.name} has had {count(container.restart_count, 'restart')}{last}."
-
-
-# MERGED: The rows of usage tables, for `top`, `inspect`, `snapshots` and the live view.
-
-_SPELLINGS: dict[Unit, Callable[[int | None], object]] = {
+_FORMATTERS: dict[Unit, Callable[[int | None], object]] = {
     Unit.MILLICORES: cores,
     Unit.BYTES: size,
     Unit.PERCENT: lambda value: share(value, 100),
@@ -161,10 +77,10 @@ _GPU_COLUMNS: dict[str, Callable[[Process], object]] = {
 }
 GPU_HEADER = tuple(_GPU_COLUMNS)
 THREAD_HEADER = ("CONTAINER", "PID", "COMMAND", "TID", "STATE", "CPU", "THREAD")
-_DEEPEST_INDENT = 12
+_MAX_INDENT = 12
 
 
-def millicores_of(usage: UsageStatus | Container) -> int | None:
+def used_millicores(usage: UsageStatus | Container) -> int | None:
     return usage.cpu.millicores if usage.cpu else None
 
 
@@ -172,22 +88,62 @@ def working_set_of(usage: UsageStatus | Container) -> int | None:
     return usage.memory.working_set_bytes if usage.memory else None
 
 
-def name_of(container: Container) -> str:
+def container_name(container: Container) -> str:
     return container.name or short_id(container.id)
 
 
-def full_name(usage: PodUsage) -> str:
-    return "/".join(filter(None, [usage.metadata.namespace, usage.metadata.name]))
+def namespaced_name(namespace: str | None, name: str | None) -> str:
+    """NAMESPACE/NAME, or whichever of the two is known."""
+    return "/".join(filter(None, [namespace, name]))
+
+
+def full_usage_name(usage: PodUsage) -> str:
+    return namespaced_name(usage.metadata.namespace, usage.metadata.name)
+
+
+def sort_usages(usages: list[PodUsage], sort_by: str) -> list[PodUsage]:
+    return sorted(usages, key=lambda u: (SORT_KEYS[sort_by](u), u.metadata.namespace or "", u.metadata.name))
+
+
+def total_usage(members: list[PodUsage]) -> UsageStatus:
+    """The sum of the pods that have figures. A request or limit is known only if all of those have one."""
+    cpus = [u.status.cpu for u in members if u.status.cpu and u.status.cpu.millicores is not None]
+    memories = [u.status.memory for u in members if u.status.memory and u.status.memory.working_set_bytes is not None]
+    return UsageStatus(
+        cpu=Cpu(
+            millicores=rates.total(cpu.millicores for cpu in cpus),
+            request_millicores=rates.total(cpu.request_millicores for cpu in cpus),
+            limit_millicores=rates.total(cpu.limit_millicores for cpu in cpus),
+            throttled_percent=rates.highest(cpu.throttled_percent for cpu in cpus),
+        ),
+        memory=Memory(
+            working_set_bytes=rates.total(memory.working_set_bytes for memory in memories),
+            request_bytes=rates.total(memory.request_bytes for memory in memories),
+            limit_bytes=rates.total(memory.limit_bytes for memory in memories),
+        ),
+    )
+
+
+def group_usages(usages: list[PodUsage], group_by: str) -> dict[str | None, list[PodUsage]]:
+    groups: dict[str | None, list[PodUsage]] = {}
+    for usage in usages:
+        groups.setdefault(_GROUP_KEYS[group_by](usage), []).append(usage)
+    return groups
 
 
 def freshness(status: UsageStatus | NodeStatus, now: float | None) -> str:
-    mark = "stale " if is_stale(status, now) else "behind " if is_behind(status, now) else ""
-    return mark + age(status.sampled_at, now)
+    sample_age = age(status.sampled_at, now)
+    if is_stale(status, now):
+        return f"stale {sample_age}"
+    if is_behind(status, now):
+        return f"behind {sample_age}"
+    return sample_age
 
 
-def condition_of(usage: PodUsage, now: float | None) -> str | None:
+def cpu_pattern_of(usage: PodUsage, now: float | None) -> str | None:
     """The CPU pattern and how long it has lasted. A pod that cannot run is not called idle."""
-    flags, cpu = {condition.type for condition in usage.status.conditions}, usage.status.cpu or Cpu()
+    flags = {condition.type for condition in usage.status.conditions}
+    cpu = usage.status.cpu or Cpu()
     if FROZEN in flags:
         return FROZEN
     if cpu.pattern == Pattern.IDLE and STUCK_TERMINATING in flags:
@@ -214,16 +170,17 @@ def usage_header(wide: bool) -> list[str]:
 
 def _usage_cell(usage: UsageStatus | Container, column: Column, field: str) -> object:
     value = field_of(usage, field)
-    return share(value, field_of(usage, column.share_of)) if column.share_of else _SPELLINGS[column.unit](value)
+    return share(value, field_of(usage, column.share_of)) if column.share_of else _FORMATTERS[column.unit](value)
 
 
 def usage_cells(usage: UsageStatus | Container, wide: bool) -> list[object]:
     return [_usage_cell(usage, column, field) for column, field in _USAGE_COLUMNS if wide or not column.wide]
 
 
-def as_tree(processes: list[Process]) -> Iterator[tuple[int, Process]]:
+def process_tree(processes: list[Process]) -> Iterator[tuple[int, Process]]:
     """Each process with its depth, parents first and siblings in the order given."""
-    pids, children = {process.pid for process in processes}, dict[int | None, list[Process]]()
+    pids = {process.pid for process in processes}
+    children: dict[int | None, list[Process]] = {}
     for process in processes:
         children.setdefault(process.ppid if process.ppid in pids else None, []).append(process)
     while children:  # more than one round only if a torn read has made a cycle
@@ -235,7 +192,7 @@ def as_tree(processes: list[Process]) -> Iterator[tuple[int, Process]]:
 
 
 def indented(depth: int, text: str) -> str:
-    return "  " * min(depth - 1, _DEEPEST_INDENT) + "└ " + text if depth else text
+    return "  " * min(depth - 1, _MAX_INDENT) + "└ " + text if depth else text
 
 
 def gpu_cells(status: UsageStatus) -> Row:
@@ -249,7 +206,7 @@ def _process_columns(wide: bool, with_gpus: bool) -> dict[str, Callable[[Process
 
 def process_rows(processes: list[Process], wide: bool, with_gpus: bool = False) -> Iterator[Row]:
     columns = _process_columns(wide, with_gpus)
-    for depth, process in as_tree(processes):
+    for depth, process in process_tree(processes):
         yield (
             *(cell_of(process) for cell_of in columns.values()),
             indented(depth, " ".join(process.arguments) or process.command),
@@ -265,7 +222,7 @@ def process_header(wide: bool, with_gpus: bool = False) -> Row:
 
 
 def threads_of(process: Process) -> list[Thread]:
-    """A published process with one thread does not repeat itself as that thread."""
+    """The process's threads. For a process with only one, none is published, so it is made from the process."""
     if process.thread_list or process.threads > 1:
         return process.thread_list
     return [Thread(process.pid, process.command, process.millicores, process.state)]
@@ -274,3 +231,12 @@ def threads_of(process: Process) -> list[Thread]:
 def thread_rows(processes: list[Process]) -> list[Row]:
     threads = sorted(((p, t) for p in processes for t in threads_of(p)), key=lambda pair: -(pair[1].millicores or 0))
     return [(p.container, p.pid, p.command, t.tid, t.state, cores(t.millicores), t.name) for p, t in threads]
+
+
+millicores_of = used_millicores  # MOVED
+full_name = full_usage_name  # MOVED
+in_order = sort_usages  # MOVED
+grouped = group_usages  # MOVED
+groups_added_up = total_usage  # MOVED
+condition_of = cpu_pattern_of  # MOVED
+as_tree = process_tree  # MOVED

@@ -1,0 +1,38 @@
+"""The reports for CI that `check` makes from its Findings."""
+
+from xml.etree import ElementTree
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from podthaw.bundle.model import Subject
+from podthaw.explain.finding import Finding
+from podthaw_cli.render.findings import SAVED_FILE, as_junit, as_markdown
+
+WEB = Subject("Pod", "web", "shop", "uid-1")
+
+
+@given(st.text(st.characters(), max_size=30))
+def test_reports_for_ci_keep_any_text_as_text(text):
+    findings = [Finding(WEB, "OOMKilled", f"<b>|[x](http://y) @team\n{text}")]
+    assert len(ElementTree.fromstring(as_junit(findings, [], [text]).encode()).findall("*/testcase/failure")) == 1
+    [row] = [line for line in as_markdown(findings, "Checked", []).split("\n") if line.startswith("| OOM")]
+    assert row.replace("\\\\", "").replace("\\|", "").count("|") == 5 and "<b>" not in row and "@team" not in row
+
+
+def test_each_subject_is_one_test_case():
+    findings = [
+        Finding(WEB, "OOMKilled", "It was killed."),
+        Finding(WEB, "CrashLooping", "It keeps ending.", "Read its log."),
+        Finding(Subject("Node", "worker"), "NotMeasured", "It did not answer."),
+        Finding(Subject("Node", ""), "NotMeasured", "There is no history."),
+        Finding(SAVED_FILE, "NotMeasured", "It is cut short."),
+    ]
+    suite = ElementTree.fromstring(as_junit(findings, [WEB, WEB._replace(name="db")], []).encode())[0]
+    assert [(case.get("name"), case.findtext("failure")) for case in suite.findall("testcase")] == [
+        ("web", "OOMKilled: It was killed.\nCrashLooping: It keeps ending. Read its log."),
+        ("db", None),
+        ("node/worker", "NotMeasured: It did not answer."),
+        ("node/?", "NotMeasured: There is no history."),
+        ("file", "NotMeasured: It is cut short."),
+    ]
