@@ -12,7 +12,7 @@ from string import Formatter
 
 from podthaw.api.stuck import Action, NodeServices
 from podthaw.bundle.case import Case
-from podthaw.node.services import Manager, kubelet_unit
+from podthaw.node.services import DISTRIBUTION_SOCKETS, STANDARD_SOCKETS, Manager, kubelet_unit
 from podthaw.remedy.model import Remedy
 
 # In the evidence a long name is cut, and a byte that is not text becomes an escape that a real name could hold too.
@@ -28,12 +28,6 @@ _BUSYBOX = """sh -c 'PATH=/proc/$$/root/bin:$PATH; nsenter -t 1 -m -- "$@"; exit
 # Talos admits a privileged pod only in kube-system.
 _BUSYBOX_PREFIX = "kubectl debug node/{node} -n kube-system -it --profile=sysadmin --image=busybox:musl -- " + _BUSYBOX
 _RKE2 = "/var/lib/rancher/rke2"
-_DISTRIBUTION_SOCKETS = {
-    ("k3s", "rke2"): "/run/k3s/containerd/containerd.sock",
-    ("k0s",): "/run/k0s/containerd.sock",
-    ("snap.microk8s",): "/var/snap/microk8s/common/run/containerd.sock",
-}
-_USUAL_SOCKETS = (None, "/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock")
 
 
 def services_of(case: Case) -> NodeServices:
@@ -47,7 +41,7 @@ def socket_of(case: Case) -> str | None:
     if case.evidence and case.evidence.runtime:
         return case.evidence.runtime.socket
     unit = services_of(case).distribution_unit or ""
-    return next((socket for prefix, socket in _DISTRIBUTION_SOCKETS.items() if unit.startswith(prefix)), None)
+    return next((socket for prefix, socket in DISTRIBUTION_SOCKETS.items() if unit.startswith(prefix)), None)
 
 
 def in_the_admin_container(command: str) -> str:
@@ -80,7 +74,7 @@ def _crictl(case: Case) -> str:
     socket = socket_of(case)
     is_rke2 = (services_of(case).distribution_unit or "").startswith("rke2-")
     program = f"{_RKE2}/bin/crictl" if is_rke2 else "crictl"
-    return program if socket in _USUAL_SOCKETS else f"{program} -r {{endpoint}}"
+    return program if socket is None or socket in STANDARD_SOCKETS else f"{program} -r {{endpoint}}"
 
 
 def adapt_by_hand(command: str, remedy: Remedy, case: Case) -> str | None:
