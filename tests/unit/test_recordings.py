@@ -3,13 +3,16 @@ import io
 import json
 import os
 import tarfile
+from http import HTTPMethod
+from itertools import chain, repeat
 
+import ijson
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw.json_input import JsonStream
+from podthaw.json_input import JsonError, JsonStream
 from podthaw_cli.render.output import as_yaml
 from tests.support.in_process import in_process
 
@@ -162,16 +165,60 @@ JSON = st.recursive(
 )
 
 
-@given(st.lists(JSON), JSON, st.integers(1, 40), st.sampled_from([None, 2]))
-def test_a_list_reads_the_same_however_it_arrives_in_pieces(items, metadata, size, indent):
-    data, rest = (
-        json.dumps({"items": items, "metadata": [metadata], "n": -1.5e10}, indent=indent, ensure_ascii=False),
-        {},
-    )
-    assert list(JsonStream(data[at : at + size] for at in range(0, len(data), size)).items(rest)) == items
-    assert rest == {"items": [], "metadata": [metadata], "n": -1.5e10}
-    with pytest.raises(ValueError):
-        list(JsonStream([data[:-size]]).items({}))
+def read_in_pieces(data, size):
+    """The items and the other fields of the one object in the data."""
+    documents = JsonStream(data[at : at + size] for at in range(0, len(data), size)).documents()
+    [(items, fields)] = [(list(items), fields) for fields, items in documents]
+    return items, fields
+
+
+@given(st.lists(JSON), JSON, st.integers(1, 40), st.sampled_from([None, 2]), st.booleans())
+def test_a_list_reads_the_same_however_it_arrives_in_pieces(items, metadata, size, indent, ascii_only):
+    document = {"items": items, "metadata": [metadata], "n": -1.5e10}
+    data = json.dumps(document, indent=indent, ensure_ascii=ascii_only).encode()
+    assert read_in_pieces(data, size) == (items, document | {"items": []})
+    with pytest.raises(JsonError):
+        read_in_pieces(data[:-size], len(data))
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("0.1", 0.1),
+        ("18446744073709552000", 18446744073709552000),
+        ('"' + "7" * 5000 + '"', "7" * 5000),
+        (r'"\ud800\u0041 \uDFFF \ud83d\ude00 \\ud800 \\\ud800"', "\ufffdA \ufffd 😀 \\ud800 \\\ufffd"),
+    ],
+    ids=["fraction", "over 64 bits", "digits in a string", "surrogates"],
+)
+def test_values_that_ijson_would_read_differently(text, value):
+    for size in (*range(1, 14), 10_000):
+        [[read], _] = read_in_pieces(f'{{"items": [{text}]}}'.encode(), size)
+        assert read == value and type(read) is type(value)
+
+
+@pytest.mark.parametrize("text", ["[" + "9" * 5000 + "]", "[1e" + "9" * 30 + "]", "[NaN]", '[] "open', "[] 1"], ids=len)
+@pytest.mark.parametrize("size", [7, 10_000])
+def test_what_ijson_would_crash_on_or_overlook_is_refused(text, size):
+    with pytest.raises(JsonError):
+        read_in_pieces(text.encode(), size)
+
+
+@pytest.mark.parametrize("filler", [b"x", b"a", b" "])
+def test_an_endless_string_is_refused(filler):
+    with pytest.raises(JsonError, match="over 8 MiB"):
+        for _, items in JsonStream(chain([b'["'], repeat(filler * (1 << 20)))).documents():
+            list(items)
+
+
+def test_the_limit_is_on_each_item_and_empty_lines_do_not_count():
+    item = "x" * (3 << 20)
+    data = json.dumps({"items": [item] * 4}).encode() + b"\n" * (10 << 20)
+    assert read_in_pieces(data, 1 << 19)[0] == [item] * 4
+
+
+def test_ijson_has_its_c_backend():
+    assert ijson.backend == "yajl2_c"
 
 
 @given(
@@ -181,3 +228,14 @@ def test_a_list_reads_the_same_however_it_arrives_in_pieces(items, metadata, siz
 )
 def test_yaml_output_reads_back_the_same(document):
     assert yaml.safe_load(as_yaml(document)) == document
+
+
+@given(st.lists(JSON), JSON)
+def test_yaml_output_by_the_item_is_the_same_as_in_one_piece(items, other):
+    document = json.loads(json.dumps({"before": other, "items": items, "after": "many words " * 20}))
+    assert as_yaml(document) == yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False)
+
+
+def test_yaml_output_has_no_aliases_or_tags():
+    shared = (HTTPMethod.GET,)
+    assert as_yaml({"items": [{"a": shared, "b": shared}]}) == "items:\n- a:\n  - GET\n  b:\n  - GET\n"

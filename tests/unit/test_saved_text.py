@@ -105,6 +105,16 @@ def test_a_compressed_file_in_a_folder_is_read_within_the_limit(tmp_path, well, 
 def test_files_that_were_appended_or_joined(tmp_path, well, stuck):
     assert why_of(tmp_path, yaml.safe_dump(stuck) + yaml.safe_dump(well)) == (["db-0"], "")
     assert why_of(tmp_path, as_json([pod_list(well), pod_list(stuck)])) == (["db-0"], "")
+    assert why_of(tmp_path, as_json(well).encode("utf-8-sig") + as_json(stuck).encode("utf-8-sig")) == (["db-0"], "")
+
+
+def test_a_syntax_error_has_its_line_and_quotes_nothing_wherever_a_chunk_ends(stuck, monkeypatch):
+    text = as_json(stuck) + '{\n"é": hunter2\n}\n' + "{}\n" * 50
+    line = as_json(stuck).count("\n") + 2
+    for size in range(20, 100):
+        monkeypatch.setattr(saved, "_CHUNK", size)
+        [reason] = unpack({"dump.txt": text.encode()}, "").incomplete
+        assert f"on line {line}," in reason and "hunter2" not in reason
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

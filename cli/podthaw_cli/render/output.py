@@ -4,9 +4,8 @@ import json
 import os
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from io import StringIO
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 import yaml
@@ -15,52 +14,34 @@ from podthaw.api.kinds import Kind
 from podthaw.api.record import Json, Record, parse_time, to_json
 from podthaw.text import amount, printable
 
-# MERGED: Writes a document as YAML by feeding the emitter directly. `yaml.dump` first builds a graph of every value.
-
-_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-_RESOLVER = yaml.resolver.Resolver()
-_MAPPING = yaml.MappingStartEvent(None, None, True, flow_style=False), yaml.MappingEndEvent()
-_SEQUENCE = yaml.SequenceStartEvent(None, None, True, flow_style=False), yaml.SequenceEndEvent()
+_SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
-def _encodable(text: str) -> str:
-    """Python holds a file name's stray byte as a lone surrogate, which YAML cannot. It is written as an escape."""
-    return text.encode(errors="backslashreplace").decode()
+class _Dumper(_SafeDumper):  # type: ignore[misc]
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_data(self, data: object) -> Any:
+        if isinstance(data, str):  # or an enum of ours, which PyYAML would refuse
+            # Python holds a file name's stray byte as a lone surrogate, which YAML cannot. It is written as an escape.
+            return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, data.encode(errors="backslashreplace").decode())
+        return super().represent_data(data)
 
 
-@lru_cache(maxsize=4096, typed=True)
-def _scalar(value: str | int | None) -> yaml.ScalarEvent:
-    if not isinstance(value, str):
-        return yaml.ScalarEvent(None, None, (True, False), str(value) if type(value) is int else json.dumps(value))
-    reads_as_text = _RESOLVER.resolve(yaml.ScalarNode, value, (True, False)) == _RESOLVER.DEFAULT_SCALAR_TAG  # type: ignore[no-untyped-call]
-    return yaml.ScalarEvent(None, None, (reads_as_text, True), _encodable(value))
+def _dump(value: object) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False)
 
 
-def _emit(value: object, emit: Callable[[yaml.Event], None]) -> None:
-    if isinstance(value, dict):
-        emit(_MAPPING[0])
-        for key, item in value.items():
-            emit(_scalar(key))
-            _emit(item, emit)
-        emit(_MAPPING[1])
-    elif isinstance(value, list | tuple):
-        emit(_SEQUENCE[0])
-        for item in value:
-            _emit(item, emit)
-        emit(_SEQUENCE[1])
-    else:
-        emit(_scalar(value))
-
-
-def as_yaml(document: object) -> str:
-    text = StringIO()
-    emit = _DUMPER(text).emit
-    emit(yaml.StreamStartEvent())
-    emit(yaml.DocumentStartEvent())
-    _emit(document, emit)
-    emit(yaml.DocumentEndEvent())
-    emit(yaml.StreamEndEvent())
-    return text.getvalue()
+def as_yaml(document: Json) -> str:
+    """A list is dumped one item at a time, since PyYAML first builds a graph that is many times the size of the data."""
+    parts = []
+    for key, value in document.items():
+        if key == "items" and value and isinstance(value, list):
+            parts.append("items:\n")
+            parts.extend(_dump([item]) for item in value)
+        else:
+            parts.append(_dump({key: value}))
+    return "".join(parts) or _dump({})
 
 
 # MERGED: Tables, units and documents. Everything that is printed passes through `printable` here.

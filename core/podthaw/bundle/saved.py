@@ -1,7 +1,6 @@
 """MERGED"""
 
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,23 +10,22 @@ import yaml
 
 from podthaw.bundle.archive import Content, as_text, is_daemon_log, is_other_log
 from podthaw.errors import UnusableInput, first_line
-from podthaw.json_input import JsonStream
+from podthaw.json_input import JsonError, JsonStream
 from podthaw.kube.objects import READ_KINDS, ApiObject, Event, Node, in_core_terms, stripped
 from podthaw.kube.pods import Pod
 from podthaw.node.log_lines import LogLine, known_lines
 from podthaw.node.logs import saved_entries
 
-# MERGED: Reads YAML as `JsonStream` reads JSON. Scalars stay text, since the record that they go into knows their types.
+_MAX_YAML_DEPTH = 100  # the parser's work grows with the square of the depth
+_MAX_YAML_VALUES_IN_OBJECT = 500_000
+_MAX_YAML_VALUES = 8_000_000
+_YAML_NULLS = ("", "~", "null", "Null", "NULL")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_DEEPEST = 100  # the parser's work grows with the square of the depth
-_MOST_IN_ONE_OBJECT = 500_000
-_MOST_IN_ALL = 8_000_000
-_NULLS = ("", "~", "null", "Null", "NULL")
 
-
-class _Chunks:
-    """The file that the parser wants. It takes a chunk of any size."""
+class _ChunkFile:
+    """The file that the YAML parser reads. It accepts a chunk of any size."""
 
     def __init__(self, chunks: Iterable[str]) -> None:
         self._chunks = iter(chunks)
@@ -36,53 +34,69 @@ class _Chunks:
         return next(self._chunks, "")
 
 
-class YamlStream:
+class _YamlLoader(_BaseLoader, yaml.composer.Composer):  # type: ignore[misc]
+    """PyYAML's loader with limits. Scalars stay text, since the record that they go into knows their types.
+
+    libyaml composes only whole documents, so PyYAML's Python composer is mixed in to compose one item of a list.
+    """
+
     def __init__(self, chunks: Iterable[str]) -> None:
-        self._events = yaml.parse(_Chunks(chunks), _LOADER)
-        self._read, self._allowed = 0, _MOST_IN_ONE_OBJECT
+        super().__init__(_ChunkFile(chunks))
+        self._depth = 0
+        self._values = 0
+        self._max_values = _MAX_YAML_VALUES_IN_OBJECT
 
-    def _until(self, end: type[yaml.Event]) -> Iterator[Any]:
-        for event in self._events:
-            if isinstance(event, end):
-                return
-            if (read := self._read + 1) > self._allowed:
-                raise ValueError("it holds too many values for YAML: save it as JSON")
-            self._read = read
-            yield event
-
-    def next_object(self) -> None:
-        self._allowed = min(_MOST_IN_ALL, self._read + _MOST_IN_ONE_OBJECT)
-
-    def value(self, event: Any, depth: int = 0) -> Any:
-        """The one that begins with that event. A mapping leaves out its nulls."""
-        if isinstance(event, yaml.ScalarEvent):
-            return None if not event.style and event.value in _NULLS else event.value
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             raise ValueError("YAML aliases are not accepted, since they can expand without bound")
-        if depth >= _DEEPEST:
-            raise ValueError(f"it is nested more than {_DEEPEST} deep")
-        if isinstance(event, yaml.SequenceStartEvent):
-            return [self.value(element, depth + 1) for element in self._until(yaml.SequenceEndEvent)]
-        keys = (str(self.value(key, depth + 1)) for key in self._until(yaml.MappingEndEvent))
-        return {key: value for key in keys if (value := self.value(next(self._events), depth + 1)) is not None}
+        if self._depth >= _MAX_YAML_DEPTH and not isinstance(event, yaml.ScalarEvent):
+            raise ValueError(f"it is nested more than {_MAX_YAML_DEPTH} deep")
+        self._count_value()
+        self.anchors = {}  # nothing may refer to them, and they would keep their nodes in memory
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        node.start_mark = node.end_mark = None  # they take as much memory as the node
+        return node
 
-    def documents(self) -> Iterator[Any]:
-        """The first event of each. Read it to its end before asking for the next."""
-        for event in self._until(yaml.StreamEndEvent):
-            if isinstance(event, yaml.NodeEvent):
-                self.next_object()
-                yield event
+    def construct_scalar(self, node: yaml.ScalarNode) -> str | None:
+        text: str = node.value
+        if not node.style and text in _YAML_NULLS:
+            return None
+        # Without libyaml, "\ud800" reads as half of a UTF-16 pair, which no output can encode.
+        return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
-    def elements(self) -> Iterator[Any]:
-        """Of the sequence that has just begun."""
-        for event in self._until(yaml.SequenceEndEvent):
-            self.next_object()
-            yield self.value(event)
+    def construct_mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        """With text as its keys, and without its nulls."""
+        return {str(key): value for key, value in self.construct_pairs(node) if value is not None}
 
-    def fields(self) -> Iterator[tuple[str, Any]]:
-        """Each key of the mapping that has just begun, with the first event of its value, which must then be read."""
-        for event in self._until(yaml.MappingEndEvent):
-            yield str(self.value(event)), next(self._events)
+    def _count_value(self) -> None:
+        self._values += 1
+        if self._values > self._max_values:
+            raise ValueError("it holds too many values for YAML: save it as JSON")
+
+    def begin_object(self) -> None:
+        """Renews the limit on the values in one object."""
+        self._max_values = min(_MAX_YAML_VALUES, self._values + _MAX_YAML_VALUES_IN_OBJECT)
+
+    def take(self, event_type: type[yaml.Event]) -> bool:
+        """Consumes the next event if it is of this type."""
+        if not self.check_event(event_type):
+            return False
+        if issubclass(event_type, yaml.DocumentStartEvent | yaml.CollectionStartEvent):
+            self._count_value()
+        self.get_event()
+        return True
+
+    def load_value(self) -> Any:
+        return self.construct_document(self.compose_node(None, None))
+
+    def load_elements(self) -> Iterator[Any]:
+        """The elements of the sequence that has just begun, one at a time."""
+        while not self.take(yaml.SequenceEndEvent):
+            self.begin_object()
+            yield self.load_value()
 
 
 # MERGED: Reads Kubernetes objects as people save them: lists or single objects, JSON or YAML, with or without logs between.
@@ -98,6 +112,8 @@ _MOST_COMMAS = 30_000_000
 _LOG_START = "==== START logs for "
 _DUMP_END = "Cluster info dumped to "  # the last line, from an older kubectl
 _OBJECTS_START = re.compile(r'[\s\[-]*(?:\{\s*")?(?:apiVersion|kind|items)"?:')
+_FIRST_CHARACTER = re.compile(r"[^\s\ufeff]")
+_APPENDED_BOM = re.compile(r"\ufeff(?=[\s{\[])")  # of a JSON file that was appended to another
 
 
 class EndOfList(NamedTuple):
@@ -141,7 +157,9 @@ class _WithoutLogs:
             before = line
 
     def __iter__(self) -> Iterator[str]:
-        text, before = as_text(self._data), "\n"
+        self.open_log = None
+        text = as_text(self._data)
+        before = "\n"
         while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
             if self.open_log is None and _LOG_START not in chunk and _DUMP_END not in chunk:
                 yield chunk
@@ -157,10 +175,6 @@ def _refuse_too_many_values(name: str, data: Content) -> None:
         commas += chunk.count(",")
         if brackets > _MOST_BRACKETS or commas > _MOST_COMMAS:
             raise _too_many(name)
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None} if None in fields.values() else fields
 
 
 def _list_or_object(fields: dict[str, Any]) -> object:
@@ -185,50 +199,84 @@ def _unnested(elements: Iterator[Any]) -> Iterator[Any]:
             yield element
 
 
-def _from_json(stream: JsonStream) -> Iterator[Any]:
-    while start := stream.peek():  # `jq '.items[]'` prints one object after another
-        if start == "[":
-            yield from _unnested(stream.elements())
+def _utf8_chunks(text: Iterable[str], split_at_line: int | None = None) -> Iterator[bytes]:
+    """With `split_at_line`, the chunk that begins on that line comes one line at a time."""
+    line = 1
+    for chunk in text:
+        data = _APPENDED_BOM.sub("", chunk).encode()
+        if line == split_at_line:
+            yield from io.BytesIO(data)
+        else:
+            yield data
+        if split_at_line:
+            line += data.count(b"\n")
+
+
+def _json_objects(chunks: Iterable[bytes]) -> Iterator[Any]:
+    # `jq '.items[]'` prints one object after another.
+    for fields, items in JsonStream(chunks, drop_nulls=True).documents():
+        if fields is None:
+            yield from _unnested(items)
             yield EndOfList()
         else:
-            fields: dict[str, Any] = {}
-            yield from stream.items(fields)
+            yield from items
             yield _list_or_object(fields)
 
 
-def _from_yaml_mapping(stream: YamlStream) -> Iterator[Any]:
+def _from_json(text: Iterable[str]) -> Iterator[Any]:
+    try:
+        yield from _json_objects(_utf8_chunks(text))
+        return
+    except JsonError as error:
+        line = error.line
+    # The error tells only which chunk it is in. Reading the file again, with that chunk in lines, raises it with its line.
+    for _ in _json_objects(_utf8_chunks(text, split_at_line=line)):
+        pass
+    raise JsonError("a value is too large", line)  # it is so near the limit that smaller chunks let it pass
+
+
+def _from_yaml_mapping(loader: _YamlLoader) -> Iterator[Any]:
     fields: dict[str, Any] = {}
-    for key, start in stream.fields():
+    while not loader.take(yaml.MappingEndEvent):
+        key = str(loader.load_value())
         if key in fields:  # `kubectl get -o yaml >> FILE` appends with no --- between
             yield _list_or_object(fields)
             fields = {}
-            stream.next_object()
-        if key == "items" and isinstance(start, yaml.SequenceStartEvent):
+            loader.begin_object()
+        if key == "items" and loader.take(yaml.SequenceStartEvent):
             fields[key] = []
-            yield from stream.elements()
-        elif (value := stream.value(start)) is not None:
+            yield from loader.load_elements()
+        elif (value := loader.load_value()) is not None:
             fields[key] = value
     yield _list_or_object(fields)
 
 
-def _from_yaml(stream: YamlStream) -> Iterator[Any]:
-    for start in stream.documents():
-        if isinstance(start, yaml.SequenceStartEvent):
-            yield from _unnested(stream.elements())
+def _from_yaml(text: Iterable[str]) -> Iterator[Any]:
+    loader = _YamlLoader(text)
+    loader.take(yaml.StreamStartEvent)
+    while loader.take(yaml.DocumentStartEvent):
+        loader.begin_object()
+        if loader.take(yaml.SequenceStartEvent):
+            yield from _unnested(loader.load_elements())
             yield EndOfList()
-        elif isinstance(start, yaml.MappingStartEvent):
-            yield from _from_yaml_mapping(stream)
-        elif (scalar := stream.value(start)) is not None:
+        elif loader.take(yaml.MappingStartEvent):
+            yield from _from_yaml_mapping(loader)
+        elif (scalar := loader.load_value()) is not None:
             yield scalar
+        loader.take(yaml.DocumentEndEvent)
+
+
+def _is_json(text: Iterable[str]) -> bool:
+    for chunk in text:
+        if first := _FIRST_CHARACTER.search(chunk):
+            return first[0] in "{["
+    return False
 
 
 def _objects(name: str, data: Content) -> Iterator[Any]:
     text = _WithoutLogs(data)
     try:
-        if JsonStream(_WithoutLogs(data)).peek() in ("{", "["):
-            yield from _from_json(JsonStream(text, _without_nulls))
-        else:
-            yield from _from_yaml(YamlStream(text))
+        yield from _from_json(text) if _is_json(text) else _from_yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UnusableInput(f"{name} is not valid JSON or YAML: {error.problem}{line}") from error
@@ -253,7 +301,6 @@ def documents(name: str, data: Content) -> Iterator[Any]:
 NAMED = {"pods.json": "Pod", "events.json": "Event", "node.json": "Node"}
 _LITTER = re.compile(r"(?:^|/)(?:__MACOSX/|\._[^/]*$|\.DS_Store$|Thumbs\.db$)")
 _MOST_KINDLESS = 20_000
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _kind_by_shape(document: dict[str, Any]) -> str | None:
@@ -283,15 +330,6 @@ def _with_kinds(name: str, data: Content, default: str | None) -> Iterator[tuple
                 kindless.append({part: document[part] for part in ("metadata", "spec", "status") if part in document})
             else:
                 left_out += 1
-
-
-def _without_lone_surrogates(document: dict[str, Any]) -> dict[str, Any]:
-    """JSON can spell half of a UTF-16 pair, as "\\ud800", which no output can encode. It reads as U+FFFD."""
-    try:
-        msgspec.json.encode(document)
-    except UnicodeEncodeError:
-        document = json.loads(_SURROGATE.sub("\ufffd", json.dumps(document, ensure_ascii=False)))
-    return document
 
 
 class Sorted:
@@ -345,7 +383,7 @@ class Sorted:
                 kinds.add(kind)
                 self._objects_read += 1
                 try:
-                    self._add_object(kind, _without_lone_surrogates(document))
+                    self._add_object(kind, document)
                 except (msgspec.ValidationError, RecursionError) as error:  # the objects after it are still read
                     problem = f"{name} holds a {kind[:60]} that cannot be read: {first_line(error)}"
                     if required_kind:

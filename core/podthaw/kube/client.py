@@ -1,6 +1,5 @@
 """MERGED"""
 
-import codecs
 import json
 import os
 import re
@@ -87,7 +86,7 @@ class Refusals:
 _PAGE = 500
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 _WATCH_SLACK_SECONDS = 10
-_CHUNK = 1 << 17
+_CHUNK = 1 << 14  # the parser holds all the events of a chunk, which take over ten times its size
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _USAGE = {"podusages", "nodeusages", "podsnapshots"}  # which give way whenever the API server is busy
 _REVIEWS = {"tokenreviews", "subjectaccessreviews"}  # posted, but never stored, so no part of the write budget
@@ -278,10 +277,13 @@ class Client:
         headers = {"Accept": _METADATA.format("List")} if metadata_only else {}
         response = self._send("GET", path, query, None, headers, self._timeout, True)
         try:
-            stream = JsonStream(codecs.iterdecode(response.stream(_CHUNK), "utf-8"))
-            yield from stream.items(rest)
-            if stream.peek() or "metadata" not in rest:
-                raise ValueError
+            for fields, items in JsonStream(response.stream(_CHUNK)).documents():
+                if fields is None or rest:
+                    raise ValueError("expected one object")
+                yield from items
+                rest.update(fields)
+            if "metadata" not in rest:
+                raise ValueError("expected a list")
         except ValueError as error:
             raise ApiError(0, "the answer is not a Kubernetes object") from error
         except (urllib3.exceptions.HTTPError, OSError) as error:
