@@ -1,3 +1,5 @@
+"""The error that ends a program with one line, and the safe way to quote any other error."""
+
 from podthaw.masking import mask
 
 
@@ -6,6 +8,6 @@ class UnusableInput(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Without secrets, since a library or another program wrote it."""
+    """The first line of the message, masked, since a library or another program wrote it."""
     lines = mask(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -27,9 +27,10 @@ _TOO_MANY_DIGITS = re.compile(rb"(?<!\d)(\d{%d})(\d)" % _MAX_DIGITS)
 class JsonError(ValueError):
     """The text is not JSON, or a value in it is too large."""
 
-    def __init__(self, problem: str, line: int) -> None:
+    def __init__(self, problem: str, line: int, at_end: bool = False) -> None:
         super().__init__(f"{problem} on line {line}")
         self.line = line
+        self.at_end = at_end
 
 
 def _safe_for_ijson(data: bytes) -> bytes:
@@ -93,7 +94,7 @@ class JsonStream:
         if isinstance(error, InvalidOperation):
             return JsonError("a number is out of range", self._input.line)
         if self._input.ended:
-            return JsonError("it is cut short", self._input.line)
+            return JsonError("it is cut short", self._input.line, at_end=True)
         message = error.args[0] if isinstance(error, ijson.JSONError) else str(error)
         if isinstance(message, bytes):
             message = message.decode(errors="replace")

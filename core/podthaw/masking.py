@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator
 
 MASK = "***"
 _REST_WITHHELD = "[the rest could hold a secret]"
-_LONGEST = 16384
-_MOST_CANDIDATES = 2000  # of one kind in one text
-_MOST_ROUNDS = 6
-_LONGEST_READ = 16384
-_SHORTEST_SHAPE = 19
+_MAX_MASKED_LENGTH = 16384
+_MAX_CANDIDATES = 2000  # of one kind in one text
+_MAX_ROUNDS = 6
+_MAX_INPUT_LENGTH = 16384
+_MAX_NAME_LENGTH = 80
+_MIN_SHAPE_LENGTH = 19  # of a secret that _SHAPE matches
 
-Span = tuple[int, int]  # of a secret. An empty one stands for a candidate that is none
+Span = tuple[int, int]  # a secret's start and end. It is empty for a candidate that is not a secret
 
 # Go prints a whole spec for %v, and a failed exec names the variable that it choked on.
 #   &Container{Name:app,Env:[]EnvVar{…    {"name":"app","env":[…    invalid environment variable "P=…"
@@ -76,7 +77,6 @@ _NAMED = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _START_OF_NAME = re.compile(r"[\w.-]*\Z")
-_LONGEST_NAME = 80
 # Go wraps errors with colons: "failed to fetch token: context deadline exceeded".
 _WRAPPED_ERROR = re.compile(
     r"(?i)(?:failed|error|context|rpc|unable|cannot|can't|could|couldn't|no|not|invalid|unexpected|timed|timeout|dial|open"
@@ -116,7 +116,7 @@ def clip_middle(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:head]} … {text[len(text) - (limit - head - 3) :]}"
 
 
-def _first(pattern: re.Pattern[str], text: str, start: int) -> int:
+def _find_or_end(pattern: re.Pattern[str], text: str, start: int) -> int:
     found = pattern.search(text, start)
     return found.start() if found else len(text)
 
@@ -125,7 +125,8 @@ def _closing_quote(text: str, opening: str, start: int) -> int:
     """Each level of Go's %q doubles the backslashes, and adds one before a quote."""
     escapes = len(opening) - 1
     while found := _QUOTE.search(text, start):
-        start, backslashes = found.end(), len(found[0]) - 1
+        start = found.end()
+        backslashes = len(found[0]) - 1
         if found[0][-1] != opening[-1] or (backslashes - escapes) % (2 * escapes + 2):
             continue
         if not text.startswith(opening, start):
@@ -135,16 +136,20 @@ def _closing_quote(text: str, opening: str, start: int) -> int:
 
 
 def _closing_bracket(text: str, opening: str, start: int) -> int:
-    closing, depth = {"[": "]", "{": "}", "<": ">"}[opening], 1
+    closing = {"[": "]", "{": "}", "<": ">"}[opening]
+    depth = 1
     for found in _BRACKET.finditer(text, start):
-        depth += (found[0] == opening) - (found[0] == closing)
+        if found[0] == opening:
+            depth += 1
+        elif found[0] == closing:
+            depth -= 1
         if depth == 0:
             return found.start()
     return len(text)
 
 
 def _value_at(text: str, start: int, ends_at: re.Pattern[str]) -> Span:
-    """Without its quotes or brackets. If these are not closed, it is all the rest."""
+    """The value's span, without its quotes or brackets. If these are not closed, it runs to the end of the text."""
     if text.startswith(_REST_WITHHELD, start):
         return start, start
     if opening := _OPENING.match(text, start):
@@ -153,13 +158,13 @@ def _value_at(text: str, start: int, ends_at: re.Pattern[str]) -> Span:
         end = _closing_bracket(text, opening["bracket"], opening.end())
         if not text[end + 1 : end + 2].strip(f"{_PUNCTUATION} \n"):
             return opening.end(), end
-        return start, _first(_END_OF_VALUE, text, end)  # the bracket was a part of the value
-    value = text[start : _first(ends_at, text, start)]
+        return start, _find_or_end(_END_OF_VALUE, text, end)  # the bracket was a part of the value
+    value = text[start : _find_or_end(ends_at, text, start)]
     return start, start + len(value.rstrip(_PUNCTUATION))
 
 
-def _follows_a_colon(named: re.Match[str], name: str, before: str) -> bool:
-    """Whether a secret does. A colon also follows a path, a host, an image, and each clause of a Go error."""
+def _is_secret_after_colon(named: re.Match[str], name: str, before: str) -> bool:
+    """A colon also follows a path, a host, an image, and each clause of a Go error."""
     text, start = named.string, named.end()
     is_spaced = named["colon"] != ":"
     if not named["colon"].startswith(":") and "-" in name:  # for volume "db-secret" : …
@@ -175,8 +180,8 @@ def _follows_a_colon(named: re.Match[str], name: str, before: str) -> bool:
     return not (named["vague"] and _PLAIN_NAME.match(text, start))
 
 
-def _follows_a_space(named: re.Match[str], name: str) -> bool:
-    """Whether a secret does: after a flag, or in a sentence if it cannot be a word."""
+def _is_secret_after_space(named: re.Match[str], name: str) -> bool:
+    """True after a flag, and in a sentence if what follows cannot be an ordinary word."""
     text, start = named.string, named.end()
     if name.startswith("-"):
         return not _NEXT_FLAG.match(text, start)
@@ -191,16 +196,17 @@ def _follows_a_space(named: re.Match[str], name: str) -> bool:
 def _named_value(named: re.Match[str]) -> Span:
     text, start = named.string, named.end()
     separator = next(named.start(group) for group in ("field", "colon", "tag", "space") if named[group])
-    context = text[max(0, named.start() - _LONGEST_NAME) : separator]
-    name_starts = _first(_START_OF_NAME, context, 0)
+    context = text[max(0, named.start() - _MAX_NAME_LENGTH) : separator]
+    name_starts = _find_or_end(_START_OF_NAME, context, 0)
     before, name = context[:name_starts], context[name_starts:]
     if name.lower().endswith(("bypass", "pullsecrets", "pullsecret", "pull-secret")):
         return start, start
     if named["tag"]:
-        return start, _first(_NEXT_TAG, text, start) if before.endswith("<") else start
-    if named["colon"] and not _follows_a_colon(named, name, before):
+        end = _find_or_end(_NEXT_TAG, text, start) if before.endswith("<") else start
+        return start, end
+    if named["colon"] and not _is_secret_after_colon(named, name, before):
         return start, start
-    if named["space"] and not _follows_a_space(named, name):
+    if named["space"] and not _is_secret_after_space(named, name):
         return start, start
     if name.lower().endswith("cookie"):
         return _value_at(text, start, _END_OF_COOKIES)
@@ -220,7 +226,8 @@ def _logins(text: str) -> Iterator[Span]:
     end = 0
     while (at_sign := text.find("@", end)) >= 0:
         before = _UP_TO_A_WORD.match(text, end, at_sign)
-        start, end = before.end() if before else end, _first(_END_OF_WORD, text, at_sign)
+        start = before.end() if before else end
+        end = _find_or_end(_END_OF_WORD, text, at_sign)
         login = _LOGIN.match(text, start, end)
         if login and text.endswith("://", 0, start):
             yield (end, end) if _HOST_AND_PATH.match(login[1]) else login.span(1)
@@ -242,7 +249,7 @@ def _hide(text: str, find: Callable[[str], Iterator[Span]]) -> str:
     parts: list[str] = []
     shown_from = 0
     for number, (start, end) in enumerate(find(text)):
-        if number == _MOST_CANDIDATES:
+        if number == _MAX_CANDIDATES:
             return "".join(parts) + text[shown_from:start] + _REST_WITHHELD
         if text[start:end].strip("*…"):
             parts += [text[shown_from:start], MASK]
@@ -258,14 +265,14 @@ def _mask_once(text: str) -> str:
     return text
 
 
-def mask(text: str, limit: int = _LONGEST) -> str:
+def mask(text: str, limit: int = _MAX_MASKED_LENGTH) -> str:
     """The text without its secrets. If it is over `limit`, it loses its middle, but only after all of it was masked.
 
     Masking the result again changes nothing, so a record can be encoded and decoded any number of times.
     """
-    if len(text) < _SHORTEST_SHAPE and text.isalpha():  # such as the reason of every container
+    if len(text) < _MIN_SHAPE_LENGTH and text.isalpha():  # such as the reason of every container
         return text
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         masked = clip_middle(_mask_once(text), limit)
         if masked == text:
             return text
@@ -273,15 +280,18 @@ def mask(text: str, limit: int = _LONGEST) -> str:
     return _REST_WITHHELD
 
 
-def without_its_excess(text: str) -> str:
+def clip_before_masking(text: str) -> str:
     """Cuts a text before it is masked. Any API object can hold 1.5 MB, and masking all of that would stall the sidecar."""
-    if len(text) <= _LONGEST_READ:
+    if len(text) <= _MAX_INPUT_LENGTH:
         return text
     # Without its last word, which could be a URL that is cut between its password and its @.
-    return f"{text[:_LONGEST_READ].rpartition(' ')[0]} …"
+    return f"{text[:_MAX_INPUT_LENGTH].rpartition(' ')[0]} …"
 
 
 def mask_mount_source(source: str) -> str:
     """A source is one word, so a space or a quote in it may be a part of a password, and then does not end it."""
     as_one_word = mask(source.replace(" ", "\0").replace('"', "\1"))
     return mask(as_one_word.replace("\0", " ").replace("\1", '"'))
+
+
+without_its_excess = clip_before_masking  # MOVED

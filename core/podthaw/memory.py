@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Controls this process's own memory.
+
+The sidecar and the operator run for months, and keep their resident memory close to what they use. A command or a tool
+that could grow without bound asks what its cgroup allows, and caps itself, so that it ends in an error and not an OOM kill.
+"""
 
 import ctypes
 import gc
@@ -8,15 +12,20 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from podthaw.errors import UnusableInput
 
-# MERGED: Keeps the memory of a program that runs for months close to what it uses.
-
-_PR_SET_THP_DISABLE = 41
+MIB = 1 << 20
+COMMAND_MEBIBYTES = 500  # the most that the command takes for a recording
+COMMAND_GROWTH = 450 * MIB  # the rest is Python and its libraries
 COLLECTION_SECONDS = 120
+_PR_SET_THP_DISABLE = 41
+_NO_LIMIT = 1 << 60  # cgroup v1 shows "no limit" as a number near 2**63
+_STACK_BYTES = 1 * MIB  # a thread's whole stack counts against the cap, and the default is 8 MiB
+_NEAR_THE_CAP = 4 * MIB
 
 
 def refuse_huge_pages() -> None:
@@ -27,7 +36,7 @@ def refuse_huge_pages() -> None:
 
 def collect_regularly() -> None:
     """Python keeps up to 2,000 freed tuples of each size, and only a full collection gives them back.
-    A program that makes few cycles does not set one off by itself for hours."""
+    A program that makes few cycles does not trigger one by itself for hours."""
 
     def collect() -> None:
         while True:
@@ -36,16 +45,6 @@ def collect_regularly() -> None:
 
     gc.freeze()  # what was imported never becomes garbage, so collections need not walk it
     threading.Thread(target=collect, name="collections", daemon=True).start()
-
-
-# MERGED: How much memory our own cgroup allows, and a cap on this process that ends in an error instead of an OOM kill.
-
-MIB = 1 << 20
-COMMAND_MEBIBYTES = 500  # the most that the command takes for a recording
-COMMAND_GROWTH = 450 * MIB  # the rest is Python and its libraries
-_NO_LIMIT = 1 << 60  # cgroup v1 shows "no limit" as a number near 2**63
-_STACK_BYTES = 1 * MIB  # a thread's whole stack counts against the cap, and the default is 8 MiB
-_NEAR_THE_CAP = 4 * MIB
 
 
 class CgroupMemory(NamedTuple):
@@ -60,8 +59,12 @@ def _words(path: Path) -> list[str]:
         return []
 
 
+@cache
 def _own_cgroup(root: Path, top: Path) -> Path | None:
-    """In a cgroup namespace, /proc/self/cgroup does not give the path under the node's mount, so it is searched for."""
+    """In a cgroup namespace, /proc/self/cgroup does not give the path under the node's mount, so it is searched for.
+
+    The answer is cached: the search can walk the whole tree, and a process stays in its cgroup.
+    """
     pid = str(os.getpid())
     for line in _words(root / "proc/self/cgroup"):
         folder = top / line.split(":", 2)[-1].lstrip("/")
@@ -72,15 +75,20 @@ def _own_cgroup(root: Path, top: Path) -> Path | None:
 
 
 def own_cgroup_memory(root: str = "/") -> CgroupMemory | None:
-    """Of this process's cgroup, or the one above it that has the least to spare. None if no limit is found."""
+    """The limit and use of whichever has the least to spare: our cgroup or an ancestor. None if none has a limit."""
     top = Path(root, "sys/fs/cgroup")
-    limit_file, held_keys = "memory.max", ("anon", "shmem")
-    if not (top / "cgroup.controllers").exists():
-        top, limit_file, held_keys = top / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
+    if (top / "cgroup.controllers").exists():
+        limit_file = "memory.max"
+        held_keys = ("anon", "shmem")
+    else:
+        top /= "memory"
+        limit_file = "memory.limit_in_bytes"
+        held_keys = ("total_rss", "total_shmem")
     found = []
     folder = _own_cgroup(Path(root), top)
     while folder and folder.is_relative_to(top):
-        limit, stat = "".join(_words(folder / limit_file)), _words(folder / "memory.stat")
+        limit = "".join(_words(folder / limit_file))
+        stat = _words(folder / "memory.stat")  # anon 1048576 file 4096 shmem 0 …
         if limit.isdecimal() and int(limit) < _NO_LIMIT:
             held = sum(int(value) for key, value in zip(stat[::2], stat[1::2], strict=False) if key in held_keys)
             found.append(CgroupMemory(int(limit), held))
@@ -90,13 +98,15 @@ def own_cgroup_memory(root: str = "/") -> CgroupMemory | None:
 
 def _data_bytes() -> int | None:
     """What RLIMIT_DATA limits. Only Linux counts all of the heap in it."""
-    status = _words(Path("/proc/self/status")) if sys.platform == "linux" else []
+    if sys.platform != "linux":
+        return None
+    status = _words(Path("/proc/self/status"))  # … VmData: 20480 kB …
     return int(status[status.index("VmData:") + 1]) << 10 if "VmData:" in status else None
 
 
 @contextmanager
 def memory_cap(extra_bytes: int, refusal: str) -> Iterator[None]:
-    """Lets the process grow by that much, and raises UnusableInput(refusal) if it needs more. Only on Linux."""
+    """Lets the process grow by `extra_bytes`, and raises UnusableInput(refusal) if it needs more. Only on Linux."""
     if (used := _data_bytes()) is None:
         yield
         return
@@ -106,13 +116,13 @@ def memory_cap(extra_bytes: int, refusal: str) -> Iterator[None]:
     cap = used + max(0, extra_bytes)
     if soft != resource.RLIM_INFINITY:
         cap = min(cap, soft)
-    uncapped, stack_bytes = (soft, hard), threading.stack_size(_STACK_BYTES)
+    stack_bytes = threading.stack_size(_STACK_BYTES)
     resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
     try:
         try:
             yield
         finally:
-            resource.setrlimit(resource.RLIMIT_DATA, uncapped)
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
             threading.stack_size(stack_bytes)
     except Exception as error:
         # zlib, threads and imports report a lack of memory as errors of their own.

@@ -11,7 +11,7 @@ from podthaw.errors import UnusableInput
 from podthaw.masking import mask
 from podthaw.text import printable
 
-_CLOSED_PIPE = 141  # as if by SIGPIPE. Click's own 1 is `podthaw check`'s word for a problem
+_CLOSED_PIPE = 141  # as if by SIGPIPE. Click would exit 1, which `podthaw check` uses for a problem
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -35,7 +35,7 @@ def configure_logging() -> None:
 
 
 def _discard_output() -> None:
-    """Or the flush at exit fails again."""
+    """Points stdout at /dev/null, so that the flush at exit does not fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

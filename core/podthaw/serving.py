@@ -1,4 +1,12 @@
-"""MERGED"""
+"""The HTTP server for /metrics and the probes. Any pod can reach it, so all that a client can make it hold is bounded.
+
+TLS and plain HTTP share the port, and the first byte tells them apart. The probes answer on both, to anyone.
+/metrics takes TLS and a token that the API server accepts, unless the user has opened it. The certificate is
+self-signed and new at each start, and its key is never on a disk.
+
+Each connection has a thread. A scraper's connection stays open, so it pays for one handshake. Every other connection
+is closed after one answer.
+"""
 
 import io
 import ipaddress
@@ -21,10 +29,23 @@ from typing import Any, Protocol
 from podthaw.errors import UnusableInput
 from podthaw.text import clip
 
-# MERGED: The port's self-signed certificate, which is new at each start. Its key is never on a disk.
-
+MAX_CONNECTIONS = 64
+MAX_SCRAPES = 4  # each holds a whole answer, which can be megabytes
+MAX_HEAD_BYTES = 32 << 10  # the request line and the headers. Some identity providers' tokens pass 8 KiB
+_REQUEST_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 130  # outlasts a scrape interval of two minutes
+_SLOT_POLL_SECONDS = 0.02
+_SOCKET_BUFFER_BYTES = 64 << 10  # the kernel's buffers count against our memory limit too
+_TLS_HANDSHAKE = b"\x16"
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_REFUSALS = {
+    HTTPStatus.UNAUTHORIZED: "send a bearer token that the cluster's API server accepts",
+    HTTPStatus.FORBIDDEN: "this user may not get /metrics: bind it to the ClusterRole podthaw-metrics",
+    HTTPStatus.TOO_MANY_REQUESTS: "too many unknown tokens: try again in 10 s",
+    HTTPStatus.SERVICE_UNAVAILABLE: "the API server could not check this token: see this pod's log",
+}
 # A child process, since a library that can write a certificate would stay in memory for good.
-_COMMAND = (
+_OPENSSL_COMMAND = (
     "openssl req -x509 -config /dev/null -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650"
     " -subj /CN=podthaw -addext subjectAltName=DNS:podthaw -keyout - -out -"
 )
@@ -44,35 +65,31 @@ def _as_file(data: bytes) -> Iterator[str]:
 
 def server_context() -> ssl.SSLContext:
     try:
-        made = subprocess.run(_COMMAND.split(), stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        result = subprocess.run(_OPENSSL_COMMAND.split(), stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError as error:
         raise UnusableInput(f"cannot run openssl to make a certificate for /metrics: {error.strerror}") from error
-    if made.returncode:
-        said = clip(made.stderr.decode(errors="replace"), 400)
-        raise UnusableInput(f"openssl made no certificate for /metrics (status {made.returncode}): {said}")
+    if result.returncode:
+        stderr = clip(result.stderr.decode(errors="replace"), 400)
+        raise UnusableInput(f"openssl made no certificate for /metrics (status {result.returncode}): {stderr}")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 or later
     context.options |= ssl.OP_NO_RENEGOTIATION
-    with _as_file(made.stdout) as certificate, _as_file(made.stdout) as key:
+    with _as_file(result.stdout) as certificate, _as_file(result.stdout) as key:
         context.load_cert_chain(certificate, key)
     return context
 
 
-# MERGED: Bounds how many clients are served at once, in such a way that slow ones cannot keep the others out.
-
-_CHECK_SECONDS = 0.02
-
-
-class Peer:
+class _Peer:
     """One connection."""
 
     def __init__(self, connection: socket.socket, address: str) -> None:
-        self.connection, self.address = connection, address
-        self.waiting_since: float | None = time.monotonic()  # None while it waits for us
+        self.connection = connection
+        self.address = address
+        self.waiting_since: float | None = time.monotonic()  # for the client. None while the client waits for us
         self.dropped = False
 
     @contextmanager
     def being_served(self) -> Iterator[None]:
-        """The time that we take is not held against it."""
+        """Time spent in this block does not count as the client being slow."""
         self.waiting_since = None
         try:
             yield
@@ -80,30 +97,33 @@ class Peer:
             self.waiting_since = time.monotonic()
 
     def drop(self) -> None:
-        """Fails the read or write in which its thread waits."""
+        """Shuts the socket down, which fails the read or write that its thread is blocked in."""
         self.dropped = True
         with suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
 
 
-class Slots:
-    def __init__(self, capacity: int, patience_seconds: float) -> None:
-        self._capacity, self._patience_seconds = capacity, patience_seconds
-        self._holders: set[Peer] = set()
+class _Slots:
+    """Limits how many clients are served at once. A slow one is dropped to make room, so it cannot keep others out."""
+
+    def __init__(self, capacity: int, max_stall_seconds: float) -> None:
+        self._capacity = capacity
+        self._max_stall_seconds = max_stall_seconds
+        self._holders: set[_Peer] = set()
         self._changed = threading.Condition()
 
-    def acquire(self, peer: Peer) -> None:
+    def acquire(self, peer: _Peer) -> None:
         """Waits for a slot. Raises ConnectionAbortedError if the peer is dropped meanwhile."""
         with self._changed:
             while len(self._holders) >= self._capacity:
                 if peer.dropped:
                     raise ConnectionAbortedError
                 self._make_room()
-                self._changed.wait(_CHECK_SECONDS)
+                self._changed.wait(_SLOT_POLL_SECONDS)
             self._holders.add(peer)
             peer.waiting_since = time.monotonic()
 
-    def release(self, peer: Peer) -> None:
+    def release(self, peer: _Peer) -> None:
         with self._changed:
             self._holders.discard(peer)
             self._changed.notify()
@@ -117,32 +137,8 @@ class Slots:
             return
         held = Counter(peer.address for peer, _ in waiting)
         slowest, since = min(waiting, key=lambda entry: (-held[entry[0].address], entry[1]))
-        if time.monotonic() - since >= self._patience_seconds:
+        if time.monotonic() - since >= self._max_stall_seconds:
             slowest.drop()
-
-
-# MERGED: An HTTP server that any pod can reach, so all that a client can make it hold is bounded.
-# MERGED:
-# MERGED: TLS and plain HTTP share the port, and the first byte tells them apart. The probes answer on both, to anyone.
-# MERGED: /metrics takes TLS and a token that the API server accepts, unless the user has opened it.
-# MERGED:
-# MERGED: Each connection has a thread. A scraper's connection stays open, so it pays for one handshake. Every other connection
-# MERGED: is closed after one answer.
-
-MAX_CONNECTIONS = 64
-MAX_SCRAPES = 4  # each holds a whole answer, which can be megabytes
-MAX_HEAD_BYTES = 32 << 10  # the request line and the headers. Some identity providers' tokens pass 8 KiB
-_REQUEST_SECONDS = 10
-_KEEP_ALIVE_SECONDS = 130  # outlasts a scrape interval of two minutes
-_SOCKET_BUFFER_BYTES = 64 << 10  # the kernel's buffers count against our memory limit too
-_TLS_HANDSHAKE = b"\x16"
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_REFUSALS = {
-    HTTPStatus.UNAUTHORIZED: "send a bearer token that the cluster's API server accepts",
-    HTTPStatus.FORBIDDEN: "this user may not get /metrics: bind it to the ClusterRole podthaw-metrics",
-    HTTPStatus.TOO_MANY_REQUESTS: "too many unknown tokens: try again in 10 s",
-    HTTPStatus.SERVICE_UNAVAILABLE: "the API server could not check this token: see this pod's log",
-}
 
 
 class Access(Protocol):
@@ -170,8 +166,9 @@ class _Exchange(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     default_request_version = "HTTP/1.0"  # or a malformed request gets an answer with no status line
 
-    def __init__(self, server: "_Server", peer: Peer, stream: socket.socket, head: bytes) -> None:
-        self._peer, self._head = peer, head
+    def __init__(self, server: "_Server", peer: _Peer, stream: socket.socket, head: bytes) -> None:
+        self._peer = peer
+        self._head = head
         super().__init__(stream, peer.address, server)
 
     def setup(self) -> None:
@@ -184,19 +181,20 @@ class _Exchange(BaseHTTPRequestHandler):
             self.handle_one_request()
             return
         self.request_version = self.protocol_version
-        self._say(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, f"a request may have {MAX_HEAD_BYTES >> 10} KiB")
+        self._send_line(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, f"a request may have {MAX_HEAD_BYTES >> 10} KiB")
 
     def do_GET(self) -> None:
-        endpoints, path = self.server.endpoints, self.path.partition("?")[0]
+        endpoints = self.server.endpoints
+        path = self.path.partition("?")[0]
         if "Transfer-Encoding" in self.headers or self.headers.get("Content-Length", "0") != "0":
-            self._say(HTTPStatus.BAD_REQUEST, "a request may have no body")
+            self._send_line(HTTPStatus.BAD_REQUEST, "a request may have no body")
         elif path in ("/healthz", "/readyz"):
             problem = endpoints.dead() if path == "/healthz" else endpoints.unready()
-            self._say(HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK, problem or "ok")
+            self._send_line(HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK, problem or "ok")
         elif path != "/metrics":
-            self._say(HTTPStatus.NOT_FOUND, "not found")
+            self._send_line(HTTPStatus.NOT_FOUND, "not found")
         elif refusal := self._refusal(endpoints.access):
-            self._say(*refusal)
+            self._send_line(*refusal)
         else:
             self._send_metrics()
 
@@ -204,7 +202,7 @@ class _Exchange(BaseHTTPRequestHandler):
         if access is None or access.is_open():
             return None
         if not isinstance(self.connection, ssl.SSLSocket):
-            # Even with a good token, or a scrape job that sends it in the clear would work, and stay that way.
+            # Refused even with a good token. Otherwise a scrape job that sends it in the clear would never be fixed.
             return HTTPStatus.BAD_REQUEST, "/metrics takes HTTPS and a bearer token"
         scheme, _, token = self.headers.get("Authorization", "").partition(" ")
         status = HTTPStatus.UNAUTHORIZED
@@ -227,10 +225,10 @@ class _Exchange(BaseHTTPRequestHandler):
             return self.server.endpoints.metrics()
 
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        """The library's own page repeats the request."""
-        self._say(HTTPStatus(code), HTTPStatus(code).phrase.lower())
+        """Replaces the library's error page, which repeats the request."""
+        self._send_line(HTTPStatus(code), HTTPStatus(code).phrase.lower())
 
-    def _say(self, status: HTTPStatus, line: str) -> None:
+    def _send_line(self, status: HTTPStatus, line: str) -> None:
         self.close_connection = True
         self._send(status, "text/plain", f"{line}\n".encode())
 
@@ -251,7 +249,8 @@ class _Exchange(BaseHTTPRequestHandler):
 
 def _read_head(stream: socket.socket, pending: bytearray, seconds: float) -> bytes | None:
     """The next request up to its empty line, or more than MAX_HEAD_BYTES of it. None if the client has left."""
-    deadline, searched = time.monotonic() + seconds, 0
+    deadline = time.monotonic() + seconds
+    searched = 0
     while True:
         ends = [at + len(mark) for mark in (b"\n\r\n", b"\n\n") if (at := pending.find(mark, searched)) >= 0]
         if ends or len(pending) > MAX_HEAD_BYTES:
@@ -275,10 +274,10 @@ class _Server(socketserver.ThreadingTCPServer):
         v6 = ":" in host or (not host and socket.has_dualstack_ipv6())
         self.address_family = socket.AF_INET6 if v6 else socket.AF_INET
         self.endpoints = endpoints
-        self.scrapes = Slots(MAX_SCRAPES, patience_seconds=1)
+        self.scrapes = _Slots(MAX_SCRAPES, max_stall_seconds=1)
         self.rendering = threading.Lock()  # building an answer takes several times its size
-        # At this patience, a full queue of silent clients delays a probe by two seconds.
-        self._connections = Slots(MAX_CONNECTIONS, patience_seconds=0.25)
+        # With this limit, a full queue of silent clients delays a probe by two seconds.
+        self._connections = _Slots(MAX_CONNECTIONS, max_stall_seconds=0.25)
         self._tls = server_context() if endpoints.access else None
         super().__init__((host, port), BaseHTTPRequestHandler)
 
@@ -287,12 +286,12 @@ class _Server(socketserver.ThreadingTCPServer):
         for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):
             self.socket.setsockopt(socket.SOL_SOCKET, buffer, _SOCKET_BUFFER_BYTES)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Or the kernel keeps an unread answer for minutes after we have dropped its client.
+        # Without this, the kernel keeps an unread answer for minutes after we have dropped its client.
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _REQUEST_SECONDS)
         super().server_bind()
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        peer = Peer(request, client_address[0])
+        peer = _Peer(request, client_address[0])
         self._connections.acquire(peer)
         try:
             threading.Thread(target=self._serve, args=(peer,), name="http-client", daemon=True).start()
@@ -300,7 +299,7 @@ class _Server(socketserver.ThreadingTCPServer):
             self._connections.release(peer)
             raise
 
-    def _serve(self, peer: Peer) -> None:
+    def _serve(self, peer: _Peer) -> None:
         try:
             with self._open_stream(peer.connection) as stream:
                 self._answer_requests(peer, stream)
@@ -318,8 +317,9 @@ class _Server(socketserver.ThreadingTCPServer):
                 return self._tls.wrap_socket(duplicate, server_side=True)
         return connection.dup()
 
-    def _answer_requests(self, peer: Peer, stream: socket.socket) -> None:
-        pending, seconds = bytearray(), _REQUEST_SECONDS
+    def _answer_requests(self, peer: _Peer, stream: socket.socket) -> None:
+        pending = bytearray()
+        seconds = _REQUEST_SECONDS
         while not peer.dropped and (head := _read_head(stream, pending, seconds)):
             stream.settimeout(_REQUEST_SECONDS)
             if _Exchange(self, peer, stream, head).close_connection:
@@ -330,7 +330,7 @@ class _Server(socketserver.ThreadingTCPServer):
         logging.getLogger(__name__).debug("A request from %s failed", client_address, exc_info=True)
 
 
-def _split(address: str) -> tuple[str, int]:
+def _split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (":" in address and port.isascii() and port.isdigit() and int(port) < 65536):
         raise UnusableInput(f"--listen takes HOST:PORT, not {address!r}")
@@ -338,7 +338,7 @@ def _split(address: str) -> tuple[str, int]:
 
 
 def is_loopback(address: str) -> bool:
-    host, _ = _split(address)
+    host, _ = _split_address(address)
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -348,7 +348,7 @@ def is_loopback(address: str) -> bool:
 def serve(address: str, endpoints: Endpoints) -> None:
     """Serves in the background."""
     try:
-        server = _Server(*_split(address), endpoints)
+        server = _Server(*_split_address(address), endpoints)
     except OSError as error:
         raise UnusableInput(f"cannot listen on {address}: {error.strerror}") from error
     # The default poll interval would wake an idle process twice a second.

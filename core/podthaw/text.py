@@ -1,10 +1,10 @@
-"""Small pieces of wording."""
+"""Formats counts, lists, sizes and durations for messages, and makes untrusted text safe to print."""
 
 from collections.abc import Callable, Iterable
 
 
 def printable(text: str) -> str:
-    """Text from a pod stays text: control characters, direction overrides and stray bytes become escapes."""
+    """Escapes control characters, direction overrides and stray bytes, so that a pod's text cannot control a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
@@ -15,19 +15,25 @@ def short_id(container_id: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    """Such as "1 pod" or "2,000 processes"."""
+    if number == 1:
+        return f"1 {noun}"
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number:,} {plural}"
 
 
-def listing(items: Iterable[str], most: int = 3) -> str:
+def listing(items: Iterable[str], limit: int = 3) -> str:
+    """The distinct items, such as "a, b, c and 2 more"."""
     unique = list(dict.fromkeys(items))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
+    shown = ", ".join(unique[:limit])
+    return f"{shown} and {len(unique) - limit} more" if len(unique) > limit else shown
 
 
 def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def amount(value: float) -> str:
+def format_bytes(value: float) -> str:
     """Bytes, in the units of Kubernetes."""
     for shift, unit in ((30, "Gi"), (20, "Mi"), (10, "Ki")):
         if value >= (10 if unit == "Gi" else 1) << shift:
@@ -35,24 +41,31 @@ def amount(value: float) -> str:
     return f"{value:.0f}"
 
 
-def pace(bytes_per_second: float) -> str:
-    """In the shortest span that gives two digits of MiB."""
+def format_byte_rate(bytes_per_second: float) -> str:
+    """Such as "12Mi a minute", in the shortest span that gives two digits of MiB."""
     for seconds, span in ((1, "a second"), (60, "a minute")):
         if bytes_per_second * seconds >= 10 << 20:
-            return f"{amount(bytes_per_second * seconds)} {span}"
-    return f"{amount(bytes_per_second * 3600)} an hour"
+            return f"{format_bytes(bytes_per_second * seconds)} {span}"
+    return f"{format_bytes(bytes_per_second * 3600)} an hour"
 
 
-def length_of_time(seconds: float, rounded: Callable[[float], int] = round) -> str:
+def duration_in_words(seconds: float, rounded: Callable[[float], int] = round) -> str:
     for length, unit in ((3600, "hour"), (60, "minute")):
         if seconds >= 3 * length:
             return count(rounded(seconds / length), unit)
     return count(rounded(seconds), "second")
 
 
-def in_a_row(items: list[str]) -> str:
+def join_with_and(items: list[str]) -> str:
+    """Such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def capitalised(sentence: str) -> str:
     return sentence[:1].upper() + sentence[1:]
+
+
+amount = format_bytes  # MOVED
+pace = format_byte_rate  # MOVED
+in_a_row = join_with_and  # MOVED
+length_of_time = duration_in_words  # MOVED

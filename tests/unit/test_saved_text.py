@@ -146,7 +146,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("words", LOSSES)
 def test_lost_objects_are_told_first_and_the_others_are_used(tmp_path, stuck, words, monkeypatch):
-    monkeypatch.setattr(saved, "_MOST_KINDLESS", 2)
+    monkeypatch.setattr(saved, "_MAX_KINDLESS", 2)
     for number in range(9):
         put(tmp_path / f"in/{number}.log", "")
     put(tmp_path / "in/pods.txt", LOSSES[words](stuck))

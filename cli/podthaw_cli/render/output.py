@@ -1,52 +1,19 @@
-"""MERGED"""
+"""Prints tables, units and documents. All text that is printed passes through `printable` here."""
 
 import json
 import os
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import click
-import yaml
 
 from podthaw.api.kinds import Kind
 from podthaw.api.record import Json, Record, parse_time, to_json
-from podthaw.text import amount, printable
+from podthaw.text import format_bytes, printable
 
-_SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-
-
-class _Dumper(_SafeDumper):  # type: ignore[misc]
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_data(self, data: object) -> Any:
-        if isinstance(data, str):  # or an enum of ours, which PyYAML would refuse
-            # Python holds a file name's stray byte as a lone surrogate, which YAML cannot. It is written as an escape.
-            return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, data.encode(errors="backslashreplace").decode())
-        return super().represent_data(data)
-
-
-def _dump(value: object) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False)
-
-
-def as_yaml(document: Json) -> str:
-    """A list is dumped one item at a time, since PyYAML first builds a graph that is many times the size of the data."""
-    parts = []
-    for key, value in document.items():
-        if key == "items" and value and isinstance(value, list):
-            parts.append("items:\n")
-            parts.extend(_dump([item]) for item in value)
-        else:
-            parts.append(_dump({key: value}))
-    return "".join(parts) or _dump({})
-
-
-# MERGED: Tables, units and documents. Everything that is printed passes through `printable` here.
-
-UNKNOWN = "-"
+UNKNOWN_CELL = "-"
 _COLOURS = {
     "Sustained": "red",
     "Spike": "yellow",
@@ -64,15 +31,15 @@ Row = Sequence[object]
 
 
 def cores(millicores: int | None) -> str:
-    return UNKNOWN if millicores is None else f"{millicores}m"
+    return UNKNOWN_CELL if millicores is None else f"{millicores}m"
 
 
 def size(value: int | None) -> str:
-    return UNKNOWN if value is None else amount(value)
+    return UNKNOWN_CELL if value is None else format_bytes(value)
 
 
 def share(part: int | None, whole: int | None) -> str:
-    return UNKNOWN if part is None or not whole else f"{100 * part / whole:.0f}%"
+    return UNKNOWN_CELL if part is None or not whole else f"{100 * part / whole:.0f}%"
 
 
 def duration(seconds: float) -> str:
@@ -82,21 +49,26 @@ def duration(seconds: float) -> str:
     return f"{max(0, seconds):.0f}s"
 
 
-def age(stamp: str | None, now: float | None) -> str:
-    return UNKNOWN if stamp is None or now is None else duration(now - parse_time(stamp))
+def format_age(stamp: str | None, now: float | None) -> str:
+    return UNKNOWN_CELL if stamp is None or now is None else duration(now - parse_time(stamp))
 
 
 def cell(value: object) -> str:
-    return UNKNOWN if value is None or value == "" else printable(str(value))
+    return UNKNOWN_CELL if value is None or value == "" else printable(str(value))
 
 
 def paint(text: str) -> str:
     colour = _COLOURS.get(text.partition(" ")[0])
-    return click.style(text, fg=colour) if colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text
+    if colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        return click.style(text, fg=colour)
+    return text
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
+    """In columns of a terminal."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
 def say(text: str = "") -> None:
@@ -116,6 +88,37 @@ def print_table(header: Row, rows: Iterable[Row], indent: str = "") -> None:
         click.echo(indent + "  ".join(padded).rstrip())
 
 
+def _yaml_dumper() -> Callable[[object], str]:
+    import yaml  # slow to import, and other output does without
+
+    base: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+    class Dumper(base):  # type: ignore[misc]
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+        def represent_data(self, data: object) -> Any:
+            if isinstance(data, str):  # or an enum of ours, which PyYAML would refuse
+                # A file name's stray byte is a lone surrogate, which YAML cannot hold. It is written as an escape.
+                return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, data.encode(errors="backslashreplace").decode())
+            return super().represent_data(data)
+
+    return lambda value: yaml.dump(value, Dumper=Dumper, sort_keys=False)
+
+
+def as_yaml(document: Json) -> str:
+    """A list is dumped one item at a time, since PyYAML first builds a graph that is many times the size of the data."""
+    dump = _yaml_dumper()
+    parts = []
+    for key, value in document.items():
+        if key == "items" and value and isinstance(value, list):
+            parts.append("items:\n")
+            parts.extend(dump([item]) for item in value)
+        else:
+            parts.append(dump({key: value}))
+    return "".join(parts) or dump({})
+
+
 def print_document(document: Json, output: str) -> None:
     if output == "yaml":
         click.echo(as_yaml(document), nl=False)
@@ -130,3 +133,7 @@ def as_document(kind: Kind, record: Record) -> Json:
 
 def print_items(kind: Kind, records: Iterable[Record], output: str) -> None:
     print_document({"items": [as_document(kind, record) for record in records]}, output)
+
+
+UNKNOWN = UNKNOWN_CELL  # MOVED
+age = format_age  # MOVED

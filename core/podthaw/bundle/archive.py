@@ -1,4 +1,12 @@
-"""MERGED"""
+"""Reads a folder, an archive or one file into memory within limits, and writes recordings.
+
+What is read is untrusted: it goes to memory, never to disk, and links are not followed.
+
+Files of equal content share one copy, since most kernel files are the same in each sample. Once 32 MiB is held, saved
+objects and logs are held compressed. So a dump can be much larger than the memory that reading it takes.
+
+`as_text` is the one place where a saved file's bytes become text.
+"""
 
 import gzip
 import io
@@ -16,7 +24,28 @@ from typing import IO, BinaryIO, NamedTuple, TextIO, cast
 from podthaw.bundle.from_node import FOLDER
 from podthaw.errors import UnusableInput, first_line
 
-# MERGED: A saved file's content in memory, and the one place where its bytes become text.
+MAX_BYTES = 512 << 20
+MAX_ENTRIES = 500_000
+_MAX_HELD_BYTES = 256 << 20
+_MAX_KERNEL_FILE_BYTES = 32 << 20  # a capture has never read a larger one
+_COMPRESS_BEYOND_BYTES = 32 << 20
+_MAX_BYTES_WITH_LOGS = 4 << 30  # containers' logs are skipped, and cost only time
+_MAX_PATH_LENGTH = 4096
+_MAX_HEADER_BYTES = 1 << 20
+_CHUNK = 1 << 20
+
+_GZIP_FORMAT = 31  # as zlib's `wbits`
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_MAGIC = b"PK"
+_TAR_MAGIC = b"ustar"
+_TAR_MAGIC_OFFSET = 257
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
+_SAVED_SUFFIXES = (".json", ".yaml", ".yml", ".txt")
+
+# A sample's file, as the folder that holds the samples, the sample's number and the path: node1/0/proc/uptime
+SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
+_LOG = re.compile(r"(?:\.log(?:\.[\w.-]+)?|(?:^|/)logs\.txt)$")
+_DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$|(?:^|/)cri\.log$")
 
 
 class Compressed(NamedTuple):
@@ -26,14 +55,25 @@ class Compressed(NamedTuple):
     size: int  # uncompressed
 
 
+class Skipped(NamedTuple):
+    """Stands for a file whose content was not read."""
+
+    reason: str
+
+
+_LINK = Skipped("is a link, which is not followed")
+
 Content = bytes | Compressed
+Entries = dict[str, bytes | None]  # None is a folder
+Contents = Mapping[str, Content | Skipped | None]
+_ReadBytes = Callable[[int], bytes]
 
 
-def size_of(content: Content) -> int:
+def _size_of(content: Content) -> int:
     return content.size if isinstance(content, Compressed) else len(content)
 
 
-def as_stream(content: Content) -> IO[bytes]:
+def _as_stream(content: Content) -> IO[bytes]:
     if isinstance(content, Compressed):
         return cast(IO[bytes], gzip.GzipFile(fileobj=io.BytesIO(content.gzipped)))
     return io.BytesIO(content)
@@ -41,46 +81,17 @@ def as_stream(content: Content) -> IO[bytes]:
 
 def as_text(content: Content) -> TextIO:
     """UTF-8, UTF-16 or UTF-32, with or without a BOM. Every line ends in \\n, and a bad byte becomes U+FFFD."""
-    encoding = json.detect_encoding(as_stream(content).read(4))
-    return io.TextIOWrapper(as_stream(content), encoding, errors="replace")
+    encoding = json.detect_encoding(_as_stream(content).read(4))
+    return io.TextIOWrapper(_as_stream(content), encoding, errors="replace")
 
 
 def as_utf8(content: Content, max_bytes: int) -> bytes:
     """Stops soon after `max_bytes`, so a longer result means that there was too much."""
-    text, data = as_text(content), io.BytesIO()
+    text = as_text(content)
+    data = io.BytesIO()
     while data.tell() <= max_bytes and (chunk := text.read(1 << 18)):
         data.write(chunk.encode())
     return data.getvalue()
-
-
-# MERGED: The files of a recording in memory, and the limits on them.
-# MERGED:
-# MERGED: Files of equal content share one copy, since most kernel files are the same in each sample. Once a fair amount is held,
-# MERGED: saved objects and logs are held compressed. So a dump can be much larger than the memory that reading it takes.
-
-MAX_BYTES = 512 << 20
-MAX_ENTRIES = 500_000
-_MAX_HELD_BYTES = 256 << 20
-_MAX_KERNEL_FILE_BYTES = 32 << 20  # a capture has never read a larger one
-_COMPRESS_BEYOND_BYTES = 32 << 20
-_CHUNK = 1 << 20
-_GZIP_FORMAT = 31  # as zlib's `wbits`
-
-# A sample's file, as the folder that holds the samples, the sample's number and the path: node1/0/proc/uptime
-SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
-_LOG = re.compile(r"(?:\.log(?:\.[\w.-]+)?|(?:^|/)logs\.txt)$")
-_DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$|(?:^|/)cri\.log$")
-
-
-class Skipped(NamedTuple):
-    """Stands for a file whose content was not read."""
-
-    reason: str
-
-
-Entries = dict[str, bytes | None]  # None is a folder
-Contents = Mapping[str, Content | Skipped | None]
-Read = Callable[[int], bytes]
 
 
 def is_daemon_log(name: str) -> bool:
@@ -92,13 +103,13 @@ def is_other_log(name: str) -> bool:
     return bool(_LOG.search(name)) and not is_daemon_log(name)
 
 
-def too_large(source: object) -> UnusableInput:
+def _too_large(source: object) -> UnusableInput:
     return UnusableInput(
         f"{source} is too large: a recording holds at most {MAX_BYTES >> 20} MiB in {MAX_ENTRIES:,} files"
     )
 
 
-class ContentsBuilder:
+class _ContentsBuilder:
     """Raises UnusableInput as soon as a limit is passed."""
 
     def __init__(self, source: object) -> None:
@@ -112,24 +123,24 @@ class ContentsBuilder:
         return MAX_BYTES - self._size
 
     def add(self, name: str, content: Content | Skipped | None) -> None:
-        """A folder, a skipped file, or a file that is in memory already. Each hard link counts as a whole file."""
+        """Adds a folder, a skipped file, or a file that is in memory already. A hard link counts as a whole file."""
         self._count += 1
         self._size += len(name)
         self._hold(len(name))
         if isinstance(content, bytes | Compressed):
-            self._size += size_of(content)
+            self._size += _size_of(content)
             if content not in self._distinct:
                 self._hold(len(content.gzipped if isinstance(content, Compressed) else content))
             content = self._distinct.setdefault(content, content)
         if self.room < 0 or self._count > MAX_ENTRIES:
-            raise too_large(self._source)
+            raise _too_large(self._source)
         self.entries[name] = content
 
-    def add_file(self, name: str, read: Read, size: int) -> None:
+    def add_file(self, name: str, read: _ReadBytes, size: int) -> None:
         if is_other_log(name):
             self.add(name, b"")
         elif not 0 <= size <= self.room:
-            raise too_large(self._source)
+            raise _too_large(self._source)
         elif SAMPLE.fullmatch(name):
             if size > _MAX_KERNEL_FILE_BYTES:
                 limit = f"a sample's file has at most {_MAX_KERNEL_FILE_BYTES >> 20} MiB"
@@ -138,13 +149,15 @@ class ContentsBuilder:
         else:
             self.add(name, self.load(read, size))
 
-    def load(self, read: Read, max_bytes: int) -> Content:
-        """Reads at most that much, and compresses it if it is large or much is held already."""
+    def load(self, read: _ReadBytes, max_bytes: int) -> Content:
+        """Reads up to `max_bytes`, and compresses the content if it is large or much is held already."""
         plain_bytes = min(max_bytes, max(0, _COMPRESS_BEYOND_BYTES - self._held))
         chunk = read(min(max_bytes, plain_bytes + 1))
         if len(chunk) <= plain_bytes:
             return chunk
-        compressor, gzipped, size = zlib.compressobj(1, wbits=_GZIP_FORMAT), io.BytesIO(), 0
+        compressor = zlib.compressobj(1, wbits=_GZIP_FORMAT)
+        gzipped = io.BytesIO()
+        size = 0
         while chunk:
             gzipped.write(compressor.compress(chunk))
             self._require_room_to_hold(gzipped.tell())
@@ -163,19 +176,6 @@ class ContentsBuilder:
             raise UnusableInput(f"{self._source} is too large: {limit}")
 
 
-# MERGED: Reads and writes a folder or an archive of plain files. What is read is untrusted: it goes to memory, never to disk.
-
-_MOST_WITH_LOGS = 4 << 30  # which are passed over, and cost only time
-_LONGEST_PATH = 4096
-_LARGEST_HEADER = 1 << 20
-
-_GZIP, _ZIP, _TAR = b"\x1f\x8b", b"PK", b"ustar"
-_TAR_MARK_AT = 257
-_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
-_SAVED_SUFFIXES = (".json", ".yaml", ".yml", ".txt")
-_LINK = Skipped("is a link, which is not followed")
-
-
 def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
     queue = [""]
     for prefix in queue:
@@ -190,16 +190,16 @@ def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _require_within_limits(folder: Path) -> None:
-    """Before any file is read, so that the refusal is quick."""
+    """Checks the sizes before any file is read, so that a refusal is quick."""
     size = 0
     for number, (name, info) in enumerate(_walk(folder), 1):
         if stat.S_ISREG(info.st_mode) and not is_other_log(name):
             size += info.st_size
         if size > MAX_BYTES or number > MAX_ENTRIES:
-            raise too_large(folder)
+            raise _too_large(folder)
 
 
-def _read_folder(folder: Path, found: ContentsBuilder) -> None:
+def _read_folder(folder: Path, found: _ContentsBuilder) -> None:
     _require_within_limits(folder)
     for name, info in _walk(folder):
         if stat.S_ISDIR(info.st_mode):
@@ -214,19 +214,19 @@ def _read_folder(folder: Path, found: ContentsBuilder) -> None:
                 found.add(name, Skipped("cannot be opened: permission denied"))
 
 
-class _Guarded(io.BufferedIOBase):
+class _BoundedTarFile(io.BufferedIOBase):
     """Refuses a huge read before making it: tar headers can announce any size."""
 
     def __init__(self, file: BinaryIO) -> None:
-        compressed = file.read(len(_GZIP)) == _GZIP
+        compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
         file.seek(0)
         self._file = gzip.GzipFile(fileobj=file, mode="rb") if compressed else file
-        self.allowed = _LARGEST_HEADER
+        self.max_read = _MAX_HEADER_BYTES
         self._last_read = b""
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= self.allowed or self.tell() > _MOST_WITH_LOGS:
-            raise too_large("the archive")
+        if size is None or not 0 <= size <= self.max_read or self.tell() > _MAX_BYTES_WITH_LOGS:
+            raise _too_large("the archive")
         self._last_read = self._file.read(size)
         return self._last_read
 
@@ -234,66 +234,66 @@ class _Guarded(io.BufferedIOBase):
         """tarfile takes a cut or damaged header for the end. Reading on also makes gzip verify its checksum."""
         if self._last_read != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it is cut short or damaged")
-        while rest := self.read(_LARGEST_HEADER):
+        while rest := self.read(_MAX_HEADER_BYTES):
             if rest.strip(b"\0"):
                 raise tarfile.ReadError("more data follows its end")
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if offset > _MOST_WITH_LOGS:
-            raise too_large("the archive")
+        if offset > _MAX_BYTES_WITH_LOGS:
+            raise _too_large("the archive")
         return self._file.seek(offset, whence)
 
     def tell(self) -> int:
         return self._file.tell()
 
 
-def _inside(name: str, source: str) -> str:
+def _relative_path(name: str, source: str) -> str:
     parts = [part for part in name.split("/") if part not in ("", ".")]
-    if name.startswith("/") or ".." in parts or len(name) > _LONGEST_PATH:
+    if name.startswith("/") or ".." in parts or len(name) > _MAX_PATH_LENGTH:
         raise UnusableInput(f"{source} holds the path {name[:80]!r}, which leads outside the recording")
     return "/".join(parts)
 
 
-def _add_member(archive: tarfile.TarFile, member: tarfile.TarInfo, found: ContentsBuilder, source: str) -> None:
-    name = _inside(member.name, source)
-    target = found.entries.get(_inside(member.linkname, source)) if member.islnk() else None
+def _add_member(archive: tarfile.TarFile, member: tarfile.TarInfo, found: _ContentsBuilder, source: str) -> None:
+    name = _relative_path(member.name, source)
+    target = found.entries.get(_relative_path(member.linkname, source)) if member.islnk() else None
     if member.isdir():
         found.add(name, None)
     elif isinstance(target, bytes | Compressed):
-        found.add_file(name, as_stream(target).read, size_of(target))
+        found.add_file(name, _as_stream(target).read, _size_of(target))
     elif member.islnk() or member.issym():
         found.add(name, _LINK)
     elif member.isreg() and (content := archive.extractfile(member)):
         found.add_file(name, content.read, member.size)
 
 
-def _read_tar(file: BinaryIO, found: ContentsBuilder, source: str) -> None:
+def _read_tar(file: BinaryIO, found: _ContentsBuilder, source: str) -> None:
     try:
-        with _Guarded(file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+        with _BoundedTarFile(file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
             for number, member in enumerate(iter(archive.next, None), 1):
                 if number > MAX_ENTRIES:
-                    raise too_large(source)
+                    raise _too_large(source)
                 archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
-                stream.allowed = max(member.size, _LARGEST_HEADER)
+                stream.max_read = max(member.size, _MAX_HEADER_BYTES)
                 _add_member(archive, member, found, source)
-                stream.allowed = _LARGEST_HEADER
+                stream.max_read = _MAX_HEADER_BYTES
             stream.require_end()
     except (tarfile.TarError, *_GZIP_ERRORS, ValueError, IndexError, RecursionError) as error:
         raise UnusableInput(f"{source} is not a whole .tar or .tar.gz: {first_line(error)}") from error
 
 
 def read_tar(file: BinaryIO, source: str) -> Contents:
-    found = ContentsBuilder(source)
+    found = _ContentsBuilder(source)
     _read_tar(file, found, source)
     return found.entries
 
 
-def _read_zip(file: BinaryIO, found: ContentsBuilder, source: str) -> None:
+def _read_zip(file: BinaryIO, found: _ContentsBuilder, source: str) -> None:
     try:
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
                 path = member.filename.replace("\\", "/")  # as Windows PowerShell writes it
-                name = _inside(path, source)
+                name = _relative_path(path, source)
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others expand unchecked
                     raise NotImplementedError("its compression is not the usual one")
                 if path.endswith("/"):
@@ -308,25 +308,24 @@ def _read_zip(file: BinaryIO, found: ContentsBuilder, source: str) -> None:
 
 
 def _is_tar(start: bytes) -> bool:
-    return start[_TAR_MARK_AT:].startswith(_TAR)
+    return start[_TAR_MAGIC_OFFSET:].startswith(_TAR_MAGIC)
 
 
-def _read_file(path: Path, found: ContentsBuilder) -> None:
-    """By its content. What is no archive is taken for one file of saved objects."""
+def _read_file(path: Path, found: _ContentsBuilder) -> None:
+    """Tells the format by the content. A file that is not an archive is taken for saved objects."""
     with path.open("rb") as file:
-        start = file.read(len(_GZIP))
+        start = file.read(len(_GZIP_MAGIC))
         file.seek(0)
-        if start == _ZIP:
+        if start == _ZIP_MAGIC:
             _read_zip(file, found, str(path))
             return
-        content = gzip.GzipFile(fileobj=file) if start == _GZIP else file
+        content = gzip.GzipFile(fileobj=file) if start == _GZIP_MAGIC else file
         try:
-            is_tar = _is_tar(content.read(tarfile.BLOCKSIZE))
-            if is_tar:
+            if _is_tar(content.read(tarfile.BLOCKSIZE)):
                 file.seek(0)
                 _read_tar(file, found, str(path))
             elif path.stat().st_size > MAX_BYTES:
-                raise too_large(path)
+                raise _too_large(path)
             else:
                 content.seek(0)
                 found.add(path.name.removesuffix(".gz"), found.load(content.read, found.room + 1))
@@ -334,11 +333,13 @@ def _read_file(path: Path, found: ContentsBuilder) -> None:
             raise UnusableInput(f"{path} is not a whole .gz or .tar.gz: {first_line(error)}") from error
 
 
-def _gunzip_members(found: ContentsBuilder) -> None:
-    """Such as pods.json.gz in a folder. They share what the other files leave of the limit."""
-    entries, room = found.entries, found.room
+def _gunzip_members(found: _ContentsBuilder) -> None:
+    """Decompresses files such as pods.json.gz in a folder. They share what the other files leave of the limit."""
+    entries = found.entries
+    room = found.room
     for name in [name for name in entries if name.endswith(".gz") and not SAMPLE.fullmatch(name)]:
-        plain_name, data = name.removesuffix(".gz"), entries[name]
+        plain_name = name.removesuffix(".gz")
+        data = entries[name]
         if (
             plain_name in entries
             or not isinstance(data, bytes | Compressed)
@@ -346,14 +347,14 @@ def _gunzip_members(found: ContentsBuilder) -> None:
         ):
             continue
         room -= len(plain_name)
-        stream = gzip.GzipFile(fileobj=as_stream(data))
+        stream = gzip.GzipFile(fileobj=_as_stream(data))
         try:
             plain = found.load(stream.read, max(0, room) + 1)
         except _GZIP_ERRORS as error:
             entries[name] = Skipped(f"is not a whole .gz: {first_line(error)}")
             room -= stream.tell()  # so that many damaged ones cannot each take the time of the whole limit
             continue
-        room -= size_of(plain)
+        room -= _size_of(plain)
         if room < 0:
             entries[name] = Skipped(f"does not fit into the {MAX_BYTES >> 20} MiB of a recording")
         else:
@@ -361,8 +362,8 @@ def _gunzip_members(found: ContentsBuilder) -> None:
             found.add(plain_name, plain)
 
 
-def read(path: Path) -> Contents:
-    found = ContentsBuilder(path)
+def read_files(path: Path) -> Contents:
+    found = _ContentsBuilder(path)
     try:
         if path.is_dir():
             _read_folder(path, found)
@@ -391,7 +392,7 @@ def require_free(path: Path) -> None:
         raise UnusableInput(f"{path} already exists: choose another name")
 
 
-def write(entries: Mapping[str, bytes | None], path: Path) -> None:
+def write_files(entries: Mapping[str, bytes | None], path: Path) -> None:
     require_free(path)
     try:
         if path.name.endswith((".tar.gz", ".tgz")):
@@ -399,8 +400,15 @@ def write(entries: Mapping[str, bytes | None], path: Path) -> None:
                 write_tar(entries, file)
             return
         for name, data in entries.items():
-            (path / name if data is None else (path / name).parent).mkdir(parents=True, exist_ok=True)
-            if data is not None:
-                (path / name).write_bytes(data)
+            target = path / name
+            if data is None:
+                target.mkdir(parents=True, exist_ok=True)
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(data)
     except OSError as error:
         raise UnusableInput(f"cannot write {path}: {error.strerror}") from error
+
+
+read = read_files  # MOVED
+write = write_files  # MOVED

@@ -36,7 +36,7 @@ from podthaw.bundle.model import (
     Query,
 )
 from podthaw.bundle.related import RelatedObjects, is_plugin
-from podthaw.bundle.saved import NAMED, Sorted
+from podthaw.bundle.saved import REQUIRED_KINDS, SavedFiles
 from podthaw.errors import UnusableInput, first_line
 from podthaw.history import codec
 from podthaw.history.model import Report
@@ -52,10 +52,11 @@ from podthaw.text import short_id
 T = TypeVar("T")
 
 VERSION = 1
-_MOST_FOLDER_BYTES = 64 << 20
+_MAX_FOLDER_BYTES = 64 << 20
 _FACTS = "facts.json"
 _HISTORY = "history.json"
-_NODE_JSON = JsonLimits(mebibytes=16, containers=250_000)  # facts.json and each source's file, which tell of one node
+# For facts.json and each source's file, which describe only one node.
+_NODE_JSON_LIMITS = JsonLimits(mebibytes=16, containers=250_000)
 
 
 class Recording(Struct):
@@ -69,12 +70,15 @@ class Recording(Struct):
     log_lines: list[LogLine] = []
     unread: list[str] = []  # the files that were not understood, each with the reason
     history: list[Report] | None = None
-    incomplete: list[str] = []  # those of `unread` from which objects were lost, so that there may be more pods
+    incomplete: list[str] = []  # the files in `unread` from which objects were lost, so there may be more pods
     history_problem: str | None = None  # why its history.json was left out
 
     @property
     def boot_time(self) -> int | None:
-        return next(filter(None, (parse.boot_time(tree.read("proc/stat")) for tree in reversed(self.samples))), None)
+        for tree in reversed(self.samples):
+            if boot_time := parse.boot_time(tree.read("proc/stat")):
+                return boot_time
+        return None
 
     @property
     def wall_time(self) -> float | None:
@@ -101,7 +105,7 @@ class RecordingReader:
         return [o for o in self._objects.values() if o.kind == kind.name and namespace in (None, o.metadata.namespace)]
 
     def _get(self, query: Get) -> Reading[ApiObject]:
-        """With no namespace given, the one object of that name in any."""
+        """If the query has no namespace, the only object of that name in any namespace."""
         if found := self._objects.get((query.kind.name, query.namespace, query.name)):
             return found
         if query.namespace is not None or not query.kind.namespaced:
@@ -152,7 +156,7 @@ class RecordingReader:
         return [event for event in self._recording.events if _is_about(event, pod)]
 
     def facts(self, pod: Pod, events: Sequence[Event] = ()) -> ApiFacts:
-        """As they were recorded, or else as far as the saved objects and logs tell."""
+        """The recorded facts, or else those that the saved objects and logs give."""
         facts = self._recording.facts.get(pod.metadata.uid) or RelatedObjects(pod, self).facts(stopping_fails=True)
         names = {pod.cgroup_uid, pod.full_name, *map(short_id, pod.container_names)}
         return replace(facts, quotes=facts.quotes or quotes_about(self._recording.log_lines, names))
@@ -165,12 +169,14 @@ def _samples(entries: Contents) -> tuple[str, list[MemoryTree]]:
         match = SAMPLE.fullmatch(name)
         if not match or name.startswith("__MACOSX/") or not isinstance(data, bytes | None):
             continue
-        trees = found.setdefault(match[1], {})
-        tree = trees.get(int(match[2])) or trees.setdefault(int(match[2]), MemoryTree())
-        path = match[3]
+        folder, number, path = match[1], int(match[2]), match[3]
+        trees = found.setdefault(folder, {})
+        if number not in trees:
+            trees[number] = MemoryTree()
+        tree = trees[number]
         if data is None:
             tree.add_folder(path)
-        elif path.startswith(f"{FOLDER}/") and (excess := _NODE_JSON.excess(data)):
+        elif path.startswith(f"{FOLDER}/") and (excess := _NODE_JSON_LIMITS.excess(data)):
             raise UnusableInput(f"{name[:200]} cannot be read: {excess}")
         else:
             tree.add_file(path, data)
@@ -187,19 +193,20 @@ def _refuse_too_many_folders(entries: Contents, source: str) -> None:
     for name in entries:
         while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
-            if (size := size + len(name)) > _MOST_FOLDER_BYTES or len(folders) > MAX_ENTRIES:
+            size += len(name)
+            if size > _MAX_FOLDER_BYTES or len(folders) > MAX_ENTRIES:
                 raise UnusableInput(f"{source} is too large: its folders are too many or too deep")
 
 
 def _facts(content: Content) -> dict[str, ApiFacts]:
-    data = as_utf8(content, _NODE_JSON.max_bytes)
-    if excess := _NODE_JSON.excess(data):
+    data = as_utf8(content, _NODE_JSON_LIMITS.max_bytes)
+    if excess := _NODE_JSON_LIMITS.excess(data):
         raise ValueError(excess)
     return msgspec.json.decode(data, type=dict[str, ApiFacts])
 
 
 def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> None:
-    found = Sorted()
+    found = SavedFiles()
     for name, why in sorted((name, data) for name, data in entries.items() if isinstance(data, Skipped)):
         reason = f"{name.removeprefix(prefix)} {why.reason}"
         if is_other_log(name) or SAMPLE.fullmatch(name):
@@ -207,7 +214,8 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> No
         else:
             found.incomplete.append(reason)
     for name in sorted(name for name in entries if not SAMPLE.fullmatch(name)):
-        own_name, data = name.removeprefix(prefix), entries[name]
+        own_name = name.removeprefix(prefix)
+        data = entries[name]
         if not isinstance(data, bytes | Compressed) or own_name in ("version", "page-size"):
             continue
         if own_name == _FACTS:
@@ -217,18 +225,22 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> No
                 found.unread.append(f"{_FACTS} cannot be read: {first_line(error)}")
         elif own_name == _HISTORY:
             try:
-                recording.history = codec.decode(as_utf8(data, codec.LIMITS.max_bytes))
-            except codec.Unreadable as error:
+                recording.history = codec.decode_reports(as_utf8(data, codec.LIMITS.max_bytes))
+            except codec.UnreadableHistory as error:
                 recording.history_problem = f"{_HISTORY} cannot be read: {first_line(error)}"
                 found.incomplete.append(recording.history_problem)
         else:
-            found.add(own_name, data, NAMED.get(own_name))
+            found.add(own_name, data, REQUIRED_KINDS.get(own_name))
     recording.pods = None if found.pods is None else list(found.pods.values())
-    # A dump has a list for each of some namespaces, and what `get all` saves is one namespace's.
+    # Only a top-level file with "pod" in its name counts as a list of every pod. A dump has lists for some
+    # namespaces in folders, and `kubectl get all` saves one namespace.
     whole = [name for name, is_list in found.pod_files.items() if is_list and "/" not in name and "pod" in name.lower()]
     recording.lists_every_pod = bool(whole)
-    recording.events, recording.nodes, recording.objects = found.events, list(found.nodes.values()), found.objects
-    recording.log_lines, recording.incomplete = found.log_lines, found.incomplete
+    recording.events = found.events
+    recording.nodes = list(found.nodes.values())
+    recording.objects = found.objects
+    recording.log_lines = found.log_lines
+    recording.incomplete = found.incomplete
     recording.unread = found.incomplete + found.unread
 
 
@@ -237,7 +249,7 @@ def _short_text(entries: Contents, name: str) -> str | None:
     return as_text(data).read(100).strip() if isinstance(data, bytes | Compressed) else None
 
 
-def unpack(entries: Contents, source: str) -> Recording:
+def unpack_recording(entries: Contents, source: str) -> Recording:
     _refuse_too_many_folders(entries, source)
     prefix, trees = _samples(entries)
     has_our_version = trees or _FACTS in entries  # must-gather has a file `version` of its own
@@ -247,7 +259,7 @@ def unpack(entries: Contents, source: str) -> Recording:
     page_size = parse.number((_short_text(entries, f"{prefix}page-size") or "").encode())
     for tree in trees:
         tree.page_size = min(page_size or tree.page_size, 1 << 18)
-    # A sample with no clock can be in no rate; it is used only if there is no other.
+    # No rate can be computed from a sample with no clock, so it is used only if there is no other.
     timed: list[Tree] = [tree for tree in trees if parse.uptime(tree.read("proc/uptime")) is not None]
     recording = Recording(timed or list(trees[-1:]))
     _add_saved_files(recording, entries, prefix)
@@ -259,7 +271,7 @@ def unpack(entries: Contents, source: str) -> Recording:
     return recording
 
 
-def _listed(kind: str, records: Sequence[Record]) -> bytes:
+def _encode_list(kind: str, records: Sequence[Record]) -> bytes:
     items = [{"apiVersion": "v1", "kind": kind, **to_json(record)} for record in records]
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=1).encode()
 
@@ -269,25 +281,27 @@ def _pack_objects(recording: Recording) -> Entries:
     if recording.pods is not None:
         # People pass recordings on. A container's last message can be its log, and other Events can quote commands.
         pods = list(map(drop_details, recording.pods))
-        # A List in pods.json would make orphans of all the pods that it lacks.
-        entries["pods.json" if recording.lists_every_pod else "some.json"] = _listed("Pod", pods)
-        if not recording.lists_every_pod and len(pods) == 1:
-            entries = {
-                "pods.json": json.dumps({"apiVersion": "v1", "kind": "Pod", **to_json(pods[0])}, indent=1).encode()
-            }
+        if recording.lists_every_pod:
+            entries["pods.json"] = _encode_list("Pod", pods)
+        elif len(pods) == 1:
+            entries["pods.json"] = json.dumps(
+                {"apiVersion": "v1", "kind": "Pod", **to_json(pods[0])}, indent=1
+            ).encode()
+        else:  # a List in pods.json would make orphans of all the pods that it lacks
+            entries["some.json"] = _encode_list("Pod", pods)
         events = [event for event in recording.events if bears_on_termination(event)]
-        entries["events.json"] = _listed("Event", events)
+        entries["events.json"] = _encode_list("Event", events)
         reader = RecordingReader(recording)
         if facts := {pod.metadata.uid: reader.facts(pod) for pod in pods if pod.deadline is not None}:
             entries[_FACTS] = msgspec.json.encode(facts)
     if recording.nodes:
-        entries["node.json"] = _listed("Node", recording.nodes)
+        entries["node.json"] = _encode_list("Node", recording.nodes)
     if recording.objects:
-        entries["objects.json"] = _listed("", recording.objects)
+        entries["objects.json"] = _encode_list("", recording.objects)
     return entries
 
 
-def pack(recording: Recording) -> Entries:
+def pack_recording(recording: Recording) -> Entries:
     page_size = recording.samples[0].page_size if recording.samples else Tree.page_size
     entries: Entries = {"version": b"%d\n" % VERSION, "page-size": b"%d\n" % page_size}
     for number, tree in enumerate(recording.samples):
@@ -295,5 +309,9 @@ def pack(recording: Recording) -> Entries:
         entries |= {f"{number}/{path}": None for path, children in tree.folders.items() if path and not children}
         entries |= {f"{number}/{path}": data for path, data in tree.files.items()}
     if recording.history is not None:
-        entries[_HISTORY] = codec.encode(recording.history)
+        entries[_HISTORY] = codec.encode_reports(recording.history)
     return entries | _pack_objects(recording)
+
+
+pack = pack_recording  # MOVED
+unpack = unpack_recording  # MOVED

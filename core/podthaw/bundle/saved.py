@@ -1,4 +1,12 @@
-"""MERGED"""
+"""Finds the Kubernetes objects and the daemons' logs among saved files, whatever the files are called.
+
+People save lists or single objects, as JSON or YAML, appended to each other, and with containers' logs between them.
+A file can have hundreds of megabytes, so it goes through three steps as a stream:
+
+1. `_WithoutLogs` gives its text in chunks, with the containers' logs blanked.
+2. `_documents` parses that text, and gives one object at a time, with an `_EndOfList` after the items of each list.
+3. `SavedFiles` converts each object to its record, and notes what was lost or not understood.
+"""
 
 import io
 import re
@@ -16,12 +24,156 @@ from podthaw.kube.pods import Pod
 from podthaw.node.log_lines import LogLine, known_lines
 from podthaw.node.logs import saved_entries
 
+# By the file names of the recording format. Such a file must hold its kind, or the recording is refused.
+REQUIRED_KINDS = {"pods.json": "Pod", "events.json": "Event", "node.json": "Node"}
+_LITTER = re.compile(r"(?:^|/)(?:__MACOSX/|\._[^/]*$|\.DS_Store$|Thumbs\.db$)")
+_MAX_KINDLESS = 20_000  # items that wait for their list to name its kind
+
+_CHUNK = 1 << 18
+# Roughly what 512 MiB of real objects contain, which is the most that a recording may hold.
+MAX_OBJECTS = 500_000
+_MAX_BRACKETS = 12_000_000
+_MAX_COMMAS = 30_000_000
+
+# `kubectl cluster-info dump` prints each container's log between its lists:
+#   ==== START logs for container app of pod shop/db-0 ====
+#   the log, whose last line may have no newline==== END logs for container app of pod shop/db-0 ====
+_LOG_START = "==== START logs for "
+_DUMP_END = "Cluster info dumped to "  # the last line, from an older kubectl
+_OBJECTS_START = re.compile(r'[\s\[-]*(?:\{\s*")?(?:apiVersion|kind|items)"?:')
+_FIRST_CHARACTER = re.compile(r"[^\s\ufeff]")
+_APPENDED_BOM = re.compile(r"\ufeff(?=[\s{\[])")  # of a JSON file that was appended to another
+
 _MAX_YAML_DEPTH = 100  # the parser's work grows with the square of the depth
 _MAX_YAML_VALUES_IN_OBJECT = 500_000
 _MAX_YAML_VALUES = 8_000_000
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class _EndOfList(NamedTuple):
+    """Marks that a document was a list, which can be empty."""
+
+    kind: str | None = None  # of its items, if the list names it
+    missing: str | None = None  # why it does not hold all of its items
+
+
+def _starts_with_objects(data: Content) -> bool:
+    return bool(_OBJECTS_START.match(as_text(data).read(200)))
+
+
+def _too_many(name: str) -> UnusableInput:
+    return UnusableInput(f"{name} holds too many objects: save those of one node")
+
+
+class _WithoutLogs:
+    """A file's text in chunks. The lines of containers' logs are left empty, so that line numbers stay true."""
+
+    def __init__(self, data: Content) -> None:
+        self._data = data
+        self.open_log: str | None = None  # the container whose log has begun and not ended
+
+    def _outside_logs(self, chunk: str, before: str) -> Iterator[str]:
+        """`before` is the text that precedes the chunk, which can begin in the middle of a very long line."""
+        for line in io.StringIO(chunk):
+            starts_a_line = before.endswith("\n")
+            if self.open_log is not None:
+                # Only this container's mark counts, since a log can quote another dump.
+                whole = line if starts_a_line else before + line
+                if whole.rstrip().endswith(f"==== END logs for {self.open_log} ===="):
+                    self.open_log = None
+                if line.endswith("\n"):
+                    yield "\n"
+            elif starts_a_line and line.startswith(_LOG_START):
+                self.open_log = line.removeprefix(_LOG_START).rstrip().removesuffix(" ====")
+                yield "\n"
+            elif not (starts_a_line and line.startswith(_DUMP_END)):
+                yield line
+            before = line
+
+    def __iter__(self) -> Iterator[str]:
+        self.open_log = None
+        text = as_text(self._data)
+        before = "\n"
+        while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
+            if self.open_log is None and _LOG_START not in chunk and _DUMP_END not in chunk:
+                yield chunk
+            elif outside_logs := "".join(self._outside_logs(chunk, before)):
+                yield outside_logs
+            before = chunk
+
+
+def _refuse_too_many_values(name: str, data: Content) -> None:
+    brackets = commas = 0
+    for chunk in _WithoutLogs(data):
+        brackets += chunk.count("{") + chunk.count("[")
+        commas += chunk.count(",")
+        if brackets > _MAX_BRACKETS or commas > _MAX_COMMAS:
+            raise _too_many(name)
+
+
+def _list_or_object(fields: dict[str, Any]) -> object:
+    """The end mark if these top-level fields are a list's, or else the object that they make up."""
+    kind = str(fields.get("kind") or "")
+    metadata = fields.get("metadata")
+    if "items" not in fields and not kind.endswith("List"):
+        return fields
+    missing = None
+    if isinstance(metadata, dict) and metadata.get("continue"):
+        missing = "holds only one page of a longer list"
+    elif "apiVersion" in fields and not kind:  # in YAML, kubectl prints a list's kind after its items
+        missing = "is cut short in the middle of a list"
+    return _EndOfList(kind.removesuffix("List") or None, missing)
+
+
+def _unnested(elements: Iterator[Any]) -> Iterator[Any]:
+    """`jq -s .` puts whole lists into an array."""
+    for element in elements:
+        if isinstance(element, dict) and isinstance(element.get("items"), list):
+            yield from element["items"]
+            yield _list_or_object(element)
+        else:
+            yield element
+
+
+def _utf8_chunks(text: Iterable[str], split_at_line: int | None = None) -> Iterator[bytes]:
+    """With `split_at_line`, the chunk that begins on that line comes one line at a time."""
+    line = 1
+    for chunk in text:
+        data = _APPENDED_BOM.sub("", chunk).encode()
+        if line == split_at_line:
+            yield from io.BytesIO(data)
+        else:
+            yield data
+        if split_at_line:
+            line += data.count(b"\n")
+
+
+def _json_objects(chunks: Iterable[bytes]) -> Iterator[Any]:
+    # `jq '.items[]'` prints one object after another.
+    for fields, items in JsonStream(chunks, drop_nulls=True).documents():
+        if fields is None:
+            yield from _unnested(items)
+            yield _EndOfList()
+        else:
+            yield from items
+            yield _list_or_object(fields)
+
+
+def _from_json(text: Iterable[str]) -> Iterator[Any]:
+    try:
+        yield from _json_objects(_utf8_chunks(text))
+        return
+    except JsonError as error:
+        if error.at_end:
+            raise
+        line = error.line
+    # ijson gives no position, so only the error's chunk is known. Reading the file again, with that chunk split into
+    # lines, raises the error with its exact line.
+    for _ in _json_objects(_utf8_chunks(text, split_at_line=line)):
+        pass
+    raise JsonError("a value is too large", line)  # it is so near the limit that smaller chunks let it pass
 
 
 class _ChunkFile:
@@ -41,7 +193,7 @@ class _YamlLoader(_BaseLoader, yaml.composer.Composer):  # type: ignore[misc]
     """
 
     def __init__(self, chunks: Iterable[str]) -> None:
-        super().__init__(_ChunkFile(chunks))
+        _BaseLoader.__init__(self, _ChunkFile(chunks))
         self._depth = 0
         self._values = 0
         self._max_values = _MAX_YAML_VALUES_IN_OBJECT
@@ -99,142 +251,6 @@ class _YamlLoader(_BaseLoader, yaml.composer.Composer):  # type: ignore[misc]
             yield self.load_value()
 
 
-# MERGED: Reads Kubernetes objects as people save them: lists or single objects, JSON or YAML, with or without logs between.
-
-_CHUNK = 1 << 18
-# About what real objects come to in the 512 MiB that a recording may hold.
-MAX_OBJECTS = 500_000
-_MOST_BRACKETS = 12_000_000
-_MOST_COMMAS = 30_000_000
-# `kubectl cluster-info dump` prints each container's log between its lists:
-#   ==== START logs for container app of pod shop/db-0 ====
-#   the log, whose last line may have no newline==== END logs for container app of pod shop/db-0 ====
-_LOG_START = "==== START logs for "
-_DUMP_END = "Cluster info dumped to "  # the last line, from an older kubectl
-_OBJECTS_START = re.compile(r'[\s\[-]*(?:\{\s*")?(?:apiVersion|kind|items)"?:')
-_FIRST_CHARACTER = re.compile(r"[^\s\ufeff]")
-_APPENDED_BOM = re.compile(r"\ufeff(?=[\s{\[])")  # of a JSON file that was appended to another
-
-
-class EndOfList(NamedTuple):
-    """Marks that a document was a list, which can be empty."""
-
-    kind: str | None = None  # of its items, where it says
-    missing: str | None = None  # why it does not hold all of its items
-
-
-def starts_with_objects(data: Content) -> bool:
-    return bool(_OBJECTS_START.match(as_text(data).read(200)))
-
-
-def _too_many(name: str) -> UnusableInput:
-    return UnusableInput(f"{name} holds too many objects: save those of one node")
-
-
-class _WithoutLogs:
-    """A file's text in chunks. The lines of containers' logs are left empty, so that line numbers stay true."""
-
-    def __init__(self, data: Content) -> None:
-        self._data = data
-        self.open_log: str | None = None  # the container whose log has begun and not ended
-
-    def _outside_logs(self, chunk: str, before: str) -> Iterator[str]:
-        """`before` is the text that precedes the chunk, which can begin in the middle of a very long line."""
-        for line in io.StringIO(chunk):
-            starts_a_line = before.endswith("\n")
-            if self.open_log is not None:
-                # Only this container's mark counts, since a log can quote another dump.
-                whole = line if starts_a_line else before + line
-                if whole.rstrip().endswith(f"==== END logs for {self.open_log} ===="):
-                    self.open_log = None
-                if line.endswith("\n"):
-                    yield "\n"
-            elif starts_a_line and line.startswith(_LOG_START):
-                self.open_log = line.removeprefix(_LOG_START).rstrip().removesuffix(" ====")
-                yield "\n"
-            elif not (starts_a_line and line.startswith(_DUMP_END)):
-                yield line
-            before = line
-
-    def __iter__(self) -> Iterator[str]:
-        self.open_log = None
-        text = as_text(self._data)
-        before = "\n"
-        while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
-            if self.open_log is None and _LOG_START not in chunk and _DUMP_END not in chunk:
-                yield chunk
-            elif kept := "".join(self._outside_logs(chunk, before)):
-                yield kept
-            before = chunk
-
-
-def _refuse_too_many_values(name: str, data: Content) -> None:
-    brackets = commas = 0
-    for chunk in _WithoutLogs(data):
-        brackets += chunk.count("{") + chunk.count("[")
-        commas += chunk.count(",")
-        if brackets > _MOST_BRACKETS or commas > _MOST_COMMAS:
-            raise _too_many(name)
-
-
-def _list_or_object(fields: dict[str, Any]) -> object:
-    kind, metadata = str(fields.get("kind") or ""), fields.get("metadata")
-    if "items" not in fields and not kind.endswith("List"):
-        return fields
-    missing = None
-    if isinstance(metadata, dict) and metadata.get("continue"):
-        missing = "holds only one page of a longer list"
-    elif "apiVersion" in fields and not kind:  # in YAML, kubectl prints a list's kind after its items
-        missing = "is cut short in the middle of a list"
-    return EndOfList(kind.removesuffix("List") or None, missing)
-
-
-def _unnested(elements: Iterator[Any]) -> Iterator[Any]:
-    """`jq -s .` puts whole lists into an array."""
-    for element in elements:
-        if isinstance(element, dict) and isinstance(element.get("items"), list):
-            yield from element["items"]
-            yield _list_or_object(element)
-        else:
-            yield element
-
-
-def _utf8_chunks(text: Iterable[str], split_at_line: int | None = None) -> Iterator[bytes]:
-    """With `split_at_line`, the chunk that begins on that line comes one line at a time."""
-    line = 1
-    for chunk in text:
-        data = _APPENDED_BOM.sub("", chunk).encode()
-        if line == split_at_line:
-            yield from io.BytesIO(data)
-        else:
-            yield data
-        if split_at_line:
-            line += data.count(b"\n")
-
-
-def _json_objects(chunks: Iterable[bytes]) -> Iterator[Any]:
-    # `jq '.items[]'` prints one object after another.
-    for fields, items in JsonStream(chunks, drop_nulls=True).documents():
-        if fields is None:
-            yield from _unnested(items)
-            yield EndOfList()
-        else:
-            yield from items
-            yield _list_or_object(fields)
-
-
-def _from_json(text: Iterable[str]) -> Iterator[Any]:
-    try:
-        yield from _json_objects(_utf8_chunks(text))
-        return
-    except JsonError as error:
-        line = error.line
-    # The error tells only which chunk it is in. Reading the file again, with that chunk in lines, raises it with its line.
-    for _ in _json_objects(_utf8_chunks(text, split_at_line=line)):
-        pass
-    raise JsonError("a value is too large", line)  # it is so near the limit that smaller chunks let it pass
-
-
 def _from_yaml_mapping(loader: _YamlLoader) -> Iterator[Any]:
     fields: dict[str, Any] = {}
     while not loader.take(yaml.MappingEndEvent):
@@ -258,7 +274,7 @@ def _from_yaml(text: Iterable[str]) -> Iterator[Any]:
         loader.begin_object()
         if loader.take(yaml.SequenceStartEvent):
             yield from _unnested(loader.load_elements())
-            yield EndOfList()
+            yield _EndOfList()
         elif loader.take(yaml.MappingStartEvent):
             yield from _from_yaml_mapping(loader)
         elif (scalar := loader.load_value()) is not None:
@@ -286,21 +302,13 @@ def _objects(name: str, data: Content) -> Iterator[Any]:
         raise UnusableInput(f"{name} is cut short in the log of {text.open_log[:200]}")
 
 
-def documents(name: str, data: Content) -> Iterator[Any]:
+def _documents(name: str, data: Content) -> Iterator[Any]:
     """Each object of a file, one at a time, with a mark after the items of each list."""
     _refuse_too_many_values(name, data)
     for number, item in enumerate(_objects(name, data)):
         if number > MAX_OBJECTS:
             raise _too_many(name)
         yield item
-
-
-# MERGED: Finds the Kubernetes objects and the logs among saved files, whatever they are called.
-
-# The names that the format gives. A file of one of these must hold its kind, or the recording is refused.
-NAMED = {"pods.json": "Pod", "events.json": "Event", "node.json": "Node"}
-_LITTER = re.compile(r"(?:^|/)(?:__MACOSX/|\._[^/]*$|\.DS_Store$|Thumbs\.db$)")
-_MOST_KINDLESS = 20_000
 
 
 def _kind_by_shape(document: dict[str, Any]) -> str | None:
@@ -315,25 +323,26 @@ def _with_kinds(name: str, data: Content, default: str | None) -> Iterator[tuple
     """Each object with its kind. A list's end has the kind None."""
     kindless: list[dict[str, Any]] = []
     left_out = 0
-    for document in documents(name, data):
-        if isinstance(document, EndOfList):
+    for document in _documents(name, data):
+        if isinstance(document, _EndOfList):
             if document.kind:
                 yield from ((document.kind, item) for item in kindless)
             if document.kind and left_out:
                 document = document._replace(missing=f"has {left_out:,} more items with no kind than can be read")
-            kindless, left_out = [], 0
+            kindless = []
+            left_out = 0
             yield None, document
         elif isinstance(document, dict):
             if kind := document.get("kind") or _kind_by_shape(document) or default:
                 yield str(kind), document
-            elif len(kindless) < _MOST_KINDLESS:
+            elif len(kindless) < _MAX_KINDLESS:
                 kindless.append({part: document[part] for part in ("metadata", "spec", "status") if part in document})
             else:
                 left_out += 1
 
 
-class Sorted:
-    """Only the record of each object is kept, so memory does not follow what else the files hold."""
+class SavedFiles:
+    """What the files added so far hold. Only each object's record is kept, so unused fields take no memory."""
 
     def __init__(self) -> None:
         self.pods: dict[str, Pod] | None = None
@@ -341,7 +350,7 @@ class Sorted:
         self.nodes: dict[str | None, Node] = {}
         self.objects: list[ApiObject] = []
         self.log_lines: list[LogLine] = []
-        self.pod_files: dict[str, bool] = {}  # with whether each is a whole list
+        self.pod_files: dict[str, bool] = {}  # by file name: whether the file is a whole list
         self.unread: list[str] = []  # files that hold nothing of use, each with the reason
         self.incomplete: list[str] = []  # files from which objects were lost, each with the reason
         self._objects_read = 0
@@ -349,7 +358,7 @@ class Sorted:
     def add(self, name: str, data: Content, required_kind: str | None = None) -> None:
         if _LITTER.search(name):
             return
-        if starts_with_objects(data):  # whatever it is called, such as k3s-dump.txt
+        if _starts_with_objects(data):  # whatever it is called, such as k3s-dump.txt
             self._add_objects(name, data, required_kind)
         elif is_daemon_log(name):
             self._add_log(name, data)
@@ -363,11 +372,11 @@ class Sorted:
             )
 
     def _add_log(self, name: str, data: Content) -> None:
-        def tell_of_a_long_line() -> None:
+        def note_long_line() -> None:
             if (problem := f"{name} has a line of over 2 MiB, which is left out") not in self.unread:
                 self.unread.append(problem)
 
-        self.log_lines += known_lines(saved_entries(as_text(data), tell_of_a_long_line))
+        self.log_lines += known_lines(saved_entries(as_text(data), note_long_line))
 
     def _add_objects(self, name: str, data: Content, required_kind: str | None) -> None:
         kinds: set[str] = set()
@@ -388,11 +397,12 @@ class Sorted:
                     problem = f"{name} holds a {kind[:60]} that cannot be read: {first_line(error)}"
                     if required_kind:
                         raise UnusableInput(problem) from error
-                    problems = problems or [problem]
+                    if not problems:
+                        problems.append(problem)
         except UnusableInput as error:
             if required_kind:
                 raise
-            if not (kinds or list_kinds or starts_with_objects(data)):
+            if not (kinds or list_kinds or _starts_with_objects(data)):
                 self.unread.append(str(error))
                 return
             problems = [*problems[:1], f"{error}, so the rest of it is missing"]
@@ -413,7 +423,8 @@ class Sorted:
         if kind == "Pod":
             pod = msgspec.convert(document, Pod, strict=False)
             self.pods = self.pods or {}
-            if pod.deadline is not None or pod.metadata.uid not in self.pods:  # of two copies, the later one is deleted
+            # Of two copies of a pod, the one that is being deleted is the newer.
+            if pod.deadline is not None or pod.metadata.uid not in self.pods:
                 self.pods[pod.metadata.uid] = pod
         elif kind == "Event":
             self.events.append(msgspec.convert(in_core_terms(document), Event, strict=False))

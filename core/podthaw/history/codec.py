@@ -1,4 +1,7 @@
-"""A node's answer as text that fits into API objects, and back."""
+"""Encodes history reports as JSON for a recording, and as compressed parts that fit into API objects.
+
+Decoding takes untrusted input, so it also checks that every time and number is in a range that the queries can handle.
+"""
 
 import base64
 import zlib
@@ -12,15 +15,15 @@ from podthaw.json_input import JsonLimits
 _PART_CHARACTERS = 700_000  # etcd takes 1.5 MB
 LIMITS = JsonLimits(mebibytes=64, containers=1_000_000)  # a node answers with at most 10,000 pods and 40,000 steps
 _END_OF_TIME = 1 << 35
-_LARGEST_NUMBER = 1 << 64
-_LAST_BUCKET = 1200  # of a distribution; that of the largest number is 1,132
+_MAX_NUMBER = 1 << 64
+_MAX_BUCKET = 1200  # of a distribution. _MAX_NUMBER falls into bucket 1,132
 
 
-class Unreadable(Exception):
-    pass
+class UnreadableHistory(Exception):
+    """Stored data that cannot be decoded. The message is a clause that says why."""
 
 
-def encode(reports: list[Report]) -> bytes:
+def encode_reports(reports: list[Report]) -> bytes:
     return b'{"format":%d,"reports":%b}' % (FORMAT, msgspec.json.encode(reports))
 
 
@@ -33,21 +36,26 @@ def _numbers_in_range(values: Iterable[object]) -> bool:
     """JSON's numbers have no bounds, and arithmetic on a huge one fails."""
     for value in values:
         if isinstance(value, int | float):
-            in_range = abs(value) < _LARGEST_NUMBER
+            in_range = abs(value) < _MAX_NUMBER
         elif isinstance(value, msgspec.Struct):
             in_range = _numbers_in_range(msgspec.structs.astuple(value))
         elif isinstance(value, dict):
             in_range = _numbers_in_range(value.values())
+        elif isinstance(value, list | tuple):
+            in_range = _numbers_in_range(value)
         else:
-            in_range = not isinstance(value, list | tuple) or _numbers_in_range(value)
+            in_range = True
         if not in_range:
             return False
     return True
 
 
 def _buckets_in_range(past: Past) -> bool:
-    distributions = [one for spread in past.spreads.values() for one in (spread.millicores, spread.kib)]
-    return all(0 <= bucket <= _LAST_BUCKET and seconds >= 0 for one in distributions for bucket, seconds in one.items())
+    for spread in past.spreads.values():
+        for bucket, seconds in (*spread.millicores.items(), *spread.kib.items()):
+            if not 0 <= bucket <= _MAX_BUCKET or seconds < 0:
+                return False
+    return True
 
 
 def _times_in_range(report: Report) -> bool:
@@ -65,31 +73,39 @@ def _times_in_range(report: Report) -> bool:
     return all(time is None or 0 <= time < _END_OF_TIME for time in times)
 
 
-def decode(data: bytes) -> list[Report]:
+def decode_reports(data: bytes) -> list[Report]:
     if excess := LIMITS.excess(data):
-        raise Unreadable(excess)
+        raise UnreadableHistory(excess)
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.format != FORMAT:
-            raise Unreadable(f"it has format {envelope.format}, and this podthaw reads format {FORMAT}")
+            raise UnreadableHistory(f"it has format {envelope.format}, and this podthaw reads format {FORMAT}")
         reports = msgspec.json.decode(envelope.reports, type=list[Report])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise Unreadable(str(error)) from error
+        raise UnreadableHistory(str(error)) from error
     if not all(map(_times_in_range, reports)):
-        raise Unreadable("it has a time that cannot be")
+        raise UnreadableHistory("it has a time that cannot be")
     if not (_numbers_in_range(reports) and all(_buckets_in_range(past) for report in reports for past in report.pasts)):
-        raise Unreadable("it has a number that is out of range")
+        raise UnreadableHistory("it has a number that is out of range")
     return reports
 
 
-def to_parts(report: Report) -> list[str]:
-    text = base64.b64encode(zlib.compress(encode([report]), 3)).decode()
+def report_to_parts(report: Report) -> list[str]:
+    text = base64.b64encode(zlib.compress(encode_reports([report]), 3)).decode()
     return [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)]
 
 
-def from_parts(parts: list[str]) -> Report:
+def report_from_parts(parts: list[str]) -> Report:
     try:
-        [report] = decode(zlib.decompressobj().decompress(base64.b64decode("".join(parts)), LIMITS.max_bytes + 1))
+        compressed = base64.b64decode("".join(parts))
+        [report] = decode_reports(zlib.decompressobj().decompress(compressed, LIMITS.max_bytes + 1))
     except (ValueError, zlib.error) as error:
-        raise Unreadable(str(error)) from error
+        raise UnreadableHistory(str(error)) from error
     return report
+
+
+encode = encode_reports  # MOVED
+decode = decode_reports  # MOVED
+Unreadable = UnreadableHistory  # MOVED
+to_parts = report_to_parts  # MOVED
+from_parts = report_from_parts  # MOVED

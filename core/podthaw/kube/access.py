@@ -39,13 +39,14 @@ _MAX_WAITING = 32  # half of the port's connections, so that an API server that 
 _TOKEN_REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 _ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 
-K = TypeVar("K")
-V = TypeVar("V")
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class _RateLimit:
     def __init__(self, burst: int, per_second: float, now: float) -> None:
-        self._burst, self._per_second = burst, per_second
+        self._burst = burst
+        self._per_second = per_second
         self._left = float(burst)
         self.used_at = now
 
@@ -72,7 +73,7 @@ class _Claims(msgspec.Struct):
     aud: str | list[str] = ""
 
 
-def _remember(cache: dict[K, V], key: K, value: V) -> None:
+def _cache_put(cache: dict[_K, _V], key: _K, value: _V) -> None:
     """A full cache forgets the entry that was written longest ago."""
     cache.pop(key, None)
     cache[key] = value
@@ -81,7 +82,7 @@ def _remember(cache: dict[K, V], key: K, value: V) -> None:
 
 
 def _claims_our_audience(token: str) -> bool:
-    """Only chooses what to ask. The API server checks the signature and the audience."""
+    """Reads the token unverified, only to choose what to ask. The API server checks the signature and the audience."""
     try:
         _, payload, _ = token.split(".")
         audiences = msgspec.json.decode(base64.urlsafe_b64decode(payload + "=="), type=_Claims).aud
@@ -94,14 +95,16 @@ class MetricsAccess:
     def __init__(
         self, client: Client, is_open: Callable[[], bool], clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._client, self._is_open, self._clock = client, is_open, clock
+        self._client = client
+        self._is_open = is_open
+        self._clock = clock
         self._lock = threading.Lock()
         # Tokens are kept only as their SHA-256.
         self._allowed: dict[bytes, _Allowed] = {}
         self._refused: dict[bytes, _Refused] = {}
         self._in_review: dict[bytes, threading.Event] = {}
         self._waiting = 0  # requests that wait for a review
-        self._suspects: dict[str, _RateLimit] = {}  # by address: its last unknown token was not allowed
+        self._suspects: dict[str, _RateLimit] = {}  # the addresses whose last unknown token was not allowed
         self._first_tries = _RateLimit(20, 0.5, clock())
         self._further_tries = _RateLimit(20, 0.5, clock())
 
@@ -115,7 +118,8 @@ class MetricsAccess:
         with self._lock:
             if status := self._cached(key):
                 return status
-            in_review, known = self._in_review.get(key), key in self._allowed
+            in_review = self._in_review.get(key)
+            known = key in self._allowed
             if not known and (self._waiting >= _MAX_WAITING or not (in_review or self._may_review(address))):
                 return HTTPStatus.TOO_MANY_REQUESTS
             self._waiting += 1
@@ -147,16 +151,17 @@ class MetricsAccess:
 
     def _may_review(self, address: str) -> bool:
         """An address's first try draws on a separate limit, so that a flood from others leaves a new scraper its turn."""
-        now, own_limit = self._clock(), self._suspects.get(address)
+        now = self._clock()
+        own_limit = self._suspects.get(address)
         if own_limit and now - own_limit.used_at < _SUSPECT_SECONDS:
             return own_limit.take(now) and self._further_tries.take(now)
         if not self._first_tries.take(now):
             return False
-        _remember(self._suspects, address, _RateLimit(10, 0.1, now))
+        _cache_put(self._suspects, address, _RateLimit(10, 0.1, now))
         return True
 
     def _review(self, token: str, key: bytes) -> None:
-        """Leaves the answer in one of the caches."""
+        """Asks the API server about the token, and caches the answer."""
         before = self._allowed.get(key)
         try:
             answer = self._ask(token, before)
@@ -169,13 +174,14 @@ class MetricsAccess:
                 answer = _Refused(HTTPStatus.SERVICE_UNAVAILABLE, now + _RETRY_SECONDS)
         with self._lock:
             if isinstance(answer, _Allowed):
-                _remember(self._allowed, key, answer)
+                _cache_put(self._allowed, key, answer)
             else:
                 self._allowed.pop(key, None)
-                _remember(self._refused, key, answer)
+                _cache_put(self._refused, key, answer)
 
     def _ask(self, token: str, before: _Allowed | None) -> _Allowed | _Refused:
-        user, now = self._authenticate(token), self._clock()
+        user = self._authenticate(token)
+        now = self._clock()
         if user is None:
             return _Refused(HTTPStatus.UNAUTHORIZED, now + DENY_SECONDS)
         if before and now < (expires_at := before.authorized_at + ALLOW_SECONDS):

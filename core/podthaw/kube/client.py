@@ -1,4 +1,11 @@
-"""MERGED"""
+"""Sends JSON requests to the API server, over the kubernetes package's credentials and connection pool.
+
+The package's generated API classes are not used: they double the process's memory and decode every field. Lists and
+watches are decoded as they arrive, so memory follows the largest object.
+
+Every failure is an ApiError. The client does not retry, but it obeys Retry-After for later writes. It also follows the
+server's clock, and remembers which writes the server refuses, for the health report.
+"""
 
 import json
 import os
@@ -23,11 +30,21 @@ from podthaw.kube.connection import Connection, Impersonation
 from podthaw.masking import mask
 from podthaw.text import clip, printable
 
-# MERGED: Remembers which writes the API server refuses, for as long as it does.
+T = TypeVar("T")
 
-_REMEMBERED_SECONDS = 180  # longer than any writer waits to try again
-_MOST_REMEMBERED, _MOST_SHOWN = 256, 8
-_PASSING_TRIES = 3  # a busy or failing server refuses anything now and then
+_PAGE_SIZE = 500
+_METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
+_WATCH_SLACK_SECONDS = 10
+_CHUNK = 1 << 14  # the parser holds all the events of a chunk, which take over ten times its size
+_NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_LOW_PRIORITY = {"podusages", "nodeusages", "podsnapshots"}  # writes of these pause after any Retry-After
+_REVIEWS = {"tokenreviews", "subjectaccessreviews"}  # posted, but never stored, so no part of the write budget
+_CLOCK_TOLERANCE_SECONDS = 3  # the Date header has whole seconds, and takes time to arrive
+
+_REFUSAL_TTL_SECONDS = 180  # longer than any writer waits to try again
+_MAX_REFUSALS = 256
+_MAX_REFUSALS_SHOWN = 8
+_MIN_TRIES_IF_TRANSIENT = 3  # a busy or failing server refuses anything now and then
 
 
 def resource_of(path: str) -> tuple[str, str | None]:
@@ -46,6 +63,8 @@ class _Refusal(NamedTuple):
 
 
 class Refusals:
+    """Remembers which writes the API server refuses, for as long as it does."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_request: dict[tuple[str, str], _Refusal] = {}
@@ -55,42 +74,28 @@ class Refusals:
             self._by_request.pop((method, path), None)
 
     def refused(self, method: str, path: str, code: int, message: str) -> None:
-        # Races with a deletion are ordinary, and a refused action on a pod is told in its StuckPod.
+        # Races with a deletion are ordinary, and a refused action on a pod is reported in its StuckPod.
         if code in (404, 409) or "being terminated" in message or resource_of(path)[0] == "pods":
             return
         with self._lock:
             earlier = self._by_request.pop((method, path), None)
             tries = earlier.tries + 1 if earlier else 1
             self._by_request[method, path] = _Refusal(time.monotonic(), code, clip(printable(message), 400), tries)
-            if len(self._by_request) > _MOST_REMEMBERED:
+            if len(self._by_request) > _MAX_REFUSALS:
                 del self._by_request[next(iter(self._by_request))]
 
     def current(self) -> list[RefusedWrite]:
-        """One for each resource and namespace, with the latest reason."""
+        """The lasting refusals: one for each resource and namespace, with the latest reason."""
         found: dict[tuple[str, str | None], RefusedWrite] = {}
         with self._lock:
-            oldest = time.monotonic() - _REMEMBERED_SECONDS
+            oldest = time.monotonic() - _REFUSAL_TTL_SECONDS
             self._by_request = {key: refusal for key, refusal in self._by_request.items() if refusal.at > oldest}
             for (_, path), refusal in self._by_request.items():
                 key = resource, namespace = resource_of(path)
                 tries = refusal.tries + (found[key].count if key in found else 0)
                 found[key] = RefusedWrite(resource, refusal.code, refusal.message, tries, namespace)
-        lasting = [w for w in found.values() if w.count >= _PASSING_TRIES or (w.code < 500 and w.code != 429)]
-        return sorted(lasting, key=lambda write: (write.resource, write.namespace or ""))[:_MOST_SHOWN]
-
-
-# MERGED: JSON requests over the kubernetes client's credentials and connection pool.
-# MERGED:
-# MERGED: The generated API classes are not used: they double the process's memory and decode every field.
-
-_PAGE = 500
-_METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
-_WATCH_SLACK_SECONDS = 10
-_CHUNK = 1 << 14  # the parser holds all the events of a chunk, which take over ten times its size
-_NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
-_USAGE = {"podusages", "nodeusages", "podsnapshots"}  # which give way whenever the API server is busy
-_REVIEWS = {"tokenreviews", "subjectaccessreviews"}  # posted, but never stored, so no part of the write budget
-_CLOCK_TOLERANCE_SECONDS = 3  # the Date header has whole seconds, and takes time to arrive
+        lasting = [w for w in found.values() if w.count >= _MIN_TRIES_IF_TRANSIENT or (w.code < 500 and w.code != 429)]
+        return sorted(lasting, key=lambda write: (write.resource, write.namespace or ""))[:_MAX_REFUSALS_SHOWN]
 
 
 class ApiError(Exception):
@@ -98,7 +103,8 @@ class ApiError(Exception):
 
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(mask(message))  # a webhook or a policy can quote anything
-        self.status, self.retry_after = status, retry_after
+        self.status = status
+        self.retry_after = retry_after
 
     @property
     def about_one_object(self) -> bool:
@@ -111,7 +117,7 @@ class ApiError(Exception):
         return self.about_one_object or self.status == 500
 
 
-def _refusal(response: urllib3.BaseHTTPResponse) -> ApiError:
+def _error_from(response: urllib3.BaseHTTPResponse) -> ApiError:
     try:
         message = str(msgspec.json.decode(response.data)["message"])
     except (msgspec.DecodeError, KeyError, TypeError):
@@ -152,10 +158,12 @@ class Client:
         impersonation: Impersonation | None = None,
     ) -> None:
         self._connection = Connection(path, context, impersonation or Impersonation())
-        self.agent, self._timeout, self.refusals = agent, timeout, Refusals()
-        self._quiet_until: dict[str, float] = {}  # by resource
+        self.agent = agent
+        self._timeout = timeout
+        self.refusals = Refusals()
+        self._paused_until: dict[str, float] = {}  # by resource
         self.on_write: Callable[[str], None] = lambda path: None
-        self._server_clock: tuple[str, float] | None = None
+        self._server_clock: tuple[str, float] | None = None  # the last Date header, and our monotonic time then
         self.server: str = self._connection.settings.host
         self.namespace = self._connection.namespace  # the context's
         self.home = os.environ.get(HOME_VARIABLE) or NAMESPACE  # the namespace that podthaw is installed in
@@ -182,25 +190,27 @@ class Client:
         return min(self.now(), time.time())
 
     def pause_seconds(self, resource: str) -> float:
-        """How long the API server has asked that none of these be written."""
-        return max(0, self._quiet_until.get(resource, 0) - time.monotonic())
+        """How much longer the API server has asked us not to write this resource."""
+        return max(0, self._paused_until.get(resource, 0) - time.monotonic())
 
     def _send(
         self, method: str, path: str, query: Json, body: object, headers: dict[str, str], timeout: float, stream: bool
     ) -> urllib3.BaseHTTPResponse:
         if method != "GET":
             resource = resource_of(path)[0]
-            if quiet := self.pause_seconds(resource):
-                raise ApiError(429, "the API server asked for a pause", quiet)
+            if pause := self.pause_seconds(resource):
+                raise ApiError(429, "the API server asked for a pause", pause)
             if resource not in _REVIEWS:
                 self.on_write(path)
         sent = self._connection.headers()
         sent.update({"User-Agent": self.agent, "Accept": "application/json", **headers})
-        parameters = urlencode({key: value for key, value in query.items() if value is not None})
+        url = self.server + path
+        if parameters := urlencode({key: value for key, value in query.items() if value is not None}):
+            url += f"?{parameters}"
         try:
             response: urllib3.BaseHTTPResponse = self._connection.pool.urlopen(
                 method,
-                f"{self.server}{path}{'?' * bool(parameters)}{parameters}",
+                url,
                 body=None if body is None else _encode(body),
                 headers=sent,
                 timeout=urllib3.Timeout(connect=min(self._timeout, 5), read=timeout),
@@ -212,17 +222,19 @@ class Client:
             if response.status < 300:
                 self.refusals.accepted(method, path)
                 return response
-            refusal = _refusal(response)
+            refusal = _error_from(response)
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise _no_answer(error) from error
         if refusal.retry_after:
-            self._quiet_until |= dict.fromkeys((resource_of(path)[0], *_USAGE), time.monotonic() + refusal.retry_after)
+            self._paused_until |= dict.fromkeys(
+                (resource_of(path)[0], *_LOW_PRIORITY), time.monotonic() + refusal.retry_after
+            )
         if method != "GET":
             self.refusals.refused(method, path, refusal.status, str(refusal))
         try:
             raise refusal
         finally:
-            del refusal  # its traceback holds this frame, and that cycle would keep all that the callers had in hand
+            del refusal  # its traceback holds this frame, and that cycle would keep the callers' locals alive
 
     def request(
         self, method: str, path: str, body: object = None, content_type: str = "application/json", **query: object
@@ -234,7 +246,7 @@ class Client:
     ) -> Json:
         return _decode(self._send(method, path, query, body, {"Content-Type": content_type}, seconds, False).data)
 
-    def _unless(self, status: int, call: Callable[[], Json]) -> Json | None:
+    def _none_on_status(self, status: int, call: Callable[[], Json]) -> Json | None:
         try:
             return call()
         except ApiError as error:
@@ -243,12 +255,12 @@ class Client:
             raise
 
     def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
-        return self._unless(404, lambda: self.request("GET", kind.path(name, namespace)))
+        return self._none_on_status(404, lambda: self.request("GET", kind.path(name, namespace)))
 
     def create(self, kind: Kind, document: Json) -> Json | None:
         """None if it exists already."""
         path = kind.path(namespace=document["metadata"].get("namespace"))
-        return self._unless(409, lambda: self.request("POST", path, document, fieldManager=self.agent))
+        return self._none_on_status(409, lambda: self.request("POST", path, document, fieldManager=self.agent))
 
     def replace(self, kind: Kind, document: Json) -> Json:
         metadata = document["metadata"]
@@ -259,7 +271,9 @@ class Client:
     def apply(self, kind: Kind, document: Json, subresource: str = "") -> Json:
         """Server-side apply: what this program set before and leaves out now is removed."""
         metadata = document["metadata"]
-        path = kind.path(metadata["name"], metadata.get("namespace")) + (subresource and f"/{subresource}")
+        path = kind.path(metadata["name"], metadata.get("namespace"))
+        if subresource:
+            path += f"/{subresource}"
         return self.request(
             "PATCH", path, document, "application/apply-patch+yaml", fieldManager=self.agent, force="true"
         )
@@ -269,20 +283,22 @@ class Client:
         return self.request("PATCH", path, patch, "application/merge-patch+json", fieldManager=self.agent)
 
     def delete(self, kind: Kind, name: str, namespace: str | None, uid: str, grace: int | None = None) -> None:
-        options = {"preconditions": {"uid": uid}} | ({} if grace is None else {"gracePeriodSeconds": grace})
-        self._unless(404, lambda: self.request("DELETE", kind.path(name, namespace), options))
+        options: Json = {"preconditions": {"uid": uid}}
+        if grace is not None:
+            options["gracePeriodSeconds"] = grace
+        self._none_on_status(404, lambda: self.request("DELETE", kind.path(name, namespace), options))
 
-    def _page(self, path: str, query: Json, metadata_only: bool, rest: Json) -> Iterator[Json]:
-        """Decoded as it arrives: 500 objects can be half a gigabyte, of which the caller keeps little."""
+    def _page(self, path: str, query: Json, metadata_only: bool, page_fields: Json) -> Iterator[Json]:
+        """A page's items, decoded as they arrive: 500 objects can be half a gigabyte, and the caller keeps little."""
         headers = {"Accept": _METADATA.format("List")} if metadata_only else {}
         response = self._send("GET", path, query, None, headers, self._timeout, True)
         try:
             for fields, items in JsonStream(response.stream(_CHUNK)).documents():
-                if fields is None or rest:
+                if fields is None or page_fields:
                     raise ValueError("expected one object")
                 yield from items
-                rest.update(fields)
-            if "metadata" not in rest:
+                page_fields.update(fields)
+            if "metadata" not in page_fields:
                 raise ValueError("expected a list")
         except ValueError as error:
             raise ApiError(0, "the answer is not a Kubernetes object") from error
@@ -293,23 +309,15 @@ class Client:
                 response.close()  # half read, so the connection is of no more use
             response.release_conn()
 
-    def pages(
-        self, kind: Kind, namespace: str | None = None, metadata_only: bool = False, **selectors: object
-    ) -> Iterator[Json]:
-        """Each page whole. `items` needs less memory."""
-        for rest, items in self.streamed_pages(kind, namespace, metadata_only, **selectors):
-            rest["items"] = list(items)
-            yield rest
-
     def streamed_pages(
         self, kind: Kind, namespace: str | None = None, metadata_only: bool = False, **selectors: object
     ) -> Iterator[tuple[Json, Iterator[Json]]]:
-        """Each page's own fields, which are there once its items have been read, and those items."""
-        query = {"limit": _PAGE, **selectors}
+        """Each page as its own fields and its items. The fields are filled in once the items have been read."""
+        query = {"limit": _PAGE_SIZE, **selectors}
         while query.get("continue") != "":
-            rest: Json = {}
-            yield rest, self._page(kind.path(None, namespace), query, metadata_only, rest)
-            query["continue"] = rest["metadata"].get("continue", "")
+            page_fields: Json = {}
+            yield page_fields, self._page(kind.path(None, namespace), query, metadata_only, page_fields)
+            query["continue"] = page_fields["metadata"].get("continue", "")
 
     def items(
         self, kind: Kind, namespace: str | None = None, metadata_only: bool = False, **selectors: object
@@ -320,7 +328,7 @@ class Client:
     def watch(
         self, kind: Kind, namespace: str | None, metadata_only: bool, version: str, seconds: int, **selectors: object
     ) -> Iterator[Json]:
-        """Events until the server ends the watch. One that has died silently raises soon after that was due."""
+        """Events until the server ends the watch. If the connection dies silently, this raises soon after `seconds`."""
         query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": seconds, "allowWatchBookmarks": "true"}
         headers = {"Accept": _METADATA.format("")} if metadata_only else {}
         path = kind.path(None, namespace)
@@ -338,11 +346,6 @@ class Client:
         finally:
             response.close()
             response.release_conn()
-
-
-# MERGED: Reads that the caller may lack the right to make.
-
-T = TypeVar("T")
 
 
 def if_allowed(read: Callable[[], T]) -> T | None:

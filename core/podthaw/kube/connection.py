@@ -1,4 +1,4 @@
-"""MERGED"""
+"""Where the API server is, how it is reached, and as whom: the same as for kubectl with the same files."""
 
 import ipaddress
 import os
@@ -17,15 +17,18 @@ from kubernetes.client.rest import RESTClientObject
 
 from podthaw.api.record import Json
 from podthaw.errors import UnusableInput, first_line
-from podthaw.kube.kubeconfig import Choice, choose, files_named, run_plugin
+from podthaw.kube.kubeconfig import KubeContext, kubeconfig_paths, load_context, run_credential_plugin
 
-# MERGED: Checks the API server's certificate as kubectl does. Python's default context differs in two ways, by version:
-# MERGED:
-# MERGED: - From 3.13 it refuses a CA with no key identifiers, which older EKS and GKE clusters have.
-# MERGED: - Before 3.13 it refuses a CA file that holds only an intermediate.
+_STATIC_CREDENTIALS = {"token", "tokenFile", "username", "client-certificate", "client-certificate-data"}
+_MIN_CREDENTIAL_SECONDS = 10  # for a plugin whose clock says that everything has expired
 
 
-def client_context(ca_file: str | None, cert_file: str | None, key_file: str | None, verify: bool) -> ssl.SSLContext:
+def _client_context(ca_file: str | None, cert_file: str | None, key_file: str | None, verify: bool) -> ssl.SSLContext:
+    """Checks the API server's certificate as kubectl does. Python's default context differs in two ways, by version:
+
+    - From 3.13 it refuses a CA with no key identifiers, which older EKS and GKE clusters have.
+    - Before 3.13 it refuses a CA file that holds only an intermediate.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # checks the chain and the name, without VERIFY_X509_STRICT
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.hostname_checks_common_name = False
@@ -41,12 +44,6 @@ def client_context(ca_file: str | None, cert_file: str | None, key_file: str | N
     return context
 
 
-# MERGED: Where the API server is, how it is reached, and as whom: the same as for kubectl with the same files.
-
-_OWN_CREDENTIALS = {"token", "tokenFile", "username", "client-certificate", "client-certificate-data"}
-_SHORTEST_CREDENTIAL_SECONDS = 10  # for a plugin whose clock says that everything has expired
-
-
 class Impersonation(NamedTuple):
     """Each part that is given takes the place of the kubeconfig's."""
 
@@ -58,7 +55,8 @@ class Impersonation(NamedTuple):
 def _impersonation_headers(user: Json, given: Impersonation) -> list[tuple[str, str]]:
     name = given.user or user.get("as")
     headers = [("Impersonate-Group", group) for group in given.groups or user.get("as-groups", ())]
-    headers += [("Impersonate-Uid", uid) for uid in [given.uid or user.get("as-uid")] if uid]
+    if uid := given.uid or user.get("as-uid"):
+        headers.append(("Impersonate-Uid", uid))
     for key, values in user.get("as-user-extra", {}).items():
         headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
     if headers and not name:
@@ -93,12 +91,13 @@ class Connection:
     def __init__(self, path: str | None, context: str | None, impersonation: Impersonation) -> None:
         """Uses the given kubeconfig, else KUBECONFIG, else ~/.kube/config, else the pod's service account."""
         self._lock = threading.Lock()  # so that one thread renews the credentials for all
-        self._expires_at, self._choice = float("inf"), Choice({}, {}, None)
+        self._expires_at = float("inf")
+        self._context = KubeContext({}, {}, None)
         try:
-            files = files_named(path)
+            files = kubeconfig_paths(path)
             if files or path or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-                self._choice = choose(files, context)
-            self._impersonation = _impersonation_headers(self._choice.user, impersonation)
+                self._context = load_context(files, context)
+            self._impersonation = _impersonation_headers(self._context.user, impersonation)
             self._load()
         except UnusableInput:
             raise
@@ -106,15 +105,15 @@ class Connection:
             named = path or os.environ.get("KUBECONFIG") or "~/.kube/config"
             problem = f"cannot use the kubeconfig {named}: {first_line(error).rstrip('.')}"
             raise UnusableInput(f"{problem}. Set KUBECONFIG or --context") from error
-        self.namespace = self._choice.namespace or "default"
+        self.namespace = self._context.namespace or "default"
 
     def _load(self) -> None:
-        cluster, user, _ = self._choice
+        cluster, user, _ = self._context
         settings = Configuration()
         settings.connection_pool_maxsize = 16
-        if "exec" in user and not _OWN_CREDENTIALS & user.keys():
-            user, expires_at = run_plugin(user["exec"], cluster)
-            self._expires_at = max(expires_at, time.time() + _SHORTEST_CREDENTIAL_SECONDS)
+        if "exec" in user and not _STATIC_CREDENTIALS & user.keys():
+            user, expires_at = run_credential_plugin(user["exec"], cluster)
+            self._expires_at = max(expires_at, time.time() + _MIN_CREDENTIAL_SECONDS)
         if cluster:
             chosen = {
                 "current-context": "chosen",
@@ -131,7 +130,7 @@ class Connection:
 
     def tls_context(self) -> ssl.SSLContext:
         settings = self.settings
-        return client_context(settings.ssl_ca_cert, settings.cert_file, settings.key_file, settings.verify_ssl)
+        return _client_context(settings.ssl_ca_cert, settings.cert_file, settings.key_file, settings.verify_ssl)
 
     def _make_pool(self) -> None:
         versions = _tls_file_versions(self.settings)
@@ -139,7 +138,8 @@ class Connection:
         pool: urllib3.PoolManager = RESTClientObject(self.settings).pool_manager
         # Given the files too, urllib3 would load them again for each connection, while other threads use the context.
         pool.connection_pool_kw.update(ssl_context=context, ca_certs=None, cert_file=None, key_file=None)
-        self.pool, self._tls_versions = pool, versions
+        self.pool = pool
+        self._tls_versions = versions
 
     def _follow_rotated_certificates(self) -> None:
         with suppress(OSError):  # a file that is missing or half written: keep what was loaded, and try again next time
@@ -147,7 +147,7 @@ class Connection:
                 self._make_pool()
 
     def headers(self) -> urllib3.HTTPHeaderDict:
-        """The credentials for the next request. A plugin's are kept until they have expired."""
+        """The credentials for the next request. A plugin's credentials are cached until they expire."""
         with self._lock:
             if time.time() >= self._expires_at:
                 self._load()

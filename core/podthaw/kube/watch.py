@@ -1,4 +1,8 @@
-"""MERGED"""
+"""Background threads that outlive any failure of the API server.
+
+A `Loop` runs a step regularly. A `WatchCache` lists a collection, and then keeps a reduced copy of it up to date with a
+watch. After a failure both wait for an exponential `Backoff`, which also reports a lasting failure as a health problem.
+"""
 
 import logging
 import random
@@ -17,11 +21,13 @@ from podthaw.kube.client import ApiError, Client
 from podthaw.masking import mask
 from podthaw.text import clip, printable
 
-# MERGED: Loops that outlive any failure of the API server.
-
 log = logging.getLogger(__name__)
-_LONGEST_BACKOFF_SECONDS = 20
-_PASSING_FAILURES = 4
+
+T = TypeVar("T")
+
+WATCH_SECONDS = (60, 90)  # also how long a silently dead watch goes unnoticed
+_MAX_BACKOFF_SECONDS = 20
+_MIN_FAILURES_TO_REPORT = 4  # in a row
 
 
 def start_thread(name: str, target: Callable[[], None]) -> None:
@@ -29,7 +35,7 @@ def start_thread(name: str, target: Callable[[], None]) -> None:
 
 
 @contextmanager
-def apart_from_the_others(what: str) -> Iterator[None]:
+def log_object_errors(what: str) -> Iterator[None]:
     """For one object of many: a refusal that is only about it is logged, and does not end the step."""
     try:
         yield
@@ -41,30 +47,33 @@ def apart_from_the_others(what: str) -> Iterator[None]:
 
 class Backoff:
     def __init__(self, what: str) -> None:
-        self._what, self._failures, self._logged = what, 0, ""
+        self._what = what
+        self._failures = 0
+        self._last_error = ""
         self._failed_at = float("-inf")
 
     @property
     def problem(self) -> HealthProblem | None:
-        """While it fails again and again."""
-        lately = time.monotonic() - self._failed_at < 1.5 * _LONGEST_BACKOFF_SECONDS
-        if self._failures < _PASSING_FAILURES or not lately:
+        """The problem to report while the failures go on."""
+        is_recent = time.monotonic() - self._failed_at < 1.5 * _MAX_BACKOFF_SECONDS
+        if self._failures < _MIN_FAILURES_TO_REPORT or not is_recent:
             return None
-        return HealthProblem("Failing", f"{self._what} keeps failing: {clip(printable(mask(self._logged)), 400)}")
+        return HealthProblem("Failing", f"{self._what} keeps failing: {clip(printable(mask(self._last_error)), 400)}")
 
     def succeeded(self) -> None:
-        self._failures, self._logged = 0, ""
+        self._failures = 0
+        self._last_error = ""
 
     def failed(self, error: Exception) -> float:
-        """Logs the failure, once in a row, and returns the seconds to wait."""
-        if str(error) != self._logged:
+        """Logs the failure unless it repeats the last one, and returns the seconds to wait."""
+        if str(error) != self._last_error:
             log.warning("%s failed: %s", self._what, error, exc_info=None if isinstance(error, ApiError) else error)
-        self._failures, self._logged = self._failures + 1, str(error)
-        unreachable = (
-            isinstance(error, ApiError) and error.status == 0
-        )  # which nobody could be told of until it is over
+        self._failures += 1
+        self._last_error = str(error)
+        # An unreachable server is not reported, since the report could be written only once the outage is over.
+        unreachable = isinstance(error, ApiError) and error.status == 0
         self._failed_at = float("-inf") if unreachable else time.monotonic()
-        delay = min(_LONGEST_BACKOFF_SECONDS, 0.25 * 2.0 ** min(self._failures, 10)) * random.uniform(0.5, 1)
+        delay = min(_MAX_BACKOFF_SECONDS, 0.25 * 2.0 ** min(self._failures, 10)) * random.uniform(0.5, 1)
         return max(delay, error.retry_after if isinstance(error, ApiError) else 0)
 
 
@@ -72,7 +81,9 @@ class Loop:
     """Runs `step` every `seconds`, and sooner when woken."""
 
     def __init__(self, name: str, step: Callable[[], None], seconds: float) -> None:
-        self.name, self._step, self._seconds = name, step, seconds
+        self.name = name
+        self._step = step
+        self._seconds = seconds
         self.backoff = Backoff(name)
         self._woken = threading.Event()
         self._step_began: float | None = None
@@ -103,14 +114,6 @@ class Loop:
                 self._woken.wait(self._seconds)
 
 
-# MERGED: Keeps a reduced copy of a collection up to date.
-
-T = TypeVar("T")
-
-
-WATCH_SECONDS = (60, 90)  # also how long a silently dead watch goes unnoticed
-
-
 class WatchCache(Generic[T]):
     """Objects by UID, each as `reduce` returns it; those for which it returns None are not kept."""
 
@@ -124,8 +127,13 @@ class WatchCache(Generic[T]):
         metadata_only: bool = False,
         **selectors: object,
     ) -> None:
-        self._client, self._kind, self._reduce, self._on_change = client, kind, reduce, on_change
-        self._namespace, self._metadata_only, self._selectors = namespace, metadata_only, selectors
+        self._client = client
+        self._kind = kind
+        self._reduce = reduce
+        self._on_change = on_change
+        self._namespace = namespace
+        self._metadata_only = metadata_only
+        self._selectors = selectors
         self._items: dict[str, T] = {}
         self.backoff = Backoff(f"Watching {kind.plural}")
         self.listed = False  # whether it has ever been complete
@@ -141,14 +149,17 @@ class WatchCache(Generic[T]):
         return list(self._items.values())
 
     def _run(self, after_list: Callable[[], object]) -> None:
-        backoff, version = self.backoff, None
+        backoff = self.backoff
+        version = None
         while True:
             try:
                 if version is None:
-                    version, self.listed = self._list(), True
+                    version = self._list()
+                    self.listed = True
                     after_list()
                 self.current = True
-                started, seconds = time.monotonic(), random.randint(*WATCH_SECONDS)
+                started = time.monotonic()
+                seconds = random.randint(*WATCH_SECONDS)
                 for event in self._client.watch(
                     self._kind, self._namespace, self._metadata_only, version, seconds, **self._selectors
                 ):
@@ -157,7 +168,7 @@ class WatchCache(Generic[T]):
                     if event["type"] != "BOOKMARK":
                         self._store(metadata["uid"], None if event["type"] == "DELETED" else event["object"])
                 backoff.succeeded()
-                time.sleep(max(0, started + 1 - time.monotonic()))  # a server that ends watches at once
+                time.sleep(max(0, started + 1 - time.monotonic()))  # in case the server ends each watch at once
             except Exception as error:
                 self.current = False
                 # A broken connection resumes; any answer but "busy" means that the version may be useless.
@@ -166,7 +177,8 @@ class WatchCache(Generic[T]):
                 time.sleep(backoff.failed(error))
 
     def _list(self) -> str:
-        missing, version = set(self._items), ""
+        missing = set(self._items)
+        version = ""
         for page, items in self._client.streamed_pages(
             self._kind, self._namespace, self._metadata_only, **self._selectors
         ):
@@ -191,3 +203,6 @@ class WatchCache(Generic[T]):
             self._items[uid] = new
         if old != new:
             self._on_change(old, new)
+
+
+apart_from_the_others = log_object_errors  # MOVED
