@@ -11,16 +11,18 @@ from podthaw.api.usage import UsageStatus
 from podthaw.kube.client import ApiError, Client, resource_of
 from podthaw.kube.pods import Pod
 from podthaw.usage.budget import EVIDENCE_SHARE, URGENT_ALLOWANCE, WriteBudget
+from podthaw.usage.conditions import MessageContext
+from podthaw.usage.frame import PodFrame
 from podthaw.usage.node import PodOf
 from podthaw.usage.recent import PodHistory
-from podthaw.usage.status import pod_usage
+from podthaw.usage.status import status_of_frame
 from podthaw_sidecar.sampler.loop import Sampler, clock
 
 _ANSWERS = (STUCK_POD.plural, INSPECTION.plural, HISTORY_ANSWER.plural)
 
 
 @dataclass
-class Context:
+class SidecarContext:
     client: Client
     node: str
     sampler: Sampler
@@ -50,10 +52,12 @@ class Context:
         return config_of(self.client.get(CONFIG, CONFIG_NAME), self.settings.config.remediation.mode)
 
     def configure(self, settings: Settings) -> None:
-        self.settings, self.sampler.intervals = settings, settings.config.intervals
+        self.settings = settings
+        self.sampler.intervals = settings.config.intervals
         for_usage = (1 - EVIDENCE_SHARE) * settings.config.publishing.writes_per_second
         self.budget.per_second = for_usage / max(1, settings.sidecars)
-        self.sampler.reads_gpus, self.configured = settings.config.gpus.enabled, True
+        self.sampler.reads_gpus = settings.config.gpus.enabled
+        self.configured = True
 
     def count_write(self, path: str) -> None:
         """Answers to the operator and to users are paced by whoever asks, and must not starve this node's usage."""
@@ -68,10 +72,13 @@ class Context:
         namespaces = self.settings.config.publishing.namespaces
         return not namespaces or pod.metadata.namespace in namespaces
 
+    def status(self, frame: PodFrame, pod: Pod | None) -> UsageStatus:
+        return status_of_frame(frame, MessageContext(pod, self.boot_time, self.pod_of))
+
     def usage(self, history: PodHistory, pod: Pod | None) -> UsageStatus:
+        """As `status`, for a history that is not that of the latest tick, such as a snapshot's."""
         intervals = self.settings.config.intervals
-        window, sustained = intervals.window_seconds, intervals.sustained_seconds
-        return pod_usage(history, pod, self.boot_time, window, sustained, self.pod_of)
+        return self.status(PodFrame(history, intervals.window_seconds, intervals.sustained_seconds), pod)
 
     def node_owner(self) -> Json:
         node = self.client.get(NODE, self.node)
@@ -83,3 +90,6 @@ class Context:
         """The UID makes sure that a successor of the same name is not written to."""
         identity = {key: metadata[key] for key in ("name", "namespace", "uid") if metadata.get(key)}
         return self.client.apply(kind, kind.document(identity, status=status), "status")
+
+
+Context = SidecarContext  # MOVED

@@ -1,14 +1,14 @@
 import pytest
 
-from podthaw_sidecar.publish.changes import Changes, Gist
+from podthaw_sidecar.publish.changes import ChangeTracker, PodSummary
 
-QUIET = Gist(0, 1 << 20, "Idle", 0, False, False, frozenset(), False, 0, 1 << 20, False)
+QUIET = PodSummary(0, 1 << 20, "Idle", 0, False, False, frozenset(), False, 0, 1 << 20, False)
 HOT = QUIET._replace(millicores=900, pattern="Spike")
 PINNED = HOT._replace(pattern="Sustained", pinned=True)
 
 
 def urgencies(inherited, gists, write):
-    changes, seen = Changes(inherited), []
+    changes, seen = ChangeTracker(inherited), []
     for gist in gists:
         changes.see(gist)
         seen.append(changes.urgent)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podthaw.explain.running.conditions import judge
+from podthaw.explain.running.conditions import update_conditions
 from podthaw.usage.node import Surroundings
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import CgroupSample, PodSample
@@ -24,7 +24,7 @@ def follow(mib_at, seconds, limit=1000, part="rss_bytes", node=None, every=5):
             return
         parts = {"rss_bytes": 10 * MIB, part: held}
         history.add_sample(PodSample(at, CgroupSample(limit_bytes=limit and limit * MIB, **parts), {}))
-        judge("uid", history, node or Surroundings(), 15, 30)
+        update_conditions("uid", history, node or Surroundings(), 15, 30)
         yield at, history
 
 

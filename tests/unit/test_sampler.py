@@ -15,7 +15,7 @@ from podthaw.usage.budget import WriteBudget
 from podthaw.usage.status import pod_usage
 from podthaw_sidecar.context import Context
 from podthaw_sidecar.publish import metrics as metrics_module
-from podthaw_sidecar.publish.changes import gist, material
+from podthaw_sidecar.publish.changes import is_material, summarise
 from podthaw_sidecar.publish.metrics import Exposition
 from podthaw_sidecar.sampler import node as node_module
 from podthaw_sidecar.sampler.loop import Sampler
@@ -87,8 +87,10 @@ def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, mon
         rig.node.process(7, "hot", tid=1500, user=second)
         rig.tick(second)
         assert len(rig.reads) < 4 * 256 + 50
-        gists.append(gist(rig.sampler.history(uid(0)), 15, 60))
-    assert material(gists[-1]._replace(threads_found=gists[0].threads_found), gists[-1]), "the find must be published"
+        gists.append(summarise(rig.sampler.view.frame(uid(0))))
+    assert is_material(gists[-1]._replace(threads_found=gists[0].threads_found), gists[-1]), (
+        "the find must be published"
+    )
     assert all(seen.threads_found for seen in gists[-15:]), "a thorough read must not lose the busy process"
     usage = rig.usage()
     assert (usage.processes[0].hottest_thread.name, usage.processes[0].hottest_thread.millicores) == ("hot", 1000)

@@ -12,7 +12,7 @@ from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Evidence, Phase, StuckPod
 from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageSpec
 from podthaw.bundle import archive
-from podthaw.bundle.capture import capture, histories, survey_node
+from podthaw.bundle.capture import capture_samples, survey, survey_node, survey_node_totals
 from podthaw.bundle.case import case_of
 from podthaw.bundle.from_node import evidence_of, first_look, look
 from podthaw.bundle.model import Bundle
@@ -20,15 +20,23 @@ from podthaw.bundle.recording import Recording, RecordingReader, unpack
 from podthaw.bundle.sources import PodOfInterest
 from podthaw.errors import UnusableInput
 from podthaw.explain.pods import STUCK_AFTER_SECONDS
+from podthaw.explain.running.conditions import update_conditions
 from podthaw.explain.terminating.diagnosis import examine, is_stuck_in_the_kernel
 from podthaw.history.coverage import Leak
 from podthaw.kube.pods import Pod
+from podthaw.node import parse
 from podthaw.node.discovery import pod_uids
 from podthaw.node.kmsg import logged_kills
+from podthaw.node.tree import Tree
 from podthaw.text import listing
+from podthaw.usage.conditions import MessageContext
+from podthaw.usage.frame import PodFrame
 from podthaw.usage.node import node_status, surroundings
+from podthaw.usage.oom import explained, take_unlogged
+from podthaw.usage.oom_log import Kill
 from podthaw.usage.recent import PodHistory
-from podthaw.usage.status import pod_usage
+from podthaw.usage.samples import NodeSample
+from podthaw.usage.status import status_of_frame
 from podthaw_cli.backends.base import (
     as_stuck_pod,
     has_finished_since,
@@ -40,21 +48,59 @@ from podthaw_cli.backends.history import Answers, NoHistory, from_history, from_
 from podthaw_cli.scope import UNNAMED_NODE, Scope, parse_selector, without_pod_prefix
 
 _LOCAL_SECONDS = 1.5
-_MOST_UNREAD = 5
+_MAX_UNREAD_SHOWN = 5
 
 
 def _and_others(unread: list[str]) -> str:
     return f"; and {listing((reason.partition(' ')[0] for reason in unread), 10)}" if unread else ""
 
 
+def _add_kills(history: PodHistory, logged: list[Kill]) -> None:
+    for kill in logged:
+        history.note_kill(explained(kill, history), old=kill.at < history.samples[0].at)
+    take_unlogged(history, history.samples[-1].at)
+
+
+def _replay(samples: list[Tree]) -> dict[str, PodHistory]:
+    """The history of each pod that is still there in the last sample, with its conditions.
+
+    A recording is short, so a stall is raised without waiting for it to last.
+    """
+    cpus = parse.cpu_count(samples[-1].read("proc/stat"))
+    logged = logged_kills(samples[-1])
+    found: dict[str, PodHistory] = {}
+    nodes: list[NodeSample] = []
+    for tree in samples:
+        present = {}
+        for uid, sample, table in survey(tree):
+            history = present[uid] = found.setdefault(uid, PodHistory(cpus))
+            history.add_sample_and_cpu(sample)
+            if table:
+                history.add_table(table)
+            else:
+                history.forget_processes()
+            if len(history.samples) == 1:
+                history.kills_accounted_for = history.oom_kills or 0
+        nodes = [*nodes[:1], survey_node_totals(tree)]
+        around = surroundings(nodes, present)
+        for uid, history in present.items():
+            if tree is samples[-1]:
+                _add_kills(history, [kill for kill in logged if kill.pod_uid == uid])
+            update_conditions(uid, history, around, window=float("inf"), hold_seconds=0)
+    return present
+
+
 class Replay:
+    """Answers the commands from a recording."""
+
     where = "in the recording"
     is_saved = True
     is_team = False
     home = NAMESPACE
 
     def __init__(self, recording: Recording, scope: Scope) -> None:
-        self.recording, self._scope = recording, scope
+        self.recording = recording
+        self._scope = scope
         self.namespace = None if scope.all_namespaces else scope.namespace
         self._matches = parse_selector(scope.selector or "")
         self._pods = {pod.cgroup_uid: pod for pod in recording.pods or ()}
@@ -62,7 +108,9 @@ class Replay:
         self.unread: Sequence[str] = recording.incomplete
         self.notices: list[str] = []
         if unread := recording.unread:
-            self.notices.append(f"Not read: {'; '.join(unread[:_MOST_UNREAD])}{_and_others(unread[_MOST_UNREAD:])}.")
+            self.notices.append(
+                f"Not read: {'; '.join(unread[:_MAX_UNREAD_SHOWN])}{_and_others(unread[_MAX_UNREAD_SHOWN:])}."
+            )
         if not recording.samples and scope.recording is not None:
             self.notices.append("There are saved objects and no kernel files, so there is no evidence from any node.")
         if len(recording.samples) == 1:
@@ -165,7 +213,8 @@ class Replay:
         return None
 
     def _selected(self, uid: str, pod: Pod | None) -> bool:
-        scope, metadata = self._scope, pod.metadata if pod else None
+        scope = self._scope
+        metadata = pod.metadata if pod else None
         names = (uid, metadata.name, metadata.uid, f"{metadata.namespace}/{metadata.name}") if metadata else (uid,)
         return (
             (scope.pod is None or scope.pod in names or without_pod_prefix(scope.pod) in names)
@@ -181,13 +230,15 @@ class Replay:
 
     @cached_property
     def _histories(self) -> dict[str, PodHistory]:
-        return histories(self.recording.samples, logged_kills(self.recording.samples[-1]))
+        return _replay(self.recording.samples)
 
     def nodes(self) -> list[NodeUsage]:
-        trees, name = self.recording.samples, self._node or UNNAMED_NODE
+        trees = self.recording.samples
+        name = self._node or UNNAMED_NODE
         if not trees or (self._node and self._scope.node not in (None, self._node)):
             return []
-        samples = [survey_node(tree) for tree in (*trees[:-1][:1], trees[-1])]
+        first_and_last = [trees[0], trees[-1]] if len(trees) > 1 else trees
+        samples = [survey_node(tree) for tree in first_and_last]
         status = node_status(samples, surroundings(samples, self._histories), self._pods.get)
         status.sampled_at = None if (now := self.now()) is None else format_time(now)
         return [NodeUsage(Identity(name), NodeSpec(name), status)]
@@ -196,22 +247,19 @@ class Replay:
         if not self.recording.samples:
             self._require_named_pod(set(self._pods))
             return [unmeasured(pod) for uid, pod in self._pods.items() if self._selected(uid, pod) and not pod.finished]
-        found, items = self._histories, []
-        self._require_named_pod(set(found))
-        for uid, history in found.items():
-            if self._selected(uid, pod := self._pods.get(uid)):
-                history.note_oom_killed(pod.oom_killed if pod else set())
-                status = pod_usage(
-                    history, pod, self.recording.boot_time if self.now() else None, pod_of=self._pods.get
-                )
-                if pod is None:
-                    items.append(PodUsage(Identity(uid), UsageSpec(uid, self._node), status))
-                else:
-                    identity = Identity(pod.metadata.name, namespace=pod.metadata.namespace)
-                    items.append(
-                        PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload), status)
-                    )
-        return items
+        self._require_named_pod(set(self._histories))
+        return [self._usage(uid) for uid in self._histories if self._selected(uid, self._pods.get(uid))]
+
+    def _usage(self, uid: str) -> PodUsage:
+        history, pod = self._histories[uid], self._pods.get(uid)
+        if pod:
+            history.note_oom_killed(pod.oom_killed)
+        boot_time = self.recording.boot_time if self.now() else None
+        status = status_of_frame(PodFrame(history, uid=uid), MessageContext(pod, boot_time, self._pods.get))
+        if pod is None:
+            return PodUsage(Identity(uid), UsageSpec(uid, self._node), status)
+        identity = Identity(pod.metadata.name, namespace=pod.metadata.namespace)
+        return PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload), status)
 
     def _pod_name(self, uid: str) -> str | None:
         return self._pods[uid].full_name if uid in self._pods else None
@@ -226,7 +274,8 @@ class Replay:
         subjects = {uid: self._subject(uid) for uid in uids}
         earlier = [first_look(tree, subjects) for tree in self.recording.samples[-2:-1]]
         last = look(self.recording.samples[-1], subjects)
-        found, now = {}, self.now()
+        now = self.now()
+        found = {}
         for uid, subject in subjects.items():
             found[uid] = evidence_of(digest(f"{uid}{now}"), uid, subject, earlier[0] if earlier else None, last)
             found[uid].sampled_at = None if now is None else format_time(now)
@@ -234,7 +283,8 @@ class Replay:
 
     def _bundle(self, uids: list[str]) -> Bundle:
         """`uids` are those in the cgroups' names, which for a static pod is not that of its mirror."""
-        bundle, reader = Bundle(self.now(), evidence_node=self._node), self.objects()
+        bundle = Bundle(self.now(), evidence_node=self._node)
+        reader = self.objects()
         # That another node's pod has no cgroup here says nothing about it.
         on_the_node = [
             uid for uid in uids if uid in self._present or (self._node and self._pods[uid].spec.node_name == self._node)
@@ -253,7 +303,8 @@ class Replay:
         self._require_named_pod(known)
         uids = [uid for uid in sorted(known) if self._selected(uid, self._pods.get(uid))]
         uids = [uid for uid in uids if uid not in self._pods or self._pods[uid].deadline is not None]
-        bundle, items = self._bundle(uids), []
+        bundle = self._bundle(uids)
+        items = []
         for uid in uids:
             pod = self._pods.get(uid)
             case = case_of(pod.metadata.uid if pod else uid, bundle)
@@ -278,13 +329,15 @@ class Replay:
 
 
 class Local(Replay):
+    """Answers from this machine, which it records anew for each question."""
+
     where = "on this machine"
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(Recording([]), scope)
 
     def _sample(self, with_evidence: bool) -> None:
-        self.recording = Recording(capture(self._scope.root, 2, _LOCAL_SECONDS, with_evidence))
+        self.recording = Recording(capture_samples(self._scope.root, 2, _LOCAL_SECONDS, with_evidence))
         for cached in ("_present", "_histories"):
             self.__dict__.pop(cached, None)
 

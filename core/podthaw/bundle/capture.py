@@ -1,15 +1,18 @@
-"""MERGED"""
+"""Takes the samples of a recording from a live machine, and reads the usage in such a sample.
+
+A capture has no list of files. It runs the ordinary readers on a Tree that keeps each file that they read, so a replay
+through the same readers finds what it needs. Unlike the sidecar's sampler, these reads skip nothing.
+"""
 
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from podthaw.bundle.from_node import Answer, as_files, look
 from podthaw.bundle.sources import EvidenceSource, Observed, PodOfInterest
 from podthaw.errors import UnusableInput
-from podthaw.explain.running.conditions import judge
 from podthaw.masking import mask_mount_source
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
@@ -20,16 +23,16 @@ from podthaw.node.pool import DeadlinePool
 from podthaw.node.processes import ProcessReader
 from podthaw.node.totals import read_node
 from podthaw.node.tree import DeadlineTree, LiveTree, MemoryTree, Tree
-from podthaw.usage import oom
-from podthaw.usage.node import surroundings
-from podthaw.usage.oom_log import Kill
-from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import NodeSample, PodSample, ProcessTable
 
-# MERGED: Reads the usage of every pod in one sample, with nothing skipped.
-
-_BUDGET = 50_000
+_READS_PER_POD = 50_000  # processes, and again threads
 _READ_SECONDS = 10
+_SAVED_READ_SECONDS = 600  # a saved sample cannot hang, and may be large
+
+# The end of a line of mountinfo, with the type, the source and the filesystem's options:
+#   - cifs //files/my\040share rw,username=me
+_FILESYSTEM = re.compile(rb" - (\S+) (\S*).*")
+
 _pool = DeadlinePool()
 
 
@@ -38,6 +41,7 @@ def _uptime(tree: Tree) -> float:
 
 
 def survey(tree: Tree) -> Iterator[tuple[str, PodSample, ProcessTable | None]]:
+    """Each pod's UID, cgroups and processes. The processes are None if they did not answer in time."""
     layout = detect_layout(tree)
     cgroups = CgroupReader(tree, layout)
     pods = [list_pod(tree, layout, uid, roots) for uid, roots in find_pods(tree, layout).roots.items()]
@@ -48,9 +52,9 @@ def survey(tree: Tree) -> Iterator[tuple[str, PodSample, ProcessTable | None]]:
     if tree.is_live:
         read_node(tree, layout, at)
     samples = {pod.uid: cgroups.sample_pod(pod, at) for pod in pods}
-    readers = {pod.uid: ProcessReader(cgroups, lambda: at, _BUDGET, every_thread=True) for pod in pods}
+    readers = {pod.uid: ProcessReader(cgroups, lambda: at, _READS_PER_POD, every_thread=True) for pod in pods}
     jobs = {pod.uid: partial(readers[pod.uid].read, pod, True, Wanted.after(samples[pod.uid].pod)) for pod in pods}
-    tables = _pool.run(jobs, _READ_SECONDS if tree.is_live else 600)
+    tables = _pool.run(jobs, _READ_SECONDS if tree.is_live else _SAVED_READ_SECONDS)
     for pod in pods:
         yield pod.uid, samples[pod.uid], tables.get(pod.uid)
 
@@ -60,42 +64,9 @@ def survey_node(tree: Tree) -> NodeSample:
     return read_node(tree, detect_layout(tree), _uptime(tree), lambda sample: ["", *sample.services])
 
 
-def histories(samples: list[Tree], logged: Sequence[Kill] = ()) -> dict[str, PodHistory]:
-    """The history of each pod that is still there in the last sample. A stall is flagged however short the samples' span."""
-    cpus = parse.cpu_count(samples[-1].read("proc/stat"))
-    found: dict[str, PodHistory] = {}
-    nodes: list[NodeSample] = []
-    for tree in samples:
-        present = {}
-        for uid, sample, table in survey(tree):
-            history = present[uid] = found.setdefault(uid, PodHistory(cpus))
-            history.add_sample_and_cpu(sample)
-            if table:
-                history.add_table(table)
-            else:
-                history.forget_processes()
-            if len(history.samples) == 1:
-                history.kills_accounted_for = history.oom_kills or 0
-        nodes = [*nodes[:1], read_node(tree, detect_layout(tree), _uptime(tree))]
-        around = surroundings(nodes, present)
-        for uid, history in present.items():
-            if tree is samples[-1]:
-                _add_kills(history, [kill for kill in logged if kill.pod_uid == uid])
-            judge(uid, history, around, window=float("inf"), hold_seconds=0)
-    return present
-
-
-def _add_kills(history: PodHistory, logged: list[Kill]) -> None:
-    for kill in logged:
-        history.note_kill(oom.explained(kill, history), old=kill.at < history.samples[0].at)
-    oom.take_unlogged(history, history.samples[-1].at)
-
-
-# MERGED: Takes samples of a live machine by running the readers and keeping every file that they read.
-
-# The end of a line of mountinfo, with the type, the source and the filesystem's options:
-#   - cifs //files/my\040share rw,username=me
-_FILESYSTEM = re.compile(rb" - (\S+) (\S*).*")
+def survey_node_totals(tree: Tree) -> NodeSample:
+    """Without the processes of any service."""
+    return read_node(tree, detect_layout(tree), _uptime(tree))
 
 
 def _without_secrets(filesystem: re.Match[bytes]) -> bytes:
@@ -106,8 +77,12 @@ def _without_secrets(filesystem: re.Match[bytes]) -> bytes:
 
 
 class _Tee(Tree):
+    """Reads from another Tree, and keeps the first reading of each file."""
+
     def __init__(self, source: Tree) -> None:
-        self._source, self.page_size, self.is_live = source, source.page_size, source.is_live
+        self._source = source
+        self.page_size = source.page_size
+        self.is_live = source.is_live
         self.prefix = source.prefix
         self.files: dict[str, bytes] = {}
         self.folders: set[str] = set()
@@ -162,6 +137,7 @@ def _uids_with_volumes(tree: Tree) -> set[str]:
 
 
 def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
+    """One sample of a recording."""
     tee = _Tee(source)
     list(survey(tee))
     tee.read("proc/stat", whole=True)
@@ -172,7 +148,7 @@ def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
     return tee.copy()
 
 
-def capture(root: str, samples: int, interval: float, with_evidence: bool = True) -> list[Tree]:
+def capture_samples(root: str, samples: int, interval: float, with_evidence: bool = True) -> list[Tree]:
     live = LiveTree(root)
     if parse.uptime(live.read("proc/uptime")) is None or not live.is_dir(CGROUP_ROOT):
         where = os.path.abspath(root)
@@ -183,3 +159,6 @@ def capture(root: str, samples: int, interval: float, with_evidence: bool = True
             time.sleep(interval)
         taken.append(keep_what_is_read(live, with_evidence))
     return taken
+
+
+capture = capture_samples  # MOVED

@@ -169,6 +169,7 @@ class Bundle:
     answers: dict[Query[Any], Any] = field(default_factory=dict)
     nodes: dict[str | None, Reading[NodeSummary]] = field(default_factory=dict)  # by name
     evidence_node: str | None = None  # the node that the evidence is from
+    boot_time: float | None = None  # of the node that the frames are from; their times are seconds since then
     orphans: set[str] = field(default_factory=set)  # UIDs of pods whose processes have outlived their object
 
     # The rest is by the pod's UID.

@@ -19,8 +19,9 @@ from podthaw.api.kinds import Kind
 from podthaw.bundle.model import Bundle, Get, ObjectReader, Query, Subject
 from podthaw.explain.finding import Finding
 from podthaw.kube.objects import ApiObject
+from podthaw.reading import Reading, Unread
 
-Analyzer = Callable[[Subject, Bundle], Iterable[Finding]]
+Analyzer = Callable[[Subject, Bundle], Iterable[Reading[Finding]]]
 
 
 class KindAnalyzers(NamedTuple):
@@ -33,10 +34,21 @@ class KindAnalyzers(NamedTuple):
     needs: Callable[[ApiObject], Iterable[Query[Any]]] | None = None
 
 
-def analyze(subject: Subject, bundle: Bundle, analyzers: Iterable[Analyzer]) -> list[Finding]:
-    """The analyzers' findings in their order, without those that another finding explains away."""
-    findings = [finding for analyzer in analyzers for finding in analyzer(subject, bundle)]
-    return drop_superseded(findings)
+def analyze(
+    subject: Subject, bundle: Bundle, analyzers: Iterable[Analyzer], unchecked: list[Unread] | None = None
+) -> list[Finding]:
+    """The analyzers' findings in their order, without those that another finding explains away.
+
+    An analyzer that cannot tell yields an Unread, which is added to `unchecked`.
+    """
+    findings = []
+    for analyzer in analyzers:
+        for result in analyzer(subject, bundle):
+            if not isinstance(result, Unread):
+                findings.append(result)
+            elif unchecked is not None:
+                unchecked.append(result)
+    return drop_superseded(findings) if findings else findings
 
 
 def drop_superseded(findings: Sequence[Finding]) -> list[Finding]:

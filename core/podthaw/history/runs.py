@@ -1,4 +1,8 @@
-"""Whose history it is, and what happened to it besides its figures."""
+"""The parts of a pod's history that are not figures.
+
+A Run says which pod the history is of: its names, its workload, its requests and limits, and how it ended. A Mark says
+what happened to it: a restart, an OOM kill or a condition. The node has a Run too, with its services as containers.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +19,10 @@ from podthaw.usage.samples import CgroupSample
 
 NODE_UID = "node"
 DELETED = "Deleted"
-_MOST_NAMES, MOST_LABELS, _MOST_SERVICES = 64, 32, 5
+MAX_LABELS = 32
+MOST_LABELS = MAX_LABELS  # MOVED
+_MAX_CONTAINER_NAMES = 64
+_MAX_SERVICES = 5
 _STATUS_KILL = "status:"  # begins the key of a kill that the pod's status told of
 _SAME_KILL_SECONDS = 60
 _DAY = 86400
@@ -33,7 +40,7 @@ def _is_scheduled_time(suffix: str, created_at: int | None) -> bool:
 
 
 def workload_of(run: Run) -> str:
-    """A CronJob's pods are owned by a new Job each time."""
+    """Such as Deployment/web. A Job that a CronJob made counts as the CronJob, since each run has a new Job."""
     kind, _, name = (run.workload or f"Pod/{run.name}").partition("/")
     stem, _, suffix = name.rpartition("-")
     if kind == "Job" and stem and _is_scheduled_time(suffix, run.created_at):
@@ -46,13 +53,14 @@ def belongs_to(run: Run, workload: str) -> bool:
 
 
 def _sizes(spec: Pod | ContainerSpec, sample: CgroupSample | None, is_init: bool = False) -> Sizes:
-    """The limits are the cgroup's, which are those that hold."""
+    """The limits come from the cgroup, since those are the ones in force."""
     limits = sample or CgroupSample()
-    cpu, memory = rates.scaled(spec.request("cpu"), 1000) or None, rates.scaled(spec.request("memory")) or None
+    cpu = rates.scaled(spec.request("cpu"), 1000) or None
+    memory = rates.scaled(spec.request("memory")) or None
     return Sizes(cpu, limits.limit_millicores, memory, limits.limit_bytes, is_init)
 
 
-def facts_of(history: PodHistory) -> object:
+def run_inputs(history: PodHistory) -> object:
     """All that `run_of` takes from a history, in a form that is quick to compare."""
     cgroups = (entry for sample in history.samples for entry in ((None, sample.pod), *sample.containers.items()))
     return {key: (c.limit_millicores, c.limit_bytes) for key, c in cgroups}, history.conditions.unchecked
@@ -71,26 +79,32 @@ def _is_unready(pod: Pod) -> bool | None:
     return any(status.ready is False and not status.state.terminated for status in pod.status.container_statuses)
 
 
+def _ending(pod: Pod, deleted: bool) -> str | None:
+    # A pod that is deleted while it runs also ends as Succeeded or Failed, so the phase alone does not tell.
+    if pod.finished and (pod.deadline is None or (pod.workload or "").startswith("Job/")):
+        return pod.status.phase
+    return DELETED if deleted else None
+
+
 def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 0) -> Run:
     """`node_lag` is added to the times that the kubelet wrote."""
-    names, metadata = pod.container_names, pod.metadata
+    names = pod.container_names
+    metadata = pod.metadata
     samples = history.samples if history else ()
     by_name = {names[key]: c for sample in samples for key, c in sample.containers.items() if key in names}
     sizes = {WHOLE: _sizes(pod, samples[-1].pod)} if samples else {}
     for specs, is_init in ((pod.spec.containers, False), (pod.spec.init_containers, True)):
         sizes |= {spec.name: _sizes(spec, by_name[spec.name], is_init) for spec in specs if spec.name in by_name}
     unchecked = history.conditions.unchecked if history else None
-    # Any pod that is deleted ends in one of those phases too.
-    ran_to_its_end = pod.finished and (pod.deadline is None or (pod.workload or "").startswith("Job/"))
     return Run(
         metadata.uid,
         metadata.namespace or "default",
         metadata.name,
         pod.workload,
-        dict(list(metadata.labels.items())[:MOST_LABELS]),
+        dict(list(metadata.labels.items())[:MAX_LABELS]),
         {short_id(key): name for key, name in names.items()},
         sizes,
-        pod.status.phase if ran_to_its_end else DELETED if deleted else None,
+        _ending(pod, deleted),
         [] if unchecked is None else sorted(CONDITIONS.keys() - unchecked),
         started_at=_started_at(pod, node_lag),
         created_at=round(metadata.creation_timestamp.timestamp()) if metadata.creation_timestamp else None,
@@ -99,17 +113,22 @@ def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 
     )
 
 
-def updated(old: Run | None, new: Run, now: int) -> Run:
-    """What has gone from the pod, such as an init container's cgroup, stays known."""
+def merge_runs(old: Run | None, new: Run, now: int) -> Run:
+    """Adds to `new` what has gone from the pod since `old`, such as an init container's cgroup, and returns it."""
     if old:
-        new.container_names = dict(list((old.container_names | new.container_names).items())[-_MOST_NAMES:])
-        new.sizes, new.judged = old.sizes | new.sizes, sorted({*old.judged, *new.judged})
+        new.container_names = dict(list((old.container_names | new.container_names).items())[-_MAX_CONTAINER_NAMES:])
+        new.sizes = old.sizes | new.sizes
+        new.judged = sorted({*old.judged, *new.judged})
         new.ending = old.ending or new.ending
         new.started_at = min(filter(None, (old.started_at, new.started_at)), default=None)
-        new.ready_at = now if old.unready and new.unready is False else new.ready_at or old.ready_at
+        became_ready = old.unready and new.unready is False
+        new.ready_at = now if became_ready else new.ready_at or old.ready_at
         if new.unready is None:
             new.unready = old.unready
     return new
+
+
+updated = merge_runs  # MOVED
 
 
 def _limit_of(run: Run | None, container: str | None) -> int | None:
@@ -126,7 +145,8 @@ def ending_marks(pod: Pod, run: Run, node_lag: int, now: int) -> Iterator[Mark]:
     for status in pod.statuses:
         for ending in status.endings:
             at = max(1, min(now, round(ending.finished_at.timestamp()) + node_lag)) if ending.finished_at else now
-            key, reason = (ending.container_id or "")[-12:], clip(ending.reason or "Unknown", 40)
+            key = (ending.container_id or "")[-12:]
+            reason = clip(ending.reason or "Unknown", 40)
             if ending is status.last_state.terminated and key and ending.finished_at:
                 message = f"Container {status.name} ended ({reason}), to be started again."
                 yield Mark(RESTARTED, key, at, at, message, reason, status.name)
@@ -157,7 +177,7 @@ def kills_among(marks: Sequence[Mark]) -> list[Mark]:
 
 
 def kill_mark(key: str, at: int, oom: Oom, run: Run | None) -> Mark:
-    """It keeps the limit of that time, since the pod may be resized later."""
+    """The mark keeps the limit of that time, since the pod may be resized later."""
     own_limit = None if oom.scope == OomScope.NODE else oom.limit_bytes or _limit_of(run, oom.container)
     return Mark(OOM_KILLED, key, at, at, in_words(oom), oom.scope or "", oom.container, own_limit)
 
@@ -173,9 +193,10 @@ def node_seconds(node: Surroundings, at: int, until: int) -> Seconds:
     def columns(millicores: int | None, held: int | None) -> Columns:
         return Columns([millicores], [None if held is None else held >> 10])
 
-    series, processes = {WHOLE: columns(node.millicores, node.working_set_bytes)}, []
+    series = {WHOLE: columns(node.millicores, node.working_set_bytes)}
+    processes = []
     for weight in (millicores_of, bytes_of):
-        for service in sorted(node.services, key=weight, reverse=True)[:_MOST_SERVICES]:
+        for service in sorted(node.services, key=weight, reverse=True)[:_MAX_SERVICES]:
             cpu, memory = service.cpu or Cpu(), service.memory or Memory()
             series[service.name] = columns(cpu.millicores, memory.working_set_bytes)
     for service in node.services:

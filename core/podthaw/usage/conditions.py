@@ -1,70 +1,98 @@
-"""Which conditions stand for a pod, with the hysteresis that keeps one from coming and going."""
+"""The conditions of a running pod, with the hysteresis that keeps them from flapping.
+
+`explain.running` decides what is wrong at one moment. A condition is raised once it has been found for long enough, and
+is cleared some time after it was last found. Until it is cleared, a status gives it the reason Easing.
+"""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from podthaw.api.record import format_time
 from podthaw.kube.pods import Pod
 from podthaw.text import short_id
 
-_NOTHING: Mapping[str, int] = MappingProxyType({})
+_JITTER_SECONDS = 0.2
 
 
-class Naming(NamedTuple):
-    """What a message needs beyond the node's own readings."""
+class MessageContext(NamedTuple):
+    """What a message needs beyond the node's own readings: names from the API server, and the date."""
 
     pod: Pod | None = None
     boot_time: float | None = None
     pod_of: Callable[[str], Pod | None] = lambda uid: None  # by the UID in the cgroup's name
 
     def container_name(self, container_id: str) -> str:
-        return (self.pod.container_names.get(container_id) if self.pod else None) or short_id(container_id)
+        name = self.pod.container_names.get(container_id) if self.pod else None
+        return name or short_id(container_id)
 
-    def time(self, since_boot: float) -> str:
-        """For the end of a sentence that may be read much later."""
-        return "" if self.boot_time is None else f", at {format_time(self.boot_time + since_boot)}"
-
-    def subject(self, container_id: str | None) -> str:
+    def container_or_pod(self, container_id: str | None) -> str:
         return f"container {self.container_name(container_id)}" if container_id else "the pod"
 
-
-class Finding(NamedTuple):
-    reason: str
-    words: Callable[[Naming], str]  # called only when a status is built
-    figures: Mapping[str, int] = _NOTHING  # for the status, by field
-    since: float | None = None  # where that is not when it was first found
+    def at_time(self, since_boot: float) -> str:
+        """The date, as the end of a sentence that may be read much later."""
+        return "" if self.boot_time is None else f", at {format_time(self.boot_time + since_boot)}"
 
 
-class Standing(NamedTuple):
-    finding: Finding
-    since: float
-    found_at: float  # last
-    raised: bool
+Naming = MessageContext  # MOVED
 
 
-class Conditions(NamedTuple):
-    at: float = float("-inf")
-    standings: Mapping[str, Standing] = MappingProxyType({})  # by type, also those not raised yet
-    unchecked: frozenset[str] | None = None  # None until they are judged
+class ConditionFinding(Protocol):
+    """The part of an `explain.finding.Finding` that a condition uses."""
 
     @property
-    def raised(self) -> dict[str, Standing]:
-        return {kind: standing for kind, standing in self.standings.items() if standing.raised}
+    def reason(self) -> str: ...
 
-    def is_easing(self, standing: Standing) -> bool:
-        return standing.found_at < self.at
+    @property
+    def figures(self) -> Mapping[str, int]: ...
+
+
+class TrackedCondition(NamedTuple):
+    finding: ConditionFinding  # the latest
+    message: Callable[[MessageContext], str]  # called only when a status is built
+    since: float
+    last_found_at: float
+    raised: bool
+
+    def lingers(self, now: float, linger_seconds: float) -> bool:
+        """Whether it stays although it was not found this time."""
+        return self.raised and now - self.last_found_at < linger_seconds
+
+
+def track_condition(
+    before: TrackedCondition | None,
+    finding: ConditionFinding,
+    message: Callable[[MessageContext], str],
+    since: float | None,
+    now: float,
+    hold_seconds: float,
+) -> TrackedCondition:
+    """For a condition that was found just now. It is raised once it has been found for `hold_seconds` in a row."""
+    if since is None:
+        since = before.since if before else now
+    lasted = max(0, now - since)  # a logged kill can be later than the last sample
+    was_raised = before is not None and before.raised
+    return TrackedCondition(finding, message, since, now, was_raised or lasted >= hold_seconds - _JITTER_SECONDS)
+
+
+class PodConditions(NamedTuple):
+    at: float = float("-inf")  # when they were last checked
+    tracked: Mapping[str, TrackedCondition] = MappingProxyType({})  # by type, also those that are not raised yet
+    unchecked: frozenset[str] | None = None  # None before the first check
+    raised_types: frozenset[str] = frozenset()  # the keys of `raised`, which every reader of a frame asks for
+
+    @property
+    def raised(self) -> dict[str, TrackedCondition]:
+        return {kind: condition for kind, condition in self.tracked.items() if condition.raised}
+
+    def is_easing(self, condition: TrackedCondition) -> bool:
+        return condition.last_found_at < self.at
 
     @property
     def figures(self) -> dict[str, int]:
-        current = (standing for standing in self.raised.values() if not self.is_easing(standing))
-        return {field: value for standing in current for field, value in standing.finding.figures.items()}
-
-
-def advance(old: Standing | None, finding: Finding | None, now: float, hold: float, linger: float) -> Standing | None:
-    """It is raised once it has been found for `hold` seconds in a row, and goes `linger` seconds after it last was."""
-    if finding is None:
-        return old if old and old.raised and now - old.found_at < linger else None
-    since = finding.since if finding.since is not None else old.since if old else now
-    lasted = max(0, now - since)  # a logged kill can be later than the last sample
-    return Standing(finding, since, now, bool(old and old.raised) or lasted >= hold - 0.2)
+        """What the current findings add to a status, by field."""
+        figures: dict[str, int] = {}
+        for condition in self.tracked.values():
+            if condition.raised and not self.is_easing(condition):
+                figures.update(condition.finding.figures)
+        return figures

@@ -1,20 +1,20 @@
-"""MERGED"""
+"""Every figure of a pod, declared once: its cgroup file, its field in a status, its metrics and its column.
 
-from collections.abc import Callable, Sequence
+The cgroup reader, the status, the change test, the metrics and `top` all walk the table FIGURES, so a plain new figure
+is one more entry there. Columns appear in the table's order. A test checks docs/metrics.md against the metrics.
+"""
+
+from collections.abc import Callable
 from enum import Enum, auto
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec import Struct
-
-from podthaw.api.usage import Container, Tasks, UsageStatus
+from podthaw.api.usage import Container, UsageStatus
 from podthaw.usage import rates
-from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import CgroupSample
 
-# MERGED: What can be declared about a figure. `figures` has the table.
-
-Readings = Sequence[tuple[float, int | None]]
+if TYPE_CHECKING:  # the readers of cgroups need only the table
+    from podthaw.usage.frame import CgroupFrame, PodFrame
 
 
 class CgroupFile(NamedTuple):
@@ -43,58 +43,56 @@ class Column(NamedTuple):
     share_of: str | None = None  # a field, of which the figure is shown as a percentage
 
 
-def differs(old: int | None, new: int | None, least: int, share: float) -> bool:
+def differs(old: int | None, new: int | None, minimum: int, share: float) -> bool:
+    """Whether the change exceeds both the minimum and that share of the larger value."""
+    if old == new:
+        return False
     if old is None or new is None:
-        return old != new
-    return abs(new - old) > max(least, share * max(old, new))
+        return True
+    return abs(new - old) > max(minimum, share * max(old, new))
 
 
-class Material(NamedTuple):
-    """A change is worth a write when it exceeds both."""
+class ChangeThreshold(NamedTuple):
+    """A change is worth a write when it exceeds both the minimum and the share."""
 
-    least: int
+    minimum: int
     share: float
     counts_from_zero: bool = False  # so that a first small value is no change
 
-    def between(self, old: int | None, new: int | None) -> bool:
+    def is_exceeded(self, old: int | None, new: int | None) -> bool:
         if self.counts_from_zero:
             old, new = old or 0, new or 0
-        return differs(old, new, self.least, self.share)
-
-
-class Present(Struct, frozen=True):
-    """A pod or one of its containers, as it is at a scrape."""
-
-    sample: CgroupSample
-    cpu_ns: int | None  # polled more often than the sample is taken
-    tasks: Tasks | None
-    history: PodHistory | None = None  # for a pod only
-    sustained_seconds: float = 0
+        return differs(old, new, self.minimum, self.share)
 
 
 class Figure(NamedTuple):
-    name: str  # in a CgroupSample, and in a Gist
+    name: str  # in a CgroupSample, and in the change test's summary
     field: str | None = None  # in a status or a container, such as memory.rss_bytes
     v1: CgroupFile | None = None  # absent where CgroupReader has code for it
     v2: CgroupFile | None = None
     adds_up: bool = False  # the containers' sum stands in where the pod's own cgroup has none
-    over_window: Callable[[Readings], int | None] | None = (
-        None  # gives the field; absent where `status` has code for it
-    )
+    # Gives the field, from a frame and the figure's name. Absent where `status` has code for it.
+    over_window: "Callable[[CgroupFrame, str], int | None] | None" = None
     pod_metric: Metric | None = None
     container_metric: Metric | None = None
-    at_scrape: Callable[[Present], float | None] | None = None  # gives the metrics; by default the last reading
+    # These give the metrics' values. The default is the latest reading.
+    pod_value: "Callable[[PodFrame], float | None] | None" = None
+    container_value: "Callable[[CgroupFrame], float | None] | None" = None
     columns: tuple[Column, ...] = ()
-    material: Material | None = None
+    material: ChangeThreshold | None = None  # the change that is worth a write
 
-    def summarise(self, series: Sequence[tuple[float, CgroupSample]]) -> int | None:
-        return self.over_window([(at, sample.get(self.name)) for at, sample in series]) if self.over_window else None
+    def value_in(self, cgroup: "CgroupFrame") -> int | None:
+        return self.over_window(cgroup, self.name) if self.over_window else None
 
-    def scraper(self) -> Callable[[Present], float | None]:
-        if self.at_scrape:
-            return self.at_scrape
-        named = self.name in CgroupSample.__struct_fields__
-        return attrgetter(f"sample.{self.name}") if named else lambda now: now.sample.get(self.name)
+    def pod_scraper(self) -> "Callable[[PodFrame], float | None]":
+        return self.pod_value or (lambda frame: frame.history.samples[-1].pod.get(self.name))
+
+    def container_scraper(self) -> "Callable[[CgroupFrame], float | None]":
+        if self.container_value:
+            return self.container_value
+        if self.name in CgroupSample.__struct_fields__:
+            return attrgetter(f"latest.{self.name}")  # several times faster than `get`
+        return lambda cgroup: cgroup.latest.get(self.name)
 
 
 def field_of(usage: UsageStatus | Container, field: str) -> int | None:
@@ -103,42 +101,28 @@ def field_of(usage: UsageStatus | Container, field: str) -> int | None:
     return value
 
 
-def latest(readings: Readings) -> int | None:
-    return readings[-1][1]
+def _latest(cgroup: "CgroupFrame", name: str) -> int | None:
+    return cgroup.latest.get(name)
 
 
-def per_second(readings: Readings) -> int | None:
-    return rates.scaled(rates.per_second(rates.last_run(readings)))
+def _per_second(cgroup: "CgroupFrame", name: str) -> int | None:
+    return rates.scaled(cgroup.rate(name))
 
 
-def percent_of_time(microseconds: Readings) -> int | None:
-    share = rates.scaled(rates.per_second(rates.last_run(microseconds)), 1e-4)
-    return share and min(share, 100)
+def _percent_of_time(cgroup: "CgroupFrame", name: str) -> int | None:
+    return rates.as_percent_of_time(cgroup.rate(name))
 
 
-# MERGED: Every figure of a pod, declared once. Columns stand in this order. A test holds docs/metrics.md to the metrics.
-
-_CPU_CHANGE = Material(15, 0.08)
-_MEMORY_CHANGE = Material(4 << 20, 0.1)
-_WORKING_SET = "Memory in use less inactive file cache."
+def _under_a_quota(name: str) -> "Callable[[CgroupFrame], int | None]":
+    return lambda cgroup: cgroup.latest.get(name) if cgroup.latest.limit_millicores or cgroup.latest.periods else None
 
 
-def _under_a_quota(name: str) -> Callable[[Present], int | None]:
-    return lambda now: now.sample.get(name) if now.sample.limit_millicores or now.sample.periods else None
+def _frozen(frame: "PodFrame") -> bool | None:
+    return None if frame.sample.pod.frozen is None else frame.history.frozen
 
 
-def _frozen(now: Present) -> bool | None:
-    return None if now.history is None or now.sample.frozen is None else now.history.frozen
-
-
-def _pinned(now: Present) -> bool | None:
-    if now.history is None or now.tasks is None:
-        return None
-    return now.history.pinned_thread(now.sustained_seconds) is not None
-
-
-def _seconds_to_limit(now: Present) -> int | None:
-    return now.history.conditions.figures.get("memory.seconds_to_limit") if now.history else None
+def _pinned(frame: "PodFrame") -> bool | None:
+    return None if frame.pod.tasks is None else frame.pinned_thread is not None
 
 
 def _traffic(name: str, metric: str, help_text: str, field: str | None = None, header: str | None = None) -> Figure:
@@ -146,10 +130,14 @@ def _traffic(name: str, metric: str, help_text: str, field: str | None = None, h
         name,
         field and f"network.{field}",
         pod_metric=Metric(f"pod_network_{metric}_total", help_text),
-        at_scrape=lambda now: getattr(now.history and now.history.network, name, None),
+        pod_value=lambda frame: getattr(frame.history.network, name, None),
         columns=(Column(header, Unit.BYTES, wide=True),) if header else (),
     )
 
+
+_CPU_CHANGE = ChangeThreshold(15, 0.08)
+_MEMORY_CHANGE = ChangeThreshold(4 << 20, 0.1)
+_WORKING_SET = "Memory in use less inactive file cache."
 
 FIGURES = (
     Figure(
@@ -157,7 +145,8 @@ FIGURES = (
         adds_up=True,
         pod_metric=Metric("pod_cpu_usage_seconds_total", "CPU time of the pod's cgroup.", 1e9),
         container_metric=Metric("container_cpu_usage_seconds_total", "CPU time of the container's cgroup.", 1e9),
-        at_scrape=lambda now: now.cpu_ns,
+        pod_value=attrgetter("cpu_ns"),
+        container_value=attrgetter("cpu_ns"),
     ),
     Figure(
         "millicores",
@@ -170,7 +159,7 @@ FIGURES = (
         material=_CPU_CHANGE,
     ),
     Figure("highest_millicores", "cpu.highest_millicores", material=_CPU_CHANGE._replace(counts_from_zero=True)),
-    Figure("limit_millicores", "cpu.limit_millicores", over_window=latest),
+    Figure("limit_millicores", "cpu.limit_millicores", over_window=_latest),
     Figure("throttled_percent", "cpu.throttled_percent", columns=(Column("THROTTLED", Unit.PERCENT),)),
     Figure(
         "periods",
@@ -179,7 +168,7 @@ FIGURES = (
         container_metric=Metric(
             "container_cpu_periods_total", "Quota periods that have passed. Absent without a quota."
         ),
-        at_scrape=_under_a_quota("periods"),
+        container_value=_under_a_quota("periods"),
     ),
     Figure(
         "throttled_periods",
@@ -188,7 +177,7 @@ FIGURES = (
         container_metric=Metric(
             "container_cpu_throttled_periods_total", "Quota periods that were throttled. Absent without a quota."
         ),
-        at_scrape=_under_a_quota("throttled_periods"),
+        container_value=_under_a_quota("throttled_periods"),
     ),
     Figure(
         "usage_bytes",
@@ -201,7 +190,7 @@ FIGURES = (
         "working_set_bytes",
         "memory.working_set_bytes",
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
         pod_metric=Metric("pod_memory_working_set_bytes", _WORKING_SET),
         container_metric=Metric("container_memory_working_set_bytes", _WORKING_SET),
         columns=(
@@ -218,7 +207,7 @@ FIGURES = (
         v1=CgroupFile("memory.stat", b"total_rss"),
         v2=CgroupFile("memory.stat", b"anon"),
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
         container_metric=Metric("container_memory_rss_bytes", "Anonymous memory."),
     ),
     Figure(
@@ -227,7 +216,7 @@ FIGURES = (
         v1=CgroupFile("memory.stat", b"total_cache"),
         v2=CgroupFile("memory.stat", b"file"),
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
         container_metric=Metric("container_memory_cache_bytes", "Page cache, without tmpfs and shared memory."),
     ),
     Figure(
@@ -236,7 +225,7 @@ FIGURES = (
         v1=CgroupFile("memory.stat", b"total_shmem"),
         v2=CgroupFile("memory.stat", b"shmem"),
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
         container_metric=Metric("container_memory_shmem_bytes", "tmpfs and shared memory."),
         columns=(Column("TMPFS", Unit.BYTES, wide=True),),
     ),
@@ -245,7 +234,7 @@ FIGURES = (
         "memory.kernel_bytes",
         v1=CgroupFile("memory.kmem.usage_in_bytes"),
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
         container_metric=Metric("container_memory_kernel_bytes", "Slab, kernel stacks and page tables."),
         columns=(Column("KERNEL", Unit.BYTES, wide=True),),
     ),
@@ -254,21 +243,21 @@ FIGURES = (
         "memory.kernel_reclaimable_bytes",
         v2=CgroupFile("memory.stat", b"slab_reclaimable"),
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
     ),
     Figure(
         "socket_bytes",
         "memory.socket_bytes",
         v2=CgroupFile("memory.stat", b"sock"),
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
         container_metric=Metric("container_memory_socket_bytes", "Network buffers. Absent on cgroup v1."),
     ),
-    Figure("high_bytes", "memory.high_bytes", v2=CgroupFile("memory.high", is_limit=True), over_window=latest),
+    Figure("high_bytes", "memory.high_bytes", v2=CgroupFile("memory.high", is_limit=True), over_window=_latest),
     Figure(
         "seconds_to_limit",
         pod_metric=Metric("pod_memory_seconds_to_limit", "The time left at this pace. Absent without MemoryGrowing."),
-        at_scrape=_seconds_to_limit,
+        pod_value=lambda frame: frame.history.conditions.figures.get("memory.seconds_to_limit"),
     ),
     Figure(
         "swap_bytes",
@@ -276,7 +265,7 @@ FIGURES = (
         v1=CgroupFile("memory.stat", b"total_swap"),
         v2=CgroupFile("memory.swap.current"),
         adds_up=True,
-        over_window=latest,
+        over_window=_latest,
         container_metric=Metric("container_memory_swap_bytes", "Swap in use."),
     ),
     Figure(
@@ -284,7 +273,7 @@ FIGURES = (
         "memory.limit_bytes",
         v1=CgroupFile("memory.limit_in_bytes", is_limit=True),
         v2=CgroupFile("memory.max", is_limit=True),
-        over_window=latest,
+        over_window=_latest,
         container_metric=Metric("container_memory_limit_bytes", "The memory limit. Absent without one."),
     ),
     Figure(
@@ -292,17 +281,17 @@ FIGURES = (
         "memory.oom_kills",
         v1=CgroupFile("memory.oom_control", b"oom_kill"),
         v2=CgroupFile("memory.events", b"oom_kill"),
-        over_window=latest,
+        over_window=_latest,
         pod_metric=Metric("pod_oom_kills_total", "Processes killed for lack of memory."),
-        at_scrape=lambda now: now.history.oom_kills if now.history else None,
+        pod_value=attrgetter("history.oom_kills"),
         columns=(Column("OOM", Unit.COUNT, wide=True),),
-        material=Material(0, 0),
+        material=ChangeThreshold(0, 0),
     ),
     Figure(
         "read_bytes",
         "io.read_bytes_per_second",
         adds_up=True,
-        over_window=per_second,
+        over_window=_per_second,
         container_metric=Metric("container_io_read_bytes_total", "Read from block devices."),
         columns=(Column("READ/S", Unit.BYTES, wide=True),),
     ),
@@ -310,7 +299,7 @@ FIGURES = (
         "write_bytes",
         "io.write_bytes_per_second",
         adds_up=True,
-        over_window=per_second,
+        over_window=_per_second,
         container_metric=Metric("container_io_written_bytes_total", "Written to block devices."),
         columns=(Column("WRITE/S", Unit.BYTES, wide=True),),
     ),
@@ -322,7 +311,7 @@ FIGURES = (
         Figure(
             f"{resource}_stall_us",
             f"pressure.{resource}_percent",
-            over_window=percent_of_time,
+            over_window=_percent_of_time,
             pod_metric=Metric(
                 f"pod_pressure_{resource}_waiting_seconds_total", f"Time in which some task waited for {what}.", 1e6
             ),
@@ -333,14 +322,14 @@ FIGURES = (
         "processes",
         "tasks.processes",
         container_metric=Metric("container_processes", "Processes."),
-        at_scrape=lambda now: now.tasks.processes if now.tasks else None,
+        container_value=lambda cgroup: getattr(cgroup.tasks, "processes", None),
         columns=(Column("PROCS", Unit.COUNT, wide=True),),
     ),
     Figure(
         "threads",
         "tasks.threads",
         container_metric=Metric("container_threads", "Threads."),
-        at_scrape=lambda now: now.tasks.threads if now.tasks else None,
+        container_value=lambda cgroup: getattr(cgroup.tasks, "threads", None),
         columns=(Column("THREADS", Unit.COUNT, wide=True),),
     ),
     Figure("task_count", v1=CgroupFile("pids.current"), v2=CgroupFile("pids.current")),
@@ -349,24 +338,24 @@ FIGURES = (
         "uninterruptible",
         "tasks.uninterruptible",
         pod_metric=Metric("pod_uninterruptible_processes", "Processes in state D."),
-        at_scrape=lambda now: now.tasks.uninterruptible if now.tasks else None,
+        pod_value=lambda frame: getattr(frame.pod.tasks, "uninterruptible", None),
     ),
     Figure(
         "zombie",
         "tasks.zombie",
         pod_metric=Metric("pod_zombie_processes", "Processes in state Z."),
-        at_scrape=lambda now: now.tasks.zombie if now.tasks else None,
+        pod_value=lambda frame: getattr(frame.pod.tasks, "zombie", None),
     ),
     Figure(
         "frozen",
         pod_metric=Metric("pod_frozen", "1 if the pod's cgroup, or one inside it, is frozen."),
-        at_scrape=_frozen,
-        material=Material(0, 0),
+        pod_value=_frozen,
+        material=ChangeThreshold(0, 0),
     ),
     Figure(
         "pinned",
         pod_metric=Metric("pod_thread_pinned", "1 if a thread stays pinned to a core or at its CPU limit."),
-        at_scrape=_pinned,
-        material=Material(0, 0),
+        pod_value=_pinned,
+        material=ChangeThreshold(0, 0),
     ),
 )

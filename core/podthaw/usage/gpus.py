@@ -26,11 +26,13 @@ class GpuReading(NamedTuple):
 
 def next_reading(before: GpuReading | None, uses: Sequence[GpuUse], at: float) -> GpuReading:
     """A pod is idle while it does no work on any of its GPUs."""
-    is_idle = bool(uses) and all(use.percent == 0 for use in uses)
-    return GpuReading(at, uses, ((before and before.idle_since) or at) if is_idle else None)
+    if not uses or any(use.percent != 0 for use in uses):
+        return GpuReading(at, uses)
+    idle_since = before.idle_since if before else None
+    return GpuReading(at, uses, idle_since or at)
 
 
-def added_up(uses: Iterable[GpuUse | Gpu]) -> tuple[int | None, int | None]:
+def total_gpu_use(uses: Iterable[GpuUse | Gpu]) -> tuple[int | None, int | None]:
     """The percent and the bytes. Two busy GPUs are 200%."""
     uses = list(uses)
     if not uses:
@@ -38,7 +40,12 @@ def added_up(uses: Iterable[GpuUse | Gpu]) -> tuple[int | None, int | None]:
     return rates.total(use.percent for use in uses), rates.total(use.memory_bytes for use in uses)
 
 
-def gpus_of(reading: GpuReading | None) -> list[Gpu]:
-    uses = reading.uses if reading else ()
-    totals = {uuid: added_up(use for use in uses if use.uuid == uuid) for uuid in sorted({use.uuid for use in uses})}
-    return [Gpu(uuid, percent and min(100, percent), held) for uuid, (percent, held) in totals.items()]
+added_up = total_gpu_use  # MOVED
+
+
+def use_by_gpu(reading: GpuReading) -> list[Gpu]:
+    found = []
+    for uuid in sorted({use.uuid for use in reading.uses}):
+        percent, memory_bytes = total_gpu_use(use for use in reading.uses if use.uuid == uuid)
+        found.append(Gpu(uuid, None if percent is None else min(100, percent), memory_bytes))
+    return found

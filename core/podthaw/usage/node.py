@@ -13,7 +13,7 @@ from podthaw.api.usage import BusiestProcess, Consumer, Cpu, Io, Memory, NodeSta
 from podthaw.kube.pods import Pod
 from podthaw.text import clip, printable
 from podthaw.usage import rates
-from podthaw.usage.figures import percent_of_time
+from podthaw.usage.rates import percent_of_time
 from podthaw.usage.recent import PodHistory, window_of
 from podthaw.usage.samples import NS_PER_TICK, CgroupSample, NodeSample
 

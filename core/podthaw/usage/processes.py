@@ -2,17 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from podthaw.api.usage import Io, Process, Tasks, Thread
 from podthaw.usage import rates
 from podthaw.usage.samples import NS_PER_TICK, TICKS_PER_SECOND, ProcessSample, ProcessTable, Stat
 
-Series = list[tuple[float, ProcessSample]]
-_LONGEST_READ_SECONDS = 10  # a table bears the time at which its reading began, so a process in it can be younger
+_Sightings = list[tuple[float, ProcessSample]]
+_THREADS = attrgetter("threads")
+_MAX_READ_SECONDS = 10  # a table bears the time at which its reading began, so a process in it can be younger
 
 
-def _series(tables: Sequence[ProcessTable], latest: Stat) -> Series:
-    """The sightings of one process, which is its PID plus its start time."""
+def _sightings(tables: Sequence[ProcessTable], latest: Stat) -> _Sightings:
+    """The readings of one process. PIDs are reused, so its start time must match too."""
     return [
         (table.at, seen)
         for table in tables
@@ -21,16 +23,13 @@ def _series(tables: Sequence[ProcessTable], latest: Stat) -> Series:
 
 
 def _cpu_rate(readings: list[tuple[float, int]], stat: Stat, start: float, ceiling: float) -> int | None:
-    # What was born inside the window had used nothing when it opened.
-    if (
-        start <= stat.start_ticks / TICKS_PER_SECOND <= readings[0][0] + _LONGEST_READ_SECONDS
-        and start < readings[0][0]
-    ):
+    # A task that started inside the window had used no CPU time when the window began.
+    if start <= stat.start_ticks / TICKS_PER_SECOND <= readings[0][0] + _MAX_READ_SECONDS and start < readings[0][0]:
         readings = [(start, 0), *readings]
     return rates.millicores(rates.last_run(((at, ticks * NS_PER_TICK) for at, ticks in readings), ceiling))
 
 
-def _threads(series: Series, start: float) -> list[Thread]:
+def _threads(series: _Sightings, start: float) -> list[Thread]:
     threads = []
     for tid, stat in (series[-1][1].threads or {}).items():
         readings = [
@@ -43,7 +42,7 @@ def _threads(series: Series, start: float) -> list[Thread]:
     return sorted(threads, key=lambda thread: (-(thread.millicores or 0), thread.tid))
 
 
-def _io(series: Series) -> Io | None:
+def _io(series: _Sightings) -> Io | None:
     counters = [(at, seen.io_bytes) for at, seen in series if seen.io_bytes]
     if len(counters) < 2:
         return None
@@ -51,7 +50,7 @@ def _io(series: Series) -> Io | None:
     return Io(rates.scaled(read), rates.scaled(write))
 
 
-def _process(series: Series, start: float, container: str | None, ceiling: float) -> Process:
+def _process(series: _Sightings, start: float, container: str | None, ceiling: float) -> Process:
     latest = series[-1][1]
     stat = latest.stat
     rate = _cpu_rate([(at, seen.stat.ticks) for at, seen in series], stat, start, ceiling)
@@ -99,8 +98,10 @@ class ProcessRates:
     """The processes of the last table, with rates over all the tables."""
 
     def __init__(self, tables: Sequence[ProcessTable], name_of: Callable[[str], str], ceiling: float) -> None:
-        self._tables, self._table, self._ceiling = tables, tables[-1], ceiling
-        series = {pid: _series(tables, sample.stat) for pid, sample in self._table.processes.items()}
+        self._tables = tables
+        self._table = tables[-1]
+        self._ceiling = ceiling
+        series = {pid: _sightings(tables, sample.stat) for pid, sample in self._table.processes.items()}
         self._by_pid = {
             pid: _process(series[pid], tables[0].at, sample.container_id and name_of(sample.container_id), ceiling)
             for pid, sample in self._table.processes.items()
@@ -111,13 +112,14 @@ class ProcessRates:
 
     @property
     def heaviest_first(self) -> list[Process]:
-        samples, last = self._table.processes, sandboxes(self._table)
+        samples = self._table.processes
+        sandbox_ids = sandboxes(self._table)
 
-        def lightness(p: Process) -> tuple[int, ...]:
+        def order(p: Process) -> tuple[int, ...]:
             used = (p.millicores or 0) + (p.short_lived_millicores or 0)
-            return -used, samples[p.pid].container_id in last, -p.rss_bytes, p.pid
+            return -used, samples[p.pid].container_id in sandbox_ids, -p.rss_bytes, p.pid
 
-        return sorted(self._by_pid.values(), key=lightness)
+        return sorted(self._by_pid.values(), key=order)
 
     def _members(self, container_id: str | None) -> list[Process]:
         """A container's processes, or with None the pod's."""
@@ -137,7 +139,8 @@ class ProcessRates:
             return None
         return max(0, used - living)
 
-    def _credit_reapers(self, container_id: str | None, series: dict[int, Series]) -> None:
+    def _credit_reapers(self, container_id: str | None, series: dict[int, _Sightings]) -> None:
+        """Attributes the CPU time of short-lived processes to the parents that reaped them."""
         # A parent's counter gains a child's whole life at once, so it is capped by what the cgroup leaves unexplained.
         unexplained = self.short_lived_millicores(container_id) or 0
         reaped = {}
@@ -156,13 +159,15 @@ def count_tasks(table: ProcessTable, container_id: str | None = None) -> Tasks |
     if listed is None or not table.listed:
         return None
     stats = [sample.stat for sample in table.processes.values() if container_id in (None, sample.container_id)]
-    unread = sum(n for key, n in (table.unread_zombies or {}).items() if container_id in (None, key))
+    unread = 0
+    if table.unread_zombies:
+        unread = sum(n for key, n in table.unread_zombies.items() if container_id in (None, key))
     if len(stats) < listed:
         return Tasks(listed + unread)
     states = [stat.state for stat in stats]
     return Tasks(
         processes=len(stats) + unread,
-        threads=sum(stat.threads for stat in stats) + unread,
+        threads=sum(map(_THREADS, stats)) + unread,
         uninterruptible=states.count("D"),
         stopped=states.count("T") + states.count("t"),
         zombie=None if table.unread_zombies is None else states.count("Z") + unread,
@@ -175,6 +180,6 @@ def is_sandboxed(table: ProcessTable) -> bool:
 
 
 def sandboxes(table: ProcessTable) -> set[str | None]:
-    """The containers that look like one: with an infra process, or empty, as CRI-O leaves it when it drops that."""
+    """The containers that look like a sandbox: those with an infra process, and empty ones, since CRI-O can drop it."""
     empty = {key for key, listed in table.listed.items() if key and not listed and table.complete and table.processes}
     return empty | {sample.container_id for sample in table.processes.values() if sample.is_infra}

@@ -1,16 +1,16 @@
-"""Rates from counters. None is ever negative or absurd."""
+"""Rates from counters. A counter that falls or leaps never gives a negative or absurd rate."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-Point = tuple[float, int]
+Point = tuple[float, int]  # a time, and a counter's value then
 
-_MOST_CPUS = 1024
+_MAX_CPUS = 1024
 
 
 def ceiling_ns(cpus: int | None) -> float:
     """The most CPU time per second that can be real. Twice the CPUs, since counters advance in steps."""
-    return 2e9 * (cpus or _MOST_CPUS)
+    return 2e9 * (cpus or _MAX_CPUS)
 
 
 def last_run(readings: Iterable[tuple[float, int | None]], ceiling: float = float("inf")) -> list[Point]:
@@ -35,6 +35,16 @@ def millicores(run: Sequence[Point]) -> int | None:
 
 def peak_millicores(run: Sequence[Point]) -> int | None:
     return scaled(max(((b - a) / (end - start) for (start, a), (end, b) in pairwise(run)), default=None), 1e-6)
+
+
+def percent_of_time(microseconds: Iterable[tuple[float, int | None]]) -> int | None:
+    """From the readings of a counter of microseconds, such as that of a stall."""
+    return as_percent_of_time(per_second(last_run(microseconds)))
+
+
+def as_percent_of_time(microseconds_per_second: float | None) -> int | None:
+    percent = scaled(microseconds_per_second, 1e-4)
+    return None if percent is None else min(percent, 100)
 
 
 def scaled(value: float | None, factor: float = 1) -> int | None:

@@ -1,12 +1,21 @@
-"""MERGED"""
+"""The recent readings of one pod: its cgroups, its processes, its CPU counter and its memory.
 
+They are read at different rates, so each has a series of its own. A PodHistory also holds what must outlast the
+readings: the highest use so far, the hot threads, the trends of memory, the OOM kills and the conditions.
+
+Only the sampler's thread changes a PodHistory. It replaces each attribute and never changes one in place, so a shallow
+copy is a snapshot: the HistoryView that other threads read. `frame.PodFrame` derives the figures from either.
+"""
+
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
 from podthaw.usage import rates
-from podthaw.usage.conditions import Conditions
+from podthaw.usage.conditions import PodConditions
 from podthaw.usage.gpus import GpuReading
 from podthaw.usage.oom_log import Kill
 from podthaw.usage.samples import (
@@ -19,14 +28,19 @@ from podthaw.usage.samples import (
     ProcessSample,
     ProcessTable,
     Stat,
+    TmpfsSample,
 )
-from podthaw.usage.trends import Burn, CpuHistory, Trend, hot_threshold, pinned_threshold
+from podthaw.usage.trends import Burn, CpuHistory, Holders, Trend, hot_threshold, pinned_threshold
 
-# MERGED: The working set from second to second, with the peaks that fall between two readings.
+IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
+_HIGHEST_SECONDS = 15  # the span of the average in `highest_millicores`
+_MAX_PROCESS_READINGS = 5000  # bounds the memory of a pod with thousands of processes
+_MAX_HOLDERS = 8
+_AT = attrgetter("at")
 
 
-class Level(NamedTuple):
-    """Bytes, by the container's ID, and the pod's under None."""
+class MemoryLevel(NamedTuple):
+    """The working sets at one second, in bytes: each container's by its ID, and the pod's under None."""
 
     at: float
     held: dict[str | None, int]
@@ -39,39 +53,34 @@ def _inactive(sample: CgroupSample) -> int:
 
 
 def _peak_between(before: CgroupSample, after: CgroupSample) -> int:
-    """The kernel's high-water mark counts all cache, and tells only of a peak that is higher than any before it."""
+    """A spike between two readings is caught only if it is the cgroup's highest so far. The kernel's peak counts all cache."""
     if after.peak_usage_bytes is None or before.peak_usage_bytes is None:
         return 0
     is_new = after.peak_usage_bytes > before.peak_usage_bytes
     return after.peak_usage_bytes - max(_inactive(before), _inactive(after)) if is_new else 0
 
 
-def level_of(sample: PodSample, before: Level | None, watched_from_birth: bool) -> Level:
-    unborn = CgroupSample(peak_usage_bytes=0 if before or watched_from_birth else None)
-    level = Level(sample.at, {}, {}, {None: sample.pod, **sample.containers})  # type: ignore[dict-item]
+def _memory_level(sample: PodSample, before: MemoryLevel | None, watched_from_birth: bool) -> MemoryLevel:
+    before_birth = CgroupSample(peak_usage_bytes=0 if before or watched_from_birth else None)
+    level = MemoryLevel(sample.at, {}, {}, {None: sample.pod, **sample.containers})  # type: ignore[dict-item]
     for key, cgroup in level.cgroups.items():
         if cgroup.working_set_bytes is not None:
             level.held[key] = cgroup.working_set_bytes
-            peak = _peak_between(before.cgroups.get(key, unborn) if before else unborn, cgroup)
+            peak = _peak_between(before.cgroups.get(key, before_birth) if before else before_birth, cgroup)
             if peak > cgroup.working_set_bytes:
                 level.peaks[key] = peak
     return level
 
 
-# MERGED: What is remembered of one pod.
-
-Timed = TypeVar("Timed", PodSample, ProcessTable, PodExtras, Level)
-History = TypeVar("History", bound="PodHistory")
-IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
-_HIGHEST_SECONDS = 15
-_KEPT_PROCESS_READINGS = 5000  # bounds the memory of a pod with thousands of processes
+_Timed = TypeVar("_Timed", PodSample, ProcessTable, PodExtras, MemoryLevel)
+_History = TypeVar("_History", bound="PodHistory")
 
 
-def window_of(items: Sequence[Timed], seconds: float) -> Sequence[Timed]:
+def window_of(items: Sequence[_Timed], seconds: float) -> Sequence[_Timed]:
     """The items that cover the last `seconds`."""
-    first = len(items) - 1
-    while first > 0 and items[first].at > items[-1].at - seconds + 0.1:
-        first -= 1
+    if not items:
+        return items
+    first = bisect_right(items, items[-1].at - seconds + 0.1, key=_AT) - 1  # ticks jitter
     return items[max(first, 0) :]
 
 
@@ -94,12 +103,12 @@ class PodHistory:
         self.highest_millicores: int | None = None
         self._highest_so_far = 0
         self.highest_working_set: int | None = None
-        self.levels: Sequence[Level] = ()
+        self.levels: Sequence[MemoryLevel] = ()
         self.began_at = 0.0
         self.watched_from_birth = False
         self.extras: Sequence[PodExtras] = ()
         self.trends: Mapping[str | None, Trend] = {}  # by container; the pod's under None
-        self.conditions = Conditions()
+        self.conditions = PodConditions()
         self.gpus: GpuReading | None = None
         self.last_kill: Kill | None = None
         self.kills_accounted_for = 0  # those of `oom_kills` that were reported, or are older than this history
@@ -107,7 +116,8 @@ class PodHistory:
         self._logged_kills: dict[str, int] = {}
 
     def add_sample(self, sample: PodSample) -> None:
-        self.began_at = self.began_at if self.samples else sample.at
+        if not self.samples:
+            self.began_at = sample.at
         self.samples = window_of((*self.samples, sample), self.keep_seconds)
         self.cpu.threshold = hot_threshold(self.limit_millicores())
         self._note_highest_cpu()
@@ -120,15 +130,15 @@ class PodHistory:
             self._oom_kills = self._oom_kills | killed
 
     def add_memory(self, sample: PodSample) -> None:
-        """Of the sample it takes only the usage, the working set and the kernel's peak."""
-        level = level_of(sample, self.levels[-1] if self.levels else None, self.watched_from_birth)
+        """Takes only the usage, the working set and the kernel's peak from the sample."""
+        level = _memory_level(sample, self.levels[-1] if self.levels else None, self.watched_from_birth)
         self.levels = window_of((*self.levels, level), self.keep_seconds)
         self.highest_working_set = rates.highest(
             [self.highest_working_set, level.held.get(None), level.peaks.get(None)]
         )
 
     def resume(self, at: float, cpu_ns: int, highest: tuple[int | None, int | None], burn: Burn | None) -> None:
-        """From where an earlier sidecar left off. The counter tells whether a burn went on in between."""
+        """Continues from where an earlier sidecar left off. The counter tells whether a burn went on in between."""
         self._highest_so_far = max(self._highest_so_far, highest[0] or 0)
         self.highest_millicores = rates.highest([self.highest_millicores, highest[0]])
         self.highest_working_set = rates.highest([self.highest_working_set, highest[1]])
@@ -137,7 +147,7 @@ class PodHistory:
 
     @property
     def highest_millicores_so_far(self) -> int | None:
-        """Also of a life that is shorter than the 15 s of the average."""
+        """Unlike `highest_millicores`, this is known for a pod that has run for less than the 15 s of the average."""
         return self._highest_so_far if self.cpu.observed_seconds else self.highest_millicores
 
     def add_sample_and_cpu(self, sample: PodSample) -> None:
@@ -176,21 +186,28 @@ class PodHistory:
 
     def add_table(self, table: ProcessTable) -> None:
         if self._before_the_gap:  # the counters tell whether a burn went on, or a starved node would never show one
-            (before, self.hot_threads), self._before_the_gap = self._before_the_gap, None
+            before, self.hot_threads = self._before_the_gap
+            self._before_the_gap = None
             self._follow_hot_threads(before, table)
         elif self.tables:
             self._follow_hot_threads(self.tables[-1], table)
-        tables = list(window_of((*self.tables, table), self.keep_seconds))
-        if self.keep_seconds != float("inf") and len(tables) * len(table.processes) > _KEPT_PROCESS_READINGS:
-            # Thin from the middle: rates need only the ends.
-            del tables[len(tables) // 2 : min(len(tables) // 2 + 1, len(tables) - 2)]
-        self.tables = tuple(tables)
+        tables = window_of((*self.tables, table), self.keep_seconds)
+        if self.keep_seconds != float("inf") and len(tables) * len(table.processes) > _MAX_PROCESS_READINGS:
+            # Drop from the middle: rates need only the ends.
+            middle = len(tables) // 2
+            if middle < len(tables) - 2:
+                tables = (*tables[:middle], *tables[middle + 1 :])
+        self.tables = tables
         if table.extras:
             self.extras = window_of((*self.extras, table.extras), self.keep_seconds)
 
     @property
     def network(self) -> NetworkSample | None:
         return self.extras[-1].network if self.extras else None
+
+    @property
+    def tmpfs(self) -> Sequence[TmpfsSample] | None:
+        return self.extras[-1].tmpfs if self.extras else None
 
     @property
     def io_waits(self) -> IoWaits | None:
@@ -202,12 +219,38 @@ class PodHistory:
 
     @property
     def had_traffic(self) -> bool:
-        """Between the last two readings. Until there are two, that is not ruled out."""
+        """Whether the counters moved between the last two readings. With one reading, they may have."""
         return self.network is not None and (len(self.extras) < 2 or self.extras[-2].network != self.network)
 
+    def largest_holders(self) -> Holders:
+        """The bytes in the largest processes and in each tmpfs."""
+        sizes = [(p.stat.rss_bytes, pid) for table in self.tables[-1:] for pid, p in table.processes.items()]
+        holders: dict[int | str, int] = {pid: size for size, pid in sorted(sizes, reverse=True)[:_MAX_HOLDERS]}
+        holders.update((tmpfs.path, tmpfs.used_bytes) for tmpfs in self.tmpfs or ())
+        return holders
+
+    def update_trends(self) -> None:
+        """Adds the latest sample to the memory trend of the pod, and to that of each container with a limit.
+
+        The pod's trend starts again when its containers change. Swap counts too, or a leak would seem to stop when it
+        reaches the limit and goes on in swap.
+        """
+        latest = self.samples[-1]
+        same_containers = len(self.samples) < 2 or self.samples[-2].containers.keys() == latest.containers.keys()
+        trends = {}
+        for key, sample in ((None, latest.pod), *latest.containers.items()):
+            if (held := sample.unreclaimable_bytes) is not None and (key is None or sample.limit_bytes):
+                held += sample.swap_bytes or 0
+                if (key or same_containers) and key in self.trends:
+                    trends[key] = self.trends[key].add(latest.at, held, sample, self.largest_holders)
+                else:
+                    trends[key] = Trend.begin(latest.at, held, sample)
+        self.trends = trends
+
     def tables_over(self, window: float) -> Sequence[ProcessTable]:
-        """The tables of the CPU window. One holds for as long as the pod uses no CPU, so it is moved to the ends."""
-        run, tables = self.cpu.last(window), list(self.tables)
+        """The tables of the CPU window. A table stays true while the pod uses no CPU, so it is dated to the window's ends."""
+        run = self.cpu.last(window)
+        tables = list(self.tables)
 
         def holds_at(table: ProcessTable, point: rates.Point) -> bool:
             return table.at < point[0] and 0 <= point[1] - table.cpu_ns.get(None, point[1] + 1) < IDLE_NS
@@ -219,14 +262,44 @@ class PodHistory:
         first, *rest = window_of(tables, window)
         return [replace(first, at=run[0][0]) if rest and holds_at(first, run[0]) else first, *rest]
 
-    def _copy(self, kind: type[History], **changes: object) -> History:
-        """Shallow, which is enough: but for `cpu`, each attribute is replaced and never changed in place."""
+    def _copy(self, kind: type[_History], **changes: object) -> _History:
+        """A shallow copy. Only `cpu` is changed in place, so the caller replaces that where it matters."""
         copied = object.__new__(kind)
         object.__setattr__(copied, "__dict__", vars(self) | changes)
         return copied
 
     def view(self) -> "HistoryView":
         return self._copy(HistoryView, cpu=self.cpu.copy())
+
+    def trimmed(self) -> "HistoryView":
+        """A snapshot for a condition to keep, so it leaves out what is large and what analyzers do not read.
+
+        That is the per-second readings and all but the latest processes. The tracked conditions go too: each holds such
+        a snapshot, and the chain would grow without end.
+        """
+        return self._copy(
+            HistoryView,
+            cpu=CpuHistory(self.ceiling, self.keep_seconds),
+            levels=(),
+            tables=self.tables[-1:],
+            _before_the_gap=None,
+            conditions=self.conditions._replace(tracked={}),
+        )
+
+    def idle_until(self, at: float) -> "HistoryView":
+        cpu = self.cpu.copy()
+        cpu.idle_until(at)
+        return self._copy(HistoryView, cpu=cpu)
+
+    def with_cpu_readings(self, readings: Sequence[rates.Point]) -> "HistoryView":
+        history = self._copy(PodHistory, cpu=self.cpu.copy())
+        history.add_cpu_readings(readings)
+        return history._copy(HistoryView)
+
+    def with_oom_killed(self, container_ids: set[str]) -> "HistoryView":
+        history = self._copy(PodHistory)
+        history.note_oom_killed(container_ids)
+        return history.view()
 
     def until(self, at: float) -> Self:
         """The history as it was at that time."""
@@ -242,18 +315,20 @@ class PodHistory:
         return self._copy(type(self), cpu=cpu, samples=samples, tables=tables, hot_threads=hot_threads, extras=extras)
 
     def at_its_fullest(self) -> Self:
-        """An ending is noticed late. This is the moment before it at which the processes were largest."""
+        """The history up to when the processes were largest. A pod's end is noticed late, when they have shrunk or gone."""
         if not self.tables:
             return self
         fullest = max(reversed(self.tables), key=lambda t: sum(p.stat.rss_bytes for p in t.processes.values()))
         return self.until(fullest.at)
 
     def note_kill(self, kill: Kill, old: bool = False) -> None:
-        """An old one is from before this history, so the first sample may have counted it already."""
+        """An old kill is from before this history, so the first sample may have counted it already."""
         key = kill.container_id or ""
         self._logged_kills = self._logged_kills | {key: self._logged_kills.get(key, 0) + kill.counted}
         logged = sum(self._logged_kills.values())
-        self.kills_accounted_for = max(logged, self.kills_accounted_for + (0 if old else kill.counted))
+        if not old:
+            self.kills_accounted_for += kill.counted
+        self.kills_accounted_for = max(logged, self.kills_accounted_for)
         self.last_kill = kill
 
     def kills_by_container(self) -> dict[str, int]:
@@ -267,10 +342,13 @@ class PodHistory:
     @property
     def oom_kills(self) -> int | None:
         """On v1 a pod's own counter leaves out its containers'."""
-        latest = self.samples[-1] if self.samples else None
-        counted = sum(self.kills_by_container().values()) if self._oom_kills or self._logged_kills else None
-        cgroups = (latest.pod, *latest.containers.values()) if latest else ()
-        return rates.highest([counted, *(cgroup.oom_kills for cgroup in cgroups)])
+        kills = sum(self.kills_by_container().values()) if self._oom_kills or self._logged_kills else None
+        if self.samples:
+            latest = self.samples[-1]
+            for cgroup in (latest.pod, *latest.containers.values()):
+                if cgroup.oom_kills is not None and (kills is None or cgroup.oom_kills > kills):
+                    kills = cgroup.oom_kills
+        return kills
 
     @property
     def unreported_kills(self) -> int:
@@ -278,7 +356,7 @@ class PodHistory:
 
     @property
     def frozen(self) -> bool:
-        """Seen in two samples: runc freezes a container briefly to update it."""
+        """True only if two samples show it, since runc freezes a container briefly to update it."""
         return self.frozen_since is not None and self.frozen_since < self.samples[-1].at
 
     def limit_millicores(self, container_id: str | None = None) -> int | None:
@@ -311,9 +389,14 @@ class PodHistory:
             needed = threshold / 1000 * TICKS_PER_SECOND * (table.at - before.at)
             if 2 * (process.stat.ticks - earlier.stat.ticks) < needed:  # far too little for any of its threads
                 continue
-            were = {pid: earlier.stat} if process.stat.threads == 1 == earlier.stat.threads else earlier.threads
-            for tid, thread in ({pid: process.stat} if process.stat.threads == 1 else process.threads or {}).items():
-                was = (were or {}).get(tid)
+            if process.stat.threads == 1:  # the threads of such a process are not read
+                threads = {pid: process.stat}
+                earlier_threads = {pid: earlier.stat} if earlier.stat.threads == 1 else earlier.threads
+            else:
+                threads = process.threads or {}
+                earlier_threads = earlier.threads
+            for tid, thread in threads.items():
+                was = (earlier_threads or {}).get(tid)
                 if was and was.start_ticks == thread.start_ticks and thread.ticks - was.ticks >= needed:
                     known = hot_threads.get((tid, thread.start_ticks))
                     burn = known.burn.copy() if known else Burn()
@@ -328,18 +411,3 @@ class HistoryView(PodHistory):
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a view of a history cannot be changed ({name})")
-
-    def idle_until(self, at: float) -> "HistoryView":
-        cpu = self.cpu.copy()
-        cpu.idle_until(at)
-        return self._copy(HistoryView, cpu=cpu)
-
-    def with_cpu_readings(self, readings: Sequence[rates.Point]) -> "HistoryView":
-        history = self._copy(PodHistory, cpu=self.cpu.copy())
-        history.add_cpu_readings(readings)
-        return history._copy(HistoryView)
-
-    def with_oom_killed(self, container_ids: set[str]) -> "HistoryView":
-        history = self._copy(PodHistory)
-        history.note_oom_killed(container_ids)
-        return history.view()

@@ -1,7 +1,10 @@
-"""MERGED"""
+"""Builds a PodUsage status from a pod's frame, and cuts a status down to the size that is published.
+
+The frame has the figures that other readers share. What only a status shows is derived here: the averages over one and
+five minutes, the network's rates, and the rate of each process and thread.
+"""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import get_args
 
 from msgspec.structs import fields, replace
@@ -15,83 +18,67 @@ from podthaw.api.usage import (
     Cpu,
     Network,
     Pattern,
-    Pressure,
+    Tasks,
     Tmpfs,
     UsageStatus,
 )
 from podthaw.kube.pods import ContainerSpec, Pod
 from podthaw.text import clip, short_id
 from podthaw.usage import gpus, rates
-from podthaw.usage.conditions import Finding, Naming
+from podthaw.usage.conditions import MessageContext
 from podthaw.usage.figures import FIGURES
-from podthaw.usage.node import PodOf
-from podthaw.usage.processes import ProcessRates, count_tasks, is_sandboxed, sandboxes
+from podthaw.usage.frame import CgroupFrame, PodFrame
+from podthaw.usage.processes import ProcessRates
 from podthaw.usage.recent import HotThread, PodHistory, window_of
-from podthaw.usage.samples import CgroupSample
 
-# MERGED: The conditions that are present, as a status gives them.
-
-_LONGEST_MESSAGE = 900
+_MAX_MESSAGE_LENGTH = 900
+_MAX_TMPFS = 3
+_MAX_GPUS = 16
 _FROZEN = "The pod's cgroup, or one inside it, is frozen. podthaw leaves it alone unless the pod is deleted."
-
-
-def types_of(history: PodHistory, sustained_seconds: float) -> frozenset[str]:
-    """Much cheaper than `conditions_of`."""
-    own = {FROZEN: history.frozen, THREAD_PINNED: history.pinned_thread(sustained_seconds) is not None}
-    return frozenset([*history.conditions.raised, *(kind for kind, present in own.items() if present)])
-
-
-def _pinned(history: PodHistory, hot: HotThread) -> Finding:
-    process, container_id = hot.process.stat, hot.process.container_id or ""
-    limit = history.limit_millicores(container_id)
-    at_limit = limit is not None and limit < 1000
-
-    def words(naming: Naming) -> str:
-        return (
-            f"Thread {hot.thread.pid} ({hot.thread.command}) of process {process.pid} ({process.command}) in container "
-            f"{naming.container_name(container_id)} has been pinned "
-            f"{f'at the CPU limit of {limit}m' if at_limit else 'to a core'} "
-            f"since {format_time((naming.boot_time or 0) + hot.burn.since)}."
-        )
-
-    return Finding("AtLimit" if at_limit else "AtCore", words)
-
-
-def conditions_of(history: PodHistory, naming: Naming, sustained_seconds: float) -> list[Condition]:
-    def condition(kind: str, reason: str, message: str, since: float) -> Condition:
-        return Condition(
-            kind, "True", reason, clip(message, _LONGEST_MESSAGE), format_time((naming.boot_time or 0) + since)
-        )
-
-    found = []
-    for kind, standing in history.conditions.raised.items():
-        message = standing.finding.words(naming)
-        if history.conditions.is_easing(standing):
-            found.append(condition(kind, "Easing", f"No longer seen, but a moment ago: {message}", standing.since))
-        else:
-            found.append(condition(kind, standing.finding.reason, message, standing.since))
-    if history.frozen and history.frozen_since is not None:
-        found.append(condition(FROZEN, "CgroupFrozen", _FROZEN, history.frozen_since))
-    if hot := history.pinned_thread(sustained_seconds):
-        pinned = _pinned(history, hot)
-        found.append(condition(THREAD_PINNED, pinned.reason, pinned.words(naming), hot.burn.since))
-    return sorted(found, key=lambda condition: list(CONDITIONS).index(condition.type))
-
-
-# MERGED: Builds a PodUsage status from a pod's history.
-
-Series = Sequence[tuple[float, CgroupSample]]
-_MOST_TMPFS, _MOST_GPUS = 3, 16
+_DECLARED = [(figure.field, figure) for figure in FIGURES if figure.field and figure.over_window]
 _GROUPS = {field.name: get_args(field.type)[0] for field in fields(UsageStatus) if get_args(field.type)}
 
 
-def _run(series: Series, counter: str, ceiling: float = float("inf")) -> list[rates.Point]:
-    read = attrgetter(counter)
-    return rates.last_run(((at, read(sample)) for at, sample in series), ceiling)
+def _describe_pinned(history: PodHistory, hot: HotThread, context: MessageContext) -> tuple[str, str]:
+    """A reason and a message."""
+    process = hot.process.stat
+    container_id = hot.process.container_id or ""
+    limit = history.limit_millicores(container_id)
+    if limit is not None and limit < 1000:
+        reason, where = "AtLimit", f"at the CPU limit of {limit}m"
+    else:
+        reason, where = "AtCore", "to a core"
+    return reason, (
+        f"Thread {hot.thread.pid} ({hot.thread.command}) of process {process.pid} ({process.command}) in container "
+        f"{context.container_name(container_id)} has been pinned {where} "
+        f"since {format_time((context.boot_time or 0) + hot.burn.since)}."
+    )
+
+
+def conditions_of(frame: PodFrame, context: MessageContext) -> list[Condition]:
+    """With their messages, the gravest first. `PodFrame.condition_types` is much cheaper."""
+    history = frame.history
+    found = []
+
+    def add(kind: str, reason: str, message: str, since: float) -> None:
+        began_at = format_time((context.boot_time or 0) + since)
+        found.append(Condition(kind, "True", reason, clip(message, _MAX_MESSAGE_LENGTH), began_at))
+
+    for kind, condition in history.conditions.raised.items():
+        message = condition.message(context)
+        if history.conditions.is_easing(condition):
+            add(kind, "Easing", f"No longer seen, but a moment ago: {message}", condition.since)
+        else:
+            add(kind, condition.finding.reason, message, condition.since)
+    if history.frozen and history.frozen_since is not None:
+        add(FROZEN, "CgroupFrozen", _FROZEN, history.frozen_since)
+    if hot := frame.pinned_thread:
+        add(THREAD_PINNED, *_describe_pinned(history, hot, context), hot.burn.since)
+    return sorted(found, key=lambda condition: list(CONDITIONS).index(condition.type))
 
 
 def _put(usage: UsageStatus | Container, field: str, value: int | None) -> None:
-    """A group such as `memory` is there only once something in it is known."""
+    """Sets a field such as memory.rss_bytes. A group such as `memory` is there only once something in it is known."""
     group, _, name = field.partition(".")
     if value is None or not hasattr(usage, group):
         return
@@ -100,24 +87,18 @@ def _put(usage: UsageStatus | Container, field: str, value: int | None) -> None:
     setattr(getattr(usage, group), name, value)
 
 
-def _add_declared_figures(usage: UsageStatus | Container, series: Series) -> None:
-    for figure in FIGURES:
-        if figure.field and figure.over_window:
-            _put(usage, figure.field, figure.summarise(series))
+def _add_declared_figures(usage: UsageStatus | Container, cgroup: CgroupFrame) -> None:
+    for field, figure in _DECLARED:
+        if (value := figure.value_in(cgroup)) is not None:
+            _put(usage, field, value)
 
 
-def _throttled_percent(series: Series) -> int | None:
-    periods, throttled = (rates.per_second(_run(series, name)) for name in ("periods", "throttled_periods"))
-    if periods is None or throttled is None:
-        return None
-    return min(100, round(100 * throttled / periods)) if periods else 0
+def _throttled_percent(cgroup: CgroupFrame) -> int | None:
+    return rates.scaled(cgroup.throttled_periods_in(100))
 
 
-def pressure(series: Series) -> Pressure | None:
-    usage = UsageStatus()
-    if series:
-        _add_declared_figures(usage, series)
-    return usage.pressure
+def _tasks(cgroup: CgroupFrame) -> Tasks | None:
+    return replace(cgroup.tasks, limit=cgroup.latest.task_limit) if cgroup.tasks else None
 
 
 def _add_requests(usage: UsageStatus | Container, spec: Pod | ContainerSpec) -> None:
@@ -125,36 +106,46 @@ def _add_requests(usage: UsageStatus | Container, spec: Pod | ContainerSpec) -> 
         _put(usage, field, rates.scaled(spec.request(resource), factor) or None)
 
 
-def _container(container_id: str, series: Series, name: str | None, pod: Pod | None, ceiling: float) -> Container:
-    container = Container(container_id, name)
-    _add_declared_figures(container, series)
-    for spec in [s for s in pod.spec.containers + pod.spec.init_containers if s.name == name] if pod else []:
-        _add_requests(container, spec)
-    _put(container, "cpu.millicores", rates.millicores(_run(series, "cpu_ns", ceiling)))
-    _put(container, "cpu.throttled_percent", _throttled_percent(series))
-    return container
+def _containers(frame: PodFrame, pod: Pod | None) -> list[Container]:
+    """By name, and without the sandbox where the pod's object tells which that is."""
+    names = pod.container_names if pod else {}
+    hidden = frame.sandboxes - names.keys() if pod else set()
+    specs = pod.spec.containers + pod.spec.init_containers if pod else []
+    containers = []
+    for key in sorted(frame.sample.containers.keys() - hidden, key=lambda key: (names.get(key, "~"), key)):
+        cgroup = frame.cgroups[key]
+        container = Container(key, names.get(key), tasks=_tasks(cgroup))
+        _add_declared_figures(container, cgroup)
+        for spec in specs:
+            if spec.name == container.name:
+                _add_requests(container, spec)
+        run = rates.last_run(cgroup.readings("cpu_ns"), frame.history.ceiling)
+        _put(container, "cpu.millicores", rates.millicores(run))
+        _put(container, "cpu.throttled_percent", _throttled_percent(cgroup))
+        containers.append(container)
+    return containers
 
 
-def _pod_cpu(history: PodHistory, window: float, sustained_seconds: float, boot_time: float | None) -> Cpu:
-    run, minute, five = history.cpu.last(window), history.cpu.covering(60), history.cpu.covering(300)
-    average = rates.millicores(run)
-    pattern = history.cpu.pattern(average, sustained_seconds)
-    hot = pattern in (Pattern.SPIKE, Pattern.SUSTAINED)
+def _pod_cpu(frame: PodFrame, timeline: PodHistory, run: Sequence[rates.Point], boot_time: float | None) -> Cpu:
+    """`run` is the readings of the window."""
+    minute, five = timeline.cpu.covering(60), timeline.cpu.covering(300)
+    hot = frame.cpu.pattern in (Pattern.SPIKE, Pattern.SUSTAINED)
     return Cpu(
-        millicores=average,
+        millicores=frame.cpu.millicores,
         peak_millicores=rates.peak_millicores(run),
-        pattern=pattern,
-        since=format_time(boot_time + history.cpu.burn.since) if hot and boot_time is not None else None,
+        pattern=frame.cpu.pattern,
+        since=format_time(boot_time + timeline.cpu.burn.since) if hot and boot_time is not None else None,
         average1m_millicores=rates.millicores(minute),
         peak1m_millicores=rates.peak_millicores(minute),
         average5m_millicores=rates.millicores(five),
         peak5m_millicores=rates.peak_millicores(five),
-        highest_millicores=history.highest_millicores,
+        highest_millicores=frame.cpu.highest_millicores,
     )
 
 
-def _add_extras(status: UsageStatus, history: PodHistory, window: float) -> None:
-    extras = window_of(history.extras, window)
+def _add_extras(status: UsageStatus, frame: PodFrame) -> None:
+    history = frame.history
+    extras = window_of(history.extras, frame.window)
 
     def rate(counter: str, seconds: int = 1) -> int | None:
         readings = ((one.at, getattr(one.network, counter, None)) for one in extras)
@@ -165,98 +156,93 @@ def _add_extras(status: UsageStatus, history: PodHistory, window: float) -> None
     if status.pressure and history.waits_in_io_uring:
         status.pressure.io_uring = True
     if status.memory and extras:
-        status.memory.tmpfs = [Tmpfs(t.path, t.used_bytes, t.size_bytes) for t in extras[-1].tmpfs or ()][:_MOST_TMPFS]
+        status.memory.tmpfs = [Tmpfs(t.path, t.used_bytes, t.size_bytes) for t in frame.tmpfs or ()][:_MAX_TMPFS]
 
 
-def _add_gpus(status: UsageStatus, history: PodHistory) -> None:
-    """The processes that use one follow the heaviest, so that they are among those that are published."""
-    if history.gpus:
-        status.gpus = gpus.gpus_of(history.gpus)[:_MOST_GPUS]
+def _add_processes(status: UsageStatus, cpu: Cpu, frame: PodFrame, timeline: PodHistory, pod: Pod | None) -> None:
+    if (table := frame.table) is None:
+        return
+    names = pod.container_names if pod else {}
+    tables = timeline.tables_over(frame.window)
+    processes = ProcessRates(tables, lambda key: names.get(key) or short_id(key), timeline.ceiling)
+    status.tasks = _tasks(frame.pod)
+    status.processes = processes.heaviest_first
+    status.truncated = len(status.processes) < sum(table.listed.values()) or bool(table.unread_zombies)
+    cpu.short_lived_millicores = processes.short_lived_millicores(None)
+    for container in status.containers:
+        if container.cpu:
+            with_processes = processes.cgroup_millicores(container.id)
+            container.cpu.millicores = rates.first_known(with_processes, container.cpu.millicores)
+            container.cpu.short_lived_millicores = processes.short_lived_millicores(container.id)
+    if frame.has_sandboxed_runtime:
+        status.containers = [c if table.listed.get(c.id) else Container(c.id, c.name) for c in status.containers]
+
+
+def _add_gpus(status: UsageStatus, frame: PodFrame) -> None:
+    """The processes that use a GPU move up behind the heaviest, so that they are among those that are published."""
+    if reading := frame.history.gpus:
+        status.gpus = frame.gpus[:_MAX_GPUS]
         for process in status.processes:
-            own = (use for use in history.gpus.uses if use.pid == process.pid)
-            process.gpu_percent, process.gpu_memory_bytes = gpus.added_up(own)
+            own = (use for use in reading.uses if use.pid == process.pid)
+            process.gpu_percent, process.gpu_memory_bytes = gpus.total_gpu_use(own)
         status.processes = [*status.processes[:1], *sorted(status.processes[1:], key=lambda p: not p.gpu_memory_bytes)]
 
 
-def _add_conditions(status: UsageStatus, history: PodHistory, naming: Naming, sustained_seconds: float) -> None:
-    status.conditions = conditions_of(history, naming, sustained_seconds)
-    if (unchecked := history.conditions.unchecked) is not None:
-        status.unchecked = [kind for kind in CONDITIONS if kind in unchecked - history.conditions.raised.keys()]
-    for field, value in history.conditions.figures.items():
+def _add_conditions(status: UsageStatus, frame: PodFrame, context: MessageContext) -> None:
+    conditions = frame.history.conditions
+    status.conditions = conditions_of(frame, context)
+    if conditions.unchecked is not None:
+        status.unchecked = [kind for kind in CONDITIONS if kind in conditions.unchecked and kind not in frame.raised]
+    for field, value in conditions.figures.items():
         _put(status, field, value)
 
 
-def pod_usage(
-    history: PodHistory,
-    pod: Pod | None,
-    boot_time: float | None,
-    window: float = float("inf"),
-    sustained_seconds: float = 60,
-    pod_of: PodOf = lambda uid: None,
-) -> UsageStatus:
-    """Usage over the last `window` seconds, with every process. The history holds at least one sample."""
-    samples, tables = window_of(history.samples, window), history.tables_over(window)
-    latest = samples[-1]
-    names = pod.container_names if pod else {}
-    series = [(sample.at, sample.pod) for sample in samples]
-    hidden = sandboxes(tables[-1]) - names.keys() if pod and tables else set()
-    containers = [
-        _container(
-            key,
-            [(s.at, s.containers[key]) for s in samples if key in s.containers],
-            names.get(key),
-            pod,
-            history.ceiling,
-        )
-        for key in sorted(latest.containers.keys() - hidden, key=lambda key: (names.get(key, "~"), key))
-    ]
-    cpu = _pod_cpu(history, window, sustained_seconds, boot_time)
+def status_of_frame(frame: PodFrame, context: MessageContext) -> UsageStatus:
+    """Usage over the frame's window, with every process."""
+    pod, boot_time = context.pod, context.boot_time
+    timeline = frame.timeline()
+    run = timeline.cpu.last(frame.window)
+    if len(run) >= 2:
+        began, ended = run[0][0], run[-1][0]
+    else:
+        began, ended = frame.pod.samples[0].at, frame.sample.at
+    containers = _containers(frame, pod)
+    cpu = _pod_cpu(frame, timeline, run, boot_time)
     cpu.throttled_percent = rates.highest(
-        [_throttled_percent(series), *(c.cpu.throttled_percent for c in containers if c.cpu)]
+        [_throttled_percent(frame.pod), *(c.cpu.throttled_percent for c in containers if c.cpu)]
     )
-    run = history.cpu.last(window)
-    if len(run) < 2:
-        run = [(samples[0].at, 0), (latest.at, 0)]
     status = UsageStatus(
-        sampled_at=None if boot_time is None else format_time(boot_time + max(latest.at, run[-1][0])),
-        window_seconds=round(run[-1][0] - run[0][0]) if run[-1][0] > run[0][0] else None,
+        sampled_at=None if boot_time is None else format_time(boot_time + max(frame.sample.at, ended)),
+        window_seconds=round(ended - began) if ended > began else None,
         cpu=cpu,
         containers=containers,
     )
-    _add_declared_figures(status, series)
-    _add_extras(status, history, window)
-    _add_conditions(status, history, Naming(pod, boot_time, pod_of), sustained_seconds)
+    _add_declared_figures(status, frame.pod)
+    _add_extras(status, frame)
+    _add_conditions(status, frame, context)
     if pod:
         _add_requests(status, pod)
-    _put(status, "memory.oom_kills", history.oom_kills)
+    _put(status, "memory.oom_kills", frame.history.oom_kills)
     if status.memory:
-        status.memory.highest_working_set_bytes = history.highest_working_set
-    if tables:
-        processes = ProcessRates(tables, lambda key: names.get(key) or short_id(key), history.ceiling)
-        status.tasks, status.processes = count_tasks(tables[-1]), processes.heaviest_first
-        status.truncated = len(status.processes) < sum(tables[-1].listed.values()) or bool(tables[-1].unread_zombies)
-        cpu.short_lived_millicores = processes.short_lived_millicores(None)
-        if status.tasks:
-            status.tasks.limit = latest.pod.task_limit
-        for container in containers:
-            container.tasks = count_tasks(tables[-1], container.id)
-            if container.tasks:
-                container.tasks.limit = latest.containers[container.id].task_limit
-            if container.cpu:
-                container.cpu.millicores = rates.first_known(
-                    processes.cgroup_millicores(container.id), container.cpu.millicores
-                )
-                container.cpu.short_lived_millicores = processes.short_lived_millicores(container.id)
-        if is_sandboxed(tables[-1]):
-            status.containers = [c if tables[-1].listed.get(c.id) else Container(c.id, c.name) for c in containers]
-    _add_gpus(status, history)
-    status.cpu = None if cpu == Cpu() else cpu
+        status.memory.highest_working_set_bytes = frame.history.highest_working_set
+    _add_processes(status, cpu, frame, timeline, pod)
+    _add_gpus(status, frame)
+    if cpu == Cpu():
+        status.cpu = None
     return status
+
+
+def pod_usage(
+    history: PodHistory, pod: Pod | None, boot_time: float | None, window: float = float("inf")
+) -> UsageStatus:
+    """For a history that has no frame, such as that of an inspection."""
+    return status_of_frame(PodFrame(history, window), MessageContext(pod, boot_time))
 
 
 def final_usage(history: PodHistory, pod: Pod, now: float) -> UsageStatus:
     """What still holds of a pod that has ended."""
-    limits, latest = history.samples[-1].pod, history.cpu.latest
+    limits = history.samples[-1].pod
+    latest = history.cpu.latest
     status = UsageStatus(format_time(now), finished_at=format_time(pod.finished_at or now))
     figures = {
         "cpu.highest_millicores": history.highest_millicores_so_far,
@@ -274,7 +260,8 @@ def final_usage(history: PodHistory, pod: Pod, now: float) -> UsageStatus:
 
 def capped(status: UsageStatus, processes: int, threads: int, containers: int = 16) -> UsageStatus:
     """The status with at most so many processes, threads in all, and containers; the heaviest stay."""
-    kept, cut = [], len(status.processes) > processes or len(status.containers) > containers
+    kept = []
+    cut = len(status.processes) > processes or len(status.containers) > containers
     for process in status.processes[:processes]:
         kept.append(replace(process, thread_list=process.thread_list[:threads]))
         cut |= len(process.thread_list) > threads

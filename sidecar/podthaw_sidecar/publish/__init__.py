@@ -1,1 +1,1 @@
-"""MERGED"""
+"""What the sidecar tells others: PodUsages, the NodeUsage, PodSnapshots and Prometheus metrics."""

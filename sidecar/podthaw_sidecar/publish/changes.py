@@ -1,24 +1,30 @@
-"""What change in a pod is worth a write, and how soon."""
+"""What change in a pod is worth a write, and how soon.
+
+Building a status is costly, so the test compares summaries: a few figures from the pod's frame. A change is material if
+it exceeds its figure's threshold in `usage.figures`, and urgent if it raises an alarm. When the write budget is short,
+the pod whose published status is the most wrong goes first.
+"""
 
 import math
 from typing import NamedTuple
 
 from podthaw.api.usage import Pattern
-from podthaw.usage import gpus, rates
 from podthaw.usage.figures import FIGURES, differs
-from podthaw.usage.recent import PodHistory, window_of
+from podthaw.usage.frame import PodFrame
 
 _MATERIAL = {figure.name: figure.material for figure in FIGURES if figure.material}
 _BUSY_MILLICORES = 100
 _HEAT = "heat"
 _DOUBLED = 1.75  # less than 2, since the figure that was written can be a tenth too high
-_SMALL_MILLICORES, _SMALL_BYTES = 20, 4 << 20  # so that 1m against 3m is no large error
+# These are added to both sides of a ratio, so that 1m against 3m is no large error.
+_SMALL_MILLICORES = 20
+_SMALL_BYTES = 4 << 20
 _SMALL_PERCENT = 10
 _MEMORY_WEIGHT = 2  # a change of memory tends to last, and one of the CPU tends to pass
 OFF_BY_TWO = math.log(2)
 
 
-class Gist(NamedTuple):
+class PodSummary(NamedTuple):
     """The few figures by which a pod's change is judged."""
 
     millicores: int | None
@@ -32,7 +38,7 @@ class Gist(NamedTuple):
     highest_millicores: int | None
     highest_working_set: int | None
     threads_found: bool  # among thousands of threads, the busy one is found well after the pod turns busy
-    others: tuple[tuple[str, int | None], ...] = ()  # the figures with a material change that no rule needs by name
+    others: tuple[tuple[str, int | None], ...] = ()  # the figures with a material change that have no field here
     conditions: frozenset[str] = frozenset()  # other than Frozen and ThreadPinned
     unchecked: frozenset[str] = frozenset()
     gpu_percent: int | None = None
@@ -53,59 +59,59 @@ class Gist(NamedTuple):
     @property
     def alarms(self) -> set[str]:
         """What is wrong with the pod. Each further OOM kill is an alarm of its own."""
-        raised = {_HEAT: self.hot or self.pinned, "frozen": self.frozen, f"kill {self.oom_kills}": self.oom_kills}
-        return {alarm for alarm, on in raised.items() if on} | self.conditions
+        alarms = set(self.conditions)
+        if self.hot or self.pinned:
+            alarms.add(_HEAT)
+        if self.frozen:
+            alarms.add("frozen")
+        if self.oom_kills:
+            alarms.add(f"kill {self.oom_kills}")
+        return alarms
 
 
-_OTHERS = [figure for figure in FIGURES if figure.material and figure.name not in Gist._fields]
+_OTHERS = [figure for figure in FIGURES if figure.material and figure.name not in PodSummary._fields]
 
 
-def gist(history: PodHistory, window: float, sustained_seconds: float) -> Gist:
-    """Much cheaper than the whole status."""
-    latest, millicores = history.samples[-1], rates.millicores(history.cpu.last(window))
-    samples = window_of(history.samples, window)
-    earlier = samples[0]
-    pairs = [(earlier.pod, latest.pod), *((earlier.containers.get(key, c), c) for key, c in latest.containers.items())]
-    strained = any(
-        (now.throttled_periods or 0) - (before.throttled_periods or 0)
-        > 0.25 * ((now.periods or 0) - (before.periods or 0))
-        > 0
-        or (now.limit_bytes and (now.working_set_bytes or 0) > 0.9 * now.limit_bytes)
-        for before, now in pairs
-    )
-    gpu_percent, gpu_memory_bytes = gpus.added_up(history.gpus.uses if history.gpus else ())
-    return Gist(
-        millicores=millicores,
-        working_set_bytes=latest.pod.working_set_bytes,
-        pattern=history.cpu.pattern(millicores, sustained_seconds),
+def summarise(frame: PodFrame) -> PodSummary:
+    history, cpu, table = frame.history, frame.cpu, frame.table
+    gpu_percent, gpu_memory_bytes = frame.gpu_total
+    return PodSummary(
+        millicores=cpu.millicores,
+        working_set_bytes=frame.sample.pod.working_set_bytes,
+        pattern=cpu.pattern,
         oom_kills=history.oom_kills,
         frozen=history.frozen,
-        pinned=history.pinned_thread(sustained_seconds) is not None,
-        containers=frozenset(latest.containers),
-        strained=strained,
-        highest_millicores=history.highest_millicores,
+        pinned=frame.pinned_thread is not None,
+        containers=frozenset(frame.sample.containers),
+        strained=any(cgroup.is_strained for cgroup in frame.cgroups.values()),
+        highest_millicores=cpu.highest_millicores,
         highest_working_set=history.highest_working_set,
-        threads_found=any(process.threads for table in history.tables[-1:] for process in table.processes.values()),
-        others=tuple((figure.name, figure.summarise([(s.at, s.pod) for s in samples])) for figure in _OTHERS),
-        conditions=frozenset(history.conditions.raised),
+        threads_found=table is not None and any(process.threads for process in table.processes.values()),
+        others=tuple((figure.name, figure.value_in(frame.pod)) for figure in _OTHERS),
+        conditions=frame.raised,
         unchecked=history.conditions.unchecked or frozenset(),
         gpu_percent=gpu_percent,
         gpu_memory_bytes=gpu_memory_bytes,
     )
 
 
-def news(old: Gist | None, new: Gist) -> set[str]:
+def _new_alarms(old: PodSummary | None, new: PodSummary) -> set[str]:
     """The alarms that call for a write at once."""
     if old is None:
         return new.alarms
     hotter = (new.hot and old.pattern not in (new.pattern, Pattern.SUSTAINED)) or (new.pinned and not old.pinned)
-    return (new.alarms - old.alarms) | ({_HEAT} if hotter else set())
+    alarms = new.alarms - old.alarms
+    if hotter:
+        alarms.add(_HEAT)
+    return alarms
 
 
-def material(old: Gist, new: Gist) -> bool:
+def is_material(old: PodSummary, new: PodSummary) -> bool:
+    if old == new:
+        return False
     found_the_busy_thread = new.threads_found and not old.threads_found and (new.millicores or 0) >= _BUSY_MILLICORES
     return (
-        any(change.between(old.get(name), new.get(name)) for name, change in _MATERIAL.items())
+        any(change.is_exceeded(old.get(name), new.get(name)) for name, change in _MATERIAL.items())
         or found_the_busy_thread
         or differs(old.gpu_percent, new.gpu_percent, 10, 0.1)
         or differs(old.gpu_memory_bytes, new.gpu_memory_bytes, 64 << 20, 0.1)
@@ -122,8 +128,10 @@ def _distance(old: int | None, new: int | None, small: int) -> float:
     return abs(math.log((new + small) / (old + small)))
 
 
-def error(old: Gist, new: Gist) -> float:
-    """How wrong a reader of the old one is, as the logarithm of a ratio."""
+def _error(old: PodSummary, new: PodSummary) -> float:
+    """How wrong the old summary has become, as the logarithm of a ratio."""
+    if old == new:
+        return 0
     flags_differ = (old.conditions, old.frozen, old.pinned) != (new.conditions, new.frozen, new.pinned)
     return max(
         _distance(old.millicores, new.millicores, _SMALL_MILLICORES),
@@ -131,44 +139,53 @@ def error(old: Gist, new: Gist) -> float:
         _distance(old.highest_working_set, new.highest_working_set, _SMALL_BYTES),
         _distance(old.gpu_percent, new.gpu_percent, _SMALL_PERCENT),
         _distance(old.gpu_memory_bytes, new.gpu_memory_bytes, _SMALL_BYTES),
-        2 * OFF_BY_TWO * flags_differ,
-        OFF_BY_TWO * (old.containers != new.containers),
+        2 * OFF_BY_TWO if flags_differ else 0,
+        OFF_BY_TWO if old.containers != new.containers else 0,
     )
 
 
-def _has_doubled(old: Gist | None, new: Gist) -> bool:
-    was, now = old and old.working_set_bytes, new.working_set_bytes or 0
+def _has_doubled(old: PodSummary | None, new: PodSummary) -> bool:
+    was = old.working_set_bytes if old else None
+    now = new.working_set_bytes or 0
     return was is not None and now >= max(_DOUBLED * was, was + _SMALL_BYTES)
 
 
-class Changes:
+class ChangeTracker:
     """How one pod has changed since it was last written."""
 
-    __slots__ = ("_first", "_inherited", "_old_news", "_written", "due", "error", "grave", "latest", "urgent")
+    __slots__ = ("_first", "_inherited", "_inherited_alarms", "_written", "due", "error", "grave", "latest", "urgent")
 
     def __init__(self, inherited: bool) -> None:
         """`inherited` is whether the pod was there before the sidecar."""
         self._inherited = inherited
-        self._old_news: set[str] = set()
-        self._first: Gist | None = None  # which stands in for what the sidecar before this one wrote
-        self._written: Gist | None = None
-        self.latest: Gist | None = None
+        self._inherited_alarms: set[str] = set()
+        self._first: PodSummary | None = None  # which stands in for what the sidecar before this one wrote
+        self._written: PodSummary | None = None
+        self.latest: PodSummary | None = None
         self.due = self.urgent = False
         self.grave = False  # urgent for more than heat
         self.error = 0.0
 
-    def see(self, new: Gist) -> None:
-        # What was already wrong at start-up waits its turn, or a restart of all sidecars would be a stampede.
-        is_start_up = self._inherited and self.latest is None
-        self._old_news = new.alarms if is_start_up else self._old_news & new.alarms
-        self._first, self.latest = new if is_start_up else self._first, new
-        alarms, shown = news(self._written, new) - self._old_news, self._written or self._first
+    def see(self, new: PodSummary) -> None:
+        if self._inherited and self.latest is None:
+            # What was already wrong at start-up waits its turn, or a restart of all sidecars would be a stampede.
+            self._inherited_alarms = new.alarms
+            self._first = new
+        else:
+            self._inherited_alarms &= new.alarms
+        self.latest = new
+        alarms = _new_alarms(self._written, new) - self._inherited_alarms
+        shown = self._written or self._first
         newly_pinned = _HEAT in alarms and new.pinned
         self.grave = bool(alarms - {_HEAT}) or newly_pinned or _has_doubled(shown, new)
         self.urgent = self.grave or bool(alarms)
-        self.due = self.urgent or self._written is None or material(self._written, new)
-        self.error = max(error(shown, new) if shown else 0, 2 * OFF_BY_TWO * (self._written is None))
+        self.due = self.urgent or self._written is None or is_material(self._written, new)
+        self.error = _error(shown, new) if shown else 0
+        if self._written is None:
+            self.error = max(self.error, 2 * OFF_BY_TWO)
 
     def written(self) -> None:
-        self._written, self._first, self.error = self.latest, None, 0
+        self._written = self.latest
+        self._first = None
+        self.error = 0
         self.due = self.urgent = self.grave = False

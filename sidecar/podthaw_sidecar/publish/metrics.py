@@ -14,15 +14,11 @@ from podthaw.api.health import SidecarHealth
 from podthaw.api.usage import Gpu, Orphan
 from podthaw.kube.pods import Pod
 from podthaw.text import short_id
-from podthaw.usage import rates
-from podthaw.usage.figures import FIGURES, Metric, Present
-from podthaw.usage.gpus import gpus_of
-from podthaw.usage.processes import count_tasks, sandboxes
-from podthaw.usage.recent import PodHistory
-from podthaw.usage.status import types_of
+from podthaw.usage.figures import FIGURES, Metric
+from podthaw.usage.frame import CgroupFrame, PodFrame
 from podthaw_sidecar.sampler.loop import Sampler, clock
 
-_MOST_CONTAINERS = 64  # per pod
+_MAX_CONTAINERS = 64  # per pod
 
 T = TypeVar("T")
 Table = Mapping[Metric, Callable[[T], float | None]]
@@ -36,8 +32,10 @@ class ClusterFacts(NamedTuple):
     health: SidecarHealth | None
 
 
-POD_SERIES: Table[Present] = {figure.pod_metric: figure.scraper() for figure in FIGURES if figure.pod_metric}
-CONTAINER_SERIES: Table[Present] = {f.container_metric: f.scraper() for f in FIGURES if f.container_metric}
+POD_SERIES: Table[PodFrame] = {figure.pod_metric: figure.pod_scraper() for figure in FIGURES if figure.pod_metric}
+CONTAINER_SERIES: Table[CgroupFrame] = {
+    f.container_metric: f.container_scraper() for f in FIGURES if f.container_metric
+}
 CONDITION_SERIES: Table[int] = {
     Metric("pod_condition", "1 for each condition that a pod has. Absent while it has not."): lambda one: one
 }
@@ -96,19 +94,15 @@ def _lines(table: Table[T], subjects: Mapping[str, T]) -> list[str]:
     return lines
 
 
-def _containers(history: PodHistory, pod_labels: str, pod: Pod | None) -> Iterator[tuple[str, Present]]:
-    latest, table = history.samples[-1], history.tables[-1] if history.tables else None
+def _containers(frame: PodFrame, pod_labels: str, pod: Pod | None) -> Iterator[tuple[str, CgroupFrame]]:
+    cgroups = frame.cgroups
     if pod:  # only the instance that runs now, so that no two series have the same labels
         names = pod.current_container_names
     else:
-        hidden = sandboxes(table) if table else set()
-        names = {key: short_id(key) for key in latest.containers if key not in hidden}
-    running = {name: key for key, name in names.items() if key in latest.containers}
-    for name, key in list(running.items())[:_MOST_CONTAINERS]:
-        sample = latest.containers[key]
-        cpu_ns = rates.first_known(table.cpu_ns.get(key) if table and table.at >= latest.at else None, sample.cpu_ns)
-        labels = f"{pod_labels[:-1]},{_labels(container=name)[1:]}"
-        yield labels, Present(sample, cpu_ns, count_tasks(table, key) if table else None)
+        names = {key: short_id(key) for key in frame.sample.containers if key not in frame.sandboxes}
+    running = {name: key for key, name in names.items() if key in cgroups}
+    for name, key in list(running.items())[:_MAX_CONTAINERS]:
+        yield f"{pod_labels[:-1]},{_labels(container=name)[1:]}", cgroups[key]
 
 
 class Exposition:
@@ -118,25 +112,33 @@ class Exposition:
         pod_of: Callable[[str], Pod | None] | None = None,
         cluster_facts: Callable[[], ClusterFacts] | None = None,
     ) -> None:
-        self._sampler, self._pod_of, self._cluster_facts = sampler, pod_of, cluster_facts
+        self._sampler = sampler
+        self._pod_of = pod_of
+        self._cluster_facts = cluster_facts
         self._process = ProcessCollector("podthaw", registry=None)
 
+    def _pods(self) -> Iterator[tuple[PodFrame, Pod | None]]:
+        """Yields no pod while the sampler is stalled, so that old figures do not pass for fresh."""
+        if self._sampler.stalled:
+            return
+        view = self._sampler.view
+        for uid in view.pods:
+            if frame := view.frame(uid):
+                yield frame, self._pod_of(uid) if self._pod_of else None
+
     def render(self) -> bytes:
-        sustained_seconds = self._sampler.intervals.sustained_seconds
-        pods: dict[str, Present] = {}
-        containers: dict[str, Present] = {}
+        pods: dict[str, PodFrame] = {}
+        containers: dict[str, CgroupFrame] = {}
         conditions: dict[str, int] = {}
         gpus: dict[str, Gpu] = {}
-        for uid, sampled in () if self._sampler.stalled else self._sampler.view.pods.items():
-            pod, history = self._pod_of(uid) if self._pod_of else None, sampled.history
-            namespace, name = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", uid)
+        for frame, pod in self._pods():
+            namespace, name = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", frame.uid)
             if (labels := _labels(namespace=namespace, pod=name)) not in pods:
-                tasks = count_tasks(history.tables[-1]) if history.tables else None
-                pods[labels] = Present(history.samples[-1].pod, sampled.cpu_ns, tasks, history, sustained_seconds)
-                containers.update(_containers(history, labels, pod))
-                for kind in types_of(history, sustained_seconds):
+                pods[labels] = frame
+                containers.update(_containers(frame, labels, pod))
+                for kind in frame.condition_types:
                     conditions[f'{labels[:-1]},condition="{kind}"}}'] = 1
-                for gpu in gpus_of(history.gpus) if history.gpus else ():
+                for gpu in frame.gpus:
                     gpus[f"{labels[:-1]},{_labels(gpu=gpu.uuid)[1:]}"] = gpu
         lines = _lines(POD_SERIES, pods) + _lines(CONTAINER_SERIES, containers) + _lines(CONDITION_SERIES, conditions)
         lines += _lines(GPU_SERIES, gpus) + _lines(SAMPLER_SERIES, {"": self._sampler})

@@ -1,4 +1,9 @@
-"""MERGED"""
+"""Writes each PodUsage on a material change and on a slow heartbeat, within the node's write budget.
+
+Each step brings every pod's entry up to date, ranks those that are due, and writes as many as the budget allows. An
+entry asks for the pod's frame only if the sampler's view hints at a change, so a steady pod costs a few comparisons.
+`changes` decides what is material, and `usage.budget` how often the node may write.
+"""
 
 import logging
 import random
@@ -16,18 +21,36 @@ from podthaw.kube.pods import Pod, new_pod_usage
 from podthaw.kube.watch import WatchCache
 from podthaw.usage.budget import BEHIND_SECONDS, HEAT_ALLOWANCE, URGENT_ALLOWANCE, Retry, Turnover, heartbeat_seconds
 from podthaw.usage.figures import differs
+from podthaw.usage.frame import PodFrame
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.status import capped, final_usage, only_busy_threads
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
-from podthaw_sidecar.publish.changes import OFF_BY_TWO, Changes, Gist, gist
+from podthaw_sidecar.publish.changes import OFF_BY_TWO, ChangeTracker, PodSummary, summarise
 from podthaw_sidecar.publish.snapshots import Snapshots
 from podthaw_sidecar.sampler.view import NodeView, PodView
 
-# MERGED: Follows what one pod's own object says is wrong with it, at next to no cost while nothing changes.
+log = logging.getLogger(__name__)
+
+_MAX_PROCESSES = 5
+_MAX_THREADS = 6
+_URGENT_GAP_SECONDS = 3
+_RETRY_SECONDS = 10
+_FORGET_SECONDS = 600  # of a refusal that nothing has tried since
+_ACTIVE_MILLICORES = 10
+_NOTICEABLE_NS = 50_000_000
+_STEADY_SECONDS = 7  # between looks at a pod whose rate has not changed
+_WORTH_A_LOOK = 7, 0.04  # millicores and a share: half of what is worth a write
+_CAUGHT_UP_SECONDS = 120  # with no late change, after which a node no longer counts as behind
+_FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
+
+
+_RequestKey = tuple[str | None, str]  # a namespace, and a kind of request in it
 
 
 class StateWatch:
+    """Follows what one pod's own object says is wrong with it, at next to no cost while nothing changes."""
+
     __slots__ = ("_from", "_intervals", "_pod", "_until", "conditions")
 
     def __init__(self) -> None:
@@ -46,7 +69,8 @@ class StateWatch:
         if pod is self._pod and intervals is self._intervals and self._from <= now < self._until:
             return False
         patience = Patience.for_publishing(intervals)
-        before, found = self.types, state_conditions(pod, now, patience)
+        before = self.types
+        found = state_conditions(pod, now, patience)
         # A deleted pod keeps its states until it is stuck, so that an ordinary deletion costs no write.
         if pod.deadline is None or any(condition.type == STUCK_TERMINATING for condition in found):
             self.conditions = found
@@ -55,28 +79,11 @@ class StateWatch:
         return self.types != before
 
 
-# MERGED: Writes each PodUsage on a material change and on a slow heartbeat, within the node's write budget.
-
-log = logging.getLogger(__name__)
-
-_PROCESSES, _THREADS = 5, 6
-_URGENT_GAP_SECONDS = 3
-_RETRY_SECONDS = 10
-_FORGET_SECONDS = 600  # of a refusal that nothing has tried since
-_ACTIVE_MILLICORES = 10
-_NOTICEABLE_NS = 50_000_000
-_STEADY_SECONDS = 7  # between looks at a pod whose pace has not changed
-_WORTH_A_LOOK = 7, 0.04  # millicores and a share: half of what is worth a write
-_CAUGHT_UP_SECONDS = 120  # with no late change, after which a node no longer counts as behind
-_FIRST_POINTS_SECONDS = 1.5  # a first write before this would hold no rate
-
-
-_Requests = tuple[str | None, str]  # a namespace, and a kind of request in it
-
-
 @dataclass(slots=True)
 class _Entry:
-    changes: Changes
+    """What the publisher knows of one pod."""
+
+    changes: ChangeTracker
     states: StateWatch = field(default_factory=StateWatch)
     began_at: float = float("-inf")  # by the view's time, of a pod that began after the sidecar
     revision: int = -1
@@ -86,8 +93,8 @@ class _Entry:
     heartbeat_at: float = float("-inf")
     retry_at: float = float("-inf")
     refusals: int = 0  # in a row
-    announced: str = ""
-    is_settling: bool = False  # its average has just moved, and may not have caught up with its pace
+    announced: str = ""  # the pinned thread for which an Event was last posted
+    is_settling: bool = False  # its average has just moved, and may not have caught up with its rate
     finished: bool = False
     final: UsageStatus | None = None  # absent if the pod ended before this sidecar began
 
@@ -96,15 +103,16 @@ class _Entry:
         return self.changes.latest is not None and self.changes.latest.notable
 
     def may_have_changed(self, sampled: PodView, now: float) -> bool:
-        """`now` is the view's time. A pod that has kept its pace counts as seen."""
+        """`now` is the view's time. A pod that has kept its rate counts as seen."""
         latest = self.changes.latest
         if latest is None or latest.hot or latest.pinned:
             return True
-        if self.revision != sampled.revision or sampled.stirred_at > self.seen_at:
+        if self.revision != sampled.revision or sampled.rate_changed_at > self.seen_at:
             return True
         if (seconds := now - self.seen_at) < _STEADY_SECONDS:
             return False
-        used_ns, millicores = abs((sampled.cpu_ns or 0) - self.cpu_ns), latest.millicores or 0
+        used_ns = abs((sampled.cpu_ns or 0) - self.cpu_ns)
+        millicores = latest.millicores or 0
         if millicores < _ACTIVE_MILLICORES:
             return used_ns >= _NOTICEABLE_NS
         if self.is_settling or differs(millicores, round(used_ns / 1e6 / seconds), *_WORTH_A_LOOK):
@@ -112,11 +120,12 @@ class _Entry:
         self.cpu_ns, self.seen_at = sampled.cpu_ns or 0, now
         return False
 
-    def see(self, sampled: PodView, new: Gist, now: float) -> None:
+    def see(self, sampled: PodView, new: PodSummary, now: float) -> None:
         before = self.changes.latest
         self.is_settling = before is None or differs(before.millicores, new.millicores, *_WORTH_A_LOOK)
         self.changes.see(new)
-        self.revision, self.cpu_ns, self.seen_at = sampled.revision, sampled.cpu_ns or 0, now
+        self.revision = sampled.revision
+        self.cpu_ns, self.seen_at = sampled.cpu_ns or 0, now
 
     def due(self, now: float, window: float) -> bool:
         if self.finished:
@@ -125,14 +134,18 @@ class _Entry:
         return now >= self.heartbeat_at or (self.changes.due and now - self.written_at >= gap)
 
     def finish(self, final: UsageStatus | None) -> None:
-        self.finished, self.final, self.heartbeat_at = True, final, float("inf")
+        self.finished = True
+        self.final = final
+        self.heartbeat_at = float("inf")
         self.changes.written()
-        # Until then, one that has a status seems to run.
-        self.changes.due, self.changes.error = final is not None, OFF_BY_TWO * (2 if self.written_at > 0 else 1)
+        self.changes.due = final is not None
+        # A pod that has a status seems to be running until the final one is written, so it goes sooner.
+        self.changes.error = 2 * OFF_BY_TWO if self.written_at > 0 else OFF_BY_TWO
 
     def rank(self, now: float, heartbeat: float) -> tuple[float, ...]:
         """The largest error first. A heartbeat that is due counts as a large one, and soon as the largest."""
-        changes, is_late = self.changes, float("-inf") < self.heartbeat_at <= now
+        changes = self.changes
+        is_late = float("-inf") < self.heartbeat_at <= now
         lateness = OFF_BY_TWO + 10 * (now - self.heartbeat_at) / heartbeat if is_late else 0
         return (
             self.refusals,
@@ -144,8 +157,22 @@ class _Entry:
         )
 
 
-def published_usage(context: Context, history: PodHistory, pod: Pod) -> UsageStatus:
-    return capped(only_busy_threads(context.usage(history, pod)), _PROCESSES, _THREADS)
+def _for_publishing(status: UsageStatus) -> UsageStatus:
+    return capped(only_busy_threads(status), _MAX_PROCESSES, _MAX_THREADS)
+
+
+def published_usage(context: SidecarContext, history: PodHistory, pod: Pod) -> UsageStatus:
+    return _for_publishing(context.usage(history, pod))
+
+
+def _is_too_new(frame: PodFrame) -> bool:
+    cpu = frame.timeline().cpu
+    return cpu.latest is not None and cpu.observed_seconds < _FIRST_POINTS_SECONDS
+
+
+def _pinned_key(frame: PodFrame) -> str:
+    hot = frame.pinned_thread
+    return f"{hot.thread.pid}/{hot.thread.start_ticks}" if hot else ""
 
 
 def _identity(document: Json) -> tuple[str, Json] | None:
@@ -155,14 +182,17 @@ def _identity(document: Json) -> tuple[str, Json] | None:
 
 
 class PodPublisher:
-    def __init__(self, context: Context, pods: LocalPods, snapshots: Snapshots) -> None:
-        self._context, self._pods, self._snapshots = context, pods, snapshots
+    def __init__(self, context: SidecarContext, pods: LocalPods, snapshots: Snapshots) -> None:
+        self._context = context
+        self._pods = pods
+        self._snapshots = snapshots
         self._entries: dict[str, _Entry] = {}
         self._objects: dict[str, Json] = {}  # by the pod's UID
         self._ownerless: dict[str, float] = {}
         self._due_since: dict[str, float] = {}
-        self._retries: dict[_Requests, Retry] = {}
-        self._running, self._turnover = 0, Turnover()
+        self._retries: dict[_RequestKey, Retry] = {}
+        self._running = 0
+        self._turnover = Turnover()
         self._late_at = float("-inf")
         self._now = 0.0  # by the API server's clock, as of this step
         self.behind_since: str | None = None
@@ -191,13 +221,14 @@ class PodPublisher:
             self._objects[new[0]] = new[1]
 
     def step(self) -> None:
-        context, now = self._context, time.monotonic()
+        context = self._context
+        now = time.monotonic()
         self._now = context.client.now()
         view, pods = context.sampler.view, self._pods.by_cgroup  # both are replaced, and neither changes, as we go
         if len(self._entries) > len(pods):
             present = {pod.metadata.uid for pod in pods.values()}
             self._entries = {uid: entry for uid, entry in self._entries.items() if uid in present}
-        wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._judge(view, uid, pod)}
+        wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._update_entry(view, uid, pod)}
         window = context.settings.config.intervals.window_seconds
         due = [uid for uid in wanted if self._entries[uid].due(now, window) or uid not in self._objects]
         self._running = sum(not entry.finished for entry in self._entries.values())
@@ -219,11 +250,12 @@ class PodPublisher:
         self._remove_unwanted(wanted, now)
 
     def _note_lateness(self, now: float) -> None:
-        """A heartbeat that waits leaves no wrong figure."""
+        """Only a change that waits counts as late. A heartbeat that waits leaves no wrong figure."""
         if any(
             now - since > BEHIND_SECONDS and self._entries[uid].changes.due for uid, since in self._due_since.items()
         ):
-            self._late_at, self.behind_since = now, self.behind_since or format_time(self._context.client.now())
+            self._late_at = now
+            self.behind_since = self.behind_since or format_time(self._context.client.now())
         elif now - self._late_at > _CAUGHT_UP_SECONDS:
             self.behind_since = None
 
@@ -232,14 +264,14 @@ class PodPublisher:
         now = time.monotonic()
         return len(self._due_since), now - min(self._due_since.values(), default=now)
 
-    def _next_request(self, pod: Pod) -> _Requests:
+    def _next_request(self, pod: Pod) -> _RequestKey:
         return pod.metadata.namespace, "status" if pod.metadata.uid in self._objects else "create"
 
     def _retry_of(self, pod: Pod) -> Retry | None:
         return self._retries.get(self._next_request(pod))
 
     def _is_refused(self, pod: Pod) -> bool:
-        """Such a pod waits behind all others, and borrows nothing."""
+        """A pod whose write was refused waits behind all others, and may not overdraw the budget."""
         return self._entries[pod.metadata.uid].refusals > 0 or self._retry_of(pod) is not None
 
     def _try_writing(self, pod: Pod, entry: _Entry, now: float) -> None:
@@ -262,36 +294,41 @@ class PodPublisher:
             for request in (first_request, self._next_request(pod)):
                 self._retries.pop(request, None)
 
-    def _judge(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
+    def _update_entry(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
         """Brings the pod's entry up to date, and tells whether the pod should have a PodUsage."""
-        config, sampled = self._context.settings.config, view.pods.get(cgroup_uid)
+        config = self._context.settings.config
+        sampled = view.pods.get(cgroup_uid)
         if not self._context.in_scope(pod):
             return False
         if pod.finished and pod.deadline is None:
-            return self._judge_finished(view, cgroup_uid, pod)
+            return self._update_finished(view, cgroup_uid, pod)
         if sampled is None:
-            return pod.deadline is not None and self._judge_deleted(pod)
+            return pod.deadline is not None and self._update_deleted(pod)
         if (entry := self._entries.get(pod.metadata.uid)) is None:
-            entry = self._entries[pod.metadata.uid] = _Entry(Changes(sampled.inherited))
-            entry.began_at = entry.began_at if sampled.inherited else view.at
+            entry = self._entries[pod.metadata.uid] = _Entry(ChangeTracker(sampled.inherited))
+            if not sampled.inherited:
+                entry.began_at = view.at
         before = entry.changes.latest
         if entry.finished:  # and deleted since, while its cgroup is still there
-            return self._judge_deleted(pod)
+            return self._update_deleted(pod)
         state_changed = entry.states.update(pod, self._now, config.intervals)
-        if (state_changed or entry.may_have_changed(sampled, view.at)) and (history := view.history(cgroup_uid)):
-            if before is None and history.cpu.latest and history.cpu.observed_seconds < _FIRST_POINTS_SECONDS:
+        if (state_changed or entry.may_have_changed(sampled, view.at)) and (frame := view.frame(cgroup_uid)):
+            if before is None and _is_too_new(frame):
                 return False
-            new = gist(history, config.intervals.window_seconds, config.intervals.sustained_seconds)
-            entry.see(sampled, new._replace(conditions=new.conditions | entry.states.types), view.at)
-            if new.pattern == Pattern.SUSTAINED != (before and before.pattern):
-                self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, history)
+            new = summarise(frame)
+            if entry.states.conditions:
+                new = new._replace(conditions=new.conditions | entry.states.types)
+            entry.see(sampled, new, view.at)
+            was_sustained = before is not None and before.pattern == Pattern.SUSTAINED
+            if new.pattern == Pattern.SUSTAINED and not was_sustained:
+                self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, frame.timeline())
         if pod.metadata.uid not in self._objects and self._turnover.is_too_young(entry.began_at, view.at):
             return entry.notable
         return config.publishing.pods == "All" or entry.notable
 
-    def _judge_deleted(self, pod: Pod) -> bool:
+    def _update_deleted(self, pod: Pod) -> bool:
         """A deleted pod with nothing left to measure has a PodUsage only to say that it is stuck, in one write."""
-        entry = self._entries.setdefault(pod.metadata.uid, _Entry(Changes(inherited=False)))
+        entry = self._entries.setdefault(pod.metadata.uid, _Entry(ChangeTracker(inherited=False)))
         entry.states.update(pod, self._now, self._context.settings.config.intervals)
         if STUCK_TERMINATING not in entry.states.types:
             return False
@@ -299,8 +336,9 @@ class PodPublisher:
             entry.finish(with_states(entry.final or UsageStatus(), entry.states.conditions))
         return True
 
-    def _judge_finished(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
-        context, entry = self._context, self._entries.setdefault(pod.metadata.uid, _Entry(Changes(inherited=False)))
+    def _update_finished(self, view: NodeView, cgroup_uid: str, pod: Pod) -> bool:
+        context = self._context
+        entry = self._entries.setdefault(pod.metadata.uid, _Entry(ChangeTracker(inherited=False)))
         if not entry.finished:
             self._turnover.finished(entry.began_at, view.at)
             history = view.history(cgroup_uid)
@@ -308,7 +346,7 @@ class PodPublisher:
             entry.states.update(pod, self._now, context.settings.config.intervals)
             final = final_usage(history, pod, self._now) if history else None
             entry.finish(with_states(final, entry.states.conditions) if final else None)
-            if history and not history.oom_kills:  # a kill has its own
+            if history and not history.oom_kills:  # an OOM kill has a snapshot of its own
                 self._snapshots.take(SnapshotReason.COMPLETED, pod, history.at_its_fullest())
         if entry.final is None:
             return pod.metadata.uid in self._objects
@@ -316,18 +354,19 @@ class PodPublisher:
         return context.settings.config.publishing.pods == "All" or entry.notable or was_killed
 
     def _write(self, pod: Pod, entry: _Entry) -> None:
-        context, metadata = self._context, pod.metadata
+        context = self._context
+        metadata = pod.metadata
         if metadata.uid not in self._objects:
             self._create(pod)
         if entry.final and (identity := self._objects.get(metadata.uid)):
             context.write_status(POD_USAGE, identity, to_json(entry.final))
             entry.changes.written()
-        if entry.finished or (history := context.sampler.history(pod.cgroup_uid)) is None:
+        if entry.finished or (frame := context.sampler.view.frame(pod.cgroup_uid)) is None:
             return
-        status = with_states(published_usage(context, history, pod), entry.states.conditions)
+        status = with_states(_for_publishing(context.status(frame, pod)), entry.states.conditions)
         lag = round(self._running / context.budget.per_second)  # if every other pod's turn came first
         status.max_lag_seconds = lag if lag > BEHIND_SECONDS else None
-        pinned = self._pinned_key(history)
+        pinned = _pinned_key(frame)
         status.valid_until = self.valid_until()
         if (identity := self._objects.get(metadata.uid)) is None:
             return
@@ -341,12 +380,9 @@ class PodPublisher:
             post_event(context.client, subject, pinned, THREAD_PINNED, condition.message, host=context.node)
             entry.announced = pinned
 
-    def _pinned_key(self, history: PodHistory) -> str:
-        hot = history.pinned_thread(self._context.settings.config.intervals.sustained_seconds)
-        return f"{hot.thread.pid}/{hot.thread.start_ticks}" if hot else ""
-
     def _create(self, pod: Pod) -> None:
-        context, metadata = self._context, pod.metadata
+        context = self._context
+        metadata = pod.metadata
         document = new_pod_usage(pod)
         if (created := context.client.create(POD_USAGE, document)) is None:
             # A predecessor's, or one of ours that has lost its label. Another node's is the garbage collector's.
@@ -360,7 +396,7 @@ class PodPublisher:
         self._object_changed(None, _identity(created))
 
     def _remove_unwanted(self, wanted: dict[str, Pod], now: float) -> None:
-        """Such as one that is no longer notable. The garbage collector is given time to remove those of pods that are gone."""
+        """Removes the PodUsage of a pod that is no longer notable, say. If the pod is gone, the garbage collector goes first."""
         unwanted = [uid for uid in list(self._objects) if uid not in wanted]
         if unwanted:  # a terminating pod keeps its object, which may hold the operator's diagnosis
             terminating = {pod.metadata.uid for pod in self._pods.by_cgroup.values() if pod.deadline is not None}

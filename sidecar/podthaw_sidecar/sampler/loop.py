@@ -1,4 +1,15 @@
-"""The sampling loop. Its work follows activity: one counter read tells that a pod is idle."""
+"""The sampling loop. Its work follows activity: one read of a counter tells that a pod is idle.
+
+Each tick, once a second:
+
+1. takes what other threads have queued: GPU figures, the runtime's OOM kills, and processes that were read late;
+2. polls each pod's CPU counter, and reads more of its cgroups where `tracked` says that this is due;
+3. reads the processes that are due, on worker threads and with a deadline, since a read of /proc can hang;
+4. matches OOM kills to pods, and updates the conditions of the pods that have a new sample;
+5. replaces `Sampler.view`.
+
+Only the loop's thread changes a pod's history. Other threads read the view, and reach the loop through queues.
+"""
 
 import logging
 import sys
@@ -13,7 +24,7 @@ from msgspec.structs import replace
 
 from podthaw.api.config import Intervals
 from podthaw.errors import first_line
-from podthaw.explain.running.conditions import judge
+from podthaw.explain.running.conditions import update_conditions
 from podthaw.health import stalled_after_seconds
 from podthaw.history.model import Carry
 from podthaw.node import parse
@@ -23,9 +34,10 @@ from podthaw.node.pool import DeadlinePool
 from podthaw.node.processes import ProcessReader
 from podthaw.node.tree import PollingTree
 from podthaw.usage import gpus
+from podthaw.usage.frame import CgroupFrame
 from podthaw.usage.gpus import GpuUse
 from podthaw.usage.node import Surroundings
-from podthaw.usage.recent import HistoryView, PodHistory
+from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import ProcessTable
 from podthaw.usage.trends import Burn
 from podthaw_sidecar.sampler import tracked
@@ -36,12 +48,14 @@ from podthaw_sidecar.sampler.view import NodeView
 log = logging.getLogger(__name__)
 
 _BEFORE_OOM_SECONDS = 15  # history beyond the window, since a kill is noticed late
-_MOST_FAILED_READS, _MOST_UNANSWERED_TICKS = 5, 20  # in a row, after which the processes count as unknown
-_LONGEST_READ_SECONDS = 10
+# After so many in a row, a pod's processes count as unknown.
+_MAX_FAILED_READS = 5
+_MAX_UNANSWERED_TICKS = 20
+_MAX_TABLE_AGE_SECONDS = 10
 _FULL_WALK_SECONDS = 60
 _PROCESS_SHARE = 0.5  # of the interval, that a tick waits for /proc
-_DEPARTED_SECONDS = 60  # the runtime's word of an OOM kill can come after the cgroup is gone
-_MOST_DEPARTED = 200
+_DEPARTED_SECONDS = 60  # the runtime's report of an OOM kill can come after the cgroup is gone
+_MAX_DEPARTED = 200
 _SWITCH_SECONDS = 0.001  # after each of its many reads, the loop waits this long for a thread that is computing
 
 
@@ -52,7 +66,7 @@ def clock() -> float:
 class _Departed(NamedTuple):
     at: float
     history: PodHistory
-    view: HistoryView
+    view: PodHistory
 
 
 class Sampler:
@@ -73,10 +87,10 @@ class Sampler:
         self.surroundings = Surroundings()  # replaced whole, by whoever reads the node's figures
         self._departed: dict[str, _Departed] = {}
         self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
-        self._unjudged: set[str] = set()
+        self._to_analyze: set[str] = set()
         self._tables: deque[tuple[TrackedPod, ProcessReader, ProcessTable | None]] = deque()
-        self._wanted_closely: deque[str] = deque()
-        self._carried: deque[tuple[str, Carry]] = deque()
+        self._to_sample_in_full: deque[str] = deque()
+        self._to_resume: deque[tuple[str, Carry]] = deque()
         self.reads_gpus = True
         self.gpu_problem: str | None = None
         self._gpu_reports: deque[Mapping[str, Sequence[GpuUse]]] = deque(maxlen=1)
@@ -87,7 +101,7 @@ class Sampler:
         self._next_walk = 0.0
         self._rounds = tracked.Rounds()
 
-    def history(self, uid: str) -> HistoryView | None:
+    def history(self, uid: str) -> PodHistory | None:
         return self.view.history(uid)
 
     @property
@@ -97,15 +111,15 @@ class Sampler:
 
     def look_closely(self, uid: str) -> None:
         """From any thread: the next tick reads all of the pod's cgroup files, however idle it is."""
-        self._wanted_closely.append(uid)
+        self._to_sample_in_full.append(uid)
 
     def report_oom_killed(self, uid: str, container_ids: set[str], old: bool = False) -> None:
-        """The runtime's word, from any thread. The next view counts it. An old one is not reported as a new kill."""
+        """From any thread: the runtime reports these kills. The next view counts them. Old ones are not announced."""
         self._oom_reports.append((uid, container_ids, old))
 
     def resume(self, uid: str, carry: Carry) -> None:
         """From any thread: what an earlier sidecar knew of the pod."""
-        self._carried.append((uid, carry))
+        self._to_resume.append((uid, carry))
 
     def report_gpus(self, uses: Mapping[str, Sequence[GpuUse]], problem: str | None) -> None:
         """From the one thread that reads them: every pod that uses a GPU, and why some may be missing."""
@@ -113,7 +127,7 @@ class Sampler:
         self._gpu_reports.append(uses)
 
     def run(self) -> None:
-        """Goes on from a first `tick`."""
+        """Ticks for ever. The caller has run the first `tick`."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         due = clock() + self.intervals.sample_seconds
         while True:
@@ -128,14 +142,15 @@ class Sampler:
             due += (missed + 1) * interval
 
     def try_tick(self) -> None:
-        """One that fails is counted, and leaves `last_tick` as it was."""
+        """A tick that fails is counted, and leaves `last_tick` as it was."""
         try:
             self.tick()
         except Exception as error:
             problem = f"{type(error).__name__}: {first_line(error)}"
             if problem != self.last_error:
                 log.exception("A tick failed")
-            self.failed_ticks, self.last_error = self.failed_ticks + 1, problem
+            self.failed_ticks += 1
+            self.last_error = problem
 
     def tick(self) -> None:
         began = clock()
@@ -143,8 +158,9 @@ class Sampler:
         self._take_gpus(began)
         self._take_tables()
         self._read_processes(self._sample_cgroups(began))
-        self._settle_kills()
-        self._judge(began)
+        self._match_kills()
+        around = self._fresh_surroundings(began)
+        analyzed = self._update_conditions(around)
         pods = self._pods
         self.view = NodeView(
             self._reader.layout,
@@ -152,67 +168,85 @@ class Sampler:
             MappingProxyType({uid: pod.view or pod.renew_view() for uid, pod in pods.items()}),
             MappingProxyType({uid: departed.view for uid, departed in self._departed.items()}),
             sum(len(pod.processes.reading) for pod in pods.values() if pod.processes.reading),
+            self.intervals,
+            around,
+            analyzed,
         )
-        self.ticks, self.last_tick = self.ticks + 1, clock()
+        self.ticks += 1
+        self.last_tick = clock()
 
     def _take_messages(self) -> None:
-        while self._wanted_closely:
-            if pod := self._pods.get(self._wanted_closely.popleft()):
-                pod.unsettled = max(pod.unsettled, 1)
-        while self._carried:
-            uid, carry = self._carried.popleft()
+        while self._to_sample_in_full:
+            if pod := self._pods.get(self._to_sample_in_full.popleft()):
+                pod.samples_owed = max(pod.samples_owed, 1)
+        while self._to_resume:
+            uid, carry = self._to_resume.popleft()
             if pod := self._pods.get(uid):
                 burn = None if carry.hot_since is None else Burn.of(carry.hot_since, carry.hot_seconds)
                 pod.history.resume(carry.at, carry.cpu_ns, (carry.highest_millicores, carry.highest_working_set), burn)
-                pod.revise()
+                pod.mark_changed()
         if self.kills.take_suspicion():
             for pod in self._pods.values():
-                pod.unsettled = max(pod.unsettled, self._reader.pod_cpu_ns(pod.cgroups) != pod.detail_cpu_ns)
+                if self._reader.pod_cpu_ns(pod.cgroups) != pod.detail_cpu_ns:  # it has run since its last sample
+                    pod.samples_owed = max(pod.samples_owed, 1)
 
     def _take_gpus(self, now: float) -> None:
         """Figures that have stopped coming are dropped, and not passed off as fresh."""
         if self._gpu_reports:
-            uses, self._gpus_read_at = self._gpu_reports.pop(), now
+            uses = self._gpu_reports.pop()
         elif self._gpu_users and now - self._gpus_read_at > gpus.STALE_SECONDS:
-            uses, self._gpus_read_at = {}, now
+            uses = {}
             self.gpu_problem = self.gpu_problem or "the GPUs' figures have stopped coming"
         else:
             return
-        users, self._gpu_users = (self._gpu_users | uses.keys()) & self._pods.keys(), set()
+        self._gpus_read_at = now
+        users = (self._gpu_users | uses.keys()) & self._pods.keys()
+        self._gpu_users = set()
         for uid in users:
             pod, own = self._pods[uid], uses.get(uid, ())
-            pod.history.gpus = gpus.next_reading(pod.history.gpus, own, now) if own or self.gpu_problem else None
-            self._gpu_users |= {uid} if pod.history.gpus else set()
-            pod.revise()
+            if own or self.gpu_problem:
+                pod.history.gpus = gpus.next_reading(pod.history.gpus, own, now)
+                self._gpu_users.add(uid)
+            else:
+                pod.history.gpus = None
+            pod.mark_changed()
 
-    def _settle_kills(self) -> None:
-        for uid in self._unjudged:
+    def _match_kills(self) -> None:
+        for uid in self._to_analyze:
             if self._pods[uid].history.unreported_kills:
                 self.kills.counted(uid)
         if not (self._oom_reports or self.kills.has_work):
             return
-        histories = {uid: pod.history for tracked in (self._departed, self._pods) for uid, pod in tracked.items()}
+        histories = {uid: pod.history for pods in (self._departed, self._pods) for uid, pod in pods.items()}
         changed = set()
         while self._oom_reports:
             uid, container_ids, old = self._oom_reports.popleft()
             if history := histories.get(uid):
                 unreported = history.unreported_kills
                 history.note_oom_killed(container_ids)
-                history.kills_accounted_for += history.unreported_kills - unreported if old else 0
+                if old:
+                    history.kills_accounted_for += history.unreported_kills - unreported
                 self.kills.counted(uid)
                 changed.add(uid)
         changed |= self.kills.settle(histories)
-        self._unjudged |= changed & self._pods.keys()
+        self._to_analyze |= changed & self._pods.keys()
         for uid in changed & self._departed.keys():
             self._departed[uid] = self._departed[uid]._replace(view=histories[uid].view())
 
-    def _judge(self, now: float) -> None:
-        window, around = self.intervals.window_seconds, self.surroundings
-        around = around if now - around.at < stalled_after_seconds(window) else Surroundings()
-        while self._unjudged:
-            pod = self._pods[uid := self._unjudged.pop()]
-            judge(uid, pod.history, around, window, self.intervals.sustained_seconds / 2)
-            pod.revise()
+    def _fresh_surroundings(self, now: float) -> Surroundings:
+        around = self.surroundings
+        return around if now - around.at < stalled_after_seconds(self.intervals.window_seconds) else Surroundings()
+
+    def _update_conditions(self, around: Surroundings) -> dict[str, Mapping[str | None, CgroupFrame]]:
+        """Returns the figures that were derived on the way, by the pod's UID."""
+        window, hold_seconds = self.intervals.window_seconds, self.intervals.sustained_seconds / 2
+        analyzed = {}
+        while self._to_analyze:
+            uid = self._to_analyze.pop()
+            pod = self._pods[uid]
+            analyzed[uid] = update_conditions(uid, pod.history, around, window, hold_seconds).cgroups
+            pod.mark_changed()
+        return analyzed
 
     def _read_processes(self, due: list[TrackedPod]) -> None:
         due.sort(key=lambda pod: pod.table_at)  # whoever the deadline cut off goes first next time
@@ -224,10 +258,10 @@ class Sampler:
             self.pool.run(jobs, _PROCESS_SHARE * self.intervals.sample_seconds)
         self._take_tables()
         for pod in due:
-            is_lost = pod.failed_reads >= _MOST_FAILED_READS or pod.unanswered_ticks >= _MOST_UNANSWERED_TICKS
+            is_lost = pod.failed_reads >= _MAX_FAILED_READS or pod.unanswered_ticks >= _MAX_UNANSWERED_TICKS
             if is_lost and pod.history.tables:
                 pod.history.forget_processes()
-                pod.revise()
+                pod.mark_changed()
 
     def _read_table(self, pod: TrackedPod, reader: ProcessReader, thorough: bool) -> None:
         """On a worker's thread. On a crowded node it ends after the tick's deadline, and the next tick takes it."""
@@ -238,20 +272,22 @@ class Sampler:
             pod, reader, table = self._tables.popleft()
             if table is None:
                 pod.failed_reads += 1
-            elif reader is pod.processes and clock() - table.at < _LONGEST_READ_SECONDS:
-                pod.take(table)
+            elif reader is pod.processes and clock() - table.at < _MAX_TABLE_AGE_SECONDS:
+                pod.add_table(table)
                 if table.extras and pod.cgroups.uid in self._pods:
-                    self._unjudged.add(pod.cgroups.uid)
+                    self._to_analyze.add(pod.cgroups.uid)
 
     def _sample_cgroups(self, now: float) -> list[TrackedPod]:
         """Returns the pods whose processes are due."""
         self._rounds.tick(now)
-        last_tick, is_round, is_crowded = self.view.at, self._rounds.is_on, self.surroundings.crowded is not False
+        last_tick = self.view.at
+        is_round = self._rounds.is_on
+        is_crowded = self.surroundings.crowded is not False
         active = [pod for pod in self._pods.values() if pod.poll(now, last_tick, is_round)]
-        if self._must_walk(now, any(pod.has_no_counter for pod in active)):
+        if self._must_walk(now, any(pod.counter_is_unreadable for pod in active)):
             self._discover(now)
             for pod in self._pods.values():
-                if pod.unsettled and pod not in active and pod.poll(now, last_tick, is_round):
+                if pod.samples_owed and pod not in active and pod.poll(now, last_tick, is_round):
                     active.append(pod)
         due = []
         for pod in active:
@@ -260,7 +296,7 @@ class Sampler:
             in_detail, processes_are_due = pod.sample(self._rounds, is_crowded)
             if in_detail:
                 pod.history.keep_seconds = self._keep_seconds
-                self._unjudged.add(uid)
+                self._to_analyze.add(uid)
             if processes_are_due:
                 due.append(pod)
         return due
@@ -270,8 +306,9 @@ class Sampler:
         return self.intervals.window_seconds + _BEFORE_OOM_SECONDS
 
     def _must_walk(self, now: float, one_may_be_gone: bool) -> bool:
-        """Unless a pod has gone, a folder's link count tells whether one has come, without listing it."""
-        tree, must_list = self.tree, one_may_be_gone or self._rounds.is_on
+        """Whether to search the cgroup tree for pods. A folder's link count shows a new pod, unless another has gone."""
+        tree = self.tree
+        must_list = one_may_be_gone or self._rounds.is_on
         if any(
             (must_list or links is None or links < 2 or tree.link_count(path) != links) and tree.names(path) != names
             for path, (links, names) in self._listings.items()
@@ -290,19 +327,25 @@ class Sampler:
         settled = found.roots.keys() == self._pods.keys() and bool(self._listings)
         parents = (parent.path for parent in found.parents if parent.mount == first)
         self._listings = {path: (self.tree.link_count(path), self.tree.names(path)) for path in parents}
-        self._next_walk = now + (_FULL_WALK_SECONDS if settled else 0 if self._listings else 2)
+        if settled:
+            self._next_walk = now + _FULL_WALK_SECONDS
+        elif self._listings:
+            self._next_walk = now
+        else:  # there is no folder of pods yet
+            self._next_walk = now + 2
         for uid in self._pods.keys() - found.roots.keys():
             gone = self._pods.pop(uid)
-            self._unjudged.discard(uid)
+            self._to_analyze.discard(uid)
             gone.release()
             if last_seen := self.view.history(uid):
                 self._departed[uid] = _Departed(now, gone.history, last_seen)
         recent = [entry for entry in self._departed.items() if now - entry[1].at < _DEPARTED_SECONDS]
-        self._departed = dict(recent[-_MOST_DEPARTED:])
+        self._departed = dict(recent[-_MAX_DEPARTED:])
         for uid, roots in found.roots.items():
             if (pod := self._pods.get(uid)) is None:
                 history = PodHistory(self._cpus, self._keep_seconds)
                 history.watched_from_birth = self.ticks > 0
                 self._pods[uid] = TrackedPod(self.tree, self._reader, clock, uid, roots, history)
             elif set(pod.cgroups.roots) != set(roots):
-                pod.cgroups, pod.unsettled = replace(pod.cgroups, roots=roots), 1
+                pod.cgroups = replace(pod.cgroups, roots=roots)
+                pod.samples_owed = 1

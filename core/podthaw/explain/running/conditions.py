@@ -1,55 +1,104 @@
-"""Every rule about a running pod. Frozen and ThreadPinned have none: they follow from the history itself."""
+"""Runs the analyzers of a running pod, and keeps its conditions up to date with what they find.
 
-from collections.abc import Callable
-from typing import NamedTuple
+Each analyzer answers for one type of condition, which is the `cause` of its Finding. A new condition takes an analyzer,
+a line in ANALYZERS, and its type in `api.usage.CONDITIONS`.
+
+The sampler knows a pod only by its cgroup, and the names of the pod, its containers and its neighbours can arrive later.
+So the analyzers run on a Bundle without names, and a condition keeps the frame in which it was found. When a status
+needs the message, that one analyzer runs again on the same frame, with the names as they are by then.
+
+Frozen and ThreadPinned have no analyzer, and are read from the frame. Analyzers run only after a full sample, while
+ThreadPinned follows each read of the processes, and an inspection reports both without running any analyzer.
+"""
+
+from functools import partial
 
 from podthaw.api import usage
+from podthaw.api.kinds import POD
+from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.engine import Analyzer, analyze
+from podthaw.explain.finding import Finding
 from podthaw.explain.running import exhaustion, memory, slowness
-from podthaw.usage.conditions import Conditions, advance
-from podthaw.usage.frame import UNKNOWN, Answer, PodFrame
+from podthaw.reading import Unread
+from podthaw.usage.conditions import MessageContext, PodConditions, track_condition
+from podthaw.usage.frame import PodFrame
 from podthaw.usage.node import Surroundings
-from podthaw.usage.recent import PodHistory, window_of
+from podthaw.usage.recent import PodHistory
+
+ANALYZERS: dict[str, Analyzer] = {
+    usage.OOM_KILLED: memory.oom_killed,
+    usage.NEAR_MEMORY_LIMIT: memory.near_memory_limit,
+    usage.MEMORY_GROWING: memory.memory_growing,
+    usage.MEMORY_STALLED: memory.memory_stalled,
+    usage.TMPFS_FULL: memory.tmpfs_full,
+    usage.NEAR_OPEN_FILES_LIMIT: exhaustion.near_open_files_limit,
+    usage.NEAR_TASK_LIMIT: exhaustion.near_task_limit,
+    usage.THROTTLED: slowness.throttled,
+    usage.CPU_CONTENDED: slowness.cpu_contended,
+    usage.IO_STALLED: slowness.io_stalled,
+    usage.ZOMBIES_PILING: exhaustion.zombies_piling,
+    usage.GPU_IDLE: exhaustion.gpu_idle,
+}
+
+# These are raised only once they have lasted, since a start-up or a single burst is throttled or stalled too.
+_MUST_LAST = {usage.MEMORY_STALLED, usage.THROTTLED, usage.CPU_CONTENDED, usage.IO_STALLED}
+# A condition stays this long after it was last found, except for those that cannot flap.
+_LINGER_SECONDS = 45
+_CLEARED_AT_ONCE = {usage.OOM_KILLED, usage.GPU_IDLE}
 
 
-class Rule(NamedTuple):
-    type: str
-    judge: Callable[[PodFrame], Answer]
-    must_last: bool = False  # a start-up or a single burst is throttled or stalled too
-    linger_seconds: float = 45
+def _unnamed(frame: PodFrame) -> Subject:
+    return Subject(POD.name, frame.uid, uid=frame.uid)
 
 
-RULES = (
-    Rule(usage.OOM_KILLED, memory.oom_killed, linger_seconds=0),
-    Rule(usage.NEAR_MEMORY_LIMIT, memory.near_memory_limit),
-    Rule(usage.MEMORY_GROWING, memory.memory_growing),
-    Rule(usage.MEMORY_STALLED, memory.memory_stalled, must_last=True),
-    Rule(usage.TMPFS_FULL, memory.tmpfs_full),
-    Rule(usage.NEAR_OPEN_FILES_LIMIT, exhaustion.near_open_files_limit),
-    Rule(usage.NEAR_TASK_LIMIT, exhaustion.near_task_limit),
-    Rule(usage.THROTTLED, slowness.throttled, must_last=True),
-    Rule(usage.CPU_CONTENDED, slowness.cpu_contended, must_last=True),
-    Rule(usage.IO_STALLED, slowness.io_stalled, must_last=True),
-    Rule(usage.ZOMBIES_PILING, exhaustion.zombies_piling),
-    Rule(usage.GPU_IDLE, exhaustion.gpu_idle, linger_seconds=0),
-)
+def _message(finding: Finding, frame: PodFrame, context: MessageContext) -> str:
+    """The finding's summary, with names and dates."""
+    subject = Subject.of_pod(context.pod) if context.pod else _unnamed(frame)
+    pods = [*map(context.pod_of, frame.node.pods), context.pod]
+    bundle = Bundle(
+        boot_time=context.boot_time,
+        pods={pod.metadata.uid: pod for pod in pods if pod},
+        frames={subject.uid or "": frame},
+    )
+    named = analyze(subject, bundle, [ANALYZERS[finding.cause]])
+    return named[0].summary if named else finding.summary
 
 
-def judge(uid: str, history: PodHistory, node: Surroundings, window: float, hold_seconds: float) -> None:
-    """After each sample, once the processes have been read too. `hold_seconds` is how long a stall must last."""
-    memory.follow_trends(history)
-    latest, before = history.samples[-1], history.conditions.standings
-    look = PodFrame(uid, history, window_of(history.samples, window), node)
-    standings, unchecked = {}, set()
-    for rule in RULES:
-        old = before.get(rule.type)
-        answer = rule.judge(look._replace(flagged=True) if old and old.raised else look)
-        finding, hold = None if answer is UNKNOWN else answer, hold_seconds if rule.must_last else 0
-        if answer is UNKNOWN:
-            unchecked.add(rule.type)
-        if (old or finding) and (new := advance(old, finding, latest.at, hold, rule.linger_seconds)):
-            standings[rule.type] = new
-    if latest.pod.frozen is None:
-        unchecked.add(usage.FROZEN)
-    if not history.tables:
-        unchecked.add(usage.THREAD_PINNED)
-    history.conditions = Conditions(latest.at, standings, frozenset(unchecked))
+def _unchecked_types(frame: PodFrame, unread: list[Unread]) -> frozenset[str]:
+    types = {reading.what for reading in unread}
+    if frame.sample.pod.frozen is None:
+        types.add(usage.FROZEN)
+    if frame.table is None:
+        types.add(usage.THREAD_PINNED)
+    return frozenset(types)
+
+
+def update_conditions(
+    uid: str, history: PodHistory, node: Surroundings, window: float, hold_seconds: float
+) -> PodFrame:
+    """Call this after each sample, once the processes have been read too. `hold_seconds` is how long a stall must last.
+
+    Returns the frame that was analyzed, whose figures hold until the history's next sample or table.
+    """
+    history.update_trends()
+    frame = PodFrame(history, window, uid=uid, node=node)
+    now = frame.sample.at
+    unread: list[Unread] = []
+    findings = analyze(_unnamed(frame), Bundle(frames={uid: frame}), ANALYZERS.values(), unread)
+
+    before = history.conditions.tracked
+    tracked = {
+        kind: condition
+        for kind, condition in before.items()
+        if kind not in _CLEARED_AT_ONCE and condition.lingers(now, _LINGER_SECONDS)
+    }
+    if findings:
+        found_in = frame.detached()
+        for finding in findings:
+            kind = finding.cause
+            message = partial(_message, finding, found_in)
+            hold = hold_seconds if kind in _MUST_LAST else 0
+            tracked[kind] = track_condition(before.get(kind), finding, message, finding.since, now, hold)
+    raised_types = frozenset(kind for kind, condition in tracked.items() if condition.raised)
+    history.conditions = PodConditions(now, tracked, _unchecked_types(frame, unread), raised_types)
+    return frame

@@ -2,66 +2,73 @@
 
 from collections.abc import Callable
 
-from podthaw.api.usage import Consumer
+from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, THROTTLED, Consumer
+from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.finding import Finding
+from podthaw.explain.running.inputs import Results, container_preference, context_of, frame_of
+from podthaw.reading import Unread
 from podthaw.text import amount, capitalised, in_a_row
 from podthaw.usage import rates
-from podthaw.usage.conditions import Finding, Naming
-from podthaw.usage.frame import UNKNOWN, Answer, PodFrame, rather_a_container
-from podthaw.usage.node import Surroundings, io_of, millicores_of, over_its_share
+from podthaw.usage.conditions import MessageContext
+from podthaw.usage.frame import CgroupFrame, PodFrame
+from podthaw.usage.node import io_of, millicores_of, over_its_share
 from podthaw.usage.recent import window_of
 
-_LEAST_THROTTLED_SHARE = 0.05  # of the time. A pod that seldom wakes can be throttled in most of its few periods
+_MIN_THROTTLED_TIME = 0.05  # as a share. A pod that seldom wakes can be throttled in most of its few periods
 _BUSY_MILLICORES = 100
 _OTHERS_SHARE = 0.25  # of the node's CPUs. Below it, a pod's threads wait for each other
 _WORKING_BYTES_PER_SECOND = 4 << 20
 _TRICKLE_BYTES_PER_SECOND = 64 << 10  # as of a log
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
-def _millicores(look: PodFrame, container_id: str | None = None) -> int | None:
-    return rates.scaled(look.rate("cpu_ns", container_id), 1e-6)
+def _millicores(cgroup: CgroupFrame) -> int | None:
+    """From the same samples as the throttling and the stalls that it is compared with."""
+    return rates.scaled(cgroup.rate("cpu_ns"), 1e-6)
 
 
-def _throttled_share(look: PodFrame, container_id: str | None) -> float | None:
-    """Summed over the CPUs, so it can exceed 1."""
-    nanoseconds = look.rate("throttled_ns", container_id)
+def _throttled_time(cgroup: CgroupFrame) -> float | None:
+    """As a share of the time. It is summed over the CPUs, so it can exceed 1."""
+    nanoseconds = cgroup.rate("throttled_ns")
     return None if nanoseconds is None else nanoseconds / 1e9
 
 
-def throttled(look: PodFrame) -> Answer:
-    found, known = [], look.samples[-1].pod.cpu_ns is not None
-    for key, limit in ((key, sample.limit_millicores) for key, sample in look.cgroups() if sample.limit_millicores):
-        periods, held = look.rate("periods", key), look.rate("throttled_periods", key)
-        known &= periods is not None and held is not None
-        lost = _throttled_share(look, key)
-        if (
-            periods
-            and held
-            and held / periods >= look.threshold(0.25, 0.1)
-            and (lost is None or lost >= _LEAST_THROTTLED_SHARE)
-        ):
-            found.append((min(1, held / periods), key, limit))
+def throttled(subject: Subject, bundle: Bundle) -> Results:
+    frame = frame_of(subject, bundle)
+    is_known = frame.sample.pod.cpu_ns is not None
+    found = []
+    for key, cgroup in frame.cgroups.items():
+        if not (limit := cgroup.latest.limit_millicores):
+            continue
+        if (share := cgroup.throttled_periods_in(1)) is None:
+            is_known = False
+        elif share >= frame.threshold(THROTTLED, 0.25, 0.1):
+            lost = _throttled_time(cgroup)
+            if lost is None or lost >= _MIN_THROTTLED_TIME:
+                found.append((share, key, limit))
     if not found:
-        return None if known else UNKNOWN
-    share, key, limit = max(found, key=lambda entry: entry[0] * rather_a_container(entry[1]))
-    used = _millicores(look, key)
+        if not is_known:
+            yield Unread(THROTTLED, "there is no figure for the throttled periods")
+        return
+    share, key, limit = max(found, key=lambda entry: entry[0] * container_preference(entry[1]))
+    used = _millicores(frame.cgroups[key])
     in_bursts = used is not None and used < 0.8 * limit
     how = (
         f"It averages only {used}m, but works in bursts that use up the quota of a period. Raise or remove the limit."
         if in_bursts
         else "It uses all of that. Raise the limit, or see with podthaw inspect what it does."
     )
-    return Finding(
-        "Bursts" if in_bursts else "AtLimit",
-        lambda naming: (
-            f"{capitalised(naming.subject(key))} is throttled in {share:.0%} of the periods in which it runs, by its own CPU limit of {limit}m. {how}"
-        ),
+    where = context_of(subject, bundle).container_or_pod(key)
+    summary = (
+        f"{capitalised(where)} is throttled in {share:.0%} of the periods in which it runs, "
+        f"by its own CPU limit of {limit}m. {how}"
     )
+    yield Finding(subject, THROTTLED, summary, reason="Bursts" if in_bursts else "AtLimit")
 
 
-def _longest_run_delay(look: PodFrame) -> float | None:
-    """Of any one thread: the waits of all would add up to more than the time that has passed."""
-    extras = window_of(look.history.extras, look.samples[-1].at - look.samples[0].at)
+def _longest_run_delay(frame: PodFrame) -> float | None:
+    """The share of the time that the worst thread waited for a CPU. A sum over all threads could exceed the time."""
+    extras = window_of(frame.history.extras, frame.sample.at - frame.pod.samples[0].at)
     read = [(one.at, one.run_delays_ns) for one in extras if one.run_delays_ns]
     if len(read) < 2 or read[-1][0] <= read[0][0] or not extras[-1].run_delays_ns:
         return None
@@ -70,92 +77,109 @@ def _longest_run_delay(look: PodFrame) -> float | None:
     return min(1, max(waits) / 1e9 / (ended - began)) if waits else None
 
 
-def _waiting_share(look: PodFrame) -> float | None:
-    """For a CPU, less what the quota explains: the kernel counts a throttled task as waiting too."""
-    share = look.share_of_time("cpu_full_stall_us")
-    share = look.share_of_time("cpu_stall_us") if share is None else share
-    share = _longest_run_delay(look) if share is None else share
+def _waiting_share(frame: PodFrame) -> float | None:
+    """The share of the time spent waiting for a CPU, less throttling, which the kernel counts as waiting too."""
+    share = frame.pod.share_of_time("cpu_full_stall_us")
+    if share is None:
+        share = frame.pod.share_of_time("cpu_stall_us")
+    if share is None:
+        share = _longest_run_delay(frame)
     if share is None:
         return None
-    return share - max(_throttled_share(look, key) or 0 for key, _ in look.cgroups())
+    return share - max(_throttled_time(cgroup) or 0 for cgroup in frame.cgroups.values())
 
 
 def _heaviest(
-    node: Surroundings, own_uid: str, naming: Naming, weight: Callable[[Consumer], int]
+    frame: PodFrame, context: MessageContext, weight: Callable[[Consumer], int]
 ) -> list[tuple[str, Consumer]]:
-    """Each as this pod's readers may be told of it: they may have no right to the names in other namespaces."""
-    own_namespace = naming.pod and (naming.pod.metadata.namespace or "default")
-    named = [(f"the service {service.name}", service) for service in node.services]
-    for uid, pod in node.named_pods(naming.pod_of).items():
-        may_be_named = pod.namespace == own_namespace
-        other = f"the pod {pod.name}" if may_be_named else "a pod in another namespace"
-        named.append(("this pod itself" if uid == own_uid else other, pod))
+    """The node's heaviest users, each with a name. This pod's readers may have no right to names in other namespaces."""
+    own_namespace = context.pod and (context.pod.metadata.namespace or "default")
+    named = [(f"the service {service.name}", service) for service in frame.node.services]
+    for uid, pod in frame.node.named_pods(context.pod_of).items():
+        if uid == frame.uid:
+            name = "this pod itself"
+        elif pod.namespace == own_namespace:
+            name = f"the pod {pod.name}"
+        else:
+            name = "a pod in another namespace"
+        named.append((name, pod))
     named.sort(key=lambda entry: -weight(entry[1]))
-    return [entry for entry in named[:_MOST_NAMED] if weight(entry[1]) > max(0, 0.2 * weight(named[0][1]))]
+    return [entry for entry in named[:_MAX_NAMED] if weight(entry[1]) > max(0, 0.2 * weight(named[0][1]))]
 
 
 def _use_and_request(consumer: Consumer) -> str:
-    request = consumer.cpu.request_millicores if consumer.cpu else None
-    asked = f" on a request of {request}m" if request else " with no request" if consumer.namespace else ""
-    return f"{millicores_of(consumer)}m{asked}"
+    used = f"{millicores_of(consumer)}m"
+    if consumer.cpu and consumer.cpu.request_millicores:
+        return f"{used} on a request of {consumer.cpu.request_millicores}m"
+    return f"{used} with no request" if consumer.namespace else used
 
 
-def _crowded_node(node: Surroundings, uid: str, share: float) -> Finding:
-    def words(naming: Naming) -> str:
-        over = in_a_row(
-            [f"{name} ({_use_and_request(used)})" for name, used in _heaviest(node, uid, naming, over_its_share)]
-        )
-        return (
-            f"The pod waits for a CPU {share:.0%} of the time, on a crowded node that uses {node.millicores}m of "
-            f"{1000 * (node.cpus or 0)}m. {f'Most over their share: {over}. ' if over else ''}"
-            "Raise this pod's CPU request, which is its weight, or limit or move the others."
-        )
-
-    return Finding("CrowdedNode", words)
+def _describe_crowded_node(frame: PodFrame, context: MessageContext, share: float) -> str:
+    node = frame.node
+    over = in_a_row([f"{name} ({_use_and_request(used)})" for name, used in _heaviest(frame, context, over_its_share)])
+    culprits = f"Most over their share: {over}. " if over else ""
+    return (
+        f"The pod waits for a CPU {share:.0%} of the time, on a crowded node that uses {node.millicores}m of "
+        f"{1000 * (node.cpus or 0)}m. {culprits}"
+        "Raise this pod's CPU request, which is its weight, or limit or move the others."
+    )
 
 
-def cpu_contended(look: PodFrame) -> Answer:
-    node, used = look.node, _millicores(look)
+def cpu_contended(subject: Subject, bundle: Bundle) -> Results:
+    frame = frame_of(subject, bundle)
+    node = frame.node
+    used = _millicores(frame.pod)
     if used is None or node.crowded is None:
-        return UNKNOWN
-    if used >= _BUSY_MILLICORES and (node.steal_percent or 0) >= look.threshold(15, 8):
-        message = (
+        yield Unread(CPU_CONTENDED, "there is no figure for the pod's or the node's CPU use")
+        return
+    if used >= _BUSY_MILLICORES and (node.steal_percent or 0) >= frame.threshold(CPU_CONTENDED, 15, 8):
+        summary = (
             f"The hypervisor withholds {node.steal_percent}% of the CPU time that this node wants, so everything on it is "
             "slow. No request or limit helps: move the pod, or give the node a machine type with its own CPUs."
         )
-        return Finding("Steal", lambda naming: message)
+        yield Finding(subject, CPU_CONTENDED, summary, reason="Steal")
+        return
     if not node.crowded or (node.millicores or 0) - used < _OTHERS_SHARE * 1000 * (node.cpus or 0):
-        return None
-    if (share := _waiting_share(look)) is None:
-        return UNKNOWN if used else None
+        return
+    if (share := _waiting_share(frame)) is None:
+        if used:
+            yield Unread(CPU_CONTENDED, "there is no figure for the pod's wait for a CPU")
+        return
     # It matters once the wait is a tenth of the time, and half as long as the work.
     noticeable = max(0.1, 0.5 * min(1, used / 1000))
-    return _crowded_node(node, look.uid, share) if share >= look.threshold(1, 0.5) * noticeable else None
+    if share >= frame.threshold(CPU_CONTENDED, 1, 0.5) * noticeable:
+        summary = _describe_crowded_node(frame, context_of(subject, bundle), share)
+        yield Finding(subject, CPU_CONTENDED, summary, reason="CrowdedNode")
 
 
-def io_stalled(look: PodFrame) -> Answer:
-    if (share := look.share_of_time("io_stall_us")) is None:
-        return UNKNOWN
-    if share < look.threshold(0.3, 0.15):
-        return None
-    own = (look.rate("read_bytes") or 0) + (look.rate("write_bytes") or 0)
+def _describe_disk_users(frame: PodFrame, context: MessageContext) -> str:
+    if frame.node.millicores is None:  # the node's figures are unknown
+        return ""
+    users = in_a_row([f"{name} ({amount(io_of(used))} a second)" for name, used in _heaviest(frame, context, io_of)])
+    return f" The heaviest use of the node's disks is by {users}." if users else " No pod or service moves any data."
+
+
+def io_stalled(subject: Subject, bundle: Bundle) -> Results:
+    frame = frame_of(subject, bundle)
+    if (share := frame.pod.share_of_time("io_stall_us")) is None:
+        yield Unread(IO_STALLED, "there is no figure for the pod's I/O pressure")
+        return
+    if share < frame.threshold(IO_STALLED, 0.3, 0.15):
+        return
+    own = (frame.pod.rate("read_bytes") or 0) + (frame.pod.rate("write_bytes") or 0)
     wait = f"The pod waits for disk I/O {share:.0%} of the time"
-    if look.history.waits_in_io_uring:  # then the pressure says nothing
-        blocked = look.history.io_waits.blocked if look.history.io_waits else None
+    if frame.history.waits_in_io_uring:  # then the pressure says nothing
+        blocked = frame.history.io_waits.blocked if frame.history.io_waits else None
         if blocked is None:
-            is_idle = look.rate("read_bytes") is not None and own < _TRICKLE_BYTES_PER_SECOND
-            return None if is_idle else UNKNOWN
+            is_idle = frame.pod.rate("read_bytes") is not None and own < _TRICKLE_BYTES_PER_SECOND
+            if not is_idle:
+                yield Unread(IO_STALLED, "the kernel counts any wait in io_uring as I/O pressure")
+            return
         wait = f"The pod waits for I/O with thread {blocked.pid} ({blocked.command}) blocked in the kernel"
-    others = [*look.node.services, *(pod for uid, pod in look.node.pods.items() if uid != look.uid)]
+    others = [*frame.node.services, *(pod for uid, pod in frame.node.pods.items() if uid != frame.uid)]
     busiest_other = max(map(io_of, others), default=0)
     if own >= max(_WORKING_BYTES_PER_SECOND, busiest_other):  # it reads or writes in bulk, and that takes time
-        return None
-
-    def words(naming: Naming) -> str:
-        users = in_a_row(
-            [f"{name} ({amount(io_of(used))} a second)" for name, used in _heaviest(look.node, look.uid, naming, io_of)]
-        )
-        who = f" The heaviest use of the node's disks is by {users}." if users else " No pod or service moves any data."
-        return f"{wait}, and moves {amount(own)} a second.{who if look.node.millicores is not None else ''}"
-
-    return Finding("BusyDisk" if busiest_other > max(own, _WORKING_BYTES_PER_SECOND) else "SlowDisk", words)
+        return
+    summary = f"{wait}, and moves {amount(own)} a second.{_describe_disk_users(frame, context_of(subject, bundle))}"
+    reason = "BusyDisk" if busiest_other > max(own, _WORKING_BYTES_PER_SECOND) else "SlowDisk"
+    yield Finding(subject, IO_STALLED, summary, reason=reason)
