@@ -58,7 +58,9 @@ def _links(kilobytes):
 
 
 def _history(change=lambda data: data, pods=10_000):
-    return _archive(lambda: _CLOCK | {"history.json": change(codec.encode([costly_inputs.largest_report(pods)]))})
+    return _archive(
+        lambda: _CLOCK | {"history.json": change(codec.encode_reports([costly_inputs.largest_report(pods)]))}
+    )
 
 
 def _log(filler):
@@ -90,7 +92,7 @@ def _large_node(path):
         capture_output=True,
     )
     sample = {
-        name[2:]: data for name, data in archive.read(first).items() if name.startswith("0/") and data is not None
+        name[2:]: data for name, data in archive.read_files(first).items() if name.startswith("0/") and data is not None
     }
     files = {}
     for number in range(499_000 // len(sample)):

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from podthaw.api.record import from_json
 from podthaw.api.usage import UsageStatus
-from podthaw_cli.times import is_behind, is_stale
+from podthaw_cli.freshness import is_behind, is_stale
 from tests.support.simulation import MIB, SimulatedNode
 
 

@@ -15,7 +15,7 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
-from podthaw.history.codec import to_parts
+from podthaw.history.codec import report_to_parts
 from podthaw.history.model import HistoryStep
 from podthaw_sidecar.history import retention
 from podthaw_sidecar.history.query import HistoryQuery, read_history
@@ -41,7 +41,7 @@ def _batches(folder):
                 pod.main.millicores = 25 * chance.lognormvariate(0, 0.7)
                 pod.processes[1].millicores = 15 * chance.lognormvariate(0, 0.7)
 
-        node.recorder.keeper.add = batches.append
+        node.recorder.writer.add = batches.append
         node.run(335, change)
     return [sighting for batch in batches for sighting in batch.runs], batches[-20:]
 
@@ -88,7 +88,7 @@ def _fill(store):
                 values = run + 1000 * day, f"{uid}-{day}", namespace, name, START - day * DAY, START - (day - 1) * DAY
                 db.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)", (*values, own))
             for run, kept in hours:
-                shifted = HourRow({key: _earlier(step, back) for key, step in kept.steps.items()}, kept.spreads)
+                shifted = HourRow({key: _earlier(step, back) for key, step in kept.steps.items()}, kept.distributions)
                 db.execute("INSERT INTO hours VALUES (?, ?, ?)", (hour, run + 1000 * day, pack_blob(shifted)))
             for run, kept in minutes if back < DAY else ():
                 shifted = {key: [_earlier(step, back) for step in steps] for key, steps in kept.items()}
@@ -107,9 +107,9 @@ def measure():
             f"{written / 2 / HOUR / 1024:.1f} KiB/s, or {12 * written / MIB:,.0f} MiB a day",
             "",
         )
-        yield "CPU of storing and thinning", f"{1000 * used / 2 / HOUR:.1f} millicores", ""
+        yield "CPU of storing and downsampling", f"{1000 * used / 2 / HOUR:.1f} millicores", ""
         peak = _peak_of_downsampling(Path(folder, "traced"), runs, batches)
-        yield "Python's memory while it thins", f"{peak / MIB:.1f} MiB", ""
+        yield "Python's memory while it downsamples", f"{peak / MIB:.1f} MiB", ""
         _fill(store)
         yield "Size after two weeks", f"{store.bytes_on_disk / MIB:.0f} MiB", "256 MiB"
         now = START + 2 * HOUR
@@ -123,7 +123,7 @@ def measure():
             ("recommend -A, 2 weeks", HistoryQuery(now - 14 * DAY, now, None, percentiles=True)),
         ):
             began = time.process_time()
-            parts = to_parts(report := read_history(store, question, "node1"))
+            parts = report_to_parts(report := read_history(store, question, "node1"))
             seconds = time.process_time() - began
             assert any(past.steps for past in report.pasts) and not store.damaged_rows
             yield what, f"{seconds:.2f} s, and an answer of {sum(map(len, parts)) / 1024:,.0f} KiB", ""

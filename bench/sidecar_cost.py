@@ -4,7 +4,7 @@ CPU is user and system time after a warm-up; memory is the peak resident size.
 The peers watch the same processes: the light ones during the same seconds, and those that run at
 1 Hz right after, since they would leave the workers nothing. BENCH_LOADS chooses among the loads by name.
 BENCH_THREADS=1 adds what each thread used, and needs root.
-Only a run of 300 s or more takes in what happens every five minutes: the heartbeats, and the thinning of the history."""
+Only a run of 300 s or more takes in what happens every five minutes: the heartbeats, and the downsampling of the history."""
 
 import json
 import os

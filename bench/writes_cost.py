@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from bench.loads import Node
 from bench.rig import SECONDS, claim_cluster_size, control_plane
-from podthaw.usage.budget import URGENT_ALLOWANCE
+from podthaw.usage.budget import MAX_URGENT_DEBT
 from tests.support.kube import dig, until
 from tests.support.metrics import metric
 from tests.support.workloads import build_workloads
@@ -38,5 +38,5 @@ def measure():
             yield (
                 f"{size:,} nodes",
                 _run(plane, binary, size),
-                f"20/s and a burst of {URGENT_ALLOWANCE + 2} for each node; 15 s",
+                f"20/s and a burst of {MAX_URGENT_DEBT + 2} for each node; 15 s",
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 from podthaw.api.inspection import PodInspection
 from podthaw.api.record import from_json
 from podthaw_cli.commands.live import live_view
-from podthaw_cli.render.profiles import draw
+from podthaw_cli.render.profiles import draw_flame_graph
 from podthaw_cli.scope import Scope
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -28,7 +28,7 @@ async def live() -> str:
 def flame_graph() -> str:
     status = from_json(json.loads((DOCS / "examples/inspection.json").read_text()), PodInspection).status
     assert status.profile and status.verdict
-    return draw(status.profile.stacks, status.verdict)
+    return draw_flame_graph(status.profile.stacks, status.verdict)
 
 
 if __name__ == "__main__":

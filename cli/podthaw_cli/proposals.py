@@ -25,7 +25,7 @@ class Proposal(NamedTuple):
     def one_action(self) -> bool:
         """Whether one PodRelease frees them all. Otherwise each needs its own."""
         entry = ACTIONS.get(self.members[0].remedy.action)
-        return entry is not None and not entry.on_the_pod
+        return entry is not None and not entry.target_is_per_pod
 
 
 def remedies_of(record: StuckPod) -> list[RemedyRecord]:
@@ -89,6 +89,3 @@ def proposals_for(chosen: list[PodRemedy], others: list[StuckPod]) -> list[Propo
             if _join(proposals, PodRemedy(record, remedy), is_chosen=False):
                 break
     return proposals
-
-
-Member = PodRemedy  # MOVED

@@ -105,6 +105,3 @@ def parse_named_object(text: str) -> NamedObject:
         raise UnusableInput(f"{text!r} is no name such as web-1, deployment/web or node/worker-1")
     kind = kind.partition(".")[0] or "pod"
     return NamedObject(_SPELLINGS.get(kind.lower(), kind), name)
-
-
-UNNAMED_NODE = THIS_NODE  # MOVED

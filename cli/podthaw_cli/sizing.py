@@ -31,7 +31,7 @@ from podthaw.history.model import (
 from podthaw.history.query import throttled_percent
 from podthaw.history.runs import kills_among, workload_of
 from podthaw.history.steps import add_distributions, merge_steps, percentile
-from podthaw.text import amount, count, length_of_time
+from podthaw.text import count, duration_in_words, format_bytes
 from podthaw.usage import rates
 
 _ENOUGH_RUNS = 3
@@ -124,7 +124,7 @@ class _Instance(NamedTuple):
 
     past: PodPast
     step: HistoryStep
-    spread: Distributions
+    distribution: Distributions
     sizes: RequestsAndLimits
 
 
@@ -172,12 +172,12 @@ def _too_little_running(pasts: Sequence[PodPast], container: str, is_init: bool,
         seconds = max(seconds, _healthy_seconds(measured, WHOLE, since))
     if seconds >= max(1, min_seconds) or successes >= _ENOUGH_RUNS:
         return None
-    seen = f"it was seen to run well for {length_of_time(seconds, math.floor)}"
+    seen = f"it was seen to run well for {duration_in_words(seconds, math.floor)}"
     if trouble:
         seen += f" since its workload's last {trouble}, at {format_time(since)}"
     if any(past.run.unready and not past.run.ending for past in measured):
         seen += ", and a pod is not Ready"
-    needed = length_of_time(min_seconds)
+    needed = duration_in_words(min_seconds)
     if any(_has_succeeded(past) or (past.run.workload or "").startswith("Job/") for past in pasts):
         needed += f", or {count(_ENOUGH_RUNS, 'run')} in a row that succeed"
     elif is_init:
@@ -209,14 +209,14 @@ def _used(instances: Sequence[_Instance], kills: int) -> Used:
     """Every replica must fit, so the heaviest counts. The CPU use of pods that ran to their end is pooled."""
     whole = merge_steps([one.step for one in instances])
     started = _beyond_startup(instances)
-    cpu = [(one.step, one.spread) for one in started]
+    cpu = [(one.step, one.distribution) for one in started]
     if sum(_has_succeeded(one.past) for one in instances) >= _ENOUGH_RUNS:
         pooled = Distributions()
         for one in instances:
-            add_distributions(pooled, one.spread)
+            add_distributions(pooled, one.distribution)
         cpu = [(whole, pooled)]
-    p90 = rates.highest(percentile(spread.millicores, 90) for _, spread in cpu)
-    p99 = rates.scaled(rates.highest(percentile(one.spread.kib, 99) for one in instances), 1024)
+    p90 = rates.highest(percentile(distribution.millicores, 90) for _, distribution in cpu)
+    p99 = rates.scaled(rates.highest(percentile(one.distribution.kib, 99) for one in instances), 1024)
     return Used(
         rates.highest(rates.scaled(step.millicores) for step, _ in cpu),
         p90 and min(p90, whole.peak_millicores or p90),
@@ -285,7 +285,7 @@ def _memory_need(
     if reached := rates.highest(limits):
         request = max(request, _bytes(reached))
         limit = max(limit, _bytes(_AFTER_A_KILL * reached))
-        killed = f"It was OOM-killed {count(len(limits), 'time')}, at a limit of up to {amount(reached)}"
+        killed = f"It was OOM-killed {count(len(limits), 'time')}, at a limit of up to {format_bytes(reached)}"
         if current.limit and current.limit > reached:
             notes.append(f"{killed}, which has been raised since.")
         else:
@@ -342,7 +342,9 @@ def _recommend(
     name: str, pasts: Sequence[PodPast], min_seconds: int, unseen: str | None, template: WorkloadTemplate | None
 ) -> Recommendation:
     instances = [
-        _Instance(past, merge_steps(past.steps[name]), past.spreads.get(name, Distributions()), past.run.sizes[name])
+        _Instance(
+            past, merge_steps(past.steps[name]), past.distributions.get(name, Distributions()), past.run.sizes[name]
+        )
         for past in pasts
         if past.steps.get(name) and name in past.run.sizes
     ]

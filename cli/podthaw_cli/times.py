@@ -4,9 +4,6 @@ import re
 from datetime import datetime, time, timedelta
 
 from podthaw.errors import UnusableInput
-from podthaw_cli.freshness import is_behind as is_behind
-from podthaw_cli.freshness import is_doubtful as is_doubtful
-from podthaw_cli.freshness import is_stale as is_stale
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 # One part of a length such as 1h30m.
@@ -50,11 +47,3 @@ def parse_moment(flag: str, text: str, now: float) -> int:
 
 def local_time(seconds: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return datetime.fromtimestamp(seconds).astimezone().strftime(form)
-
-
-is_behind = is_behind  # MOVED
-is_doubtful = is_doubtful  # MOVED
-is_stale = is_stale  # MOVED
-
-
-local = local_time  # MOVED

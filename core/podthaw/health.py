@@ -160,7 +160,3 @@ def operator_status(renewed_at: float | None, health: OperatorHealth | None, now
 
 def describe_component(status: ComponentStatus) -> str:
     return f"{status.name[0].upper()}{status.name[1:]}: {' '.join(problem.message for problem in status.problems)}"
-
-
-RECENT_SECONDS = HEALTH_WINDOW_SECONDS  # MOVED
-in_words = describe_component  # MOVED

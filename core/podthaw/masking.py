@@ -292,6 +292,3 @@ def mask_mount_source(source: str) -> str:
     """A source is one word, so a space or a quote in it may be a part of a password, and then does not end it."""
     as_one_word = mask(source.replace(" ", "\0").replace('"', "\1"))
     return mask(as_one_word.replace("\0", " ").replace("\1", '"'))
-
-
-without_its_excess = clip_before_masking  # MOVED

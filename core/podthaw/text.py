@@ -63,9 +63,3 @@ def join_with_and(items: list[str]) -> str:
 
 def capitalised(sentence: str) -> str:
     return sentence[:1].upper() + sentence[1:]
-
-
-amount = format_bytes  # MOVED
-pace = format_byte_rate  # MOVED
-in_a_row = join_with_and  # MOVED
-length_of_time = duration_in_words  # MOVED

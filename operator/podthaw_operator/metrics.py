@@ -48,7 +48,3 @@ class OperatorCollector(Collector):
             for labels, pods in Tally(self._open_cases()).items():
                 stuck.add_metric(labels, pods)
         yield stuck
-
-
-ACTIONS = ACTIONS_TOTAL  # MOVED
-RELEASES = RELEASES_TOTAL  # MOVED

@@ -15,8 +15,14 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import CONFIG_MAP, DEPLOYMENT, OPERATOR_NAME, POD
 from podthaw.api.record import Json, parse_time
-from podthaw.history.codec import Unreadable
-from podthaw.history.coverage import KEPT_SECONDS, Placement, Placements, decode, encode
+from podthaw.history.codec import UnreadableHistory
+from podthaw.history.coverage import (
+    PLACEMENT_RETENTION_SECONDS,
+    Placement,
+    Placements,
+    decode_placements,
+    encode_placements,
+)
 from podthaw.kube.watch import Loop, WatchCache
 from podthaw_operator.context import OperatorContext
 
@@ -112,8 +118,8 @@ class PlacementLog:
         if document is None:
             return Placements(now)
         try:
-            stored = decode(document.get("data", {}).get(_KEY, ""))
-        except Unreadable as error:
+            stored = decode_placements(document.get("data", {}).get(_KEY, ""))
+        except UnreadableHistory as error:
             log.warning("The ConfigMap %s cannot be read, and is begun anew: %s", _CONFIG_MAP_NAME, error)
             created_at = int(parse_time(document["metadata"]["creationTimestamp"]))
             stored = Placements(created_at, saved_at=created_at)
@@ -123,7 +129,9 @@ class PlacementLog:
                 if item.until is not None or (item.node, item.namespace) not in present:
                     self._note_deleted(item.node, item.namespace, item.at, min(item.until or now, now))
             self._deleted_nodes |= stored.deleted_nodes
-        outages = [outage for outage in stored.outages if outage[1] > now - KEPT_SECONDS] + [(stored.saved_at, now)]
+        outages = [outage for outage in stored.outages if outage[1] > now - PLACEMENT_RETENTION_SECONDS] + [
+            (stored.saved_at, now)
+        ]
         if len(outages) > _MAX_OUTAGES:  # merge the two oldest
             outages[:2] = [(min(outages[0][0], outages[1][0]), max(outages[0][1], outages[1][1]))]
         return Placements(stored.began_at, outages=outages)
@@ -149,7 +157,9 @@ class PlacementLog:
         now = self._now()
         with self._lock:
             self._just_deleted = {uid: at for uid, at in self._just_deleted.items() if at > now - _LAG_SECONDS}
-            self._deleted = {key: span for key, span in self._deleted.items() if span[1] > now - KEPT_SECONDS}
+            self._deleted = {
+                key: span for key, span in self._deleted.items() if span[1] > now - PLACEMENT_RETENTION_SECONDS
+            }
 
     def _save(self, record: Placements) -> None:
         """Write the ConfigMap if the record has changed, or a heartbeat is due.
@@ -171,7 +181,7 @@ class PlacementLog:
         operator = client.request("GET", DEPLOYMENT.path(OPERATOR_NAME, client.home))
         owner = DEPLOYMENT.reference(OPERATOR_NAME, operator["metadata"]["uid"])  # so that uninstalling removes it
         metadata = {"name": _CONFIG_MAP_NAME, "namespace": client.home, "ownerReferences": [owner]}
-        document = CONFIG_MAP.document(metadata, data={_KEY: encode(record)})
+        document = CONFIG_MAP.document(metadata, data={_KEY: encode_placements(record)})
         if client.get(CONFIG_MAP, _CONFIG_MAP_NAME, client.home) is None:
             client.create(CONFIG_MAP, document)
         else:

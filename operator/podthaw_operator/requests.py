@@ -19,8 +19,8 @@ from podthaw.api.history import (
 from podthaw.api.inspection import InspectionPhase, InspectionStatus, PodInspection, why_inspections_are_off
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, INSPECTION, NAMESPACES, POD
 from podthaw.api.record import NODE_LABEL, Json, fit_name, from_json, node_label, parse_time
-from podthaw.history.coverage import Leak, Placements, encode, visible
-from podthaw.kube.watch import Loop, WatchCache, apart_from_the_others
+from podthaw.history.coverage import Leak, Placements, encode_placements, visible_placements
+from podthaw.kube.watch import Loop, WatchCache, log_object_errors
 from podthaw_operator.context import OperatorContext
 from podthaw_operator.placements import PlacementLog
 
@@ -44,7 +44,7 @@ class HistoryRequests:
             return
         for request in requests:
             name, namespace, uid = request.metadata.name, request.metadata.namespace, request.metadata.uid
-            with apart_from_the_others(f"Tending the HistoryRequest {name}"):
+            with log_object_errors(f"Tending the HistoryRequest {name}"):
                 if client.now() - parse_time(request.metadata.creation_timestamp or "") > 2 * HISTORY_REQUEST_SECONDS:
                     client.delete(HISTORY_REQUEST, name, namespace, uid)
                     continue
@@ -81,7 +81,9 @@ class HistoryRequests:
             "labels": {PLACEMENTS_LABEL: identity.uid},
             "ownerReferences": [HISTORY_REQUEST.reference(identity.name, identity.uid)],
         }
-        status = AnswerStatus(encode(visible(record, None if namespace == "*" else namespace, created_at)))
+        status = AnswerStatus(
+            encode_placements(visible_placements(record, None if namespace == "*" else namespace, created_at))
+        )
         client.create(HISTORY_ANSWER, HISTORY_ANSWER.document(metadata, spec=AnswerSpec("", 1, 1), status=status))
 
 
@@ -91,7 +93,7 @@ def reconcile_inspections(context: OperatorContext) -> None:
     for document in context.client.items(INSPECTION, metadata_only=True):
         metadata = document["metadata"]
         age = context.client.now_for_expiry() - parse_time(metadata["creationTimestamp"])
-        with apart_from_the_others(f"Tending the PodInspection {metadata['name']}"):
+        with log_object_errors(f"Tending the PodInspection {metadata['name']}"):
             if age > context.config.retention.inspection_seconds:
                 context.client.delete(INSPECTION, metadata["name"], metadata["namespace"], metadata["uid"])
             elif NODE_LABEL not in metadata.get("labels", {}):
@@ -116,6 +118,3 @@ def _route(context: OperatorContext, metadata: Json) -> None:
         client.apply(INSPECTION, INSPECTION.document({"name": name, "namespace": namespace}, status=status), "status")
     labels = {NODE_LABEL: node_label(node or "")}
     client.merge(INSPECTION, name, namespace, {"metadata": {"labels": labels}, "spec": {"nodeName": node}})
-
-
-tend_inspections = reconcile_inspections  # MOVED

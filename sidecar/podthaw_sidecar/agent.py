@@ -19,9 +19,9 @@ from podthaw.kube.client import Client
 from podthaw.kube.pods import Pod
 from podthaw.kube.watch import Backoff, Loop, WatchCache
 from podthaw_sidecar import evidence
-from podthaw_sidecar.context import Context
-from podthaw_sidecar.evidence import Observer
-from podthaw_sidecar.history.answers import Answers
+from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.evidence import EvidenceCollector
+from podthaw_sidecar.history.answers import HistoryResponder
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.inspect.inspector import Inspector
 from podthaw_sidecar.pods import LocalPods
@@ -50,7 +50,7 @@ def _settings(document: Json) -> Settings | None:
 class Agent:
     def __init__(self, sampler: Sampler, node: str, kubeconfig: str | None, history: Path | None = None) -> None:
         client = Client("podthaw-sidecar", kubeconfig)
-        self._context = context = Context(client, node, sampler)
+        self._context = context = SidecarContext(client, node, sampler)
         client.on_write = context.count_write
         self._configuration = WatchCache(
             client, CONFIG_MAP, _settings, self._configure, client.home, fieldSelector=f"metadata.name={SETTINGS_NAME}"
@@ -62,12 +62,14 @@ class Agent:
         self._usages = PodPublisher(context, self._pods, self._snapshots)
         stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _RESYNC_SECONDS)
         inspections = Loop("Inspecting", lambda: self._inspector.step(), _RESYNC_SECONDS)
-        self._stuck = StuckPods(context, self._pods, Observer(context, self._pods, self._kubelet), stuck_pods.wake)
+        self._stuck = StuckPods(
+            context, self._pods, EvidenceCollector(context, self._pods, self._kubelet), stuck_pods.wake
+        )
         self._inspector = Inspector(context, self._pods, inspections.wake)
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
         self._recorder = recorder = Recorder(context, self._pods, history) if history else None
         answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _RESYNC_SECONDS)
-        self._answers = Answers(context, self._pods, recorder, answering.wake)
+        self._answers = HistoryResponder(context, self._pods, recorder, answering.wake)
         self._health = SidecarHealthCheck(context, self._pods, self._usages, self._backoffs, recorder)
         parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node, self._answers)
         self._history_loops = [answering]
@@ -82,14 +84,14 @@ class Agent:
             inspections,
             publishing,
             *self._history_loops,
-            Loop("Watching the kubelet", self._watch_kubelet, evidence.POLL_SECONDS),
+            Loop("Watching the kubelet", self._watch_kubelet, evidence.LEASE_POLL_SECONDS),
         ]
         self.exposition = Exposition(sampler, context.pod_of, self._cluster_facts)
         self.access = MetricsAccess(client, is_open=lambda: context.settings.config.metrics.unauthenticated)
 
     def start(self) -> None:
         if self._recorder:
-            self._recorder.keeper.resume(_RESUME_SECONDS)
+            self._recorder.writer.resume(_RESUME_SECONDS)
         self._pods.cache.start(after_list=self._wake_all)
         for cache in self._caches:
             if cache is not self._pods.cache:
@@ -102,7 +104,7 @@ class Agent:
         """Writes the last seconds to the history, before the process ends."""
         if self._recorder:
             self._recorder.record()
-            self._recorder.keeper.settle(_SAVE_SECONDS)
+            self._recorder.writer.flush(_SAVE_SECONDS)
 
     def _wake_all(self) -> None:
         for loop in self._loops:

@@ -10,7 +10,7 @@ from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
 from podthaw.kube.client import ApiError, Client, resource_of
 from podthaw.kube.pods import Pod
-from podthaw.usage.budget import EVIDENCE_SHARE, URGENT_ALLOWANCE, WriteBudget
+from podthaw.usage.budget import EVIDENCE_SHARE, MAX_URGENT_DEBT, WriteBudget
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.node import PodOf
@@ -65,7 +65,7 @@ class SidecarContext:
         if resource_of(path)[0].partition("/")[0] not in _ANSWERS:
             self.budget.spend(time.monotonic())
 
-    def may_write(self, urgent: bool = False, allowance: int = URGENT_ALLOWANCE) -> bool:
+    def may_write(self, urgent: bool = False, allowance: int = MAX_URGENT_DEBT) -> bool:
         return self.budget.allows(time.monotonic(), urgent, allowance)
 
     def in_scope(self, pod: Pod) -> bool:
@@ -90,6 +90,3 @@ class SidecarContext:
         """The UID makes sure that a successor of the same name is not written to."""
         identity = {key: metadata[key] for key in ("name", "namespace", "uid") if metadata.get(key)}
         return self.client.apply(kind, kind.document(identity, status=status), "status")
-
-
-Context = SidecarContext  # MOVED

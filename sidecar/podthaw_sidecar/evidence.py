@@ -26,7 +26,7 @@ from podthaw.bundle.from_node import evidence_of, read_base_sources, read_source
 from podthaw.bundle.sources import KUBELET_SOURCE, LOGS_SOURCE, SOURCES, Observed, PodOfInterest, PodsOfInterest
 from podthaw.kube.client import Client
 from podthaw.node.tree import Tree
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.sampler.loop import clock
 
@@ -109,7 +109,7 @@ class RuntimeWatch:
 
 
 class EvidenceCollector:
-    def __init__(self, context: Context, pods: LocalPods, kubelet: KubeletWatch) -> None:
+    def __init__(self, context: SidecarContext, pods: LocalPods, kubelet: KubeletWatch) -> None:
         self._context = context
         self._pods = pods
         self._kubelet = kubelet
@@ -156,7 +156,3 @@ class EvidenceCollector:
         """Whether this process took that evidence of that pod a moment ago, by its own clock."""
         about, at = self._taken.get(evidence_id, ("", 0))
         return about == uid and clock() - at < _VOUCH_SECONDS
-
-
-Observer = EvidenceCollector  # MOVED
-POLL_SECONDS = LEASE_POLL_SECONDS  # MOVED

@@ -13,10 +13,10 @@ from itertools import islice
 from podthaw.api.kinds import POD
 from podthaw.api.record import Json
 from podthaw.api.usage import Orphan
-from podthaw.history.runs import MOST_LABELS
+from podthaw.history.runs import MAX_LABELS
 from podthaw.kube.pods import TEMPLATE_HASH_LABEL, ContainerStatus, Owner, Pod, Requests, drop_details, pod_of
 from podthaw.kube.watch import WatchCache
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.sampler.loop import clock
 
 _MAX_CONTAINERS = 64  # of each kind, plus every container that has run
@@ -42,7 +42,7 @@ def trimmed_pod(document: Json) -> Pod:
     pod = drop_details(pod_of(document))
     metadata, spec, status = pod.metadata, pod.spec, pod.status
 
-    labels = dict(islice(metadata.labels.items(), MOST_LABELS))
+    labels = dict(islice(metadata.labels.items(), MAX_LABELS))
     if TEMPLATE_HASH_LABEL in metadata.labels:
         labels[TEMPLATE_HASH_LABEL] = metadata.labels[TEMPLATE_HASH_LABEL]
     metadata.labels = labels
@@ -71,7 +71,7 @@ def trimmed_pod(document: Json) -> Pod:
 
 
 class LocalPods:
-    def __init__(self, context: Context, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
+    def __init__(self, context: SidecarContext, on_change: Callable[[Pod | None, Pod | None], None]) -> None:
         self._client = context.client
         self._sampler = context.sampler
         self._on_change = on_change

@@ -12,8 +12,8 @@ from podthaw.api.stuck import Phase, StuckPod, stuck_pod_of
 from podthaw.kube.watch import WatchCache
 from podthaw.remedy.urgency import awaits_an_action
 from podthaw_sidecar.actions.runner import Job, OwnStatus, Remediator
-from podthaw_sidecar.context import Context
-from podthaw_sidecar.evidence import Observer
+from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.pods import LocalPods
 
 _MAX_BATCH = 100  # probes answered in one step
@@ -22,7 +22,9 @@ _SLOW_ACTION_POLL_SECONDS = 2
 
 
 class StuckPods:
-    def __init__(self, context: Context, pods: LocalPods, observer: Observer, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, context: SidecarContext, pods: LocalPods, observer: EvidenceCollector, wake: Callable[[], None]
+    ) -> None:
         self._context = context
         self._observer = observer
         self._remediator = Remediator(context, pods, observer)

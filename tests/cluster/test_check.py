@@ -78,7 +78,7 @@ def test_a_new_cluster_passes_until_a_pod_has_run_on_a_node_that_is_gone_or_has_
 def test_a_node_is_still_missed_when_it_went_with_the_operator_and_check_fails_while_none_runs(world, kube):
     def recorded_nodes():
         text = dig(kube.get(CONFIG_MAP, "podthaw-placements", world.plane.home), "data.placements")
-        return {item.node for item in coverage.decode(text).items} if text else set()
+        return {item.node for item in coverage.decode_placements(text).items} if text else set()
 
     gone = world.node("v2")
     job = start(world, gone, "job")

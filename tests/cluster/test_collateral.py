@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from podthaw.api.kinds import CLAIM, NAMESPACES, NODE, POD, RELEASE, STUCK_POD, VOLUME, Kind
 from podthaw.api.record import to_json
 from podthaw.node import cri
-from podthaw.remedy.offers import event_message
+from podthaw.remedy.bystanders import message_to_bystander
 from podthaw_cli.render.remedies import bystander_lines
 from podthaw_sidecar.actions import services
 from podthaw_sidecar.actions.runner import executor_of
@@ -126,7 +126,7 @@ def test_a_pod_whose_process_is_killed_is_told_and_so_is_whoever_asked(rig, kube
     action = rig.outcome()
     assert action.outcome == "Succeeded"
     assert bystander_lines(action)[1:] == [f"  kubectl delete pod backup -n {rig.world.namespace}"]
-    assert f"(PID {pid} on the node) was killed" in event_message(action, action.bystanders[0])
+    assert f"(PID {pid} on the node) was killed" in message_to_bystander(action, action.bystanders[0])
 
 
 def test_every_pod_on_a_cephfs_superblock_is_in_the_reach_and_needs_a_restart(rig, kube):

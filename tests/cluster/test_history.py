@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from podthaw.api.history import REQUEST_LABEL
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NAMESPACES, NODE_USAGE, SNAPSHOT
 from podthaw.api.record import format_time, parse_time
-from podthaw.history.codec import from_parts
+from podthaw.history.codec import report_from_parts
 from podthaw.kube.client import Client
 from tests.cluster.test_access import refused
 from tests.support.kube import dig, until
@@ -42,7 +42,7 @@ def test_a_team_reads_its_own_namespace_and_no_other(world, kube):
     uid = json.loads(kube.kubectl("create", "--as=team", "-o", "json", "-f", "-", stdin=json.dumps(forged)))
     selector = f"{REQUEST_LABEL}={uid['metadata']['uid']}"
     [answer] = until(lambda: list(kube.items(HISTORY_ANSWER, world.namespace, labelSelector=selector)))
-    report = from_parts([answer["status"]["data"]])
+    report = report_from_parts([answer["status"]["data"]])
     assert [past.run.name for past in report.pasts] == [usage.metadata.name for usage in report.current] == ["mine"]
 
     sidecar = Client("s", str(world.plane.kubeconfig(world.plane.pod_token("podthaw-sidecar", node.name)[0])))

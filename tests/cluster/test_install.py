@@ -45,7 +45,7 @@ def mode(kube):
 def leave_history(kubelets, node, path="/var/lib/podthaw"):
     folder = kubelets.root(node) / path.lstrip("/")
     folder.mkdir(parents=True, exist_ok=True)
-    for file in (*store.files_in(folder), folder / store.MARKER):
+    for file in (*store.files_in(folder), folder / store.MARKER_FILE):
         file.touch()
     return folder
 

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from podthaw.api.kinds import NODE, POD
-from podthaw.history.model import Report
+from podthaw.history.model import NodeHistory
 from podthaw_cli.backends.cluster import Cluster
-from podthaw_cli.backends.history import Answers
+from podthaw_cli.backends.history import HistoryResult
 from tests.support.in_process import in_process
 from tests.support.kube import dig, until
 from tests.support.pasts import DAY, MIB, add_container, past_of, sizes
@@ -28,8 +28,8 @@ class Shop:
     def __init__(self, plane, monkeypatch):
         self.kube, self.now, self.pasts = plane.kube, int(time.time()), []
         self.namespace = self.kube.new_namespace()
-        report = Report("node1", self.pasts, [(self.now - 15 * DAY, self.now + 600)])
-        monkeypatch.setattr(Cluster, "past", lambda *_: Answers([report]))
+        report = NodeHistory("node1", self.pasts, [(self.now - 15 * DAY, self.now + 600)])
+        monkeypatch.setattr(Cluster, "past", lambda *_: HistoryResult([report]))
 
     def create(self, document):
         self.kube.kubectl("create", "-n", self.namespace, "-f", "-", stdin=json.dumps(document))

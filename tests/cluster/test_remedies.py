@@ -20,7 +20,7 @@ from podthaw_sidecar import evidence
 from podthaw_sidecar.actions import children, pod_tasks
 from podthaw_sidecar.actions.check import RequestCheck
 from podthaw_sidecar.actions.runner import executor_of
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.sampler.loop import Sampler
 from podthaw_sidecar.stuck_pods import StuckPods
@@ -107,12 +107,12 @@ class Rig:
         return self.diagnosis.remedies[0]
 
     def start_sidecar(self):
-        self.context = Context(Client("podthaw-sidecar", self._kubeconfig), "node", Sampler(self.scene.root))
+        self.context = SidecarContext(Client("podthaw-sidecar", self._kubeconfig), "node", Sampler(self.scene.root))
         self._pods = LocalPods(self.context, lambda old, new: None)
         self._pods.cache._list()
         kubelet = SimpleNamespace(waited_seconds=lambda _: 600)
         self._stuck = StuckPods(
-            self.context, self._pods, evidence.Observer(self.context, self._pods, kubelet), lambda: None
+            self.context, self._pods, evidence.EvidenceCollector(self.context, self._pods, kubelet), lambda: None
         )
 
     def step(self):

@@ -8,7 +8,7 @@ from podthaw.api.kinds import INSPECTION, NODE_USAGE, RELEASE, SNAPSHOT, STUCK_P
 from podthaw.api.record import RESOLVED_LABEL
 from podthaw.kube.client import Client
 from podthaw_operator.releases import status
-from podthaw_operator.requests import tend_inspections
+from podthaw_operator.requests import reconcile_inspections
 from podthaw_operator.stuck import retention
 from tests.support.kube import throughout, until
 
@@ -29,7 +29,7 @@ def test_the_operator_keeps_its_records(world, kube, monkeypatch):
     context = SimpleNamespace(leading=True, client=client, config=ConfigSpec(), releases=no_open_releases)
 
     def kept_after_expiry():
-        for expire in (retention.expire, status.expire, tend_inspections):
+        for expire in (retention.delete_expired_stuck_pods, status.delete_expired_releases, reconcile_inspections):
             expire(context)
         return [bool(kube.get(*key)) for key in ((STUCK_POD, "a"), (RELEASE, "a"), (INSPECTION, "a", world.namespace))]
 

@@ -3,7 +3,7 @@
 import shlex
 
 from podthaw.api.kinds import POD
-from podthaw.remedy.platforms import from_a_pod
+from podthaw.remedy.commands import from_a_pod
 from tests.support.kube import dig, until
 from tests.support.real_node import FILES
 

@@ -56,8 +56,8 @@ def contract():
         for series in getattr(sidecar_metrics, f"{table}_SERIES"):
             found[f"metric podthaw_{series.name}"] = "counter" if series.name.endswith("_total") else "gauge"
     for family in (
-        *operator_metrics.ACTIONS.collect(),
-        *operator_metrics.RELEASES.collect(),
+        *operator_metrics.ACTIONS_TOTAL.collect(),
+        *operator_metrics.RELEASES_TOTAL.collect(),
         *operator_metrics.OperatorCollector(bool, list).collect(),
     ):
         found[f"metric {family.name}{'_total' * (family.type == 'counter')}"] = family.type

@@ -7,7 +7,17 @@ import tarfile
 import tracemalloc
 from itertools import count
 
-from podthaw.history.model import WHOLE, Mark, Past, Report, Run, Seen, Sizes, Spread, Step
+from podthaw.history.model import (
+    WHOLE,
+    Distributions,
+    HistoryMark,
+    HistoryStep,
+    NodeHistory,
+    PodPast,
+    PodRun,
+    RecordedProcess,
+    RequestsAndLimits,
+)
 from tests.support.fake_node import BOOT_TIME
 
 WIDE_NAME = "😀".encode() + b"\xff" * 900  # Python holds it in 14 kB: four characters a byte, and four bytes each
@@ -60,25 +70,34 @@ def linked_events(kilobytes, links=2000):
 def largest_report(pods=10_000, until=BOOT_TIME):
     """As much as a node answers with: so many pods, and four steps for each, with their processes."""
     seen = [
-        Seen(4_000_000 + n, "java", 1500, 1 << 30, False, "a" * 12, 3_999_999, "S", 0, 90, 1 << 34) for n in range(5)
+        RecordedProcess(4_000_000 + n, "java", 1500, 1 << 30, False, "a" * 12, 3_999_999, "S", 0, 90, 1 << 34)
+        for n in range(5)
     ]
     at = until - 7200
     steps = [
-        Step(t, t + 3600, 3600, 123.456, 1500, t, 1400, 1 << 30, 1 << 31, t, 36000, 900, seen, seen[0])
+        HistoryStep(t, t + 3600, 3600, 123.456, 1500, t, 1400, 1 << 30, 1 << 31, t, 36000, 900, seen, seen[0])
         for t in (at, at + 3600)
     ]
-    spread = Spread(dict.fromkeys(range(100, 160), 120), dict.fromkeys(range(300, 330), 240))
-    marks = [Mark("Restarted", "app", at, at, "The container app was restarted.")] * 3
+    spread = Distributions(dict.fromkeys(range(100, 160), 120), dict.fromkeys(range(300, 330), 240))
+    marks = [HistoryMark("Restarted", "app", at, at, "The container app was restarted.")] * 3
     pasts = [
-        Past(
-            Run(f"uid-{n}", "shop", f"job-{n}", "Job/job", {"app": "job"}, {"a" * 12: "app"}, {"app": Sizes(100, 200)}),
+        PodPast(
+            PodRun(
+                f"uid-{n}",
+                "shop",
+                f"job-{n}",
+                "Job/job",
+                {"app": "job"},
+                {"a" * 12: "app"},
+                {"app": RequestsAndLimits(100, 200)},
+            ),
             {WHOLE: steps, "app": steps},
             marks,
             {"app": spread},
         )
         for n in range(pods)
     ]
-    return Report("node1", pasts, [(at, until)])
+    return NodeHistory("node1", pasts, [(at, until)])
 
 
 def pod_list(pods, padding):

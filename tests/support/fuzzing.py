@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from podthaw.api.evidence import LONGEST_QUOTE
+from podthaw.api.evidence import MAX_QUOTE_LENGTH
 from podthaw.api.record import to_json
 from podthaw.bundle import archive
-from podthaw.bundle.recording import unpack
+from podthaw.bundle.recording import unpack_recording
 from podthaw.errors import UnusableInput
 from podthaw.history import codec
 from podthaw.masking import mask
@@ -54,7 +54,7 @@ def check_masker(data):
 def check_log_lines(data):
     entries = [(None, line) for line in data.decode(errors="replace").split("\n")]
     for line in (*known_lines(entries), *known_kernel_lines(entries)):
-        assert line.quote.text.isprintable() and len(line.quote.text) <= LONGEST_QUOTE
+        assert line.quote.text.isprintable() and len(line.quote.text) <= MAX_QUOTE_LENGTH
 
 
 def check_perf_output(data):
@@ -64,7 +64,7 @@ def check_perf_output(data):
     with suppress(ToolFailed):
         if (stacks := symbols.parse_stacks(lines)).total():
             found = symbols.with_python_stacks(found, 7, stacks)
-    profile = perf.summarise(found, {})
+    profile = perf.summarise_samples(found, {})
     assert sum(function.samples for function in profile.functions) <= profile.samples
     assert len(json.dumps(to_json(profile), ensure_ascii=False).encode()) < 500_000
 
@@ -72,7 +72,7 @@ def check_perf_output(data):
 def check_archive(data):
     with tempfile.NamedTemporaryFile() as file, suppress(UnusableInput):
         Path(file.name).write_bytes(data)
-        unpack(archive.read(Path(file.name)), "it")
+        unpack_recording(archive.read_files(Path(file.name)), "it")
 
 
 def _archives():
@@ -105,15 +105,15 @@ def _only_about(pod, entries):
 @cache
 def recording(name):
     """One pod of a real recording, and its name. It gets a history that ends when the recording does."""
-    entries = archive.read(TOP / f"tests/recordings/{name}.tar.gz")
-    whole = unpack(entries, name)
+    entries = archive.read_files(TOP / f"tests/recordings/{name}.tar.gz")
+    whole = unpack_recording(entries, name)
     pod = next((pod for pod in whole.pods if pod.deadline), whole.pods[0])
     entries = _only_about(pod, entries) | {"pods.json": json.dumps([to_json(pod)]).encode()}
     report = costly_inputs.largest_report(pods=2, until=int(whole.wall_time))
     own = report.pasts[0].run
     own.uid, own.namespace, own.name = pod.metadata.uid, pod.metadata.namespace, pod.metadata.name
     report.pasts[1].run.namespace, report.node = None, pod.spec.node_name
-    return entries | {"history.json": codec.encode([report])}, pod.metadata.name
+    return entries | {"history.json": codec.encode_reports([report])}, pod.metadata.name
 
 
 def commands(pod):

@@ -2,8 +2,8 @@
 
 import itertools
 
-from podthaw.history.model import WHOLE, Past, Run, Sizes, Spread, Step
-from podthaw.history.steps import count_into
+from podthaw.history.model import WHOLE, Distributions, HistoryStep, PodPast, PodRun, RequestsAndLimits
+from podthaw.history.steps import add_to_distribution
 
 MIB, HOUR, DAY = 1 << 20, 3600, 86400
 _numbers = itertools.count()
@@ -11,19 +11,21 @@ _numbers = itertools.count()
 
 def sizes(cpu=(None, None), mebibytes=(None, None), is_init=False):
     """Each pair is a request and a limit."""
-    return Sizes(*cpu, *(value and value * MIB for value in mebibytes), is_init)
+    return RequestsAndLimits(*cpu, *(value and value * MIB for value in mebibytes), is_init)
 
 
 def add_container(past, name, size, millicores, mebibytes, throttled=0, seconds=None):
     """It runs for the first `seconds` of the pod's life, or for all of it."""
     [whole] = past.steps[WHOLE]
     seconds, held = seconds or whole.seconds, mebibytes * MIB
-    step = Step(whole.at, whole.at + seconds, seconds, millicores, millicores, whole.at, None, held, held, whole.at)
+    step = HistoryStep(
+        whole.at, whole.at + seconds, seconds, millicores, millicores, whole.at, None, held, held, whole.at
+    )
     if size.limit_millicores:
         step.periods, step.throttled_periods = 10 * seconds, round(10 * seconds * throttled)
-    past.steps[name], past.spreads[name], past.run.sizes[name] = [step], Spread(), size
-    count_into(past.spreads[name].millicores, [millicores], seconds)
-    count_into(past.spreads[name].kib, [held >> 10], seconds)
+    past.steps[name], past.distributions[name], past.run.sizes[name] = [step], Distributions(), size
+    add_to_distribution(past.distributions[name].millicores, [millicores], seconds)
+    add_to_distribution(past.distributions[name].kib, [held >> 10], seconds)
     return past
 
 
@@ -31,5 +33,5 @@ def past_of(workload, until, seconds, size, millicores=20, mebibytes=50, throttl
     """A pod with the container `app`, which ran steadily."""
     number = next(_numbers)
     run = {"uid": f"uid-{number}", "namespace": "shop", "name": f"pod-{number}", "workload": workload} | run
-    past = Past(Run(**run), {WHOLE: [Step(until - seconds, until, seconds)]}, list(marks))
+    past = PodPast(PodRun(**run), {WHOLE: [HistoryStep(until - seconds, until, seconds)]}, list(marks))
     return add_container(past, "app", size, millicores, mebibytes, throttled)

@@ -13,9 +13,9 @@ from pathlib import Path
 from podthaw.api.kinds import DEPLOYMENT, NAMESPACES, NODE, NODE_USAGE, POD
 from podthaw.api.record import NAMESPACE, parse_time
 from podthaw.bundle import archive
-from podthaw.bundle.recording import pack, unpack
+from podthaw.bundle.recording import pack_recording, unpack_recording
 from podthaw_cli.backends.cluster import Cluster
-from podthaw_cli.commands.capture import add_what_the_api_says
+from podthaw_cli.commands.capture import add_api_objects
 from podthaw_cli.scope import Scope
 from tests.support.coherence import assert_coherent
 from tests.support.kube import dig, until
@@ -170,9 +170,9 @@ class Node:
             self.kube.cli("capture", path, "--node", self.name)
             return
         packed = self.run("nsenter", "-m", "-t", self.sidecar_pid(), "/opt/podthaw/bin/podthaw", "capture", "-")
-        recording = unpack(archive.read_tar(io.BytesIO(packed), name), name)
-        add_what_the_api_says(recording, Cluster(Scope(self.kube.kubeconfig)), self.name)
-        archive.write(pack(recording), path)
+        recording = unpack_recording(archive.read_tar(io.BytesIO(packed), name), name)
+        add_api_objects(recording, Cluster(Scope(self.kube.kubeconfig)), self.name)
+        archive.write_files(pack_recording(recording), path)
 
     def diagnosed(self, pod, cause, seconds=120, words=""):
         """The record's status, once it has that cause and those words in its summary."""

@@ -13,12 +13,12 @@ from podthaw.api.config import ConfigSpec, HistorySettings, Settings
 from podthaw.api.kinds import POD_USAGE
 from podthaw.api.record import format_time
 from podthaw.bundle import archive
-from podthaw.bundle.capture import capture
-from podthaw.bundle.recording import Recording, pack
+from podthaw.bundle.capture import capture_samples
+from podthaw.bundle.recording import Recording, pack_recording
 from podthaw.usage.budget import NODE_SHARE, WriteBudget
 from podthaw_sidecar import context, pods
 from podthaw_sidecar.history import recorder
-from podthaw_sidecar.history.query import Question, read
+from podthaw_sidecar.history.query import HistoryQuery, read_history
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.publish import pods as publishing
 from podthaw_sidecar.publish.snapshots import Snapshots
@@ -195,14 +195,14 @@ class SimulatedNode(ExitStack):
 
     def start_sidecar(self):
         self.sampler = loop.Sampler(str(self.tree.root))
-        self.context = context.Context(self.api, "node1", self.sampler, budget=WriteBudget(0, self.now, 0.5))
+        self.context = context.SidecarContext(self.api, "node1", self.sampler, budget=WriteBudget(0, self.now, 0.5))
         self.configure()
         self.pods = pods.LocalPods(self.context, lambda *_: None)
         self.pods.cache.listed = True
         self.publisher = publishing.PodPublisher(self.context, self.pods, Snapshots(self.context))
         self.recorder = Recorder(self.context, self.pods, self.store)
         self.sampler.tick()
-        self.recorder.keeper.resume(30)
+        self.recorder.writer.resume(30)
         for pod in list(self._known.values()):
             self.tell(pod)
 
@@ -212,8 +212,8 @@ class SimulatedNode(ExitStack):
     def stop_sidecar(self):
         """Nothing more is written, as after a kill."""
         if self.recorder:
-            keeper, self.recorder = self.recorder.keeper, None
-            keeper._submit(keeper._close).result(60)
+            writer, self.recorder = self.recorder.writer, None
+            writer._submit(writer._close).result(60)
 
     def tell(self, pod, gone=False):
         self._known.pop(pod.uid) if gone else self._known.update({pod.uid: pod})
@@ -246,12 +246,14 @@ class SimulatedNode(ExitStack):
 
     def record(self):
         self.recorder.record()
-        self.recorder.keeper.settle(60)
+        self.recorder.writer.flush(60)
 
     def report(self, seconds=3600, points=5000, **more):
         self.recorder.record()
-        question = Question(self.wall - seconds, self.wall + 5, None, points, percentiles=True, services=True, **more)
-        return self.recorder.keeper.ask(lambda store: read(store, question, "node1"), 60)
+        question = HistoryQuery(
+            self.wall - seconds, self.wall + 5, None, points, percentiles=True, services=True, **more
+        )
+        return self.recorder.writer.ask(lambda store: read_history(store, question, "node1"), 60)
 
     def past(self, name, **options):
         [past] = self.report(pod_name=name, **options).pasts
@@ -260,10 +262,10 @@ class SimulatedNode(ExitStack):
     def save(self, seconds=3600, reports=None):
         """A recording, as `capture --since` makes it, or with those reports as its history."""
         put(self.tree.root / "proc/uptime", f"{self.now:.2f} 0.00\n")
-        recording = Recording(capture(str(self.tree.root), 1, 0, False), self.pods.cache.values())
+        recording = Recording(capture_samples(str(self.tree.root), 1, 0, False), self.pods.cache.values())
         recording.history, path = (
             reports or [self.report(seconds)],
             self.folder / f"recording-{next(self._saves)}.tar.gz",
         )
-        archive.write(pack(recording), path)
+        archive.write_files(pack_recording(recording), path)
         return path

@@ -4,13 +4,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from podthaw.api.evidence import Reply, RuntimeEvidence
+from podthaw.api.evidence import RuntimeEvidence, RuntimeReply
 from podthaw.node import cri
 from tests.support import grpc_server
 from tests.support.fake_node import put
 
 # For an Evidence: the runtime lists nothing of the pod, and the logs were read.
-WITNESSED = {"runtime": RuntimeEvidence("containerd", Reply.ANSWERED), "logs_read": True}
+WITNESSED = {"runtime": RuntimeEvidence("containerd", RuntimeReply.ANSWERED), "logs_read": True}
 
 
 class Witnesses:

@@ -18,10 +18,10 @@ from podthaw.api.stuck import Action, ActionRecord, RemedyRecord, StuckPod, Stuc
 from podthaw.bundle.case import Case
 from podthaw.bundle.model import NodeState
 from podthaw.explain.terminating.diagnosis import examine
-from podthaw.node.evidence import compare
+from podthaw.node.evidence import compare_samples
 from podthaw_cli.backends.bundle import Replay
 from podthaw_cli.commands.release import Follower
-from podthaw_cli.proposals import Member, Proposal, proposals_for
+from podthaw_cli.proposals import PodRemedy, Proposal, proposals_for
 from podthaw_cli.scope import Scope
 from podthaw_operator.stuck.machine import State
 from podthaw_operator.stuck.observation import InMemoryState
@@ -195,7 +195,7 @@ def random_change(random, life):
     if rarely(random):
         life.evidence = recorded(random.choice(RECORDED))[1]
     elif rarely(random):
-        life.evidence = compare("id", state := random_state(random), state, NAMES)
+        life.evidence = compare_samples("id", state := random_state(random), state, NAMES)
     if random.random() < 0.3:
         life.share(random.choice([None, [], [], ["shop/a"], ["shop/a", "shop/b"]]))
     if rarely(random):
@@ -282,7 +282,7 @@ def stuck(name, node, action, target, **reach):
     )
     record = StuckPod(Identity(name), StuckSpec(name, name, "shop", node))
     record.status.diagnosis = diagnosis
-    return Member(record, diagnosis.remedies[0])
+    return PodRemedy(record, diagnosis.remedies[0])
 
 
 @pytest.mark.parametrize(
@@ -320,5 +320,5 @@ def test_a_cause_that_is_only_kept_on_record_is_not_told_as_the_next_one(now_rec
         replace(record, status=replace(record.status, phase="Resolved")),
         PodRelease(Identity("r"), ReleaseSpec("a", UID, "AbortFuse")),
     )
-    proposal = Proposal([Member(before, before.status.diagnosis.remedies[0])])
+    proposal = Proposal([PodRemedy(before, before.status.diagnosis.remedies[0])])
     assert Follower(cluster, print, 60)._await_pods(proposal, release) == [record] * stays_at_once

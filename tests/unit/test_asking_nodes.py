@@ -4,15 +4,15 @@ import asyncio
 
 import pytest
 
-from podthaw.api.history import MOST_NAMED_NODES
+from podthaw.api.history import MAX_NAMED_NODES
 from podthaw.api.record import Identity, format_time
 from podthaw.api.usage import PodUsage, UsageSpec, UsageStatus
-from podthaw.history.model import Report
+from podthaw.history.model import NodeHistory
 from podthaw.kube.pods import pod_of
 from podthaw_cli.backends import fresh
-from podthaw_cli.backends.history import Answers
+from podthaw_cli.backends.history import HistoryResult
 from podthaw_cli.commands.live import LiveView
-from podthaw_cli.render.live import Frame
+from podthaw_cli.render.live import LiveFrame
 
 NOW = 1_800_000_000
 
@@ -36,8 +36,8 @@ class Nodes:
 
     def _ask(self, spec, nodes, patience):
         self.requests.append(spec)
-        answers = [Report(node, current=[usage_on(node)]) for node in set(nodes) - self.silent - self.refusing]
-        return Answers(answers + [Report(node, problem="asked too often") for node in self.refusing])
+        answers = [NodeHistory(node, current=[usage_on(node)]) for node in set(nodes) - self.silent - self.refusing]
+        return HistoryResult(answers + [NodeHistory(node, problem="asked too often") for node in self.refusing])
 
     def renew(self, known=None):
         known = dict(known or {})
@@ -49,7 +49,7 @@ def test_any_number_of_nodes_is_asked(number, requests):
     nodes = Nodes(number)
     known, notices = nodes.renew()
     assert (len(known), notices, len(nodes.requests)) == (number, [], requests)
-    assert all(len(spec.node_names) <= MOST_NAMED_NODES for spec in nodes.requests)
+    assert all(len(spec.node_names) <= MAX_NAMED_NODES for spec in nodes.requests)
 
 
 def test_nothing_is_read_or_asked_while_every_pod_has_a_podusage():
@@ -84,7 +84,7 @@ def test_each_pod_without_figures_has_its_true_reason():
 
 def test_the_live_view_says_why_figures_are_missing():
     async def shown():
-        app = LiveView(lambda _: Frame(NOW, [], [], notices=["No figures for [b]1 pod"]), 1, 1)
+        app = LiveView(lambda _: LiveFrame(NOW, [], [], notices=["No figures for [b]1 pod"]), 1, 1)
         async with app.run_test(size=(80, 24)):
             notices = app.query_one("#notices")
             return notices.display and str(notices.render())

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from podthaw.bundle import archive, saved
-from podthaw.bundle.recording import unpack
+from podthaw.bundle.recording import unpack_recording
 from podthaw.errors import UnusableInput
 from podthaw.history import codec
 from podthaw.node.pool import DeadlinePool
@@ -24,7 +24,7 @@ MIB = 1 << 20
 
 
 def read(path):
-    return unpack(archive.read(path), "it")
+    return unpack_recording(archive.read_files(path), "it")
 
 
 def run_after(folder, change, *arguments):
@@ -62,8 +62,8 @@ def test_a_samples_file_past_its_limit_is_refused(tmp_path, name, content, words
 
 
 def test_the_largest_answer_of_a_node_is_within_the_limits():
-    tenth = codec.encode([costly_inputs.largest_report(pods=1000)])
-    assert len(codec.decode(tenth)[0].pasts) == 1000 and codec.LIMITS.excess(tenth * 10) is None
+    tenth = codec.encode_reports([costly_inputs.largest_report(pods=1000)])
+    assert len(codec.decode_reports(tenth)[0].pasts) == 1000 and codec.LIMITS.excess(tenth * 10) is None
 
 
 def test_each_hard_link_counts_as_a_whole_file(tmp_path, monkeypatch):
@@ -106,7 +106,7 @@ def test_files_that_do_not_compress_are_refused_past_the_memory_for_them(tmp_pat
 def test_samples_share_the_files_that_did_not_change(tmp_path):
     table = b"x" * 100_000
     path = write_archive(tmp_path / "r.tgz", {f"{number}/proc/1/mountinfo": table for number in range(100)})
-    entries, peak = peak_of(lambda: archive.read(path))
+    entries, peak = peak_of(lambda: archive.read_files(path))
     assert entries["99/proc/1/mountinfo"] == table and peak < 30 * len(table)
 
 
@@ -149,7 +149,7 @@ def test_a_reader_that_runs_out_of_memory_does_not_pass_for_one_that_hangs():
     ],
 )
 def test_a_history_with_an_absurd_number_is_named_as_lost(tmp_path, old, new):
-    history = codec.encode([costly_inputs.largest_report(pods=1)])
+    history = codec.encode_reports([costly_inputs.largest_report(pods=1)])
     assert old in history
     path = write_archive(
         tmp_path / "r.tgz", {"history.json": history.replace(old, new), "0/proc/stat": b"btime 1767600000\n"}

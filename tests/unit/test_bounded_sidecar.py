@@ -15,7 +15,7 @@ from podthaw.api.record import to_json
 from podthaw.memory import MIB, CgroupMemory, own_cgroup_memory
 from podthaw.node.mounts import devices_seen_by, pod_mounts
 from podthaw.node.tree import LiveTree
-from podthaw_sidecar.history.answers import Answers
+from podthaw_sidecar.history.answers import HistoryResponder
 from podthaw_sidecar.inspect import perf, sleepers, symbols, tools
 from podthaw_sidecar.inspect.sleepers import Call, Sleeper, WaitReader, read_sockets
 from podthaw_sidecar.inspect.symbols import Runtime, runtime_of
@@ -44,14 +44,14 @@ def python(script, mebibytes=64, **options):
 )
 def test_perfs_output_takes_bounded_memory_and_gives_a_status_that_etcd_takes(monkeypatch, frame):
     monkeypatch.setattr(perf, "_MAX_BYTES", MIB)
-    profile, peak = peak_of(lambda: perf.summarise(perf.parse_samples(perf_output(150, frame), []), {}))
+    profile, peak = peak_of(lambda: perf.summarise_samples(perf.parse_samples(perf_output(150, frame), []), {}))
     assert profile.functions and profile.stacks and peak < 4 * MIB
     assert len(json.dumps(to_json(profile))) < 500_000
 
 
 def test_names_made_of_emoji_give_a_status_that_etcd_takes():
     output = perf_output(40, lambda n: f"{'😀' * 110}{n} (/app)".encode())
-    profile = perf.summarise(perf.parse_samples(output, []), {})
+    profile = perf.summarise_samples(perf.parse_samples(output, []), {})
     assert profile.truncated and len(json.dumps(to_json(profile))) < 500_000
 
 
@@ -190,7 +190,7 @@ def test_a_pod_that_is_stuffed_is_kept_small_and_still_known():
 
 
 def test_a_history_request_that_is_stuffed_is_kept_small():
-    answers, long = Answers(SimpleNamespace(client=None, node="n"), None, None, lambda: None), "x" * 100_000
+    answers, long = HistoryResponder(SimpleNamespace(client=None, node="n"), None, None, lambda: None), "x" * 100_000
     spec = {"since": long, "until": long, "namespaces": [long], "nodeNames": ["n", *["x" * 253] * 49]}
     answers.cache._store("u", {"metadata": {"name": "r", "uid": "u"}, "spec": spec})
     [request] = answers.cache.values()

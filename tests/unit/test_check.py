@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from podthaw.api.record import format_time
 from podthaw.history import coverage
-from podthaw.history.coverage import Cause, Coverage, Leak, Placement, Placements
-from podthaw.history.model import WHOLE, Past, Report, Run, Step
+from podthaw.history.coverage import Coverage, HoleCause, Leak, Placement, Placements
+from podthaw.history.model import WHOLE, HistoryStep, NodeHistory, PodPast, PodRun
 from podthaw_sidecar.history import store
 from tests.support.action import CHECK_STEP, run_step
 from tests.support.in_process import in_process
@@ -197,9 +197,9 @@ def test_a_store_that_lost_a_pod_fails(node, damage, span):
     node.stop_sidecar()
     row = "name = 'job'" if damage == "runs" else "id = 2"
     if damage == "file":
-        (node.store / store.NAME).write_bytes(b"not a database" * 1000)
+        (node.store / store.STORE_FILE).write_bytes(b"not a database" * 1000)
     else:
-        with closing(sqlite3.connect(node.store / store.NAME)) as db, db:
+        with closing(sqlite3.connect(node.store / store.STORE_FILE)) as db, db:
             db.execute(f"UPDATE {damage} SET data = x'c1' WHERE {row}")
     node.start_sidecar()
     node.run(30)
@@ -217,7 +217,7 @@ def test_a_recording_that_took_along_less_history_than_is_asked_for_fails(node, 
     started(node, "web")
     node.run(15)
     report = node.report(seconds=60)
-    report.pasts.append(Past(Run("node", None, "node1"), {WHOLE: [Step(node.wall - 60, node.wall, 60)]}))
+    report.pasts.append(PodPast(PodRun("node", None, "node1"), {WHOLE: [HistoryStep(node.wall - 60, node.wall, 60)]}))
     monkeypatch.setattr(node, "report", lambda _: report)  # the simulation has no figures of the node itself
     recording = node.save()
     [problem] = problems(recording, "--since=1h")
@@ -263,8 +263,8 @@ def test_a_silent_node_is_no_hole_only_while_the_operator_vouches_that_it_had_no
 
     assert with_record(Placements(1000)) == set()
     for record in (None, Placements(6000), Placements(1000, outages=[(6000, 6100)])):
-        assert with_record(record) == {(Cause.SILENT, "a")}
-    assert (Cause.NODES_UNKNOWN, None) in with_record(Placements(1000, outages=[(6000, 7000)]))
+        assert with_record(record) == {(HoleCause.SILENT, "a")}
+    assert (HoleCause.NODES_UNKNOWN, None) in with_record(Placements(1000, outages=[(6000, 7000)]))
 
 
 _times = st.integers(4000, 10000)
@@ -274,7 +274,7 @@ _pods = st.builds(Placement, st.sampled_from("abc"), st.just("shop"), _times, st
 
 @given(st.lists(_pods, max_size=4), st.lists(_spans, min_size=3, max_size=3), _spans)
 def test_losing_an_answer_never_closes_the_last_hole(pods, recorded, outages):
-    reports = [Report(name, recorded=spans) for name, spans in zip("abc", recorded, strict=True)]
+    reports = [NodeHistory(name, recorded=spans) for name, spans in zip("abc", recorded, strict=True)]
     record = Placements(1000, outages=outages)
     if causes(Coverage(reports, placed=pods, record=record)):
         assert causes(Coverage(reports[1:], ["a"], placed=pods, record=record))
@@ -285,7 +285,7 @@ def test_losing_an_answer_never_closes_the_last_hole(pods, recorded, outages):
 def test_a_team_learns_nothing_of_other_namespaces_or_of_an_earlier_one_of_its_name():
     items = [Placement("a", "shop", 10, 20), Placement("b", "shop", 10, 200), Placement("c", "bank", 10, 200)]
     leaks = [Leak("1", "b", "bank", 1), Leak("2", "c", None, 1), Leak("3", "b", None, 1), Leak("4", "b", "shop", 1)]
-    seen = coverage.visible(Placements(0, items, dict.fromkeys("abc", 300), leaks=leaks), "shop", 100)
+    seen = coverage.visible_placements(Placements(0, items, dict.fromkeys("abc", 300), leaks=leaks), "shop", 100)
     assert (seen.items, seen.deleted_nodes) == ([Placement("b", "shop", 100, 200)], {"b": 300})
     assert [leak.pod_uid for leak in seen.leaks] == ["3", "4"]
 
@@ -293,9 +293,9 @@ def test_a_team_learns_nothing_of_other_namespaces_or_of_an_earlier_one_of_its_n
 def test_what_does_not_fit_into_the_record_becomes_a_hole(monkeypatch):
     monkeypatch.setattr(coverage, "_MOST_CHARACTERS", 500)
     items = [Placement(f"node-{number}", "shop", 5000, 6000 + 7 * number) for number in range(300)]
-    kept = coverage.decode(coverage.encode(Placements(1000, items, saved_at=9000)))
+    kept = coverage.decode_placements(coverage.encode_placements(Placements(1000, items, saved_at=9000)))
     assert 0 < len(kept.items) < 300 and items[-1] in kept.items
-    assert (Cause.NODES_UNKNOWN, None) in causes(Coverage(record=kept))
+    assert (HoleCause.NODES_UNKNOWN, None) in causes(Coverage(record=kept))
 
 
 def test_the_action_passes_allow_empty_on_only_when_it_is_true(tmp_path):

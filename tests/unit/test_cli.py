@@ -13,7 +13,7 @@ from podthaw.api.inspection import Stack
 from podthaw.api.record import Identity, parse_time
 from podthaw.api.usage import PodUsage, UsageSpec, UsageStatus
 from podthaw_cli.commands.live import live_view
-from podthaw_cli.render.profiles import draw
+from podthaw_cli.render.profiles import draw_flame_graph
 from podthaw_cli.render.tables import freshness
 from podthaw_cli.scope import Scope
 from tests.support.control_plane import free_port
@@ -152,7 +152,9 @@ def test_help_imports_nothing_heavy_and_kubectl_can_complete():
 
 
 def test_names_stay_text_in_a_flame_graph():
-    svg = ElementTree.fromstring(draw([Stack(["<script>\x00", "read_[k]"], 3), Stack(["other"], 1)], "<b>&"))
+    svg = ElementTree.fromstring(
+        draw_flame_graph([Stack(["<script>\x00", "read_[k]"], 3), Stack(["other"], 1)], "<b>&")
+    )
     assert {element.tag.partition("}")[2] for element in svg.iter()} == {"svg", "g", "rect", "text", "title"}
     assert r"<script>\x00: 3 samples, 75.0%" in list(svg.itertext())
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from podthaw.api.usage import Consumer, Cpu, Memory
-from podthaw.usage.node import Surroundings, node_status
+from podthaw.usage.node import NodeLoad, node_status
 from podthaw.usage.samples import CgroupSample, NodeSample
 from tests.support.fake_node import put
 from tests.support.in_process import in_process
@@ -226,6 +226,6 @@ def test_a_pod_is_also_given_as_kubectl_prints_its_name(scene, command):
 def test_a_node_lists_its_busiest_pod_also_if_that_keeps_to_its_request():
     small = [Consumer(f"small-{n}", cpu=Cpu(10), memory=Memory(100 * MIB)) for n in range(9)]
     large = Consumer("large", cpu=Cpu(8000, request_millicores=8000), memory=Memory(MIB))
-    around = Surroundings(pods={consumer.name: consumer for consumer in (*small, large)})
+    around = NodeLoad(pods={consumer.name: consumer for consumer in (*small, large)})
     sample = NodeSample(0, 16, CgroupSample(), None, None, None, CgroupSample(), {}, {})
     assert large in node_status([sample], around, lambda uid: None).heaviest_pods

@@ -7,7 +7,7 @@ import pytest
 from podthaw.api.stuck import Evidence
 from podthaw.bundle import sources
 from podthaw.bundle.case import Case
-from podthaw.bundle.from_node import evidence_of, look
+from podthaw.bundle.from_node import evidence_of, read_sources
 from podthaw.bundle.model import NodeState
 from podthaw.bundle.sources import PodOfInterest
 from podthaw.explain.terminating.diagnosis import examine
@@ -35,7 +35,7 @@ def advice(node, scene):
     """The diagnosis of a pod with a preStop command, and the permit for each of its remedies."""
     pod = pod_of(scene.pod(overdue=5, container={"lifecycle": {"preStop": {"exec": {"command": ["x"]}}}}))
     subject = PodOfInterest(scene.uid, pod.container_names)
-    looks = [look(LiveTree(node.root), {"pod": subject}, [sources.KERNEL_SOURCE]) for _ in range(2)]
+    looks = [read_sources(LiveTree(node.root), {"pod": subject}, [sources.KERNEL_SOURCE]) for _ in range(2)]
     evidence = evidence_of("", "pod", subject, *looks)
     _, finding, diagnosis = examine(Case(pod, evidence, NodeState.READY, [], 5, uid=scene.uid, node_name="node1"))
     return diagnosis, {remedy.action: Permit(scene.uid, pod, remedy, evidence, list, []) for remedy in finding.remedies}

@@ -10,11 +10,11 @@ from podthaw.explain.running.conditions import ANALYZERS, update_conditions
 from podthaw.kube.pods import pod_of
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import CgroupFrame, PodFrame
-from podthaw.usage.node import Surroundings
+from podthaw.usage.node import NodeLoad
 from podthaw.usage.recent import HistoryView, PodHistory
 from podthaw.usage.samples import CgroupSample, PodSample
 from podthaw.usage.status import conditions_of
-from podthaw_sidecar.publish.changes import summarise
+from podthaw_sidecar.publish.changes import summarise_frame
 from podthaw_sidecar.publish.metrics import Exposition
 from tests.support.simulation import SimulatedNode
 
@@ -34,7 +34,7 @@ def pod_holding(*percents):
     for number, percent in enumerate(percents):
         cgroup = CgroupSample(rss_bytes=percent << 20, limit_bytes=100 << 20)
         history.add_sample(PodSample(10 * number, cgroup, {CONTAINER: cgroup}))
-        update_conditions("uid", history, Surroundings(), 15, 30)
+        update_conditions("uid", history, NodeLoad(), 15, 30)
     return history
 
 
@@ -53,7 +53,7 @@ def test_the_readers_of_one_tick_derive_each_rate_once(tmp_path, monkeypatch):
         node.run(1)
         assert (None, "io_stall_us") in derived  # by an analyzer
         view = node.sampler.view
-        assert summarise(view.frame(pod.uid)).strained
+        assert summarise_frame(view.frame(pod.uid)).strained
         assert node.context.status(view.frame(pod.uid), None).cpu.throttled_percent == 50
         Exposition(node.sampler).render()
         node.record()

@@ -6,7 +6,7 @@ import pytest
 
 from podthaw.api.record import from_json
 from podthaw.api.usage import UsageStatus
-from podthaw_cli.times import is_behind
+from podthaw_cli.freshness import is_behind
 from tests.support.kube import dig
 from tests.support.simulation import MIB, SimulatedNode
 

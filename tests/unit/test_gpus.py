@@ -7,7 +7,7 @@ import pytest
 
 from podthaw.explain.running import exhaustion as condition
 from podthaw.history.model import WHOLE, GpuLevel
-from podthaw.history.steps import merged
+from podthaw.history.steps import merge_steps
 from podthaw_sidecar.gpu import nvidia
 from podthaw_sidecar.publish.metrics import Exposition
 from tests.support.fake_node import put
@@ -37,7 +37,7 @@ def test_use_shows_by_pod_and_process_in_status_metrics_top_and_history(node, gp
     assert usage["gpus"][0]["percent"] == usage["processes"][0]["gpuPercent"] == 60
     assert node.api.statuses["trainer"]["gpus"] == usage["gpus"]
     assert metric(Exposition(node.sampler).render().decode(), "podthaw_pod_gpu_busy_ratio", gpu="GPU-0a1b") == 0.6
-    assert merged(node.past("trainer").steps[WHOLE]).gpus == GpuLevel(60, 4096 * MIB)
+    assert merge_steps(node.past("trainer").steps[WHOLE]).gpus == GpuLevel(60, 4096 * MIB)
     recording = node.save()
     assert "GPU memory" in in_process("history", "--from", recording, "trainer").out
     header, row = (line.split() for line in in_process("top", "--from", recording, "--at=1s").out.splitlines())
@@ -71,7 +71,7 @@ def test_a_driver_that_fails_takes_its_figures_along_says_why_and_is_tried_again
     gpu("ok")
     assert status(node)["gpus"]
     with monkeypatch.context() as hurried:
-        hurried.setattr(nvidia, "ANSWER_SECONDS", 1 if mode == "hang" else 20)
+        hurried.setattr(nvidia, "NVML_TIMEOUT_SECONDS", 1 if mode == "hang" else 20)
         hurried.setattr(nvidia, "RETRY_SECONDS", 0)
         gpu(mode)
         assert "gpus" not in status(node, 1) and words in node.sampler.gpu_problem

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podthaw.explain.running.conditions import update_conditions
-from podthaw.usage.node import Surroundings
+from podthaw.usage.node import NodeLoad
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import CgroupSample, PodSample
 from podthaw.usage.status import pod_usage
@@ -24,7 +24,7 @@ def follow(mib_at, seconds, limit=1000, part="rss_bytes", node=None, every=5):
             return
         parts = {"rss_bytes": 10 * MIB, part: held}
         history.add_sample(PodSample(at, CgroupSample(limit_bytes=limit and limit * MIB, **parts), {}))
-        update_conditions("uid", history, node or Surroundings(), 15, 30)
+        update_conditions("uid", history, node or NodeLoad(), 15, 30)
         yield at, history
 
 
@@ -82,7 +82,7 @@ def test_cache_that_fills_the_limit_raises_nothing():
 
 
 def test_without_a_limit_the_time_left_is_the_nodes():
-    _, history = first_flag(lambda at: at, 900, limit=None, node=Surroundings(available_bytes=300 * MIB))
+    _, history = first_flag(lambda at: at, 900, limit=None, node=NodeLoad(available_bytes=300 * MIB))
     [condition] = pod_usage(history, None, 0).conditions
     assert "the node runs out of memory in about 5 minutes" in condition.message
 

@@ -301,14 +301,14 @@ def test_a_large_answer_goes_in_parts_and_a_bad_one_is_refused():
     noise = random.Random(0)
     steps = [HistoryStep(at, at + 1, 1, noise.random(), noise.getrandbits(60)) for at in range(1, 40_000)]
     report = NodeHistory("node1", [PodPast(PodRun("u", "shop", "web"), {WHOLE: steps})])
-    parts = codec.to_parts(report)
-    assert len(parts) > 1 and codec.from_parts(parts) == report
+    parts = codec.report_to_parts(report)
+    assert len(parts) > 1 and codec.report_from_parts(parts) == report
     steps[0].until = 1 << 60
-    for bad in (parts[:1], ["?"], codec.to_parts(report)):
-        with pytest.raises(codec.Unreadable):
-            codec.from_parts(bad)
-    with pytest.raises(codec.Unreadable, match="format 2"):
-        codec.decode(b'{"format": 2, "reports": 7}')
+    for bad in (parts[:1], ["?"], codec.report_to_parts(report)):
+        with pytest.raises(codec.UnreadableHistory):
+            codec.report_from_parts(bad)
+    with pytest.raises(codec.UnreadableHistory, match="format 2"):
+        codec.decode_reports(b'{"format": 2, "reports": 7}')
 
 
 def test_times():
@@ -341,7 +341,7 @@ def test_a_namespace_that_asks_too_often_is_told_so_then_ignored_and_costs_other
         }
         asking.cache._store(str(number), {"metadata": metadata, "spec": {}})
     asking.step()
-    told = [(d["metadata"]["namespace"], codec.from_parts([d["status"]["data"]]).problem) for d in written]
+    told = [(d["metadata"]["namespace"], codec.report_from_parts([d["status"]["data"]]).problem) for d in written]
     refusals = [("greedy", f"this namespace has asked too often: try again in {wait} s") for wait in (150, 150, 150)]
     assert told == [("greedy", None)] * 3 + refusals + [("shop", None)]
 
@@ -358,7 +358,7 @@ def test_a_namespace_that_waits_as_long_as_it_was_told_is_answered(node, monkeyp
         metadata = {"name": "r", "namespace": "shop", "uid": uid, "creationTimestamp": format_time(node.wall)}
         asking.cache._store(uid, {"metadata": metadata, "spec": {}})
         asking.step()
-        return codec.from_parts([written[int(uid)]["status"]["data"]]).problem
+        return codec.report_from_parts([written[int(uid)]["status"]["data"]]).problem
 
     for _ in range(3):
         told = next(filter(None, (refusal() for _ in range(100))))

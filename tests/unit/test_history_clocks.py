@@ -130,7 +130,7 @@ def test_a_jump_that_lasts_is_followed(node, error):
     node.api_clock_error = error
     node.run(345)
     node.recorder.record()
-    report = node.recorder.keeper.ask(lambda opened: ask(opened, node.wall + error - 15, node.wall + error), 60)
+    report = node.recorder.writer.ask(lambda opened: ask(opened, node.wall + error - 15, node.wall + error), 60)
     assert merge_steps(report.pasts[0].steps[WHOLE]).seconds == 15 and reasons(node) == ["ClockWrong"]
 
 

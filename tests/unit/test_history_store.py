@@ -53,7 +53,7 @@ def test_a_peak_keeps_its_second_and_its_process_through_every_table_and_goes_af
         assert step.until - step.at == length
         assert sum(step.seconds for step in past.steps[WHOLE]) == 1200
         assert merge_steps(past.steps[WHOLE]).millicores == pytest.approx(50 + 2950 / 1200, abs=0.1)
-        assert percentile(past.spreads["app"].millicores, 99) == pytest.approx(50, rel=0.02)
+        assert percentile(past.distributions["app"].millicores, 99) == pytest.approx(50, rel=0.02)
     watch_until(opened, START + 15 * DAY)
     for at in (START + 15 * DAY, START + 15 * DAY + 300):
         add(opened, batch(at))
@@ -64,7 +64,9 @@ def test_no_second_is_counted_twice_or_lost_whenever_it_is_asked(opened):
     for at in range(START + 3000, START + 5400, 15):
         add(opened, batch(at))
         [past] = ask(opened, START, at + 15, points=1).pasts
-        assert past.steps[WHOLE][0].seconds == sum(past.spreads["app"].millicores.values()) == at + 15 - START - 3000
+        assert (
+            past.steps[WHOLE][0].seconds == sum(past.distributions["app"].millicores.values()) == at + 15 - START - 3000
+        )
 
 
 def test_the_cap_is_never_passed_keeps_the_newest_and_can_be_lowered(opened):
@@ -123,7 +125,7 @@ def test_kill_9_in_the_middle_of_writing_loses_nothing_that_was_written(tmp_path
 def test_0_deletes_it_and_it_begins_anew_with_the_pods_that_run(node):
     node.config.history.max_mebibytes = 0
     node.run(15)
-    assert not list(node.store.iterdir()) and node.recorder.keeper.problem is None
+    assert not list(node.store.iterdir()) and node.recorder.writer.problem is None
     with pytest.raises(HistoryUnavailable, match="turned off"):
         node.report()
     node.config.history.max_mebibytes = 16
@@ -139,14 +141,14 @@ def test_a_corrupt_file_is_replaced_and_status_says_so(node, offset):
         file.write(random.Random(0).randbytes(12 * 4096))
     node.start_sidecar()
     node.run(60)
-    assert node.recorder.keeper.problem.reason == "HistoryDamaged" and node.past("web").steps[WHOLE]
+    assert node.recorder.writer.problem.reason == "HistoryDamaged" and node.past("web").steps[WHOLE]
 
 
 def test_one_damaged_row_costs_only_itself(node):
-    node.recorder.keeper.ask(lambda opened: opened.db.execute("UPDATE seconds SET data = x'00' WHERE id = 2"), 30)
+    node.recorder.writer.ask(lambda opened: opened.db.execute("UPDATE seconds SET data = x'00' WHERE id = 2"), 30)
     assert 25 <= merge_steps(node.past("web").steps[WHOLE]).seconds <= 31
     node.run(15)
-    assert node.recorder.keeper.problem.reason == "HistoryDamaged"
+    assert node.recorder.writer.problem.reason == "HistoryDamaged"
 
 
 @pytest.mark.parametrize("seconds_until_asked", [0, 1300])
@@ -175,7 +177,7 @@ def test_a_file_of_a_later_format_is_left_as_it_is(node):
     before = (node.store / store.STORE_FILE).read_bytes()
     node.start_sidecar()
     node.run(30)
-    assert "it has format 2" in node.recorder.keeper.problem.message
+    assert "it has format 2" in node.recorder.writer.problem.message
     assert (node.store / store.STORE_FILE).read_bytes() == before
 
 
@@ -187,11 +189,11 @@ def test_a_disk_that_refuses_is_told_of_and_loses_nothing_once_it_is_mended(node
     with monkeypatch.context() as broken:
         broken.setattr(Store, "write", refuse)
         node.run(60)
-        assert os.strerror(number) in node.recorder.keeper.problem.message
+        assert os.strerror(number) in node.recorder.writer.problem.message
         with pytest.raises(HistoryUnavailable, match=os.strerror(number)):
             node.report()
     node.run(15)
-    assert node.recorder.keeper.problem is None and merge_steps(node.past("web").steps[WHOLE]).seconds == 120
+    assert node.recorder.writer.problem is None and merge_steps(node.past("web").steps[WHOLE]).seconds == 120
 
 
 def test_a_filesystem_that_turns_read_only_under_the_open_file_is_told_of(node, monkeypatch):
@@ -201,9 +203,9 @@ def test_a_filesystem_that_turns_read_only_under_the_open_file_is_told_of(node, 
     with monkeypatch.context() as broken:
         broken.setattr(os, "fdatasync", refuse)
         node.run(30)
-        assert "Read-only file system" in node.recorder.keeper.problem.message
+        assert "Read-only file system" in node.recorder.writer.problem.message
     node.run(30)
-    assert node.recorder.keeper.problem is None and merge_steps(node.past("web").steps[WHOLE]).seconds == 105
+    assert node.recorder.writer.problem is None and merge_steps(node.past("web").steps[WHOLE]).seconds == 105
 
 
 def test_a_failure_while_downsampling_writes_no_batch_twice(node, monkeypatch):
@@ -215,7 +217,7 @@ def test_a_failure_while_downsampling_writes_no_batch_twice(node, monkeypatch):
 
 
 def test_a_disk_that_hangs_holds_up_no_caller(node, monkeypatch):
-    mended, own = threading.Event(), node.recorder.keeper
+    mended, own = threading.Event(), node.recorder.writer
     monkeypatch.setattr(writer, "HUNG_SECONDS", 0)
     monkeypatch.setattr(Store, "write", lambda *_: mended.wait(120))
     try:
@@ -252,7 +254,7 @@ def test_a_file_that_someone_destroyed_begins_anew_and_status_says_so(node, how,
         node.start_sidecar()
     destroyed_at = node.wall
     node.run(45)
-    assert node.recorder.keeper.problem.reason == "HistoryDamaged"
+    assert node.recorder.writer.problem.reason == "HistoryDamaged"
     assert node.past("web").steps[WHOLE] and (node.store / store.STORE_FILE).exists()
     node.stop_sidecar()
     node.start_sidecar()
@@ -265,7 +267,7 @@ def test_a_first_store_and_a_restart_are_no_damage(node):
     node.stop_sidecar()
     node.start_sidecar()
     node.run(30)
-    assert node.recorder.keeper.problem is None and node.report().lost == []
+    assert node.recorder.writer.problem is None and node.report().lost == []
 
 
 @pytest.mark.parametrize("overlap", [7, 100])
@@ -275,7 +277,7 @@ def test_two_sidecars_on_one_store_count_each_second_and_each_kill_once(node, ov
     def first_goes_on():
         if node.wall % 15 == 1:
             first.record()
-            first.keeper.settle(60)
+            first.writer.flush(60)
 
     def tick_both(seconds):
         for _ in range(seconds):
@@ -287,14 +289,14 @@ def test_two_sidecars_on_one_store_count_each_second_and_each_kill_once(node, ov
     tick_both(3)
     node.web.oom_kills = 1
     tick_both(overlap)
-    assert "second sidecar" in node.recorder.keeper.problem.message
+    assert "second sidecar" in node.recorder.writer.problem.message
     first.record()
-    first.keeper._submit(first.keeper._close).result(60)
+    first.writer._submit(first.writer._close).result(60)
     node.run(45)
     past = node.past("web", points=1)
     [whole] = past.steps[WHOLE]
     assert whole.until - whole.at - 15 <= whole.seconds <= whole.until - whole.at
-    assert sum(past.spreads["app"].kib.values()) <= whole.seconds
+    assert sum(past.distributions["app"].kib.values()) <= whole.seconds
     assert [mark.type for mark in past.marks] == ["OOMKilled"]
 
 
@@ -314,7 +316,7 @@ def test_a_store_that_fills_within_an_hour_gives_up_its_oldest_pods_and_goes_on(
     own.cap_bytes = 16 * MIB
     for at in range(START, end, 15):
         own.add(jobs(at, first_batch if at == START else 100, noise))
-        own.settle(60)
+        own.flush(60)
         assert own.problem is None and own.bytes_on_disk <= 16 * MIB
     report = own.ask(lambda opened: read_history(opened, HistoryQuery(START, end, None), "node1"), 60)
     own._submit(own._close).result(60)
@@ -351,4 +353,4 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
         assert all(opened.scalar(f"SELECT count(*) FROM {table}") for table in (*retention.RETENTION_SECONDS, "marks"))
     [whole] = past.steps[WHOLE]
     assert (whole.peak_millicores, whole.busiest[0].command, past.marks[0].type) == (930, "reindex", "Restarted")
-    assert past.spreads["app"].millicores and time.gmtime(whole.cpu_peak_at).tm_year == 2026
+    assert past.distributions["app"].millicores and time.gmtime(whole.cpu_peak_at).tm_year == 2026

@@ -11,7 +11,7 @@ from podthaw.node.parse import stat
 from podthaw.node.processes import add_open_files
 from podthaw.node.tree import LiveTree
 from podthaw.usage.samples import ProcessSample
-from podthaw_sidecar.publish.changes import ChangeTracker, summarise
+from podthaw_sidecar.publish.changes import ChangeTracker, summarise_frame
 from podthaw_sidecar.publish.metrics import Exposition
 from tests.support.metrics import metric
 from tests.support.sampling import Rig, uid
@@ -44,7 +44,7 @@ def test_a_stall_at_start_up_raises_nothing(rig):
 def test_a_stall_that_wobbles_around_the_threshold_is_written_once_when_it_comes_and_once_when_it_goes(rig):
     changes, writes = ChangeTracker(inherited=False), []
     for flagged in stall(rig, [0] * 300 + [0.3] * 80 + ([0.12] * 30 + [0.3] * 30 + [0] * 20) * 3 + [0] * 120):
-        changes.see(summarise(rig.sampler.view.frame(uid(0))))
+        changes.see(summarise_frame(rig.sampler.view.frame(uid(0))))
         if changes.due:
             writes.append((rig.now, flagged, changes.urgent))
             changes.written()

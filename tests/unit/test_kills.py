@@ -6,7 +6,7 @@ from podthaw.api.usage import OomScope
 from podthaw.node.kmsg import logged_kills
 from podthaw.node.tree import LiveTree
 from podthaw.usage import oom
-from podthaw.usage.conditions import Naming
+from podthaw.usage.conditions import MessageContext
 from tests.support.fake_node import container_id, put
 from tests.support.in_process import in_process
 from tests.support.kernel_log import kill_records
@@ -66,13 +66,13 @@ def test_a_kill_between_two_samples_has_its_victim_memory_and_growth(rig):
     log(rig, [CHILD], rig.app.path, rig.app.path, stats=STATS)
     rig.tick(cpu_seconds=0.4)
     [kill] = reported(rig, 0)
-    words = oom.in_words(oom.oom_of(kill, Naming()))
+    words = oom.describe_oom(oom.oom_of(kill, MessageContext()))
     assert words == (
         f"worker (PID 4242) in container {container_id('app')[:12]} was OOM-killed, holding 40Mi, because the container "
         "reached its memory limit of 64Mi. The container's memory was 40Mi anonymous and 22Mi tmpfs. "
         "It had grown from 3Mi within 1 second."
     )
-    status = oom.at_the_kill(rig.usage(), oom.oom_of(kill, Naming()))
+    status = oom.usage_at_kill(rig.usage(), oom.oom_of(kill, MessageContext()))
     assert (status.memory.working_set_bytes, status.memory.oom_kills) == (64 * MIB, 1)
     assert [(c.type, c.reason) for c in status.conditions] == [("OOMKilled", "ContainerLimit")]
 
@@ -131,7 +131,7 @@ def test_a_kill_for_the_node_does_not_pass_the_nodes_memory_off_as_the_pods(rig,
     log(rig, [CHILD], rig.app.path, full_cgroup, stats={"anon": 3000 * MIB, "file": 0})
     [kill] = reported(rig)
     assert (kill.scope, kill.memory.rss_bytes) == (OomScope.NODE, 40 * MIB)
-    assert words in oom.in_words(oom.oom_of(kill, Naming()))
+    assert words in oom.describe_oom(oom.oom_of(kill, MessageContext()))
 
 
 def test_a_victim_cannot_blame_another_pod_by_its_name_and_a_program_cannot_write_a_kill(rig):

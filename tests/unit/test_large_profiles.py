@@ -16,7 +16,7 @@ from tests.support.inspecting import local_pod, require_perf
 def profile_of(*stacks):
     lines = [line for stack in stacks for line in (" 7/7 ", *(f"\t 10 {frame}" for frame in stack), "")]
     notes = []
-    return perf.summarise(perf.parse_samples(map(str.encode, lines), notes), {}), notes
+    return perf.summarise_samples(perf.parse_samples(map(str.encode, lines), notes), {}), notes
 
 
 def inspect_recursion(folder, name):

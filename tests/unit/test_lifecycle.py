@@ -17,7 +17,7 @@ from podthaw.bundle.model import ApiFacts, Bundle, NodeState, NodeSummary
 from podthaw.kube.objects import Event, InvolvedObject
 from podthaw.kube.pods import ContainerStatus, Metadata, Pod, PodSpec, PodStatus
 from podthaw.remedy.catalog import sidecars_part
-from podthaw.remedy.urgency import Urgency, least_probe_intervals
+from podthaw.remedy.urgency import Urgency, min_probe_intervals
 from podthaw_operator.stuck.machine import State, next_transition
 from podthaw_operator.stuck.observation import InMemoryState, Now, Observation
 from tests.support.witnesses import WITNESSED
@@ -265,7 +265,7 @@ def test_what_can_end_in_an_action_is_urgent(remediation, facts, change, urgency
 
 def test_a_crowd_slows_only_its_own_probes_and_all_stay_within_the_budget():
     counts = Counter({Urgency.DEFAULT_ACTION: 1, Urgency.ROUTINE: 2000})
-    intervals = least_probe_intervals(counts, 20)
+    intervals = min_probe_intervals(counts, 20)
     assert intervals[Urgency.DEFAULT_ACTION] < 5 and sum(n / intervals[urgency] for urgency, n in counts.items()) == 2
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from podthaw.api.record import format_time
 from podthaw.node import logs
-from podthaw.node.log_lines import MOST_LINES, known_kernel_lines, known_lines, known_lines_backwards, quotes_about
+from podthaw.node.log_lines import MAX_ERROR_LINES, known_kernel_lines, known_lines, known_lines_backwards, quotes_about
 from tests.support.fake_node import container_id, put
 from tests.support.in_process import in_process
 from tests.support.log_samples import KILL, SANDBOX, STOP_FAILED, UID, klog, kubelet_json, logfmt, runtime_json
@@ -137,7 +137,7 @@ def test_errors_that_quote_a_containers_commands_or_that_every_removal_brings_ar
 
 
 def test_incidental_errors_crowd_out_no_other():
-    noise = [klog(f"error {number}", "It failed") for number in range(2 * MOST_LINES)]
+    noise = [klog(f"error {number}", "It failed") for number in range(2 * MAX_ERROR_LINES)]
     quotes = quotes_about(read(klog("an error of tomorrow"), *noise), {UID})
     assert [said.text for said in quotes] == ["It failed: error 798", "It failed: error 799", "an error of tomorrow"]
 

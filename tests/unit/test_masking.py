@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from podthaw.masking import mask, mask_mount_source
 from podthaw.quotes import quote
-from podthaw_sidecar.inspect.profiler import masked
+from podthaw_sidecar.inspect.arguments import mask_arguments
 from tests.support.secrets import HARMLESS, PLANTED, SECRET
 
 PIECES = [
@@ -76,12 +76,12 @@ def test_a_space_does_not_end_the_password_of_a_mount():
 @pytest.mark.parametrize("planted", PLANTED)
 def test_a_command_line_shows_none_of_them(planted):
     for words in (["app", planted], ["app", *planted.split()], ["app", f"--option={planted}"]):
-        assert SECRET not in " ".join(masked("\0".join(words).encode()))
+        assert SECRET not in " ".join(mask_arguments("\0".join(words).encode()))
 
 
 def test_a_command_line_that_is_cut_in_a_login_does_not_show_it():
     line = f"app\0{'x' * 8170}\0https://{SECRET}0123456789@host".encode()
-    assert SECRET not in " ".join(masked(line))
+    assert SECRET not in " ".join(mask_arguments(line))
 
 
 def test_the_log_and_the_last_line_are_masked():

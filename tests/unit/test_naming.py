@@ -11,7 +11,7 @@ import pytest
 from podthaw.api.inspection import Stack
 from podthaw_cli.render import profiles
 from podthaw_sidecar.inspect import go_names, symbols, tools
-from podthaw_sidecar.inspect.perf import Samples, StackFrame, Trace, parse_samples, summarise
+from podthaw_sidecar.inspect.perf import Samples, StackFrame, Trace, parse_samples, summarise_samples
 from podthaw_sidecar.inspect.tools import Rights, ToolFailed, ToolRun
 from tests.support.inspecting import PROGRAMS, local_pod, require_perf
 from tests.support.kube import until
@@ -80,7 +80,7 @@ def test_python_takes_the_interpreters_samples_and_leaves_the_kernels_and_a_libr
     stacks = symbols.parse_stacks(
         b"py-spy> Sampling\n<module> (a.py:1);f (a.py:2) 20\n<module> (a.py:1);g (b (1).py:5) 10\n 4\n".split(b"\n")
     )
-    functions = summarise(symbols.with_python_stacks(samples, 7, stacks), {}).functions
+    functions = summarise_samples(symbols.with_python_stacks(samples, 7, stacks), {}).functions
     assert [(f.name, f.file, f.samples) for f in functions] == [
         ("f", "a.py", 60), ("g", "b (1).py", 30), ("dgemm", None, 7), ("[python3.11]", None, 5), ("copy_user", None, 3),
     ]  # fmt: skip
@@ -108,7 +108,7 @@ def test_names_from_perf_maps_and_without_symbols():
 )
 def test_a_runtimes_glue_is_not_named_as_the_caller(below, caller):
     samples = parsed(f"  7/8 \n\t7f01 long Billing.parse(int) (/tmp/perf-7.map)\n\t7f02 {below} (/tmp/perf-7.map)\n")
-    assert summarise(samples, {}).functions[0].caller == caller
+    assert summarise_samples(samples, {}).functions[0].caller == caller
 
 
 def test_exports_keep_every_stack_and_a_pods_text_as_text():

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podthaw.api.evidence import LONGEST_QUOTE, RuntimeEvidence
+from podthaw.api.evidence import MAX_QUOTE_LENGTH, RuntimeEvidence
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence
 from podthaw.bundle.from_node import read_sources
@@ -87,11 +87,11 @@ def answers(ready=True):
     return {
         "Version": cri.Version("containerd"),
         "Status": cri.StatusResponse(
-            cri.Conditions([cri.Condition("RuntimeReady", ready, "Full", "the disk is full")])
+            cri.RuntimeStatus([cri.RuntimeCondition("RuntimeReady", ready, "Full", "the disk is full")])
         ),
         "ListPodSandbox": cri.Sandboxes([cri.Sandbox("5a" * 32, cri.SandboxMetadata(UID))]),
         "ListContainers": cri.Containers(
-            [cri.Container(container_id("app"), "5a" * 32, cri.ContainerMetadata("app"), 1)]
+            [cri.ListedContainer(container_id("app"), "5a" * 32, cri.ContainerMetadata("app"), 1)]
         ),
     }
 
@@ -269,7 +269,7 @@ def test_a_known_error_is_scrubbed_as_well(text):
 @given(st.text(max_size=50), st.integers(0, 3000))
 def test_a_quote_is_bounded_printable_and_ends_with_the_reason(text, length):
     said = quote("event", f"{text}{'x' * length}: the reason")
-    assert len(said.text) <= LONGEST_QUOTE and said.text.isprintable() and gist(said).endswith("the reason")
+    assert len(said.text) <= MAX_QUOTE_LENGTH and said.text.isprintable() and gist(said).endswith("the reason")
 
 
 @pytest.mark.parametrize(

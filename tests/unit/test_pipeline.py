@@ -9,7 +9,7 @@ from podthaw.api.kinds import CLAIM, POD, Kind
 from podthaw.bundle import archive
 from podthaw.bundle.case import case_of
 from podthaw.bundle.model import Bundle, Get, ListPods, Subject
-from podthaw.bundle.recording import Recording, RecordingReader, unpack
+from podthaw.bundle.recording import Recording, RecordingReader, unpack_recording
 from podthaw.explain.engine import Engine, KindAnalyzers, in_groups
 from podthaw.explain.finding import Finding
 from podthaw.reading import Unread
@@ -50,7 +50,7 @@ def save_a_crashing_pod(scene):
 
 def test_a_bundle_keeps_what_explains_a_pod_and_none_of_its_secrets(scene):
     save_a_crashing_pod(scene)
-    recording, bundle = unpack(archive.read(scene.folder), "saved"), Bundle()
+    recording, bundle = unpack_recording(archive.read_files(scene.folder), "saved"), Bundle()
     bundle.collect_pod(RecordingReader(recording), recording.pods[0])
 
     pod, [event] = bundle.pods[scene.uid], bundle.events[scene.uid]

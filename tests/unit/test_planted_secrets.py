@@ -12,7 +12,7 @@ import pytest
 from podthaw.api.record import format_time, from_json, to_json
 from podthaw.api.stuck import Evidence
 from podthaw.errors import UnusableInput
-from podthaw.kube.kubeconfig import run_plugin
+from podthaw.kube.kubeconfig import run_credential_plugin
 from podthaw.node import cri
 from podthaw_sidecar.actions import children
 from tests.support import grpc_server, log_samples
@@ -136,7 +136,7 @@ def test_the_errors_of_a_remedys_child_and_of_a_credential_plugin():
     with pytest.raises(OSError, match=r"^the key \*\*\*$"):
         children._run([sys.executable, "-c", script])
     with pytest.raises(UnusableInput, match=r"status 1: the key \*\*\*$"):
-        run_plugin({"command": sys.executable, "args": ["-c", script]}, {})
+        run_credential_plugin({"command": sys.executable, "args": ["-c", script]}, {})
 
 
 def test_the_evidence_of_an_older_sidecar():
@@ -165,10 +165,10 @@ def test_a_capture_of_a_live_node(scene, root):
     lines = [log_samples.logfmt(log_samples.STOP_FAILED, f"error {n}: {text}") for n, text in enumerate(PLANTED)]
     put(root / "var/log/cri.log", "\n".join(lines))
     put(root / "dev/kmsg", f"3,1,9,-;CIFS: VFS: \\x5c\\x5cme:{SECRET}@files has not responded in 180 seconds\n")
-    unready = cri.Condition("RuntimeReady", False, "Failing", f"the runtime's error {CLOSED[0]}")
+    unready = cri.RuntimeCondition("RuntimeReady", False, "Failing", f"the runtime's error {CLOSED[0]}")
     answers = {
         "Version": cri.Version("containerd"),
-        "Status": cri.StatusResponse(cri.Conditions([unready])),
+        "Status": cri.StatusResponse(cri.RuntimeStatus([unready])),
         "ListPodSandbox": cri.Sandboxes(),
         "ListContainers": cri.Containers(),
     }

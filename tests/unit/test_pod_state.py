@@ -8,7 +8,7 @@ from podthaw.usage.budget import WriteBudget
 from podthaw_cli.commands.live import live_view
 from podthaw_cli.render.live import level_at
 from podthaw_cli.scope import Scope
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish import pods as publishing
 from podthaw_sidecar.publish.snapshots import Snapshots
@@ -202,7 +202,7 @@ class Publishing:
             self.rig.tick()
         self.seconds = 0
         monkeypatch.setattr(publishing, "time", self)
-        self.context = Context(self, "node1", self.rig.sampler, budget=WriteBudget(1000, 0, 1))
+        self.context = SidecarContext(self, "node1", self.rig.sampler, budget=WriteBudget(1000, 0, 1))
         self.pods = LocalPods(self.context, lambda *_: None)
         self.publisher = publishing.PodPublisher(self.context, self.pods, Snapshots(self.context))
 

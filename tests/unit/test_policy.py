@@ -10,9 +10,9 @@ from podthaw.bundle.case import Case
 from podthaw.bundle.model import NodeState
 from podthaw.explain.terminating.diagnosis import examine
 from podthaw.kube.pods import ContainerState, ContainerStatus, Metadata, Pod, PodSpec, PodStatus, Present
-from podthaw.node.evidence import compare
-from podthaw.remedy.policy import FRESH_SECONDS, decide
-from podthaw.usage.budget import URGENT_ALLOWANCE, WriteBudget
+from podthaw.node.evidence import compare_samples
+from podthaw.remedy.policy import MAX_EVIDENCE_AGE_SECONDS, decide
+from podthaw.usage.budget import MAX_URGENT_DEBT, WriteBudget
 from podthaw.usage.samples import FreezerSample, Mount, PodState, Status, TaskSample
 from podthaw_operator.stuck.observation import Probes
 from tests.support.witnesses import WITNESSED
@@ -70,7 +70,7 @@ def test_no_early_foreign_or_unproven_action():
     def check(random):
         after = random_state(random)
         before = after if random.random() < 0.8 else random.choice([None, random_state(random)])
-        evidence = None if rarely(random) else compare("id", before, after, NAMES)
+        evidence = None if rarely(random) else compare_samples("id", before, after, NAMES)
         waited, grace = random.choice([None, 0, 59, 60, 600, 600]), random.choice([0, 30, 30])
         if evidence:
             evidence = replace(evidence, kubelet_waited_seconds=waited, **WITNESSED)
@@ -131,7 +131,7 @@ def test_evidence_is_never_taken_for_younger_than_it_is(steps):
     probes, now, evidence, taken_at = Probes(), 0, Evidence("old", True, probe_id="of an earlier operator"), -1000
     for number, step in enumerate(steps):
         now += 20 if step == "wait" else 1
-        if step == "ask" and not 0 < (probes.unanswered_for(evidence, now) or 0) <= FRESH_SECONDS:
+        if step == "ask" and not 0 < (probes.unanswered_for(evidence, now) or 0) <= MAX_EVIDENCE_AGE_SECONDS:
             probes.asked(str(number), now)
         elif step == "answer":
             evidence, taken_at = Evidence("new", True, probe_id=probes.latest), now
@@ -157,4 +157,4 @@ def test_greedy_sidecars_stay_within_the_budget_and_start_without_a_stampede(nod
 
     assert writes(0, urgent=False) == 0
     assert sum(writes(second, urgent=False) for second in range(1, 1001)) <= sample * 20 * 1000 / nodes + 1e-6
-    assert writes(1000, urgent=True) == sample * URGENT_ALLOWANCE
+    assert writes(1000, urgent=True) == sample * MAX_URGENT_DEBT

@@ -9,7 +9,7 @@ from podthaw.api.usage import SnapshotReason
 from podthaw.kube.client import ApiError
 from podthaw.kube.pods import Metadata, Pod
 from podthaw.usage.budget import WriteBudget
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.pods import PodPublisher
 from podthaw_sidecar.publish.snapshots import Snapshots
@@ -48,7 +48,7 @@ def context(tmp_path, monkeypatch):
     rig.node.pod(uid(1))
     for _ in range(4):
         rig.tick()
-    return Context(Api(), "node", rig.sampler, budget=WriteBudget(1000, 0, 1))
+    return SidecarContext(Api(), "node", rig.sampler, budget=WriteBudget(1000, 0, 1))
 
 
 def pod(name, number=0):

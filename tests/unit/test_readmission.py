@@ -2,7 +2,7 @@
 
 import pytest
 
-from podthaw_sidecar.actions.check import fits
+from podthaw_sidecar.actions.check import matches_node
 
 NODE = {"metadata": {"name": "node1", "labels": {"zone": "a", "cores": "8"}}}
 
@@ -39,4 +39,4 @@ def term(key, operator, *values, on="matchExpressions"):
     ],
 )
 def test_a_pod_fits_its_node(spec, expected):
-    assert fits(spec, NODE) is expected
+    assert matches_node(spec, NODE) is expected

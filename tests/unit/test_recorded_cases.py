@@ -7,7 +7,7 @@ import pytest
 
 from podthaw.bundle import archive
 from podthaw.bundle.capture import survey
-from podthaw.bundle.recording import unpack
+from podthaw.bundle.recording import unpack_recording
 from tests.support.coherence import assert_coherent
 from tests.support.in_process import in_process
 
@@ -131,7 +131,7 @@ def test_a_pinned_thread(version):
 
 
 def test_io_through_a_volume_on_a_loop_device_counts_once():
-    recording = unpack(archive.read(FOLDER / "fsfreeze-v2.tar.gz"), "")
+    recording = unpack_recording(archive.read_files(FOLDER / "fsfreeze-v2.tar.gz"), "")
     assert max(sample.pod.write_bytes for _, sample, _ in survey(recording.samples[-1])) == 19456
 
 

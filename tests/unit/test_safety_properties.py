@@ -7,17 +7,17 @@ from functools import cache
 import pytest
 from msgspec.structs import replace
 
-from podthaw.api.evidence import MountHelper, Quote, Reply, RuntimeEvidence
+from podthaw.api.evidence import MountHelper, Quote, RuntimeEvidence, RuntimeReply
 from podthaw.bundle import archive
 from podthaw.bundle import case as bundle_case
 from podthaw.bundle.model import Bundle, NodeState
-from podthaw.bundle.recording import unpack
+from podthaw.bundle.recording import unpack_recording
 from podthaw.errors import UnusableInput
 from podthaw.explain.terminating.diagnosis import examine
 from podthaw.kube.objects import Event, ObjectCondition
 from podthaw.kube.pods import ContainerStatus, PodStatus
 from podthaw.node import scan, teardown, tree
-from podthaw.node.evidence import compare
+from podthaw.node.evidence import compare_samples
 from podthaw.node.teardown import StateReader
 from podthaw.node.tree import MemoryTree
 from podthaw_cli.backends.bundle import Replay
@@ -31,12 +31,12 @@ NOT_SAFE = [name for name, *_, verdict in CASES if verdict != "Safe"]
 
 @cache
 def files_of(name):
-    return archive.read(FOLDER / f"{name}.tar.gz")
+    return archive.read_files(FOLDER / f"{name}.tar.gz")
 
 
 @cache
 def case_of(name):
-    replay = Replay(unpack(files_of(name), name), Scope(pod=PODS[name]))
+    replay = Replay(unpack_recording(files_of(name), name), Scope(pod=PODS[name]))
     [item] = replay.stuck()
     recording = replay.recording
     pod = next(pod for pod in recording.pods if pod.metadata.uid == item.spec.pod_uid)
@@ -67,7 +67,7 @@ class Watched(MemoryTree):
 def kernel_files_read(name):
     """Those that the verdict on the recording's pod can depend on."""
     pod, paths = case_of(name).pod, set()
-    for sample in map(Watched, unpack(files_of(name), name).samples):
+    for sample in map(Watched, unpack_recording(files_of(name), name).samples):
         StateReader(sample).read({pod.cgroup_uid: pod.container_names})
         paths |= sample.paths_read & sample.files.keys()
     return sorted(paths)
@@ -76,7 +76,7 @@ def kernel_files_read(name):
 def verdicts_without(name, lost):
     entries = {path: data for path, data in files_of(name).items() if path not in lost}
     try:
-        items = Replay(unpack(entries, name), Scope(pod=case_of(name).pod.cgroup_uid)).stuck()
+        items = Replay(unpack_recording(entries, name), Scope(pod=case_of(name).pod.cgroup_uid)).stuck()
     except UnusableInput:
         return []
     return [item.status.diagnosis.force_delete for item in items]
@@ -124,11 +124,11 @@ def test_not_one_of_all_the_files_makes_it_safe_when_dropped(name):
 
 def verdict_while_blocked(name, paths):
     case, looks = case_of(name), []
-    for sample in unpack(files_of(name), name).samples[-2:]:
+    for sample in unpack_recording(files_of(name), name).samples[-2:]:
         tree = Watched(sample, blocked=paths)
         looks.append(StateReader(tree).read({case.pod.cgroup_uid: case.pod.container_names})[case.pod.cgroup_uid])
         tree.unblock.set()
-    evidence, others = compare("id", *looks, case.pod.container_names), case.evidence
+    evidence, others = compare_samples("id", *looks, case.pod.container_names), case.evidence
     evidence = replace(evidence, runtime=others.runtime, quotes=others.quotes, logs_read=others.logs_read)
     return verdict_of(replace(case, evidence=evidence))
 
@@ -194,7 +194,7 @@ TROUBLES = {
     "short of memory": seeing(overload="memory: 1% is available"),
     "a gap": seeing(complete=False, gaps=["something could not be read"]),
     "logs unread": seeing(logs_read=False),
-    "a silent runtime": seeing(runtime=RuntimeEvidence("containerd", Reply.SILENT, problem="it did not answer")),
+    "a silent runtime": seeing(runtime=RuntimeEvidence("containerd", RuntimeReply.SILENT, problem="it did not answer")),
     "a hung mount": also_seeing("mount_helpers", MountHelper(9, "mount.nfs", "/pods/u/volumes/data", "NFS")),
     "a hung unmount": also_seeing("mount_helpers", MountHelper(9, "umount")),
     "an unknown error": also_seeing("quotes", Quote("kubelet", "withheld", unrecognised=True)),

@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from podthaw.api.kinds import POD_USAGE, STUCK_POD
-from podthaw.node.pool import MOST_WORKERS
+from podthaw.node.pool import MAX_WORKERS
 from podthaw.node.processes import ProcessReader
 from podthaw.node.threads import list_threads
 from podthaw.usage.budget import WriteBudget
 from podthaw.usage.status import pod_usage
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.publish import metrics as metrics_module
-from podthaw_sidecar.publish.changes import is_material, summarise
+from podthaw_sidecar.publish.changes import is_material, summarise_frame
 from podthaw_sidecar.publish.metrics import Exposition
 from podthaw_sidecar.sampler import node as node_module
 from podthaw_sidecar.sampler.loop import Sampler
@@ -87,7 +87,7 @@ def test_work_is_bounded_and_the_hot_thread_and_process_are_still_found(rig, mon
         rig.node.process(7, "hot", tid=1500, user=second)
         rig.tick(second)
         assert len(rig.reads) < 4 * 256 + 50
-        gists.append(summarise(rig.sampler.view.frame(uid(0))))
+        gists.append(summarise_frame(rig.sampler.view.frame(uid(0))))
     assert is_material(gists[-1]._replace(threads_found=gists[0].threads_found), gists[-1]), (
         "the find must be published"
     )
@@ -154,7 +154,7 @@ def test_reads_that_hang_cost_a_bounded_number_of_workers_and_no_cgroup_sample(r
         rig.tick(second)
     usage = rig.usage()
     assert usage.cpu.millicores == 1000 and [(p.pid, p.millicores) for p in usage.processes] == [(7, 1000)]
-    assert 21 <= rig.sampler.pool.workers <= MOST_WORKERS and usage.tasks.threads is None
+    assert 21 <= rig.sampler.pool.workers <= MAX_WORKERS and usage.tasks.threads is None
     for pipe in pipes:
         os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
 
@@ -416,7 +416,7 @@ def test_a_strange_node_reports_what_it_can_and_says_why_not_the_rest(tmp_path, 
 
 
 def test_evidence_does_not_use_up_a_nodes_write_budget(rig):
-    context = Context(None, "node", rig.sampler, budget=WriteBudget(0, 0, 1))
+    context = SidecarContext(None, "node", rig.sampler, budget=WriteBudget(0, 0, 1))
     for _ in range(100):
         context.count_write(STUCK_POD.path("stuck") + "/status")
     assert context.may_write()

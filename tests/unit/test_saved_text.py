@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from podthaw.bundle import archive, saved
-from podthaw.bundle.recording import unpack
+from podthaw.bundle.recording import unpack_recording
 from tests.support.fake_node import put
 from tests.support.in_process import in_process
 
@@ -74,7 +74,7 @@ def test_no_log_hides_what_follows_it(tmp_path, dump, log):
 def test_the_marks_are_found_wherever_a_chunk_ends(dump, monkeypatch):
     for size in range(len(START), 200):
         monkeypatch.setattr(saved, "_CHUNK", size)
-        recording = unpack({"dump.txt": dump(log="x" * 300).encode()}, "")
+        recording = unpack_recording({"dump.txt": dump(log="x" * 300).encode()}, "")
         assert (len(recording.pods), recording.unread) == (2, [])
 
 
@@ -113,7 +113,7 @@ def test_a_syntax_error_has_its_line_and_quotes_nothing_wherever_a_chunk_ends(st
     line = as_json(stuck).count("\n") + 2
     for size in range(20, 100):
         monkeypatch.setattr(saved, "_CHUNK", size)
-        [reason] = unpack({"dump.txt": text.encode()}, "").incomplete
+        [reason] = unpack_recording({"dump.txt": text.encode()}, "").incomplete
         assert f"on line {line}," in reason and "hunter2" not in reason
 
 
@@ -129,7 +129,7 @@ def test_the_kubelets_log_and_the_formats_own_files_are_text_too(scene, stuck, e
     list(scene.samples())
     for name, text in files.items():
         put(scene.folder / name, text.replace("\n", "\r\n").encode(encoding))
-    recording = unpack(archive.read(scene.folder), "")
+    recording = unpack_recording(archive.read_files(scene.folder), "")
     assert [line.quote.text[-14:] for line in recording.log_lines] == ["device is busy"]
     assert (recording.unread, recording.samples[0].page_size) == ([], 65536)
 
@@ -152,12 +152,12 @@ def test_lost_objects_are_told_first_and_the_others_are_used(tmp_path, stuck, wo
     put(tmp_path / "in/pods.txt", LOSSES[words](stuck))
     pods, notice = why(tmp_path / "in")
     assert pods == ["db-0"] and words in notice
-    recording = unpack(archive.read(tmp_path / "in"), "")
+    recording = unpack_recording(archive.read_files(tmp_path / "in"), "")
     assert len(recording.incomplete) == 1 and not recording.lists_every_pod
 
 
 def test_a_history_that_cannot_be_read_is_a_loss(stuck):
-    [reason] = unpack({"pod.json": as_json(stuck).encode(), "history.json": b"{"}, "").incomplete
+    [reason] = unpack_recording({"pod.json": as_json(stuck).encode(), "history.json": b"{"}, "").incomplete
     assert reason.startswith("history.json cannot be read")
 
 

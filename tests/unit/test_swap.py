@@ -2,7 +2,7 @@
 
 import pytest
 
-from podthaw.usage.node import Surroundings
+from podthaw.usage.node import NodeLoad
 from tests.support.fake_node import put
 from tests.support.in_process import in_process
 from tests.support.sampling import Rig
@@ -120,7 +120,7 @@ def test_the_sidecar_reads_no_swap_limit_until_the_node_has_swap(tmp_path, monke
     assert [condition.type for condition in rig.usage().conditions] == ["NearMemoryLimit"]
     give_swap(rig.node)
     for _ in range(130):
-        rig.sampler.surroundings = Surroundings(at=rig.now)
+        rig.sampler.surroundings = NodeLoad(at=rig.now)
         rig.tick()
     assert not rig.usage().conditions
 
@@ -133,6 +133,6 @@ def test_the_sidecar_sees_a_new_swap_limit_of_a_container_that_is_idle(tmp_path,
     for allowed, expected in ((0, ["NearMemoryLimit"]), (4096, [])):
         fill(rig.app, 980, 0, allowed)
         for _ in range(70):
-            rig.sampler.surroundings = Surroundings(at=rig.now)
+            rig.sampler.surroundings = NodeLoad(at=rig.now)
             rig.tick()
         assert [condition.type for condition in rig.usage().conditions] == expected

@@ -14,7 +14,7 @@ from podthaw.api.usage import TeamDiagnosis
 from podthaw.bundle.model import DryRun
 from podthaw.explain.terminating import team
 from podthaw.explain.terminating.diagnosis import examine
-from podthaw.explain.terminating.team import BY_CAUSE, BY_STEP, OTHER, for_the_team, requester_for
+from podthaw.explain.terminating.team import BY_CAUSE, BY_STEP, FALLBACK_MESSAGE, for_the_team, requester_for
 from podthaw.kube.client import ApiError
 from podthaw.kube.pods import pod_of
 from podthaw_cli.backends.team import as_of_now
@@ -81,7 +81,7 @@ def test_every_real_recording_gives_the_real_diagnosis_and_no_planted_name(name,
     case = case_of(name)
     full, team = told(case)
     assert (team.cause, team.force_delete, team.stage) == (cause, verdict, full.stage)
-    assert team.summary != OTHER.summary and "No cause" not in team.summary and team.next_step
+    assert team.summary != FALLBACK_MESSAGE.summary and "No cause" not in team.summary and team.next_step
     for variant in (planted(case), replace(planted(case), evidence=None)):
         full, team = told(variant)
         assert THEIRS in json.dumps(to_json(full)) and THEIRS not in json.dumps(to_json(team))

@@ -5,13 +5,13 @@ import pytest
 from podthaw.node.scan import scan_processes
 from podthaw.node.tree import LiveTree
 from podthaw_sidecar.actions import storage
-from podthaw_sidecar.actions.executor import Begun
+from podthaw_sidecar.actions.executor import RecordedAction
 from tests.support.fake_node import FakeNode
 
 
 @pytest.mark.parametrize("unread", ["mount table", "processes", "umount's arguments"])
 def test_what_could_not_be_read_is_no_success(tmp_path, monkeypatch, unread):
-    node, tree, begun = FakeNode(tmp_path), LiveTree(str(tmp_path)), Begun("uid", "/mnt/data", 1)
+    node, tree, begun = FakeNode(tmp_path), LiveTree(str(tmp_path)), RecordedAction("uid", "/mnt/data", 1)
     node.process(1, "systemd")
     assert storage.Unmount.resume(tree, begun).outcome == "Succeeded"
     if unread == "mount table":

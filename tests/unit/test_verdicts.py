@@ -2,7 +2,7 @@ import pytest
 
 from podthaw.api.inspection import Function, Profile, Syscall, Wait
 from podthaw.api.usage import Cpu, UsageStatus
-from podthaw_sidecar.inspect.perf import parse_counts, parse_samples, summarise
+from podthaw_sidecar.inspect.perf import parse_counts, parse_samples, summarise_samples
 from podthaw_sidecar.inspect.summary import activity_verdict
 
 
@@ -40,7 +40,7 @@ def test_verdict(millicores, profile, verdict):
 
 def test_perfs_output():
     sample = "   7 \n\tffffffff81000000 do_ioctl ([kernel.kallsyms])\n\t  4010 f(int) const (/app)\n\t  4020 [unknown] (/lib/libc.so.6)\n\n"
-    profile = summarise(parse_samples((sample * 2).encode().split(b"\n"), []), {7: "worker"})
+    profile = summarise_samples(parse_samples((sample * 2).encode().split(b"\n"), []), {7: "worker"})
     assert profile.functions == [Function("do_ioctl", True, 2, caller="f(int) const")]
     assert profile.stacks[0].frames == ["worker", "[libc.so.6]", "f(int) const", "do_ioctl_[k]"]
     counts = "# started\n\n12,,raw_syscalls:sys_enter,1,100.00,,\n9,,syscalls:sys_enter_ioctl,1,100.00,,\n<not counted>,,syscalls:sys_enter_read,0\n"

@@ -21,12 +21,12 @@ from podthaw.explain.pod_status import state_conditions, with_states
 from podthaw.explain.pods import STUCK_AFTER_SECONDS
 from podthaw.explain.terminating.diagnosis import Examination
 from podthaw.history.coverage import Leak
-from podthaw.history.query import WINDOW_SECONDS, usage_at
+from podthaw.history.query import PAST_WINDOW_SECONDS, usage_at
 from podthaw.kube.pods import Pod
-from podthaw.text import count, length_of_time
-from podthaw_cli.backends.history import Answers
+from podthaw.text import count, duration_in_words
+from podthaw_cli.backends.history import HistoryResult
 from podthaw_cli.scope import Scope
-from podthaw_cli.times import local, parse_moment
+from podthaw_cli.times import local_time, parse_moment
 
 NOT_FLAGGED = "Pods that are stuck, crashing or not ready are not flagged here, since that takes the pods' objects."
 
@@ -65,10 +65,10 @@ class Backend(Protocol):
     def unsampled(self) -> list[PodUsage]:
         """One for each pod that runs by its status, and that usages() leaves out."""
 
-    def leaks(self, answers: Answers) -> list[Leak]:
+    def leaks(self, answers: HistoryResult) -> list[Leak]:
         """Processes that outlived a pod which may have been in scope, even if the user may not see its StuckPod."""
 
-    def past(self, spec: HistorySpec) -> Answers:
+    def past(self, spec: HistorySpec) -> HistoryResult:
         """The nodes' history. Raises NoHistory if it cannot be asked for at all."""
 
     def nodes(self) -> list[NodeUsage]:
@@ -178,24 +178,17 @@ class PastUsage:
         self.at = parse_moment("--at", text, now)
         self.first = self.at - margin
         self.last = max(self.at, min(int(now), self.at + margin))
-        since = self.first - WINDOW_SECONDS
+        since = self.first - PAST_WINDOW_SECONDS
         points = self.last - since
         answers = backend.past(HistorySpec(format_time(since), format_time(self.last), points, scope.pod))
         self._pasts = answers.pasts()
         longest = max((usage.status.window_seconds or 0 for usage in self.usages(self.at)), default=0)
-        averaged = f", averaged over up to {length_of_time(longest)}" if longest > 2 * WINDOW_SECONDS else ""
+        averaged = f", averaged over up to {duration_in_words(longest)}" if longest > 2 * PAST_WINDOW_SECONDS else ""
         backend.notices += [
-            f"As of {local(self.at)}{averaged}.",
+            f"As of {local_time(self.at)}{averaged}.",
             *answers.notices(since, self.last),
             *answers.late_start(self.at - 60),
         ]
 
     def usages(self, at: int) -> list[PodUsage]:
         return [usage for node, past in self._pasts if (usage := usage_at(past, node, at))]
-
-
-Earlier = PastUsage  # MOVED
-Source = Backend  # MOVED
-present_of = require_clock  # MOVED
-unmeasured = unmeasured_usage  # MOVED
-not_yet_stuck = not_yet_stuck_notices  # MOVED

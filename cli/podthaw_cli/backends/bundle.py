@@ -14,9 +14,9 @@ from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageS
 from podthaw.bundle import archive
 from podthaw.bundle.capture import capture_samples, survey, survey_node, survey_node_totals
 from podthaw.bundle.case import case_of
-from podthaw.bundle.from_node import evidence_of, first_look, look
+from podthaw.bundle.from_node import evidence_of, read_base_sources, read_sources
 from podthaw.bundle.model import Bundle
-from podthaw.bundle.recording import Recording, RecordingReader, unpack
+from podthaw.bundle.recording import Recording, RecordingReader, unpack_recording
 from podthaw.bundle.sources import PodOfInterest
 from podthaw.errors import UnusableInput
 from podthaw.explain.pods import STUCK_AFTER_SECONDS
@@ -31,21 +31,27 @@ from podthaw.node.tree import Tree
 from podthaw.text import listing
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
-from podthaw.usage.node import node_status, surroundings
-from podthaw.usage.oom import explained, take_unlogged
-from podthaw.usage.oom_log import Kill
+from podthaw.usage.node import node_load_of, node_status
+from podthaw.usage.oom import take_unlogged_kill, with_memory_details
+from podthaw.usage.oom_log import OomKill
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import NodeSample
 from podthaw.usage.status import status_of_frame
 from podthaw_cli.backends.base import (
     as_stuck_pod,
     has_finished_since,
-    not_yet_stuck,
-    unmeasured,
+    not_yet_stuck_notices,
+    unmeasured_usage,
     was_oom_killed,
 )
-from podthaw_cli.backends.history import Answers, NoHistory, from_history, from_pods, from_recording
-from podthaw_cli.scope import UNNAMED_NODE, Scope, parse_selector, without_pod_prefix
+from podthaw_cli.backends.history import (
+    HistoryResult,
+    NoHistory,
+    history_from_recording,
+    placements_from_history,
+    placements_from_pods,
+)
+from podthaw_cli.scope import THIS_NODE, Scope, parse_selector, without_pod_prefix
 
 _LOCAL_SECONDS = 1.5
 _MAX_UNREAD_SHOWN = 5
@@ -55,10 +61,10 @@ def _and_others(unread: list[str]) -> str:
     return f"; and {listing((reason.partition(' ')[0] for reason in unread), 10)}" if unread else ""
 
 
-def _add_kills(history: PodHistory, logged: list[Kill]) -> None:
+def _add_kills(history: PodHistory, logged: list[OomKill]) -> None:
     for kill in logged:
-        history.note_kill(explained(kill, history), old=kill.at < history.samples[0].at)
-    take_unlogged(history, history.samples[-1].at)
+        history.note_kill(with_memory_details(kill, history), old=kill.at < history.samples[0].at)
+    take_unlogged_kill(history, history.samples[-1].at)
 
 
 def _replay(samples: list[Tree]) -> dict[str, PodHistory]:
@@ -82,7 +88,7 @@ def _replay(samples: list[Tree]) -> dict[str, PodHistory]:
             if len(history.samples) == 1:
                 history.kills_accounted_for = history.oom_kills or 0
         nodes = [*nodes[:1], survey_node_totals(tree)]
-        around = surroundings(nodes, present)
+        around = node_load_of(nodes, present)
         for uid, history in present.items():
             if tree is samples[-1]:
                 _add_kills(history, [kill for kill in logged if kill.pod_uid == uid])
@@ -121,7 +127,7 @@ class Replay:
 
     @classmethod
     def of_file(cls, path: Path, scope: Scope) -> "Replay":
-        return cls(unpack(archive.read(path), str(path)), scope)
+        return cls(unpack_recording(archive.read_files(path), str(path)), scope)
 
     def now(self) -> float | None:
         return self.recording.wall_time
@@ -159,13 +165,13 @@ class Replay:
         ]
 
     def finished(self, since: float) -> list[PodUsage]:
-        return [unmeasured(pod) for pod in self._pods_without_a_cgroup() if has_finished_since(pod, since)]
+        return [unmeasured_usage(pod) for pod in self._pods_without_a_cgroup() if has_finished_since(pod, since)]
 
     def unsampled(self) -> list[PodUsage]:
         pods = self._pods_without_a_cgroup() if self.recording.samples else []
-        return [unmeasured(pod) for pod in pods if pod.running_containers and not pod.finished]
+        return [unmeasured_usage(pod) for pod in pods if pod.running_containers and not pod.finished]
 
-    def leaks(self, answers: Answers) -> list[Leak]:
+    def leaks(self, answers: HistoryResult) -> list[Leak]:
         if not self.recording.lists_every_pod:
             return []
         runs = (past.run for report in self.recording.history or () for past in report.pasts)
@@ -179,18 +185,18 @@ class Replay:
         ]
         return [leak for leak in leaks if self.namespace is None or leak.namespace in (None, self.namespace)]
 
-    def past(self, spec: HistorySpec) -> Answers:
+    def past(self, spec: HistorySpec) -> HistoryResult:
         if self.recording.history_problem:
             raise NoHistory(self.recording.history_problem)
         if self.recording.history is None:
             raise NoHistory(f"there is no history {self.where}: it takes a cluster, or podthaw capture --node --since")
         now = self.now() or 0
-        answers = from_recording(self.recording.history, spec, self._scope, now)
+        answers = history_from_recording(self.recording.history, spec, self._scope, now)
         if spec.placements:
             # A recording is of one node, though its pods.json may list the pods of all.
             recorded = {report.node for report in self.recording.history}
-            placed = from_pods((pod for pod in self._selected_pods() if pod.spec.node_name in recorded), now)
-            answers.placed = [*placed.values(), *from_history(answers.reports, placed)]
+            placed = placements_from_pods((pod for pod in self._selected_pods() if pod.spec.node_name in recorded), now)
+            answers.placed = [*placed.values(), *placements_from_history(answers.reports, placed)]
         return answers
 
     def oom_killed(self, since: float | None = None) -> list[tuple[str | None, str]]:
@@ -234,19 +240,23 @@ class Replay:
 
     def nodes(self) -> list[NodeUsage]:
         trees = self.recording.samples
-        name = self._node or UNNAMED_NODE
+        name = self._node or THIS_NODE
         if not trees or (self._node and self._scope.node not in (None, self._node)):
             return []
         first_and_last = [trees[0], trees[-1]] if len(trees) > 1 else trees
         samples = [survey_node(tree) for tree in first_and_last]
-        status = node_status(samples, surroundings(samples, self._histories), self._pods.get)
+        status = node_status(samples, node_load_of(samples, self._histories), self._pods.get)
         status.sampled_at = None if (now := self.now()) is None else format_time(now)
         return [NodeUsage(Identity(name), NodeSpec(name), status)]
 
     def usages(self) -> list[PodUsage]:
         if not self.recording.samples:
             self._require_named_pod(set(self._pods))
-            return [unmeasured(pod) for uid, pod in self._pods.items() if self._selected(uid, pod) and not pod.finished]
+            return [
+                unmeasured_usage(pod)
+                for uid, pod in self._pods.items()
+                if self._selected(uid, pod) and not pod.finished
+            ]
         self._require_named_pod(set(self._histories))
         return [self._usage(uid) for uid in self._histories if self._selected(uid, self._pods.get(uid))]
 
@@ -272,8 +282,8 @@ class Replay:
         if not self.recording.samples:
             return {}
         subjects = {uid: self._subject(uid) for uid in uids}
-        earlier = [first_look(tree, subjects) for tree in self.recording.samples[-2:-1]]
-        last = look(self.recording.samples[-1], subjects)
+        earlier = [read_base_sources(tree, subjects) for tree in self.recording.samples[-2:-1]]
+        last = read_sources(self.recording.samples[-1], subjects)
         now = self.now()
         found = {}
         for uid, subject in subjects.items():
@@ -318,7 +328,7 @@ class Replay:
             if is_stuck:
                 items.append(as_stuck_pod(examine(case)))
         listed = {item.spec.pod_uid for item in items}
-        self.notices += not_yet_stuck(
+        self.notices += not_yet_stuck_notices(
             sum(self._pods[uid].metadata.uid not in listed for uid in uids if uid in self._pods)
         )
         if any(item.status.phase == Phase.ORPHANED for item in items):

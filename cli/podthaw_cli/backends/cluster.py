@@ -43,7 +43,7 @@ from podthaw.bundle.model import Bundle
 from podthaw.errors import UnusableInput, first_line
 from podthaw.explain.pods import STUCK_AFTER_SECONDS
 from podthaw.explain.terminating.diagnosis import examine
-from podthaw.health import in_words
+from podthaw.health import describe_component
 from podthaw.history.coverage import Leak
 from podthaw.kube.client import ApiError, Client, if_allowed
 from podthaw.kube.connection import Impersonation
@@ -58,12 +58,12 @@ from podthaw_cli.backends.base import (
     unmeasured_usage,
     was_oom_killed,
 )
-from podthaw_cli.backends.cluster_history import ClusterHistory, ask, running_sidecars
+from podthaw_cli.backends.cluster_history import ClusterHistory, request_history, running_sidecars
 from podthaw_cli.backends.fresh import UsageRefresher
-from podthaw_cli.backends.history import Answers
+from podthaw_cli.backends.history import HistoryResult
 from podthaw_cli.backends.team import LIMITED_VIEW, TRUSTED_SECONDS, as_of_now, published_record, with_team_steps
+from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import Scope
-from podthaw_cli.times import is_stale
 
 _INSTALL = "install it with kubectl podthaw install --image IMAGE (docs/install.md)"
 _MAX_TROUBLES = 5
@@ -185,7 +185,7 @@ class Cluster:
         except (ApiError, msgspec.ValidationError):
             return []
         unwell = [s for s in components if s.state in (Health.DEGRADED, Health.STARTING) and s.node in (None, *named)]
-        troubles = [in_words(status) for status in unwell[:_MAX_TROUBLES]]
+        troubles = [describe_component(status) for status in unwell[:_MAX_TROUBLES]]
         if len(unwell) > _MAX_TROUBLES:
             others = count(len(unwell) - _MAX_TROUBLES, "node")
             troubles.append(f"More is wrong with podthaw on {others}: run podthaw status.")
@@ -245,16 +245,16 @@ class Cluster:
         documents = self._list(NODE_USAGE, fields=named)
         return None if documents is None else [from_json(document, NodeUsage) for document in documents]
 
-    def _ask_nodes(self, spec: HistorySpec, nodes: Collection[str], timeout: float) -> Answers:
-        return ask(self.client, spec, self.namespace, self.home, nodes, timeout)
+    def _ask_nodes(self, spec: HistorySpec, nodes: Collection[str], timeout: float) -> HistoryResult:
+        return request_history(self.client, spec, self.namespace, self.home, nodes, timeout)
 
     def unsampled(self) -> list[PodUsage]:
         return []
 
-    def leaks(self, answers: Answers) -> list[Leak]:
+    def leaks(self, answers: HistoryResult) -> list[Leak]:
         return answers.record.leaks if answers.record else []
 
-    def past(self, spec: HistorySpec) -> Answers:
+    def past(self, spec: HistorySpec) -> HistoryResult:
         with self.explaining():
             return ClusterHistory(self.client, self._scope, self.namespace, self.home).ask(spec, self._node_usages)
 

@@ -13,7 +13,7 @@ from podthaw.api.history import PLACEMENTS_LABEL, REQUEST_LABEL, HistoryAnswer, 
 from podthaw.api.kinds import EVENT, HISTORY_ANSWER, HISTORY_REQUEST, POD
 from podthaw.api.record import SIDECAR_SELECTOR, Identity, Json, from_json
 from podthaw.api.usage import NodeUsage
-from podthaw.history.codec import Unreadable, from_parts
+from podthaw.history.codec import UnreadableHistory, report_from_parts
 from podthaw.history.coverage import Placement, Placements, decode_placements
 from podthaw.history.model import NodeHistory
 from podthaw.kube.client import ApiError, Client, if_allowed
@@ -76,8 +76,8 @@ class _AnswerAssembler:
         parts[answer.spec.part] = answer.status.data
         if len(parts) == answer.spec.parts:
             try:
-                self.reports[node] = replace(from_parts([parts[number] for number in sorted(parts)]), node=node)
-            except Unreadable as error:
+                self.reports[node] = replace(report_from_parts([parts[number] for number in sorted(parts)]), node=node)
+            except UnreadableHistory as error:
                 self.reports[node] = NodeHistory(node, problem=f"its answer cannot be read: {error}")
             del self._parts[node]
 
@@ -120,7 +120,7 @@ def _operators_answer(client: Client, request: Identity, deadline: float) -> Pla
         for document in client.items(HISTORY_ANSWER, request.namespace, labelSelector=selector):
             answer = from_json(document, HistoryAnswer)
             if not answer.spec.node_name:  # only the operator may write an answer that names no node
-                with suppress(Unreadable):
+                with suppress(UnreadableHistory):
                     return decode_placements(answer.status.data)
         if time.monotonic() >= deadline:
             return None
@@ -224,6 +224,3 @@ class ClusterHistory:
             if self._client.now() - record.began_at < _EVENT_TTL_SECONDS:
                 placed += if_allowed(lambda: self._gone_before(record.began_at)) or []
         return placed
-
-
-ask = request_history  # MOVED

@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from podthaw.api.history import MOST_NAMED_NODES, HistorySpec
+from podthaw.api.history import MAX_NAMED_NODES, HistorySpec
 from podthaw.api.record import format_time
 from podthaw.api.usage import NodeUsage, PodUsage
-from podthaw.history.model import Report
+from podthaw.history.model import NodeHistory
 from podthaw.kube.client import ApiError
 from podthaw.kube.pods import Pod
 from podthaw.text import count, listing
 from podthaw.usage.budget import BEHIND_SECONDS
-from podthaw_cli.backends.history import Answers, NoHistory
-from podthaw_cli.times import is_behind, is_doubtful, is_stale
+from podthaw_cli.backends.history import HistoryResult, NoHistory
+from podthaw_cli.freshness import is_behind, is_doubtful, is_stale
 
 _MAX_NODES_TO_REFRESH = 20  # each answer is a write. Pods with no figures at all are asked for on any number of nodes
 _MAX_REQUESTS = 10  # every sidecar watches each request, so beyond this one request goes to all nodes
@@ -23,12 +23,12 @@ _MIN_INTERVAL_SECONDS = 15
 _ANSWERS_PER_SECOND = 5
 
 _AskNodes = Callable[
-    [HistorySpec, Collection[str], float], Answers
+    [HistorySpec, Collection[str], float], HistoryResult
 ]  # the request, the nodes to wait for, and for how long
 
 
 def _requests(nodes: list[str], pod_name: str | None) -> list[HistorySpec]:
-    batches = [nodes[start : start + MOST_NAMED_NODES] for start in range(0, len(nodes), MOST_NAMED_NODES)]
+    batches = [nodes[start : start + MAX_NAMED_NODES] for start in range(0, len(nodes), MAX_NAMED_NODES)]
     if len(batches) > _MAX_REQUESTS:
         return [HistorySpec(pod_name=pod_name, current=True)]
     return [HistorySpec(pod_name=pod_name, node_names=batch, current=True) for batch in batches]
@@ -106,10 +106,10 @@ class UsageRefresher:
         return (needed | outdated) - alive
 
     def _fetch(self, nodes: list[str], pod_name: str | None, now: float) -> None:
-        def ask(spec: HistorySpec) -> list[Report]:
+        def ask(spec: HistorySpec) -> list[NodeHistory]:
             return self._ask(spec, spec.node_names or nodes, _TIMEOUT_SECONDS).reports
 
-        reports: list[Report] = []
+        reports: list[NodeHistory] = []
         self._refusal = None
         try:
             with ThreadPoolExecutor(_MAX_REQUESTS) as pool:

@@ -15,10 +15,10 @@ from podthaw.api.record import Json, parse_time
 from podthaw.errors import UnusableInput
 from podthaw.history.coverage import Coverage, Hole, HoleCause, Placement, history_begins_at
 from podthaw.history.model import WHOLE, HistoryStep, NodeHistory, PodPast, PodRun
-from podthaw.history.runs import MOST_LABELS, belongs_to, workload_of
+from podthaw.history.runs import MAX_LABELS, belongs_to, workload_of
 from podthaw.history.steps import Downsampler, steps_within
 from podthaw.kube.pods import Pod
-from podthaw.text import count, length_of_time, listing
+from podthaw.text import count, duration_in_words, listing
 from podthaw_cli.scope import Scope, parse_selector
 from podthaw_cli.times import local_time
 
@@ -34,7 +34,7 @@ class NoHistory(UnusableInput):
 
 def _what_happened(hole: Hole) -> str:
     """The rest of a sentence that begins with the node."""
-    span = f"for {length_of_time(hole.until - hole.at)} from {local_time(hole.at)}"
+    span = f"for {duration_in_words(hole.until - hole.at)} from {local_time(hole.at)}"
     return {
         HoleCause.GONE: f"was deleted at {local_time(hole.deleted_at or hole.until)}, and its history with it",
         HoleCause.NO_SIDECAR: "has no sidecar that reports",
@@ -102,7 +102,7 @@ def apply_selector(answers: HistoryResult, scope: Scope) -> HistoryResult:
         answers.unselected |= {
             run.uid
             for run in (past.run for past in report.pasts)
-            if run.namespace and not matches(run.labels, partial=len(run.labels) >= MOST_LABELS)
+            if run.namespace and not matches(run.labels, partial=len(run.labels) >= MAX_LABELS)
         }
         report.pasts = [past for past in report.pasts if past.run.uid not in answers.unselected]
     return answers
@@ -201,13 +201,3 @@ def placements_from_history(reports: Iterable[NodeHistory], known: Container[str
             if started_at is not None and started_at < begin:
                 until = steps[-1].until if steps else begin
                 yield Placement(report.node, run.namespace, started_at, until, run.name, workload_of(run))
-
-
-Answers = HistoryResult  # MOVED
-in_words = describe_hole  # MOVED
-latest_of_each = latest_holes  # MOVED
-as_notices = hole_notices  # MOVED
-from_recording = history_from_recording  # MOVED
-from_pods = placements_from_pods  # MOVED
-from_events = placements_from_events  # MOVED
-from_history = placements_from_history  # MOVED

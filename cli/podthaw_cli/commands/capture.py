@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from podthaw.api.history import MOST_POINTS, HistorySpec
+from podthaw.api.history import MAX_HISTORY_POINTS, HistorySpec
 from podthaw.api.record import format_time
 from podthaw.bundle import archive, sources
-from podthaw.bundle.capture import add_readings, capture, keep_what_is_read
-from podthaw.bundle.recording import Recording, pack, unpack
+from podthaw.bundle.capture import add_readings, capture_samples, keep_what_is_read
+from podthaw.bundle.recording import Recording, pack_recording, unpack_recording
 from podthaw.errors import UnusableInput
 from podthaw.history.model import NodeHistory
 from podthaw.memory import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
@@ -57,7 +57,7 @@ def _history_of(scope: Scope, node: str, since: str) -> list[NodeHistory]:
 
     cluster = Cluster(replace(scope, node=node, all_namespaces=True))
     start = parse_moment("--since", since, cluster.now())
-    answers = cluster.past(HistorySpec(format_time(start), points=MOST_POINTS, percentiles=True, services=True))
+    answers = cluster.past(HistorySpec(format_time(start), points=MAX_HISTORY_POINTS, percentiles=True, services=True))
     notify(*answers.notices(start, cluster.now()))
     return answers.reports
 
@@ -74,7 +74,7 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
             raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
         command = ["podthaw", "capture", "-", f"--samples={samples}", f"--interval={interval}"]
         packed = kubectl(scope, "exec", "-n", cluster.home, sidecar, "--", *command, purpose=f"record {node}")
-        recording = unpack(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
+        recording = unpack_recording(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
         _strip_samples(recording)  # an older sidecar masks less
         add_api_objects(recording, cluster, node)
     return recording
@@ -92,9 +92,9 @@ def _cap_memory_within_cgroup() -> AbstractContextManager[None]:
 
 def _write(recording: Recording, path: Path) -> None:
     if str(path) == "-":
-        archive.write_tar(pack(recording), sys.stdout.buffer)
+        archive.write_tar(pack_recording(recording), sys.stdout.buffer)
     else:
-        archive.write(pack(recording), path)
+        archive.write_files(pack_recording(recording), path)
 
 
 def write_capture(
@@ -118,7 +118,7 @@ def write_capture(
     if not to_stdout:
         archive.require_free(path)
     if original is not None:
-        recording = unpack(archive.read(original), str(original))
+        recording = unpack_recording(archive.read_files(original), str(original))
         _strip_samples(recording)
         notify(*(f"Left out: {reason}." for reason in recording.unread[:20]))
         _write(recording, path)
@@ -129,7 +129,7 @@ def write_capture(
         _write(recording, path)
     else:
         with _cap_memory_within_cgroup():
-            recording = Recording(capture(scope.root, samples, interval))
+            recording = Recording(capture_samples(scope.root, samples, interval))
             _write(recording, path)
     if to_stdout:
         return
@@ -137,6 +137,3 @@ def write_capture(
         print_document({"path": str(path), "samples": len(recording.samples)}, output)
     else:
         notify(f"Wrote {count(len(recording.samples), 'sample')} to {path}.")
-
-
-add_what_the_api_says = add_api_objects  # MOVED

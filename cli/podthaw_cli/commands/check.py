@@ -12,14 +12,14 @@ from podthaw.api.usage import CONDITIONS, CRASH_LOOPING, FAILED, NOT_READY, REST
 from podthaw.bundle.model import Subject
 from podthaw.errors import UnusableInput
 from podthaw.explain.finding import Finding
-from podthaw.history.coverage import Cause
+from podthaw.history.coverage import HoleCause
 from podthaw.history.model import WHOLE
 from podthaw.kube.pods import parse_quantity
 from podthaw.reading import Unread
-from podthaw.text import count, in_a_row
+from podthaw.text import count, join_with_and
 from podthaw_cli.backends import open_backend
 from podthaw_cli.backends.base import Backend, require_clock
-from podthaw_cli.backends.history import NoHistory, as_notices
+from podthaw_cli.backends.history import NoHistory, hole_notices
 from podthaw_cli.commands.check_rules import (
     NOT_MEASURED,
     CheckBundle,
@@ -30,11 +30,12 @@ from podthaw_cli.commands.check_rules import (
     present_states,
     unjudged_conditions,
 )
+from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render.findings import as_junit, as_markdown, print_check
 from podthaw_cli.render.output import notify
 from podthaw_cli.render.tables import used_millicores
 from podthaw_cli.scope import Scope
-from podthaw_cli.times import is_doubtful, local, parse_moment
+from podthaw_cli.times import local_time, parse_moment
 
 _DEFAULT_SPAN_SECONDS = 6 * 3600  # as long as a snapshot is kept
 _OPTIONAL_STATES = (FAILED, RESTARTED, NOT_READY)  # not part of `all`, since sound tests cause them too
@@ -216,9 +217,11 @@ def _notices(bundle: CheckBundle, criteria: Criteria, has_since: bool) -> list[s
     skipped = Counter(cause for uid in bundle.subjects for cause in optional & unjudged_conditions(uid, bundle))
     if skipped:
         counts = [f"{cause} in {count(pods, 'pod')}" for cause, pods in sorted(skipped.items())]
-        notices.append(f"Not checked: {in_a_row(counts)}.")
-    notices += as_notices(hole for hole in bundle.all_holes if hole.cause == Cause.GAP and hole not in bundle.holes)
-    if has_since or any(hole.cause == Cause.LATE_START for hole in bundle.all_holes):
+        notices.append(f"Not checked: {join_with_and(counts)}.")
+    notices += hole_notices(
+        hole for hole in bundle.all_holes if hole.cause == HoleCause.GAP and hole not in bundle.holes
+    )
+    if has_since or any(hole.cause == HoleCause.LATE_START for hole in bundle.all_holes):
         notices += bundle.history.late_start(bundle.start)
     return notices
 
@@ -248,7 +251,7 @@ def run_check(
     findings = check_findings(bundle, criteria)
 
     has_since = since is not None
-    span = f" since {local(bundle.start)}" if has_since else ""
+    span = f" since {local_time(bundle.start)}" if has_since else ""
     refusal = None
     if is_scope_empty(bundle, findings) and not allow_empty:
         refusal = _nothing_matches(backend, scope, span)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,20 +32,20 @@ from podthaw.api.usage import (
     UsageStatus,
 )
 from podthaw.bundle.model import Bundle, Subject
-from podthaw.explain.engine import Analyzer, analyze
+from podthaw.explain.engine import analyze
 from podthaw.explain.finding import Finding
 from podthaw.explain.pod_status import pod_states
-from podthaw.history.coverage import Cause, Hole, Leak, Placement
-from podthaw.history.model import WHOLE, Mark, Step
-from podthaw.history.steps import culprit_of_memory, merged
+from podthaw.history.coverage import Hole, HoleCause, Leak, Placement
+from podthaw.history.model import WHOLE, HistoryMark, HistoryStep
+from podthaw.history.steps import culprit_of_memory, merge_steps
 from podthaw.reading import Unread
-from podthaw.text import capitalised, count, in_a_row, listing
+from podthaw.text import capitalised, count, join_with_and, listing
 from podthaw.usage import rates
-from podthaw_cli.backends.history import Answers, in_words, latest_of_each
+from podthaw_cli.backends.history import HistoryResult, describe_hole, latest_holes
 from podthaw_cli.render.findings import SAVED_FILE, subject_of_stuck_pod
 from podthaw_cli.render.output import cores, size
 from podthaw_cli.scope import Scope
-from podthaw_cli.times import local
+from podthaw_cli.times import local_time
 
 NOT_MEASURED = "NotMeasured"
 _LEAKED = "LeakedProcesses"
@@ -76,7 +76,7 @@ class CheckBundle(Bundle):
     start: int  # of the span that is checked
     is_team: bool
     stuck: list[StuckPod]
-    history: Answers = field(default_factory=Answers)
+    history: HistoryResult = field(default_factory=HistoryResult)
     history_unread: Unread | None = None  # only for a cluster: a recording need not have a history
     unread_files: list[str] = field(default_factory=list)  # why pods may be missing from a recording
     leaks: list[Leak] = field(default_factory=list)
@@ -101,7 +101,7 @@ def _uid(subject: Subject) -> str:
     return subject.uid
 
 
-def _marks(uid: str, bundle: CheckBundle) -> list[Mark]:
+def _marks(uid: str, bundle: CheckBundle) -> list[HistoryMark]:
     return bundle.pasts[uid].marks if uid in bundle.pasts else []
 
 
@@ -111,14 +111,14 @@ def unjudged_conditions(uid: str, bundle: CheckBundle) -> set[str]:
     unjudged = set(CONDITIONS if usage.unchecked is None else usage.unchecked)
     unjudged -= {condition.type for condition in usage.conditions}
     if uid in bundle.pasts:
-        unjudged -= set(bundle.pasts[uid].run.judged)
+        unjudged -= set(bundle.pasts[uid].run.checked_conditions)
     return unjudged
 
 
 def _conditions(criteria: Criteria, subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
     """Those that the sidecar raises from the pod's figures, now or in its history."""
     uid = _uid(subject)
-    messages = {mark.type: f"From {local(mark.at)}: {mark.message}" for mark in _marks(uid, bundle)}
+    messages = {mark.type: f"From {local_time(mark.at)}: {mark.message}" for mark in _marks(uid, bundle)}
     if uid in bundle.usage:
         messages |= {condition.type: condition.message for condition in bundle.usage[uid].conditions}
     wanted = criteria.fail_on - {OOM_KILLED, *POD_STATES}  # these have analyzers of their own
@@ -127,7 +127,7 @@ def _conditions(criteria: Criteria, subject: Subject, bundle: CheckBundle) -> It
             yield Finding(subject, cause, message)
     missing = (criteria.required & unjudged_conditions(uid, bundle)) - messages.keys()
     if missing and uid not in bundle.gone:
-        yield Finding(subject, NOT_MEASURED, f"there are no figures by which to judge {in_a_row(sorted(missing))}")
+        yield Finding(subject, NOT_MEASURED, f"there are no figures by which to judge {join_with_and(sorted(missing))}")
 
 
 def _oom_kills(subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
@@ -155,10 +155,10 @@ def _past_states(subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
     restarts = [mark for mark in past.marks if mark.type == RESTARTED]
     restarts.sort(key=lambda mark: (mark.container or "", mark.at))
     for mark in restarts:
-        yield Finding(subject, RESTARTED, f"At {local(mark.at)}: {mark.message}", superseded_by=(CRASH_LOOPING,))
+        yield Finding(subject, RESTARTED, f"At {local_time(mark.at)}: {mark.message}", superseded_by=(CRASH_LOOPING,))
     for earlier, later in pairwise(restarts):
         if earlier.container == later.container and later.at - earlier.at < _CRASH_LOOP_SECONDS:
-            summary = f"Container {later.container} kept ending, last at {local(later.at)} ({later.reason})."
+            summary = f"Container {later.container} kept ending, last at {local_time(later.at)} ({later.reason})."
             yield Finding(subject, CRASH_LOOPING, summary)
 
 
@@ -181,13 +181,15 @@ def _states(criteria: Criteria, subject: Subject, bundle: CheckBundle) -> Iterat
     yield from (finding for finding in latest.values() if finding.cause in criteria.fail_on)
     missing = criteria.required.intersection(POD_STATES)
     if missing and uid not in bundle.pods and uid not in bundle.pasts and uid not in bundle.gone:
-        yield Finding(subject, NOT_MEASURED, f"there is no pod object by which to judge {in_a_row(sorted(missing))}")
+        yield Finding(
+            subject, NOT_MEASURED, f"there is no pod object by which to judge {join_with_and(sorted(missing))}"
+        )
 
 
-def _whole_span(uid: str, bundle: CheckBundle) -> Step:
+def _whole_span(uid: str, bundle: CheckBundle) -> HistoryStep:
     """The pod's history as one step, which is empty if it has none."""
     steps = bundle.pasts[uid].steps.get(WHOLE) if uid in bundle.pasts else None
-    return merged(steps) if steps else Step(0, 0, 0)
+    return merge_steps(steps) if steps else HistoryStep(0, 0, 0)
 
 
 def _no_figure(resource: str, subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
@@ -208,8 +210,8 @@ def _cpu_budget(budget: int, subject: Subject, bundle: CheckBundle) -> Iterator[
         yield Finding(subject, "OverCPUBudget", f"used {cores(used)} of {cores(budget)}")
 
 
-def _about_the_peak(step: Step) -> str:
-    words = f" at {local(step.memory_peak_at)}" if step.memory_peak_at else ""
+def _about_the_peak(step: HistoryStep) -> str:
+    words = f" at {local_time(step.memory_peak_at)}" if step.memory_peak_at else ""
     if process := culprit_of_memory(step):
         words += f", with {size(process.rss_bytes)} in {process.command} (PID {process.pid})"
     return words
@@ -276,29 +278,29 @@ def _unread_files(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
 def _unread_history(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
     if bundle.history_unread:
         summary = (
-            f"Leaked processes, and the pods that were deleted since {local(bundle.start)}, "
+            f"Leaked processes, and the pods that were deleted since {local_time(bundle.start)}, "
             f"are unknown, because {bundle.history_unread.why}."
         )
         yield Finding(Subject(NODE.name, "", bundle.namespace), NOT_MEASURED, summary)
 
 
-def _came_with_the_node(pod: Placement, hole: Hole, history: Answers, home: str) -> bool:
+def _came_with_the_node(pod: Placement, hole: Hole, history: HistoryResult, home: str) -> bool:
     """The cluster's own pods and podthaw's always start before a node's first sidecar."""
     installed_at = history.record.began_at if history.record else 0
     return pod.namespace in (*_SYSTEM_NAMESPACES, home) and hole.until - max(installed_at, pod.at) <= _SETUP_SECONDS
 
 
-def failing_holes(holes: Iterable[Hole], history: Answers, home: str | None, has_since: bool) -> list[Hole]:
+def failing_holes(holes: Iterable[Hole], history: HistoryResult, home: str | None, has_since: bool) -> list[Hole]:
     """Without --since, a sidecar's restart and the time before the history began are excused.
 
     `home` is podthaw's namespace if every namespace is checked, and otherwise None.
     """
     failing = []
     for hole in holes:
-        is_restart = hole.cause == Cause.GAP and hole.until - hole.at <= _SIDECAR_RESTART_SECONDS
-        if not has_since and (is_restart or hole.cause == Cause.LATE_START):
+        is_restart = hole.cause == HoleCause.GAP and hole.until - hole.at <= _SIDECAR_RESTART_SECONDS
+        if not has_since and (is_restart or hole.cause == HoleCause.LATE_START):
             continue
-        if hole.cause == Cause.LATE_START and home:
+        if hole.cause == HoleCause.LATE_START and home:
             pods = [pod for pod in hole.pods if not _came_with_the_node(pod, hole, history, home)]
             if pods or hole.perhaps_others:
                 failing.append(dataclasses.replace(hole, pods=pods))
@@ -321,29 +323,29 @@ def _step_for_hole(hole: Hole, bundle: CheckBundle) -> str:
     last = max(ends) if ends and not hole.perhaps_others else hole.until
     later_since = f"--since {format_time(min(last + 1, hole.until))}"
     run_status = _admin_step(f"podthaw status --node {hole.node}" if hole.node else "podthaw status", bundle)
-    if hole.cause == Cause.GONE:
+    if hole.cause == HoleCause.GONE:
         if any(pod.until is None for pod in hole.pods):
             return "Run check before a node is deleted, or give a --since after its pods went."
         return f"Run check before a node is deleted, or give {later_since}."
-    if hole.cause == Cause.NO_SIDECAR:
+    if hole.cause == HoleCause.NO_SIDECAR:
         return f"{run_status}, and let the PodthawConfig's nodeSelector and tolerations cover the node."
-    if hole.cause == Cause.TRUNCATED:
+    if hole.cause == HoleCause.TRUNCATED:
         return "Give a shorter --since, or check one namespace at a time."
-    if hole.cause == Cause.LATE_START and hole.perhaps_others:
+    if hole.cause == HoleCause.LATE_START and hole.perhaps_others:
         return f"Capture with a longer --since, or give {later_since}."
-    if hole.cause == Cause.LATE_START:
+    if hole.cause == HoleCause.LATE_START:
         return f"Install podthaw before the pods start, or give {later_since}."
-    if hole.cause in (Cause.SILENT, Cause.NO_HISTORY):
+    if hole.cause in (HoleCause.SILENT, HoleCause.NO_HISTORY):
         return f"{run_status}."
-    if hole.cause == Cause.NODES_UNKNOWN and hole.reason:
+    if hole.cause == HoleCause.NODES_UNKNOWN and hole.reason:
         return f"{_admin_step('podthaw status', bundle)}. The operator and the CRDs must be as new as this command."
     return f"Run the pods again, and give {later_since}."
 
 
 def _holes(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
-    for hole, earlier in latest_of_each(bundle.holes):
-        span = f"from {local(max(bundle.start, hole.at))} to {local(hole.until)}"
-        what = in_words(hole) if hole.node else capitalised(in_words(hole))
+    for hole, earlier in latest_holes(bundle.holes):
+        span = f"from {local_time(max(bundle.start, hole.at))} to {local_time(hole.until)}"
+        what = describe_hole(hole) if hole.node else capitalised(describe_hole(hole))
         summary = f"{what}{earlier}. Not seen {span}: {_unseen_pods(hole)}."
         yield Finding(Subject(NODE.name, hole.node or ""), NOT_MEASURED, summary, _step_for_hole(hole, bundle))
 
@@ -351,10 +353,6 @@ def _holes(_: Subject, bundle: CheckBundle) -> Iterator[Finding]:
 # Running them.
 
 _CheckAnalyzer = Callable[[Subject, CheckBundle], Iterable[Finding]]
-
-
-def _analyze(subject: Subject, bundle: CheckBundle, analyzers: list[_CheckAnalyzer]) -> list[Finding]:
-    return analyze(subject, bundle, cast(list[Analyzer], analyzers))
 
 
 def _pod_analyzers(criteria: Criteria) -> list[_CheckAnalyzer]:
@@ -369,13 +367,13 @@ def _pod_analyzers(criteria: Criteria) -> list[_CheckAnalyzer]:
 def check_findings(bundle: CheckBundle, criteria: Criteria) -> list[Finding]:
     """All that fails the check, in the order of the report."""
     analyzers = _pod_analyzers(criteria)
-    of_pods = [finding for subject in bundle.subjects.values() for finding in _analyze(subject, bundle, analyzers)]
+    of_pods = [finding for subject in bundle.subjects.values() for finding in analyze(subject, bundle, analyzers)]
     of_pods.sort(key=lambda finding: finding.cause != OOM_KILLED)
     scope = Subject(NAMESPACES.name, bundle.namespace or "")
     return [
-        *_analyze(scope, bundle, [_stuck_pods, _leaks]),
+        *analyze(scope, bundle, [_stuck_pods, _leaks]),
         *of_pods,
-        *_analyze(scope, bundle, [_unread_files, _unread_history, _holes]),
+        *analyze(scope, bundle, [_unread_files, _unread_history, _holes]),
     ]
 
 

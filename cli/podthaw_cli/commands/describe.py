@@ -8,22 +8,22 @@ from podthaw.api.stuck import Diagnosis
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
 from podthaw.errors import UnusableInput
 from podthaw.kube.pods import Pod
-from podthaw.text import amount
+from podthaw.text import format_bytes
 from podthaw.usage import oom
-from podthaw.usage.node import io_of, over_its_share
+from podthaw.usage.node import consumer_io_rate, millicores_over_request
 from podthaw_cli.backends import open_backend
 from podthaw_cli.backends.base import Backend, NoSuchPod, flagged_usages, with_pod_states
+from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render.description import consumer_name, over_their_share, paragraph, print_node, print_pod
 from podthaw_cli.render.output import notify, print_items, say
 from podthaw_cli.scope import Scope, without_pod_prefix
-from podthaw_cli.times import is_doubtful
 
 _NODE_PREFIXES = ("node/", "nodes/", "no/")
 
 
 def _last_kill(snapshots: list[PodSnapshot]) -> list[str]:
     found = [snapshot.status.oom for snapshot in snapshots if snapshot.status.oom]
-    return [f"Its last OOM kill: {oom.in_words(max(found, key=lambda kill: kill.at or ''))}"] if found else []
+    return [f"Its last OOM kill: {oom.describe_oom(max(found, key=lambda kill: kill.at or ''))}"] if found else []
 
 
 def _about_termination(diagnosis: Diagnosis) -> list[str]:
@@ -48,12 +48,12 @@ def _neighbours(backend: Backend, scope: Scope, usage: PodUsage) -> list[str]:
         if is_doubtful(status, backend.now()):
             continue
         foreign = [pod for pod in status.heaviest_pods if pod.namespace != usage.metadata.namespace]
-        is_crowded_out = CPU_CONTENDED in flags and any(over_its_share(pod) > 0 for pod in foreign)
+        is_crowded_out = CPU_CONTENDED in flags and any(millicores_over_request(pod) > 0 for pod in foreign)
         if is_crowded_out and (sentence := over_their_share(status)):
             sentences.append(sentence)
-        writer = max(status.heaviest_pods, key=io_of, default=None)
-        if IO_STALLED in flags and writer and writer in foreign and io_of(writer):
-            rate = amount(io_of(writer))
+        writer = max(status.heaviest_pods, key=consumer_io_rate, default=None)
+        if IO_STALLED in flags and writer and writer in foreign and consumer_io_rate(writer):
+            rate = format_bytes(consumer_io_rate(writer))
             sentences.append(f"The pod that uses the disks most is {consumer_name(writer)} ({rate} a second).")
     return sentences
 

@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
-from podthaw.api.history import MOST_POINTS, HistorySpec
+from podthaw.api.history import MAX_HISTORY_POINTS, HistorySpec
 from podthaw.api.record import format_time, to_json
 from podthaw.errors import UnusableInput
 from podthaw.history.model import WHOLE
 from podthaw.history.steps import ONE_STEP_SECONDS
-from podthaw_cli.backends.base import present_of
-from podthaw_cli.backends.opening import open_source
+from podthaw_cli.backends import open_backend
+from podthaw_cli.backends.base import require_clock
 from podthaw_cli.render.history import chart_width, history_of, print_csv, print_history
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope, parse_named_object
@@ -30,8 +30,8 @@ def _points_for(seconds: int, step_seconds: int | None, output: str | None) -> i
 def show_history(scope: Scope, since: str | None, until: str | None, step: str | None, output: str | None) -> None:
     target = parse_named_object(scope.pod or "")
     is_node = target.kind == "Node"
-    backend = open_source(replace(scope, pod=target.pod, node=target.name if is_node else None))
-    now = present_of(backend)
+    backend = open_backend(replace(scope, pod=target.pod, node=target.name if is_node else None))
+    now = require_clock(backend)
     end = parse_moment("--until", until, now) if until else int(now)
     default_seconds = _DEFAULT_RECORDING_SECONDS if backend.is_saved else _DEFAULT_SECONDS
     start = parse_moment("--since", since, now) if since else end - default_seconds
@@ -39,9 +39,9 @@ def show_history(scope: Scope, since: str | None, until: str | None, step: str |
         raise UnusableInput("--since must be before --until")
     length = min(parse_length("--step", step), ONE_STEP_SECONDS) if step else None
     points = _points_for(end - start, length, output)
-    if points > MOST_POINTS:
+    if points > MAX_HISTORY_POINTS:
         raise UnusableInput(
-            f"--step {step} would give over {MOST_POINTS:,} steps: choose a longer one, or a shorter span"
+            f"--step {step} would give over {MAX_HISTORY_POINTS:,} steps: choose a longer one, or a shorter span"
         )
     workload = f"Node/{target.name}" if is_node else target.workload  # a node owns only its static pods
     spec = HistorySpec(format_time(start), until and format_time(end), points, target.pod, workload, services=is_node)

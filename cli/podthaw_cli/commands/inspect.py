@@ -86,7 +86,7 @@ def show_inspection(
     if status.phase == InspectionPhase.FAILED or status.usage is None or status.profile is None:
         troubles = cluster.troubles([inspection.spec.node_name]) if inspection.spec.node_name else []
         raise UnusableInput(". ".join([status.verdict or "the inspection failed", *troubles]))
-    title = f"{scope.pod} ({cores(tables.millicores_of(status.usage))}): {status.verdict}"
+    title = f"{scope.pod} ({cores(tables.used_millicores(status.usage))}): {status.verdict}"
     if output in ("json", "yaml"):
         print_document(as_document(INSPECTION, inspection), output)
     else:

@@ -16,12 +16,12 @@ from podthaw.errors import UnusableInput
 from podthaw.kube.watch import start_thread
 from podthaw.reading import Reading, Unread
 from podthaw.text import clip, printable
-from podthaw_cli.backends.base import NOT_FLAGGED, Earlier, Source, flagged_usages
+from podthaw_cli.backends import open_backend
+from podthaw_cli.backends.base import NOT_FLAGGED, Backend, PastUsage, flagged_usages
 from podthaw_cli.backends.bundle import Replay
-from podthaw_cli.backends.opening import open_source
-from podthaw_cli.commands.why import full_name
 from podthaw_cli.render.live import CpuTrends, LiveFrame, LiveLine, Place, level_at
 from podthaw_cli.render.output import cell, cores, notify
+from podthaw_cli.render.remedies import full_pod_name
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import local_time
 
@@ -34,7 +34,7 @@ _PAST_SECONDS = 150  # before and after --at
 _FRAME_SECONDS = 5
 
 
-def _frame(backend: Source) -> LiveFrame:
+def _frame(backend: Backend) -> LiveFrame:
     backend.notices.clear()
     usages = flagged_usages(backend)
     nodes = backend.nodes()
@@ -231,13 +231,13 @@ class LiveView(App[None]):
         notices = self.query_one("#notices", Static)
         notices.display = bool(self._frame.notices)
         notices.update(Text("\n".join(map(printable, self._frame.notices))))
-        stuck = [f"{full_name(r)}: {d.cause}. {d.summary}" for r in self._frame.stuck if (d := r.status.diagnosis)]
+        stuck = [f"{full_pod_name(r)}: {d.cause}. {d.summary}" for r in self._frame.stuck if (d := r.status.diagnosis)]
         self.query_one("#panel").display = bool(stuck)
         self.query_one("#stuck", Static).update(Text("\n".join([f"Stuck pods: {len(stuck)}", *map(printable, stuck)])))
 
 
-def _view_of_the_past(backend: Source, scope: Scope, at: str) -> LiveView:
-    earlier = Earlier(backend, scope, at, _PAST_SECONDS)
+def _view_of_the_past(backend: Backend, scope: Scope, at: str) -> LiveView:
+    earlier = PastUsage(backend, scope, at, _PAST_SECONDS)
     moments = range(earlier.first, earlier.last + 1, _FRAME_SECONDS)
     notify(*backend.notices, NOT_FLAGGED)
     frame_at = cache(lambda index: LiveFrame(moments[index], earlier.usages(moments[index]), []))
@@ -245,7 +245,7 @@ def _view_of_the_past(backend: Source, scope: Scope, at: str) -> LiveView:
 
 
 def live_view(scope: Scope, at: str | None = None) -> LiveView:
-    backend = open_source(scope, for_figures=True)
+    backend = open_backend(scope, for_figures=True)
     if at:
         return _view_of_the_past(backend, scope, at)
     if scope.recording is None or not isinstance(backend, Replay):

@@ -16,9 +16,9 @@ from podthaw.errors import UnusableInput
 from podthaw.history.coverage import Hole, HoleCause
 from podthaw.history.model import PodPast
 from podthaw.history.runs import workload_of
-from podthaw_cli.backends.base import present_of
+from podthaw_cli.backends import open_backend
+from podthaw_cli.backends.base import require_clock
 from podthaw_cli.backends.history import describe_hole
-from podthaw_cli.backends.opening import open_source
 from podthaw_cli.backends.workloads import POD_SPECS, WorkloadTemplates
 from podthaw_cli.render.description import paragraph
 from podthaw_cli.render.output import Row, cores, duration, notify, print_document, print_table, say, share, size
@@ -240,8 +240,8 @@ def show_recommendations(scope: Scope, since: str, min_span: str, output: str | 
         raise UnusableInput("give a workload such as deployment/web, or --node for the pods of one node")
     pod, workload = (target.pod, target.workload) if target else (None, None)
     matches = parse_selector(scope.selector or "")
-    backend = open_source(replace(scope, pod=pod, selector=None))
-    now = present_of(backend)
+    backend = open_backend(replace(scope, pod=pod, selector=None))
+    now = require_clock(backend)
     start = parse_moment("--since", since, now)
     spec = HistorySpec(format_time(start), pod_name=pod, workload=workload, percentiles=True, placements=True)
     answers = backend.past(spec)

@@ -4,7 +4,7 @@ from podthaw.api.kinds import SNAPSHOT
 from podthaw.usage import oom
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.render import tables
-from podthaw_cli.render.output import age, cores, notify, print_items, print_table, say, size
+from podthaw_cli.render.output import cores, format_age, notify, print_items, print_table, say, size
 from podthaw_cli.scope import Scope
 
 
@@ -20,10 +20,10 @@ def show_snapshots(scope: Scope, output: str | None) -> None:
     for snapshot in snapshots:
         spec, status = snapshot.spec, snapshot.status
         used = f"{cores(tables.used_millicores(status))}, {size(tables.working_set_of(status))}"
-        when = age(status.sampled_at, cluster.now())
+        when = format_age(status.sampled_at, cluster.now())
         say(f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {when} ago ({used})")
         if status.oom:
-            say(f"  {oom.in_words(status.oom)}")
+            say(f"  {oom.describe_oom(status.oom)}")
         if (scope.pod or wide) and status.processes:
             print_table(tables.process_header(wide), tables.process_rows(status.processes, wide), indent="  ")
             if status.truncated:

@@ -3,10 +3,10 @@
 from podthaw.api.health import Health
 from podthaw.api.record import to_json
 from podthaw.errors import UnusableInput
-from podthaw.health import ComponentStatus, in_words
+from podthaw.health import ComponentStatus, describe_component
 from podthaw.text import count, listing
 from podthaw_cli.backends.cluster import Cluster
-from podthaw_cli.render.output import Row, age, duration, notify, print_document, print_table, say
+from podthaw_cli.render.output import Row, duration, format_age, notify, print_document, print_table, say
 from podthaw_cli.scope import Scope
 
 _HEADER = (
@@ -41,7 +41,7 @@ def _row(status: ComponentStatus, now: float) -> Row:
         status.node,
         status.state,
         status.version,
-        status.reported_at and f"{age(status.reported_at, now)} ago",
+        status.reported_at and f"{format_age(status.reported_at, now)} ago",
         None if status.sample_age_seconds is None else duration(status.sample_age_seconds),
         missed,
         status.unpublished_pods,
@@ -64,7 +64,7 @@ def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
     unwell = [status for status in components if status.state != Health.HEALTHY]
     say()
     for status in unwell:
-        say(in_words(status))
+        say(describe_component(status))
     if wide:
         _print_unavailable(components)
     if not unwell:

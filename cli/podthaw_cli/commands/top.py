@@ -14,11 +14,11 @@ from podthaw.api.usage import PodUsage, Process
 from podthaw.errors import UnusableInput
 from podthaw_cli.backends import open_backend
 from podthaw_cli.backends.base import NOT_FLAGGED, PastUsage, flagged_usages
+from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render import description, tables
 from podthaw_cli.render.output import Row, notify, print_items, print_table
 from podthaw_cli.render.tables import SORT_KEYS, group_usages, sort_usages, total_usage, used_millicores
 from podthaw_cli.scope import Scope
-from podthaw_cli.times import is_doubtful
 
 _WATCH_SECONDS = 3
 _PROCESS_SORT_KEYS: dict[str, Callable[[Process], Any]] = {

@@ -127,6 +127,3 @@ def show_why(scope: Scope, output: str | None) -> None:
         raise UnusableInput(f"a {kind.name} is in the API and not on this machine: leave out --local")
     else:
         _show_object(backend.about(_scope_around(kind, name, scope)), kind, name, output)
-
-
-full_name = full_pod_name  # MOVED

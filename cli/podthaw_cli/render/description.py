@@ -26,12 +26,12 @@ from podthaw.api.usage import (
 )
 from podthaw.explain.pod_status import exit_in_words, has_completed, is_ready, last_exit, own_containers
 from podthaw.kube.pods import Pod
-from podthaw.text import amount, count, in_a_row, printable
-from podthaw.usage.node import KERNEL, bytes_of, millicores_of, over_its_share
-from podthaw.usage.oom import made_of
+from podthaw.text import count, format_bytes, join_with_and, printable
+from podthaw.usage.node import KERNEL, consumer_millicores, consumer_working_set, millicores_over_request
+from podthaw.usage.oom import describe_memory_parts
+from podthaw_cli.freshness import is_doubtful, is_stale
 from podthaw_cli.render import tables
-from podthaw_cli.render.output import UNKNOWN, Row, age, cores, print_table, say, size
-from podthaw_cli.times import is_doubtful, is_stale
+from podthaw_cli.render.output import UNKNOWN_CELL, Row, cores, format_age, print_table, say, size
 
 _LARGE_BYTES = 32 << 20
 _BUSY_MILLICORES = 200
@@ -49,9 +49,9 @@ def about_kernel_memory(status: UsageStatus) -> str | None:
     cache = memory.kernel_reclaimable_bytes
     if not whole or kernel < max(_LARGE_BYTES, whole / 2):
         return None
-    words = f"The kernel's own memory makes up {amount(min(kernel, whole))} of the working set of {amount(whole)}, so no process shows it."
+    words = f"The kernel's own memory makes up {format_bytes(min(kernel, whole))} of the working set of {format_bytes(whole)}, so no process shows it."
     if cache and cache >= kernel / 2:
-        return f"{words} Of that, {amount(cache)} is a cache of file names and inodes, which the kernel drops when memory is short."
+        return f"{words} Of that, {format_bytes(cache)} is a cache of file names and inodes, which the kernel drops when memory is short."
     return words
 
 
@@ -68,7 +68,7 @@ def _pod_troubles(status: UsageStatus) -> Iterator[str]:
         network.dropped_packets_per_minute or (network.retransmits_per_minute or 0) >= _RETRANSMITS_PER_MINUTE
     ):
         lost = {"dropped packet": network.dropped_packets_per_minute, "TCP retransmit": network.retransmits_per_minute}
-        yield f"Its network loses data: {in_a_row([count(n, what) for what, n in lost.items() if n])} a minute."
+        yield f"Its network loses data: {join_with_and([count(n, what) for what, n in lost.items() if n])} a minute."
 
 
 def _about_io_uring(pressure: Pressure | None, who: str) -> Iterator[str]:
@@ -102,28 +102,28 @@ def _in_process(consumer: Consumer) -> str:
 
 
 def over_their_share(status: NodeStatus) -> str | None:
-    pods = [pod for pod in status.heaviest_pods if over_its_share(pod) >= _BUSY_MILLICORES][:3]
+    pods = [pod for pod in status.heaviest_pods if millicores_over_request(pod) >= _BUSY_MILLICORES][:3]
     named = []
     for pod in pods:
         requested = pod.cpu.request_millicores if pod.cpu else None
         request = f"a request of {requested}m" if requested else "no request"
-        named.append(f"{consumer_name(pod)} ({millicores_of(pod)}m on {request})")
-    return f"The pods most over their share of the CPUs: {in_a_row(named)}." if named else None
+        named.append(f"{consumer_name(pod)} ({consumer_millicores(pod)}m on {request})")
+    return f"The pods most over their share of the CPUs: {join_with_and(named)}." if named else None
 
 
 def _about_cpu(status: NodeStatus) -> Iterator[str]:
     cpu = status.cpu or Cpu()
     if cpu.millicores is not None and status.cpus:
-        parts = in_a_row([f"{part.name} {millicores_of(part)}m" for part in status.parts if part.cpu])
+        parts = join_with_and([f"{part.name} {consumer_millicores(part)}m" for part in status.parts if part.cpu])
         share = f"{cpu.millicores / 10 / status.cpus:.0f}% of its {count(status.cpus, 'CPU')}"
         yield f"The node uses {cpu.millicores}m, which is {share}{f': {parts}' if parts else ''}."
     if (cpu.steal_percent or 0) >= _NOTABLE_PERCENT:
         yield f"The hypervisor withholds {cpu.steal_percent}% of the CPU time that the node wants."
-    for service in [service for service in status.services if millicores_of(service) >= _BUSY_MILLICORES][:3]:
-        yield f"Outside the pods, {service.name} uses {millicores_of(service)}m{_in_process(service)}."
+    for service in [service for service in status.services if consumer_millicores(service) >= _BUSY_MILLICORES][:3]:
+        yield f"Outside the pods, {service.name} uses {consumer_millicores(service)}m{_in_process(service)}."
     for part in status.parts:
-        if part.name == KERNEL and millicores_of(part) >= _BUSY_MILLICORES:
-            yield f"Outside every pod and service, the kernel and the root cgroup use {millicores_of(part)}m{_in_process(part)}."
+        if part.name == KERNEL and consumer_millicores(part) >= _BUSY_MILLICORES:
+            yield f"Outside every pod and service, the kernel and the root cgroup use {consumer_millicores(part)}m{_in_process(part)}."
     if sentence := over_their_share(status):
         yield sentence
 
@@ -132,9 +132,11 @@ def _node_remarks(status: NodeStatus) -> Iterator[str]:
     yield from _about_cpu(status)
     total, available = status.memory_total_bytes, status.memory_available_bytes
     if total and available is not None:
-        parts = in_a_row([f"{part.name} {amount(bytes_of(part))}" for part in status.parts if part.memory])
+        parts = join_with_and(
+            [f"{part.name} {format_bytes(consumer_working_set(part))}" for part in status.parts if part.memory]
+        )
         short = "only " if available < total / 10 else ""
-        yield f"It has {short}{amount(available)} of {amount(total)} available.{f' In use: {parts}.' if parts else ''}"
+        yield f"It has {short}{format_bytes(available)} of {format_bytes(total)} available.{f' In use: {parts}.' if parts else ''}"
     pressure = status.pressure or Pressure()
     yield from _about_io_uring(pressure, "A pod")
     disk_percent = None if pressure.io_uring else pressure.io_percent
@@ -204,7 +206,7 @@ def _about_sampling(usage: PodUsage | NodeUsage, now: float | None) -> str:
     status = usage.status
     if status.sampled_at is None or now is None:
         return ""
-    sample_age = age(status.sampled_at, now)
+    sample_age = format_age(status.sampled_at, now)
     if is_doubtful(status, now):
         mark = "STALE" if is_stale(status, now) else "BEHIND"
         return f": {mark}, last sampled {sample_age} ago. What follows may no longer be true"
@@ -214,7 +216,7 @@ def _about_sampling(usage: PodUsage | NodeUsage, now: float | None) -> str:
 
 def _pod_sentences(status: UsageStatus, pod: Pod | None, now: float | None, has_other_trouble: bool) -> Iterator[str]:
     for condition in status.conditions:
-        since = f" ({age(condition.last_transition_time, now)})" if now else ""
+        since = f" ({format_age(condition.last_transition_time, now)})" if now else ""
         yield f"{condition.type}{since}: {condition.message}"
     troubles = list(_pod_troubles(status))
     if pod and not any(condition.type in (CRASH_LOOPING, RESTARTED) for condition in status.conditions):
@@ -236,7 +238,7 @@ def _pod_sentences(status: UsageStatus, pod: Pod | None, now: float | None, has_
 
 def _join_known(*parts: tuple[str, object]) -> str:
     """Each part is a format and its value. Those with an unknown value are left out."""
-    return ", ".join(words.format(value) for words, value in parts if value not in (None, UNKNOWN))
+    return ", ".join(words.format(value) for words, value in parts if value not in (None, UNKNOWN_CELL))
 
 
 def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
@@ -261,7 +263,7 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
             ("swap {}", size(memory.swap_bytes or None)),
         ),
     )
-    yield "Made of", made_of(memory) or ""
+    yield "Made of", describe_memory_parts(memory) or ""
     yield "tmpfs", ", ".join(f"{t.path} {size(t.used_bytes)} of {size(t.size_bytes)}" for t in memory.tmpfs)
     yield (
         "Disk",
@@ -308,7 +310,7 @@ def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[s
     for sentence in (*first, *_pod_sentences(status, pod, now, bool(first)), *last):
         paragraph(sentence)
     if status.unchecked:
-        paragraph(f"Not checked, for lack of figures or of time: {in_a_row(status.unchecked)}.")
+        paragraph(f"Not checked, for lack of figures or of time: {join_with_and(status.unchecked)}.")
     state = [("State", _pod_state(pod)), *(("Exited", text) for text in _exits(pod))] if pod else []
     if figures := [(label, text) for label, text in (*state, *_figures(status)) if text]:
         say()

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import click
 from msgspec.structs import replace
 
-from podthaw.api.evidence import Quote, Reply
+from podthaw.api.evidence import Quote, RuntimeReply
 from podthaw.api.kinds import POD, STUCK_POD
 from podthaw.api.record import Record, format_time, to_json
 from podthaw.api.stuck import ActionRecord, Diagnosis, Evidence, Phase, StuckPod, TaskEvidence
@@ -25,7 +25,7 @@ from podthaw.explain.finding import Finding
 from podthaw.explain.pods import finding_on_record
 from podthaw.kube.objects import ApiObject
 from podthaw.text import clip, count, listing, printable
-from podthaw_cli.render.output import age, as_document, duration, paint, print_document, print_table, say
+from podthaw_cli.render.output import as_document, duration, format_age, paint, print_document, print_table, say
 from podthaw_cli.render.remedies import cost_of, full_pod_name
 from podthaw_cli.render.tables import namespaced_name
 
@@ -106,8 +106,8 @@ def _print_evidence(evidence: Evidence | None, now: float | None, detailed: bool
         _print_field("Evidence", "none from the node")
         return
     task_count = "tasks not all listed" if evidence.task_count is None else count(evidence.task_count, "task")
-    _print_field("Evidence", "; ".join([f"{age(evidence.sampled_at, now)} old, {task_count}", *evidence.gaps]))
-    if (runtime := evidence.runtime) and runtime.reply == Reply.ANSWERED:
+    _print_field("Evidence", "; ".join([f"{format_age(evidence.sampled_at, now)} old, {task_count}", *evidence.gaps]))
+    if (runtime := evidence.runtime) and runtime.reply == RuntimeReply.ANSWERED:
         listed = [f"sandbox {sandbox.id} {sandbox.state}" for sandbox in runtime.sandboxes]
         listed += [f"{container.name} {container.state}" for container in runtime.containers]
         _print_field("Runtime", f"{runtime.name} lists {listing(listed, 6) or 'nothing of the pod'}")
@@ -134,13 +134,13 @@ def _print_advice(finding: Finding, diagnosis: Diagnosis, by_hand: bool) -> None
 
 def _print_action(action: ActionRecord, now: float | None) -> None:
     who = f", for {action.requested_by or 'an unknown user'}" if action.release else ""
-    _print_field("Action", f"{action.action} {age(action.at, now)} ago{who}: {action.outcome}. {action.detail}")
+    _print_field("Action", f"{action.action} {format_age(action.at, now)} ago{who}: {action.outcome}. {action.detail}")
 
 
 def _print_quote(quote: Quote, now: float | None) -> None:
     when = ""
     if quote.at:
-        when = f", {age(quote.at, now)} ago" if now else f", at {quote.at}"
+        when = f", {format_age(quote.at, now)} ago" if now else f", at {quote.at}"
     _print_field("Reported", f"({quote.source}{when}) {quote.text}")
 
 
@@ -317,6 +317,3 @@ def as_markdown(findings: Sequence[Finding], summary: str, notices: Sequence[str
         notices = [f"Only the first {_MAX_MARKDOWN_ROWS} problems are listed.", *notices]
     lines += [f"- {_escape_markdown(notice)}" for notice in notices]
     return "\n".join([*lines, ""])
-
-
-Report = CheckReport  # MOVED

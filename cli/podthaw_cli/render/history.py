@@ -12,7 +12,7 @@ from podthaw.api.usage import OOM_KILLED
 from podthaw.history.model import RESTART_MARK, WHOLE, HistoryMark, HistoryStep, PodPast, RecordedProcess
 from podthaw.history.query import find_peaks, throttled_percent
 from podthaw.history.steps import culprit_of_memory, merge_steps
-from podthaw.text import count, length_of_time, printable
+from podthaw.text import count, duration_in_words, printable
 from podthaw.usage import rates
 from podthaw_cli.render.description import paragraph
 from podthaw_cli.render.output import Row, cores, print_table, say, share, size
@@ -164,7 +164,7 @@ def _peaks(pasts: Sequence[PodPast]) -> Iterator[_Peak]:
 def _print_charts(steps: Sequence[HistoryStep], marks: Sequence[HistoryMark], of_several: bool) -> None:
     since = min([*(step.at for step in steps), *(mark.until for mark in marks)])
     axis = _Axis.over(since, max([*(step.until for step in steps), *(mark.at for mark in marks)]), chart_width())
-    each = f"{length_of_time(axis.seconds)} a column"
+    each = f"{duration_in_words(axis.seconds)} a column"
     if of_several:
         each += ", in any one pod"
     second, reading = (f"the highest {one} in {each}" if axis.seconds > 1 else each for one in ("second", "reading"))
@@ -195,7 +195,7 @@ def _print_marks(pasts: Sequence[PodPast], time_format: str) -> None:
     if len(marks) > _MAX_MARKS:
         paragraph(f"The last {_MAX_MARKS} of {len(marks):,} marks follow, and -o json has them all.")
     for mark, past in marks[-_MAX_MARKS:]:
-        lasted = f" for {length_of_time(mark.until - mark.at)}" if mark.until > mark.at else ""
+        lasted = f" for {duration_in_words(mark.until - mark.at)}" if mark.until > mark.at else ""
         pod = f" in {past.run.name}" if len(pasts) > 1 else ""
         paragraph(f"{_symbol_of(mark)} {local_time(mark.at, time_format)} {mark.type}{lasted}{pod}: {mark.message}")
 

@@ -10,7 +10,7 @@ from podthaw.usage.node import KERNEL
 from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render import tables
 from podthaw_cli.render.output import Row, cores, size
-from podthaw_cli.render.tables import grouped, groups_added_up, in_order
+from podthaw_cli.render.tables import group_usages, sort_usages, total_usage
 from podthaw_cli.scope import THIS_NODE
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -46,12 +46,12 @@ class LiveLevel(NamedTuple):
 
 def _nodes(frame: LiveFrame) -> LiveLevel:
     lines = []
-    for node, members in grouped(frame.usages, "node").items():
-        total = groups_added_up(members)
+    for node, members in group_usages(frame.usages, "node").items():
+        total = total_usage(members)
         stuck = sum(record.spec.node_name == node for record in frame.stuck)
         flagged = sum(bool(usage.status.conditions) for usage in members)
         cells = (size(tables.working_set_of(total)), len(members), stuck, flagged)
-        lines.append(LiveLine((node or THIS_NODE,), node or THIS_NODE, tables.millicores_of(total), cells, ()))
+        lines.append(LiveLine((node or THIS_NODE,), node or THIS_NODE, tables.used_millicores(total), cells, ()))
     return LiveLevel(
         ("NODE", "MEMORY", "PODS", "STUCK", "FLAGGED"), (), sorted(lines, key=lambda line: -(line.millicores or 0))
     )
@@ -60,10 +60,10 @@ def _nodes(frame: LiveFrame) -> LiveLevel:
 def _pods(frame: LiveFrame, usages: list[PodUsage], node: str) -> LiveLevel:
     lines = []
     wide = [header for header in tables.usage_header(True) if header not in ("CPU", "MEMORY")]
-    for usage in in_order(usages, "cpu"):
+    for usage in sort_usages(usages, "cpu"):
         status = usage.status
-        name = tables.full_name(usage)
-        state = status.conditions[0].type if status.conditions else tables.condition_of(usage, frame.now)
+        name = tables.full_usage_name(usage)
+        state = status.conditions[0].type if status.conditions else tables.cpu_pattern_of(usage, frame.now)
         if is_doubtful(status, frame.now):
             state = ", ".join(filter(None, [tables.freshness(status, frame.now), tables.state_of(status)]))
         cells = dict(zip(tables.usage_header(True), tables.usage_cells(status, wide=True), strict=True))
@@ -71,7 +71,7 @@ def _pods(frame: LiveFrame, usages: list[PodUsage], node: str) -> LiveLevel:
             LiveLine(
                 (node, usage.spec.pod_uid),
                 name,
-                tables.millicores_of(status),
+                tables.used_millicores(status),
                 (cells["MEMORY"], state),
                 [cells[header] for header in wide],
             )
@@ -110,7 +110,7 @@ def _processes(usage: PodUsage, place: Place) -> LiveLevel:
                 p.hottest_thread and p.hottest_thread.name,
             ),
         )
-        for depth, p in tables.as_tree(usage.status.processes)
+        for depth, p in tables.process_tree(usage.status.processes)
     ]
     return LiveLevel(
         ("PROCESS", "TREE", "PID", "S", "RSS"),
@@ -148,7 +148,7 @@ class CpuTrends:
 
     def add(self, frame: LiveFrame) -> None:
         lines = _nodes(frame).lines
-        for node, usages in grouped(frame.usages, "node").items():
+        for node, usages in group_usages(frame.usages, "node").items():
             lines += _pods(frame, usages, node or THIS_NODE).lines
             for usage in usages:
                 processes = _processes(usage, (node or THIS_NODE, usage.spec.pod_uid)).lines
@@ -163,6 +163,3 @@ class CpuTrends:
         peak = max([100, *filter(None, values)])
         bars = (" " if value is None else _BARS[round(value / peak * (len(_BARS) - 1))] for value in values)
         return "".join(bars).rjust(width)
-
-
-Frame = LiveFrame  # MOVED

@@ -133,7 +133,3 @@ def as_document(kind: Kind, record: Record) -> Json:
 
 def print_items(kind: Kind, records: Iterable[Record], output: str) -> None:
     print_document({"items": [as_document(kind, record) for record in records]}, output)
-
-
-UNKNOWN = UNKNOWN_CELL  # MOVED
-age = format_age  # MOVED

@@ -173,6 +173,3 @@ def as_pprof(stacks: list[Stack], title: str) -> bytes:
     profile.comment = text(printable(title))
     profile.strings = list(strings)
     return gzip.compress(bytes(profile))
-
-
-draw = draw_flame_graph  # MOVED

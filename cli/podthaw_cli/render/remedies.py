@@ -1,14 +1,14 @@
 """A remedy in words: what it destroys, which other pods it reaches, and what the user is asked to approve."""
 
 from podthaw.api.stuck import ActionRecord, ClaimFate, DeletedClaim, Harm, Outcome, RemedyRecord, StuckPod
-from podthaw.remedy.offers import REMOUNT, harmed_by, how_to_restart
+from podthaw.remedy.bystanders import HOW_TO_REMOUNT, harmed_by, how_to_restart
 from podthaw.text import count, listing
 from podthaw_cli.proposals import Proposal
 from podthaw_cli.render.tables import namespaced_name
 
 _MAX_NAMES = 20
 _HARM_AND_RECOVERY: dict[str, str] = {
-    Harm.MOUNT_BROKEN: f"have the broken filesystem mounted, and need restarting. {REMOUNT}",
+    Harm.MOUNT_BROKEN: f"have the broken filesystem mounted, and need restarting. {HOW_TO_REMOUNT}",
     Harm.REQUESTS_FAILED: "lost their pending reads and writes. Restart any that does not recover once the server is back",
     Harm.PROCESS_KILLED: "lost a process. Restart any that needs it and has not started it again",
 }
@@ -82,6 +82,3 @@ def question_lines(proposal: Proposal) -> list[str]:
         if diagnosis := member.record.status.diagnosis:
             lines += [_claim_line(member.record, claim) for claim in diagnosis.deleted_claims]
     return lines
-
-
-full_name = full_pod_name  # MOVED

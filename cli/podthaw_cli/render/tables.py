@@ -26,9 +26,9 @@ from podthaw.api.usage import (
 from podthaw.text import short_id
 from podthaw.usage import rates
 from podthaw.usage.figures import FIGURES, Column, Unit, field_of
-from podthaw.usage.gpus import added_up
-from podthaw_cli.render.output import Row, age, cores, share, size
-from podthaw_cli.times import is_behind, is_stale
+from podthaw.usage.gpus import total_gpu_use
+from podthaw_cli.freshness import is_behind, is_stale
+from podthaw_cli.render.output import Row, cores, format_age, share, size
 
 SORT_KEYS: dict[str, Callable[[PodUsage], Any]] = {
     "cpu": lambda usage: -(used_millicores(usage.status) or 0),
@@ -132,7 +132,7 @@ def group_usages(usages: list[PodUsage], group_by: str) -> dict[str | None, list
 
 
 def freshness(status: UsageStatus | NodeStatus, now: float | None) -> str:
-    sample_age = age(status.sampled_at, now)
+    sample_age = format_age(status.sampled_at, now)
     if is_stale(status, now):
         return f"stale {sample_age}"
     if is_behind(status, now):
@@ -152,7 +152,7 @@ def cpu_pattern_of(usage: PodUsage, now: float | None) -> str | None:
         return "Down"
     if cpu.pattern == Pattern.IDLE and flags & {MEMORY_STALLED, IO_STALLED, CPU_CONTENDED}:
         return "Stalled"
-    return f"{cpu.pattern} {age(cpu.since, now)}" if cpu.since and now else cpu.pattern
+    return f"{cpu.pattern} {format_age(cpu.since, now)}" if cpu.since and now else cpu.pattern
 
 
 def flags_of(status: UsageStatus) -> str | None:
@@ -196,7 +196,7 @@ def indented(depth: int, text: str) -> str:
 
 
 def gpu_cells(status: UsageStatus) -> Row:
-    percent, held = added_up(status.gpus)
+    percent, held = total_gpu_use(status.gpus)
     return share(percent, 100), size(held)
 
 
@@ -231,12 +231,3 @@ def threads_of(process: Process) -> list[Thread]:
 def thread_rows(processes: list[Process]) -> list[Row]:
     threads = sorted(((p, t) for p in processes for t in threads_of(p)), key=lambda pair: -(pair[1].millicores or 0))
     return [(p.container, p.pid, p.command, t.tid, t.state, cores(t.millicores), t.name) for p, t in threads]
-
-
-millicores_of = used_millicores  # MOVED
-full_name = full_usage_name  # MOVED
-in_order = sort_usages  # MOVED
-grouped = group_usages  # MOVED
-groups_added_up = total_usage  # MOVED
-condition_of = cpu_pattern_of  # MOVED
-as_tree = process_tree  # MOVED

@@ -132,8 +132,3 @@ class Blocked(Record):
     """The object's namespace."""
     reason: str | None = None
     """What it cannot do while the pod is there."""
-
-
-LONGEST_QUOTE = MAX_QUOTE_LENGTH  # MOVED
-Speaker = QuoteSource  # MOVED
-Reply = RuntimeReply  # MOVED

@@ -70,8 +70,3 @@ class HistoryAnswer(Record):
     metadata: Identity
     spec: AnswerSpec
     status: AnswerStatus = field(default_factory=AnswerStatus)
-
-
-REQUEST_SECONDS = HISTORY_REQUEST_SECONDS  # MOVED
-MOST_NAMED_NODES = MAX_NAMED_NODES  # MOVED
-MOST_POINTS = MAX_HISTORY_POINTS  # MOVED

@@ -171,7 +171,3 @@ def why_inspections_are_off(config: ConfigSpec) -> str | None:
     if config.remediation.mode == "Off":
         return "inspections are turned off in this cluster: remediation.mode is Off. The mode DryRun allows them"
     return None
-
-
-MAX_SECONDS = MAX_INSPECTION_SECONDS  # MOVED
-why_turned_off = why_inspections_are_off  # MOVED

@@ -476,6 +476,3 @@ def stuck_pod_of(document: Json) -> StuckPod:
 
 def stuck_pod_name(namespace: str | None, name: str, uid: str) -> str:
     return fit_name(f"{namespace}.{name}" if namespace else name, uid[:8])
-
-
-COLD = FROZEN_STATES  # MOVED

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple, TextIO, cast
 
-from podthaw.bundle.from_node import FOLDER
+from podthaw.bundle.from_node import SOURCES_FOLDER
 from podthaw.errors import UnusableInput, first_line
 
 MAX_BYTES = 512 << 20
@@ -43,7 +43,7 @@ _GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _SAVED_SUFFIXES = (".json", ".yaml", ".yml", ".txt")
 
 # A sample's file, as the folder that holds the samples, the sample's number and the path: node1/0/proc/uptime
-SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{FOLDER})(?:/.*)?)", re.DOTALL)
+SAMPLE = re.compile(rf"((?:[^/]+/)*?)([0-9]{{1,6}})/((?:proc|sys|{SOURCES_FOLDER})(?:/.*)?)", re.DOTALL)
 _LOG = re.compile(r"(?:\.log(?:\.[\w.-]+)?|(?:^|/)logs\.txt)$")
 _DAEMON_LOG = re.compile(r"(?:^|/)[^/]*(?:kubelet|containerd|crio|k3s|journal)[^/]*\.(?:log|txt)$|(?:^|/)cri\.log$")
 
@@ -408,7 +408,3 @@ def write_files(entries: Mapping[str, bytes | None], path: Path) -> None:
                 target.write_bytes(data)
     except OSError as error:
         raise UnusableInput(f"cannot write {path}: {error.strerror}") from error
-
-
-read = read_files  # MOVED
-write = write_files  # MOVED

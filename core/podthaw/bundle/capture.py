@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from podthaw.bundle.from_node import Answer, as_files, look
+from podthaw.bundle.from_node import StoredReading, read_sources, recording_files
 from podthaw.bundle.sources import EvidenceSource, Observed, PodOfInterest
 from podthaw.errors import UnusableInput
 from podthaw.masking import mask_mount_source
@@ -18,7 +18,7 @@ from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CGROUP_ROOT, detect_layout, find_pods, list_pod, pod_uids
 from podthaw.node.kmsg import logged_kills
-from podthaw.node.pod_extras import Wanted
+from podthaw.node.pod_extras import WantedExtras
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.processes import ProcessReader
 from podthaw.node.totals import read_node
@@ -53,7 +53,9 @@ def survey(tree: Tree) -> Iterator[tuple[str, PodSample, ProcessTable | None]]:
         read_node(tree, layout, at)
     samples = {pod.uid: cgroups.sample_pod(pod, at) for pod in pods}
     readers = {pod.uid: ProcessReader(cgroups, lambda: at, _READS_PER_POD, every_thread=True) for pod in pods}
-    jobs = {pod.uid: partial(readers[pod.uid].read, pod, True, Wanted.after(samples[pod.uid].pod)) for pod in pods}
+    jobs = {
+        pod.uid: partial(readers[pod.uid].read, pod, True, WantedExtras.after(samples[pod.uid].pod)) for pod in pods
+    }
     tables = _pool.run(jobs, _READ_SECONDS if tree.is_live else _SAVED_READ_SECONDS)
     for pod in pods:
         yield pod.uid, samples[pod.uid], tables.get(pod.uid)
@@ -126,7 +128,7 @@ class _Tee(Tree):
 def add_readings(sample: Tree, source: EvidenceSource[Observed], readings: Mapping[str, Observed]) -> None:
     """Adds to a recorded sample what a source said that the capture could not ask by itself."""
     assert isinstance(sample, MemoryTree)
-    for path, data in as_files(source, Answer(readings)).items():
+    for path, data in recording_files(source, StoredReading(readings)).items():
         sample.add_file(path, data)
 
 
@@ -144,7 +146,7 @@ def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
     survey_node(tee)
     logged_kills(tee)
     if with_evidence:
-        look(tee, {uid: PodOfInterest(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
+        read_sources(tee, {uid: PodOfInterest(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
     return tee.copy()
 
 
@@ -159,6 +161,3 @@ def capture_samples(root: str, samples: int, interval: float, with_evidence: boo
             time.sleep(interval)
         taken.append(keep_what_is_read(live, with_evidence))
     return taken
-
-
-capture = capture_samples  # MOVED

@@ -57,6 +57,11 @@ class Case(Struct, frozen=True):
     node_name: str | None = None
     orphaned: bool = False  # its processes have outlived its object
 
+    @classmethod
+    def of_evidence(cls, evidence: Evidence | None, uid: str = "", node_name: str | None = None) -> "Case":
+        """For questions that the node's evidence answers without the pod's object."""
+        return cls(evidence=evidence, uid=uid, node_name=node_name)
+
     @property
     def now(self) -> float | None:
         deadline = self.pod.deadline if self.pod else None

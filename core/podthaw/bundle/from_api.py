@@ -29,7 +29,7 @@ from podthaw.bundle.related import RelatedObjects, is_plugin
 from podthaw.kube.client import ApiError, Client, if_allowed
 from podthaw.kube.objects import ApiObject, Event, Node, in_core_terms, object_of
 from podthaw.kube.pods import Pod, pod_of
-from podthaw.masking import without_its_excess
+from podthaw.masking import clip_before_masking
 from podthaw.quotes import quote
 from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread, unread_among
 
@@ -89,7 +89,7 @@ def with_dry_run(facts: ApiFacts, answer: Reading[DryRun]) -> ApiFacts:
 def _event_of(document: Json) -> Event:
     fields = in_core_terms(document)
     for name in ("reason", "message"):
-        fields[name] = without_its_excess(fields[name])
+        fields[name] = clip_before_masking(fields[name])
     return from_json(fields, Event)
 
 

@@ -14,7 +14,7 @@ from typing import Any, Generic
 import msgspec
 from msgspec.structs import asdict
 
-from podthaw.api.stuck import COLD, Evidence
+from podthaw.api.stuck import FROZEN_STATES, Evidence
 from podthaw.bundle.sources import SOURCES, WHOLE_NODE, EvidenceSource, Observed, PodOfInterest, PodsOfInterest
 from podthaw.errors import first_line
 from podthaw.masking import mask
@@ -95,7 +95,7 @@ def _thawed(subjects: PodsOfInterest, readings: SourceReadings) -> PodsOfInteres
     thawed = {}
     for key, subject in subjects.items():
         seen = evidence_of("", key, subject, None, readings)
-        if not any(cgroup.freezer in COLD for cgroup in seen.cgroups):
+        if not any(cgroup.freezer in FROZEN_STATES for cgroup in seen.cgroups):
             thawed[key] = subject._replace(seen=seen)
     return thawed
 
@@ -151,10 +151,3 @@ def evidence_of(
     unasked = list(dict.fromkeys(unasked))[:MAX_GAPS]
     fields.update(id=evidence_id, complete=not gaps, gaps=gaps, unasked=unasked)
     return Evidence(**fields)
-
-
-FOLDER = SOURCES_FOLDER  # MOVED
-Answer = StoredReading  # MOVED
-as_files = recording_files  # MOVED
-look = read_sources  # MOVED
-first_look = read_base_sources  # MOVED

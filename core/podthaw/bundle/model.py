@@ -25,7 +25,7 @@ from podthaw.reading import Reading, Unread, unread_among
 
 if TYPE_CHECKING:  # the operator has no use for these modules
     from podthaw.api.usage import PodSnapshot, UsageStatus
-    from podthaw.history.model import Past
+    from podthaw.history.model import PodPast
     from podthaw.usage.frame import PodFrame
 
 T = TypeVar("T")
@@ -181,7 +181,7 @@ class Bundle:
     frames: dict[str, "PodFrame"] = field(default_factory=dict)  # as a sampler has just derived them
     usage: dict[str, "UsageStatus"] = field(default_factory=dict)  # as published
     snapshots: dict[str, list["PodSnapshot"]] = field(default_factory=dict)
-    pasts: dict[str, "Past"] = field(default_factory=dict)
+    pasts: dict[str, "PodPast"] = field(default_factory=dict)
 
     def answer(self, query: Query[T]) -> Reading[T]:
         if query not in self.answers:

@@ -23,7 +23,7 @@ from podthaw.bundle.archive import (
     is_other_log,
 )
 from podthaw.bundle.case import bears_on_termination
-from podthaw.bundle.from_node import FOLDER
+from podthaw.bundle.from_node import SOURCES_FOLDER
 from podthaw.bundle.model import (
     ApiFacts,
     Get,
@@ -39,7 +39,7 @@ from podthaw.bundle.related import RelatedObjects, is_plugin
 from podthaw.bundle.saved import REQUIRED_KINDS, SavedFiles
 from podthaw.errors import UnusableInput, first_line
 from podthaw.history import codec
-from podthaw.history.model import Report
+from podthaw.history.model import NodeHistory
 from podthaw.json_input import JsonLimits
 from podthaw.kube.objects import ApiObject, Event, Node
 from podthaw.kube.pods import Pod, drop_details
@@ -69,7 +69,7 @@ class Recording(Struct):
     facts: dict[str, ApiFacts] = {}  # by the pod's UID: what the API answered while the recording was made
     log_lines: list[LogLine] = []
     unread: list[str] = []  # the files that were not understood, each with the reason
-    history: list[Report] | None = None
+    history: list[NodeHistory] | None = None
     incomplete: list[str] = []  # the files in `unread` from which objects were lost, so there may be more pods
     history_problem: str | None = None  # why its history.json was left out
 
@@ -176,7 +176,7 @@ def _samples(entries: Contents) -> tuple[str, list[MemoryTree]]:
         tree = trees[number]
         if data is None:
             tree.add_folder(path)
-        elif path.startswith(f"{FOLDER}/") and (excess := _NODE_JSON_LIMITS.excess(data)):
+        elif path.startswith(f"{SOURCES_FOLDER}/") and (excess := _NODE_JSON_LIMITS.excess(data)):
             raise UnusableInput(f"{name[:200]} cannot be read: {excess}")
         else:
             tree.add_file(path, data)
@@ -311,7 +311,3 @@ def pack_recording(recording: Recording) -> Entries:
     if recording.history is not None:
         entries[_HISTORY] = codec.encode_reports(recording.history)
     return entries | _pack_objects(recording)
-
-
-pack = pack_recording  # MOVED
-unpack = unpack_recording  # MOVED

@@ -99,7 +99,7 @@ class MountHolders(Record):
 
 
 def _read_holders(tree: Tree, subjects: PodsOfInterest) -> dict[str, MountHolders]:
-    ended = {key: subject.seen for key, subject in subjects.items() if Case(evidence=subject.seen).no_task_left}
+    ended = {key: subject.seen for key, subject in subjects.items() if Case.of_evidence(subject.seen).no_task_left}
     held = {key: mounts for key, seen in ended.items() if (mounts := [m for m in seen.mounts if m.held])}
     if not held:
         return {}

@@ -17,7 +17,7 @@ def _pods_beside(claim: ApiObject) -> ListPods:
     return ListPods(claim.metadata.namespace or "default")
 
 
-def what_holds_it(subject: Subject, bundle: Bundle) -> Iterator[Finding]:
+def _what_holds_it(subject: Subject, bundle: Bundle) -> Iterator[Finding]:
     claim = bundle.answer(Get(CLAIM, subject.name, subject.namespace))
     if not isinstance(claim, ApiObject):
         return
@@ -33,4 +33,4 @@ def what_holds_it(subject: Subject, bundle: Bundle) -> Iterator[Finding]:
         yield Finding(Subject.of_object(claim), CONTROLLER_LATE, summary, CHECK_CONTROLLERS, finalizers=[PROTECTION])
 
 
-ANALYZERS = KindAnalyzers(CLAIM, "pvc", [what_holds_it], needs=lambda claim: [_pods_beside(claim)])
+ANALYZERS = KindAnalyzers(CLAIM, "pvc", [_what_holds_it], needs=lambda claim: [_pods_beside(claim)])

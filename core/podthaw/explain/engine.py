@@ -11,7 +11,7 @@ knows no other analyzer. It relates to them through three fields of a Finding, w
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -21,6 +21,7 @@ from podthaw.explain.finding import Finding
 from podthaw.kube.objects import ApiObject
 from podthaw.reading import Reading, Unread
 
+BundleT = TypeVar("BundleT", bound=Bundle)  # a command can collect more than a plain Bundle holds
 Analyzer = Callable[[Subject, Bundle], Iterable[Reading[Finding]]]
 
 
@@ -35,7 +36,10 @@ class KindAnalyzers(NamedTuple):
 
 
 def analyze(
-    subject: Subject, bundle: Bundle, analyzers: Iterable[Analyzer], unchecked: list[Unread] | None = None
+    subject: Subject,
+    bundle: BundleT,
+    analyzers: Iterable[Callable[[Subject, BundleT], Iterable[Reading[Finding]]]],
+    unchecked: list[Unread] | None = None,
 ) -> list[Finding]:
     """The analyzers' findings in their order, without those that another finding explains away.
 

@@ -107,7 +107,7 @@ def _controller_errors(namespace: ApiObject, has_pods: bool) -> Iterator[Finding
         yield Finding(Subject(NAMESPACES.name, namespace.metadata.name), "ControllerError", summary, _MEND)
 
 
-def what_holds_it(subject: Subject, bundle: Bundle) -> list[Finding]:
+def _what_holds_it(subject: Subject, bundle: Bundle) -> list[Finding]:
     namespace = bundle.answer(Get(NAMESPACES, subject.name))
     if not isinstance(namespace, ApiObject) or not namespace.terminating:
         return []
@@ -130,4 +130,4 @@ def what_holds_it(subject: Subject, bundle: Bundle) -> list[Finding]:
     return findings
 
 
-ANALYZERS = KindAnalyzers(NAMESPACES, "ns", [what_holds_it], needs=_needs)
+ANALYZERS = KindAnalyzers(NAMESPACES, "ns", [_what_holds_it], needs=_needs)

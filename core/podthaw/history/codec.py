@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from podthaw.history.model import FORMAT, Past, Report
+from podthaw.history.model import FORMAT, NodeHistory, PodPast
 from podthaw.json_input import JsonLimits
 
 _PART_CHARACTERS = 700_000  # etcd takes 1.5 MB
@@ -23,7 +23,7 @@ class UnreadableHistory(Exception):
     """Stored data that cannot be decoded. The message is a clause that says why."""
 
 
-def encode_reports(reports: list[Report]) -> bytes:
+def encode_reports(reports: list[NodeHistory]) -> bytes:
     return b'{"format":%d,"reports":%b}' % (FORMAT, msgspec.json.encode(reports))
 
 
@@ -50,15 +50,15 @@ def _numbers_in_range(values: Iterable[object]) -> bool:
     return True
 
 
-def _buckets_in_range(past: Past) -> bool:
-    for spread in past.spreads.values():
-        for bucket, seconds in (*spread.millicores.items(), *spread.kib.items()):
+def _buckets_in_range(past: PodPast) -> bool:
+    for distribution in past.distributions.values():
+        for bucket, seconds in (*distribution.millicores.items(), *distribution.kib.items()):
             if not 0 <= bucket <= _MAX_BUCKET or seconds < 0:
                 return False
     return True
 
 
-def _times_in_range(report: Report) -> bool:
+def _times_in_range(report: NodeHistory) -> bool:
     times: list[int | None] = [time for span in (*report.recorded, *report.lost) for time in span]
     for past in report.pasts:
         times += past.run.started_at, past.run.created_at, past.run.ready_at
@@ -73,14 +73,14 @@ def _times_in_range(report: Report) -> bool:
     return all(time is None or 0 <= time < _END_OF_TIME for time in times)
 
 
-def decode_reports(data: bytes) -> list[Report]:
+def decode_reports(data: bytes) -> list[NodeHistory]:
     if excess := LIMITS.excess(data):
         raise UnreadableHistory(excess)
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.format != FORMAT:
             raise UnreadableHistory(f"it has format {envelope.format}, and this podthaw reads format {FORMAT}")
-        reports = msgspec.json.decode(envelope.reports, type=list[Report])
+        reports = msgspec.json.decode(envelope.reports, type=list[NodeHistory])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UnreadableHistory(str(error)) from error
     if not all(map(_times_in_range, reports)):
@@ -90,22 +90,15 @@ def decode_reports(data: bytes) -> list[Report]:
     return reports
 
 
-def report_to_parts(report: Report) -> list[str]:
+def report_to_parts(report: NodeHistory) -> list[str]:
     text = base64.b64encode(zlib.compress(encode_reports([report]), 3)).decode()
     return [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)]
 
 
-def report_from_parts(parts: list[str]) -> Report:
+def report_from_parts(parts: list[str]) -> NodeHistory:
     try:
         compressed = base64.b64decode("".join(parts))
         [report] = decode_reports(zlib.decompressobj().decompress(compressed, LIMITS.max_bytes + 1))
     except (ValueError, zlib.error) as error:
         raise UnreadableHistory(str(error)) from error
     return report
-
-
-encode = encode_reports  # MOVED
-decode = decode_reports  # MOVED
-Unreadable = UnreadableHistory  # MOVED
-to_parts = report_to_parts  # MOVED
-from_parts = report_from_parts  # MOVED

@@ -23,7 +23,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from podthaw.history.codec import Unreadable
+from podthaw.history.codec import UnreadableHistory
 from podthaw.history.model import NodeHistory
 
 PLACEMENT_RETENTION_SECONDS = 15 * 86400  # a day longer than a node's history
@@ -113,7 +113,7 @@ def decode_placements(text: str) -> Placements:
         data = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_DECODED_BYTES)
         return msgspec.json.decode(data, type=Placements)
     except (ValueError, zlib.error, msgspec.DecodeError) as error:
-        raise Unreadable(str(error)) from error
+        raise UnreadableHistory(str(error)) from error
 
 
 class HoleCause(Enum):
@@ -244,10 +244,3 @@ class Coverage:
         for at, until in self.record.outages:
             if min(until, end) - max(at, start) > _NODE_LIFE_SECONDS:
                 yield Hole(HoleCause.NODES_UNKNOWN, None, max(at, start), min(until, end))
-
-
-KEPT_SECONDS = PLACEMENT_RETENTION_SECONDS  # MOVED
-encode = encode_placements  # MOVED
-decode = decode_placements  # MOVED
-visible = visible_placements  # MOVED
-Cause = HoleCause  # MOVED

@@ -89,7 +89,7 @@ class PodSeconds(ArrayRecord):
     # The busiest and the largest processes, by the second's index, for the seconds in which they were read.
     processes: dict[int, list[RecordedProcess]] = {}
     highest_millicores: int | None = None  # over 15 s
-    carry: Checkpoint | None = None
+    checkpoint: Checkpoint | None = None
     gpus: GpuLevel | None = None
 
 
@@ -155,7 +155,7 @@ class PodRun(ArrayRecord):
     container_names: dict[str, str] = {}  # by the short ID
     sizes: dict[str, RequestsAndLimits] = {}  # by the container's name
     ending: str | None = None  # Succeeded, Failed or Deleted
-    judged: list[str] = []  # the conditions that were ever checked
+    checked_conditions: list[str] = []  # at any time in the run
     started_at: int | None = None
     created_at: int | None = None
     unready: bool | None = None  # whether a container was not Ready, as last seen before the pod began to end
@@ -169,7 +169,7 @@ class PodPast(ArrayRecord):
     run: PodRun
     steps: dict[str, list[HistoryStep]] = {}  # by the container's name
     marks: list[HistoryMark] = []
-    spreads: dict[str, Distributions] = {}
+    distributions: dict[str, Distributions] = {}
 
 
 class NodeHistory(ArrayRecord):
@@ -182,17 +182,3 @@ class NodeHistory(ArrayRecord):
     truncated: bool = False  # the oldest pods are left out
     current: list[PodUsage] = field(default_factory=list)
     lost: list[tuple[int, int]] = []  # the spans whose data was damaged or deleted
-
-
-Seen = RecordedProcess  # MOVED
-Columns = CgroupSeconds  # MOVED
-Seconds = PodSeconds  # MOVED
-Carry = Checkpoint  # MOVED
-Step = HistoryStep  # MOVED
-Spread = Distributions  # MOVED
-Mark = HistoryMark  # MOVED
-Run = PodRun  # MOVED
-Past = PodPast  # MOVED
-Report = NodeHistory  # MOVED
-Sizes = RequestsAndLimits  # MOVED
-RESTARTED = RESTART_MARK  # MOVED

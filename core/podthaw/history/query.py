@@ -62,7 +62,7 @@ def _conditions(marks: list[HistoryMark], at: int) -> list[Condition]:
     present = {
         mark.type: Condition(mark.type, "True", mark.reason, mark.message, format_time(mark.at))
         for mark in marks
-        if mark.at <= at <= mark.until + (oom.RECENT_SECONDS if mark.type == OOM_KILLED else 0)
+        if mark.at <= at <= mark.until + (oom.OOM_FLAG_SECONDS if mark.type == OOM_KILLED else 0)
     }
     return [present[kind] for kind in CONDITIONS if kind in present]
 
@@ -127,6 +127,3 @@ def find_peaks(
             found.append(steps[index])
         in_a_hill |= hill
     return found
-
-
-WINDOW_SECONDS = PAST_WINDOW_SECONDS  # MOVED

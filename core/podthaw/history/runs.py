@@ -8,19 +8,28 @@ from collections.abc import Iterator, Sequence
 
 from podthaw.api.record import Condition, parse_time
 from podthaw.api.usage import CONDITIONS, OOM_KILLED, Cpu, Memory, Oom, OomScope
-from podthaw.history.model import RESTARTED, WHOLE, Columns, Mark, Run, Seconds, Seen, Sizes
+from podthaw.history.model import (
+    RESTART_MARK,
+    WHOLE,
+    CgroupSeconds,
+    HistoryMark,
+    PodRun,
+    PodSeconds,
+    RecordedProcess,
+    RequestsAndLimits,
+)
 from podthaw.kube.pods import ContainerSpec, Pod
 from podthaw.text import clip, short_id
 from podthaw.usage import rates
-from podthaw.usage.node import Surroundings, bytes_of, millicores_of
-from podthaw.usage.oom import in_words
+from podthaw.usage.node import NodeLoad, consumer_millicores, consumer_working_set
+from podthaw.usage.oom import describe_oom
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import CgroupSample
 
 NODE_UID = "node"
 DELETED = "Deleted"
 MAX_LABELS = 32
-MOST_LABELS = MAX_LABELS  # MOVED
+
 _MAX_CONTAINER_NAMES = 64
 _MAX_SERVICES = 5
 _STATUS_KILL = "status:"  # begins the key of a kill that the pod's status told of
@@ -39,7 +48,7 @@ def _is_scheduled_time(suffix: str, created_at: int | None) -> bool:
     return created_at - 14 * _DAY <= scheduled_at <= created_at + _DAY
 
 
-def workload_of(run: Run) -> str:
+def workload_of(run: PodRun) -> str:
     """Such as Deployment/web. A Job that a CronJob made counts as the CronJob, since each run has a new Job."""
     kind, _, name = (run.workload or f"Pod/{run.name}").partition("/")
     stem, _, suffix = name.rpartition("-")
@@ -48,16 +57,16 @@ def workload_of(run: Run) -> str:
     return f"{kind}/{name}"
 
 
-def belongs_to(run: Run, workload: str) -> bool:
+def belongs_to(run: PodRun, workload: str) -> bool:
     return workload.lower() in ((run.workload or "").lower(), workload_of(run).lower())
 
 
-def _sizes(spec: Pod | ContainerSpec, sample: CgroupSample | None, is_init: bool = False) -> Sizes:
+def _sizes(spec: Pod | ContainerSpec, sample: CgroupSample | None, is_init: bool = False) -> RequestsAndLimits:
     """The limits come from the cgroup, since those are the ones in force."""
     limits = sample or CgroupSample()
     cpu = rates.scaled(spec.request("cpu"), 1000) or None
     memory = rates.scaled(spec.request("memory")) or None
-    return Sizes(cpu, limits.limit_millicores, memory, limits.limit_bytes, is_init)
+    return RequestsAndLimits(cpu, limits.limit_millicores, memory, limits.limit_bytes, is_init)
 
 
 def run_inputs(history: PodHistory) -> object:
@@ -86,7 +95,7 @@ def _ending(pod: Pod, deleted: bool) -> str | None:
     return DELETED if deleted else None
 
 
-def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 0) -> Run:
+def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 0) -> PodRun:
     """`node_lag` is added to the times that the kubelet wrote."""
     names = pod.container_names
     metadata = pod.metadata
@@ -96,7 +105,7 @@ def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 
     for specs, is_init in ((pod.spec.containers, False), (pod.spec.init_containers, True)):
         sizes |= {spec.name: _sizes(spec, by_name[spec.name], is_init) for spec in specs if spec.name in by_name}
     unchecked = history.conditions.unchecked if history else None
-    return Run(
+    return PodRun(
         metadata.uid,
         metadata.namespace or "default",
         metadata.name,
@@ -113,12 +122,12 @@ def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 
     )
 
 
-def merge_runs(old: Run | None, new: Run, now: int) -> Run:
+def merge_runs(old: PodRun | None, new: PodRun, now: int) -> PodRun:
     """Adds to `new` what has gone from the pod since `old`, such as an init container's cgroup, and returns it."""
     if old:
         new.container_names = dict(list((old.container_names | new.container_names).items())[-_MAX_CONTAINER_NAMES:])
         new.sizes = old.sizes | new.sizes
-        new.judged = sorted({*old.judged, *new.judged})
+        new.checked_conditions = sorted({*old.checked_conditions, *new.checked_conditions})
         new.ending = old.ending or new.ending
         new.started_at = min(filter(None, (old.started_at, new.started_at)), default=None)
         became_ready = old.unready and new.unready is False
@@ -128,19 +137,16 @@ def merge_runs(old: Run | None, new: Run, now: int) -> Run:
     return new
 
 
-updated = merge_runs  # MOVED
+def _limit_of(run: PodRun | None, container: str | None) -> int | None:
+    return run.sizes.get(container, RequestsAndLimits()).limit_bytes if run and container else None
 
 
-def _limit_of(run: Run | None, container: str | None) -> int | None:
-    return run.sizes.get(container, Sizes()).limit_bytes if run and container else None
-
-
-def _status_kill(key: str, at: int, container: str | None, limit_bytes: int | None) -> Mark:
+def _status_kill(key: str, at: int, container: str | None, limit_bytes: int | None) -> HistoryMark:
     message = f"Container {container} was OOM-killed, as the pod's status tells."
-    return Mark(OOM_KILLED, f"{_STATUS_KILL}{key}", at, at, message, "", container, limit_bytes)
+    return HistoryMark(OOM_KILLED, f"{_STATUS_KILL}{key}", at, at, message, "", container, limit_bytes)
 
 
-def ending_marks(pod: Pod, run: Run, node_lag: int, now: int) -> Iterator[Mark]:
+def ending_marks(pod: Pod, run: PodRun, node_lag: int, now: int) -> Iterator[HistoryMark]:
     """The restarts and OOM kills that the pod's status tells of."""
     for status in pod.statuses:
         for ending in status.endings:
@@ -149,16 +155,16 @@ def ending_marks(pod: Pod, run: Run, node_lag: int, now: int) -> Iterator[Mark]:
             reason = clip(ending.reason or "Unknown", 40)
             if ending is status.last_state.terminated and key and ending.finished_at:
                 message = f"Container {status.name} ended ({reason}), to be started again."
-                yield Mark(RESTARTED, key, at, at, message, reason, status.name)
+                yield HistoryMark(RESTART_MARK, key, at, at, message, reason, status.name)
             if reason == OOM_KILLED:
                 yield _status_kill(key or status.name, at, status.name, _limit_of(run, status.name))
 
 
-def without_repeated_kills(marks: Sequence[Mark]) -> list[Mark]:
+def without_repeated_kills(marks: Sequence[HistoryMark]) -> list[HistoryMark]:
     """Leaves out a kill from the pod's status where the node told of the same kill."""
     seen = [mark for mark in marks if mark.type == OOM_KILLED and not mark.key.startswith(_STATUS_KILL)]
 
-    def is_repeat(mark: Mark) -> bool:
+    def is_repeat(mark: HistoryMark) -> bool:
         return mark.key.startswith(_STATUS_KILL) and any(
             kill.container in (None, mark.container) and abs(kill.at - mark.at) <= _SAME_KILL_SECONDS for kill in seen
         )
@@ -166,40 +172,40 @@ def without_repeated_kills(marks: Sequence[Mark]) -> list[Mark]:
     return [mark for mark in marks if not is_repeat(mark)]
 
 
-def kills_among(marks: Sequence[Mark]) -> list[Mark]:
+def kills_among(marks: Sequence[HistoryMark]) -> list[HistoryMark]:
     """Earlier releases stored a kill from the pod's status only as the reason of a restart."""
     kills = {mark.key: mark for mark in marks if mark.type == OOM_KILLED}
     for mark in marks:
-        if mark.type == RESTARTED and mark.reason == OOM_KILLED:
+        if mark.type == RESTART_MARK and mark.reason == OOM_KILLED:
             kill = _status_kill(mark.key, mark.at, mark.container, None)
             kills.setdefault(kill.key, kill)
     return without_repeated_kills(list(kills.values()))
 
 
-def kill_mark(key: str, at: int, oom: Oom, run: Run | None) -> Mark:
+def kill_mark(key: str, at: int, oom: Oom, run: PodRun | None) -> HistoryMark:
     """The mark keeps the limit of that time, since the pod may be resized later."""
     own_limit = None if oom.scope == OomScope.NODE else oom.limit_bytes or _limit_of(run, oom.container)
-    return Mark(OOM_KILLED, key, at, at, in_words(oom), oom.scope or "", oom.container, own_limit)
+    return HistoryMark(OOM_KILLED, key, at, at, describe_oom(oom), oom.scope or "", oom.container, own_limit)
 
 
-def condition_mark(condition: Condition, until: int) -> Mark:
+def condition_mark(condition: Condition, until: int) -> HistoryMark:
     at = round(parse_time(condition.last_transition_time))
-    return Mark(condition.type, str(at), at, until, condition.message, condition.reason)
+    return HistoryMark(condition.type, str(at), at, until, condition.message, condition.reason)
 
 
-def node_seconds(node: Surroundings, at: int, until: int) -> Seconds:
+def node_seconds(node: NodeLoad, at: int, until: int) -> PodSeconds:
     """The node is read once in each window, so its figures are that window's. Services stand in for containers."""
 
-    def columns(millicores: int | None, held: int | None) -> Columns:
-        return Columns([millicores], [None if held is None else held >> 10])
+    def columns(millicores: int | None, held: int | None) -> CgroupSeconds:
+        return CgroupSeconds([millicores], [None if held is None else held >> 10])
 
     series = {WHOLE: columns(node.millicores, node.working_set_bytes)}
     processes = []
-    for weight in (millicores_of, bytes_of):
+    for weight in (consumer_millicores, consumer_working_set):
         for service in sorted(node.services, key=weight, reverse=True)[:_MAX_SERVICES]:
             cpu, memory = service.cpu or Cpu(), service.memory or Memory()
             series[service.name] = columns(cpu.millicores, memory.working_set_bytes)
     for service in node.services:
         if busy := service.busiest_process:
-            processes.append(Seen(busy.pid, busy.command, busy.millicores, 0, container_id=service.name))
-    return Seconds(at, until, series, dict.fromkeys(range(until - at), processes) if processes else {})
+            processes.append(RecordedProcess(busy.pid, busy.command, busy.millicores, 0, container_id=service.name))
+    return PodSeconds(at, until, series, dict.fromkeys(range(until - at), processes) if processes else {})

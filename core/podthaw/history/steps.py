@@ -276,7 +276,3 @@ def round_for_storage(step: HistoryStep) -> HistoryStep:
     if step.millicores is None or (step.millicores % 1 and step.millicores < 20):
         return step
     return replace(step, millicores=round(step.millicores))
-
-
-count_into = add_to_distribution  # MOVED
-merged = merge_steps  # MOVED

@@ -128,6 +128,3 @@ def run_credential_plugin(plugin: Json, cluster: Json) -> Credential:
         return _credential(result.stdout)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UnusableInput(f"{name} printed no token or certificate") from error
-
-
-run_plugin = run_credential_plugin  # MOVED

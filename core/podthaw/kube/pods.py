@@ -12,7 +12,7 @@ from msgspec import field
 from podthaw.api.kinds import POD, POD_USAGE
 from podthaw.api.record import NODE_LABEL, REMEDIATION_ANNOTATION, Json, Record, from_json, node_label
 from podthaw.api.usage import UsageSpec
-from podthaw.masking import mask, without_its_excess
+from podthaw.masking import clip_before_masking, mask
 
 TEMPLATE_HASH_LABEL = "pod-template-hash"
 _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
@@ -34,7 +34,7 @@ def parse_quantity(text: str | float) -> float | None:
 
 
 def _masked_message(text: str | None) -> str | None:
-    return text and mask(without_its_excess(text), _LONGEST_MESSAGE)
+    return text and mask(clip_before_masking(text), _LONGEST_MESSAGE)
 
 
 def opted_out(annotations: dict[str, str]) -> bool:

@@ -203,6 +203,3 @@ class WatchCache(Generic[T]):
             self._items[uid] = new
         if old != new:
             self._on_change(old, new)
-
-
-apart_from_the_others = log_object_errors  # MOVED

@@ -192,8 +192,3 @@ def _with_channel(path: str, seconds: float, calls: Callable[[Channel], Awaitabl
         raise OSError(message) from error
     except (ProtocolError, StreamTerminatedError, ProtobufValueError, ValueError, EOFError) as error:
         raise OSError(f"its answer broke off ({error})") from error
-
-
-Condition = RuntimeCondition  # MOVED
-Conditions = RuntimeStatus  # MOVED
-Container = ListedContainer  # MOVED

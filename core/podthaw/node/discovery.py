@@ -212,8 +212,3 @@ def is_as_listed(tree: LiveTree, pod: PodCgroups) -> bool:
 def find_pod(tree: Tree, layout: CgroupLayout, uid: str) -> PodCgroups:
     """One pod's cgroups, by a walk of its own."""
     return list_pod(tree, layout, uid, find_pods(tree, layout).roots.get(uid, []))
-
-
-Layout = CgroupLayout  # MOVED
-Root = CgroupSubtree  # MOVED
-Member = MemberCgroup  # MOVED

@@ -8,12 +8,9 @@ first.
 from collections.abc import Mapping
 
 from podthaw.api.evidence import MountHelper
-from podthaw.api.stuck import COLD, CgroupEvidence, Evidence, MountEvidence, Neighbour, TaskEvidence
+from podthaw.api.stuck import FROZEN_STATES, CgroupEvidence, Evidence, MountEvidence, Neighbour, TaskEvidence
 from podthaw.masking import mask_mount_source
 from podthaw.node import roles
-from podthaw.node.roles import exec_trees as _exec_trees
-from podthaw.node.roles import is_monitor as _is_monitor
-from podthaw.node.roles import sandbox_pids as _sandbox_pids
 from podthaw.node.waits import KUBELETS, awaits_its_namespace, is_shim, wait_of
 from podthaw.text import clip, count, short_id
 from podthaw.usage.samples import LoadSample, PodState, TaskSample
@@ -177,14 +174,18 @@ def _mounting_now(before: PodState | None, after: PodState) -> list[str]:
 
 
 def _cgroups(before: PodState | None, after: PodState) -> list[CgroupEvidence]:
-    was_cold = {sample.path for sample in before.freezers if sample.state in COLD} if before else set()
+    was_cold = {sample.path for sample in before.freezers if sample.state in FROZEN_STATES} if before else set()
     cgroups = [
         CgroupEvidence(
-            clip(s.path, _MAX_PATH_LENGTH), s.state, s.self_frozen, s.ancestor, s.state in COLD and s.path in was_cold
+            clip(s.path, _MAX_PATH_LENGTH),
+            s.state,
+            s.self_frozen,
+            s.ancestor,
+            s.state in FROZEN_STATES and s.path in was_cold,
         )
         for s in after.freezers
     ]
-    return sorted(cgroups, key=lambda cgroup: (not cgroup.self_frozen, cgroup.freezer not in COLD))
+    return sorted(cgroups, key=lambda cgroup: (not cgroup.self_frozen, cgroup.freezer not in FROZEN_STATES))
 
 
 def _mounts(state: PodState) -> list[MountEvidence]:
@@ -238,9 +239,3 @@ def compare_samples(evidence_id: str, before: PodState | None, after: PodState, 
         overload=_overload(before.load if before else None, after.load),
         services=after.services,
     )
-
-
-compare = compare_samples  # MOVED
-exec_trees = _exec_trees  # MOVED
-is_monitor = _is_monitor  # MOVED
-sandbox_pids = _sandbox_pids  # MOVED

@@ -19,7 +19,7 @@ from podthaw.api.usage import OomScope
 from podthaw.node import parse
 from podthaw.node.discovery import owner_of_path
 from podthaw.node.tree import Tree
-from podthaw.usage.oom_log import Kill, KillLog
+from podthaw.usage.oom_log import OomKill, OomLogParser
 
 _MAX_RECORDS = 50_000
 # Priority, sequence number, microseconds since boot, flags and text. A priority above 7 was written by a program.
@@ -62,7 +62,7 @@ class KernelLog:
                 yield int(microseconds) / 1e6, parse.text(text.replace(b"\\x5c", b"\\"), errors="replace")
 
 
-def _with_owner(kill: Kill) -> Kill:
+def _with_owner(kill: OomKill) -> OomKill:
     """Adds the victim's pod and container, and whose memory ran out."""
     if kill.cgroup is None:
         return kill
@@ -84,7 +84,7 @@ def open_log(tree: Tree) -> KernelLog:
     return KernelLog(f"{tree.prefix}dev/kmsg")
 
 
-def kills_so_far(log: KernelLog, kills: KillLog, quiet_seconds: float = 0) -> Iterator[Kill]:
+def kills_so_far(log: KernelLog, kills: OomLogParser, quiet_seconds: float = 0) -> Iterator[OomKill]:
     """Reads until a kill's report is complete, or the log has been quiet for `quiet_seconds`."""
     # The log's clock stands still while the machine is suspended, and /proc/uptime does not.
     suspended = time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
@@ -97,16 +97,16 @@ def kills_so_far(log: KernelLog, kills: KillLog, quiet_seconds: float = 0) -> It
     return (replace(_with_owner(kill), at=kill.at + suspended) for kill in taken)
 
 
-def logged_kills(tree: Tree) -> list[Kill]:
+def logged_kills(tree: Tree) -> list[OomKill]:
     """The OOM kills in pods that the log still holds. A capture keeps them, and nothing else of the log."""
 
     def read() -> bytes | None:
         with open_log(tree) as log:
-            kills = [kill for kill in kills_so_far(log, KillLog()) if kill.pod_uid]
+            kills = [kill for kill in kills_so_far(log, OomLogParser()) if kill.pod_uid]
         return msgspec.json.encode(kills) if kills else None
 
     try:
-        return msgspec.json.decode(tree.measure(_RECORDED_AS, read) or b"[]", type=list[Kill])
+        return msgspec.json.decode(tree.measure(_RECORDED_AS, read) or b"[]", type=list[OomKill])
     except (msgspec.DecodeError, ValueError, RecursionError):
         return []
 

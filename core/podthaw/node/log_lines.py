@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from podthaw.api.evidence import Quote, Speaker
+from podthaw.api.evidence import Quote, QuoteSource
 from podthaw.api.record import Record
 from podthaw.api.stuck import Evidence
 from podthaw.masking import mask
@@ -126,7 +126,7 @@ _RECOVERED = re.compile(r"nfs: server (\S+) OK")
 
 
 class _Message(NamedTuple):
-    speaker: Speaker
+    speaker: QuoteSource
     is_error: bool
     text: str
     fields: dict[str, str]
@@ -192,7 +192,7 @@ def _fields(line: str, start: int) -> dict[str, str]:
 def _runtime_message(level: str, text: str, fields: dict[str, str]) -> _Message | None:
     if level not in (*_ERROR_LEVELS, "warning", "warn"):
         return None
-    return _Message(Speaker.RUNTIME, level in _ERROR_LEVELS, text, fields)
+    return _Message(QuoteSource.RUNTIME, level in _ERROR_LEVELS, text, fields)
 
 
 def _from_json(line: str) -> _Message | None:
@@ -209,7 +209,7 @@ def _from_json(line: str) -> _Message | None:
         "podName": entry.pod_name,
         "cgroupName": parse.text(bytes(entry.cgroup_name)),
     }
-    return _Message(Speaker.KUBELET, entry.v is None, entry.msg, fields)
+    return _Message(QuoteSource.KUBELET, entry.v is None, entry.msg, fields)
 
 
 def _parse_line(line: str, is_wrapped: bool = False) -> _Message | None:
@@ -227,8 +227,8 @@ def _parse_line(line: str, is_wrapped: bool = False) -> _Message | None:
     if klog := _KLOG.match(line):
         is_error = klog[1] in "EF"
         if klog[2] is None:
-            return _Message(Speaker.KUBELET, is_error, line[klog.end() :], {})
-        return _Message(Speaker.KUBELET, is_error, _unquoted(klog[2]), _fields(line, klog.end()))
+            return _Message(QuoteSource.KUBELET, is_error, line[klog.end() :], {})
+        return _Message(QuoteSource.KUBELET, is_error, _unquoted(klog[2]), _fields(line, klog.end()))
     return _from_json(line) if line.startswith('{"') else None
 
 
@@ -293,7 +293,7 @@ def _runtime_error(message: _Message) -> _Error | None:
     )
 
 
-def _errors(newest_first: Iterable[LogEntry]) -> Iterator[tuple[float | None, Speaker, _Error]]:
+def _errors(newest_first: Iterable[LogEntry]) -> Iterator[tuple[float | None, QuoteSource, _Error]]:
     """The errors that name a pod or a container, each text once."""
     seen = set()  # some errors are logged ten times a second
     for at, line in _joined(newest_first):
@@ -303,7 +303,7 @@ def _errors(newest_first: Iterable[LogEntry]) -> Iterator[tuple[float | None, Sp
         seen.add(body)
         if (message := _parse_line(line)) is None:
             continue
-        error = _kubelet_error(message) if message.speaker is Speaker.KUBELET else _runtime_error(message)
+        error = _kubelet_error(message) if message.speaker is QuoteSource.KUBELET else _runtime_error(message)
         if error and error.about:
             yield at, message.speaker, error
 
@@ -375,7 +375,7 @@ def known_kernel_lines(entries: Iterable[LogEntry]) -> list[LogLine]:
                 break
         if len(found) > _MAX_KERNEL_LINES:
             del found[next(iter(found))]
-    return [LogLine(quote(Speaker.KERNEL, text, at), [about]) for about, (at, text) in found.items()]
+    return [LogLine(quote(QuoteSource.KERNEL, text, at), [about]) for about, (at, text) in found.items()]
 
 
 def kernel_topics(evidence: Evidence) -> set[str]:
@@ -392,7 +392,3 @@ def kernel_topics(evidence: Evidence) -> set[str]:
     if any(task.outlived_kill and not task.stack for task in evidence.tasks) or any(w and w.spins for w in waits):
         topics.add("gpu ")
     return topics
-
-
-MOST_LINES = MAX_ERROR_LINES  # MOVED
-UNPREPARE = UNPREPARE_ERROR  # MOVED

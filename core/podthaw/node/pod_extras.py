@@ -226,6 +226,3 @@ class ExtrasReader:
                 if (delay := parse.run_delay_ns(self._tree.read(f"proc/{pid}/task/{tid}/schedstat"))) is not None:
                     delays[tid] = delay
         return delays
-
-
-Wanted = WantedExtras  # MOVED

@@ -137,6 +137,3 @@ class DeadlinePool:
             batch.results |= results
             batch.left -= 1
         return True
-
-
-MOST_WORKERS = MAX_WORKERS  # MOVED

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from podthaw.api.evidence import Reply, RuntimeEvidence, RuntimeObject
+from podthaw.api.evidence import RuntimeEvidence, RuntimeObject, RuntimeReply
 from podthaw.api.record import Record
 from podthaw.api.stuck import Neighbour
 from podthaw.errors import first_line
@@ -64,7 +64,9 @@ def _answered(listing: "RuntimeListing", socket: str) -> RuntimeSample:
     problem = None
     if unready := next((c for c in listing.conditions if c.type == "RuntimeReady" and not c.status), None):
         problem = clip(printable(mask(unready.message or unready.reason or "it is not ready")), 300)
-    return RuntimeSample(RuntimeEvidence(clip(printable(listing.name), 40), Reply.ANSWERED, socket, problem), pods)
+    return RuntimeSample(
+        RuntimeEvidence(clip(printable(listing.name), 40), RuntimeReply.ANSWERED, socket, problem), pods
+    )
 
 
 def _name_by_socket(path: str) -> str:
@@ -77,7 +79,7 @@ def _ask(root: str, path: str, daemons: Sequence[Neighbour], deadline: float) ->
     """None if the socket's server has no CRI."""
     name = _name_by_socket(path)
     if daemons and all(daemon.state in ("T", "t") for daemon in daemons):
-        return RuntimeSample(RuntimeEvidence(name, Reply.SILENT, f"/{path}", "its process is stopped"))
+        return RuntimeSample(RuntimeEvidence(name, RuntimeReply.SILENT, f"/{path}", "its process is stopped"))
     began = time.monotonic()
     from podthaw.node import cri  # on use: it takes 3 MiB, and most nodes never have a stuck pod
 
@@ -89,17 +91,19 @@ def _ask(root: str, path: str, daemons: Sequence[Neighbour], deadline: float) ->
     except PermissionError:
         return RuntimeSample(unasked="the runtime, whose socket only root may use")
     except (TimeoutError, BlockingIOError):  # BlockingIOError once the socket's backlog is full
-        return RuntimeSample(RuntimeEvidence(name, Reply.SILENT, f"/{path}", f"it did not answer in {seconds:.0f} s"))
+        return RuntimeSample(
+            RuntimeEvidence(name, RuntimeReply.SILENT, f"/{path}", f"it did not answer in {seconds:.0f} s")
+        )
     except OSError as error:
         problem = "nothing listens on its socket" if isinstance(error, ConnectionRefusedError) else first_line(error)
-        return RuntimeSample(RuntimeEvidence(name, Reply.REFUSED, f"/{path}", clip(printable(problem), 300)))
+        return RuntimeSample(RuntimeEvidence(name, RuntimeReply.REFUSED, f"/{path}", clip(printable(problem), 300)))
 
 
 def _without_a_socket(root: str, daemons: Sequence[Neighbour]) -> RuntimeSample:
     """A runtime that is shut down removes its socket, and leaves the folders of the containers that still run."""
     for folder, name in _STATE_FOLDERS.items():
         if not daemons and os.path.isdir(root + folder):
-            return RuntimeSample(RuntimeEvidence(name, Reply.GONE, None, "it has no process and no socket"))
+            return RuntimeSample(RuntimeEvidence(name, RuntimeReply.GONE, None, "it has no process and no socket"))
     return RuntimeSample(unasked="the runtime, for which no CRI socket was found")
 
 
@@ -113,6 +117,3 @@ def read_runtime(root: str, node_daemons: Sequence[Neighbour]) -> RuntimeSample:
                 return reading
             readings.append(reading)
     return readings[0] if readings else _without_a_socket(root, daemons)
-
-
-ANSWER_SECONDS = CRI_TIMEOUT_SECONDS  # MOVED

@@ -189,6 +189,3 @@ def read_services(tree: Tree, daemons: Sequence[Daemon], service_cgroups: Sequen
     if not names:
         names = [entry.unit for entry in units if entry.unit] + [path.rpartition("/")[2] for path in service_cgroups]
     return NodeServices(_manager(tree, cgroups, units), units, next(filter(DISTRIBUTION_UNIT.fullmatch, names), None))
-
-
-Scan = ProcessScan  # MOVED

@@ -9,7 +9,7 @@ pod's cgroups.
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from podthaw.api.stuck import COLD
+from podthaw.api.stuck import FROZEN_STATES
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CgroupLayout, MemberCgroup, PodCgroups, detect_layout, find_pods, list_pod
@@ -267,7 +267,7 @@ class StateReader:
             )
             for path in dict.fromkeys(above + own)
         ]
-        return [s for s in samples if not s.ancestor or s.state in COLD]
+        return [s for s in samples if not s.ancestor or s.state in FROZEN_STATES]
 
     def _add_zombies(self, pod: PodCgroups, state: PodState) -> None:
         members = {task.pid: task for task in state.tasks}

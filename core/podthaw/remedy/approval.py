@@ -113,9 +113,3 @@ def decide_approved(
     finalizers = (remedy.target,) if entry.action is Action.REMOVE_FINALIZERS else ()
     decision = Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, finalizers, remedy.target)
     return Decision(Reason.WAITING, WAITING_FOR_GRACE) if must_wait(case, decision, approved=True) else decision
-
-
-VALID_SECONDS = APPROVAL_VALID_SECONDS  # MOVED
-remedy_named = requested_remedy  # MOVED
-mismatch = pod_mismatch  # MOVED
-excess_of = unapproved_reach  # MOVED

@@ -53,7 +53,9 @@ class ActionEntry(NamedTuple):
     summary: str  # completes "Remedy:". Here and in `by_hand`, the target's placeholders are filled in
     by_hand: str | Mapping[UnmountMethod, str]
     awaits_grace: bool = True  # True if it could cut short a graceful shutdown
-    on_the_pod: bool = True  # False if several pods can wait for the same target, so that one action frees them all
+    target_is_per_pod: bool = (
+        True  # False if several pods can wait for the same target, so that one action frees them all
+    )
 
 
 def removable_finalizers(case: Case, config: Remediation) -> tuple[str, ...]:
@@ -105,7 +107,7 @@ _ENTRIES = (
         summary="resume {process} on {node}",
         by_hand="kill -CONT {pid}",
         awaits_grace=False,
-        on_the_pod=False,
+        target_is_per_pod=False,
     ),
     _on_the_node(
         Action.LIFT_LIMITS,
@@ -126,7 +128,7 @@ _ENTRIES = (
         summary="unfreeze the filesystem of {mount} on {node}",
         by_hand="fsfreeze --unfreeze {mount}",
         awaits_grace=False,
-        on_the_pod=False,
+        target_is_per_pod=False,
     ),
     _on_the_node(
         Action.RESUME_DEVICE,
@@ -136,7 +138,7 @@ _ENTRIES = (
         summary="resume the device {device} on {node}",
         by_hand="dmsetup resume {device}",
         awaits_grace=False,
-        on_the_pod=False,
+        target_is_per_pod=False,
     ),
     _on_the_node(
         Action.KILL_HOOK,
@@ -153,7 +155,7 @@ _ENTRIES = (
         destroys="The tracer and its debugging session.",
         summary="kill the tracer, {process}, on {node}",
         by_hand="kill -9 {pid}",
-        on_the_pod=False,
+        target_is_per_pod=False,
     ),
     _on_the_node(
         Action.KILL_HOLDER,
@@ -162,7 +164,7 @@ _ENTRIES = (
         destroys="That process and its unsaved state.",
         summary="kill the holder, {process}, on {node}",
         by_hand="kill -9 {pid}",
-        on_the_pod=False,
+        target_is_per_pod=False,
     ),
     _on_the_node(
         Action.REMOVE_SANDBOX,
@@ -180,7 +182,7 @@ _ENTRIES = (
         summary="restart {unit} on {node}",
         by_hand="systemctl restart {unit}",
         awaits_grace=False,
-        on_the_pod=False,
+        target_is_per_pod=False,
     ),
     _on_the_node(
         Action.UNMOUNT,
@@ -201,7 +203,7 @@ _ENTRIES = (
         destroys="Unwritten data on the mount, which then fails for every pod until it is mounted anew and the pod recreated.",
         summary="abort the FUSE connection of {mount} on {node}",
         by_hand="echo 1 > /sys/fs/fuse/connections/{connection}/abort",
-        on_the_pod=False,
+        target_is_per_pod=False,
     ),
     ActionEntry(
         Action.KILL_AND_THAW,
@@ -318,6 +320,3 @@ def operators_part(status: StuckStatus) -> StuckStatus:
 def sidecars_part(status: StuckStatus) -> StuckStatus:
     """The fields and actions of a StuckPod's status that the sidecar writes."""
     return StuckStatus(evidence=status.evidence, actions=[a for a in status.actions if _is_the_sidecars(a)])
-
-
-Program = Component  # MOVED

@@ -160,8 +160,3 @@ class ActionLimiter:
         self._taken = [taken for taken in self._taken if taken.at > now - 60]
         nodes = [taken.node for taken in self._taken if taken.dry_run == dry_run]
         return len(nodes) < config.max_actions_per_minute and nodes.count(node) < config.max_actions_per_node_per_minute
-
-
-FRESH_SECONDS = MAX_EVIDENCE_AGE_SECONDS  # MOVED
-REQUEST_SECONDS = ACTION_REQUEST_SECONDS  # MOVED
-is_rehearsal = is_dry_run  # MOVED

@@ -53,7 +53,7 @@ def estimate_urgency(
     config: Remediation, reported_frozen: bool, finalizers: Collection[str] = (), evidence: Evidence | None = None
 ) -> Urgency:
     """The urgency before a step of the state machine, from only what the watches deliver."""
-    case = Case(evidence=evidence)
+    case = Case.of_evidence(evidence)
     if reported_frozen or case.cold_cgroups:
         return Urgency.DEFAULT_ACTION
     removable = any(name in config.removable_finalizers for name in finalizers)
@@ -68,7 +68,3 @@ def min_probe_intervals(urgencies: Counter[Urgency], writes_per_second: float) -
     in_use = sum(1 for pods in urgencies.values() if pods > 0)
     probes_per_second = EVIDENCE_SHARE * writes_per_second / max(1, in_use)
     return {urgency: urgencies[urgency] / probes_per_second for urgency in Urgency}
-
-
-urgency_at_a_glance = estimate_urgency  # MOVED
-least_probe_intervals = min_probe_intervals  # MOVED

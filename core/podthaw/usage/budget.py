@@ -82,8 +82,3 @@ class WriteBackoff:
     def accepted(self) -> None:
         self.at = float("-inf")
         self.refusals = 0
-
-
-URGENT_ALLOWANCE = MAX_URGENT_DEBT  # MOVED
-HEAT_ALLOWANCE = MAX_HOT_CPU_DEBT  # MOVED
-Retry = WriteBackoff  # MOVED

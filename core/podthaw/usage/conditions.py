@@ -34,9 +34,6 @@ class MessageContext(NamedTuple):
         return "" if self.boot_time is None else f", at {format_time(self.boot_time + since_boot)}"
 
 
-Naming = MessageContext  # MOVED
-
-
 class ConditionFinding(Protocol):
     """The part of an `explain.finding.Finding` that a condition uses."""
 

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from podthaw.api.usage import FROZEN, THREAD_PINNED, Gpu, Pattern, Tasks
 from podthaw.usage import gpus, rates
-from podthaw.usage.node import Surroundings
+from podthaw.usage.node import NodeLoad
 from podthaw.usage.processes import count_tasks, is_sandboxed, sandboxes
 from podthaw.usage.recent import HotThread, PodHistory, window_of
 from podthaw.usage.samples import CgroupSample, PodSample, ProcessSample, ProcessTable, TmpfsSample
@@ -111,12 +111,12 @@ class PodFrame(Struct, frozen=True, dict=True):
     window: float = float("inf")
     sustained_seconds: float = 60
     uid: str = ""  # in the cgroup's name
-    node: Surroundings = Surroundings()
+    node: NodeLoad = NodeLoad()
 
     # The sampler adds a steady pod's CPU readings to its history only once a round. These bring it up to the tick.
     at: float = 0
     cpu_ns: int | None = None  # as last polled
-    later_cpu: Sequence[rates.Point] = ()
+    later_cpu: Sequence[rates.CounterPoint] = ()
 
     # Those of another frame with the same samples and processes, so that their figures are not derived again.
     known_cgroups: Mapping[str | None, CgroupFrame] | None = None

@@ -40,9 +40,6 @@ def total_gpu_use(uses: Iterable[GpuUse | Gpu]) -> tuple[int | None, int | None]
     return rates.total(use.percent for use in uses), rates.total(use.memory_bytes for use in uses)
 
 
-added_up = total_gpu_use  # MOVED
-
-
 def use_by_gpu(reading: GpuReading) -> list[Gpu]:
     found = []
     for uuid in sorted({use.uuid for use in reading.uses}):

@@ -227,11 +227,3 @@ def node_status(samples: Sequence[NodeSample], load: NodeLoad, pod_of: PodOf) ->
         services=_heaviest(load.services),
         heaviest_pods=_heaviest(load.named_pods(pod_of).values()),
     )
-
-
-Surroundings = NodeLoad  # MOVED
-surroundings = node_load_of  # MOVED
-millicores_of = consumer_millicores  # MOVED
-bytes_of = consumer_working_set  # MOVED
-io_of = consumer_io_rate  # MOVED
-over_its_share = millicores_over_request  # MOVED

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from podthaw.api.record import format_time
 from podthaw.api.usage import MEMORY_GROWING, Memory, Oom, OomScope, UsageStatus
-from podthaw.text import amount, count, in_a_row, length_of_time, pace
+from podthaw.text import count, duration_in_words, format_byte_rate, format_bytes, join_with_and
 from podthaw.usage import rates
-from podthaw.usage.conditions import Naming
+from podthaw.usage.conditions import MessageContext
 from podthaw.usage.oom_log import OomKill
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import CgroupSample
@@ -52,7 +52,7 @@ def describe_memory_parts(memory: Memory) -> str | None:
     }
     min_size = _MIN_PART_SHARE * sum(filter(None, parts.values()))
     named = sorted(((size, name) for name, size in parts.items() if size and size >= min_size), reverse=True)
-    return in_a_row([f"{amount(size)} {name}" for size, name in named]) or None
+    return join_with_and([f"{format_bytes(size)} {name}" for size, name in named]) or None
 
 
 def _sample_from_log(stats: dict[str, int]) -> CgroupSample | None:
@@ -138,7 +138,7 @@ def take_unlogged_kill(history: PodHistory, now: float) -> OomKill | None:
     return history.last_kill
 
 
-def oom_of(kill: OomKill, naming: Naming) -> Oom:
+def oom_of(kill: OomKill, naming: MessageContext) -> Oom:
     return Oom(
         at=None if naming.boot_time is None else format_time(naming.boot_time + kill.at),
         scope=kill.scope,
@@ -164,7 +164,7 @@ def usage_at_kill(status: UsageStatus, oom: Oom) -> UsageStatus:
 
 
 def _because(oom: Oom) -> str:
-    limit = f" of {amount(oom.limit_bytes)}" if oom.limit_bytes else ""
+    limit = f" of {format_bytes(oom.limit_bytes)}" if oom.limit_bytes else ""
     if oom.scope == OomScope.CONTAINER:
         return f", because the container reached its memory limit{limit}"
     if oom.scope == OomScope.POD:
@@ -184,7 +184,7 @@ def describe_oom(oom: Oom) -> str:
     first = oom.victims[0]
     more = len(oom.victims) - 1 + (oom.omitted_victims or 0)
     sentences = [
-        f"{first.command} (PID {first.pid}){where} was OOM-killed{when}, holding {amount(first.rss_bytes)}{_because(oom)}."
+        f"{first.command} (PID {first.pid}){where} was OOM-killed{when}, holding {format_bytes(first.rss_bytes)}{_because(oom)}."
     ]
     if more:
         sentences.append(f"The kernel killed the container's {count(more, 'other process')} with it.")
@@ -192,16 +192,8 @@ def describe_oom(oom: Oom) -> str:
         sentences.append(f"The {'container' if oom.scope == OomScope.CONTAINER else 'pod'}'s memory was {parts}.")
     if oom.grew_from_bytes is not None and oom.grew_in_seconds:
         sentences.append(
-            f"It had grown from {amount(oom.grew_from_bytes)} within {length_of_time(oom.grew_in_seconds)}."
+            f"It had grown from {format_bytes(oom.grew_from_bytes)} within {duration_in_words(oom.grew_in_seconds)}."
         )
     elif oom.memory and oom.memory.growth_bytes_per_second:
-        sentences.append(f"It had been growing by {pace(oom.memory.growth_bytes_per_second)}.")
+        sentences.append(f"It had been growing by {format_byte_rate(oom.memory.growth_bytes_per_second)}.")
     return " ".join(sentences)
-
-
-RECENT_SECONDS = OOM_FLAG_SECONDS  # MOVED
-made_of = describe_memory_parts  # MOVED
-explained = with_memory_details  # MOVED
-take_unlogged = take_unlogged_kill  # MOVED
-at_the_kill = usage_at_kill  # MOVED
-in_words = describe_oom  # MOVED

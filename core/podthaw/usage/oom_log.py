@@ -132,7 +132,3 @@ class OomLogParser:
             kill.stats |= {
                 key: int(value) for key, value in _STAT.findall(text.replace("\\x0a", "\n")) if key in _WANTED_STATS
             }
-
-
-Kill = OomKill  # MOVED
-KillLog = OomLogParser  # MOVED

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-Point = tuple[float, int]  # a time, and a counter's value then
+CounterPoint = tuple[float, int]  # a time, and a counter's value then
 
 _MAX_CPUS = 1024
 
@@ -13,9 +13,9 @@ def ceiling_ns(cpus: int | None) -> float:
     return 2e9 * (cpus or _MAX_CPUS)
 
 
-def last_run(readings: Iterable[tuple[float, int | None]], ceiling: float = float("inf")) -> list[Point]:
+def last_run(readings: Iterable[tuple[float, int | None]], ceiling: float = float("inf")) -> list[CounterPoint]:
     """The readings since the last baseline: a counter that falls or leaps starts a new one."""
-    run: list[Point] = []
+    run: list[CounterPoint] = []
     for at, value in readings:
         if value is None:
             continue
@@ -25,15 +25,15 @@ def last_run(readings: Iterable[tuple[float, int | None]], ceiling: float = floa
     return run
 
 
-def per_second(run: Sequence[Point]) -> float | None:
+def per_second(run: Sequence[CounterPoint]) -> float | None:
     return (run[-1][1] - run[0][1]) / (run[-1][0] - run[0][0]) if len(run) > 1 else None
 
 
-def millicores(run: Sequence[Point]) -> int | None:
+def millicores(run: Sequence[CounterPoint]) -> int | None:
     return scaled(per_second(run), 1e-6)
 
 
-def peak_millicores(run: Sequence[Point]) -> int | None:
+def peak_millicores(run: Sequence[CounterPoint]) -> int | None:
     return scaled(max(((b - a) / (end - start) for (start, a), (end, b) in pairwise(run)), default=None), 1e-6)
 
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from podthaw.usage import rates
 from podthaw.usage.conditions import PodConditions
 from podthaw.usage.gpus import GpuReading
-from podthaw.usage.oom_log import Kill
+from podthaw.usage.oom_log import OomKill
 from podthaw.usage.samples import (
     TICKS_PER_SECOND,
     CgroupSample,
@@ -30,7 +30,7 @@ from podthaw.usage.samples import (
     Stat,
     TmpfsSample,
 )
-from podthaw.usage.trends import Burn, CpuHistory, Holders, Trend, hot_threshold, pinned_threshold
+from podthaw.usage.trends import Burn, BytesByHolder, CpuHistory, Trend, hot_threshold, pinned_threshold
 
 IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
 _HIGHEST_SECONDS = 15  # the span of the average in `highest_millicores`
@@ -110,7 +110,7 @@ class PodHistory:
         self.trends: Mapping[str | None, Trend] = {}  # by container; the pod's under None
         self.conditions = PodConditions()
         self.gpus: GpuReading | None = None
-        self.last_kill: Kill | None = None
+        self.last_kill: OomKill | None = None
         self.kills_accounted_for = 0  # those of `oom_kills` that were reported, or are older than this history
         self._oom_kills: dict[str, int] = {}
         self._logged_kills: dict[str, int] = {}
@@ -160,7 +160,7 @@ class PodHistory:
         self.cpu.add(at, cpu_ns)
         self._note_highest_cpu()
 
-    def add_cpu_readings(self, readings: Sequence[rates.Point]) -> None:
+    def add_cpu_readings(self, readings: Sequence[rates.CounterPoint]) -> None:
         if (highest := self.cpu.add_steady(readings, _HIGHEST_SECONDS)) is None:
             for at, cpu_ns in readings:
                 self.add_cpu(at, cpu_ns)
@@ -222,7 +222,7 @@ class PodHistory:
         """Whether the counters moved between the last two readings. With one reading, they may have."""
         return self.network is not None and (len(self.extras) < 2 or self.extras[-2].network != self.network)
 
-    def largest_holders(self) -> Holders:
+    def largest_holders(self) -> BytesByHolder:
         """The bytes in the largest processes and in each tmpfs."""
         sizes = [(p.stat.rss_bytes, pid) for table in self.tables[-1:] for pid, p in table.processes.items()]
         holders: dict[int | str, int] = {pid: size for size, pid in sorted(sizes, reverse=True)[:_MAX_HOLDERS]}
@@ -252,7 +252,7 @@ class PodHistory:
         run = self.cpu.last(window)
         tables = list(self.tables)
 
-        def holds_at(table: ProcessTable, point: rates.Point) -> bool:
+        def holds_at(table: ProcessTable, point: rates.CounterPoint) -> bool:
             return table.at < point[0] and 0 <= point[1] - table.cpu_ns.get(None, point[1] + 1) < IDLE_NS
 
         if not (run and tables):
@@ -291,7 +291,7 @@ class PodHistory:
         cpu.idle_until(at)
         return self._copy(HistoryView, cpu=cpu)
 
-    def with_cpu_readings(self, readings: Sequence[rates.Point]) -> "HistoryView":
+    def with_cpu_readings(self, readings: Sequence[rates.CounterPoint]) -> "HistoryView":
         history = self._copy(PodHistory, cpu=self.cpu.copy())
         history.add_cpu_readings(readings)
         return history._copy(HistoryView)
@@ -321,7 +321,7 @@ class PodHistory:
         fullest = max(reversed(self.tables), key=lambda t: sum(p.stat.rss_bytes for p in t.processes.values()))
         return self.until(fullest.at)
 
-    def note_kill(self, kill: Kill, old: bool = False) -> None:
+    def note_kill(self, kill: OomKill, old: bool = False) -> None:
         """An old kill is from before this history, so the first sample may have counted it already."""
         key = kill.container_id or ""
         self._logged_kills = self._logged_kills | {key: self._logged_kills.get(key, 0) + kill.counted}

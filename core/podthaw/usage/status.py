@@ -126,7 +126,7 @@ def _containers(frame: PodFrame, pod: Pod | None) -> list[Container]:
     return containers
 
 
-def _pod_cpu(frame: PodFrame, timeline: PodHistory, run: Sequence[rates.Point], boot_time: float | None) -> Cpu:
+def _pod_cpu(frame: PodFrame, timeline: PodHistory, run: Sequence[rates.CounterPoint], boot_time: float | None) -> Cpu:
     """`run` is the readings of the window."""
     minute, five = timeline.cpu.covering(60), timeline.cpu.covering(300)
     hot = frame.cpu.pattern in (Pattern.SPIKE, Pattern.SUSTAINED)

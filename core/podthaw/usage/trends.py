@@ -101,11 +101,11 @@ class CpuHistory:
         self.threshold = hot_threshold(None)
 
     @property
-    def points(self) -> deque[rates.Point]:
+    def points(self) -> deque[rates.CounterPoint]:
         return deque(zip(self._times, self._counts, strict=True))
 
     @property
-    def latest(self) -> rates.Point | None:
+    def latest(self) -> rates.CounterPoint | None:
         return (self._times[-1], self._counts[-1]) if self._times else None
 
     @property
@@ -158,7 +158,7 @@ class CpuHistory:
         while len(times) > 2 and times[1] <= at - self.keep_seconds:
             del times[0], counts[0]
 
-    def add_steady(self, readings: Sequence[rates.Point], seconds: float) -> float | None:
+    def add_steady(self, readings: Sequence[rates.CounterPoint], seconds: float) -> float | None:
         """A fast path for adding several readings. Returns the highest rate over any `seconds` that end at one of them.
 
         Returns None and adds nothing if a reading is idle or hot, or if less than `seconds` has been observed.
@@ -192,7 +192,7 @@ class CpuHistory:
         is_idle = first + 1 < len(times) and counts[first] == counts[first + 1]
         return first, max(times[first], cut) if is_idle else times[first]
 
-    def last(self, seconds: float) -> list[rates.Point]:
+    def last(self, seconds: float) -> list[rates.CounterPoint]:
         """The points that cover the last `seconds`, or all if there are fewer."""
         if not self._times:
             return []
@@ -208,7 +208,7 @@ class CpuHistory:
         first, start = self._start_of(seconds)
         return self._times[-1] - start, self._counts[-1] - self._counts[first]
 
-    def covering(self, seconds: float) -> list[rates.Point]:
+    def covering(self, seconds: float) -> list[rates.CounterPoint]:
         """As `last`, but empty unless the whole span was observed."""
         run = self.last(seconds)
         return run if run and run[-1][0] - run[0][0] >= seconds - 1 else []
@@ -332,7 +332,3 @@ class Trend(NamedTuple):
             ):
                 return Growth((*marks, latest), mean, seconds_left)
         return None
-
-
-Mark = MemoryPoint  # MOVED
-Holders = BytesByHolder  # MOVED

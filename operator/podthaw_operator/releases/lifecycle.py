@@ -19,14 +19,14 @@ from podthaw.api.record import format_time, parse_time
 from podthaw.api.release import REHEARSED, PodRelease, ReleasePhase, ReleaseStatus
 from podthaw.api.stuck import ActionRecord, Diagnosis, Outcome, Reason, RemedyRecord, StuckPod
 from podthaw.remedy.approval import (
+    APPROVAL_VALID_SECONDS,
     LOOK_AGAIN,
-    VALID_SECONDS,
     approval_in,
     decide_approved,
-    excess_of,
-    mismatch,
+    pod_mismatch,
     reach_of,
-    remedy_named,
+    requested_remedy,
+    unapproved_reach,
 )
 from podthaw.remedy.policy import Decision, objection, reaches_others
 from podthaw_operator.stuck.observation import StepFacts
@@ -64,7 +64,7 @@ def _offers_changed(before: list[RemedyRecord], after: list[RemedyRecord]) -> bo
     old = {remedy.id: remedy for remedy in before}
     if old.keys() != {remedy.id for remedy in after}:
         return True
-    return any(not old[r.id].affects_unknown and excess_of(r, reach_of(old[r.id])) for r in after)
+    return any(not old[r.id].affects_unknown and unapproved_reach(r, reach_of(old[r.id])) for r in after)
 
 
 def with_offer_times(remedies: list[RemedyRecord], on_record: Diagnosis | None, now: float) -> list[RemedyRecord]:
@@ -106,7 +106,7 @@ def _why_ambiguous(release: PodRelease, remedy: RemedyRecord) -> str | None:
 
 def _pin(release: PodRelease, record: StuckPod) -> ReleaseStatus | str:
     """The first status of a release, which fills in what its spec left open, or the reason to refuse it."""
-    remedy = remedy_named(release.spec, record.status.diagnosis)
+    remedy = requested_remedy(release.spec, record.status.diagnosis)
     if isinstance(remedy, str):
         return f"{remedy} {LOOK_AGAIN}"
     if ambiguity := _why_ambiguous(release, remedy):
@@ -148,7 +148,7 @@ def status_of_stray(release: PodRelease, record: StuckPod | None) -> ReleaseStat
         return _status_from_outcome(release, action)
     if record is None:
         return _status_without_outcome(release, f"There is no StuckPod named {release.spec.stuck_pod}.")
-    return _status_without_outcome(release, mismatch(release, record) or "The pod is gone, or was replaced.")
+    return _status_without_outcome(release, pod_mismatch(release, record) or "The pod is gone, or was replaced.")
 
 
 def _end(release: PodRelease, why: str) -> ReleaseProgress:
@@ -196,23 +196,24 @@ def release_progress(facts: StepFacts, release: PodRelease) -> ReleaseProgress:
     age = facts.now.wall - release.created_at
     request = facts.spec.request
     if action := _outcome_on_record(release, record):
-        if action.outcome == Outcome.STARTED and age > VALID_SECONDS + _OUTCOME_SECONDS:
+        if action.outcome == Outcome.STARTED and age > APPROVAL_VALID_SECONDS + _OUTCOME_SECONDS:
             return _end(release, "The sidecar began it, and fell silent.")
         return ReleaseProgress(
             Need.OUTCOME if action.outcome == Outcome.STARTED else Need.NOTHING, _status_from_outcome(release, action)
         )
     if request and request.id == release.action_id and facts.request_seconds > 0 and facts.present:
         return ReleaseProgress(Need.OUTCOME, release.status)
-    if why := mismatch(release, record):
+    if why := pod_mismatch(release, record):
         return _end(release, why)
     if not facts.present:
         return _end(
             release, "The pod is not terminating." if facts.observation.pod else "The pod is gone, or was replaced."
         )
-    if age > VALID_SECONDS:
+    if age > APPROVAL_VALID_SECONDS:
         held_by = f" {release.status.detail}" if release.status.phase == ReleasePhase.PENDING else ""
         return _end(
-            release, f"It has gone stale: it could not begin within {VALID_SECONDS} s of its approval.{held_by}"
+            release,
+            f"It has gone stale: it could not begin within {APPROVAL_VALID_SECONDS} s of its approval.{held_by}",
         )
     if release.status.phase is None:
         pinned = _pin(release, record)

@@ -13,7 +13,7 @@ from podthaw.api.release import PodRelease, ReleasePhase, ReleaseStatus, release
 from podthaw.api.stuck import stuck_pod_of
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
-from podthaw.kube.watch import apart_from_the_others
+from podthaw.kube.watch import log_object_errors
 from podthaw.remedy.catalog import ACTIONS
 from podthaw.text import clip, printable
 from podthaw_operator import metrics
@@ -59,7 +59,7 @@ def end_strays(context: OperatorContext) -> None:
     if not context.leading:
         return
     for cached in context.releases.values():
-        with apart_from_the_others(f"Tending the PodRelease {cached.metadata.name}"):
+        with log_object_errors(f"Tending the PodRelease {cached.metadata.name}"):
             document = context.client.get(STUCK_POD, cached.spec.stuck_pod)
             if document is not None and not retention.retired(document):
                 continue
@@ -76,8 +76,5 @@ def delete_expired_releases(context: OperatorContext) -> None:
     cutoff = client.now_for_expiry() - context.config.retention.release_seconds
     for metadata in [document["metadata"] for document in client.items(RELEASE, metadata_only=True)]:
         if parse_time(metadata["creationTimestamp"]) < cutoff and not context.releases.get(metadata["uid"]):
-            with apart_from_the_others(f"Tending the PodRelease {metadata['name']}"):
+            with log_object_errors(f"Tending the PodRelease {metadata['name']}"):
                 client.delete(RELEASE, metadata["name"], None, metadata["uid"])
-
-
-expire = delete_expired_releases  # MOVED

@@ -86,8 +86,8 @@ from podthaw.api.release import PodRelease, ReleaseStatus
 from podthaw.api.stuck import ActionRecord, Outcome, Phase, Reason, Request, StuckStatus
 from podthaw.explain.terminating.diagnosis import Examination
 from podthaw.remedy import policy
-from podthaw.remedy.catalog import ACTIONS, NO_SAFE_ACTION, Program, operators_part
-from podthaw.remedy.policy import REQUEST_SECONDS, Decision
+from podthaw.remedy.catalog import ACTIONS, NO_SAFE_ACTION, Component, operators_part
+from podthaw.remedy.policy import ACTION_REQUEST_SECONDS, Decision
 from podthaw.remedy.urgency import Urgency, awaits_an_action, urgency_of
 from podthaw.text import clip, printable
 from podthaw_operator.releases.lifecycle import Need, release_progress, with_offer_times
@@ -369,21 +369,21 @@ class _Step:
         else:
             self._set_phase(Phase.ORPHANED if facts.orphaned else Phase.RELEASING, decision.reason, decision.message)
         match entry.carried_out_by:
-            case Program.OPERATOR:
+            case Component.OPERATOR:
                 target = decision.finalizers or (decision.target or "",)
                 self.pod_change = PodChange(action_id, entry.action, target, decision.dry_run, release)
-            case Program.SIDECAR:
+            case Component.SIDECAR:
                 assert facts.case.evidence is not None
                 self.request = Request(
                     action_id,
                     entry.action,
                     decision.dry_run,
                     facts.case.evidence.id,
-                    format_time(facts.now.wall + REQUEST_SECONDS),
+                    format_time(facts.now.wall + ACTION_REQUEST_SECONDS),
                     decision.target,
                     release.metadata.name if release else None,
                 )
-                self.wait_seconds = REQUEST_SECONDS
+                self.wait_seconds = ACTION_REQUEST_SECONDS
 
 
 class _Rule(NamedTuple):

@@ -36,11 +36,11 @@ from podthaw.explain.terminating.diagnosis import KERNEL_CAUSES, Examination, di
 from podthaw.kube.pods import Pod
 from podthaw.remedy import policy
 from podthaw.remedy.catalog import NODE_ACTIONS
-from podthaw.remedy.policy import FRESH_SECONDS, REQUEST_SECONDS, Decision
+from podthaw.remedy.policy import ACTION_REQUEST_SECONDS, MAX_EVIDENCE_AGE_SECONDS, Decision
 
 _FIRST_PROBE_INTERVAL_SECONDS = 5
 MAX_PROBE_INTERVAL_SECONDS = 60
-PROBE_TIMEOUT_SECONDS = FRESH_SECONDS + 0.1  # a sidecar that has not answered by then counts as silent
+PROBE_TIMEOUT_SECONDS = MAX_EVIDENCE_AGE_SECONDS + 0.1  # a sidecar that has not answered by then counts as silent
 
 _CLOCK_SLACK_SECONDS = 5
 _CLEAN_UP_SECONDS = 20  # for the kubelet's last steps, which must not replace the diagnosis that explains the case
@@ -88,7 +88,7 @@ class Probes:
         return now - self._asked[self.latest]
 
     def is_overdue(self, evidence: Evidence | None, now: float) -> bool:
-        return (self.unanswered_for(evidence, now) or 0) > FRESH_SECONDS
+        return (self.unanswered_for(evidence, now) or 0) > MAX_EVIDENCE_AGE_SECONDS
 
     def current(self, evidence: Evidence | None, now: float) -> Evidence | None:
         """The evidence, if it answers a recent probe and the sidecar has not fallen silent since."""
@@ -103,7 +103,7 @@ class Probes:
         if self.latest is None:
             return 0
         waiting = self.unanswered_for(evidence, now)
-        if waiting is not None and waiting <= FRESH_SECONDS:
+        if waiting is not None and waiting <= MAX_EVIDENCE_AGE_SECONDS:
             return PROBE_TIMEOUT_SECONDS - waiting
         if at_once:
             return 0
@@ -339,7 +339,7 @@ class StepFacts:
             return 0
         left = parse_time(request.expires_at) - self.now.wall
         # A request that expires later than any that the operator writes is not the operator's.
-        ours = left <= REQUEST_SECONDS + _CLOCK_SLACK_SECONDS
+        ours = left <= ACTION_REQUEST_SECONDS + _CLOCK_SLACK_SECONDS
         return left if ours and self.observation.config.remediation.mode != "Off" else 0
 
     @property
@@ -361,7 +361,7 @@ class StepFacts:
         earlier_evidence = self.status.evidence
         if self.spec.node_name is None or self.case.evidence or self.case.node_down:
             return 0
-        timeout = FRESH_SECONDS if earlier_evidence else _FIRST_EVIDENCE_SECONDS
+        timeout = MAX_EVIDENCE_AGE_SECONDS if earlier_evidence else _FIRST_EVIDENCE_SECONDS
         if probes.latest is None:
             return timeout
         waited = probes.unanswered_for(earlier_evidence, self.now.monotonic)
@@ -418,4 +418,6 @@ class StepFacts:
         if self.spec.node_name is None:  # a pod that was never scheduled has none
             return False
         taken_at = self.memory.probes.asked_at(self.case.evidence)
-        return taken_at is None or taken_at < max(self.now.monotonic - FRESH_SECONDS, self.memory.action_ended_at)
+        return taken_at is None or taken_at < max(
+            self.now.monotonic - MAX_EVIDENCE_AGE_SECONDS, self.memory.action_ended_at
+        )

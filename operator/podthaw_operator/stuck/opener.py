@@ -8,7 +8,7 @@ from podthaw.api.record import NODE_LABEL, node_label
 from podthaw.api.stuck import StuckSpec, new_id, stuck_pod_name
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch import Loop
-from podthaw.remedy.urgency import Urgency, urgency_at_a_glance
+from podthaw.remedy.urgency import Urgency, estimate_urgency
 from podthaw_operator.context import OperatorContext, TerminatingPod
 from podthaw_operator.stuck import retention
 from podthaw_operator.stuck.queue import WorkQueue
@@ -64,7 +64,7 @@ class Opener:
                 self._open(StuckSpec(orphan.pod_name or uid, uid, orphan.namespace, node))
 
     def _rank(self, pod: TerminatingPod) -> tuple[Urgency, bool, float]:
-        urgency = urgency_at_a_glance(self._context.config.remediation, pod.uid in self._context.frozen, pod.finalizers)
+        urgency = estimate_urgency(self._context.config.remediation, pod.uid in self._context.frozen, pod.finalizers)
         return urgency, pod.kubelet_is_done, pod.deadline
 
     def _open(self, spec: StuckSpec) -> None:

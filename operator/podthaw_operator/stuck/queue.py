@@ -31,7 +31,7 @@ from podthaw.api.stuck import Evidence
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch import Loop
 from podthaw.remedy.policy import ActionLimiter
-from podthaw.remedy.urgency import Urgency, least_probe_intervals
+from podthaw.remedy.urgency import Urgency, min_probe_intervals
 from podthaw_operator.context import OperatorContext
 from podthaw_operator.stuck.machine import State
 from podthaw_operator.stuck.reconciler import Reconciler
@@ -127,7 +127,7 @@ class WorkQueue:
         with self._lock:
             due = sorted((self._reconcilers[name].urgency, at, name) for name, at in self._due.items() if at <= now)
         urgencies = Counter(reconciler.urgency for reconciler in reconcilers if reconciler.is_open)
-        intervals = least_probe_intervals(urgencies, self._context.config.publishing.writes_per_second)
+        intervals = min_probe_intervals(urgencies, self._context.config.publishing.writes_per_second)
         urgent_is_rate_limited = any(
             r.state is State.RATE_LIMITED and r.urgency == Urgency.DEFAULT_ACTION for r in reconcilers
         )

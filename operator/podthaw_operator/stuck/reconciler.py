@@ -24,8 +24,8 @@ from podthaw.api.stuck import Evidence, Phase, StuckPod, StuckSpec, new_id
 from podthaw.bundle.from_api import annotations_of_namespace, read_pod
 from podthaw.bundle.model import Bundle
 from podthaw.explain.terminating.team import for_the_team
-from podthaw.remedy.policy import ActionLimiter, is_rehearsal
-from podthaw.remedy.urgency import Urgency, awaits_an_action, urgency_at_a_glance
+from podthaw.remedy.policy import ActionLimiter, is_dry_run
+from podthaw.remedy.urgency import Urgency, awaits_an_action, estimate_urgency
 from podthaw_operator.context import OperatorContext
 from podthaw_operator.releases.actions import change_pod
 from podthaw_operator.releases.status import read_unfinished, write_status
@@ -74,7 +74,7 @@ class Reconciler:
         else:
             pod = context.terminating.get(uid)
             finalizers = pod.finalizers if pod else ()
-            urgency = urgency_at_a_glance(context.config.remediation, uid in context.frozen, finalizers, evidence)
+            urgency = estimate_urgency(context.config.remediation, uid in context.frozen, finalizers, evidence)
         if urgency.ends_in_an_action:
             self.urgency = min(self.urgency, urgency)
 
@@ -138,7 +138,7 @@ class Reconciler:
         for action in record.status.actions:
             if not action.refused_by_operator:
                 at = now.monotonic - max(0, now.wall - parse_time(action.at))
-                self._limiter.record(at, record.spec.node_name, is_rehearsal(action))
+                self._limiter.record(at, record.spec.node_name, is_dry_run(action))
         self._counted_earlier_actions = True
 
     def _observe(self, record: StuckPod, min_probe_interval: float, yields_rate_limit: bool) -> Observation:

@@ -34,6 +34,3 @@ def delete_expired_stuck_pods(context: OperatorContext) -> None:
         except ApiError as error:
             if not error.about_one_object:  # a refusal of one shows in podthaw status, and the others go on
                 raise
-
-
-expire = delete_expired_stuck_pods  # MOVED

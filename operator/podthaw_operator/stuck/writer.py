@@ -20,8 +20,8 @@ from podthaw.explain.terminating.team import requester_for
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
 from podthaw.kube.pods import Pod, new_pod_usage
+from podthaw.remedy.bystanders import harmed_by, message_to_bystander
 from podthaw.remedy.catalog import ACTIONS, operators_part, sidecars_part
-from podthaw.remedy.offers import event_message, harmed_by
 from podthaw_operator import metrics
 from podthaw_operator.releases.status import asked_by
 
@@ -48,7 +48,7 @@ def tell_bystanders(client: Client, record: StuckPod, posted: set[str]) -> bool:
             pod = POD.reference(bystander.name, bystander.uid) | {"namespace": bystander.namespace}
             shown = replace(action, requested_by=requester_for(bystander.namespace, action.requested_by))
             try:
-                post_event(client, pod, action.id, BROKEN_BY_RELEASE, event_message(shown, bystander))
+                post_event(client, pod, action.id, BROKEN_BY_RELEASE, message_to_bystander(shown, bystander))
             except ApiError as error:
                 if error.status not in (429, 500):  # 500 can be one namespace's webhook, so the others are still tried
                     raise

@@ -27,8 +27,8 @@ from podthaw.remedy.bystanders import bystanders_of
 from podthaw.remedy.catalog import NODE_ACTIONS
 from podthaw.remedy.policy import ACTION_REQUEST_SECONDS, ActionLimiter, decide
 from podthaw_sidecar.actions.executor import Impossible, Permit
-from podthaw_sidecar.context import Context
-from podthaw_sidecar.evidence import Observer
+from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.pods import LocalPods
 
 
@@ -44,7 +44,7 @@ class Refusal(NamedTuple):
 
 
 class RequestCheck:
-    def __init__(self, context: Context, pods: LocalPods, observer: Observer) -> None:
+    def __init__(self, context: SidecarContext, pods: LocalPods, observer: EvidenceCollector) -> None:
         self._context = context
         self._client = context.client
         self._node = context.node
@@ -194,6 +194,3 @@ def rejected_after_a_restart(pods: Iterable[Json], node: Json) -> list[Pod]:
     """
     unmatched = [pod_of(document) for document in pods if not matches_node(document["spec"], node)]
     return [pod for pod in unmatched if not pod.finished and pod.deadline is None]
-
-
-fits = matches_node  # MOVED

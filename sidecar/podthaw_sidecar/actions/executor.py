@@ -143,6 +143,3 @@ class SingleStep(Executor, Generic[TargetT]):
         if missing := cls.missing_effect(tree, begun):
             return ActionResult(Outcome.INTERRUPTED, f"The sidecar restarted midway, and {missing}.")
         return ActionResult(Outcome.SUCCEEDED, "The sidecar restarted midway; the action has taken effect.")
-
-
-Begun = RecordedAction  # MOVED

@@ -10,16 +10,16 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from podthaw.api.evidence import Reply
+from podthaw.api.evidence import RuntimeReply
 from podthaw.api.stuck import Outcome
 from podthaw.bundle.case import is_at_or_below
 from podthaw.node import cri
 from podthaw.node.cgroups import CgroupReader
-from podthaw.node.discovery import Member, PodCgroups, detect_layout, find_pod, find_pods, list_pod
-from podthaw.node.evidence import exec_trees, is_monitor, sandbox_pids
-from podthaw.node.members import TaskLister
+from podthaw.node.discovery import MemberCgroup, PodCgroups, detect_layout, find_pod, find_pods, list_pod
 from podthaw.node.parse import path_text
-from podthaw.node.runtime import ANSWER_SECONDS, read_runtime
+from podthaw.node.roles import exec_trees, is_monitor, sandbox_pids
+from podthaw.node.runtime import CRI_TIMEOUT_SECONDS, read_runtime
+from podthaw.node.teardown import TaskLister
 from podthaw.node.threads import list_threads, read_waits
 from podthaw.node.tree import DeadlineTree, LiveTree, node_root
 from podthaw.node.waits import is_shim
@@ -218,9 +218,9 @@ def _is_static(tree: LiveTree, permit: Permit) -> bool | None:
     runtime = permit.evidence.runtime or read_runtime(root, permit.evidence.daemons).runtime
     if runtime is None:
         return False
-    if runtime.socket and runtime.reply == Reply.ANSWERED:
+    if runtime.socket and runtime.reply == RuntimeReply.ANSWERED:
         with suppress(OSError):
-            sources = cri.sandboxes_of(root + runtime.socket.lstrip("/"), ANSWER_SECONDS, permit.pod_uid).values()
+            sources = cri.sandboxes_of(root + runtime.socket.lstrip("/"), CRI_TIMEOUT_SECONDS, permit.pod_uid).values()
             return any(source not in (None, "api") for source in sources)
     return None
 
@@ -302,7 +302,7 @@ class LiftLimits(SingleStep[LimitTarget]):
         if not self._cgroups:
             raise Impossible("A task in that cgroup has not been killed, or could not be read.")
 
-    def _with_only_killed_tasks(self) -> list[Member]:
+    def _with_only_killed_tasks(self) -> list[MemberCgroup]:
         """The cgroups from the pod's own down to the target that hold no task without a SIGKILL.
 
         The sandbox and the runtime's helpers only sleep, and do not count.
@@ -339,6 +339,3 @@ class LiftLimits(SingleStep[LimitTarget]):
                     if error.errno not in (errno.ENOENT, errno.ENODEV):  # the file is another controller's, or gone
                         raise
         return f"Lifted the CPU and memory limits of {self._how_many()}"
-
-
-Release = PodKiller  # MOVED

@@ -22,8 +22,8 @@ from podthaw.remedy.model import Remedy
 from podthaw.text import clip, printable
 from podthaw_sidecar.actions.check import Refusal, RequestCheck
 from podthaw_sidecar.actions.executor import Executor, Impossible, RecordedAction
-from podthaw_sidecar.context import Context
-from podthaw_sidecar.evidence import Observer
+from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.pods import LocalPods
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _MAX_SAMPLE_AGE_SECONDS = 20  # from the end of the sidecar's own samples to the
 class OwnStatus:
     """The part of one StuckPod's status that the sidecar owns: the evidence, and its own actions."""
 
-    def __init__(self, context: Context, record: StuckPod) -> None:
+    def __init__(self, context: SidecarContext, record: StuckPod) -> None:
         """Takes over what an earlier sidecar wrote."""
         self._context = context
         self._identity = record.metadata
@@ -73,7 +73,7 @@ class OwnStatus:
 
 def _effect_key(remedy: Remedy, pod_uid: str) -> tuple[str, ...]:
     """Equal for two requests that would do the same thing. A target such as app/preStop is unique only within its pod."""
-    if ACTIONS[remedy.action].on_the_pod:
+    if ACTIONS[remedy.action].target_is_per_pod:
         return remedy.action, remedy.target.name, pod_uid
     return remedy.action, remedy.target.name
 
@@ -95,7 +95,7 @@ class _RunningAction(NamedTuple):
 
 
 class Remediator:
-    def __init__(self, context: Context, pods: LocalPods, observer: Observer) -> None:
+    def __init__(self, context: SidecarContext, pods: LocalPods, observer: EvidenceCollector) -> None:
         self._tree = context.sampler.tree
         self._client = context.client
         self._check = RequestCheck(context, pods, observer)

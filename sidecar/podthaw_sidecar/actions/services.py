@@ -8,14 +8,14 @@ from typing import Annotated
 from pure_protobuf.annotations import Field
 from pure_protobuf.message import BaseMessage
 
-from podthaw.api.evidence import Reply
+from podthaw.api.evidence import RuntimeReply
 from podthaw.api.stuck import Harm, Outcome
 from podthaw.errors import first_line
 from podthaw.masking import clip_middle
 from podthaw.node import cri
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CGROUP_ROOT, detect_layout
-from podthaw.node.runtime import ANSWER_SECONDS, read_runtime
+from podthaw.node.runtime import CRI_TIMEOUT_SECONDS, read_runtime
 from podthaw.node.services import AGENT_UNITS, daemon_of, holds_the_kubelet, may_restart
 from podthaw.node.threads import pod_of_process
 from podthaw.node.tree import DeadlineTree, LiveTree, node_root
@@ -55,11 +55,11 @@ class RemoveSandbox(SingleStep[PodTarget]):
     def __init__(self, tree: LiveTree, permit: Permit) -> None:
         super().__init__(tree, permit)
         runtime = permit.evidence.runtime
-        if runtime is None or runtime.socket is None or runtime.reply != Reply.ANSWERED:
+        if runtime is None or runtime.socket is None or runtime.reply != RuntimeReply.ANSWERED:
             raise Impossible("The runtime does not answer, or its socket was not found.")
         self._socket = node_root(tree.prefix) + runtime.socket.lstrip("/")
         try:
-            self._ids = sorted(cri.sandboxes_of(self._socket, ANSWER_SECONDS, self.target.uid))
+            self._ids = sorted(cri.sandboxes_of(self._socket, CRI_TIMEOUT_SECONDS, self.target.uid))
         except OSError as error:
             raise Impossible(f"The runtime does not list its sandboxes: {first_line(error)}.") from error
         if not self._ids:
@@ -99,7 +99,7 @@ class RemoveSandbox(SingleStep[PodTarget]):
     @classmethod
     def missing_effect(cls, tree: LiveTree, begun: RecordedAction) -> str | None:
         reading = read_runtime(node_root(tree.prefix), ())
-        if reading.runtime is None or reading.runtime.reply != Reply.ANSWERED:
+        if reading.runtime is None or reading.runtime.reply != RuntimeReply.ANSWERED:
             return "the runtime does not answer"
         return "the runtime still lists a sandbox of the pod" if begun.pod_uid in reading.pods else None
 

@@ -7,7 +7,7 @@ from podthaw.api.stuck import Evidence
 from podthaw.node import parse
 from podthaw.node.mount_paths import FUSE_CONNECTIONS
 from podthaw.node.mounts import find_holders, mapped_device
-from podthaw.node.scan import Scan, read_helpers, scan_processes
+from podthaw.node.scan import ProcessScan, read_helpers, scan_processes
 from podthaw.node.tree import DeadlineTree, LiveTree, node_root
 from podthaw.remedy.model import DeviceTarget, MountTarget, UnmountMethod, UnmountTarget
 from podthaw.text import listing
@@ -91,7 +91,7 @@ class UnfreezeFilesystem(SingleStep[MountTarget]):
         return f"Unfroze {self.target.path}"
 
 
-def _search_umounts(tree: LiveTree, path: str, scan: Scan) -> tuple[list[int], bool]:
+def _search_umounts(tree: LiveTree, path: str, scan: ProcessScan) -> tuple[list[int], bool]:
     """The PIDs of the umount programs that were given this mount point, and whether the search was complete."""
     helpers, gaps = read_helpers(tree, scan)
     umounts = [helper for helper in helpers if helper.task.status.command.startswith("umount")]

@@ -36,7 +36,7 @@ SEARCH_AGAIN_SECONDS = 300
 _MANAGERS = ("nvidia-", "nvidia_gpu", "nv-", "dcgm-", "gpu-feature-", "gpu-kubelet-")
 _WITHOUT_PIDFD_SECONDS = 0.2
 
-ANSWER_SECONDS = 20
+NVML_TIMEOUT_SECONDS = 20
 RETRY_SECONDS = 300  # starting NVML can take seconds of CPU
 _GUARD_SECONDS = 10  # within which the guard notices a process that closes its devices and lives on
 _HELPER = str(Path(__file__).with_name("nvml_helper.py"))
@@ -221,12 +221,12 @@ class Nvidia:
         with suppress(OSError):  # if the helper has ended, its last line says why
             stdin.write(b"\n")
         line = b""
-        deadline = time.monotonic() + ANSWER_SECONDS
+        deadline = time.monotonic() + NVML_TIMEOUT_SECONDS
         poller = select.poll()
         poller.register(stdout, select.POLLIN)
         while not line.endswith(b"\n"):
             if not poller.poll(1000 * max(0, deadline - time.monotonic())):
-                return self._give_up(f"NVIDIA's driver has not answered for {ANSWER_SECONDS} s")
+                return self._give_up(f"NVIDIA's driver has not answered for {NVML_TIMEOUT_SECONDS} s")
             if not (more := stdout.read(65536)):
                 return [] if helper.released else self._give_up("NVML crashed")
             line += more

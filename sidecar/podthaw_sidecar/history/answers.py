@@ -11,16 +11,16 @@ import random
 import time
 from collections.abc import Callable
 
-from podthaw.api.history import REQUEST_LABEL, REQUEST_SECONDS, AnswerSpec, AnswerStatus, HistoryRequest
+from podthaw.api.history import HISTORY_REQUEST_SECONDS, REQUEST_LABEL, AnswerSpec, AnswerStatus, HistoryRequest
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NAMESPACES
 from podthaw.api.record import Identity, Json, digest, fit_name, from_json, parse_time
 from podthaw.api.usage import PodUsage, UsageSpec
-from podthaw.history.codec import to_parts
+from podthaw.history.codec import report_to_parts
 from podthaw.history.model import NodeHistory
 from podthaw.kube.client import ApiError
 from podthaw.kube.watch import WatchCache
 from podthaw.text import clip
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.history.query import HistoryQuery, read_history
 from podthaw_sidecar.history.recorder import Recorder
 from podthaw_sidecar.history.writer import HistoryUnavailable
@@ -56,7 +56,9 @@ class _RateLimit:
 
 
 class HistoryResponder:
-    def __init__(self, context: Context, pods: LocalPods, recorder: Recorder | None, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, context: SidecarContext, pods: LocalPods, recorder: Recorder | None, wake: Callable[[], None]
+    ) -> None:
         self._context, self._pods, self._recorder = context, pods, recorder
         self._done: set[str] = set()  # the UIDs of the requests that were answered
         self._answer_limit = _RateLimit()
@@ -86,14 +88,14 @@ class HistoryResponder:
             return
         for request in pending:
             metadata = request.metadata
-            is_old = context.client.now() - parse_time(metadata.creation_timestamp or "") > REQUEST_SECONDS
+            is_old = context.client.now() - parse_time(metadata.creation_timestamp or "") > HISTORY_REQUEST_SECONDS
             if metadata.uid in self._done or is_old:
                 continue
             nodes = len(request.spec.node_names) or context.settings.sidecars
             if (report := self._rate_limited_report(request, nodes)) is None:
                 continue
             time.sleep(random.uniform(0, nodes / _ANSWERS_PER_SECOND))
-            self._write(metadata, to_parts(report))
+            self._write(metadata, report_to_parts(report))
             self._done.add(metadata.uid)
 
     def _rate_limited_report(self, request: HistoryRequest, nodes: int) -> NodeHistory | None:
@@ -157,7 +159,7 @@ class HistoryResponder:
         self._recorder.record()
         if self._recorder.clock.doubted_since is not None:  # the query's times would find nothing
             raise HistoryUnavailable("the API server's clock has jumped: run podthaw status")
-        return self._recorder.keeper.ask(
+        return self._recorder.writer.ask(
             lambda store: read_history(store, query, self._context.node), _QUERY_TIMEOUT_SECONDS
         )
 
@@ -195,6 +197,3 @@ class HistoryResponder:
                     raise
                 log.info("Cannot answer the HistoryRequest %s: %s", request.name, error)
                 return
-
-
-Answers = HistoryResponder  # MOVED

@@ -8,7 +8,7 @@ lasted, so that one API server with a wrong date leaves no hole. No clock decide
 from pathlib import Path
 
 from podthaw.api.health import HealthProblem
-from podthaw.text import count, length_of_time
+from podthaw.text import count, duration_in_words
 from podthaw_sidecar.history.store import LastWrite
 
 _NOISE_SECONDS = 3
@@ -28,7 +28,7 @@ def boot_id() -> str:
 
 def _length(seconds: float) -> str:
     seconds = abs(seconds)
-    return count(round(seconds / _DAY), "day") if seconds >= 3 * _DAY else length_of_time(seconds)
+    return count(round(seconds / _DAY), "day") if seconds >= 3 * _DAY else duration_in_words(seconds)
 
 
 class HistoryClock:

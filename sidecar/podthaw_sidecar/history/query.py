@@ -113,8 +113,8 @@ def _add_hours(store: Store, query: HistoryQuery, by_id: dict[int, _Match], lost
             if step.until > since and step.at < steps_until and at not in in_minutes:
                 found.downsampler.add(key, step)
         if query.percentiles:
-            for key, spread in hour.spreads.items():
-                add_distributions(found.past.spreads.setdefault(key, Distributions()), spread)
+            for key, distribution in hour.distributions.items():
+                add_distributions(found.past.distributions.setdefault(key, Distributions()), distribution)
 
 
 def _add_minutes(store: Store, query: HistoryQuery, by_id: dict[int, _Match], lost: Spans) -> None:
@@ -149,7 +149,7 @@ def _add_seconds(store: Store, query: HistoryQuery, by_uid: dict[str, _Match], l
                 for key, step in steps_of(seconds, found.downsampler.length, since, query.until):
                     found.downsampler.add(run.container_names.get(key, key), step)
                 if query.percentiles and batch_id in pending:
-                    count_seconds(found.past.spreads, run, seconds)
+                    count_seconds(found.past.distributions, run, seconds)
 
 
 def _marks(store: Store, query: HistoryQuery, run_id: int, lost: Spans) -> list[HistoryMark]:
@@ -191,7 +191,3 @@ def read_history(store: Store, query: HistoryQuery, node: str) -> NodeHistory:
     report.recorded = store.db.execute(statement, (store.edge("hours"),)).fetchall()[-_MAX_SPANS:]
     report.lost = sorted({(at, until) for at, until in lost if until > query.since and at < query.until})
     return report
-
-
-Question = HistoryQuery  # MOVED
-read = read_history  # MOVED

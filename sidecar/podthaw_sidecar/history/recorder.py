@@ -13,7 +13,7 @@ from podthaw.api.health import HealthProblem
 from podthaw.api.usage import OOM_KILLED
 from podthaw.health import stalled_after_seconds
 from podthaw.history import runs
-from podthaw.history.model import Carry, Mark, Run, Seconds
+from podthaw.history.model import Checkpoint, HistoryMark, PodRun, PodSeconds
 from podthaw.kube.pods import Pod
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
@@ -24,7 +24,7 @@ from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.history.clock import HistoryClock, boot_id
 from podthaw_sidecar.history.resample import resample
 from podthaw_sidecar.history.store import Batch, LastWrite, Sighting
-from podthaw_sidecar.history.writer import Keeper
+from podthaw_sidecar.history.writer import HistoryWriter
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.sampler.view import NodeView
 
@@ -39,9 +39,9 @@ class _Stored:
     pod: Pod | None = None
     facts: object = None  # the `run_inputs` of its history
     deleted: bool = False
-    run: Run | None = None
+    run: PodRun | None = None
     endings: set[str] = field(default_factory=set)
-    conditions: dict[str, Mark] = field(default_factory=dict)
+    conditions: dict[str, HistoryMark] = field(default_factory=dict)
 
 
 class Recorder:
@@ -49,7 +49,7 @@ class Recorder:
         self._context = context
         self._pods = pods
         self.clock = HistoryClock(boot_id())
-        self.keeper = Keeper(folder, self._resume)
+        self.writer = HistoryWriter(folder, self._resume)
         self._lock = threading.Lock()  # a question has the latest seconds recorded first, from its own thread
         self._until = 0
         self._stored: dict[str, _Stored] = {}
@@ -57,13 +57,13 @@ class Recorder:
 
     @property
     def problems(self) -> list[HealthProblem]:
-        clock_problem = self.clock.problem if self.keeper.cap_bytes else None
-        return [problem for problem in (self.keeper.problem, clock_problem) if problem]
+        clock_problem = self.clock.problem if self.writer.cap_bytes else None
+        return [problem for problem in (self.writer.problem, clock_problem) if problem]
 
-    def _resume(self, carried: dict[str, Carry], last_write: LastWrite | None) -> None:
+    def _resume(self, checkpoints: dict[str, Checkpoint], last_write: LastWrite | None) -> None:
         self.clock.last_write = last_write
-        for uid, carry in carried.items():
-            self._context.sampler.resume(carry.cgroup_uid or uid, carry)
+        for uid, checkpoint in checkpoints.items():
+            self._context.sampler.resume(checkpoint.cgroup_uid or uid, checkpoint)
 
     def record(self) -> None:
         """Nothing is recorded until the API server has given the cap, the time and the pods' names."""
@@ -71,12 +71,12 @@ class Recorder:
         with self._lock:
             if not (context.configured and self._pods.cache.listed):
                 return
-            self.keeper.cap_bytes = context.settings.config.history.max_mebibytes << 20
-            if self.keeper.losses != self._losses:
+            self.writer.cap_bytes = context.settings.config.history.max_mebibytes << 20
+            if self.writer.losses != self._losses:
                 self._stored = {}
-                self._losses = self.keeper.losses
-            wanted = self.keeper.cap_bytes and not context.sampler.stalled
-            self.keeper.add(self._batch(context.sampler.view) if wanted else None)
+                self._losses = self.writer.losses
+            wanted = self.writer.cap_bytes and not context.sampler.stalled
+            self.writer.add(self._batch(context.sampler.view) if wanted else None)
 
     def _span(self, view: NodeView) -> tuple[float, int, int]:
         """The clock's offset, and the start and the end of the next batch."""
@@ -96,7 +96,7 @@ class Recorder:
         offset, at, until = self._span(view)
         if until <= at:
             return None
-        seconds: dict[str, Seconds] = {}
+        seconds: dict[str, PodSeconds] = {}
         batch = Batch(at, until, seconds, [], [], self.clock.boot, offset)
         known = self._pods.recently_known()
         stored = {}
@@ -105,8 +105,8 @@ class Recorder:
             history = frame.history if frame else None
             if found := frame and resample(frame, offset, at, until):
                 seconds[pod.metadata.uid] = found
-                if found.carry and pod.mirror:
-                    found.carry.cgroup_uid = uid
+                if found.checkpoint and pod.mirror:
+                    found.checkpoint.cgroup_uid = uid
             elif not any(status.ever_ran for status in pod.statuses):
                 continue
             entry = stored[pod.metadata.uid] = self._stored.get(pod.metadata.uid) or _Stored()
@@ -155,10 +155,10 @@ class Recorder:
                 run = stored.get(pod.metadata.uid, _Stored()).run
                 batch.marks.append((pod.metadata.uid, runs.kill_mark(kill.key, round(kill.at + offset), oom, run)))
 
-    def _note_node(self, batch: Batch, seconds: dict[str, Seconds], stored: dict[str, _Stored], now: float) -> None:
+    def _note_node(self, batch: Batch, seconds: dict[str, PodSeconds], stored: dict[str, _Stored], now: float) -> None:
         sampler = self._context.sampler
         if now - sampler.surroundings.at < stalled_after_seconds(sampler.intervals.window_seconds):
             seconds[runs.NODE_UID] = runs.node_seconds(sampler.surroundings, batch.at, batch.until)
             stored[runs.NODE_UID] = _Stored()
             if runs.NODE_UID not in self._stored:
-                batch.runs.append(Sighting(Run(runs.NODE_UID, None, self._context.node), batch.at, batch.until))
+                batch.runs.append(Sighting(PodRun(runs.NODE_UID, None, self._context.node), batch.at, batch.until))

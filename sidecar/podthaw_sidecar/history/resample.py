@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from operator import attrgetter, sub
 from typing import NamedTuple
 
-from podthaw.history.model import WHOLE, Carry, Columns, GpuLevel, Seconds, Seen
+from podthaw.history.model import WHOLE, CgroupSeconds, Checkpoint, GpuLevel, PodSeconds, RecordedProcess
 from podthaw.text import short_id
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.recent import PodHistory
@@ -104,11 +104,11 @@ def _throttling(
     return periods, throttled, limit
 
 
-def _seen(process: ProcessSample, millicores: int | None, by_children: bool = False) -> Seen:
+def _seen(process: ProcessSample, millicores: int | None, by_children: bool = False) -> RecordedProcess:
     s = process.stat
     container = process.container_id and short_id(process.container_id)
     details = s.ppid, s.state, s.nice, s.threads, s.vms_bytes, s.user_ticks, s.system_ticks
-    return Seen(s.pid, s.command, millicores, s.rss_bytes, by_children, container, *details)
+    return RecordedProcess(s.pid, s.command, millicores, s.rss_bytes, by_children, container, *details)
 
 
 def _ticks_between(before: ProcessTable, table: ProcessTable) -> _Ticks:
@@ -152,7 +152,7 @@ def _of_the_last_second(tables: Sequence[ProcessTable], millicores: int) -> _Tic
     return _Ticks(last, less_the_usual(ticks.own, usual.own), less_the_usual(ticks.reaped, usual.reaped))
 
 
-def _busy(tables: Sequence[ProcessTable], millicores: int) -> list[Seen]:
+def _busy(tables: Sequence[ProcessTable], millicores: int) -> list[RecordedProcess]:
     """The busiest processes, with their shares of the pod's CPU. What no living process used goes to the top reaper."""
     whole, own, reaped = _of_the_last_second(tables, millicores)
     if whole <= 0:
@@ -162,7 +162,7 @@ def _busy(tables: Sequence[ProcessTable], millicores: int) -> list[Seen]:
     if reaped and unexplained > 0.2 * whole:
         reaper = max(reaped, key=reaped.__getitem__)
         users.append((min(reaped[reaper], unexplained), reaper, True))
-    busiest: dict[int, Seen] = {}
+    busiest: dict[int, RecordedProcess] = {}
     for ticks, pid, by_children in sorted(users, reverse=True)[:_MAX_BUSY]:
         share = round(millicores * min(1, ticks / whole))
         busiest.setdefault(pid, _seen(tables[-1].processes[pid], share, by_children))
@@ -171,8 +171,8 @@ def _busy(tables: Sequence[ProcessTable], millicores: int) -> list[Seen]:
 
 def _processes(
     tables: Sequence[ProcessTable], second: Callable[[float], int], cpu: _Column, at: int
-) -> dict[int, list[Seen]]:
-    found: dict[int, list[Seen]] = {}
+) -> dict[int, list[RecordedProcess]]:
+    found: dict[int, list[RecordedProcess]] = {}
     indices = [second(table.at) - at - 1 for table in tables]
     for number in range(max(0, bisect_left(indices, 0) - 1), bisect_left(indices, len(cpu))):
         index, table = indices[number], tables[number]
@@ -194,13 +194,13 @@ def _highest_average(cpu: _Column, lead: int) -> int | None:
     return round(highest / _AVERAGE_SECONDS)
 
 
-def _carry(history: PodHistory) -> Carry | None:
+def _carry(history: PodHistory) -> Checkpoint | None:
     if (latest := history.cpu.latest) is None:
         return None
     at, cpu_ns = latest
     burn = history.cpu.burn
     hot = (burn.since, burn.hot_seconds) if burn.ongoing(at) else (None, 0)
-    return Carry(at, cpu_ns, history.highest_millicores, history.highest_working_set, *hot)
+    return Checkpoint(at, cpu_ns, history.highest_millicores, history.highest_working_set, *hot)
 
 
 def _containers(frame: PodFrame) -> set[str]:
@@ -235,7 +235,7 @@ def _while_present(own: _Column, kib: _Column, pod: _Column) -> _Column:
     return column
 
 
-def resample(frame: PodFrame, offset: float, at: int, until: int) -> Seconds | None:
+def resample(frame: PodFrame, offset: float, at: int, until: int) -> PodSeconds | None:
     """What the frame has of the seconds from `at` to `until`. `offset` turns a time since boot into the wall clock's."""
 
     def second(since_boot: float) -> int:
@@ -256,7 +256,7 @@ def resample(frame: PodFrame, offset: float, at: int, until: int) -> Seconds | N
     samples = [(second(sample.at), sample) for sample in history.samples]
     levels = [(second(level.at) - at - 1, level.held, level.peaks) for level in history.levels]
     series = {
-        WHOLE: Columns(
+        WHOLE: CgroupSeconds(
             _collapsed(cpu), _collapsed(_memory(None, levels, len(cpu))), *_throttling(None, samples, at, until)
         )
     }
@@ -265,7 +265,9 @@ def resample(frame: PodFrame, offset: float, at: int, until: int) -> Seconds | N
         kib = _memory(key, levels, len(cpu))
         if kib.count(None) < len(kib):
             own = _while_present(_container_cpu(key, counters, cpu, at), kib, cpu)
-            series[short_id(key)] = Columns(_collapsed(own), _collapsed(kib), *_throttling(key, samples, at, until))
+            series[short_id(key)] = CgroupSeconds(
+                _collapsed(own), _collapsed(kib), *_throttling(key, samples, at, until)
+            )
     processes = _processes(history.tables, second, cpu, at)
     gpus = GpuLevel(*frame.gpu_total) if history.gpus and history.gpus.uses else None
-    return Seconds(at, until, series, processes, _highest_average(with_lead, lead), _carry(history), gpus)
+    return PodSeconds(at, until, series, processes, _highest_average(with_lead, lead), _carry(history), gpus)

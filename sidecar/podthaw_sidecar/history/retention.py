@@ -204,20 +204,20 @@ class HourRow(Struct, array_like=True):
     """The blob of a row of `hours`. Both fields are by the container's name."""
 
     steps: dict[str, HistoryStep] = {}
-    spreads: dict[str, Distributions] = {}
+    distributions: dict[str, Distributions] = {}
 
 
-def count_seconds(spreads: dict[str, Distributions], run: PodRun, seconds: PodSeconds) -> None:
+def count_seconds(distributions: dict[str, Distributions], run: PodRun, seconds: PodSeconds) -> None:
     """Adds the seconds of a pod's containers to their distributions. Whole pods and the node have none."""
     for key, columns in seconds.series.items():
         if key != WHOLE and run.namespace:
-            spread = spreads.setdefault(run.container_names.get(key, key), Distributions())
-            for counts, values in ((spread.millicores, columns.millicores), (spread.kib, columns.kib)):
+            distribution = distributions.setdefault(run.container_names.get(key, key), Distributions())
+            for counts, values in ((distribution.millicores, columns.millicores), (distribution.kib, columns.kib)):
                 add_to_distribution(counts, values, seconds.until - seconds.at if len(values) == 1 else 1)
 
 
 def _write_downsampled(
-    store: Store, run_id: int, hour: int, minutes: dict[str, list[HistoryStep]], spreads: dict[str, Distributions]
+    store: Store, run_id: int, hour: int, minutes: dict[str, list[HistoryStep]], distributions: dict[str, Distributions]
 ) -> None:
     """Adds a row to `minutes`, and merges the same steps into the pod's row of `hours`."""
     db = store.db
@@ -228,8 +228,8 @@ def _write_downsampled(
     for key, steps in minutes.items():
         earlier = hour_row.steps.get(key)
         hour_row.steps[key] = merge_steps([earlier, *steps] if earlier else steps)
-    for key, spread in spreads.items():
-        add_distributions(hour_row.spreads.setdefault(key, Distributions()), spread)
+    for key, distribution in distributions.items():
+        add_distributions(hour_row.distributions.setdefault(key, Distributions()), distribution)
     db.execute(
         "INSERT INTO hours VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET data = excluded.data",
         (hour, run_id, pack_blob(hour_row)),
@@ -240,13 +240,13 @@ def _write_downsampled(
 
 def _downsample_pod(store: Store, run_id: int, run: PodRun, packed: list[Raw]) -> None:
     minutes: defaultdict[int, Downsampler] = defaultdict(lambda: Downsampler(MINUTE))  # by the hour
-    spreads: defaultdict[int, dict[str, Distributions]] = defaultdict(dict)
+    distributions: defaultdict[int, dict[str, Distributions]] = defaultdict(dict)
     for seconds in filter(None, map(store.seconds_in, packed)):
         for key, step in steps_of(seconds, MINUTE):
             minutes[step.at - step.at % HOUR].add(run.container_names.get(key, key), step)
-        count_seconds(spreads[seconds.at - seconds.at % HOUR], run, seconds)
+        count_seconds(distributions[seconds.at - seconds.at % HOUR], run, seconds)
     for hour, downsampler in minutes.items():
-        _write_downsampled(store, run_id, hour, downsampler.steps(), spreads[hour])
+        _write_downsampled(store, run_id, hour, downsampler.steps(), distributions[hour])
 
 
 def _downsample(store: Store, batch_ids: list[int]) -> None:

@@ -26,7 +26,7 @@ import msgspec
 
 from podthaw.api.usage import OOM_KILLED
 from podthaw.history.model import FORMAT, Checkpoint, HistoryMark, PodRun, PodSeconds
-from podthaw.history.runs import updated
+from podthaw.history.runs import merge_runs
 from podthaw.history.steps import drop_seconds_before
 
 T = TypeVar("T")
@@ -229,7 +229,7 @@ class Store:
 
     def _upsert_run(self, sighting: Sighting) -> None:
         known = self.run(sighting.run.uid)
-        run = updated(known[1] if known else None, sighting.run, sighting.until)
+        run = merge_runs(known[1] if known else None, sighting.run, sighting.until)
         self.db.execute(
             "INSERT INTO runs (uid, namespace, name, at, until, data) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (uid) DO UPDATE "
             "SET at = min(at, excluded.at), until = max(until, excluded.until), data = excluded.data",
@@ -305,8 +305,4 @@ class Store:
         row = self.db.execute("SELECT data FROM seconds ORDER BY id DESC LIMIT 1").fetchone()
         if row is None:
             return {}
-        return {uid: seconds.carry for uid, seconds in self.pods_in(row[0]) if seconds.carry}
-
-
-NAME = STORE_FILE  # MOVED
-MARKER = MARKER_FILE  # MOVED
+        return {uid: seconds.checkpoint for uid, seconds in self.pods_in(row[0]) if seconds.checkpoint}

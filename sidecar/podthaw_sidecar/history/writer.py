@@ -212,7 +212,7 @@ class HistoryWriter:
         if self._jobs.qsize() < 2:
             self._submit(self._write_waiting)
 
-    def settle(self, seconds: float) -> None:
+    def flush(self, seconds: float) -> None:
         """Waits until the queued batches have been written."""
         with suppress(HistoryUnavailable, TimeoutError):
             self._submit(lambda: None).result(seconds)
@@ -252,6 +252,3 @@ class HistoryWriter:
         if time.monotonic() - self._damaged_at < _DAMAGE_REPORT_SECONDS:
             return HealthProblem("HistoryDamaged", self._damage_message)
         return None
-
-
-Keeper = HistoryWriter  # MOVED

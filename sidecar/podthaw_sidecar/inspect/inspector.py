@@ -22,7 +22,7 @@ from podthaw.api.inspection import (
     PodInspection,
     Profile,
     Wait,
-    why_turned_off,
+    why_inspections_are_off,
 )
 from podthaw.api.kinds import INSPECTION, NAMESPACES
 from podthaw.api.record import Json, from_json, to_json
@@ -32,7 +32,7 @@ from podthaw.kube.pods import Pod
 from podthaw.kube.watch import WatchCache
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
-from podthaw.node.discovery import Root, list_pod, pod_in_path
+from podthaw.node.discovery import CgroupSubtree, list_pod, pod_in_path
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.processes import ProcessReader
 from podthaw.node.tree import DeadlineTree
@@ -41,9 +41,9 @@ from podthaw.text import printable
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import ProcessTable
 from podthaw.usage.status import capped, pod_usage
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.inspect.arguments import mask_arguments
-from podthaw_sidecar.inspect.perf import PerfRecording, summarise
+from podthaw_sidecar.inspect.perf import PerfRecording, summarise_samples
 from podthaw_sidecar.inspect.summary import activity_verdict
 from podthaw_sidecar.inspect.symbols import FrameNamer
 from podthaw_sidecar.inspect.tools import ToolFailed
@@ -77,7 +77,7 @@ class Inspection:
         self,
         reader: CgroupReader,
         pod: Pod,
-        roots: list[Root],
+        roots: list[CgroupSubtree],
         boot_time: float,
         opt_ins: OptIns = OptIns(),  # noqa: B008
         describe_outsider: Callable[[int], str | None] = lambda pid: None,
@@ -133,7 +133,7 @@ class Inspection:
             self._sample_while(recording.running)
             syscalls = recording.finish(self._notes)
             namer.finish()
-            profile = summarise(namer.add_names(recording.samples(self._notes)), busy | threads)
+            profile = summarise_samples(namer.add_names(recording.samples(self._notes)), busy | threads)
         profile.syscalls = syscalls
         return profile
 
@@ -209,7 +209,7 @@ class Inspection:
 
 
 class Inspector:
-    def __init__(self, context: Context, pods: LocalPods, wake: Callable[[], None]) -> None:
+    def __init__(self, context: SidecarContext, pods: LocalPods, wake: Callable[[], None]) -> None:
         self._context = context
         self._pods = pods
         self._done: set[str] = set()
@@ -242,7 +242,7 @@ class Inspector:
             self._fail(request, "the sidecar has no settings yet: try again, or run podthaw status")
             return
         config = self._context.read_config()
-        if reason := why_turned_off(config):
+        if reason := why_inspections_are_off(config):
             self._fail(request, reason)
             return
         sampler = self._context.sampler

@@ -243,7 +243,7 @@ def _stacks(samples: Samples, thread_names: Mapping[int, str]) -> tuple[list[Sta
     return stacks, len(stacks) < len(counts)
 
 
-def summarise(samples: Samples, thread_names: Mapping[int, str]) -> Profile:
+def summarise_samples(samples: Samples, thread_names: Mapping[int, str]) -> Profile:
     stacks, truncated = _stacks(samples, thread_names)
     return Profile("perf", None, samples.total(), _functions(samples), stacks, truncated=truncated)
 

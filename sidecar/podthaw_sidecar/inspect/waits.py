@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from podthaw.api.inspection import Standstill, ThreadWait, WaitObject
 from podthaw.api.usage import Process
-from podthaw.node.members import is_infra
 from podthaw.node.pool import DeadlinePool
+from podthaw.node.roles import is_infra
 from podthaw.node.tree import Tree
 from podthaw.node.waits import WAITS, WaitKind, starved_of_memory, wait_of
 from podthaw.text import clip, listing

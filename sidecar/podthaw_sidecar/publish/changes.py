@@ -72,7 +72,7 @@ class PodSummary(NamedTuple):
 _OTHERS = [figure for figure in FIGURES if figure.material and figure.name not in PodSummary._fields]
 
 
-def summarise(frame: PodFrame) -> PodSummary:
+def summarise_frame(frame: PodFrame) -> PodSummary:
     history, cpu, table = frame.history, frame.cpu, frame.table
     gpu_percent, gpu_memory_bytes = frame.gpu_total
     return PodSummary(

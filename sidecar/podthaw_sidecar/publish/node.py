@@ -18,15 +18,15 @@ from podthaw.api.health import UNREPORTED_REASON, HealthProblem, SidecarHealth
 from podthaw.api.kinds import DAEMON_SET, NODE_USAGE
 from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, format_time, to_json
 from podthaw.api.usage import NodeSpec, NodeStatus, Orphan, Unavailable
-from podthaw.health import RECENT_SECONDS, sidecar_problems
+from podthaw.health import HEALTH_WINDOW_SECONDS, sidecar_problems
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.watch import Backoff, WatchCache
 from podthaw.program import version
-from podthaw.usage.budget import NODE_SHARE, Retry
+from podthaw.usage.budget import NODE_SHARE, WriteBackoff
 from podthaw.usage.figures import differs
-from podthaw.usage.node import millicores_of
-from podthaw_sidecar.context import Context
+from podthaw.usage.node import consumer_millicores
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.history.recorder import Recorder
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.pods import PodPublisher
@@ -64,7 +64,7 @@ def _problem_keys(health: SidecarHealth | None) -> set[tuple[str | None, ...]]:
 class SidecarHealthCheck:
     def __init__(
         self,
-        context: Context,
+        context: SidecarContext,
         pods: LocalPods,
         usages: PodPublisher,
         backoffs: Callable[[], Iterable[Backoff]],
@@ -94,7 +94,7 @@ class SidecarHealthCheck:
         previous = usages[0].get("status", {}).get("sidecar", {}) if usages else {}
         self._history_path = path = context.settings.config.history.path
         if previous.get("historyBytes") and previous.get("historyPath", path) == path:
-            recorder.keeper.had_history = True
+            recorder.writer.had_history = True
 
     def check(self) -> SidecarHealth:
         context = self._context
@@ -104,7 +104,7 @@ class SidecarHealthCheck:
             self._recall_history(recorder)
         last = _Counts(clock(), sampler.ticks, sampler.missed_ticks, sampler.failed_ticks)
         self._counts.append(last)
-        while self._counts[1].at < last.at - RECENT_SECONDS:
+        while self._counts[1].at < last.at - HEALTH_WINDOW_SECONDS:
             self._counts.popleft()
         first = self._counts[0]
         unpublished, waited = self._usages.backlog()
@@ -121,7 +121,7 @@ class SidecarHealthCheck:
             oldest_unpublished_seconds=int(waited) if unpublished and not sampler.stalled else None,
             refused_writes=context.client.refusals.current(),
             behind_since=self._usages.behind_since,
-            history_bytes=recorder.keeper.bytes_on_disk if recorder else None,
+            history_bytes=recorder.writer.bytes_on_disk if recorder else None,
             history_path=self._history_path,
         )
         heartbeat = self._usages.heartbeat_seconds if context.budget.per_second else 0
@@ -199,7 +199,7 @@ def _top_consumers_differ(old: NodeStatus, new: NodeStatus) -> bool:
     before, after = ({(c.namespace, c.name): c for c in (*s.services, *s.heaviest_pods)} for s in (old, new))
 
     def has_changed(key: tuple[str | None, str]) -> bool:
-        used = [millicores_of(listed[key]) if key in listed else 0 for listed in (before, after)]
+        used = [consumer_millicores(listed[key]) if key in listed else 0 for listed in (before, after)]
         first_named = (
             key in after and after[key].busiest_process and not (key in before and before[key].busiest_process)
         )
@@ -222,7 +222,7 @@ def _is_worth_a_write(old: NodeStatus, new: NodeStatus) -> bool:
 
 class NodePublisher:
     def __init__(
-        self, context: Context, pods: LocalPods, usages: PodPublisher, stuck_uids: Callable[[], set[str]]
+        self, context: SidecarContext, pods: LocalPods, usages: PodPublisher, stuck_uids: Callable[[], set[str]]
     ) -> None:
         self._context = context
         self._pods = pods
@@ -231,7 +231,7 @@ class NodePublisher:
         self.collector = NodeReader(context.sampler, context.pod_of).collector(lambda: context.boot_time)
         self._written: NodeStatus | None = None
         self._heartbeat_at = self._written_at = float("-inf")
-        self._retry = Retry()
+        self._retry = WriteBackoff()
         self.orphans: list[Orphan] | None = None
         self.cache: WatchCache[tuple[str, Json]] = WatchCache(
             context.client,

@@ -19,14 +19,21 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.pods import Pod, new_pod_usage
 from podthaw.kube.watch import WatchCache
-from podthaw.usage.budget import BEHIND_SECONDS, HEAT_ALLOWANCE, URGENT_ALLOWANCE, Retry, Turnover, heartbeat_seconds
+from podthaw.usage.budget import (
+    BEHIND_SECONDS,
+    MAX_HOT_CPU_DEBT,
+    MAX_URGENT_DEBT,
+    Turnover,
+    WriteBackoff,
+    heartbeat_seconds,
+)
 from podthaw.usage.figures import differs
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.status import capped, final_usage, only_busy_threads
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
-from podthaw_sidecar.publish.changes import OFF_BY_TWO, ChangeTracker, PodSummary, summarise
+from podthaw_sidecar.publish.changes import OFF_BY_TWO, ChangeTracker, PodSummary, summarise_frame
 from podthaw_sidecar.publish.snapshots import Snapshots
 from podthaw_sidecar.sampler.view import NodeView, PodView
 
@@ -190,7 +197,7 @@ class PodPublisher:
         self._objects: dict[str, Json] = {}  # by the pod's UID
         self._ownerless: dict[str, float] = {}
         self._due_since: dict[str, float] = {}
-        self._retries: dict[_RequestKey, Retry] = {}
+        self._retries: dict[_RequestKey, WriteBackoff] = {}
         self._running = 0
         self._turnover = Turnover()
         self._late_at = float("-inf")
@@ -243,7 +250,7 @@ class PodPublisher:
             pod, entry = wanted[uid], self._entries[uid]
             if now < entry.retry_at or ((retry := self._retry_of(pod)) and now < retry.at):
                 continue
-            allowance = URGENT_ALLOWANCE if entry.changes.grave else HEAT_ALLOWANCE
+            allowance = MAX_URGENT_DEBT if entry.changes.grave else MAX_HOT_CPU_DEBT
             if not context.may_write(entry.changes.urgent and not self._is_refused(pod), allowance):
                 return
             self._try_writing(pod, entry, now)
@@ -267,7 +274,7 @@ class PodPublisher:
     def _next_request(self, pod: Pod) -> _RequestKey:
         return pod.metadata.namespace, "status" if pod.metadata.uid in self._objects else "create"
 
-    def _retry_of(self, pod: Pod) -> Retry | None:
+    def _retry_of(self, pod: Pod) -> WriteBackoff | None:
         return self._retries.get(self._next_request(pod))
 
     def _is_refused(self, pod: Pod) -> bool:
@@ -287,7 +294,7 @@ class PodPublisher:
             if error.status in (404, 409):  # about this pod alone: its predecessor's object is still going
                 entry.retry_at = now + _RETRY_SECONDS
             else:
-                self._retries.setdefault(self._next_request(pod), Retry()).refused(now)
+                self._retries.setdefault(self._next_request(pod), WriteBackoff()).refused(now)
         else:
             entry.refusals = 0
             self._due_since.pop(pod.metadata.uid, None)
@@ -315,7 +322,7 @@ class PodPublisher:
         if (state_changed or entry.may_have_changed(sampled, view.at)) and (frame := view.frame(cgroup_uid)):
             if before is None and _is_too_new(frame):
                 return False
-            new = summarise(frame)
+            new = summarise_frame(frame)
             if entry.states.conditions:
                 new = new._replace(conditions=new.conditions | entry.states.types)
             entry.see(sampled, new, view.at)
@@ -416,7 +423,7 @@ class PodPublisher:
         except ApiError as error:
             if not error.may_be_about_one_object:
                 raise
-            self._retries.setdefault(request, Retry()).refused(now)
+            self._retries.setdefault(request, WriteBackoff()).refused(now)
         else:
             self._retries.pop(request, None)
             self._objects.pop(uid, None)

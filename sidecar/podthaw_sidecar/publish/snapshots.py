@@ -21,12 +21,12 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.pods import Pod
 from podthaw.kube.watch import WatchCache
-from podthaw.usage.budget import Retry
-from podthaw.usage.conditions import Naming
-from podthaw.usage.oom import at_the_kill, in_words, oom_of
+from podthaw.usage.budget import WriteBackoff
+from podthaw.usage.conditions import MessageContext
+from podthaw.usage.oom import describe_oom, oom_of, usage_at_kill
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.status import capped, only_busy_threads
-from podthaw_sidecar.context import Context
+from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.sampler.loop import clock
 from podthaw_sidecar.sampler.oom import Killed
@@ -79,7 +79,7 @@ def _in_retention_order(snapshots: list[_StoredSnapshot]) -> list[_StoredSnapsho
 
 
 class Snapshots:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SidecarContext) -> None:
         self._context = context
         # A snapshot is built only when its turn comes: where many pods end, most are dropped from the queue first.
         self._waiting: dict[SnapshotReason, deque[Callable[[], Json]]] = {
@@ -89,7 +89,7 @@ class Snapshots:
         self._in_flight: dict[SnapshotReason, Json] = {}
         self._vanished: deque[_StoredSnapshot] = deque()
         self._expired: set[str] = set()
-        self._retry = Retry()
+        self._retry = WriteBackoff()
         self.cache = WatchCache(
             context.client, SNAPSHOT, _stored_snapshot, self._changed, labelSelector=context.selector
         )
@@ -223,7 +223,7 @@ class _Event(NamedTuple):
 
 
 class KillPublisher:
-    def __init__(self, context: Context, pods: LocalPods, snapshots: Snapshots) -> None:
+    def __init__(self, context: SidecarContext, pods: LocalPods, snapshots: Snapshots) -> None:
         self._context = context
         self._pods = pods
         self._snapshots = snapshots
@@ -247,9 +247,9 @@ class KillPublisher:
         pod = self._pods.by_cgroup.get(killed.uid) or self._pods.last_known(killed.uid)
         if pod is None or not context.in_scope(pod) or self._snapshots.has_kill(pod, killed.kill.key):
             return
-        oom = oom_of(killed.kill, Naming(pod, context.boot_time))
+        oom = oom_of(killed.kill, MessageContext(pod, context.boot_time))
         status = context.usage(history.at_its_fullest(), pod) if history else UsageStatus(oom.at)
         status.memory = status.memory or Memory()
         status.memory.oom_kills = (history and history.oom_kills) or killed.kill.counted
-        self._snapshots.take_kill(pod, killed.kill.key, at_the_kill(status, oom))
-        self._events.append(_Event(pod, killed.kill.key, in_words(oom)))
+        self._snapshots.take_kill(pod, killed.kill.key, usage_at_kill(status, oom))
+        self._events.append(_Event(pod, killed.kill.key, describe_oom(oom)))

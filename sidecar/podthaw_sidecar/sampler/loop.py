@@ -26,7 +26,7 @@ from podthaw.api.config import Intervals
 from podthaw.errors import first_line
 from podthaw.explain.running.conditions import update_conditions
 from podthaw.health import stalled_after_seconds
-from podthaw.history.model import Carry
+from podthaw.history.model import Checkpoint
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import detect_layout, find_pods
@@ -36,7 +36,7 @@ from podthaw.node.tree import PollingTree
 from podthaw.usage import gpus
 from podthaw.usage.frame import CgroupFrame
 from podthaw.usage.gpus import GpuUse
-from podthaw.usage.node import Surroundings
+from podthaw.usage.node import NodeLoad
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import ProcessTable
 from podthaw.usage.trends import Burn
@@ -84,13 +84,13 @@ class Sampler:
         self.view = NodeView(self._reader.layout)
         self._pods: dict[str, TrackedPod] = {}
         self.kills = KillWatch(self.tree, clock)
-        self.surroundings = Surroundings()  # replaced whole, by whoever reads the node's figures
+        self.surroundings = NodeLoad()  # replaced whole, by whoever reads the node's figures
         self._departed: dict[str, _Departed] = {}
         self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
         self._to_analyze: set[str] = set()
         self._tables: deque[tuple[TrackedPod, ProcessReader, ProcessTable | None]] = deque()
         self._to_sample_in_full: deque[str] = deque()
-        self._to_resume: deque[tuple[str, Carry]] = deque()
+        self._to_resume: deque[tuple[str, Checkpoint]] = deque()
         self.reads_gpus = True
         self.gpu_problem: str | None = None
         self._gpu_reports: deque[Mapping[str, Sequence[GpuUse]]] = deque(maxlen=1)
@@ -117,9 +117,9 @@ class Sampler:
         """From any thread: the runtime reports these kills. The next view counts them. Old ones are not announced."""
         self._oom_reports.append((uid, container_ids, old))
 
-    def resume(self, uid: str, carry: Carry) -> None:
+    def resume(self, uid: str, checkpoint: Checkpoint) -> None:
         """From any thread: what an earlier sidecar knew of the pod."""
-        self._to_resume.append((uid, carry))
+        self._to_resume.append((uid, checkpoint))
 
     def report_gpus(self, uses: Mapping[str, Sequence[GpuUse]], problem: str | None) -> None:
         """From the one thread that reads them: every pod that uses a GPU, and why some may be missing."""
@@ -180,10 +180,15 @@ class Sampler:
             if pod := self._pods.get(self._to_sample_in_full.popleft()):
                 pod.samples_owed = max(pod.samples_owed, 1)
         while self._to_resume:
-            uid, carry = self._to_resume.popleft()
+            uid, checkpoint = self._to_resume.popleft()
             if pod := self._pods.get(uid):
-                burn = None if carry.hot_since is None else Burn.of(carry.hot_since, carry.hot_seconds)
-                pod.history.resume(carry.at, carry.cpu_ns, (carry.highest_millicores, carry.highest_working_set), burn)
+                burn = None if checkpoint.hot_since is None else Burn.of(checkpoint.hot_since, checkpoint.hot_seconds)
+                pod.history.resume(
+                    checkpoint.at,
+                    checkpoint.cpu_ns,
+                    (checkpoint.highest_millicores, checkpoint.highest_working_set),
+                    burn,
+                )
                 pod.mark_changed()
         if self.kills.take_suspicion():
             for pod in self._pods.values():
@@ -233,11 +238,11 @@ class Sampler:
         for uid in changed & self._departed.keys():
             self._departed[uid] = self._departed[uid]._replace(view=histories[uid].view())
 
-    def _fresh_surroundings(self, now: float) -> Surroundings:
+    def _fresh_surroundings(self, now: float) -> NodeLoad:
         around = self.surroundings
-        return around if now - around.at < stalled_after_seconds(self.intervals.window_seconds) else Surroundings()
+        return around if now - around.at < stalled_after_seconds(self.intervals.window_seconds) else NodeLoad()
 
-    def _update_conditions(self, around: Surroundings) -> dict[str, Mapping[str | None, CgroupFrame]]:
+    def _update_conditions(self, around: NodeLoad) -> dict[str, Mapping[str | None, CgroupFrame]]:
         """Returns the figures that were derived on the way, by the pod's UID."""
         window, hold_seconds = self.intervals.window_seconds, self.intervals.sustained_seconds / 2
         analyzed = {}

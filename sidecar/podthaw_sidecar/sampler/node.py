@@ -14,7 +14,7 @@ from podthaw.api.usage import NodeStatus, Tasks, Unavailable
 from podthaw.node import parse
 from podthaw.node.totals import read_node
 from podthaw.usage import rates
-from podthaw.usage.node import PodOf, busy_services, node_status, surroundings
+from podthaw.usage.node import PodOf, busy_services, node_load_of, node_status
 from podthaw.usage.processes import count_tasks, is_sandboxed
 from podthaw.usage.samples import NodeSample
 from podthaw_sidecar.sampler.loop import Sampler, clock
@@ -89,7 +89,7 @@ class NodeReader:
         latest = read_node(tree, view.layout, clock(), lambda sample: busy_services([*earlier, sample]))
         self._samples = [*earlier, latest]
         histories = {uid: history for uid in view.pods if (history := view.history(uid))}
-        self._sampler.surroundings = around = surroundings(self._samples, histories)
+        self._sampler.surroundings = around = node_load_of(self._samples, histories)
         status = node_status(self._samples, around, self._pod_of)
         status.sampled_at = format_time(boot_time + latest.at)
         status.cgroup_version = view.layout.version

@@ -12,7 +12,7 @@ from podthaw.errors import first_line
 from podthaw.node.kmsg import kills_so_far, node_kill_count, open_log
 from podthaw.node.tree import Tree
 from podthaw.usage import oom
-from podthaw.usage.oom_log import Kill, KillLog
+from podthaw.usage.oom_log import OomKill, OomLogParser
 from podthaw.usage.recent import HistoryView, PodHistory
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,11 @@ _MAX_WAITING = 200
 
 class Killed(NamedTuple):
     uid: str  # the cgroup's
-    kill: Kill
+    kill: OomKill
     history: HistoryView | None  # absent where there is no sample from before the kill
 
 
-def _attribute_by_victim(kill: Kill, histories: Mapping[str, PodHistory]) -> Kill:
+def _attribute_by_victim(kill: OomKill, histories: Mapping[str, PodHistory]) -> OomKill:
     """For a kill whose record names no cgroup: finds the pod whose last process table has the victim."""
     victim = kill.victims[0]
     for uid, history in histories.items():
@@ -47,13 +47,13 @@ class KillWatch:
     def __init__(self, tree: Tree, clock: Callable[[], float]) -> None:
         self._tree = tree
         self._clock = clock
-        self._logged: deque[tuple[Kill, bool]] = deque(maxlen=_MAX_WAITING)  # True: from before our start
+        self._logged: deque[tuple[OomKill, bool]] = deque(maxlen=_MAX_WAITING)  # True: from before our start
         self._unlogged_since: dict[str, float] = {}
         self._suspected = False
         self.reads_the_log = False
         self.problem: str | None = None
         self.killed: deque[Killed] = deque(maxlen=_MAX_WAITING)
-        self.for_history: deque[tuple[str, Kill]] = deque(maxlen=_MAX_WAITING)
+        self.for_history: deque[tuple[str, OomKill]] = deque(maxlen=_MAX_WAITING)
         self.on_kill: Callable[[], None] = lambda: None
 
     def run(self) -> None:
@@ -70,14 +70,14 @@ class KillWatch:
     def _follow_the_log(self) -> None:
         with open_log(self._tree) as kernel_log:
             self.reads_the_log = True
-            parser = KillLog()
+            parser = OomLogParser()
             self._logged.extend((kill, True) for kill in kills_so_far(kernel_log, parser))
             while kernel_log.wait(None):
                 for kill in kills_so_far(kernel_log, parser, _QUIET_SECONDS):
                     self.report(kill)
             raise OSError("it has ended")
 
-    def report(self, kill: Kill) -> None:
+    def report(self, kill: OomKill) -> None:
         """Queues a kill that has just happened, and corrects its time: the log's clock drifts by minutes over months."""
         now = self._clock()
         if not now - _LOG_LAG_SECONDS < kill.at <= now:
@@ -120,18 +120,18 @@ class KillWatch:
         for uid, since in list(self._unlogged_since.items()):
             if now - since >= (_LOG_LAG_SECONDS if self.reads_the_log else 0):
                 del self._unlogged_since[uid]
-                if (history := histories.get(uid)) and (unlogged := oom.take_unlogged(history, since)):
+                if (history := histories.get(uid)) and (unlogged := oom.take_unlogged_kill(history, since)):
                     self._publish(Killed(uid, unlogged, history.view()))
                     changed.add(uid)
         if self.killed:
             self.on_kill()
         return changed
 
-    def _add_to_history(self, uid: str, kill: Kill, old: bool, history: PodHistory | None) -> None:
-        kill = oom.explained(kill, history)
+    def _add_to_history(self, uid: str, kill: OomKill, old: bool, history: PodHistory | None) -> None:
+        kill = oom.with_memory_details(kill, history)
         if history:
             history.note_kill(kill, old)
-        if self._clock() - kill.at < oom.RECENT_SECONDS:
+        if self._clock() - kill.at < oom.OOM_FLAG_SECONDS:
             self._publish(Killed(uid, kill, history.view() if history and not old else None))
 
     def _publish(self, killed: Killed) -> None:

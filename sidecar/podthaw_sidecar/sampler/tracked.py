@@ -18,12 +18,12 @@ from msgspec.structs import replace
 
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
-from podthaw.node.discovery import PodCgroups, Root, is_as_listed, list_pod
-from podthaw.node.pod_extras import Wanted
+from podthaw.node.discovery import CgroupSubtree, PodCgroups, is_as_listed, list_pod
+from podthaw.node.pod_extras import WantedExtras
 from podthaw.node.processes import ProcessReader
 from podthaw.node.tree import PollingTree
 from podthaw.usage.processes import sandboxes
-from podthaw.usage.rates import Point, percent_of_time
+from podthaw.usage.rates import CounterPoint, percent_of_time
 from podthaw.usage.recent import IDLE_NS, PodHistory
 from podthaw.usage.samples import CgroupSample, PodSample, ProcessTable
 from podthaw.usage.trends import hot_threshold
@@ -167,7 +167,7 @@ class TrackedPod:
         reader: CgroupReader,
         clock: Callable[[], float],
         uid: str,
-        roots: list[Root],
+        roots: list[CgroupSubtree],
         history: PodHistory,
     ) -> None:
         self._tree = tree
@@ -180,7 +180,7 @@ class TrackedPod:
         self._cpu_file: str | None = None
         self._raw_cpu: bytes | None = None
         self.cpu_ns: int | None = None
-        self._pending_cpu: tuple[Point, ...] = ()  # readings of the CPU counter that are not yet in the history
+        self._pending_cpu: tuple[CounterPoint, ...] = ()  # readings of the CPU counter that are not yet in the history
         self._is_calm = False  # nothing needs a look between rounds while its rate stays steady
         self._has_run = False  # since the last tick
         self._has_drifted = False  # its memory is no longer that of its last sample
@@ -195,7 +195,7 @@ class TrackedPod:
         self._links: int | None = None  # of its folder, which shows a new container
         self.samples_owed = 2  # detailed samples owed at once
         self._stagger = random.uniform(0.2, 1)  # of the first wait, so that pods do not all fall due together
-        self.wanted = Wanted()
+        self.wanted = WantedExtras()
         self._memory = _MemoryWatch(tree)
         self.view: PodView | None = None  # None once it is out of date
 
@@ -381,7 +381,7 @@ class TrackedPod:
         if self.inherited and not self._detail_count:
             history.kills_accounted_for = history.oom_kills or 0
         io_percent = percent_of_time([(one.at, one.pod.io_stall_us) for one in history.samples[-2:]])
-        self.wanted = Wanted.after(sample.pod, node_is_crowded, (io_percent or 0) / 100)
+        self.wanted = WantedExtras.after(sample.pod, node_is_crowded, (io_percent or 0) / 100)
         if self._detail_count > 1:
             self._stagger = 1
         self._detail_at, self.detail_cpu_ns = now, self.cpu_ns or 0

@@ -6,33 +6,33 @@ from types import MappingProxyType
 from msgspec import Struct, field
 
 from podthaw.api.config import Intervals
-from podthaw.node.discovery import Layout, Root
+from podthaw.node.discovery import CgroupLayout, CgroupSubtree
 from podthaw.usage.frame import CgroupFrame, PodFrame
-from podthaw.usage.node import Surroundings
-from podthaw.usage.rates import Point
+from podthaw.usage.node import NodeLoad
+from podthaw.usage.rates import CounterPoint
 from podthaw.usage.recent import HistoryView, PodHistory
 
 
 class PodView(Struct, frozen=True):
     """It is reused from tick to tick while the pod is idle."""
 
-    roots: tuple[Root, ...]
+    roots: tuple[CgroupSubtree, ...]
     history: HistoryView  # without `later_cpu`; the frame's timeline has the readings up to the tick
     cpu_ns: int | None
     revision: int  # counts the changes other than of CPU time and processes
     inherited: bool  # it was there before the sidecar
     rate_changed_at: float = 0  # when its use of the CPU last leapt or fell, or was high
-    later_cpu: tuple[Point, ...] = ()
+    later_cpu: tuple[CounterPoint, ...] = ()
 
 
 class NodeView(Struct, frozen=True):
-    layout: Layout
+    layout: CgroupLayout
     at: float = 0
     pods: Mapping[str, PodView] = MappingProxyType({})  # by the UID in the cgroup's name
     departed: Mapping[str, PodHistory] = MappingProxyType({})  # pods whose cgroup has just gone
     hung_processes: int = 0
     intervals: Intervals = field(default_factory=Intervals)
-    surroundings: Surroundings = Surroundings()
+    surroundings: NodeLoad = NodeLoad()
     # What the sampler has derived already, for the pods whose conditions it checked in this tick.
     analyzed: Mapping[str, Mapping[str | None, CgroupFrame]] = MappingProxyType({})
     _frames: dict[str, PodFrame] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from podthaw.explain.running import exhaustion, memory, slowness
 from podthaw.reading import Unread
 from podthaw.usage.conditions import MessageContext, PodConditions, track_condition
 from podthaw.usage.frame import PodFrame
-from podthaw.usage.node import Surroundings
+from podthaw.usage.node import NodeLoad
 from podthaw.usage.recent import PodHistory
 
 ANALYZERS: dict[str, Analyzer] = {
@@ -73,9 +73,7 @@ def _unchecked_types(frame: PodFrame, unread: list[Unread]) -> frozenset[str]:
     return frozenset(types)
 
 
-def update_conditions(
-    uid: str, history: PodHistory, node: Surroundings, window: float, hold_seconds: float
-) -> PodFrame:
+def update_conditions(uid: str, history: PodHistory, node: NodeLoad, window: float, hold_seconds: float) -> PodFrame:
     """Call this after each sample, once the processes have been read too. `hold_seconds` is how long a stall must last.
 
     Returns the frame that was analyzed, whose figures hold until the history's next sample or table.

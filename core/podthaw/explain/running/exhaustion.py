@@ -14,7 +14,7 @@ from podthaw.explain.running.inputs import (
     process_name,
 )
 from podthaw.reading import Unread
-from podthaw.text import amount, capitalised, count
+from podthaw.text import capitalised, count, format_bytes
 from podthaw.usage.frame import CgroupFrame
 
 IDLE_SECONDS = 600  # longer than loading a model or writing a checkpoint takes
@@ -116,7 +116,7 @@ def gpu_idle(subject: Subject, bundle: Bundle) -> Results:
     largest = max(reading.uses, key=lambda use: use.memory_bytes or 0).pid
     who = next((f", most of it in {process_name(p)}" for p in frame.pod.processes if p.stat.pid == largest), "")
     summary = (
-        f"The pod holds {amount(held)} of GPU memory{who}, and has done no work on a GPU for "
+        f"The pod holds {format_bytes(held)} of GPU memory{who}, and has done no work on a GPU for "
         f"{IDLE_SECONDS // 60} minutes or more. If it should be at work, podthaw inspect says what it waits for."
     )
     yield Finding(subject, GPU_IDLE, summary, reason="HoldsMemory", since=reading.idle_since)

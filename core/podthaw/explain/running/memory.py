@@ -14,12 +14,12 @@ from podthaw.explain.running.inputs import (
     process_name,
 )
 from podthaw.reading import Unread
-from podthaw.text import amount, capitalised, length_of_time, pace
+from podthaw.text import capitalised, duration_in_words, format_byte_rate, format_bytes
 from podthaw.usage.frame import PodFrame
-from podthaw.usage.node import Surroundings
-from podthaw.usage.oom import RECENT_SECONDS, in_words, made_of, memory_of, oom_of
+from podthaw.usage.node import NodeLoad
+from podthaw.usage.oom import OOM_FLAG_SECONDS, describe_memory_parts, describe_oom, memory_of, oom_of
 from podthaw.usage.samples import CgroupSample, PodSample
-from podthaw.usage.trends import JUDGED_AFTER_SECONDS, Growth, Holders, Mark
+from podthaw.usage.trends import JUDGED_AFTER_SECONDS, BytesByHolder, Growth, MemoryPoint
 
 _NO_TMPFS = "shared memory that is on no mounted tmpfs, such as memfd or System V segments"
 _KILL_REASONS: dict[str | None, str] = {
@@ -29,7 +29,7 @@ _KILL_REASONS: dict[str | None, str] = {
 }
 
 
-def _swap_room(sample: PodSample, container_id: str | None, node: Surroundings) -> int:
+def _swap_room(sample: PodSample, container_id: str | None, node: NodeLoad) -> int:
     """How much more of a container, or with None of the pod, can go to swap. Swap that is unknown counts as none.
 
     The kubelet limits only the containers' swap, so for the pod it is its largest container that decides.
@@ -47,8 +47,8 @@ def _swap_room(sample: PodSample, container_id: str | None, node: Surroundings) 
 def oom_killed(subject: Subject, bundle: Bundle) -> Results:
     frame = frame_of(subject, bundle)
     kill = frame.history.last_kill
-    if kill is not None and frame.sample.at - kill.at <= RECENT_SECONDS:
-        summary = in_words(oom_of(kill, context_of(subject, bundle)))
+    if kill is not None and frame.sample.at - kill.at <= OOM_FLAG_SECONDS:
+        summary = describe_oom(oom_of(kill, context_of(subject, bundle)))
         yield Finding(subject, OOM_KILLED, summary, reason=_KILL_REASONS.get(kill.scope, "Killed"), since=kill.at)
     elif frame.history.oom_kills is None:
         yield Unread(OOM_KILLED, "the kernel does not count OOM kills by cgroup")
@@ -58,11 +58,13 @@ def _largest_holder(frame: PodFrame, key: str | None, sample: CgroupSample) -> s
     if (sample.shmem_bytes or 0) > (sample.rss_bytes or 0):
         if not (mounts := frame.tmpfs):
             return "" if mounts is None else f" Most of it is {_NO_TMPFS}."
-        return (
-            f" The tmpfs {mounts[0].path} holds {amount(mounts[0].used_bytes)}, and only deleting its files frees that."
-        )
+        return f" The tmpfs {mounts[0].path} holds {format_bytes(mounts[0].used_bytes)}, and only deleting its files frees that."
     largest = max(frame.cgroups[key].processes, key=lambda process: process.stat.rss_bytes, default=None)
-    return f" The largest process is {process_name(largest)}, with {amount(largest.stat.rss_bytes)}." if largest else ""
+    return (
+        f" The largest process is {process_name(largest)}, with {format_bytes(largest.stat.rss_bytes)}."
+        if largest
+        else ""
+    )
 
 
 def near_memory_limit(subject: Subject, bundle: Bundle) -> Results:
@@ -83,19 +85,17 @@ def near_memory_limit(subject: Subject, bundle: Bundle) -> Results:
     _, key, sample, held, limit, must_stay = max(near, key=lambda entry: entry[0])
     holder = _largest_holder(frame, key, sample)
     if sample.swap_bytes:
-        holder += (
-            f" It has {amount(sample.swap_bytes)} in swap too, and is {amount(max(0, limit - must_stay))} from a kill."
-        )
+        holder += f" It has {format_bytes(sample.swap_bytes)} in swap too, and is {format_bytes(max(0, limit - must_stay))} from a kill."
     where = context_of(subject, bundle).container_or_pod(key)
     summary = (
-        f"{capitalised(where)} holds {amount(held)} that cannot be reclaimed, {held / limit:.0%} of its "
-        f"limit of {amount(limit)}, at which a process is killed. Its memory is {made_of(memory_of(sample))}.{holder}"
+        f"{capitalised(where)} holds {format_bytes(held)} that cannot be reclaimed, {held / limit:.0%} of its "
+        f"limit of {format_bytes(limit)}, at which a process is killed. Its memory is {describe_memory_parts(memory_of(sample))}.{holder}"
     )
     reason = "Tmpfs" if (sample.shmem_bytes or 0) > (sample.rss_bytes or 0) else "NearLimit"
     yield Finding(subject, NEAR_MEMORY_LIMIT, summary, reason=reason)
 
 
-def _grower(marks: Sequence[Mark], part: str, among: Holders) -> int | str | None:
+def _grower(marks: Sequence[MemoryPoint], part: str, among: BytesByHolder) -> int | str | None:
     """The process or tmpfs that accounts for at least half of what that part of the memory has gained."""
     first = next((mark for mark in marks[:-1] if mark.holders is not None), None)
     if first is None or first.holders is None or not among:
@@ -104,11 +104,11 @@ def _grower(marks: Sequence[Mark], part: str, among: Holders) -> int | str | Non
     return grower if gain >= 0.5 * _gain(first, marks[-1], part) > 0 else None
 
 
-def _gain(earlier: Mark, later: Mark, part: str) -> int:
+def _gain(earlier: MemoryPoint, later: MemoryPoint, part: str) -> int:
     return (getattr(later.sample, part) or 0) - (getattr(earlier.sample, part) or 0)
 
 
-def _what_grows(frame: PodFrame, key: str | None, marks: Sequence[Mark]) -> tuple[str, str]:
+def _what_grows(frame: PodFrame, key: str | None, marks: Sequence[MemoryPoint]) -> tuple[str, str]:
     """A reason, and the end of a sentence."""
     parts = ("rss_bytes", "shmem_bytes", "kernel_unreclaimable_bytes", "socket_bytes", "swap_bytes")
     part = max(parts, key=lambda part: _gain(marks[0], marks[-1], part))
@@ -138,9 +138,9 @@ def _growths(frame: PodFrame) -> list[tuple[Growth, str | None, str]]:
         room = _swap_room(frame.sample, key, frame.node)
         if limit:
             swap = (trend.latest.sample.swap_bytes or 0) + room
-            end, ending = limit + swap, f"it reaches its limit of {amount(limit)}"
+            end, ending = limit + swap, f"it reaches its limit of {format_bytes(limit)}"
             if swap:
-                ending = f"it fills its limit of {amount(limit)} and its swap of {amount(swap)}"
+                ending = f"it fills its limit of {format_bytes(limit)} and its swap of {format_bytes(swap)}"
         elif spare is not None:
             end, ending = trend.latest.bytes + spare + max(0, room), "the node runs out of memory"
         else:
@@ -162,9 +162,9 @@ def memory_growing(subject: Subject, bundle: Bundle) -> Results:
     first, latest = growth.marks[0], growth.marks[-1]
     context = context_of(subject, bundle)
     summary = (
-        f"The memory of {context.container_or_pod(key)} has grown by {pace(growth.bytes_per_second)} for "
-        f"{length_of_time(latest.at - first.at)} or more, to {amount(latest.bytes)}. The growth is {what}. At this pace "
-        f"{end} in about {length_of_time(growth.seconds_left)}{context.at_time(latest.at + growth.seconds_left)}."
+        f"The memory of {context.container_or_pod(key)} has grown by {format_byte_rate(growth.bytes_per_second)} for "
+        f"{duration_in_words(latest.at - first.at)} or more, to {format_bytes(latest.bytes)}. The growth is {what}. At this pace "
+        f"{end} in about {duration_in_words(growth.seconds_left)}{context.at_time(latest.at + growth.seconds_left)}."
     )
     figures = {
         "memory.growth_bytes_per_second": round(growth.bytes_per_second),
@@ -178,11 +178,11 @@ def _why_it_stalls(frame: PodFrame) -> tuple[str, str | None, str]:
     for key, cgroup in frame.cgroups.items():
         sample = cgroup.latest
         if sample.high_bytes and (used := sample.usage_bytes or 0) >= 0.9 * sample.high_bytes:
-            high = amount(sample.high_bytes)
+            high = format_bytes(sample.high_bytes)
             return (
                 "MemoryHigh",
                 key,
-                f"uses {amount(used)} against a memory.high of {high}, above which the kernel slows it down and kills nothing. Raise memory.high, which Memory QoS derives from the request and the limit",
+                f"uses {format_bytes(used)} against a memory.high of {high}, above which the kernel slows it down and kills nothing. Raise memory.high, which Memory QoS derives from the request and the limit",
             )
     for key, cgroup in frame.cgroups.items():
         sample = cgroup.latest
@@ -190,10 +190,10 @@ def _why_it_stalls(frame: PodFrame) -> tuple[str, str | None, str]:
             return (
                 "AtLimit",
                 key,
-                f"is at its limit of {amount(sample.limit_bytes)}, so the kernel keeps dropping pages that are needed again. Raise the limit",
+                f"is at its limit of {format_bytes(sample.limit_bytes)}, so the kernel keeps dropping pages that are needed again. Raise the limit",
             )
     spare = frame.node.available_bytes
-    node = "" if spare is None else f", which has {amount(spare)} available"
+    node = "" if spare is None else f", which has {format_bytes(spare)} available"
     return "Node", None, f"is at no limit of its own, so the memory is reclaimed for the node{node}"
 
 
@@ -218,7 +218,7 @@ def tmpfs_full(subject: Subject, bundle: Bundle) -> Results:
         return
     advice = "Mount a larger emptyDir with the medium Memory there" if fullest.path == "/dev/shm" else "Raise its size"
     summary = (
-        f"The tmpfs {fullest.path} holds {amount(fullest.used_bytes)} of {amount(fullest.size_bytes)}, all of it the pod's "
+        f"The tmpfs {fullest.path} holds {format_bytes(fullest.used_bytes)} of {format_bytes(fullest.size_bytes)}, all of it the pod's "
         f"memory. When it is full, writes fail and mapped pages raise SIGBUS. {advice}, or delete its files."
     )
     yield Finding(subject, TMPFS_FULL, summary, reason="Full")

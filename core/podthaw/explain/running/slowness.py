@@ -7,11 +7,11 @@ from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.finding import Finding
 from podthaw.explain.running.inputs import Results, container_preference, context_of, frame_of
 from podthaw.reading import Unread
-from podthaw.text import amount, capitalised, in_a_row
+from podthaw.text import capitalised, format_bytes, join_with_and
 from podthaw.usage import rates
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import CgroupFrame, PodFrame
-from podthaw.usage.node import io_of, millicores_of, over_its_share
+from podthaw.usage.node import consumer_io_rate, consumer_millicores, millicores_over_request
 from podthaw.usage.recent import window_of
 
 _MIN_THROTTLED_TIME = 0.05  # as a share. A pod that seldom wakes can be throttled in most of its few periods
@@ -108,7 +108,7 @@ def _heaviest(
 
 
 def _use_and_request(consumer: Consumer) -> str:
-    used = f"{millicores_of(consumer)}m"
+    used = f"{consumer_millicores(consumer)}m"
     if consumer.cpu and consumer.cpu.request_millicores:
         return f"{used} on a request of {consumer.cpu.request_millicores}m"
     return f"{used} with no request" if consumer.namespace else used
@@ -116,7 +116,9 @@ def _use_and_request(consumer: Consumer) -> str:
 
 def _describe_crowded_node(frame: PodFrame, context: MessageContext, share: float) -> str:
     node = frame.node
-    over = in_a_row([f"{name} ({_use_and_request(used)})" for name, used in _heaviest(frame, context, over_its_share)])
+    over = join_with_and(
+        [f"{name} ({_use_and_request(used)})" for name, used in _heaviest(frame, context, millicores_over_request)]
+    )
     culprits = f"Most over their share: {over}. " if over else ""
     return (
         f"The pod waits for a CPU {share:.0%} of the time, on a crowded node that uses {node.millicores}m of "
@@ -155,7 +157,12 @@ def cpu_contended(subject: Subject, bundle: Bundle) -> Results:
 def _describe_disk_users(frame: PodFrame, context: MessageContext) -> str:
     if frame.node.millicores is None:  # the node's figures are unknown
         return ""
-    users = in_a_row([f"{name} ({amount(io_of(used))} a second)" for name, used in _heaviest(frame, context, io_of)])
+    users = join_with_and(
+        [
+            f"{name} ({format_bytes(consumer_io_rate(used))} a second)"
+            for name, used in _heaviest(frame, context, consumer_io_rate)
+        ]
+    )
     return f" The heaviest use of the node's disks is by {users}." if users else " No pod or service moves any data."
 
 
@@ -177,9 +184,11 @@ def io_stalled(subject: Subject, bundle: Bundle) -> Results:
             return
         wait = f"The pod waits for I/O with thread {blocked.pid} ({blocked.command}) blocked in the kernel"
     others = [*frame.node.services, *(pod for uid, pod in frame.node.pods.items() if uid != frame.uid)]
-    busiest_other = max(map(io_of, others), default=0)
+    busiest_other = max(map(consumer_io_rate, others), default=0)
     if own >= max(_WORKING_BYTES_PER_SECOND, busiest_other):  # it reads or writes in bulk, and that takes time
         return
-    summary = f"{wait}, and moves {amount(own)} a second.{_describe_disk_users(frame, context_of(subject, bundle))}"
+    summary = (
+        f"{wait}, and moves {format_bytes(own)} a second.{_describe_disk_users(frame, context_of(subject, bundle))}"
+    )
     reason = "BusyDisk" if busiest_other > max(own, _WORKING_BYTES_PER_SECOND) else "SlowDisk"
     yield Finding(subject, IO_STALLED, summary, reason=reason)

@@ -10,7 +10,7 @@ import re
 
 from msgspec.structs import replace
 
-from podthaw.api.evidence import Quote, Speaker
+from podthaw.api.evidence import Quote, QuoteSource
 from podthaw.api.stuck import MountEvidence, TaskEvidence
 from podthaw.bundle.case import Case, is_by_admission, tells_of_starting
 from podthaw.explain.terminating.reports import (
@@ -89,7 +89,7 @@ def refused_dry_run(case: Case, of_finalizers: bool) -> Quote | None:
     dry_run = case.facts.dry_run
     if dry_run is None or not dry_run.refusal or dry_run.removes_finalizers != of_finalizers:
         return None
-    return replace(quote(Speaker.ADMISSION, dry_run.refusal), at=dry_run.at)
+    return replace(quote(QuoteSource.ADMISSION, dry_run.refusal), at=dry_run.at)
 
 
 def refusal_of_the_delete(case: Case) -> Quote | None:

@@ -3,7 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
-from podthaw.api.evidence import Quote, Speaker
+from podthaw.api.evidence import Quote, QuoteSource
 from podthaw.api.stuck import Action, Cause, Stage, TaskEvidence
 from podthaw.bundle.case import (
     Case,
@@ -64,7 +64,7 @@ class _StartupWait(NamedTuple):
 
 def _reported_wait(case: Case, pod: Pod) -> _StartupWait | None:
     event = last_start_event(case)
-    said = quote(Speaker.EVENT, event.message, event.last_timestamp) if event else None
+    said = quote(QuoteSource.EVENT, event.message, event.last_timestamp) if event else None
     if mounting := next((h for h in case.mount_helpers if h.mount and h.command.startswith("mount")), None):
         volume = (mounting.mount or "").removesuffix("/mount").rpartition("/")[2]
         what = f"the volume {volume}, and {name_process(mounting)} is still trying to mount it"

@@ -115,7 +115,7 @@ def examine(case: Case) -> Examination:
 
 def diagnose_departed(evidence: Evidence | None, node: str | None, uid: str) -> Diagnosis:
     """Diagnoses a pod that is gone, from the last evidence of it."""
-    diagnosis = examine(Case(evidence=evidence, uid=uid, node_name=node)).diagnosis
+    diagnosis = examine(Case.of_evidence(evidence, uid, node)).diagnosis
     if diagnosis.cause == Cause.UNKNOWN:
         if evidence is None:
             seen = "before its node had answered"

@@ -8,10 +8,10 @@ import re
 from datetime import datetime
 from functools import lru_cache
 
-from podthaw.api.evidence import Quote, Reply, Speaker
+from podthaw.api.evidence import Quote, QuoteSource, RuntimeReply
 from podthaw.api.record import parse_time
 from podthaw.bundle.case import Case, tells_of_stopping
-from podthaw.node.log_lines import UNPREPARE
+from podthaw.node.log_lines import UNPREPARE_ERROR
 from podthaw.quotes import gist, quote
 
 # The kubelet retries within seconds, but a call can hang for 2 minutes, and a repeated Event is let through every 5.
@@ -43,21 +43,21 @@ def _seconds(said: Quote) -> float | None:
 @lru_cache(maxsize=128)
 def _quote_of_event(message: str, at: datetime | None) -> Quote:
     """Cached, since one diagnosis asks for each Event many times."""
-    return quote(Speaker.EVENT, message, at)
+    return quote(QuoteSource.EVENT, message, at)
 
 
 def _teardown_quotes(case: Case) -> list[Quote]:
     """From Events and logs, but not the kernel's. Oldest first, after those that have no time."""
     events = [_quote_of_event(e.message, e.last_timestamp) for e in case.events if tells_of_stopping(e)]
     logged = [*(case.evidence.quotes if case.evidence else ()), *case.facts.quotes]
-    return sorted((q for q in logged + events if q.source != Speaker.KERNEL), key=lambda said: said.at or "")
+    return sorted((q for q in logged + events if q.source != QuoteSource.KERNEL), key=lambda said: said.at or "")
 
 
 def _is_old(case: Case, said: Quote) -> bool:
     at = _seconds(said)
     now = case.now
     assert case.pod is not None
-    max_age = _MAX_EVENT_AGE_SECONDS if said.source == Speaker.EVENT else _MAX_LOG_AGE_SECONDS
+    max_age = _MAX_EVENT_AGE_SECONDS if said.source == QuoteSource.EVENT else _MAX_LOG_AGE_SECONDS
     return at is not None and now is not None and now - at > max_age + case.pod.grace_seconds
 
 
@@ -65,7 +65,7 @@ def _stopping_has_since_worked(case: Case, said: Quote, later_steps: list[Quote]
     assert case.pod is not None
     at = _seconds(said)
     runtime = case.evidence.runtime if case.evidence else None
-    if runtime and runtime.reply == Reply.ANSWERED and not runtime.sandboxes:
+    if runtime and runtime.reply == RuntimeReply.ANSWERED and not runtime.sandboxes:
         return True
     if at is not None and any((_seconds(later) or 0) > at for later in later_steps):
         return True
@@ -80,8 +80,8 @@ def _stopping_has_since_worked(case: Case, said: Quote, later_steps: list[Quote]
 def _is_of_a_later_step(said: Quote) -> bool:
     """True if the error is from a stage after the containers and the sandbox were stopped."""
     text = said.text
-    return said.source != Speaker.RUNTIME and bool(
-        UNPREPARE.match(text) or _VOLUME.search(text) or _LAST_STEPS.match(text)
+    return said.source != QuoteSource.RUNTIME and bool(
+        UNPREPARE_ERROR.match(text) or _VOLUME.search(text) or _LAST_STEPS.match(text)
     )
 
 
@@ -101,8 +101,8 @@ def stop_failures(case: Case) -> list[Quote]:
 
 
 def unmount_failures(case: Case) -> list[Quote]:
-    found = [said for said in failures(case) if said.source != Speaker.RUNTIME and _VOLUME.search(said.text)]
-    return [said for said in found if not UNPREPARE.match(said.text)]
+    found = [said for said in failures(case) if said.source != QuoteSource.RUNTIME and _VOLUME.search(said.text)]
+    return [said for said in found if not UNPREPARE_ERROR.match(said.text)]
 
 
 def volume_failures(case: Case) -> list[Quote]:
@@ -114,7 +114,7 @@ def device_failures(case: Case) -> list[Quote]:
     """Errors of unpreparing the pod's DRA devices. The kubelet sets the final phase only once that has worked."""
     if case.pod is None or case.pod.finished:
         return []
-    return [said for said in failures(case) if said.source != Speaker.RUNTIME and UNPREPARE.match(said.text)]
+    return [said for said in failures(case) if said.source != QuoteSource.RUNTIME and UNPREPARE_ERROR.match(said.text)]
 
 
 def unknown_errors_of(case: Case) -> list[Quote]:
@@ -143,12 +143,16 @@ def last_step_failures(case: Case) -> list[Quote]:
 
 
 def kernel_quotes(case: Case) -> list[Quote]:
-    return [said for said in reversed(case.evidence.quotes) if said.source == Speaker.KERNEL] if case.evidence else []
+    return (
+        [said for said in reversed(case.evidence.quotes) if said.source == QuoteSource.KERNEL] if case.evidence else []
+    )
 
 
 def node_quotes(case: Case) -> list[Quote]:
     return [
-        quote(Speaker.NODE, f"{c.type}={c.status}: {c.message or c.reason}".removesuffix(": "), c.last_transition_time)
+        quote(
+            QuoteSource.NODE, f"{c.type}={c.status}: {c.message or c.reason}".removesuffix(": "), c.last_transition_time
+        )
         for c in case.node_troubles
     ]
 
@@ -159,7 +163,7 @@ def runtime_conditions(case: Case) -> list[Quote]:
 
 
 def as_reported(said: Quote, limit: int = 450) -> str:
-    speaker = "runtime" if said.source == Speaker.RUNTIME else "kubelet"
+    speaker = "runtime" if said.source == QuoteSource.RUNTIME else "kubelet"
     return f"the {speaker} reports: {gist(said, limit)}"
 
 

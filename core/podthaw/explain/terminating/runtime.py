@@ -2,7 +2,7 @@
 
 import re
 
-from podthaw.api.evidence import Quote, Reply
+from podthaw.api.evidence import Quote, RuntimeReply
 from podthaw.api.stuck import Action, Cause, Neighbour, Stage
 from podthaw.bundle.case import Case, kubelet_at_work, kubelet_not_done, name_process, pod_values
 from podthaw.explain.finding import Finding
@@ -60,9 +60,9 @@ def _problem_seen_on_the_node(case: Case) -> str | None:
     processes = _runtime_processes(case)
     if runtime is None or runtime.problem is None:
         return None
-    if runtime.reply == Reply.GONE or (runtime.reply == Reply.REFUSED and not processes):
+    if runtime.reply == RuntimeReply.GONE or (runtime.reply == RuntimeReply.REFUSED and not processes):
         return f"is not running: {runtime.problem}"
-    if runtime.reply == Reply.ANSWERED:
+    if runtime.reply == RuntimeReply.ANSWERED:
         return f"calls itself not ready: {runtime.problem}"
     blocked = ", and waits in the kernel" if any(process.state == "D" for process in processes) else ""
     return f"does not work{blocked}: {runtime.problem}"
@@ -92,7 +92,7 @@ def runtime_down(case: Case) -> Finding | None:
     who = f"The container runtime, {name}," if name else "The container runtime"
     kubelet = "" if case.kubelet_away or not case.node_troubles else " The kubelet is up."
     stopped = [process for process in processes if process.state in ("T", "t")]
-    if stopped and (runtime.reply != Reply.ANSWERED if runtime else stopped == processes):
+    if stopped and (runtime.reply != RuntimeReply.ANSWERED if runtime else stopped == processes):
         summary = f"The container runtime, {name_process(stopped[0])}, is stopped by a signal, so the kubelet can stop no pod."
         blocker = name or stopped[0].command or ""
         suggested = [resume_process(stopped[0]), *restart.suggested]
@@ -108,7 +108,7 @@ def runtime_down(case: Case) -> Finding | None:
         )
     if seen := _problem_seen_on_the_node(case):
         summary = f"{who} {seen}. Until it is back, the kubelet can stop no pod."
-        slow = runtime is not None and runtime.reply == Reply.SILENT and all(p.state != "D" for p in processes)
+        slow = runtime is not None and runtime.reply == RuntimeReply.SILENT and all(p.state != "D" for p in processes)
     elif reported and not case.stopped_shim:  # one stopped shim is enough to make PLEG unhealthy
         summary = f"{who} is at fault, says the kubelet: {gist(reported[0])}.{kubelet}"
         slow = True
@@ -216,7 +216,7 @@ _NO_EVIDENCE = "There is no fresh evidence from the node, and a process that can
 def _running_container(case: Case, pod: Pod) -> tuple[str, str] | None:
     """The name and ID of a container that counts as running. The runtime's answer is newer than the pod's status."""
     runtime = case.evidence.runtime if case.evidence else None
-    if runtime and runtime.reply == Reply.ANSWERED:
+    if runtime and runtime.reply == RuntimeReply.ANSWERED:
         return next(((c.name or c.id, c.id) for c in runtime.containers if c.state in ("Running", "Unknown")), None)
     return next(((s.name, short_id(bare_id(s.container_id or ""))) for s in pod.running_containers), None)
 

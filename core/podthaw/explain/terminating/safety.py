@@ -5,8 +5,8 @@ makes it Unsafe. Otherwise it is Safe only if every doubt below is ruled out, so
 trouble on the node, can only move the verdict away from Safe.
 """
 
-from podthaw.api.evidence import Reply
-from podthaw.api.stuck import COLD, Evidence, Safety
+from podthaw.api.evidence import RuntimeReply
+from podthaw.api.stuck import FROZEN_STATES, Evidence, Safety
 from podthaw.bundle.case import Case, name_process
 from podthaw.bundle.model import NodeState
 from podthaw.explain.terminating import reports
@@ -53,10 +53,12 @@ def _doubt_of_the_runtime(evidence: Evidence) -> str | None:
     runtime = evidence.runtime
     if runtime is None:
         is_stopped = any(daemon.command in RUNTIMES and daemon.state in ("T", "t") for daemon in evidence.daemons)
-        was_skipped = any(cgroup.freezer in COLD for cgroup in evidence.cgroups)  # nobody asks it about a frozen pod
+        was_skipped = any(
+            cgroup.freezer in FROZEN_STATES for cgroup in evidence.cgroups
+        )  # nobody asks it about a frozen pod
         cannot_confirm = is_stopped or was_skipped
     else:
-        cannot_confirm = runtime.reply != Reply.ANSWERED or runtime.problem is not None
+        cannot_confirm = runtime.reply != RuntimeReply.ANSWERED or runtime.problem is not None
     if cannot_confirm:
         return "The kernel shows nothing of the pod, but the runtime cannot confirm that it has stopped."
     if runtime and any(found.state not in _STOPPED_STATES for found in runtime.sandboxes + runtime.containers):

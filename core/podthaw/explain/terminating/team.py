@@ -370,6 +370,3 @@ def for_the_team(examination: Examination, spec: StuckSpec, podthaw_will_act: bo
         blocks=[blocked for blocked in diagnosis.blocks if _is_own(blocked, spec.namespace)],
         evidence_sampled_at=case.evidence.sampled_at if case.evidence else None,
     )
-
-
-OTHER = FALLBACK_MESSAGE  # MOVED

@@ -12,7 +12,7 @@ from podthaw.kube.pods import ContainerStatus, Metadata, Pod, PodStatus
 from podthaw.node.tree import LiveTree
 from podthaw.remedy.model import PodTarget, Remedy
 from podthaw_sidecar.actions.executor import Permit
-from podthaw_sidecar.actions.pod_tasks import Release
+from podthaw_sidecar.actions.pod_tasks import PodKiller
 from podthaw_sidecar.actions.runner import executor_of
 from tests.support.fake_node import Cgroup, FakeNode, container_id
 
@@ -53,7 +53,7 @@ def test_nothing_outside_the_pods_cgroups_is_touched(tmp_path, spawn, seed):
         members[cgroup] = spawn()
         cgroup.set_pids(members[cgroup].pid)
         cgroup.set_freezer(dice.choice(["FROZEN", "THAWED"]))
-    before, release = files(tmp_path), Release(LiveTree(tmp_path), UID)
+    before, release = files(tmp_path), PodKiller(LiveTree(tmp_path), UID)
     assert release.kill() == {members[cgroup].pid for cgroup in ours}
     release.thaw()
     assert all(members[cgroup].wait(10) == -9 for cgroup in ours) and not any(
@@ -74,7 +74,7 @@ def test_a_pid_that_is_reused_after_it_was_listed_is_not_signalled(tmp_path, spa
     pod, stranger = FakeNode(tmp_path, "v1").pod(UID), spawn()
     pod.set_pids(stranger.pid)
     after_each_pidfd(monkeypatch, pod.set_pids)
-    Release(LiveTree(tmp_path), UID).kill()
+    PodKiller(LiveTree(tmp_path), UID).kill()
     assert not died(stranger)
 
 
@@ -87,7 +87,7 @@ def test_tasks_that_are_forked_meanwhile_are_killed_too(tmp_path, spawn, monkeyp
 
     fork()
     after_each_pidfd(monkeypatch, fork)
-    assert len(Release(LiveTree(tmp_path), UID).kill()) == 6 and all(process.wait(10) == -9 for process in family)
+    assert len(PodKiller(LiveTree(tmp_path), UID).kill()) == 6 and all(process.wait(10) == -9 for process in family)
 
 
 @pytest.mark.parametrize(("code", "problems"), [(errno.EBUSY, 1), (errno.ENODEV, 0)])
@@ -96,15 +96,15 @@ def test_a_failed_thaw_is_recorded_and_the_others_go_on(tmp_path, monkeypatch, c
     child = pod.child("child")
     for cgroup in (pod, child):
         cgroup.set_freezer("FROZEN")
-    original = Release._write
+    original = PodKiller._write
 
     def write(self, path, value):
         if "child" not in path:
             raise OSError(code, os.strerror(code))
         original(self, path, value)
 
-    monkeypatch.setattr(Release, "_write", write)
-    release = Release(LiveTree(tmp_path), UID)
+    monkeypatch.setattr(PodKiller, "_write", write)
+    release = PodKiller(LiveTree(tmp_path), UID)
     assert (
         release.thaw() == [f"/{child.path}"]
         and ["EBUSY" in problem for problem in release.problems] == [True] * problems
