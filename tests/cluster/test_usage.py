@@ -211,6 +211,8 @@ def test_an_inspection_sees_only_its_own_namespace_falls_back_to_proc_and_expire
 
 def test_the_actions_check_step_fails_a_run_and_says_why(world, kube):
     environment = {"KUBECONFIG": kube.kubeconfig, "PATH": f"{BIN}:{os.environ['PATH']}"}
+    # An operator that starts in the namespace's first second has seen all of it, and can vouch that no pod ran.
+    time.sleep(2)
     world.start_operator()
     assert run_step(CHECK_STEP, environment, namespace=world.namespace).returncode == 2  # no pod ran there
     result = run_step(CHECK_STEP, environment, namespace=world.namespace, **{"allow-empty": "true"})

@@ -131,7 +131,11 @@ def commands(pod):
 def answer(entries, arguments):
     """Runs the command on those files. It may refuse them. What it prints must be text, and its JSON must be JSON."""
     out = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
-    with patch.object(archive, "read", lambda path: entries), redirect_stdout(out), redirect_stderr(io.StringIO()):
+    with (
+        patch.object(archive, "read_files", lambda path: entries),
+        redirect_stdout(out),
+        redirect_stderr(io.StringIO()),
+    ):
         try:
             podthaw.main([*arguments, "--from", "it"], standalone_mode=False)
         except UnusableInput:

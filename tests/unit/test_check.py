@@ -291,7 +291,7 @@ def test_a_team_learns_nothing_of_other_namespaces_or_of_an_earlier_one_of_its_n
 
 
 def test_what_does_not_fit_into_the_record_becomes_a_hole(monkeypatch):
-    monkeypatch.setattr(coverage, "_MOST_CHARACTERS", 500)
+    monkeypatch.setattr(coverage, "_MAX_CHARACTERS", 500)
     items = [Placement(f"node-{number}", "shop", 5000, 6000 + 7 * number) for number in range(300)]
     kept = coverage.decode_placements(coverage.encode_placements(Placements(1000, items, saved_at=9000)))
     assert 0 < len(kept.items) < 300 and items[-1] in kept.items

@@ -30,8 +30,11 @@ def random_container(random, key, first_pid):
     pids = random.sample(range(first_pid, first_pid + 100), random.choice([0, 1, 2, 4, 40]))
     for age, pid in enumerate(pids):
         nested = age > 0 and random.random() < 0.4
+        command = random.choice(["app", "pause", "conmon"])
+        if command == "conmon" and age == 0 and depth < 0:  # that is CRI-O's monitor, and so no container's init
+            command = "app"
         status = Status(
-            random.choice(["app", "pause", "conmon"]),
+            command,
             random.choice("SSSRDtT" + "Z" * (age > 0)),
             pid,
             random.choice([1, pids[0]]) if age else 1,
