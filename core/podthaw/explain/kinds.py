@@ -8,6 +8,7 @@ _MODULES = (
     "pods",
     "namespaces",
     "claims",
+    "volumes",
 )
 
 ENGINE = Engine(import_module(f"{__package__}.{name}").ANALYZERS for name in _MODULES)
