@@ -110,7 +110,7 @@ def recommend(scope: Scope, **options: Any) -> None:
 def why(scope: Scope, output: str | None) -> None:
     """Say why each stuck pod is stuck, and whether forcing it is safe.
 
-    With namespace/NAME or pvc/NAME in place of POD, say what holds that object.
+    With namespace/NAME, pvc/NAME or pv/NAME in place of POD, say what holds that object.
     """
     from podthaw_cli.commands.why import show_why
 
