@@ -26,7 +26,7 @@ def test_top_local_works_when_installed_outside_the_checkout(lab, source, tmp_pa
     pod = lab.start("spin", ["/test/workloads", "spin"], resources={"limits": {"cpu": "200m"}})
     # The lab has no route out, so the dependencies are this environment's, handed over through the share.
     share = Path(os.environ["LAB_SHARE"])
-    for name in ("click", "msgspec", "yaml"):
+    for name in ("click", "ijson", "msgspec", "yaml"):
         shutil.copytree(
             Path(importlib.import_module(name).__file__).parent, share / "dependencies" / name, dirs_exist_ok=True
         )
