@@ -342,6 +342,8 @@ spec:
                         usedBytes: {description: What its files take., type: integer}
                         sizeBytes: {description: The most that it can hold., type: integer}
                       required: [path, usedBytes, sizeBytes]
+                  dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It cannot
+                      be dropped until then.', type: integer}
               io:
                 description: Disk I/O.
                 type: object
@@ -439,6 +441,8 @@ spec:
                               usedBytes: {description: What its files take., type: integer}
                               sizeBytes: {description: The most that it can hold., type: integer}
                             required: [path, usedBytes, sizeBytes]
+                        dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                            cannot be dropped until then.', type: integer}
                     io:
                       description: Disk I/O.
                       type: object
@@ -602,6 +606,8 @@ spec:
                             usedBytes: {description: What its files take., type: integer}
                             sizeBytes: {description: The most that it can hold., type: integer}
                           required: [path, usedBytes, sizeBytes]
+                      dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                          cannot be dropped until then.', type: integer}
                   grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
                   grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
               finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the totals
@@ -619,6 +625,186 @@ spec:
                         the driver does not tell., type: integer}
                     memoryBytes: {description: What those processes hold of its memory., type: integer}
                   required: [uuid]
+              sockets:
+                description: Present with a condition about sockets.
+                type: object
+                properties:
+                  peers:
+                    description: The other ends that the pod's conditions name.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        condition: {description: The type of the condition that is about it., type: string}
+                        address: {description: 'Its IP address, as the pod sees it. For a Service that is the cluster IP.',
+                          type: string}
+                        port: {description: Its port. Absent for a client of the pod., type: integer}
+                        connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
+                      required: [condition, address]
+              checkups:
+                description: 'For each running container that is not ready: what it listens on, and what its threads wait
+                  for.'
+                type: array
+                items:
+                  type: object
+                  properties:
+                    container: {description: The container's name., type: string}
+                    at: {description: When it was taken., type: string}
+                    listeners:
+                      description: The TCP listeners in the pod's network. Absent if they could not be read.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
+                          port: {description: Its TCP port., type: integer}
+                          queued: {description: Connections that wait to be accepted., type: integer}
+                          backlog: {description: How many may wait., type: integer}
+                        required: [address, port]
+                    waits:
+                      description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          pid: {description: 'The process, by its ID on the node.', type: integer}
+                          command: {description: Its short name., type: string}
+                          tid: {description: The first of the threads., type: integer}
+                          threads: {description: How many of its threads wait for the same thing., type: integer}
+                          kind: {description: 'FileLock, Socket, Pipe, Child, Futex, Disk or Other.', type: string}
+                          standstill: {description: 'Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault and
+                              a wait for work look the same.', type: string}
+                          waitsFor: {description: 'What they wait for, in words, with its holder or its peer.', type: string}
+                        required: [pid, command, tid, threads, kind, standstill, waitsFor]
+                    frozen: {description: Whether its cgroup was frozen., type: boolean}
+                    millicores: {description: Its CPU use in the seconds before., type: integer}
+                    limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
+                    throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
+                      type: integer}
+                  required: [container, at]
+              shutdowns:
+                description: 'For each container that was asked to stop and still runs: why.'
+                type: array
+                items:
+                  type: object
+                  properties:
+                    container: {description: The container's name., type: string}
+                    reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
+                        Absent if that could not be read.', type: string}
+                    command: {description: The short name of its PID 1., type: string}
+                    child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                    graceSeconds: {description: How long it is given., type: integer}
+                  required: [container]
+              ending:
+                description: 'In a snapshot with the reason Ended: who ended the container, and how.'
+                type: object
+                properties:
+                  container: {description: The container's name., type: string}
+                  at: {description: When it last ended this way. The details are those of that time., type: string}
+                  by: {description: 'Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod,
+                      Process, NodeRestart or Unknown.', type: string}
+                  count: {description: How often this container of the workload has ended this way., type: integer}
+                  firstAt: {description: When it first did., type: string}
+                  reason: {description: 'A narrower word, such as Deadlocked for a probe''s kill.', type: string}
+                  message: {description: The same for people., type: string}
+                  isLikely: {description: 'True if the evidence fits, and would fit another cause too.', type: boolean}
+                  exitCode: {description: As the runtime reports it., type: integer}
+                  signal: {description: 'The signal that ended it or asked it to end, such as SIGKILL. Absent if the program
+                      only exited with such a code.', type: string}
+                  sender:
+                    description: The process that sent that signal.
+                    type: object
+                    properties:
+                      pid: {description: Its process ID on the node., type: integer}
+                      command: {description: 'The kernel''s short name. Absent, as is pid, for a process of another namespace''s
+                          pod.', type: string}
+                      origin: {description: 'Where it ran: Container (the same one), Pod, OtherPod, Runtime or Node.', type: string}
+                      parent: {description: Its parent's short name., type: string}
+                      unit: {description: 'For a process on the node, its service or login session, such as cron.service.',
+                        type: string}
+                      pod: {description: 'For OtherPod, that pod''s name, if it is in the same namespace.', type: string}
+                  startedAt: {description: When that run of the container began., type: string}
+                  fault:
+                    description: 'For Fault: where, from the kernel''s log.'
+                    type: object
+                    properties:
+                      command: {description: The short name of the thread that faulted., type: string}
+                      kind: {description: 'As the kernel logged it, such as segfault or invalid opcode.', type: string}
+                      address: {description: 'The address that it tried to reach, in hexadecimal.', type: string}
+                      access: {description: 'Read, Write or Execute.', type: string}
+                      library: {description: The file of the code that faulted., type: string}
+                      offset: {description: 'The instruction''s place in that file, in hexadecimal.', type: string}
+                    required: [command]
+                  probe:
+                    description: 'For LivenessProbe and StartupProbe: that probe.'
+                    type: object
+                    properties:
+                      request: {description: 'What the probe asks, such as GET :8080/healthz.', type: string}
+                      port: {description: Its port., type: integer}
+                      timeoutSeconds: {description: How long it waits for an answer., type: integer}
+                      symptom: {description: 'How it failed according to the kubelet''s Event, as one word. Its output is
+                          never kept.', type: string}
+                  checkup:
+                    description: The last look at the container while its probe failed.
+                    type: object
+                    properties:
+                      container: {description: The container's name., type: string}
+                      at: {description: When it was taken., type: string}
+                      listeners:
+                        description: The TCP listeners in the pod's network. Absent if they could not be read.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
+                            port: {description: Its TCP port., type: integer}
+                            queued: {description: Connections that wait to be accepted., type: integer}
+                            backlog: {description: How many may wait., type: integer}
+                          required: [address, port]
+                      waits:
+                        description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            pid: {description: 'The process, by its ID on the node.', type: integer}
+                            command: {description: Its short name., type: string}
+                            tid: {description: The first of the threads., type: integer}
+                            threads: {description: How many of its threads wait for the same thing., type: integer}
+                            kind: {description: 'FileLock, Socket, Pipe, Child, Futex, Disk or Other.', type: string}
+                            standstill: {description: 'Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault
+                                and a wait for work look the same.', type: string}
+                            waitsFor: {description: 'What they wait for, in words, with its holder or its peer.', type: string}
+                          required: [pid, command, tid, threads, kind, standstill, waitsFor]
+                      frozen: {description: Whether its cgroup was frozen., type: boolean}
+                      millicores: {description: Its CPU use in the seconds before., type: integer}
+                      limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
+                      throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
+                        type: integer}
+                    required: [container, at]
+                  shutdown:
+                    description: 'If it took its whole grace period: why.'
+                    type: object
+                    properties:
+                      container: {description: The container's name., type: string}
+                      reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
+                          Absent if that could not be read.', type: string}
+                      command: {description: The short name of its PID 1., type: string}
+                      child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                      graceSeconds: {description: How long it is given., type: integer}
+                    required: [container]
+                  recent:
+                    description: The latest of the endings that count holds, the oldest first.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        at: {description: When the container ended., type: string}
+                        podName: {description: Its pod., type: string}
+                        nodeName: {description: That pod's node., type: string}
+                        containerID: {description: The start of the runtime's ID., type: string}
+                      required: [at, podName, nodeName]
+                required: [container, at, by, count, firstAt]
             x-kubernetes-map-type: atomic
           diagnosis:
             description: Why the pod is stuck terminating, if it is.
@@ -888,6 +1074,8 @@ spec:
                               usedBytes: {description: What its files take., type: integer}
                               sizeBytes: {description: The most that it can hold., type: integer}
                             required: [path, usedBytes, sizeBytes]
+                        dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                            cannot be dropped until then.', type: integer}
                     io:
                       description: Disk I/O.
                       type: object
@@ -973,6 +1161,8 @@ spec:
                               usedBytes: {description: What its files take., type: integer}
                               sizeBytes: {description: The most that it can hold., type: integer}
                             required: [path, usedBytes, sizeBytes]
+                        dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                            cannot be dropped until then.', type: integer}
                     io:
                       description: Disk I/O.
                       type: object
@@ -1058,6 +1248,8 @@ spec:
                               usedBytes: {description: What its files take., type: integer}
                               sizeBytes: {description: The most that it can hold., type: integer}
                             required: [path, usedBytes, sizeBytes]
+                        dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                            cannot be dropped until then.', type: integer}
                     io:
                       description: Disk I/O.
                       type: object
@@ -1755,6 +1947,8 @@ spec:
                             usedBytes: {description: What its files take., type: integer}
                             sizeBytes: {description: The most that it can hold., type: integer}
                           required: [path, usedBytes, sizeBytes]
+                      dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                          cannot be dropped until then.', type: integer}
                   io:
                     description: Disk I/O.
                     type: object
@@ -1855,6 +2049,8 @@ spec:
                                   usedBytes: {description: What its files take., type: integer}
                                   sizeBytes: {description: The most that it can hold., type: integer}
                                 required: [path, usedBytes, sizeBytes]
+                            dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written.
+                                It cannot be dropped until then.', type: integer}
                         io:
                           description: Disk I/O.
                           type: object
@@ -2020,6 +2216,8 @@ spec:
                                 usedBytes: {description: What its files take., type: integer}
                                 sizeBytes: {description: The most that it can hold., type: integer}
                               required: [path, usedBytes, sizeBytes]
+                          dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written.
+                              It cannot be dropped until then.', type: integer}
                       grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.',
                         type: integer}
                       grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
@@ -2039,6 +2237,190 @@ spec:
                             where the driver does not tell., type: integer}
                         memoryBytes: {description: What those processes hold of its memory., type: integer}
                       required: [uuid]
+                  sockets:
+                    description: Present with a condition about sockets.
+                    type: object
+                    properties:
+                      peers:
+                        description: The other ends that the pod's conditions name.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            condition: {description: The type of the condition that is about it., type: string}
+                            address: {description: 'Its IP address, as the pod sees it. For a Service that is the cluster
+                                IP.', type: string}
+                            port: {description: Its port. Absent for a client of the pod., type: integer}
+                            connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
+                          required: [condition, address]
+                  checkups:
+                    description: 'For each running container that is not ready: what it listens on, and what its threads wait
+                      for.'
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        container: {description: The container's name., type: string}
+                        at: {description: When it was taken., type: string}
+                        listeners:
+                          description: The TCP listeners in the pod's network. Absent if they could not be read.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.',
+                                type: string}
+                              port: {description: Its TCP port., type: integer}
+                              queued: {description: Connections that wait to be accepted., type: integer}
+                              backlog: {description: How many may wait., type: integer}
+                            required: [address, port]
+                        waits:
+                          description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              pid: {description: 'The process, by its ID on the node.', type: integer}
+                              command: {description: Its short name., type: string}
+                              tid: {description: The first of the threads., type: integer}
+                              threads: {description: How many of its threads wait for the same thing., type: integer}
+                              kind: {description: 'FileLock, Socket, Pipe, Child, Futex, Disk or Other.', type: string}
+                              standstill: {description: 'Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault
+                                  and a wait for work look the same.', type: string}
+                              waitsFor: {description: 'What they wait for, in words, with its holder or its peer.', type: string}
+                            required: [pid, command, tid, threads, kind, standstill, waitsFor]
+                        frozen: {description: Whether its cgroup was frozen., type: boolean}
+                        millicores: {description: Its CPU use in the seconds before., type: integer}
+                        limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
+                        throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
+                          type: integer}
+                      required: [container, at]
+                  shutdowns:
+                    description: 'For each container that was asked to stop and still runs: why.'
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        container: {description: The container's name., type: string}
+                        reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
+                            Absent if that could not be read.', type: string}
+                        command: {description: The short name of its PID 1., type: string}
+                        child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                        graceSeconds: {description: How long it is given., type: integer}
+                      required: [container]
+                  ending:
+                    description: 'In a snapshot with the reason Ended: who ended the container, and how.'
+                    type: object
+                    properties:
+                      container: {description: The container's name., type: string}
+                      at: {description: When it last ended this way. The details are those of that time., type: string}
+                      by: {description: 'Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod,
+                          Process, NodeRestart or Unknown.', type: string}
+                      count: {description: How often this container of the workload has ended this way., type: integer}
+                      firstAt: {description: When it first did., type: string}
+                      reason: {description: 'A narrower word, such as Deadlocked for a probe''s kill.', type: string}
+                      message: {description: The same for people., type: string}
+                      isLikely: {description: 'True if the evidence fits, and would fit another cause too.', type: boolean}
+                      exitCode: {description: As the runtime reports it., type: integer}
+                      signal: {description: 'The signal that ended it or asked it to end, such as SIGKILL. Absent if the program
+                          only exited with such a code.', type: string}
+                      sender:
+                        description: The process that sent that signal.
+                        type: object
+                        properties:
+                          pid: {description: Its process ID on the node., type: integer}
+                          command: {description: 'The kernel''s short name. Absent, as is pid, for a process of another namespace''s
+                              pod.', type: string}
+                          origin: {description: 'Where it ran: Container (the same one), Pod, OtherPod, Runtime or Node.',
+                            type: string}
+                          parent: {description: Its parent's short name., type: string}
+                          unit: {description: 'For a process on the node, its service or login session, such as cron.service.',
+                            type: string}
+                          pod: {description: 'For OtherPod, that pod''s name, if it is in the same namespace.', type: string}
+                      startedAt: {description: When that run of the container began., type: string}
+                      fault:
+                        description: 'For Fault: where, from the kernel''s log.'
+                        type: object
+                        properties:
+                          command: {description: The short name of the thread that faulted., type: string}
+                          kind: {description: 'As the kernel logged it, such as segfault or invalid opcode.', type: string}
+                          address: {description: 'The address that it tried to reach, in hexadecimal.', type: string}
+                          access: {description: 'Read, Write or Execute.', type: string}
+                          library: {description: The file of the code that faulted., type: string}
+                          offset: {description: 'The instruction''s place in that file, in hexadecimal.', type: string}
+                        required: [command]
+                      probe:
+                        description: 'For LivenessProbe and StartupProbe: that probe.'
+                        type: object
+                        properties:
+                          request: {description: 'What the probe asks, such as GET :8080/healthz.', type: string}
+                          port: {description: Its port., type: integer}
+                          timeoutSeconds: {description: How long it waits for an answer., type: integer}
+                          symptom: {description: 'How it failed according to the kubelet''s Event, as one word. Its output
+                              is never kept.', type: string}
+                      checkup:
+                        description: The last look at the container while its probe failed.
+                        type: object
+                        properties:
+                          container: {description: The container's name., type: string}
+                          at: {description: When it was taken., type: string}
+                          listeners:
+                            description: The TCP listeners in the pod's network. Absent if they could not be read.
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.',
+                                  type: string}
+                                port: {description: Its TCP port., type: integer}
+                                queued: {description: Connections that wait to be accepted., type: integer}
+                                backlog: {description: How many may wait., type: integer}
+                              required: [address, port]
+                          waits:
+                            description: What its sleeping threads waited for, the gravest first. Absent if they were not
+                              read.
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                pid: {description: 'The process, by its ID on the node.', type: integer}
+                                command: {description: Its short name., type: string}
+                                tid: {description: The first of the threads., type: integer}
+                                threads: {description: How many of its threads wait for the same thing., type: integer}
+                                kind: {description: 'FileLock, Socket, Pipe, Child, Futex, Disk or Other.', type: string}
+                                standstill: {description: 'Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault
+                                    and a wait for work look the same.', type: string}
+                                waitsFor: {description: 'What they wait for, in words, with its holder or its peer.', type: string}
+                              required: [pid, command, tid, threads, kind, standstill, waitsFor]
+                          frozen: {description: Whether its cgroup was frozen., type: boolean}
+                          millicores: {description: Its CPU use in the seconds before., type: integer}
+                          limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
+                          throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
+                            type: integer}
+                        required: [container, at]
+                      shutdown:
+                        description: 'If it took its whole grace period: why.'
+                        type: object
+                        properties:
+                          container: {description: The container's name., type: string}
+                          reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
+                              Absent if that could not be read.', type: string}
+                          command: {description: The short name of its PID 1., type: string}
+                          child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                          graceSeconds: {description: How long it is given., type: integer}
+                        required: [container]
+                      recent:
+                        description: The latest of the endings that count holds, the oldest first.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            at: {description: When the container ended., type: string}
+                            podName: {description: Its pod., type: string}
+                            nodeName: {description: That pod's node., type: string}
+                            containerID: {description: The start of the runtime's ID., type: string}
+                          required: [at, podName, nodeName]
+                    required: [container, at, by, count, firstAt]
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -2151,7 +2533,9 @@ spec:
               podName: {description: The pod's name., type: string}
               podUID: {description: The pod's UID., type: string}
               nodeName: {description: The node it ran on., type: string}
-              reason: {description: 'OOMKill, SustainedBurn, Deleted or Completed.', type: string}
+              reason: {description: 'Ended, OOMKill, SustainedBurn, Deleted or Completed.', type: string}
+              workload: {description: 'What controls the pod, such as Deployment/web. For a CronJob''s pod it is the CronJob.',
+                type: string}
             required: [namespace, podName, podUID, nodeName, reason]
           status:
             description: What podthaw found.
@@ -2220,6 +2604,8 @@ spec:
                         usedBytes: {description: What its files take., type: integer}
                         sizeBytes: {description: The most that it can hold., type: integer}
                       required: [path, usedBytes, sizeBytes]
+                  dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It cannot
+                      be dropped until then.', type: integer}
               io:
                 description: Disk I/O.
                 type: object
@@ -2317,6 +2703,8 @@ spec:
                               usedBytes: {description: What its files take., type: integer}
                               sizeBytes: {description: The most that it can hold., type: integer}
                             required: [path, usedBytes, sizeBytes]
+                        dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                            cannot be dropped until then.', type: integer}
                     io:
                       description: Disk I/O.
                       type: object
@@ -2480,6 +2868,8 @@ spec:
                             usedBytes: {description: What its files take., type: integer}
                             sizeBytes: {description: The most that it can hold., type: integer}
                           required: [path, usedBytes, sizeBytes]
+                      dirtyBytes: {description: 'The part of cacheBytes that waits to be written, or is being written. It
+                          cannot be dropped until then.', type: integer}
                   grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
                   grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
               finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the totals
@@ -2497,6 +2887,186 @@ spec:
                         the driver does not tell., type: integer}
                     memoryBytes: {description: What those processes hold of its memory., type: integer}
                   required: [uuid]
+              sockets:
+                description: Present with a condition about sockets.
+                type: object
+                properties:
+                  peers:
+                    description: The other ends that the pod's conditions name.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        condition: {description: The type of the condition that is about it., type: string}
+                        address: {description: 'Its IP address, as the pod sees it. For a Service that is the cluster IP.',
+                          type: string}
+                        port: {description: Its port. Absent for a client of the pod., type: integer}
+                        connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
+                      required: [condition, address]
+              checkups:
+                description: 'For each running container that is not ready: what it listens on, and what its threads wait
+                  for.'
+                type: array
+                items:
+                  type: object
+                  properties:
+                    container: {description: The container's name., type: string}
+                    at: {description: When it was taken., type: string}
+                    listeners:
+                      description: The TCP listeners in the pod's network. Absent if they could not be read.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
+                          port: {description: Its TCP port., type: integer}
+                          queued: {description: Connections that wait to be accepted., type: integer}
+                          backlog: {description: How many may wait., type: integer}
+                        required: [address, port]
+                    waits:
+                      description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          pid: {description: 'The process, by its ID on the node.', type: integer}
+                          command: {description: Its short name., type: string}
+                          tid: {description: The first of the threads., type: integer}
+                          threads: {description: How many of its threads wait for the same thing., type: integer}
+                          kind: {description: 'FileLock, Socket, Pipe, Child, Futex, Disk or Other.', type: string}
+                          standstill: {description: 'Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault and
+                              a wait for work look the same.', type: string}
+                          waitsFor: {description: 'What they wait for, in words, with its holder or its peer.', type: string}
+                        required: [pid, command, tid, threads, kind, standstill, waitsFor]
+                    frozen: {description: Whether its cgroup was frozen., type: boolean}
+                    millicores: {description: Its CPU use in the seconds before., type: integer}
+                    limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
+                    throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
+                      type: integer}
+                  required: [container, at]
+              shutdowns:
+                description: 'For each container that was asked to stop and still runs: why.'
+                type: array
+                items:
+                  type: object
+                  properties:
+                    container: {description: The container's name., type: string}
+                    reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
+                        Absent if that could not be read.', type: string}
+                    command: {description: The short name of its PID 1., type: string}
+                    child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                    graceSeconds: {description: How long it is given., type: integer}
+                  required: [container]
+              ending:
+                description: 'In a snapshot with the reason Ended: who ended the container, and how.'
+                type: object
+                properties:
+                  container: {description: The container's name., type: string}
+                  at: {description: When it last ended this way. The details are those of that time., type: string}
+                  by: {description: 'Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod,
+                      Process, NodeRestart or Unknown.', type: string}
+                  count: {description: How often this container of the workload has ended this way., type: integer}
+                  firstAt: {description: When it first did., type: string}
+                  reason: {description: 'A narrower word, such as Deadlocked for a probe''s kill.', type: string}
+                  message: {description: The same for people., type: string}
+                  isLikely: {description: 'True if the evidence fits, and would fit another cause too.', type: boolean}
+                  exitCode: {description: As the runtime reports it., type: integer}
+                  signal: {description: 'The signal that ended it or asked it to end, such as SIGKILL. Absent if the program
+                      only exited with such a code.', type: string}
+                  sender:
+                    description: The process that sent that signal.
+                    type: object
+                    properties:
+                      pid: {description: Its process ID on the node., type: integer}
+                      command: {description: 'The kernel''s short name. Absent, as is pid, for a process of another namespace''s
+                          pod.', type: string}
+                      origin: {description: 'Where it ran: Container (the same one), Pod, OtherPod, Runtime or Node.', type: string}
+                      parent: {description: Its parent's short name., type: string}
+                      unit: {description: 'For a process on the node, its service or login session, such as cron.service.',
+                        type: string}
+                      pod: {description: 'For OtherPod, that pod''s name, if it is in the same namespace.', type: string}
+                  startedAt: {description: When that run of the container began., type: string}
+                  fault:
+                    description: 'For Fault: where, from the kernel''s log.'
+                    type: object
+                    properties:
+                      command: {description: The short name of the thread that faulted., type: string}
+                      kind: {description: 'As the kernel logged it, such as segfault or invalid opcode.', type: string}
+                      address: {description: 'The address that it tried to reach, in hexadecimal.', type: string}
+                      access: {description: 'Read, Write or Execute.', type: string}
+                      library: {description: The file of the code that faulted., type: string}
+                      offset: {description: 'The instruction''s place in that file, in hexadecimal.', type: string}
+                    required: [command]
+                  probe:
+                    description: 'For LivenessProbe and StartupProbe: that probe.'
+                    type: object
+                    properties:
+                      request: {description: 'What the probe asks, such as GET :8080/healthz.', type: string}
+                      port: {description: Its port., type: integer}
+                      timeoutSeconds: {description: How long it waits for an answer., type: integer}
+                      symptom: {description: 'How it failed according to the kubelet''s Event, as one word. Its output is
+                          never kept.', type: string}
+                  checkup:
+                    description: The last look at the container while its probe failed.
+                    type: object
+                    properties:
+                      container: {description: The container's name., type: string}
+                      at: {description: When it was taken., type: string}
+                      listeners:
+                        description: The TCP listeners in the pod's network. Absent if they could not be read.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
+                            port: {description: Its TCP port., type: integer}
+                            queued: {description: Connections that wait to be accepted., type: integer}
+                            backlog: {description: How many may wait., type: integer}
+                          required: [address, port]
+                      waits:
+                        description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            pid: {description: 'The process, by its ID on the node.', type: integer}
+                            command: {description: Its short name., type: string}
+                            tid: {description: The first of the threads., type: integer}
+                            threads: {description: How many of its threads wait for the same thing., type: integer}
+                            kind: {description: 'FileLock, Socket, Pipe, Child, Futex, Disk or Other.', type: string}
+                            standstill: {description: 'Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault
+                                and a wait for work look the same.', type: string}
+                            waitsFor: {description: 'What they wait for, in words, with its holder or its peer.', type: string}
+                          required: [pid, command, tid, threads, kind, standstill, waitsFor]
+                      frozen: {description: Whether its cgroup was frozen., type: boolean}
+                      millicores: {description: Its CPU use in the seconds before., type: integer}
+                      limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
+                      throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
+                        type: integer}
+                    required: [container, at]
+                  shutdown:
+                    description: 'If it took its whole grace period: why.'
+                    type: object
+                    properties:
+                      container: {description: The container's name., type: string}
+                      reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
+                          Absent if that could not be read.', type: string}
+                      command: {description: The short name of its PID 1., type: string}
+                      child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                      graceSeconds: {description: How long it is given., type: integer}
+                    required: [container]
+                  recent:
+                    description: The latest of the endings that count holds, the oldest first.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        at: {description: When the container ended., type: string}
+                        podName: {description: Its pod., type: string}
+                        nodeName: {description: That pod's node., type: string}
+                        containerID: {description: The start of the runtime's ID., type: string}
+                      required: [at, podName, nodeName]
+                required: [container, at, by, count, firstAt]
             x-kubernetes-map-type: atomic
         required: [spec]
 ---

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
+from podthaw.api.checkup import ThreadWait
 from podthaw.api.config import ConfigSpec, Name
 from podthaw.api.record import GROUP, Identity, Record
 from podthaw.api.usage import UsageStatus
@@ -34,26 +35,6 @@ class Activity(StrEnum):
     COMPUTING = "Computing"
     BLOCKED = "Blocked"
     DEADLOCKED = "Deadlocked"
-
-
-class WaitObject(StrEnum):
-    FILE_LOCK = "FileLock"
-    SOCKET = "Socket"
-    PIPE = "Pipe"
-    CHILD = "Child"
-    FUTEX = "Futex"
-    DISK = "Disk"
-    OTHER = "Other"
-
-
-class Standstill(StrEnum):
-    """Why a thread is not running, the gravest first."""
-
-    DEADLOCKED = "Deadlocked"
-    BLOCKED = "Blocked"
-    UNCLEAR = "Unclear"
-    WAITS_FOR_WORK = "WaitsForWork"
-    RESTS = "Rests"
 
 
 class InspectionSpec(Record):
@@ -101,23 +82,6 @@ class Wait(Record):
     """Threads that were in uninterruptible sleep there."""
     blocker: str | None = None
     """What they waited for, where that is known: FUSE, NFS, CIFS, Ceph, FrozenFilesystem or BlockDevice."""
-
-
-class ThreadWait(Record):
-    pid: int
-    """The process, by its ID on the node."""
-    command: str
-    """Its short name."""
-    tid: int
-    """The first of the threads."""
-    threads: int
-    """How many of its threads wait for the same thing."""
-    kind: str
-    """FileLock, Socket, Pipe, Child, Futex, Disk or Other."""
-    standstill: str
-    """Deadlocked, Blocked, WaitsForWork, Rests, or Unclear where a fault and a wait for work look the same."""
-    waits_for: str
-    """What they wait for, in words, with its holder or its peer."""
 
 
 class Profile(Record):

@@ -4,9 +4,13 @@ from enum import StrEnum
 
 from msgspec import field
 
+from podthaw.api.checkup import Checkup
+from podthaw.api.ending import Ending
 from podthaw.api.evidence import Blocked
 from podthaw.api.health import SidecarHealth
 from podthaw.api.record import Condition, Identity, Record
+from podthaw.api.shutdown import Shutdown
+from podthaw.api.sockets import Sockets
 
 
 class Pattern(StrEnum):
@@ -21,6 +25,7 @@ class SnapshotReason(StrEnum):
     SUSTAINED_BURN = "SustainedBurn"
     DELETED = "Deleted"
     COMPLETED = "Completed"
+    ENDED = "Ended"
 
 
 class OomScope(StrEnum):
@@ -43,16 +48,28 @@ CPU_CONTENDED = "CPUContended"
 IO_STALLED = "IOStalled"
 ZOMBIES_PILING = "ZombiesPiling"
 GPU_IDLE = "GPUIdle"
+HUNG = "Hung"
+DEAD_MOUNT = "DeadMount"
+NEAR_PORT_LIMIT = "NearPortLimit"
+LISTEN_OVERFLOW = "ListenOverflow"
+PEER_UNANSWERED = "PeerUnanswered"
+SOCKETS_LEAKING = "SocketsLeaking"
 # The gravest first, which is their order in a status. The text is the message to use where no process may be named.
 CONDITIONS = {
     FROZEN: "The pod is frozen.",
     OOM_KILLED: "A process was killed for lack of memory in the last 10 minutes.",
+    HUNG: "A process has waited for a filesystem or a device for a long time.",
+    DEAD_MOUNT: "One of the pod's mounts no longer works.",
     NEAR_MEMORY_LIMIT: "Memory that cannot be reclaimed is near the limit.",
     MEMORY_GROWING: "Memory grows steadily, and will run out.",
     MEMORY_STALLED: "The pod waits for memory to be reclaimed.",
     TMPFS_FULL: "A tmpfs, such as /dev/shm, is nearly full.",
     NEAR_OPEN_FILES_LIMIT: "A process is running out of file descriptors.",
     NEAR_TASK_LIMIT: "The pod is running out of PIDs.",
+    NEAR_PORT_LIMIT: "Connections to one address are using up the local ports.",
+    LISTEN_OVERFLOW: "A listener's queue is full, and connections to it are dropped.",
+    PEER_UNANSWERED: "A peer or a DNS server does not answer.",
+    SOCKETS_LEAKING: "Connections that the other end has closed pile up.",
     THREAD_PINNED: "A thread stays pinned to a core or at its CPU limit.",
     THROTTLED: "The pod's own CPU limit holds it back.",
     CPU_CONTENDED: "The pod waits for a CPU that others have.",
@@ -149,6 +166,8 @@ class Memory(Record):
     """At that pace, the time from sampledAt to the limit, or without one, to the end of the node's memory."""
     tmpfs: list[Tmpfs] = []
     """The pod's largest tmpfs mounts, of those that hold 1 MiB or more."""
+    dirty_bytes: int | None = None
+    """The part of cacheBytes that waits to be written, or is being written. It cannot be dropped until then."""
 
 
 class Network(Record):
@@ -384,6 +403,14 @@ class UsageStatus(Record):
     """Present where the write budget is short: a change since sampledAt can wait this long, unless it is urgent."""
     gpus: list[Gpu] = []
     """The GPUs that the pod's processes use."""
+    sockets: Sockets | None = None
+    """Present with a condition about sockets."""
+    checkups: list[Checkup] = []
+    """For each running container that is not ready: what it listens on, and what its threads wait for."""
+    shutdowns: list[Shutdown] = []
+    """For each container that was asked to stop and still runs: why."""
+    ending: Ending | None = None
+    """In a snapshot with the reason Ended: who ended the container, and how."""
 
 
 class PodUsage(Record):
@@ -506,7 +533,9 @@ class SnapshotSpec(Record):
     node_name: str
     """The node it ran on."""
     reason: str
-    """OOMKill, SustainedBurn, Deleted or Completed."""
+    """Ended, OOMKill, SustainedBurn, Deleted or Completed."""
+    workload: str | None = None
+    """What controls the pod, such as Deployment/web. For a CronJob's pod it is the CronJob."""
 
 
 class PodSnapshot(Record):

@@ -4,7 +4,8 @@ The first of `_RULES` that applies gives the verdict. If none does, the pod is b
 docs/inspecting.md lists the thresholds.
 """
 
-from podthaw.api.inspection import Activity, Function, Profile, Standstill, ThreadWait, WaitObject
+from podthaw.api.checkup import Standstill, ThreadWait, WaitObject
+from podthaw.api.inspection import Activity, Function, Profile
 from podthaw.api.usage import FROZEN, UsageStatus
 from podthaw.node.waits import WAITS, wait_of
 from podthaw.text import count, printable

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from podthaw.api.inspection import Standstill, ThreadWait, WaitObject
+from podthaw.api.checkup import Standstill, ThreadWait, WaitObject
 from podthaw.api.usage import Process
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.roles import is_infra

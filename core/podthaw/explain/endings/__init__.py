@@ -1,0 +1,1 @@
+"""Who ended a container, and how to say so."""
