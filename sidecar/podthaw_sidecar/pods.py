@@ -2,73 +2,21 @@
 
 A deleted pod is remembered while its cgroup lives, so that a kill or a leaked process can still be named. A cgroup that
 has processes and no pod is an orphan.
-
-A pod's author can fill 1.5 MB with labels, volumes or containers, which as records take ten times that. So each record is
-cut down to what the sidecar uses.
 """
 
 from collections.abc import Callable
-from itertools import islice
 
 from podthaw.api.kinds import POD
-from podthaw.api.record import Json
 from podthaw.api.usage import Orphan
-from podthaw.history.runs import MAX_LABELS
-from podthaw.kube.pod_spec import Requests
-from podthaw.kube.pods import TEMPLATE_HASH_LABEL, ContainerStatus, Owner, Pod, drop_details, pod_of
+from podthaw.kube.pods import Pod
 from podthaw.kube.watch import WatchCache
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.sampler.loop import clock
-
-_MAX_CONTAINERS = 64  # of each kind, plus every container that has run
-_MAX_ITEMS = 16
-_LONGEST_NAME = 253
-_RESOURCES = ("cpu", "memory")
+from podthaw_sidecar.trimming import trimmed_pod
 
 _DISCOVERY_SECONDS = 90  # within which the sampler finds a pod's cgroup, at the longest interval
 _SETTLE_SECONDS = 3
 _PRUNE_SECONDS = 10
-
-
-def _only_cpu_and_memory(resources: Requests | None) -> None:
-    if resources:
-        resources.requests = {name: value for name, value in resources.requests.items() if name in _RESOURCES}
-
-
-def _trimmed_statuses(statuses: list[ContainerStatus]) -> list[ContainerStatus]:
-    return [status for number, status in enumerate(statuses) if number < _MAX_CONTAINERS or status.ever_ran]
-
-
-def trimmed_pod(document: Json) -> Pod:
-    pod = drop_details(pod_of(document))
-    metadata, spec, status = pod.metadata, pod.spec, pod.status
-
-    labels = dict(islice(metadata.labels.items(), MAX_LABELS))
-    if TEMPLATE_HASH_LABEL in metadata.labels:
-        labels[TEMPLATE_HASH_LABEL] = metadata.labels[TEMPLATE_HASH_LABEL]
-    metadata.labels = labels
-    metadata.finalizers = metadata.finalizers[:_MAX_ITEMS]
-    metadata.owner_references = [
-        Owner(owner.kind[:_LONGEST_NAME], owner.name[:_LONGEST_NAME], controller=True)
-        for owner in metadata.owner_references
-        if owner.controller
-    ]
-
-    status.container_statuses = _trimmed_statuses(status.container_statuses)
-    status.init_container_statuses = _trimmed_statuses(status.init_container_statuses)
-    status.ephemeral_container_statuses = _trimmed_statuses(status.ephemeral_container_statuses)
-    status.resource_claim_statuses = status.resource_claim_statuses[:_MAX_ITEMS]
-
-    reported = {one.name for one in pod.statuses}
-    for containers in (spec.containers, spec.init_containers):
-        containers[_MAX_CONTAINERS:] = [one for one in containers[_MAX_CONTAINERS:] if one.name in reported]
-        for container in containers:
-            _only_cpu_and_memory(container.resources)
-    _only_cpu_and_memory(spec.resources)
-    spec.overhead = None  # it is already taken off the pod's requests
-    spec.volumes = [volume for volume in spec.volumes if volume.host_path]  # by which a CSI plugin is known
-    spec.resource_claims = spec.resource_claims[:_MAX_ITEMS]
-    return pod
 
 
 class LocalPods:

@@ -20,7 +20,7 @@ from podthaw_sidecar.inspect import perf, sleepers, symbols, tools
 from podthaw_sidecar.inspect.sleepers import Call, Sleeper, WaitReader, read_sockets
 from podthaw_sidecar.inspect.symbols import Runtime, runtime_of
 from podthaw_sidecar.inspect.tools import Rights, ToolFailed, ToolRun
-from podthaw_sidecar.pods import trimmed_pod
+from podthaw_sidecar.trimming import trimmed_pod
 from tests.support import costly_inputs
 from tests.support.costly_inputs import peak_of, perf_output
 from tests.support.fake_node import put

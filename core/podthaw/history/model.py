@@ -25,6 +25,7 @@ from podthaw.api.usage import PodUsage
 FORMAT = 1
 WHOLE = ""  # the key of a pod's own series, beside its containers'
 RESTART_MARK = "Restarted"
+ENDED_MARK = "Ended"
 
 Distribution = dict[int, int]  # how many seconds fell into each bucket. `steps` defines the buckets
 
@@ -124,7 +125,10 @@ class Distributions(ArrayRecord):
 
 
 class HistoryMark(ArrayRecord):
-    """An OOM kill, a restart, or the span of a condition."""
+    """An OOM kill, a restart, a container's bad ending, or the span of a condition.
+
+    An ending has `Ending.by` as its reason, and the same key as the restart that follows it.
+    """
 
     type: str
     key: str
@@ -134,6 +138,10 @@ class HistoryMark(ArrayRecord):
     reason: str = ""
     container: str | None = None
     limit_bytes: int | None = None  # the memory limit at the time of an OOM kill
+    exit_code: int | None = None  # this and the rest are an ending's
+    signal: str | None = None
+    detail: str | None = None  # `Ending.reason`
+    is_likely: bool = False
 
 
 class RequestsAndLimits(ArrayRecord):

@@ -6,9 +6,11 @@ what happened to it: a restart, an OOM kill or a condition. The node has a Run t
 
 from collections.abc import Iterator, Sequence
 
+from podthaw.api.ending import EndedBy, Ending
 from podthaw.api.record import Condition, parse_time
 from podthaw.api.usage import CONDITIONS, OOM_KILLED, Cpu, Memory, Oom, OomScope
 from podthaw.history.model import (
+    ENDED_MARK,
     RESTART_MARK,
     WHOLE,
     CgroupSeconds,
@@ -147,12 +149,50 @@ def _status_kill(key: str, at: int, container: str | None, limit_bytes: int | No
     return HistoryMark(OOM_KILLED, f"{_STATUS_KILL}{key}", at, at, message, "", container, limit_bytes)
 
 
+def run_key(container_id: str) -> str:
+    """The key of the marks about one run of a container."""
+    return container_id[-12:]
+
+
+def ended_mark(container_id: str, at: int, ending: Ending) -> HistoryMark:
+    return HistoryMark(
+        ENDED_MARK,
+        run_key(container_id),
+        at,
+        at,
+        ending.message or f"Container {ending.container} ended.",
+        ending.by,
+        ending.container,
+        exit_code=ending.exit_code,
+        signal=ending.signal,
+        detail=ending.reason,
+        is_likely=ending.is_likely,
+    )
+
+
+def each_ending_once(marks: Sequence[HistoryMark]) -> list[HistoryMark]:
+    """For a list that people read. An ending stands for the restart after it, and an OOM kill for the ending that it caused."""
+    ended = {mark.key for mark in marks if mark.type == ENDED_MARK}
+    kills = [mark for mark in marks if mark.type == OOM_KILLED]
+
+    def is_repeat(mark: HistoryMark) -> bool:
+        if mark.type == ENDED_MARK and mark.reason == EndedBy.OOM_KILLER:
+            return any(_is_same_kill(kill, mark) for kill in kills)
+        return mark.type == RESTART_MARK and mark.key in ended
+
+    return [mark for mark in marks if not is_repeat(mark)]
+
+
+def _is_same_kill(kill: HistoryMark, mark: HistoryMark) -> bool:
+    return kill.container in (None, mark.container) and abs(kill.at - mark.at) <= _SAME_KILL_SECONDS
+
+
 def ending_marks(pod: Pod, run: PodRun, node_lag: int, now: int) -> Iterator[HistoryMark]:
     """The restarts and OOM kills that the pod's status tells of."""
     for status in pod.statuses:
         for ending in status.endings:
             at = max(1, min(now, round(ending.finished_at.timestamp()) + node_lag)) if ending.finished_at else now
-            key = (ending.container_id or "")[-12:]
+            key = run_key(ending.container_id or "")
             reason = clip(ending.reason or "Unknown", 40)
             if ending is status.last_state.terminated and key and ending.finished_at:
                 message = f"Container {status.name} ended ({reason}), to be started again."
@@ -166,9 +206,7 @@ def without_repeated_kills(marks: Sequence[HistoryMark]) -> list[HistoryMark]:
     seen = [mark for mark in marks if mark.type == OOM_KILLED and not mark.key.startswith(_STATUS_KILL)]
 
     def is_repeat(mark: HistoryMark) -> bool:
-        return mark.key.startswith(_STATUS_KILL) and any(
-            kill.container in (None, mark.container) and abs(kill.at - mark.at) <= _SAME_KILL_SECONDS for kill in seen
-        )
+        return mark.key.startswith(_STATUS_KILL) and any(_is_same_kill(kill, mark) for kill in seen)
 
     return [mark for mark in marks if not is_repeat(mark)]
 

@@ -377,7 +377,7 @@ def _bare_container(spec: ContainerSpec) -> ContainerSpec:
 def drop_details(pod: Pod) -> Pod:
     """Keeps, in place, only what bears on usage and on termination.
 
-    The sidecar is spared the memory of the rest, and a recording its text: images, probes, limits and messages.
+    A recording is spared the text of the rest: images, probes, limits and messages.
     """
     for owner in pod.metadata.owner_references:
         owner.uid = owner.api_version = None
