@@ -92,6 +92,39 @@ spec:
       labels: {severity: info}
       annotations: {summary: 'A pod holds GPU memory and does no work. Run: podthaw describe -n {{ $labels.namespace }} {{
           $labels.pod }}'}
+    - alert: PodHung
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="Hung"}) == 1
+      labels: {severity: warning}
+      annotations: {summary: 'A process waits for a filesystem or a device that hangs. Run: podthaw describe -n {{ $labels.namespace
+          }} {{ $labels.pod }}'}
+    - alert: PodDeadMount
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="DeadMount"}) == 1
+      labels: {severity: warning}
+      annotations: {summary: 'A mount of a pod no longer works. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod
+          }}'}
+    - alert: PodNearPortLimit
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="NearPortLimit"}) == 1
+      labels: {severity: warning}
+      annotations: {summary: 'A pod is running out of local ports. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod
+          }}'}
+    - alert: PodListenOverflow
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="ListenOverflow"}) == 1
+      for: 5m
+      labels: {severity: warning}
+      annotations: {summary: 'A pod drops connections, since its listen queue is full. Run: podthaw describe -n {{ $labels.namespace
+          }} {{ $labels.pod }}'}
+    - alert: PodPeerUnanswered
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="PeerUnanswered"}) == 1
+      for: 5m
+      labels: {severity: warning}
+      annotations: {summary: 'A pod gets no answer from a peer or a DNS server. Run: podthaw describe -n {{ $labels.namespace
+          }} {{ $labels.pod }}'}
+    - alert: PodSocketsLeaking
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="SocketsLeaking"}) == 1
+      for: 15m
+      labels: {severity: info}
+      annotations: {summary: 'A pod does not close its connections. Run: podthaw describe -n {{ $labels.namespace }} {{ $labels.pod
+          }}'}
     - alert: PodthawSidecarNotSampling
       expr: max by (node) (podthaw_sidecar_last_tick_age_seconds) > 90
       for: 2m

@@ -80,6 +80,12 @@ tests:
       - {series: 'podthaw_pod_condition{namespace="shop",pod="iostalled",condition="IOStalled"}', values: 1+0x20}
       - {series: 'podthaw_pod_condition{namespace="shop",pod="zombiespiling",condition="ZombiesPiling"}', values: 1+0x20}
       - {series: 'podthaw_pod_condition{namespace="shop",pod="gpuidle",condition="GPUIdle"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="hung",condition="Hung"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="deadmount",condition="DeadMount"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="nearportlimit",condition="NearPortLimit"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="listenoverflow",condition="ListenOverflow"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="peerunanswered",condition="PeerUnanswered"}', values: 1+0x20}
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="socketsleaking",condition="SocketsLeaking"}', values: 1+0x20}
       # Killed before its first scrape, so its counter never rises.
       - {series: 'podthaw_pod_condition{namespace="shop",pod="job",condition="OOMKilled"}', values: 1+0x20}
     alert_rule_test:
@@ -146,6 +152,39 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, namespace: shop, pod: gpuidle}
             exp_annotations: {summary: "A pod holds GPU memory and does no work. Run: podthaw describe -n shop gpuidle"}
+      - eval_time: 1m
+        alertname: PodHung
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: hung}
+            exp_annotations: {summary: "A process waits for a filesystem or a device that hangs. Run: podthaw describe -n shop hung"}
+      - eval_time: 1m
+        alertname: PodDeadMount
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: deadmount}
+            exp_annotations: {summary: "A mount of a pod no longer works. Run: podthaw describe -n shop deadmount"}
+      - eval_time: 1m
+        alertname: PodNearPortLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: nearportlimit}
+            exp_annotations: {summary: "A pod is running out of local ports. Run: podthaw describe -n shop nearportlimit"}
+      - {eval_time: 4m, alertname: PodListenOverflow}
+      - eval_time: 20m
+        alertname: PodListenOverflow
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: listenoverflow}
+            exp_annotations: {summary: "A pod drops connections, since its listen queue is full. Run: podthaw describe -n shop listenoverflow"}
+      - {eval_time: 4m, alertname: PodPeerUnanswered}
+      - eval_time: 20m
+        alertname: PodPeerUnanswered
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: peerunanswered}
+            exp_annotations: {summary: "A pod gets no answer from a peer or a DNS server. Run: podthaw describe -n shop peerunanswered"}
+      - {eval_time: 4m, alertname: PodSocketsLeaking}
+      - eval_time: 20m
+        alertname: PodSocketsLeaking
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: shop, pod: socketsleaking}
+            exp_annotations: {summary: "A pod does not close its connections. Run: podthaw describe -n shop socketsleaking"}
       - eval_time: 1m
         alertname: PodOOMKilled
         exp_alerts:
