@@ -25,6 +25,8 @@ Reading: TypeAlias = T | Unread
 # For a gap that would be noise to the user, such as each object that a saved file happens to lack.
 NOT_WORTH_TELLING = Unread("")
 NOT_SAVED = "not saved"  # why saved files cannot answer a query
+DENIED = "access denied"
+NO_PODTHAW = "podthaw is not installed"
 
 
 def value_or(reading: Reading[T], default: T) -> T:

@@ -167,6 +167,24 @@ class Dump:
         metadata = {"namespace": involved.get("namespace", "default")}
         return self.add("Event", f"event-{len(self.objects)}", metadata, first or since, **fields, **times)
 
+    def ending(self, pod, by, since=30, *, workload=None, status=None, earlier=(), **ending):
+        """The node's record of an ending of `pod`, which is a pod, or the name of one that is gone.
+
+        It lists the run that `ended()` describes. `earlier` has the seconds ago and the pod's name of runs before it.
+        """
+        name, uid = (
+            (pod, f"uid-of-{pod}") if isinstance(pod, str) else (pod["metadata"]["name"], pod["metadata"]["uid"])
+        )
+        runs = [(seconds, other, f"e{seconds}") for seconds, other in earlier]
+        runs.append((since, name, ending.pop("containerID", "ab12")))
+        node = ending.pop("node", "node1")
+        recent = [{"at": ago(at), "podName": of, "nodeName": node, "containerID": run} for at, of, run in runs]
+        base = {"container": "app", "by": by, "at": ago(since), "firstAt": recent[0]["at"], "count": len(runs)}
+        spec = {"namespace": "shop", "podName": name, "podUID": uid, "nodeName": node, "reason": "Ended"}
+        status = {"sampledAt": ago(since), "ending": base | {"recent": recent} | ending} | (status or {})
+        parts = {"apiVersion": "podthaw.dev/v1", "spec": merged(spec, {"workload": workload}), "status": status}
+        return self.add("PodSnapshot", f"ended-{len(self.objects)}", age=since, **parts)
+
     def log(self, pod, text, container="app"):
         namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
         mark = f"logs for container {container} of pod {namespace}/{name} ====\n"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import NAMESPACES, NODE, POD, QUOTA, Kind
 from podthaw.api.stuck import Phase, StuckPod
-from podthaw.bundle.model import Bundle, Get, ListAll, ListEventsWithReason, ListStuck, Query, Subject
+from podthaw.bundle.model import Bundle, Get, ListAll, ListEventsWithReason, ListSnapshots, ListStuck, Query, Subject
 from podthaw.bundle.recording import NOT_SAVED
 from podthaw.errors import UnusableInput
 from podthaw.explain.blockers import HoldCause
@@ -205,7 +205,9 @@ class Investigation:
         records = {record.spec.pod_uid: record for record in self._records}
         records |= {uid: record for uid, record in bundle.stuck.items() if uid in touched}
         state = self._engine.state(bundle.asked_about) if bundle.asked_about and not findings else None
-        readings = [*bundle.answers.values(), *conclusion.unjudged, *self._unchecked]
+        # Where the nodes' records would have decided, the finding itself says that they are missing.
+        answers = [answer for query, answer in bundle.answers.items() if not isinstance(query, ListSnapshots)]
+        readings = [*answers, *conclusion.unjudged, *self._unchecked]
         unchecked = dict.fromkeys(r for r in readings if isinstance(r, Unread) and r != NOT_WORTH_TELLING)
         return Explanation(bundle, findings, list(records.values()), conclusion.visited, list(unchecked), state)
 

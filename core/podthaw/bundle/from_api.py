@@ -4,15 +4,17 @@ import time
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar, cast
 
 import msgspec
 
 from podthaw.api.evidence import Quote
-from podthaw.api.kinds import CONFIG_MAP, EVENT, NAMESPACES, NODE, POD, SECRET, Kind
-from podthaw.api.record import Json, format_time, from_json
+from podthaw.api.kinds import CONFIG_MAP, EVENT, NAMESPACES, NODE, POD, SECRET, SNAPSHOT, Kind
+from podthaw.api.record import GROUP, Json, format_time, from_json
 from podthaw.api.stuck import StuckSpec
+from podthaw.api.usage import PodSnapshot
 from podthaw.bundle.case import is_by_admission, tells_of_starting, tells_of_stopping
 from podthaw.bundle.container_logs import MAX_HEAD_BYTES, MAX_READ_LINES, MAX_TAIL_BYTES, log_lines
 from podthaw.bundle.index import EventIndex
@@ -25,6 +27,7 @@ from podthaw.bundle.model import (
     ListEventsWithReason,
     ListPlugins,
     ListRemaining,
+    ListSnapshots,
     NodeState,
     NodeSummary,
     ObjectReader,
@@ -33,6 +36,7 @@ from podthaw.bundle.model import (
     Subject,
 )
 from podthaw.bundle.related import RelatedObjects, is_plugin
+from podthaw.bundle.snapshots import checked_snapshot
 from podthaw.kube.client import ApiError, Client, if_allowed
 from podthaw.kube.nodes import Node
 from podthaw.kube.objects import ApiObject, Event, in_core_terms
@@ -40,7 +44,7 @@ from podthaw.kube.pods import Pod, pod_of
 from podthaw.kube.records import RECORDS, object_of
 from podthaw.masking import clip_before_masking
 from podthaw.quotes import quote
-from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread, unread_among
+from podthaw.reading import DENIED, NO_PODTHAW, NOT_WORTH_TELLING, Reading, Unread, unread_among
 
 T = TypeVar("T")
 
@@ -51,12 +55,11 @@ _LOG_TIMEOUT = 5
 _DRY_RUN_TIMEOUT = 35  # a webhook may take 30 s
 _SLOW_DRY_RUN_SECONDS = 1
 _ALL_SLOW_DRY_RUNS_SECONDS = 20
-_DENIED = "access denied"
 
 
 def _why(error: ApiError) -> str:
     if error.status == 403:
-        return _DENIED
+        return DENIED
     return f"HTTP {error.status}" if error.status else "no answer"
 
 
@@ -242,6 +245,20 @@ class ApiReader:
             for document in islice(documents, _MAX_REMAINING)
         ]
 
+    def _snapshots(self, query: ListSnapshots) -> Reading[list[PodSnapshot]]:
+        found = []
+        try:
+            for text in self._client.raw_items(
+                SNAPSHOT, query.namespace, labelSelector=f"{GROUP}/reason={query.reason}"
+            ):
+                with suppress(msgspec.ValidationError):  # one that podthaw did not write must not hide the others
+                    found.append(checked_snapshot(msgspec.json.decode(text, type=PodSnapshot)))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return Unread(str(query), NO_PODTHAW)
+        return found
+
     def _answer(self, query: Query[Any]) -> object:
         match query:
             case Get(kind) | ListAll(kind) if kind == SECRET:
@@ -261,6 +278,8 @@ class ApiReader:
                 return self._cached(query, lambda: self._plugins(node))
             case ListRemaining(resource, group, namespace):
                 return self._remaining(resource, group, namespace)
+            case ListSnapshots():
+                return self._snapshots(query)
         raise TypeError(query)
 
     def read(self, query: Query[T]) -> Reading[T]:
@@ -280,11 +299,11 @@ class ApiReader:
 
         if name is None:
             return NodeSummary()
-        return if_allowed(lambda: read(name)) or Unread(f"the Node {name}", _DENIED)
+        return if_allowed(lambda: read(name)) or Unread(f"the Node {name}", DENIED)
 
     def events(self, pod: Pod) -> Reading[list[Event]]:
         events = if_allowed(lambda: events_of(self._client, pod))
-        return Unread(f"the Events of {pod.full_name}", _DENIED) if events is None else events
+        return Unread(f"the Events of {pod.full_name}", DENIED) if events is None else events
 
     def facts(self, pod: Pod, events: list[Event]) -> ApiFacts:
         """With the dry run, so the caller must be able to wait for a slow webhook."""

@@ -146,6 +146,16 @@ class ListStuck(Query[list[StuckPod]], frozen=True):
         return f"the stuck pods of {self.namespace}"
 
 
+class ListSnapshots(Query[list["PodSnapshot"]], frozen=True):
+    """Those with one reason. Without podthaw, or the right to them, a question is still answered, from the API alone."""
+
+    namespace: str | None  # None for all
+    reason: str = "Ended"
+
+    def __str__(self) -> str:
+        return f"the PodSnapshots of {self.namespace or 'the cluster'}"
+
+
 class NotCollected(Exception):
     def __init__(self, query: Query[Any]) -> None:
         self.query = query

@@ -9,8 +9,9 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from podthaw.api.kinds import EVENT, NAMESPACES, NODE, POD, Kind
-from podthaw.api.record import Record, to_json
+from podthaw.api.kinds import EVENT, NAMESPACES, NODE, POD, SNAPSHOT, Kind
+from podthaw.api.record import API_VERSION, Record, parse_time, to_json
+from podthaw.api.usage import PodSnapshot
 from podthaw.bundle.archive import (
     MAX_ENTRIES,
     SAMPLE,
@@ -35,6 +36,7 @@ from podthaw.bundle.model import (
     ListEventsWithReason,
     ListPlugins,
     ListRemaining,
+    ListSnapshots,
     NodeState,
     NodeSummary,
     Query,
@@ -83,6 +85,7 @@ class Recording(Struct):
     history_problem: str | None = None  # why its history.json was left out
     listed: set[tuple[str, str | None]] = set()  # kinds of which a whole list was saved, with its namespace
     container_logs: SavedLogs = field(default_factory=SavedLogs)
+    snapshots: list[PodSnapshot] | None = None
 
     @property
     def boot_time(self) -> int | None:
@@ -105,6 +108,7 @@ class Recording(Struct):
         names |= {event.involved_object.namespace for event in self.events}
         names |= {namespace for kind, namespace in self.listed if kind == POD.name}
         names |= {past.run.namespace for report in self.history or () for past in report.pasts}
+        names |= {snapshot.spec.namespace for snapshot in self.snapshots or ()}
         return sorted(filter(None, names))
 
     def latest_time(self) -> float | None:
@@ -121,7 +125,10 @@ class Recording(Struct):
             for status in pod.statuses:
                 moments.append(status.state.running.started_at if status.state.running else None)
                 moments += [ending.finished_at for ending in status.endings]
-        return max((moment.timestamp() for moment in moments if moment), default=None)
+        times = [moment.timestamp() for moment in moments if moment]
+        statuses = [snapshot.status for snapshot in self.snapshots or ()]
+        stamps = [status.ending.at if status.ending else status.sampled_at for status in statuses]
+        return max([*times, *map(parse_time, filter(None, stamps))], default=None)
 
 
 def _is_about(event: Event, pod: Pod) -> bool:
@@ -185,6 +192,15 @@ class RecordingReader:
             and len(resource) - len(saved.kind) <= 2
         ]
 
+    def _snapshots(self, query: ListSnapshots) -> Reading[list[PodSnapshot]]:
+        if self._recording.snapshots is None:
+            return Unread(str(query), NOT_SAVED)
+        return [
+            snapshot
+            for snapshot in self._recording.snapshots
+            if snapshot.spec.reason == query.reason and query.namespace in (None, snapshot.spec.namespace)
+        ]
+
     def _answer(self, query: Query[Any]) -> object:
         match query:
             case Get():
@@ -206,6 +222,8 @@ class RecordingReader:
                 return [pod for pod in self._plugins if pod.spec.node_name == node]
             case ListRemaining(resource, group, namespace):
                 return self._remaining(resource, group, namespace) or NOT_WORTH_TELLING
+            case ListSnapshots():
+                return self._snapshots(query)
         raise TypeError(query)
 
     def read(self, query: Query[T]) -> Reading[T]:
@@ -309,6 +327,8 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> Sa
     recording.nodes = list(found.nodes.values())
     recording.objects = found.objects
     recording.listed = found.listed
+    if found.snapshots or any(kind == SNAPSHOT.name for kind, _ in found.listed):
+        recording.snapshots = list(found.snapshots.values())
     recording.container_logs = found.container_logs
     recording.log_lines = found.log_lines
     recording.incomplete = found.incomplete
@@ -335,7 +355,8 @@ def unpack_recording(entries: Contents, source: str) -> Recording:
     timed: list[Tree] = [tree for tree in trees if parse.uptime(tree.read("proc/uptime")) is not None]
     recording = Recording(timed or list(trees[-1:]))
     found = _add_saved_files(recording, entries, prefix)
-    if not (trees or recording.pods is not None or recording.objects or recording.nodes or recording.events):
+    has_objects = recording.objects or recording.nodes or recording.events or recording.snapshots
+    if not (trees or recording.pods is not None or has_objects):
         if found.other_forms:
             raise UnusableInput(found.other_forms[0])
         if found.has_a_list and not recording.unread:
@@ -349,8 +370,8 @@ def unpack_recording(entries: Contents, source: str) -> Recording:
     return recording
 
 
-def _encode_list(kind: str, records: Sequence[Record]) -> bytes:
-    items = [{"apiVersion": "v1", "kind": kind, **to_json(record)} for record in records]
+def _encode_list(kind: str, records: Sequence[Record], api_version: str = "v1") -> bytes:
+    items = [{"apiVersion": api_version, "kind": kind, **to_json(record)} for record in records]
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=1).encode()
 
 
@@ -376,6 +397,8 @@ def _pack_objects(recording: Recording) -> Entries:
         entries["node.json"] = _encode_list("Node", list(map(bare_node, recording.nodes)))
     if objects := [bare_object(found) for found in recording.objects if bears_on_deletion(found)]:
         entries["objects.json"] = _encode_list("", objects)
+    if recording.snapshots:
+        entries["snapshots.json"] = _encode_list(SNAPSHOT.name, recording.snapshots, API_VERSION)
     return entries
 
 

@@ -12,11 +12,14 @@ from typing import Any
 
 import msgspec
 
+from podthaw.api.kinds import SNAPSHOT
+from podthaw.api.usage import PodSnapshot
 from podthaw.bundle import compression, pasted
 from podthaw.bundle.archive import Content, as_text, first_bytes, is_daemon_log
 from podthaw.bundle.log_owners import SavedLogs
 from podthaw.bundle.saved_logs import LogFile, LogReader
 from podthaw.bundle.saved_text import CHUNK, MAX_OBJECTS, WithoutLogs, starts_with_objects, with_kinds
+from podthaw.bundle.snapshots import saved_snapshot
 from podthaw.errors import UnusableInput, first_line
 from podthaw.kube.nodes import Node
 from podthaw.kube.objects import ApiObject, Event, in_core_terms
@@ -54,6 +57,7 @@ class SavedFiles:
         self.events: list[Event] = []
         self.nodes: dict[str | None, Node] = {}
         self.objects: list[ApiObject] = []
+        self.snapshots: dict[tuple[str | None, str], PodSnapshot] = {}  # by namespace and name
         self.listed: set[tuple[str, str | None]] = set()  # kinds of which a whole list was saved, with its namespace
         self.container_logs = SavedLogs()
         self.log_lines: list[LogLine] = []
@@ -215,6 +219,9 @@ class SavedFiles:
                 self.pods[pod.metadata.uid] = pod
         elif kind == "Event":
             self.events.append(msgspec.convert(in_core_terms(document), Event, strict=False))
+        elif kind == SNAPSHOT.name:
+            snapshot = saved_snapshot(document)
+            self.snapshots[snapshot.metadata.namespace, snapshot.metadata.name] = snapshot
         elif record_type(kind, str(document.get("apiVersion") or "")) or (
             isinstance(metadata, dict) and metadata.get("finalizers")
         ):

@@ -9,10 +9,12 @@ from podthaw.api.kinds import CRON_JOB, JOB, NODE
 from podthaw.api.record import unix_seconds
 from podthaw.bundle.model import Bundle, ReadLog, Subject
 from podthaw.explain.editing import fit_to_owner
+from podthaw.explain.endings.records import EndingRecord, record_of
 from podthaw.explain.finding import Certainty, Finding
+from podthaw.explain.pod_status import last_exit
 from podthaw.kube.nodes import Node
 from podthaw.kube.objects import Event
-from podthaw.kube.pods import Pod, controller_among
+from podthaw.kube.pods import ContainerStatus, Pod, controller_among
 from podthaw.kube.workloads import Job
 from podthaw.reading import Reading, value_or
 from podthaw.remedy.commands import fill
@@ -78,6 +80,12 @@ class PodContext:
         if self.subject not in examined and len(examined) < _MAX_ALIKE:
             examined.append(self.subject)
         return None if self.subject in examined else examined[0]
+
+    def ending_of(self, status: ContainerStatus) -> EndingRecord | None:
+        """The node's record of the container's last ending. It costs a request only if the container has ended."""
+        if (ended := last_exit(status)) is None:
+            return None
+        return record_of(self.bundle, self.pod, status.name, ended, f"{self.owner.kind}/{self.owner.name}")
 
     def log(self, container: str, previous: bool = False, from_start: bool = False) -> Reading[list[Quote]]:
         return self.bundle.answer(ReadLog(self.namespace, self.pod.metadata.name, container, previous, from_start))
