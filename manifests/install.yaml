@@ -188,6 +188,8 @@ spec:
                 properties:
                   logs: {description: 'Quote known errors from the logs of the kubelet, the runtime and the kernel, and name
                       OOM victims. A change restarts the sidecars.', type: boolean, default: true}
+                  signals: {description: 'Trace signals in the kernel, to name who killed a container. A change restarts the
+                      sidecars.', type: boolean, default: true}
                 default: {}
               history:
                 description: What each node remembers.
@@ -3510,7 +3512,8 @@ spec:
         dyn({'name': dyn('NODE_NAME'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'spec.nodeName'}})}),
         dyn({'name': dyn('PODTHAW_NAMESPACE'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'metadata.namespace'}})}),
         dyn({'name': 'PODTHAW_HISTORY', 'value': '/var/lib/podthaw'}),
-        dyn({'name': 'PODTHAW_LOGS', 'value': 'off'})])
+        dyn({'name': 'PODTHAW_LOGS', 'value': 'off'}),
+        dyn({'name': 'PODTHAW_SIGNALS', 'value': 'off'})])
       message: the podthaw operator may set only the sidecar's own environment variables
     - expression: >-
         variables.pod.?volumes.orValue([]).all(v,

@@ -131,7 +131,8 @@ spec:
         dyn({'name': dyn('NODE_NAME'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'spec.nodeName'}})}),
         dyn({'name': dyn('PODTHAW_NAMESPACE'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'metadata.namespace'}})}),
         dyn({'name': 'PODTHAW_HISTORY', 'value': '/var/lib/podthaw'}),
-        dyn({'name': 'PODTHAW_LOGS', 'value': 'off'})])
+        dyn({'name': 'PODTHAW_LOGS', 'value': 'off'}),
+        dyn({'name': 'PODTHAW_SIGNALS', 'value': 'off'})])
       message: the podthaw operator may set only the sidecar's own environment variables
     - expression: >-
         variables.pod.?volumes.orValue([]).all(v,

@@ -166,6 +166,8 @@ spec:
                 properties:
                   logs: {description: 'Quote known errors from the logs of the kubelet, the runtime and the kernel, and name
                       OOM victims. A change restarts the sidecars.', type: boolean, default: true}
+                  signals: {description: 'Trace signals in the kernel, to name who killed a container. A change restarts the
+                      sidecars.', type: boolean, default: true}
                 default: {}
               history:
                 description: What each node remembers.

@@ -115,6 +115,8 @@ class Remediation(Record):
 class EvidenceSettings(Record):
     logs: bool = True
     """Quote known errors from the logs of the kubelet, the runtime and the kernel, and name OOM victims. A change restarts the sidecars."""
+    signals: bool = True
+    """Trace signals in the kernel, to name who killed a container. A change restarts the sidecars."""
 
 
 class HistorySettings(Record):

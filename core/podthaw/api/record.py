@@ -15,6 +15,7 @@ API_VERSION = f"{GROUP}/v1"
 NAMESPACE = "podthaw-system"  # unless the chart was told otherwise
 HOME_VARIABLE = "PODTHAW_NAMESPACE"
 LOGS_VARIABLE = "PODTHAW_LOGS"  # "off" keeps every program from reading the node's logs
+SIGNALS_VARIABLE = "PODTHAW_SIGNALS"  # "off" keeps the sidecar from tracing signals
 HISTORY_VARIABLE = "PODTHAW_HISTORY"  # the folder in which a sidecar keeps its history
 NODE_LABEL = f"{GROUP}/node"
 ORPHANS_LABEL = f"{GROUP}/orphans"

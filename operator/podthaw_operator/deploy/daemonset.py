@@ -4,7 +4,15 @@ import msgspec
 
 from podthaw.api.config import ConfigSpec
 from podthaw.api.kinds import SIDECAR_NAME, VIRTUAL_NODE_LABELS, operator_container
-from podthaw.api.record import HISTORY_VARIABLE, HOME_VARIABLE, LOGS_VARIABLE, SIDECAR_LABELS, SIDECAR_PORT, Json
+from podthaw.api.record import (
+    HISTORY_VARIABLE,
+    HOME_VARIABLE,
+    LOGS_VARIABLE,
+    SIDECAR_LABELS,
+    SIDECAR_PORT,
+    SIGNALS_VARIABLE,
+    Json,
+)
 
 _HISTORY = "/var/lib/podthaw"
 _RESOURCES = {"requests": {"cpu": "15m", "memory": "80Mi"}, "limits": {"memory": "384Mi"}}
@@ -38,6 +46,8 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
     if not config.evidence.logs:
         # This setting is a variable, so that it also holds for a capture that is run in the sidecar's container.
         env.append({"name": LOGS_VARIABLE, "value": "off"})
+    if not config.evidence.signals:
+        env.append({"name": SIGNALS_VARIABLE, "value": "off"})
     container = {
         "name": "sidecar",
         "image": config.image or operator["image"],

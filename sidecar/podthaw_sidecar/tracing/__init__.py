@@ -1,0 +1,1 @@
+"""Who sent which signal, from the kernel's tracepoints."""
