@@ -691,11 +691,22 @@ spec:
                   type: object
                   properties:
                     container: {description: The container's name., type: string}
-                    reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
-                        Absent if that could not be read.', type: string}
-                    command: {description: The short name of its PID 1., type: string}
-                    child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                    reason: {description: 'NoSignalHandler, SignalIgnored, SignalBlocked, SignalNotPassedOn, PreStopHook,
+                        StoppedLast, CannotRun or SlowShutdown. Absent if that could not be read.', type: string}
+                    command: {description: 'The short name of the process that the reason is about: PID 1, or one to which
+                        PID 1 passed the signal.', type: string}
+                    child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
+                        one that may not have.', type: string}
                     graceSeconds: {description: How long it is given., type: integer}
+                    signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                    isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
+                        that has no handler.', type: boolean}
+                    hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
+                    hindrance: {description: 'For CannotRun: Frozen, Stopped or Uninterruptible.', type: string}
+                    delaySeconds: {description: 'How much of the grace period had passed when the signal came, if a hook or
+                        the other containers held it back.', type: integer}
+                    millicores: {description: 'For SlowShutdown: the container''s CPU use since the look before.', type: integer}
+                    isLikely: {description: 'True if the evidence fits, and would fit another reason too.', type: boolean}
                   required: [container]
               ending:
                 description: 'In a snapshot with the reason Ended: who ended the container, and how.'
@@ -789,11 +800,22 @@ spec:
                     type: object
                     properties:
                       container: {description: The container's name., type: string}
-                      reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
-                          Absent if that could not be read.', type: string}
-                      command: {description: The short name of its PID 1., type: string}
-                      child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                      reason: {description: 'NoSignalHandler, SignalIgnored, SignalBlocked, SignalNotPassedOn, PreStopHook,
+                          StoppedLast, CannotRun or SlowShutdown. Absent if that could not be read.', type: string}
+                      command: {description: 'The short name of the process that the reason is about: PID 1, or one to which
+                          PID 1 passed the signal.', type: string}
+                      child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
+                          one that may not have.', type: string}
                       graceSeconds: {description: How long it is given., type: integer}
+                      signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                      isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
+                          that has no handler.', type: boolean}
+                      hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
+                      hindrance: {description: 'For CannotRun: Frozen, Stopped or Uninterruptible.', type: string}
+                      delaySeconds: {description: 'How much of the grace period had passed when the signal came, if a hook
+                          or the other containers held it back.', type: integer}
+                      millicores: {description: 'For SlowShutdown: the container''s CPU use since the look before.', type: integer}
+                      isLikely: {description: 'True if the evidence fits, and would fit another reason too.', type: boolean}
                     required: [container]
                   recent:
                     description: The latest of the endings that count holds, the oldest first.
@@ -2304,11 +2326,23 @@ spec:
                       type: object
                       properties:
                         container: {description: The container's name., type: string}
-                        reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
-                            Absent if that could not be read.', type: string}
-                        command: {description: The short name of its PID 1., type: string}
-                        child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                        reason: {description: 'NoSignalHandler, SignalIgnored, SignalBlocked, SignalNotPassedOn, PreStopHook,
+                            StoppedLast, CannotRun or SlowShutdown. Absent if that could not be read.', type: string}
+                        command: {description: 'The short name of the process that the reason is about: PID 1, or one to which
+                            PID 1 passed the signal.', type: string}
+                        child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
+                            one that may not have.', type: string}
                         graceSeconds: {description: How long it is given., type: integer}
+                        signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.',
+                          type: string}
+                        isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a
+                            signal that has no handler.', type: boolean}
+                        hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
+                        hindrance: {description: 'For CannotRun: Frozen, Stopped or Uninterruptible.', type: string}
+                        delaySeconds: {description: 'How much of the grace period had passed when the signal came, if a hook
+                            or the other containers held it back.', type: integer}
+                        millicores: {description: 'For SlowShutdown: the container''s CPU use since the look before.', type: integer}
+                        isLikely: {description: 'True if the evidence fits, and would fit another reason too.', type: boolean}
                       required: [container]
                   ending:
                     description: 'In a snapshot with the reason Ended: who ended the container, and how.'
@@ -2405,11 +2439,23 @@ spec:
                         type: object
                         properties:
                           container: {description: The container's name., type: string}
-                          reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
-                              Absent if that could not be read.', type: string}
-                          command: {description: The short name of its PID 1., type: string}
-                          child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                          reason: {description: 'NoSignalHandler, SignalIgnored, SignalBlocked, SignalNotPassedOn, PreStopHook,
+                              StoppedLast, CannotRun or SlowShutdown. Absent if that could not be read.', type: string}
+                          command: {description: 'The short name of the process that the reason is about: PID 1, or one to
+                              which PID 1 passed the signal.', type: string}
+                          child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
+                              one that may not have.', type: string}
                           graceSeconds: {description: How long it is given., type: integer}
+                          signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.',
+                            type: string}
+                          isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops
+                              a signal that has no handler.', type: boolean}
+                          hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
+                          hindrance: {description: 'For CannotRun: Frozen, Stopped or Uninterruptible.', type: string}
+                          delaySeconds: {description: 'How much of the grace period had passed when the signal came, if a
+                              hook or the other containers held it back.', type: integer}
+                          millicores: {description: 'For SlowShutdown: the container''s CPU use since the look before.', type: integer}
+                          isLikely: {description: 'True if the evidence fits, and would fit another reason too.', type: boolean}
                         required: [container]
                       recent:
                         description: The latest of the endings that count holds, the oldest first.
@@ -2953,11 +2999,22 @@ spec:
                   type: object
                   properties:
                     container: {description: The container's name., type: string}
-                    reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
-                        Absent if that could not be read.', type: string}
-                    command: {description: The short name of its PID 1., type: string}
-                    child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                    reason: {description: 'NoSignalHandler, SignalIgnored, SignalBlocked, SignalNotPassedOn, PreStopHook,
+                        StoppedLast, CannotRun or SlowShutdown. Absent if that could not be read.', type: string}
+                    command: {description: 'The short name of the process that the reason is about: PID 1, or one to which
+                        PID 1 passed the signal.', type: string}
+                    child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
+                        one that may not have.', type: string}
                     graceSeconds: {description: How long it is given., type: integer}
+                    signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                    isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
+                        that has no handler.', type: boolean}
+                    hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
+                    hindrance: {description: 'For CannotRun: Frozen, Stopped or Uninterruptible.', type: string}
+                    delaySeconds: {description: 'How much of the grace period had passed when the signal came, if a hook or
+                        the other containers held it back.', type: integer}
+                    millicores: {description: 'For SlowShutdown: the container''s CPU use since the look before.', type: integer}
+                    isLikely: {description: 'True if the evidence fits, and would fit another reason too.', type: boolean}
                   required: [container]
               ending:
                 description: 'In a snapshot with the reason Ended: who ended the container, and how.'
@@ -3051,11 +3108,22 @@ spec:
                     type: object
                     properties:
                       container: {description: The container's name., type: string}
-                      reason: {description: 'NoSignalHandler, SignalIgnored, SignalNotPassedOn, PreStopHook or SlowShutdown.
-                          Absent if that could not be read.', type: string}
-                      command: {description: The short name of its PID 1., type: string}
-                      child: {description: 'For SignalNotPassedOn: the process that should have got the signal.', type: string}
+                      reason: {description: 'NoSignalHandler, SignalIgnored, SignalBlocked, SignalNotPassedOn, PreStopHook,
+                          StoppedLast, CannotRun or SlowShutdown. Absent if that could not be read.', type: string}
+                      command: {description: 'The short name of the process that the reason is about: PID 1, or one to which
+                          PID 1 passed the signal.', type: string}
+                      child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
+                          one that may not have.', type: string}
                       graceSeconds: {description: How long it is given., type: integer}
+                      signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                      isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
+                          that has no handler.', type: boolean}
+                      hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
+                      hindrance: {description: 'For CannotRun: Frozen, Stopped or Uninterruptible.', type: string}
+                      delaySeconds: {description: 'How much of the grace period had passed when the signal came, if a hook
+                          or the other containers held it back.', type: integer}
+                      millicores: {description: 'For SlowShutdown: the container''s CPU use since the look before.', type: integer}
+                      isLikely: {description: 'True if the evidence fits, and would fit another reason too.', type: boolean}
                     required: [container]
                   recent:
                     description: The latest of the endings that count holds, the oldest first.
