@@ -684,6 +684,8 @@ spec:
                           port: {description: Its TCP port., type: integer}
                           queued: {description: Connections that wait to be accepted., type: integer}
                           backlog: {description: How many may wait., type: integer}
+                          isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
+                              could not be read.', type: boolean}
                         required: [address, port]
                     waits:
                       description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
@@ -705,6 +707,22 @@ spec:
                     limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
                     throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
                       type: integer}
+                    throttledTimePercent: {description: The share of those seconds in which it was throttled., type: integer}
+                    isIdle: {description: Whether it used next to no CPU during the look itself., type: boolean}
+                    cpuStallPercent: {description: The share of those seconds in which one of its tasks waited for a CPU.
+                        Absent without cgroup v2 and PSI., type: integer}
+                    memoryStallPercent: {description: The share in which one waited for memory., type: integer}
+                    ioStallPercent: {description: The share in which one waited for I/O., type: integer}
+                    stopped: {description: The short name of a process of it that a signal or a tracer had stopped., type: string}
+                    listenOverflows: {description: Connections that full accept queues in the pod's network dropped since
+                        the look before., type: integer}
+                    peers:
+                      description: The addresses, with their ports, that its threads were connecting to or awaited an answer
+                        from.
+                      type: array
+                      items: {type: string}
+                    isStopping: {description: 'True if it had been sent its stop signal, so that it may have closed listeners.',
+                      type: boolean}
                   required: [container, at]
               shutdowns:
                 description: 'For each container that was asked to stop and still runs: why.'
@@ -795,6 +813,8 @@ spec:
                             port: {description: Its TCP port., type: integer}
                             queued: {description: Connections that wait to be accepted., type: integer}
                             backlog: {description: How many may wait., type: integer}
+                            isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
+                                could not be read.', type: boolean}
                           required: [address, port]
                       waits:
                         description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
@@ -816,6 +836,22 @@ spec:
                       limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
                       throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
                         type: integer}
+                      throttledTimePercent: {description: The share of those seconds in which it was throttled., type: integer}
+                      isIdle: {description: Whether it used next to no CPU during the look itself., type: boolean}
+                      cpuStallPercent: {description: The share of those seconds in which one of its tasks waited for a CPU.
+                          Absent without cgroup v2 and PSI., type: integer}
+                      memoryStallPercent: {description: The share in which one waited for memory., type: integer}
+                      ioStallPercent: {description: The share in which one waited for I/O., type: integer}
+                      stopped: {description: The short name of a process of it that a signal or a tracer had stopped., type: string}
+                      listenOverflows: {description: Connections that full accept queues in the pod's network dropped since
+                          the look before., type: integer}
+                      peers:
+                        description: The addresses, with their ports, that its threads were connecting to or awaited an answer
+                          from.
+                        type: array
+                        items: {type: string}
+                      isStopping: {description: 'True if it had been sent its stop signal, so that it may have closed listeners.',
+                        type: boolean}
                     required: [container, at]
                   shutdown:
                     description: 'If it took its whole grace period: why.'
@@ -2319,6 +2355,8 @@ spec:
                               port: {description: Its TCP port., type: integer}
                               queued: {description: Connections that wait to be accepted., type: integer}
                               backlog: {description: How many may wait., type: integer}
+                              isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if
+                                  that could not be read.', type: boolean}
                             required: [address, port]
                         waits:
                           description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
@@ -2340,6 +2378,22 @@ spec:
                         limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
                         throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
                           type: integer}
+                        throttledTimePercent: {description: The share of those seconds in which it was throttled., type: integer}
+                        isIdle: {description: Whether it used next to no CPU during the look itself., type: boolean}
+                        cpuStallPercent: {description: The share of those seconds in which one of its tasks waited for a CPU.
+                            Absent without cgroup v2 and PSI., type: integer}
+                        memoryStallPercent: {description: The share in which one waited for memory., type: integer}
+                        ioStallPercent: {description: The share in which one waited for I/O., type: integer}
+                        stopped: {description: The short name of a process of it that a signal or a tracer had stopped., type: string}
+                        listenOverflows: {description: Connections that full accept queues in the pod's network dropped since
+                            the look before., type: integer}
+                        peers:
+                          description: The addresses, with their ports, that its threads were connecting to or awaited an
+                            answer from.
+                          type: array
+                          items: {type: string}
+                        isStopping: {description: 'True if it had been sent its stop signal, so that it may have closed listeners.',
+                          type: boolean}
                       required: [container, at]
                   shutdowns:
                     description: 'For each container that was asked to stop and still runs: why.'
@@ -2433,6 +2487,8 @@ spec:
                                 port: {description: Its TCP port., type: integer}
                                 queued: {description: Connections that wait to be accepted., type: integer}
                                 backlog: {description: How many may wait., type: integer}
+                                isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if
+                                    that could not be read.', type: boolean}
                               required: [address, port]
                           waits:
                             description: What its sleeping threads waited for, the gravest first. Absent if they were not
@@ -2455,6 +2511,23 @@ spec:
                           limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
                           throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
                             type: integer}
+                          throttledTimePercent: {description: The share of those seconds in which it was throttled., type: integer}
+                          isIdle: {description: Whether it used next to no CPU during the look itself., type: boolean}
+                          cpuStallPercent: {description: The share of those seconds in which one of its tasks waited for a
+                              CPU. Absent without cgroup v2 and PSI., type: integer}
+                          memoryStallPercent: {description: The share in which one waited for memory., type: integer}
+                          ioStallPercent: {description: The share in which one waited for I/O., type: integer}
+                          stopped: {description: The short name of a process of it that a signal or a tracer had stopped.,
+                            type: string}
+                          listenOverflows: {description: Connections that full accept queues in the pod's network dropped
+                              since the look before., type: integer}
+                          peers:
+                            description: The addresses, with their ports, that its threads were connecting to or awaited an
+                              answer from.
+                            type: array
+                            items: {type: string}
+                          isStopping: {description: 'True if it had been sent its stop signal, so that it may have closed
+                              listeners.', type: boolean}
                         required: [container, at]
                       shutdown:
                         description: 'If it took its whole grace period: why.'
@@ -2992,6 +3065,8 @@ spec:
                           port: {description: Its TCP port., type: integer}
                           queued: {description: Connections that wait to be accepted., type: integer}
                           backlog: {description: How many may wait., type: integer}
+                          isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
+                              could not be read.', type: boolean}
                         required: [address, port]
                     waits:
                       description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
@@ -3013,6 +3088,22 @@ spec:
                     limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
                     throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
                       type: integer}
+                    throttledTimePercent: {description: The share of those seconds in which it was throttled., type: integer}
+                    isIdle: {description: Whether it used next to no CPU during the look itself., type: boolean}
+                    cpuStallPercent: {description: The share of those seconds in which one of its tasks waited for a CPU.
+                        Absent without cgroup v2 and PSI., type: integer}
+                    memoryStallPercent: {description: The share in which one waited for memory., type: integer}
+                    ioStallPercent: {description: The share in which one waited for I/O., type: integer}
+                    stopped: {description: The short name of a process of it that a signal or a tracer had stopped., type: string}
+                    listenOverflows: {description: Connections that full accept queues in the pod's network dropped since
+                        the look before., type: integer}
+                    peers:
+                      description: The addresses, with their ports, that its threads were connecting to or awaited an answer
+                        from.
+                      type: array
+                      items: {type: string}
+                    isStopping: {description: 'True if it had been sent its stop signal, so that it may have closed listeners.',
+                      type: boolean}
                   required: [container, at]
               shutdowns:
                 description: 'For each container that was asked to stop and still runs: why.'
@@ -3103,6 +3194,8 @@ spec:
                             port: {description: Its TCP port., type: integer}
                             queued: {description: Connections that wait to be accepted., type: integer}
                             backlog: {description: How many may wait., type: integer}
+                            isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
+                                could not be read.', type: boolean}
                           required: [address, port]
                       waits:
                         description: What its sleeping threads waited for, the gravest first. Absent if they were not read.
@@ -3124,6 +3217,22 @@ spec:
                       limitMillicores: {description: Its CPU limit. Absent when there is none., type: integer}
                       throttledPercent: {description: The share of its quota periods that were throttled in those seconds.,
                         type: integer}
+                      throttledTimePercent: {description: The share of those seconds in which it was throttled., type: integer}
+                      isIdle: {description: Whether it used next to no CPU during the look itself., type: boolean}
+                      cpuStallPercent: {description: The share of those seconds in which one of its tasks waited for a CPU.
+                          Absent without cgroup v2 and PSI., type: integer}
+                      memoryStallPercent: {description: The share in which one waited for memory., type: integer}
+                      ioStallPercent: {description: The share in which one waited for I/O., type: integer}
+                      stopped: {description: The short name of a process of it that a signal or a tracer had stopped., type: string}
+                      listenOverflows: {description: Connections that full accept queues in the pod's network dropped since
+                          the look before., type: integer}
+                      peers:
+                        description: The addresses, with their ports, that its threads were connecting to or awaited an answer
+                          from.
+                        type: array
+                        items: {type: string}
+                      isStopping: {description: 'True if it had been sent its stop signal, so that it may have closed listeners.',
+                        type: boolean}
                     required: [container, at]
                   shutdown:
                     description: 'If it took its whole grace period: why.'

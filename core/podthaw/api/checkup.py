@@ -51,6 +51,8 @@ class Listener(Record):
     """Connections that wait to be accepted."""
     backlog: int | None = None
     """How many may wait."""
+    is_own: bool | None = None
+    """In a checkup: whether a process of that container holds it. Absent if that could not be read."""
 
 
 class Checkup(Record):
@@ -70,3 +72,21 @@ class Checkup(Record):
     """Its CPU limit. Absent when there is none."""
     throttled_percent: int | None = None
     """The share of its quota periods that were throttled in those seconds."""
+    throttled_time_percent: int | None = None
+    """The share of those seconds in which it was throttled."""
+    is_idle: bool | None = None
+    """Whether it used next to no CPU during the look itself."""
+    cpu_stall_percent: int | None = None
+    """The share of those seconds in which one of its tasks waited for a CPU. Absent without cgroup v2 and PSI."""
+    memory_stall_percent: int | None = None
+    """The share in which one waited for memory."""
+    io_stall_percent: int | None = None
+    """The share in which one waited for I/O."""
+    stopped: str | None = None
+    """The short name of a process of it that a signal or a tracer had stopped."""
+    listen_overflows: int | None = None
+    """Connections that full accept queues in the pod's network dropped since the look before."""
+    peers: list[str] = []
+    """The addresses, with their ports, that its threads were connecting to or awaited an answer from."""
+    is_stopping: bool = False
+    """True if it had been sent its stop signal, so that it may have closed listeners."""
