@@ -124,12 +124,17 @@ spec:
                     default: 86400}
                   inspectionSeconds: {description: How long a PodInspection is kept., type: integer, minimum: 1, maximum: 2592000,
                     default: 3600}
-                  snapshotSeconds: {description: How long a PodSnapshot is kept., type: integer, minimum: 1, maximum: 2592000,
-                    default: 21600}
-                  snapshotsPerNode: {description: How many PodSnapshots of each reason a node keeps. 0 writes none., type: integer,
-                    minimum: 0, maximum: 1000, default: 10}
+                  snapshotSeconds: {description: 'How long a PodSnapshot is kept, unless it is of an ending.', type: integer,
+                    minimum: 1, maximum: 2592000, default: 21600}
+                  snapshotsPerNode: {description: How many PodSnapshots of each reason but Ended a node keeps. 0 writes none.,
+                    type: integer, minimum: 0, maximum: 1000, default: 10}
                   releaseSeconds: {description: 'How long a PodRelease is kept, from its creation. One that has not finished
                       stays.', type: integer, minimum: 1, maximum: 2592000, default: 86400}
+                  endingSeconds: {description: 'How long the record of an ending is kept, from its last occurrence.', type: integer,
+                    minimum: 1, maximum: 2592000, default: 259200}
+                  endingsPerCluster: {description: 'How many records of endings the cluster keeps. The namespace with the
+                      most loses its oldest. 0 keeps none, and posts no Event for them.', type: integer, minimum: 0, maximum: 20000,
+                    default: 1000}
                 default: {}
               publishing:
                 description: What the sidecars write to the API server, and how fast.
@@ -2656,6 +2661,8 @@ spec:
     additionalPrinterColumns:
     - {name: Pod, type: string, jsonPath: .spec.podName}
     - {name: Reason, type: string, jsonPath: .spec.reason}
+    - {name: By, type: string, jsonPath: .status.ending.by}
+    - {name: Count, type: integer, jsonPath: .status.ending.count}
     - {name: Millicores, type: integer, jsonPath: .status.cpu.millicores}
     - {name: Working-Set, type: integer, jsonPath: .status.memory.workingSetBytes}
     - {name: Top-Process, type: string, jsonPath: '.status.processes[0].command'}
@@ -2664,8 +2671,8 @@ spec:
     - {name: Node, type: string, jsonPath: .spec.nodeName, priority: 1}
     schema:
       openAPIV3Schema:
-        description: A pod's usage and processes from just before an OOM kill, its completion or its deletion, or early in
-          a sustained burn.
+        description: A pod's usage and processes from just before a container ended badly, an OOM kill, its completion or
+          its deletion, or early in a sustained burn.
         type: object
         properties:
           spec:
@@ -2679,6 +2686,10 @@ spec:
               reason: {description: 'Ended, OOMKill, SustainedBurn, Deleted or Completed.', type: string}
               workload: {description: 'What controls the pod, such as Deployment/web. For a CronJob''s pod it is the CronJob.',
                 type: string}
+              parts:
+                description: 'For Ended: the IDs of the latest writes that its count holds, by which none is counted twice.'
+                type: array
+                items: {type: string}
             required: [namespace, podName, podUID, nodeName, reason]
           status:
             description: What podthaw found.

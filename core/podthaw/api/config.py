@@ -67,11 +67,15 @@ class Retentions(Record):
     inspection_seconds: Retention = 3600
     """How long a PodInspection is kept."""
     snapshot_seconds: Retention = 21600
-    """How long a PodSnapshot is kept."""
+    """How long a PodSnapshot is kept, unless it is of an ending."""
     snapshots_per_node: Annotated[int, Meta(ge=0, le=1000)] = 10
-    """How many PodSnapshots of each reason a node keeps. 0 writes none."""
+    """How many PodSnapshots of each reason but Ended a node keeps. 0 writes none."""
     release_seconds: Retention = 86400
     """How long a PodRelease is kept, from its creation. One that has not finished stays."""
+    ending_seconds: Retention = 259200
+    """How long the record of an ending is kept, from its last occurrence."""
+    endings_per_cluster: Annotated[int, Meta(ge=0, le=20000)] = 1000
+    """How many records of endings the cluster keeps. The namespace with the most loses its oldest. 0 keeps none, and posts no Event for them."""
 
 
 class Publishing(Record):

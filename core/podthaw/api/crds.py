@@ -201,12 +201,14 @@ DEFINITIONS = [
     ),
     Definition(
         kinds.SNAPSHOT,
-        "A pod's usage and processes from just before an OOM kill, its completion or its deletion, or early in a sustained burn.",
+        "A pod's usage and processes from just before a container ended badly, an OOM kill, its completion or its deletion, or early in a sustained burn.",
         usage.SnapshotSpec,
         usage.UsageStatus,
         [
             _column("Pod", ".spec.podName"),
             _column("Reason", ".spec.reason"),
+            _column("By", ".status.ending.by"),
+            _column("Count", ".status.ending.count", "integer"),
             _MILLICORES,
             _WORKING_SET,
             _TOP_PROCESS,
@@ -257,7 +259,7 @@ def custom_resource_definition(definition: Definition) -> Json:
     else:
         root["required"] = ["spec"]
     version: Json = {"name": "v1", "served": True, "storage": True, "additionalPrinterColumns": definition.columns}
-    # These never change, so each is written whole in one request.
+    # Each of these is written whole in one request.
     if kind not in (kinds.SNAPSHOT, kinds.HISTORY_ANSWER):
         version["subresources"] = {"status": {}}
     return {

@@ -536,6 +536,8 @@ class SnapshotSpec(Record):
     """Ended, OOMKill, SustainedBurn, Deleted or Completed."""
     workload: str | None = None
     """What controls the pod, such as Deployment/web. For a CronJob's pod it is the CronJob."""
+    parts: list[str] = []
+    """For Ended: the IDs of the latest writes that its count holds, by which none is counted twice."""
 
 
 class PodSnapshot(Record):

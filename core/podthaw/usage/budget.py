@@ -11,6 +11,8 @@ MAX_HOT_CPU_DEBT = 3  # how many of those a hot CPU alone may borrow. The rest a
 NODE_SHARE = 0.2  # the part of a node's writes that routine changes of its NodeUsage may take
 BEHIND_SECONDS = 30  # if a change waits longer to be written, the figure is marked as behind
 EVIDENCE_SHARE = 0.1  # the part of the budget for evidence. The operator keeps to it by the rate of its probes
+ENDING_SHARE = 0.4  # the part of a node's writes that endings may take, with what they cost the operator
+REPEATED_KILL_SHARE = 0.2  # and the part for OOM kills of a workload that has just had one
 _BURST_SECONDS = 10
 # Turnover is high when this many pods, each shorter-lived than _BRIEF_SECONDS, finish within _TURNOVER_SECONDS.
 _MANY_BRIEF_PODS = 20

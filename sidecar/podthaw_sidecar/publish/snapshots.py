@@ -2,7 +2,7 @@
 
 `Snapshots` has a short queue for each reason, writes from them as the budget allows, and deletes what has expired.
 `KillPublisher` gives each OOM kill one snapshot and one Event, ahead of the other writes. The snapshot of a kill outlives
-its namespace, by moving to podthaw's.
+its namespace, by moving to podthaw's. Snapshots with the reason Ended are written by `endings.py`, and deleted by the operator.
 """
 
 import logging
@@ -15,13 +15,14 @@ from typing import NamedTuple
 import msgspec
 
 from podthaw.api.kinds import NAMESPACES, POD, SNAPSHOT
-from podthaw.api.record import GROUP, Json, digest, fit_name, parse_time, to_json
+from podthaw.api.record import Json, digest, fit_name, parse_time, to_json
 from podthaw.api.usage import OOM_KILLED, Memory, SnapshotReason, SnapshotSpec, UsageStatus
+from podthaw.history.endings import KEY_LABEL, REASON_LABEL, folded_workload
 from podthaw.kube.client import ApiError
 from podthaw.kube.events import post_event
 from podthaw.kube.pods import Pod
 from podthaw.kube.watch import WatchCache
-from podthaw.usage.budget import WriteBackoff
+from podthaw.usage.budget import REPEATED_KILL_SHARE, WriteBackoff, WriteBudget
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.oom import describe_oom, oom_of, usage_at_kill
 from podthaw.usage.recent import PodHistory
@@ -33,13 +34,15 @@ from podthaw_sidecar.sampler.oom import Killed
 
 log = logging.getLogger(__name__)
 
-_REASON_LABEL = f"{GROUP}/reason"
 _MAX_PROCESSES = 20
 _MAX_THREADS = 10
 _MAX_WAITING_SNAPSHOTS = 20  # of each reason
 _MAX_WAITING_EVENTS = 50
 _ROUTINE_REASONS = (SnapshotReason.COMPLETED, SnapshotReason.DELETED)
 _MIN_LIFE_SECONDS = 30  # of a routine snapshot, before a newer one may push it out
+_REPEAT_SECONDS = 900  # a workload's kill within this time of its last is a repeat
+_WRITES_PER_KILL = 3  # the snapshot, the Event, and the deletion of an older snapshot
+_MAX_REPEAT_DEBT = 12
 
 
 class _StoredSnapshot(NamedTuple):
@@ -52,6 +55,7 @@ class _StoredSnapshot(NamedTuple):
     uid: str
     pod_uid: str
     content: bytes | None  # the spec and status as JSON, only for an OOM kill, which is to outlive its namespace
+    ending: tuple[str, str] | None  # for Ended: its key, and its pod's namespace
 
 
 def _stored_snapshot(document: Json) -> _StoredSnapshot:
@@ -59,8 +63,17 @@ def _stored_snapshot(document: Json) -> _StoredSnapshot:
     created = parse_time(metadata["creationTimestamp"])
     is_kill = spec["reason"] == SnapshotReason.OOM_KILL
     content = msgspec.json.encode({"spec": spec, "status": document.get("status", {})}) if is_kill else None
+    is_ending = spec["reason"] == SnapshotReason.ENDED
+    ending = (metadata["labels"].get(KEY_LABEL, ""), spec["namespace"]) if is_ending else None
     return _StoredSnapshot(
-        created, spec["reason"], metadata["name"], metadata["namespace"], metadata["uid"], spec["podUID"], content
+        created,
+        spec["reason"],
+        metadata["name"],
+        metadata["namespace"],
+        metadata["uid"],
+        spec["podUID"],
+        content,
+        ending,
     )
 
 
@@ -114,6 +127,10 @@ class Snapshots:
         name = _name(SnapshotReason.OOM_KILL, pod, key)
         return any(stored.name == name for stored in self.cache.values())
 
+    def unfolded_endings(self) -> dict[str, str]:
+        """The namespace, by key, of this node's endings that the operator has yet to take in."""
+        return dict(stored.ending for stored in self.cache.values() if stored.ending)
+
     def _add(self, reason: SnapshotReason, pod: Pod, key: str, status: Callable[[], UsageStatus]) -> None:
         metadata = pod.metadata
         spec = SnapshotSpec(metadata.namespace or "", metadata.name, metadata.uid, self._context.node, reason)
@@ -128,7 +145,7 @@ class Snapshots:
 
     def _enqueue(self, reason: SnapshotReason, name: str, namespace: str | None, parts: Callable[[], Json]) -> None:
         if self._context.settings.config.retention.snapshots_per_node:
-            metadata = {"name": name, "namespace": namespace, "labels": self._context.labels | {_REASON_LABEL: reason}}
+            metadata = {"name": name, "namespace": namespace, "labels": self._context.labels | {REASON_LABEL: reason}}
             self._waiting[reason].append(lambda: SNAPSHOT.document(metadata) | parts())
 
     def step(self) -> None:
@@ -193,7 +210,7 @@ class Snapshots:
         retention = self._context.settings.config.retention
         now = self._context.client.now_for_expiry()
         counts: Counter[str] = Counter()
-        for stored in _in_retention_order(self.cache.values()):
+        for stored in _in_retention_order([stored for stored in self.cache.values() if not stored.ending]):
             counts[stored.reason] += 1
             expired = (
                 counts[stored.reason] > retention.snapshots_per_node
@@ -223,17 +240,23 @@ class _Event(NamedTuple):
 
 
 class KillPublisher:
+    """A workload's first kill is urgent. Its repeats share a part of the budget, so a crash loop starves no PodUsage."""
+
     def __init__(self, context: SidecarContext, pods: LocalPods, snapshots: Snapshots) -> None:
         self._context = context
         self._pods = pods
         self._snapshots = snapshots
         self._events: deque[_Event] = deque(maxlen=_MAX_WAITING_EVENTS)
+        self._killed_at: dict[tuple[str | None, str], float] = {}  # by namespace and workload
+        self._repeats: deque[tuple[_Event, UsageStatus]] = deque(maxlen=_MAX_WAITING_SNAPSHOTS)
+        self._repeat_share = WriteBudget(0, time.monotonic(), 1)
 
     def step(self) -> None:
         context = self._context
         killed = self._context.sampler.kills.killed
         while killed:
             self._take(killed.popleft())
+        self._release_repeats()
         self._snapshots.write_kills()
         while self._events and context.may_write(urgent=True):
             pod, key, message = self._events[0]
@@ -251,5 +274,25 @@ class KillPublisher:
         status = context.usage(history.at_its_fullest(), pod) if history else UsageStatus(oom.at)
         status.memory = status.memory or Memory()
         status.memory.oom_kills = (history and history.oom_kills) or killed.kill.counted
-        self._snapshots.take_kill(pod, killed.kill.key, usage_at_kill(status, oom))
-        self._events.append(_Event(pod, killed.kill.key, describe_oom(oom)))
+        event, status = _Event(pod, killed.kill.key, describe_oom(oom)), usage_at_kill(status, oom)
+        now = time.monotonic()
+        workload = pod.metadata.namespace, folded_workload(pod)
+        self._killed_at = {other: at for other, at in self._killed_at.items() if now - at < _REPEAT_SECONDS}
+        if workload in self._killed_at:
+            self._repeats.append((event, status))
+        else:
+            self._queue(event, status)
+        self._killed_at[workload] = now
+
+    def _queue(self, event: _Event, status: UsageStatus) -> None:
+        self._snapshots.take_kill(event.pod, event.key, status)
+        self._events.append(event)
+
+    def _release_repeats(self) -> None:
+        share = self._repeat_share
+        share.per_second = REPEATED_KILL_SHARE * self._context.budget.per_second
+        now = time.monotonic()
+        while self._repeats and share.allows(now, urgent=True, allowance=_MAX_REPEAT_DEBT):
+            self._queue(*self._repeats.popleft())
+            for _ in range(_WRITES_PER_KILL):
+                share.spend(now)
