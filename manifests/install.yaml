@@ -3399,6 +3399,8 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   # A namespace's team reads the diagnosis of its stuck pod there.
   - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, create, patch]}
+  # It folds and expires the records of endings. An admission policy confines its writes to those.
+  - {apiGroups: [podthaw.dev], resources: [podsnapshots], verbs: [get, list, watch, create, update, patch, delete]}
   # It cannot create one, so it cannot approve anything.
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
   - apiGroups: [podthaw.dev]
@@ -3594,6 +3596,9 @@ spec:
       message: a podthaw sidecar may write only the objects of its own node
     - expression: request.resource.resource != 'nodeusages' || variables.objects.all(o, o.metadata.name == variables.node)
       message: a podthaw sidecar may write only the NodeUsage of its own node
+    # The record of an ending names the node of its last occurrence, and counts those of other nodes too.
+    - expression: request.resource.resource != 'podsnapshots' || oldObject == null || dyn(oldObject).spec.reason != 'Ended'
+      message: a podthaw sidecar may create the snapshot of an ending, but not delete it
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -3625,6 +3630,30 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: podthaw-operator}
 spec: {policyName: podthaw-operator, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: podthaw-operator-endings}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [podthaw.dev], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [podsnapshots]}
+  matchConditions:
+    - name: operator
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-operator$')
+  validations:
+    - expression: "[dyn(object), dyn(oldObject)].all(o, o == null || o.spec.reason == 'Ended')"
+      message: the podthaw operator may write only the PodSnapshots of endings
+    - expression: >-
+        object == null || (!has(object.metadata.ownerReferences) && object.metadata.?finalizers.orValue([]).all(f,
+        oldObject != null && f in oldObject.metadata.?finalizers.orValue([])))
+      message: the podthaw operator may give a PodSnapshot no owner, and no finalizer
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: podthaw-operator-endings}
+spec: {policyName: podthaw-operator-endings, validationActions: [Deny]}
 ---
 # RBAC cannot limit `create` to a name.
 apiVersion: admissionregistration.k8s.io/v1
@@ -3820,6 +3849,14 @@ spec:
           verbs: [create, update, patch, delete]
           namespaces: ["*"]
           clusterScope: true
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount: {name: podthaw-operator, namespace: podthaw-system}
+      resourceRules:
+        - apiGroups: [podthaw.dev]
+          resources: [podsnapshots]
+          verbs: [create, update, patch, delete]
+          namespaces: ["*"]
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -25,6 +25,9 @@ spec:
       message: a podthaw sidecar may write only the objects of its own node
     - expression: request.resource.resource != 'nodeusages' || variables.objects.all(o, o.metadata.name == variables.node)
       message: a podthaw sidecar may write only the NodeUsage of its own node
+    # The record of an ending names the node of its last occurrence, and counts those of other nodes too.
+    - expression: request.resource.resource != 'podsnapshots' || oldObject == null || dyn(oldObject).spec.reason != 'Ended'
+      message: a podthaw sidecar may create the snapshot of an ending, but not delete it
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -56,6 +59,30 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: podthaw-operator}
 spec: {policyName: podthaw-operator, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: podthaw-operator-endings}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [podthaw.dev], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [podsnapshots]}
+  matchConditions:
+    - name: operator
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-operator$')
+  validations:
+    - expression: "[dyn(object), dyn(oldObject)].all(o, o == null || o.spec.reason == 'Ended')"
+      message: the podthaw operator may write only the PodSnapshots of endings
+    - expression: >-
+        object == null || (!has(object.metadata.ownerReferences) && object.metadata.?finalizers.orValue([]).all(f,
+        oldObject != null && f in oldObject.metadata.?finalizers.orValue([])))
+      message: the podthaw operator may give a PodSnapshot no owner, and no finalizer
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: podthaw-operator-endings}
+spec: {policyName: podthaw-operator-endings, validationActions: [Deny]}
 ---
 # RBAC cannot limit `create` to a name.
 apiVersion: admissionregistration.k8s.io/v1

@@ -29,3 +29,11 @@ spec:
           verbs: [create, update, patch, delete]
           namespaces: ["*"]
           clusterScope: true
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount: {name: podthaw-operator, namespace: podthaw-system}
+      resourceRules:
+        - apiGroups: [podthaw.dev]
+          resources: [podsnapshots]
+          verbs: [create, update, patch, delete]
+          namespaces: ["*"]

@@ -14,6 +14,8 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   # A namespace's team reads the diagnosis of its stuck pod there.
   - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, create, patch]}
+  # It folds and expires the records of endings. An admission policy confines its writes to those.
+  - {apiGroups: [podthaw.dev], resources: [podsnapshots], verbs: [get, list, watch, create, update, patch, delete]}
   # It cannot create one, so it cannot approve anything.
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, delete]}
   - apiGroups: [podthaw.dev]

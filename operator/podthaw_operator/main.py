@@ -32,6 +32,7 @@ from podthaw_operator import lease, metrics
 from podthaw_operator.context import OperatorContext
 from podthaw_operator.deploy import deployer
 from podthaw_operator.deploy.deployer import Deployer
+from podthaw_operator.endings import EndingRecords
 from podthaw_operator.health import OperatorHealthCheck
 from podthaw_operator.releases import status
 from podthaw_operator.requests import HistoryRequests, reconcile_inspections
@@ -105,7 +106,9 @@ class Operator:
         self._ending_strays = Loop("Ending stray PodReleases", lambda: status.end_strays(context), 5)
         self._requests = HistoryRequests(context, self._stuck_namespaces)
         self._placements = self._requests.placements
+        self._endings = EndingRecords(context)
         self._loops = [
+            self._endings.loop,
             self._requests.loop,
             self._placements.loop,
             self._ending_strays,
@@ -138,7 +141,7 @@ class Operator:
         self._ending_strays.wake()
 
     def _backoffs(self) -> list[Backoff]:
-        caches = [*self.context.caches, self._placements.cache]
+        caches = [*self.context.caches, self._placements.cache, self._endings.cache]
         return [cache.backoff for cache in caches] + [loop.backoff for loop in self._loops]
 
     def _stuck_namespaces(self) -> dict[str, str | None]:
@@ -210,6 +213,7 @@ class Operator:
             self._client, INSPECTION, lambda _: True, self._inspecting.wake, metadata_only=True, labelSelector=unrouted
         ).start()
         self._requests.cache.start()
+        self._endings.cache.start()
         self._placements.cache.start(self._placements.relist_soon)
         for loop in self._loops:
             loop.start()

@@ -110,6 +110,18 @@ rules:
 - apiGroups:
   - podthaw.dev
   resources:
+  - podsnapshots
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+- apiGroups:
+  - podthaw.dev
+  resources:
   - podreleases
   verbs:
   - get
@@ -697,6 +709,8 @@ spec:
     message: a podthaw sidecar may write only the objects of its own node
   - expression: request.resource.resource != 'nodeusages' || variables.objects.all(o, o.metadata.name == variables.node)
     message: a podthaw sidecar may write only the NodeUsage of its own node
+  - expression: request.resource.resource != 'podsnapshots' || oldObject == null || dyn(oldObject).spec.reason != 'Ended'
+    message: a podthaw sidecar may create the snapshot of an ending, but not delete it
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -748,6 +762,48 @@ metadata:
   {{- end }}
 spec:
   policyName: podthaw-operator
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podthaw-operator-endings
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - podthaw.dev
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+      resources:
+      - podsnapshots
+  matchConditions:
+  - name: operator
+    expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:podthaw-operator$')
+  validations:
+  - expression: '[dyn(object), dyn(oldObject)].all(o, o == null || o.spec.reason == ''Ended'')'
+    message: the podthaw operator may write only the PodSnapshots of endings
+  - expression: object == null || (!has(object.metadata.ownerReferences) && object.metadata.?finalizers.orValue([]).all(f, oldObject != null && f in oldObject.metadata.?finalizers.orValue([])))
+    message: the podthaw operator may give a PodSnapshot no owner, and no finalizer
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podthaw-operator-endings
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+spec:
+  policyName: podthaw-operator-endings
   validationActions:
   - Deny
 ---
@@ -1008,6 +1064,23 @@ spec:
       namespaces:
       - '*'
       clusterScope: true
+  - subjects:
+    - kind: ServiceAccount
+      serviceAccount:
+        name: podthaw-operator
+        namespace: {{ quote $namespace }}
+    resourceRules:
+    - apiGroups:
+      - podthaw.dev
+      resources:
+      - podsnapshots
+      verbs:
+      - create
+      - update
+      - patch
+      - delete
+      namespaces:
+      - '*'
 ---
 apiVersion: apps/v1
 kind: Deployment
