@@ -99,7 +99,7 @@ def with_dry_run(facts: ApiFacts, answer: Reading[DryRun]) -> ApiFacts:
     return msgspec.structs.replace(facts, dry_run=answer)
 
 
-def _event_of(document: Json) -> Event:
+def event_of(document: Json) -> Event:
     fields = in_core_terms(document)
     for name in ("reason", "message"):
         fields[name] = clip_before_masking(fields[name])
@@ -113,7 +113,7 @@ def events_of(client: Client, pod: Pod) -> list[Event]:
     for document in client.items(EVENT, pod.metadata.namespace, fieldSelector=f"involvedObject.uid={pod.metadata.uid}"):
         if document.get("source", {}).get("component", "").startswith("podthaw"):
             continue
-        event = _event_of(document)
+        event = event_of(document)
         is_of_stopping = tells_of_stopping(event)
         newest = by_sort[is_of_stopping, tells_of_starting(event) and not is_of_stopping]
         insort(newest, event, key=lambda event: event.last_seen)
@@ -201,7 +201,7 @@ class ApiReader:
         if kind == POD:
             return list(_sharing_equal_parts(self._client.records(POD, Pod, namespace, **selectors)))
         if kind == EVENT:
-            return list(map(_event_of, self._client.records(EVENT, dict, namespace)))
+            return list(map(event_of, self._client.records(EVENT, dict, namespace)))
         if kind == CONFIG_MAP:
             return [_record_of(document, kind) for document in self._client.items(kind, namespace, True, **selectors)]
         listed = list(self._client.records(kind, RECORDS[kind.name], namespace, **selectors))
@@ -212,7 +212,7 @@ class ApiReader:
     def _events(self, subject: Subject) -> list[Event]:
         fields = f"involvedObject.kind={subject.kind},involvedObject.name={subject.name}"
         documents = self._client.items(EVENT, subject.namespace or "default", fieldSelector=fields)
-        return EventIndex(map(_event_of, documents)).about(subject)
+        return EventIndex(map(event_of, documents)).about(subject)
 
     def _log(self, query: ReadLog) -> Reading[list[Quote]]:
         try:
@@ -271,7 +271,7 @@ class ApiReader:
                 return self._events(subject)
             case ListEventsWithReason(reason, namespace):
                 documents = self._client.items(EVENT, namespace, fieldSelector=f"reason={reason}")
-                return sorted(map(_event_of, documents), key=lambda event: event.last_seen)
+                return sorted(map(event_of, documents), key=lambda event: event.last_seen)
             case ReadLog():
                 return self._log(query)
             case ListPlugins(node):

@@ -33,6 +33,10 @@ from podthaw.usage.samples import (
 from podthaw.usage.trends import Burn, BytesByHolder, CpuHistory, Trend, hot_threshold, pinned_threshold
 
 IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
+LAST_MINUTE_SECONDS = 60
+_EARLIER_STEP_SECONDS = 15
+_ENDED_SECONDS = 120  # for the kubelet to report a container's end
+_MAX_ENDED = 4
 _HIGHEST_SECONDS = 15  # the span of the average in `highest_millicores`
 _MAX_PROCESS_READINGS = 5000  # bounds the memory of a pod with thousands of processes
 _MAX_HOLDERS = 8
@@ -96,6 +100,8 @@ class PodHistory:
         self.keep_seconds = keep_seconds
         self.cpu = CpuHistory(self.ceiling, keep_seconds)
         self.samples: Sequence[PodSample] = ()
+        self.earlier_samples: Sequence[PodSample] = ()  # a few from before `samples`, for a container's last minute
+        self._before_endings: Sequence[tuple[float, set[str], HistoryView]] = ()  # when, and which containers went
         self.tables: Sequence[ProcessTable] = ()
         self.hot_threads: Mapping[tuple[int, int], HotThread] = {}
         self._before_the_gap: tuple[ProcessTable, Mapping[tuple[int, int], HotThread]] | None = None
@@ -111,6 +117,7 @@ class PodHistory:
         self.conditions = PodConditions()
         self.gpus: GpuReading | None = None
         self.last_kill: OomKill | None = None
+        self._latest_kills: Sequence[OomKill] = ()
         self.kills_accounted_for = 0  # those of `oom_kills` that were reported, or are older than this history
         self._oom_kills: dict[str, int] = {}
         self._logged_kills: dict[str, int] = {}
@@ -118,7 +125,12 @@ class PodHistory:
     def add_sample(self, sample: PodSample) -> None:
         if not self.samples:
             self.began_at = sample.at
-        self.samples = window_of((*self.samples, sample), self.keep_seconds)
+        elif self._before_endings or self.samples[-1].containers.keys() != sample.containers.keys():
+            self._note_endings(sample)
+        samples = (*self.samples, sample)
+        self.samples = window_of(samples, self.keep_seconds)
+        for dropped in samples[: -len(self.samples)]:
+            self._keep_earlier(dropped, sample.at)
         self.cpu.threshold = hot_threshold(self.limit_millicores())
         self._note_highest_cpu()
         self.add_memory(sample)
@@ -128,6 +140,24 @@ class PodHistory:
             self.frozen_since = sample.at
         if killed := {key: container.oom_kills for key, container in sample.containers.items() if container.oom_kills}:
             self._oom_kills = self._oom_kills | killed
+
+    def _keep_earlier(self, dropped: PodSample, now: float) -> None:
+        earlier = [one for one in self.earlier_samples if now - one.at <= LAST_MINUTE_SECONDS]
+        is_spaced = not earlier or dropped.at - earlier[-1].at >= _EARLIER_STEP_SECONDS
+        if is_spaced and now - dropped.at <= LAST_MINUTE_SECONDS:
+            earlier.append(dropped)
+        self.earlier_samples = earlier or ()
+
+    def _note_endings(self, sample: PodSample) -> None:
+        """Keeps the history as it was when a container's cgroup went, since its end is reported later."""
+        kept = [entry for entry in self._before_endings if sample.at - entry[0] < _ENDED_SECONDS]
+        if gone := self.samples[-1].containers.keys() - sample.containers.keys():
+            kept.append((sample.at, gone, self._copy(HistoryView, cpu=self.cpu.copy(), _before_endings=())))
+        self._before_endings = kept[-_MAX_ENDED:]
+
+    def before_the_end_of(self, container_id: str) -> "PodHistory":
+        """The history from before the first sample that lacked the container, or else this one."""
+        return next((view for _, gone, view in reversed(self._before_endings) if container_id in gone), self)
 
     def add_memory(self, sample: PodSample) -> None:
         """Takes only the usage, the working set and the kernel's peak from the sample."""
@@ -281,6 +311,8 @@ class PodHistory:
             HistoryView,
             cpu=CpuHistory(self.ceiling, self.keep_seconds),
             levels=(),
+            earlier_samples=(),
+            _before_endings=(),
             tables=self.tables[-1:],
             _before_the_gap=None,
             conditions=self.conditions._replace(tracked={}),
@@ -330,6 +362,12 @@ class PodHistory:
             self.kills_accounted_for += kill.counted
         self.kills_accounted_for = max(logged, self.kills_accounted_for)
         self.last_kill = kill
+        self._latest_kills = (*self._latest_kills, kill)[-_MAX_ENDED:]
+
+    def kill_in(self, container_id: str) -> OomKill | None:
+        """The latest OOM kill in that run of a container."""
+        kills = (*self._latest_kills, self.last_kill)
+        return next((kill for kill in reversed(kills) if kill and kill.container_id == container_id), None)
 
     def kills_by_container(self) -> dict[str, int]:
         keys = self._oom_kills.keys() | self._logged_kills.keys()
