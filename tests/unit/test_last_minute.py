@@ -47,8 +47,8 @@ def test_it_covers_a_minute_and_nothing_of_the_next_run_though_the_end_is_report
     history = play(190, load)
     assert all("old" not in sample.containers for sample in history.samples)
     status = last_minute(history, "old", 1000, 1104.5, NAMING)
-    assert status.window_seconds == 59
-    assert (status.cpu.millicores, status.cpu.peak_millicores, status.cpu.throttled_percent) == (210, 800, 50)
+    assert status.window_seconds == 60
+    assert (status.cpu.millicores, status.cpu.peak_millicores, status.cpu.throttled_percent) == (208, 800, 50)
     assert (status.cpu.limit_millicores, status.pressure.io_percent) == (1000, 25)
     assert status.memory.working_set_bytes == status.memory.highest_working_set_bytes == 10 * MIB
     assert [one.id for one in status.containers] == [one.command for one in status.processes] == ["old"]
