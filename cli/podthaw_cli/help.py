@@ -48,7 +48,11 @@ EXAMPLES = {
         "recommend -A": "for every workload",
         "recommend deploy/web -o patch": "as a patch for kubectl",
     },
-    "snapshots": {"snapshots -A": "list them", "snapshots db-0": "those of one pod, with its processes"},
+    "snapshots": {
+        "snapshots -A": "list them",
+        "snapshots db-0": "those of one pod, with its processes",
+        "snapshots deploy/web": "those of a workload, also of pods that are gone",
+    },
     "live": {"live -A": "browse the cluster", "live --from node1.tar.gz": "play a recording"},
     "capture": {
         "capture node1.tar.gz --node node1 --since 2h": "record a node, with its history",

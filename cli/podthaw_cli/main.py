@@ -172,11 +172,11 @@ def inspect(scope: Scope, **options: Any) -> None:
 
 
 @podthaw.command()
-@subject_argument("[POD]")
+@subject_argument("[POD | KIND/NAME]")
 @scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *ALL_NAMESPACES_OPTIONS)
 @output_option
 def snapshots(scope: Scope, output: str | None) -> None:
-    """Show what ran just before an OOM kill, a sustained burn or a deletion."""
+    """Show how containers ended, and what ran just before a kill or a burn."""
     from podthaw_cli.commands.snapshots import show_snapshots
 
     show_snapshots(scope, output)

@@ -47,6 +47,7 @@ from podthaw.explain.terminating.diagnosis import examine
 from podthaw.explain.terminating.on_record import STUCK_AFTER_SECONDS
 from podthaw.health import describe_component
 from podthaw.history.coverage import Leak
+from podthaw.history.endings import fold
 from podthaw.kube.client import ApiError, Client, if_allowed
 from podthaw.kube.connection import Impersonation
 from podthaw.kube.health import HealthReader
@@ -355,18 +356,30 @@ class Cluster:
             documents = list(self.client.items(SNAPSHOT, self.namespace))
             if moved:
                 documents += self._moved_snapshots()
-            found = [from_json(document, PodSnapshot) for document in documents]
+            found = fold((from_json(document, PodSnapshot) for document in documents), self.home)
             # A pod that is gone has no labels left to match.
             selected = None
             if self._scope.selector:
-                selected = {pod["metadata"]["uid"] for pod in self._pod_documents(metadata_only=True)}
+                pods = [pod["metadata"] for pod in self._pod_documents(metadata_only=True)]
+                selected = {pod["uid"] for pod in pods} | {f"{pod['namespace']}/{pod['name']}" for pod in pods}
+
+        def is_in_scope(snapshot: PodSnapshot) -> bool:
+            """The record of an ending also belongs to the earlier pods that it lists."""
+            spec, ending = snapshot.spec, snapshot.status.ending
+            places = [(spec.pod_uid, spec.pod_name, spec.node_name)]
+            if ending:
+                places += [(f"{spec.namespace}/{one.pod_name}", one.pod_name, one.node_name) for one in ending.recent]
+            return any(
+                self._scope.pod in (None, name)
+                and self._scope.node in (None, node)
+                and (selected is None or identity in selected)
+                for identity, name, node in places
+            )
+
         return [
             snapshot
             for snapshot in found
-            if self._scope.pod in (None, snapshot.spec.pod_name)
-            and self.namespace in (None, snapshot.spec.namespace, snapshot.metadata.namespace)
-            and self._scope.node in (None, snapshot.spec.node_name)
-            and (selected is None or snapshot.spec.pod_uid in selected)
+            if self.namespace in (None, snapshot.spec.namespace, snapshot.metadata.namespace) and is_in_scope(snapshot)
         ]
 
     def _all_records(self) -> list[StuckPod]:

@@ -5,10 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import ascii_letters
 
+from podthaw.api.ending import EndedBy
 from podthaw.api.history import HistorySpec
 from podthaw.api.kinds import POD
 from podthaw.api.record import format_time, parse_time
-from podthaw.api.usage import CONDITIONS, CRASH_LOOPING, FAILED, NOT_READY, RESTARTED, SnapshotReason, UsageStatus
+from podthaw.api.usage import (
+    CONDITIONS,
+    CRASH_LOOPING,
+    FAILED,
+    NOT_READY,
+    RESTARTED,
+    PodSnapshot,
+    SnapshotReason,
+    UsageStatus,
+)
 from podthaw.bundle.model import Subject
 from podthaw.errors import UnusableInput
 from podthaw.explain.finding import Finding
@@ -110,6 +120,7 @@ class _Collector:
         self._bundle = bundle
         self._has_since = has_since
         self._needs_history = needs_history
+        self._oom_endings: list[PodSnapshot] = []
 
     def _lack_history(self, error: NoHistory) -> None:
         if not self._needs_history:
@@ -149,6 +160,10 @@ class _Collector:
         bundle = self._bundle
         for snapshot in self._backend.snapshots():
             spec, status = snapshot.spec, snapshot.status
+            if spec.reason == SnapshotReason.ENDED:  # its figures are of one moment of one of its pods
+                if status.ending and status.ending.by == EndedBy.OOM_KILLER:
+                    self._oom_endings.append(snapshot)
+                continue
             has_figures = used_millicores(status) is not None
             if spec.reason != SnapshotReason.OOM_KILL and not has_figures:
                 continue
@@ -195,6 +210,28 @@ class _Collector:
                 bundle.gone.add(uid)
             bundle.oom_killed.add(uid)
 
+    def oom_endings(self) -> None:
+        """These tell of kills whose pod, and even whose node, is gone. A record has the UID of only its last pod."""
+        bundle, scope = self._bundle, self._bundle.scope
+        uids = {(subject.namespace, subject.name): uid for uid, subject in bundle.subjects.items()}
+        for snapshot in self._oom_endings:
+            spec = snapshot.spec
+            assert snapshot.status.ending is not None
+            for ended in snapshot.status.ending.recent:
+                is_in_scope = scope.pod in (None, ended.pod_name) and scope.node in (None, ended.node_name)
+                if not is_in_scope or parse_time(ended.at) < bundle.start:
+                    continue
+                uid = uids.get((spec.namespace, ended.pod_name), f"{spec.namespace}/{ended.pod_name}")
+                if ended.pod_name == spec.pod_name:
+                    uid = spec.pod_uid
+                if uid not in bundle.subjects:
+                    if scope.selector:
+                        continue  # its labels are not known
+                    bundle.add_subject(uid, spec.namespace, ended.pod_name)
+                    bundle.gone.add(uid)
+                    uids.setdefault((spec.namespace, ended.pod_name), uid)
+                bundle.oom_killed.add(uid)
+
     def coverage(self, until: float) -> None:
         backend, bundle = self._backend, self._bundle
         bundle.leaks = backend.leaks(bundle.history)
@@ -225,6 +262,7 @@ def _collect(backend: Backend, scope: Scope, criteria: Criteria, since: str | No
         collector.usage()
         collector.snapshots()
         collector.pod_objects(backend.listed_pods or (), criteria)
+    collector.oom_endings()
     collector.oom_kills()
     collector.coverage(until)
     return bundle

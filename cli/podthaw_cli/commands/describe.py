@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from podthaw.api.kinds import NODE, NODE_USAGE, POD, POD_USAGE
+from podthaw.api.record import unix_seconds
 from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Diagnosis
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
@@ -17,6 +18,7 @@ from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.top_nodes import node_usages
 from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render.description import consumer_name, over_their_share, paragraph, print_node, print_pod
+from podthaw_cli.render.endings import last_ending_of
 from podthaw_cli.render.output import notify, print_items, say
 from podthaw_cli.scope import Scope
 
@@ -66,9 +68,12 @@ def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None)
     for record in backend.stuck():
         if record.spec.pod_uid == uid and record.status.diagnosis:
             troubles += _about_termination(record.status.diagnosis)
-    remarks = []
+    snapshots = [one for one in backend.snapshots() if one.spec.namespace == usage.metadata.namespace]
+    kills = _last_kill([snapshot for snapshot in snapshots if snapshot.spec.pod_uid == uid])
+    created_at = unix_seconds(pod.metadata.creation_timestamp) if pod else None
+    remarks = last_ending_of(usage.metadata.name, snapshots, backend.now(), bool(kills), since=created_at or 0)
     if not any(condition.type == OOM_KILLED for condition in usage.status.conditions):
-        remarks += _last_kill([snapshot for snapshot in backend.snapshots() if snapshot.spec.pod_uid == uid])
+        remarks += kills
     remarks += _neighbours(backend, scope, usage)
     if pod:
         troubles += [f"{BROKEN_BY_RELEASE}: {message}" for message in backend.harm_done_to(pod)]
@@ -79,10 +84,16 @@ def _describe_pod(backend: Backend, scope: Scope, output: str | None) -> None:
     try:
         usages = flagged_usages(backend, in_any_phase=True)
     except NoSuchPod:
-        if output or not (sentences := _last_kill(backend.snapshots(moved=True))):
+        if output:
+            raise
+        snapshots = backend.snapshots(moved=True)
+        kills = _last_kill([snapshot for snapshot in snapshots if snapshot.spec.pod_name == scope.pod])
+        sentences = last_ending_of(scope.pod or "", snapshots, backend.now(), bool(kills)) + kills
+        if not sentences:
             raise
         say(f"No pod {scope.pod} runs {backend.where}.")
-        paragraph(sentences[0])
+        for sentence in sentences:
+            paragraph(sentence)
         return
     pods = {pod.metadata.uid: pod for pod in backend.listed_pods or ()}
     if any(pod.finished for pod in pods.values()):

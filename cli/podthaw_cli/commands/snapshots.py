@@ -1,38 +1,76 @@
-"""`podthaw snapshots`: what ran in a pod just before an OOM kill, a sustained burn or a deletion."""
+"""`podthaw snapshots`: how containers ended, and what ran in a pod just before an OOM kill, a burn or a deletion."""
 
 from functools import partial
 
 from podthaw.api.kinds import POD, SNAPSHOT
+from podthaw.api.usage import PodSnapshot
+from podthaw.history.endings import job_family
 from podthaw.usage import oom
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.suggestions import name_hint, scope_hint, with_hint
 from podthaw_cli.render import tables
+from podthaw_cli.render.endings import print_ending
 from podthaw_cli.render.output import cores, format_age, notify, print_items, print_table, say, size
 from podthaw_cli.scope import Scope
+from podthaw_cli.subjects import WORKLOAD_KINDS, is_of_workload
+
+_TAKES = Takes("snapshots", (POD.name, *WORKLOAD_KINDS), whole_kinds=True, custom_kinds=True)
 
 
-def _show(cluster: Cluster, scope: Scope, output: str | None) -> None:
-    snapshots = sorted(cluster.snapshots(moved=True), key=lambda snapshot: snapshot.status.sampled_at or "")
-    if output in ("json", "yaml"):
-        print_items(SNAPSHOT, snapshots, output)
-        return
-    if not snapshots:
-        hint = scope_hint(cluster, scope) or name_hint(cluster, scope, [POD.name])
-        notify(with_hint(f"No snapshots {f'of {scope.pod} ' if scope.pod else ''}{cluster.where}.", hint))
-    wide = output == "wide"
-    for snapshot in snapshots:
-        spec, status = snapshot.spec, snapshot.status
-        used = f"{cores(tables.used_millicores(status))}, {size(tables.working_set_of(status))}"
-        when = format_age(status.sampled_at, cluster.now())
+def _is_of(snapshot: PodSnapshot, kind: str, name: str | None) -> bool:
+    """An ending can be recorded under a Job's CronJob, or under the family of Jobs with generated names."""
+    workload = snapshot.spec.workload
+    if workload is None:
+        return False
+    ending = snapshot.status.ending
+    pods = [snapshot.spec.pod_name, *(one.pod_name for one in (ending.recent if ending else ()))]
+    if kind == "Job" and name:
+        if workload == job_family(f"Job/{name}"):
+            return True
+        if workload.startswith("CronJob/"):
+            return any(pod.rpartition("-")[0] == name for pod in pods)
+    return any(is_of_workload(pod, workload, kind, name) for pod in pods)
+
+
+def _time_of(snapshot: PodSnapshot) -> str:
+    status = snapshot.status
+    return status.ending.at if status.ending else status.sampled_at or ""
+
+
+def _print_snapshot(snapshot: PodSnapshot, now: float | None, in_full: bool, wide: bool) -> None:
+    spec, status = snapshot.spec, snapshot.status
+    millicores, working_set = tables.used_millicores(status), tables.working_set_of(status)
+    used = f"{cores(millicores)}, {size(working_set)}"
+    if status.ending:
+        is_measured = millicores is not None or working_set is not None
+        print_ending(snapshot, status.ending, used if is_measured else None, now, in_full)
+    else:
+        when = format_age(status.sampled_at, now)
         say(f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {when} ago ({used})")
         if status.oom:
             say(f"  {oom.describe_oom(status.oom)}")
-        if (scope.pod or wide) and status.processes:
-            print_table(tables.process_header(wide), tables.process_rows(status.processes, wide), indent="  ")
-            if status.truncated:
-                say("  The lightest processes are left out.")
+    if in_full and status.processes:
+        print_table(tables.process_header(wide), tables.process_rows(status.processes, wide), indent="  ")
+        if status.truncated:
+            say("  The lightest processes are left out.")
+
+
+def _show(cluster: Cluster, scope: Scope, output: str | None) -> None:
+    snapshots = sorted(cluster.snapshots(moved=True), key=_time_of)
+    if scope.kind and scope.workload:
+        snapshots = [snapshot for snapshot in snapshots if _is_of(snapshot, scope.kind, scope.name)]
+    if output in ("json", "yaml"):
+        print_items(SNAPSHOT, snapshots, output)
+        return
+    subject = scope.pod or (scope.name and scope.workload)
+    if not snapshots:
+        hint = scope_hint(cluster, scope) or name_hint(cluster, scope, _TAKES.kinds if scope.workload else [POD.name])
+        notify(with_hint(f"No snapshots {f'of {subject} ' if subject else ''}{cluster.where}.", hint))
+    wide = output == "wide"
+    for snapshot in snapshots:
+        _print_snapshot(snapshot, cluster.now(), in_full=bool(subject) or wide, wide=wide)
 
 
 def show_snapshots(scope: Scope, output: str | None) -> None:
-    answer_about(Cluster(scope), scope, Takes("snapshots", whole_kinds=True), partial(_show, output=output))
+    answer_about(Cluster(scope), scope, _TAKES, partial(_show, output=output))

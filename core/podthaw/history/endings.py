@@ -112,7 +112,7 @@ def is_genuine(snapshot: PodSnapshot, home: str) -> bool:
     return snapshot.status.ending is not None and snapshot.metadata.namespace in (None, snapshot.spec.namespace, home)
 
 
-def _told_twice(occurrence: Occurrence, known: list[Occurrence]) -> bool:
+def is_among(occurrence: Occurrence, known: list[Occurrence]) -> bool:
     """A new sidecar can report an ending that the one before it has reported."""
     if occurrence.container_id is None:
         return occurrence in known
@@ -127,7 +127,7 @@ def add(record: PodSnapshot, part: PodSnapshot) -> PodSnapshot:
     assert old is not None and new is not None, "only endings are folded"
     if not set(part.spec.parts).isdisjoint(record.spec.parts):
         return record
-    fresh = [occurrence for occurrence in new.recent if not _told_twice(occurrence, old.recent)]
+    fresh = [occurrence for occurrence in new.recent if not is_among(occurrence, old.recent)]
     count = old.count + new.count - (len(new.recent) - len(fresh))
     is_newer = count > old.count and new.at >= old.at
     latest = part if is_newer else record

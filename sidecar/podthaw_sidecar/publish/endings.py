@@ -118,6 +118,29 @@ class EndingPublisher:
             snapshot = PodSnapshot(Identity(endings.record_name(spec, ending)), spec, status)
             series.waiting = endings.add(series.waiting, snapshot) if series.waiting else snapshot
 
+    def has(self, pod: Pod, ending: Ending) -> bool:
+        """Whether a record counts an ending from before this sidecar began, under any cause. It asks the API server.
+
+        A record lists only its latest endings. One that falls before those, and within its span, is taken as counted.
+        """
+        mine = ending.recent[-1] if ending.recent else Occurrence(ending.at, pod.metadata.name, self._context.node)
+        for snapshot in self._stored_for(pod.metadata.namespace or "", endings.folded_workload(pod)):
+            stored = snapshot.status.ending
+            if stored is None or stored.container != ending.container or not stored.recent:
+                continue
+            may_be_unlisted = stored.count > len(stored.recent) and stored.first_at <= mine.at <= stored.recent[0].at
+            if may_be_unlisted or endings.is_among(mine, stored.recent):
+                return True
+        return False
+
+    def _stored_for(self, namespace: str, workload: str) -> list[PodSnapshot]:
+        selector = endings.workload_selector(workload)
+        try:
+            return list(self._context.client.records(SNAPSHOT, PodSnapshot, namespace, labelSelector=selector))
+        except ApiError as error:
+            log.info("Cannot read the endings of %s/%s: %s", namespace, workload, error)
+            return []
+
     def _has_room(self, namespace: str) -> bool:
         waiting = Counter(series.namespace for series in self._series.values() if series.has_news)
         if waiting[namespace] < _ALWAYS_WAITING_IN_NAMESPACE:

@@ -133,7 +133,9 @@ class Snapshots:
 
     def _add(self, reason: SnapshotReason, pod: Pod, key: str, status: Callable[[], UsageStatus]) -> None:
         metadata = pod.metadata
-        spec = SnapshotSpec(metadata.namespace or "", metadata.name, metadata.uid, self._context.node, reason)
+        spec = SnapshotSpec(
+            metadata.namespace or "", metadata.name, metadata.uid, self._context.node, reason, folded_workload(pod)
+        )
 
         def parts() -> Json:
             return {
