@@ -9,7 +9,7 @@ from podthaw.api.ending import Ending
 from podthaw.api.evidence import Blocked
 from podthaw.api.health import SidecarHealth
 from podthaw.api.record import Condition, Identity, Record
-from podthaw.api.shutdown import Shutdown
+from podthaw.api.shutdown import ForceDeleted, Shutdown
 from podthaw.api.sockets import Sockets
 
 
@@ -326,6 +326,10 @@ class Oom(Record):
     """The memory that could not be reclaimed, grewInSeconds before the kill."""
     grew_in_seconds: int | None = None
     """The span of growthBytesPerSecond."""
+    sampled_dirty_percent: int | None = None
+    """Where memory lacks dirtyBytes: the share of the pod's cache that waited to be written in the sample nearest to the kill."""
+    memory_volumes: list[str] = []
+    """If most of the memory was tmpfs: the emptyDirs with the medium Memory that count towards it."""
 
 
 class TeamDiagnosis(Record):
@@ -515,6 +519,8 @@ class NodeStatus(Record):
     """The heaviest cgroups outside pods, by CPU, memory and disk I/O."""
     heaviest_pods: list[Consumer] = []
     """The pods that are most over their CPU request, and the heaviest by CPU, memory and disk I/O."""
+    force_deleted_pods: list[ForceDeleted] = []
+    """Pods whose object was removed while their containers still ran, and that still run. They become orphans if that lasts."""
 
 
 class NodeUsage(Record):

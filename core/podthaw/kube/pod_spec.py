@@ -290,5 +290,12 @@ class PodSpec(Record):
     def telling_volumes(self) -> list[Volume]:
         return [volume for volume in self.volumes if volume.telling]
 
+    def memory_volumes(self, container: str | None = None) -> list[str]:
+        """The names of the memory emptyDirs: those that the container mounts, or all of them."""
+        names = [volume.name for volume in self.volumes if volume.is_in_memory]
+        if spec := self.container(container or ""):
+            return [name for name in names if any(mount.name == name for mount in spec.volume_mounts)]
+        return names
+
     def container(self, name: str) -> ContainerSpec | None:
         return next((container for container in self.all_containers if container.name == name), None)

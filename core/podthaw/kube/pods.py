@@ -370,8 +370,10 @@ def _without_limits(resources: Requests | None) -> Requests | None:
     return resources and Requests(resources.requests)
 
 
-def _bare_container(spec: ContainerSpec) -> ContainerSpec:
-    return ContainerSpec(spec.name, spec.lifecycle, _without_limits(spec.resources), spec.restart_policy)
+def _bare_container(spec: ContainerSpec, memory_volumes: list[str]) -> ContainerSpec:
+    bare = ContainerSpec(spec.name, spec.lifecycle, _without_limits(spec.resources), spec.restart_policy)
+    bare.volume_mounts = tuple(mount for mount in spec.volume_mounts if mount.name in memory_volumes)
+    return bare
 
 
 def drop_details(pod: Pod) -> Pod:
@@ -382,13 +384,14 @@ def drop_details(pod: Pod) -> Pod:
     for owner in pod.metadata.owner_references:
         owner.uid = owner.api_version = None
     spec = pod.spec
+    in_memory = spec.memory_volumes()
     pod.spec = PodSpec(
         spec.node_name,
         spec.termination_grace_period_seconds,
-        list(map(_bare_container, spec.containers)),
-        list(map(_bare_container, spec.init_containers)),
+        [_bare_container(container, in_memory) for container in spec.containers],
+        [_bare_container(container, in_memory) for container in spec.init_containers],
         _without_limits(spec.resources),
-        spec.telling_volumes,
+        [volume for volume in spec.volumes if volume.telling or volume.is_in_memory],
         spec.resource_claims,
         spec.overhead,
     )

@@ -83,7 +83,7 @@ class Loop:
     def __init__(self, name: str, step: Callable[[], None], seconds: float) -> None:
         self.name = name
         self._step = step
-        self._seconds = seconds
+        self.seconds = seconds  # a step may change it
         self.backoff = Backoff(name)
         self._woken = threading.Event()
         self._step_began: float | None = None
@@ -111,7 +111,7 @@ class Loop:
             else:
                 self._step_began = None
                 backoff.succeeded()
-                self._woken.wait(self._seconds)
+                self._woken.wait(self.seconds)
 
 
 class WatchCache(Generic[T]):

@@ -298,6 +298,7 @@ class CgroupReader:
         sample.working_set_bytes = self._working_set(sample.usage_bytes, files["memory.stat"])
         if sample.cache_bytes is not None:  # the kernel counts tmpfs as cache too
             sample.cache_bytes = max(0, sample.cache_bytes - (sample.shmem_bytes or 0))
+        sample.dirty_bytes = self._dirty_bytes(files["memory.stat"])
         if self.swap.total_bytes and "memory" in dirs:
             sample.swap_room_bytes = self.swap.room_bytes(dirs["memory"], v2, sample, files["memory.stat"])
         if v2:
@@ -346,6 +347,12 @@ class CgroupReader:
         sample.working_set_bytes = self._working_set(self.memory_bytes(dirs), stat)
         sample.read_bytes, sample.write_bytes = self._io_bytes(dirs)
         return sample
+
+    def _dirty_bytes(self, memory_stat: bytes | None) -> int | None:
+        v2 = self.layout.v2
+        dirty = parse.keyed(memory_stat, b"file_dirty" if v2 else b"total_dirty")
+        writeback = parse.keyed(memory_stat, b"file_writeback" if v2 else b"total_writeback")
+        return None if dirty is None or writeback is None else dirty + writeback
 
     def _working_set(self, usage: int | None, memory_stat: bytes | None) -> int | None:
         inactive_file = parse.keyed(memory_stat, b"inactive_file" if self.layout.v2 else b"total_inactive_file")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from podthaw.api.stuck import FROZEN_STATES
 from podthaw.node import parse, roles
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import PodCgroups
@@ -35,6 +36,11 @@ def container_pids(cgroups: CgroupReader, pod: PodCgroups, container_id: str) ->
     if lists and all(pids is None for pids in lists):
         return None
     return sorted({pid for pids in lists for pid in pids or () if pid})
+
+
+def is_frozen(cgroups: CgroupReader, pod: PodCgroups, container_id: str) -> bool:
+    folder = pod.containers.get(container_id, {}).get("freezer")
+    return folder is not None and cgroups.freezer(folder)[0] in FROZEN_STATES
 
 
 def _first_file(tree: Tree, pid: int, name: str) -> bytes | None:

@@ -220,6 +220,15 @@ FIGURES = (
         container_metric=Metric("container_memory_cache_bytes", "Page cache, without tmpfs and shared memory."),
     ),
     Figure(
+        "dirty_bytes",
+        "memory.dirty_bytes",
+        adds_up=True,
+        over_window=_latest,
+        container_metric=Metric(
+            "container_memory_dirty_bytes", "Page cache that waits to be written, or is being written."
+        ),
+    ),
+    Figure(
         "shmem_bytes",
         "memory.shmem_bytes",
         v1=CgroupFile("memory.stat", b"total_shmem"),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from podthaw.api.record import format_time
 from podthaw.api.usage import MEMORY_GROWING, Memory, Oom, OomScope, UsageStatus
-from podthaw.text import count, duration_in_words, format_byte_rate, format_bytes, join_with_and
+from podthaw.text import count, duration_in_words, format_byte_rate, format_bytes, join_with_and, listing
 from podthaw.usage import rates
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.oom_log import OomKill
@@ -21,6 +21,12 @@ from podthaw.usage.samples import CgroupSample
 OOM_FLAG_SECONDS = 600  # how long a pod stays flagged after a kill
 _MIN_PART_SHARE = 0.05  # a smaller part of the memory is not named
 _MIN_RISE_SHARE = 0.1  # of the memory at the kill. A smaller rise says little about the pace
+_MAX_VOLUMES = 4
+_NEARBY_SECONDS = 120
+
+# Each of these ends a message, from which `why` takes it as the next step.
+FOR_DIRTY_PAGES = "Make the program flush as it writes, with fsync or O_DIRECT, or give it faster storage."
+FOR_A_MEMORY_VOLUME = "Delete the pod, and give the volume a sizeLimit well below the memory limit."
 
 
 class _Rise(NamedTuple):
@@ -38,14 +44,33 @@ def memory_of(sample: CgroupSample) -> Memory:
         kernel_bytes=sample.kernel_bytes,
         kernel_reclaimable_bytes=sample.kernel_reclaimable_bytes,
         socket_bytes=sample.socket_bytes,
+        dirty_bytes=sample.dirty_bytes,
     )
+
+
+def _is_most_of(memory: Memory, part: int | None) -> bool:
+    parts = (memory.rss_bytes, memory.cache_bytes, memory.shmem_bytes, memory.kernel_bytes, memory.socket_bytes)
+    return part is not None and 2 * part > sum(filter(None, parts)) > 0
+
+
+def is_mostly_dirty(memory: Memory) -> bool:
+    return _is_most_of(memory, memory.dirty_bytes)
+
+
+def outlives_restarts(volumes: list[str]) -> str:
+    """A sentence about these memory emptyDirs."""
+    noun, verb = ("emptyDirs", "outlive") if len(volumes) > 1 else ("emptyDir", "outlives")
+    return f"The memory {noun} {listing(volumes)} {verb} each restart, so only a new pod frees the files there."
 
 
 def describe_memory_parts(memory: Memory) -> str | None:
     """The parts of the memory that matter, the largest first: anonymous, cache, tmpfs and so on."""
+    cache = memory.cache_bytes or 0
+    dirty = min(memory.dirty_bytes or 0, cache)  # a page that is written to during its writeback counts twice
     parts = {
         "anonymous": memory.rss_bytes,
-        "cache": memory.cache_bytes,
+        "cache": cache - dirty,
+        "dirty pages waiting to be written": dirty,
         "tmpfs": memory.shmem_bytes,
         "kernel": memory.kernel_bytes,
         "socket buffers": memory.socket_bytes,
@@ -64,7 +89,10 @@ def _sample_from_log(stats: dict[str, int]) -> CgroupSample | None:
     if anon is None or files is None:
         return None
     parts = [stats[key] for key in ("slab", "kernel_stack", "pagetables", "percpu") if key in stats]
+    unwritten = [stats[key] for key in ("file_dirty", "file_writeback") if key in stats]
+    unwritten = unwritten or [stats[key] for key in ("total_dirty", "total_writeback") if key in stats]
     return CgroupSample(
+        dirty_bytes=sum(unwritten) if unwritten else None,
         rss_bytes=anon,
         cache_bytes=max(0, files - (shmem or 0)),
         shmem_bytes=shmem,
@@ -110,6 +138,17 @@ def _with_growth(kill: OomKill, held: int, history: PodHistory) -> OomKill:
     return replace(kill, memory=memory, grew_from_bytes=rise.from_bytes, grew_in_seconds=math.ceil(rise.seconds))
 
 
+def _sampled_dirty_percent(kill: OomKill, cache_bytes: int, history: PodHistory) -> int | None:
+    """From the nearest sample that has about as much cache as there was at the kill."""
+    alike = [
+        (abs(sample.at - kill.at), min(100, round(100 * dirty / cache)))
+        for sample in history.samples
+        if (dirty := sample.pod.dirty_bytes) is not None and (cache := sample.pod.cache_bytes)
+        if cache_bytes / 2 <= cache <= 2 * cache_bytes and abs(sample.at - kill.at) <= _NEARBY_SECONDS
+    ]
+    return min(alike)[1] if alike else None
+
+
 def with_memory_details(kill: OomKill, history: PodHistory | None) -> OomKill:
     """Add what the memory was made of, and how fast it had grown.
 
@@ -120,11 +159,13 @@ def with_memory_details(kill: OomKill, history: PodHistory | None) -> OomKill:
     earlier = _samples_before(kill, history) if history else []
     if sample is None and earlier and kill.victims:
         last = earlier[-1][1]
-        sample = replace(last, rss_bytes=max(last.rss_bytes or 0, kill.anon_bytes), cache_bytes=None)
+        sample = replace(last, rss_bytes=max(last.rss_bytes or 0, kill.anon_bytes), cache_bytes=None, dirty_bytes=None)
     if sample is None or (held := sample.unreclaimable_bytes) is None:
         return kill
     at_its_limit = kill.limit_bytes if kill.scope != OomScope.NODE else None
     kill = replace(kill, memory=replace(memory_of(sample), working_set_bytes=at_its_limit or held))
+    if history and sample.dirty_bytes is None and sample.cache_bytes:  # an older recording leaves that figure out
+        kill = replace(kill, sampled_dirty_percent=_sampled_dirty_percent(kill, sample.cache_bytes, history))
     return _with_growth(kill, held, history) if history else kill
 
 
@@ -138,6 +179,13 @@ def take_unlogged_kill(history: PodHistory, now: float) -> OomKill | None:
     return history.last_kill
 
 
+def _memory_volumes(kill: OomKill, naming: MessageContext) -> list[str]:
+    if naming.pod is None or kill.memory is None or not _is_most_of(kill.memory, kill.memory.shmem_bytes):
+        return []
+    container = naming.container_name(kill.container_id or "") if kill.scope == OomScope.CONTAINER else None
+    return naming.pod.spec.memory_volumes(container)[:_MAX_VOLUMES]
+
+
 def oom_of(kill: OomKill, naming: MessageContext) -> Oom:
     return Oom(
         at=None if naming.boot_time is None else format_time(naming.boot_time + kill.at),
@@ -149,6 +197,8 @@ def oom_of(kill: OomKill, naming: MessageContext) -> Oom:
         memory=kill.memory,
         grew_from_bytes=kill.grew_from_bytes,
         grew_in_seconds=kill.grew_in_seconds,
+        sampled_dirty_percent=kill.sampled_dirty_percent,
+        memory_volumes=_memory_volumes(kill, naming),
     )
 
 
@@ -176,7 +226,32 @@ def _because(oom: Oom) -> str:
     return ""
 
 
-def describe_oom(oom: Oom) -> str:
+def _died_of_dirty_pages(oom: Oom) -> bool:
+    memory = oom.memory
+    if memory is None or oom.scope == OomScope.NODE:
+        return False
+    if oom.sampled_dirty_percent is not None:
+        return _is_most_of(memory, (memory.cache_bytes or 0) * oom.sampled_dirty_percent // 100)
+    return is_mostly_dirty(memory)
+
+
+def _dirty_pages_in_words(oom: Oom) -> str:
+    if oom.sampled_dirty_percent is None:
+        return "It wrote faster than its storage took the pages, which cannot be dropped until then."
+    return (
+        f"In the nearest sample {oom.sampled_dirty_percent}% of the cache was dirty pages waiting to be written, which "
+        "cannot be dropped. So it probably wrote faster than its storage took them."
+    )
+
+
+def oom_step(oom: Oom) -> str | None:
+    """The next step, where the memory was of a kind for which a higher limit is not the answer."""
+    if _died_of_dirty_pages(oom):
+        return FOR_DIRTY_PAGES
+    return FOR_A_MEMORY_VOLUME if oom.memory_volumes else None
+
+
+def describe_oom(oom: Oom, with_step: bool = True) -> str:
     where = f" in container {oom.container}" if oom.container else ""
     when = f" at {oom.at}" if oom.at else ""
     if not oom.victims:
@@ -190,10 +265,16 @@ def describe_oom(oom: Oom) -> str:
         sentences.append(f"The kernel killed the container's {count(more, 'other process')} with it.")
     if oom.memory and (parts := describe_memory_parts(oom.memory)):
         sentences.append(f"The {'container' if oom.scope == OomScope.CONTAINER else 'pod'}'s memory was {parts}.")
-    if oom.grew_from_bytes is not None and oom.grew_in_seconds:
+    if oom.memory_volumes:
+        sentences.append(outlives_restarts(oom.memory_volumes))
+    if _died_of_dirty_pages(oom):  # the growth leaves the cache out, and would mislead
+        sentences.append(_dirty_pages_in_words(oom))
+    elif oom.grew_from_bytes is not None and oom.grew_in_seconds:
         sentences.append(
             f"It had grown from {format_bytes(oom.grew_from_bytes)} within {duration_in_words(oom.grew_in_seconds)}."
         )
     elif oom.memory and oom.memory.growth_bytes_per_second:
         sentences.append(f"It had been growing by {format_byte_rate(oom.memory.growth_bytes_per_second)}.")
+    if with_step and (step := oom_step(oom)):
+        sentences.append(step)
     return " ".join(sentences)

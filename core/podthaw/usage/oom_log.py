@@ -34,7 +34,8 @@ _KILLED = re.compile(
 )
 _WANTED_STATS = {
     *("anon", "file", "shmem", "sock", "kernel", "slab", "slab_reclaimable", "kernel_stack", "pagetables", "percpu"),
-    *("total_rss", "total_cache", "total_shmem"),
+    *("file_dirty", "file_writeback"),
+    *("total_rss", "total_cache", "total_shmem", "total_dirty", "total_writeback"),
 }
 _MAX_VICTIMS = 10
 _SAME_KILL_SECONDS = 5
@@ -59,6 +60,7 @@ class OomKill(Record):
     memory: Memory | None = None
     grew_from_bytes: int | None = None
     grew_in_seconds: int | None = None
+    sampled_dirty_percent: int | None = None
 
 
 class OomLogParser:

@@ -121,6 +121,7 @@ class CgroupSample(Struct, gc=False):
     # How much more its own settings let it swap out. None on a node without swap. On v1 it is negative if more is in
     # swap than the limit on both leaves for swap, so that a kill comes before the memory limit.
     swap_room_bytes: int | None = None
+    dirty_bytes: int | None = None  # of cache_bytes: dirty, or under writeback
 
     @property
     def swappable_bytes(self) -> int:

@@ -13,15 +13,27 @@ from podthaw.explain.running.inputs import (
     frame_of,
     process_name,
 )
+from podthaw.kube.pods import Pod
 from podthaw.reading import Unread
 from podthaw.text import capitalised, duration_in_words, format_byte_rate, format_bytes
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.node import NodeLoad
-from podthaw.usage.oom import OOM_FLAG_SECONDS, describe_memory_parts, describe_oom, memory_of, oom_of
-from podthaw.usage.samples import CgroupSample, PodSample
+from podthaw.usage.oom import (
+    FOR_A_MEMORY_VOLUME,
+    FOR_DIRTY_PAGES,
+    OOM_FLAG_SECONDS,
+    describe_memory_parts,
+    describe_oom,
+    is_mostly_dirty,
+    memory_of,
+    oom_of,
+    outlives_restarts,
+)
+from podthaw.usage.samples import PodSample
 from podthaw.usage.trends import JUDGED_AFTER_SECONDS, BytesByHolder, Growth, MemoryPoint
 
 _NO_TMPFS = "shared memory that is on no mounted tmpfs, such as memfd or System V segments"
+_OUTLIVES_CONTAINERS = "a tmpfs such as /dev/shm or in System V segments, which outlive each restart"
 _KILL_REASONS: dict[str | None, str] = {
     OomScope.CONTAINER: "ContainerLimit",
     OomScope.POD: "PodLimit",
@@ -54,11 +66,25 @@ def oom_killed(subject: Subject, bundle: Bundle) -> Results:
         yield Unread(OOM_KILLED, "the kernel does not count OOM kills by cgroup")
 
 
-def _largest_holder(frame: PodFrame, key: str | None, sample: CgroupSample) -> str:
-    if (sample.shmem_bytes or 0) > (sample.rss_bytes or 0):
-        if not (mounts := frame.tmpfs):
-            return "" if mounts is None else f" Most of it is {_NO_TMPFS}."
-        return f" The tmpfs {mounts[0].path} holds {format_bytes(mounts[0].used_bytes)}, and only deleting its files frees that."
+def _tmpfs_holder(frame: PodFrame, pod: Pod | None) -> tuple[str, str]:
+    """Where the shared memory is, and a step if it is in a memory emptyDir."""
+    volumes = pod.spec.memory_volumes() if pod else []
+    processes = frame.cgroups[None].processes
+    # A tmpfs is measured through a container's process, and a memfd needs one.
+    if processes and all(process.is_infra for process in processes):
+        if volumes:
+            return f" No container runs, so no process holds it. {outlives_restarts(volumes)}", FOR_A_MEMORY_VOLUME
+        return f" No container runs, so it is in {_OUTLIVES_CONTAINERS}, and only a new pod frees it.", ""
+    if not (mounts := frame.tmpfs):
+        return "" if mounts is None else f" Most of it is {_NO_TMPFS}.", ""
+    holds = f" The tmpfs {mounts[0].path} holds {format_bytes(mounts[0].used_bytes)}, and only deleting its files frees that."
+    mounted = (mount for spec in (pod.spec.all_containers if pod else ()) for mount in spec.volume_mounts)
+    if volume := next((m.name for m in mounted if m.name in volumes and m.mount_path == mounts[0].path), None):
+        holds += f" It is the memory emptyDir {volume}, which outlives each restart."
+    return holds, ""
+
+
+def _largest_process(frame: PodFrame, key: str | None) -> str:
     largest = max(frame.cgroups[key].processes, key=lambda process: process.stat.rss_bytes, default=None)
     return (
         f" The largest process is {process_name(largest)}, with {format_bytes(largest.stat.rss_bytes)}."
@@ -83,15 +109,19 @@ def near_memory_limit(subject: Subject, bundle: Bundle) -> Results:
     if not near:
         return
     _, key, sample, held, limit, must_stay = max(near, key=lambda entry: entry[0])
-    holder = _largest_holder(frame, key, sample)
+    context = context_of(subject, bundle)
+    is_tmpfs = (sample.shmem_bytes or 0) > (sample.rss_bytes or 0)
+    holder, step = _tmpfs_holder(frame, context.pod) if is_tmpfs else (_largest_process(frame, key), "")
     if sample.swap_bytes:
         holder += f" It has {format_bytes(sample.swap_bytes)} in swap too, and is {format_bytes(max(0, limit - must_stay))} from a kill."
-    where = context_of(subject, bundle).container_or_pod(key)
+    if step:
+        holder += f" {step}"
+    where = context.container_or_pod(key)
     summary = (
         f"{capitalised(where)} holds {format_bytes(held)} that cannot be reclaimed, {held / limit:.0%} of its "
         f"limit of {format_bytes(limit)}, at which a process is killed. Its memory is {describe_memory_parts(memory_of(sample))}.{holder}"
     )
-    reason = "Tmpfs" if (sample.shmem_bytes or 0) > (sample.rss_bytes or 0) else "NearLimit"
+    reason = "Tmpfs" if is_tmpfs else "NearLimit"
     yield Finding(subject, NEAR_MEMORY_LIMIT, summary, reason=reason)
 
 
@@ -187,6 +217,12 @@ def _why_it_stalls(frame: PodFrame) -> tuple[str, str | None, str]:
     for key, cgroup in frame.cgroups.items():
         sample = cgroup.latest
         if sample.limit_bytes and (sample.usage_bytes or 0) >= 0.9 * sample.limit_bytes:
+            if is_mostly_dirty(memory_of(sample)):
+                return (
+                    "DirtyPages",
+                    key,
+                    f"is at its limit of {format_bytes(sample.limit_bytes)}, with {format_bytes(sample.dirty_bytes or 0)} of dirty pages waiting to be written. {FOR_DIRTY_PAGES.removesuffix('.')}",
+                )
             return (
                 "AtLimit",
                 key,

@@ -10,6 +10,7 @@ from podthaw.api.record import Condition, parse_time
 from podthaw.explain.finding import Finding
 from podthaw.explain.pod_context import PodContext
 from podthaw.text import printable
+from podthaw.usage.oom import FOR_A_MEMORY_VOLUME, FOR_DIRTY_PAGES
 
 # These keep a process from answering in time.
 _SLOWING = (usage.FROZEN, usage.MEMORY_STALLED, usage.THROTTLED, usage.CPU_CONTENDED, usage.IO_STALLED)
@@ -19,6 +20,7 @@ _EASING, _BURSTS = "Easing", "Bursts"
 
 # The last sentence of a message, if it is advice: "… It uses all of that. Raise the limit."
 _ADVICE = re.compile(r"(?:Raise|Restart|Mount|No request or limit helps|If it should be)\b")
+_MEMORY_STEPS = (FOR_DIRTY_PAGES, FOR_A_MEMORY_VOLUME)
 _INSPECT = "See what its processes do: `kubectl podthaw inspect {pod} -n {namespace}`."
 _STEPS = {
     usage.FROZEN: "Find out who froze it, such as a checkpoint or a pause in the runtime, and have them thaw it. "
@@ -45,7 +47,9 @@ def _conditions(context: PodContext) -> list[Condition]:
 def summary_and_step(context: PodContext, condition: Condition) -> tuple[str, str]:
     message = printable(condition.message) or usage.CONDITIONS.get(condition.type, "")
     facts, _, last = message.rpartition(". ")
-    if facts and _ADVICE.match(last) and "`" not in last:  # a process's name must not pass for a command
+    if (
+        facts and (last in _MEMORY_STEPS or _ADVICE.match(last)) and "`" not in last
+    ):  # a process's name must not pass for a command
         return f"{facts}.", last
     return message, context.step(_STEPS.get(condition.type, _INSPECT))
 
@@ -62,6 +66,12 @@ def slowing_condition(context: PodContext, container: str) -> Condition | None:
 def oom_kill_in_words(context: PodContext) -> str:
     """What the sidecar saw of a recent OOM kill in the pod: the victim, the limit and the memory. Empty if nothing."""
     return next((printable(c.message) for c in _conditions(context) if c.type == usage.OOM_KILLED), "")
+
+
+def without_memory_step(message: str) -> tuple[str, str | None]:
+    """The facts of an OOM kill, and the step that its dirty pages or its memory emptyDir call for."""
+    step = next((step for step in _MEMORY_STEPS if message.endswith(step)), None)
+    return message.removesuffix(step or "").rstrip(), step
 
 
 def _is_trouble(condition: Condition) -> bool:
