@@ -639,6 +639,13 @@ spec:
                           cannot be dropped until then.', type: integer}
                   grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
                   grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
+                  sampledDirtyPercent: {description: 'Where memory lacks dirtyBytes: the share of the pod''s cache that waited
+                      to be written in the sample nearest to the kill.', type: integer}
+                  memoryVolumes:
+                    description: 'If most of the memory was tmpfs: the emptyDirs with the medium Memory that count towards
+                      it.'
+                    type: array
+                    items: {type: string}
               finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the totals
                   are kept.', type: string}
               maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait this
@@ -1352,6 +1359,20 @@ spec:
                         millicores: {description: Its CPU use., type: integer}
                       required: [pid, command, millicores]
                   required: [name]
+              forceDeletedPods:
+                description: Pods whose object was removed while their containers still ran, and that still run. They become
+                  orphans if that lasts.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    podUID: {description: The pod's UID., type: string}
+                    podName: {description: The pod's name., type: string}
+                    processes: {description: How many processes still run in its containers., type: integer}
+                    deletedAt: {description: When its object was found gone., type: string}
+                    killedBy: {description: When the kubelet should have killed them at the latest., type: string}
+                    namespace: {description: The pod's namespace., type: string}
+                  required: [podUID, podName, processes, deletedAt, killedBy]
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -2308,6 +2329,13 @@ spec:
                       grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.',
                         type: integer}
                       grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
+                      sampledDirtyPercent: {description: 'Where memory lacks dirtyBytes: the share of the pod''s cache that
+                          waited to be written in the sample nearest to the kill.', type: integer}
+                      memoryVolumes:
+                        description: 'If most of the memory was tmpfs: the emptyDirs with the medium Memory that count towards
+                          it.'
+                        type: array
+                        items: {type: string}
                   finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the
                       totals are kept.', type: string}
                   maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait
@@ -3026,6 +3054,13 @@ spec:
                           cannot be dropped until then.', type: integer}
                   grewFromBytes: {description: 'The memory that could not be reclaimed, grewInSeconds before the kill.', type: integer}
                   grewInSeconds: {description: The span of growthBytesPerSecond., type: integer}
+                  sampledDirtyPercent: {description: 'Where memory lacks dirtyBytes: the share of the pod''s cache that waited
+                      to be written in the sample nearest to the kill.', type: integer}
+                  memoryVolumes:
+                    description: 'If most of the memory was tmpfs: the emptyDirs with the medium Memory that count towards
+                      it.'
+                    type: array
+                    items: {type: string}
               finishedAt: {description: 'When the pod ended. The figures are then final, and only the highest and the totals
                   are kept.', type: string}
               maxLagSeconds: {description: 'Present where the write budget is short: a change since sampledAt can wait this
