@@ -745,7 +745,7 @@ spec:
                   container: {description: The container's name., type: string}
                   at: {description: When it last ended this way. The details are those of that time., type: string}
                   by: {description: 'Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod,
-                      Process, NodeRestart or Unknown.', type: string}
+                      Process, NodeRestart, Deadline or Unknown.', type: string}
                   count: {description: How often this container of the workload has ended this way., type: integer}
                   firstAt: {description: When it first did., type: string}
                   reason: {description: 'A narrower word, such as Deadlocked for a probe''s kill.', type: string}
@@ -766,6 +766,10 @@ spec:
                       unit: {description: 'For a process on the node, its service or login session, such as cron.service.',
                         type: string}
                       pod: {description: 'For OtherPod, that pod''s name, if it is in the same namespace.', type: string}
+                  child: {description: 'The short name of the process that got that signal, if it was not the container''s
+                      first.', type: string}
+                  killedAfterSeconds: {description: 'If it was asked to stop and then got SIGKILL: the time between the two.',
+                    type: integer}
                   startedAt: {description: When that run of the container began., type: string}
                   fault:
                     description: 'For Fault: where, from the kernel''s log.'
@@ -776,17 +780,38 @@ spec:
                       address: {description: 'The address that it tried to reach, in hexadecimal.', type: string}
                       access: {description: 'Read, Write or Execute.', type: string}
                       library: {description: The file of the code that faulted., type: string}
-                      offset: {description: 'The instruction''s place in that file, in hexadecimal.', type: string}
+                      offset: {description: 'The instruction''s place in that file, in hexadecimal. Only newer kernels log
+                          it.', type: string}
+                      mappingOffset: {description: 'Otherwise its place in that file''s mapping, which often begins some pages
+                          into the file.', type: string}
                     required: [command]
+                  eviction:
+                    description: 'For an eviction by the kubelet: the facts of its message.'
+                    type: object
+                    properties:
+                      resource: {description: 'What ran short, such as memory or ephemeral-storage.', type: string}
+                      volume: {description: The emptyDir that outgrew its sizeLimit., type: string}
+                      container: {description: 'The container that outgrew its limit, or that used most. Absent where that
+                          is said of the pod.', type: string}
+                      limitBytes: {description: The limit that was passed., type: integer}
+                      usedBytes: {description: What that container or the pod used., type: integer}
+                      requestBytes: {description: What it had requested., type: integer}
+                      availableBytes: {description: What the node had left., type: integer}
+                      thresholdBytes: {description: The kubelet evicts when less than this is left., type: integer}
+                  deadlineSeconds: {description: 'For Deadline: the pod''s activeDeadlineSeconds.', type: integer}
                   probe:
                     description: 'For LivenessProbe and StartupProbe: that probe.'
                     type: object
                     properties:
-                      request: {description: 'What the probe asks, such as GET :8080/healthz.', type: string}
+                      request: {description: 'What the probe asks, such as HTTP GET /healthz on port 8080.', type: string}
                       port: {description: Its port., type: integer}
                       timeoutSeconds: {description: How long it waits for an answer., type: integer}
                       symptom: {description: 'How it failed according to the kubelet''s Event, as one word. Its output is
                           never kept.', type: string}
+                      status: {description: 'The HTTP status, if the program answered with one.', type: integer}
+                      seen: {description: 'What the node saw while it failed, in words. The ending''s reason is the same as
+                          one word.', type: string}
+                      isLikely: {description: True if what was seen may not be why it failed., type: boolean}
                   checkup:
                     description: The last look at the container while its probe failed.
                     type: object
@@ -2438,7 +2463,7 @@ spec:
                       container: {description: The container's name., type: string}
                       at: {description: When it last ended this way. The details are those of that time., type: string}
                       by: {description: 'Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod,
-                          Process, NodeRestart or Unknown.', type: string}
+                          Process, NodeRestart, Deadline or Unknown.', type: string}
                       count: {description: How often this container of the workload has ended this way., type: integer}
                       firstAt: {description: When it first did., type: string}
                       reason: {description: 'A narrower word, such as Deadlocked for a probe''s kill.', type: string}
@@ -2460,6 +2485,10 @@ spec:
                           unit: {description: 'For a process on the node, its service or login session, such as cron.service.',
                             type: string}
                           pod: {description: 'For OtherPod, that pod''s name, if it is in the same namespace.', type: string}
+                      child: {description: 'The short name of the process that got that signal, if it was not the container''s
+                          first.', type: string}
+                      killedAfterSeconds: {description: 'If it was asked to stop and then got SIGKILL: the time between the
+                          two.', type: integer}
                       startedAt: {description: When that run of the container began., type: string}
                       fault:
                         description: 'For Fault: where, from the kernel''s log.'
@@ -2470,17 +2499,38 @@ spec:
                           address: {description: 'The address that it tried to reach, in hexadecimal.', type: string}
                           access: {description: 'Read, Write or Execute.', type: string}
                           library: {description: The file of the code that faulted., type: string}
-                          offset: {description: 'The instruction''s place in that file, in hexadecimal.', type: string}
+                          offset: {description: 'The instruction''s place in that file, in hexadecimal. Only newer kernels
+                              log it.', type: string}
+                          mappingOffset: {description: 'Otherwise its place in that file''s mapping, which often begins some
+                              pages into the file.', type: string}
                         required: [command]
+                      eviction:
+                        description: 'For an eviction by the kubelet: the facts of its message.'
+                        type: object
+                        properties:
+                          resource: {description: 'What ran short, such as memory or ephemeral-storage.', type: string}
+                          volume: {description: The emptyDir that outgrew its sizeLimit., type: string}
+                          container: {description: 'The container that outgrew its limit, or that used most. Absent where
+                              that is said of the pod.', type: string}
+                          limitBytes: {description: The limit that was passed., type: integer}
+                          usedBytes: {description: What that container or the pod used., type: integer}
+                          requestBytes: {description: What it had requested., type: integer}
+                          availableBytes: {description: What the node had left., type: integer}
+                          thresholdBytes: {description: The kubelet evicts when less than this is left., type: integer}
+                      deadlineSeconds: {description: 'For Deadline: the pod''s activeDeadlineSeconds.', type: integer}
                       probe:
                         description: 'For LivenessProbe and StartupProbe: that probe.'
                         type: object
                         properties:
-                          request: {description: 'What the probe asks, such as GET :8080/healthz.', type: string}
+                          request: {description: 'What the probe asks, such as HTTP GET /healthz on port 8080.', type: string}
                           port: {description: Its port., type: integer}
                           timeoutSeconds: {description: How long it waits for an answer., type: integer}
                           symptom: {description: 'How it failed according to the kubelet''s Event, as one word. Its output
                               is never kept.', type: string}
+                          status: {description: 'The HTTP status, if the program answered with one.', type: integer}
+                          seen: {description: 'What the node saw while it failed, in words. The ending''s reason is the same
+                              as one word.', type: string}
+                          isLikely: {description: True if what was seen may not be why it failed., type: boolean}
                       checkup:
                         description: The last look at the container while its probe failed.
                         type: object
@@ -3160,7 +3210,7 @@ spec:
                   container: {description: The container's name., type: string}
                   at: {description: When it last ended this way. The details are those of that time., type: string}
                   by: {description: 'Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod,
-                      Process, NodeRestart or Unknown.', type: string}
+                      Process, NodeRestart, Deadline or Unknown.', type: string}
                   count: {description: How often this container of the workload has ended this way., type: integer}
                   firstAt: {description: When it first did., type: string}
                   reason: {description: 'A narrower word, such as Deadlocked for a probe''s kill.', type: string}
@@ -3181,6 +3231,10 @@ spec:
                       unit: {description: 'For a process on the node, its service or login session, such as cron.service.',
                         type: string}
                       pod: {description: 'For OtherPod, that pod''s name, if it is in the same namespace.', type: string}
+                  child: {description: 'The short name of the process that got that signal, if it was not the container''s
+                      first.', type: string}
+                  killedAfterSeconds: {description: 'If it was asked to stop and then got SIGKILL: the time between the two.',
+                    type: integer}
                   startedAt: {description: When that run of the container began., type: string}
                   fault:
                     description: 'For Fault: where, from the kernel''s log.'
@@ -3191,17 +3245,38 @@ spec:
                       address: {description: 'The address that it tried to reach, in hexadecimal.', type: string}
                       access: {description: 'Read, Write or Execute.', type: string}
                       library: {description: The file of the code that faulted., type: string}
-                      offset: {description: 'The instruction''s place in that file, in hexadecimal.', type: string}
+                      offset: {description: 'The instruction''s place in that file, in hexadecimal. Only newer kernels log
+                          it.', type: string}
+                      mappingOffset: {description: 'Otherwise its place in that file''s mapping, which often begins some pages
+                          into the file.', type: string}
                     required: [command]
+                  eviction:
+                    description: 'For an eviction by the kubelet: the facts of its message.'
+                    type: object
+                    properties:
+                      resource: {description: 'What ran short, such as memory or ephemeral-storage.', type: string}
+                      volume: {description: The emptyDir that outgrew its sizeLimit., type: string}
+                      container: {description: 'The container that outgrew its limit, or that used most. Absent where that
+                          is said of the pod.', type: string}
+                      limitBytes: {description: The limit that was passed., type: integer}
+                      usedBytes: {description: What that container or the pod used., type: integer}
+                      requestBytes: {description: What it had requested., type: integer}
+                      availableBytes: {description: What the node had left., type: integer}
+                      thresholdBytes: {description: The kubelet evicts when less than this is left., type: integer}
+                  deadlineSeconds: {description: 'For Deadline: the pod''s activeDeadlineSeconds.', type: integer}
                   probe:
                     description: 'For LivenessProbe and StartupProbe: that probe.'
                     type: object
                     properties:
-                      request: {description: 'What the probe asks, such as GET :8080/healthz.', type: string}
+                      request: {description: 'What the probe asks, such as HTTP GET /healthz on port 8080.', type: string}
                       port: {description: Its port., type: integer}
                       timeoutSeconds: {description: How long it waits for an answer., type: integer}
                       symptom: {description: 'How it failed according to the kubelet''s Event, as one word. Its output is
                           never kept.', type: string}
+                      status: {description: 'The HTTP status, if the program answered with one.', type: integer}
+                      seen: {description: 'What the node saw while it failed, in words. The ending''s reason is the same as
+                          one word.', type: string}
+                      isLikely: {description: True if what was seen may not be why it failed., type: boolean}
                   checkup:
                     description: The last look at the container while its probe failed.
                     type: object

@@ -21,7 +21,53 @@ class EndedBy(StrEnum):
     GRACE_PERIOD = "GracePeriod"
     PROCESS = "Process"
     NODE_RESTART = "NodeRestart"
+    DEADLINE = "Deadline"
     UNKNOWN = "Unknown"
+
+
+class EndingReason(StrEnum):
+    """The narrower words. Those of a probe's kill come from its checkup, and those of GracePeriod are ShutdownReasons."""
+
+    # Itself
+    COMPLETED = "Completed"
+    ERROR = "Error"
+    # Fault
+    SEGFAULT = "Segfault"
+    ABORT = "Abort"
+    BUS_ERROR = "BusError"
+    ILLEGAL_INSTRUCTION = "IllegalInstruction"
+    ARITHMETIC_ERROR = "ArithmeticError"
+    TRAP = "Trap"
+    FORBIDDEN_SYSCALL = "ForbiddenSyscall"
+    # OOMKiller
+    CONTAINER_LIMIT = "ContainerLimit"
+    POD_LIMIT = "PodLimit"
+    NODE_MEMORY = "NodeMemory"
+    # Eviction
+    NODE_PRESSURE = "NodePressure"
+    STORAGE_LIMIT = "StorageLimit"
+    EVICTION_API = "EvictionAPI"
+    TAINT = "Taint"
+    POD_GC = "PodGC"
+    # Preemption
+    SCHEDULER = "Scheduler"
+    CRITICAL_POD = "CriticalPod"
+    # Process
+    FROM_CONTAINER = "FromContainer"
+    FROM_POD = "FromPod"
+    FROM_OTHER_POD = "FromOtherPod"
+    FROM_NODE = "FromNode"
+    THROUGH_RUNTIME = "ThroughRuntime"
+    POST_START_HOOK = "PostStartHook"
+    SANDBOX_CHANGED = "SandboxChanged"
+    # NodeRestart
+    REBOOT = "Reboot"
+    NODE_SHUTDOWN = "NodeShutdown"
+    # Unknown
+    CONTAINER_LOST = "ContainerLost"
+    STOPPED_BY_KUBELET = "StoppedByKubelet"
+    NOT_TRACED = "NotTraced"
+    NO_SENDER = "NoSender"
 
 
 class Origin(StrEnum):
@@ -61,18 +107,45 @@ class Fault(Record):
     library: str | None = None
     """The file of the code that faulted."""
     offset: str | None = None
-    """The instruction's place in that file, in hexadecimal."""
+    """The instruction's place in that file, in hexadecimal. Only newer kernels log it."""
+    mapping_offset: str | None = None
+    """Otherwise its place in that file's mapping, which often begins some pages into the file."""
+
+
+class Eviction(Record):
+    resource: str | None = None
+    """What ran short, such as memory or ephemeral-storage."""
+    volume: str | None = None
+    """The emptyDir that outgrew its sizeLimit."""
+    container: str | None = None
+    """The container that outgrew its limit, or that used most. Absent where that is said of the pod."""
+    limit_bytes: int | None = None
+    """The limit that was passed."""
+    used_bytes: int | None = None
+    """What that container or the pod used."""
+    request_bytes: int | None = None
+    """What it had requested."""
+    available_bytes: int | None = None
+    """What the node had left."""
+    threshold_bytes: int | None = None
+    """The kubelet evicts when less than this is left."""
 
 
 class FailedProbe(Record):
     request: str | None = None
-    """What the probe asks, such as GET :8080/healthz."""
+    """What the probe asks, such as HTTP GET /healthz on port 8080."""
     port: int | None = None
     """Its port."""
     timeout_seconds: int | None = None
     """How long it waits for an answer."""
     symptom: str | None = None
     """How it failed according to the kubelet's Event, as one word. Its output is never kept."""
+    status: int | None = None
+    """The HTTP status, if the program answered with one."""
+    seen: str | None = None
+    """What the node saw while it failed, in words. The ending's reason is the same as one word."""
+    is_likely: bool = False
+    """True if what was seen may not be why it failed."""
 
 
 class Occurrence(Record):
@@ -92,7 +165,7 @@ class Ending(Record):
     at: str
     """When it last ended this way. The details are those of that time."""
     by: str
-    """Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod, Process, NodeRestart or Unknown."""
+    """Itself, Fault, OOMKiller, LivenessProbe, StartupProbe, Eviction, Preemption, GracePeriod, Process, NodeRestart, Deadline or Unknown."""
     count: int
     """How often this container of the workload has ended this way."""
     first_at: str
@@ -109,10 +182,18 @@ class Ending(Record):
     """The signal that ended it or asked it to end, such as SIGKILL. Absent if the program only exited with such a code."""
     sender: Sender | None = None
     """The process that sent that signal."""
+    child: str | None = None
+    """The short name of the process that got that signal, if it was not the container's first."""
+    killed_after_seconds: int | None = None
+    """If it was asked to stop and then got SIGKILL: the time between the two."""
     started_at: str | None = None
     """When that run of the container began."""
     fault: Fault | None = None
     """For Fault: where, from the kernel's log."""
+    eviction: Eviction | None = None
+    """For an eviction by the kubelet: the facts of its message."""
+    deadline_seconds: int | None = None
+    """For Deadline: the pod's activeDeadlineSeconds."""
     probe: FailedProbe | None = None
     """For LivenessProbe and StartupProbe: that probe."""
     checkup: Checkup | None = None

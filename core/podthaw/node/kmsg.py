@@ -1,4 +1,4 @@
-"""Reads the kernel's log from /dev/kmsg, and the OOM kills in it.
+"""Reads the kernel's log from /dev/kmsg, and the OOM kills and faults in it.
 
 /dev/kmsg gives one record for each read, and reading it takes none away from other readers. A kill's pod is found by the
 name of its cgroup, since PIDs differ inside kind.
@@ -8,7 +8,7 @@ import os
 import re
 import select
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import msgspec
@@ -19,6 +19,7 @@ from podthaw.api.usage import OomScope
 from podthaw.node import parse
 from podthaw.node.discovery import owner_of_path
 from podthaw.node.tree import Tree
+from podthaw.usage.fault_log import LoggedFault, parse_fault
 from podthaw.usage.oom_log import OomKill, OomLogParser
 
 _MAX_RECORDS = 50_000
@@ -84,13 +85,23 @@ def open_log(tree: Tree) -> KernelLog:
     return KernelLog(f"{tree.prefix}dev/kmsg")
 
 
-def kills_so_far(log: KernelLog, kills: OomLogParser, quiet_seconds: float = 0) -> Iterator[OomKill]:
-    """Reads until a kill's report is complete, or the log has been quiet for `quiet_seconds`."""
+def kills_so_far(
+    log: KernelLog,
+    kills: OomLogParser,
+    quiet_seconds: float = 0,
+    on_fault: Callable[[LoggedFault], None] | None = None,
+) -> Iterator[OomKill]:
+    """Reads until a kill's report is complete, or the log has been quiet for `quiet_seconds`.
+
+    `on_fault` is called with each fault of a program that is read on the way.
+    """
     # The log's clock stands still while the machine is suspended, and /proc/uptime does not.
     suspended = time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
     while True:
         for at, text in log.records():
             kills.feed(at, text)
+            if on_fault and (fault := parse_fault(at + suspended, text)):
+                on_fault(fault)
         if kills.has_complete or not (kills.has_news and log.wait(quiet_seconds)):
             break
     taken = kills.take(quiet=not log.wait(0))

@@ -1,4 +1,7 @@
-"""Follows OOM kills: from the kernel's log to the pod's history, and from there to whoever publishes them."""
+"""Follows OOM kills: from the kernel's log to the pod's history, and from there to whoever publishes them.
+
+The same reader of the log keeps the latest faults of programs, which explain how a container ended.
+"""
 
 import logging
 import time
@@ -11,7 +14,9 @@ from msgspec.structs import replace
 from podthaw.errors import first_line
 from podthaw.node.kmsg import kills_so_far, node_kill_count, open_log
 from podthaw.node.tree import Tree
+from podthaw.reading import Reading, Unread
 from podthaw.usage import oom
+from podthaw.usage.fault_log import LoggedFault
 from podthaw.usage.oom_log import OomKill, OomLogParser
 from podthaw.usage.recent import HistoryView, PodHistory
 
@@ -20,6 +25,8 @@ log = logging.getLogger(__name__)
 _QUIET_SECONDS = 0.3  # the processes of a container die within milliseconds of each other
 _LOG_LAG_SECONDS = 3  # how long to wait for the log's record of a kill that a counter shows
 _MAX_WAITING = 200
+_MAX_FAULTS = 256  # the kernel logs at most 10 in 5 seconds
+_FAULT_SECONDS = 300  # a core dump can put minutes between a fault and the container's end
 
 
 class Killed(NamedTuple):
@@ -48,6 +55,7 @@ class KillWatch:
         self._tree = tree
         self._clock = clock
         self._logged: deque[tuple[OomKill, bool]] = deque(maxlen=_MAX_WAITING)  # True: from before our start
+        self._faults: deque[LoggedFault] = deque(maxlen=_MAX_FAULTS)
         self._unlogged_since: dict[str, float] = {}
         self._suspected = False
         self.reads_the_log = False
@@ -71,9 +79,9 @@ class KillWatch:
         with open_log(self._tree) as kernel_log:
             self.reads_the_log = True
             parser = OomLogParser()
-            self._logged.extend((kill, True) for kill in kills_so_far(kernel_log, parser))
+            self._logged.extend((kill, True) for kill in kills_so_far(kernel_log, parser, 0, self._faults.append))
             while kernel_log.wait(None):
-                for kill in kills_so_far(kernel_log, parser, _QUIET_SECONDS):
+                for kill in kills_so_far(kernel_log, parser, _QUIET_SECONDS, self._note_fault):
                     self.report(kill)
             raise OSError("it has ended")
 
@@ -83,6 +91,17 @@ class KillWatch:
         if not now - _LOG_LAG_SECONDS < kill.at <= now:
             kill = replace(kill, at=now)
         self._logged.append((kill, False))
+
+    def _note_fault(self, fault: LoggedFault) -> None:
+        """It has just happened, and our clock is better than the log's."""
+        self._faults.append(replace(fault, at=self._clock()))
+
+    def faults(self) -> Reading[list[LoggedFault]]:
+        """The node's faults of the last minutes, the oldest first. Any thread may call it."""
+        if not self.reads_the_log:
+            return Unread("the faults of programs", self.problem or "the kernel's log is not read yet")
+        oldest = self._clock() - _FAULT_SECONDS
+        return [fault for fault in self._faults.copy() if fault.at >= oldest]
 
     def _follow_the_counter(self) -> None:
         count = node_kill_count(self._tree)

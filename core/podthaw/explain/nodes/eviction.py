@@ -9,6 +9,7 @@ from podthaw.explain.finding import Finding, Includes
 from podthaw.explain.nodes.admission import rejected, was_rejected
 from podthaw.explain.nodes.causes import NOT_READY_CAUSES, EvictionCause, NodeCause
 from podthaw.explain.nodes.ending import ended_at, quote_ending, still_matters
+from podthaw.explain.nodes.eviction_message import SHUTDOWN_REASONS, SHUTDOWN_WORDS
 from podthaw.explain.nodes.preemption import preempted, preempted_by_the_kubelet, waits_after_a_preemption
 from podthaw.explain.nodes.pressure import evicted, lasting_pressure
 from podthaw.explain.pod_context import PodContext
@@ -17,11 +18,6 @@ from podthaw.kube.nodes import NOT_READY_TAINT, UNREACHABLE_TAINT
 from podthaw.kube.pods import Pod
 from podthaw.text import count, listing
 
-# Terminated: Pod was terminated in response to imminent node shutdown.
-# NodeShutdown: Pod was rejected as the node is shutting down.
-# Before 1.22, Shutdown: Node is shutting, evicting pods
-_SHUTDOWN_REASONS = ("Shutdown", "NodeShutdown")
-_SHUTDOWN_WORDS = ("node shutdown", "node is shutting")
 _NODE_TAINTS = (NOT_READY_TAINT, UNREACHABLE_TAINT)
 
 _AFTER_A_SHUTDOWN = (
@@ -119,7 +115,7 @@ def _explainer(context: PodContext) -> Callable[[PodContext], Finding] | None:
     pod, reason = context.pod, context.pod.status.reason
     message = _kubelets_message(pod)
     disruption = pod.disruption
-    if reason in _SHUTDOWN_REASONS or any(words in message for words in _SHUTDOWN_WORDS):
+    if reason in SHUTDOWN_REASONS or any(words in message for words in SHUTDOWN_WORDS):
         return _shut_down
     if reason == "Preempting" or message.startswith("Preempted in order"):
         return preempted_by_the_kubelet

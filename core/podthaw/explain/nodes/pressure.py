@@ -5,7 +5,6 @@ larger consumption of" blame a pod that uses a few KiB and requests nothing. Onl
 culprit from a bystander.
 """
 
-import re
 from typing import NamedTuple
 
 from podthaw.bundle.model import Subject
@@ -13,6 +12,15 @@ from podthaw.explain.finding import Finding
 from podthaw.explain.nodes.causes import EvictionCause
 from podthaw.explain.nodes.conditions import FREE_INODES, PRESSURES
 from podthaw.explain.nodes.ending import ended_at, quote_ending
+from podthaw.explain.nodes.eviction_message import (
+    CONTAINER_LIMIT,
+    EMPTY_DIR,
+    HAD_CONDITION,
+    LOW_ON,
+    POD_LIMIT,
+    THRESHOLD,
+    USE,
+)
 from podthaw.explain.pod_context import PodContext
 from podthaw.kube.objects import ObjectCondition
 from podthaw.kube.pod_spec import parse_quantity
@@ -21,24 +29,6 @@ from podthaw.text import format_bytes
 
 _CULPRIT_SHARE = 0.1  # of what the node can allocate
 _CULPRIT_BYTES = 1 << 30  # if the node's size is unknown
-_QUANTITY = r"(\d{1,20}(?:\.\d{1,9})?[A-Za-z]{0,2})"
-
-# The node was low on resource: ephemeral-storage. Threshold quantity: 2Gi, available: 1843Mi. Container app was using
-# 64Ki, request is 0, has larger consumption of ephemeral-storage.
-_LOW_ON = re.compile(r"The node was low on resource: \[?([\w-]{1,40})")
-_THRESHOLD = re.compile(rf"Threshold quantity: {_QUANTITY}, available: {_QUANTITY}")
-# Before 1.26: Container app was using 64Ki, which exceeds its request of 0.
-_USE = re.compile(
-    rf"(Container|Pod) (\S{{1,253}}) was using {_QUANTITY}, (?:request is|which exceeds its request of) {_QUANTITY}"
-)
-# Pod was rejected: The node had condition: [DiskPressure].
-_HAD_CONDITION = re.compile(r"The node had condition: \[?(\w{1,40})")
-# Usage of EmptyDir volume "cache" exceeds the limit "500Mi".
-_EMPTY_DIR = re.compile(rf'Usage of EmptyDir volume "([^"]{{1,253}})" exceeds the limit "{_QUANTITY}"')
-# Container app exceeded its local ephemeral storage limit "1Gi".
-_CONTAINER_LIMIT = re.compile(rf'Container (\S{{1,253}}) exceeded its local ephemeral storage limit "{_QUANTITY}"')
-# Pod ephemeral local storage usage exceeds the total limit of containers 1Gi.
-_POD_LIMIT = re.compile(rf"ephemeral local storage usage exceeds the total limit of containers {_QUANTITY}")
 
 _CONDITIONS_BY_RESOURCE = {
     "memory": "MemoryPressure",
@@ -84,7 +74,7 @@ def _uses(message: str) -> list[_Use]:
         _Use(
             f"container {name}" if kind == "Container" else "pod", parse_quantity(used) or 0, parse_quantity(asked) or 0
         )
-        for kind, name, used, asked in _USE.findall(message)
+        for kind, name, used, asked in USE.findall(message)
     ]
     return sorted(uses, key=lambda use: -use.used)
 
@@ -95,7 +85,7 @@ def _use_in_words(use: _Use) -> str:
 
 
 def _pressure_type(message: str) -> str | None:
-    match = _LOW_ON.search(message) or _HAD_CONDITION.search(message)
+    match = LOW_ON.search(message) or HAD_CONDITION.search(message)
     return _CONDITIONS_BY_RESOURCE.get(match[1]) if match else None
 
 
@@ -116,7 +106,7 @@ def _shortage(context: PodContext, message: str, kind: str) -> str:
         return f"{context.pod.spec.node_name} ran low on inodes"
     lacks = "disk space, its ephemeral-storage" if kind == "DiskPressure" else PRESSURES[kind].lacks
     figures = ""
-    if match := _THRESHOLD.search(message):
+    if match := THRESHOLD.search(message):
         threshold, left = match.groups() if kind == "PIDPressure" else map(_size, match.groups())
         figures = f" ({left} left, below the threshold of {threshold})"
     return f"{context.pod.spec.node_name} ran low on {lacks}{figures}"
@@ -148,7 +138,7 @@ def _as_a_bystander(context: PodContext, message: str, kind: str) -> Finding:
     """It has the cause and the subject of the node's own finding, so that the two are told as one."""
     pod, uses = context.pod, _uses(message)
     still = f", and still has {kind}" if lasting_pressure(context, message) else ""
-    did = "rejected and marked Evicted" if _HAD_CONDITION.search(message) else "evicted"
+    did = "rejected and marked Evicted" if HAD_CONDITION.search(message) else "evicted"
     summary = f"Node {_shortage(context, message, kind)}{still}, so its kubelet {did} pods such as {pod.metadata.name}."
     # The kubelet's figure for a container leaves the pod's volumes out.
     on_disk = [v.name for v in pod.spec.volumes if v.empty_dir is not None and not v.is_in_memory]
@@ -176,13 +166,13 @@ def evicted(context: PodContext, message: str) -> Finding:
         summary = f"The kubelet evicted the pod{why}"
         return context.finding(cause, summary, step, quotes=[said], since=ended_at(context.pod), variant=variant)
 
-    if match := _EMPTY_DIR.search(message):
+    if match := EMPTY_DIR.search(message):
         why = f" because its emptyDir volume {match[1]} grew beyond its sizeLimit of {match[2]}."
         return finding(EvictionCause.EMPTY_DIR_LIMIT, why, context.step(_RAISE_SIZE_LIMIT, volume=match[1]), match[1])
-    if match := _CONTAINER_LIMIT.search(message):
+    if match := CONTAINER_LIMIT.search(message):
         why = f" because container {match[1]} wrote more than its ephemeral-storage limit of {match[2]}."
         return finding(EvictionCause.STORAGE_LIMIT, why, context.step(_RAISE_STORAGE_LIMIT))
-    if match := _POD_LIMIT.search(message):
+    if match := POD_LIMIT.search(message):
         why = f" because it wrote more than its containers' total ephemeral-storage limit of {match[1]}."
         return finding(EvictionCause.STORAGE_LIMIT, why, context.step(_RAISE_STORAGE_LIMIT))
     if kind := _pressure_type(message):

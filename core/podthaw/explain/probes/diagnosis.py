@@ -6,7 +6,8 @@ from podthaw.explain.probes.causes import PATIENTLY, SOON, ProbeCause, Verdict
 from podthaw.explain.probes.logged import last_words, logged_trouble, start_in_progress
 from podthaw.explain.probes.messages import NOT_CONNECTED, ProbeFailure, Role, Symptom
 from podthaw.explain.probes.miswired import miswired, wrong_port
-from podthaw.explain.probes.probed import Probed, budget_seconds, is_hasty
+from podthaw.explain.probes.probed import Probed, is_hasty
+from podthaw.explain.probes.settings import budget_seconds
 from podthaw.explain.running.published import slowing_condition, summary_and_step
 from podthaw.kube.pod_spec import Probe
 from podthaw.text import count, duration_in_words, format_bytes

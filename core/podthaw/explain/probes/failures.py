@@ -20,15 +20,8 @@ from podthaw.explain.probes.diagnosis import diagnose
 from podthaw.explain.probes.gates import held_back
 from podthaw.explain.probes.kills import goes_on, last_kill, may_go_on
 from podthaw.explain.probes.messages import ProbeFailure, Role
-from podthaw.explain.probes.probed import (
-    SLACK_SECONDS,
-    Probed,
-    budget_seconds,
-    failures_of,
-    first_kill_window,
-    port_number,
-    probe_of,
-)
+from podthaw.explain.probes.probed import SLACK_SECONDS, Probed, failures_of
+from podthaw.explain.probes.settings import budget_seconds, first_kill_window, port_number, probe_of
 from podthaw.explain.quoting import quote_event
 from podthaw.kube.pod_spec import ContainerSpec
 from podthaw.kube.pods import ContainerStatus

@@ -11,16 +11,8 @@ from podthaw.explain.crashing.log_errors import deciding_error
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import SIGKILLED, SIGTERMED, last_exit
 from podthaw.explain.probes.messages import NOT_CONNECTED, Kill, ProbeFailure, Role, Symptom, kill_of
-from podthaw.explain.probes.probed import (
-    SHUTDOWN_SECONDS,
-    SLACK_SECONDS,
-    Probed,
-    failures_of,
-    first_kill_window,
-    is_hasty,
-    port_number,
-    probe_of,
-)
+from podthaw.explain.probes.probed import SHUTDOWN_SECONDS, SLACK_SECONDS, Probed, failures_of, is_hasty
+from podthaw.explain.probes.settings import first_kill_window, port_number, probe_of
 from podthaw.kube.pod_spec import ContainerSpec, Probe
 from podthaw.kube.pods import ContainerStatus, Terminated
 from podthaw.reading import Unread

@@ -50,8 +50,9 @@ NOT_CONNECTED = (Symptom.REFUSED, Symptom.NO_GRPC_CONNECTION)
 # (combined from similar events): Liveness probe errored and resulted in unknown state: rpc error: …
 _FAILURE = re.compile(r"\b(Startup|Liveness|Readiness) probe (failed|errored)(?: and resulted in \w+ state)?:?")
 # Container app failed liveness probe, will be restarted
+# Init container proxy failed liveness probe
 # Killing container with id docker://app:Container failed liveness probe.. Container will be killed and recreated.
-_KILL = re.compile(r"Container (?:([\w-]{1,63}) )?failed (startup|liveness) probe")
+_KILL = re.compile(r"[Cc]ontainer (?:([\w-]{1,63}) )?failed (startup|liveness) probe")
 # HTTP probe failed with statuscode: 404
 # curl: (22) The requested URL returned error: 503
 # wget: server returned error: HTTP/1.1 404 Not Found

@@ -7,7 +7,9 @@ from podthaw.explain.editing import EDIT
 from podthaw.explain.probes.causes import AT_ONCE, BIND_ALL_ADDRESSES, PATIENTLY, SOON, ProbeCause, Verdict
 from podthaw.explain.probes.listeners import Listener, is_loopback_host, only_on_loopback
 from podthaw.explain.probes.messages import NOT_CONNECTED, ProbeFailure, Role, Symptom
-from podthaw.explain.probes.probed import Probed, check_of, port_number
+from podthaw.explain.probes.node_view import check_of
+from podthaw.explain.probes.probed import Probed
+from podthaw.explain.probes.settings import port_number
 from podthaw.text import join_with_and, listing
 
 _ISTIO_PORTS = (15020, 15021)  # Istio rewrites each probe to ask its proxy

@@ -8,58 +8,25 @@ from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import SIGKILLED
 from podthaw.explain.probes.listeners import Listener, is_loopback_host, listeners_of
 from podthaw.explain.probes.messages import ProbeFailure, Role, failure_of
+from podthaw.explain.probes.settings import budget_seconds, first_kill_window, port_number, probe_of, request_in_words
 from podthaw.explain.services.index import services_selecting
-from podthaw.kube.pod_spec import ContainerSpec, PortCheck, Probe
+from podthaw.kube.pod_spec import ContainerSpec, Probe
 from podthaw.kube.pods import ContainerStatus, Terminated
 from podthaw.kube.services import ServicePort
-from podthaw.masking import mask_query
 from podthaw.reading import Unread, value_or
-from podthaw.text import clip
 
 SHUTDOWN_SECONDS = 10  # that a program which handles SIGTERM usually takes at most
 SLACK_SECONDS = 5  # for the kubelet to act, and for times that are rounded to seconds
 _HASTY_BUDGET_SECONDS = 5
 
 
-def probe_of(spec: ContainerSpec, role: Role) -> Probe | None:
-    if role == Role.STARTUP:
-        return spec.startup_probe
-    return spec.liveness_probe if role == Role.LIVENESS else spec.readiness_probe
-
-
-def check_of(probe: Probe | None) -> PortCheck | None:
-    return (probe.http_get or probe.tcp_socket or probe.grpc) if probe else None
-
-
-def port_number(spec: ContainerSpec, probe: Probe | None) -> int | None:
-    """None for an exec probe, and for a name that the container does not declare."""
-    check = check_of(probe)
-    if check is None:
-        return None
-    if not isinstance(check.port, str):
-        return check.port
-    return next((port.container_port for port in spec.ports or () if port.name == check.port), None)
-
-
 def probed_ports(spec: ContainerSpec) -> list[int]:
     return [number for role in Role if (number := port_number(spec, probe_of(spec, role)))]
-
-
-def budget_seconds(probe: Probe) -> int:
-    """How long a container has to pass the probe for the first time."""
-    return probe.initial_delay_seconds + probe.failure_threshold * probe.period_seconds
 
 
 def is_hasty(probe: Probe | None) -> bool:
     """Whether it leaves so little time that any start is a gamble."""
     return probe is not None and budget_seconds(probe) <= _HASTY_BUDGET_SECONDS
-
-
-def first_kill_window(probe: Probe) -> tuple[int, int]:
-    """The earliest and the latest second at which the probe kills a container that never passes it."""
-    earliest = budget_seconds(probe) - probe.period_seconds
-    each_try = max(probe.period_seconds, probe.timeout_seconds)
-    return earliest, probe.initial_delay_seconds + probe.failure_threshold * each_try + probe.timeout_seconds
 
 
 def failures_of(context: PodContext, spec: ContainerSpec, role: Role) -> list[ProbeFailure]:
@@ -108,13 +75,7 @@ class Probed:
     @property
     def request(self) -> str:
         """Such as "HTTP GET /healthz on port 8080". Empty if the probe is unknown."""
-        probe, check = self.probe, check_of(self.probe)
-        if probe is None or check is None:
-            return "exec" if self.is_exec else ""
-        port = f"port {self.port or check.port}"
-        if probe.http_get:
-            return f"{check.scheme or 'HTTP'} GET {clip(mask_query(check.path or '/'), 80)} on {port}"
-        return f"gRPC on {port}" if probe.grpc else f"TCP on {port}"
+        return request_in_words(self.probe, self.port)
 
     def step(self, template: str, **values: str) -> str:
         """Fills in {container} and {field}, such as livenessProbe, besides what the pod's context does."""
