@@ -18,6 +18,7 @@ from tests.support.fake_node import FakeNode, container_id, put
 
 _ACCOUNT_SECONDS = 0.1
 _JOB_SECONDS = 5
+_CRASH_AFTER_SECONDS, _CRASH_EVERY_SECONDS = 12, 60
 _PRESSURE = "some avg10=0.00 avg60=0.00 avg300=0.00 total=1\nfull avg10=0.00 avg60=0.00 avg300=0.00 total=1\n"
 # The lines that podthaw does not need are as many as in a real cgroup, since it has to get past them.
 _CPU_STAT = b"usage_usec %d\nuser_usec 1\nsystem_usec 1\nnr_periods 0\nnr_throttled 0\nthrottled_usec 0\nnr_bursts 0\n"
@@ -44,6 +45,10 @@ def _overwrite(path, data):
         os.close(descriptor)
 
 
+def _run_key(pod_name, run):
+    return f"{pod_name}/app-run-{run}" if run else f"{pod_name}/app"
+
+
 class _Work:
     """What one pod's cgroups count. With `pid`, that is the CPU time of the process."""
 
@@ -51,6 +56,12 @@ class _Work:
         self._pod, self._containers = str(pod.folder("")), [str(one.folder("")) for one in containers]
         self._millicores, self._pid, self._restless = millicores, pid, restless
         self._used, self._at, self._factor, self._changed_at = 0, time.monotonic(), 1, 0
+        self._earlier = 0
+
+    def go_on_in(self, container):
+        """After a restart, when the pod's counter goes on and the container's starts at 0."""
+        self._containers, self._at, self._earlier = [str(container.folder(""))], time.monotonic(), 1e6 * self._used
+        return self
 
     def account(self, chance):
         now = time.monotonic()
@@ -67,7 +78,7 @@ class _Work:
             microseconds = 1e6 * (cpu_seconds(self._pid) if self._pid else self._used)
             _overwrite(f"{self._pod}/cpu.stat", _CPU_STAT % microseconds)
             for folder in self._containers:
-                _overwrite(f"{folder}/cpu.stat", _CPU_STAT % (microseconds / len(self._containers)))
+                _overwrite(f"{folder}/cpu.stat", _CPU_STAT % ((microseconds - self._earlier) / len(self._containers)))
 
 
 class Node(ExitStack):
@@ -77,6 +88,7 @@ class Node(ExitStack):
         super().__init__()
         self.kube, self.name, self._work, self._chance = plane.kube, name, {}, random.Random(0)
         self.tree, self.processes = FakeNode(plane.folder / name, real_proc=True), {}
+        self._paused, self._last_state = {}, {}  # of the pods that have crashed
         plane.add_node(name)
         self.callback(lambda: [self._end(uid) for uid in list(self.processes)])
         every(self, _ACCOUNT_SECONDS, self._account)
@@ -127,6 +139,35 @@ class Node(ExitStack):
             self._work[uid] = _Work(top, apps, pid=pids[-1] if busy else None, **work)
         return pod
 
+    def crash(self, pod, run):
+        """The container's cgroup goes, and the kubelet backs off. The processes stay, to stand in for the next run's."""
+        name, uid, now = pod["metadata"]["name"], pod["metadata"]["uid"], time.time()
+        key = _run_key(name, run)
+        self._paused[uid] = self._work.pop(uid)
+        self.tree.pod(uid).container(key).remove()
+        ended = {"exitCode": 1, "reason": "Error", "containerID": f"containerd://{container_id(key)}"}
+        ended |= {"startedAt": format_time(now - _CRASH_AFTER_SECONDS), "finishedAt": format_time(now)}
+        self._last_state[uid] = {"terminated": ended}
+        self._set_run(pod, run, {"waiting": {"reason": "CrashLoopBackOff"}})
+
+    def restart(self, pod, run):
+        name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        app = self.tree.pod(uid).container(_run_key(name, run))
+        app.set_pids(*(process.pid for process in self.processes[uid][1:]))
+        app.set_memory(60 * MIB)
+        for file, text in _FILES.items():
+            put(app.folder("") / file, text)
+        self._work[uid] = self._paused.pop(uid).go_on_in(app)
+        self._set_run(pod, run, {"running": {"startedAt": format_time(time.time())}})
+
+    def _set_run(self, pod, run, state):
+        name, is_ready = pod["metadata"]["name"], "running" in state
+        container = {"name": "app", "containerID": f"containerd://{container_id(_run_key(name, run))}", "state": state}
+        container |= {"lastState": self._last_state[pod["metadata"]["uid"]], "restartCount": run, "ready": is_ready}
+        status = {"conditions": [{"type": "Ready", "status": str(is_ready)}], "containerStatuses": [container]}
+        path = POD.path(name, "default") + "/status"
+        self.kube.request("PATCH", path, {"status": status}, "application/merge-patch+json")
+
     def finish(self, pod):
         self._end(pod["metadata"]["uid"])
         ended = {"terminated": {"exitCode": 0, "finishedAt": format_time(time.time())}}
@@ -155,10 +196,25 @@ def at_work(node, binary, pods=110, millicores=45, containers=1, restless=False)
     sandbox, idle = _sandbox(node, binary), [binary, "threads", 6]
     worker = ["chrt", "--idle", 0, *idle, max(1, millicores // containers)]
     commands = [sandbox, *[idle] * (4 - containers), *[worker] * containers]
-    for number in range(pods):
-        node.add_pod(
-            str(number), commands, 6 * len(commands), False, containers, millicores=millicores, restless=restless
-        )
+    threads = 6 * len(commands)
+    return [
+        node.add_pod(str(number), commands, threads, False, containers, millicores=millicores, restless=restless)
+        for number in range(pods)
+    ]
+
+
+def crash_loop(node, binary, pods=110, crashing=50):
+    """The headline, of whose pods 50 run for 12 s in each minute: five times as often as at the longest back-off."""
+    looping, turns = at_work(node, binary, pods)[:crashing], itertools.count()
+    lead = crashing * _CRASH_AFTER_SECONDS // _CRASH_EVERY_SECONDS
+
+    def turn():
+        number = next(turns)
+        node.crash(looping[number % crashing], number // crashing)
+        if (ahead := number + lead) >= crashing:
+            node.restart(looping[ahead % crashing], ahead // crashing)
+
+    every(node, _CRASH_EVERY_SECONDS / crashing, turn)
 
 
 def jobs(node, binary, each_minute=200):

@@ -149,6 +149,9 @@ LOADS = {
     "containers": _under(
         "30 pods of 20 containers, each at 10m", loads.at_work, pods=30, millicores=200, containers=20
     ),
+    "crashloop": _under(
+        "The headline, with a crash loop of 50 pods", loads.crash_loop, "the headline and 5 millicores"
+    ),
     "jobs": _under("200 Jobs a minute", loads.jobs),
     "tenfold": _under("100 pods, 5,000 processes, 30,000 threads", loads.mostly_idle, "", processes_per_pod=50),
     "hostile": _hostile,

@@ -37,7 +37,7 @@ from podthaw.explain.finding import Finding
 from podthaw.explain.pod_status import pod_states
 from podthaw.explain.terminating.on_record import subject_of_stuck_pod
 from podthaw.history.coverage import Hole, HoleCause, Leak, Placement
-from podthaw.history.model import WHOLE, HistoryMark, HistoryStep
+from podthaw.history.model import ENDED_MARK, WHOLE, HistoryMark, HistoryStep
 from podthaw.history.steps import culprit_of_memory, merge_steps
 from podthaw.reading import Unread
 from podthaw.text import capitalised, count, join_with_and, listing
@@ -151,15 +151,19 @@ def _past_states(subject: Subject, bundle: CheckBundle) -> Iterator[Finding]:
     past = bundle.pasts.get(_uid(subject))
     if past is None:
         return
+    ended = {mark.key: mark.message for mark in past.marks if mark.type == ENDED_MARK}  # a restart has the same key
     if past.run.ending == FAILED:
-        yield Finding(subject, FAILED, "The pod has failed.")
+        yield Finding(subject, FAILED, " ".join(["The pod has failed.", *list(ended.values())[-1:]]))
     restarts = [mark for mark in past.marks if mark.type == RESTARTED]
     restarts.sort(key=lambda mark: (mark.container or "", mark.at))
     for mark in restarts:
-        yield Finding(subject, RESTARTED, f"At {local_time(mark.at)}: {mark.message}", superseded_by=(CRASH_LOOPING,))
+        message = ended.get(mark.key, mark.message)
+        yield Finding(subject, RESTARTED, f"At {local_time(mark.at)}: {message}", superseded_by=(CRASH_LOOPING,))
     for earlier, later in pairwise(restarts):
         if earlier.container == later.container and later.at - earlier.at < _CRASH_LOOP_SECONDS:
             summary = f"Container {later.container} kept ending, last at {local_time(later.at)} ({later.reason})."
+            if later.key in ended:
+                summary += f" {ended[later.key]}"
             yield Finding(subject, CRASH_LOOPING, summary)
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from podthaw.api.record import Record, format_time
 from podthaw.api.usage import OOM_KILLED
-from podthaw.history.model import RESTART_MARK, WHOLE, HistoryMark, HistoryStep, PodPast, RecordedProcess
+from podthaw.history.model import ENDED_MARK, RESTART_MARK, WHOLE, HistoryMark, HistoryStep, PodPast, RecordedProcess
 from podthaw.history.query import find_peaks, throttled_percent
+from podthaw.history.runs import each_ending_once
 from podthaw.history.steps import culprit_of_memory, merge_steps
 from podthaw.text import count, duration_in_words, printable
 from podthaw.usage import rates
@@ -83,12 +84,12 @@ def _bars(columns: Sequence[int | None], min_top: int, format_value: Callable[[i
 
 
 def _symbol_of(mark: HistoryMark) -> str:
-    return {OOM_KILLED: "K", RESTART_MARK: "R"}.get(mark.type, "~")
+    return {OOM_KILLED: "K", RESTART_MARK: "R", ENDED_MARK: "E"}.get(mark.type, "~")
 
 
 def _marks_row(axis: _Axis, marks: Sequence[HistoryMark]) -> str:
     row = [" "] * axis.columns
-    for mark in sorted(marks, key=lambda mark: "~RK".index(_symbol_of(mark))):
+    for mark in sorted(marks, key=lambda mark: "~REK".index(_symbol_of(mark))):
         for index in axis.covered(mark.at, mark.until):
             row[index] = _symbol_of(mark)
     return (" " * _MARGIN + "".join(row)).rstrip()
@@ -189,7 +190,9 @@ def _print_charts(steps: Sequence[HistoryStep], marks: Sequence[HistoryMark], of
 
 
 def _print_marks(pasts: Sequence[PodPast], time_format: str) -> None:
-    marks = sorted(((mark, past) for past in pasts for mark in past.marks), key=lambda entry: entry[0].at)
+    marks = sorted(
+        ((mark, past) for past in pasts for mark in each_ending_once(past.marks)), key=lambda entry: entry[0].at
+    )
     if marks:
         say()
     if len(marks) > _MAX_MARKS:
@@ -300,6 +303,8 @@ class PastMark(Record):
     until: str | None = None
     reason: str | None = None
     container: str | None = None
+    exit_code: int | None = None
+    signal: str | None = None
 
 
 class History(Record):
@@ -346,7 +351,16 @@ def _point(step: HistoryStep, past: PodPast) -> Point:
 
 def _mark(mark: HistoryMark) -> PastMark:
     until = format_time(mark.until) if mark.until > mark.at else None
-    return PastMark(mark.type, format_time(mark.at), mark.message, until, mark.reason or None, mark.container)
+    return PastMark(
+        mark.type,
+        format_time(mark.at),
+        mark.message,
+        until,
+        mark.reason or None,
+        mark.container,
+        mark.exit_code,
+        mark.signal,
+    )
 
 
 def history_of(node: str, past: PodPast) -> History:

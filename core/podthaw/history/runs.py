@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from podthaw.api.ending import EndedBy, Ending
 from podthaw.api.record import Condition, parse_time
-from podthaw.api.usage import CONDITIONS, OOM_KILLED, Cpu, Memory, Oom, OomScope
+from podthaw.api.usage import CONDITIONS, FAILED, OOM_KILLED, Cpu, Memory, Oom, OomScope
 from podthaw.history.model import (
     ENDED_MARK,
     RESTART_MARK,
@@ -91,14 +91,15 @@ def _is_unready(pod: Pod) -> bool | None:
     return any(status.ready is False and not status.state.terminated for status in pod.status.container_statuses)
 
 
-def _ending(pod: Pod, deleted: bool) -> str | None:
+def _ending(pod: Pod, deleted: bool, ended_badly: bool) -> str | None:
     # A pod that is deleted while it runs also ends as Succeeded or Failed, so the phase alone does not tell.
     if pod.finished and (pod.deadline is None or (pod.workload or "").startswith("Job/")):
-        return pod.status.phase
+        # The kubelet says Succeeded of any exit code 0, also of a program that obeyed an eviction or a probe.
+        return FAILED if ended_badly or pod.status.reason else pod.status.phase
     return DELETED if deleted else None
 
 
-def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 0) -> PodRun:
+def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 0, ended_badly: bool = False) -> PodRun:
     """`node_lag` is added to the times that the kubelet wrote."""
     names = pod.container_names
     metadata = pod.metadata
@@ -116,7 +117,7 @@ def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 
         dict(list(metadata.labels.items())[:MAX_LABELS]),
         {short_id(key): name for key, name in names.items()},
         sizes,
-        _ending(pod, deleted),
+        _ending(pod, deleted, ended_badly),
         [] if unchecked is None else sorted(CONDITIONS.keys() - unchecked),
         started_at=_started_at(pod, node_lag),
         created_at=round(metadata.creation_timestamp.timestamp()) if metadata.creation_timestamp else None,
@@ -131,7 +132,8 @@ def merge_runs(old: PodRun | None, new: PodRun, now: int) -> PodRun:
         new.container_names = dict(list((old.container_names | new.container_names).items())[-_MAX_CONTAINER_NAMES:])
         new.sizes = old.sizes | new.sizes
         new.checked_conditions = sorted({*old.checked_conditions, *new.checked_conditions})
-        new.ending = old.ending or new.ending
+        is_corrected = (old.ending, new.ending) == ("Succeeded", FAILED)  # who ended it is known a moment later
+        new.ending = FAILED if is_corrected else old.ending or new.ending
         new.started_at = min(filter(None, (old.started_at, new.started_at)), default=None)
         became_ready = old.unready and new.unready is False
         new.ready_at = now if became_ready else new.ready_at or old.ready_at
