@@ -20,6 +20,8 @@ from podthaw.kube.pods import Pod
 from podthaw.kube.watch import Backoff, Loop, WatchCache
 from podthaw_sidecar import evidence
 from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.endings.force_deleted import ForceDeletions
+from podthaw_sidecar.endings.shutdowns import Shutdowns
 from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.history.answers import HistoryResponder
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
@@ -55,11 +57,14 @@ class Agent:
         self._configuration = WatchCache(
             client, CONFIG_MAP, _settings, self._configure, client.home, fieldSelector=f"metadata.name={SETTINGS_NAME}"
         )
+        self._shutdowns = Shutdowns(context)
+        self._force_deletions = ForceDeletions(context)
         self._pods = LocalPods(context, self._pod_changed)
         context.pod_of = lambda uid: self._pods.by_cgroup.get(uid)
         self._kubelet = evidence.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)
+        self._usages.lingering = lambda: self._shutdowns.lingering
         stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _RESYNC_SECONDS)
         inspections = Loop("Inspecting", lambda: self._inspector.step(), _RESYNC_SECONDS)
         self._stuck = StuckPods(
@@ -67,6 +72,7 @@ class Agent:
         )
         self._inspector = Inspector(context, self._pods, inspections.wake)
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
+        self._node.force_deleted = lambda: self._force_deletions.running
         self._recorder = recorder = Recorder(context, self._pods, history) if history else None
         answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _RESYNC_SECONDS)
         self._answers = HistoryResponder(context, self._pods, recorder, answering.wake)
@@ -83,6 +89,7 @@ class Agent:
             stuck_pods,
             inspections,
             publishing,
+            self._shutdowns.loop,
             *self._history_loops,
             Loop("Watching the kubelet", self._watch_kubelet, evidence.LEASE_POLL_SECONDS),
         ]
@@ -137,6 +144,7 @@ class Agent:
                     afterwards.callback(self._usages.step)
             if may_publish and self._node.cache.listed:
                 afterwards.callback(self._node.step, health)
+                afterwards.callback(self._force_deletions.step)
             if may_publish and self._pods.cache.listed and self._snapshots.cache.listed:
                 self._kills.step()
 
@@ -158,6 +166,8 @@ class Agent:
         assert pod is not None
         if new and self._pods.by_cgroup.get(new.cgroup_uid) is not new:
             return  # it does not own the cgroup that it claims
+        self._shutdowns.pod_changed(old, new)
+        self._force_deletions.pod_changed(old, new)
         if new is None and pod.mirror:
             return  # a static pod outlives its mirror
         if (history := sampler.history(pod.cgroup_uid)) is None:

@@ -17,6 +17,7 @@ from podthaw.api.config import SETTINGS_NAME
 from podthaw.api.health import UNREPORTED_REASON, HealthProblem, SidecarHealth
 from podthaw.api.kinds import DAEMON_SET, NODE_USAGE
 from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, format_time, to_json
+from podthaw.api.shutdown import ForceDeleted
 from podthaw.api.usage import NodeSpec, NodeStatus, Orphan, Unavailable
 from podthaw.health import HEALTH_WINDOW_SECONDS, sidecar_problems
 from podthaw.kube.client import ApiError
@@ -187,6 +188,7 @@ def _is_urgent(old: NodeStatus, new: NodeStatus) -> bool:
     """Whether the operator or the person on call should hear of it at once."""
     return (
         {orphan.pod_uid for orphan in old.orphans} != {orphan.pod_uid for orphan in new.orphans}
+        or {pod.pod_uid for pod in old.force_deleted_pods} != {pod.pod_uid for pod in new.force_deleted_pods}
         or not set(new.frozen_terminating_pods) <= set(old.frozen_terminating_pods)
         or _problem_keys(old.sidecar) != _problem_keys(new.sidecar)
         or _has_history(old) != _has_history(new)
@@ -233,6 +235,7 @@ class NodePublisher:
         self._heartbeat_at = self._written_at = float("-inf")
         self._retry = WriteBackoff()
         self.orphans: list[Orphan] | None = None
+        self.force_deleted: Callable[[], list[ForceDeleted]] = list
         self.cache: WatchCache[tuple[str, Json]] = WatchCache(
             context.client,
             NODE_USAGE,
@@ -272,6 +275,7 @@ class NodePublisher:
             orphans=(self.orphans or [])[:_MAX_LISTED],
             truncated=len(self.orphans or ()) > _MAX_LISTED,
             frozen_terminating_pods=self._pods.frozen_terminating()[:_MAX_LISTED],
+            force_deleted_pods=self.force_deleted()[:_MAX_LISTED],
             sidecar=health,
         )
         flags = {ORPHANS_LABEL: status.orphans, FROZEN_LABEL: status.frozen_terminating_pods}

@@ -8,11 +8,13 @@ entry asks for the pod's frame only if the sampler's view hints at a change, so 
 import logging
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from podthaw.api.config import Intervals
 from podthaw.api.kinds import POD, POD_USAGE
 from podthaw.api.record import Condition, Json, format_time, to_json
+from podthaw.api.shutdown import Shutdown
 from podthaw.api.usage import STUCK_TERMINATING, THREAD_PINNED, Pattern, SnapshotReason, UsageStatus
 from podthaw.explain.pod_status import Patience, next_change_at, state_conditions, with_states
 from podthaw.kube.client import ApiError
@@ -203,6 +205,8 @@ class PodPublisher:
         self._late_at = float("-inf")
         self._now = 0.0  # by the API server's clock, as of this step
         self.behind_since: str | None = None
+        self.lingering: Callable[[], dict[str, list[Shutdown]]] = dict  # by the pod's UID
+        self._shutdowns: dict[str, list[Shutdown]] = {}
         self.cache = WatchCache(
             context.client,
             POD_USAGE,
@@ -235,6 +239,7 @@ class PodPublisher:
         if len(self._entries) > len(pods):
             present = {pod.metadata.uid for pod in pods.values()}
             self._entries = {uid: entry for uid, entry in self._entries.items() if uid in present}
+        self._note_shutdowns(now)
         wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._update_entry(view, uid, pod)}
         window = context.settings.config.intervals.window_seconds
         due = [uid for uid in wanted if self._entries[uid].due(now, window) or uid not in self._objects]
@@ -255,6 +260,15 @@ class PodPublisher:
                 return
             self._try_writing(pod, entry, now)
         self._remove_unwanted(wanted, now)
+
+    def _note_shutdowns(self, now: float) -> None:
+        """A new reason brings the pod's heartbeat forward. It is never urgent, since a drain can have a hundred."""
+        before, self._shutdowns = self._shutdowns, self.lingering()
+        for uid in before.keys() | self._shutdowns.keys():
+            old, new = ([(s.container, s.reason) for s in found.get(uid, ())] for found in (before, self._shutdowns))
+            entry, pod = self._entries.get(uid), self._pods.cache.get(uid)
+            if old != new and entry and pod and (new or pod.deadline is None):
+                entry.heartbeat_at = min(entry.heartbeat_at, now)
 
     def _note_lateness(self, now: float) -> None:
         """Only a change that waits counts as late. A heartbeat that waits leaves no wrong figure."""
@@ -329,6 +343,8 @@ class PodPublisher:
             was_sustained = before is not None and before.pattern == Pattern.SUSTAINED
             if new.pattern == Pattern.SUSTAINED and not was_sustained:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, frame.timeline())
+        if pod.metadata.uid in self._shutdowns:
+            return True
         if pod.metadata.uid not in self._objects and self._turnover.is_too_young(entry.began_at, view.at):
             return entry.notable
         return config.publishing.pods == "All" or entry.notable
@@ -374,6 +390,7 @@ class PodPublisher:
         lag = round(self._running / context.budget.per_second)  # if every other pod's turn came first
         status.max_lag_seconds = lag if lag > BEHIND_SECONDS else None
         pinned = _pinned_key(frame)
+        status.shutdowns = self._shutdowns.get(metadata.uid, [])
         status.valid_until = self.valid_until()
         if (identity := self._objects.get(metadata.uid)) is None:
             return

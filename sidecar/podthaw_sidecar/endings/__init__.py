@@ -1,0 +1,1 @@
+"""Records how containers end, and why those that were asked to stop have not."""
