@@ -79,12 +79,12 @@ def listener_of(row: SocketRow) -> Listener:
     return Listener(host_of(row.local_host), int(row.local_port, 16), queued=int(row.unread, 16))
 
 
-def listeners(tree: Tree, pid: int) -> list[Listener] | None:
+def listening_rows(tree: Tree, pid: int) -> list[SocketRow] | None:
     """The TCP listeners in the process's network namespace. None if they cannot all be read.
 
     For a pod on the host's network they are the node's. The tables do not give a listener's backlog.
     """
-    found: list[Listener] = []
+    found: list[SocketRow] = []
     for suffix in ("", "6"):
         sockstat = tree.read(f"proc/{pid}/net/sockstat{suffix}")
         if sockstat_count(sockstat, b"TCP" + suffix.encode(), b"inuse") == 0:
@@ -98,5 +98,10 @@ def listeners(tree: Tree, pid: int) -> list[Listener] | None:
         rows = list(islice(listening, MAX_LISTENERS + 1))
         if len(rows) > MAX_LISTENERS:
             return None
-        found += map(listener_of, rows)
+        found += rows
     return found
+
+
+def listeners(tree: Tree, pid: int) -> list[Listener] | None:
+    rows = listening_rows(tree, pid)
+    return None if rows is None else list(map(listener_of, rows))

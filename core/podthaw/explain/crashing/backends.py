@@ -13,7 +13,8 @@ from podthaw.explain.crashing.log_errors import LogError
 from podthaw.explain.finding import Finding, Impact
 from podthaw.explain.pod_context import PodContext, kubectl_name
 from podthaw.explain.pod_status import is_ready
-from podthaw.explain.probes.listeners import is_loopback_host, listeners_of
+from podthaw.explain.probes.listeners import listeners_of
+from podthaw.explain.probes.node_view import is_loopback_host
 from podthaw.explain.probes.probed import probed_ports
 from podthaw.explain.services.context import ServiceCause, ServiceContext, workload_name
 from podthaw.kube.services import Service

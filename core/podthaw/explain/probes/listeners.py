@@ -7,6 +7,7 @@ from typing import NamedTuple
 from podthaw.api.evidence import Quote
 from podthaw.bundle.container_logs import MAX_LINES
 from podthaw.explain.pod_context import PodContext
+from podthaw.explain.probes.node_view import is_loopback_host
 from podthaw.reading import value_or
 
 _MAX_DISTANCE = 90  # from the verb to the address
@@ -33,10 +34,6 @@ _ADDRESS = re.compile(
     r"(?P<port>\d{2,5})(?![\d:/-]\d|\d|\.\d| [A-Z][a-z]{2} )",
     re.IGNORECASE,
 )
-
-
-def is_loopback_host(host: str | None) -> bool:
-    return host is not None and (host.startswith("127.") or host in ("localhost", "::1", "[::1]"))
 
 
 class Listener(NamedTuple):

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 
 from podthaw.explain.editing import EDIT
 from podthaw.explain.probes.causes import AT_ONCE, BIND_ALL_ADDRESSES, PATIENTLY, SOON, ProbeCause, Verdict
-from podthaw.explain.probes.listeners import Listener, is_loopback_host, only_on_loopback
+from podthaw.explain.probes.listeners import Listener, only_on_loopback
 from podthaw.explain.probes.messages import NOT_CONNECTED, ProbeFailure, Role, Symptom
-from podthaw.explain.probes.node_view import check_of
+from podthaw.explain.probes.node_view import ISTIO_PORTS, check_of, is_loopback_host
 from podthaw.explain.probes.probed import Probed
 from podthaw.explain.probes.settings import port_number
 from podthaw.text import join_with_and, listing
 
-_ISTIO_PORTS = (15020, 15021)  # Istio rewrites each probe to ask its proxy
 _TLS_PORTS = (443, 4443, 6443, 8443, 9443, 10250, 10257, 10259)
 _NOT_HTTP = {3306: "MySQL", 5432: "PostgreSQL", 5672: "AMQP", 6379: "Redis", 9092: "Kafka", 11211: "memcached"}
 # Metrics server listening on :9404
@@ -286,7 +285,7 @@ def wrong_port(probed: Probed) -> Verdict | None:
     """For a probe that gets no connection. A port need not be declared, and an app may open one port before another."""
     port, siblings = probed.port, _sibling_ports(probed)
     passing = [number for role, number in siblings.items() if probed.passes(role)]
-    if port is None or port in (*_ISTIO_PORTS, *passing) or any(one.port == port for one in probed.listeners):
+    if port is None or port in (*ISTIO_PORTS, *passing) or any(one.port == port for one in probed.listeners):
         return None
     heard = {one.port: one for one in probed.listeners if probed.is_exec or not is_loopback_host(one.host)}
     right = _right_port(probed, heard)

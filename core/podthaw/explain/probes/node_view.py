@@ -366,7 +366,11 @@ def probe_reason(
     if seen := _wrong_address(facts):
         return seen
     if facts.knows_listeners and not facts.on_port:
-        return _no_listener(facts)
+        seen = _no_listener(facts)
+        spec = pod.spec.container(container)
+        # A preStop hook runs before the stop signal, and can have closed the listener.
+        may_be_the_hook = killed_at is not None and spec and spec.lifecycle and spec.lifecycle.pre_stop
+        return seen._replace(is_likely=True) if may_be_the_hook else seen
     seen = _deadlocked(facts) or _throttled(facts) or _blocked(facts) or _stalled(facts)
     if seen is None:
         return _not_accepting(facts) or _nothing_seen(facts)

@@ -6,8 +6,9 @@ from functools import cached_property
 from podthaw.api.evidence import Quote
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import SIGKILLED
-from podthaw.explain.probes.listeners import Listener, is_loopback_host, listeners_of
+from podthaw.explain.probes.listeners import Listener, listeners_of
 from podthaw.explain.probes.messages import ProbeFailure, Role, failure_of
+from podthaw.explain.probes.node_view import is_loopback_host
 from podthaw.explain.probes.settings import budget_seconds, first_kill_window, port_number, probe_of, request_in_words
 from podthaw.explain.services.index import services_selecting
 from podthaw.kube.pod_spec import ContainerSpec, Probe

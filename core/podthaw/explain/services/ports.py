@@ -16,7 +16,8 @@ from podthaw.explain.finding import Finding, Impact
 from podthaw.explain.pod_context import PodContext, kubectl_name
 from podthaw.explain.pod_status import is_ready
 from podthaw.explain.probes.causes import BIND_ALL_ADDRESSES, ProbeCause
-from podthaw.explain.probes.listeners import Listener, is_loopback_host, listeners_of, only_on_loopback
+from podthaw.explain.probes.listeners import Listener, listeners_of, only_on_loopback
+from podthaw.explain.probes.node_view import is_loopback_host
 from podthaw.explain.probes.probed import probed_ports
 from podthaw.explain.services.context import ServiceCause, ServiceContext, workload_name
 from podthaw.explain.services.index import services_selecting

@@ -1,0 +1,1 @@
+"""Cheap looks at containers that may be failing a probe, or that hold up their pod's start."""
