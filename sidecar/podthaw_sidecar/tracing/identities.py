@@ -54,13 +54,27 @@ class Identities:
         queue = [""]
         for path in queue:
             try:
-                self.add_cgroup(os.stat(f"{self._tree.prefix}{mount}{path}").st_ino, parse.path_text(path) or "/")
+                self._remember(os.stat(f"{self._tree.prefix}{mount}{path}").st_ino, parse.path_text(path) or "/")
             except OSError:
                 continue
             names = self._tree.subdirs(mount + path) or []
             queue += [f"{path}/{name}" for name in names[: _MAX_CGROUPS - len(queue)]]
 
     def add_cgroup(self, cgroup_id: int, path: str) -> None:
+        """Where the node is a container, the kernel's path begins above our root, which may itself be in a pod.
+
+        The cgroup can be gone already, so our root is told by the two levels below it, which stay.
+        """
+        if self._has_kernel_pids:
+            self._remember(cgroup_id, path)
+            return
+        parts = path.strip("/").split("/")
+        for start in range(len(parts)):
+            if self._tree.is_dir("/".join([self._mount, *parts[start : start + 2]])):
+                self._remember(cgroup_id, "/".join(["", *parts[start:]]))
+                return
+
+    def _remember(self, cgroup_id: int, path: str) -> None:
         self._cgroups[cgroup_id] = Cgroup.at(path)
         if len(self._cgroups) > _MAX_CGROUPS:
             self._cgroups.popitem(last=False)
@@ -73,12 +87,8 @@ class Identities:
         return self._cgroups[task.cgroup_id]
 
     def has_processes(self, cgroup: Cgroup) -> bool:
-        """Of a container. Where the node is a container, the kernel's paths begin above the cgroups that we see."""
-        parts = cgroup.path.strip("/").split("/")
-        folders = ("/".join([self._mount, *parts[start:]]) for start in range(len(parts)))
-        folder = next(filter(self._tree.is_dir, folders), None)
-        if folder is None:
-            return False
+        """A container with cgroups of its own counts as running until the runtime removes them."""
+        folder = self._mount + cgroup.path
         return bool(self._tree.read(f"{folder}/cgroup.procs") or self._tree.subdirs(folder))
 
     def _cgroup_now(self, pid: int) -> Cgroup | None:

@@ -47,7 +47,9 @@ class Option(IntFlag):
     INHERIT = 1 << 1
     TASKS = 1 << 13  # also records each fork and exit, with the parent
     USE_CLOCK = 1 << 25
-    CGROUPS = 1 << 32  # also records each new cgroup, and a sample has the running task's. From Linux 5.7
+    # Also records each new cgroup. The kernel sends those only to an event that asks for some other side record as
+    # well (is_sb_event), and new kernel symbols are the rarest.
+    NEW_CGROUPS = 1 << 32 | 1 << 29
 
 
 class Tracepoint(NamedTuple):
@@ -96,14 +98,15 @@ def read_tracepoint(folder: str, name: str, fields: tuple[str, ...]) -> Tracepoi
     return Tracepoint(int(number[1]), offsets)
 
 
-def open_event(tracepoint: Tracepoint, cpu: int, pid: int, options: Option, wakes: bool = False) -> int:
+def open_event(tracepoint: Tracepoint, cpu: int, pid: int, options: Option, with_cgroup: bool, wakes: bool) -> int:
     """A descriptor that records nothing until `start_event`. A `pid` of -1 stands for every process.
 
+    `with_cgroup` adds the running task's cgroup to each sample. It and NEW_CGROUPS take Linux 5.7.
     Without `wakes`, its reader is woken only when the ring is half full.
     """
     if (number := _PERF_EVENT_OPEN.get(os.uname().machine)) is None:
         raise OSError(errno.ENOTSUP, f"{os.uname().machine} is not supported")
-    wanted = _SAMPLE_TID | _SAMPLE_TIME | _SAMPLE_RAW | (_SAMPLE_CGROUP if Option.CGROUPS in options else 0)
+    wanted = _SAMPLE_TID | _SAMPLE_TIME | _SAMPLE_RAW | (_SAMPLE_CGROUP if with_cgroup else 0)
     flags = options | Option.DISABLED | Option.USE_CLOCK
     attributes = _ATTRIBUTES.pack(
         _PERF_TYPE_TRACEPOINT, _ATTRIBUTES.size, tracepoint.id, 1, wanted, 0, flags, wakes, time.CLOCK_MONOTONIC

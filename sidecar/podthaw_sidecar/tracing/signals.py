@@ -106,12 +106,12 @@ class SignalLog:
                 self._losses.append((self._taken_at, now))
             elif isinstance(record, Sent):
                 signals.append(record)
-            elif container := self._container(self._identities.cgroup(record.task)):
-                if isinstance(record, Fatal):
+            elif isinstance(record, Fatal):
+                if container := self._container(self._identities.cgroup(record.task)):
                     container.fatal = (*container.fatal, record)[-_MAX_SIGNALS:]
-                else:
-                    container.deaths = (*container.deaths, record)[-_MAX_SIGNALS:]
-                    has_death = True
+            elif container := self._container(self._identities.traced_cgroup(record.task)):
+                container.deaths = (*container.deaths, record)[-_MAX_SIGNALS:]
+                has_death = True
         self._taken_at = now
         while self.pending and now - self.pending[0][0].at > _PENDING_SECONDS:
             self.pending.popleft()

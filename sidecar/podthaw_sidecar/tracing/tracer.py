@@ -47,7 +47,10 @@ _SENT = (
     + _one_of("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGABRT", "SIGSEGV")
     + f' || (sig != {Signals.SIGURG.value} && (COMM == "runc" || COMM == "crun" || COMM == "crio")))'
 )
-_REAPED = f'sig == {Signals.SIGCHLD.value} && code <= {_CLD_DUMPED} && (comm == "containerd-shim" || comm == "conmon")'
+_REAPED = (
+    f"sig == {Signals.SIGCHLD.value} && code <= {_CLD_DUMPED}"
+    ' && (comm == "containerd-shim" || comm == "conmon") && COMM != "runc" && COMM != "crun"'
+)
 _FATAL = "sa_handler == 0 && " + _one_of(
     "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS", "SIGXCPU", "SIGXFSZ"
 )
@@ -137,7 +140,7 @@ class Tracer:
             self._deliver = perf.read_tracepoint(folder, "signal/signal_deliver", ("sig", "code"))
             self._exit = perf.read_tracepoint(folder, "sched/sched_process_exit", ("comm", "pid"))
         self._pid = pid
-        self._options = Option.CGROUPS if pid == -1 else Option.CGROUPS | Option.INHERIT
+        self._knows_cgroups = True
         self._queues: list[perf.Queue] = []
         self._recorders: list[perf.FlightRecorder] = []
         self._poll = select.poll()
@@ -159,23 +162,23 @@ class Tracer:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    @property
-    def knows_cgroups(self) -> bool:
-        return Option.CGROUPS in self._options
-
-    def _open(self, tracepoint: Tracepoint, cpu: int, more: Option = Option.NONE, wakes: bool = False) -> int:
+    def _open(self, tracepoint: Tracepoint, cpu: int, options: Option = Option.NONE, wakes: bool = False) -> int:
+        if self._pid != -1:
+            options |= Option.INHERIT
+        if not self._knows_cgroups:
+            options &= ~Option.NEW_CGROUPS
         try:
-            event = perf.open_event(tracepoint, cpu, self._pid, self._options | more, wakes)
+            event = perf.open_event(tracepoint, cpu, self._pid, options, self._knows_cgroups, wakes)
         except OSError as error:
-            if error.errno != errno.EINVAL or not self.knows_cgroups:
+            if error.errno != errno.EINVAL or not self._knows_cgroups:
                 raise
-            self._options &= ~Option.CGROUPS
-            return self._open(tracepoint, cpu, more, wakes)
+            self._knows_cgroups = False
+            return self._open(tracepoint, cpu, options, wakes)
         self._cleanup.callback(os.close, event)
         return event
 
     def _follow(self, cpu: int, size: int) -> None:
-        sent = self._open(self._generate, cpu, wakes=True)
+        sent = self._open(self._generate, cpu, Option.NEW_CGROUPS, wakes=True)
         self._queues.append(perf.Queue(sent, size))
         self._cleanup.callback(self._queues[-1].memory.close)
         exits = self._open(self._exit, cpu, Option.TASKS)
