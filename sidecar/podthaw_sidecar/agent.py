@@ -5,6 +5,7 @@ wakes the loop that acts on its objects. The sampler runs without any of this, a
 """
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +18,25 @@ from podthaw.api.usage import SnapshotReason
 from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
 from podthaw.kube.pods import Pod
-from podthaw.kube.watch import Backoff, Loop, WatchCache
+from podthaw.kube.watch import Backoff, Loop, WatchCache, start_thread
 from podthaw_sidecar import evidence
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.endings.force_deleted import ForceDeletions
 from podthaw_sidecar.endings.shutdowns import Shutdowns
+from podthaw_sidecar.endings.watch import EndingWatch, Sources
 from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.history.answers import HistoryResponder
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.inspect.inspector import Inspector
 from podthaw_sidecar.pods import LocalPods
+from podthaw_sidecar.publish.endings import EndingPublisher
 from podthaw_sidecar.publish.metrics import ClusterFacts, Exposition
 from podthaw_sidecar.publish.node import NodePublisher, SidecarHealthCheck
 from podthaw_sidecar.publish.pods import PodPublisher
 from podthaw_sidecar.publish.snapshots import KillPublisher, Snapshots
-from podthaw_sidecar.sampler.loop import Sampler
+from podthaw_sidecar.sampler.loop import Sampler, clock
 from podthaw_sidecar.stuck_pods import StuckPods
+from podthaw_sidecar.tracing.signals import SignalWatch
 
 _HUNG_SECONDS = 900  # far beyond any step's own deadlines
 _RESYNC_SECONDS = 30  # a loop runs at least this often, even if no watch wakes it
@@ -74,6 +78,18 @@ class Agent:
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
         self._node.force_deleted = lambda: self._force_deletions.running
         self._recorder = recorder = Recorder(context, self._pods, history) if history else None
+        self._signals = signals = SignalWatch(sampler.tree, clock)
+        signals.on_stop = self._asked_to_stop
+        sampler.signals_problem = lambda: signals.problem
+        self._shutdowns.signals_of = signals.of
+        self._ending_publisher = EndingPublisher(context, self._snapshots)
+        sources = Sources(signals.of, lambda container_id: None, self._shutdowns.of)
+        writer = recorder.writer if recorder else None
+        self._endings = EndingWatch(context, self._pods, sources, self._ending_publisher, writer)
+        self._usages.unless_it_ends_badly = self._endings.unless_it_ends_badly
+        if recorder:
+            recorder.endings = self._endings.reports.for_history
+            recorder.ended_badly = self._endings.ended_badly
         answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _RESYNC_SECONDS)
         self._answers = HistoryResponder(context, self._pods, recorder, answering.wake)
         self._health = SidecarHealthCheck(context, self._pods, self._usages, self._backoffs, recorder)
@@ -90,6 +106,7 @@ class Agent:
             inspections,
             publishing,
             self._shutdowns.loop,
+            self._endings.loop,
             *self._history_loops,
             Loop("Watching the kubelet", self._watch_kubelet, evidence.LEASE_POLL_SECONDS),
         ]
@@ -97,6 +114,7 @@ class Agent:
         self.access = MetricsAccess(client, is_open=lambda: context.settings.config.metrics.unauthenticated)
 
     def start(self) -> None:
+        start_thread("signals", self._signals.run)
         if self._recorder:
             self._recorder.writer.resume(_RESUME_SECONDS)
         self._pods.cache.start(after_list=self._wake_all)
@@ -108,10 +126,11 @@ class Agent:
             loop.start()
 
     def save(self) -> None:
-        """Writes the last seconds to the history, before the process ends."""
+        """Writes the last seconds to the history, and the endings that wait, before the process ends."""
         if self._recorder:
             self._recorder.record()
             self._recorder.writer.flush(_SAVE_SECONDS)
+        self._ending_publisher.flush(_SAVE_SECONDS)
 
     def _wake_all(self) -> None:
         for loop in self._loops:
@@ -126,7 +145,7 @@ class Agent:
     def _configure(self, old: Settings | None, new: Settings | None) -> None:
         if new:
             self._context.configure(new)
-            for loop in self._history_loops:
+            for loop in (*self._history_loops, self._endings.loop):
                 loop.wake()
 
     def _backoffs(self) -> list[Backoff]:
@@ -146,6 +165,7 @@ class Agent:
                 afterwards.callback(self._node.step, health)
                 afterwards.callback(self._force_deletions.step)
             if may_publish and self._pods.cache.listed and self._snapshots.cache.listed:
+                afterwards.callback(self._ending_publisher.step)
                 self._kills.step()
 
     def _post_health_if_unreported(self) -> None:
@@ -168,6 +188,7 @@ class Agent:
             return  # it does not own the cgroup that it claims
         self._shutdowns.pod_changed(old, new)
         self._force_deletions.pod_changed(old, new)
+        self._endings.pod_changed(old, new)
         if new is None and pod.mirror:
             return  # a static pod outlives its mirror
         if (history := sampler.history(pod.cgroup_uid)) is None:
@@ -176,7 +197,16 @@ class Agent:
             sampler.report_oom_killed(pod.cgroup_uid, new.oom_killed, old=old is None)
             history = history.with_oom_killed(new.oom_killed)
         if old and old.deadline is None and (new is None or new.deadline is not None):
-            self._snapshots.take(SnapshotReason.DELETED, old, history)
+            take = partial(self._snapshots.take, SnapshotReason.DELETED, old, history)
+            if pod.disruption or not old.running_containers:
+                self._endings.unless_it_ends_badly(old, take)
+            else:
+                take()
+
+    def _asked_to_stop(self, pod_uid: str, container_id: str) -> None:
+        """From the tracer's thread, so each of these only queues a look."""
+        self._context.sampler.look_closely(pod_uid)
+        self._shutdowns.asked_to_stop(pod_uid, container_id)
 
     def _cluster_facts(self) -> ClusterFacts:
-        return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest)
+        return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest, self._endings.reports.counts)

@@ -162,7 +162,7 @@ class World:
             node.start_sidecar(**options)
         return node
 
-    def create_pod(self, name, node, grace=1, namespace=None, **metadata):
+    def create_pod(self, name, node, grace=1, namespace=None, restart_policy="Always", **metadata):
         container = {
             "name": "app",
             "image": "none",
@@ -170,6 +170,7 @@ class World:
             "resources": {"requests": {"cpu": "100m"}},
         }
         spec = {"nodeName": node, "terminationGracePeriodSeconds": grace, "containers": [container]}
+        spec["restartPolicy"] = restart_policy
         return self.kube.create(
             POD, POD.document({"name": name, "namespace": namespace or self.namespace, **metadata}, spec=spec)
         )

@@ -1,15 +1,18 @@
 """Every few seconds, resamples each pod's frame to 1 s, and queues a batch for the SQLite writer.
 
-A batch also holds what has changed besides the figures: the pods' names and sizes, restarts, OOM kills and conditions.
+A batch also holds what has changed besides the figures: the pods' names and sizes, restarts, endings, OOM kills and conditions.
 The recorder remembers what it has sent for each pod, so that it sends only the changes.
 """
 
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from podthaw.api.health import HealthProblem
+from podthaw.api.record import parse_time
 from podthaw.api.usage import OOM_KILLED
 from podthaw.health import stalled_after_seconds
 from podthaw.history import runs
@@ -21,6 +24,7 @@ from podthaw.usage.oom import oom_of
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.status import conditions_of
 from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.endings.reports import EndedRun
 from podthaw_sidecar.history.clock import HistoryClock, boot_id
 from podthaw_sidecar.history.resample import resample
 from podthaw_sidecar.history.store import Batch, LastWrite, Sighting
@@ -54,6 +58,8 @@ class Recorder:
         self._until = 0
         self._stored: dict[str, _Stored] = {}
         self._losses = 0
+        self.endings: deque[EndedRun] = deque()  # the bad ones that have no mark yet
+        self.ended_badly: Callable[[Pod], bool] = lambda pod: False
 
     @property
     def problems(self) -> list[HealthProblem]:
@@ -98,6 +104,7 @@ class Recorder:
             return None
         seconds: dict[str, PodSeconds] = {}
         batch = Batch(at, until, seconds, [], [], self.clock.boot, offset)
+        self._note_endings(batch)
         known = self._pods.recently_known()
         stored = {}
         for uid, (pod, deleted) in known.items():
@@ -126,7 +133,7 @@ class Recorder:
         self, batch: Batch, entry: _Stored, pod: Pod, history: PodHistory | None, deleted: bool, at: int | None
     ) -> None:
         lag = self.clock.node_lag
-        run = runs.merge_runs(entry.run, runs.run_of(pod, history, deleted, lag), batch.until)
+        run = runs.merge_runs(entry.run, runs.run_of(pod, history, deleted, lag, self.ended_badly(pod)), batch.until)
         if run != entry.run:
             ended = min(batch.until, round(pod.finished_at + lag)) if pod.finished_at else batch.until
             batch.runs.append(Sighting(run, at or min(batch.at, ended), batch.until if at else ended))
@@ -134,6 +141,14 @@ class Recorder:
         endings = list(runs.ending_marks(pod, run, lag, batch.until))
         batch.marks.extend((run.uid, mark) for mark in endings if mark.key not in entry.endings)
         entry.endings = {mark.key for mark in endings}
+
+    def _note_endings(self, batch: Batch) -> None:
+        while self.endings:
+            pod, container_id, ending = self.endings.popleft()
+            at = max(1, min(batch.until, round(parse_time(ending.at)) + self.clock.node_lag))
+            batch.marks.append((pod.metadata.uid, runs.ended_mark(container_id, at, ending)))
+            if entry := self._stored.get(pod.metadata.uid):
+                entry.pod = None  # so it is noted again: it may have been taken for a success
 
     def _note_conditions(self, batch: Batch, entry: _Stored, frame: PodFrame, pod: Pod) -> None:
         """A condition keeps the message with which it was raised."""

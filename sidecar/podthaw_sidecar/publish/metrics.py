@@ -30,6 +30,7 @@ class ClusterFacts(NamedTuple):
     writes: int
     orphans: list[Orphan] | None
     health: SidecarHealth | None
+    endings: Mapping[str, int]  # by who ended the container
 
 
 POD_SERIES: Table[PodFrame] = {figure.pod_metric: figure.pod_scraper() for figure in FIGURES if figure.pod_metric}
@@ -44,6 +45,9 @@ GPU_SERIES: Table[Gpu] = {
         gpu.percent
     ),
     Metric("pod_gpu_memory_bytes", "What a pod holds of a GPU's memory."): lambda gpu: gpu.memory_bytes,
+}
+ENDING_SERIES: Table[int] = {
+    Metric("container_endings_total", "Containers of this node that ended badly, by who ended them."): lambda n: n
 }
 SAMPLER_SERIES: Table[Sampler] = {
     Metric("sidecar_ticks_total", "Samples taken."): lambda s: s.ticks,
@@ -143,5 +147,7 @@ class Exposition:
         lines = _lines(POD_SERIES, pods) + _lines(CONTAINER_SERIES, containers) + _lines(CONDITION_SERIES, conditions)
         lines += _lines(GPU_SERIES, gpus) + _lines(SAMPLER_SERIES, {"": self._sampler})
         if self._cluster_facts:
-            lines += _lines(CLUSTER_SERIES, {"": self._cluster_facts()})
+            facts = self._cluster_facts()
+            lines += _lines(CLUSTER_SERIES, {"": facts})
+            lines += _lines(ENDING_SERIES, {_labels(by=by): count for by, count in facts.endings.items()})
         return "".join(lines).encode() + generate_latest(self._process)

@@ -10,6 +10,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from podthaw.api.config import Intervals
 from podthaw.api.kinds import POD, POD_USAGE
@@ -206,6 +207,7 @@ class PodPublisher:
         self._now = 0.0  # by the API server's clock, as of this step
         self.behind_since: str | None = None
         self.lingering: Callable[[], dict[str, list[Shutdown]]] = dict  # by the pod's UID
+        self.unless_it_ends_badly: Callable[[Pod, Callable[[], None]], None] = lambda pod, action: action()
         self._shutdowns: dict[str, list[Shutdown]] = {}
         self.cache = WatchCache(
             context.client,
@@ -370,7 +372,8 @@ class PodPublisher:
             final = final_usage(history, pod, self._now) if history else None
             entry.finish(with_states(final, entry.states.conditions) if final else None)
             if history and not history.oom_kills:  # an OOM kill has a snapshot of its own
-                self._snapshots.take(SnapshotReason.COMPLETED, pod, history.at_its_fullest())
+                take = partial(self._snapshots.take, SnapshotReason.COMPLETED, pod, history.at_its_fullest())
+                self.unless_it_ends_badly(pod, take)
         if entry.final is None:
             return pod.metadata.uid in self._objects
         was_killed = bool(entry.final.memory and entry.final.memory.oom_kills)

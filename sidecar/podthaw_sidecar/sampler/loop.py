@@ -15,7 +15,7 @@ import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
@@ -91,6 +91,7 @@ class Sampler:
         self._tables: deque[tuple[TrackedPod, ProcessReader, ProcessTable | None]] = deque()
         self._to_sample_in_full: deque[str] = deque()
         self._to_resume: deque[tuple[str, Checkpoint]] = deque()
+        self.signals_problem: Callable[[], str | None] = lambda: None  # why signals are not traced
         self.reads_gpus = True
         self.gpu_problem: str | None = None
         self._gpu_reports: deque[Mapping[str, Sequence[GpuUse]]] = deque(maxlen=1)

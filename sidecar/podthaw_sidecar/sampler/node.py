@@ -97,6 +97,8 @@ class NodeReader:
         self._add_pods(status, list(view.pods.values()))
         if self._sampler.kills.problem:
             status.unavailable.append(Unavailable("oomVictims", self._sampler.kills.problem))
+        if problem := self._sampler.signals_problem():
+            status.unavailable.append(Unavailable("signals", problem))
         if self._sampler.gpu_problem:
             status.unavailable.append(Unavailable("gpus", self._sampler.gpu_problem))
         return status
