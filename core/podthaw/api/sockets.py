@@ -9,9 +9,11 @@ class Peer(Record):
     address: str
     """Its IP address, as the pod sees it. For a Service that is the cluster IP."""
     port: int | None = None
-    """Its port. Absent for a client of the pod."""
+    """Its port."""
     connections: int | None = None
     """How many of the pod's sockets with it are in that trouble."""
+    resolver: bool | None = None
+    """True if it is the first name server in the pod's resolv.conf."""
 
 
 class Sockets(Record):

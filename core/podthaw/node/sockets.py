@@ -8,7 +8,7 @@ import ipaddress
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from podthaw.api.checkup import Listener
@@ -21,7 +21,7 @@ TIME_WAIT = b"06"
 CLOSE_WAIT = b"08"
 LISTEN = b"0A"
 
-MAX_LISTENERS = 1024  # of each table
+MAX_LISTENERS = 2048
 
 # net/tcp, net/tcp6, net/udp and net/udp6. An IPv6 address has 32 digits.
 #   sl  local_address rem_address   st tx_queue rx_queue tr tm->when retrnsmt   uid  timeout inode
@@ -75,33 +75,44 @@ def sockstat_count(sockstat: bytes | None, protocol: bytes, name: bytes) -> int 
     return int(found[1]) if found else None
 
 
-def listener_of(row: SocketRow) -> Listener:
-    return Listener(host_of(row.local_host), int(row.local_port, 16), queued=int(row.unread, 16))
+def _tables_in_use(tree: Tree, pid: int, protocol: str, with_time_wait: bool) -> list[Iterator[bytes]] | None:
+    """The lines of the IPv4 table and of the IPv6 one, without a table that is empty. None if one cannot be read."""
+    tables = []
+    has_time_wait = False
+    for suffix in ("", "6"):
+        name = f"{protocol}{suffix}"
+        sockstat = tree.read(f"proc/{pid}/net/sockstat{suffix}")
+        has_time_wait |= with_time_wait and bool(sockstat_count(sockstat, name.upper().encode(), b"tw"))
+        if sockstat_count(sockstat, name.upper().encode(), b"inuse") == 0 and not has_time_wait:
+            continue
+        lines = tree.lines(f"proc/{pid}/net/{name}")
+        if next(lines, None) is not None:  # the header
+            tables.append(lines)
+        elif not (suffix and sockstat is None and tree.is_dir(f"proc/{pid}/net")):  # else the kernel has no IPv6
+            return None
+    return tables
+
+
+def rows_in_use(tree: Tree, pid: int, protocol: str) -> Iterator[SocketRow] | None:
+    """All sockets of tcp or udp, for the caller to bound. None if they cannot be read."""
+    tables = _tables_in_use(tree, pid, protocol, with_time_wait=True)
+    return None if tables is None else rows_in(chain.from_iterable(tables))
 
 
 def listening_rows(tree: Tree, pid: int) -> list[SocketRow] | None:
+    """None if they cannot all be read. Listeners come first in a table, so the rest is not read."""
+    if (tables := _tables_in_use(tree, pid, "tcp", with_time_wait=False)) is None:
+        return None
+    listening = (takewhile(lambda row: row.state == LISTEN, rows_in(lines)) for lines in tables)
+    rows = list(islice(chain.from_iterable(listening), MAX_LISTENERS + 1))
+    return rows if len(rows) <= MAX_LISTENERS else None
+
+
+def listeners(tree: Tree, pid: int) -> list[Listener] | None:
     """The TCP listeners in the process's network namespace. None if they cannot all be read.
 
     For a pod on the host's network they are the node's. The tables do not give a listener's backlog.
     """
-    found: list[SocketRow] = []
-    for suffix in ("", "6"):
-        sockstat = tree.read(f"proc/{pid}/net/sockstat{suffix}")
-        if sockstat_count(sockstat, b"TCP" + suffix.encode(), b"inuse") == 0:
-            continue
-        lines = tree.lines(f"proc/{pid}/net/tcp{suffix}")
-        if next(lines, None) is None:  # not even a header
-            if suffix and sockstat is None and tree.is_dir(f"proc/{pid}/net"):  # the kernel has no IPv6
-                continue
-            return None
-        listening = takewhile(lambda row: row.state == LISTEN, rows_in(lines))  # they come first
-        rows = list(islice(listening, MAX_LISTENERS + 1))
-        if len(rows) > MAX_LISTENERS:
-            return None
-        found += rows
-    return found
-
-
-def listeners(tree: Tree, pid: int) -> list[Listener] | None:
-    rows = listening_rows(tree, pid)
-    return None if rows is None else list(map(listener_of, rows))
+    if (rows := listening_rows(tree, pid)) is None:
+        return None
+    return [Listener(host_of(row.local_host), int(row.local_port, 16), queued=int(row.unread, 16)) for row in rows]
