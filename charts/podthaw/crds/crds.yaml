@@ -652,8 +652,9 @@ spec:
                         condition: {description: The type of the condition that is about it., type: string}
                         address: {description: 'Its IP address, as the pod sees it. For a Service that is the cluster IP.',
                           type: string}
-                        port: {description: Its port. Absent for a client of the pod., type: integer}
+                        port: {description: Its port., type: integer}
                         connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
+                        resolver: {description: True if it is the first name server in the pod's resolv.conf., type: boolean}
                       required: [condition, address]
               checkups:
                 description: 'For each running container that is not ready: what it listens on, and what its threads wait
@@ -2368,8 +2369,9 @@ spec:
                             condition: {description: The type of the condition that is about it., type: string}
                             address: {description: 'Its IP address, as the pod sees it. For a Service that is the cluster
                                 IP.', type: string}
-                            port: {description: Its port. Absent for a client of the pod., type: integer}
+                            port: {description: Its port., type: integer}
                             connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
+                            resolver: {description: True if it is the first name server in the pod's resolv.conf., type: boolean}
                           required: [condition, address]
                   checkups:
                     description: 'For each running container that is not ready: what it listens on, and what its threads wait
@@ -3117,8 +3119,9 @@ spec:
                         condition: {description: The type of the condition that is about it., type: string}
                         address: {description: 'Its IP address, as the pod sees it. For a Service that is the cluster IP.',
                           type: string}
-                        port: {description: Its port. Absent for a client of the pod., type: integer}
+                        port: {description: Its port., type: integer}
                         connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
+                        resolver: {description: True if it is the first name server in the pod's resolv.conf., type: boolean}
                       required: [condition, address]
               checkups:
                 description: 'For each running container that is not ready: what it listens on, and what its threads wait

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from podthaw.api.evidence import Quote
 from podthaw.api.record import Record
+from podthaw.api.sockets import Peer
 from podthaw.api.stuck import Stage
 from podthaw.bundle.model import Subject
 from podthaw.remedy.model import Remedy
@@ -73,6 +74,7 @@ class Finding(Struct, frozen=True):
 
     # For a running pod.
     figures: Mapping[str, int] = {}  # for its status, by field
+    peers: tuple[Peer, ...] = ()  # the addresses in its summary
 
 
 class Includes(NamedTuple):

@@ -1,4 +1,4 @@
-"""Reads what a pod's cgroups do not tell: its network traffic, its tmpfs mounts, and what its threads wait for.
+"""Reads what a pod's cgroups do not tell: its network traffic, its sockets, its tmpfs mounts, and what its threads wait for.
 
 All of it is read through one of the pod's processes, and only at a thorough read of its process table.
 """
@@ -14,6 +14,7 @@ import psutil
 
 from podthaw.node import parse
 from podthaw.node.mounts import pod_mounts
+from podthaw.node.socket_reader import SocketReader
 from podthaw.node.threads import list_threads
 from podthaw.node.tree import Tree
 from podthaw.node.waits import is_shim
@@ -141,8 +142,10 @@ def _disk_usage(path: str) -> bytes:
 
 
 class ExtrasReader:
-    def __init__(self, tree: Tree, budget: int) -> None:
+    def __init__(self, tree: Tree, budget: int, one_off: bool = False) -> None:
         self._tree = tree
+        self._sockets = SocketReader(tree, one_off)
+        self._snmp: bytes | None = None
         self._io_waits = IoWaitReader(tree, budget)
         self._tmpfs: tuple[TmpfsSample, ...] = ()
         self._tmpfs_for: int | None = None  # the pod's shared memory when `_tmpfs` was read
@@ -161,6 +164,8 @@ class ExtrasReader:
         if alive:
             with guard(alive[0].stat.pid):
                 extras.network = self._network(alive[0].stat.pid)
+        if extras.network:
+            extras.sockets = self._sockets.read(table.at, alive[0].stat.pid, self._snmp, alive, guard)
         if wanted.shmem_bytes is not None and table.listed:
             extras.tmpfs = self._tmpfs_mounts(list(firsts.values())[:_MAX_MOUNT_TABLES], wanted.shmem_bytes, guard)
         if wanted.run_queue:
@@ -180,7 +185,8 @@ class ExtrasReader:
             return None
         devices = self._tree.read(f"proc/{pid}/net/dev", whole=True)
         if (own, devices) != self._traffic_for or self._traffic is None:  # with no packet there is no retransmit
-            self._traffic = parse.network(devices, self._tree.read(f"proc/{pid}/net/snmp", whole=True))
+            self._snmp = self._tree.read(f"proc/{pid}/net/snmp", whole=True)
+            self._traffic = parse.network(devices, self._snmp)
             self._traffic_for = own, devices
         return self._traffic
 

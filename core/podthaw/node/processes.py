@@ -124,7 +124,7 @@ class ProcessReader:
         self._current_pid: int | None = None
         self._overdue_pid: int | None = None
         self._replaced = False
-        self._extras = ExtrasReader(self._tree, budget)
+        self._extras = ExtrasReader(self._tree, budget, one_off=every_thread)
 
     def for_next_read(self) -> "ProcessReader":
         """Returns this reader or, once a read has hung, a new one that skips that process.

@@ -108,6 +108,10 @@ def listening_rows(tree: Tree, pid: int) -> list[SocketRow] | None:
     return rows if len(rows) <= MAX_LISTENERS else None
 
 
+def listener_of(row: SocketRow) -> Listener:
+    return Listener(host_of(row.local_host), int(row.local_port, 16), queued=int(row.unread, 16))
+
+
 def listeners(tree: Tree, pid: int) -> list[Listener] | None:
     """The TCP listeners in the process's network namespace. None if they cannot all be read.
 
@@ -115,4 +119,4 @@ def listeners(tree: Tree, pid: int) -> list[Listener] | None:
     """
     if (rows := listening_rows(tree, pid)) is None:
         return None
-    return [Listener(host_of(row.local_host), int(row.local_port, 16), queued=int(row.unread, 16)) for row in rows]
+    return list(map(listener_of, rows))

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from podthaw.api.record import format_time
+from podthaw.api.sockets import Peer
 from podthaw.kube.pods import Pod
 from podthaw.text import short_id
 
@@ -42,6 +43,9 @@ class ConditionFinding(Protocol):
 
     @property
     def figures(self) -> Mapping[str, int]: ...
+
+    @property
+    def peers(self) -> tuple[Peer, ...]: ...
 
 
 class TrackedCondition(NamedTuple):

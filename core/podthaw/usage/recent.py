@@ -30,6 +30,7 @@ from podthaw.usage.samples import (
     Stat,
     TmpfsSample,
 )
+from podthaw.usage.sockets import SocketHistory
 from podthaw.usage.trends import Burn, BytesByHolder, CpuHistory, Trend, hot_threshold, pinned_threshold
 
 IDLE_NS = 20_000_000  # two clock ticks: less than this does not show in any process's counters
@@ -115,6 +116,7 @@ class PodHistory:
         self.extras: Sequence[PodExtras] = ()
         self.trends: Mapping[str | None, Trend] = {}  # by container; the pod's under None
         self.conditions = PodConditions()
+        self.sockets = SocketHistory()
         self.gpus: GpuReading | None = None
         self.last_kill: OomKill | None = None
         self._latest_kills: Sequence[OomKill] = ()
@@ -213,6 +215,7 @@ class PodHistory:
         if self.tables and self.hot_threads:
             self._before_the_gap = self.tables[-1], self.hot_threads
         self.tables, self.hot_threads, self.extras = (), {}, ()
+        self.sockets = SocketHistory()
 
     def add_table(self, table: ProcessTable) -> None:
         if self._before_the_gap:  # the counters tell whether a burn went on, or a starved node would never show one
@@ -230,6 +233,7 @@ class PodHistory:
         self.tables = tables
         if table.extras:
             self.extras = window_of((*self.extras, table.extras), self.keep_seconds)
+            self.sockets = self.sockets.add(table.extras.sockets)
 
     @property
     def network(self) -> NetworkSample | None:

@@ -7,6 +7,7 @@ changed once another thread can see it.
 from msgspec import Struct
 
 from podthaw.api.stuck import NodeServices
+from podthaw.usage.sockets import SocketSample
 
 TICKS_PER_SECOND = 100  # USER_HZ, the same on every architecture that Kubernetes runs on
 NS_PER_TICK = 1_000_000_000 // TICKS_PER_SECOND
@@ -77,6 +78,7 @@ class PodExtras(Struct, gc=False):
     tmpfs: tuple[TmpfsSample, ...] | None = None
     run_delays_ns: dict[int, int] | None = None  # how long each thread has waited for a CPU, of the busiest few
     io_waits: IoWaits | None = None
+    sockets: SocketSample | None = None
 
 
 class ProcessTable(Struct, gc=False):

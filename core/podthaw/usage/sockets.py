@@ -183,6 +183,10 @@ class SocketHistory(NamedTuple):
     unanswered_dns: Sightings = MappingProxyType({})
     overflows: Overflows | None = None
 
+    @property
+    def is_following(self) -> bool:
+        return self.latest is not None and self.latest.is_following
+
     def add(self, sample: SocketSample | None) -> "SocketHistory":
         before = self.latest
         if sample is before:

@@ -10,6 +10,7 @@ from typing import get_args
 from msgspec.structs import fields, replace
 
 from podthaw.api.record import Condition, format_time
+from podthaw.api.sockets import Sockets
 from podthaw.api.usage import (
     CONDITIONS,
     FROZEN,
@@ -196,6 +197,8 @@ def _add_conditions(status: UsageStatus, frame: PodFrame, context: MessageContex
         status.unchecked = [kind for kind in CONDITIONS if kind in conditions.unchecked and kind not in frame.raised]
     for field, value in conditions.figures.items():
         _put(status, field, value)
+    if peers := [peer for condition in conditions.raised.values() for peer in condition.finding.peers]:
+        status.sockets = Sockets(peers)
 
 
 def status_of_frame(frame: PodFrame, context: MessageContext) -> UsageStatus:

@@ -217,7 +217,7 @@ class TrackedPod:
         """Call this after a change of its history other than of CPU time and processes."""
         self._revision += 1
         self.view = None
-        if self._history.conditions.tracked:
+        if self._history.conditions.tracked or self._history.sockets.is_following:
             self._rests_until = min(self._rests_until, Rounds.earliest(self._detail_at + _BUSY_SECONDS))
 
     def add_table(self, table: ProcessTable) -> None:
@@ -331,7 +331,7 @@ class TrackedPod:
         changed = bool(self.samples_owed) or (
             may_have_new_cgroups and self._tree.link_count(self.cgroups.roots[0].path) != self._links
         )
-        if has_condition or ns_since_sample >= self._cpu_rate.busy_ns:
+        if has_condition or history.sockets.is_following or ns_since_sample >= self._cpu_rate.busy_ns:
             wait = _BUSY_SECONDS
         elif ns_since_sample:
             wait = _QUIET_SECONDS
@@ -346,7 +346,7 @@ class TrackedPod:
                 self._cpu_at = max(self._cpu_at, now)
             self._sample_in_detail(self._clock(), changed, node_is_crowded)
             dormant = cpu_ns == self._table_cpu_ns and now - self.table_at < _IDLE_TABLE_SECONDS
-            is_wanted = has_drifted or not dormant or history.had_traffic
+            is_wanted = has_drifted or not dormant or history.had_traffic or history.sockets.is_following
             is_recent = (
                 has_drifted and ran and not has_condition and not rounds.is_due(self._thorough_at + _TABLE_SECONDS)
             )

@@ -18,7 +18,7 @@ from podthaw.api.kinds import POD
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.analyzer import Analyzer, analyze
 from podthaw.explain.finding import Finding
-from podthaw.explain.running import exhaustion, memory, slowness
+from podthaw.explain.running import exhaustion, memory, slowness, sockets
 from podthaw.reading import Unread
 from podthaw.usage.conditions import MessageContext, PodConditions, track_condition
 from podthaw.usage.frame import PodFrame
@@ -33,6 +33,10 @@ ANALYZERS: dict[str, Analyzer] = {
     usage.TMPFS_FULL: memory.tmpfs_full,
     usage.NEAR_OPEN_FILES_LIMIT: exhaustion.near_open_files_limit,
     usage.NEAR_TASK_LIMIT: exhaustion.near_task_limit,
+    usage.NEAR_PORT_LIMIT: sockets.near_port_limit,
+    usage.LISTEN_OVERFLOW: sockets.listen_overflow,
+    usage.PEER_UNANSWERED: sockets.peer_unanswered,
+    usage.SOCKETS_LEAKING: sockets.sockets_leaking,
     usage.THROTTLED: slowness.throttled,
     usage.CPU_CONTENDED: slowness.cpu_contended,
     usage.IO_STALLED: slowness.io_stalled,
