@@ -751,7 +751,8 @@ spec:
                     child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                         one that may not have.', type: string}
                     graceSeconds: {description: How long it is given., type: integer}
-                    signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                    signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal or
+                        SIGTERM is assumed.', type: string}
                     isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                         that has no handler.', type: boolean}
                     hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -903,7 +904,8 @@ spec:
                       child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                           one that may not have.', type: string}
                       graceSeconds: {description: How long it is given., type: integer}
-                      signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                      signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                          or SIGTERM is assumed.', type: string}
                       isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                           that has no handler.', type: boolean}
                       hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -2469,8 +2471,8 @@ spec:
                         child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                             one that may not have.', type: string}
                         graceSeconds: {description: How long it is given., type: integer}
-                        signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.',
-                          type: string}
+                        signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                            or SIGTERM is assumed.', type: string}
                         isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a
                             signal that has no handler.', type: boolean}
                         hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -2626,8 +2628,8 @@ spec:
                           child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                               one that may not have.', type: string}
                           graceSeconds: {description: How long it is given., type: integer}
-                          signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.',
-                            type: string}
+                          signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                              or SIGTERM is assumed.', type: string}
                           isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops
                               a signal that has no handler.', type: boolean}
                           hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -3218,7 +3220,8 @@ spec:
                     child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                         one that may not have.', type: string}
                     graceSeconds: {description: How long it is given., type: integer}
-                    signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                    signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal or
+                        SIGTERM is assumed.', type: string}
                     isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                         that has no handler.', type: boolean}
                     hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -3370,7 +3373,8 @@ spec:
                       child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                           one that may not have.', type: string}
                       graceSeconds: {description: How long it is given., type: integer}
-                      signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                      signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                          or SIGTERM is assumed.', type: string}
                       isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                           that has no handler.', type: boolean}
                       hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}

@@ -729,7 +729,8 @@ spec:
                     child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                         one that may not have.', type: string}
                     graceSeconds: {description: How long it is given., type: integer}
-                    signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                    signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal or
+                        SIGTERM is assumed.', type: string}
                     isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                         that has no handler.', type: boolean}
                     hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -881,7 +882,8 @@ spec:
                       child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                           one that may not have.', type: string}
                       graceSeconds: {description: How long it is given., type: integer}
-                      signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                      signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                          or SIGTERM is assumed.', type: string}
                       isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                           that has no handler.', type: boolean}
                       hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -2447,8 +2449,8 @@ spec:
                         child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                             one that may not have.', type: string}
                         graceSeconds: {description: How long it is given., type: integer}
-                        signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.',
-                          type: string}
+                        signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                            or SIGTERM is assumed.', type: string}
                         isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a
                             signal that has no handler.', type: boolean}
                         hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -2604,8 +2606,8 @@ spec:
                           child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                               one that may not have.', type: string}
                           graceSeconds: {description: How long it is given., type: integer}
-                          signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.',
-                            type: string}
+                          signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                              or SIGTERM is assumed.', type: string}
                           isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops
                               a signal that has no handler.', type: boolean}
                           hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -3196,7 +3198,8 @@ spec:
                     child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                         one that may not have.', type: string}
                     graceSeconds: {description: How long it is given., type: integer}
-                    signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                    signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal or
+                        SIGTERM is assumed.', type: string}
                     isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                         that has no handler.', type: boolean}
                     hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}
@@ -3348,7 +3351,8 @@ spec:
                       child: {description: 'For SignalNotPassedOn: the process that should have got the signal. For SlowShutdown:
                           one that may not have.', type: string}
                       graceSeconds: {description: How long it is given., type: integer}
-                      signal: {description: 'The signal that asks it to stop. Where none was seen, SIGTERM is assumed.', type: string}
+                      signal: {description: 'The signal that asks it to stop. Where none was seen, the spec''s stopSignal
+                          or SIGTERM is assumed.', type: string}
                       isPID1: {description: 'Whether command is PID 1 of its PID namespace, for which the kernel drops a signal
                           that has no handler.', type: boolean}
                       hasHandler: {description: 'Whether command catches the signal, or waits for it.', type: boolean}

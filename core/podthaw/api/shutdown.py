@@ -38,7 +38,7 @@ class Shutdown(Record):
     grace_seconds: int | None = None
     """How long it is given."""
     signal: str | None = None
-    """The signal that asks it to stop. Where none was seen, SIGTERM is assumed."""
+    """The signal that asks it to stop. Where none was seen, the spec's stopSignal or SIGTERM is assumed."""
     is_pid_1: bool | None = None
     """Whether command is PID 1 of its PID namespace, for which the kernel drops a signal that has no handler."""
     has_handler: bool | None = None

@@ -57,6 +57,7 @@ class Hook(Record):
 class Lifecycle(Record):
     pre_stop: Hook | None = None
     post_start: Hook | None = None
+    stop_signal: str | None = None
 
 
 class PortCheck(Record):

@@ -43,9 +43,10 @@ def _in_words(gone: _Gone, node: str) -> str:
         beside = f"Its StatefulSet may run a new {record.pod_name} beside them, with the same identity and volumes."
     else:
         beside = "A replacement may run beside them."
+    kill = "kill" if record.killed_by > record.deleted_at else "have killed"
     return (
         f"The pod's object was removed at {record.deleted_at}, as by a force deletion, but node {node} still runs "
-        f"{count(record.processes, 'process')} of it. {beside} The kubelet should kill them by {record.killed_by}."
+        f"{count(record.processes, 'process')} of it. {beside} The kubelet should {kill} them by {record.killed_by}."
     )
 
 

@@ -75,6 +75,13 @@ def _takes(process: StoppingProcess, number: int) -> bool:
     return masks is not None and _has(masks.caught | masks.blocked, number)
 
 
+def _configured_signal(evidence: StopEvidence) -> int:
+    """The pod's spec can name one. An image's STOPSIGNAL is not in the API."""
+    spec = evidence.pod.spec.container(evidence.container)
+    name = spec.lifecycle.stop_signal if spec and spec.lifecycle else None
+    return next((number for number, known in _STOP_SIGNALS.items() if known == name), _SIGTERM)
+
+
 class _Stop:
     """Follows the stop signal through one container."""
 
@@ -83,7 +90,7 @@ class _Stop:
         self._sent = evidence.signals.sent if evidence.signals else ()
         self._is_traced = evidence.signals is not None and evidence.signals.is_complete
         self._stop = next((s for s in self._sent if s.sender.is_runtime and s.to_init and s.number != _SIGKILL), None)
-        self._number = self._stop.number if self._stop else _SIGTERM
+        self._number = self._stop.number if self._stop else _configured_signal(evidence)
         self._asked_at = self._stop.at if self._stop else evidence.began_at
         self._base = Shutdown(
             evidence.container,
