@@ -203,7 +203,7 @@ class EndingRecords:
     def _write(self, identity: Identity, record: PodSnapshot, renewed_at: float, old: Json | None) -> None:
         assert record.status.ending is not None
         record.spec.parts = record.spec.parts[-endings.MAX_PARTS :]
-        metadata = dict(old["metadata"]) if old else {"name": identity.name, "namespace": identity.namespace}
+        metadata: Json = dict(old["metadata"]) if old else {"name": identity.name, "namespace": identity.namespace}
         metadata["labels"] = metadata.get("labels", {}) | endings.record_labels(record.spec, record.status.ending)
         metadata["labels"].pop(NODE_LABEL, None)
         metadata["annotations"] = metadata.get("annotations", {}) | {_RENEWED_ANNOTATION: format_time(renewed_at)}

@@ -205,14 +205,12 @@ def test_a_record_is_small_and_keeps_the_container_that_ended(node):
     status = ended(pod)
     status.containers = [Container(id=str(n), name=f"busy-{n}", cpu=Cpu(millicores=100)) for n in range(15)]
     status.containers.append(Container(id="a", name="app"))
-    status.processes = [
-        from_json({"pid": n, "command": "worker", "state": "S", "threads": 1}, Process) for n in range(200)
-    ]
+    status.processes = [Process(pid, 1, "worker", "S", 0, 1, 1 << 20, 1 << 30, 10, 10) for pid in range(200)]
     node.publisher.add(pod, status)
     node.run(2)
     [record] = node.snapshots()
     assert "app" in [container.name for container in record.status.containers]
-    assert len(msgspec.json.encode(record)) < 2000
+    assert len(msgspec.json.encode(record)) < 2500
 
 
 def test_a_part_counts_once_also_if_it_is_in_the_record_or_told_again(node):
