@@ -2,12 +2,19 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from podthaw.api.kinds import NODE, NODE_USAGE, POD, POD_USAGE
-from podthaw.api.record import unix_seconds
+from podthaw.api.record import Condition, unix_seconds
 from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Diagnosis
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, OOM_KILLED, PodSnapshot, PodUsage
+from podthaw.bundle.model import Bundle
 from podthaw.errors import UnusableInput
+from podthaw.explain.engine import settle
+from podthaw.explain.pod_context import PodContext
+from podthaw.explain.running.peers import SOCKET_CONDITIONS
+from podthaw.explain.running.published import summary_and_step
 from podthaw.kube.pods import Pod
 from podthaw.text import format_bytes
 from podthaw.usage import oom
@@ -62,6 +69,25 @@ def _neighbours(backend: Backend, scope: Scope, usage: PodUsage) -> list[str]:
     return sentences
 
 
+def _with_named_peers(backend: Backend, usage: PodUsage, pod: Pod) -> PodUsage:
+    """Gives each condition about sockets its peers' names and its next step. Without one, nothing is asked."""
+    bundle = Bundle(backend.now(), is_saved=backend.is_saved, usage={pod.metadata.uid: usage.status})
+
+    def named(index: int) -> Condition:
+        condition = usage.status.conditions[index]
+        if condition.type not in SOCKET_CONDITIONS:
+            return condition
+        return msgspec.structs.replace(
+            condition, message=" ".join(summary_and_step(PodContext(pod, bundle), condition))
+        )
+
+    if not any(condition.type in SOCKET_CONDITIONS for condition in usage.status.conditions):
+        return usage
+    conditions = settle(range(len(usage.status.conditions)), named, bundle, backend.collect)
+    status = msgspec.structs.replace(usage.status, conditions=list(conditions.values()))
+    return msgspec.structs.replace(usage, status=status)
+
+
 def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None) -> None:
     uid = usage.spec.pod_uid
     troubles = []
@@ -77,6 +103,7 @@ def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None)
     remarks += _neighbours(backend, scope, usage)
     if pod:
         troubles += [f"{BROKEN_BY_RELEASE}: {message}" for message in backend.harm_done_to(pod)]
+        usage = _with_named_peers(backend, usage, pod)
     print_pod(usage, pod, backend.now(), troubles, remarks)
 
 

@@ -2,11 +2,13 @@
 
 from datetime import datetime
 
-from podthaw.bundle.model import Bundle
+from podthaw.api.kinds import SERVICE
+from podthaw.bundle.model import Bundle, Subject
 from podthaw.kube.nodes import Lease
 from podthaw.kube.selectors import Selector
 
 SYSTEM_NAMESPACE = "kube-system"
+CLUSTER_DNS = Subject(SERVICE.name, "kube-dns", SYSTEM_NAMESPACE)
 STALE_LEASE_SECONDS = 60  # a leader renews its Lease every 2 s
 
 

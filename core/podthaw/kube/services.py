@@ -32,6 +32,7 @@ class ServiceSpec(Record):
     selector: dict[str, str] = {}
     ports: tuple[ServicePort, ...] = ()
     cluster_ip: str | None = field(default=None, name="clusterIP")
+    cluster_ips: tuple[str, ...] = field(default=(), name="clusterIPs")
     external_name: str | None = None
     external_ips: tuple[str, ...] = field(default=(), name="externalIPs")
 
@@ -72,6 +73,7 @@ class EndpointConditions(Record):
 
 
 class Endpoint(Record):
+    addresses: tuple[str, ...] = ()
     conditions: EndpointConditions = field(default_factory=EndpointConditions)
 
 

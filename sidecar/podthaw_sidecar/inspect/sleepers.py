@@ -5,7 +5,6 @@ that it waits on, and who holds its lock. Any of these reads can hang, and none 
 """
 
 import heapq
-import ipaddress
 import os
 import re
 import struct
@@ -17,8 +16,10 @@ from itertools import islice
 from msgspec import Struct
 
 from podthaw.node import parse
+from podthaw.node.sockets import LISTEN, host_of, socket_rows
 from podthaw.node.tree import Tree
 from podthaw.text import clip
+from podthaw.usage.sockets import endpoint
 
 _MAX_WATCHED = 256  # descriptors of one poll, select or epoll
 _MAX_DESCRIPTORS = 10_000  # of all sleepers together
@@ -29,7 +30,6 @@ _MAX_SOCKET_LINES = {"tcp": 20_000, "udp": 5000, "unix": 10_000}  # of each tabl
 _LONGEST_TARGET = 200
 _LONGEST_SOCKET_PATH = 108
 
-_TCP_LISTEN = "0A"
 _UNIX_LISTEN = "00010000"
 _POLLOUT = 4
 _BLOCKING_FCNTLS = (7, 38)  # F_SETLKW and F_OFD_SETLKW
@@ -165,41 +165,28 @@ def _holds_lock(fdinfo: bytes, file: bytes) -> bool:
     return any(line.startswith(b"lock:") and b" %b " % file in line for line in fdinfo.splitlines())
 
 
-def _address(text: str) -> tuple[str, int]:
-    """Parses an address such as 0100007F:1F90. The kernel prints each 32-bit word in the machine's byte order."""
-    host, port = text.split(":")
-    words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
-    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    address = getattr(address, "ipv4_mapped", None) or address
-    return f"[{address}]" if address.version == 6 else str(address), int(port, 16)
-
-
-def _rows(tree: Tree, pid: int, table: str) -> Iterator[list[str]]:
-    lines = islice(tree.lines(f"proc/{pid}/net/{table}"), 1, _MAX_SOCKET_LINES[table.removesuffix("6")])
+def _unix_rows(tree: Tree, pid: int) -> Iterator[list[str]]:
+    lines = islice(tree.lines(f"proc/{pid}/net/unix"), 1, _MAX_SOCKET_LINES["unix"])
     return (parse.text(line).split() for line in lines)
-
-
-def _ip_rows(tree: Tree, pid: int, protocol: str) -> Iterator[list[str]]:
-    return (row for table in (protocol, f"{protocol}6") for row in _rows(tree, pid, table) if len(row) > 9)
 
 
 def read_sockets(tree: Tree, pid: int) -> dict[int, Socket]:
     """The sockets of the process's network namespace, by inode.
 
-    net/tcp, net/udp:  0: 0100007F:1F90 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 4711 ...
-    net/unix:          0000000000000000: 00000002 00000000 00010000 0001 01 4712 /run/app.sock
+    net/unix:  0000000000000000: 00000002 00000000 00010000 0001 01 4712 /run/app.sock
     """
     found = {}
     for protocol in ("tcp", "udp"):
-        served = {row[1][-4:] for row in _ip_rows(tree, pid, protocol) if row[3] == _TCP_LISTEN}
-        for row in _ip_rows(tree, pid, protocol):
-            host, port = _address(row[1])
-            peer, peer_port = _address(row[2])
-            local = f"{protocol.upper()} port {port}" if not peer_port else f"{host}:{port}"
-            listens = row[3] == _TCP_LISTEN if protocol == "tcp" else not peer_port
-            peer_address = f"{peer}:{peer_port}" if peer_port else None
-            found[int(row[9])] = Socket(protocol, local, peer_address, listens, not listens and row[1][-4:] in served)
-    for row in _rows(tree, pid, "unix"):
+        served = set()
+        for row in socket_rows(tree, pid, protocol, _MAX_SOCKET_LINES[protocol]):
+            port, peer_port = int(row.local_port, 16), int(row.peer_port, 16)
+            if row.state == LISTEN:  # listeners come first
+                served.add(port)
+            local = endpoint(host_of(row.local_host), port) if peer_port else f"{protocol.upper()} port {port}"
+            listens = row.state == LISTEN if protocol == "tcp" else not peer_port
+            peer = endpoint(host_of(row.peer_host), peer_port) if peer_port else None
+            found[int(row.inode)] = Socket(protocol, local, peer, listens, not listens and port in served)
+    for row in _unix_rows(tree, pid):
         if len(row) > 6 and row[6].isascii() and row[6].isdigit() and len(row[6]) <= 20:  # a path can hold a newline
             path = clip(" ".join(row[7:]), _LONGEST_SOCKET_PATH)
             listens = row[3] == _UNIX_LISTEN

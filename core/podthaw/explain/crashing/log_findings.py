@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from podthaw.api.kinds import SERVICE
 from podthaw.bundle.model import Subject
-from podthaw.explain.control_plane import SYSTEM_NAMESPACE
+from podthaw.explain.control_plane import CLUSTER_DNS
 from podthaw.explain.crashing.backends import listens_elsewhere
 from podthaw.explain.crashing.dependencies import (
     Address,
@@ -31,8 +30,6 @@ from podthaw.explain.workloads.quotas import quota_on_services
 from podthaw.kube.pod_spec import ContainerSpec, SecurityContext, Volume, VolumeMount
 from podthaw.kube.services import Service
 from podthaw.text import format_bytes, listing
-
-_CLUSTER_DNS = Subject(SERVICE.name, "kube-dns", SYSTEM_NAMESPACE)
 
 # open /data/x: permission denied    mkdir: cannot create directory '/data/db'
 _PATH = re.compile(r"""(?:^|(?<=[\s'"`(\[=‘]))(/[\w.@+-][\w.@+/-]{0,300})""")  # noqa: RUF001
@@ -124,7 +121,7 @@ def _unresolved(case: _Case) -> _Detail:
     target = target_of(context, address) if address else None
     if target is None:
         if case.error.cause == LogCause.DNS_UNAVAILABLE:
-            return _Detail(caused_by=_CLUSTER_DNS)
+            return _Detail(caused_by=CLUSTER_DNS)
         return _Detail(_where_it_is_set(case, address.host if address else case.error.message))
     if (service := target.service) is None:
         return _absent_service(case, target)
@@ -141,7 +138,7 @@ def _unresolved(case: _Case) -> _Detail:
         fact = f"{exists} and is headless, so its names resolve only for pods that are ready."
         values = {"service": target.name, "service_namespace": target.namespace}
         return _Detail(fact, _FOR_A_SERVICE, values, caused_by=_service_to_follow(context, service))
-    return _Detail(f"{exists}, so the name should resolve.", cause=LogCause.DNS_UNAVAILABLE, caused_by=_CLUSTER_DNS)
+    return _Detail(f"{exists}, so the name should resolve.", cause=LogCause.DNS_UNAVAILABLE, caused_by=CLUSTER_DNS)
 
 
 def _on_another_port(case: _Case, service: Service, port: int | None) -> Finding | None:

@@ -9,11 +9,10 @@ import re
 from typing import NamedTuple
 
 from podthaw.api import usage
-from podthaw.api.kinds import SERVICE
 from podthaw.api.record import Condition
 from podthaw.api.sockets import Peer
 from podthaw.bundle.model import Subject
-from podthaw.explain.control_plane import SYSTEM_NAMESPACE
+from podthaw.explain.control_plane import CLUSTER_DNS
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import is_ready
 from podthaw.explain.services.context import ServiceContext
@@ -25,22 +24,29 @@ from podthaw.text import listing, printable
 from podthaw.usage.sockets import endpoint
 
 SOCKET_CONDITIONS = (usage.NEAR_PORT_LIMIT, usage.LISTEN_OVERFLOW, usage.PEER_UNANSWERED, usage.SOCKETS_LEAKING)
-CLUSTER_DNS = Subject(SERVICE.name, "kube-dns", SYSTEM_NAMESPACE)
 
 _DNS_PORT = 53
 _SERVICE_LABEL = "kubernetes.io/service-name"
 # These keep a pod that is still Ready from answering a connect.
 _SILENCING = (usage.LISTEN_OVERFLOW, usage.FROZEN, usage.HUNG)
 
-_LOCAL_STEP = "The address is the pod's own, so see what its server does: `kubectl podthaw inspect {pod} -n {namespace}`."
+_LOCAL_STEP = (
+    "The address is the pod's own, so see what its server does: `kubectl podthaw inspect {pod} -n {namespace}`."
+)
 _POLICY = "a NetworkPolicy that drops the packets: `kubectl get networkpolicy -n {namespace}`"
 _DNS_STEP = (
     "Check that the cluster's DNS pods run: `kubectl podthaw why service/kube-dns -n kube-system`. If they do, look "
     f"for {_POLICY}. An egress policy must allow port 53, over UDP and TCP."
 )
-_OTHER_DNS_STEP = f"Check that this DNS server runs, and that the dnsConfig of {{owner}} is right. Then look for {_POLICY}."
-_NAMED_STEP = f"Check the other end: `kubectl podthaw why {{peer}} -n {{peer_namespace}}`. If it is well, look for {_POLICY}."
-_ADDRESS_STEP = f"Check that the address is right and its host is up. Then look for a firewall, a missing route, or {_POLICY}."
+_OTHER_DNS_STEP = (
+    f"Check that this DNS server runs, and that the dnsConfig of {{owner}} is right. Then look for {_POLICY}."
+)
+_NAMED_STEP = (
+    f"Check the other end: `kubectl podthaw why {{peer}} -n {{peer_namespace}}`. If it is well, look for {_POLICY}."
+)
+_ADDRESS_STEP = (
+    f"Check that the address is right and its host is up. Then look for a firewall, a missing route, or {_POLICY}."
+)
 _MTU = " If only large packets are lost, compare the MTUs on the way. If the peer was replaced, reconnecting mends it."
 
 
@@ -83,7 +89,9 @@ def _endpoint_at(context: PodContext, address: str) -> NamedPeer | None:
     """Such as a database outside the cluster, behind a Service with no selector."""
     for found in value_or(context.bundle.all(EndpointSlice, context.namespace), []):
         has_it = any(address in one.addresses for one in found.endpoints or ())
-        if has_it and (service := context.bundle.find(Service, found.metadata.labels.get(_SERVICE_LABEL), context.namespace)):
+        if has_it and (
+            service := context.bundle.find(Service, found.metadata.labels.get(_SERVICE_LABEL), context.namespace)
+        ):
             return NamedPeer(f"an endpoint of {_name(context, 'the Service', service)}", Subject.of_object(service))
     return None
 

@@ -9,6 +9,7 @@ from podthaw.api import usage
 from podthaw.api.record import Condition, parse_time
 from podthaw.explain.finding import Finding
 from podthaw.explain.pod_context import PodContext
+from podthaw.explain.running.peers import SOCKET_CONDITIONS, NamedPeers
 from podthaw.text import printable
 from podthaw.usage.oom import FOR_A_MEMORY_VOLUME, FOR_DIRTY_PAGES
 
@@ -31,6 +32,13 @@ _STEPS = {
     usage.MEMORY_GROWING: "Find the leak, and replace the pod before its memory runs out. A higher limit only buys time.",
     usage.MEMORY_STALLED: "See who uses the node's memory: `kubectl podthaw top -A --node {node}`. Move them, or this pod.",
     usage.NEAR_TASK_LIMIT: "Stop what piles up processes or threads, or raise the limit on PIDs.",
+    usage.NEAR_PORT_LIMIT: "Make the client reuse a bounded pool of connections, and close those that it is done with. "
+    "Replacing the pod frees the ports for now, and a wider sysctl net.ipv4.ip_local_port_range only buys time.",
+    usage.LISTEN_OVERFLOW: "See why it does not accept: `kubectl podthaw inspect {pod} -n {namespace}`. If it is busy, add "
+    "replicas or CPU. If it overflows only in bursts, raise the app's listen backlog, which net.core.somaxconn caps.",
+    usage.PEER_UNANSWERED: "Check that the peer is up, and that no NetworkPolicy or firewall drops the packets.",
+    usage.SOCKETS_LEAKING: "Find the code that does not close them, often an error path or a response body that is never "
+    "closed. `kubectl podthaw inspect {pod} -n {namespace}` shows whether its threads hang instead. Replacing the pod frees them for now.",
     usage.IO_STALLED: "Move the pod or the disk's heaviest users to another node, or give it a faster disk.",
     usage.ZOMBIES_PILING: "Make the parent wait for its children, or start it under an init such as tini.",
 }
@@ -46,6 +54,9 @@ def _conditions(context: PodContext) -> list[Condition]:
 
 def summary_and_step(context: PodContext, condition: Condition) -> tuple[str, str]:
     message = printable(condition.message) or usage.CONDITIONS.get(condition.type, "")
+    if condition.type in SOCKET_CONDITIONS:
+        peers = NamedPeers(context, condition)
+        return peers.with_names(message), peers.step() or context.step(_STEPS[condition.type])
     facts, _, last = message.rpartition(". ")
     if (
         facts and (last in _MEMORY_STEPS or _ADVICE.match(last)) and "`" not in last
@@ -85,12 +96,22 @@ def _since(condition: Condition) -> float | None:
         return None
 
 
+def _finding(context: PodContext, condition: Condition) -> Finding:
+    summary, step = summary_and_step(context, condition)
+    if context.owner != context.subject:  # the figures and PIDs are those of this one pod
+        summary = f"In pod {context.pod.metadata.name}: {summary}"
+    finding = context.finding(printable(condition.type), summary, step)
+    if condition.type in SOCKET_CONDITIONS and _is_trouble(condition):
+        caused_by, only_by = NamedPeers(context, condition).to_follow()
+        finding = replace(finding, caused_by=caused_by, only_by=only_by)
+    return replace(finding, since=_since(condition), reason=condition.reason)
+
+
 def usage_conditions(context: PodContext) -> Iterator[Finding]:
     for condition in _conditions(context):
-        if not _is_trouble(condition) and context.bundle.asked_about != context.subject:
-            continue
-        summary, step = summary_and_step(context, condition)
-        if context.owner != context.subject:  # the figures and PIDs are those of this one pod
-            summary = f"In pod {context.pod.metadata.name}: {summary}"
-        finding = context.finding(printable(condition.type), summary, step)
-        yield replace(finding, since=_since(condition), reason=condition.reason)
+        if _is_trouble(condition) or context.bundle.asked_about == context.subject:
+            yield _finding(context, condition)
+
+
+def socket_findings(context: PodContext) -> list[Finding]:
+    return [_finding(context, c) for c in _conditions(context) if c.type in SOCKET_CONDITIONS and _is_trouble(c)]
