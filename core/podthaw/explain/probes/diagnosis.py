@@ -3,11 +3,14 @@
 from podthaw.explain.crashing.log_patterns import LogCause
 from podthaw.explain.crashing.log_steps import MEANINGS_AND_STEPS, READ_THE_LOG, for_the_run_before
 from podthaw.explain.probes.causes import PATIENTLY, SOON, ProbeCause, Verdict
+from podthaw.explain.probes.from_node import seen_in_words, verdict_of
 from podthaw.explain.probes.logged import last_words, logged_trouble, start_in_progress
 from podthaw.explain.probes.messages import NOT_CONNECTED, ProbeFailure, Role, Symptom
-from podthaw.explain.probes.miswired import miswired, wrong_port
+from podthaw.explain.probes.miswired import by_http_status, miswired, wrong_port
+from podthaw.explain.probes.node_view import ProbeReason, Seen
 from podthaw.explain.probes.probed import Probed, is_hasty
 from podthaw.explain.probes.settings import budget_seconds
+from podthaw.explain.running.checkups import waits_in_words, what_the_daemon_set_adds
 from podthaw.explain.running.published import slowing_condition, summary_and_step
 from podthaw.kube.pod_spec import Probe
 from podthaw.text import count, duration_in_words, format_bytes
@@ -17,6 +20,7 @@ _TINY_MEMORY_LIMIT = 32 << 20  # a program can thrash in so little, and not be O
 _SHORT_TIMEOUT_SECONDS = 3
 _TINY_BUDGET_SECONDS = 15  # few programs are sure to start in this time
 _AMPLE_BUDGET_SECONDS = 300
+_VAGUE = (ProbeCause.FAILS, ProbeCause.TIMEOUT, ProbeCause.UNREACHABLE, ProbeCause.COMMAND_FAILS)
 
 _ADD_STARTUP_PROBE = (
     "Add a startupProbe whose failureThreshold times periodSeconds covers the slowest start, or raise the "
@@ -54,6 +58,8 @@ def _slowed(probed: Probed, why: str, step: str) -> tuple[str, str]:
     if condition := slowing_condition(probed.context, probed.spec.name):
         facts, own_step = summary_and_step(probed.context, condition)
         return f"{why} {facts}", f"{own_step} Or: {probed.step(step)}."
+    if probed.seen:  # the node has measured what follows
+        return why, probed.step(f"{step}.")
     memory = probed.spec.limit("memory")
     if memory and memory <= _TINY_MEMORY_LIMIT:
         why += f" Its memory limit is only {format_bytes(memory)}, so it may be nearly out of memory."
@@ -126,8 +132,8 @@ def _not_listening(probed: Probed, failure: ProbeFailure) -> Verdict:
     return Verdict(ProbeCause.NOT_LISTENING, why + last_words(probed), step, PATIENTLY, is_likely=True)
 
 
-def _unhealthy(probed: Probed, failure: ProbeFailure) -> Verdict:
-    answer = f"the HTTP status {failure.status}" if failure.status else "that it is NOT_SERVING"
+def _unhealthy(probed: Probed, status: int | None) -> Verdict:
+    answer = f"the HTTP status {status}" if status else "that it is NOT_SERVING"
     why = f"The app itself answers {answer}."
     if "/app-health/" in probed.request:
         why = (
@@ -144,6 +150,11 @@ def _by_symptom(probed: Probed) -> Verdict:
     if failure is None:
         settings = f" ({_settings(probed.probe)})" if probed.probe else ""
         why = f"No Event says how the probe fails{settings}.{last_words(probed)}"
+        recorded = probed.record.ending.probe if probed.record else None
+        if recorded and recorded.status:
+            return by_http_status(probed, recorded.status) or _unhealthy(probed, recorded.status)
+        if recorded and recorded.symptom == "Timeout":
+            return _timeout(probed)
         step = f"Read {_log_command(probed)}, and compare the probe with what the app serves: `kubectl describe pod {{pod}} -n {{namespace}}`."
         return Verdict(ProbeCause.FAILS, why, probed.step(step), PATIENTLY, is_likely=True)
     if failure.symptom == Symptom.TIMEOUT:
@@ -157,7 +168,7 @@ def _by_symptom(probed: Probed) -> Verdict:
     if failure.symptom in NOT_CONNECTED and is_about_the_app:
         return _not_listening(probed, failure)
     if failure.symptom in (Symptom.HTTP_STATUS, Symptom.NOT_SERVING) and is_about_the_app:
-        return _unhealthy(probed, failure)
+        return _unhealthy(probed, failure.status)
     if "Seal Type" in failure.said and "Sealed true" in failure.said:  # the table that `vault status` prints
         meaning, step = MEANINGS_AND_STEPS[LogCause.VAULT_SEALED]
         return Verdict(LogCause.VAULT_SEALED, f"Its command {meaning}: {failure.said}.", probed.step(step), SOON)
@@ -189,7 +200,7 @@ def _looks_like_a_start(probed: Probed, probe: Probe) -> bool:
     """Whether a container that is killed at its first chance would have passed the probe later."""
     failure = probed.failure
     if failure is None or failure.symptom in NOT_CONNECTED:
-        return True
+        return not probed.port_was_open
     if failure.symptom in (Symptom.UNREACHABLE, Symptom.RUNTIME_ERROR):
         return False
     could_be_early = failure.symptom != Symptom.OTHER and failure.status in (None, 503)
@@ -208,7 +219,7 @@ def _explained_by_the_log(probed: Probed) -> Verdict | None:
     return None if is_doubtful and symptom in (Symptom.TIMEOUT, Symptom.OTHER) else logged
 
 
-def diagnose(probed: Probed) -> Verdict:
+def _without_the_node(probed: Probed) -> Verdict:
     if verdict := miswired(probed):
         return verdict
     failure, probe = probed.failure, probed.probe
@@ -222,3 +233,44 @@ def diagnose(probed: Probed) -> Verdict:
     if probe and probed.was_killed_at_first_chance and _looks_like_a_start(probed, probe):
         return _slow_start(probed, probe) or _by_symptom(probed)
     return _by_symptom(probed)
+
+
+def _with_no_listener(probed: Probed, seen: Seen) -> Verdict:
+    """The kernel shows that nothing listens. The log or the probe's settings may show why."""
+    guess = _without_the_node(probed)
+    if guess.error:
+        return guess
+    if guess.cause == ProbeCause.TOO_EARLY:
+        # A program that idles without listening is not starting, and more time may not help it.
+        is_idle = probed.checkup is not None and bool(probed.checkup.is_idle)
+        return guess._replace(why=f"{seen_in_words(probed, seen)} {guess.why}", is_likely=guess.is_likely and is_idle)
+    verdict = verdict_of(probed, seen)
+    return verdict._replace(why=verdict.why + last_words(probed))
+
+
+def _with_nothing_seen(probed: Probed, seen: Seen) -> Verdict:
+    if probed.port_was_open and probed.failure and probed.failure.symptom == Symptom.REFUSED:
+        probed.failure = None  # it is from a start or a shutdown
+    guess = _without_the_node(probed)
+    if guess.cause not in _VAGUE or slowing_condition(probed.context, probed.spec.name):
+        return guess
+    waits = waits_in_words(probed.checkup) if probed.checkup else ""
+    return guess._replace(why=f"{guess.why} {seen_in_words(probed, seen)} {waits}".strip())
+
+
+def diagnose(probed: Probed) -> Verdict:
+    """What the node saw decides over what logs and settings suggest."""
+    seen = probed.seen
+    if seen is None:
+        guess = _without_the_node(probed)
+        is_unexplained = guess.cause == ProbeCause.FAILS and probed.checkup is None and not probed.has_killed
+        return guess._replace(step=guess.step + what_the_daemon_set_adds(probed.context)) if is_unexplained else guess
+    if seen.word == ProbeReason.NOTHING_SEEN:
+        return _with_nothing_seen(probed, seen)
+    if seen.word == ProbeReason.NOT_LISTENING:
+        return _with_no_listener(probed, seen)
+    # A probe that speaks another protocol, or names no port, fails however well the container is.
+    wiring = miswired(probed) if seen.is_likely or probed.port is None else None
+    if wiring and not wiring.is_likely and wiring.cause not in (ProbeCause.LOOPBACK, ProbeCause.IPV4_ONLY):
+        return wiring
+    return verdict_of(probed, seen)

@@ -77,7 +77,7 @@ def _kills(context: PodContext) -> Iterator[Finding]:
         lead = f"Container {spec.name} is killed by {_its_probe(probed)}{restarts}"
         if probed.ending and probed.ending.exit_code == SIGKILLED:
             lead += "; its exit code 137 is that kill, and no OOM kill"
-        if kill is None:
+        if kill is None and (probed.record is None or probed.record.is_likely):
             verdict = verdict._replace(is_likely=True)
         yield _finding(probed, lead, verdict, kill.event.first_timestamp if kill else None)
 
@@ -139,7 +139,7 @@ def _sibling_examined(probed: Probed, seconds: float | None) -> Subject | None:
     """One that has failed the same way for about as long."""
     age = None if seconds is None else min(seconds, _STARTUP_PATIENCE_SECONDS) // SOON
     how = (probed.failure.symptom, probed.failure.status) if probed.failure else None
-    return probed.context.examined_sibling(probed.spec.name, how, age)
+    return probed.context.examined_sibling(probed.spec.name, how, age, probed.seen.word if probed.seen else None)
 
 
 def _unready(context: PodContext, spec: ContainerSpec, status: ContainerStatus) -> Finding | Includes | None:
@@ -152,7 +152,7 @@ def _unready(context: PodContext, spec: ContainerSpec, status: ContainerStatus) 
         return _never_tried(probed, uptime)
     seconds, was_ready = _unready_seconds(probed, uptime)
     if not failures:
-        if probe is None or (seconds is not None and seconds < SOON):
+        if probe is None or (seconds is not None and seconds < SOON and probed.checkup is None):
             return None
         probed.failure = _current(failures_of(context, spec, role))  # the kubelet may have dropped the newer ones
     if sibling := _sibling_examined(probed, seconds):

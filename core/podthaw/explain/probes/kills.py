@@ -6,10 +6,12 @@ can be several runs old, and then the length of the last run has to agree with i
 
 from datetime import datetime
 
+from podthaw.api.ending import EndedBy
 from podthaw.explain.crashing.log_entries import Level, entries_of, is_exception
 from podthaw.explain.crashing.log_errors import deciding_error
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import SIGKILLED, SIGTERMED, last_exit
+from podthaw.explain.probes.from_node import ROLES_BY_ENDING
 from podthaw.explain.probes.messages import NOT_CONNECTED, Kill, ProbeFailure, Role, Symptom, kill_of
 from podthaw.explain.probes.probed import SHUTDOWN_SECONDS, SLACK_SECONDS, Probed, failures_of, is_hasty
 from podthaw.explain.probes.settings import first_kill_window, port_number, probe_of
@@ -140,14 +142,19 @@ def last_kill(context: PodContext, spec: ContainerSpec, status: ContainerStatus)
     ending = last_exit(status)
     if ending is None or not _may_have_been_killed(spec, status, ending):
         return None
+    record = context.ending_of(status)
+    recorded_role = ROLES_BY_ENDING.get(record.ending.by) if record else None
+    if record and not recorded_role and not record.is_likely and record.ending.by != EndedBy.UNKNOWN:
+        return None  # the node saw something else end it
     kills = filter(None, map(kill_of, context.events_with("Killing", container=spec.name)))
     kill = next(
         (k for k in kills if k.container in (None, spec.name) and _fits(context, spec, status, k, ending)), None
     )
-    role = kill.role if kill else _role_by_timing(context, spec, status, ending)
+    role = kill.role if kill else recorded_role or _role_by_timing(context, spec, status, ending)
     if role is None:
         return None
     probed = Probed(context, spec, status, role, None, has_killed=True, ending=ending)
+    probed.record = record if recorded_role == role else None
     probed.failure = _telling_failure(probed)
     return probed, kill
 

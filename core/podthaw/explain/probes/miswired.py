@@ -181,7 +181,7 @@ def _protocol_by_the_spec(probed: Probed) -> Verdict | None:
     return verdict._replace(patience=2 * SOON, is_likely=True) if verdict else None
 
 
-def _by_http_status(probed: Probed, status: int) -> Verdict | None:
+def by_http_status(probed: Probed, status: int) -> Verdict | None:
     if status in (404, 410):
         why = f"The app answers {status}: it serves no such path."
         return Verdict(ProbeCause.WRONG_PATH, why, probed.step(_SET_PATH))
@@ -228,7 +228,7 @@ def _wrong_host(probed: Probed, failure: ProbeFailure) -> Verdict | None:
 def _wrong_address(probed: Probed) -> Verdict | None:
     """The app listens on the right port, at an address that the kubelet does not connect to."""
     check = check_of(probed.probe)
-    if probed.is_exec or (check and check.host):
+    if probed.is_exec or (check and check.host) or probed.port_was_open:
         return None
     if listener := only_on_loopback(probed.listeners, probed.port):
         why = (
@@ -283,6 +283,8 @@ def _right_port(probed: Probed, heard: Mapping[int, Listener]) -> int | None:
 
 def wrong_port(probed: Probed) -> Verdict | None:
     """For a probe that gets no connection. A port need not be declared, and an app may open one port before another."""
+    if probed.port_was_open:
+        return None
     port, siblings = probed.port, _sibling_ports(probed)
     passing = [number for role, number in siblings.items() if probed.passes(role)]
     if port is None or port in (*ISTIO_PORTS, *passing) or any(one.port == port for one in probed.listeners):
@@ -327,7 +329,7 @@ def miswired(probed: Probed) -> Verdict | None:
     if verdict := _by_its_answer(probed, failure):
         return verdict
     if failure.status and not (probed.is_exec and probed.port is None and failure.port):
-        return _by_http_status(probed, failure.status)
+        return by_http_status(probed, failure.status)
     is_ignored = failure.symptom == Symptom.TIMEOUT and probed.port in _NOT_HTTP
     if (failure.symptom == Symptom.CLOSED or is_ignored) and probe and probe.http_get:
         return _http_to_another_protocol(probed)

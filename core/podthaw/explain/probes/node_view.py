@@ -108,19 +108,31 @@ def address_of(listener: Listener) -> str:
     return f"{printable(host)}:{listener.port}"
 
 
-def wait_in_words(wait: ThreadWait, verb: str = "waited") -> str:
-    """Such as "2 threads of app (PID 7) waited for a lock". `verb` is waited or wait."""
+def wait_in_words(wait: ThreadWait) -> str:
+    """Such as "2 threads of app (PID 7) waited for a lock"."""
     who = f"{wait.command} (PID {wait.pid})"
     if wait.threads > 1:
         who = f"{wait.threads:,} threads of {who}"
-    elif verb == "wait":
-        verb = "waits"
-    return _as_text(f"{who} {verb} for {wait.waits_for}")
+    return _as_text(f"{who} waited for {wait.waits_for}")
 
 
 def _as_text(words: str) -> str:
     """A process's name or a path must not pass for a command."""
     return printable(words).replace("`", "'")
+
+
+def _symptom(probe: FailedProbe) -> str:
+    return (probe.symptom or "").replace("_", "").lower()
+
+
+def _is_rewritten(probe: FailedProbe, settings: Probe | None) -> bool:
+    check = check_of(settings)
+    return probe.port in ISTIO_PORTS and check is not None and "/app-health/" in (check.path or "")
+
+
+def has_answered(probe: FailedProbe, settings: Probe | None) -> bool:
+    """Whether the app answered the probe. Istio's proxy answers 500 for any failure of the app's."""
+    return _symptom(probe) not in _NO_ANSWER and not _is_rewritten(probe, settings)
 
 
 class _Facts:
@@ -132,7 +144,7 @@ class _Facts:
         self.checkup = checkup
         self.usage = usage
         self.pod = pod
-        self.symptom = (probe.symptom or "").replace("_", "").lower()
+        self.symptom = _symptom(probe)
         self.port = probe.port
         self.target = pod.status.pod_ip  # the kubelet probes only the pod's first IP
         check = check_of(settings)
@@ -140,9 +152,9 @@ class _Facts:
         if check and check.host:
             self.target = "127.0.0.1" if check.host == "localhost" else check.host
             self.goes_elsewhere = not (pod.spec.host_network and is_loopback_host(check.host))
-        if self.port in ISTIO_PORTS and check and "/app-health/" in (check.path or ""):
+        if _is_rewritten(probe, settings):
             self.port = None
-            self.symptom = ""  # the proxy answers 500 for any failure of the app's
+            self.symptom = ""
         if settings and settings.exec is not None:
             self.port = None
         self.on_port = [one for one in checkup.listeners or () if one.port == self.port]
@@ -357,11 +369,11 @@ def probe_reason(
     facts = _Facts(probe, checkup, usage, pod, settings)
     if facts.goes_elsewhere:
         return None
-    has_answered = facts.symptom not in _NO_ANSWER
+    answered = has_answered(probe, settings)
     halted = _halted(facts)
-    if halted and not (has_answered and halted.is_likely):
+    if halted and not (answered and halted.is_likely):
         return halted
-    if has_answered:
+    if answered:
         return None
     if seen := _wrong_address(facts):
         return seen

@@ -3,18 +3,30 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from podthaw.api.checkup import Checkup
 from podthaw.api.evidence import Quote
+from podthaw.api.usage import UsageStatus
+from podthaw.explain.endings.records import EndingRecord
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import SIGKILLED
 from podthaw.explain.probes.listeners import Listener, listeners_of
 from podthaw.explain.probes.messages import ProbeFailure, Role, failure_of
-from podthaw.explain.probes.node_view import is_loopback_host
-from podthaw.explain.probes.settings import budget_seconds, first_kill_window, port_number, probe_of, request_in_words
+from podthaw.explain.probes.node_view import ProbeReason, Seen, has_answered, is_loopback_host, probe_reason
+from podthaw.explain.probes.settings import (
+    budget_seconds,
+    failed_probe,
+    first_kill_window,
+    port_number,
+    probe_of,
+    request_in_words,
+)
+from podthaw.explain.running.checkups import checkup_of
 from podthaw.explain.services.index import services_selecting
 from podthaw.kube.pod_spec import ContainerSpec, Probe
 from podthaw.kube.pods import ContainerStatus, Terminated
 from podthaw.kube.services import ServicePort
 from podthaw.reading import Unread, value_or
+from podthaw.text import printable
 
 SHUTDOWN_SECONDS = 10  # that a program which handles SIGTERM usually takes at most
 SLACK_SECONDS = 5  # for the kubelet to act, and for times that are rounded to seconds
@@ -47,6 +59,38 @@ class Probed:
     failure: ProbeFailure | None  # None if no Event says how the probe fails
     has_killed: bool = False
     ending: Terminated | None = None  # by that kill
+    record: EndingRecord | None = None  # the node's, of that kill
+
+    @cached_property
+    def checkup(self) -> Checkup | None:
+        """From before the kill if there is a record of that, and else of the present run."""
+        return self.record.ending.checkup if self.record else checkup_of(self.context, self.status)
+
+    @cached_property
+    def seen(self) -> Seen | None:
+        """What the node saw while the probe failed. Set `failure` before you read this."""
+        failed = failed_probe(self.spec, self.role, self.failure.symptom if self.failure else None)
+        if self.record:
+            ending = self.record.ending
+            word = next((reason for reason in ProbeReason if reason == ending.reason), None)
+            if word is None or not (ending.probe and ending.probe.seen):
+                return None
+            if has_answered(failed, self.probe) and word != ProbeReason.FROZEN:  # the node may have had no Event
+                return None
+            return Seen(word, printable(ending.probe.seen), ending.probe.is_likely or self.record.is_likely)
+        if self.checkup is None:
+            return None
+        pod = self.context.pod
+        usage = self.context.bundle.usage.get(pod.metadata.uid) or UsageStatus()
+        seen = probe_reason(failed, self.checkup, usage, pod, self.spec.name, self.probe)
+        return seen._replace(is_likely=True) if seen and self.has_killed else seen  # it is of the next run
+
+    @property
+    def port_was_open(self) -> bool:
+        """Whether the node saw a listener that the probe can reach, and nothing wrong."""
+        listeners = self.checkup.listeners if self.checkup and not self.checkup.is_stopping else None
+        is_well = self.seen is not None and self.seen.word == ProbeReason.NOTHING_SEEN
+        return is_well and any(one.port == self.port for one in listeners or ())
 
     @property
     def probe(self) -> Probe | None:
