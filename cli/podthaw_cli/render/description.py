@@ -31,6 +31,7 @@ from podthaw.usage.node import KERNEL, consumer_millicores, consumer_working_set
 from podthaw.usage.oom import describe_memory_parts
 from podthaw_cli.freshness import is_doubtful, is_stale
 from podthaw_cli.render import tables
+from podthaw_cli.render.checkups import print_checkups
 from podthaw_cli.render.output import UNKNOWN_CELL, Row, cores, format_age, print_table, say, size
 
 _LARGE_BYTES = 32 << 20
@@ -316,6 +317,7 @@ def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[s
         say()
         for label, text in figures:
             say(f"  {label:<9}{text}")
+    print_checkups(status.checkups, now)
     with_gpus = bool(status.gpus)
     if len(status.containers) > 1:
         rows = [(tables.container_name(c), *tables.usage_cells(c, wide=False)) for c in status.containers]

@@ -25,6 +25,7 @@ from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import is_ready, last_exit, own_containers
 from podthaw.explain.probes.failures import killed_by_a_probe, not_ready
 from podthaw.explain.quoting import quote_event
+from podthaw.explain.running.checkups import what_it_waits_for, what_the_daemon_set_adds
 from podthaw.explain.running.published import usage_conditions
 from podthaw.explain.scheduling.unscheduled import not_scheduled
 from podthaw.explain.starting.stage import not_started
@@ -80,7 +81,11 @@ def _unexplained(context: PodContext) -> Iterator[Finding]:
     quotes = [quote_event(event) for event in context.events if event.type == "Warning"][-1:]
     if quotes:
         summary += f" Its last warning was: {gist(quotes[0], 300)}"
-    yield context.finding(PodCause.UNEXPLAINED, summary, context.step(_LOOK), quotes=quotes, is_likely=True)
+    for status in pod.running_containers:
+        if waits := what_it_waits_for(context, status):
+            summary += f" Container {status.name} runs.{waits}"
+    step = context.step(_LOOK) + what_the_daemon_set_adds(context)
+    yield context.finding(PodCause.UNEXPLAINED, summary, step, quotes=quotes, is_likely=True)
 
 
 def _is_partly_done(pod: Pod) -> bool:

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from podthaw.api.checkup import Checkup, Standstill, WaitObject
 from podthaw.api.evidence import Quote
 from podthaw.bundle.model import Subject
 from podthaw.explain.crashing.dependencies import Address, address_in, target_of
@@ -16,11 +19,20 @@ from podthaw.explain.engine import Result
 from podthaw.explain.finding import CauseWord, Finding, Includes
 from podthaw.explain.patterns import first_group
 from podthaw.explain.pod_context import PodContext
+from podthaw.explain.probes.node_view import wait_in_words
+from podthaw.explain.running.checkups import (
+    as_seen,
+    checkup_of,
+    telling_waits,
+    what_it_waits_for,
+    what_the_daemon_set_adds,
+)
 from podthaw.kube.pods import ContainerStatus
 from podthaw.reading import Unread, value_or
-from podthaw.text import duration_in_words
+from podthaw.text import duration_in_words, printable
 
 _QUIET_SECONDS = 5  # most init containers are done by then, and cost no request
+_STUCK_SECONDS = 60  # for one that its node has seen waiting for a peer or a lock
 _WAITING_SECONDS = 120  # for one that says that it waits
 _WORKING_SECONDS = 300  # for one that may be at work
 _LAST_LINES = 6
@@ -53,6 +65,10 @@ _FOR_WAITING = f"Bring up what it waits for, or correct the address that it trie
 _FOR_A_SERVICE = "Check that the Service has ready pods, that the init container tries the right port, and that no NetworkPolicy is in the way: `kubectl describe service {service} -n {service_namespace}`."
 _FOR_NSLOOKUP = "Have it look up the full name, which ends in .svc.cluster.local, or test the port with `nc -z` in place of nslookup."
 _FOR_RETRYING = f"Mend what it fails at, since it tries until that works. Read its output: {READ_THE_LOG}."
+_FOR_A_PEER = (
+    "Check that something answers at that address, and that no NetworkPolicy or firewall drops the pod's packets."
+)
+_FOR_BLOCKED = "Free what it waits for. `kubectl podthaw inspect {pod} -n {namespace}` lists every thread's wait."
 _FOR_RUNNING = f"See whether it gets on: {READ_THE_LOG}. If it is meant to keep running, make it a sidecar with restartPolicy: Always."
 
 
@@ -110,6 +126,51 @@ def _retries(context: PodContext, name: str, lead: str, lines: list[Quote], erro
     return context.finding(InitCause.WAITS, summary, step, quotes=[error.line], is_likely=True, variant=name)
 
 
+def _waits_for_a_peer(context: PodContext, name: str, lead: str, checkup: Checkup) -> Finding | None:
+    """The kernel has only the address, which is a Service's before kube-proxy translates it."""
+    host, _, port = checkup.peers[0].rpartition(":")
+    if not port.isdecimal() or len(port) > 5:
+        return None
+    address = Address(printable(host), int(port))
+    target = target_of(context, address) if address.ip else None
+    if target is None or target.service is None:
+        peer = f"the DNS server {address}" if address.port == 53 else str(address)
+        summary = f"{lead}. {as_seen(context, checkup, f'It waited for an answer from {peer}.')}"
+        return context.finding(InitCause.WAITS, summary, _FOR_A_PEER, variant=name)
+    service = target.name if target.namespace == context.namespace else f"{target.namespace}/{target.name}"
+    seen = as_seen(context, checkup, f"It waited for an answer from the Service {service} ({address}).")
+    step = context.step(_FOR_A_SERVICE, service=target.name, service_namespace=target.namespace)
+    cause = Subject.of_object(target.service)
+    return context.finding(InitCause.WAITS, f"{lead}. {seen}", step, variant=name, caused_by=cause)
+
+
+def _seen_waiting(context: PodContext, name: str, lead: str, checkup: Checkup) -> Finding | None:
+    """One that uses the CPU is getting on, though a thread of it may wait, as in a download."""
+    if not checkup.is_idle:
+        return None
+    gravest = next(iter(telling_waits(checkup)), None)
+    is_stuck = gravest is not None and gravest.standstill in (Standstill.DEADLOCKED, Standstill.BLOCKED)
+    if checkup.peers and not (is_stuck and gravest and gravest.kind != WaitObject.SOCKET):
+        return _waits_for_a_peer(context, name, lead, checkup)
+    if gravest is None or not is_stuck:
+        return None
+    state = "deadlocked" if gravest.standstill == Standstill.DEADLOCKED else "blocked"
+    seen = as_seen(context, checkup, f"It was {state}: {wait_in_words(gravest)}.")
+    return context.finding(InitCause.WAITS, f"{lead}. {seen}", context.step(_FOR_BLOCKED), variant=name)
+
+
+def _seen_asleep(context: PodContext, name: str, lead: str, checkup: Checkup) -> Finding | None:
+    """A script that tries something in a loop spends nearly all of its time in `sleep`."""
+    waits = checkup.waits or []
+    parent = next((wait for wait in waits if wait.kind == WaitObject.CHILD), None)
+    is_asleep = all(wait.standstill == Standstill.RESTS for wait in waits) and any(w.command == "sleep" for w in waits)
+    if parent is None or not is_asleep:
+        return None
+    seen = as_seen(context, checkup, f"It slept, as a script does between two tries: {wait_in_words(parent)}.")
+    step = context.step(_FOR_WAITING, container=name)
+    return context.finding(InitCause.WAITS, f"{lead}. {seen}", step, is_likely=True, variant=name)
+
+
 def _explain(context: PodContext, status: ContainerStatus) -> Iterator[Result]:
     bundle, name = context.bundle, status.name
     started = status.running_since or context.pod.status.start_time
@@ -132,7 +193,15 @@ def _explain(context: PodContext, status: ContainerStatus) -> Iterator[Result]:
         finding = waits if finding is None or waits.caused_by or waits.cause in _DEFINITE else finding
     finding = _misled_by_nslookup(context, name, lead, lines) or finding
     finding = finding or (_retries(context, name, lead, lines, error) if error else None)
-    if finding and (finding.cause in _DEFINITE or bundle.has_lasted(started, _WAITING_SECONDS)):
+    patience = _WAITING_SECONDS
+    if checkup := checkup_of(context, status):
+        # A log that names a known error or a Service says more than the kernel can.
+        is_vague = finding is None or (finding.cause == InitCause.WAITS and not finding.caused_by)
+        if is_vague and (seen := _seen_waiting(context, name, lead, checkup)):
+            finding = replace(seen, quotes=finding.quotes if finding else [])
+            patience = _STUCK_SECONDS
+        finding = finding or _seen_asleep(context, name, lead, checkup)
+    if finding and (finding.cause in _DEFINITE or bundle.has_lasted(started, patience)):
         yield finding
     elif finding and finding.caused_by:
         yield Includes(finding.caused_by)  # which tells nothing unless the dependency is broken
@@ -141,9 +210,10 @@ def _explain(context: PodContext, status: ContainerStatus) -> Iterator[Result]:
         words = "Its log could not be read" if isinstance(reading, Unread) else "Its log is empty"
         if last:
             words = f'It logged "{last.gist}"'
-        step = context.step(_FOR_RUNNING, container=name)
+        summary = f"{lead}. {words}.{what_it_waits_for(context, status)}"
+        step = context.step(_FOR_RUNNING, container=name) + what_the_daemon_set_adds(context)
         quotes = [last.line] if last else []
-        yield context.finding(InitCause.RUNS_ON, f"{lead}. {words}.", step, quotes=quotes, is_likely=True, variant=name)
+        yield context.finding(InitCause.RUNS_ON, summary, step, quotes=quotes, is_likely=True, variant=name)
 
 
 def init_container_waits(context: PodContext) -> Iterator[Result]:
