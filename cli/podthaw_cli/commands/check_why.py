@@ -19,6 +19,7 @@ from podthaw.errors import UnusableInput
 from podthaw.explain.finding import CauseWord, Certainty, Finding, Impact
 from podthaw.explain.kinds import KINDS
 from podthaw.explain.services.context import ServiceCause
+from podthaw.explain.terminating.grace import GraceCause
 from podthaw.explain.workloads.causes import JobCause, WorkloadCause
 from podthaw.kube.records import RECORDS
 from podthaw.reading import Unread
@@ -175,6 +176,7 @@ def joined(problems: list[Finding], explanation: Explanation, ignored: Ignored, 
         covered = {problems[index].subject.uid for index in explained}
         is_told = bool(pods) and (covered.issuperset(pods) or finding.subject.uid in covered)
         is_ignored = finding.cause in ignored.causes or finding.subject.kind in ignored.kinds or _is_unused(finding)
+        is_ignored = is_ignored or finding.cause in tuple(GraceCause)  # on its way out, and not stuck yet
         is_over = start is not None and _ended_before(finding, explanation, start)
         if not (is_told or is_ignored or is_over or _is_only_a_condition(finding, start is not None)):
             roots.append(_as_problem(finding))

@@ -15,6 +15,7 @@ from podthaw.explain.engine import settle
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.running.peers import SOCKET_CONDITIONS
 from podthaw.explain.running.published import summary_and_step
+from podthaw.explain.terminating.grace import grace_left, lingering_in_words, still_lingering
 from podthaw.kube.pods import Pod
 from podthaw.text import format_bytes
 from podthaw.usage import oom
@@ -102,6 +103,9 @@ def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None)
         remarks += kills
     remarks += _neighbours(backend, scope, usage)
     if pod:
+        if state := grace_left(pod, backend.now()):
+            lingering = map(lingering_in_words, still_lingering(pod, usage.status.shutdowns))
+            remarks.insert(0, " ".join([f"It is {state}.", *(" ".join(words) for words in lingering)]))
         troubles += [f"{BROKEN_BY_RELEASE}: {message}" for message in backend.harm_done_to(pod)]
         usage = _with_named_peers(backend, usage, pod)
     print_pod(usage, pod, backend.now(), troubles, remarks)

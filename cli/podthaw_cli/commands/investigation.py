@@ -11,7 +11,7 @@ from podthaw.api.kinds import NAMESPACES, NODE, POD, QUOTA, Kind
 from podthaw.api.stuck import Phase, StuckPod
 from podthaw.bundle.model import Bundle, Get, ListAll, ListEventsWithReason, ListSnapshots, ListStuck, Query, Subject
 from podthaw.bundle.recording import NOT_SAVED
-from podthaw.errors import UnusableInput
+from podthaw.errors import NotFound, UnusableInput
 from podthaw.explain.blockers import HoldCause
 from podthaw.explain.engine import Conclusion, Engine, settle
 from podthaw.explain.finding import Finding, Impact
@@ -28,6 +28,7 @@ from podthaw.kube.policies import Quota
 from podthaw.kube.selectors import parse_selector
 from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread, value_or
 from podthaw_cli.backends.base import Backend
+from podthaw_cli.commands.force_deleted import force_deleted_findings
 from podthaw_cli.render.explanation import Explanation
 from podthaw_cli.render.remedies import full_pod_name
 from podthaw_cli.scope import Scope
@@ -218,7 +219,12 @@ class Investigation:
             # A cluster's two long lists come side by side. With --local, the samples are only taken by stuck().
             flagged = None if backend.is_saved else pool.submit(backend.flagged)
             pods = backend.pods()
-            self._add_records(backend.stuck(pods) if stuck is None else stuck)
+            force_deleted = force_deleted_findings(backend, self._scope)
+            try:
+                self._add_records(backend.stuck(pods) if stuck is None else stuck)
+            except NotFound:
+                if not force_deleted:
+                    raise
         bundle.pods |= {pod.metadata.uid: pod for pod in pods or ()}
         bundle.usage = flagged.result() if flagged else backend.flagged()
         subjects = [Subject.of_pod(pod) for pod in pods or ()]
@@ -232,7 +238,8 @@ class Investigation:
             self._unchecked.append(Unread(POD.plural, NOT_SAVED))
         self._unchecked += [Unread("a part of the files", reason) for reason in backend.unread]
         is_whole_scope = not (self._scope.pod or self._scope.local or pods_only)
-        return self._explain(subjects, self._findings_of_gone_pods(), is_whole_scope)
+        not_yet_orphans = [finding for finding in force_deleted if finding.subject.uid not in bundle.stuck]
+        return self._explain(subjects, [*self._findings_of_gone_pods(), *not_yet_orphans], is_whole_scope)
 
     def of_kind(self, kind: Kind) -> Explanation:
         """About every object of one kind that is in scope, as in `why deployments`."""
@@ -264,7 +271,8 @@ class Investigation:
             pods = backend.pods() or []
             bundle.pods |= {pod.metadata.uid: pod for pod in pods}
             subjects = [*map(Subject.of_pod, pods), *self._listed_objects()]
-        explanation = self._explain(subjects, is_whole_scope=is_whole_scope)
+        known_of_namespace = force_deleted_findings(backend, self._scope) if is_whole_scope else []
+        explanation = self._explain(subjects, known_of_namespace, is_whole_scope)
         if not can_be_held:
             return explanation
         blockers = self._for_this_user(self._engine.blockers(found), is_held=True)

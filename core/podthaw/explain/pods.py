@@ -30,6 +30,7 @@ from podthaw.explain.running.published import usage_conditions
 from podthaw.explain.scheduling.unscheduled import not_scheduled
 from podthaw.explain.starting.stage import not_started
 from podthaw.explain.storage.mounts import volumes_not_ready
+from podthaw.explain.terminating.grace import grace_left, in_its_grace_period
 from podthaw.explain.terminating.on_record import finding_on_record
 from podthaw.kube.pods import Pod
 from podthaw.quotes import gist
@@ -131,9 +132,15 @@ def _without_patience(pod: Pod, bundle: Bundle) -> list[Result]:
     ]
 
 
+def _on_its_way_out(context: PodContext) -> list[Result]:
+    """A pod that is terminating, and not stuck. On a node that is down, it will be."""
+    results: list[Result] = [*being_removed(context), *in_its_grace_period(context)]
+    return [*on_a_sick_node(context)] if context.is_named and not results else results
+
+
 def _first_trouble(pod: Pod, bundle: Bundle) -> list[Result]:
     if pod.deadline is not None:
-        return [*_stuck_terminating(pod, bundle)] or [*being_removed(PodContext(pod, bundle))]
+        return [*_stuck_terminating(pod, bundle)] or _on_its_way_out(PodContext(pod, bundle))
     if pod.status.phase == "Succeeded":  # also a server that was evicted, if it exits with 0 on SIGTERM
         return [*ended_by_its_node(PodContext(pod, bundle))] if pod.spec.restart_policy == "Always" else []
     context = PodContext(pod, bundle)
@@ -146,7 +153,10 @@ def _first_trouble(pod: Pod, bundle: Bundle) -> list[Result]:
 
 def _state(pod: Pod, bundle: Bundle) -> str:
     if pod.deadline is not None:
-        return "is terminating, and not overdue"
+        state = grace_left(pod, bundle.now) or "terminating, and not overdue"
+        return f"is {state}" + (
+            ". Its containers still run, so do not force-delete it" if pod.running_containers else ""
+        )
     if pod.finished:
         return "has completed" if pod.status.phase == "Succeeded" else "has failed, and that trouble is over"
     restarts = sum(container.restart_count for container in own_containers(pod))
