@@ -1,6 +1,8 @@
 """Every parser of kernel files with an example, for the property tests and the fuzzer."""
 
+from podthaw.api.ending import Fault
 from podthaw.node import parse
+from podthaw.usage.fault_log import LoggedFault, parse_fault
 from podthaw.usage.samples import Mount, NetworkSample, Stat, Status
 
 PARSERS = [
@@ -49,6 +51,11 @@ PARSERS = [
     (parse.uptime, b"12.34 5.00\n", 12.34),
     (parse.boot_time, b"cpu 1\nbtime 1700000000\n", 1700000000),
     (parse.cpu_count, b"cpu  1\ncpu0 1\ncpu1 1\n", 2),
+    (
+        lambda data: parse_fault(0, parse.text(data or b"", errors="replace")),
+        b"sh[1326]: segfault at 8 ip 000000000052b2c8 sp 00007ffd0606ffc0 error 6 in busybox[401000+184000]",
+        LoggedFault(0, 1326, Fault("sh", "segfault", "0x8", "Write", "busybox", mapping_offset="0x12a2c8")),
+    ),
 ]
 
 

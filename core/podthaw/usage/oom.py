@@ -226,7 +226,7 @@ def _because(oom: Oom) -> str:
     return ""
 
 
-def _died_of_dirty_pages(oom: Oom) -> bool:
+def died_of_dirty_pages(oom: Oom) -> bool:
     memory = oom.memory
     if memory is None or oom.scope == OomScope.NODE:
         return False
@@ -246,7 +246,7 @@ def _dirty_pages_in_words(oom: Oom) -> str:
 
 def oom_step(oom: Oom) -> str | None:
     """The next step, where the memory was of a kind for which a higher limit is not the answer."""
-    if _died_of_dirty_pages(oom):
+    if died_of_dirty_pages(oom):
         return FOR_DIRTY_PAGES
     return FOR_A_MEMORY_VOLUME if oom.memory_volumes else None
 
@@ -267,7 +267,7 @@ def describe_oom(oom: Oom, with_step: bool = True) -> str:
         sentences.append(f"The {'container' if oom.scope == OomScope.CONTAINER else 'pod'}'s memory was {parts}.")
     if oom.memory_volumes:
         sentences.append(outlives_restarts(oom.memory_volumes))
-    if _died_of_dirty_pages(oom):  # the growth leaves the cache out, and would mislead
+    if died_of_dirty_pages(oom):  # the growth leaves the cache out, and would mislead
         sentences.append(_dirty_pages_in_words(oom))
     elif oom.grew_from_bytes is not None and oom.grew_in_seconds:
         sentences.append(

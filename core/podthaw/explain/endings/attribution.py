@@ -24,7 +24,7 @@ from podthaw.explain.endings import probe_kills
 from podthaw.explain.endings.evidence import EndingEvidence
 from podthaw.explain.endings.removal import deleted_at, is_sidecar_at_pods_end, removal_of, was_deleted
 from podthaw.explain.endings.run import SIGKILL, SIGTERM, SLACK_SECONDS, Run, signal_name
-from podthaw.explain.endings.senders import crash_of, kill_by_a_process, origin_of, sender_record
+from podthaw.explain.endings.senders import FAULT_REASONS, crash_of, kill_by_a_process, origin_of, sender_record
 from podthaw.explain.probes.messages import Role
 from podthaw.explain.probes.node_view import probe_reason
 from podthaw.explain.probes.settings import failed_probe, probe_of
@@ -80,6 +80,8 @@ def _by_a_reboot(run: Run) -> Ending | None:
     boot_time = run.evidence.boot_time
     if run.started_at is None or run.started_at >= boot_time or removal_of(run):
         return None
+    if run.trace.ended_at is not None:  # it died since the boot, so the clock was set forward
+        return None
     if run.evidence.terminated.was_lost:
         return _ending(run, EndedBy.NODE_RESTART, EndingReason.REBOOT)
     # systemd stops the containers of a kubelet that has no graceful shutdown.
@@ -114,10 +116,8 @@ def _by_the_oom_killer(run: Run) -> Ending | None:
         is_likely = False
     elif run.runtime_signal or crash_of(run):
         return None
-    elif is_recent or (is_flagged and seconds_before is None and run.code):
-        is_likely = True  # a child was killed, and the first process exited with a code of its own
-    elif is_flagged and has_its_code and not run.is_traced:
-        is_likely = True
+    elif is_recent or has_its_code or (is_flagged and seconds_before is None and run.code):
+        is_likely = True  # a child was killed, and the first process exited later, or with a code of its own
     else:
         return None
     ending = _ending(run, EndedBy.OOM_KILLER, _OOM_REASONS.get(oom.scope) if oom else None, is_likely)
@@ -252,7 +252,7 @@ def _by_the_runtime(run: Run) -> Ending | None:
 def _by_itself(run: Run) -> Ending | None:
     if run.evidence.terminated.was_lost:
         return _ending(run, EndedBy.UNKNOWN, EndingReason.CONTAINER_LOST)
-    if run.code is None or (run.code == 0 and not run.is_restarted_after_success):
+    if not run.is_unwanted:
         return None
     if run.code_signal and run.trace.init_was_killed:
         ending = _ending(run, EndedBy.UNKNOWN, EndingReason.NO_SENDER if run.is_traced else EndingReason.NOT_TRACED)
@@ -282,7 +282,10 @@ def attribute(evidence: EndingEvidence) -> Ending | None:
     for rule in (_by_a_reboot, _by_the_oom_killer, _by_a_process, _by_a_removal, _by_a_named_probe, _by_a_fault):
         if ending := rule(run):
             return ending
-    if is_sidecar_at_pods_end(run) and not was_deleted(run):
+    if run.code_signal in FAULT_REASONS and not run.is_traced:  # no way to obey a stop, and perhaps a fault
+        return _by_itself(run)
+    is_done = is_sidecar_at_pods_end(run) or (run.is_native_sidecar and _kubelet_was_ending_the_pod(run))
+    if is_done and run.may_have_been_stopped and not was_deleted(run):
         return None
     if _was_stopped_on_purpose(run):
         return _by_the_grace_period(run)

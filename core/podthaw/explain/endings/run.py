@@ -37,7 +37,8 @@ class Run:
         self.evidence = evidence
         self.spec = spec
         self.pod = evidence.pod
-        self.code = evidence.terminated.exit_code
+        # For a container that was lost, the runtime or the kubelet makes up a code.
+        self.code = None if evidence.terminated.was_lost else evidence.terminated.exit_code
         self.code_signal = signal_of_exit_code(self.code)
         self.trace: ContainerSignals = value_or(evidence.signals, ContainerSignals(is_complete=False))
         # Only then does a missing signal prove that none was sent.
@@ -67,6 +68,11 @@ class Run:
         if self.spec in self.pod.spec.init_containers:
             return self.is_native_sidecar
         return (self.spec.restart_policy or self.pod.spec.restart_policy) == "Always"
+
+    @property
+    def is_unwanted(self) -> bool:
+        """By its exit code: it failed, or it is meant to keep running."""
+        return self.code is not None and (self.code != 0 or self.is_restarted_after_success)
 
     @property
     def is_native_sidecar(self) -> bool:

@@ -9,7 +9,7 @@ from podthaw.reading import value_or
 from podthaw.text import clip
 from podthaw.usage.signals import FatalSignal, SentSignal, SignalSender
 
-_FAULT_REASONS = {
+FAULT_REASONS = {
     4: EndingReason.ILLEGAL_INSTRUCTION,
     5: EndingReason.TRAP,
     6: EndingReason.ABORT,
@@ -72,7 +72,7 @@ def _is_the_programs_own(run: Run, signal: SentSignal) -> bool:
         return False
     is_shutdown = run.stop_signal is not None and signal.at >= run.stop_signal.at
     is_to_itself = signal.pid is not None and signal.pid == signal.sender.pid
-    return is_shutdown or is_to_itself or signal.number in _FAULT_REASONS
+    return is_shutdown or is_to_itself or signal.number in FAULT_REASONS
 
 
 def kill_by_a_process(run: Run) -> Kill | None:
@@ -101,6 +101,8 @@ def kill_by_a_process(run: Run) -> Kill | None:
         if signal.number == run.code_signal and within(SLACK_SECONDS, signal):
             return Kill(signal, is_likely=signal not in from_outside)
     # A child got it, and the container ended at once with another code.
+    if not run.is_unwanted:
+        return None
     for signal in from_outside:
         if signal.number in (SIGKILL, SIGTERM, SIGINT) and within(_AT_ONCE_SECONDS, signal):
             return Kill(signal, is_likely=True)
@@ -109,14 +111,14 @@ def kill_by_a_process(run: Run) -> Kill | None:
 
 def _deciding_fatal_signal(run: Run) -> FatalSignal | None:
     """The first process's own, or else that of a child whose exit code a wrapper has passed on."""
-    fatal = [signal for signal in reversed(run.trace.fatal) if signal.number in _FAULT_REASONS]
+    fatal = [signal for signal in reversed(run.trace.fatal) if signal.number in FAULT_REASONS]
     for signal in fatal:
         if signal.to_init and run.died_of(signal.number):
             return signal
     for signal in fatal:
         if signal.number == run.code_signal and -1 <= run.seconds_before_end(signal.at) <= _CORE_DUMP_SECONDS:
             return signal
-    if run.runtime_signal is None and (run.code or run.is_restarted_after_success):
+    if run.runtime_signal is None and run.is_unwanted:
         # A launcher such as npm exits with a code of its own.
         return next((s for s in fatal if not s.to_init and 0 <= run.seconds_before_end(s.at) <= _AT_ONCE_SECONDS), None)
     return None
@@ -140,9 +142,9 @@ def crash_of(run: Run) -> Crash | None:
             return Crash(EndingReason.ABORT, fatal.number, None)
         lines = (x for x in logged if x.kernel_pid == fatal.kernel_pid and abs(x.at - fatal.at) <= SLACK_SECONDS)
         is_likely = not fatal.to_init and fatal.number != run.code_signal
-        return Crash(_FAULT_REASONS[fatal.number], fatal.number, next((x.fault for x in lines), None), is_likely)
+        return Crash(FAULT_REASONS[fatal.number], fatal.number, next((x.fault for x in lines), None), is_likely)
     number = run.code_signal
-    if number is None or number not in _FAULT_REASONS:
+    if number is None or number not in FAULT_REASONS:
         return None
     if run.is_traced and not run.trace.init_was_killed:
         return None
@@ -153,7 +155,7 @@ def crash_of(run: Run) -> Crash | None:
     for line in logged:
         is_ours = line.kernel_pid in run.evidence.pids or line.kernel_pid in threads
         if is_ours and -SLACK_SECONDS <= run.seconds_before_end(line.at) <= _CORE_DUMP_SECONDS:
-            return Crash(_FAULT_REASONS[number], number, line.fault)
+            return Crash(FAULT_REASONS[number], number, line.fault)
     if run.trace.init_was_killed:
-        return Crash(_FAULT_REASONS[number], number, None, is_likely=not run.is_traced)
+        return Crash(FAULT_REASONS[number], number, None, is_likely=not run.is_traced)
     return None

@@ -36,7 +36,7 @@ _BY_REASON: dict[str | None, str] = {
     EndingReason.SANDBOX_CHANGED: "Look in the journal of {node} for why the pause container or the pod's network went away.",
     EndingReason.CONTAINER_LOST: "Look in the journal of {node} for a restart of the container runtime, or a shim that died.",
     EndingReason.STOPPED_BY_KUBELET: "Look in the kubelet's journal on {node} for why it ended the pod.",
-    EndingReason.NOT_TRACED: f"Read its last output: {_LOG}. If this recurs, see in `kubectl podthaw doctor` whether {{node}} traces signals.",
+    EndingReason.NOT_TRACED: f"Read its last output: {_LOG}. The sidecar on {{node}} names the sender only while it runs and can trace signals.",
     EndingReason.NO_SENDER: "Look in the kernel log of {node} for an OOM kill, and at the program's resource limits, such as its CPU time.",
 }
 _BY_ENDER: dict[str, str] = {

@@ -23,9 +23,11 @@ from podthaw.api.usage import (
 from podthaw.explain.endings.run import signal_name, signal_of_exit_code
 from podthaw.explain.endings.shutdown import shutdown_in_words
 from podthaw.text import count, duration_in_words, format_byte_rate, format_bytes, printable
-from podthaw.usage.oom import describe_memory_parts
+from podthaw.usage.oom import describe_memory_parts, died_of_dirty_pages, outlives_restarts
 
 _NULL_PAGE = 0x1000
+_TRACED_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGABRT", "SIGSEGV")  # whoever sends them
+_EARLIER_OOM_KILL = "One of its processes had been OOM-killed earlier in that run."
 # The conditions under which a program gives up or crashes, each as the end of "At the time, ...".
 _CONDITIONS_THAT_END_PROGRAMS = {
     DEAD_MOUNT: "one of the pod's mounts no longer worked",
@@ -97,9 +99,15 @@ def _probably(ending: Ending) -> str:
     return "probably " if ending.is_likely else ""
 
 
+def _had_an_oom_kill(status: UsageStatus) -> bool:
+    return status.oom is not None and status.ending is not None and status.oom.container == status.ending.container
+
+
 def _last_minute(status: UsageStatus) -> str:
     raised = {condition.type for condition in status.conditions if condition.status == "True"}
     facts = [fact for kind, fact in _CONDITIONS_THAT_END_PROGRAMS.items() if kind in raised]
+    if _had_an_oom_kill(status):
+        return _EARLIER_OOM_KILL
     return f"At the time, {', and '.join(facts[:2])}." if facts else ""
 
 
@@ -122,7 +130,9 @@ def _itself(ending: Ending, status: UsageStatus) -> list[str]:
     if ending.is_likely:
         second = "It may have obeyed a probe's SIGTERM: neither a trace of its signals nor the Events rule that out."
     elif number := signal_of_exit_code(ending.exit_code):
-        second = f"That code looks like {signal_name(number)}, but its first process called exit, and no other process ended it."
+        name = signal_name(number)
+        second = f"That code looks like {name}, but its first process called exit"
+        second += ", and no such signal was seen." if name in _TRACED_SIGNALS else ", perhaps with the code of a child."
     else:
         second = ""
     return [first, second, _last_minute(status)]
@@ -195,7 +205,11 @@ def _oom_killer(ending: Ending, status: UsageStatus) -> list[str]:
     facts = []
     if oom.memory and (parts := describe_memory_parts(oom.memory)):
         facts.append(f"was {parts}")
-    if oom.grew_from_bytes is not None and oom.grew_in_seconds:
+    if oom.memory_volumes:
+        return [first, f"The memory {facts[0]}." if facts else second, outlives_restarts(oom.memory_volumes)]
+    if died_of_dirty_pages(oom):  # the growth leaves the cache out, and would mislead
+        facts.append("most of it was dirty pages that waited to be written")
+    elif oom.grew_from_bytes is not None and oom.grew_in_seconds:
         facts.append(
             f"had grown from {format_bytes(oom.grew_from_bytes)} within {duration_in_words(oom.grew_in_seconds)}"
         )
@@ -218,6 +232,8 @@ def _probe(ending: Ending, status: UsageStatus) -> list[str]:
         first += f", which got no answer in {count(probe.timeout_seconds or 1, 'second')}"
     elif probe.symptom in _SYMPTOMS:
         first += f", which {_SYMPTOMS[probe.symptom]}"
+    if _had_an_oom_kill(status):
+        return [f"{first}.", _EARLIER_OOM_KILL, probe.seen or _how_it_stopped(ending)]
     return [f"{first}.", probe.seen or "", _how_it_stopped(ending)]
 
 
