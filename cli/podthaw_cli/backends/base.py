@@ -74,8 +74,8 @@ class Backend(Protocol):
     def leaks(self, answers: HistoryResult) -> list[Leak]:
         """Processes that outlived a pod which may have been in scope, even if the user may not see its StuckPod."""
 
-    def past(self, spec: HistorySpec) -> HistoryResult:
-        """The nodes' history. Raises NoHistory if it cannot be asked for at all."""
+    def past(self, spec: HistorySpec, timeout: float | None = None) -> HistoryResult:
+        """The nodes' history. `timeout` shortens the wait for a silent one. Raises NoHistory if it cannot be asked for."""
 
     def nodes(self) -> list[NodeUsage]:
         """The figures of the nodes in scope. Empty if the user may not read them."""

@@ -57,6 +57,7 @@ from podthaw_cli.backends.history import (
     placements_from_history,
     placements_from_pods,
 )
+from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import THIS_NODE, Scope
 
 _LOCAL_SECONDS = 1.5
@@ -166,7 +167,8 @@ class Replay:
 
     def flagged(self) -> dict[str, UsageStatus]:
         uids = [uid for uid in self._histories if self._selected(uid, self._pods.get(uid))] if self._present else []
-        usages = map(self._usage, uids)
+        saved = [usage for usage in self.recording.usages if not is_stale(usage.status, self.estimated_now())]
+        usages = [*saved, *map(self._usage, uids)]
         return {usage.spec.pod_uid: usage.status for usage in usages if usage.status.conditions}
 
     def harm_done_to(self, pod: Pod) -> list[str]:
@@ -214,12 +216,12 @@ class Replay:
         ]
         return [leak for leak in leaks if self.namespace is None or leak.namespace in (None, self.namespace)]
 
-    def past(self, spec: HistorySpec) -> HistoryResult:
+    def past(self, spec: HistorySpec, timeout: float | None = None) -> HistoryResult:
         if self.recording.history_problem:
             raise NoHistory(self.recording.history_problem)
         if self.recording.history is None:
             raise NoHistory(f"there is no history {self.where}: it takes a cluster, or podthaw capture --node --since")
-        now = self.now() or 0
+        now = self.estimated_now() or 0
         answers = history_from_recording(self.recording.history, spec, self._scope, now)
         if spec.placements:
             # A recording is of one node, though its pods.json may list the pods of all.

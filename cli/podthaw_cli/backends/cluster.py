@@ -317,9 +317,11 @@ class Cluster:
     def leaks(self, answers: HistoryResult) -> list[Leak]:
         return answers.record.leaks if answers.record else []
 
-    def past(self, spec: HistorySpec) -> HistoryResult:
+    def past(self, spec: HistorySpec, timeout: float | None = None) -> HistoryResult:
         with self.explaining():
-            return ClusterHistory(self.client, self._scope, self.namespace, self.home).ask(spec, self._node_usages)
+            return ClusterHistory(self.client, self._scope, self.namespace, self.home, timeout).ask(
+                spec, self._node_usages
+            )
 
     def usages(self) -> list[PodUsage]:
         """One for each running pod. Where none is published, or it may be out of date, the node's sidecar is asked."""

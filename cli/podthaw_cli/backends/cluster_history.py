@@ -151,8 +151,11 @@ def running_sidecars(client: Client, home: str) -> dict[str, str]:
 
 
 class ClusterHistory:
-    def __init__(self, client: Client, scope: Scope, namespace: str | None, home: str) -> None:
+    def __init__(
+        self, client: Client, scope: Scope, namespace: str | None, home: str, timeout: float | None = None
+    ) -> None:
         self._client = client
+        self._timeout = timeout or _ANSWER_TIMEOUT_SECONDS
         self._scope = scope
         self._namespace = namespace
         self._home = home
@@ -163,7 +166,7 @@ class ClusterHistory:
         existing = if_allowed(self._existing_pods) if spec.placements else None
         if node:
             named = replace(spec, node_names=[node])
-            answers = request_history(self._client, named, self._namespace, self._home, [node], _ANSWER_TIMEOUT_SECONDS)
+            answers = request_history(self._client, named, self._namespace, self._home, [node], self._timeout)
         else:
             answers = self._ask_all(spec, node_usages(), {pod.node for pod in (existing or {}).values()})
         apply_selector(answers, self._scope)
@@ -194,7 +197,7 @@ class ClusterHistory:
         if awaited is not None and (unreported := with_pods - awaited - dead):
             # A sidecar answers before it has written its first NodeUsage.
             awaited |= unreported.intersection(if_allowed(lambda: running_sidecars(self._client, self._home)) or ())
-        answers = request_history(self._client, spec, self._namespace, self._home, awaited, _ANSWER_TIMEOUT_SECONDS)
+        answers = request_history(self._client, spec, self._namespace, self._home, awaited, self._timeout)
         answers.silent += sorted(dead - {report.node for report in answers.reports})
         if not (answers.reports or answers.silent) and answers.more_silent == 0:
             answers.more_silent = None

@@ -77,10 +77,14 @@ class HistoryResult(Coverage):
     def notices(self, since: float, until: float) -> list[str]:
         return hole_notices(hole for hole in self.holes(since, until) if hole.cause != HoleCause.LATE_START)
 
+    @property
+    def begins_at(self) -> int | None:
+        return min((at for report in self.reports if (at := history_begins_at(report))), default=None)
+
     def late_start(self, since: float) -> list[str]:
         """A notice, if the history begins more than a minute after `since`."""
-        starts = [at for report in self.reports if (at := history_begins_at(report))]
-        return [f"The history begins at {local_time(min(starts))}."] if starts and min(starts) > since + 60 else []
+        begins = self.begins_at
+        return [f"The history begins at {local_time(begins)}."] if begins and begins > since + 60 else []
 
 
 def hole_notices(holes: Iterable[Hole]) -> list[str]:

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 
 from podthaw.api.history import MAX_HISTORY_POINTS, HistorySpec
 from podthaw.api.record import format_time
+from podthaw.api.usage import PodSnapshot
 from podthaw.bundle import archive, sources
 from podthaw.bundle.capture import add_readings, capture_samples, keep_what_is_read
+from podthaw.bundle.model import ListSnapshots
 from podthaw.bundle.recording import Recording, pack_recording, unpack_recording
 from podthaw.errors import UnusableInput
 from podthaw.history.model import NodeHistory
 from podthaw.memory import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
-from podthaw.reading import value_or
+from podthaw.reading import Unread, value_or
 from podthaw.text import count
 from podthaw_cli.backends.installation import kubectl
 from podthaw_cli.render.output import notify, print_document
@@ -28,8 +30,22 @@ if TYPE_CHECKING:
 _SPARE_BYTES = 16 * MIB  # left free, in case the sidecar grows during the capture
 
 
+def _endings_on(cluster: "Cluster", node: str) -> list[PodSnapshot] | None:
+    """The records that list an ending on the node. None if they cannot be read."""
+    from podthaw.explain.endings.records import occurrences, records_among
+
+    snapshots = cluster.objects().read(ListSnapshots(None))
+    if isinstance(snapshots, Unread):
+        return None
+    return [
+        record.snapshot
+        for record in records_among(snapshots, cluster.home)
+        if any(occurrence.node_name == node for occurrence in occurrences(record))
+    ]
+
+
 def add_api_objects(recording: Recording, cluster: "Cluster", node: str) -> None:
-    """Adds the node, its pods, and what the API knows of those that are being deleted."""
+    """Adds the node, its pods, the records of their endings, and what the API knows of those that are being deleted."""
     from podthaw.api.kinds import NODE, POD
     from podthaw.api.record import from_json
     from podthaw.kube.nodes import Node
@@ -43,6 +59,7 @@ def add_api_objects(recording: Recording, cluster: "Cluster", node: str) -> None
         events = value_or(cluster.objects().events(pod), [])
         recording.events += events
         recording.facts[pod.metadata.uid] = cluster.objects().facts(pod, events)
+    recording.snapshots = _endings_on(cluster, node)
     add_readings(recording.samples[-1], sources.KUBELET_SOURCE, cluster.kubelet_waits(node))
 
 

@@ -14,6 +14,7 @@ from podthaw_cli.backends.base import NOT_INSTALLED, Backend
 from podthaw_cli.commands.investigation import Investigation
 from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.suggestions import API_KINDS, as_typed, scope_hint
+from podthaw_cli.commands.why_past import HistoryCache, of_what_is_gone, with_the_past, with_timeline
 from podthaw_cli.commands.why_subject import find_subject, namesake
 from podthaw_cli.render.explanation import Explanation, print_explanation, print_explanation_document
 from podthaw_cli.render.output import notify, say
@@ -42,6 +43,7 @@ def _namespace_notices(explanation: Explanation) -> list[str]:
 def _print(
     backend: Backend, scope: Scope, found: ApiObject | None, explanation: Explanation, output: str | None
 ) -> None:
+    explanation = with_timeline(backend, explanation)
     if output in ("json", "yaml"):
         print_explanation_document(explanation, output)
     else:
@@ -60,12 +62,12 @@ def _require_scope(backend: Backend, scope: Scope, explanation: Explanation) -> 
         if scope.selector and not explanation.visited:
             backend.notices.append(f"Nothing {backend.where} has the labels {scope.selector}: look for a typo.")
         return
-    if not (explanation.findings or explanation.records):
+    if not (explanation.findings or explanation.records or (explanation.past and explanation.past.pasts)):
         raise UnusableInput(hint[0].lower() + hint[1:])
     backend.notices.append(hint)  # its pods' processes can outlive it
 
 
-def _investigate(source: Backend, asked: Scope, since: str | None) -> _Answer:
+def _investigate(source: Backend, asked: Scope, since: str | None, history: HistoryCache) -> _Answer:
     scope, found = find_subject(source, asked)
     backend = source if scope is asked else source.about(scope)
     investigation = Investigation(backend, scope, since)
@@ -75,35 +77,40 @@ def _investigate(source: Backend, asked: Scope, since: str | None) -> _Answer:
         explanation = investigation.of_kind(API_KINDS[scope.kind])
     else:
         explanation = investigation.of_scope()
+    explanation = with_the_past(backend, scope, explanation, history)
     _require_scope(backend, scope, explanation)
     return backend, scope, found, explanation
 
 
-def _pod_or_namesake(backend: Backend, scope: Scope, since: str | None) -> _Answer:
+def _pod_or_namesake(backend: Backend, scope: Scope, since: str | None, history: HistoryCache) -> _Answer:
+    """What exists comes before what is gone."""
     try:
-        return _investigate(backend, scope, since)
+        return _investigate(backend, scope, since, history)
     except NotFound:
         if scope.kind or not scope.name or not (other := namesake(backend, scope.name)):
+            if gone := of_what_is_gone(backend, scope, since, history):
+                return backend, scope, None, gone
             raise
     instead = replace(scope, kind=other.kind, pod=None, namespace=other.namespace, all_namespaces=not other.namespace)
-    answer = _investigate(backend.about(instead), instead, since)
+    answer = _investigate(backend.about(instead), instead, since, history)
     answer[0].notices.insert(
         0, f"No pod is called {scope.name}, so this is about {as_typed(other, backend.namespace)}."
     )
     return answer
 
 
-def _ask(source: Backend, scope: Scope, since: str | None) -> _Answer:
-    return answer_about(source, scope, _TAKES, partial(_pod_or_namesake, since=since))
+def _ask(source: Backend, scope: Scope, since: str | None, history: HistoryCache) -> _Answer:
+    return answer_about(source, scope, _TAKES, partial(_pod_or_namesake, since=since, history=history))
 
 
 def _watch(source: Backend, scope: Scope, since: str | None, output: str | None) -> None:
     """Prints the answer again whenever its causes change. After the first answer, an error does not end it."""
     shown: object = None
+    history = HistoryCache()
     while True:
         began = time.monotonic()
         try:
-            backend, asked, found, explanation = _ask(source, scope, since)
+            backend, asked, found, explanation = _ask(source, scope, since, history)
         except UnusableInput as error:
             if shown is None:
                 raise
@@ -112,13 +119,13 @@ def _watch(source: Backend, scope: Scope, since: str | None, output: str | None)
             shown = str(error)
         else:
             causes = {(finding.subject, finding.cause, finding.variant) for finding in explanation.findings}
-            if shown != (causes, explanation.state):
+            if shown != (causes, explanation.state, explanation.fate):
                 if output not in ("json", "yaml"):
                     say(f"--- {local_time(time.time())}")
                 elif output == "yaml":
                     say("---")
                 _print(backend, asked, found, explanation, output)
-            shown = causes, explanation.state
+            shown = causes, explanation.state, explanation.fate
         time.sleep(max(_WATCH_SECONDS, (time.monotonic() - began) / _WATCH_SHARE))
 
 
@@ -129,4 +136,4 @@ def show_why(scope: Scope, output: str | None, since: str | None = None, watch: 
     if watch:
         _watch(source, scope, since, output)
     else:
-        _print(*_ask(source, scope, since), output)
+        _print(*_ask(source, scope, since, HistoryCache()), output)

@@ -1,7 +1,7 @@
 """The answer of `why`, as text and as JSON. Programs read the fields of the JSON, so they must stay."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,6 +12,9 @@ from podthaw.api.record import Record, format_time, to_json
 from podthaw.api.stuck import StuckPod
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.finding import Certainty, Change, Finding
+from podthaw.explain.past.entry import Entry
+from podthaw.explain.past.series import Series
+from podthaw.explain.past.timeline import Past
 from podthaw.explain.pod_context import kubectl_name
 from podthaw.explain.pod_status import is_ready, own_containers
 from podthaw.kube.objects import ApiObject
@@ -22,6 +25,7 @@ from podthaw.text import capitalised, clip, count, join_with_and, listing
 from podthaw_cli.render.blockers import as_blocker, print_blockers
 from podthaw_cli.render.output import as_document, duration, notify, print_document, print_field, say
 from podthaw_cli.render.stuck_pods import print_quote, print_stuck_pods
+from podthaw_cli.render.timeline import print_timeline
 from podthaw_cli.times import local_time
 
 _MAX_IN_FULL = 6  # with the brief ones, about one screen
@@ -42,6 +46,10 @@ class Explanation(NamedTuple):
     unchecked: list[Unread]
     state: str | None = None  # of the object that was named, if nothing is wrong with it
     blockers: list[Finding] | None = None  # if a namespace, a claim or a volume was named
+    fate: str | None = None  # of the object that was named, if it is gone
+    recent: Sequence[Series] = ()  # the last day's endings, beside an all-clear
+    past: Past | None = None  # with --since
+    timeline: list[Entry] | None = None
 
 
 class Reference(Record):
@@ -60,6 +68,7 @@ class FindingDocument(Record):
     quotes: list[Quote]
     since: str | None = None
     change: Change | None = None
+    over: bool = False
 
 
 class Unchecked(Record):
@@ -67,11 +76,27 @@ class Unchecked(Record):
     why: str
 
 
+class TimelineDocument(Record):
+    at: str
+    type: str
+    subject: Reference
+    summary: str
+    count: int
+    until: str | None = None
+    count_is_at_least: bool = False
+    reason: str = ""
+    detail: str = ""
+    pods: list[str] = []
+    change: Change | None = None
+
+
 class WhyReport(Record):
     """What the JSON holds beside `items` and `blockers`."""
 
     findings: list[FindingDocument]
     unchecked: list[Unchecked]
+    timeline: list[TimelineDocument] | None = None
+    gone: str | None = None
 
 
 def _reference(subject: Subject) -> Reference:
@@ -89,7 +114,29 @@ def _as_document(finding: Finding) -> FindingDocument:
         finding.quotes,
         None if finding.since is None else format_time(finding.since),
         finding.change,
+        finding.is_over,
     )
+
+
+def _timeline_document(entry: Entry) -> TimelineDocument:
+    return TimelineDocument(
+        format_time(entry.at),
+        entry.type.value,
+        _reference(entry.subject),
+        entry.summary,
+        entry.times,
+        None if entry.until is None else format_time(entry.until),
+        entry.is_at_least,
+        str(entry.reason),
+        entry.detail,
+        list(entry.pods),
+        entry.change,
+    )
+
+
+def _fate_in_words(explanation: Explanation) -> str | None:
+    subject = explanation.bundle.asked_about
+    return f"{name_to_ask_about(subject)} {explanation.fate}." if subject and explanation.fate else None
 
 
 def _unchecked_lines(unchecked: list[Unread]) -> list[str]:
@@ -104,7 +151,9 @@ def print_explanation_document(explanation: Explanation, output: str) -> None:
     if explanation.blockers is not None:
         document["blockers"] = [to_json(as_blocker(finding, explanation.bundle)) for finding in explanation.blockers]
     unchecked = [Unchecked(unread.what, unread.why) for unread in (*explanation.unchecked, *_unsettled(explanation))]
-    print_document(document | to_json(WhyReport(list(map(_as_document, explanation.findings)), unchecked)), output)
+    timeline = None if explanation.timeline is None else list(map(_timeline_document, explanation.timeline))
+    report = WhyReport(list(map(_as_document, explanation.findings)), unchecked, timeline, _fate_in_words(explanation))
+    print_document(document | to_json(report), output)
     notify(*caveats(explanation))
 
 
@@ -122,7 +171,9 @@ def _heading(finding: Finding, now: float | None) -> str:
     parts = [finding.cause if finding.certainty == Certainty.CONFIRMED else f"{finding.cause} (Likely)"]
     if pods := sum(subject.kind == POD.name for subject in finding.affects):
         parts.append(count(pods + (finding.subject.kind == POD.name), "pod"))
-    if finding.since is not None:
+    if finding.is_over:
+        parts.append("over now")
+    elif finding.since is not None:
         parts.append(f"since {duration(now - finding.since)} ago" if now else f"since {local_time(finding.since)}")
     return f"{name_to_ask_about(finding.subject)}: {', '.join(parts)}"
 
@@ -234,6 +285,13 @@ def _all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> st
     return f"There are no pods, workloads or Services to check {where}.{hint}"
 
 
+def _recent_in_words(recent: Sequence[Series]) -> str:
+    times = sum(series.times for series in recent)
+    how_many = f"{'at least ' if any(series.is_at_least for series in recent) else ''}{count(times, 'container')}"
+    where = listing(kubectl_name(series.subject) for series in recent)
+    return f"In the last 24 hours, {how_many} ended badly ({where}). Add --since 24h to see how."
+
+
 def caveats(explanation: Explanation) -> list[str]:
     """What the findings leave open: pods that are still starting, and what could not be read."""
     lines = [f"{capitalised(pods.why)}: {pods.what}." for pods in _unsettled(explanation)]
@@ -245,10 +303,16 @@ def print_explanation(
 ) -> None:
     """`now` is None if the time is only an estimate. Times are then given as they are, and not as ages."""
     bundle = explanation.bundle
+    if fate := _fate_in_words(explanation):
+        say(fate)
     if named and (deleted := named.metadata.deletion_timestamp) and explanation.blockers is not None:
         print_blockers(named, deleted, explanation.blockers, bundle, explanation.records, now, wide)
     elif explanation.findings or explanation.records:
         _print_findings(explanation, now, wide)
-    else:
+    elif not fate:
         say(_all_clear(explanation, where, has_wider_view))
+    if explanation.recent:
+        say(_recent_in_words(explanation.recent))
+    if explanation.past and explanation.timeline is not None:
+        print_timeline(explanation.timeline, explanation.past.since, explanation.past.focus.namespace, wide)
     notify(*caveats(explanation))

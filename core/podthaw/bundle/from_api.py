@@ -12,7 +12,7 @@ import msgspec
 
 from podthaw.api.evidence import Quote
 from podthaw.api.kinds import CONFIG_MAP, EVENT, NAMESPACES, NODE, POD, SECRET, SNAPSHOT, Kind
-from podthaw.api.record import GROUP, Json, format_time, from_json
+from podthaw.api.record import Json, format_time, from_json
 from podthaw.api.stuck import StuckSpec
 from podthaw.api.usage import PodSnapshot
 from podthaw.bundle.case import is_by_admission, tells_of_starting, tells_of_stopping
@@ -37,6 +37,7 @@ from podthaw.bundle.model import (
 )
 from podthaw.bundle.related import RelatedObjects, is_plugin
 from podthaw.bundle.snapshots import checked_snapshot
+from podthaw.history.endings import REASON_LABEL
 from podthaw.kube.client import ApiError, Client, if_allowed
 from podthaw.kube.nodes import Node
 from podthaw.kube.objects import ApiObject, Event, in_core_terms
@@ -249,7 +250,7 @@ class ApiReader:
         found = []
         try:
             for text in self._client.raw_items(
-                SNAPSHOT, query.namespace, labelSelector=f"{GROUP}/reason={query.reason}"
+                SNAPSHOT, query.namespace, labelSelector=f"{REASON_LABEL}={query.reason}"
             ):
                 with suppress(msgspec.ValidationError):  # one that podthaw did not write must not hide the others
                     found.append(checked_snapshot(msgspec.json.decode(text, type=PodSnapshot)))

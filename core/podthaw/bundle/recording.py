@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import EVENT, NAMESPACES, NODE, POD, SNAPSHOT, Kind
 from podthaw.api.record import API_VERSION, Record, parse_time, to_json
-from podthaw.api.usage import PodSnapshot
+from podthaw.api.usage import PodSnapshot, PodUsage
 from podthaw.bundle.archive import (
     MAX_ENTRIES,
     SAMPLE,
@@ -86,6 +86,7 @@ class Recording(Struct):
     listed: set[tuple[str, str | None]] = set()  # kinds of which a whole list was saved, with its namespace
     container_logs: SavedLogs = field(default_factory=SavedLogs)
     snapshots: list[PodSnapshot] | None = None
+    usages: list[PodUsage] = []  # as saved with kubectl
 
     @property
     def boot_time(self) -> int | None:
@@ -327,6 +328,7 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> Sa
     recording.nodes = list(found.nodes.values())
     recording.objects = found.objects
     recording.listed = found.listed
+    recording.usages = found.usages
     if found.snapshots or any(kind == SNAPSHOT.name for kind, _ in found.listed):
         recording.snapshots = list(found.snapshots.values())
     recording.container_logs = found.container_logs
@@ -370,9 +372,9 @@ def unpack_recording(entries: Contents, source: str) -> Recording:
     return recording
 
 
-def _encode_list(kind: str, records: Sequence[Record], api_version: str = "v1") -> bytes:
+def _encode_list(kind: str, records: Sequence[Record], api_version: str = "v1", list_kind: str = "List") -> bytes:
     items = [{"apiVersion": api_version, "kind": kind, **to_json(record)} for record in records]
-    return json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=1).encode()
+    return json.dumps({"apiVersion": api_version, "kind": list_kind, "items": items}, indent=1).encode()
 
 
 def _pack_objects(recording: Recording) -> Entries:
@@ -397,8 +399,8 @@ def _pack_objects(recording: Recording) -> Entries:
         entries["node.json"] = _encode_list("Node", list(map(bare_node, recording.nodes)))
     if objects := [bare_object(found) for found in recording.objects if bears_on_deletion(found)]:
         entries["objects.json"] = _encode_list("", objects)
-    if recording.snapshots:
-        entries["snapshots.json"] = _encode_list(SNAPSHOT.name, recording.snapshots, API_VERSION)
+    if recording.snapshots is not None:  # the list names its kind, so that an empty one says that there were none
+        entries["snapshots.json"] = _encode_list(SNAPSHOT.name, recording.snapshots, API_VERSION, "PodSnapshotList")
     return entries
 
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import msgspec
 
-from podthaw.api.kinds import SNAPSHOT
-from podthaw.api.usage import PodSnapshot
+from podthaw.api.kinds import POD_USAGE, SNAPSHOT
+from podthaw.api.usage import PodSnapshot, PodUsage
 from podthaw.bundle import compression, pasted
 from podthaw.bundle.archive import Content, as_text, first_bytes, is_daemon_log
 from podthaw.bundle.log_owners import SavedLogs
 from podthaw.bundle.saved_logs import LogFile, LogReader
 from podthaw.bundle.saved_text import CHUNK, MAX_OBJECTS, WithoutLogs, starts_with_objects, with_kinds
-from podthaw.bundle.snapshots import saved_snapshot
+from podthaw.bundle.snapshots import saved_snapshot, saved_usage
 from podthaw.errors import UnusableInput, first_line
 from podthaw.kube.nodes import Node
 from podthaw.kube.objects import ApiObject, Event, in_core_terms
@@ -58,6 +58,7 @@ class SavedFiles:
         self.nodes: dict[str | None, Node] = {}
         self.objects: list[ApiObject] = []
         self.snapshots: dict[tuple[str | None, str], PodSnapshot] = {}  # by namespace and name
+        self.usages: list[PodUsage] = []
         self.listed: set[tuple[str, str | None]] = set()  # kinds of which a whole list was saved, with its namespace
         self.container_logs = SavedLogs()
         self.log_lines: list[LogLine] = []
@@ -222,6 +223,8 @@ class SavedFiles:
         elif kind == SNAPSHOT.name:
             snapshot = saved_snapshot(document)
             self.snapshots[snapshot.metadata.namespace, snapshot.metadata.name] = snapshot
+        elif kind == POD_USAGE.name:
+            self.usages.append(saved_usage(document))
         elif record_type(kind, str(document.get("apiVersion") or "")) or (
             isinstance(metadata, dict) and metadata.get("finalizers")
         ):

@@ -1,24 +1,26 @@
-"""Checks PodSnapshots on their way into a Bundle, so that an analyzer can trust their times, counts and sizes.
+"""Checks PodSnapshots and saved PodUsages on their way into a Bundle, so that an analyzer can trust their times, counts and sizes.
 
 One from a saved file is anybody's input: a field can be absent, huge or hostile.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from podthaw.api.ending import Ending
 from podthaw.api.record import Json, format_time, parse_time
-from podthaw.api.usage import PodSnapshot, SnapshotReason
+from podthaw.api.usage import PodSnapshot, PodUsage, SnapshotReason
 from podthaw.masking import clip_before_masking, mask
 from podthaw.text import clip, printable
+
+RecordT = TypeVar("RecordT", PodSnapshot, PodUsage)
 
 _MAX_TEXT = 320  # a workload's kind and name
 _MAX_MESSAGE = 1000
 _MAX_ITEMS = 64
 _MAX_NUMBER = 1 << 62
-_FREE_TEXT = ("message", "waitsFor", "request")
-_TIMES = ("at", "firstAt", "startedAt", "sampledAt", "lastTransitionTime")
+_FREE_TEXT = ("message", "waitsFor", "request", "seen")
+_TIMES = ("at", "firstAt", "startedAt", "sampledAt", "validUntil", "lastTransitionTime")
 
 
 def _checked_time(text: str) -> str:
@@ -66,10 +68,18 @@ def checked_snapshot(snapshot: PodSnapshot) -> PodSnapshot:
     return snapshot
 
 
+def _saved(document: Json, record: type[RecordT]) -> RecordT:
+    return msgspec.convert(_bounded(msgspec.to_builtins(msgspec.convert(document, record, strict=False))), record)
+
+
+def saved_usage(document: Json) -> PodUsage:
+    """Raises ValidationError for one that cannot be used."""
+    return _saved(document | {"diagnosis": None}, PodUsage)
+
+
 def saved_snapshot(document: Json) -> PodSnapshot:
     """Raises ValidationError for one that cannot be used."""
     status = document.get("status")
     if isinstance(status, dict) and isinstance(ending := status.get("ending"), dict):
         document = document | {"status": status | {"ending": {"count": 1, "firstAt": ending.get("at")} | ending}}
-    snapshot = msgspec.convert(document, PodSnapshot, strict=False)
-    return checked_snapshot(msgspec.convert(_bounded(msgspec.to_builtins(snapshot)), PodSnapshot))
+    return checked_snapshot(_saved(document, PodSnapshot))

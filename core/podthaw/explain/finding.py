@@ -55,6 +55,7 @@ class Finding(Struct, frozen=True):
     certainty: Certainty = Certainty.CONFIRMED
     since: float | None = None
     change: Change | None = None
+    is_over: bool = False  # it is known only from the records of endings, and its pods are gone or well again
 
     # For the engine, which explains them.
     caused_by: Subject | None = None

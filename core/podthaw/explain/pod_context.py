@@ -85,7 +85,7 @@ class PodContext:
         """The node's record of the container's last ending. It costs a request only if the container has ended."""
         if (ended := last_exit(status)) is None:
             return None
-        return record_of(self.bundle, self.pod, status.name, ended, f"{self.owner.kind}/{self.owner.name}")
+        return record_of(self.bundle, self.pod, status.name, ended)
 
     def log(self, container: str, previous: bool = False, from_start: bool = False) -> Reading[list[Quote]]:
         return self.bundle.answer(ReadLog(self.namespace, self.pod.metadata.name, container, previous, from_start))

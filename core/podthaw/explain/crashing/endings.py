@@ -30,6 +30,7 @@ class Crash(NamedTuple):
     status: ContainerStatus
     ending: Terminated
     course: Course
+    called_exit: bool = False  # by the node's record, so an exit code above 128 is no signal
 
     @property
     def runs_again(self) -> bool:
@@ -37,6 +38,8 @@ class Crash(NamedTuple):
 
     @property
     def signal_name(self) -> str | None:
+        if self.called_exit:
+            return None
         number = self.ending.signal or (self.ending.exit_code or 0) - 128
         return signal.Signals(number).name if number in _SAME_EVERYWHERE else _SIGNALS.get(number)
 
@@ -140,6 +143,14 @@ def crash_in_words(context: PodContext, crash: Crash) -> str:
     if crash.course is Course.READY_AGAIN:
         return f"{who} is ready for now, after {restarts}, and last ended with {how}"
     return f"{who} ended with {how}"
+
+
+def course_in_words(crash: Crash) -> str:
+    """A sentence to follow one that has told how it ended. Empty if it has ended only once."""
+    restarts = count(crash.status.restart_count, "restart")
+    if crash.course is Course.LOOPING:
+        return f"The container is in a crash loop ({BACKING_OFF}, {restarts})."
+    return f"The container is ready for now, after {restarts}." if crash.course is Course.READY_AGAIN else ""
 
 
 def in_two_sentences(lead: str, reason: str, detail: str = "") -> str:

@@ -1,24 +1,37 @@
 """The stage `crashing`: why a container ends.
 
 The way it ended comes first where that is no doing of the program's: an OOM kill, a signal from outside, a restart of the
-node. Otherwise its log and its termination message decide, and the exit code alone is the last resort.
+node. The node's record of the ending says which it was, and without one the pod's status and the exit code must do.
+Otherwise its log and its termination message decide, and the exit code alone is the last resort.
 """
 
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from podthaw.api.ending import EndedBy, EndingReason
 from podthaw.api.evidence import Quote
 from podthaw.api.kinds import JOB
 from podthaw.bundle.container_logs import log_lines
 from podthaw.explain.crashing.dependencies import address_in
-from podthaw.explain.crashing.endings import Course, Crash, crash_in_words, crashes_of, in_two_sentences
+from podthaw.explain.crashing.endings import (
+    Course,
+    Crash,
+    course_in_words,
+    crash_in_words,
+    crashes_of,
+    in_two_sentences,
+)
 from podthaw.explain.crashing.log_errors import LogError, deciding_error, last_message
 from podthaw.explain.crashing.log_findings import log_finding
 from podthaw.explain.crashing.log_patterns import CONNECTION_CAUSES, LogCause
 from podthaw.explain.crashing.log_steps import MEANINGS_AND_STEPS, READ_THE_LOG, for_the_run_before
+from podthaw.explain.endings.causes import ExitCause
+from podthaw.explain.endings.findings import cause_of, record_in_words, what_a_record_would_add
+from podthaw.explain.endings.records import EndingRecord
+from podthaw.explain.endings.steps import ending_step
 from podthaw.explain.engine import Result
-from podthaw.explain.finding import CauseWord, Certainty, Finding
+from podthaw.explain.finding import Certainty, Finding
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.probes.kills import is_no_probes_kill, last_kill
 from podthaw.explain.running.published import oom_kill_in_words
@@ -26,11 +39,13 @@ from podthaw.explain.workloads.jobs import job_trouble_is_over
 from podthaw.kube.pod_spec import ContainerSpec, parse_quantity
 from podthaw.reading import Reading, Unread, value_or
 from podthaw.text import format_bytes
+from podthaw.usage.oom import oom_step
 
 _FAILED_POD_SECONDS = 86400  # after which a failed pod that nothing replaces is history
 _REPLACED_POD_SECONDS = 600
 _START_SECONDS = 30
 _EARLY_SECONDS = 600
+_SIGNAL_BASE = 128  # a signal shows as this exit code plus its number
 _FAULTS = {
     "SIGSEGV": "a segmentation fault",
     "SIGBUS": "a bus error, as when /dev/shm or a mapped file's disk is full",
@@ -65,16 +80,6 @@ _FOR_A_FAULT = f"It is a bug in the program or a native library, or a build that
 _FOR_A_LOST_ONE = "Find out why {node} or its container runtime restarted: `kubectl describe node {node}`. A pod that has failed for good must be created again."
 _FOR_NO_ERROR = "Check its command and args, and whether it logs to a file: `kubectl describe pod {pod} -n {namespace}`. To try it by hand: `kubectl debug {pod} -n {namespace} -it --copy-to=debug --container={container} -- sh`. That copy mounts the same volumes, and stays until you delete it."
 _FOR_AN_UNREAD_LOG = f"Read its last output: {READ_THE_LOG}."
-
-
-class ExitCause(CauseWord):
-    OOM_KILLED = "OOMKilled"
-    OOM_KILLED_BY_NODE = "OOMKilledWithoutLimit"
-    COMPLETES = "ExitsWithSuccess"
-    KILLED = "KilledBySignal"
-    FAULT = "ProgramFault"
-    LOST = "ContainerLost"
-    FAILS = "ExitsWithError"
 
 
 def _finding(
@@ -205,7 +210,9 @@ def _by_what_it_said(context: PodContext, crash: Crash) -> Finding:
     code = crash.ending.exit_code
     lines = _log_of(context, crash)
     error = _error_of(crash, value_or(lines, []))
-    by_code, same_thing = _BY_EXIT_CODE.get(code or 0, (None, None))
+    by_code, same_thing = (None, None)
+    if code in _BY_EXIT_CODE and not (crash.called_exit and code > _SIGNAL_BASE):
+        by_code, same_thing = _BY_EXIT_CODE[code]
     if error and by_code and (error.is_doubtful or error.cause in (same_thing, LogCause.APPLICATION_ERROR)):
         error = error._replace(cause=by_code, is_doubtful=False)
     is_stopped = crash.signal_name in ("SIGKILL", "SIGTERM")
@@ -235,7 +242,77 @@ def _by_what_it_said(context: PodContext, crash: Crash) -> Finding:
     return _finding(context, crash, ExitCause.FAILS, fact, _FOR_NO_ERROR, quotes, words)
 
 
-def _explain(context: PodContext, crash: Crash) -> Finding:
+def _as_recorded(context: PodContext, crash: Crash, record: EndingRecord) -> Finding:
+    name = crash.status.name
+    return context.finding(
+        cause_of(record),
+        f"{record_in_words(record)} {course_in_words(crash)}".strip(),
+        context.step(ending_step(record.status), container=name),
+        is_likely=record.is_likely or record.ending.by == EndedBy.UNKNOWN,
+        variant=name,
+    )
+
+
+def _recorded_oom_kill(context: PodContext, crash: Crash, record: EndingRecord) -> Finding:
+    """The pod's spec gives the figure for a higher limit, where that is the answer."""
+    finding, by_its_spec = _as_recorded(context, crash, record), _oom_killed(context, crash, "")
+    has_own_step = record.status.oom is not None and oom_step(record.status.oom) is not None
+    is_at_a_limit = record.ending.reason in (None, EndingReason.CONTAINER_LIMIT)
+    if by_its_spec.cause == ExitCause.OOM_KILLED_BY_NODE and record.ending.reason in (None, EndingReason.NODE_MEMORY):
+        finding = replace(finding, cause=by_its_spec.cause, next_step=by_its_spec.next_step)
+    elif is_at_a_limit and not has_own_step and by_its_spec.cause == ExitCause.OOM_KILLED:
+        finding = replace(finding, next_step=by_its_spec.next_step)
+    return replace(finding, certainty=Certainty.CONFIRMED) if crash.ending.is_oom_kill else finding
+
+
+def _recorded_fault(context: PodContext, crash: Crash, record: EndingRecord) -> Finding:
+    """An error in its log can be why it aborted, and then says more than the fault."""
+    said = _by_what_it_said(context, crash)
+    if isinstance(said.cause, LogCause) and said.cause != LogCause.APPLICATION_ERROR:
+        return replace(said, summary=f"{said.summary} {record_in_words(record)}")
+    return replace(_as_recorded(context, crash, record), quotes=said.quotes)
+
+
+def _recorded_exit(context: PodContext, crash: Crash, record: EndingRecord) -> Finding:
+    finding = _by_what_it_said(context, crash._replace(called_exit=True))
+    if crash.signal_name is None:
+        return finding
+    probably = "probably " if record.is_likely else ""
+    fact = f"By its node's record the program {probably}chose that code itself, and got no {crash.signal_name}."
+    finding = replace(finding, summary=f"{finding.summary} {fact}")
+    return _likely(finding) if record.is_likely else finding
+
+
+def _by_the_record(context: PodContext, crash: Crash) -> Finding | None:
+    """None if there is none, or it knows no more than the pod's status."""
+    record = context.ending_of(crash.status)
+    if record is None:
+        return None
+    by = record.ending.by
+    if by == EndedBy.OOM_KILLER:
+        return _recorded_oom_kill(context, crash, record)
+    if crash.ending.is_oom_kill and not record.covers_it:
+        return None
+    if by == EndedBy.ITSELF:
+        return _recorded_exit(context, crash, record)
+    if by == EndedBy.FAULT:
+        return _recorded_fault(context, crash, record)
+    if by == EndedBy.UNKNOWN and record.ending.reason in (None, EndingReason.NOT_TRACED):
+        return None
+    return _as_recorded(context, crash, record)
+
+
+def _with_what_a_record_adds(context: PodContext, crash: Crash, finding: Finding) -> Finding:
+    if finding.cause == ExitCause.FAULT:
+        what = "where it faulted"
+    elif finding.cause in (ExitCause.KILLED, ExitCause.OOM_KILLED) and not crash.ending.is_oom_kill:
+        what = "who ended it"
+    else:
+        return finding
+    return replace(finding, next_step=f"{finding.next_step} {what_a_record_would_add(context, what)}".strip())
+
+
+def _without_a_record(context: PodContext, crash: Crash) -> Finding:
     seen_on_the_node = oom_kill_in_words(context)
     is_about_it = f"ontainer {crash.status.name} " in seen_on_the_node
     if crash.ending.is_oom_kill or (is_about_it and crash.signal_name == "SIGKILL"):
@@ -244,7 +321,12 @@ def _explain(context: PodContext, crash: Crash) -> Finding:
         fact = "The program did not fail: the runtime found it gone, as it does after a restart of the node."
         finding = _likely(_finding(context, crash, ExitCause.LOST, fact, _FOR_A_LOST_ONE))
     else:
-        finding = _by_what_it_said(context, crash)
+        finding = _with_what_a_record_adds(context, crash, _by_what_it_said(context, crash))
+    return finding
+
+
+def _explain(context: PodContext, crash: Crash) -> Finding:
+    finding = _by_the_record(context, crash) or _without_a_record(context, crash)
     if crash.course is Course.READY_AGAIN and crash.ending.finished_at:
         return replace(finding, since=crash.ending.finished_at.timestamp())
     return finding

@@ -9,9 +9,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from podthaw.api.ending import Ending, Occurrence
-from podthaw.api.record import parse_time
+from podthaw.api.record import NAMESPACE, parse_time
 from podthaw.api.usage import PodSnapshot, UsageStatus
 from podthaw.bundle.model import Bundle, ListSnapshots
+from podthaw.history.endings import fold, folded_workload
 from podthaw.kube.pods import Pod, Terminated, bare_id
 from podthaw.reading import Reading, value_or
 
@@ -37,8 +38,9 @@ class EndingRecord(NamedTuple):
         return self.ending.is_likely or not self.covers_it
 
 
-def records_among(snapshots: list[PodSnapshot]) -> list[EndingRecord]:
-    return [EndingRecord(snapshot, snapshot.status.ending) for snapshot in snapshots if snapshot.status.ending]
+def records_among(snapshots: list[PodSnapshot], home: str = NAMESPACE) -> list[EndingRecord]:
+    """`home` is podthaw's namespace, which keeps the records of a namespace that was being deleted."""
+    return [EndingRecord(one, one.status.ending) for one in fold(snapshots, home) if one.status.ending]
 
 
 def occurrences(record: EndingRecord) -> list[Occurrence]:
@@ -101,23 +103,19 @@ def _may_hold(record: EndingRecord, pod: Pod, ended_at: float) -> bool:
     return is_crowded or lists_an_earlier_run
 
 
-def record_of(bundle: Bundle, pod: Pod, container: str, ended: Terminated, owner: str) -> EndingRecord | None:
-    """`owner` is such as CronJob/report. If records of several causes could hold the ending, there is no answer."""
+def record_of(bundle: Bundle, pod: Pod, container: str, ended: Terminated) -> EndingRecord | None:
+    """If records of several causes could hold the ending, there is no answer."""
     records = _of_container(bundle, pod.metadata.namespace or "default", container)
     if covering := _covering(records, pod, ended):
         return covering
     if ended.finished_at is None:
         return None
+    workload = folded_workload(pod)
     alike = [
         record
         for record in records
-        if (
-            record.snapshot.spec.pod_uid == pod.metadata.uid
-            or record.snapshot.spec.workload in (owner, pod.workload or owner)
-        )
+        if (record.snapshot.spec.pod_uid == pod.metadata.uid or record.snapshot.spec.workload == workload)
         and record.ending.exit_code == ended.exit_code
         and _may_hold(record, pod, ended.finished_at.timestamp())
     ]
-    if len({record.ending.by for record in alike}) != 1:
-        return None
-    return max(alike, key=lambda record: record.ending.at)._replace(covers_it=False, is_latest=False)
+    return alike[0]._replace(covers_it=False, is_latest=False) if len(alike) == 1 else None

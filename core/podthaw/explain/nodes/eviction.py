@@ -3,7 +3,11 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from podthaw.api.ending import EndedBy
 from podthaw.bundle.model import Subject
+from podthaw.explain.endings.findings import cause_of, record_in_words
+from podthaw.explain.endings.records import EndingRecord
+from podthaw.explain.endings.steps import ending_step
 from podthaw.explain.engine import Result
 from podthaw.explain.finding import Finding, Includes
 from podthaw.explain.nodes.admission import rejected, was_rejected
@@ -18,6 +22,7 @@ from podthaw.kube.nodes import NOT_READY_TAINT, UNREACHABLE_TAINT
 from podthaw.kube.pods import Pod
 from podthaw.text import count, listing
 
+_REMOVERS = (EndedBy.EVICTION, EndedBy.PREEMPTION, EndedBy.DEADLINE)
 _NODE_TAINTS = (NOT_READY_TAINT, UNREACHABLE_TAINT)
 
 _AFTER_A_SHUTDOWN = (
@@ -111,6 +116,18 @@ def _was_killed(pod: Pod) -> bool:
     return any(ending and ending.exit_code in (SIGKILLED, SIGTERMED) and not ending.is_oom_kill for ending in endings)
 
 
+def _removal_on_record(context: PodContext) -> EndingRecord | None:
+    """The node saw why its pod was ended, which the pod's status can lose and the Events forget."""
+    records = filter(None, map(context.ending_of, own_containers(context.pod)))
+    return next((record for record in records if record.covers_it and record.ending.by in _REMOVERS), None)
+
+
+def _as_recorded(context: PodContext, record: EndingRecord) -> Finding:
+    step = context.step(ending_step(record.status), container=record.ending.container)
+    words = record_in_words(record)
+    return context.finding(cause_of(record), words, step, is_likely=record.is_likely, since=ended_at(context.pod))
+
+
 def _explainer(context: PodContext) -> Callable[[PodContext], Finding] | None:
     pod, reason = context.pod, context.pod.status.reason
     message = _kubelets_message(pod)
@@ -129,6 +146,8 @@ def _explainer(context: PodContext) -> Callable[[PodContext], Finding] | None:
         return _DISRUPTIONS[disruption.reason]
     if _was_killed(pod) and still_matters(context) and (events := context.events_with("Evicted")):
         return partial(evicted, message=events[0].message)
+    if _was_killed(pod) and still_matters(context) and (record := _removal_on_record(context)):
+        return partial(_as_recorded, record=record)
     return None
 
 

@@ -22,6 +22,7 @@ from podthaw.explain.nodes.eviction_message import (
     USE,
 )
 from podthaw.explain.pod_context import PodContext
+from podthaw.explain.pod_status import own_containers
 from podthaw.kube.objects import ObjectCondition
 from podthaw.kube.pod_spec import parse_quantity
 from podthaw.quotes import gist
@@ -79,6 +80,23 @@ def _uses(message: str) -> list[_Use]:
     return sorted(uses, key=lambda use: -use.used)
 
 
+def _recorded_uses(context: PodContext) -> list[_Use]:
+    """Memory in the last minute before the eviction, the largest first. The kubelet names only what exceeds its request."""
+    uses = []
+    for status in own_containers(context.pod):
+        record = context.ending_of(status)
+        memory = record.status.memory if record and record.is_latest else None
+        if memory and memory.working_set_bytes is not None:
+            spec = context.pod.spec.container(status.name)
+            request = spec.request("memory") if spec else None
+            uses.append(_Use(f"container {status.name}", memory.working_set_bytes, request or 0))
+    return sorted(uses, key=lambda use: -use.used)
+
+
+def _known_uses(context: PodContext, message: str, kind: str) -> list[_Use]:
+    return _uses(message) or (_recorded_uses(context) if kind == "MemoryPressure" else [])
+
+
 def _use_in_words(use: _Use) -> str:
     request = f"a request of {format_bytes(use.request)}" if use.request else "no request"
     return f"{format_bytes(use.used)}, with {request}"
@@ -113,7 +131,7 @@ def _shortage(context: PodContext, message: str, kind: str) -> str:
 
 
 def _for_its_own_use(context: PodContext, message: str, kind: str) -> Finding | None:
-    uses = _uses(message)
+    uses = _known_uses(context, message, kind)
     resource = "memory" if kind == "MemoryPressure" else "ephemeral-storage"
     allocatable = parse_quantity(context.node.status.allocatable.get(resource, "")) if context.node else None
     used = sum(use.used for use in uses)
@@ -136,7 +154,7 @@ def _for_its_own_use(context: PodContext, message: str, kind: str) -> Finding | 
 
 def _as_a_bystander(context: PodContext, message: str, kind: str) -> Finding:
     """It has the cause and the subject of the node's own finding, so that the two are told as one."""
-    pod, uses = context.pod, _uses(message)
+    pod, uses = context.pod, _known_uses(context, message, kind)
     still = f", and still has {kind}" if lasting_pressure(context, message) else ""
     did = "rejected and marked Evicted" if HAD_CONDITION.search(message) else "evicted"
     summary = f"Node {_shortage(context, message, kind)}{still}, so its kubelet {did} pods such as {pod.metadata.name}."

@@ -2,6 +2,8 @@
 
 A revision was well if its pods are still ready. If they are gone, that cannot be seen any more, and it is taken to have
 been well if the trouble began with the rollout.
+
+`rollouts_of` lists all of a workload's rollouts that its revisions still show, for the timeline.
 """
 
 from datetime import datetime
@@ -9,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podthaw.api.record import format_time
+from podthaw.api.record import format_time, unix_seconds
 from podthaw.bundle.model import Subject
 from podthaw.explain.finding import Change, Finding
 from podthaw.explain.pod_context import kubectl_name
@@ -80,6 +82,16 @@ class _Revision(NamedTuple):
     made: datetime | None
     pods: list[Pod]
     has_ready_pods: bool
+    created: datetime | None
+    earlier_numbers: tuple[int, ...] = ()  # of a ReplicaSet that rollbacks have reused, the oldest first
+
+
+class Rollout(NamedTuple):
+    number: int
+    at: float | None
+    changes: list[str]  # empty if the revision before it is gone
+    is_reused: bool  # it is a rollback, or a change back to an earlier template
+    back_to: int | None
 
 
 def _first_made(pods: list[Pod]) -> datetime | None:
@@ -92,16 +104,18 @@ def _of_replica_set(found: ReplicaSet, pods: list[Pod]) -> _Revision:
     own = [pod for pod in pods if is_controlled_by(pod, found)]
     made = _first_made(own) if _REUSED in annotations else found.metadata.creation_timestamp  # a rollback reuses it
     has_ready_pods = any(map(is_ready, own)) if own else found.status.ready_replicas > 0
-    return _Revision(int(number[:18]) if number.isdecimal() else 0, found.spec.template, made, own, has_ready_pods)
+    earlier = tuple(int(text[:18]) for text in annotations.get(_REUSED, "").split(",") if text.isdecimal())
+    own_number = int(number[:18]) if number.isdecimal() else 0
+    created = found.metadata.creation_timestamp
+    return _Revision(own_number, found.spec.template, made, own, has_ready_pods, created, earlier)
 
 
 def _of_controller_revision(found: ControllerRevision, pods: list[Pod]) -> _Revision:
     """A StatefulSet's pod has the revision's name as its label, and a DaemonSet's only the hash."""
     name = found.metadata.name
     own = [pod for pod in pods if pod.metadata.labels.get(REVISION_HASH_LABEL) in (name, name.rpartition("-")[2])]
-    return _Revision(
-        found.revision, found.data.spec.template, found.metadata.creation_timestamp, own, any(map(is_ready, own))
-    )
+    created = found.metadata.creation_timestamp
+    return _Revision(found.revision, found.data.spec.template, created, own, any(map(is_ready, own)), created)
 
 
 def _revisions(context: _RollingContext) -> list[_Revision]:
@@ -116,6 +130,36 @@ def _revisions(context: _RollingContext) -> list[_Revision]:
     else:
         revisions = [_of_replica_set(found, pods) for found in context.revisions(ReplicaSet)]
     return sorted(revisions, key=lambda revision: (revision.number, revision.made.timestamp() if revision.made else 0))
+
+
+def _changes_between(old: _Revision | None, new: _Revision) -> list[str]:
+    before, after = old.template.document if old else {}, new.template.document
+    changed = differences(before, after) if before and after else []
+    return list(dict.fromkeys(difference.text for difference in changed))[:_MAX_FIELDS]
+
+
+def _rolled_back_at(context: _RollingContext, revision: _Revision, after: float) -> float | None:
+    """Of the present revision. Nothing records it, but its first new pod or the end of the rollout comes soon after."""
+    progressing = context.workload.status.condition("Progressing")
+    moments = [pod.metadata.creation_timestamp for pod in revision.pods]
+    moments.append(progressing.last_update_time if progressing else None)
+    return min((moment.timestamp() for moment in moments if moment and moment.timestamp() >= after), default=None)
+
+
+def rollouts_of(context: _RollingContext) -> list[Rollout]:
+    """Oldest first. A rollback gives an old revision a new number, and leaves it its time of creation."""
+    by_number = {n: revision for revision in _revisions(context) for n in (*revision.earlier_numbers, revision.number)}
+    rollouts = []
+    latest = 0.0
+    for number, revision in sorted(by_number.items()):
+        at = unix_seconds(revision.created)
+        back_to = max((earlier for earlier in revision.earlier_numbers if earlier < number), default=None)
+        is_reused = back_to is not None or (at is not None and at < latest)
+        if is_reused:
+            at = _rolled_back_at(context, revision, latest) if number == max(by_number) else None
+        rollouts.append(Rollout(number, at, _changes_between(by_number.get(number - 1), revision), is_reused, back_to))
+        latest = max(latest, at or 0)
+    return rollouts
 
 
 def _began_with_the_rollout(context: _RollingContext, new: _Revision, finding: Finding) -> bool:

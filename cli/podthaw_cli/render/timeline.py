@@ -1,0 +1,69 @@
+"""The timeline of `why --since`, as text."""
+
+from collections import Counter
+
+from podthaw.explain.past.entry import ROUTINE, Entry, EntryType
+from podthaw.explain.pod_context import kubectl_name
+from podthaw.text import clip, listing
+from podthaw_cli.render.output import duration, say
+from podthaw_cli.times import local_time
+
+_MAX_LINES = 25
+_MAX_SUMMARY = 150
+_DAY = "%b %d"
+
+
+def _most_telling(entries: list[Entry]) -> list[Entry]:
+    """In order. Routine goes first, then what has had a line before, then the oldest."""
+    seen: Counter[object] = Counter()
+    ranks = []
+    for entry in entries:
+        key = entry.type, entry.subject, entry.reason
+        is_a_repeat = seen[key] > 0 and entry.type != EntryType.ROLLOUT
+        seen[key] += 1
+        ranks.append(
+            (entry.type in ROUTINE, is_a_repeat, entry.type not in (EntryType.NODE, EntryType.ROLLOUT), -entry.at)
+        )
+    kept = sorted(range(len(entries)), key=ranks.__getitem__)[:_MAX_LINES]
+    return [entries[index] for index in sorted(kept)]
+
+
+def _how_often(entry: Entry) -> str:
+    if entry.until is None:
+        return ", and maybe before" if entry.is_at_least else ""
+    is_same_day = local_time(entry.until, _DAY) == local_time(entry.at, _DAY)
+    until = local_time(entry.until, "%H:%M" if is_same_day else f"{_DAY} %H:%M")
+    if entry.times == 1:
+        return f", for {duration(entry.until - entry.at)}"
+    return f", {'at least ' if entry.is_at_least else ''}{entry.times:,} times until {until}"
+
+
+def _print_entry(entry: Entry, namespace: str | None, wide: bool) -> None:
+    subject = entry.subject
+    name = kubectl_name(subject) + (f" -n {subject.namespace}" if subject.namespace not in (None, namespace) else "")
+    summary = entry.summary if wide else clip(entry.summary, _MAX_SUMMARY)
+    say(f"  {local_time(entry.at, '%H:%M:%S')}  {name}: {summary}{_how_often(entry)}")
+    if not wide:
+        return
+    pods = [pod for pod in entry.pods if pod != subject.name]
+    changes = entry.change.fields if entry.change else []
+    for line in (entry.detail, pods and f"Pods: {listing(pods, 10)}", *(one for one in changes if one not in summary)):
+        if line:
+            say(f"            {line}")
+
+
+def print_timeline(entries: list[Entry], since: float, namespace: str | None, wide: bool) -> None:
+    say()
+    if not entries:
+        say(f"Nothing is on record since {local_time(since)}.")
+        return
+    say(f"Timeline since {local_time(since)}:")
+    shown = entries if wide else _most_telling(entries)
+    day = local_time(since, _DAY)
+    for entry in shown:
+        if (own_day := local_time(entry.at, _DAY)) != day:
+            day = own_day
+            say(f"  {day}")
+        _print_entry(entry, namespace, wide)
+    if len(shown) < len(entries):
+        say(f"  And {len(entries) - len(shown):,} more: give -o wide for all.")

@@ -1,0 +1,156 @@
+"""Findings from the nodes' records of endings: for a pod in trouble now, and for the series of the past."""
+
+from collections.abc import Iterable
+
+from podthaw.api.ending import EndedBy, EndingReason
+from podthaw.api.kinds import JOB, POD
+from podthaw.api.record import format_time
+from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.editing import fit_to_owner
+from podthaw.explain.endings.causes import ExitCause
+from podthaw.explain.endings.records import EndingRecord, ended_snapshots, record_of
+from podthaw.explain.endings.steps import ending_step
+from podthaw.explain.endings.wording import ending_in_words
+from podthaw.explain.finding import Certainty, Finding, Impact
+from podthaw.explain.nodes.causes import EvictionCause, NodeCause
+from podthaw.explain.past.focus import has_many_workloads, is_job_family, job_in_family
+from podthaw.explain.past.series import Series
+from podthaw.explain.pod_context import PodContext, kubectl_name
+from podthaw.explain.pod_status import SIGKILLED, SIGTERMED, last_exit, own_containers
+from podthaw.reading import DENIED, NO_PODTHAW, NOT_SAVED, Unread
+from podthaw.remedy.commands import fill
+from podthaw.text import count
+
+_BY_ENDER: dict[str, str] = {
+    EndedBy.FAULT: ExitCause.FAULT,
+    EndedBy.OOM_KILLER: ExitCause.OOM_KILLED,
+    EndedBy.LIVENESS_PROBE: ExitCause.KILLED_BY_PROBE,
+    EndedBy.STARTUP_PROBE: ExitCause.KILLED_BY_PROBE,
+    EndedBy.EVICTION: EvictionCause.EVICTED,
+    EndedBy.PREEMPTION: EvictionCause.PREEMPTED,
+    EndedBy.DEADLINE: EvictionCause.DEADLINE,
+    EndedBy.GRACE_PERIOD: ExitCause.GRACE_PERIOD,
+    EndedBy.PROCESS: ExitCause.KILLED_BY_PROCESS,
+    EndedBy.NODE_RESTART: ExitCause.NODE_RESTARTED,
+}
+_BY_REASON: dict[str | None, str] = {
+    EndingReason.NODE_MEMORY: ExitCause.NODE_OUT_OF_MEMORY,
+    EndingReason.STORAGE_LIMIT: EvictionCause.STORAGE_LIMIT,
+    EndingReason.TAINT: EvictionCause.BY_TAINT,
+    EndingReason.NODE_SHUTDOWN: NodeCause.SHUT_DOWN,
+    EndingReason.CONTAINER_LOST: ExitCause.LOST,
+    EndingReason.NO_SENDER: ExitCause.KILLED,
+}
+_WITHOUT_RECORDS = {
+    NO_PODTHAW: "With podthaw's DaemonSet, the node would record {what}.",
+    DENIED: "podthaw's DaemonSet records {what}, but you may not read PodSnapshots here.",
+    NOT_SAVED: "podthaw's DaemonSet records {what}: where it runs, save its PodSnapshots too.",
+}
+_MAX_AFFECTED = 50
+
+
+def cause_of(record: EndingRecord) -> str:
+    ending = record.ending
+    if ending.eviction and ending.eviction.volume:
+        return EvictionCause.EMPTY_DIR_LIMIT
+    if cause := _BY_REASON.get(ending.reason) or _BY_ENDER.get(ending.by):
+        return cause
+    if ending.by != EndedBy.ITSELF and ending.exit_code in (SIGKILLED, SIGTERMED):
+        return ExitCause.KILLED
+    return ExitCause.COMPLETES if ending.exit_code == 0 else ExitCause.FAILS
+
+
+def record_in_words(record: EndingRecord) -> str:
+    """Says so where the details are of another ending than the one that was asked about."""
+    words = record.ending.message or ending_in_words(record.status)
+    if record.is_latest:
+        return words
+    other = f"in pod {record.snapshot.spec.pod_name} at {record.ending.at}"
+    if record.covers_it:
+        return f"{words} Those details are of the latest such ending, {other}."
+    return f"{words} That is of an ending with the same exit code, {other}: the record does not list this one."
+
+
+def what_a_record_would_add(context: PodContext, what: str) -> str:
+    """A sentence for a guess that the node's record would have decided. Empty if records can be read."""
+    snapshots = ended_snapshots(context.bundle, context.namespace)
+    template = _WITHOUT_RECORDS.get(snapshots.why, "") if isinstance(snapshots, Unread) else ""
+    return template.format(what=what)
+
+
+def _how_often(series: Series) -> str:
+    last, stored = format_time(series.last_at), series.stored
+    pods = series.pod_names
+    where = "" if series.owner.kind == POD.name else f" in pod {pods[0]}"
+    where += f" on {series.listed[-1].node_name}"
+    if series.times == 1 and not series.is_at_least:
+        sentence = f"That was at {last},{where}."
+    else:
+        times = f"{'at least ' if series.is_at_least else ''}{count(series.times, 'time')}"
+        sentence = f"That happened {times} since {format_time(series.first_at)}, last at {last}{where}."
+    if stored and stored.ending.count > series.times:
+        sentence += f" Its record counts {stored.ending.count:,} in all, since {stored.ending.first_at}."
+    if is_job_family(series.owner) and series.times > 1:
+        sentence += f" The count is of all Jobs named {series.owner.name}."
+    if has_many_workloads(series.owner):
+        sentence += " The count is of many workloads, which ended too fast for a record each."
+    return sentence
+
+
+def _finding_of(series: Series) -> Finding:
+    record, last = series.record, series.listed[-1]
+    namespace = series.owner.namespace
+    subject = series.subject
+    if is_job_family(series.owner):
+        subject = Subject(JOB.name, job_in_family(series.owner, last.pod_name), namespace)
+    to_edit = Subject(POD.name, last.pod_name, namespace) if has_many_workloads(series.owner) else subject
+    values = {
+        "pod": last.pod_name,
+        "namespace": namespace or "",
+        "node": last.node_name,
+        "owner": kubectl_name(to_edit),
+        "container": record.ending.container,
+    }
+    pods = [Subject(POD.name, name, namespace) for name in series.pod_names[:_MAX_AFFECTED]]
+    return Finding(
+        subject,
+        cause_of(record),
+        f"{record_in_words(record)} {_how_often(series)}",
+        fill(fit_to_owner(ending_step(record.status), to_edit.kind), values),
+        certainty=Certainty.of(record.is_likely or record.ending.by == EndedBy.UNKNOWN),
+        since=series.first_at,
+        variant=record.ending.container,
+        impact=Impact.LEFTOVER,
+        affects=tuple(pod for pod in pods if pod != subject),
+        is_over=True,
+    )
+
+
+def _told_runs(present: Iterable[Finding], bundle: Bundle) -> set[tuple[str | None, str, str, str]]:
+    """The namespace, pod, container and ender of each last ending that a present finding is about."""
+    told = set()
+    for finding in present:
+        pods = filter(None, (bundle.pods.get(subject.uid or "") for subject in (finding.subject, *finding.affects)))
+        for pod in pods:
+            for status in own_containers(pod):
+                ended = last_exit(status)
+                is_about_it = pod.finished or status.name == finding.variant.partition(" ")[0]
+                if ended and is_about_it and (record := record_of(bundle, pod, status.name, ended)):
+                    pod_names = (pod.metadata.name, record.snapshot.spec.pod_name)
+                    told |= {(pod.metadata.namespace, name, status.name, record.ending.by) for name in pod_names}
+    return told
+
+
+def past_findings(series: list[Series], present: list[Finding], bundle: Bundle) -> list[Finding]:
+    """One for each series that no present finding tells of, the most frequent first."""
+    if not series:
+        return []
+    told = _told_runs(present, bundle)
+    keys = {(finding.subject[:3], finding.cause, finding.variant) for finding in present}
+    findings = []
+    for one in sorted(series, key=lambda one: -one.times):
+        finding, ending = _finding_of(one), one.record.ending
+        is_told = any((one.owner.namespace, pod, ending.container, ending.by) in told for pod in one.pod_names)
+        if not is_told and (finding.subject[:3], finding.cause, finding.variant) not in keys:
+            findings.append(finding)
+    return findings
