@@ -226,7 +226,9 @@ def test_data_that_is_resent_in_vain_counts_for_a_server_but_not_for_a_client_th
 
 def name_server(pod, host):
     (conf := pod.folder / "resolv.conf").write_text(f"search svc\nnameserver {host}\n")
-    subprocess.run(["nsenter", "-m", "-t", str(pod.process.pid), "mount", "--bind", conf, "/etc/resolv.conf"], check=True)
+    subprocess.run(
+        ["nsenter", "-m", "-t", str(pod.process.pid), "mount", "--bind", conf, "/etc/resolv.conf"], check=True
+    )
     pod.do(f"server = udp({host!r}, 53)")
 
 

@@ -27,6 +27,7 @@ from podthaw.explain.probes.failures import killed_by_a_probe, not_ready
 from podthaw.explain.quoting import quote_event
 from podthaw.explain.running.checkups import what_it_waits_for, what_the_daemon_set_adds
 from podthaw.explain.running.published import usage_conditions
+from podthaw.explain.running.socket_symptoms import with_socket_trouble
 from podthaw.explain.scheduling.unscheduled import not_scheduled
 from podthaw.explain.starting.stage import not_started
 from podthaw.explain.storage.mounts import volumes_not_ready
@@ -119,7 +120,7 @@ def _ask_the_stages(context: PodContext) -> list[Result]:
         results += stage(context)
         if any(isinstance(result, Finding | Includes) for result in results):
             break
-    return results
+    return [*with_socket_trouble(context, results)]
 
 
 def _without_patience(pod: Pod, bundle: Bundle) -> list[Result]:

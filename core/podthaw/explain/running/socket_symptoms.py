@@ -22,12 +22,16 @@ _NEEDS_A_PEER = (
     ProbeCause.UNHEALTHY,
     ProbeCause.NOT_LISTENING,
     ProbeCause.TOO_EARLY,
+    ProbeCause.BLOCKED,
+    ProbeCause.NOT_ACCEPTING,
     LogCause.CONNECTION_TIMED_OUT,
     LogCause.CALLS_TIME_OUT,
     LogCause.DEPENDENCY_UNAVAILABLE,
     LogCause.DNS_UNAVAILABLE,
     LogCause.NAME_NOT_RESOLVED,
 )
+# A full queue is only a symptom of these.
+_STOPS_ACCEPTING = (ProbeCause.NOT_ACCEPTING, ProbeCause.DEADLOCKED, ProbeCause.BLOCKED, ProbeCause.STOPPED)
 _SYMPTOMS: dict[str, tuple[str, ...]] = {
     usage.NEAR_PORT_LIMIT: (*_NEEDS_A_PEER, LogCause.BAD_LISTEN_ADDRESS),
     usage.LISTEN_OVERFLOW: _NO_ANSWER,
@@ -55,6 +59,8 @@ def with_socket_trouble(context: PodContext, results: list[Result]) -> Iterator[
     told = {finding.cause for finding in findings}
     for trouble in socket_findings(context):
         if trouble.cause in told:
+            continue
+        if trouble.cause == usage.LISTEN_OVERFLOW and told.intersection(_STOPS_ACCEPTING):
             continue
         symptoms = _SYMPTOMS[trouble.cause]
         is_joined = any(finding.cause in symptoms for finding in findings)
