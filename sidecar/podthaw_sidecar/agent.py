@@ -20,6 +20,7 @@ from podthaw.kube.client import Client
 from podthaw.kube.pods import Pod
 from podthaw.kube.watch import Backoff, Loop, WatchCache, start_thread
 from podthaw_sidecar import evidence
+from podthaw_sidecar.checkups.watch import Checkups
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.endings.force_deleted import ForceDeletions
 from podthaw_sidecar.endings.shutdowns import Shutdowns
@@ -83,7 +84,9 @@ class Agent:
         sampler.signals_problem = lambda: signals.problem
         self._shutdowns.signals_of = signals.of
         self._ending_publisher = EndingPublisher(context, self._snapshots)
-        sources = Sources(signals.of, lambda container_id: None, self._shutdowns.of)
+        self._checkups = checkups = Checkups(context, lambda: self._pods.by_cgroup)
+        self._usages.checkups = lambda: checkups.published
+        sources = Sources(signals.of, checkups.latest, self._shutdowns.of)
         writer = recorder.writer if recorder else None
         self._endings = EndingWatch(context, self._pods, sources, self._ending_publisher, writer)
         self._usages.unless_it_ends_badly = self._endings.unless_it_ends_badly
@@ -115,6 +118,7 @@ class Agent:
 
     def start(self) -> None:
         start_thread("signals", self._signals.run)
+        start_thread("checkups", self._checkups.run)
         if self._recorder:
             self._recorder.writer.resume(_RESUME_SECONDS)
         self._pods.cache.start(after_list=self._wake_all)
@@ -149,7 +153,8 @@ class Agent:
                 loop.wake()
 
     def _backoffs(self) -> list[Backoff]:
-        return [cache.backoff for cache in self._caches] + [loop.backoff for loop in self._loops]
+        backoffs = [cache.backoff for cache in self._caches] + [loop.backoff for loop in self._loops]
+        return [*backoffs, self._checkups.backoff]
 
     def _publish(self) -> None:
         context = self._context
@@ -205,6 +210,7 @@ class Agent:
 
     def _asked_to_stop(self, pod_uid: str, container_id: str) -> None:
         """From the tracer's thread, so each of these only queues a look."""
+        self._checkups.take_now(pod_uid, container_id)
         self._context.sampler.look_closely(pod_uid)
         self._shutdowns.asked_to_stop(pod_uid, container_id)
 

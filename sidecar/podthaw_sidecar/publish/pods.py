@@ -34,6 +34,7 @@ from podthaw.usage.figures import differs
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.status import capped, final_usage, only_busy_threads
+from podthaw_sidecar.checkups.watch import Published
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.changes import OFF_BY_TWO, ChangeTracker, PodSummary, summarise_frame
@@ -209,6 +210,8 @@ class PodPublisher:
         self.lingering: Callable[[], dict[str, list[Shutdown]]] = dict  # by the pod's UID
         self.unless_it_ends_badly: Callable[[Pod, Callable[[], None]], None] = lambda pod, action: action()
         self._shutdowns: dict[str, list[Shutdown]] = {}
+        self.checkups: Callable[[], dict[str, Published]] = dict  # by the cgroup's UID
+        self._checkups: dict[str, Published] = {}
         self.cache = WatchCache(
             context.client,
             POD_USAGE,
@@ -242,6 +245,7 @@ class PodPublisher:
             present = {pod.metadata.uid for pod in pods.values()}
             self._entries = {uid: entry for uid, entry in self._entries.items() if uid in present}
         self._note_shutdowns(now)
+        self._note_checkups(now)
         wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._update_entry(view, uid, pod)}
         window = context.settings.config.intervals.window_seconds
         due = [uid for uid in wanted if self._entries[uid].due(now, window) or uid not in self._objects]
@@ -270,6 +274,15 @@ class PodPublisher:
             old, new = ([(s.container, s.reason) for s in found.get(uid, ())] for found in (before, self._shutdowns))
             entry, pod = self._entries.get(uid), self._pods.cache.get(uid)
             if old != new and entry and pod and (new or pod.deadline is None):
+                entry.heartbeat_at = min(entry.heartbeat_at, now)
+
+    def _note_checkups(self, now: float) -> None:
+        """A checkup that says something new, or that no longer holds, brings the pod's heartbeat forward."""
+        before, self._checkups = self._checkups, self.checkups().copy()
+        for uid in before.keys() | self._checkups.keys():
+            old, new = (found[uid].revision if uid in found else None for found in (before, self._checkups))
+            pod = self._pods.by_cgroup.get(uid)
+            if old != new and pod and pod.is_live and (entry := self._entries.get(pod.metadata.uid)):
                 entry.heartbeat_at = min(entry.heartbeat_at, now)
 
     def _note_lateness(self, now: float) -> None:
@@ -345,7 +358,7 @@ class PodPublisher:
             was_sustained = before is not None and before.pattern == Pattern.SUSTAINED
             if new.pattern == Pattern.SUSTAINED and not was_sustained:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, frame.timeline())
-        if pod.metadata.uid in self._shutdowns:
+        if pod.metadata.uid in self._shutdowns or cgroup_uid in self._checkups:
             return True
         if pod.metadata.uid not in self._objects and self._turnover.is_too_young(entry.began_at, view.at):
             return entry.notable
@@ -394,6 +407,8 @@ class PodPublisher:
         status.max_lag_seconds = lag if lag > BEHIND_SECONDS else None
         pinned = _pinned_key(frame)
         status.shutdowns = self._shutdowns.get(metadata.uid, [])
+        if published := self._checkups.get(pod.cgroup_uid):
+            status.checkups = published.checkups
         status.valid_until = self.valid_until()
         if (identity := self._objects.get(metadata.uid)) is None:
             return

@@ -27,6 +27,7 @@ from podthaw.explain.running.checkups import (
     what_it_waits_for,
     what_the_daemon_set_adds,
 )
+from podthaw.explain.running.peers import name_peer
 from podthaw.kube.pods import ContainerStatus
 from podthaw.reading import Unread, value_or
 from podthaw.text import duration_in_words, printable
@@ -127,21 +128,21 @@ def _retries(context: PodContext, name: str, lead: str, lines: list[Quote], erro
 
 
 def _waits_for_a_peer(context: PodContext, name: str, lead: str, checkup: Checkup) -> Finding | None:
-    """The kernel has only the address, which is a Service's before kube-proxy translates it."""
-    host, _, port = checkup.peers[0].rpartition(":")
-    if not port.isdecimal() or len(port) > 5:
-        return None
-    address = Address(printable(host), int(port))
-    target = target_of(context, address) if address.ip else None
-    if target is None or target.service is None:
-        peer = f"the DNS server {address}" if address.port == 53 else str(address)
-        summary = f"{lead}. {as_seen(context, checkup, f'It waited for an answer from {peer}.')}"
-        return context.finding(InitCause.WAITS, summary, _FOR_A_PEER, variant=name)
-    service = target.name if target.namespace == context.namespace else f"{target.namespace}/{target.name}"
-    seen = as_seen(context, checkup, f"It waited for an answer from the Service {service} ({address}).")
-    step = context.step(_FOR_A_SERVICE, service=target.name, service_namespace=target.namespace)
-    cause = Subject.of_object(target.service)
-    return context.finding(InitCause.WAITS, f"{lead}. {seen}", step, variant=name, caused_by=cause)
+    address = printable(checkup.peers[0])
+    host, _, port = address.rpartition(":")
+    named = name_peer(context, host.strip("[]"))
+    if named:
+        peer = f"{named.name} ({address})"
+    elif port == "53":
+        peer = f"the DNS server {address}"
+    else:
+        peer = address
+    summary = f"{lead}. {as_seen(context, checkup, f'It waited for an answer from {peer}.')}"
+    subject = named.subject if named else None
+    step = _FOR_A_PEER
+    if named and named.service and subject:
+        step = context.step(_FOR_A_SERVICE, service=subject.name, service_namespace=subject.namespace or "")
+    return context.finding(InitCause.WAITS, summary, step, variant=name, caused_by=subject)
 
 
 def _seen_waiting(context: PodContext, name: str, lead: str, checkup: Checkup) -> Finding | None:

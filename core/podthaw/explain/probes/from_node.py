@@ -12,7 +12,7 @@ from podthaw.explain.running.published import slowing_condition, summary_and_ste
 
 ROLES_BY_ENDING = {EndedBy.LIVENESS_PROBE.value: Role.LIVENESS, EndedBy.STARTUP_PROBE.value: Role.STARTUP}
 
-# Each with how long a container that has not been killed must have been failing. A stall has its condition's name.
+# Each with how long a container that has not been killed must have been failing. A condition keeps its name.
 _CAUSES: dict[ProbeReason, tuple[str, int]] = {
     ProbeReason.FROZEN: (usage.FROZEN, AT_ONCE),
     ProbeReason.STOPPED: (ProbeCause.STOPPED, AT_ONCE),
@@ -22,7 +22,7 @@ _CAUSES: dict[ProbeReason, tuple[str, int]] = {
     ProbeReason.CPU_STALLED: (usage.CPU_CONTENDED, SOON),
     ProbeReason.MEMORY_STALLED: (usage.MEMORY_STALLED, SOON),
     ProbeReason.IO_STALLED: (usage.IO_STALLED, SOON),
-    ProbeReason.QUEUE_FULL: (ProbeCause.NOT_ACCEPTING, SOON),
+    ProbeReason.QUEUE_FULL: (usage.LISTEN_OVERFLOW, SOON),
     ProbeReason.NOT_ACCEPTING: (ProbeCause.NOT_ACCEPTING, 2 * SOON),
     ProbeReason.NOT_LISTENING: (ProbeCause.NOT_LISTENING, PATIENTLY),
     ProbeReason.WRONG_PORT: (ProbeCause.WRONG_PORT, AT_ONCE),

@@ -23,6 +23,7 @@ _NEEDS_A_PEER = (
     ProbeCause.NOT_LISTENING,
     ProbeCause.TOO_EARLY,
     ProbeCause.BLOCKED,
+    ProbeCause.BLOCKED,
     ProbeCause.NOT_ACCEPTING,
     LogCause.CONNECTION_TIMED_OUT,
     LogCause.CALLS_TIME_OUT,
@@ -32,6 +33,14 @@ _NEEDS_A_PEER = (
 )
 # A full queue is only a symptom of these.
 _STOPS_ACCEPTING = (ProbeCause.NOT_ACCEPTING, ProbeCause.DEADLOCKED, ProbeCause.BLOCKED, ProbeCause.STOPPED)
+_FILL_THE_QUEUE = {
+    ProbeCause.DEADLOCKED,
+    ProbeCause.BLOCKED,
+    ProbeCause.STOPPED,
+    ProbeCause.NOT_ACCEPTING,
+    usage.FROZEN,
+    usage.THROTTLED,
+}
 _SYMPTOMS: dict[str, tuple[str, ...]] = {
     usage.NEAR_PORT_LIMIT: (*_NEEDS_A_PEER, LogCause.BAD_LISTEN_ADDRESS),
     usage.LISTEN_OVERFLOW: _NO_ANSWER,
@@ -58,7 +67,7 @@ def with_socket_trouble(context: PodContext, results: list[Result]) -> Iterator[
         return
     told = {finding.cause for finding in findings}
     for trouble in socket_findings(context):
-        if trouble.cause in told:
+        if trouble.cause in told or (trouble.cause == usage.LISTEN_OVERFLOW and told & _FILL_THE_QUEUE):
             continue
         if trouble.cause == usage.LISTEN_OVERFLOW and told.intersection(_STOPS_ACCEPTING):
             continue
