@@ -112,6 +112,7 @@ def sidecar(
     sampler.try_tick()
     serve(listen, endpoints)
     threading.Thread(target=sampler.kills.run, name="oom-kills", daemon=True).start()
+    threading.Thread(target=sampler.hangs.run, name="hangs", daemon=True).start()
     GpuReader(sampler).collector().start()
     if agent:
         agent.start()

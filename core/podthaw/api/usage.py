@@ -368,6 +368,13 @@ class UsageSpec(Record):
     """What controls the pod, such as Deployment/web."""
 
 
+class ConditionBlocker(Record):
+    condition: str
+    """Hung or DeadMount."""
+    name: str
+    """The server, the device, or the mount point on the node. The condition's reason says which."""
+
+
 class UsageStatus(Record):
     sampled_at: str | None = None
     """When the latest sample was taken."""
@@ -399,6 +406,8 @@ class UsageStatus(Record):
     """Traffic. Absent for a pod on the host's network, which has no counters of its own."""
     unchecked: list[str] | None = None
     """The conditions that could not be judged. Absent where none was."""
+    blockers: list[ConditionBlocker] = []
+    """What the pod hangs on, where that is known. Pods with the same blocker have the same fault."""
     oom: Oom | None = None
     """In a snapshot of an OOM kill: what was killed, and why."""
     finished_at: str | None = None

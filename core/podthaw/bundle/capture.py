@@ -17,6 +17,7 @@ from podthaw.masking import mask_mount_source
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CGROUP_ROOT, detect_layout, find_pods, list_pod, pod_uids
+from podthaw.node.hangs import HangReader
 from podthaw.node.kmsg import logged_kills
 from podthaw.node.pod_extras import WantedExtras
 from podthaw.node.pool import DeadlinePool
@@ -138,13 +139,15 @@ def _uids_with_volumes(tree: Tree) -> set[str]:
     return set(re.findall(r"/pods/([0-9a-f-]{32,36})/volume", mounts))
 
 
-def keep_what_is_read(source: Tree, with_evidence: bool = True) -> Tree:
-    """One sample of a recording."""
+def keep_what_is_read(source: Tree, with_evidence: bool = True, hangs: HangReader | None = None) -> Tree:
+    """One sample of a recording. Give each the same `hangs`, so that a mount that does not answer is asked once."""
+    hangs = hangs or HangReader(is_thorough=True)
     tee = _Tee(source)
     list(survey(tee))
     tee.read("proc/stat", whole=True)
     survey_node(tee)
     logged_kills(tee)
+    hangs.read_recording(tee)
     if with_evidence:
         read_sources(tee, {uid: PodOfInterest(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
     return tee.copy()
@@ -156,8 +159,9 @@ def capture_samples(root: str, samples: int, interval: float, with_evidence: boo
         where = os.path.abspath(root)
         raise UnusableInput(f"{where} has no readable proc/uptime and {CGROUP_ROOT}: run this on a Linux node")
     taken: list[Tree] = []
+    hangs = HangReader(is_thorough=True)
     for index in range(samples):
         if index:
             time.sleep(interval)
-        taken.append(keep_what_is_read(live, with_evidence))
+        taken.append(keep_what_is_read(live, with_evidence, hangs))
     return taken

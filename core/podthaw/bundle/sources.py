@@ -24,7 +24,7 @@ from podthaw.api.record import LOGS_VARIABLE, Record
 from podthaw.api.stuck import Evidence, MountEvidence
 from podthaw.bundle.case import Case
 from podthaw.errors import first_line
-from podthaw.node import logs, mount_paths, parse
+from podthaw.node import fuse, logs, mount_paths
 from podthaw.node.evidence import compare_samples
 from podthaw.node.log_lines import (
     MAX_ERROR_LINES,
@@ -236,13 +236,6 @@ def _candidates(seen: Evidence) -> list[MountEvidence]:
     return [m for m in seen.mounts if not m.node_disk and (m.type.startswith(waited_for) or mount_paths.server_of(m))]
 
 
-def _waiting_requests(tree: Tree, mount: MountEvidence) -> int | None:
-    if not mount.type.startswith("fuse"):
-        return None
-    node = LiveTree(node_root(tree.prefix))
-    return parse.number(node.read(f"{mount_paths.FUSE_CONNECTIONS}/{mount_paths.fuse_connection(mount)}/waiting"))
-
-
 def _sharing(tree: Tree, subject: PodOfInterest, used: dict[str, set[str]] | None) -> list[Sharing]:
     """`used` has each pod's devices, and is None if they could not all be read."""
 
@@ -253,7 +246,7 @@ def _sharing(tree: Tree, subject: PodOfInterest, used: dict[str, set[str]] | Non
         return uids if len(uids) <= _MAX_SHARING_PODS else None
 
     own = {mount.device: mount for mount in _candidates(subject.seen)}
-    found = [Sharing(device, others({device}), _waiting_requests(tree, mount)) for device, mount in own.items()]
+    found = [Sharing(device, others({device}), fuse.waiting_requests(tree, mount)) for device, mount in own.items()]
     stacks = {name: devices_on(tree, name) for name in subject.seen.suspended_devices}
     return found + [Sharing(name, others(devices)) for name, devices in stacks.items() if devices & own.keys()]
 

@@ -30,6 +30,7 @@ from podthaw.explain.running.published import usage_conditions
 from podthaw.explain.running.socket_symptoms import with_socket_trouble
 from podthaw.explain.scheduling.unscheduled import not_scheduled
 from podthaw.explain.starting.stage import not_started
+from podthaw.explain.storage.hangs import hung_or_dead_mount
 from podthaw.explain.storage.mounts import volumes_not_ready
 from podthaw.explain.terminating.grace import grace_left, in_its_grace_period
 from podthaw.explain.terminating.on_record import finding_on_record
@@ -101,6 +102,7 @@ _STAGES: tuple[Callable[[PodContext], Iterable[Result]], ...] = (
     ended_by_its_node,
     not_scheduled,
     on_a_sick_node,
+    hung_or_dead_mount,
     volumes_not_ready,
     not_started,
     _like_its_siblings,

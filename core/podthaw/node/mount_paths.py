@@ -1,6 +1,7 @@
 """What a mount's path and source say about it."""
 
 import re
+from typing import NamedTuple
 
 from podthaw.api.stuck import MountEvidence
 
@@ -10,7 +11,24 @@ _REMOTE = ("nfs", "cifs", "smb3", "ceph", "lustre", "fuse.glusterfs", "fuse.sshf
 #   /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/pvc-1234/mount
 #   /var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices/publish/pvc-1234/UID
 _CSI_VOLUME = re.compile(r"/kubernetes\.io~csi/([^/]+)|/kubernetes\.io/csi/volumeDevices/(?:publish/)?([^/]+)")
+#   /var/lib/kubelet/pods/UID/volumes/kubernetes.io~nfs/data
+_POD_VOLUME = re.compile(r"/pods/([0-9a-f-]{32,36})/volumes/([^/]+)/([^/]{1,253})")
 _LOOPBACK = re.compile(r"127\.[\d.]+|localhost|\[::1\]")
+
+
+class VolumePath(NamedTuple):
+    pod_uid: str
+    name: str  # the pod's name for the volume, or for a claim that of its PersistentVolume
+    is_csi: bool
+
+
+def pod_volume(path: str) -> VolumePath | None:
+    match = _POD_VOLUME.search(path)
+    return VolumePath(match[1], match[3], match[2] == "kubernetes.io~csi") if match else None
+
+
+def is_loopback(server: str) -> bool:
+    return _LOOPBACK.fullmatch(server) is not None
 
 
 def server_of(mount: MountEvidence) -> str | None:
@@ -37,7 +55,7 @@ def is_tunnel(mount: MountEvidence) -> bool:
 
     Drivers such as EFS's run a proxy there, which encrypts the traffic.
     """
-    return csi_volume(mount.path) is not None and _LOOPBACK.fullmatch(server_of(mount) or "") is not None
+    return csi_volume(mount.path) is not None and is_loopback(server_of(mount) or "")
 
 
 def is_rootfs(path: str) -> bool:

@@ -187,6 +187,20 @@ def mounted_devices(tree: Tree, daemon_pids: Iterable[int] = ()) -> dict[str, se
     return found
 
 
+def descriptor_field(fdinfo: bytes | None, name: bytes) -> int | None:
+    """One number from /proc/PID/fdinfo/N, whose lines are a name, a colon, a tab and a value."""
+    return parse.keyed((fdinfo or b"").replace(b":\t", b" "), name)
+
+
+def suspended_devices(tree: Tree) -> list[str]:
+    """The names of the device-mapper devices that are suspended."""
+    return [
+        parse.text(tree.read(f"{_BLOCK}/{name}/dm/name") or name.encode()).strip()
+        for name in tree.subdirs(_BLOCK) or ()
+        if name.startswith("dm-") and parse.number(tree.read(f"{_BLOCK}/{name}/dm/suspended"))
+    ]
+
+
 def mapped_device(tree: Tree, name: str) -> str | None:
     """The folder of the device-mapper device with that name."""
     folders = (f"{_BLOCK}/{entry}" for entry in tree.names(_BLOCK) if entry.startswith("dm-"))

@@ -14,7 +14,7 @@ from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CgroupLayout, MemberCgroup, PodCgroups, detect_layout, find_pods, list_pod
 from podthaw.node.mount_paths import NODE_FOLDERS
-from podthaw.node.mounts import pod_mounts
+from podthaw.node.mounts import pod_mounts, suspended_devices
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.roles import is_infra, is_monitor, may_be_first
 from podthaw.node.scan import read_helpers, read_services, scan_processes
@@ -328,7 +328,7 @@ class StateReader:
         if not any(t.status.state == "D" or t.modules or wait_of(t.wchan, t.stack) for t in state.tasks):
             return
         state.node_devices = {mount.device for mount in self._mounts if mount.path in NODE_FOLDERS}
-        state.suspended_devices = self._suspended_devices()
+        state.suspended_devices = suspended_devices(self._tree)
         host: list[Mount] = [mount for mount in self._mounts if mount.type not in _PSEUDO_FILESYSTEMS]
         # A thread that has exited has no mount table any more, so several threads are asked.
         devices: set[str] = set()
@@ -343,11 +343,3 @@ class StateReader:
             m.device: m for m in sorted(host, key=lambda m: (m.root == "/", -len(m.path))) if m.device in devices
         }
         state.visible_mounts = list(({mount.device: mount for mount in own_fuse} | by_device).values())
-
-    def _suspended_devices(self) -> list[str]:
-        base = "sys/devices/virtual/block"
-        return [
-            parse.text(self._tree.read(f"{base}/{name}/dm/name") or name.encode()).strip()
-            for name in self._tree.subdirs(base) or ()
-            if name.startswith("dm-") and parse.number(self._tree.read(f"{base}/{name}/dm/suspended"))
-        ]

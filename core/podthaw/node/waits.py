@@ -57,6 +57,17 @@ _FREEZABLE = _any(
     *("ep_poll", "do_epoll", "do_sys_poll", "do_select", "pipe_read"),
     *("sigsuspend", "__do_sys_pause", "do_sigtimedwait"),
 )
+# How a wchan begins for nearly every thread that is well. It spares a sweep the read of its status.
+ORDINARY_WAITS = (
+    *(b"futex_", b"__futex_", b"ep_poll", b"do_epoll", b"do_sys_poll", b"do_poll", b"do_select", b"poll_schedule"),
+    *(b"hrtimer_nanosleep", b"do_nanosleep", b"do_wait", b"do_sigtimedwait", b"sigsuspend", b"__do_sys_pause"),
+    *(b"pipe_read", b"anon_pipe_read", b"inet_csk_accept", b"sk_wait_data", b"unix_stream_read"),
+)
+_VFORK = _any("wait_for_vfork_done", "kernel_clone$", "_?do_fork$")
+_FILE_LOCK = _any(
+    "fcntl_setlk", r"__\w+_sys_flock", "fuse_setlk", "nfs4_proc_lock$", "nfs_flock", "nlmclnt_", "ceph_f?lock$"
+)
+_CORE_DUMP = _any("coredump_task_exit", "coredump_wait")
 
 
 def _has(symbols: re.Pattern[str], wchan: str | None, stack: Sequence[str]) -> bool:
@@ -68,6 +79,23 @@ def wait_of(wchan: str | None, stack: Sequence[str]) -> WaitKind | None:
     if wait and wait.blocker == "FrozenFilesystem" and _has(_NOT_A_FILESYSTEM, wchan, stack):
         return None
     return wait
+
+
+def server_wait(wchan: str | None, stack: Sequence[str]) -> WaitKind | None:
+    """A wait for a file server. Unlike one for a device, it can be interruptible, and can wake to retry."""
+    wait = wait_of(wchan, stack)
+    return wait if wait and wait.blocker in ("NFS", "CIFS", "Ceph", "FUSE") else None
+
+
+def is_by_design(wchan: str | None, stack: Sequence[str]) -> bool:
+    """True for a wait that a running task may stay in: for a file's lock, its vfork child, or its process's core dump."""
+    innermost = wchan or next(iter(stack), "")
+    return bool(_VFORK.match(innermost)) or _has(_FILE_LOCK, wchan, stack) or _has(_CORE_DUMP, wchan, stack)
+
+
+def is_runtime_init(command: str) -> bool:
+    """True for the process that sets a container's mounts up, and then becomes its first."""
+    return command.startswith("runc:[") or command == "crun"
 
 
 def awaits_its_namespace(wchan: str | None, stack: Sequence[str]) -> bool:

@@ -42,6 +42,9 @@ class ConditionFinding(Protocol):
     def reason(self) -> str: ...
 
     @property
+    def blocker(self) -> str: ...
+
+    @property
     def figures(self) -> Mapping[str, int]: ...
 
     @property

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from podthaw.usage import rates
 from podthaw.usage.conditions import PodConditions
 from podthaw.usage.gpus import GpuReading
+from podthaw.usage.hangs import Hangs
 from podthaw.usage.oom_log import OomKill
 from podthaw.usage.samples import (
     TICKS_PER_SECOND,
@@ -118,6 +119,7 @@ class PodHistory:
         self.conditions = PodConditions()
         self.sockets = SocketHistory()
         self.gpus: GpuReading | None = None
+        self.hangs = Hangs()
         self.last_kill: OomKill | None = None
         self._latest_kills: Sequence[OomKill] = ()
         self.kills_accounted_for = 0  # those of `oom_kills` that were reported, or are older than this history

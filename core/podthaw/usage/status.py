@@ -15,6 +15,7 @@ from podthaw.api.usage import (
     CONDITIONS,
     FROZEN,
     THREAD_PINNED,
+    ConditionBlocker,
     Container,
     Cpu,
     Network,
@@ -193,6 +194,9 @@ def _add_gpus(status: UsageStatus, frame: PodFrame) -> None:
 def _add_conditions(status: UsageStatus, frame: PodFrame, context: MessageContext) -> None:
     conditions = frame.history.conditions
     status.conditions = conditions_of(frame, context)
+    status.blockers = [
+        ConditionBlocker(kind, c.finding.blocker) for kind, c in conditions.raised.items() if c.finding.blocker
+    ]
     if conditions.unchecked is not None:
         status.unchecked = [kind for kind in CONDITIONS if kind in conditions.unchecked and kind not in frame.raised]
     for field, value in conditions.figures.items():

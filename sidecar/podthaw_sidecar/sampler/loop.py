@@ -41,6 +41,7 @@ from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import ProcessTable
 from podthaw.usage.trends import Burn
 from podthaw_sidecar.sampler import tracked
+from podthaw_sidecar.sampler.hangs import HangWatch
 from podthaw_sidecar.sampler.oom import KillWatch
 from podthaw_sidecar.sampler.tracked import TrackedPod
 from podthaw_sidecar.sampler.view import NodeView
@@ -84,6 +85,7 @@ class Sampler:
         self.view = NodeView(self._reader.layout)
         self._pods: dict[str, TrackedPod] = {}
         self.kills = KillWatch(self.tree, clock)
+        self.hangs = HangWatch(root)
         self.surroundings = NodeLoad()  # replaced whole, by whoever reads the node's figures
         self._departed: dict[str, _Departed] = {}
         self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
@@ -160,6 +162,7 @@ class Sampler:
         self._take_tables()
         self._read_processes(self._sample_cgroups(began))
         self._match_kills()
+        self.hangs.tick(began, self._reader.layout, self._pods, self.intervals.sustained_seconds)
         around = self._fresh_surroundings(began)
         analyzed = self._update_conditions(around)
         pods = self._pods

@@ -18,7 +18,7 @@ from podthaw.api.kinds import POD
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.analyzer import Analyzer, analyze
 from podthaw.explain.finding import Finding
-from podthaw.explain.running import exhaustion, memory, slowness, sockets
+from podthaw.explain.running import exhaustion, hangs, memory, slowness, sockets
 from podthaw.reading import Unread
 from podthaw.usage.conditions import MessageContext, PodConditions, track_condition
 from podthaw.usage.frame import PodFrame
@@ -27,6 +27,8 @@ from podthaw.usage.recent import PodHistory
 
 ANALYZERS: dict[str, Analyzer] = {
     usage.OOM_KILLED: memory.oom_killed,
+    usage.HUNG: hangs.hung,
+    usage.DEAD_MOUNT: hangs.dead_mount,
     usage.NEAR_MEMORY_LIMIT: memory.near_memory_limit,
     usage.MEMORY_GROWING: memory.memory_growing,
     usage.MEMORY_STALLED: memory.memory_stalled,
@@ -101,6 +103,8 @@ def update_conditions(uid: str, history: PodHistory, node: NodeLoad, window: flo
             message = partial(_message, finding, found_in)
             hold = hold_seconds if kind in _MUST_LAST else 0
             tracked[kind] = track_condition(before.get(kind), finding, message, finding.since, now, hold)
+    if any(finding.cause == usage.HUNG for finding in findings):
+        tracked.pop(usage.IO_STALLED, None)  # Hung says the same and more, so this does not linger as Easing
     raised_types = frozenset(kind for kind, condition in tracked.items() if condition.raised)
     history.conditions = PodConditions(now, tracked, _unchecked_types(frame, unread), raised_types)
     return frame

@@ -96,8 +96,7 @@ def _since(condition: Condition) -> float | None:
         return None
 
 
-def _finding(context: PodContext, condition: Condition) -> Finding:
-    summary, step = summary_and_step(context, condition)
+def condition_finding(context: PodContext, condition: Condition, summary: str, step: str) -> Finding:
     if context.owner != context.subject:  # the figures and PIDs are those of this one pod
         summary = f"In pod {context.pod.metadata.name}: {summary}"
     finding = context.finding(printable(condition.type), summary, step)
@@ -105,6 +104,10 @@ def _finding(context: PodContext, condition: Condition) -> Finding:
         caused_by, only_by = NamedPeers(context, condition).to_follow()
         finding = replace(finding, caused_by=caused_by, only_by=only_by)
     return replace(finding, since=_since(condition), reason=condition.reason)
+
+
+def _finding(context: PodContext, condition: Condition) -> Finding:
+    return condition_finding(context, condition, *summary_and_step(context, condition))
 
 
 def usage_conditions(context: PodContext) -> Iterator[Finding]:

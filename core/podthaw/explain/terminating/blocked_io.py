@@ -1,17 +1,17 @@
 """The rule for a task that waits in the kernel for a filesystem or a device: BlockedIO."""
 
-from podthaw.api.stuck import Action, Cause, MountEvidence, Stage, TaskEvidence
+from podthaw.api.stuck import Action, Cause, MountEvidence, Stage
 from podthaw.bundle.case import Case, name_processes, pod_values
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import known_wait
+from podthaw.explain.kernel_waits import Blockage, blockage_of
 from podthaw.explain.terminating.reports import kernel_quotes
 from podthaw.explain.terminating.steps import RELEASE_COMMAND, SOME_MOUNT, NextStep, on_the_node, stuck_because
-from podthaw.explain.terminating.suggestions import on_a_mount, other_users, sharing_of
+from podthaw.explain.terminating.suggestions import on_a_mount, other_users
 from podthaw.node import mount_paths
-from podthaw.node.waits import WAITS, WaitKind, awaits_its_namespace, in_the_refrigerator, starved_of_memory
+from podthaw.node.waits import WAITS, WaitKind
 from podthaw.quotes import gist
 from podthaw.remedy.model import DeviceTarget, MountTarget, Remedy
-from podthaw.text import listing
+from podthaw.text import capitalised, listing
 
 _FORCE_UNMOUNT = (
     f"Failing that: {on_the_node('umount -f {mount}')}. This destroys unwritten data for every user of that mount."
@@ -85,37 +85,6 @@ _SOME_FROZEN_FILESYSTEM = NextStep(
 _STEP_BY_WAIT = {step.name: step for step in (_NFS, _CIFS, _CEPH, _FUSE, _FROZEN_FILESYSTEM, _BLOCK_DEVICE, _GPU)}
 
 
-def _is_blocked(case: Case, task: TaskEvidence) -> bool:
-    wait = known_wait(case, task)
-    if not task.steady or task.state in "ZXtT" or awaits_its_namespace(task.wchan, task.stack):
-        return False
-    if wait and wait.spins:
-        return task.state != "S" or bool(task.kill_pending)
-    # A task that ran in between is doing ordinary I/O, unless it keeps retrying while it should be dying.
-    if task.ran and not task.kill_pending:
-        return False
-    if wait:
-        return task.state == "D" or (task.state == "S" and wait.blocker != "BlockDevice")
-    frozen = case.held_by_freezer(task) or in_the_refrigerator(task.wchan, task.stack)
-    dumping = task.core_dumping or any(other.core_dumping for other in case.tasks if other.pid == task.pid)
-    return task.state == "D" and not (dumping or frozen or starved_of_memory(task.wchan, task.stack))
-
-
-def _suspect_mounts(case: Case, wait: WaitKind) -> list[MountEvidence]:
-    """The pod's mounts of the type that the task waits for, one for each device."""
-    everything = case.evidence.mounts if case.evidence else []
-    fitting = {m.device: m for m in reversed(everything) if wait.filesystems and m.type.startswith(wait.filesystems)}
-    # Every pod sees the node's own disk through /etc/hosts; were that blocked, the node would be too.
-    found = [mount for mount in reversed(fitting.values()) if mount.path not in mount_paths.NODE_FOLDERS]
-    return [mount for mount in found if not mount.node_disk] or found
-
-
-def _has_open_requests(case: Case, mount: MountEvidence) -> bool:
-    """A FUSE connection with no waiting request is not the one that hangs."""
-    sharing = sharing_of(case, mount.device)
-    return sharing is None or sharing.waiting_requests != 0
-
-
 def _suggest_remedies(case: Case, wait: WaitKind, suspects: list[MountEvidence]) -> list[Remedy]:
     if wait.blocker == "FrozenFilesystem":
         return [
@@ -131,25 +100,16 @@ def _suggest_remedies(case: Case, wait: WaitKind, suspects: list[MountEvidence])
     ]
 
 
-def _suspended_below(case: Case, suspects: list[MountEvidence], suspended: list[str]) -> list[str]:
-    """The suspended devices that lie below one of the pod's filesystems."""
-    return [
-        name
-        for name in suspended
-        if sharing_of(case, name) or any(mount.source.endswith(f"/{name}") for mount in suspects)
-    ]
-
-
-def _on_a_suspended_device(case: Case, ours: list[str], suspended: list[str], waiting: str) -> Finding:
+def _on_a_suspended_device(case: Case, blockage: Blockage, waiting: str) -> Finding:
     """A device that is not seen to lie below one of the pod's filesystems is named, but gets no remedy."""
-    named = ours or suspended
-    summary = f"The suspended block device {' or '.join(named)} {waiting}"
-    if not ours:
+    named = blockage.suspended
+    summary = f"{capitalised(blockage.waiting_for)} {waiting}"
+    if not blockage.is_seen_below:
         step = _SOME_SUSPENDED_DEVICE if len(named) == 1 else SOME_MOUNT
         return stuck_because(
             case, Cause.BLOCKED_IO, "BlockDevice", summary, Stage.STOP, step, values={"device": named[0]}
         )
-    resumes = [Remedy(Action.RESUME_DEVICE, DeviceTarget(name), other_users(case, name)) for name in ours]
+    resumes = [Remedy(Action.RESUME_DEVICE, DeviceTarget(name), other_users(case, name)) for name in named]
     return stuck_because(
         case,
         Cause.BLOCKED_IO,
@@ -157,7 +117,7 @@ def _on_a_suspended_device(case: Case, ours: list[str], suspended: list[str], wa
         summary,
         Stage.STOP,
         _SUSPENDED_DEVICE,
-        values={"target": ours[0]},
+        values={"target": named[0]},
         suggested=resumes,
     )
 
@@ -195,36 +155,27 @@ def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str
 
 def blocked_io(case: Case) -> Finding | None:
     """A task waits in the kernel for a filesystem or a device."""
-    blocked = [task for task in case.tasks if _is_blocked(case, task)]
-    if not blocked or case.evidence is None:
+    if (blockage := blockage_of(case)) is None:
         return None
-    wait = next(filter(None, (known_wait(case, task) for task in blocked)), None)
-    blocked = [task for task in blocked if known_wait(case, task) == wait]
-    first = blocked[0]
+    wait, suspects, first = blockage.wait, blockage.mounts, blockage.tasks[0]
     errors = [said for said in kernel_quotes(case) if not said.text.startswith("INFO: task")]
-    where = first.wchan or next(iter(first.stack), "an unknown function")
-    waiting = f"keeps {name_processes(blocked)} waiting in {where}."
+    waiting = f"keeps {name_processes(blockage.tasks)} waiting in {blockage.function}."
     logged = f" The kernel logged: {gist(errors[0], 200)}" if errors else ""
     if wait is None:
         module = f" Its stack passes through the module {listing(first.modules, 2)}." if first.modules else ""
         return stuck_because(
             case, Cause.BLOCKED_IO, "Unknown", f"The kernel {waiting}{module}{logged}", Stage.STOP, _UNKNOWN_WAIT
         )
-    suspects = [mount for mount in _suspect_mounts(case, wait) if _has_open_requests(case, mount)]
-    suspended = case.evidence.suspended_devices
-    ours = _suspended_below(case, suspects, suspended)
-    # Suspending a device freezes its filesystem too, and resuming it undoes both.
-    if (wait.blocker == "BlockDevice" and suspended) or (wait.blocker == "FrozenFilesystem" and ours):
-        return _on_a_suspended_device(case, ours, suspended, waiting)
+    if blockage.suspended:
+        return _on_a_suspended_device(case, blockage, waiting)
     named = " or ".join(f"{mount.source} on {mount.path}" for mount in suspects[:3])
-    what = "a virtiofs server" if suspects and all(m.type == "virtiofs" for m in suspects) else wait.waiting_for
+    what = blockage.waiting_for
     if named:
         what += f" ({named})"
-    summary = f"{what[0].upper()}{what[1:]} {waiting}{logged}"
+    summary = f"{capitalised(what)} {waiting}{logged}"
     if len(suspects) == 1:
         return _on_one_mount(case, wait, suspects[0], summary)
-    servers = {None if mount_paths.is_tunnel(mount) else mount_paths.server_of(mount) for mount in suspects}
-    if len(servers) == 1 and (server := servers.pop()):
+    if server := blockage.server:
         return stuck_because(
             case,
             Cause.BLOCKED_IO,

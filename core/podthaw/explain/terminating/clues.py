@@ -11,7 +11,7 @@ import re
 from msgspec.structs import replace
 
 from podthaw.api.evidence import Quote, QuoteSource
-from podthaw.api.stuck import MountEvidence, TaskEvidence
+from podthaw.api.stuck import MountEvidence
 from podthaw.bundle.case import Case, is_by_admission, tells_of_starting
 from podthaw.explain.terminating.reports import (
     NETWORK_ERROR,
@@ -23,7 +23,6 @@ from podthaw.explain.terminating.reports import (
 from podthaw.kube.objects import Event
 from podthaw.kube.pods import Pod
 from podthaw.node import mount_paths
-from podthaw.node.waits import WaitKind, wait_of
 from podthaw.quotes import quote
 
 # open /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/pvc-1/vol_data.json: no such file or directory
@@ -35,26 +34,6 @@ def lost_vol_data(case: Case) -> Quote | None:
     return next(
         (said for said in unmount_failures(case) + last_step_failures(case) if LOST_VOL_DATA.search(said.text)), None
     )
-
-
-def _wait_by_module(case: Case, task: TaskEvidence) -> WaitKind | None:
-    """A filesystem with no row in WAITS is known by its module, or where it is built in, by its functions' prefix."""
-    for mount in case.evidence.mounts if case.evidence else ():
-        kind = mount.type
-        if kind in task.modules or any(frame.startswith(f"{kind}_") for frame in task.stack):
-            name = kind.capitalize() if len(kind) > 5 else kind.upper()
-            return WaitKind(name, re.compile(re.escape(kind)), (kind,), f"the {name} filesystem")
-    return None
-
-
-def known_wait(case: Case, task: TaskEvidence) -> WaitKind | None:
-    """What the task waits for. Any filesystem can wait for a page, so that means a disk only if the filesystem is on one."""
-    by_stack = wait_of(task.wchan, task.stack)
-    by_module = _wait_by_module(case, task)
-    if by_stack and by_stack.blocker == "BlockDevice" and by_module:
-        is_on_a_disk = by_module.filesystems[0].startswith(by_stack.filesystems)
-        return by_stack if is_on_a_disk else by_module
-    return by_stack or by_module
 
 
 def last_start_event(case: Case) -> Event | None:

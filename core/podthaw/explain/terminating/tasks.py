@@ -9,7 +9,7 @@ from podthaw.api.evidence import Tracer
 from podthaw.api.stuck import Action, Cause, CgroupEvidence, Freezer, Neighbour, Stage, TaskEvidence
 from podthaw.bundle.case import Case, is_at_or_below, name_process, name_processes
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import known_wait
+from podthaw.explain.kernel_waits import known_wait
 from podthaw.explain.terminating.reports import kernel_quotes
 from podthaw.explain.terminating.steps import RELEASE_COMMAND, NextStep, on_the_node, stuck_because
 from podthaw.explain.terminating.suggestions import kill_outsider, resume_process

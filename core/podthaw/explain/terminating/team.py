@@ -17,7 +17,7 @@ from podthaw.bundle.case import Case, name_processes
 from podthaw.bundle.model import NodeState
 from podthaw.explain.blockers import with_its_owner
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import known_wait
+from podthaw.explain.kernel_waits import known_wait
 from podthaw.explain.terminating.diagnosis import Examination
 from podthaw.node.waits import WAITS
 from podthaw.remedy.commands import fill

@@ -1,0 +1,72 @@
+"""The state of a FUSE connection and of its server, read without sending the server a request.
+
+A request could cost a call to an object store. And once a server has read one, not even SIGKILL ends the wait for it.
+"""
+
+import os
+from contextlib import suppress
+from functools import partial
+
+from podthaw.api.stuck import MountEvidence
+from podthaw.node import mount_paths, parse
+from podthaw.node.mounts import descriptor_field
+from podthaw.node.pool import DeadlinePool
+from podthaw.node.threads import pod_of_process, read_status
+from podthaw.node.tree import LiveTree, Tree, node_root
+from podthaw.text import clip
+from podthaw.usage.hangs import FuseServer
+
+# When a connection ends, the kernel lifts its limit on background requests to this, so as to fail them all.
+_NO_LIMIT = 2**32 - 1
+_SEARCH_SECONDS = 3
+_MAX_FILES = 64  # of one process. A server opens /dev/fuse as it starts
+_pool = DeadlinePool(2)
+
+
+def _connection_number(tree: Tree, mount: MountEvidence, name: str) -> int | None:
+    path = f"{mount_paths.FUSE_CONNECTIONS}/{mount_paths.fuse_connection(mount)}/{name}"
+    return parse.number(tree.measure(path, lambda: LiveTree(node_root(tree.prefix)).read(path)))
+
+
+def waiting_requests(tree: Tree, mount: MountEvidence) -> int | None:
+    """How many requests the server has not answered. None for another type of mount, or if fusectl is not mounted."""
+    return _connection_number(tree, mount, "waiting") if mount.type.startswith("fuse") else None
+
+
+def is_disconnected(tree: Tree, mount: MountEvidence) -> bool | None:
+    """True if the server has ended, or the connection was aborted. None if fusectl is not mounted."""
+    limit = _connection_number(tree, mount, "max_background")
+    return None if limit is None else limit == _NO_LIMIT
+
+
+def _device_descriptor(tree: LiveTree, pid: int) -> str | None:
+    for number in tree.first_names(f"proc/{pid}/fd", _MAX_FILES):
+        with suppress(OSError):
+            if os.readlink(f"{tree.prefix}proc/{pid}/fd/{number}") == "/dev/fuse":
+                return number
+    return None
+
+
+def _search(tree: LiveTree, mount: MountEvidence) -> FuseServer | None:
+    """Recent kernels name the connection in fdinfo, as `fuse_connection: 115`. On others the server is the process
+    that was given the mount point, or the only one on a node with only one connection."""
+    pids = [int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()]
+    holders = {pid: number for pid in pids if (number := _device_descriptor(tree, pid))}
+    is_only_one = len(LiveTree(node_root(tree.prefix)).names(mount_paths.FUSE_CONNECTIONS)) == len(holders) == 1
+    for pid, number in holders.items():
+        connection = descriptor_field(tree.read(f"proc/{pid}/fdinfo/{number}"), b"fuse_connection")
+        if connection is not None:
+            is_server = str(connection) == mount_paths.fuse_connection(mount)
+        else:
+            is_server = is_only_one or os.fsencode(mount.path) in (tree.read(f"proc/{pid}/cmdline") or b"").split(b"\0")
+        if is_server and (status := read_status(tree, pid, pid)):
+            return FuseServer(pid, clip(status.command, 64), status.state, pod_of_process(tree, pid))
+    return None
+
+
+def find_server(tree: Tree, mount: MountEvidence) -> FuseServer | None:
+    """None if it cannot be told. This reads the open files of every process, so call it rarely."""
+    if not tree.is_live:
+        return None
+    key = (tree.prefix, mount.device)
+    return _pool.run({key: partial(_search, LiveTree(tree.prefix), mount)}, _SEARCH_SECONDS).get(key)

@@ -1,0 +1,419 @@
+"""Hung and DeadMount. The sampler reads a real node's recorded files, with their stacks and mount tables, as if live."""
+
+import errno
+import json
+import os
+import re
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from podthaw.api.record import Condition
+from podthaw.api.usage import ConditionBlocker, UsageStatus
+from podthaw.bundle import archive
+from podthaw.explain.running.hang_steps import ADVICE
+from podthaw.node import dead_mounts
+from podthaw.node.mounts import descriptor_field
+from podthaw.node.threads import pod_of_process
+from podthaw.node.tree import LiveTree
+from podthaw.usage.status import pod_usage
+from podthaw_cli.backends.bundle import Replay
+from podthaw_sidecar.sampler import loop
+from tests.support.dump import ago, running, waiting
+from tests.support.fake_node import FakeNode, put
+from tests.support.in_process import in_process
+from tests.support.kube import until
+from tests.support.sampling import uid
+
+RECORDINGS = Path(__file__).parents[1] / "recordings"
+OURS = {"Hung", "DeadMount"}
+FROZEN_WRITE = {"state": "D", "wchan": "percpu_rwsem_wait", "stack": ["percpu_rwsem_wait", "vfs_write", "ksys_write"]}
+RPC_WAIT = {"state": "D", "wchan": "rpc_wait_bit_killable", "stack": ["rpc_wait_bit_killable", "__rpc_execute"]}
+
+
+class Watched:
+    """A node under a sampler, whose clock the test turns."""
+
+    def __init__(self, root, monkeypatch, pod_uid):
+        self.root, self.uid, self.now = root, pod_uid, 1000.0
+        monkeypatch.setattr(loop, "clock", lambda: self.now)
+        monkeypatch.setattr(dead_mounts, "_ANSWER_SECONDS", 0.2)
+        self.sampler = loop.Sampler(str(root))
+
+    def wait(self, seconds, each_step=lambda: None):
+        for _ in range(seconds // 5):
+            self.now += 5
+            each_step()
+            self.sampler.tick()
+            self.sampler.hangs.step()
+
+    def status(self, pod_uid=None):
+        return pod_usage(self.sampler.history(pod_uid or self.uid), None, 0, 15)
+
+    def conditions(self, pod_uid=None):
+        return {c.type: c for c in self.status(pod_uid).conditions if c.type in (*OURS, "IOStalled")}
+
+    def unchecked(self):
+        return OURS.intersection(self.status().unchecked)
+
+
+@pytest.fixture
+def recorded(tmp_path, monkeypatch):
+    def recorded(name, pid):
+        for path, data in archive.read_files(RECORDINGS / f"{name}.tar.gz").items():
+            if (match := re.search(r"(?:^|/)1/((?:proc|sys)/.*)", path)) and isinstance(data, bytes):
+                put(tmp_path / match[1], data)
+        [procs, *_] = (path for path in tmp_path.rglob("cgroup.procs") if str(pid) in path.read_text().split())
+        put(tmp_path / f"proc/{pid}/cgroup", f"0::{procs.parent}\n")
+        return Watched(tmp_path, monkeypatch, pod_of_process(LiveTree(str(tmp_path)), pid))
+
+    return recorded
+
+
+@pytest.mark.parametrize(
+    ("name", "pid", "reason", "blocker", "words"),
+    [
+        ("fsfreeze-v2", 13557, "FrozenFilesystem", "/mnt/disk", "for a frozen filesystem, in percpu_rwsem_wait"),
+        ("fsfreeze-v1", 3084, "FrozenFilesystem", "/mnt/disk", "at /data (/dev/mapper/podthaw-test on /mnt/disk)"),
+        ("suspended-device-v2", 15402, "SuspendedDevice", "podthaw-test", "the suspended block device podthaw-test"),
+        ("nfs-v2", 22119, "NFS", "127.0.0.1", "the volume data at /data (127.0.0.1:/)"),
+        ("fuse-v2", 17684, "FUSE", "/mnt/fuse", "for a FUSE server, in request_wait_answer"),
+    ],
+)
+def test_a_recorded_wait_is_hung_once_it_has_lasted_and_clears(recorded, name, pid, reason, blocker, words):
+    node = recorded(name, pid)
+    node.wait(55)
+    assert "Hung" not in node.conditions()
+    node.wait(25)
+    hung = node.conditions()["Hung"]
+    print(hung.message)
+    assert hung.reason == reason and words in hung.message and f"(PID {pid})" in hung.message
+    assert node.status().blockers == [ConditionBlocker("Hung", blocker)]
+    assert [other for other in node.sampler.view.pods if "Hung" in node.conditions(other)] == [
+        node.uid
+    ] or "nfs" in name
+    FakeNode(node.root / "other").process(pid, wchan="hrtimer_nanosleep")
+    shutil.copytree(node.root / f"other/proc/{pid}", node.root / f"proc/{pid}", dirs_exist_ok=True)
+    node.wait(30)
+    assert node.conditions()["Hung"].reason == "Easing"
+    node.wait(50)
+    assert "Hung" not in node.conditions()
+
+
+def replayed(name, pod):
+    answer = in_process("top", "-A", "--from", RECORDINGS / f"{name}.tar.gz", "-o", "json")
+    return next(item["status"] for item in json.loads(answer.out)["items"] if item["metadata"]["name"] == pod)
+
+
+def test_a_short_recording_shows_a_freeze_and_leaves_a_slow_server_unchecked():
+    assert [c["type"] for c in replayed("fsfreeze-v2", "fsfreeze")["conditions"]] == ["Hung"]
+    fuse = replayed("fuse-v2", "fuse")
+    assert "Hung" in fuse["unchecked"] and "Hung" not in [c["type"] for c in fuse.get("conditions", ())]
+
+
+class Scene(Watched):
+    """One pod with one process, PID 10."""
+
+    def __init__(self, root, monkeypatch):
+        self.node = FakeNode(root)
+        self.cgroups = self.add_pod(0, 10)
+        self._cpu_seconds = 0
+        super().__init__(root, monkeypatch, uid(0))
+
+    def add_pod(self, number, pid):
+        pod = self.node.pod(uid(number))
+        app = pod.container(f"app{number}")
+        app.set_pids(pid)
+        self.node.process(pid, wchan="ep_poll")
+        self.node.set_mounts(pid=pid)
+        return pod, app
+
+    def runs(self):
+        self._cpu_seconds += 0.01
+        for cgroup in self.cgroups:
+            cgroup.set_cpu(self._cpu_seconds)
+
+    def mount(self, kind, source, pids=(10,), options="rw", on_node=True):
+        """The volume `data` at /data. Calls on it reach a real folder, with its real mount ID."""
+        descriptor = os.open(self.root, os.O_PATH)
+        mount_id = descriptor_field(Path(f"/proc/self/fdinfo/{descriptor}").read_bytes(), b"mnt_id")
+        os.close(descriptor)
+        root, rest = "1 0 254:1 / / rw - ext4 /dev/vda rw\n", f"rw - {kind} {source} {options}\n"
+        for pid in pids:
+            (self.root / f"proc/{pid}/root/data").mkdir(parents=True, exist_ok=True)
+            put(self.root / f"proc/{pid}/mountinfo", f"{root}{mount_id} 1 0:77 / /data {rest}")
+        volume = f"9 1 0:77 / /var/lib/kubelet/pods/{uid(0)}/volumes/kubernetes.io~csi/data/mount {rest}"
+        put(self.root / "proc/1/mountinfo", root + (volume if on_node else ""))
+
+    def fuse_connection(self, waiting=0, max_background=12):
+        put(self.root / "sys/fs/fuse/connections/77/waiting", f"{waiting}\n")
+        put(self.root / "sys/fs/fuse/connections/77/max_background", f"{max_background}\n")
+
+
+@pytest.fixture
+def scene(tmp_path, monkeypatch):
+    return Scene(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Stands in for the statfs of a network filesystem."""
+
+    class Server:
+        calls, error, answers = 0, None, threading.Event()
+
+    def fstatvfs(descriptor):
+        Server.calls += 1
+        Server.answers.wait()
+        if Server.error:
+            raise OSError(Server.error, os.strerror(Server.error))
+
+    Server.answers.set()
+    monkeypatch.setattr(os, "fstatvfs", fstatvfs)
+    yield Server
+    Server.answers.set()
+
+
+def test_one_hung_thread_among_many_is_found_within_the_budget_and_replaces_io_stalled(scene):
+    scene.mount("ext4", "/dev/sdb")
+    for tid in range(11, 261):
+        scene.node.process(10, tid=tid, wchan="futex_wait_queue")
+    scene.wait(20)
+    assert not scene.conditions() and not scene.unchecked()
+    scene.node.process(10, "flusher", tid=200, **FROZEN_WRITE)
+    scene.runs()
+    scene.wait(130, lambda: scene.cgroups[0].set_stall("io", scene.now))
+    [hung] = scene.conditions().values()
+    assert hung.message.startswith("Thread 200 (flusher) of app (PID 10) in container")
+
+
+def test_a_pod_that_has_not_run_costs_no_read(scene, monkeypatch):
+    scene.wait(30)
+    reads, read = [], LiveTree.read
+    monkeypatch.setattr(scene.sampler.hangs._tree, "read", lambda path, whole=False: reads.append(path) or read(scene.sampler.tree, path))  # fmt: skip
+    scene.wait(15)
+    assert reads == ["proc/1/mountinfo"]
+
+
+def test_the_open_file_tells_which_of_two_volumes_it_is(scene):
+    volumes = [("/data", "ext4", "/dev/sdb"), ("/logs", "ext4", "/dev/sdc")]
+    scene.node.set_mounts(*volumes, pid=10)
+    scene.node.set_mounts(*((f"/mnt{path}", kind, source) for path, kind, source in volumes))
+    scene.node.process(10, **FROZEN_WRITE)
+    put(scene.root / "proc/10/task/10/syscall", "1 0x1a 0x55d0 0x1 0x0 0x0 0x0 0x7ffc 0x4411\n")
+    (scene.root / "proc/10/fd").mkdir()
+    (scene.root / "proc/10/fd/26").symlink_to("/logs/secret-name.log")
+    scene.wait(80)
+    assert scene.status().blockers == [ConditionBlocker("Hung", "/mnt/logs")]
+    assert "secret-name" not in scene.conditions()["Hung"].message
+
+
+@pytest.mark.parametrize("wait", [{"state": "D", "wchan": "jbd2_log_wait_commit"}, RPC_WAIT])
+def test_a_thread_that_makes_progress_is_not_hung(scene, server, wait):
+    scene.mount("nfs4", "files:/export")
+    scene.wait(150, lambda: (scene.runs(), scene.node.process(10, switches=int(scene.now), **wait)))
+    assert not scene.conditions() and not scene.unchecked()
+    assert server.calls == 3
+
+
+@pytest.mark.parametrize(
+    ("state", "stack"),
+    [
+        ("D", ["kernel_clone", "__do_sys_vfork"]),
+        ("D", ["__refrigerator", "get_signal"]),
+        ("D", ["mem_cgroup_handle_over_high"]),
+        ("S", ["fuse_dev_do_read", "fuse_dev_read"]),
+        ("S", ["request_wait_answer", "fuse_simple_request", "fuse_setlk", "fuse_file_flock", "__do_sys_flock"]),
+        ("S", ["nfs4_proc_lock", "do_setlk", "nfs_lock", "fcntl_setlk"]),
+    ],
+)
+def test_a_wait_that_is_no_fault_is_not_hung(scene, state, stack):
+    scene.node.process(10, state=state, wchan=stack[0], stack=stack)
+    scene.wait(90)
+    assert not scene.conditions() and not scene.unchecked()
+
+
+def test_an_interruptible_wait_names_the_stopped_fuse_server(scene):
+    scene.mount("fuse.s3fs", "s3fs")
+    scene.fuse_connection(waiting=2)
+    scene.node.process(10, wchan="request_wait_answer", stack=["request_wait_answer", "fuse_simple_request"])
+    scene.node.process(50, "s3fs", "T")
+    (scene.root / "proc/50/fd").mkdir()
+    (scene.root / "proc/50/fd/3").symlink_to("/dev/fuse")
+    scene.wait(80)
+    message = scene.conditions()["Hung"].message
+    assert "The server, s3fs (PID 50), is stopped by a signal and has left 2 requests unanswered." in message
+
+
+def test_a_stack_that_cannot_be_read_costs_one_thread_and_the_hang_is_still_told(scene, monkeypatch):
+    monkeypatch.setattr("podthaw.node.hangs._DETAILS_SECONDS", 0.1)
+    scene.node.process(10, state="D", wchan="odd_driver_wait")
+    with scene.node.hanging("proc/10/task/10/stack"):
+        scene.wait(120)
+        assert scene.conditions()["Hung"].reason == "UnknownWait"
+        assert scene.sampler.hangs._reader._pool.workers == 1
+
+
+def test_a_watch_that_has_stopped_leaves_both_unchecked(scene, monkeypatch):
+    scene.wait(70)
+    assert not scene.unchecked()
+    monkeypatch.setattr(scene.sampler.hangs, "step", lambda: None)
+    scene.wait(190)
+    assert scene.unchecked() == OURS
+
+
+def test_a_silent_server_is_asked_once_for_all_pods_and_makes_a_retrying_thread_hung(scene, server):
+    scene.add_pod(1, 20)
+    scene.mount("nfs4", "files:/export", pids=(10, 20))
+    server.answers.clear()
+    scene.wait(40, lambda: (scene.runs(), scene.node.process(10, switches=int(scene.now), **RPC_WAIT)))
+    assert not scene.conditions() and scene.unchecked() == {"DeadMount"}
+    scene.wait(60, lambda: (scene.runs(), scene.node.process(10, switches=int(scene.now), **RPC_WAIT)))
+    assert server.calls == 1
+    assert {kind: c.reason for kind, c in scene.conditions().items()} == {"Hung": "NFS", "DeadMount": "Unanswered"}
+    [other] = scene.conditions(uid(1)).values()
+    assert other.reason == "Unanswered" and uid(0) not in other.message
+    server.answers.set()
+    until(lambda: not scene.sampler.hangs._reader._dead_mounts._outstanding)
+    scene.wait(80)
+    assert not scene.conditions(uid(1))
+
+
+def test_a_stale_handle(scene, server):
+    scene.mount("nfs4", "files:/export")
+    server.error = errno.ESTALE
+    scene.wait(20)
+    dead = scene.conditions()["DeadMount"]
+    assert dead.message.startswith("The volume data at /data (files:/export) is no longer known to its server")
+    assert "restart does not help" in dead.message
+    server.error = None
+    scene.wait(80)
+    assert not scene.conditions()
+
+
+def test_a_link_in_place_of_the_mount_is_not_followed(scene, server):
+    scene.mount("nfs4", "files:/export")
+    table = scene.root / "proc/10/mountinfo"
+    put(table, table.read_text().replace("/data", "/moved/self"))
+    (scene.root / "proc/10/root/moved").symlink_to("/proc")
+    scene.wait(70)
+    assert server.calls == 0 and scene.unchecked() == {"DeadMount"}
+
+
+@pytest.mark.parametrize(
+    ("on_node", "words"), [(True, "restart does not help"), (False, "restarting the container helps")]
+)
+def test_a_fuse_mount_without_its_server_is_dead_and_gets_no_request(scene, server, on_node, words):
+    scene.mount("fuse.s3fs", "s3fs", on_node=on_node)
+    scene.wait(20)
+    assert scene.unchecked() == {"DeadMount"}  # fusectl is not mounted
+    scene.fuse_connection()
+    scene.wait(80)
+    assert not scene.conditions() and not scene.unchecked()
+    scene.fuse_connection(max_background=4294967295)
+    scene.wait(30)
+    message = scene.conditions()["DeadMount"].message
+    assert "Transport endpoint is not connected" in message and words in message and server.calls == 0
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        ("rw", "ro", "ReadOnly"),
+        ("rw", "rw,emergency_ro", "ReadOnly"),
+        ("rw", "rw,shutdown", "ShutDown"),
+        ("ro", "ro", None),
+    ],
+)
+def test_a_filesystem_after_errors(scene, before, after, reason):
+    scene.mount("ext4", "/dev/sdb", options=before)
+    scene.wait(20)
+    scene.mount("ext4", "/dev/sdb", options=after)
+    scene.wait(30)
+    assert [c.reason for c in scene.conditions().values()] == ([reason] if reason else [])
+
+
+def test_a_pod_that_mounts_the_nodes_root_is_not_blamed_for_the_mounts_in_it(scene, server):
+    scene.node.set_mounts(("/host", "tmpfs", "tmpfs"), ("/host/mnt/nfs", "nfs4", "files:/export"), pid=10)
+    scene.wait(70)
+    assert server.calls == 0 and not scene.conditions() and not scene.unchecked()
+
+
+def test_a_hung_mount_program_is_told_of_the_pod_that_has_no_container(scene):
+    scene.node.pod(uid(1))
+    scene.node.pod(uid(2))
+    target = f"/var/lib/kubelet/pods/{uid(1)}/volumes/kubernetes.io~nfs/data"
+    scene.node.process(60, "mount", start=1000, wchan="do_wait")
+    scene.node.process(61, "mount.nfs", ppid=60, start=1000, **RPC_WAIT)
+    for pid in (60, 61):
+        put(scene.root / f"proc/{pid}/cmdline", f"mount\x0010.0.0.5:/export\0{target}\0-o\0password=hunter2\0")
+    scene.wait(45)
+    hung = scene.conditions(uid(1))["Hung"]
+    assert hung.message.startswith(
+        "The pod cannot start: mount.nfs (PID 61) has been mounting the volume data from 10.0.0.5 for 35 seconds, and "
+        "waits in rpc_wait_bit_killable."
+    )
+    assert not scene.conditions(uid(2)) and not scene.conditions()
+    for pid in (60, 61):
+        shutil.rmtree(scene.root / f"proc/{pid}")
+    scene.wait(80)
+    assert not scene.conditions(uid(1))
+
+
+def test_a_kubelet_that_hangs_on_the_volume_of_a_pod_with_no_container(scene):
+    scene.node.pod(uid(1))
+    scene.node.daemon(5, "kubelet", "system.slice/kubelet.service")
+    scene.node.process(5, "kubelet", tid=6, **RPC_WAIT)
+    scene.node.set_mounts((f"/var/lib/kubelet/pods/{uid(1)}/volumes/kubernetes.io~nfs/data", "nfs4", "files:/export"))
+    scene.wait(70)
+    assert "probably for the volume data from files" in scene.conditions(uid(1))["Hung"].message
+
+
+def test_the_runtimes_init_that_hangs_on_a_mount_names_no_other_pods_volume(scene):
+    own, other = (f"/var/lib/kubelet/pods/{uid(n)}/volumes/kubernetes.io~nfs/data" for n in (0, 1))
+    for pid in (1, 10):
+        scene.node.set_mounts((own, "nfs4", "files:/export"), (other, "nfs4", "private:/export"), pid=pid)
+    scene.node.process(10, "runc:[2:INIT]", **RPC_WAIT)
+    scene.wait(80)
+    message = scene.conditions()["Hung"].message
+    assert "cannot start: the runtime's runc:[2:INIT] (PID 10)" in message
+    assert "the volume data (files:/export)" in message and "private" not in message
+
+
+@pytest.fixture
+def publish(monkeypatch):
+    statuses = {}
+    monkeypatch.setattr(Replay, "flagged", lambda _: statuses)
+
+    def publish(pod, kind, reason, blocker):
+        status = statuses.setdefault(pod["metadata"]["uid"], UsageStatus())
+        status.conditions.append(Condition(kind, "True", reason, f"It is so. {ADVICE[reason].brief}", ago(90)))
+        status.blockers.append(ConditionBlocker(kind, blocker))
+
+    return publish
+
+
+def test_why_puts_a_hang_before_the_probe_that_it_fails(dump, publish):
+    pod = dump.pod(state=running(600), container={"readinessProbe": {"httpGet": {"port": 80}}})
+    dump.event(pod, "Unhealthy", "Readiness probe failed: context deadline exceeded", count=5)
+    publish(pod, "Hung", "FrozenFilesystem", "/mnt/my disk")
+    finding = dump.finding("-n", "shop")
+    assert (finding["cause"], finding["summary"]) == ("Hung", "It is so.")
+    assert "-- fsfreeze -u '/mnt/my disk'`" in finding["nextStep"]
+
+
+def test_why_tells_all_pods_of_one_dead_server_once(dump, publish):
+    idle, busy = dump.pod("idle"), dump.pod("busy")
+    publish(idle, "DeadMount", "Unanswered", "files")
+    publish(busy, "Hung", "NFS", "files")
+    publish(busy, "DeadMount", "Unanswered", "files")
+    publish(dump.pod("new", waiting("ContainerCreating"), age=40), "Hung", "MountFromServer", "files")
+    finding = dump.finding("-n", "shop")
+    assert finding["cause"] == "Hung"
+    assert {found["name"] for found in (finding["subject"], *finding["affects"])} >= {"idle", "busy", "new"}
+
+
+def test_no_step_offers_a_release():
+    assert not [reason for reason, advice in ADVICE.items() if "release" in advice.brief + advice.step]
