@@ -184,9 +184,22 @@ def test_one_hung_thread_among_many_is_found_within_the_budget_and_replaces_io_s
     assert not scene.conditions() and not scene.unchecked()
     scene.node.process(10, "flusher", tid=200, **FROZEN_WRITE)
     scene.runs()
-    scene.wait(130, lambda: scene.cgroups[0].set_stall("io", scene.now))
+    scene.wait(150, lambda: scene.cgroups[0].set_stall("io", scene.now))
     [hung] = scene.conditions().values()
     assert hung.message.startswith("Thread 200 (flusher) of app (PID 10) in container")
+
+
+@pytest.mark.parametrize("is_suspect", [False, True])
+def test_a_large_pod_is_swept_a_part_at_a_time_unless_it_is_under_suspicion(scene, monkeypatch, is_suspect):
+    for tid in range(11, 111):
+        scene.node.process(10, tid=tid, wchan="futex_wait_queue")
+    scene.wait(30)
+    reads, read = [], LiveTree.read
+    monkeypatch.setattr(LiveTree, "read", lambda tree, path, whole=False: reads.append(path) or read(tree, path, whole))
+    if is_suspect:
+        scene.sampler.hangs.suspect(scene.uid)
+    scene.wait(30, scene.runs)
+    assert sum(path.endswith("/wchan") for path in reads) == (101 + 20 if is_suspect else 20 + 20)
 
 
 def test_a_pod_that_has_not_run_costs_no_read(scene, monkeypatch):

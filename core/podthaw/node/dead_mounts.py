@@ -56,6 +56,10 @@ def _key(mount: Mount) -> MountKey:
     return mount.device, mount.source, mount.root
 
 
+def _bare(mount: Mount) -> MountEvidence:
+    return MountEvidence(mount.path, mount.type, "", mount.device)
+
+
 def _can_die(mount: Mount) -> bool:
     return mount.type.partition(".")[0] in (*_NETWORK, *_DISK, *_FUSE)
 
@@ -183,6 +187,15 @@ class _PodTable(NamedTuple):
     mounts: list[ContainerMount]
 
 
+class MountsReading(NamedTuple):
+    """Of one pod."""
+
+    dead: list[DeadMount]
+    is_checked: bool  # all its mounts were
+    has_volumes: bool  # of a type that can die
+    has_waiting_requests: bool  # for the server of one of its FUSE mounts
+
+
 class DeadMountReader:
     """Use it from one thread, for every sample of one node."""
 
@@ -197,13 +210,14 @@ class DeadMountReader:
 
     def read(
         self, cgroups: CgroupReader, node: NodeMounts, pods: Mapping[str, PodCgroups], now: float, patience: float
-    ) -> dict[str, tuple[list[DeadMount], bool]]:
-        """Each pod's dead mounts, and whether all its mounts were checked. A server has `patience` seconds to answer."""
+    ) -> dict[str, MountsReading]:
+        """By the pod's UID. A server has `patience` seconds to answer."""
         tree = cgroups.tree
         self._tables = {uid: table for uid, pod in pods.items() if (table := self._table(cgroups, pod)) is not None}
         used = {uid: self._used_by(uid, node) for uid in pods}
         self._ask(tree, (seen for mounts in used.values() for seen in mounts), now)
         verdicts: dict[MountKey, bytes | None] = {}
+        busy_fuse = set()
         found = {}
         for uid, mounts in used.items():
             dead = []
@@ -212,6 +226,8 @@ class DeadMountReader:
                 key = _key(seen.mount)
                 if key not in verdicts:
                     verdicts[key] = self._verdict(tree, node, seen, now, patience)
+                    if fuse.waiting_requests(tree, _bare(seen.mount)):
+                        busy_fuse.add(key)
                 if fault := _FAULTS.get(verdicts[key]):
                     since = self._dead_since.setdefault(key, self._outstanding.get(seen.mount.device, now))
                     path = seen.mount.path if seen.pid else None
@@ -220,7 +236,7 @@ class DeadMountReader:
             # A driver can mount a dead volume anew, and that can propagate into the running containers.
             if dead or (not is_checked and any(seen.pid and is_gone(tree, seen.pid) for seen in mounts)):
                 self._tables.pop(uid, None)
-            found[uid] = dead, is_checked
+            found[uid] = MountsReading(dead, is_checked, bool(mounts), any(_key(s.mount) in busy_fuse for s in mounts))
         self._forget_all_but(verdicts)
         return found
 
@@ -307,7 +323,7 @@ class DeadMountReader:
         """A fault's name, or _OK. None if it cannot be told."""
         mount = seen.mount
         if mount.type.partition(".")[0] in _FUSE:
-            is_dead = fuse.is_disconnected(tree, MountEvidence(mount.path, mount.type, "", mount.device))
+            is_dead = fuse.is_disconnected(tree, _bare(mount))
             if is_dead is None:
                 return None
             return MountFault.DISCONNECTED.encode() if is_dead else _OK

@@ -2,8 +2,9 @@
 
 The kernel keeps no list of such threads, and one can hide among hundreds that are well. So each reading
 
-1. sweeps on through the pods' threads, with one read of `wchan` for each, up to a budget for the whole node. It skips a
-   pod that has not run since its last sweep, and gives a pod that is under suspicion a budget of its own;
+1. sweeps on through the pods' threads, with one read of `wchan` for each, up to a budget for the whole node. Pods with
+   volumes have most of that budget. It skips a pod that has not run since its last sweep, and takes at once a pod that
+   is under suspicion, and a process that the sampler has seen in state D;
 2. reads again each thread that was waiting. One that has not been scheduled since is still in the same wait;
 3. for a wait that has lasted, reads the stack, the file's mount, the suspended devices and the FUSE server.
 
@@ -14,7 +15,7 @@ The kernel keeps no list of such threads, and one can hide among hundreds that a
 import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from podthaw.api.evidence import Sharing
 from podthaw.api.stuck import Evidence, TaskEvidence
 from podthaw.node import fuse, parse, waits
 from podthaw.node.cgroups import CgroupReader
-from podthaw.node.dead_mounts import ContainerMount, DeadMountReader, NodeMounts, mounts_of_process
+from podthaw.node.dead_mounts import ContainerMount, DeadMountReader, MountsReading, NodeMounts, mounts_of_process
 from podthaw.node.discovery import PodCgroups, detect_layout, find_pods, list_pod
 from podthaw.node.hung_mounts import HungMountReader
 from podthaw.node.mounts import devices_on, suspended_devices
@@ -35,9 +36,11 @@ from podthaw.text import clip
 from podthaw.usage.hangs import DeadMount, FuseServer, Hang, Hangs, MountFault, PodMount
 from podthaw.usage.samples import TaskSample
 
-_THREADS_PER_READING = 200  # on the whole node
-_THREADS_PER_POD = 100  # of those, so that one large pod does not hold up the others
-_SUSPECTS_THREADS_PER_READING = 2000  # for all pods under suspicion together
+# How many threads of the whole node one reading sweeps, by the kind of pod.
+_THREADS_WITH_VOLUMES = 80
+_THREADS_WITHOUT_VOLUMES = 20
+_THREADS_OF_SUSPECTS = 2000
+_SUSPECT_SWEEP_SECONDS = 120  # between two such sweeps of a pod that stays under suspicion
 _MAX_THREADS = 20_000  # of one pod
 _MAX_FOLLOWED = 16  # waiting threads of one pod
 _DETAILS_SECONDS = 2
@@ -61,16 +64,38 @@ class _Details(NamedTuple):
     mounts: list[ContainerMount]  # those that it can be waiting for
 
 
+class PodHints(NamedTuple):
+    """What the sampler knows of a pod already."""
+
+    cpu_ns: int | None = None
+    is_suspect: bool = False
+    blocked: tuple[tuple[int, str | None], ...] = ()  # the PID and container of each process that it saw in state D
+
+
+_NO_HINTS = PodHints()
+
+
 class _PodThreads:
-    __slots__ = ("is_checked", "missed_some", "swept_at", "swept_for", "unswept", "waiting")
+    __slots__ = ("is_checked", "is_rushing", "missed_some", "rushed_at", "swept_at", "swept_for", "unswept", "waiting")
 
     def __init__(self) -> None:
         self.unswept: list[tuple[int, int, str | None]] = []  # PID, TID and container
         self.swept_at = -math.inf
+        self.is_rushing = False  # the sweep under way is its first, or one as a suspect
+        self.rushed_at = -math.inf  # when it last finished a sweep as a suspect
         self.swept_for: tuple[int | None, int] | None = None  # its CPU time and number of cgroups, as that sweep began
         self.is_checked = False  # the last sweep that finished could read every thread
         self.missed_some = False  # in the sweep that is under way
         self.waiting: dict[int, _Waiting] = {}  # by TID
+
+    def look_at(self, tree: Tree, pid: int, tid: int, container_id: str | None, now: float) -> bool:
+        """Starts to follow the thread if it waits. False if it could not be read."""
+        if tid in self.waiting:
+            return True
+        task, was_read = _waiting_thread(tree, pid, tid, container_id)
+        if task and len(self.waiting) < _MAX_FOLLOWED:
+            self.waiting[tid] = _Waiting(task, now, now)
+        return was_read
 
 
 def _list_threads(cgroups: CgroupReader, pod: PodCgroups) -> list[tuple[int, int, str | None]] | None:
@@ -160,14 +185,13 @@ class HangReader:
         layout = detect_layout(tree)
         pods = {uid: list_pod(tree, layout, uid, roots) for uid, roots in find_pods(tree, layout).roots.items()}
         now = parse.uptime(tree.read("proc/uptime")) or 0.0
-        return self.read(CgroupReader(tree, layout), pods, {}, (), now, _RECORDING_PATIENCE_SECONDS)
+        return self.read(CgroupReader(tree, layout), pods, {}, now, _RECORDING_PATIENCE_SECONDS)
 
     def read(
         self,
         cgroups: CgroupReader,
         pods: Mapping[str, PodCgroups],
-        cpu_ns: Mapping[str, int | None],
-        suspects: Collection[str],
+        hints: Mapping[str, PodHints],
         now: float,
         patience: float,
     ) -> dict[str, Hangs]:
@@ -181,20 +205,19 @@ class HangReader:
         for threads in self._threads.values():
             if threads.waiting:
                 self._follow(tree, threads, now)
-        with_dead_mounts = [uid for uid, (dead, _) in mounts.items() if dead]
-        self._sweep_all(cgroups, pods, cpu_ns, {*suspects, *with_dead_mounts}, now)
+        self._sweep_all(cgroups, pods, hints, mounts, now)
         self._fuse_servers = {
             d: found for d, found in self._fuse_servers.items() if now - found[0] < _FUSE_SEARCH_SECONDS
         }
         readings = {}
         for uid, threads in self._threads.items():
-            dead, mounts_checked = mounts[uid]
+            dead = mounts[uid].dead
             hang = self._hang(tree, node, uid, dead, now, patience) if threads.waiting else None
             at = now if hang or dead or uid in hung_mounts else 0
             # One sample of a recording cannot tell whether a thread stays in its wait.
             is_open = self._is_thorough and any(waiting.since == now for waiting in threads.waiting.values())
             threads_checked = threads.is_checked and not is_open
-            readings[uid] = Hangs(at, hang, hung_mounts.get(uid), tuple(dead), threads_checked, mounts_checked)
+            readings[uid] = Hangs(at, hang, hung_mounts.get(uid), tuple(dead), threads_checked, mounts[uid].is_checked)
         return readings
 
     def _follow(self, tree: Tree, threads: _PodThreads, now: float) -> None:
@@ -219,22 +242,35 @@ class HangReader:
         self,
         cgroups: CgroupReader,
         pods: Mapping[str, PodCgroups],
-        cpu_ns: Mapping[str, int | None],
-        suspects: Collection[str],
+        hints: Mapping[str, PodHints],
+        mounts: Mapping[str, MountsReading],
         now: float,
     ) -> None:
-        routine_left, suspects_left = _THREADS_PER_READING, _SUSPECTS_THREADS_PER_READING
+        for_suspects, with_volumes, without = _THREADS_OF_SUSPECTS, _THREADS_WITH_VOLUMES, _THREADS_WITHOUT_VOLUMES
         for uid, threads in sorted(self._threads.items(), key=lambda entry: entry[1].swept_at):
-            state = cpu_ns.get(uid), len(pods[uid].members)
-            has_not_run = state[0] is not None and state == threads.swept_for
+            pod, hint, own = pods[uid], hints.get(uid, _NO_HINTS), mounts[uid]
+            state = hint.cpu_ns, len(pod.members)
+            has_not_run = hint.cpu_ns is not None and state == threads.swept_for
             if has_not_run and threads.is_checked and not threads.unswept:
                 continue
+            for pid, container_id in hint.blocked[:_MAX_FOLLOWED]:
+                threads.look_at(cgroups.tree, pid, pid, container_id, now)
+            is_suspect = hint.is_suspect or bool(own.dead) or own.has_waiting_requests
+            is_due = is_suspect and now - threads.rushed_at >= _SUSPECT_SWEEP_SECONDS
+            is_rushed = is_due or threads.is_rushing or threads.swept_for is None
             if self._is_thorough:
-                self._sweep(cgroups, pods[uid], state, _MAX_THREADS, now)
-            elif suspects_left > 0 and (uid in suspects or threads.swept_for is None):
-                suspects_left -= self._sweep(cgroups, pods[uid], state, suspects_left, now)
-            elif routine_left > 0:
-                routine_left -= self._sweep(cgroups, pods[uid], state, _THREADS_PER_POD, now)
+                self._sweep(cgroups, pod, state, _MAX_THREADS, now)
+            elif is_rushed and for_suspects > 0:
+                if not threads.is_rushing:  # the threads that a slow sweep has passed can have hung since
+                    threads.unswept = []
+                for_suspects -= self._sweep(cgroups, pod, state, for_suspects, now)
+                threads.is_rushing = bool(threads.unswept)
+                if is_suspect and not threads.is_rushing:
+                    threads.rushed_at = now
+            elif own.has_volumes and with_volumes > 0:
+                with_volumes -= self._sweep(cgroups, pod, state, with_volumes, now)
+            elif not own.has_volumes and without > 0:
+                without -= self._sweep(cgroups, pod, state, without, now)
 
     def _sweep(
         self, cgroups: CgroupReader, pod: PodCgroups, state: tuple[int | None, int], budget: int, now: float
@@ -249,17 +285,12 @@ class HangReader:
             listed = _list_threads(cgroups, pod)
             if listed is None:
                 threads.is_checked = False
-                return _THREADS_PER_POD
+                return _THREADS_WITHOUT_VOLUMES
             threads.unswept = listed
             spent = len(pod.containers) + len({pid for pid, _, _ in listed})
         chosen, threads.unswept = threads.unswept[:budget], threads.unswept[budget:]
         for pid, tid, container_id in chosen:
-            if tid in threads.waiting:
-                continue
-            task, was_read = _waiting_thread(cgroups.tree, pid, tid, container_id)
-            if task and len(threads.waiting) < _MAX_FOLLOWED:
-                threads.waiting[tid] = _Waiting(task, now, now)
-            threads.missed_some |= not was_read
+            threads.missed_some |= not threads.look_at(cgroups.tree, pid, tid, container_id, now)
         if not threads.unswept:
             threads.is_checked = not threads.missed_some
         return spent + len(chosen)

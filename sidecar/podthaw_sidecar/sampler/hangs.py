@@ -12,7 +12,7 @@ from typing import NamedTuple
 from podthaw.api.usage import IO_STALLED
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CgroupLayout, PodCgroups
-from podthaw.node.hangs import HangReader
+from podthaw.node.hangs import HangReader, PodHints
 from podthaw.node.tree import LiveTree
 from podthaw.usage.hangs import Hangs
 from podthaw_sidecar.sampler.tracked import TrackedPod
@@ -29,8 +29,7 @@ class _Request(NamedTuple):
     at: float
     layout: CgroupLayout
     pods: dict[str, PodCgroups]
-    cpu_ns: dict[str, int | None]
-    suspects: set[str]
+    hints: dict[str, PodHints]
     patience: float
 
 
@@ -61,9 +60,9 @@ class HangWatch:
 
     def step(self) -> None:
         if self._requests:
-            at, layout, pods, cpu_ns, suspects, patience = self._requests.pop()
+            at, layout, pods, hints, patience = self._requests.pop()
             cgroups = CgroupReader(self._tree, layout)
-            self._results.append(self._reader.read(cgroups, pods, cpu_ns, suspects, at, patience))
+            self._results.append(self._reader.read(cgroups, pods, hints, at, patience))
 
     def tick(self, now: float, layout: CgroupLayout, pods: Mapping[str, TrackedPod], sustained_seconds: float) -> None:
         """From the sampler's thread."""
@@ -76,16 +75,21 @@ class HangWatch:
         if now - self._asked_at >= min(_EVERY_SECONDS, sustained_seconds / 2) - 0.5:
             self._asked_at = now
             cgroups = {uid: pod.cgroups for uid, pod in pods.items()}
-            cpu_ns = {uid: pod.cpu_ns for uid, pod in pods.items()}
-            self._requests.append(_Request(now, layout, cgroups, cpu_ns, self._suspects(now, pods), sustained_seconds))
+            self._requests.append(_Request(now, layout, cgroups, self._hints(now, pods), sustained_seconds))
             self._has_request.set()
 
-    def _suspects(self, now: float, pods: Mapping[str, TrackedPod]) -> set[str]:
+    def _hints(self, now: float, pods: Mapping[str, TrackedPod]) -> dict[str, PodHints]:
         while self._new_suspects:
             self._suspect_until[self._new_suspects.popleft()] = now + _SUSPECT_SECONDS
         self._suspect_until = {uid: until for uid, until in self._suspect_until.items() if until > now}
-        stalled = (uid for uid, pod in pods.items() if pod.view and IO_STALLED in pod.view.history.conditions.tracked)
-        return {*self._suspect_until, *stalled}
+        hints = {}
+        for uid, pod in pods.items():
+            history = pod.view.history if pod.view else pod.history
+            processes = history.tables[-1].processes.values() if history.tables else ()
+            blocked = tuple((p.stat.pid, p.container_id) for p in processes if p.stat.state == "D")
+            is_suspect = uid in self._suspect_until or IO_STALLED in history.conditions.tracked
+            hints[uid] = PodHints(pod.cpu_ns, is_suspect, blocked)
+        return hints
 
     def _store(self, results: Mapping[str, Hangs], pods: Mapping[str, TrackedPod]) -> None:
         for uid, pod in pods.items():
