@@ -248,6 +248,16 @@ def test_a_wait_that_is_no_fault_is_not_hung(scene, state, stack):
     assert not scene.conditions() and not scene.unchecked()
 
 
+def test_threads_that_wait_for_a_file_lock_do_not_hide_one_that_hangs(scene):
+    for tid in range(11, 23):
+        scene.node.process(10, tid=tid, wchan="nfs4_proc_lock", stack=["nfs4_proc_lock", "fcntl_setlk"])
+    scene.wait(20)
+    scene.node.process(10, "flusher", tid=30, **FROZEN_WRITE)
+    scene.runs()
+    scene.wait(240)
+    assert scene.conditions()["Hung"].message.startswith("Thread 30 (flusher)")
+
+
 def test_an_interruptible_wait_names_the_stopped_fuse_server(scene):
     scene.mount("fuse.s3fs", "s3fs")
     scene.fuse_connection(waiting=2)

@@ -76,7 +76,17 @@ _NO_HINTS = PodHints()
 
 
 class _PodThreads:
-    __slots__ = ("is_checked", "is_rushing", "missed_some", "rushed_at", "swept_at", "swept_for", "unswept", "waiting")
+    __slots__ = (
+        "excused",
+        "is_checked",
+        "is_rushing",
+        "missed_some",
+        "rushed_at",
+        "swept_at",
+        "swept_for",
+        "unswept",
+        "waiting",
+    )
 
     def __init__(self) -> None:
         self.unswept: list[tuple[int, int, str | None]] = []  # PID, TID and container
@@ -87,13 +97,15 @@ class _PodThreads:
         self.is_checked = False  # the last sweep that finished could read every thread
         self.missed_some = False  # in the sweep that is under way
         self.waiting: dict[int, _Waiting] = {}  # by TID
+        self.excused: dict[int, int | None] = {}  # the context switches of each thread whose wait is by design
 
     def look_at(self, tree: Tree, pid: int, tid: int, container_id: str | None, now: float) -> bool:
         """Starts to follow the thread if it waits. False if it could not be read."""
         if tid in self.waiting:
             return True
         task, was_read = _waiting_thread(tree, pid, tid, container_id)
-        if task and len(self.waiting) < _MAX_FOLLOWED:
+        is_excused = task is not None and tid in self.excused and self.excused[tid] == task.status.switches
+        if task and not is_excused and len(self.waiting) < _MAX_FOLLOWED:
             self.waiting[tid] = _Waiting(task, now, now)
         return was_read
 
@@ -287,6 +299,8 @@ class HangReader:
                 threads.is_checked = False
                 return _THREADS_WITHOUT_VOLUMES
             threads.unswept = listed
+            if threads.excused:
+                threads.excused = {tid: threads.excused[tid] for _, tid, _ in listed if tid in threads.excused}
             spent = len(pod.containers) + len({pid for pid, _, _ in listed})
         chosen, threads.unswept = threads.unswept[:budget], threads.unswept[budget:]
         for pid, tid, container_id in chosen:
@@ -298,10 +312,11 @@ class HangReader:
     def _hang(
         self, tree: Tree, node: NodeMounts, uid: str, dead: list[DeadMount], now: float, patience: float
     ) -> Hang | None:
+        threads = self._threads[uid]
         # A thread that wakes to retry looks like one that a slow server keeps busy, unless the server is known to be dead.
         silent_types = [found.mount.on_node.type for found in dead if found.fault is MountFault.UNANSWERED]
         since_by_tid = {}
-        for tid, waiting in self._threads[uid].waiting.items():
+        for tid, waiting in threads.waiting.items():
             server = waits.server_wait(waiting.task.wchan, ())
             is_retrying = server is not None and any(kind.startswith(server.filesystems) for kind in silent_types)
             since_by_tid[tid] = waiting.retrying_since if is_retrying else waiting.since
@@ -309,8 +324,13 @@ class HangReader:
         is_brief = self._is_thorough and not lasting
         if is_brief:
             lasting = [tid for tid, since in since_by_tid.items() if since < now or tree.is_live]
-        details = self._details(tree, [self._threads[uid].waiting[tid].task for tid in lasting])
-        details = [found for found in details if not waits.is_by_design(found.task.wchan, found.task.stack)]
+        details = self._details(tree, [threads.waiting[tid].task for tid in lasting])
+        for task, _ in details:
+            if waits.is_by_design(task.wchan, task.stack):
+                threads.excused[task.tid] = task.status.switches
+                del threads.waiting[task.tid]
+                threads.swept_for = (None, 0)  # it may have taken the place of a thread that does hang
+        details = [found for found in details if found.task.tid in threads.waiting]
         if not details:
             return None
         mounts = self._pod_mounts(node, uid, details)
