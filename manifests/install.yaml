@@ -579,6 +579,16 @@ spec:
                 description: The conditions that could not be judged. Absent where none was.
                 type: array
                 items: {type: string}
+              blockers:
+                description: What the pod hangs on, where that is known. Pods with the same blocker have the same fault.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    condition: {description: Hung or DeadMount., type: string}
+                    name: {description: 'The server, the device, or the mount point on the node. The condition''s reason says
+                        which.', type: string}
+                  required: [condition, name]
               oom:
                 description: 'In a snapshot of an OOM kill: what was killed, and why.'
                 type: object
@@ -2295,6 +2305,16 @@ spec:
                     description: The conditions that could not be judged. Absent where none was.
                     type: array
                     items: {type: string}
+                  blockers:
+                    description: What the pod hangs on, where that is known. Pods with the same blocker have the same fault.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        condition: {description: Hung or DeadMount., type: string}
+                        name: {description: 'The server, the device, or the mount point on the node. The condition''s reason
+                            says which.', type: string}
+                      required: [condition, name]
                   oom:
                     description: 'In a snapshot of an OOM kill: what was killed, and why.'
                     type: object
@@ -3048,6 +3068,16 @@ spec:
                 description: The conditions that could not be judged. Absent where none was.
                 type: array
                 items: {type: string}
+              blockers:
+                description: What the pod hangs on, where that is known. Pods with the same blocker have the same fault.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    condition: {description: Hung or DeadMount., type: string}
+                    name: {description: 'The server, the device, or the mount point on the node. The condition''s reason says
+                        which.', type: string}
+                  required: [condition, name]
               oom:
                 description: 'In a snapshot of an OOM kill: what was killed, and why.'
                 type: object
