@@ -57,6 +57,7 @@ from podthaw_cli.backends.history import (
     placements_from_history,
     placements_from_pods,
 )
+from podthaw_cli.backends.shutdowns import recorded_shutdowns
 from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import THIS_NODE, Scope
 
@@ -169,7 +170,9 @@ class Replay:
         uids = [uid for uid in self._histories if self._selected(uid, self._pods.get(uid))] if self._present else []
         saved = [usage for usage in self.recording.usages if not is_stale(usage.status, self.estimated_now())]
         usages = [*saved, *map(self._usage, uids)]
-        return {usage.spec.pod_uid: usage.status for usage in usages if usage.status.conditions}
+        return {
+            usage.spec.pod_uid: usage.status for usage in usages if usage.status.conditions or usage.status.shutdowns
+        }
 
     def harm_done_to(self, pod: Pod) -> list[str]:
         own = [event for event in self.recording.events if event.involved_object.uid == pod.metadata.uid]
@@ -300,6 +303,7 @@ class Replay:
         status = status_of_frame(PodFrame(history, uid=uid), MessageContext(pod, boot_time, self._pods.get))
         if pod is None:
             return PodUsage(Identity(uid), UsageSpec(uid, self._node), status)
+        status.shutdowns = recorded_shutdowns(self.recording.samples, pod, boot_time)
         identity = Identity(pod.metadata.name, namespace=pod.metadata.namespace)
         return PodUsage(identity, UsageSpec(pod.metadata.uid, pod.spec.node_name, pod.workload), status)
 
@@ -360,7 +364,8 @@ class Replay:
                     is_due = not self._was_saved_before_it_was_due(pod)
                 else:
                     is_due = case.overdue_seconds >= STUCK_AFTER_SECONDS
-                is_stuck = is_due or bool(self._scope.pod)
+                is_in_grace = (pod.deadline or 0) > (self.now() or time.time())
+                is_stuck = is_due or (bool(self._scope.pod) and not is_in_grace)
             elif self.recording.pods is None or self.recording.lists_every_pod or self._scope.pod:
                 is_stuck = case.orphaned or is_stuck_in_the_kernel(case)
             else:
@@ -368,9 +373,10 @@ class Replay:
             if is_stuck:
                 items.append(as_stuck_pod(examine(case)))
         listed = {item.spec.pod_uid for item in items}
-        self.notices += not_yet_stuck_notices(
-            sum(self._pods[uid].metadata.uid not in listed for uid in uids if uid in self._pods)
-        )
+        if not self._scope.pod:
+            self.notices += not_yet_stuck_notices(
+                sum(self._pods[uid].metadata.uid not in listed for uid in uids if uid in self._pods)
+            )
         if any(item.status.phase == Phase.ORPHANED for item in items):
             self.notices.append(
                 "A pod counts as orphaned if pods.json lacks it, so save that with kubectl get pods -A."

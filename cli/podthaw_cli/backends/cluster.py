@@ -168,7 +168,11 @@ class Cluster:
         named = f"metadata.name={self._scope.pod}" if self._scope.pod else None
         texts = map(bytes, self.client.raw_items(POD_USAGE, self.namespace, fieldSelector=named, **query))
         # Most have no condition, and are not worth decoding.
-        return [msgspec.json.decode(text, type=PodUsage) for text in texts if b'"conditions":' in text]
+        return [
+            msgspec.json.decode(text, type=PodUsage)
+            for text in texts
+            if b'"conditions":' in text or b'"shutdowns":' in text
+        ]
 
     def _cached_usages_with_conditions(self) -> list[PodUsage]:
         """The API server's cache is five times faster than its store, but answers 429 while it is being filled."""
@@ -187,7 +191,9 @@ class Cluster:
                 self.notices.append(f"The pods' conditions could not be read: {first_line(error)}")
             return {}
         fresh = [usage for usage in usages if _is_fresh(usage, self.now())]
-        return {usage.spec.pod_uid: usage.status for usage in fresh if usage.status.conditions}
+        return {
+            usage.spec.pod_uid: usage.status for usage in fresh if usage.status.conditions or usage.status.shutdowns
+        }
 
     def objects(self) -> ApiReader:
         return self._objects
@@ -457,13 +463,14 @@ class Cluster:
                 overdue = self.now() - deadline.timestamp()
                 if record := by_uid.get(metadata.uid):
                     items.append(record)
-                elif (self._scope.pod or overdue >= STUCK_AFTER_SECONDS) and (
+                elif overdue >= (0 if self._scope.pod else STUCK_AFTER_SECONDS) and (
                     document := self.client.get(POD, metadata.name, metadata.namespace)
                 ):
                     items.append(self._diagnose(pod_of(document), bundle))
         self._notify_of_troubles({item.spec.node_name for item in items if _lacks_evidence(item, self.now())})
         listed = {item.spec.pod_uid for item in items}
-        self.notices += not_yet_stuck_notices(sum(metadata.uid not in listed for metadata, _ in terminating))
+        if not self._scope.pod:
+            self.notices += not_yet_stuck_notices(sum(metadata.uid not in listed for metadata, _ in terminating))
         if self._scope.pod and not in_scope and not items:
             return [self._last_record_of_gone_pod(records)]
         return items

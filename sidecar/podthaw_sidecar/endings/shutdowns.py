@@ -42,6 +42,7 @@ class _Look(NamedTuple):
     processes: list[StoppingProcess] | None  # None if they could not be listed
     cpu_ns: int | None = None
     is_frozen: bool = False
+    folder: str | None = None  # of its cgroup
 
 
 @dataclass(slots=True)
@@ -53,6 +54,7 @@ class _Stopping:
     due_at: float
     saw_it_begin: bool = True  # false for a deletion from before this sidecar, whose signal the trace lacks
     looked_at: float | None = None
+    folder: str | None = None
     cpu_ns: int | None = None
     blocked: frozenset[int] = frozenset()
     shutdown: Shutdown | None = None
@@ -128,8 +130,9 @@ class Shutdowns:
         pod = list_pod(sampler.tree, view.layout, cgroup_uid, list(sampled.roots))
         if not (pids := container_pids(cgroups, pod, container_id)):
             return _Look(clock(), None if pids is None else [])
-        cpu_ns = cgroups.cpu_ns(pod.containers[container_id])
-        return _Look(clock(), read_stopping(sampler.tree, pids), cpu_ns, is_frozen(cgroups, pod, container_id))
+        dirs = pod.containers[container_id]
+        processes, frozen = read_stopping(sampler.tree, pids), is_frozen(cgroups, pod, container_id)
+        return _Look(clock(), processes, cgroups.cpu_ns(dirs), frozen, next(iter(dirs.values()), None))
 
     def _signals(self, container_id: str, stopping: _Stopping) -> ContainerSignals | None:
         if self.signals_of is None or not (self._stops_are_traced and stopping.saw_it_begin):
@@ -137,6 +140,7 @@ class Shutdowns:
         return value_or(self.signals_of(container_id), None)
 
     def _judge(self, container_id: str, stopping: _Stopping, look: _Look, processes: list[StoppingProcess]) -> None:
+        stopping.folder = look.folder
         if any(process.is_first and process.kill_pending for process in processes):
             return  # its grace period is over, and what holds it now is a matter for a StuckPod
         millicores = None
@@ -167,13 +171,8 @@ class Shutdowns:
                 self._ended = {key: ended for key, ended in recent if now - ended[0] < _KEPT_SECONDS}
                 self._ended[container_id] = now, shutdown
 
-    def _has_exited(self, container_id: str, stopping: _Stopping) -> bool:
-        """By the sampler's view, which costs no read. It may not know a container that has only just started."""
-        sampled = self._context.sampler.view.pods.get(stopping.pod.cgroup_uid)
-        if sampled is None:
-            return True
-        latest = sampled.history.samples[-1]
-        return container_id not in latest.containers and latest.at > (stopping.looked_at or float("inf"))
+    def _has_lost_its_cgroup(self, stopping: _Stopping) -> bool:
+        return stopping.folder is not None and not self._context.sampler.tree.is_dir(stopping.folder)
 
     def step(self) -> None:
         """Takes the looks that are due, and sets when the loop runs next."""
@@ -188,7 +187,7 @@ class Shutdowns:
         lingering: dict[str, list[Shutdown]] = {}
         for key, stopping in list(watched.items()):
             look = looks.get(key)
-            if (look and look.processes == []) or self._has_exited(key, stopping):
+            if (look and look.processes == []) or self._has_lost_its_cgroup(stopping):
                 self._end(key, now)
                 del watched[key]
                 continue

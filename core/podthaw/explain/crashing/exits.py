@@ -34,7 +34,7 @@ from podthaw.explain.engine import Result
 from podthaw.explain.finding import Certainty, Finding
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.probes.kills import is_no_probes_kill, last_kill
-from podthaw.explain.running.published import oom_kill_in_words
+from podthaw.explain.running.published import oom_kill_in_words, without_memory_step
 from podthaw.explain.workloads.jobs import job_trouble_is_over
 from podthaw.kube.pod_spec import ContainerSpec, parse_quantity
 from podthaw.reading import Reading, Unread, value_or
@@ -316,7 +316,9 @@ def _without_a_record(context: PodContext, crash: Crash) -> Finding:
     seen_on_the_node = oom_kill_in_words(context)
     is_about_it = f"ontainer {crash.status.name} " in seen_on_the_node
     if crash.ending.is_oom_kill or (is_about_it and crash.signal_name == "SIGKILL"):
-        finding = _oom_killed(context, crash, seen_on_the_node if is_about_it else "")
+        facts, step = without_memory_step(seen_on_the_node if is_about_it else "")
+        finding = _oom_killed(context, crash, facts)
+        finding = replace(finding, next_step=step or finding.next_step)
     elif crash.ending.was_lost:
         fact = "The program did not fail: the runtime found it gone, as it does after a restart of the node."
         finding = _likely(_finding(context, crash, ExitCause.LOST, fact, _FOR_A_LOST_ONE))
