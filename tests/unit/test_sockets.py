@@ -4,6 +4,7 @@ The cgroup is a fake and the test turns the clock, so only what the kernel times
 """
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -64,7 +65,18 @@ class SocketPod:
     def __init__(self, folder, monkeypatch, process):
         self.process, self.folder, self.now = process, folder, 1000.0
         monkeypatch.setattr(loop, "clock", lambda: self.now)
-        pod = FakeNode(folder, real_proc=True).pod(uid(0))
+        pod = FakeNode(folder).pod(uid(0))
+        shutil.rmtree(folder / "proc")
+        (folder / "proc").mkdir()
+        own = os.getpid()  # it stands for the node's PID 1
+        for name, target in (
+            ("1", own),
+            (own, own),
+            (process.pid, process.pid),
+            ("uptime", "uptime"),
+            ("stat", "stat"),
+        ):
+            (folder / f"proc/{name}").symlink_to(f"/proc/{target}")
         self.cgroups = pod, pod.container("app")
         self.cgroups[1].set_pids(process.pid)
         self.sampler, self.tables_read = loop.Sampler(str(folder)), []
@@ -96,7 +108,7 @@ class SocketPod:
 
 @pytest.fixture
 def pod(tmp_path, monkeypatch):
-    if subprocess.run(["sh", "-c", "unshare -nm true && readlink /proc/1/ns/net"], capture_output=True).returncode:
+    if subprocess.run(["sh", "-c", "unshare -nm true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a network namespace")
     command = ["unshare", "-nm", sys.executable, "-SIc", POD]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -266,6 +266,7 @@ class SocketReader:
         if self._last is None:
             is_unanswered = self._one_off
         else:
+            sample.is_following |= bool(counters.udp6) and not self._last.counters.udp6  # it takes a second reading
             sent, _ = counters.datagrams_since(self._last.counters)
             is_unanswered = sent >= _MIN_DATAGRAMS and counters.udp_is_unanswered_since(self._last.counters)
         if not (self._dns.follows_trouble or (is_unanswered and sockets)):

@@ -15,7 +15,6 @@ DEFAULT_PORT_RANGE = (32768, 60999)
 MANY_CLOSE_WAIT = 100  # fewer are taken for a pool
 PORT_SHARE_TO_KEEP = 0.75
 _FORGET_SECONDS = 60  # a client that retries is not caught at it in every scan
-_UDP_REPLY_SHARE = 0.1
 
 
 class SocketCounters(Struct, gc=False):
@@ -38,8 +37,9 @@ class SocketCounters(Struct, gc=False):
         return sum(now[0] - was[0] for now, was in known), sum(now[1] - was[1] for now, was in known)
 
     def udp_is_unanswered_since(self, before: "SocketCounters") -> bool:
+        """A share would not do: a pod can send any number of metrics beside its few lookups."""
         sent, received = self.datagrams_since(before)
-        return sent > 0 and received <= _UDP_REPLY_SHARE * sent
+        return sent > 0 and received == 0
 
 
 class SocketGroup(Struct, gc=False, omit_defaults=True):
@@ -218,7 +218,7 @@ class SocketHistory(NamedTuple):
         if self.latest is None:
             return {}
         sent, received = sample.counters.datagrams_since(self.latest.counters)
-        if received > _UDP_REPLY_SHARE * sent:
+        if received:
             return {}
         if sample.dns is None:
             return self.unanswered_dns if sample.is_following else {}
