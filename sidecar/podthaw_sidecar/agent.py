@@ -15,6 +15,7 @@ from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
 from podthaw.api.kinds import CONFIG_MAP
 from podthaw.api.record import Json
 from podthaw.api.usage import SnapshotReason
+from podthaw.explain.pod_status import is_ready
 from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
 from podthaw.kube.pods import Pod
@@ -198,6 +199,8 @@ class Agent:
             return  # a static pod outlives its mirror
         if (history := sampler.history(pod.cgroup_uid)) is None:
             return
+        if old and new and is_ready(old) and not is_ready(new) and new.deadline is None:
+            sampler.hangs.suspect(pod.cgroup_uid)
         if new and new.oom_killed - (old.oom_killed if old else set()):
             sampler.report_oom_killed(pod.cgroup_uid, new.oom_killed, old=old is None)
             history = history.with_oom_killed(new.oom_killed)
