@@ -20,12 +20,13 @@ from podthaw.node.discovery import PodCgroups
 from podthaw.node.sockets import SocketRow, listener_of, listening_rows
 from podthaw.usage import rates
 from podthaw.usage.samples import CgroupSample, PodSample, Stat
-from podthaw_sidecar.inspect.sleepers import Sleeper, WaitReader, read_sleeper
+from podthaw_sidecar.inspect.sleepers import Descriptor, Sleeper, WaitReader, read_sleeper
 from podthaw_sidecar.inspect.waits import PodThreads, thread_waits
 
 MAX_THREADS = 200
 _MAX_PROCESSES = 64
-_MAX_DESCRIPTORS = 2000  # that are searched for the container's own listeners
+_MAX_DESCRIPTORS = 1000  # and rows of each socket table
+_MAX_WATCHED = 500  # descriptors that all of its threads together wait on
 _MAX_LISTENERS = 16
 _MAX_WAITS = 6
 _MAX_PEERS = 3
@@ -105,6 +106,11 @@ def _as_process(stat: Stat) -> Process:
     return Process(stat.pid, stat.ppid, stat.command, stat.state, stat.nice, stat.threads, 0, 0, 0, 0)
 
 
+def _is_unknown_socket(descriptor: Descriptor) -> bool:
+    """Such as one beyond the rows that were read."""
+    return descriptor.socket is None and descriptor.target.startswith("socket:")
+
+
 def _peers(sleepers: Sequence[Sleeper]) -> list[str]:
     """A server's event loop also watches its idle connections to others, so a thread that has a listener is left out."""
     peers: list[str] = []
@@ -122,6 +128,7 @@ class Look:
         self._request = request
         self._dirs = request.cgroups.containers.get(request.container_id, {})
         self._first: _Counters | None = None
+        self._rows: list[SocketRow] | None = None
         self._queued: dict[bytes, int] = {}  # by the listener's inode
         self._switches: dict[int, int | None] = {}  # by the thread
         self.overflows: Overflows | None = None
@@ -133,7 +140,7 @@ class Look:
         processes = self._processes()
         if not (app := _app_processes(processes)):
             return None
-        rows = self._listening(app)
+        self._rows = rows = self._listening(app)
         self._queued = {row.inode: int(row.unread, 16) for row in rows or ()}
         self.overflows = self._read_overflows(app, now)
         self._first = self._counters(now)
@@ -151,8 +158,12 @@ class Look:
         counters = self._counters(now)
         checkup = self._with_figures(Checkup(self._request.container, at), counters)
         self._add_the_moment(checkup, self._first, counters, app)
-        if (rows := self._listening(app)) is not None:
-            checkup.listeners = self._listeners(rows, self._own_sockets(processes), is_second_read=True)
+        # Each read of the table walks all connections of the machine, so only a queue is worth a second.
+        rows = self._listening(app) if any(self._queued.values()) else self._rows
+        if rows is not None:
+            checkup.listeners = self._listeners(
+                rows, self._own_sockets(processes) if rows else None, is_second_read=True
+            )
         checkup.listen_overflows = self._overflows_since(app, now)
         checkup.waits, checkup.peers = self._waits(app, processes)
         # A process that exits closes its sockets before it leaves /proc.
@@ -292,9 +303,15 @@ class Look:
         is_denied = bool(sleepers) and all(one.call is None and one.state == "S" for one in sleepers)
         if is_denied or not self.threads_read:
             return None, []
-        reader = WaitReader(self._tree, list(processes))
+        reader = WaitReader(self._tree, list(processes), _MAX_DESCRIPTORS)
+        watched = 0
         for sleeper in sleepers:
+            if watched > _MAX_WATCHED:
+                sleeper.call = None  # so that it counts as not read
             reader.complete(sleeper)
+            watched += len(sleeper.descriptors)
+            if sleeper.descriptors and all(map(_is_unknown_socket, sleeper.descriptors)):
+                sleeper.call = None
             sleeper.woke = sleeper.switches is None or self._switches.get(sleeper.tid) != sleeper.switches
         known = {pid: _as_process(stat) for pid, stat in processes.items()}
         # It may belong to another tenant, so it gets no name.

@@ -165,28 +165,31 @@ def _holds_lock(fdinfo: bytes, file: bytes) -> bool:
     return any(line.startswith(b"lock:") and b" %b " % file in line for line in fdinfo.splitlines())
 
 
-def _unix_rows(tree: Tree, pid: int) -> Iterator[list[str]]:
-    lines = islice(tree.lines(f"proc/{pid}/net/unix"), 1, _MAX_SOCKET_LINES["unix"])
+def _unix_rows(tree: Tree, pid: int, limit: int) -> Iterator[list[str]]:
+    lines = islice(tree.lines(f"proc/{pid}/net/unix"), 1, min(limit, _MAX_SOCKET_LINES["unix"]))
     return (parse.text(line).split() for line in lines)
 
 
-def read_sockets(tree: Tree, pid: int) -> dict[int, Socket]:
-    """The sockets of the process's network namespace, by inode.
+def read_sockets(tree: Tree, pid: int, limit: int = _MAX_LINKS) -> dict[int, Socket]:
+    """The sockets of the process's network namespace, by inode, from up to `limit` rows of each table.
 
     net/unix:  0000000000000000: 00000002 00000000 00010000 0001 01 4712 /run/app.sock
     """
     found = {}
+    host = cache(host_of)  # few addresses differ, and parsing one costs more than the rest of its row
     for protocol in ("tcp", "udp"):
         served = set()
-        for row in socket_rows(tree, pid, protocol, _MAX_SOCKET_LINES[protocol]):
+        for row in socket_rows(tree, pid, protocol, min(limit, _MAX_SOCKET_LINES[protocol])):
+            if row.inode == b"0":  # no process holds it, as in TIME-WAIT
+                continue
             port, peer_port = int(row.local_port, 16), int(row.peer_port, 16)
             if row.state == LISTEN:  # listeners come first
                 served.add(port)
-            local = endpoint(host_of(row.local_host), port) if peer_port else f"{protocol.upper()} port {port}"
+            local = endpoint(host(row.local_host), port) if peer_port else f"{protocol.upper()} port {port}"
             listens = row.state == LISTEN if protocol == "tcp" else not peer_port
-            peer = endpoint(host_of(row.peer_host), peer_port) if peer_port else None
+            peer = endpoint(host(row.peer_host), peer_port) if peer_port else None
             found[int(row.inode)] = Socket(protocol, local, peer, listens, not listens and port in served)
-    for row in _unix_rows(tree, pid):
+    for row in _unix_rows(tree, pid, limit):
         if len(row) > 6 and row[6].isascii() and row[6].isdigit() and len(row[6]) <= 20:  # a path can hold a newline
             path = clip(" ".join(row[7:]), _LONGEST_SOCKET_PATH)
             listens = row[3] == _UNIX_LISTEN
@@ -226,8 +229,10 @@ def read_sleeper(tree: Tree, pid: int, tid: int) -> Sleeper | None:
 class WaitReader:
     """Adds what one pod's sleepers wait on. Of a process's memory it reads only the numbers that a call points to."""
 
-    def __init__(self, tree: Tree, pids: Collection[int]) -> None:
+    def __init__(self, tree: Tree, pids: Collection[int], limit: int = _MAX_LINKS) -> None:
+        """`limit` bounds the rows of each socket table, and the descriptors that are searched for another end."""
         self._tree = tree
+        self._limit = limit
         self._pids = pids
         self._filesystems: dict[tuple[int, bytes], str | None] = {}  # by the PID and the mount's ID
         self._descriptors: dict[tuple[int, int], Descriptor] = {}  # by the PID and the number
@@ -252,7 +257,7 @@ class WaitReader:
     def _open_descriptors(self) -> Mapping[int, list[tuple[int, str]]]:
         """The pod's descriptors as (PID, number), by the hash of their target, since a target can be long."""
         found: dict[int, list[tuple[int, str]]] = {}
-        left = _MAX_LINKS
+        left = self._limit
         for pid in self._pids:
             for number in (numbers := self._tree.first_names(f"proc/{pid}/fd", left)):
                 found.setdefault(hash(self._link(pid, number)), []).append((pid, number))
@@ -264,7 +269,7 @@ class WaitReader:
 
     @cached_property
     def _sockets(self) -> Mapping[int, Socket]:
-        return next(filter(None, (read_sockets(self._tree, pid) for pid in list(self._pids)[:3])), {})
+        return next(filter(None, (read_sockets(self._tree, pid, self._limit) for pid in list(self._pids)[:3])), {})
 
     @cached_property
     def _inodes_by_addresses(self) -> Mapping[tuple[str, str | None], int]:
