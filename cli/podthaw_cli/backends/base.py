@@ -87,7 +87,7 @@ class Backend(Protocol):
         """`pods` spares it listing those in scope again."""
 
     def flagged(self) -> dict[str, UsageStatus]:
-        """By UID, the fresh status of each pod in scope that has a condition. No node is asked."""
+        """By UID, the fresh status of each pod in scope that has a condition, a checkup or a shutdown. No node is asked."""
 
     def harm_done_to(self, pod: Pod) -> list[str]:
         """The messages of the Events which say that another pod's remedy harmed this one, and how it recovers."""

@@ -171,7 +171,7 @@ class Cluster:
         return [
             msgspec.json.decode(text, type=PodUsage)
             for text in texts
-            if b'"conditions":' in text or b'"shutdowns":' in text
+            if b'"conditions":' in text or b'"shutdowns":' in text or b'"checkups":' in text
         ]
 
     def _cached_usages_with_conditions(self) -> list[PodUsage]:
@@ -192,7 +192,9 @@ class Cluster:
             return {}
         fresh = [usage for usage in usages if _is_fresh(usage, self.now())]
         return {
-            usage.spec.pod_uid: usage.status for usage in fresh if usage.status.conditions or usage.status.shutdowns
+            usage.spec.pod_uid: usage.status
+            for usage in fresh
+            if usage.status.conditions or usage.status.shutdowns or usage.status.checkups
         }
 
     def objects(self) -> ApiReader:
