@@ -115,13 +115,14 @@ class Node(ExitStack):
         status = {"status": {"phase": phase, "conditions": conditions, "containerStatuses": statuses}}
         self.kube.request("PATCH", POD.path(name, "default") + "/status", status, "application/merge-patch+json")
 
-    def add_pod(self, name, commands, threads=1, busy=False, containers=1, **work):
+    def add_pod(self, name, commands, threads=1, busy=False, containers=1, restart_policy="Always", **work):
         """The first command runs in the sandbox if there are several, and the rest are dealt out to the containers.
 
         With `busy`, the cgroups count what the last command uses. With `millicores`, they count that much.
         """
         name, names = f"{self.name}-{name}", ["app", *(f"app-{number}" for number in range(1, containers))]
         spec = {"nodeName": self.name, "containers": [{"name": one, "image": "none"} for one in names]}
+        spec["restartPolicy"] = restart_policy
         pod = self.kube.create(POD, POD.document({"name": name, "namespace": "default"}, spec=spec))
         self._set_status(pod, "Running", {"running": {}})
         uid = pod["metadata"]["uid"]
@@ -224,7 +225,7 @@ def jobs(node, binary, each_minute=200):
 
     def turn():
         commands = [sandbox, ["chrt", "--idle", 0, binary, "threads", 6, 45]]
-        running.append(node.add_pod(f"job-{next(numbers)}", commands, 12, millicores=45))
+        running.append(node.add_pod(f"job-{next(numbers)}", commands, 12, restart_policy="Never", millicores=45))
         if len(running) > at_once:
             finished.append(running.popleft())
             node.finish(finished[-1])

@@ -58,7 +58,7 @@ def test_a_job_keeps_its_final_figures_and_fails_check_after_it_and_its_sidecar_
 ):
     world.start_operator()
     node = world.node("v2")
-    job, busy = node.run("job"), node.run("busy", SPIN)
+    job, busy = node.run("job", restart_policy="Never"), node.run("busy", SPIN)
     for cgroup in (busy.cgroup, busy.container):
         cgroup.set_quota(100)
     job.set_memory(1 << 30)

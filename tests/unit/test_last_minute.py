@@ -1,6 +1,7 @@
 """A container's last minute, from a pod's history that has gone on since."""
 
 from podthaw.api.usage import UsageStatus
+from podthaw.kube.pods import pod_of
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.last_minute import last_minute, last_pids
 from podthaw.usage.recent import PodHistory
@@ -60,6 +61,12 @@ def test_a_busy_neighbour_in_the_pod_is_not_counted():
     status = last_minute(history, "old", 1000, 1094, NAMING)
     assert (status.cpu.millicores, status.cpu.peak_millicores) == (100, 100)
     assert status.window_seconds >= 40 and status.tasks.processes == 1
+
+
+def test_a_pods_only_container_is_followed_to_its_end_also_where_the_sandbox_is_not_recognised():
+    history = play(95, lambda second: {"other": 0, "old": 100 if second < 93 else 900})
+    pod = pod_of({"metadata": {"name": "a", "uid": "u"}, "status": {"containerStatuses": [{"name": "app"}]}})
+    assert last_minute(history, "old", 1000, 1094, NAMING._replace(pod=pod)).cpu.peak_millicores == 900
 
 
 def test_a_short_run_does_not_take_in_the_one_before():

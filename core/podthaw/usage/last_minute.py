@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from podthaw.api.record import parse_time
 from podthaw.api.usage import OOM_KILLED, UsageStatus
+from podthaw.kube.pods import Pod
 from podthaw.usage import rates
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
@@ -80,12 +81,12 @@ def _own_cpu(
             yield at, max(0, own_then + pod_ns - pod_then)
 
 
-def _is_alone(tables: Sequence[ProcessTable], samples: Sequence[PodSample], key: str) -> bool:
+def _looks_alone(tables: Sequence[ProcessTable], samples: Sequence[PodSample], key: str) -> bool:
     hidden = sandboxes(tables[0]) & sandboxes(tables[-1]) if tables else set()
     return all(sample.containers.keys() - hidden <= {key} for sample in samples)
 
 
-def _as_if_alone(history: PodHistory, key: str, since: float, ended_at: float) -> PodHistory | None:
+def _as_if_alone(history: PodHistory, key: str, since: float, ended_at: float, pod: Pod | None) -> PodHistory | None:
     samples = [s for s in (*history.earlier_samples, *history.samples) if key in s.containers and s.at <= ended_at]
     if not samples or ended_at - samples[-1].at > _STALE_SECONDS:
         return None
@@ -101,8 +102,9 @@ def _as_if_alone(history: PodHistory, key: str, since: float, ended_at: float) -
     counters += [(table.cpu_ns.get(None), table.cpu_ns.get(key)) for table in tables]
     if readings := sorted((whole, part) for whole, part in counters if whole is not None and part is not None):
         points = _points_between(list(history.cpu.points), since, ended_at)
+        is_alone = (pod is not None and len(pod.statuses) == 1) or _looks_alone(tables, samples, key)
         highest_ns = 0  # the two counters are not read in quite the same instant, and the estimate must not fall
-        for at, cpu_ns in _own_cpu(points, readings, _is_alone(tables, samples, key)):
+        for at, cpu_ns in _own_cpu(points, readings, is_alone):
             highest_ns = max(highest_ns, cpu_ns)
             if own.cpu.latest is None or at - own.cpu.latest[0] >= _MIN_STEP_SECONDS:
                 own.cpu.add(at, highest_ns)
@@ -129,7 +131,7 @@ def last_minute(
     """Times are seconds since boot. The status is empty if the run was never sampled, or not near its end."""
     history = history.before_the_end_of(container_id)
     since = max(ended_at - LAST_MINUTE_SECONDS, started_at or 0)
-    own = _as_if_alone(history, container_id, since, ended_at)
+    own = _as_if_alone(history, container_id, since, ended_at, context.pod)
     if own is None:
         return UsageStatus()
     status = status_of_frame(PodFrame(own, LAST_MINUTE_SECONDS), context)
