@@ -69,6 +69,20 @@ def test_an_oom_kill_that_the_runtime_missed_is_confirmed_with_a_limit_to_try(du
     assert finding["certainty"] == "Confirmed" and "512Mi" in finding["nextStep"]
 
 
+def test_the_record_decides_over_an_event_of_an_earlier_probe_kill(dump):
+    pod = looping(dump, container={"livenessProbe": {"httpGet": {"port": 8080}}})
+    dump.event(pod, "Killing", "Container app failed liveness probe, will be restarted", 32, container="app")
+    dump.ending(pod, "Process", **BY_CRON)
+    assert dump.causes() == ["KilledByProcess"]
+
+
+def test_a_pod_that_is_well_again_and_its_gone_siblings_are_one_finding(dump):
+    _, replica_set = dump.deployment(ready=1, age=86400)
+    pod = dump.pod(owner=replica_set, age=7000, restarts=1, last=ended(137, ran=9000, since=7000))
+    dump.ending(pod, "Process", 7000, workload=API, earlier=[(9000, "api-gone")], **BY_CRON)
+    assert_finding(dump.finding("--since", "12h"), "KilledByProcess", "That happened 2 times")
+
+
 def test_a_limit_is_not_blamed_when_the_node_ran_out_of_memory(dump):
     pod = looping(dump, reason="OOMKilled", container=LIMITED)
     dump.ending(pod, "OOMKiller", exitCode=137, reason="NodeMemory", status={"oom": {"scope": "Node"}})
@@ -201,7 +215,7 @@ def test_present_trouble_comes_first_and_is_not_doubled(dump):
     earlier = [(9000, "api-a"), (5000, "api-b")]
     dump.ending("api-c", "GracePeriod", 1000, workload=API, earlier=earlier, exitCode=137, shutdown=shutdown)
     now, before = dump.findings("--since", "12h")
-    assert now["cause"] == "ApplicationError" and "over" not in now
+    assert now["cause"] == "ApplicationError" and "over" not in now and "That happened 2 times" in now["summary"]
     assert_finding(before, "KilledAfterGracePeriod", "That happened 3 times")
 
 

@@ -13,7 +13,7 @@ from podthaw.api.record import format_time
 from podthaw.api.usage import PodSnapshot, SnapshotReason
 from podthaw.bundle.model import Bundle, ListSnapshots, Subject
 from podthaw.errors import UnusableInput
-from podthaw.explain.endings.findings import past_findings
+from podthaw.explain.endings.findings import with_past_findings
 from podthaw.explain.endings.records import EndingRecord, records_among
 from podthaw.explain.engine import settle
 from podthaw.explain.finding import Finding
@@ -29,7 +29,7 @@ from podthaw.explain.past.focus import (
 from podthaw.explain.past.gone import fate_of
 from podthaw.explain.past.series import Series, series_in
 from podthaw.explain.past.timeline import Past, timeline_of
-from podthaw.explain.pod_status import last_exit, own_containers
+from podthaw.explain.pod_status import has_completed, last_exit, own_containers
 from podthaw.history.coverage import HoleCause
 from podthaw.reading import NO_PODTHAW, NOT_SAVED, NOT_WORTH_TELLING, Reading, Unread, value_or
 from podthaw_cli.backends.base import Backend
@@ -141,10 +141,10 @@ def _with_findings(backend: Backend, explanation: Explanation, past: Past, gaps:
     bundle = explanation.bundle
 
     def findings(_: None) -> list[Finding]:
-        return past_findings(past.series, explanation.findings, bundle)
+        return with_past_findings(explanation.findings, past.series, bundle)
 
     return explanation._replace(
-        findings=[*explanation.findings, *settle([None], findings, bundle, backend.collect)[None]],
+        findings=settle([None], findings, bundle, backend.collect)[None],
         unchecked=[*explanation.unchecked, *gaps],
         past=None if bundle.since is None else past._replace(since=bundle.since),
     )
@@ -152,10 +152,9 @@ def _with_findings(backend: Backend, explanation: Explanation, past: Past, gaps:
 
 def _recent_endings(backend: Backend, bundle: Bundle, focus: Focus) -> list[Series]:
     """A scope in which no container has ended lately costs no request."""
-    endings = [last_exit(status) for pod in pods_in_focus(bundle, focus) for status in own_containers(pod)]
-    shows_one = any(
-        end and end.exit_code != 0 and bundle.is_recent(end.finished_at, _RECENT_SECONDS) for end in endings
-    )
+    statuses = [status for pod in pods_in_focus(bundle, focus) for status in own_containers(pod)]
+    endings = [last_exit(status) for status in statuses if not has_completed(status)]
+    shows_one = any(ending and bundle.is_recent(ending.finished_at, _RECENT_SECONDS) for ending in endings)
     if bundle.now is None or not (shows_one or backend.is_saved):
         return []
     snapshots = value_or(_snapshots(backend, bundle, SnapshotReason.ENDED, backend.namespace), [])

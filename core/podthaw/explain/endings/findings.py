@@ -1,10 +1,12 @@
 """Findings from the nodes' records of endings: for a pod in trouble now, and for the series of the past."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterator
+
+from msgspec.structs import replace
 
 from podthaw.api.ending import EndedBy, EndingReason
 from podthaw.api.kinds import JOB, POD
-from podthaw.api.record import format_time
+from podthaw.api.record import Identity, format_time
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.editing import fit_to_owner
 from podthaw.explain.endings.causes import ExitCause
@@ -126,31 +128,48 @@ def _finding_of(series: Series) -> Finding:
     )
 
 
-def _told_runs(present: Iterable[Finding], bundle: Bundle) -> set[tuple[str | None, str, str, str]]:
-    """The namespace, pod, container and ender of each last ending that a present finding is about."""
-    told = set()
-    for finding in present:
-        pods = filter(None, (bundle.pods.get(subject.uid or "") for subject in (finding.subject, *finding.affects)))
-        for pod in pods:
-            for status in own_containers(pod):
-                ended = last_exit(status)
-                is_about_it = pod.finished or status.name == finding.variant.partition(" ")[0]
-                if ended and is_about_it and (record := record_of(bundle, pod, status.name, ended)):
-                    pod_names = (pod.metadata.name, record.snapshot.spec.pod_name)
-                    told |= {(pod.metadata.namespace, name, status.name, record.ending.by) for name in pod_names}
-    return told
+def _records_behind(finding: Finding, bundle: Bundle) -> Iterator[Identity]:
+    """Of the last endings that a present finding is about."""
+    for pod in filter(None, (bundle.pods.get(subject.uid or "") for subject in (finding.subject, *finding.affects))):
+        for status in own_containers(pod):
+            ended = last_exit(status)
+            is_about_it = pod.finished or status.name == finding.variant
+            if ended and is_about_it and (record := record_of(bundle, pod, status.name, ended)):
+                yield record.snapshot.metadata
 
 
-def past_findings(series: list[Series], present: list[Finding], bundle: Bundle) -> list[Finding]:
-    """One for each series that no present finding tells of, the most frequent first."""
+def _position_among(present: list[Finding], behind: dict[Hashable, int], series: Series, own: Finding) -> int | None:
+    """Of the present finding that tells of these endings already."""
+    if series.stored:
+        metadata = series.stored.snapshot.metadata
+        if (position := behind.get((metadata.namespace, metadata.name))) is not None:
+            return position
+    pods = set(series.pod_names)
+    for position, finding in enumerate(present):
+        if finding.subject[:3] != own.subject[:3] or finding.variant != own.variant or position in behind.values():
+            continue
+        # The record may not have been written yet, so that only the history has these endings.
+        shares_a_pod = any(subject.name in pods for subject in (finding.subject, *finding.affects))
+        if finding.cause == own.cause or (series.stored is None and shares_a_pod):
+            return position
+    return None
+
+
+def with_past_findings(present: list[Finding], series: list[Series], bundle: Bundle) -> list[Finding]:
+    """The present findings, and then one for each series that none of them tells of, the most frequent first."""
     if not series:
-        return []
-    told = _told_runs(present, bundle)
-    keys = {(finding.subject[:3], finding.cause, finding.variant) for finding in present}
-    findings = []
+        return present
+    behind: dict[Hashable, int] = {
+        (record.namespace, record.name): position
+        for position, finding in enumerate(present)
+        for record in _records_behind(finding, bundle)
+    }
+    findings = list(present)
     for one in sorted(series, key=lambda one: -one.times):
-        finding, ending = _finding_of(one), one.record.ending
-        is_told = any((one.owner.namespace, pod, ending.container, ending.by) in told for pod in one.pod_names)
-        if not is_told and (finding.subject[:3], finding.cause, finding.variant) not in keys:
-            findings.append(finding)
+        own = _finding_of(one)
+        position = _position_among(present, behind, one, own)
+        if position is None:
+            findings.append(own)
+        elif one.times > 1 and findings[position] is present[position]:
+            findings[position] = replace(present[position], summary=f"{present[position].summary} {_how_often(one)}")
     return findings

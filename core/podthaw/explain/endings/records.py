@@ -57,18 +57,29 @@ def ended_snapshots(bundle: Bundle, namespace: str | None) -> Reading[list[PodSn
     return [snapshot for snapshot in everywhere if snapshot.spec.namespace == namespace]
 
 
-def _of_container(bundle: Bundle, namespace: str, container: str) -> list[EndingRecord]:
-    def by_container() -> dict[str, list[EndingRecord]]:
-        found = defaultdict(list)
+class _Index(NamedTuple):
+    """One namespace's records, by the container's name and a pod or a workload."""
+
+    by_pod: dict[tuple[str, str], list[EndingRecord]]
+    by_workload: dict[tuple[str, str], list[EndingRecord]]
+
+
+def _index_of(bundle: Bundle, namespace: str) -> _Index:
+    def build() -> _Index:
+        index = _Index(defaultdict(list), defaultdict(list))
         for record in records_among(value_or(ended_snapshots(bundle, namespace), [])):
-            if record.snapshot.spec.namespace == namespace:
-                found[record.ending.container].append(record)
-        return found
+            spec, container = record.snapshot.spec, record.ending.container
+            if spec.namespace != namespace:
+                continue
+            index.by_workload[container, spec.workload or f"Pod/{spec.pod_name}"].append(record)
+            for name in {occurrence.pod_name for occurrence in occurrences(record)}:
+                index.by_pod[container, name].append(record)
+        return index
 
-    return bundle.derive((EndingRecord, namespace), by_container).get(container, [])
+    return bundle.derive((_Index, namespace), build)
 
 
-def is_that_run(occurrence: Occurrence, pod: Pod, ended: Terminated) -> bool:
+def _is_that_run(occurrence: Occurrence, pod: Pod, ended: Terminated) -> bool:
     if occurrence.pod_name != pod.metadata.name:
         return False
     if occurrence.container_id and ended.container_id:
@@ -81,8 +92,8 @@ def is_that_run(occurrence: Occurrence, pod: Pod, ended: Terminated) -> bool:
 def _covering(records: list[EndingRecord], pod: Pod, ended: Terminated) -> EndingRecord | None:
     for record in records:
         listed = occurrences(record)
-        if any(is_that_run(occurrence, pod, ended) for occurrence in listed):
-            return record._replace(is_latest=is_that_run(listed[-1], pod, ended))
+        if any(_is_that_run(occurrence, pod, ended) for occurrence in listed):
+            return record._replace(is_latest=_is_that_run(listed[-1], pod, ended))
     return None
 
 
@@ -105,17 +116,14 @@ def _may_hold(record: EndingRecord, pod: Pod, ended_at: float) -> bool:
 
 def record_of(bundle: Bundle, pod: Pod, container: str, ended: Terminated) -> EndingRecord | None:
     """If records of several causes could hold the ending, there is no answer."""
-    records = _of_container(bundle, pod.metadata.namespace or "default", container)
-    if covering := _covering(records, pod, ended):
+    index = _index_of(bundle, pod.metadata.namespace or "default")
+    if covering := _covering(index.by_pod.get((container, pod.metadata.name), []), pod, ended):
         return covering
     if ended.finished_at is None:
         return None
-    workload = folded_workload(pod)
     alike = [
         record
-        for record in records
-        if (record.snapshot.spec.pod_uid == pod.metadata.uid or record.snapshot.spec.workload == workload)
-        and record.ending.exit_code == ended.exit_code
-        and _may_hold(record, pod, ended.finished_at.timestamp())
+        for record in index.by_workload.get((container, folded_workload(pod)), [])
+        if record.ending.exit_code == ended.exit_code and _may_hold(record, pod, ended.finished_at.timestamp())
     ]
     return alike[0]._replace(covers_it=False, is_latest=False) if len(alike) == 1 else None
