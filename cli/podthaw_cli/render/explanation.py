@@ -172,7 +172,7 @@ def _heading(finding: Finding, now: float | None) -> str:
     if pods := sum(subject.kind == POD.name for subject in finding.affects):
         parts.append(count(pods + (finding.subject.kind == POD.name), "pod"))
     if finding.is_over:
-        parts.append("over now")
+        parts.append("in the past")
     elif finding.since is not None:
         parts.append(f"since {duration(now - finding.since)} ago" if now else f"since {local_time(finding.since)}")
     return f"{name_to_ask_about(finding.subject)}: {', '.join(parts)}"

@@ -67,7 +67,9 @@ def _like_its_siblings(context: PodContext) -> Iterator[Includes]:
     endings = [(c.name, c.ready, end.exit_code, end.reason) for c in own_containers(pod) if (end := last_exit(c))]
     if is_ready(pod) or not any(code for _, _, code, _ in endings):
         return
-    if sibling := context.examined_sibling(*endings):
+    # The same exit code can have different causes, which the nodes' records tell apart.
+    records = filter(None, map(context.ending_of, own_containers(pod)))
+    if sibling := context.examined_sibling(*endings, *((r.ending.by, r.ending.reason) for r in records)):
         yield Includes(sibling)
 
 
