@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from podthaw.explain.probes.messages import Role, Symptom
+from podthaw_sidecar.inspect import sleepers
 from tests.support.kube import until
 from tests.support.probe_faults import build_probe_faults
 from tests.support.probed_node import ProbedNode
@@ -235,3 +236,14 @@ def test_many_unready_containers_get_a_bounded_number_of_looks(node, faults):
         node.declare(node.start(faults, "silent", "127.0.0.1", 0, listens=False), ready=False, age=60)
     node.run(20)
     assert 10 <= node.checkups.looks <= 20
+
+
+def test_a_server_that_waits_for_clients_costs_no_read_of_its_connections(node, faults, monkeypatch):
+    tables_read = []
+    monkeypatch.setattr(sleepers, "read_sockets", lambda *arguments: tables_read.append(arguments) or {})
+    pod = node.start(faults, "serve", "127.0.0.1", 0)
+    settle(pod)
+    node.declare(pod, ready=False)
+    node.run(14)
+    assert node.checkups.latest(pod.id).waits[0].waits_for == f"clients on TCP port {pod.port}"
+    assert not tables_read

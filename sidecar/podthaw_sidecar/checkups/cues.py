@@ -161,7 +161,7 @@ class Cues:
         elif cue == Cue.KILLED:  # so that one look falls among the failures that lead to the next kill
             longest = max(_MIN_KILLED_GAP_SECONDS, failing_seconds(probe) - probe.period_seconds)
         backoff = self._backoffs.get(cue)
-        gap = max(_MIN_GAP_SECONDS, probe.period_seconds if cue != Cue.UNREADY else 0)
+        gap: float = max(_MIN_GAP_SECONDS, probe.period_seconds if cue != Cue.UNREADY else 0)
         if backoff and now - backoff.due < _MAX_GAP_SECONDS:  # a cue that has rested for long starts afresh
             gap = 2 * backoff.gap
         gap = min(gap, longest)

@@ -20,7 +20,7 @@ from podthaw.node.discovery import PodCgroups
 from podthaw.node.sockets import SocketRow, listener_of, listening_rows
 from podthaw.usage import rates
 from podthaw.usage.samples import CgroupSample, PodSample, Stat
-from podthaw_sidecar.inspect.sleepers import Descriptor, Sleeper, WaitReader, read_sleeper
+from podthaw_sidecar.inspect.sleepers import Descriptor, Sleeper, Socket, WaitReader, read_sleeper
 from podthaw_sidecar.inspect.waits import PodThreads, thread_waits
 
 MAX_THREADS = 200
@@ -132,7 +132,7 @@ class Look:
         self._queued: dict[bytes, int] = {}  # by the listener's inode
         self._switches: dict[int, int | None] = {}  # by the thread
         self.overflows: Overflows | None = None
-        self.threads_read = 0
+        self.threads_read = self.sockets_read = 0
         self._has_all_processes = True
 
     def begin(self, now: float, at: str) -> Checkup | None:
@@ -304,6 +304,10 @@ class Look:
         if is_denied or not self.threads_read:
             return None, []
         reader = WaitReader(self._tree, list(processes), _MAX_DESCRIPTORS)
+        reader.known_sockets = {
+            int(row.inode): Socket("tcp", f"TCP port {int(row.local_port, 16)}", listens=True)
+            for row in self._rows or ()
+        }
         watched = 0
         for sleeper in sleepers:
             if watched > _MAX_WATCHED:
@@ -313,6 +317,7 @@ class Look:
             if sleeper.descriptors and all(map(_is_unknown_socket, sleeper.descriptors)):
                 sleeper.call = None
             sleeper.woke = sleeper.switches is None or self._switches.get(sleeper.tid) != sleeper.switches
+        self.sockets_read = reader.sockets_read
         known = {pid: _as_process(stat) for pid, stat in processes.items()}
         # It may belong to another tenant, so it gets no name.
         waits = thread_waits(PodThreads(sleepers, known, lambda pid: "a process outside the container"))[:_MAX_WAITS]

@@ -36,6 +36,7 @@ _READ_SECONDS = 2
 _MAX_CGROUPS = 128
 _MIN_SCAN_SECONDS, _MAX_SCAN_SECONDS = 1, 3
 _LOOKS_PER_SECOND = 0.5  # of a container with few threads. One with many counts as up to five
+_SOCKETS_PER_LOOK = 250  # to read that many costs as much as one more look
 _MAX_LOOKS_AT_ONCE = 20
 _RESERVED_LOOKS = 10  # of those, for containers that may be about to be killed
 _KEEP_SECONDS = 180  # after a container's end, which the pod's status reports late
@@ -304,6 +305,7 @@ class Checkups:
         followed, look = unfinished.followed, unfinished.look
         followed.is_looking = False
         if checkup := self._within_the_deadline(followed, lambda: look.finish(clock(), self._time())):
+            self._allowance -= look.sockets_read / _SOCKETS_PER_LOOK
             followed.overflows = look.overflows
             self._keep(followed, checkup)
 
@@ -330,7 +332,7 @@ class Checkups:
         return followed.gist is not None or now - cues.unready_since >= patience
 
     def _publish(self, uid: str, now: float) -> None:
-        checkups = []
+        checkups: list[Checkup] = []
         has_news = False
         for followed in self._by_pod.get(uid, ()):
             if len(checkups) >= _MAX_PUBLISHED or not self._is_worth_publishing(followed, now):

@@ -189,11 +189,13 @@ def read_sockets(tree: Tree, pid: int, limit: int = _MAX_LINKS) -> dict[int, Soc
             listens = row.state == LISTEN if protocol == "tcp" else not peer_port
             peer = endpoint(host(row.peer_host), peer_port) if peer_port else None
             found[int(row.inode)] = Socket(protocol, local, peer, listens, not listens and port in served)
-    for row in _unix_rows(tree, pid, limit):
-        if len(row) > 6 and row[6].isascii() and row[6].isdigit() and len(row[6]) <= 20:  # a path can hold a newline
-            path = clip(" ".join(row[7:]), _LONGEST_SOCKET_PATH)
-            listens = row[3] == _UNIX_LISTEN
-            found.setdefault(int(row[6]), Socket("unix", path, None, listens, bool(path) and not listens))
+    for words in _unix_rows(tree, pid, limit):
+        if (
+            len(words) > 6 and words[6].isascii() and words[6].isdigit() and len(words[6]) <= 20
+        ):  # a path can hold a newline
+            path = clip(" ".join(words[7:]), _LONGEST_SOCKET_PATH)
+            listens = words[3] == _UNIX_LISTEN
+            found.setdefault(int(words[6]), Socket("unix", path, None, listens, bool(path) and not listens))
     return found
 
 
@@ -233,6 +235,8 @@ class WaitReader:
         """`limit` bounds the rows of each socket table, and the descriptors that are searched for another end."""
         self._tree = tree
         self._limit = limit
+        self.known_sockets: Mapping[int, Socket] = {}  # by inode. If they are all that is awaited, no table is read
+        self.sockets_read = 0
         self._pids = pids
         self._filesystems: dict[tuple[int, bytes], str | None] = {}  # by the PID and the mount's ID
         self._descriptors: dict[tuple[int, int], Descriptor] = {}  # by the PID and the number
@@ -269,7 +273,10 @@ class WaitReader:
 
     @cached_property
     def _sockets(self) -> Mapping[int, Socket]:
-        return next(filter(None, (read_sockets(self._tree, pid, self._limit) for pid in list(self._pids)[:3])), {})
+        tables = (read_sockets(self._tree, pid, self._limit) for pid in list(self._pids)[:3])
+        sockets = next(filter(None, tables), {})
+        self.sockets_read = len(sockets)
+        return sockets
 
     @cached_property
     def _inodes_by_addresses(self) -> Mapping[tuple[str, str | None], int]:
@@ -301,7 +308,7 @@ class WaitReader:
     def _read_descriptor(self, pid: int, number: int) -> Descriptor:
         target = self._link(pid, number)
         if inode := re.fullmatch(r"socket:\[(\d+)\]", target):
-            socket = self._sockets.get(int(inode[1]))
+            socket = self.known_sockets.get(int(inode[1])) or self._sockets.get(int(inode[1]))
             other = self._inodes_by_addresses.get((socket.peer, socket.local)) if socket and socket.peer else None
             holders = self._openers(f"socket:[{other}]") if other else ()
             return Descriptor(target, socket, next((holder for holder, _ in holders), None))
