@@ -87,11 +87,11 @@ def test_each_fault_gets_its_sentence_and_healthy_pods_get_none(node, kube, tmp_
         for name in (*waiting, *HEALTHY):
             conditions = [c for c in dig(kube.usage(pods[name]), "conditions") or () if c["type"] in SOCKET_CONDITIONS]
             if name in HEALTHY:
-                false_alarms |= {name: condition["message"] for condition in conditions}
+                false_alarms |= {(name, c["type"]): c["message"] for c in conditions}
             elif any(c["type"] == waiting[name][0] and waiting[name][1] in c["message"] for c in conditions):
                 del waiting[name]
     misses += [f"{name} lacks {waiting[name]}: {dig(kube.usage(pods[name]), 'conditions')}" for name in waiting]
-    misses += [f"{name} is healthy: {message}" for name, message in false_alarms.items()]
+    misses += [f"{name} is healthy: {message}" for (name, _), message in false_alarms.items()]
     for name in HEALTHY:
         if unchecked := set(dig(kube.usage(pods[name]), "unchecked") or ()) & set(SOCKET_CONDITIONS):
             misses.append(f"{name} was not checked for {unchecked}")
