@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from podthaw.api.kinds import EVENT, NAMESPACES, NODE, SNAPSHOT
-from podthaw.api.record import NODE_LABEL, from_json
+from podthaw.api.kinds import EVENT, NAMESPACES, NODE, SNAPSHOT, STATEFUL_SET
+from podthaw.api.record import NODE_LABEL, format_time, from_json
 from podthaw.api.usage import PodSnapshot
 from podthaw.history.endings import ENDED, PART_LABEL, fold, workload_selector
 from podthaw.kube.client import Client
@@ -17,6 +17,7 @@ from podthaw_sidecar.publish import endings as publishing
 from podthaw_sidecar.publish.snapshots import Snapshots, _stored_snapshot
 from tests.support.access import refused
 from tests.support.ending_records import ended, pod_of
+from tests.support.fake_node import container_id
 from tests.support.faulty import CRASHED
 from tests.support.in_process import in_process
 from tests.support.kube import dig, throughout, until
@@ -244,3 +245,50 @@ def test_an_ending_during_its_namespaces_deletion_is_kept_and_a_forged_part_is_n
     step_until([node], lambda: is_folded(kube, 2))
     assert not stored(kube, tenant)
     assert "StatefulSet/db" in kube.cli("snapshots", "-n", doomed).stdout
+
+
+@pytest.mark.slow
+def test_two_real_sidecars_count_a_crash_loop_exactly_also_when_their_nodes_are_removed(world, kube):
+    world.start_operator()
+    owner = kube.create(
+        STATEFUL_SET,
+        STATEFUL_SET.document(
+            {"name": "db", "namespace": world.namespace},
+            spec={
+                "selector": {"matchLabels": {"a": "b"}},
+                "template": {
+                    "metadata": {"labels": {"a": "b"}},
+                    "spec": {"containers": [{"name": "app", "image": "none"}]},
+                },
+            },
+        ),
+    )
+    owners = [STATEFUL_SET.reference("db", owner["metadata"]["uid"]) | {"controller": True}]
+    nodes = [world.node("v2") for _ in range(2)]
+    workloads = [node.run(f"db-{number}", ownerReferences=owners) for number, node in enumerate(nodes)]
+    until(lambda: all(dig(kube.usage(workload.pod), "processes") for workload in workloads))
+
+    def told():
+        return sum(node.sidecar.log.read_text().count('"ContainerEnded"') for node in nodes)
+
+    for run in range(4):
+        for workload in workloads:
+            runtime_id = f"containerd://{container_id(f'{workload.key}/{run}' if run else workload.key)}"
+            times = {"startedAt": format_time(time.time() - 5), "finishedAt": format_time(time.time())}
+            last = {"terminated": {"exitCode": 3, "reason": "Error", "containerID": runtime_id, **times}}
+            status = {"name": "app", "containerID": runtime_id, "state": {"waiting": {}}, "lastState": last}
+            world.set_status(workload.pod, containerStatuses=[status])
+        until(lambda: told() == 2 * (run + 1))  # noqa: B023
+    for node in nodes:
+        node.sidecar.popen.terminate()
+        node.sidecar.popen.wait()
+    for workload in workloads:
+        kube.delete_pod(workload.pod, grace=0)
+    kube.request("DELETE", NODE.path())
+    until(lambda: is_folded(kube, 8), 20, lambda: counts(kube))
+    [record] = stored(kube)
+    print(len(json.dumps(record, separators=(",", ":"))), "bytes")
+    assert dig(record, "spec.workload") == "StatefulSet/db"
+    assert [event["reason"] for event in kube.items(EVENT, world.namespace)] == ["ContainerEnded"]
+    print(text := kube.cli("snapshots", "sts/db", "-n", world.namespace).stdout)
+    assert "Ended by Itself" in text and "exit code 3), 8 times" in text
