@@ -31,12 +31,14 @@ from podthaw.kube.pods import Pod
 from podthaw.kube.selectors import parse_selector
 from podthaw.node import parse
 from podthaw.node.discovery import pod_uids
+from podthaw.node.hangs import HangReader
 from podthaw.node.kmsg import logged_kills
 from podthaw.node.tree import Tree
 from podthaw.reading import Reading
 from podthaw.text import listing
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
+from podthaw.usage.hangs import Hangs
 from podthaw.usage.node import node_load_of, node_status
 from podthaw.usage.oom import take_unlogged_kill, with_memory_details
 from podthaw.usage.oom_log import OomKill
@@ -84,6 +86,7 @@ def _replay(samples: list[Tree]) -> dict[str, PodHistory]:
     logged = logged_kills(samples[-1])
     found: dict[str, PodHistory] = {}
     nodes: list[NodeSample] = []
+    hang_reader = HangReader(is_thorough=True)
     for tree in samples:
         present = {}
         for uid, sample, table in survey(tree):
@@ -97,7 +100,9 @@ def _replay(samples: list[Tree]) -> dict[str, PodHistory]:
                 history.kills_accounted_for = history.oom_kills or 0
         nodes = [*nodes[:1], survey_node_totals(tree)]
         around = node_load_of(nodes, present)
+        hangs = hang_reader.read_recording(tree)
         for uid, history in present.items():
+            history.hangs = hangs.get(uid, Hangs())
             if tree is samples[-1]:
                 _add_kills(history, [kill for kill in logged if kill.pod_uid == uid])
             update_conditions(uid, history, around, window=float("inf"), hold_seconds=0)
