@@ -42,7 +42,7 @@ def fuse(lab, name):
 
 def troubles(kube, pod):
     conditions = dig(kube.usage(pod), "conditions") or ()
-    return {c["type"]: c for c in conditions if c["type"] in ("Hung", "DeadMount") and c["reason"] != "Easing"}
+    return {c["type"]: c for c in conditions if c["type"] in ("Hung", "DeadMount")}
 
 
 def wait_for_all(check, names, seconds):

@@ -97,8 +97,6 @@ def test_a_recorded_wait_is_hung_once_it_has_lasted_and_clears(recorded, name, p
     FakeNode(node.root / "other").process(pid, wchan="hrtimer_nanosleep")
     shutil.copytree(node.root / f"other/proc/{pid}", node.root / f"proc/{pid}", dirs_exist_ok=True)
     node.wait(30)
-    assert node.conditions()["Hung"].reason == "Easing"
-    node.wait(50)
     assert "Hung" not in node.conditions()
 
 
@@ -375,7 +373,7 @@ def test_a_hung_mount_program_is_told_of_the_pod_that_has_no_container(scene):
     scene.wait(45)
     hung = scene.conditions(uid(1))["Hung"]
     assert hung.message.startswith(
-        "The pod cannot start: mount.nfs (PID 61) has been mounting the volume data from 10.0.0.5 for 35 seconds, and "
+        "The pod cannot start: mount.nfs (PID 61) has been mounting the volume data from 10.0.0.5 for 35 seconds or more, and "
         "waits in rpc_wait_bit_killable."
     )
     assert not scene.conditions(uid(2)) and not scene.conditions()

@@ -50,7 +50,7 @@ ANALYZERS: dict[str, Analyzer] = {
 _MUST_LAST = {usage.MEMORY_STALLED, usage.THROTTLED, usage.CPU_CONTENDED, usage.IO_STALLED}
 # A condition stays this long after it was last found, except for those that cannot flap.
 _LINGER_SECONDS = 45
-_CLEARED_AT_ONCE = {usage.OOM_KILLED, usage.GPU_IDLE}
+_CLEARED_AT_ONCE = {usage.OOM_KILLED, usage.HUNG, usage.DEAD_MOUNT, usage.GPU_IDLE}
 
 
 def _unnamed(frame: PodFrame) -> Subject:

@@ -116,7 +116,7 @@ def _hung_mount(subject: Subject, now: float, hung: HungMount) -> Finding:
         )
     else:
         facts = (
-            f"The pod cannot start: {hung.command} (PID {hung.pid}) has been mounting {volume}{source} for {how_long}"
+            f"The pod cannot start: {hung.command} (PID {hung.pid}) has been mounting {volume}{source} for {how_long} or more"
             f"{f', and waits{function}' if function else ''}."
         )
     if hung.server and not (mount_paths.is_loopback(hung.server) and hung.is_of_a_csi_driver):

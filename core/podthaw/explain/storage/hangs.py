@@ -21,7 +21,7 @@ from podthaw.usage.hangs import MountFault
 
 
 def _current(status: UsageStatus) -> Iterator[tuple[Condition, str]]:
-    """Its Hung and DeadMount, each with its blocker. One that is easing, or from a newer sidecar, is left to a later stage."""
+    """Its Hung and DeadMount, each with its blocker. One with a newer sidecar's reason is left to a later stage."""
     blockers = {entry.condition: entry.name for entry in status.blockers}
     for condition in status.conditions:
         if condition.type in (HUNG, DEAD_MOUNT) and condition.status == "True" and condition.reason in ADVICE:
