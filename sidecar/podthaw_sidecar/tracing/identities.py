@@ -81,7 +81,7 @@ class Identities:
 
     def traced_cgroup(self, task: Task) -> Cgroup | None:
         """This reads no file."""
-        if task.cgroup_id not in self._cgroups:
+        if task.cgroup_id is None or task.cgroup_id not in self._cgroups:
             return None
         self._cgroups.move_to_end(task.cgroup_id)
         return self._cgroups[task.cgroup_id]
