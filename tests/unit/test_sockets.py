@@ -270,6 +270,7 @@ def test_lookups_that_are_answered_and_metrics_that_never_are_raise_nothing(pod)
     pod.do("statsd = udp('127.0.0.1', 8125); sender = ask(statsd, connected=False)")
     metrics = "[sender.sendto(b'hits:1|c', statsd.getsockname()) for _ in range(50)]"
     assert_all_well(pod, pod.run(200, metrics))
+    assert not pod.sampler.history(uid(0)).sockets.is_following
     answered = "held = ask(server); [(server.sendto(*server.recvfrom(9)), held.recv(9)) for _ in range(2)]"
     assert_all_well(pod, pod.run(200, f"{metrics}; {answered}"))
 

@@ -1,7 +1,8 @@
 """Decides what is worth reading of a pod's sockets.
 
     net/snmp                  is read anyway when packets have moved
-    sockstat and netstat      once a minute if packets have moved, and every 10 s while something looks wrong
+    sockstat and netstat      once a minute if packets have moved, less often for a pod that only answers its probes,
+                              and every 10 s while something looks wrong
     a socket table            only for a reason that those counters give
 
 The reasons are many sockets, enough of them to use up the local ports, retransmission timeouts, overflows of a listen
@@ -29,11 +30,13 @@ from podthaw.usage.sockets import (
 )
 
 _ROUTINE_SECONDS = 55  # a little under a multiple of the sampler's own intervals
+_QUIET_SECONDS = 300
+_QUIET_OPENS = 40  # too few to make a difference to any condition
 _SOON_SECONDS = 8
 _MAX_PAUSE_SECONDS = 900
 _MAX_PAUSE_IN_TROUBLE_SECONDS = 50
 _QUICK_SCANS = 4  # of a new trouble, which is about as many as it takes to raise a condition
-_SECONDS_PER_ROW = 0.003  # so the scans of one pod take about a millicore at most
+_SECONDS_PER_ROW = 0.0045  # so the scans of one pod take about a millicore at most
 _FOLLOW_SECONDS = 70  # after a trouble was last seen
 _SETTINGS_SECONDS = 900
 
@@ -41,9 +44,9 @@ _MIN_TIMEOUTS = 3
 _MIN_DATAGRAMS = 2
 _MIN_SOCKETS_FOR_PORTS = 32  # with fewer, the port range is not read
 
-# The budget is in rows. A row takes about 3 µs, so it allows 5 millicores and a burst of one second.
-_BUDGET_ROWS_PER_SECOND = 1600
-_BUDGET_ROWS = 300_000
+# The budget is in rows. A row takes about 4.5 µs, so it allows 5 millicores and a burst of one second.
+_BUDGET_ROWS_PER_SECOND = 1100
+_BUDGET_ROWS = 220_000
 _ROWS_PER_SCAN = 2000  # the kernel's walk of its hash table, and the search for the process
 
 
@@ -144,7 +147,9 @@ class SocketReader:
         self._tcp_is_unread = False
         self._usual_timeouts = 0.0  # a second, when a scan last found no peer behind them
         self._usual_udp_sockets = 0  # when a scan last found no lookup among them
-        self._overflowed_at = float("-inf")
+        self._overflowed_at = self._hurried_at = float("-inf")
+        self._passive_opens = 0  # at the last call
+        self._dns_inodes: list[tuple[int, ...]] = []
         self._ports = PortSettings()
         self._ports_at = float("-inf")
 
@@ -162,7 +167,9 @@ class SocketReader:
             return last
         if (counters := _snmp_counters(snmp)) is None:
             return None
-        if last and at - last.at < _ROUTINE_SECONDS and not (last.is_following or self._looks_wrong(counters, last)):
+        is_accepting = counters.passive_opens > self._passive_opens
+        self._passive_opens = counters.passive_opens
+        if last and not (last.is_following or self._is_due(at, counters, last, is_accepting)):
             return last
         with guard(pid):
             self._add_counters(counters, pid)
@@ -179,12 +186,17 @@ class SocketReader:
         self._last, self._snmp = sample, snmp
         return sample
 
-    def _looks_wrong(self, counters: SocketCounters, last: SocketSample) -> bool:
-        """Whether net/snmp alone gives a reason to read more before the minute is over. Not once that has proved idle."""
-        is_resending = counters.retransmits - last.counters.retransmits >= _MIN_TIMEOUTS
-        if is_resending and self._tcp.is_due(last.at):
+    def _is_due(self, at: float, counters: SocketCounters, last: SocketSample, is_accepting: bool) -> bool:
+        """Whether it is time to read more than net/snmp. A listener whose queue is full completes no connection."""
+        before = last.counters
+        retransmits = counters.retransmits - before.retransmits
+        looks_wrong = retransmits >= _MIN_TIMEOUTS or counters.udp_is_unanswered_since(before)
+        if looks_wrong and at - self._hurried_at >= _QUIET_SECONDS:  # some pods always look so
+            self._hurried_at = at
             return True
-        return counters.udp_is_unanswered_since(last.counters) and self._dns.is_due(last.at)
+        opens = counters.active_opens + counters.passive_opens - before.active_opens - before.passive_opens
+        is_quiet = is_accepting and opens < _QUIET_OPENS and not (retransmits or looks_wrong)
+        return at - last.at >= (_QUIET_SECONDS if is_quiet else _ROUTINE_SECONDS)
 
     def _add_counters(self, counters: SocketCounters, pid: int) -> None:
         tree, folder = self._tree, f"proc/{pid}/net"
@@ -273,7 +285,9 @@ class SocketReader:
             return
         if self._dns.is_due(at, sockets > self._usual_udp_sockets) and self._budget.allows(at):
             scan = sample.dns = scanner().dns()
-            shows_trouble = bool(scan and scan.groups and is_unanswered)
+            inodes = [group.inodes for group in scan.groups] if scan else []
+            shows_trouble = bool(is_unanswered and inodes and inodes != self._dns_inodes)  # a lookup's is short-lived
+            self._dns_inodes = inodes
             self._dns.note(at, scan.rows if scan else 0, shows_trouble)
             self._budget.spend(scan.rows if scan else 0)
             if not shows_trouble:

@@ -49,6 +49,7 @@ _NO_RETRANSMITS = b"00000000"
 _NO_INODE = b"0"
 _NO_PORT = b"0000"
 _DNS_PORT = 53
+_FIRST_CLIENT_PORT = 1024
 _MANY_RETRANSMITS = 4  # in a row, which the loss of a few packets does not explain
 _CLONE_NEWNET = 0x40000000
 
@@ -296,7 +297,7 @@ class SocketScanner:
         for row in rows:
             if int(row.peer_port, 16) == _DNS_PORT:
                 _add(asked, (row.peer_host, row.peer_port), row)
-            elif row.peer_port == _NO_PORT:
+            elif row.peer_port == _NO_PORT and int(row.local_port, 16) >= _FIRST_CLIENT_PORT:
                 unconnected.add(row)
         groups = [found.group(*key) for key, found in islice(asked.items(), _MAX_GROUPS)]
         self._find_holders(groups)
@@ -306,14 +307,14 @@ class SocketScanner:
 
     def _lookups_among(self, unconnected: _Sockets) -> list[SocketGroup]:
         """musl does not connect its socket. A client of statsd does not either, but it waits for no answer."""
-        newest = SocketGroup(None, _DNS_PORT, 1, inodes=tuple(unconnected.inodes[-1:]), is_resolver=True, is_guess=True)
-        if not newest.inodes:
+        lookups = SocketGroup(None, _DNS_PORT, 1, inodes=tuple(unconnected.inodes), is_resolver=True, is_guess=True)
+        if not lookups.inodes:
             return []
-        self._find_holders([newest])
-        if newest.pid is None or not self._waits_in_poll(newest.pid):
+        self._find_holders([lookups])
+        if lookups.pid is None or not self._waits_in_poll(lookups.pid):
             return []
-        newest.address = self._name_server(newest.pid)
-        return [newest] if newest.address else []
+        lookups.address = self._name_server(lookups.pid)
+        return [lookups] if lookups.address else []
 
     def _waits_in_poll(self, pid: int) -> bool:
         with self._guard(pid):
