@@ -284,6 +284,13 @@ def test_a_busy_server_is_scanned_ever_more_seldom_and_a_small_one_never(pod):
     assert 1 <= pod.scans("tcp") <= 12
 
 
+def test_a_scan_that_had_to_wait_is_made_although_the_traffic_has_stopped(pod):
+    pod.do("server = listen(80); held = [pair(server) for _ in range(500)]")
+    pod.run(400, "pair(server)")
+    pod.do("for client, served in held: served.close()")
+    assert only(pod.run(1000), SOCKETS_LEAKING).reason == "Client"
+
+
 def test_a_table_that_is_cut_short_leaves_the_conditions_unchecked(pod, monkeypatch):
     monkeypatch.setattr(socket_scans, "_MAX_TCP_ROWS", 50)
     pod.do("server = listen(80); held = [pair(server) for _ in range(100)]")

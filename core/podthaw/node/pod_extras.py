@@ -144,6 +144,7 @@ def _disk_usage(path: str) -> bytes:
 class ExtrasReader:
     def __init__(self, tree: Tree, budget: int, one_off: bool = False) -> None:
         self._tree = tree
+        self._one_off = one_off
         self._sockets = SocketReader(tree, one_off)
         self._snmp: bytes | None = None
         self._io_waits = IoWaitReader(tree, budget)
@@ -183,6 +184,8 @@ class ExtrasReader:
         self._nodes_namespace = self._nodes_namespace or self._namespace(1)
         if own is None or self._nodes_namespace in (None, own):
             return None
+        if self._traffic_for and self._traffic_for[0] != own:  # a new sandbox, whose counters start again
+            self._sockets = SocketReader(self._tree, self._one_off)
         devices = self._tree.read(f"proc/{pid}/net/dev", whole=True)
         if (own, devices) != self._traffic_for or self._traffic is None:  # with no packet there is no retransmit
             self._snmp = self._tree.read(f"proc/{pid}/net/snmp", whole=True)

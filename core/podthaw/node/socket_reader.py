@@ -145,6 +145,7 @@ class SocketReader:
         self._at_tcp_scan: SocketCounters | None = None  # or at the first sample, before any scan
         self._scan: TcpScan | None = None
         self._tcp_is_unread = False
+        self._tcp_is_owed = False  # there is a reason for a scan, which waits for the pause to end
         self._usual_timeouts = 0.0  # a second, when a scan last found no peer behind them
         self._usual_udp_sockets = 0  # when a scan last found no lookup among them
         self._overflowed_at = self._hurried_at = float("-inf")
@@ -163,7 +164,9 @@ class SocketReader:
     ) -> SocketSample | None:
         """Returns the last sample again if no new one is due."""
         last = self._last
-        if last and (at - last.at < _SOON_SECONDS or (snmp is self._snmp and not last.is_following)):
+        if last and at - last.at < _SOON_SECONDS:
+            return last
+        if last and snmp is self._snmp and not (last.is_following or self._tcp_is_owed):  # no packet has moved
             return last
         if (counters := _snmp_counters(snmp)) is None:
             return None
@@ -242,7 +245,7 @@ class SocketReader:
         if not (has_many or has_timeouts or is_near_port_limit or self._tcp.follows_trouble):
             self._scan = None
             self._at_tcp_scan = base if (counters.timeouts or 0) != (base.timeouts or 0) else counters
-            self._tcp_is_unread = False
+            self._tcp_is_unread = self._tcp_is_owed = False
             return
         timeouts = 0.0
         if self._last:
@@ -259,6 +262,7 @@ class SocketReader:
             else:
                 sample.is_following = True
                 self._tcp_is_unread = at - self._tcp.at > _MAX_PAUSE_SECONDS
+        self._tcp_is_owed = self._tcp.at != at
         sample.tcp_is_unread = self._tcp_is_unread
         sample.is_following |= has_leapt
 
