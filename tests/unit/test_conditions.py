@@ -201,7 +201,7 @@ def test_describe_does_not_call_an_idle_pod_healthy_or_what_it_could_not_check_f
     list(running(scene))
     text = describe(scene, "pod/db-0")
     assert "Nothing is wrong among what was checked" in text and "one that is deadlocked" in text
-    assert "Not checked, for lack of figures or of time: MemoryGrowing, MemoryStalled" in text
+    assert "Not checked, for lack of figures or of time: DeadMount, MemoryGrowing, MemoryStalled" in text
 
 
 def test_a_node_never_uses_more_than_its_cpus_nor_a_process_more_than_its_service(scene):

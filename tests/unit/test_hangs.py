@@ -12,7 +12,8 @@ import pytest
 
 from podthaw.api.record import Condition
 from podthaw.api.usage import ConditionBlocker, UsageStatus
-from podthaw.bundle import archive
+from podthaw.bundle import archive, capture
+from podthaw.bundle.recording import Recording
 from podthaw.explain.running.hang_steps import ADVICE
 from podthaw.node import dead_mounts
 from podthaw.node.mounts import descriptor_field
@@ -20,6 +21,7 @@ from podthaw.node.threads import pod_of_process
 from podthaw.node.tree import LiveTree
 from podthaw.usage.status import pod_usage
 from podthaw_cli.backends.bundle import Replay
+from podthaw_cli.scope import Scope
 from podthaw_sidecar.sampler import loop
 from tests.support.dump import ago, running, waiting
 from tests.support.fake_node import FakeNode, put
@@ -312,6 +314,34 @@ def test_a_stale_handle(scene, server):
     server.error = None
     scene.wait(80)
     assert not scene.conditions()
+
+
+def captured(scene):
+    """The pod's status from two samples of the scene, replayed."""
+    samples = []
+    for uptime in (1000, 1012):
+        put(scene.root / "proc/uptime", f"{uptime}.00 0.00\n")
+        samples.append(capture.keep_what_is_read(LiveTree(str(scene.root)), with_evidence=False))
+    [usage] = Replay(Recording(samples), Scope(None, all_namespaces=True)).usages()
+    return usage.status
+
+
+def test_a_capture_holds_what_a_replay_needs_for_both_conditions(scene, server):
+    scene.mount("nfs4", "files:/export")
+    scene.node.process(10, **RPC_WAIT)
+    server.error = errno.ESTALE
+    assert [(c.type, c.reason) for c in captured(scene).conditions] == [("Hung", "NFS"), ("DeadMount", "StaleHandle")]
+
+
+def test_a_recording_does_not_call_a_disk_checked_whose_options_it_left_out(scene):
+    scene.mount("ext4", "/dev/sdb", options="rw,emergency_ro")
+    assert "DeadMount" in captured(scene).unchecked
+
+
+def test_a_mount_table_that_hangs_does_not_hang_a_capture(scene, monkeypatch):
+    monkeypatch.setattr(capture, "_READ_SECONDS", 0.2)
+    with scene.node.hanging("proc/1/mountinfo"):
+        assert "DeadMount" in captured(scene).unchecked
 
 
 def test_a_link_in_place_of_the_mount_is_not_followed(scene, server):

@@ -147,7 +147,7 @@ def keep_what_is_read(source: Tree, with_evidence: bool = True, hangs: HangReade
     tee.read("proc/stat", whole=True)
     survey_node(tee)
     logged_kills(tee)
-    hangs.read_recording(tee)
+    _pool.run({hangs: partial(hangs.read_recording, tee)}, _READ_SECONDS)  # even a mount table can hang
     if with_evidence:
         read_sources(tee, {uid: PodOfInterest(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
     return tee.copy()

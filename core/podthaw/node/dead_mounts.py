@@ -329,9 +329,11 @@ class DeadMountReader:
             return MountFault.DISCONNECTED.encode() if is_dead else _OK
         if mount.type in _DISK and (fault := self._fault_in_options(tree, node, mount)):
             return fault.encode()
+        answer = self._answers.get(_key(mount))
+        if mount.type in _DISK and node.filesystem_options.get(mount.device) == {b"-"}:  # a recording leaves them out
+            return answer if answer in _FAULTS else None
         if mount.type not in _CALLED:
             return _OK
-        answer = self._answers.get(_key(mount))
         if (asked_at := self._outstanding.get(mount.device)) is not None:
             if mount.type in _NETWORK and now - asked_at >= patience:
                 return MountFault.UNANSWERED.encode()
