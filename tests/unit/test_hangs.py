@@ -316,6 +316,16 @@ def test_a_stale_handle(scene, server):
     assert not scene.conditions()
 
 
+def test_a_handle_is_found_stale_after_its_folder_was_deleted(scene, server):
+    scene.mount("nfs4", "files:/export")
+    scene.wait(20)
+    table = scene.root / "proc/10/mountinfo"
+    put(table, table.read_text().replace("0:77 / ", "0:77 /gone//deleted "))
+    server.error = errno.ESTALE
+    scene.wait(70)
+    assert scene.conditions()["DeadMount"].reason == "StaleHandle"
+
+
 def captured(scene):
     """The pod's status from two samples of the scene, replayed."""
     samples = []

@@ -140,12 +140,14 @@ def mounts_of_process(tree: Tree, pid: int, tid: int) -> list[ContainerMount] | 
 
 
 def _mount_id(tree: Tree, seen: ContainerMount) -> int | None:
-    """None if the process has ended, or no longer has that mount."""
-    wanted = seen.mount.device.encode()
+    """None if the process has ended, or no longer has that mount. A mount's root is renamed when it is deleted."""
+    wanted = seen.mount
+    found = None
     for line in tree.lines(f"proc/{seen.pid}/mountinfo"):
-        if wanted in line and parse.mountinfo(line) == [seen.mount]:
-            return int(line.split()[0])
-    return None
+        mounts = parse.mountinfo(line) if wanted.device.encode() in line else None
+        if mounts and (mounts[0].path, mounts[0].device) == (wanted.path, wanted.device):
+            found = int(line.split()[0])
+    return found
 
 
 def _call(tree: Tree, seen: ContainerMount) -> bytes | None:
