@@ -93,7 +93,9 @@ def test_with_the_node_down_a_team_learns_what_holds_its_pod_and_its_claim(world
     pod = kube.create(POD, POD.document({"name": "db", "namespace": world.namespace}, spec=spec))
     kube.delete_pod(pod)
 
-    alone = until(lambda: "No cause" in (found := diagnosis(editor, "db"))["summary"] and found)  # no operator runs
+    alone = until(
+        lambda: "No cause" in (found := diagnosis(editor, "db")).get("summary", "") and found
+    )  # no operator runs
     assert "the node's state could not be read" in alone["summary"] and "is published" in alone["unasked"][-1]
     assert "ask a cluster administrator" in alone["nextStep"] and "kubectl debug" not in alone["nextStep"]
 

@@ -172,7 +172,7 @@ def test_a_hung_prestop_hook_is_named_and_left_to_the_kubelet(node, kube):
     kube.delete_pod(pod)
     until(lambda: len(node.pids(pod)) == 2)
     node.record("prestop")
-    assert dig(kube.cli_items("why", "-n", node.namespace, "prestop"), "0.status.diagnosis.cause") == "HookRunning"
+    until(lambda: "preStop hook of container app" in kube.cli("why", "-n", node.namespace, "prestop").stdout)
     assert_freed_unaided(node, pod)
 
 

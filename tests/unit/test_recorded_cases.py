@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from podthaw.api.record import to_json
 from podthaw.bundle import archive
 from podthaw.bundle.capture import survey
 from podthaw.bundle.recording import unpack_recording
+from podthaw_cli.backends.bundle import Replay
+from podthaw_cli.scope import Scope
 from tests.support.coherence import assert_coherent
 from tests.support.in_process import in_process
 
@@ -75,7 +78,17 @@ def replay(command, name, *arguments):
     return json.loads(in_process(command, "--from", FOLDER / f"{name}.tar.gz", *arguments, "-o", "json").out)["items"]
 
 
-@pytest.mark.parametrize(("name", "pod", "cause", "words", "verdict"), CASES, ids=[case[0] for case in CASES])
+IN_GRACE = ("prestop-v1", "prestop-v2")
+OVERDUE = [case for case in CASES if case[0] not in IN_GRACE]
+
+
+@pytest.mark.parametrize("name", IN_GRACE)
+def test_a_hook_within_the_grace_period_is_named_and_not_stuck(name):
+    answer = json.loads(in_process("why", "prestop", "--from", FOLDER / f"{name}.tar.gz", "-o", "json").out)
+    assert not answer["items"] and [finding["cause"] for finding in answer["findings"]] == ["PreStopHook"]
+
+
+@pytest.mark.parametrize(("name", "pod", "cause", "words", "verdict"), OVERDUE, ids=[case[0] for case in OVERDUE])
 def test_diagnosis(name, pod, cause, words, verdict):
     [item] = replay("why", name, pod)
     diagnosis = item["status"]["diagnosis"]
@@ -136,8 +149,9 @@ def test_io_through_a_volume_on_a_loop_device_counts_once():
 
 
 def test_a_killed_init_of_a_nested_pid_namespace_is_not_the_kubelets_kill():
-    [item] = replay("why", "nested-pid-namespace-v1", "nest")
-    evidence = item["status"]["evidence"]
+    recorded = Replay.of_file(FOLDER / "nested-pid-namespace-v1.tar.gz", Scope(pod="nest"))
+    uid = recorded.pods()[0].cgroup_uid
+    evidence = to_json(recorded._evidence([uid])[uid])  # in its grace period it has no StuckPod to show that
     assert [task["command"] for task in evidence["tasks"] if task["killPending"]] == ["nested"]
     assert "killDelivered" not in evidence
 

@@ -37,11 +37,9 @@ def files_of(name):
 @cache
 def case_of(name):
     replay = Replay(unpack_recording(files_of(name), name), Scope(pod=PODS[name]))
-    [item] = replay.stuck()
-    recording = replay.recording
-    pod = next(pod for pod in recording.pods if pod.metadata.uid == item.spec.pod_uid)
+    [pod] = [pod for pod in replay.pods() if pod.deadline is not None]
     uid = pod.metadata.uid
-    bundle = Bundle(replay.now(), evidence={uid: item.status.evidence})
+    bundle = Bundle(replay.now(), evidence={uid: replay._evidence([pod.cgroup_uid])[pod.cgroup_uid]})
     bundle.collect_pod(RecordingReader(replay.recording), pod)
     return bundle_case.case_of(uid, bundle)
 

@@ -274,7 +274,7 @@ def _delay_in_words(shutdown: Shutdown, signal: str) -> tuple[str, str]:
             f"Container {name} is a native sidecar, which is stopped last. The other containers {took or 'still ran'}.",
             f"Make the other containers stop sooner, or {_LONGER}.",
         )
-    running = "may not have returned" if shutdown.is_likely else "had not returned"
+    running = "may have been running" if shutdown.is_likely else "was still running at the last look"
     return (
         f"The preStop hook of container {name} {took or f'{running}, and {signal} is sent only after it'}.",
         f"Make the hook shorter, or {_LONGER}, which has to cover both the hook and the shutdown.",
