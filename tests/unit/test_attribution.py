@@ -106,6 +106,7 @@ MAIN_IS_DONE = {
 OBEYED = exited(sent(15, RUNC))
 FORCED = died(sent(15, RUNC, 30, dropped=True), sent(9, RUNC))
 HOOK = {"lifecycle": {"preStop": {"exec": {}}}}
+STOPPING = event("Killing", "Stopping container app")
 
 GOOD = {
     "a Job succeeds": case(0, exited(), spec=JOB),
@@ -177,6 +178,17 @@ BAD = {
         "LivenessProbe None",
         "(HTTP GET /healthz on port 8080), which got no answer in 1 second. It exited with code 0 on SIGTERM",
     ),
+    "liveness in a Job, which the kubelet tells as the pod's end": (
+        case(0, OBEYED, app=LIVENESS, spec=JOB, events=[event("Unhealthy", TIMEOUT, count=3), STOPPING]),
+        "LivenessProbe None",
+        "got no answer",
+    ),
+    "and with failures dropped": (
+        case(0, OBEYED, app=LIVENESS, spec=JOB, events=[event("Unhealthy", TIMEOUT, 40), STOPPING]),
+        "LivenessProbe None?",
+        "probably",
+    ),
+    "and with no failure": (case(0, OBEYED, app=LIVENESS, spec=JOB, events=[STOPPING]), "Unknown StoppedByKubelet", ""),
     "liveness untraced": (
         case(0, UNTRACED, app=LIVENESS, events=[event("Killing", KILLING)]),
         "LivenessProbe None",

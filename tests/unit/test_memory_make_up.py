@@ -74,12 +74,11 @@ def test_a_few_dirty_pages_are_not_blamed_and_unknown_is_not_zero(scene):
     )
 
 
+@pytest.mark.parametrize("first", ["pause", "runc:[2:INIT]"])
 @pytest.mark.parametrize("has_volume", [True, False])
-def test_a_tmpfs_that_outlives_the_container_is_no_memfd(scene, has_volume):
+def test_a_tmpfs_that_outlives_the_container_is_no_memfd(scene, has_volume, first):
     pod = crashed(scene, spec=SCRATCH, container=MOUNTS) if has_volume else crashed(scene)
-    text = killed(
-        scene, {"anon": 0, "file": 62 * MIB, "shmem": 62 * MIB}, pod, parts={"shmem": 62 * MIB}, first="pause"
-    )
+    text = killed(scene, {"anon": 0, "file": 62 * MIB, "shmem": 62 * MIB}, pod, parts={"shmem": 62 * MIB}, first=first)
     assert "No container runs" in text and "only a new pod frees" in text and "memfd" not in text
     assert ("emptyDir scratch outlives each restart" in text) == has_volume
     assert next_step(scene).startswith("Delete the pod") == has_volume

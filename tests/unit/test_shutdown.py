@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from podthaw.api.record import Identity, format_time, from_json
 from podthaw.api.shutdown import ForceDeleted, Shutdown, ShutdownReason
@@ -73,6 +74,12 @@ def test_the_signal_is_followed_through_an_init_or_a_shell():
         assert (shutdown.reason, shutdown.command) == ("SignalIgnored", "java")
     kept = explained([process("bash", caught=TERM), process("java", caught=TERM, pid=101)], sent())
     assert (kept.reason, kept.child, kept.is_likely) == ("SignalNotPassedOn", "java", False)
+
+
+def test_a_trap_that_starts_a_command_in_the_tick_of_the_signal_is_slow():
+    cleanup = replace(process("sleep", pid=102), started_at=1000)
+    processes = [process("sh", caught=TERM), process("sleep", pid=101), cleanup]
+    assert explained(processes, sent(at=1000.004)).reason == "SlowShutdown"
 
 
 def test_a_server_whose_workers_get_no_signal_is_no_wrapper():

@@ -149,7 +149,7 @@ class ExtrasReader:
         self._snmp: bytes | None = None
         self._io_waits = IoWaitReader(tree, budget)
         self._tmpfs: tuple[TmpfsSample, ...] = ()
-        self._tmpfs_for: int | None = None  # the pod's shared memory when `_tmpfs` was read
+        self._tmpfs_for: tuple[int, list[int]] | None = None  # the shared memory and the PIDs that it was read for
         self._nodes_namespace: bytes | None = None
         self._traffic: NetworkSample | None = None
         self._traffic_for: tuple[bytes, bytes | None] | None = None  # the namespace and its devices' counters
@@ -196,7 +196,7 @@ class ExtrasReader:
     def _tmpfs_mounts(self, pids: list[int], shmem_bytes: int, guard: Guard) -> tuple[TmpfsSample, ...] | None:
         if shmem_bytes < _MIN_TMPFS_BYTES:
             return ()
-        if shmem_bytes != self._tmpfs_for:
+        if (shmem_bytes, pids) != self._tmpfs_for:
             by_device: dict[str, TmpfsSample] = {}
             for pid in pids:
                 with guard(pid):
@@ -206,7 +206,7 @@ class ExtrasReader:
             # A tmpfs that holds much more than the pod is charged for is the node's.
             own = [t for t in by_device.values() if _MIN_TMPFS_BYTES <= t.used_bytes <= 2 * shmem_bytes]
             self._tmpfs = tuple(sorted(own, key=lambda tmpfs: -tmpfs.used_bytes))
-            self._tmpfs_for = shmem_bytes if pids else None
+            self._tmpfs_for = shmem_bytes, pids
         return self._tmpfs
 
     def _measure(self, pid: int, mounts: list[Mount]) -> Iterator[tuple[str, TmpfsSample]]:

@@ -6,7 +6,7 @@ The API gives one exit code for several causes, so the code alone decides nothin
 2. The kernel killed it for memory.
 3. Another process's signal ended it.
 4. Its pod was evicted, preempted, out of time, or on a node that shut down.
-5. A Killing Event names a probe.
+5. The kubelet's Events blame a probe.
 6. It faulted.
 7. It was stopped on purpose, as for a deletion. That is bad only if it took SIGKILL.
 8. The runtime stopped it for no reason that the pod shows: probably a probe whose Event was dropped.
@@ -193,11 +193,7 @@ def _was_stopped_on_purpose(run: Run) -> bool:
     if run.evidence.was_replaced or any(words in message for message in messages for words in _REPLACED_WORDS):
         return True
     # A static pod is stopped when its file changes, and its mirror is deleted only afterwards.
-    return run.pod.mirror and _kubelet_was_ending_the_pod(run)
-
-
-def _kubelet_was_ending_the_pod(run: Run) -> bool:
-    return any(event.message.startswith("Stopping container") for event in run.events("Killing"))
+    return run.pod.mirror and probe_kills.kubelet_was_ending_the_pod(run)
 
 
 def _by_the_grace_period(run: Run) -> Ending | None:
@@ -224,8 +220,6 @@ def _by_the_kubelet(run: Run) -> Ending | None:
         return None
     if run.events("SandboxChanged"):
         return _stopped(run, EndedBy.PROCESS, EndingReason.SANDBOX_CHANGED)
-    if _kubelet_was_ending_the_pod(run):
-        return _stopped(run, EndedBy.UNKNOWN, EndingReason.STOPPED_BY_KUBELET)
     return None
 
 
@@ -241,11 +235,12 @@ def _by_the_runtime(run: Run) -> Ending | None:
     if run.runtime_signal is None:
         return None
     role = probe_kills.role_by_timing(run)
-    was_asked_first = (
-        run.stop_signal is not None or run.has_pre_stop_hook or not run.is_traced
-    )  # the kubelet always asks
+    # The kubelet always asks before it kills.
+    was_asked_first = run.stop_signal is not None or run.has_pre_stop_hook or not run.is_traced
     if role and was_asked_first and not probe_kills.events_clear_the_probe(run, role):
         return _by_a_probe(run, role, is_likely=True)
+    if probe_kills.kubelet_was_ending_the_pod(run):
+        return _stopped(run, EndedBy.UNKNOWN, EndingReason.STOPPED_BY_KUBELET)
     return _stopped(run, EndedBy.PROCESS, EndingReason.THROUGH_RUNTIME)
 
 
@@ -284,7 +279,7 @@ def attribute(evidence: EndingEvidence) -> Ending | None:
             return ending
     if run.code_signal in FAULT_REASONS and not run.is_traced:  # no way to obey a stop, and perhaps a fault
         return _by_itself(run)
-    is_done = is_sidecar_at_pods_end(run) or (run.is_native_sidecar and _kubelet_was_ending_the_pod(run))
+    is_done = is_sidecar_at_pods_end(run) or (run.is_native_sidecar and probe_kills.kubelet_was_ending_the_pod(run))
     if is_done and run.may_have_been_stopped and not was_deleted(run):
         return None
     if _was_stopped_on_purpose(run):

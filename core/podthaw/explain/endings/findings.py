@@ -19,6 +19,7 @@ from podthaw.explain.past.focus import has_many_workloads, is_job_family, job_in
 from podthaw.explain.past.series import Series
 from podthaw.explain.pod_context import PodContext, kubectl_name
 from podthaw.explain.pod_status import SIGKILLED, SIGTERMED, last_exit, own_containers
+from podthaw.explain.probes.causes import CAUSES_BY_NODE_VIEW
 from podthaw.reading import DENIED, NO_PODTHAW, NOT_SAVED, Unread
 from podthaw.remedy.commands import fill
 from podthaw.text import count
@@ -55,9 +56,11 @@ def cause_of(record: EndingRecord) -> str:
     ending = record.ending
     if ending.eviction and ending.eviction.volume:
         return EvictionCause.EMPTY_DIR_LIMIT
+    if ending.probe and not ending.probe.is_likely and ending.reason in CAUSES_BY_NODE_VIEW:
+        return CAUSES_BY_NODE_VIEW[ending.reason][0]
     if cause := _BY_REASON.get(ending.reason) or _BY_ENDER.get(ending.by):
         return cause
-    if ending.by != EndedBy.ITSELF and ending.exit_code in (SIGKILLED, SIGTERMED):
+    if ending.by != EndedBy.ITSELF and (ending.signal or ending.exit_code in (SIGKILLED, SIGTERMED)):
         return ExitCause.KILLED
     return ExitCause.COMPLETES if ending.exit_code == 0 else ExitCause.FAILS
 

@@ -1,15 +1,16 @@
 """Whether a probe ended a container. To the kernel that is just a signal from the runtime, as for any other stop."""
 
+from podthaw.explain.endings.removal import was_deleted
 from podthaw.explain.endings.run import SLACK_SECONDS, Run
 from podthaw.explain.probes.messages import ProbeFailure, Role, failure_of, kill_of
-from podthaw.explain.probes.settings import first_kill_window
+from podthaw.explain.probes.settings import first_kill_window, probe_of
 
 # The kubelet sends a burst of 25 Events for a pod, and then one in five minutes. The API server keeps an hour's.
 _EVENTS_WHILE_THROTTLED = 12
 
 
 def role_by_event(run: Run) -> Role | None:
-    """The probe that a Killing Event of this run names."""
+    """The probe that the Events of this run blame."""
     for event in run.events("Killing"):
         kill = kill_of(event)
         if kill and kill.container in (None, run.spec.name):
@@ -17,7 +18,25 @@ def role_by_event(run: Run) -> Role | None:
             is_of_a_later_run = run.ended_at is not None and event.last_seen > run.ended_at + 1
             if run.runtime_signal or not is_of_a_later_run:
                 return kill.role
-    return None
+    return _role_that_ended_the_pod(run)
+
+
+def kubelet_was_ending_the_pod(run: Run) -> bool:
+    return any(event.message.startswith("Stopping container") for event in run.events("Killing"))
+
+
+def _role_that_ended_the_pod(run: Run) -> Role | None:
+    """If a probe kills the last container and none is restarted, the kubelet stops the whole pod, and names no probe."""
+    if run.pod.spec.restart_policy != "Never" or run.is_native_sidecar or was_deleted(run):
+        return None
+    role = role_by_timing(run) if kubelet_was_ending_the_pod(run) else None
+    probe = role and probe_of(run.spec, role)
+    if role is None or probe is None:
+        return None
+    failures = _failures(run, role)
+    asked_at = run.events("Killing")[0].last_seen
+    has_just_failed = bool(failures) and failures[0].event.last_seen >= asked_at - SLACK_SECONDS
+    return role if has_just_failed and sum(one.times for one in failures) >= probe.failure_threshold else None
 
 
 def role_by_timing(run: Run) -> Role | None:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from podthaw.api.shutdown import Hindrance, Shutdown, ShutdownReason
 from podthaw.kube.pods import Pod
 from podthaw.text import duration_in_words, printable
+from podthaw.usage.samples import TICKS_PER_SECOND
 from podthaw.usage.signals import ContainerSignals, SentSignal
 from podthaw.usage.stopping import StoppingProcess
 
@@ -117,7 +118,8 @@ class _Stop:
         return sorted(children, key=lambda child: (child.command in _IDLERS, child.started_at or 0))
 
     def _is_new(self, process: StoppingProcess) -> bool:
-        return self._asked_at is not None and (process.started_at or 0) >= self._asked_at
+        """The kernel rounds a start down to a clock tick, and a trap starts its command within one."""
+        return self._asked_at is not None and (process.started_at or 0) >= self._asked_at - 1 / TICKS_PER_SECOND
 
     def _hindered(self, process: StoppingProcess) -> Shutdown | None:
         if self._evidence.is_frozen:

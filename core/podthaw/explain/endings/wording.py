@@ -155,7 +155,7 @@ def _fault_in_words(fault: Fault) -> str:
     if fault.offset:
         where += f" at offset {_name(fault.offset)}"
     elif fault.mapping_offset:
-        where += f" at {_name(fault.mapping_offset)} into its mapped code"
+        where += f" at offset {_name(fault.mapping_offset)} of its code segment"
     return f"The thread {_name(fault.command)} {did}{where}."
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from podthaw.api import usage
 from podthaw.api.evidence import Quote
 from podthaw.explain.crashing.log_errors import LogError
 from podthaw.explain.finding import CauseWord
+from podthaw.explain.probes.node_view import ProbeReason
 
 # How long a container that has not been killed must have been failing before a cause is told.
 AT_ONCE = 0
@@ -42,6 +44,26 @@ class ProbeCause(CauseWord):
     UNHEALTHY = "AppReportsUnhealthy"
     GATE = "ReadinessGateNotMet"
     MARKED_NOT_READY = "PodMarkedNotReady"
+
+
+# Each with how long a container that has not been killed must have been failing. A condition keeps its name.
+CAUSES_BY_NODE_VIEW: dict[str | None, tuple[str, int]] = {
+    ProbeReason.FROZEN: (usage.FROZEN, AT_ONCE),
+    ProbeReason.STOPPED: (ProbeCause.STOPPED, AT_ONCE),
+    ProbeReason.DEADLOCKED: (ProbeCause.DEADLOCKED, AT_ONCE),
+    ProbeReason.BLOCKED: (ProbeCause.BLOCKED, SOON),
+    ProbeReason.THROTTLED: (usage.THROTTLED, SOON),
+    ProbeReason.CPU_STALLED: (usage.CPU_CONTENDED, SOON),
+    ProbeReason.MEMORY_STALLED: (usage.MEMORY_STALLED, SOON),
+    ProbeReason.IO_STALLED: (usage.IO_STALLED, SOON),
+    ProbeReason.QUEUE_FULL: (usage.LISTEN_OVERFLOW, SOON),
+    ProbeReason.NOT_ACCEPTING: (ProbeCause.NOT_ACCEPTING, 2 * SOON),
+    ProbeReason.NOT_LISTENING: (ProbeCause.NOT_LISTENING, PATIENTLY),
+    ProbeReason.WRONG_PORT: (ProbeCause.WRONG_PORT, AT_ONCE),
+    ProbeReason.LOOPBACK: (ProbeCause.LOOPBACK, AT_ONCE),
+    ProbeReason.WRONG_FAMILY: (ProbeCause.IPV4_ONLY, AT_ONCE),
+    ProbeReason.WRONG_ADDRESS: (ProbeCause.OTHER_ADDRESS, AT_ONCE),
+}
 
 
 class Verdict(NamedTuple):

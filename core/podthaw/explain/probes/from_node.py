@@ -3,7 +3,7 @@
 from podthaw.api import usage
 from podthaw.api.ending import EndedBy
 from podthaw.explain.editing import EDIT
-from podthaw.explain.probes.causes import AT_ONCE, PATIENTLY, SOON, ProbeCause, Verdict
+from podthaw.explain.probes.causes import CAUSES_BY_NODE_VIEW, PATIENTLY, SOON, ProbeCause, Verdict
 from podthaw.explain.probes.messages import Role
 from podthaw.explain.probes.node_view import ProbeReason, Seen, own_ports
 from podthaw.explain.probes.probed import Probed
@@ -12,24 +12,6 @@ from podthaw.explain.running.published import slowing_condition, summary_and_ste
 
 ROLES_BY_ENDING = {EndedBy.LIVENESS_PROBE.value: Role.LIVENESS, EndedBy.STARTUP_PROBE.value: Role.STARTUP}
 
-# Each with how long a container that has not been killed must have been failing. A condition keeps its name.
-_CAUSES: dict[ProbeReason, tuple[str, int]] = {
-    ProbeReason.FROZEN: (usage.FROZEN, AT_ONCE),
-    ProbeReason.STOPPED: (ProbeCause.STOPPED, AT_ONCE),
-    ProbeReason.DEADLOCKED: (ProbeCause.DEADLOCKED, AT_ONCE),
-    ProbeReason.BLOCKED: (ProbeCause.BLOCKED, SOON),
-    ProbeReason.THROTTLED: (usage.THROTTLED, SOON),
-    ProbeReason.CPU_STALLED: (usage.CPU_CONTENDED, SOON),
-    ProbeReason.MEMORY_STALLED: (usage.MEMORY_STALLED, SOON),
-    ProbeReason.IO_STALLED: (usage.IO_STALLED, SOON),
-    ProbeReason.QUEUE_FULL: (usage.LISTEN_OVERFLOW, SOON),
-    ProbeReason.NOT_ACCEPTING: (ProbeCause.NOT_ACCEPTING, 2 * SOON),
-    ProbeReason.NOT_LISTENING: (ProbeCause.NOT_LISTENING, PATIENTLY),
-    ProbeReason.WRONG_PORT: (ProbeCause.WRONG_PORT, AT_ONCE),
-    ProbeReason.LOOPBACK: (ProbeCause.LOOPBACK, AT_ONCE),
-    ProbeReason.WRONG_FAMILY: (ProbeCause.IPV4_ONLY, AT_ONCE),
-    ProbeReason.WRONG_ADDRESS: (ProbeCause.OTHER_ADDRESS, AT_ONCE),
-}
 _SET_PORT = f"Set the port of the {{field}} to {{port}}, or make the app listen on the probe's: {EDIT}."
 _READ_WHY = (
     "See in `kubectl logs {pod} -n {namespace} -c {container}` what keeps its server from starting, and check that the "
@@ -62,7 +44,7 @@ def _step(probed: Probed, seen: Seen, cause: str) -> str:
 
 def verdict_of(probed: Probed, seen: Seen) -> Verdict:
     """For any reason but NothingSeen."""
-    cause, patience = _CAUSES[seen.word]
+    cause, patience = CAUSES_BY_NODE_VIEW[seen.word]
     checkup = probed.checkup
     if seen.word == ProbeReason.WRONG_FAMILY and not probed.goes_over_ipv6:
         cause = ProbeCause.OTHER_ADDRESS

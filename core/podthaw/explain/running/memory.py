@@ -14,8 +14,9 @@ from podthaw.explain.running.inputs import (
     process_name,
 )
 from podthaw.kube.pods import Pod
+from podthaw.node.waits import is_runtime_init
 from podthaw.reading import Unread
-from podthaw.text import capitalised, duration_in_words, format_byte_rate, format_bytes
+from podthaw.text import capitalised, duration_in_words, format_byte_rate, format_bytes, listing
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.node import NodeLoad
 from podthaw.usage.oom import (
@@ -71,11 +72,16 @@ def _tmpfs_holder(frame: PodFrame, pod: Pod | None) -> tuple[str, str]:
     volumes = pod.spec.memory_volumes() if pod else []
     processes = frame.cgroups[None].processes
     # A tmpfs is measured through a container's process, and a memfd needs one.
-    if processes and all(process.is_infra for process in processes):
+    own = [process for process in processes if not (process.is_infra or is_runtime_init(process.stat.command))]
+    if pod and pod.container_names:
+        own = [process for process in own if process.container_id in pod.container_names]
+    if processes and not own:
         if volumes:
             return f" No container runs, so no process holds it. {outlives_restarts(volumes)}", FOR_A_MEMORY_VOLUME
         return f" No container runs, so it is in {_OUTLIVES_CONTAINERS}, and only a new pod frees it.", ""
     if not (mounts := frame.tmpfs):
+        if volumes:  # the container that mounts one may not have run when the mounts were read
+            return f" It may be in the memory emptyDir {listing(volumes)}, which outlives each restart.", ""
         return "" if mounts is None else f" Most of it is {_NO_TMPFS}.", ""
     holds = f" The tmpfs {mounts[0].path} holds {format_bytes(mounts[0].used_bytes)}, and only deleting its files frees that."
     mounted = (mount for spec in (pod.spec.all_containers if pod else ()) for mount in spec.volume_mounts)
