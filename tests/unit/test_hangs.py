@@ -5,9 +5,9 @@ import json
 import os
 import re
 import shutil
-import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 from podthaw.api.record import Condition
@@ -16,7 +16,6 @@ from podthaw.bundle import archive, capture
 from podthaw.bundle.recording import Recording
 from podthaw.explain.running.hang_steps import ADVICE
 from podthaw.node import dead_mounts
-from podthaw.node.mounts import descriptor_field
 from podthaw.node.threads import pod_of_process
 from podthaw.node.tree import LiveTree
 from podthaw.usage.status import pod_usage
@@ -26,7 +25,6 @@ from podthaw_sidecar.sampler import loop
 from tests.support.dump import ago, running, waiting
 from tests.support.fake_node import FakeNode, put
 from tests.support.in_process import in_process
-from tests.support.kube import until
 from tests.support.sampling import uid
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
@@ -41,7 +39,7 @@ class Watched:
     def __init__(self, root, monkeypatch, pod_uid):
         self.root, self.uid, self.now = root, pod_uid, 1000.0
         monkeypatch.setattr(loop, "clock", lambda: self.now)
-        monkeypatch.setattr(dead_mounts, "_ANSWER_SECONDS", 0.2)
+        monkeypatch.setattr(dead_mounts, "_ANSWER_SECONDS", 5)
         self.sampler = loop.Sampler(str(root))
 
     def wait(self, seconds, each_step=lambda: None):
@@ -113,6 +111,10 @@ def test_a_short_recording_shows_a_freeze_and_leaves_a_slow_server_unchecked():
     assert "Hung" in fuse["unchecked"] and "Hung" not in [c["type"] for c in fuse.get("conditions", ())]
 
 
+def volume_of(number):
+    return f"var/lib/kubelet/pods/{uid(number)}/volumes/kubernetes.io~csi/data/mount"
+
+
 class Scene(Watched):
     """One pod with one process, PID 10."""
 
@@ -136,16 +138,14 @@ class Scene(Watched):
             cgroup.set_cpu(self._cpu_seconds)
 
     def mount(self, kind, source, pids=(10,), options="rw", on_node=True):
-        """The volume `data` at /data. Calls on it reach a real folder, with its real mount ID."""
-        descriptor = os.open(self.root, os.O_PATH)
-        mount_id = descriptor_field(Path(f"/proc/self/fdinfo/{descriptor}").read_bytes(), b"mnt_id")
-        os.close(descriptor)
+        """The volume `data` at /data, of the pods 0, 1, … that have those processes. Calls on it reach a real folder."""
         root, rest = "1 0 254:1 / / rw - ext4 /dev/vda rw\n", f"rw - {kind} {source} {options}\n"
-        for pid in pids:
-            (self.root / f"proc/{pid}/root/data").mkdir(parents=True, exist_ok=True)
-            put(self.root / f"proc/{pid}/mountinfo", f"{root}{mount_id} 1 0:77 / /data {rest}")
-        volume = f"9 1 0:77 / /var/lib/kubelet/pods/{uid(0)}/volumes/kubernetes.io~csi/data/mount {rest}"
-        put(self.root / "proc/1/mountinfo", root + (volume if on_node else ""))
+        volumes = ""
+        for number, pid in enumerate(pids):
+            put(self.root / f"proc/{pid}/mountinfo", f"{root}5 1 0:77 / /data {rest}")
+            (self.root / volume_of(number)).mkdir(parents=True, exist_ok=True)
+            volumes += f"9 1 0:77 / /{volume_of(number)} {rest}"
+        put(self.root / "proc/1/mountinfo", root + (volumes if on_node else ""))
 
     def fuse_connection(self, waiting=0, max_background=12):
         put(self.root / "sys/fs/fuse/connections/77/waiting", f"{waiting}\n")
@@ -157,23 +157,40 @@ def scene(tmp_path, monkeypatch):
     return Scene(tmp_path, monkeypatch)
 
 
+class Server:
+    """Stands in for a filesystem that fails or hangs, by a script in front of the real `stat`."""
+
+    def __init__(self, folder):
+        self.script, self.log, self.real = folder / "stat", folder / "calls", shutil.which("stat")
+        put(self.log, "")
+        self.works()
+
+    def _does(self, command):
+        put(self.script, f'#!/bin/sh\necho "$$ $*" >> {self.log}\n{command}\n')
+        self.script.chmod(0o755)
+
+    def works(self):
+        self._does(f'exec {self.real} "$@"')
+
+    def hangs(self):
+        self._does("exec sleep 60")
+
+    def fails(self, number):
+        """For each path that does not exist."""
+        reworded = f"sed 's,No such file or directory,{os.strerror(number)},' >&2"
+        self._does(f'{{ {self.real} "$@" 2>&1 >&3 | {reworded}; }} 3>&1')
+
+    @property
+    def calls(self):
+        return self.log.read_text().splitlines()
+
+
 @pytest.fixture
-def server(monkeypatch):
-    """Stands in for the statfs of a network filesystem."""
-
-    class Server:
-        calls, error, answers = 0, None, threading.Event()
-
-    def fstatvfs(descriptor):
-        Server.calls += 1
-        Server.answers.wait()
-        if Server.error:
-            raise OSError(Server.error, os.strerror(Server.error))
-
-    Server.answers.set()
-    monkeypatch.setattr(os, "fstatvfs", fstatvfs)
-    yield Server
-    Server.answers.set()
+def server(monkeypatch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bin")
+    server = Server(folder)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    return server
 
 
 def test_one_hung_thread_among_many_is_found_within_the_budget_and_replaces_io_stalled(scene):
@@ -228,7 +245,7 @@ def test_a_thread_that_makes_progress_is_not_hung(scene, server, wait):
     scene.mount("nfs4", "files:/export")
     scene.wait(150, lambda: (scene.runs(), scene.node.process(10, switches=int(scene.now), **wait)))
     assert not scene.conditions() and not scene.unchecked()
-    assert server.calls == 3
+    assert len(server.calls) == 3
 
 
 @pytest.mark.parametrize(
@@ -287,31 +304,39 @@ def test_a_watch_that_has_stopped_leaves_both_unchecked(scene, monkeypatch):
     assert scene.unchecked() == OURS
 
 
-def test_a_silent_server_is_asked_once_for_all_pods_and_makes_a_retrying_thread_hung(scene, server):
+def test_a_silent_server_makes_a_retrying_thread_hung_and_no_call_to_it_stays(scene, server, monkeypatch):
+    monkeypatch.setattr(dead_mounts, "_CALL_SECONDS", 0.2)
     scene.add_pod(1, 20)
     scene.mount("nfs4", "files:/export", pids=(10, 20))
-    server.answers.clear()
+    server.hangs()
     scene.wait(40, lambda: (scene.runs(), scene.node.process(10, switches=int(scene.now), **RPC_WAIT)))
     assert not scene.conditions() and scene.unchecked() == {"DeadMount"}
     scene.wait(60, lambda: (scene.runs(), scene.node.process(10, switches=int(scene.now), **RPC_WAIT)))
-    assert server.calls == 1
+    assert all(call.count("/volumes/") == 1 for call in server.calls)
+    pids = {int(call.split()[0]) for call in server.calls}
+    assert pids and not [one for one in psutil.process_iter() if one.pid in pids and one.status() != "zombie"]
     assert {kind: c.reason for kind, c in scene.conditions().items()} == {"Hung": "NFS", "DeadMount": "Unanswered"}
     [other] = scene.conditions(uid(1)).values()
     assert other.reason == "Unanswered" and uid(0) not in other.message
-    server.answers.set()
-    until(lambda: not scene.sampler.hangs._reader._dead_mounts._outstanding)
+    server.works()
+    monkeypatch.setattr(dead_mounts, "_CALL_SECONDS", 10)
     scene.wait(80)
     assert not scene.conditions(uid(1))
 
 
+def lose(scene, server, error, number=0):
+    (scene.root / volume_of(number)).rmdir()
+    server.fails(error)
+
+
 def test_a_stale_handle(scene, server):
     scene.mount("nfs4", "files:/export")
-    server.error = errno.ESTALE
+    lose(scene, server, errno.ESTALE)
     scene.wait(20)
     dead = scene.conditions()["DeadMount"]
     assert dead.message.startswith("The volume data at /data (files:/export) is no longer known to its server")
     assert "restart does not help" in dead.message
-    server.error = None
+    (scene.root / volume_of(0)).mkdir()
     scene.wait(80)
     assert not scene.conditions()
 
@@ -319,9 +344,9 @@ def test_a_stale_handle(scene, server):
 def test_a_handle_is_found_stale_after_its_folder_was_deleted(scene, server):
     scene.mount("nfs4", "files:/export")
     scene.wait(20)
-    table = scene.root / "proc/10/mountinfo"
-    put(table, table.read_text().replace("0:77 / ", "0:77 /gone//deleted "))
-    server.error = errno.ESTALE
+    for table in (scene.root / "proc/10/mountinfo", scene.root / "proc/1/mountinfo"):
+        put(table, table.read_text().replace("0:77 / ", "0:77 /gone//deleted "))
+    lose(scene, server, errno.ESTALE)
     scene.wait(70)
     assert scene.conditions()["DeadMount"].reason == "StaleHandle"
 
@@ -339,7 +364,7 @@ def captured(scene):
 def test_a_capture_holds_what_a_replay_needs_for_both_conditions(scene, server):
     scene.mount("nfs4", "files:/export")
     scene.node.process(10, **RPC_WAIT)
-    server.error = errno.ESTALE
+    lose(scene, server, errno.ESTALE)
     assert [(c.type, c.reason) for c in captured(scene).conditions] == [("Hung", "NFS"), ("DeadMount", "StaleHandle")]
 
 
@@ -354,13 +379,48 @@ def test_a_mount_table_that_hangs_does_not_hang_a_capture(scene, monkeypatch):
         assert "DeadMount" in captured(scene).unchecked
 
 
-def test_a_link_in_place_of_the_mount_is_not_followed(scene, server):
-    scene.mount("nfs4", "files:/export")
-    table = scene.root / "proc/10/mountinfo"
-    put(table, table.read_text().replace("/data", "/moved/self"))
-    (scene.root / "proc/10/root/moved").symlink_to("/proc")
+def test_no_call_takes_a_path_that_the_pod_controls(scene, server):
+    scene.mount("nfs4", "files:/export", on_node=False)
     scene.wait(70)
-    assert server.calls == 0 and scene.unchecked() == {"DeadMount"}
+    assert not server.calls and scene.unchecked() == {"DeadMount"}
+    scene.mount("nfs4", "files:/export")
+    scene.wait(80)
+    assert {call.split()[-1] for call in server.calls} == {str(scene.root / volume_of(0))} and not scene.unchecked()
+
+
+@pytest.mark.parametrize(("kind", "is_checked"), [("ext4", True), ("cifs", False), ("ceph", False), ("lustre", False)])
+def test_a_filesystem_whose_waits_cannot_be_killed_gets_no_call(scene, server, kind, is_checked):
+    scene.mount(kind, "somewhere")
+    scene.wait(70)
+    assert not server.calls and not scene.conditions() and bool(scene.unchecked()) != is_checked
+
+
+def test_one_call_tells_which_of_two_xfs_volumes_was_shut_down(scene, server):
+    scene.add_pod(1, 20)
+    scene.mount("xfs", "/dev/sdb", pids=(10, 20))
+    for table in (scene.root / "proc/20/mountinfo", scene.root / "proc/1/mountinfo"):
+        put(table, " 0:78 ".join(table.read_text().rsplit(" 0:77 ", 1)))
+    lose(scene, server, errno.EIO, number=1)
+    scene.wait(20)
+    assert server.calls[0].count("/volumes/") == 2 and not scene.conditions() and not scene.unchecked()
+    assert scene.conditions(uid(1))["DeadMount"].reason == "ShutDown"
+
+
+def test_a_password_in_a_mounts_source_is_masked(scene):
+    scene.mount("fuse", "curlftpfs#ftp://me:hunter2@files/")
+    scene.fuse_connection(max_background=4294967295)
+    scene.wait(20)
+    assert "(curlftpfs#ftp://***@files/)" in scene.conditions()["DeadMount"].message
+
+
+def test_a_suspended_device_that_the_pod_does_not_use_is_neither_blamed_nor_named(scene):
+    scene.mount("ext4", "/dev/sdb")
+    for name, text in (("dm/name", "vg-payroll"), ("dm/suspended", "1"), ("dev", "253:4")):
+        put(scene.root / f"sys/devices/virtual/block/dm-4/{name}", f"{text}\n")
+    scene.node.process(10, state="D", wchan="jbd2_log_wait_commit")
+    scene.wait(80)
+    hung = scene.conditions()["Hung"]
+    assert hung.reason == "BlockDevice" and "payroll" not in hung.message
 
 
 @pytest.mark.parametrize(
@@ -376,7 +436,7 @@ def test_a_fuse_mount_without_its_server_is_dead_and_gets_no_request(scene, serv
     scene.fuse_connection(max_background=4294967295)
     scene.wait(30)
     message = scene.conditions()["DeadMount"].message
-    assert "Transport endpoint is not connected" in message and words in message and server.calls == 0
+    assert "Transport endpoint is not connected" in message and words in message and not server.calls
 
 
 @pytest.mark.parametrize(
@@ -399,7 +459,7 @@ def test_a_filesystem_after_errors(scene, before, after, reason):
 def test_a_pod_that_mounts_the_nodes_root_is_not_blamed_for_the_mounts_in_it(scene, server):
     scene.node.set_mounts(("/host", "tmpfs", "tmpfs"), ("/host/mnt/nfs", "nfs4", "files:/export"), pid=10)
     scene.wait(70)
-    assert server.calls == 0 and not scene.conditions() and not scene.unchecked()
+    assert not server.calls and not scene.conditions() and not scene.unchecked()
 
 
 def test_a_hung_mount_program_is_told_of_the_pod_that_has_no_container(scene):
@@ -409,7 +469,9 @@ def test_a_hung_mount_program_is_told_of_the_pod_that_has_no_container(scene):
     scene.node.process(60, "mount", start=1000, wchan="do_wait")
     scene.node.process(61, "mount.nfs", ppid=60, start=1000, **RPC_WAIT)
     for pid in (60, 61):
-        put(scene.root / f"proc/{pid}/cmdline", f"mount\x0010.0.0.5:/export\0{target}\0-o\0password=hunter2\0")
+        put(
+            scene.root / f"proc/{pid}/cmdline", f"mount\0s3://key\x0010.0.0.5:/export\0{target}\0-o\0password=hunter2\0"
+        )
     scene.wait(45)
     hung = scene.conditions(uid(1))["Hung"]
     assert hung.message.startswith(

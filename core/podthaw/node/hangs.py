@@ -25,9 +25,10 @@ from podthaw.api.evidence import Sharing
 from podthaw.api.stuck import Evidence, TaskEvidence
 from podthaw.node import fuse, parse, waits
 from podthaw.node.cgroups import CgroupReader
-from podthaw.node.dead_mounts import ContainerMount, DeadMountReader, MountsReading, NodeMounts, mounts_of_process
+from podthaw.node.dead_mounts import DeadMountReader, MountsReading
 from podthaw.node.discovery import PodCgroups, detect_layout, find_pods, list_pod
 from podthaw.node.hung_mounts import HungMountReader
+from podthaw.node.mount_tables import ContainerMount, NodeMounts, mounts_of_process
 from podthaw.node.mounts import devices_on, suspended_devices
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.threads import is_gone, read_status, read_waits
@@ -164,6 +165,13 @@ def _read_details(tree: Tree, tasks: list[TaskSample]) -> list[_Details]:
             possible = sorted(above, key=lambda seen: len(seen.mount.path))[-1:]
         details.append(_Details(task, possible))
     return details
+
+
+def _suspended_below(tree: Tree, mounts: list[PodMount]) -> list[str]:
+    """Any other suspended device is not to blame, and its name can be another tenant's."""
+    devices = {mount.on_node.device for mount in mounts}
+    names = {mount.on_node.source.rpartition("/")[2] for mount in mounts}
+    return [name for name in suspended_devices(tree) if name in names or devices & devices_on(tree, name)][:8]
 
 
 def _as_evidence(task: TaskSample) -> TaskEvidence:
@@ -335,10 +343,9 @@ class HangReader:
             return None
         mounts = self._pod_mounts(node, uid, details)
         tasks = [found.task for found in details]
-        suspended = suspended_devices(tree)[:8]
-        devices = {mount.on_node.device for mount in mounts}
+        suspended = _suspended_below(tree, mounts)
         sharing = [Sharing(m.on_node.device, None, fuse.waiting_requests(tree, m.on_node)) for m in mounts]
-        sharing += [Sharing(name) for name in suspended if devices & devices_on(tree, name)]
+        sharing += [Sharing(name) for name in suspended]
         evidence = Evidence(
             "",
             complete=False,

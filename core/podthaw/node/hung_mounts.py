@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 
 from podthaw.node import mount_paths, parse
-from podthaw.node.dead_mounts import NodeMounts
+from podthaw.node.mount_tables import NodeMounts
 from podthaw.node.scan import ProcessScan, read_helpers, scan_processes
 from podthaw.node.threads import read_status
 from podthaw.node.tree import DeadlineTree, LiveTree, Tree
@@ -18,8 +18,8 @@ from podthaw.usage.samples import TICKS_PER_SECOND, HelperSample, TaskSample
 
 _MAX_PATIENCE_SECONDS = 30  # well before the kubelet's own timeout of two minutes
 _MAX_BACKOFF_SECONDS = 300
-# Among a mount program's arguments: 10.0.0.5:/export, [fd00::5]:/export or //files.example.com/share
-_SOURCE = re.compile(rb"([\w.-]{1,253}|\[[0-9a-f:]{2,45}\]):/.*|//([\w.-]{1,253})/.*")
+# Among a mount program's arguments: 10.0.0.5:/export, [fd00::5]:/export or //files.example.com/share, but not s3://bucket
+_SOURCE = re.compile(rb"([\w.-]{1,253}|\[[0-9a-f:]{2,45}\]):/(?!/).*|//([\w.-]{1,253})/.*")
 
 
 def _server_in_arguments(tree: Tree, pid: int) -> str | None:

@@ -62,9 +62,9 @@ def _kubelet_log(services: NodeServices) -> str:
     return KUBELET_LOG.replace("-u kubelet", f"-u {name}")
 
 
-def adapt_step(text: str, case: Case) -> str:
+def adapt_step(text: str, services: NodeServices | None) -> str:
     """Rewrites a next step for the node's platform. Call it before the placeholders are filled in."""
-    services = services_of(case)
+    services = services or NodeServices(Manager.SYSTEMD)
     if services.manager in (Manager.TALOS, Manager.BOTTLEROCKET):
         text = text.replace(DEBUG_PREFIX, _BUSYBOX_PREFIX).replace(LIST_HOLDERS, "fuser -m")
     return text.replace(KUBELET_LOG, _kubelet_log(services))

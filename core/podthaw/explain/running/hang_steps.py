@@ -44,8 +44,8 @@ ADVICE: dict[str, Advice] = {
     "FUSE": Advice(
         "Get the FUSE server to answer. Restarting it breaks the mount for all its users.",
         "Get the FUSE server of {blocker} to answer: resume it if it is stopped, and check its log and its way to the "
-        f"storage. A CSI driver's is among {_PLUGINS}. Restarting it destroys unwritten data, and breaks the mount for "
-        "all its users until they are recreated.",
+        f"storage. It may only be busy with one large upload or download. A CSI driver's is among {_PLUGINS}. Restarting "
+        "it destroys unwritten data, and breaks the mount for all its users until they are recreated.",
     ),
     "Virtiofs": Advice("Restore the virtiofs server, which runs on the machine that hosts the node."),
     "FrozenFilesystem": Advice(

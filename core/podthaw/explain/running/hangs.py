@@ -66,7 +66,7 @@ def _reason_and_blocker(hang: Hang, blockage: Blockage) -> tuple[str, str | None
     if wait is None:
         return "UnknownWait", None
     if blockage.suspended:
-        return ("SuspendedDevice", blockage.suspended[0]) if blockage.is_seen_below else ("BlockDevice", None)
+        return "SuspendedDevice", blockage.suspended[0]
     if wait.spins:
         return "GPU", None
     if blockage.server:
@@ -111,7 +111,7 @@ def _hung_mount(subject: Subject, now: float, hung: HungMount) -> Finding:
     function = f" in {hung.function}" if hung.function else ""
     if hung.is_kubelet:
         facts = (
-            f"The pod has not started, and a thread of the kubelet has waited {how_long} or more{function}, probably "
+            f"The pod has no container, and a thread of the kubelet has waited {how_long} or more{function}, probably "
             f"for {volume}{source}."
         )
     else:

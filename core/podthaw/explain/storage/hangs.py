@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from podthaw.api.record import Condition
 from podthaw.api.usage import DEAD_MOUNT, HUNG, UsageStatus
-from podthaw.bundle.case import Case
 from podthaw.bundle.model import Bundle, NodeSummary, Subject
 from podthaw.explain.finding import Finding
 from podthaw.explain.pod_context import PodContext
@@ -42,7 +41,7 @@ def _pods_hung_on_servers(bundle: Bundle) -> dict[str, Subject]:
 def _finding(context: PodContext, condition: Condition, blocker: str) -> Finding:
     advice = ADVICE[condition.reason]
     services = NodeSummary.of(context.node).services if context.node else None
-    step = context.step(adapt_step(advice.step or advice.brief, Case(node_services=services)), blocker=blocker)
+    step = context.step(adapt_step(advice.step or advice.brief, services), blocker=blocker)
     facts = printable(condition.message).removesuffix(f" {advice.brief}")
     finding = replace(condition_finding(context, condition, facts, step), variant=condition.reason)
     if blocker:

@@ -14,7 +14,15 @@ from podthaw.bundle.model import Subject
 from podthaw.explain.finding import Finding
 from podthaw.explain.terminating.safety import force_deletion
 from podthaw.remedy.catalog import allowed_remedies
-from podthaw.remedy.commands import DEBUG_PREFIX, UNNAMED_NODE, adapt_step, fill, has_all_values, pod_placeholders
+from podthaw.remedy.commands import (
+    DEBUG_PREFIX,
+    UNNAMED_NODE,
+    adapt_step,
+    fill,
+    has_all_values,
+    pod_placeholders,
+    services_of,
+)
 from podthaw.remedy.model import Remedy
 
 _MAX_SLOWNESS_SECONDS = 900  # an overloaded node does not explain a teardown that takes longer
@@ -65,7 +73,7 @@ def _name_the_remedy(text: str, remedies: list[Remedy], values: Mapping[str, str
 
 
 def _filled_in(case: Case, text: str, values: dict[str, str]) -> str:
-    text = adapt_step(text, case)
+    text = adapt_step(text, services_of(case))
     if values["node"] is UNNAMED_NODE:  # then the reader is on the node, or has only its files
         text = text.replace(DEBUG_PREFIX, "")
     return fill(text if has_all_values(text, values) else NO_TARGET.text, values)
