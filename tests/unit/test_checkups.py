@@ -3,10 +3,12 @@
 import itertools
 import signal
 import socket
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 
 from podthaw.explain.probes.messages import Role, Symptom
@@ -92,6 +94,51 @@ def test_a_deadlock_long_after_the_start_is_seen_before_the_kill_and_outranks_th
     assert (seen.word, seen.is_likely) == ("Deadlocked", False) and "a mutex that thread" in seen.sentence
     assert [one.queued for one in node.checkups.latest(pod.id).listeners if one.port == pod.port] == [2]
     assert node.seen(pod, symptom=Symptom.HTTP_STATUS) is None
+
+
+IDLE_POOL = """
+import socket, threading
+from concurrent.futures import ThreadPoolExecutor
+pool = ThreadPoolExecutor(1)
+pool.submit(int).result()
+server = socket.create_server(("127.0.0.1", 0)) if {listens} else None
+print(server.getsockname()[1] if server else 0, flush=True)
+threading.Event().wait()
+"""
+
+
+@pytest.mark.parametrize(("listens", "word"), [(False, "NotListening"), (True, "Deadlocked")])
+def test_threads_that_all_wait_for_good_are_deadlocked_only_if_they_have_a_port_to_serve(node, listens, word):
+    pod = node.start(sys.executable, "-SIc", IDLE_POOL.format(listens=listens))
+    settle(pod, threads=2)
+    node.declare(pod, ready=False, readinessProbe=http(pod.port or UNUSED_PORT))
+    node.run(14)
+    assert node.seen(pod, Role.READINESS).word == word
+
+
+POLLS_A_FILE = """
+import ctypes, mmap, sys, threading, time
+with open(sys.argv[1], "w+b") as file:
+    file.write(bytes(4096))
+    file.flush()
+    mapped = mmap.mmap(file.fileno(), 4096)
+polled = ctypes.byref(ctypes.c_char.from_buffer(mapped))
+threading.Thread(target=ctypes.CDLL(None).poll, args=(polled, 1, -1)).start()
+time.sleep(0.1)
+mapped.madvise(mmap.MADV_DONTNEED)
+print(0, flush=True)
+time.sleep(60)
+"""
+
+
+def test_a_look_faults_in_no_page_since_its_file_could_be_on_a_hung_mount(node, tmp_path):
+    pod = node.start(sys.executable, "-SIc", POLLS_A_FILE, tmp_path / "mapped")
+    settle(pod, threads=2)
+    node.declare(pod, ready=False)
+    node.run(14)
+    assert node.checkups.latest(pod.id).waits
+    [mapping] = [one for one in psutil.Process(pod.process.pid).memory_maps() if one.path.endswith("/mapped")]
+    assert mapping.rss == 0
 
 
 def test_a_throttled_start_is_blamed_on_the_limit(node, faults):

@@ -16,7 +16,7 @@ from podthaw.api.usage import LISTEN_OVERFLOW, NEAR_PORT_LIMIT, PEER_UNANSWERED,
 from podthaw.bundle.capture import capture_samples
 from podthaw.explain.running.peers import SOCKET_CONDITIONS
 from podthaw.node import socket_scans
-from podthaw.node.sockets import listeners
+from podthaw.node.sockets import listener_of, listening_rows
 from podthaw.node.tree import LiveTree, MemoryTree
 from podthaw.usage.status import pod_usage
 from podthaw_cli.backends.bundle import _replay
@@ -227,6 +227,16 @@ def test_connects_that_get_no_answer_are_told_once_they_last(pod):
     assert peers(status) == [("127.0.0.1", 5432)]
 
 
+@pytest.mark.parametrize(("waiting", "raised"), [(1, set()), (3, {PEER_UNANSWERED})])
+def test_a_prober_of_many_peers_is_well_while_connects_to_a_dead_one_do_not_pile_up(pod, waiting, raised):
+    pod.do("held = [pair(server) for server in map(listen, range(9000, 9030))]")
+    pod.do("servers = [listen(port) for port in (1, 2, 3)]; [deafen(server) for server in servers]")
+    pod.do(f"for port in (1, 2, 3) * {waiting}: connect_in_background(port)")
+    time.sleep(1.2)
+    pod.run(90)
+    assert pod.scans("tcp") and pod.ever_raised == raised
+
+
 def test_data_that_is_resent_in_vain_counts_for_a_server_but_not_for_a_client_that_vanished(pod):
     pod.do("servers = listen(5432), listen(80); (client, db), (visitor, served) = map(pair, servers)")
     pod.do("deafen(db); deafen(visitor); client.send(b'query'); served.send(b'page')")
@@ -275,6 +285,23 @@ def test_lookups_that_are_answered_and_metrics_that_never_are_raise_nothing(pod)
     assert_all_well(pod, pod.run(200, f"{metrics}; {answered}"))
 
 
+def test_a_resolvers_idle_socket_is_not_blamed_for_metrics_that_get_no_reply(pod):
+    """As nginx and Envoy keep one."""
+    name_server(pod, "127.0.0.9")
+    pod.do("resolver = udp('127.0.0.1', 0); resolver.connect(server.getsockname()); statsd = udp('127.0.0.1', 8125)")
+    pod.do("sender = ask(statsd)")
+    assert_all_well(pod, pod.run(200, "[sender.send(b'hits:1|c') for _ in range(5)]"))
+
+
+def test_a_resolv_conf_behind_a_filesystem_that_could_hang_is_not_opened(pod):
+    """ramfs stands for any type that is not known to be local."""
+    script = "mount -t ramfs ramfs /etc && echo nameserver 127.0.0.9 > /etc/resolv.conf"
+    subprocess.run(["nsenter", "-m", "-t", str(pod.process.pid), "sh", "-c", script], check=True)
+    pod.do("server = udp('127.0.0.9', 53)")
+    [peer] = pod.run(130, "held = ask(server)").sockets.peers
+    assert not peer.resolver
+
+
 def test_a_busy_server_is_scanned_ever_more_seldom_and_a_small_one_never(pod):
     pod.do("server = listen(80)")
     assert_all_well(pod, pod.run(300, "pair(server)"))
@@ -315,6 +342,8 @@ def test_a_capture_keeps_what_a_scan_found_and_not_the_table(pod):
 
 def test_listeners_come_with_their_queues():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
-        found = {(one.address, one.port): one.queued for one in listeners(LiveTree(), os.getpid())}
+        found = {
+            (one.address, one.port): one.queued for one in map(listener_of, listening_rows(LiveTree(), os.getpid()))
+        }
         assert found[server.getsockname()] == 1
-    assert listeners(MemoryTree(), 1) is None
+    assert listening_rows(MemoryTree(), 1) is None

@@ -4,14 +4,13 @@ A request could cost a call to an object store. And once a server has read one, 
 """
 
 import os
-from contextlib import suppress
 from functools import partial
 
 from podthaw.api.stuck import MountEvidence
 from podthaw.node import mount_paths, parse
 from podthaw.node.mounts import descriptor_field
 from podthaw.node.pool import DeadlinePool
-from podthaw.node.threads import pod_of_process, read_status
+from podthaw.node.threads import open_files, pod_of_process, read_status
 from podthaw.node.tree import LiveTree, Tree, node_root
 from podthaw.text import clip
 from podthaw.usage.hangs import FuseServer
@@ -40,11 +39,7 @@ def is_disconnected(tree: Tree, mount: MountEvidence) -> bool | None:
 
 
 def _device_descriptor(tree: LiveTree, pid: int) -> str | None:
-    for number in tree.first_names(f"proc/{pid}/fd", _MAX_FILES):
-        with suppress(OSError):
-            if os.readlink(f"{tree.prefix}proc/{pid}/fd/{number}") == "/dev/fuse":
-                return number
-    return None
+    return next((number for number, target in open_files(tree, pid, _MAX_FILES) if target == "/dev/fuse"), None)
 
 
 def _search(tree: LiveTree, mount: MountEvidence) -> FuseServer | None:

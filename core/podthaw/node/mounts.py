@@ -28,6 +28,8 @@ _MAX_TABLE_BYTES = 4 << 20
 _WIDEST_TEXT = 16  # a stray byte becomes four characters, of up to four bytes each
 #   36 35 0:52 / /data rw,relatime shared:1 - fuse.s3fs s3fs rw
 _DEVICE = re.compile(rb"\d+ \d+ (\d+:\d+) ")
+# A lookup through any other filesystem can hang.
+_LOCAL_FILESYSTEMS = {"overlay", "tmpfs", "devtmpfs", "ext4", "xfs", "btrfs"}
 
 _HOLDERS_SECONDS = 4
 _MAX_FILES = 20_000  # of one process
@@ -60,6 +62,12 @@ def pod_mounts(tree: Tree, path: str) -> list[Mount] | None:
         if size > _MAX_TABLE_BYTES or len(lines) > _MAX_MOUNTS:
             return None
     return parse.mountinfo(b"".join(lines))
+
+
+def can_be_reached(mount: Mount, table: list[Mount]) -> bool:
+    """True if no other mount hides this one, and none on the way to it can hang."""
+    on_the_way = [other for other in table if f"{mount.path}/".startswith(f"{other.path.rstrip('/')}/")]
+    return on_the_way[-1] is mount and all(other.type in _LOCAL_FILESYSTEMS for other in on_the_way)
 
 
 class MountHolderSearch(NamedTuple):

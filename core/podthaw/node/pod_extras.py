@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from podthaw.node import parse
-from podthaw.node.mounts import pod_mounts
+from podthaw.node.mounts import can_be_reached, pod_mounts
 from podthaw.node.socket_reader import SocketReader
 from podthaw.node.threads import list_threads
 from podthaw.node.tree import Tree
@@ -42,8 +42,6 @@ _MAX_MOUNT_TABLES = 8
 _MAX_TMPFS = 32
 _MAX_THREADS = 64
 _NOTABLE_IO_SHARE = 0.09  # just below the smallest share that `describe` mentions
-# A lookup through any other filesystem can hang.
-_LOCAL_FILESYSTEMS = {"overlay", "tmpfs", "devtmpfs", "ext4", "xfs", "btrfs"}
 
 
 class IoWaitReader:
@@ -130,12 +128,6 @@ class WantedExtras(NamedTuple):
         return cls(sample.shmem_bytes, node_is_crowded and sample.cpu_stall_us is None, io_waits)
 
 
-def _can_be_reached(mount: Mount, table: list[Mount]) -> bool:
-    """True if no other mount hides this one, and none on the way to it can hang."""
-    on_the_way = [other for other in table if f"{mount.path}/".startswith(f"{other.path.rstrip('/')}/")]
-    return on_the_way[-1] is mount and all(other.type in _LOCAL_FILESYSTEMS for other in on_the_way)
-
-
 def _disk_usage(path: str) -> bytes:
     usage = psutil.disk_usage(path)
     return b"used %d\nsize %d\n" % (usage.used, usage.total)
@@ -211,7 +203,7 @@ class ExtrasReader:
 
     def _measure(self, pid: int, mounts: list[Mount]) -> Iterator[tuple[str, TmpfsSample]]:
         for mount in [mount for mount in mounts if mount.type == "tmpfs"][:_MAX_TMPFS]:
-            if _can_be_reached(mount, mounts):
+            if can_be_reached(mount, mounts):
                 ask = partial(_disk_usage, f"{self._tree.prefix}proc/{pid}/root{mount.path}")
                 use = self._tree.measure(f"proc/{pid}/tmpfs-{mount.device.replace(':', '-')}", ask)
                 used, size = parse.keyed(use, b"used"), parse.keyed(use, b"size")

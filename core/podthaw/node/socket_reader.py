@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from podthaw.node import parse
 from podthaw.node.socket_scans import SocketScanner, port_settings
-from podthaw.node.sockets import sockstat_count
+from podthaw.node.sockets import counters_in, sockstat_count
 from podthaw.node.tree import Tree
 from podthaw.usage.samples import ProcessSample
 from podthaw.usage.sockets import (
@@ -50,25 +50,9 @@ _BUDGET_ROWS = 220_000
 _ROWS_PER_SCAN = 2000  # the kernel's walk of its hash table, and the search for the process
 
 
-def _counters_in(data: bytes | None, group: bytes, *names: bytes) -> list[int] | None:
-    """From net/snmp or net/netstat:
-
-    Udp: InDatagrams NoPorts InErrors OutDatagrams
-    Udp: 17 0 0 19
-    """
-    lines = [line for line in (data or b"").split(b"\n")[:-1] if line.startswith(group)]
-    if len(lines) != 2:
-        return None
-    headings, values = lines[0].split(), lines[1].split()
-    try:
-        return [int(values[headings.index(name)]) for name in names]
-    except (ValueError, IndexError):
-        return None
-
-
 def _snmp_counters(snmp: bytes | None) -> SocketCounters | None:
-    tcp = _counters_in(snmp, b"Tcp:", b"ActiveOpens", b"PassiveOpens", b"RetransSegs")
-    udp = _counters_in(snmp, b"Udp:", b"OutDatagrams", b"InDatagrams")
+    tcp = counters_in(snmp, b"Tcp:", b"ActiveOpens", b"PassiveOpens", b"RetransSegs")
+    udp = counters_in(snmp, b"Udp:", b"OutDatagrams", b"InDatagrams")
     return SocketCounters(tcp[0], tcp[1], tcp[2], (udp[0], udp[1]) if udp else None) if tcp else None
 
 
@@ -216,7 +200,7 @@ class SocketReader:
             counters.udp6 = _udp6_counters(tree.read(f"{folder}/snmp6", whole=True))
         if not (counters.passive_opens or counters.retransmits):  # no queue has ever held a connection
             counters.listen_overflows = counters.timeouts = 0
-        elif found := _counters_in(
+        elif found := counters_in(
             tree.read(f"{folder}/netstat", whole=True), b"TcpExt:", b"ListenOverflows", b"TCPTimeouts"
         ):
             counters.listen_overflows, counters.timeouts = found

@@ -20,7 +20,9 @@ from typing import TypeVar
 import msgspec
 
 from podthaw.node import parse, sockets
+from podthaw.node.mounts import can_be_reached, pod_mounts
 from podthaw.node.sockets import SocketRow, host_of
+from podthaw.node.threads import open_files
 from podthaw.node.tree import LiveTree, Tree
 from podthaw.usage.samples import ProcessSample
 from podthaw.usage.sockets import (
@@ -51,6 +53,8 @@ _NO_PORT = b"0000"
 _DNS_PORT = 53
 _FIRST_CLIENT_PORT = 1024
 _MANY_RETRANSMITS = 4  # in a row, which the loss of a few packets does not explain
+_MANY_PEERS = 20  # that answer
+_PILED_UP = 3  # connections to one peer. A prober has one, or two while they overlap
 _CLONE_NEWNET = 0x40000000
 
 # nameserver 10.96.0.10
@@ -171,7 +175,10 @@ class _TcpTally:
         largest = max(self._close_wait.items(), key=lambda entry: entry[1].count, default=None)
         if largest and largest[1].count >= MANY_CLOSE_WAIT:
             scan.close_wait = largest[1].group(*largest[0])
-        worst_first = sorted(self._unanswered(), key=lambda group: (-group.count, -group.retransmits))
+        # A prober, a scraper or a crawler talks to many peers, and it is well although some are always down.
+        has_many_peers = sum(bool(peer.working or peer.time_wait) for peer in self._peers.values()) >= _MANY_PEERS
+        unanswered = (group for group in self._unanswered() if group.count >= _PILED_UP or not has_many_peers)
+        worst_first = sorted(unanswered, key=lambda group: (-group.count, -group.retransmits))
         scan.unanswered = tuple(worst_first[:_MAX_GROUPS])
         return scan
 
@@ -206,15 +213,20 @@ def port_settings(tree: Tree, pid: int) -> PortSettings | None:
     return PortSettings(*map(int, found.groups())) if found else None
 
 
-def _first_name_server(process: str) -> str | None:
-    """The pod controls the path, so no link is followed and only a plain file is read."""
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+def _first_name_server(tree: Tree, pid: int) -> str | None:
+    """Only from the file that the runtime has mounted. The pod controls the path, so no link is followed, and nothing is
+    opened for reading until it is known to be a plain file."""
+    table = pod_mounts(tree, f"proc/{pid}/mountinfo") or []
+    if not any(mount.path == "/etc/resolv.conf" and can_be_reached(mount, table) for mount in table):
+        return None
     with suppress(OSError, ValueError), ExitStack() as stack:
-        folder = os.open(f"{process}/root/etc", flags | os.O_DIRECTORY)
+        folder = os.open(f"{tree.prefix}proc/{pid}/root/etc", os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY)
         stack.callback(os.close, folder)
-        if not stat.S_ISREG(os.stat("resolv.conf", dir_fd=folder, follow_symlinks=False).st_mode):
+        unopened = os.open("resolv.conf", os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        stack.callback(os.close, unopened)
+        if not stat.S_ISREG(os.fstat(unopened).st_mode):
             return None
-        file = os.open("resolv.conf", flags, dir_fd=folder)
+        file = os.open(f"/proc/self/fd/{unopened}", os.O_RDONLY | os.O_NONBLOCK)
         stack.callback(os.close, file)
         if found := _NAME_SERVER.search(os.read(file, 4096) + b"\n"):
             return str(ipaddress.ip_address(found[1].decode()))
@@ -327,14 +339,7 @@ class SocketScanner:
         if pid is None or not self._tree.is_live:
             return None
         with self._guard(pid):
-            return _first_name_server(f"{self._tree.prefix}proc/{pid}")
-
-    def _link_targets(self, pid: int, limit: int) -> Iterator[str]:
-        for number in self._source.first_names(f"proc/{pid}/fd", limit):
-            try:
-                yield os.readlink(f"{self._tree.prefix}proc/{pid}/fd/{number}")
-            except OSError:
-                yield ""
+            return _first_name_server(self._source, pid)
 
     def _find_holders(self, groups: list[SocketGroup]) -> None:
         """Sets the `pid` of each group whose process is found among a bounded number of descriptors."""
@@ -344,7 +349,7 @@ class SocketScanner:
             if links_left <= 0 or self._is_late() or all(group.pid for group in groups):
                 return
             with self._guard(process.stat.pid):
-                for target in self._link_targets(process.stat.pid, min(links_left, _MAX_LINKS_PER_PROCESS)):
+                for _, target in open_files(self._source, process.stat.pid, min(links_left, _MAX_LINKS_PER_PROCESS)):
                     links_left -= 1
                     if (group := wanted.get(target)) and group.pid is None:
                         group.pid = process.stat.pid

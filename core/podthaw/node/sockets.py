@@ -75,6 +75,22 @@ def sockstat_count(sockstat: bytes | None, protocol: bytes, name: bytes) -> int 
     return int(found[1]) if found else None
 
 
+def counters_in(data: bytes | None, group: bytes, *names: bytes) -> list[int] | None:
+    """From net/snmp or net/netstat:
+
+    Udp: InDatagrams NoPorts InErrors OutDatagrams
+    Udp: 17 0 0 19
+    """
+    lines = [line for line in (data or b"").split(b"\n")[:-1] if line.startswith(group)]
+    if len(lines) != 2:
+        return None
+    headings, values = lines[0].split(), lines[1].split()
+    try:
+        return [int(values[headings.index(name)]) for name in names]
+    except (ValueError, IndexError):
+        return None
+
+
 def _tables_in_use(tree: Tree, pid: int, protocol: str, with_time_wait: bool) -> list[Iterator[bytes]] | None:
     """The lines of the IPv4 table and of the IPv6 one, without a table that is empty. None if one cannot be read."""
     tables = []
@@ -110,13 +126,3 @@ def listening_rows(tree: Tree, pid: int) -> list[SocketRow] | None:
 
 def listener_of(row: SocketRow) -> Listener:
     return Listener(host_of(row.local_host), int(row.local_port, 16), queued=int(row.unread, 16))
-
-
-def listeners(tree: Tree, pid: int) -> list[Listener] | None:
-    """The TCP listeners in the process's network namespace. None if they cannot all be read.
-
-    For a pod on the host's network they are the node's. The tables do not give a listener's backlog.
-    """
-    if (rows := listening_rows(tree, pid)) is None:
-        return None
-    return list(map(listener_of, rows))

@@ -1,6 +1,8 @@
 """Reads one process: its pod or systemd unit, its threads' status, what they wait for, and which are busy."""
 
+import os
 import re
+from collections.abc import Iterator
 
 from podthaw.node import parse
 from podthaw.node.discovery import pod_in_path
@@ -74,6 +76,15 @@ def unit_or_pod_of(tree: Tree, pid: int) -> tuple[str | None, str | None]:
 def is_gone(tree: Tree, pid: int) -> bool:
     """Whether a task that cannot be read has just exited. A recording cannot tell."""
     return tree.is_live and not tree.is_dir(f"proc/{pid}")
+
+
+def open_files(tree: Tree, pid: int, limit: int) -> Iterator[tuple[str, str]]:
+    """The number and the target of up to `limit` descriptors of a live process. A target that cannot be read is empty."""
+    for number in tree.first_names(f"proc/{pid}/fd", limit):
+        try:
+            yield number, os.readlink(f"{tree.prefix}proc/{pid}/fd/{number}")
+        except OSError:
+            yield number, ""
 
 
 def list_threads(tree: Tree, pid: int) -> list[int]:

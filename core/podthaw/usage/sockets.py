@@ -222,11 +222,9 @@ class SocketHistory(NamedTuple):
             return {}
         if sample.dns is None:
             return self.unanswered_dns if sample.is_following else {}
-        # A lookup's socket lives for seconds. One that stays is no sign of anything, unless more was sent.
+        # A lookup's socket lives for seconds. One that stays, as nginx's does, proves nothing: what was sent can be metrics.
         earlier = {inode for seen in self.unanswered_dns.values() for inode in seen.group.inodes}
-        groups = tuple(
-            group for group in sample.dns.groups if sent and not (group.is_guess and earlier.issuperset(group.inodes))
-        )
+        groups = tuple(group for group in sample.dns.groups if sent and not earlier.issuperset(group.inodes))
         return _still_seen(self.unanswered_dns, groups, sample.at)
 
     def _overflows_after(self, sample: SocketSample) -> Overflows | None:

@@ -4,10 +4,8 @@ The second read tells a thread that is stuck from one that sleeps often, and a q
 Any read of /proc can hang, so the caller runs both under a deadline.
 """
 
-import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from podthaw.api.checkup import Checkup, Listener, ThreadWait
@@ -17,7 +15,8 @@ from podthaw.masking import mask
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import PodCgroups
-from podthaw.node.sockets import SocketRow, listener_of, listening_rows
+from podthaw.node.sockets import SocketRow, counters_in, listener_of, listening_rows
+from podthaw.node.threads import open_files
 from podthaw.usage import rates
 from podthaw.usage.samples import CgroupSample, PodSample, Stat
 from podthaw_sidecar.inspect.sleepers import Descriptor, Sleeper, Socket, WaitReader, read_sleeper
@@ -58,16 +57,6 @@ class _Counters(NamedTuple):
     at: float
     own: CgroupSample
     limited: CgroupSample  # the cgroup that has the CPU limit: its own, or else the pod's
-
-
-def _listen_overflows(netstat: bytes | None) -> int | None:
-    """From net/netstat:
-
-    TcpExt: SyncookiesSent ListenOverflows ListenDrops
-    TcpExt: 0 12 12
-    """
-    rows = [line.split() for line in (netstat or b"").splitlines() if line.startswith(b"TcpExt:")]
-    return parse.number(dict(zip(*rows, strict=False)).get(b"ListenOverflows")) if len(rows) == 2 else None
 
 
 def _rise(before: int | None, after: int | None) -> int | None:
@@ -160,12 +149,14 @@ class Look:
         self._add_the_moment(checkup, self._first, counters, app)
         # Each read of the table walks all connections of the machine, so only a queue is worth a second.
         rows = self._listening(app) if any(self._queued.values()) else self._rows
+        held = self._sockets_by_process(processes) if rows else None
         if rows is not None:
-            checkup.listeners = self._listeners(
-                rows, self._own_sockets(processes) if rows else None, is_second_read=True
-            )
+            own = None if held is None else {inode for inodes in held.values() for inode in inodes}
+            checkup.listeners = self._listeners(rows, own, is_second_read=True)
         checkup.listen_overflows = self._overflows_since(app, now)
-        checkup.waits, checkup.peers = self._waits(app, processes)
+        listening = {row.inode for row in rows or ()}
+        servers = {pid for pid, inodes in (held or {}).items() if inodes & listening}
+        checkup.waits, checkup.peers = self._waits(app, processes, servers)
         # A process that exits closes its sockets before it leaves /proc.
         return checkup if self._is_alive(app[0].pid) else None
 
@@ -237,21 +228,18 @@ class Look:
     def _listening(self, app: list[Stat]) -> list[SocketRow] | None:
         return None if self._request.is_sandboxed else listening_rows(self._tree, app[0].pid)
 
-    def _own_sockets(self, processes: dict[int, Stat]) -> set[bytes] | None:
-        """The inodes of the container's sockets. None unless all of its descriptors were read."""
+    def _sockets_by_process(self, processes: dict[int, Stat]) -> dict[int, set[bytes]] | None:
+        """Their inodes. None unless all of the container's descriptors were read."""
         if not (self._request.may_trace and self._has_all_processes):
             return None
-        inodes = set()
+        inodes = {}
         left = _MAX_DESCRIPTORS
         for pid in processes:
-            numbers = self._tree.first_names(f"proc/{pid}/fd", left)
-            left -= len(numbers)
+            targets = [target for _, target in open_files(self._tree, pid, left)]
+            left -= len(targets)
             if not left:
                 return None
-            for number in numbers:
-                with suppress(OSError):
-                    if found := _SOCKET.fullmatch(os.readlink(f"{self._tree.prefix}proc/{pid}/fd/{number}")):
-                        inodes.add(found[1].encode())
+            inodes[pid] = {found[1].encode() for found in map(_SOCKET.fullmatch, targets) if found}
         return inodes if left < _MAX_DESCRIPTORS else None
 
     def _listeners(self, rows: list[SocketRow], own: set[bytes] | None, is_second_read: bool) -> list[Listener]:
@@ -276,8 +264,9 @@ class Look:
     def _read_overflows(self, app: list[Stat], now: float) -> Overflows | None:
         if self._request.on_host_network or not any(self._queued.values()):
             return None
-        total = _listen_overflows(self._tree.read(f"proc/{app[0].pid}/net/netstat", whole=True))
-        return None if total is None else Overflows(now, total)
+        netstat = self._tree.read(f"proc/{app[0].pid}/net/netstat", whole=True)
+        found = counters_in(netstat, b"TcpExt:", b"ListenOverflows")
+        return Overflows(now, found[0]) if found else None
 
     def _overflows_since(self, app: list[Stat], now: float) -> int | None:
         earlier = self._request.overflows
@@ -298,7 +287,9 @@ class Look:
         self.threads_read = MAX_THREADS - left
         return sleepers
 
-    def _waits(self, app: list[Stat], processes: dict[int, Stat]) -> tuple[list[ThreadWait] | None, list[str]]:
+    def _waits(
+        self, app: list[Stat], processes: dict[int, Stat], servers: set[int]
+    ) -> tuple[list[ThreadWait] | None, list[str]]:
         sleepers = self._sleepers(app)
         is_denied = bool(sleepers) and all(one.call is None and one.state == "S" for one in sleepers)
         if is_denied or not self.threads_read:
@@ -319,8 +310,9 @@ class Look:
             sleeper.woke = sleeper.switches is None or self._switches.get(sleeper.tid) != sleeper.switches
         self.sockets_read = reader.sockets_read
         known = {pid: _as_process(stat) for pid, stat in processes.items()}
-        # It may belong to another tenant, so it gets no name.
-        waits = thread_waits(PodThreads(sleepers, known, lambda pid: "a process outside the container"))[:_MAX_WAITS]
+        # A process outside may belong to another tenant, so it gets no name.
+        threads = PodThreads(sleepers, known, lambda pid: "a process outside the container", known.keys() - servers)
+        waits = thread_waits(threads)[:_MAX_WAITS]
         for wait in waits:
             wait.waits_for = mask(wait.waits_for)
         return waits, _peers(sleepers)

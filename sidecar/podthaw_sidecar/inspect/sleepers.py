@@ -28,6 +28,7 @@ _MAX_FDINFO_LINES = 100
 _MAX_LOCK_LINES = 20_000
 _MAX_SOCKET_LINES = {"tcp": 20_000, "udp": 5000, "unix": 10_000}  # of each table
 _LONGEST_TARGET = 200
+_PAGE_PRESENT = 1 << 63  # in a page's entry of /proc/PID/pagemap
 _LONGEST_SOCKET_PATH = 108
 
 _UNIX_LISTEN = "00010000"
@@ -251,7 +252,13 @@ class WaitReader:
         return b"".join(islice(self._tree.lines(f"proc/{pid}/fdinfo/{number}"), _MAX_FDINFO_LINES))
 
     def _memory(self, pid: int, address: int, length: int) -> bytes:
+        """Zeros unless it is all in RAM. To fault a page in can hang on a mount, with the process's memory map locked."""
+        first, last = address // self._tree.page_size, (address + length - 1) // self._tree.page_size
         try:
+            with open(f"{self._tree.prefix}proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+                entries = os.pread(pagemap.fileno(), 8 * (last - first + 1), 8 * first)
+            if not all(entry & _PAGE_PRESENT for (entry,) in struct.iter_unpack("Q", entries)):
+                return bytes(length)
             with open(f"{self._tree.prefix}proc/{pid}/mem", "rb", buffering=0) as memory:
                 return os.pread(memory.fileno(), length, address).ljust(length, b"\0")
         except (OSError, OverflowError):

@@ -9,7 +9,7 @@ sleeps often.
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from podthaw.api.checkup import Standstill, ThreadWait, WaitObject
@@ -85,6 +85,8 @@ class PodThreads(NamedTuple):
     sleepers: Sequence[Sleeper]
     processes: Mapping[int, Process]  # the pod's
     describe_outsider: Callable[[int], str | None]  # describes a process outside the pod; None if it is gone
+    # Processes that serve no port. If all their threads wait without end, they may only be waiting for a signal.
+    may_idle: Collection[int] = ()
 
     def name(self, pid: int) -> str | None:
         return f"{self.processes[pid].command} (PID {pid})" if pid in self.processes else self.describe_outsider(pid)
@@ -121,7 +123,8 @@ def _futex(sleeper: Sleeper, pod: PodThreads) -> _Description:
         return WaitObject.FUTEX, Standstill.RESTS, "a futex, with a timeout or with wake-ups"
     all_threads = [one for one in pod.sleepers if one.pid == sleeper.pid]
     none_can_wake = all(one.waits_without_end and one.arguments[1] & _PRIVATE_FUTEX for one in all_threads)
-    if none_can_wake and len(all_threads) == pod.processes[sleeper.pid].threads > 1:
+    are_all_read = len(all_threads) == pod.processes[sleeper.pid].threads > 1
+    if none_can_wake and are_all_read and sleeper.pid not in pod.may_idle:
         return WaitObject.FUTEX, Standstill.DEADLOCKED, "a futex that no thread is left to wake"
     return WaitObject.FUTEX, Standstill.UNCLEAR, "a futex that never woke"
 
