@@ -173,7 +173,7 @@ def inspect(scope: Scope, **options: Any) -> None:
 
 @podthaw.command()
 @subject_argument("[POD | KIND/NAME]")
-@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *ALL_NAMESPACES_OPTIONS)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *ALL_NAMESPACES_OPTIONS, *FROM_OPTIONS)
 @output_option
 def snapshots(scope: Scope, output: str | None) -> None:
     """Show how containers ended, and what ran just before a kill or a burn."""

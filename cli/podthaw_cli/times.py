@@ -18,6 +18,8 @@ _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct",
 _DAY_OF_YEAR = re.compile(rf"({'|'.join(_MONTHS)}) (\d{{1,2}}) (\d\d:\d\d(?::\d\d)?)", re.IGNORECASE)
 # What %Z prints after a time: UTC, CEST, or for a zone that has no name, +03 or +0545
 _WITH_ZONE = re.compile(r"(.*:\d\d) ([A-Za-z]{1,6}|(?:UTC)?[-+]\d\d(?::?\d\d)?)")
+# 2026-01-31T03:10:00Z, unless it is in a `command` or a "quote"
+_UTC_TIME = re.compile(r'`[^`]*`|"[^"]*"|(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ)')
 _MAX_AGE_SECONDS = 10 * 365 * 86400
 _YEARS_BETWEEN_LEAP_DAYS = 8  # at most
 
@@ -95,3 +97,15 @@ def local_time(seconds: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
         return datetime.fromtimestamp(seconds).astimezone().strftime(form)
     except (ValueError, OverflowError):  # Go's zero time is in the year 1, which a time zone can push out of range
         return "an unknown time"
+
+
+def with_local_times(text: str) -> str:
+    """For a sentence that is printed beside local times."""
+
+    def local(match: re.Match[str]) -> str:
+        try:
+            return local_time(datetime.fromisoformat(match[1]).timestamp()) if match[1] else match[0]
+        except ValueError:
+            return match[0]
+
+    return _UTC_TIME.sub(local, text)

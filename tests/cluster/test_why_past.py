@@ -31,7 +31,8 @@ def test_a_night_is_told_after_its_pods_and_their_events_are_gone(world, kube, r
     until(lambda: all(kube.usage(one.pod) for one in (crasher, clean, stays)))
     until(lambda: dig(kube.get(NODE_USAGE, node.name), "status"))
     why()
-    assert requests and not [request for request in requests if "podsnapshots" in request or "history" in request]
+    assert sum("podsnapshots" in request for request in requests) == 1
+    assert not [request for request in requests if "history" in request]
 
     crash(world, crasher.pod, crasher.key, 3)
     until(lambda: list(kube.items(SNAPSHOT, world.namespace, labelSelector=ENDED)), 20)
@@ -48,7 +49,7 @@ def test_a_night_is_told_after_its_pods_and_their_events_are_gone(world, kube, r
     assert finding["cause"] == "ExitsWithError" and "exited with code 3" in finding["summary"]
     assert "pod/clean -n" in (fate := why("clean").out) and "was deleted at" in fate
     assert "there is no pod never" in why("never", status=2).err
-    assert answer()["findings"] == []
+    assert answer()["findings"] == [] and "1 bad ending (pod/crasher)" in why().out
     print(why("--since", "1h").out)
     night = answer("--since", "1h")
     assert [found["subject"]["name"] for found in night["findings"]] == ["crasher"]
@@ -86,6 +87,8 @@ def test_a_night_is_told_after_its_pods_and_their_events_are_gone(world, kube, r
 
     # A node that has just fallen silent holds up the answer only briefly, and its records still count.
     node.sidecar.popen.kill()
+    began = time.monotonic()
+    assert "there is no pod mistyped" in why("mistyped", status=2).err and time.monotonic() - began < 5
     monkeypatch.setattr(why_past, "_HISTORY_TIMEOUT_SECONDS", 1)
     began = time.monotonic()
     silent = answer("--since", "1h")

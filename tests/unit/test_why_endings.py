@@ -7,7 +7,8 @@ import yaml
 
 from podthaw.bundle import archive
 from podthaw.bundle.recording import pack_recording, unpack_recording
-from tests.support.dump import HASH, ago, assert_finding, condition, ended, waiting
+from podthaw_cli.times import local_time
+from tests.support.dump import HASH, NOW, ago, assert_finding, condition, ended, waiting
 from tests.support.in_process import in_process
 
 API = "Deployment/api"
@@ -152,7 +153,8 @@ def well(dump):
 def test_an_old_ending_is_one_line_without_since_and_fails_no_check(dump, well):
     assert dump.findings() == [] and dump.findings("--since", "2h") == []
     assert dump.run().out.splitlines()[1:] == [
-        "In the last 24 hours, 1 container ended badly (deployment/api). Add --since 24h to see how."
+        "The last 24 hours had 1 bad ending (deployment/api): container app got SIGKILL from pkill on the node "
+        "(cron.service). Add --since 24h to see more."
     ]
     checked = in_process("check", "--ignore", "history", "-o", "json", "--from", dump.write())
     assert "KilledByProcess" not in checked.out
@@ -193,7 +195,7 @@ def test_a_routine_snapshot_tells_a_deletion_and_does_not_claim_how_it_stopped(d
     spec = {"namespace": "shop", "podName": "old", "podUID": "u", "nodeName": "node1", "reason": "Deleted"}
     dump.add("PodSnapshot", "old-deleted", spec=spec, status={"sampledAt": ago(500)})
     expected = f"pod/old -n shop was deleted at {ago(500)} on node1, and no bad ending of it is on record."
-    assert dump.run("old").out.splitlines() == [expected]
+    assert dump.run("old").out.splitlines() == [expected.replace(ago(500), local_time(NOW - 500))]
     assert dump.answer("old")["gone"] == expected
 
 
@@ -242,6 +244,112 @@ def test_generated_jobs_are_one_finding_about_a_job_that_can_be_named(dump):
     finding = dump.finding("--since", "1h")
     assert finding["subject"]["name"] == "import-ccccc" and "all Jobs named import-*" in finding["summary"]
     assert f"That was at {ago(900)}" in dump.finding("job/import-bbbbb", "--since", "1h")["summary"]
+
+
+@pytest.mark.parametrize(
+    ("state", "last", "expected"),
+    [
+        (None, None, "in your log store"),  # a namesake, as in a StatefulSet
+        (None, ended(0, since=7000), "`kubectl logs db-0 -n shop -c app --previous`"),
+        (ended(139, since=7000), None, "`kubectl logs db-0 -n shop -c app`"),
+    ],
+)
+def test_a_step_offers_the_log_only_where_kubectl_has_that_run(dump, state, last, expected):
+    dump.pod("db-0", state, last=last, age=9000, status=state and {"phase": "Failed"})
+    dump.ending("db-0", "Fault", 7000, exitCode=139, reason="Segfault")
+    dump.ending("gone", "Fault", 7000, exitCode=139, reason="Segfault")
+    steps = {finding["subject"]["name"]: finding["nextStep"] for finding in dump.findings("--since", "12h")}
+    assert expected in steps["db-0"] and "kubectl" not in steps["gone"]
+
+
+def test_floods_of_exits_and_oom_kills_do_not_hide_one_strangers_kill(dump):
+    dump.pod()
+    for number in range(20):
+        often = {"count": 50, "firstAt": ago(900)}
+        dump.ending(f"exits-{number}", "Itself", exitCode=1, **often)
+        dump.ending(f"grows-{number}", "OOMKiller", reason="ContainerLimit", status=OOM, **often)
+    dump.ending("victim", "Process", 3000, **BY_CRON)
+    assert dump.causes("--since", "1h")[:3] == ["KilledByProcess", "OOMKilled", "ExitsWithError"]
+    findings, timeline = dump.run("--since", "1h").out.split("Timeline since")
+    assert "in the past: container app was OOM-killed at its memory limit of 256Mi." in findings
+    assert "pod/victim -n shop: container app got SIGKILL from pkill on the node (cron.service)" in timeline
+    assert local_time(NOW - 3000) in findings and ago(3000) not in findings
+
+
+def test_other_trouble_of_the_same_container_does_not_swallow_its_ending(dump):
+    pod = dump.pod(state=waiting("ImagePullBackOff", "not found"), age=9000, last=ended(137, since=7000), restarts=1)
+    dump.ending(pod, "Process", 7000, **BY_CRON)
+    assert dump.causes("--since", "12h")[1:] == ["KilledByProcess"]
+
+
+@pytest.mark.parametrize(
+    "command", [("why", "-o", "wide"), ("why", "--since", "1h", "-o", "wide"), ("describe",), ("snapshots",)]
+)
+@pytest.mark.parametrize("is_gone", [True, False])
+def test_the_last_minute_is_shown(dump, command, is_gone):
+    last_minute = {
+        "cpu": {"millicores": 99, "limitMillicores": 100, "throttledPercent": 96},
+        "memory": {"workingSetBytes": 9 << 20, "limitBytes": 1 << 30, "cacheBytes": 1 << 29, "dirtyBytes": 1 << 29},
+        "pressure": {"ioPercent": 41},
+    }
+    dump.ending("api-x2k9p" if is_gone else looping(dump), "Process", status=last_minute, **BY_CRON)
+    text = in_process(*command, "api-x2k9p", "--from", dump.write()).out.partition("The last minute")[2]
+    for fact in ("limit 100m, throttled 96%", "limit 1024Mi", "512Mi dirty pages", "for I/O 41%"):
+        assert fact in text
+
+
+def test_a_last_minute_is_not_passed_off_as_an_earlier_pods(dump):
+    dump.ending("late", "Process", workload=API, earlier=[(600, "early")], status={"cpu": {"millicores": 7}}, **BY_CRON)
+    assert "The last minute of container app in late" in dump.run("early", "-o", "wide").out
+    text = in_process("describe", "early", "--from", dump.write()).out
+    assert "got SIGKILL from pkill on the node." in text and "last minute" not in text
+
+
+def probed_job(dump, code, failed_since=32):
+    """As a real kubelet tells it: under restartPolicy Never, the Killing Event names no probe."""
+    probe = {"livenessProbe": {"httpGet": {"path": "/", "port": 8080}}}
+    job = dump.add("Job", "report", spec={"template": dump.template("report", probe, {"restartPolicy": "Never"})})
+    state = ended(code, "Error" if code else "Completed", ran=500)
+    pod = dump.pod("report-x2k9p", state, owner=job, status={"phase": "Failed" if code else "Succeeded"})
+    dump.event(pod, "Started", "Started container app", 530, container="app")
+    failure = "Liveness probe failed: HTTP probe failed with statuscode: 500"
+    dump.event(pod, "Unhealthy", failure, failed_since, failed_since + 20, count=3, container="app")
+    dump.event(pod, "Killing", "Stopping container app", 31, container="app")
+
+
+@pytest.mark.parametrize("subject", [(), ("report-x2k9p",)])
+@pytest.mark.parametrize("code", [0, 1, 137, 143])
+def test_a_job_that_its_liveness_probe_killed_is_told_by_the_api_alone(dump, subject, code):
+    probed_job(dump, code)
+    summary = dump.finding(*subject)["summary"]
+    assert "was killed by its liveness probe" in summary and "500" in summary
+    assert ("counts as Succeeded" in summary) == (code == 0)
+
+
+def test_a_probe_that_failed_long_before_a_job_ended_is_not_blamed(dump):
+    probed_job(dump, 0, failed_since=300)
+    assert dump.findings("report-x2k9p") == []
+
+
+@pytest.mark.parametrize(
+    ("subject", "is_told"),
+    [
+        (("-l", "app=api"), True),
+        (("-l", "app=other"), False),
+        (("--node", "node1"), True),
+        (("--node", "node2"), False),
+        (("node/node1",), True),
+        (("deploy/api",), True),
+        (("deploy/other",), False),
+    ],
+)
+def test_a_force_deleted_pod_is_told_in_every_scope_that_held_it(dump, subject, is_told):
+    dump.node("node2")
+    for name in ("api", "other"):
+        dump.pod(f"{name}-{HASH}-now", owner=dump.deployment(name, ready=1)[1])
+    gone = {"kind": "Pod", "metadata": {"name": f"api-{HASH}-gone", "namespace": "shop", "uid": "g"}}
+    dump.event(gone, "ProcessesStillRun", "Node node1 still runs 2 processes of it.")["source"] = {"host": "node1"}
+    assert dump.causes(*subject) == (["ProcessesStillRun"] if is_told else [])
 
 
 def test_records_are_read_from_kubectls_yaml_and_survive_a_recording(dump, tmp_path):

@@ -20,7 +20,7 @@ def lines(dump, *arguments):
 
 
 def past(name, ended_since, ending="Deleted", marks=(), workload=API, labels=None):
-    run = PodRun(f"uid-of-{name}", "shop", name, workload, labels or {"app": "api"}, ending=ending)
+    run = PodRun(f"uid-of-{name}", "shop", name, workload, labels or {"app": "api"}, ending=ending, marks_endings=True)
     return PodPast(run, {WHOLE: [HistoryStep(NOW - 40000, NOW - ended_since, 1)]}, list(marks))
 
 
@@ -56,7 +56,7 @@ def test_the_night_is_told_in_order(dump, rolled_out, monkeypatch):
     kills = [killed(since) for since in (16500, 16200, 15900, 7200)]
     with_history(dump, past("api-old", 17900), past("api-slow", 7000, marks=[throttled, *kills]))
     dump.ending("api-slow", "LivenessProbe", 7200, workload=API, exitCode=137, count=4, firstAt=ago(16500))
-    probe_kill = "container app was killed by its liveness probe (exit code 137)"
+    probe_kill = "container app was killed by its liveness probe"
     assert lines(dump, "-n", "shop") == [
         (ago(18000), "api", "rolled out revision 2: image api:1 → api:2", 1),
         (ago(17900), "api", "a pod was deleted", 1),
@@ -126,6 +126,49 @@ def test_the_history_answers_for_gone_pods_that_no_record_lists(dump):
     )
     assert f"completed at {ago(500)}" in dump.answer("report-1")["gone"]
     assert [line[2] for line in lines(dump, "-l", "app=report")] == ["a pod completed"]
+
+
+def test_an_older_sidecars_history_does_not_say_that_a_pod_stopped_in_time(dump):
+    old = past("api-old", 900)
+    old.run.marks_endings = False
+    with_history(dump, old)
+    assert dump.answer("api-old")["gone"].endswith("before its node recorded how containers end.")
+
+
+@pytest.mark.parametrize(
+    ("by", "fields", "words"),
+    [
+        ("Fault", {"reason": "Abort", "signal": "SIGSEGV"}, "aborted"),
+        (
+            "Fault",
+            {"reason": "Segfault", "fault": {"command": "a", "library": "libz.so.1"}},
+            "crashed with a segmentation fault in libz.so.1",
+        ),
+        (
+            "LivenessProbe",
+            {"reason": "Throttled", "status": {"cpu": {"limitMillicores": 50}}},
+            "was killed by its liveness probe: it was throttled by its CPU limit of 50m",
+        ),
+        ("StartupProbe", {"probe": {"status": 500}}, "was killed by its startup probe, which got status 500"),
+        (
+            "Eviction",
+            {"reason": "NodePressure", "eviction": {"resource": "memory"}},
+            "was evicted because its node ran short of memory",
+        ),
+        ("FromANewerPodthaw", {"reason": "NewWord"}, "ended"),
+    ],
+)
+def test_a_line_has_the_deciding_fact_in_words(dump, by, fields, words):
+    dump.ending("gone", by, **fields)
+    assert [line[2] for line in lines(dump)] == [f"container app {words}"]
+
+
+def test_the_latest_endings_limit_is_not_given_for_one_hours_before(dump):
+    oom = {"oom": {"limitBytes": 1 << 29}}
+    earlier = [(9000, "api-a"), (90, "api-b")]
+    dump.ending("api-c", "OOMKiller", workload=API, earlier=earlier, reason="ContainerLimit", status=oom)
+    killed_at = "container app was OOM-killed at its memory limit"
+    assert [line[2:] for line in lines(dump)] == [(killed_at, 1), (f"{killed_at} of 512Mi", 2)]
 
 
 def test_a_long_night_is_cut_to_what_tells_the_most(dump, rolled_out):

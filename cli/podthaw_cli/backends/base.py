@@ -109,6 +109,25 @@ class NoSuchPod(NotFound):
     """No pod of that name runs."""
 
 
+def snapshots_in_scope(
+    snapshots: list[PodSnapshot], scope: Scope, namespace: str | None, selected: set[str] | None
+) -> list[PodSnapshot]:
+    """With a selector, `selected` has the UID and the namespace/name of each pod that it matches. One that is gone has no labels."""
+
+    def is_in_scope(snapshot: PodSnapshot) -> bool:
+        """The record of an ending also belongs to the earlier pods that it lists."""
+        spec, ending = snapshot.spec, snapshot.status.ending
+        places = [(spec.pod_uid, spec.pod_name, spec.node_name)]
+        if ending:
+            places += [(f"{spec.namespace}/{one.pod_name}", one.pod_name, one.node_name) for one in ending.recent]
+        return namespace in (None, spec.namespace, snapshot.metadata.namespace) and any(
+            scope.pod in (None, name) and scope.node in (None, node) and (selected is None or identity in selected)
+            for identity, name, node in places
+        )
+
+    return list(filter(is_in_scope, snapshots))
+
+
 def not_yet_stuck_notices(pods: int) -> list[str]:
     if not pods:
         return []

@@ -21,11 +21,11 @@ from podthaw.bundle.from_node import evidence_of, read_base_sources, read_source
 from podthaw.bundle.model import Bundle, Query, Subject
 from podthaw.bundle.recording import Recording, RecordingReader, unpack_recording
 from podthaw.bundle.sources import PodOfInterest
-from podthaw.errors import NotFound
 from podthaw.explain.running.conditions import update_conditions
 from podthaw.explain.terminating.diagnosis import examine, is_stuck_in_the_kernel
 from podthaw.explain.terminating.on_record import STUCK_AFTER_SECONDS
 from podthaw.history.coverage import Leak
+from podthaw.history.endings import fold
 from podthaw.kube.objects import ApiObject
 from podthaw.kube.pods import Pod
 from podthaw.kube.selectors import parse_selector
@@ -46,9 +46,11 @@ from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import NodeSample
 from podthaw.usage.status import status_of_frame
 from podthaw_cli.backends.base import (
+    NoSuchPod,
     as_stuck_pod,
     has_finished_since,
     not_yet_stuck_notices,
+    snapshots_in_scope,
     unmeasured_usage,
     was_oom_killed,
 )
@@ -192,7 +194,10 @@ class Replay:
         return [one for one in dict.fromkeys(found) if name in (None, one.name) and namespace in (None, one.namespace)]
 
     def snapshots(self, moved: bool = False) -> list[PodSnapshot]:
-        return []
+        selected = None
+        if self._scope.selector:
+            selected = {name for pod in self._selected_pods() for name in (pod.metadata.uid, pod.full_name)}
+        return snapshots_in_scope(fold(self.recording.snapshots or ()), self._scope, self.namespace, selected)
 
     def _pods_without_a_cgroup(self) -> list[Pod]:
         """Of the recorded node, or of all if no node was recorded."""
@@ -272,7 +277,7 @@ class Replay:
         if self._scope.pod and not any(self._selected(uid, self._pods.get(uid)) for uid in uids):
             hint = " (without pods.json, pods are named by UID)" if self.recording.pods is None else ""
             within = f"in the namespace {self.namespace} " if self.namespace else ""
-            raise NotFound(f"there is no pod {self._scope.pod} {within}{self.where}{hint}")
+            raise NoSuchPod(f"there is no pod {self._scope.pod} {within}{self.where}{hint}")
 
     @cached_property
     def _histories(self) -> dict[str, PodHistory]:

@@ -61,6 +61,7 @@ from podthaw_cli.backends.base import (
     as_stuck_pod,
     has_finished_since,
     not_yet_stuck_notices,
+    snapshots_in_scope,
     unmeasured_usage,
     was_oom_killed,
 )
@@ -367,30 +368,11 @@ class Cluster:
             if moved:
                 documents += self._moved_snapshots()
             found = fold((from_json(document, PodSnapshot) for document in documents), self.home)
-            # A pod that is gone has no labels left to match.
             selected = None
             if self._scope.selector:
                 pods = [pod["metadata"] for pod in self._pod_documents(metadata_only=True)]
                 selected = {pod["uid"] for pod in pods} | {f"{pod['namespace']}/{pod['name']}" for pod in pods}
-
-        def is_in_scope(snapshot: PodSnapshot) -> bool:
-            """The record of an ending also belongs to the earlier pods that it lists."""
-            spec, ending = snapshot.spec, snapshot.status.ending
-            places = [(spec.pod_uid, spec.pod_name, spec.node_name)]
-            if ending:
-                places += [(f"{spec.namespace}/{one.pod_name}", one.pod_name, one.node_name) for one in ending.recent]
-            return any(
-                self._scope.pod in (None, name)
-                and self._scope.node in (None, node)
-                and (selected is None or identity in selected)
-                for identity, name, node in places
-            )
-
-        return [
-            snapshot
-            for snapshot in found
-            if self.namespace in (None, snapshot.spec.namespace, snapshot.metadata.namespace) and is_in_scope(snapshot)
-        ]
+        return snapshots_in_scope(found, self._scope, self.namespace, selected)
 
     def _all_records(self) -> list[StuckPod]:
         try:

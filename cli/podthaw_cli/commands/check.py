@@ -260,7 +260,8 @@ def _collect(backend: Backend, scope: Scope, criteria: Criteria, since: str | No
         collector.history()
         bundle.now = backend.estimated_now()
         collector.usage()
-        collector.snapshots()
+        if not backend.is_saved:  # saved records reach back for days, and to nodes that were not recorded
+            collector.snapshots()
         collector.pod_objects(backend.listed_pods or (), criteria)
     collector.oom_endings()
     collector.oom_kills()

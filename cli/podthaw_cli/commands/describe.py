@@ -29,6 +29,7 @@ from podthaw_cli.render.description import consumer_name, over_their_share, para
 from podthaw_cli.render.endings import last_ending_of
 from podthaw_cli.render.output import notify, print_items, say
 from podthaw_cli.scope import Scope
+from podthaw_cli.times import with_local_times
 
 _TAKES = Takes("describe", (POD.name, NODE.name))
 
@@ -98,7 +99,8 @@ def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None)
     snapshots = [one for one in backend.snapshots() if one.spec.namespace == usage.metadata.namespace]
     kills = _last_kill([snapshot for snapshot in snapshots if snapshot.spec.pod_uid == uid])
     created_at = unix_seconds(pod.metadata.creation_timestamp) if pod else None
-    remarks = last_ending_of(usage.metadata.name, snapshots, backend.now(), bool(kills), since=created_at or 0)
+    last = last_ending_of(usage.metadata.name, snapshots, since=created_at or 0)
+    remarks = last.sentences(backend.now(), bool(kills)) if last else []
     if not any(condition.type == OOM_KILLED for condition in usage.status.conditions):
         remarks += kills
     remarks += _neighbours(backend, scope, usage)
@@ -109,6 +111,8 @@ def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None)
         troubles += [f"{BROKEN_BY_RELEASE}: {message}" for message in backend.harm_done_to(pod)]
         usage = _with_named_peers(backend, usage, pod)
     print_pod(usage, pod, backend.now(), troubles, remarks)
+    if last:
+        last.print_last_minute()
 
 
 def _describe_pod(backend: Backend, scope: Scope, output: str | None) -> None:
@@ -119,12 +123,15 @@ def _describe_pod(backend: Backend, scope: Scope, output: str | None) -> None:
             raise
         snapshots = backend.snapshots(moved=True)
         kills = _last_kill([snapshot for snapshot in snapshots if snapshot.spec.pod_name == scope.pod])
-        sentences = last_ending_of(scope.pod or "", snapshots, backend.now(), bool(kills)) + kills
+        last = last_ending_of(scope.pod or "", snapshots)
+        sentences = (last.sentences(backend.now(), bool(kills)) if last else []) + kills
         if not sentences:
             raise
         say(f"No pod {scope.pod} runs {backend.where}.")
         for sentence in sentences:
-            paragraph(sentence)
+            paragraph(with_local_times(sentence))
+        if last:
+            last.print_last_minute()
         return
     pods = {pod.metadata.uid: pod for pod in backend.listed_pods or ()}
     if any(pod.finished for pod in pods.values()):

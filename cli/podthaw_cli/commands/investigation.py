@@ -18,6 +18,7 @@ from podthaw.explain.finding import Finding, Impact
 from podthaw.explain.kinds import KINDS
 from podthaw.explain.nodes.drain import drain_blocked_by
 from podthaw.explain.nodes.kind import unready_bystanders
+from podthaw.explain.past.focus import WORKLOADS, owners_among
 from podthaw.explain.terminating.on_record import finding_on_record, subject_of_stuck_pod
 from podthaw.explain.workloads.quotas import untraceable_refusals
 from podthaw.explain.workloads.unlisted import FAILED_CREATE, examine_controller, unlisted_controllers
@@ -28,7 +29,7 @@ from podthaw.kube.policies import Quota
 from podthaw.kube.selectors import parse_selector
 from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread, value_or
 from podthaw_cli.backends.base import Backend
-from podthaw_cli.commands.force_deleted import force_deleted_findings
+from podthaw_cli.commands.force_deleted import force_deleted_findings, of_workloads
 from podthaw_cli.render.explanation import Explanation
 from podthaw_cli.render.remedies import full_pod_name
 from podthaw_cli.scope import Scope
@@ -238,6 +239,8 @@ class Investigation:
             self._unchecked.append(Unread(POD.plural, NOT_SAVED))
         self._unchecked += [Unread("a part of the files", reason) for reason in backend.unread]
         is_whole_scope = not (self._scope.pod or self._scope.local or pods_only)
+        if self._scope.selector:
+            force_deleted = of_workloads(force_deleted, owners_among(subjects, bundle))
         not_yet_orphans = [finding for finding in force_deleted if finding.subject.uid not in bundle.stuck]
         return self._explain(subjects, [*self._findings_of_gone_pods(), *not_yet_orphans], is_whole_scope)
 
@@ -271,8 +274,7 @@ class Investigation:
             pods = backend.pods() or []
             bundle.pods |= {pod.metadata.uid: pod for pod in pods}
             subjects = [*map(Subject.of_pod, pods), *self._listed_objects()]
-        known_of_namespace = force_deleted_findings(backend, self._scope) if is_whole_scope else []
-        explanation = self._explain(subjects, known_of_namespace, is_whole_scope)
+        explanation = self._explain(subjects, self._force_deleted_of(subject, is_whole_scope), is_whole_scope)
         if not can_be_held:
             return explanation
         blockers = self._for_this_user(self._engine.blockers(found), is_held=True)
@@ -280,6 +282,13 @@ class Investigation:
         known = {record.spec.pod_uid for record in explanation.records}
         more = [record for uid, record in bundle.stuck.items() if uid in holding - known]
         return explanation._replace(blockers=blockers, records=[*explanation.records, *more])
+
+    def _force_deleted_of(self, subject: Subject, is_whole_scope: bool) -> list[Finding]:
+        if subject.kind == NODE.name:
+            return force_deleted_findings(self._backend, dataclasses.replace(self._scope, node=subject.name))
+        if subject.kind in WORKLOADS:
+            return of_workloads(force_deleted_findings(self._backend, self._scope), frozenset([subject]))
+        return force_deleted_findings(self._backend, self._scope) if is_whole_scope else []
 
     def _add_stuck_pods_if_readable(self) -> None:
         """A user who may not list pods still gets the other findings, and the list of pods is told as unread."""

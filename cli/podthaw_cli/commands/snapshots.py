@@ -6,12 +6,13 @@ from podthaw.api.kinds import POD, SNAPSHOT
 from podthaw.api.usage import PodSnapshot
 from podthaw.history.endings import job_family
 from podthaw.usage import oom
-from podthaw_cli.backends.cluster import Cluster
+from podthaw_cli.backends import open_backend
+from podthaw_cli.backends.base import Backend
 from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.suggestions import name_hint, scope_hint, with_hint
 from podthaw_cli.render import tables
-from podthaw_cli.render.endings import print_ending
-from podthaw_cli.render.output import cores, format_age, notify, print_items, print_table, say, size
+from podthaw_cli.render.endings import print_ending, when
+from podthaw_cli.render.output import cores, notify, print_items, print_table, say, size
 from podthaw_cli.scope import Scope
 from podthaw_cli.subjects import WORKLOAD_KINDS, is_of_workload
 
@@ -46,8 +47,9 @@ def _print_snapshot(snapshot: PodSnapshot, now: float | None, in_full: bool, wid
         is_measured = millicores is not None or working_set is not None
         print_ending(snapshot, status.ending, used if is_measured else None, now, in_full)
     else:
-        when = format_age(status.sampled_at, now)
-        say(f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {when} ago ({used})")
+        say(
+            f"{spec.namespace}/{spec.pod_name} on {spec.node_name}: {spec.reason}, {when(status.sampled_at, now)} ({used})"
+        )
         if status.oom:
             say(f"  {oom.describe_oom(status.oom)}")
     if in_full and status.processes:
@@ -56,21 +58,22 @@ def _print_snapshot(snapshot: PodSnapshot, now: float | None, in_full: bool, wid
             say("  The lightest processes are left out.")
 
 
-def _show(cluster: Cluster, scope: Scope, output: str | None) -> None:
-    snapshots = sorted(cluster.snapshots(moved=True), key=_time_of)
+def _show(backend: Backend, scope: Scope, output: str | None) -> None:
+    snapshots = sorted(backend.snapshots(moved=True), key=_time_of)
     if scope.kind and scope.workload:
         snapshots = [snapshot for snapshot in snapshots if _is_of(snapshot, scope.kind, scope.name)]
+    notify(*dict.fromkeys(backend.notices))
     if output in ("json", "yaml"):
         print_items(SNAPSHOT, snapshots, output)
         return
     subject = scope.pod or (scope.name and scope.workload)
     if not snapshots:
-        hint = scope_hint(cluster, scope) or name_hint(cluster, scope, _TAKES.kinds if scope.workload else [POD.name])
-        notify(with_hint(f"No snapshots {f'of {subject} ' if subject else ''}{cluster.where}.", hint))
+        hint = scope_hint(backend, scope) or name_hint(backend, scope, _TAKES.kinds if scope.workload else [POD.name])
+        notify(with_hint(f"No snapshots {f'of {subject} ' if subject else ''}{backend.where}.", hint))
     wide = output == "wide"
     for snapshot in snapshots:
-        _print_snapshot(snapshot, cluster.now(), in_full=bool(subject) or wide, wide=wide)
+        _print_snapshot(snapshot, backend.now(), in_full=bool(subject) or wide, wide=wide)
 
 
 def show_snapshots(scope: Scope, output: str | None) -> None:
-    answer_about(Cluster(scope), scope, _TAKES, partial(_show, output=output))
+    answer_about(open_backend(scope), scope, _TAKES, partial(_show, output=output))

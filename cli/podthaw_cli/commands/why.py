@@ -10,11 +10,17 @@ from podthaw.kube.objects import ApiObject
 from podthaw.kube.policies import Namespace
 from podthaw.text import listing
 from podthaw_cli.backends import open_backend
-from podthaw_cli.backends.base import NOT_INSTALLED, Backend
+from podthaw_cli.backends.base import NOT_INSTALLED, Backend, not_yet_stuck_notices
 from podthaw_cli.commands.investigation import Investigation
 from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.suggestions import API_KINDS, as_typed, scope_hint
-from podthaw_cli.commands.why_past import HistoryCache, of_what_is_gone, with_the_past, with_timeline
+from podthaw_cli.commands.why_past import (
+    HistoryCache,
+    of_what_is_gone,
+    with_recent_endings,
+    with_the_past,
+    with_timeline,
+)
 from podthaw_cli.commands.why_subject import find_subject, namesake
 from podthaw_cli.render.explanation import Explanation, print_explanation, print_explanation_document
 from podthaw_cli.render.output import notify, say
@@ -40,6 +46,17 @@ def _namespace_notices(explanation: Explanation) -> list[str]:
     return [f"Namespaces being deleted: {listing(names, 5)}. See what holds one with: podthaw why namespace/{names[0]}"]
 
 
+def _without_pods_told_of(notices: list[str], explanation: Explanation) -> list[str]:
+    """The backend counts each terminating pod that is not stuck as left out, but a finding may be about it."""
+    stuck = {record.spec.pod_uid for record in explanation.records}
+    leaving = {uid for uid, pod in explanation.bundle.pods.items() if pod.deadline is not None} - stuck
+    told = {subject.uid for finding in explanation.findings for subject in (finding.subject, *finding.affects)}
+    counted = not_yet_stuck_notices(len(leaving))
+    if not any(notice in counted for notice in notices):
+        return notices
+    return [notice for notice in notices if notice not in counted] + not_yet_stuck_notices(len(leaving - told))
+
+
 def _print(
     backend: Backend, scope: Scope, found: ApiObject | None, explanation: Explanation, output: str | None
 ) -> None:
@@ -47,11 +64,12 @@ def _print(
     if output in ("json", "yaml"):
         print_explanation_document(explanation, output)
     else:
+        explanation = with_recent_endings(backend, scope, explanation)
         has_wider_view = not (scope.all_namespaces or backend.is_saved or backend.is_team or found or scope.pod)
         print_explanation(explanation, found, backend.where, backend.now(), output == "wide", has_wider_view)
     is_all_clear = not (explanation.findings or explanation.records)
     notices = [notice for notice in backend.notices if not (is_all_clear and notice == NOT_INSTALLED)]
-    notify(*_namespace_notices(explanation), *dict.fromkeys(notices))
+    notify(*_namespace_notices(explanation), *dict.fromkeys(_without_pods_told_of(notices, explanation)))
 
 
 def _require_scope(backend: Backend, scope: Scope, explanation: Explanation) -> None:

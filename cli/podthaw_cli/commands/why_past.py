@@ -24,12 +24,10 @@ from podthaw.explain.past.focus import (
     owner_of_run,
     owners_among,
     pasts_in_focus,
-    pods_in_focus,
 )
 from podthaw.explain.past.gone import fate_of
-from podthaw.explain.past.series import Series, series_in
+from podthaw.explain.past.series import gravest_first, series_in
 from podthaw.explain.past.timeline import Past, timeline_of
-from podthaw.explain.pod_status import has_completed, last_exit, own_containers
 from podthaw.history.coverage import HoleCause
 from podthaw.reading import NO_PODTHAW, NOT_SAVED, NOT_WORTH_TELLING, Reading, Unread, value_or
 from podthaw_cli.backends.base import Backend
@@ -41,6 +39,7 @@ from podthaw_cli.times import local_time, parse_moment
 _RECENT_SECONDS = 24 * 3600  # of the endings that an all-clear mentions
 _GONE_POD_SECONDS = 7 * 86400  # how far back a pod that is gone is looked for
 _HISTORY_TIMEOUT_SECONDS = 8  # since the last answer
+_UNKNOWN_POD_TIMEOUT_SECONDS = 1.5  # for a name that no record has, which is most often a typo
 _HISTORY_REUSE_SECONDS = 300  # by --watch
 _MAX_PODS_FOR_HISTORY = 3000  # each is a record in the answers, and every node must write one
 _MAX_HOLES = 3
@@ -60,14 +59,14 @@ class HistoryCache:
     def __init__(self) -> None:
         self._answers: dict[object, _Answered] = {}
 
-    def ask(self, backend: Backend, focus: Focus, since: float) -> Reading[HistoryResult]:
+    def ask(self, backend: Backend, focus: Focus, since: float, timeout: float) -> Reading[HistoryResult]:
         workload = f"{focus.kind}/{focus.name}" if focus.name and focus.kind not in (None, "ReplicaSet") else None
         key = backend.namespace, focus.node, focus.pod, workload
         if key not in self._answers or time.monotonic() - self._answers[key].at > _HISTORY_REUSE_SECONDS:
             spec = HistorySpec(format_time(since), pod_name=focus.pod, workload=workload)
             history: Reading[HistoryResult]
             try:
-                history = backend.past(spec, _HISTORY_TIMEOUT_SECONDS)
+                history = backend.past(spec, timeout)
             except UnusableInput as error:
                 history = Unread(_WITHOUT_HISTORY, NOT_SAVED if backend.is_saved else str(error))
             self._answers[key] = _Answered(time.monotonic(), history)
@@ -123,7 +122,9 @@ def _read_past(
     elif focus.namespace is None and focus.node is None and len(bundle.pods) > _MAX_PODS_FOR_HISTORY:
         history = Unread(_WITHOUT_HISTORY, f"the history is read for up to {_MAX_PODS_FOR_HISTORY:,} pods: give -n")
     else:
-        history = cache.ask(backend, focus, since)
+        is_a_guess = focus.pod and bundle.since is None and not series_in(value_or(records, []), [], focus, since)
+        timeout = _UNKNOWN_POD_TIMEOUT_SECONDS if is_a_guess else _HISTORY_TIMEOUT_SECONDS
+        history = cache.ask(backend, focus, since, timeout)
     gaps = [reading for reading in (records, history) if isinstance(reading, Unread)]
     pasts: NodePasts = []
     if not isinstance(history, Unread):
@@ -150,17 +151,6 @@ def _with_findings(backend: Backend, explanation: Explanation, past: Past, gaps:
     )
 
 
-def _recent_endings(backend: Backend, bundle: Bundle, focus: Focus) -> list[Series]:
-    """A scope in which no container has ended lately costs no request."""
-    statuses = [status for pod in pods_in_focus(bundle, focus) for status in own_containers(pod)]
-    endings = [last_exit(status) for status in statuses if not has_completed(status)]
-    shows_one = any(ending and bundle.is_recent(ending.finished_at, _RECENT_SECONDS) for ending in endings)
-    if bundle.now is None or not (shows_one or backend.is_saved):
-        return []
-    snapshots = value_or(_snapshots(backend, bundle, SnapshotReason.ENDED, backend.namespace), [])
-    return series_in(records_among(snapshots), [], focus, bundle.now - _RECENT_SECONDS)
-
-
 def _of_gone_pod(backend: Backend, scope: Scope, explanation: Explanation, cache: HistoryCache) -> Explanation:
     """Its endings count however old they are, since it was asked for by name."""
     bundle, focus = explanation.bundle, Focus(backend.namespace, scope.node, scope.pod)
@@ -170,19 +160,21 @@ def _of_gone_pod(backend: Backend, scope: Scope, explanation: Explanation, cache
         return _with_findings(backend, explanation, past, [])
     if past.series:
         bundle.asked_about = Subject(POD.name, scope.pod or "", past.series[0].owner.namespace)
-        return _with_findings(backend, explanation._replace(fate="is gone"), past, [])
+        is_unsaved = backend.is_saved and backend.listed_pods is None
+        fate = "is known only from its records, since no pods were saved" if is_unsaved else "is gone"
+        return _with_findings(backend, explanation._replace(fate=fate), past, [])
     snapshots = [
         snapshot
         for reason in (SnapshotReason.DELETED, SnapshotReason.COMPLETED)
         for snapshot in value_or(_snapshots(backend, bundle, reason, backend.namespace), [])
         if snapshot.spec.pod_name == scope.pod
     ]
-    if (fate := fate_of(snapshots, past.pasts, bundle.now)) is None:
+    if (end := fate_of(snapshots, past.pasts, bundle.now)) is None:
         return explanation
     namespaces = [*(past.run.namespace for _, past in past.pasts), *(one.spec.namespace for one in snapshots)]
     bundle.asked_about = Subject(POD.name, scope.pod or "", namespaces[0])
     gaps = [gap for gap in gaps if gap.what in (_WITHOUT_RECORDS, _WITHOUT_HISTORY)] if not past.pasts else []
-    return _with_findings(backend, explanation._replace(fate=fate), past, gaps)
+    return _with_findings(backend, explanation._replace(fate=end), past, gaps)
 
 
 def with_the_past(backend: Backend, scope: Scope, explanation: Explanation, cache: HistoryCache) -> Explanation:
@@ -192,12 +184,10 @@ def with_the_past(backend: Backend, scope: Scope, explanation: Explanation, cach
         return explanation
     if scope.pod and not bundle.pods:  # it is gone, and has a StuckPod or was force-deleted
         return _of_gone_pod(backend, scope, explanation, cache)
-    focus = _focus_of(backend, scope, explanation)
-    if bundle.since is not None:
-        return _with_findings(backend, explanation, *_read_past(backend, scope, bundle, focus, bundle.since, cache))
-    if explanation.findings or explanation.records:
+    if bundle.since is None:
         return explanation
-    return explanation._replace(recent=_recent_endings(backend, bundle, focus))
+    focus = _focus_of(backend, scope, explanation)
+    return _with_findings(backend, explanation, *_read_past(backend, scope, bundle, focus, bundle.since, cache))
 
 
 def of_what_is_gone(backend: Backend, scope: Scope, since: str | None, cache: HistoryCache) -> Explanation | None:
@@ -225,6 +215,18 @@ def of_what_is_gone(backend: Backend, scope: Scope, since: str | None, cache: Hi
         else Subject(scope.kind or owners[0].kind, scope.name, owners[0].namespace)
     )
     return _with_findings(backend, nothing._replace(fate="no longer exists"), past, gaps)
+
+
+def with_recent_endings(backend: Backend, scope: Scope, explanation: Explanation) -> Explanation:
+    """An all-clear must not pass over a night of crashes in pods that have been replaced since. It costs a request."""
+    bundle = explanation.bundle
+    is_all_clear = not (explanation.findings or explanation.records or explanation.fate)
+    if not is_all_clear or scope.local or bundle.since is not None or bundle.now is None:
+        return explanation
+    focus = _focus_of(backend, scope, explanation)
+    snapshots = value_or(_snapshots(backend, bundle, SnapshotReason.ENDED, backend.namespace), [])
+    recent = series_in(records_among(snapshots, backend.home), [], focus, bundle.now - _RECENT_SECONDS)
+    return explanation._replace(recent=gravest_first(recent))
 
 
 def with_timeline(backend: Backend, explanation: Explanation) -> Explanation:

@@ -303,6 +303,19 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
         )
 
 
+def print_last_minute(status: UsageStatus, whose: str) -> None:
+    """Of the record of an ending. `whose` is such as "container app"."""
+    figures = [(label, text) for label, text in _figures(status) if text]
+    if not figures:
+        say(f"  The last minute of {whose} was not measured.")
+        return
+    if status.conditions:
+        figures.append(("Flagged", join_with_and([condition.type for condition in status.conditions])))
+    say(f"  The last minute of {whose} (network and waits are its pod's):")
+    for label, text in figures:
+        say(f"    {label:<9}{text}")
+
+
 def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[str], last: list[str]) -> None:
     """`first` are troubles that other objects tell of, and come before the pod's own sentences. `last` come after."""
     status = usage.status

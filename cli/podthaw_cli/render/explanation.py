@@ -11,6 +11,8 @@ from podthaw.api.kinds import NAMESPACES, POD, STUCK_POD
 from podthaw.api.record import Record, format_time, to_json
 from podthaw.api.stuck import StuckPod
 from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.endings.brief import cause_in_brief, ending_in_brief
+from podthaw.explain.endings.records import EndingRecord
 from podthaw.explain.finding import Certainty, Change, Finding
 from podthaw.explain.past.entry import Entry
 from podthaw.explain.past.series import Series
@@ -23,10 +25,11 @@ from podthaw.quotes import gist
 from podthaw.reading import Unread
 from podthaw.text import capitalised, clip, count, join_with_and, listing
 from podthaw_cli.render.blockers import as_blocker, print_blockers
+from podthaw_cli.render.endings import print_last_minute_of
 from podthaw_cli.render.output import as_document, duration, notify, print_document, print_field, say
 from podthaw_cli.render.stuck_pods import print_quote, print_stuck_pods
 from podthaw_cli.render.timeline import print_timeline
-from podthaw_cli.times import local_time
+from podthaw_cli.times import local_time, with_local_times
 
 _MAX_IN_FULL = 6  # with the brief ones, about one screen
 _MAX_BRIEF = 12
@@ -206,13 +209,25 @@ def _print_finding(finding: Finding, now: float | None, wide: bool, is_alone: bo
         brief = [replace(quote, text=gist(quote, _QUOTE_LENGTH)) for quote in untold[:_MAX_QUOTES]]
         for quote in finding.quotes if wide else brief:
             print_quote(quote, now)
+    if wide and finding.record:
+        print_last_minute_of(finding.record.snapshot, finding.record.ending, finding.record.is_latest)
+
+
+def _in_brief(record: EndingRecord) -> str:
+    return ending_in_brief(record.ending, record.status) if record.is_latest else cause_in_brief(record.ending)
+
+
+def _brief_line(finding: Finding, now: float | None) -> str:
+    if finding.is_over and finding.record:
+        return f"{name_to_ask_about(finding.subject)}, in the past: {_in_brief(finding.record)}."
+    return f"{_heading(finding, now)}. {finding.summary}"
 
 
 def _print_brief(findings: list[Finding], now: float | None) -> None:
     say()
     say(f"And {len(findings)} more. Ask about one by its name, or give -o wide for all:")
     for finding in findings[:_MAX_BRIEF]:
-        say(clip(f"  {_heading(finding, now)}. {finding.summary}", _BRIEF_LENGTH))
+        say(clip(f"  {_brief_line(finding, now)}", _BRIEF_LENGTH))
     if len(findings) > _MAX_BRIEF:
         causes = Counter(finding.cause for finding in findings[_MAX_BRIEF:]).most_common()
         say(f"  The rest: {listing((f'{number} {cause}' for cause, number in causes), 6)}.")
@@ -287,9 +302,12 @@ def _all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> st
 
 def _recent_in_words(recent: Sequence[Series]) -> str:
     times = sum(series.times for series in recent)
-    how_many = f"{'at least ' if any(series.is_at_least for series in recent) else ''}{count(times, 'container')}"
-    where = listing(kubectl_name(series.subject) for series in recent)
-    return f"In the last 24 hours, {how_many} ended badly ({where}). Add --since 24h to see how."
+    how_many = f"{'at least ' if any(series.is_at_least for series in recent) else ''}{count(times, 'bad ending')}"
+    where = listing(dict.fromkeys(kubectl_name(series.subject) for series in recent))
+    lead = ":" if len(recent) == 1 else ". The gravest:"
+    return (
+        f"The last 24 hours had {how_many} ({where}){lead} {_in_brief(recent[0].record)}. Add --since 24h to see more."
+    )
 
 
 def caveats(explanation: Explanation) -> list[str]:
@@ -303,8 +321,11 @@ def print_explanation(
 ) -> None:
     """`now` is None if the time is only an estimate. Times are then given as they are, and not as ages."""
     bundle = explanation.bundle
+    if explanation.past or any(finding.is_over for finding in explanation.findings):  # as the timeline has them
+        findings = [replace(finding, summary=with_local_times(finding.summary)) for finding in explanation.findings]
+        explanation = explanation._replace(findings=findings)
     if fate := _fate_in_words(explanation):
-        say(fate)
+        say(with_local_times(fate))
     if named and (deleted := named.metadata.deletion_timestamp) and explanation.blockers is not None:
         print_blockers(named, deleted, explanation.blockers, bundle, explanation.records, now, wide)
     elif explanation.findings or explanation.records:

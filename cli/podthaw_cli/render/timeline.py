@@ -2,11 +2,12 @@
 
 from collections import Counter
 
+from podthaw.explain.endings.brief import gravity
 from podthaw.explain.past.entry import ROUTINE, Entry, EntryType
 from podthaw.explain.pod_context import kubectl_name
 from podthaw.text import clip, listing
 from podthaw_cli.render.output import duration, say
-from podthaw_cli.times import local_time
+from podthaw_cli.times import local_time, with_local_times
 
 _MAX_LINES = 25
 _MAX_SUMMARY = 150
@@ -14,16 +15,15 @@ _DAY = "%b %d"
 
 
 def _most_telling(entries: list[Entry]) -> list[Entry]:
-    """In order. Routine goes first, then what has had a line before, then the oldest."""
+    """In order. Routine goes first, then what has had a line before, then the least grave, then the oldest."""
     seen: Counter[object] = Counter()
     ranks = []
     for entry in entries:
         key = entry.type, entry.subject, entry.reason
         is_a_repeat = seen[key] > 0 and entry.type != EntryType.ROLLOUT
         seen[key] += 1
-        ranks.append(
-            (entry.type in ROUTINE, is_a_repeat, entry.type not in (EntryType.NODE, EntryType.ROLLOUT), -entry.at)
-        )
+        rank = -1 if entry.type in (EntryType.NODE, EntryType.ROLLOUT) else gravity(entry.reason)
+        ranks.append((entry.type in ROUTINE, is_a_repeat, rank, -entry.at))
     kept = sorted(range(len(entries)), key=ranks.__getitem__)[:_MAX_LINES]
     return [entries[index] for index in sorted(kept)]
 
@@ -32,7 +32,7 @@ def _how_often(entry: Entry) -> str:
     if entry.until is None:
         return ", and maybe before" if entry.is_at_least else ""
     is_same_day = local_time(entry.until, _DAY) == local_time(entry.at, _DAY)
-    until = local_time(entry.until, "%H:%M" if is_same_day else f"{_DAY} %H:%M")
+    until = local_time(entry.until, "%H:%M:%S" if is_same_day else f"{_DAY} %H:%M:%S")
     if entry.times == 1:
         return f", for {duration(entry.until - entry.at)}"
     return f", {'at least ' if entry.is_at_least else ''}{entry.times:,} times until {until}"
@@ -49,7 +49,7 @@ def _print_entry(entry: Entry, namespace: str | None, wide: bool) -> None:
     changes = entry.change.fields if entry.change else []
     for line in (entry.detail, pods and f"Pods: {listing(pods, 10)}", *(one for one in changes if one not in summary)):
         if line:
-            say(f"            {line}")
+            say(f"            {with_local_times(line)}")
 
 
 def print_timeline(entries: list[Entry], since: float, namespace: str | None, wide: bool) -> None:

@@ -11,6 +11,7 @@ from podthaw.api.record import Record
 from podthaw.api.sockets import Peer
 from podthaw.api.stuck import Stage
 from podthaw.bundle.model import Subject
+from podthaw.explain.endings.records import EndingRecord
 from podthaw.remedy.model import Remedy
 
 
@@ -56,6 +57,7 @@ class Finding(Struct, frozen=True):
     since: float | None = None
     change: Change | None = None
     is_over: bool = False  # it is known only from the records of endings, and its pods are gone or well again
+    record: EndingRecord | None = None  # the node's record of the ending that it is about
 
     # For the engine, which explains them.
     caused_by: Subject | None = None

@@ -23,7 +23,7 @@ from podthaw.explain.nodes.eviction import being_removed, ended_by_its_node
 from podthaw.explain.nodes.node import on_a_sick_node
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import is_ready, last_exit, own_containers
-from podthaw.explain.probes.failures import killed_by_a_probe, not_ready
+from podthaw.explain.probes.failures import cut_short_by_a_probe, killed_by_a_probe, not_ready
 from podthaw.explain.quoting import quote_event
 from podthaw.explain.running.checkups import what_it_waits_for, what_the_daemon_set_adds
 from podthaw.explain.running.published import usage_conditions
@@ -146,9 +146,9 @@ def _on_its_way_out(context: PodContext) -> list[Result]:
 def _first_trouble(pod: Pod, bundle: Bundle) -> list[Result]:
     if pod.deadline is not None:
         return [*_stuck_terminating(pod, bundle)] or _on_its_way_out(PodContext(pod, bundle))
-    if pod.status.phase == "Succeeded":  # also a server that was evicted, if it exits with 0 on SIGTERM
-        return [*ended_by_its_node(PodContext(pod, bundle))] if pod.spec.restart_policy == "Always" else []
     context = PodContext(pod, bundle)
+    if pod.status.phase == "Succeeded":  # also a server that was evicted, if it exits with 0 on SIGTERM
+        return [*ended_by_its_node(context)] if pod.spec.restart_policy == "Always" else cut_short_by_a_probe(context)
     results = _ask_the_stages(context)
     is_waiting = bundle.now_may_lag and not pod.finished and is_ready(pod) is False
     if is_waiting and not any(isinstance(result, Finding) for result in results) and not context.events:

@@ -169,6 +169,7 @@ class PodRun(ArrayRecord):
     unready: bool | None = None  # whether a container was not Ready, as last seen before the pod began to end
     ready_at: int | None = None  # when it last became Ready after it had been seen not to be
     has_pod_resources: bool = False  # it has requests or limits for the whole pod
+    marks_endings: bool = False  # a bad ending would have left a mark. An older sidecar made none
 
 
 class PodPast(ArrayRecord):

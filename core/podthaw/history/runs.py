@@ -120,6 +120,7 @@ def run_of(pod: Pod, history: PodHistory | None, deleted: bool, node_lag: int = 
         _ending(pod, deleted, ended_badly),
         [] if unchecked is None else sorted(CONDITIONS.keys() - unchecked),
         started_at=_started_at(pod, node_lag),
+        marks_endings=True,
         created_at=round(metadata.creation_timestamp.timestamp()) if metadata.creation_timestamp else None,
         unready=_is_unready(pod),
         has_pod_resources=pod.spec.resources is not None,

@@ -36,6 +36,7 @@ class Event(Record):
     type: str | None = None  # Normal or Warning
     count: int | None = None
     reporting_component: str | None = None  # such as kubelet or default-scheduler
+    reporting_instance: str | None = None  # for a kubelet or a sidecar, its node
 
     def __post_init__(self) -> None:
         self.reason = mask(self.reason)
@@ -60,7 +61,7 @@ def in_core_terms(event: Json) -> Json:
 
     series = event["series"] if isinstance(event.get("series"), dict) else {}
     source = first_of("source", "deprecatedSource")
-    component = source.get("component") if isinstance(source, dict) else None
+    source = source if isinstance(source, dict) else {}
     last_time = first_of("lastTimestamp", "deprecatedLastTimestamp", "eventTime", "firstTimestamp")
     return {
         "involvedObject": first_of("involvedObject", "regarding") or {},
@@ -70,7 +71,8 @@ def in_core_terms(event: Json) -> Json:
         "firstTimestamp": first_of("firstTimestamp", "deprecatedFirstTimestamp", "eventTime"),
         "type": event.get("type"),
         "count": series.get("count") or first_of("count", "deprecatedCount"),
-        "reportingComponent": first_of("reportingComponent", "reportingController") or component,
+        "reportingComponent": first_of("reportingComponent", "reportingController") or source.get("component"),
+        "reportingInstance": source.get("host") or first_of("reportingInstance"),
     }
 
 

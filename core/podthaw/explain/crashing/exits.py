@@ -247,7 +247,7 @@ def _as_recorded(context: PodContext, crash: Crash, record: EndingRecord) -> Fin
     return context.finding(
         cause_of(record),
         f"{record_in_words(record)} {course_in_words(crash)}".strip(),
-        context.step(ending_step(record.status), container=name),
+        context.step(ending_step(record.status, crash.status), container=name),
         is_likely=record.is_likely or record.ending.by == EndedBy.UNKNOWN,
         variant=name,
     )
@@ -329,6 +329,7 @@ def _without_a_record(context: PodContext, crash: Crash) -> Finding:
 
 def _explain(context: PodContext, crash: Crash) -> Finding:
     finding = _by_the_record(context, crash) or _without_a_record(context, crash)
+    finding = replace(finding, record=context.ending_of(crash.status))
     if crash.course is Course.READY_AGAIN and crash.ending.finished_at:
         return replace(finding, since=crash.ending.finished_at.timestamp())
     return finding

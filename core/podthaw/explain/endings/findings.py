@@ -1,25 +1,27 @@
 """Findings from the nodes' records of endings: for a pod in trouble now, and for the series of the past."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from msgspec.structs import replace
 
 from podthaw.api.ending import EndedBy, EndingReason
 from podthaw.api.kinds import JOB, POD
-from podthaw.api.record import Identity, format_time
+from podthaw.api.record import format_time
 from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.crashing.log_patterns import LogCause
 from podthaw.explain.editing import fit_to_owner
 from podthaw.explain.endings.causes import ExitCause
-from podthaw.explain.endings.records import EndingRecord, ended_snapshots, record_of
+from podthaw.explain.endings.records import EndingRecord, ended_snapshots, is_that_run, record_of
 from podthaw.explain.endings.steps import ending_step
 from podthaw.explain.endings.wording import ending_in_words
 from podthaw.explain.finding import Certainty, Finding, Impact
 from podthaw.explain.nodes.causes import EvictionCause, NodeCause
 from podthaw.explain.past.focus import has_many_workloads, is_job_family, job_in_family
-from podthaw.explain.past.series import Series
+from podthaw.explain.past.series import Series, gravest_first
 from podthaw.explain.pod_context import PodContext, kubectl_name
 from podthaw.explain.pod_status import SIGKILLED, SIGTERMED, last_exit, own_containers
 from podthaw.explain.probes.causes import CAUSES_BY_NODE_VIEW
+from podthaw.kube.pods import ContainerStatus, Pod
 from podthaw.reading import DENIED, NO_PODTHAW, NOT_SAVED, Unread
 from podthaw.remedy.commands import fill
 from podthaw.text import count
@@ -102,7 +104,19 @@ def _how_often(series: Series) -> str:
     return sentence
 
 
-def _finding_of(series: Series) -> Finding:
+def _container_that_shows(series: Series, pod: Pod | None) -> ContainerStatus | None:
+    """The one whose last run is the series' last, so that kubectl still has its log."""
+    if pod is None:
+        return None
+    for status in own_containers(pod):
+        ended = last_exit(status)
+        if ended and status.name == series.record.ending.container and is_that_run(series.listed[-1], pod, ended):
+            return status
+    return None
+
+
+def _finding_of(series: Series, pod: Pod | None) -> Finding:
+    """`pod` has the name of the series' last pod, if such a pod exists."""
     record, last = series.record, series.listed[-1]
     namespace = series.owner.namespace
     subject = series.subject
@@ -121,24 +135,24 @@ def _finding_of(series: Series) -> Finding:
         subject,
         cause_of(record),
         f"{record_in_words(record)} {_how_often(series)}",
-        fill(fit_to_owner(ending_step(record.status), to_edit.kind), values),
+        fill(fit_to_owner(ending_step(record.status, _container_that_shows(series, pod)), to_edit.kind), values),
         certainty=Certainty.of(record.is_likely or record.ending.by == EndedBy.UNKNOWN),
         since=series.first_at,
         variant=record.ending.container,
         impact=Impact.LEFTOVER,
-        affects=tuple(pod for pod in pods if pod != subject),
+        affects=tuple(one for one in pods if one != subject),
         is_over=True,
+        record=record,
     )
 
 
-def _records_behind(finding: Finding, bundle: Bundle) -> Iterator[Identity]:
-    """Of the last endings that a present finding is about."""
-    for pod in filter(None, (bundle.pods.get(subject.uid or "") for subject in (finding.subject, *finding.affects))):
-        for status in own_containers(pod):
-            ended = last_exit(status)
-            is_about_it = pod.finished or status.name == finding.variant
-            if ended and is_about_it and (record := record_of(bundle, pod, status.name, ended)):
-                yield record.snapshot.metadata
+def _records_behind(finding: Finding, bundle: Bundle) -> list[EndingRecord]:
+    """A pod that was ended as a whole, as by an eviction, is explained by its status, so its finding names no record."""
+    if finding.record:
+        return [finding.record]
+    pods = filter(None, (bundle.pods.get(subject.uid or "") for subject in (finding.subject, *finding.affects)))
+    runs = [(pod, status.name, last_exit(status)) for pod in pods if pod.finished for status in own_containers(pod)]
+    return [record for pod, name, ended in runs if ended and (record := record_of(bundle, pod, name, ended))]
 
 
 def _position_among(present: list[Finding], behind: dict[Hashable, int], series: Series, own: Finding) -> int | None:
@@ -151,28 +165,32 @@ def _position_among(present: list[Finding], behind: dict[Hashable, int], series:
     for position, finding in enumerate(present):
         if finding.subject[:3] != own.subject[:3] or finding.variant != own.variant or position in behind.values():
             continue
-        # The record may not have been written yet, so that only the history has these endings.
+        # The record of an exit may not have been written yet, and its present finding has the cause from its log.
+        is_unwritten_exit = series.stored is None and series.record.ending.by == EndedBy.ITSELF
         shares_a_pod = any(subject.name in pods for subject in (finding.subject, *finding.affects))
-        if finding.cause == own.cause or (series.stored is None and shares_a_pod):
+        if finding.cause == own.cause or (is_unwritten_exit and shares_a_pod and isinstance(finding.cause, LogCause)):
             return position
     return None
 
 
 def with_past_findings(present: list[Finding], series: list[Series], bundle: Bundle) -> list[Finding]:
-    """The present findings, and then one for each series that none of them tells of, the most frequent first."""
+    """The present findings, and then one for each series that none of them tells of."""
     if not series:
         return present
     behind: dict[Hashable, int] = {
-        (record.namespace, record.name): position
+        (record.snapshot.metadata.namespace, record.snapshot.metadata.name): position
         for position, finding in enumerate(present)
         for record in _records_behind(finding, bundle)
     }
+    pods = {(pod.metadata.namespace, pod.metadata.name): pod for pod in bundle.pods.values()}
     findings = list(present)
-    for one in sorted(series, key=lambda one: -one.times):
-        own = _finding_of(one)
+    for one in gravest_first(series):
+        own = _finding_of(one, pods.get((one.owner.namespace, one.listed[-1].pod_name)))
         position = _position_among(present, behind, one, own)
         if position is None:
             findings.append(own)
-        elif one.times > 1 and findings[position] is present[position]:
-            findings[position] = replace(present[position], summary=f"{present[position].summary} {_how_often(one)}")
+        elif findings[position] is present[position]:
+            finding = present[position]
+            summary = f"{finding.summary} {_how_often(one)}" if one.times > 1 else finding.summary
+            findings[position] = replace(finding, summary=summary, record=finding.record or one.record)
     return findings

@@ -24,9 +24,7 @@ class EndingRecord(NamedTuple):
     snapshot: PodSnapshot
     ending: Ending
     covers_it: bool = True  # it lists this very run. Otherwise it is of a run that looked the same, and only likely
-    is_latest: bool = (
-        True  # the details, such as the sender and the last minute, are of this run and not of a later one
-    )
+    is_latest: bool = True  # its details, such as the last minute, are of this run and not of a later one
 
     @property
     def status(self) -> UsageStatus:
@@ -79,7 +77,7 @@ def _index_of(bundle: Bundle, namespace: str) -> _Index:
     return bundle.derive((_Index, namespace), build)
 
 
-def _is_that_run(occurrence: Occurrence, pod: Pod, ended: Terminated) -> bool:
+def is_that_run(occurrence: Occurrence, pod: Pod, ended: Terminated) -> bool:
     if occurrence.pod_name != pod.metadata.name:
         return False
     if occurrence.container_id and ended.container_id:
@@ -92,8 +90,8 @@ def _is_that_run(occurrence: Occurrence, pod: Pod, ended: Terminated) -> bool:
 def _covering(records: list[EndingRecord], pod: Pod, ended: Terminated) -> EndingRecord | None:
     for record in records:
         listed = occurrences(record)
-        if any(_is_that_run(occurrence, pod, ended) for occurrence in listed):
-            return record._replace(is_latest=_is_that_run(listed[-1], pod, ended))
+        if any(is_that_run(occurrence, pod, ended) for occurrence in listed):
+            return record._replace(is_latest=is_that_run(listed[-1], pod, ended))
     return None
 
 

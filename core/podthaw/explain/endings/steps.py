@@ -1,22 +1,25 @@
 """What to do about an ending.
 
-A step is a template with {pod}, {namespace}, {node}, {owner} and {container}. It has no text of the pod's own, and does
-not count on the pod still being there.
+A step is a template with {pod}, {namespace}, {node}, {owner} and {container}. It has no text of the pod's own.
 """
 
 from podthaw.api.ending import EndedBy, EndingReason
 from podthaw.api.usage import UsageStatus
 from podthaw.explain.endings.shutdown import shutdown_in_words
 from podthaw.explain.probes.node_view import probe_step
-from podthaw.usage.oom import oom_step
+from podthaw.kube.pods import ContainerStatus
+from podthaw.usage.oom import FOR_A_MEMORY_VOLUME, oom_step
 
-_LOG = "`kubectl logs {pod} -n {namespace} -c {container} --previous`, or your log store if the pod is gone"
+_LOG = ": `kubectl logs {pod} -n {namespace} -c {container}`"
+_PREVIOUS_LOG = ": `kubectl logs {pod} -n {namespace} -c {container} --previous`"
+_LOST_LOG = " in your log store, since a node keeps only the last runs of pods that still exist"
+_LIMIT_THE_VOLUME = "Give the memory emptyDir a sizeLimit well below the memory limit."
 _NODE = "`kubectl describe node {node}`"
 _RAISE_MEMORY = "If it outgrows that too, look for a leak, or a heap setting above the limit."
 
 _BY_REASON: dict[str | None, str] = {
     EndingReason.COMPLETED: "Give it a command that stays in the foreground, and does not daemonize. If it is meant to finish, run it as a Job.",
-    EndingReason.ABORT: f"A program says why before it aborts, so read its last output: {_LOG}.",
+    EndingReason.ABORT: f"A program says why before it aborts, so read its last output{_LOG}.",
     EndingReason.BUS_ERROR: "See whether /dev/shm or the disk of a mapped file is full, or whether such a file was cut short.",
     EndingReason.ILLEGAL_INSTRUCTION: "Use a build that suits the CPU of {node}, or keep {owner} to nodes that have the instructions it needs.",
     EndingReason.FORBIDDEN_SYSCALL: "Find the system call in the audit log of {node}, and allow it in the seccomp profile of {owner}, or avoid it.",
@@ -36,11 +39,11 @@ _BY_REASON: dict[str | None, str] = {
     EndingReason.SANDBOX_CHANGED: "Look in the journal of {node} for why the pause container or the pod's network went away.",
     EndingReason.CONTAINER_LOST: "Look in the journal of {node} for a restart of the container runtime, or a shim that died.",
     EndingReason.STOPPED_BY_KUBELET: "Look in the kubelet's journal on {node} for why it ended the pod.",
-    EndingReason.NOT_TRACED: f"Read its last output: {_LOG}. The sidecar on {{node}} names the sender only while it runs and can trace signals.",
+    EndingReason.NOT_TRACED: f"Read its last output{_LOG}. The sidecar on {{node}} names the sender only while it runs and can trace signals.",
     EndingReason.NO_SENDER: "Look in the kernel log of {node} for an OOM kill, and at the program's resource limits, such as its CPU time.",
 }
 _BY_ENDER: dict[str, str] = {
-    EndedBy.FAULT: f"It is a bug in the program or a native library. Try another version of the image, and read its last output: {_LOG}.",
+    EndedBy.FAULT: f"It is a bug in the program or a native library. Try another version of the image, and read its last output{_LOG}.",
     EndedBy.OOM_KILLER: f"Raise the memory limit of container {{container}} in {{owner}}. {_RAISE_MEMORY}",
     EndedBy.EVICTION: f"See what the node was short of: {_NODE}.",
     EndedBy.PREEMPTION: "If it must not give way, give {owner} a higher PriorityClass. Otherwise add room to the cluster.",
@@ -55,8 +58,7 @@ def _literal(text: str) -> str:
     return text.replace("{", "(").replace("}", ")")
 
 
-def ending_step(status: UsageStatus) -> str:
-    """The template of the next step. Empty for a status with no ending."""
+def _step(status: UsageStatus) -> str:
     ending = status.ending
     if ending is None:
         return ""
@@ -66,4 +68,12 @@ def ending_step(status: UsageStatus) -> str:
         return _literal(shutdown_in_words(ending.shutdown)[1]) or _BY_ENDER[ending.by]
     if ending.by == EndedBy.OOM_KILLER and status.oom and (step := oom_step(status.oom)):
         return step
-    return _BY_REASON.get(ending.reason) or _BY_ENDER.get(ending.by) or f"Read its last output: {_LOG}."
+    return _BY_REASON.get(ending.reason) or _BY_ENDER.get(ending.by) or f"Read its last output{_LOG}."
+
+
+def ending_step(status: UsageStatus, container: ContainerStatus | None = None) -> str:
+    """The template of the next step. `container` is given if its pod still exists, and that ending is its last."""
+    step = _step(status)
+    if container is None:
+        return step.replace(_LOG, _LOST_LOG).replace(FOR_A_MEMORY_VOLUME, _LIMIT_THE_VOLUME)
+    return step if container.state.terminated else step.replace(_LOG, _PREVIOUS_LOG)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from podthaw.api.ending import EndedBy
 from podthaw.bundle.model import Subject
 from podthaw.explain.endings.findings import cause_of, record_in_words
@@ -125,7 +127,8 @@ def _removal_on_record(context: PodContext) -> EndingRecord | None:
 def _as_recorded(context: PodContext, record: EndingRecord) -> Finding:
     step = context.step(ending_step(record.status), container=record.ending.container)
     words = record_in_words(record)
-    return context.finding(cause_of(record), words, step, is_likely=record.is_likely, since=ended_at(context.pod))
+    finding = context.finding(cause_of(record), words, step, is_likely=record.is_likely, since=ended_at(context.pod))
+    return replace(finding, record=record)
 
 
 def _explainer(context: PodContext) -> Callable[[PodContext], Finding] | None:

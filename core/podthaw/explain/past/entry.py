@@ -39,6 +39,7 @@ class Entry(Struct, frozen=True):
     pods: tuple[str, ...] = ()
     change: Change | None = None
     detail: str = ""  # whole sentences, of the last repeat
+    cause: str = ""  # what its repeats share, where the summary also has a fact of the last one
 
 
 def _joined(burst: list[Entry]) -> Entry:
@@ -64,7 +65,7 @@ def folded(entries: Iterable[Entry]) -> list[Entry]:
     bursts: list[list[Entry]] = []
     latest: dict[Hashable, tuple[list[Entry], float]] = {}
     for entry in in_order(entries):
-        key = entry.type, entry.subject, entry.summary
+        key = entry.type, entry.subject, entry.cause or entry.summary
         burst, until = latest.get(key, ([], 0.0))
         continues = entry.type == EntryType.COMPLETED or entry.at - until <= BURST_SECONDS
         if not (burst and continues) or entry.type == EntryType.ROLLOUT:

@@ -6,7 +6,9 @@ from podthaw.explain.past.focus import NodePasts
 from podthaw.explain.past.pod_entries import last_sampled
 from podthaw.history.runs import DELETED
 
-_SETTLING_SECONDS = 20  # by then its node has judged how it ended
+_SETTLING_SECONDS = (
+    70  # by then its node has judged how it ended, for which it can wait for Events, and has stored that
+)
 
 
 def fate_of(snapshots: list[PodSnapshot], pasts: NodePasts, now: float | None) -> str | None:
@@ -27,12 +29,12 @@ def fate_of(snapshots: list[PodSnapshot], pasts: NodePasts, now: float | None) -
         return f"is gone, and was on {node} too briefly to be measured"
     if past.run.ending == DELETED:
         deleted_at = taken_at if snapshot and snapshot.spec.pod_uid == past.run.uid else ended_at
-        is_settled = now is not None and now - ended_at >= _SETTLING_SECONDS
-        how = (
-            "and stopped in time: its node recorded no kill"
-            if is_settled
-            else "and no bad ending of it is on record so far"
-        )
+        if not past.run.marks_endings:
+            how = "before its node recorded how containers end"
+        elif now is None or now - ended_at < _SETTLING_SECONDS:
+            how = "and no bad ending of it is on record so far"
+        else:
+            how = "and stopped in time: its node recorded no kill"
         return f"was deleted at {format_time(deleted_at)} on {node}, {how}"
     when = f"{format_time(ended_at)} on {node}"
     if past.run.ending == "Succeeded":

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from podthaw.api.ending import EndedBy, Ending
+from msgspec.structs import replace
+
+from podthaw.api.ending import EndedBy
 from podthaw.api.kinds import CRON_JOB, DEPLOYMENT, POD
 from podthaw.api.record import parse_time
 from podthaw.api.usage import CONDITIONS, OOM_KILLED
 from podthaw.bundle.model import Subject
+from podthaw.explain.endings.brief import ENDED_BY, cause_in_brief, ending_in_brief
 from podthaw.explain.nodes.ending import ended_at
 from podthaw.explain.past.entry import Entry, EntryType
 from podthaw.explain.past.focus import Focus, NodePasts, owner_of_pod, owner_of_run
@@ -21,61 +24,24 @@ from podthaw.text import clip
 
 POD_EVENTS = ("Killing", "Evicted", "Preempted")
 _SAME_ENDING_SECONDS = 60  # the node's clock and the API server's may differ
-_ENDED_BY: dict[str, str] = {
-    EndedBy.ITSELF: "exited by itself",
-    EndedBy.FAULT: "crashed",
-    EndedBy.OOM_KILLER: "was OOM-killed",
-    EndedBy.LIVENESS_PROBE: "was killed by its liveness probe",
-    EndedBy.STARTUP_PROBE: "was killed by its startup probe",
-    EndedBy.EVICTION: "was evicted",
-    EndedBy.PREEMPTION: "was preempted",
-    EndedBy.DEADLINE: "ran past its deadline",
-    EndedBy.GRACE_PERIOD: "was killed at the end of its grace period",
-    EndedBy.PROCESS: "was killed by a process",
-    EndedBy.NODE_RESTART: "was lost in a restart of its node",
-}
 # Container app failed liveness probe, will be restarted
 _PROBE_KILL = re.compile(r"Container (\S{1,63}) failed (liveness|startup) probe")
 # Stopping container app
 _STOPPING = "Stopping container "
 
 
-def _in_brief(ending: Ending) -> str:
-    what = _ENDED_BY.get(ending.by, "ended")
-    if ending.by == EndedBy.PROCESS and ending.sender and ending.sender.command:
-        what = f"was killed by the process {ending.sender.command}"
-    facts = [] if ending.exit_code is None else [f"exit code {ending.exit_code}"]
-    if ending.by == EndedBy.FAULT and ending.signal:
-        facts = [ending.signal]
-    if ending.reason and ending.by not in (EndedBy.ITSELF, EndedBy.FAULT):
-        facts.append(ending.reason)
-    likely = "probably " if ending.is_likely else ""
-    return f"container {ending.container} {likely}{what}" + (f" ({', '.join(facts)})" if facts else "")
-
-
-def series_entries(series: Series) -> Iterator[Entry]:
-    ending = series.record.ending
-    detail = ending.message or ""
-
-    def entry(at: float, pods: Iterable[str], until: float | None = None, times: int = 1) -> Entry:
-        what = _in_brief(ending)
-        return Entry(
-            at,
-            EntryType.ENDING,
-            series.subject,
-            what,
-            ending.by,
-            until,
-            times,
-            series.is_at_least,
-            tuple(pods),
-            detail=detail,
-        )
-
+def series_entries(series: Series) -> list[Entry]:
+    record, ending = series.record, series.record.ending
+    cause = cause_in_brief(ending)
+    entry = Entry(series.first_at, EntryType.ENDING, series.subject, cause, ending.by, is_at_least=series.is_at_least)
     if series.times > len(series.listed):  # only the first and the last few have a time
-        yield entry(series.first_at, reversed(series.pod_names), series.last_at, series.times)
+        entries = [replace(entry, until=series.last_at, times=series.times, pods=tuple(reversed(series.pod_names)))]
     else:
-        yield from (entry(parse_time(occurrence.at), [occurrence.pod_name]) for occurrence in series.listed)
+        entries = [replace(entry, at=parse_time(one.at), pods=(one.pod_name,)) for one in series.listed]
+    if record.is_latest:
+        summary = ending_in_brief(ending, record.status)
+        entries[-1] = replace(entries[-1], summary=summary, cause=cause, detail=ending.message or "")
+    return entries
 
 
 class ToldEndings:
@@ -214,13 +180,13 @@ def _event_entry(event: Event, owner: Subject, since: float) -> Entry | None:
     pod = "" if owner.kind == POD.name else "a pod "
     if event.reason != "Killing":
         by = EndedBy.EVICTION if event.reason == "Evicted" else EndedBy.PREEMPTION
-        return Entry(event.last_seen, EntryType.ENDING, owner, pod + _ENDED_BY[by], by, pods=pods, detail=event.message)
+        return Entry(event.last_seen, EntryType.ENDING, owner, pod + ENDED_BY[by], by, pods=pods, detail=event.message)
     if event.message.startswith(_STOPPING):
         return Entry(event.last_seen, EntryType.DELETED, owner, f"{pod}was stopped", pods=pods)
     if (match := _PROBE_KILL.match(event.message)) is None:
         return None
     by = EndedBy.LIVENESS_PROBE if match[2] == "liveness" else EndedBy.STARTUP_PROBE
-    what, times = f"container {match[1]} {_ENDED_BY[by]}", event.count or 1
+    what, times = f"container {match[1]} {ENDED_BY[by]}", event.count or 1
     first = event.first_timestamp.timestamp() if event.first_timestamp else event.last_seen
     if first < since or times == 1:
         return Entry(event.last_seen, EntryType.ENDING, owner, what, by, is_at_least=times > 1, pods=pods)

@@ -4,7 +4,7 @@ Two sources know them. A PodSnapshot outlives its node, has the details of its l
 lists only the last few. The history has a mark for each, without details, and goes with its node.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from podthaw.api.kinds import NAMESPACES
 from podthaw.api.record import Identity, format_time, parse_time
 from podthaw.api.usage import PodSnapshot, SnapshotReason, SnapshotSpec, UsageStatus
 from podthaw.bundle.model import Subject
+from podthaw.explain.endings.brief import gravity
 from podthaw.explain.endings.records import EndingRecord, occurrences
 from podthaw.explain.past.focus import Focus, NodePasts, has_many_workloads, owner_named, owner_of_run
 from podthaw.history.endings import key_of
@@ -130,3 +131,14 @@ def series_in(records: list[EndingRecord], pasts: NodePasts, focus: Focus, since
             shares[_nearest(alike, record) if len(alike) > 1 else 0].append(record)
         found += [_series(record, share, focus, start) for record, share in zip(alike, shares, strict=True)]
     return sorted(filter(None, found), key=lambda series: -series.last_at)
+
+
+def gravest_first(series: list[Series]) -> list[Series]:
+    """The most frequent of each way to end, then the second of each, and so on: no flood of one kind hides another."""
+    seen: Counter[str] = Counter()
+    ranked = []
+    for one in sorted(series, key=lambda one: -one.times):
+        by = one.record.ending.by
+        ranked.append(((seen[by], gravity(by)), one))
+        seen[by] += 1
+    return [one for _, one in sorted(ranked, key=lambda pair: pair[0])]

@@ -13,6 +13,7 @@ from podthaw.explain.crashing.exits import crashing, endings_do_not_count
 from podthaw.explain.crashing.log_findings import log_finding
 from podthaw.explain.engine import Result
 from podthaw.explain.finding import Finding, Includes
+from podthaw.explain.nodes.ending import ended_at
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import SIGKILLED, is_ready
 from podthaw.explain.probes.causes import AT_ONCE, PATIENTLY, SOON, ProbeCause, Verdict
@@ -31,6 +32,7 @@ _STARTUP_PATIENCE_SECONDS = 300  # while a startup probe still allows the contai
 _EVENT_GAP_SECONDS = 330  # after its first burst, the kubelet sends one Event for a pod in five minutes
 _FLAPPING_FAILURES = 10
 _FLAPPING_SECONDS = 600
+_CUT_SHORT_SECONDS = 600  # each completed pod that is looked at costs a request for its Events
 
 _LOWER_DELAY = "Lower the initialDelaySeconds of the {field}. A probe that fails early does no harm to readiness."
 _LOWER_STARTUP_DELAY = (
@@ -74,12 +76,17 @@ def _kills(context: PodContext) -> Iterator[Finding]:
         probed, kill = found
         verdict = diagnose(probed)
         restarts = f" and has had {count(status.restart_count, 'restart')}" if status.restart_count else ""
-        lead = f"Container {spec.name} is killed by {_its_probe(probed)}{restarts}"
+        lead = (
+            f"Container {spec.name} {'was' if context.pod.finished else 'is'} killed by {_its_probe(probed)}{restarts}"
+        )
         if probed.ending and probed.ending.exit_code == SIGKILLED:
             lead += "; its exit code 137 is that kill, and no OOM kill"
+        elif context.pod.status.phase == "Succeeded":
+            lead += "; it exited with code 0 on that signal, so the pod counts as Succeeded though it was cut short"
         if kill is None and (probed.record is None or probed.record.is_likely):
             verdict = verdict._replace(is_likely=True)
-        yield _finding(probed, lead, verdict, kill.event.first_timestamp if kill else None)
+        finding = _finding(probed, lead, verdict, kill.event.first_timestamp if kill else None)
+        yield replace(finding, record=probed.record)
 
 
 def killed_by_a_probe(context: PodContext) -> list[Result]:
@@ -88,6 +95,16 @@ def killed_by_a_probe(context: PodContext) -> list[Result]:
         return []
     kills = list(_kills(context))
     return [*crashing(context), *kills] if kills else []
+
+
+def cut_short_by_a_probe(context: PodContext) -> list[Result]:
+    """For a pod that has Succeeded, as one does whose program exits with 0 on a probe's SIGTERM."""
+    pod = context.pod
+    is_probed = any(spec.liveness_probe or spec.startup_probe for spec in pod.spec.containers)
+    if not is_probed or pod.status.reason or pod.disruption:
+        return []
+    is_of_interest = context.is_named or context.bundle.is_recent(ended_at(pod), _CUT_SHORT_SECONDS)
+    return list(_kills(context)) if is_of_interest else []
 
 
 def _failures_in_this_run(

@@ -7,6 +7,7 @@ can be several runs old, and then the length of the last run has to agree with i
 from datetime import datetime
 
 from podthaw.api.ending import EndedBy
+from podthaw.explain.crashing.endings import is_sidecar
 from podthaw.explain.crashing.log_entries import Level, entries_of, is_exception
 from podthaw.explain.crashing.log_errors import deciding_error
 from podthaw.explain.pod_context import PodContext
@@ -137,6 +138,24 @@ def _may_have_been_killed(spec: ContainerSpec, status: ContainerStatus, ending: 
     return bool(spec.liveness_probe or spec.startup_probe or not status.ready)
 
 
+def _kill_that_ended_the_pod(context: PodContext, spec: ContainerSpec) -> Kill | None:
+    """If a probe kills the last container and none is restarted, the kubelet's Event says only "Stopping container"."""
+    pod = context.pod
+    if pod.spec.restart_policy != "Never" or pod.deadline is not None or is_sidecar(pod, spec.name):
+        return None
+    stop = next(iter(context.events_with("Killing", container=spec.name)), None)
+    if stop is None or not stop.message.startswith("Stopping container"):
+        return None
+    for role in reversed(_KILLING_ROLES):  # the liveness probe runs only once the startup probe has passed
+        probe = probe_of(spec, role)
+        failures = [failure for failure in failures_of(context, spec, role) if not failure.errored]
+        if probe and failures:
+            has_just_failed = failures[0].event.last_seen >= stop.last_seen - SLACK_SECONDS
+            is_over_the_threshold = sum(failure.times for failure in failures) >= probe.failure_threshold
+            return Kill(role, spec.name, stop) if has_just_failed and is_over_the_threshold else None
+    return None
+
+
 def last_kill(context: PodContext, spec: ContainerSpec, status: ContainerStatus) -> tuple[Probed, Kill | None] | None:
     """The probe that ended the container's last run, and the Event that says so, if there is one."""
     ending = last_exit(status)
@@ -150,7 +169,10 @@ def last_kill(context: PodContext, spec: ContainerSpec, status: ContainerStatus)
     kill = next(
         (k for k in kills if k.container in (None, spec.name) and _fits(context, spec, status, k, ending)), None
     )
-    role = kill.role if kill else recorded_role or _role_by_timing(context, spec, status, ending)
+    kill = kill or _kill_that_ended_the_pod(context, spec)
+    role = kill.role if kill else recorded_role
+    if role is None and context.pod.status.phase != "Succeeded":  # to finish after just that long is no sign of a kill
+        role = _role_by_timing(context, spec, status, ending)
     if role is None:
         return None
     probed = Probed(context, spec, status, role, None, has_killed=True, ending=ending)

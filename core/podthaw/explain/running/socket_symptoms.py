@@ -23,7 +23,6 @@ _NEEDS_A_PEER = (
     ProbeCause.NOT_LISTENING,
     ProbeCause.TOO_EARLY,
     ProbeCause.BLOCKED,
-    ProbeCause.BLOCKED,
     ProbeCause.NOT_ACCEPTING,
     LogCause.CONNECTION_TIMED_OUT,
     LogCause.CALLS_TIME_OUT,
@@ -32,7 +31,6 @@ _NEEDS_A_PEER = (
     LogCause.NAME_NOT_RESOLVED,
 )
 # A full queue is only a symptom of these.
-_STOPS_ACCEPTING = (ProbeCause.NOT_ACCEPTING, ProbeCause.DEADLOCKED, ProbeCause.BLOCKED, ProbeCause.STOPPED)
 _FILL_THE_QUEUE = {
     ProbeCause.DEADLOCKED,
     ProbeCause.BLOCKED,
@@ -68,8 +66,6 @@ def with_socket_trouble(context: PodContext, results: list[Result]) -> Iterator[
     told = {finding.cause for finding in findings}
     for trouble in socket_findings(context):
         if trouble.cause in told or (trouble.cause == usage.LISTEN_OVERFLOW and told & _FILL_THE_QUEUE):
-            continue
-        if trouble.cause == usage.LISTEN_OVERFLOW and told.intersection(_STOPS_ACCEPTING):
             continue
         symptoms = _SYMPTOMS[trouble.cause]
         is_joined = any(finding.cause in symptoms for finding in findings)
