@@ -10,6 +10,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def as_text(text: str) -> str:
+    """For a name that a pod chooses, in a sentence whose backticks mark commands."""
+    return printable(text).replace("`", "'")
+
+
 def short_id(container_id: str) -> str:
     return container_id[:12]
 

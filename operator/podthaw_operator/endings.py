@@ -41,7 +41,6 @@ class Stored(NamedTuple):
     uid: str
     key: str
     part: str | None  # its ID, if it is a part
-    tenant: str  # the pod's namespace
     renewed_at: float
     is_adopted: bool
 
@@ -53,7 +52,7 @@ def _renewed_at(metadata: Json) -> float:
         return parse_time(metadata["creationTimestamp"])
 
 
-def _stored(home: str, document: Json) -> Stored | None:
+def _stored(document: Json) -> Stored | None:
     metadata = document["metadata"]
     if "deletionTimestamp" in metadata:
         return None  # someone's finalizer holds it
@@ -64,20 +63,22 @@ def _stored(home: str, document: Json) -> Stored | None:
         metadata["uid"],
         labels.get(endings.KEY_LABEL, ""),
         labels.get(endings.PART_LABEL),
-        labels.get(endings.NAMESPACE_LABEL, home) if namespace == home else namespace,
         _renewed_at(metadata),
         is_adopted=NODE_LABEL not in labels,
     )
 
 
 def over_the_cap(records: list[Stored], cap: int) -> list[Stored]:
-    """The records to delete. Each is the oldest of whichever namespace then has the most."""
+    """The records to delete. Each is the oldest of whichever namespace then has the most.
+
+    Those of deleted namespaces are in podthaw's and count together, or a CI's throwaway ones would push out all others.
+    """
     if len(records) <= cap:
         return []
-    by_tenant: defaultdict[str, list[Stored]] = defaultdict(list)
+    by_namespace: defaultdict[str, list[Stored]] = defaultdict(list)
     for record in sorted(records, key=lambda record: (-record.renewed_at, record.uid)):
-        by_tenant[record.tenant].append(record)
-    ranked = [(rank, -record.renewed_at, record) for own in by_tenant.values() for rank, record in enumerate(own)]
+        by_namespace[record.namespace].append(record)
+    ranked = [(rank, -record.renewed_at, record) for own in by_namespace.values() for rank, record in enumerate(own)]
     return [record for _, _, record in heapq.nlargest(len(records) - cap, ranked)]
 
 
@@ -88,9 +89,7 @@ class EndingRecords:
         self._budget = WriteBudget(0, time.monotonic(), 1)
         self._retries: dict[tuple[str, str], WriteBackoff] = {}  # by namespace, and key or name
         self.loop = Loop("Folding endings", self.step, _STEP_SECONDS)
-        self.cache = WatchCache(
-            client, SNAPSHOT, partial(_stored, client.home), metadata_only=True, labelSelector=endings.ENDED
-        )
+        self.cache = WatchCache(client, SNAPSHOT, _stored, metadata_only=True, labelSelector=endings.ENDED)
 
     def step(self) -> None:
         if not (self._context.leading and self.cache.current):

@@ -44,6 +44,11 @@ class SidecarContext:
     def boot_time(self) -> float:
         return self.client.now() - clock()
 
+    @property
+    def clock_skew(self) -> int:
+        """Added to a time that the kubelet wrote, it gives the API server's."""
+        return round(self.client.now() - time.time())
+
     def read_config(self) -> ConfigSpec:
         """The PodthawConfig as it is now, for a check that must not rest on the operator.
 

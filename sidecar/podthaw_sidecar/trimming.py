@@ -16,7 +16,7 @@ _MAX_ITEMS = 16
 _LONGEST_NAME = 253
 _LONGEST_MESSAGE = 500
 _RESOURCES = ("cpu", "memory")
-_CONDITIONS = ("PodReadyToStartContainers", "Ready")
+_CONDITIONS = ("PodReadyToStartContainers", "Ready", "AllContainersRestarting")
 _BY_THE_KUBELET = "TerminationByKubelet"
 
 

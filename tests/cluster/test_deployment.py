@@ -47,7 +47,7 @@ def test_the_daemon_set_follows_the_config_and_is_repaired(world, kube):
     }
     kube.configure(
         image="example.test/podthaw:2",
-        evidence={"logs": False},
+        evidence={"logs": False, "signals": False},
         nodeSelector={"pool": "a"},
         resources={"limits": {"memory": "1Gi"}},
         intervals={"sampleSeconds": 2},
@@ -56,7 +56,8 @@ def test_the_daemon_set_follows_the_config_and_is_repaired(world, kube):
     configured = until(lambda: dig(pod := sidecar_pod(kube), "containers.0.image") == "example.test/podthaw:2" and pod)
     assert wanted.items() <= configured.items() and configured["nodeSelector"]["pool"] == "a"
     assert dig(configured, "containers.0.resources") == {"limits": {"memory": "1Gi"}}
-    assert {"name": "PODTHAW_LOGS", "value": "off"} in dig(configured, "containers.0.env")
+    for variable in ("PODTHAW_LOGS", "PODTHAW_SIGNALS"):
+        assert {"name": variable, "value": "off"} in dig(configured, "containers.0.env")
 
     def settings():
         return json.loads(

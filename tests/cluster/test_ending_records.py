@@ -9,10 +9,12 @@ import pytest
 from podthaw.api.kinds import EVENT, NAMESPACES, NODE, SNAPSHOT, STATEFUL_SET
 from podthaw.api.record import NODE_LABEL, format_time, from_json
 from podthaw.api.usage import PodSnapshot
-from podthaw.history.endings import ENDED, PART_LABEL, fold, workload_selector
+from podthaw.history.endings import ENDED, PART_LABEL, fold
 from podthaw.kube.client import Client
 from podthaw.usage.budget import WriteBudget
 from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.endings.earlier import EarlierReports
+from podthaw_sidecar.endings.runs import Run
 from podthaw_sidecar.publish import endings as publishing
 from podthaw_sidecar.publish.snapshots import Snapshots, _stored_snapshot
 from tests.support.access import refused
@@ -88,9 +90,9 @@ def test_three_nodes_give_one_record_that_outlives_them_and_is_read_without_an_o
     [event] = kube.items(EVENT, namespace)
     assert (event["reason"], event["type"], dig(event, "involvedObject.name")) == ("ContainerEnded", "Warning", "web-0")
 
-    restarted = Publisher(world, nodes[2].node)
-    assert restarted.endings.has(pods[2], last)
-    assert not restarted.endings.has(pods[2], ended(pods[2], nodes[2].node).ending)
+    earlier, run = EarlierReports(nodes[2].context, None, []), Run("id", "app", pods[2])
+    assert earlier.is_recorded(run, last.recent[-1])
+    assert not earlier.is_recorded(run, ended(pods[2], nodes[2].node).ending.recent[-1])
 
     def cli(*arguments, status=0):
         return in_process("--kubeconfig", kube.kubeconfig, *arguments, "-n", namespace, status=status).out
@@ -102,7 +104,7 @@ def test_three_nodes_give_one_record_that_outlives_them_and_is_read_without_an_o
     assert [dig(one, "status") for one in json.loads(before)["items"]] == [
         dig(one, "status") for one in json.loads(cli("snapshots", "-o", "json"))["items"]
     ]
-    [record] = kube.items(SNAPSHOT, namespace, labelSelector=workload_selector("DaemonSet/web"))
+    [record] = kube.items(SNAPSHOT, namespace, labelSelector=f"{ENDED},podthaw.dev/workload=DaemonSet.web")
     assert "ownerReferences" not in record["metadata"] and dig(record, "spec.podName") == "web-2"
     assert "LivenessProbe 3" in " ".join(kube.kubectl("get", "podsnapshots", "-n", namespace).split())
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from podthaw.api.kinds import EVENT, POD, SNAPSHOT
+from podthaw.api.kinds import EVENT, NODE_USAGE, POD, SNAPSHOT
 from podthaw.api.record import format_time
 from tests.support.fake_node import container_id
 from tests.support.kube import dig, until
@@ -83,6 +83,8 @@ def test_each_bad_ending_is_told_once_and_a_good_one_not_at_all(world, kube):
     assert [process["command"] for process in last_minute["processes"]] == ["sleep"]
     assert until(lambda: snapshots(world, "Completed")).keys() == {"job"}
     assert not snapshots(world, "Deleted")
+    unavailable = dig(kube.get(NODE_USAGE, node.name), "status.unavailable")
+    assert any("signals" in one.values() and "--root" in str(one) for one in unavailable), unavailable
 
     [past] = kube.cli_items("history", "-n", world.namespace, "evicted")
     assert past["ending"] == "Failed" and [(m["type"], m["reason"]) for m in past["marks"]] == [("Ended", "Eviction")]

@@ -135,7 +135,7 @@ def test_it_can_follow_every_setting_and_keep_what_others_put_on_the_object(oper
         tolerations=[{"key": "gpu", "operator": "Exists"}],
         resources={"limits": {"memory": "1Gi"}},
         priorityClassName="high",
-        evidence={"logs": False},
+        evidence={"logs": False, "signals": False},
         history={"path": "/mnt/disk_1/podthaw.d"},
     )
     document = wanted(kube, config_of(kube.get(CONFIG, "default")))

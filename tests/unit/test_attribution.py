@@ -79,8 +79,12 @@ def oom(before=0, container="app"):
     )
 
 
+def sibling_runs():
+    return {"containerStatuses": [{"name": "proxy", "state": {"running": {}}}]}
+
+
 def case(code, signals, *, ran=100, why=None, app=None, spec=None, status=None, deleted=None, disruption=None, **more):
-    metadata = {"name": "web", "uid": "own", "namespace": "shop"}
+    metadata = {"name": "web", "uid": "own", "namespace": "shop", "annotations": more.pop("annotations", {})}
     if deleted is not None:
         metadata |= {"deletionTimestamp": ago(deleted - 30), "deletionGracePeriodSeconds": 30}
     status = dict(status or {})
@@ -91,7 +95,7 @@ def case(code, signals, *, ran=100, why=None, app=None, spec=None, status=None, 
     terminated = from_json({"exitCode": code, "reason": why, "containerID": "containerd://c1", **times}, Terminated)
     pod = pod_of({"metadata": metadata, "spec": spec, "status": status})
     fields = {"usage": UsageStatus(), "faults": [], "pod_of": lambda uid: None} | more
-    return EndingEvidence(pod, "app", terminated, BOOT, signals=signals, **fields)
+    return EndingEvidence(pod, "app", terminated, BOOT + fields.pop("boot", 0), signals=signals, **fields)
 
 
 def words(evidence):
@@ -107,6 +111,9 @@ OBEYED = exited(sent(15, RUNC))
 FORCED = died(sent(15, RUNC, 30, dropped=True), sent(9, RUNC))
 HOOK = {"lifecycle": {"preStop": {"exec": {}}}}
 STOPPING = event("Killing", "Stopping container app")
+NO_GRACE = {"terminationGracePeriodSeconds": 0}
+MIRROR = {"kubernetes.io/config.mirror": "own"}
+RESTARTING_ALL = {"conditions": [{"type": "AllContainersRestarting", "status": "True"}]}
 
 GOOD = {
     "a Job succeeds": case(0, exited(), spec=JOB),
@@ -128,6 +135,13 @@ GOOD = {
     "it never ran": case(128, UNTRACED, why="StartError"),
     "a debug container": replace(case(130, exited()), container="debugger"),
     "a force deletion": case(None, UNTRACED, is_gone=True),
+    "a pod that wants no grace, as podthaw's own": case(None, FORCED, is_gone=True, spec=NO_GRACE),
+    "and untraced": case(137, UNTRACED, deleted=30, spec=NO_GRACE),
+    "a force deletion long after a child's OOM kill": case(None, died(), is_gone=True, usage=oom(60), app=HOOK),
+    "a stop whose sender was gone too soon": case(0, exited(sent(15, SignalSender(50))), deleted=1),
+    "a bystander of RestartAllContainers": case(137, died(sent(9, RUNC)), why="RestartingAllContainers", app=LIVENESS),
+    "while it is under way": case(137, UNTRACED, status=RESTARTING_ALL),
+    "a static pod's new file, untraced": case(0, UNTRACED, events=[STOPPING], annotations=MIRROR),
 }
 # The evidence, and then by, the reason, and words of the message. A question mark stands for is_likely.
 BAD = {
@@ -248,6 +262,36 @@ BAD = {
     "grace untraced": (case(137, UNTRACED, deleted=30), "GracePeriod None?", ""),
     "grace of a gone pod": (case(None, FORCED, is_gone=True), "GracePeriod None", ""),
     "reboot": (case(255, UNTRACED, why="Unknown", ran=END + 500), "NodeRestart Reboot", "booted since"),
+    "reboot under CRI-O": (case(255, UNTRACED, why="Error", ran=END + 500, boot=END - 20), "NodeRestart Reboot?", ""),
+    "a machine that was paused": (case(137, UNTRACED, ran=END + 500), "Unknown NotTraced", ""),
+    "what set off RestartAllContainers": (case(3, exited(), status=RESTARTING_ALL), "Itself Error", ""),
+    "a crash long after an ignored stop": (
+        case(1, exited(sent(15, RUNC, 600)), ran=900, app=LIVENESS),
+        "Itself Error",
+        "",
+    ),
+    "a probe with a longer grace period": (
+        case(
+            0, exited(sent(15, RUNC, 80)), ran=900, app={"livenessProbe": PROBE | {"terminationGracePeriodSeconds": 90}}
+        ),
+        "LivenessProbe None?",
+        "on SIGTERM",
+    ),
+    "the kubelet ends an unready pod": (
+        case(0, OBEYED, app=LIVENESS, events=[event("Unhealthy", "Readiness probe failed: ", count=20), STOPPING]),
+        "Unknown StoppedByKubelet",
+        "",
+    ),
+    "liveness of a container that is never restarted": (
+        case(0, OBEYED, app=LIVENESS | JOB, events=[event("Unhealthy", TIMEOUT, count=3), STOPPING]),
+        "LivenessProbe None",
+        "",
+    ),
+    "untraced, while the eviction waits for a sibling": (
+        case(0, UNTRACED, status=sibling_runs(), events=[event("Evicted", EMPTY_DIR)]),
+        "Eviction StorageLimit",
+        "",
+    ),
     "lost": (case(255, UNTRACED, why="Unknown"), "Unknown ContainerLost", "No reboot"),
     "a clock set forward": (case(137, exited(), ran=END + 5), "Itself Error", ""),
     "node shutdown": (
@@ -308,9 +352,31 @@ def test_a_sender_is_named_only_within_its_namespace(namespace, is_named):
     assert ("secret" in f"{to_json(ending)} {words(evidence)}", ending.sender.pid == 70) == (is_named, is_named)
 
 
+def test_a_sender_in_no_known_cgroup_may_be_another_tenants():
+    assert "secret" not in words(case(137, died(sent(9, SignalSender(70, "secret-agent", "secret-parent")))))
+
+
 def test_a_processes_name_stays_text():
-    message = words(case(137, died(sent(9, replace(HOST, command="`rm`\x1b[2J\n")))))
-    assert message.isprintable() and "`" not in message
+    name = "`rm`\x1b[2J\n"
+    shutdown = Shutdown("app", "SignalNotPassedOn", name, name)
+    grace = case(137, FORCED, deleted=30, shutdown=replace(shutdown, command=name, child=name))
+    step = ending_step(UsageStatus(ending=attribute(grace)))
+    for text in (words(case(137, died(sent(9, replace(HOST, command=name))))), words(grace), step):
+        assert text.isprintable() and "rm" in text and "`" not in text
+
+
+def test_times_are_the_api_servers_on_a_node_whose_clock_is_behind():
+    def behind(evidence):
+        return replace(evidence, boot_time=BOOT + 600, clock_skew=600)
+
+    assert attribute(behind(case(143, UNTRACED, deleted=-599))) is None
+    ending = attribute(behind(BAD["liveness untraced"][0]))
+    assert (ending.by, ending.is_likely, ending.at, ending.started_at) == ("LivenessProbe", False, ago(-600), ago(-500))
+
+
+def test_an_end_with_no_time_is_dated_to_when_it_was_noticed():
+    evidence = case(137, UNTRACED, why="ContainerStatusUnknown", status={"reason": "Evicted"}, noticed_at=END)
+    assert attribute(replace(evidence, terminated=replace(evidence.terminated, finished_at=None))).at == ago(0)
 
 
 def test_a_crash_tells_what_ran_short():

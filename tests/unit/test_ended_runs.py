@@ -83,6 +83,15 @@ def test_a_static_pod_runs_on_under_a_new_mirror():
     assert not runs.waiting and [run.id for run in runs.of_pod("hash")] == ["a"]
 
 
+def test_a_pod_that_claims_the_cgroup_of_a_gone_one_does_not_get_its_ending():
+    runs = Runs()
+    runs.see(victim := pod("a", RUNNING), 0)
+    runs.pod_is_gone(victim, 1)
+    metadata = {"name": "web", "namespace": "other", "uid": "x", "annotations": {"kubernetes.io/config.mirror": "u"}}
+    runs.see(trimmed_pod({"metadata": metadata}), 2)
+    assert runs.waiting["a"].pod is victim
+
+
 def test_a_trimmed_pod_keeps_what_an_ending_needs_and_no_foreign_text():
     ports = [{"name": f"p{number}", "containerPort": number} for number in range(1, 500)]
     container = {"ports": ports, "livenessProbe": {"httpGet": {"port": "p400"}}}

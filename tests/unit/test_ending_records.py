@@ -193,6 +193,13 @@ def test_what_waits_is_written_when_the_sidecar_stops(node):
     assert node.counts().total() == 2
 
 
+def test_an_old_ending_gets_a_record_and_no_event(node):
+    pod = pod_of("db-0")
+    node.publisher.add(pod, ended(pod, at=node.now() - 7200))
+    node.run(2)
+    assert node.stored and not node.events
+
+
 def test_a_cap_of_0_writes_nothing(node):
     node.context.settings.config.retention.endings_per_cluster = 0
     node.end(pod_of("db-0"))
@@ -235,7 +242,7 @@ def test_a_snapshot_that_tells_of_another_namespace_is_dropped(node):
 
 def test_the_namespace_with_the_most_records_loses_its_oldest():
     def records(tenant, times):
-        return [Stored(tenant, f"{tenant}-{at}", f"{tenant}-{at}", "", None, tenant, at, True) for at in times]
+        return [Stored(tenant, f"{tenant}-{at}", f"{tenant}-{at}", "", None, at, True) for at in times]
 
     stored = records("shop", [1, 2]) + records("ci", range(100, 110))
     assert over_the_cap(stored, 12) == []

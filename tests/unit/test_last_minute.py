@@ -1,6 +1,7 @@
 """A container's last minute, from a pod's history that has gone on since."""
 
-from podthaw.api.usage import UsageStatus
+from podthaw.api.record import format_time
+from podthaw.api.usage import Cpu, Memory, UsageStatus
 from podthaw.kube.pods import pod_of
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.last_minute import last_minute, last_pids
@@ -67,6 +68,25 @@ def test_a_pods_only_container_is_followed_to_its_end_also_where_the_sandbox_is_
     history = play(95, lambda second: {"other": 0, "old": 100 if second < 93 else 900})
     pod = pod_of({"metadata": {"name": "a", "uid": "u"}, "status": {"containerStatuses": [{"name": "app"}]}})
     assert last_minute(history, "old", 1000, 1094, NAMING._replace(pod=pod)).cpu.peak_millicores == 900
+
+
+def test_an_idle_container_is_followed_to_its_end_while_its_neighbour_hardly_runs():
+    history = play(99, lambda second: {"other": 1, "old": 0})
+    assert last_minute(history, "old", 1000, 1099, NAMING).sampled_at == format_time(NAMING.boot_time + 1099)
+
+
+def test_under_gvisor_the_pods_figures_stand_for_the_empty_cgroup():
+    history = play(95, lambda second: {"other": 400, "old": 0})
+    history.tables[-1].processes[PIDS["other"]].sandbox_runtime = True
+    assert last_minute(history, "old", 1000, 1094, NAMING).cpu.millicores == 400
+
+
+def test_a_run_too_short_to_be_sampled_has_its_limits():
+    spec = {"containers": [{"name": "app", "resources": {"limits": {"cpu": "50m", "memory": "64Mi"}}}]}
+    statuses = [{"name": "app", "containerID": "containerd://new"}]
+    pod = pod_of({"metadata": {"name": "a", "uid": "u"}, "spec": spec, "status": {"containerStatuses": statuses}})
+    status = last_minute(None, "new", 1031, 1033, NAMING._replace(pod=pod))
+    assert (status.cpu, status.memory) == (Cpu(limit_millicores=50), Memory(limit_bytes=64 * MIB))
 
 
 def test_a_short_run_does_not_take_in_the_one_before():

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from podthaw.api.record import Identity, format_time, from_json
+from podthaw.api.record import SIDECAR_LABELS, Identity, format_time, from_json
 from podthaw.api.shutdown import ForceDeleted, Shutdown, ShutdownReason
 from podthaw.api.usage import NodeSpec, NodeStatus, NodeUsage
 from podthaw.explain.endings.shutdown import StopEvidence, explain_shutdown, shutdown_in_words
@@ -16,6 +16,7 @@ from podthaw.kube.pods import pod_of
 from podthaw.usage.signals import ContainerSignals, SentSignal, SignalSender
 from podthaw.usage.stopping import SignalMasks, StoppingProcess
 from podthaw_sidecar.endings import shutdowns as watching
+from podthaw_sidecar.endings.force_deleted import ForceDeletions
 from tests.support.fake_node import container_id, put
 from tests.support.in_process import in_process
 from tests.support.sampling import Rig, uid
@@ -167,6 +168,23 @@ def test_a_probes_kill_is_read_too_and_a_prompt_stop_is_not(rig):
     rig.app.set_pids(100)
     rig.shutdowns.asked_to_stop(uid(0), container_id("app"))
     assert looks(rig, 2) == [1] and rig.shutdowns.of(container_id("app")).command == "sh"
+
+
+def test_a_signal_through_the_runtime_that_no_kill_follows_was_no_stop(rig):
+    rig.shutdowns.asked_to_stop(uid(0), container_id("app"))
+    looks(rig, 10)
+    assert rig.shutdowns.lingering
+    looks(rig, 90)
+    assert not rig.shutdowns.lingering and rig.shutdowns.loop.seconds > 60
+
+
+@pytest.mark.parametrize(("labels", "is_told"), [(SIDECAR_LABELS, False), ({}, True)])
+def test_podthaws_own_rollout_is_no_force_deletion(labels, is_told):
+    gone = pod(deleted=False)
+    gone.metadata.labels = labels
+    deletions = ForceDeletions(SimpleNamespace(client=SimpleNamespace(now=lambda: 0, home=gone.metadata.namespace)))
+    deletions.pod_changed(gone, None)
+    assert bool(deletions._gone) == is_told
 
 
 def in_grace(scene, caught=0, overdue=-6):

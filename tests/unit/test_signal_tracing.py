@@ -155,6 +155,17 @@ def test_the_runtimes_stop_signal_is_announced_once(node):
     assert [(sent.number, sent.sender.is_runtime) for sent in signals.sent] == [(15, True), (9, True)]
 
 
+@pytest.mark.parametrize(
+    ("name", "parent", "cgroup"),
+    [("3", "crio", SSH_CGROUP), ("youki", "containerd-shim", SSH_CGROUP), (None, None, RUNTIME_CGROUP)],
+    ids=["crun", "another runtime", "gone without a record"],
+)
+def test_the_runtime_is_known_by_its_parent_or_its_service(node, name, parent, cgroup):
+    stop = Sent(96, Task(KILL, KILL, cgroup), 15, INIT, "app", False)
+    node.exits |= {pid: word and Exited(stop.sender, word) for pid, word in ((KILL, name), (SHELL, parent))}
+    assert node.after(stop, death(99, INIT, False)).sent[0].sender.is_runtime
+
+
 def test_leftovers_in_a_shared_pid_namespace_are_not_the_first_process(node):
     signals = node.after(death(98.8, INIT, False), node.sent(99, RUNC, 9, CHILD), death(99.002, CHILD, True))
     assert (signals.ended_at, signals.init_was_killed, signals.sent[0].to_init) == (98.8, False, False)

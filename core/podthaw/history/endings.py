@@ -65,11 +65,6 @@ def workload_label(workload: str) -> str:
     return digest(workload)
 
 
-def workload_selector(workload: str) -> str:
-    """The label selector for the endings of one workload, as `folded_workload` names it."""
-    return f"{ENDED},{WORKLOAD_LABEL}={workload_label(workload)}"
-
-
 def _cause(ending: Ending) -> list[object]:
     """What two endings must share for the newer one's sentence to be true of both."""
     cause: list[object] = [ending.by, ending.reason]
@@ -112,7 +107,7 @@ def is_genuine(snapshot: PodSnapshot, home: str) -> bool:
     return snapshot.status.ending is not None and snapshot.metadata.namespace in (None, snapshot.spec.namespace, home)
 
 
-def is_among(occurrence: Occurrence, known: list[Occurrence]) -> bool:
+def _is_among(occurrence: Occurrence, known: list[Occurrence]) -> bool:
     """A new sidecar can report an ending that the one before it has reported."""
     if occurrence.container_id is None:
         return occurrence in known
@@ -121,13 +116,19 @@ def is_among(occurrence: Occurrence, known: list[Occurrence]) -> bool:
     )
 
 
+def may_count(record: Ending, occurrence: Occurrence) -> bool:
+    """A record lists only its latest endings. One that falls before those, and within its span, is taken as counted."""
+    is_cut = 0 < len(record.recent) < record.count
+    return (is_cut and record.first_at <= occurrence.at <= record.recent[0].at) or _is_among(occurrence, record.recent)
+
+
 def add(record: PodSnapshot, part: PodSnapshot) -> PodSnapshot:
     """The record with the part's endings, and with the details of whichever ended last."""
     old, new = record.status.ending, part.status.ending
     assert old is not None and new is not None, "only endings are folded"
     if not set(part.spec.parts).isdisjoint(record.spec.parts):
         return record
-    fresh = [occurrence for occurrence in new.recent if not is_among(occurrence, old.recent)]
+    fresh = [occurrence for occurrence in new.recent if not _is_among(occurrence, old.recent)]
     count = old.count + new.count - (len(new.recent) - len(fresh))
     is_newer = count > old.count and new.at >= old.at
     latest = part if is_newer else record

@@ -84,6 +84,7 @@ class Probe(Record):
     period_seconds: int = 10
     timeout_seconds: int = 1
     failure_threshold: int = 3
+    termination_grace_period_seconds: int | None = None
 
 
 class ContainerPort(Record):
@@ -147,6 +148,12 @@ class ContainerSpec(Record):
 
     def request(self, resource: str) -> float | None:
         return self.resources.of(resource) if self.resources else None
+
+    @property
+    def probe_grace_seconds(self) -> int | None:
+        """The longest grace period that one of its probes sets for its own kills."""
+        probes = filter(None, (self.startup_probe, self.liveness_probe))
+        return max(filter(None, (probe.termination_grace_period_seconds for probe in probes)), default=None)
 
     def limit(self, resource: str) -> float | None:
         limits = self.resources.limits if self.resources else None

@@ -2,6 +2,7 @@
 
 The pod's history is cut down to that run, as if the pod had held nothing else, and the usual status is built from it.
 So CPU, memory and processes are the container's own. Stalls, traffic, tmpfs and conditions are read only for a whole pod.
+Under gVisor and Kata a container's cgroup is empty, so there all figures are the pod's.
 """
 
 from bisect import bisect_right
@@ -11,13 +12,13 @@ from operator import itemgetter
 from msgspec.structs import replace
 
 from podthaw.api.record import parse_time
-from podthaw.api.usage import OOM_KILLED, UsageStatus
+from podthaw.api.usage import OOM_KILLED, Cpu, Memory, UsageStatus
 from podthaw.kube.pods import Pod
 from podthaw.usage import rates
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
-from podthaw.usage.processes import sandboxes
-from podthaw.usage.recent import LAST_MINUTE_SECONDS, PodHistory
+from podthaw.usage.processes import is_sandboxed, sandboxes
+from podthaw.usage.recent import IDLE_NS, LAST_MINUTE_SECONDS, PodHistory
 from podthaw.usage.samples import CgroupSample, PodSample, ProcessTable
 from podthaw.usage.status import conditions_of, status_of_frame
 
@@ -69,7 +70,8 @@ def _own_cpu(
     """The container's CPU counter at each of the pod's points.
 
     Only the pod's counter is read each second. `readings` are the pod's and the container's from the same instants, and
-    between two of them the container gets an even share. Beyond them its share is known only if it was alone.
+    between two of them the container gets an even share. Beyond them its share is known only if it was alone, or the
+    whole pod was idle.
     """
     for at, pod_ns in points:
         after = bisect_right(readings, pod_ns, key=itemgetter(0))
@@ -77,8 +79,10 @@ def _own_cpu(
         if 0 < after < len(readings):
             pod_next, own_next = readings[after]
             yield at, own_then + (own_next - own_then) * (pod_ns - pod_then) // (pod_next - pod_then)
-        elif pod_ns == pod_then or is_alone:
+        elif is_alone:
             yield at, max(0, own_then + pod_ns - pod_then)
+        elif abs(pod_ns - pod_then) < IDLE_NS:
+            yield at, own_then
 
 
 def _looks_alone(tables: Sequence[ProcessTable], samples: Sequence[PodSample], key: str) -> bool:
@@ -125,15 +129,29 @@ def last_pids(history: PodHistory, container_id: str) -> frozenset[int]:
     )
 
 
+def _only_limits(pod: Pod | None, container_id: str) -> UsageStatus:
+    spec = pod.spec.container(pod.container_names.get(container_id, "")) if pod else None
+    millicores = rates.scaled(spec.limit("cpu"), 1000) if spec else None
+    limit_bytes = rates.scaled(spec.limit("memory")) if spec else None
+    return UsageStatus(
+        cpu=Cpu(limit_millicores=millicores) if millicores else None,
+        memory=Memory(limit_bytes=limit_bytes) if limit_bytes else None,
+    )
+
+
 def last_minute(
-    history: PodHistory, container_id: str, started_at: float | None, ended_at: float, context: MessageContext
+    history: PodHistory | None, container_id: str, started_at: float | None, ended_at: float, context: MessageContext
 ) -> UsageStatus:
-    """Times are seconds since boot. The status is empty if the run was never sampled, or not near its end."""
+    """Times are seconds since boot. A run that was never sampled, or not near its end, has only its spec's limits."""
+    if history is None:
+        return _only_limits(context.pod, container_id)
     history = history.before_the_end_of(container_id)
     since = max(ended_at - LAST_MINUTE_SECONDS, started_at or 0)
+    if history.tables and is_sandboxed(history.tables[-1]):
+        return status_of_frame(PodFrame(history.until(ended_at), ended_at - since), context)
     own = _as_if_alone(history, container_id, since, ended_at, context.pod)
     if own is None:
-        return UsageStatus()
+        return _only_limits(context.pod, container_id)
     status = status_of_frame(PodFrame(own, LAST_MINUTE_SECONDS), context)
     status.window_seconds = status.window_seconds and min(status.window_seconds, LAST_MINUTE_SECONDS)
     container = status.containers[0] if status.containers else None

@@ -5,19 +5,26 @@ there are the cluster's records, which name only their latest runs.
 """
 
 import json
-import time
+import logging
 from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
+from podthaw.api.ending import Ending, Occurrence
+from podthaw.api.kinds import SNAPSHOT
 from podthaw.api.record import unix_seconds
+from podthaw.api.usage import PodSnapshot
+from podthaw.history.endings import ENDED, MANY_WORKLOADS, folded_workload, may_count
 from podthaw.history.model import ENDED_MARK
 from podthaw.history.runs import run_key
+from podthaw.kube.client import ApiError
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.endings.runs import Run
 from podthaw_sidecar.history.recorder import BATCH_SECONDS
 from podthaw_sidecar.history.store import Store
 from podthaw_sidecar.history.writer import HistoryUnavailable, HistoryWriter
+
+log = logging.getLogger(__name__)
 
 _STORE_SECONDS = 5
 _JUDGED_WITHIN_SECONDS = 60  # of a container's end, with the kubelet's delay and the wait for Events
@@ -41,11 +48,12 @@ def _finished_at(run: Run) -> float | None:
 
 
 class EarlierReports:
-    """For one batch of runs. It reads the store once."""
+    """For one batch of runs. It reads the store once, and each namespace's records at most once."""
 
     def __init__(self, context: SidecarContext, writer: HistoryWriter | None, runs: Collection[Run]) -> None:
         self._context = context
         self._past = _Past(set(), [])
+        self._records: dict[str | None, list[tuple[str | None, Ending]]] = {}  # by namespace, with their workloads
         if writer and runs and context.settings.config.history.max_mebibytes:
             uids = {run.pod.metadata.uid for run in runs}
             with suppress(HistoryUnavailable):
@@ -54,9 +62,28 @@ class EarlierReports:
     def is_marked(self, run: Run) -> bool:
         return run_key(run.id) in self._past.marked
 
+    def is_recorded(self, run: Run, occurrence: Occurrence) -> bool:
+        """Whether a record counts it, under any cause."""
+        namespace, own = run.pod.metadata.namespace, folded_workload(run.pod)
+        if namespace not in self._records:
+            self._records[namespace] = self._list_records(namespace)
+        return any(
+            may_count(ending, occurrence)
+            for workload, ending in self._records[namespace]
+            if workload == MANY_WORKLOADS or (workload, ending.container) == (own, run.container)
+        )
+
+    def _list_records(self, namespace: str | None) -> list[tuple[str | None, Ending]]:
+        try:
+            found = self._context.client.records(SNAPSHOT, PodSnapshot, namespace, labelSelector=ENDED)
+            return [(one.spec.workload, one.status.ending) for one in found if one.status.ending]
+        except ApiError as error:
+            log.info("Cannot read the endings of %s: %s", namespace, error)
+            return []
+
     def _history_time(self, run: Run) -> float | None:
         finished_at = _finished_at(run)
-        return finished_at and finished_at + self._context.client.now() - time.time()
+        return finished_at and finished_at + self._context.clock_skew
 
     def is_past(self, run: Run) -> bool:
         """An earlier sidecar saw it end, and knew more than this one can. Or it is so old that its record would expire."""

@@ -30,7 +30,7 @@ class EventLister:
         return self._repaid_at - now <= (_BURST - 1) * _SECONDS_PER_LIST
 
     def events_of(self, namespace: str | None, uids: Collection[str], now: float) -> Reading[dict[str, list[Event]]]:
-        """By the pod's UID: the newest, oldest first, without podthaw's own."""
+        """By the UID under which the kubelet knows the pod: the newest, oldest first, without podthaw's own."""
         self._repaid_at = max(self._repaid_at, now) + _SECONDS_PER_LIST
         selector = f"involvedObject.uid={next(iter(uids))}" if len(uids) == 1 else "involvedObject.kind=Pod"
         found: dict[str, list[Event]] = {uid: [] for uid in uids}

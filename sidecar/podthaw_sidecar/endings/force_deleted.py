@@ -27,6 +27,7 @@ from podthaw_sidecar.sampler.loop import clock
 _SETTLE_SECONDS = 4  # the kubelet's shortest grace period of two, and the time that it takes to notice
 _KUBELET_SECONDS = 2
 _MAX_PODS = 250
+_NAME_LABEL = "app.kubernetes.io/name"
 
 
 @dataclass(slots=True)
@@ -67,6 +68,8 @@ class ForceDeletions:
         deadline = self._deadlines.pop(metadata.uid, None)
         if old.mirror or old.finished:  # a static pod outlives its mirror, and the kubelet has stopped a finished one
             return
+        if metadata.namespace == self._context.client.home and metadata.labels.get(_NAME_LABEL) == "podthaw":
+            return  # podthaw's pods have no grace period, so each of its rollouts looks like this
         now = self._context.client.now()
         killed_by = (deadline or now + old.spec.termination_grace_period_seconds) + _KUBELET_SECONDS
         record = ForceDeleted(

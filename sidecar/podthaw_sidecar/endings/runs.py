@@ -83,6 +83,8 @@ class Runs:
         """Takes a new version of a pod, and returns the runs whose end it tells for the first time."""
         runs = self._by_pod.setdefault(pod.cgroup_uid, {})
         for run in runs.values():
+            if run.pod.full_name != pod.full_name:  # anyone can claim the cgroup of a gone pod, as its mirror
+                continue
             run.pod = pod
             if run.gone_at is not None and run.terminated is None:  # a static pod has a new mirror
                 run.gone_at = None

@@ -29,6 +29,7 @@ LINGER_SECONDS = 5  # after which a shutdown is published
 _FIRST_LOOK_SECONDS = 1  # the kubelet grants at least two
 _LOOK_SECONDS = 30
 _LAST_LOOK_SECONDS = 1.5  # before the deadline
+_OVERDUE_SECONDS = 15
 _MIN_GAP_SECONDS = 0.2  # so that the containers of a drain are looked at together
 _IDLE_SECONDS = 600
 _READ_SECONDS = 1
@@ -59,6 +60,11 @@ class _Stopping:
     blocked: frozenset[int] = frozenset()
     shutdown: Shutdown | None = None
 
+    def was_given_up(self, look: _Look) -> bool:
+        """No SIGKILL has followed the signal, so it was a reload, or for an exec, or the kubelet was restarted."""
+        is_overdue = look.at > self.began_at + max(self.grace_seconds, self.pod.grace_seconds) + _OVERDUE_SECONDS
+        return is_overdue and self.pod.deadline is None and not any(one.kill_pending for one in look.processes or ())
+
     def next_look(self, now: float) -> float:
         last = self.began_at + self.grace_seconds - _LAST_LOOK_SECONDS
         return min(at for at in (self.began_at + LINGER_SECONDS, last, now + _LOOK_SECONDS) if at > now)
@@ -84,7 +90,9 @@ class Shutdowns:
             if known := self._stopping.get(container_id):
                 known.due_at = min(known.due_at, now + _FIRST_LOOK_SECONDS)
             elif (pod := self._context.pod_of(pod_uid)) and (name := pod.container_names.get(container_id)):
-                self._add(container_id, _Stopping(pod, name, now, pod.grace_seconds, now + _FIRST_LOOK_SECONDS))
+                spec = pod.spec.container(name)
+                grace = (spec and spec.probe_grace_seconds) or pod.grace_seconds
+                self._add(container_id, _Stopping(pod, name, now, grace, now + _FIRST_LOOK_SECONDS))
         self.loop.wake()
 
     def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
@@ -187,7 +195,7 @@ class Shutdowns:
         lingering: dict[str, list[Shutdown]] = {}
         for key, stopping in list(watched.items()):
             look = looks.get(key)
-            if (look and look.processes == []) or self._has_lost_its_cgroup(stopping):
+            if (look and (look.processes == [] or stopping.was_given_up(look))) or self._has_lost_its_cgroup(stopping):
                 self._end(key, now)
                 del watched[key]
                 continue

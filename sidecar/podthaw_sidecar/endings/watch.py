@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from podthaw.api.checkup import Checkup
 from podthaw.api.ending import EndedBy, Ending, Occurrence
-from podthaw.api.record import unix_seconds
+from podthaw.api.record import parse_time, unix_seconds
 from podthaw.api.shutdown import Shutdown
 from podthaw.api.usage import UsageStatus
 from podthaw.explain.endings.attribution import attribute, needs_events
@@ -41,7 +41,7 @@ from podthaw_sidecar.endings.reports import EndedRun, EndingReports
 from podthaw_sidecar.endings.runs import Run, Runs
 from podthaw_sidecar.history.writer import HistoryWriter
 from podthaw_sidecar.pods import LocalPods
-from podthaw_sidecar.publish.endings import EndingPublisher
+from podthaw_sidecar.publish.endings import EVENT_LIFE_SECONDS, EndingPublisher
 from podthaw_sidecar.sampler.loop import clock
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class _Deferred(NamedTuple):
 
 
 def _node_boot_time() -> float:
-    """By the node's clock, which dates the kubelet's statuses and Events. The API server's may differ."""
+    """By the node's clock, which dates the kubelet's statuses. An ending is dated by the API server's."""
     return time.time() - clock()
 
 
@@ -195,9 +195,10 @@ class EndingWatch:
         if earlier.is_marked(run):
             self._bad_runs[run.id] = now
         elif not earlier.is_past(run) and (ending := attribute(evidence := self._evidence(run))):
-            ending.recent = [self._occurrence(run, ending)]
-            if not earlier.was_missed(run) and self._publisher.has(run.pod, ending):
+            if not earlier.was_missed(run) and earlier.is_recorded(run, self._occurrence(run, ending)):
                 self._bad_runs[run.id] = now
+            elif self._context.client.now() - parse_time(ending.at) > EVENT_LIFE_SECONDS:
+                self._conclude(run, evidence, now)  # its Events have expired, so the lack of one would prove nothing
             else:
                 self._judge(run, evidence, now)
 
@@ -207,8 +208,10 @@ class EndingWatch:
     def _evidence(self, run: Run) -> EndingEvidence:
         """Without the last minute, and the Events."""
         assert run.terminated is not None
-        context, boot_time = self._context, _node_boot_time()
-        is_before_our_start = _span(run, boot_time)[1] < self._began_at - 1
+        context = self._context
+        skew = context.clock_skew
+        boot_time = _node_boot_time() + skew
+        is_before_our_start = _span(run)[1] < self._began_at - 1
         history = context.sampler.history(run.pod.cgroup_uid) or run.history  # a kill can be logged after the status
         kill = history.kill_in(run.id) if history else None
         return EndingEvidence(
@@ -224,6 +227,8 @@ class EndingWatch:
             had_started=run.had_started,
             was_replaced=run.was_replaced,
             is_gone=run.gone_at is not None,
+            noticed_at=run.noticed_at,
+            clock_skew=skew,
             checkup=self._sources.checkup(run.id),
             shutdown=self._sources.shutdown(run.id),
         )
@@ -242,7 +247,7 @@ class EndingWatch:
             if self._events.may_list(now):
                 namespace = first.run.pod.metadata.namespace
                 served = [one for one in waiting if one.run.pod.metadata.namespace == namespace]
-                found = self._events.events_of(namespace, {one.run.pod.metadata.uid for one in served}, now)
+                found = self._events.events_of(namespace, {one.run.pod.cgroup_uid for one in served}, now)
             elif now - first.at > _EVENTS_WAIT_SECONDS or len(waiting) > _MAX_WAITING_FOR_EVENTS:
                 served = [first]
                 found = Unread(events.WHAT, "too many containers ended at once")
@@ -251,17 +256,22 @@ class EndingWatch:
             served_ids = {one.run.id for one in served}
             self._waiting_for_events = [one for one in waiting if one.run.id not in served_ids]
             for run, evidence, _ in served:
-                own = found if isinstance(found, Unread) else found[run.pod.metadata.uid]
+                own = found if isinstance(found, Unread) else found[run.pod.cgroup_uid]
                 pod = self._pods.last_known(run.pod.metadata.uid) or run.pod  # it may tell of an eviction by now
                 self._guarded(self._conclude, run, replace(evidence, pod=pod, events=own), now)
 
     def _last_minute(self, run: Run, evidence: EndingEvidence) -> UsageStatus:
-        started_at, ended_at = _span(run, evidence.boot_time)
+        started_at, ended_at = _span(run)
         if not isinstance(evidence.signals, Unread) and evidence.signals.ended_at is not None:
             ended_at = evidence.signals.ended_at  # the status has only whole seconds
         naming = MessageContext(run.pod, evidence.boot_time, self._context.pod_of)
-        usage = last_minute(run.history, run.id, started_at, ended_at, naming) if run.history else UsageStatus()
-        return usage_at_kill(usage, evidence.usage.oom) if evidence.usage.oom else usage
+        usage = last_minute(run.history, run.id, started_at, ended_at, naming)
+        if evidence.usage.oom is None:
+            return usage
+        usage = usage_at_kill(usage, evidence.usage.oom)
+        for memory in filter(None, (usage.memory, *(container.memory for container in usage.containers))):
+            memory.oom_kills = memory.oom_kills or 1  # the last sample is from before the kill
+        return usage
 
     def _occurrence(self, run: Run, ending: Ending) -> Occurrence:
         return Occurrence(ending.at, run.pod.metadata.name, self._context.node, short_id(run.id))
@@ -307,9 +317,10 @@ class EndingWatch:
         self._forgot_at = now
 
 
-def _span(run: Run, boot_time: float) -> tuple[float | None, float]:
+def _span(run: Run) -> tuple[float | None, float]:
     """When the run began and ended, in seconds since boot. An end with no time counts as when it was noticed."""
     assert run.terminated is not None
+    boot_time = _node_boot_time()
     started_at = unix_seconds(run.terminated.started_at)
     finished_at = unix_seconds(run.terminated.finished_at)
     return (started_at - boot_time if started_at else None), (

@@ -145,7 +145,8 @@ class Recorder:
     def _note_endings(self, batch: Batch) -> None:
         while self.endings:
             pod, container_id, ending = self.endings.popleft()
-            at = max(1, min(batch.until, round(parse_time(ending.at)) + self.clock.node_lag))
+            on_the_node = round(parse_time(ending.at)) - self._context.clock_skew
+            at = max(1, min(batch.until, on_the_node + self.clock.node_lag))
             batch.marks.append((pod.metadata.uid, runs.ended_mark(container_id, at, ending)))
             if entry := self._stored.get(pod.metadata.uid):
                 entry.pod = None  # so it is noted again: it may have been taken for a success

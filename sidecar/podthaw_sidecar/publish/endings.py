@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from podthaw.api.ending import EndedBy, Ending, Occurrence
 from podthaw.api.kinds import POD, SNAPSHOT
-from podthaw.api.record import Identity
+from podthaw.api.record import Identity, parse_time
 from podthaw.api.usage import PodSnapshot, SnapshotReason, SnapshotSpec, UsageStatus
 from podthaw.history import endings
 from podthaw.kube.client import ApiError
@@ -32,6 +32,7 @@ from podthaw_sidecar.publish.snapshots import Snapshots
 log = logging.getLogger(__name__)
 
 CONTAINER_ENDED = "ContainerEnded"
+EVENT_LIFE_SECONDS = 3600  # the API server's default
 
 _MAX_PROCESSES = 5
 _MAX_THREADS = 3
@@ -117,29 +118,6 @@ class EndingPublisher:
             series = self._series.setdefault(endings.key_of(spec, ending), _Series(namespace))
             snapshot = PodSnapshot(Identity(endings.record_name(spec, ending)), spec, status)
             series.waiting = endings.add(series.waiting, snapshot) if series.waiting else snapshot
-
-    def has(self, pod: Pod, ending: Ending) -> bool:
-        """Whether a record counts an ending from before this sidecar began, under any cause. It asks the API server.
-
-        A record lists only its latest endings. One that falls before those, and within its span, is taken as counted.
-        """
-        mine = ending.recent[-1] if ending.recent else Occurrence(ending.at, pod.metadata.name, self._context.node)
-        for snapshot in self._stored_for(pod.metadata.namespace or "", endings.folded_workload(pod)):
-            stored = snapshot.status.ending
-            if stored is None or stored.container != ending.container or not stored.recent:
-                continue
-            may_be_unlisted = stored.count > len(stored.recent) and stored.first_at <= mine.at <= stored.recent[0].at
-            if may_be_unlisted or endings.is_among(mine, stored.recent):
-                return True
-        return False
-
-    def _stored_for(self, namespace: str, workload: str) -> list[PodSnapshot]:
-        selector = endings.workload_selector(workload)
-        try:
-            return list(self._context.client.records(SNAPSHOT, PodSnapshot, namespace, labelSelector=selector))
-        except ApiError as error:
-            log.info("Cannot read the endings of %s/%s: %s", namespace, workload, error)
-            return []
 
     def _has_room(self, namespace: str) -> bool:
         waiting = Counter(series.namespace for series in self._series.values() if series.has_news)
@@ -255,7 +233,9 @@ class EndingPublisher:
             is_first_in_cluster = self._create(namespace, snapshot, None)
             series.has_record = True
             if is_first_in_cluster:
-                if _ending_of(snapshot).by != EndedBy.OOM_KILLER:  # that has the Event OOMKilled
+                ending = _ending_of(snapshot)
+                is_news = self._context.client.now() - parse_time(ending.at) < EVENT_LIFE_SECONDS
+                if is_news and ending.by != EndedBy.OOM_KILLER:  # that has the Event OOMKilled
                     self._events.append(snapshot)
                 return
         self._create(namespace, snapshot, snapshot.spec.parts[0])

@@ -19,6 +19,7 @@ _MAX_CGROUPS = 4000
 _LONGEST_PATH = 400
 _MACHINES_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 _RUNTIME_PROGRAMS = ("runc", "crun", "dockerd", *RUNTIMES)
+_RUNTIME_SERVICES = ("containerd.service", "crio.service", "docker.service")
 
 
 class Cgroup(NamedTuple):
@@ -35,6 +36,13 @@ class Target(NamedTuple):
     pid: int
     cgroup: Cgroup | None
     is_pid_1: bool = False  # known only while it lives
+
+
+def _is_runtime(command: str | None, parent: str | None, cgroup: str | None) -> bool:
+    """The program that the runtime calls to send a signal can have any name. crun's is 3, once it has executed its own copy."""
+    if any(name in _RUNTIME_PROGRAMS or is_shim(name) for name in (command, parent)):
+        return True
+    return command is None and cgroup is not None and cgroup.endswith(_RUNTIME_SERVICES)
 
 
 class Identities:
@@ -120,7 +128,7 @@ class Identities:
             cgroup = self._cgroup_now(ppid) or cgroup
         path, pod_uid, container_id = cgroup or (None, None, None)
         # CRI-O's conmon can be in the pod's cgroup. A container's process is not the runtime, whatever its name.
-        is_runtime = container_id is None and (command in _RUNTIME_PROGRAMS or is_shim(command))
+        is_runtime = container_id is None and _is_runtime(command, parent, path)
         return SignalSender(pid, command, parent, path, None if is_runtime else pod_uid, container_id, is_runtime)
 
     def target(self, sent: Sent) -> Target | None:

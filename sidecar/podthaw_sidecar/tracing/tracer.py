@@ -42,10 +42,11 @@ def _one_of(*names: str) -> str:
 
 
 # By kill, sigqueue or tkill. An image can name any stop signal, so all of the runtime's count. COMM is the sender's.
+# crun executes a sealed copy of itself through descriptor 3, and the kernel can name it after that.
 _SENT = (
     "(code == 0 || code == -1 || code == -6) && ("
     + _one_of("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGABRT", "SIGSEGV")
-    + f' || (sig != {Signals.SIGURG.value} && (COMM == "runc" || COMM == "crun" || COMM == "crio")))'
+    + f' || (sig != {Signals.SIGURG.value} && (COMM == "runc" || COMM == "crun" || COMM == "3" || COMM == "crio")))'
 )
 _REAPED = (
     f"sig == {Signals.SIGCHLD.value} && code <= {_CLD_DUMPED}"

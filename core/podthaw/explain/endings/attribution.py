@@ -8,7 +8,7 @@ The API gives one exit code for several causes, so the code alone decides nothin
 4. Its pod was evicted, preempted, out of time, or on a node that shut down.
 5. The kubelet's Events blame a probe.
 6. It faulted.
-7. It was stopped on purpose, as for a deletion. That is bad only if it took SIGKILL.
+7. It was stopped on purpose, as for a deletion. That is bad only if it had a grace period, and took SIGKILL.
 8. The runtime stopped it for no reason that the pod shows: probably a probe whose Event was dropped.
 9. It exited. Only the kernel's trace can tell exit(137) from SIGKILL, so without that such a code is Unknown.
 
@@ -22,7 +22,13 @@ from podthaw.api.record import format_time, parse_time
 from podthaw.api.usage import Oom, OomScope
 from podthaw.explain.endings import probe_kills
 from podthaw.explain.endings.evidence import EndingEvidence
-from podthaw.explain.endings.removal import deleted_at, is_sidecar_at_pods_end, removal_of, was_deleted
+from podthaw.explain.endings.removal import (
+    deleted_at,
+    is_sidecar_at_pods_end,
+    removal_of,
+    was_deleted,
+    was_restarted_with_its_pod,
+)
 from podthaw.explain.endings.run import SIGKILL, SIGTERM, SLACK_SECONDS, Run, signal_name
 from podthaw.explain.endings.senders import FAULT_REASONS, crash_of, kill_by_a_process, origin_of, sender_record
 from podthaw.explain.probes.messages import Role
@@ -30,7 +36,9 @@ from podthaw.explain.probes.node_view import probe_reason
 from podthaw.explain.probes.settings import failed_probe, probe_of
 
 _OOM_SECONDS = 10  # from the kill to the end, in which a large process gives back its memory
-_SHUTDOWN_TO_BOOT_SECONDS = 180
+_NEAR_THE_BOOT_SECONDS = 180
+_LOST_CODE = 255  # CRI-O's for a container that it finds gone, with no reason that says so
+_PROBES = (EndedBy.LIVENESS_PROBE, EndedBy.STARTUP_PROBE)
 _OOM_REASONS: dict[str | None, EndingReason] = {
     OomScope.CONTAINER: EndingReason.CONTAINER_LIMIT,
     OomScope.POD: EndingReason.POD_LIMIT,
@@ -48,8 +56,10 @@ _REPLACED_WORDS = ("definition changed", "resize requires restart")
 
 
 def _ending(run: Run, by: EndedBy, reason: str | None = None, is_likely: bool = False) -> Ending:
-    sampled_at = run.evidence.usage.sampled_at
-    at = format_time(run.ended_at) if run.ended_at else sampled_at or format_time(run.evidence.boot_time)
+    evidence = run.evidence
+    at = format_time(run.ended_at or evidence.boot_time + evidence.noticed_at)
+    if run.ended_at is None and evidence.usage.sampled_at:
+        at = evidence.usage.sampled_at
     return Ending(
         container=run.spec.name,
         at=at,
@@ -86,8 +96,11 @@ def _by_a_reboot(run: Run) -> Ending | None:
         return _ending(run, EndedBy.NODE_RESTART, EndingReason.REBOOT)
     # systemd stops the containers of a kubelet that has no graceful shutdown.
     looks_stopped = run.code_signal in (SIGKILL, SIGTERM) or (run.code == 0 and run.is_restarted_after_success)
-    is_just_before = run.ended_at is not None and boot_time - run.ended_at <= _SHUTDOWN_TO_BOOT_SECONDS
-    if looks_stopped and is_just_before and not run.evidence.terminated.is_oom_kill and not was_deleted(run):
+    # A long way from the boot, it only seems older: the clock was set, or the machine was paused.
+    is_near = run.ended_at is not None and abs(boot_time - run.ended_at) <= _NEAR_THE_BOOT_SECONDS
+    if not is_near or run.evidence.terminated.is_oom_kill or was_deleted(run):
+        return None
+    if looks_stopped or run.code == _LOST_CODE:
         return _ending(run, EndedBy.NODE_RESTART, EndingReason.REBOOT, is_likely=True)
     return None
 
@@ -110,7 +123,7 @@ def _by_the_oom_killer(run: Run) -> Ending | None:
         return None
     seconds_before = run.ended_at - parse_time(oom.at) if oom and oom.at and run.ended_at else None
     is_recent = seconds_before is not None and -SLACK_SECONDS <= seconds_before <= _OOM_SECONDS
-    has_its_code = run.code_signal == SIGKILL or (run.code is None and run.died_of(SIGKILL))
+    has_its_code = run.code_signal == SIGKILL or (run.code is None and is_recent and run.died_of(SIGKILL))
     was_killed_by_the_kernel = has_its_code and run.is_traced and run.died_of(SIGKILL)
     if was_killed_by_the_kernel or (has_its_code and (is_recent or seconds_before is None)):
         is_likely = False
@@ -135,6 +148,8 @@ def _by_a_process(run: Run) -> Ending | None:
         is_done = run.code == 0 and not run.is_restarted_after_success
         if is_done or was_deleted(run) or removal_of(run) or probe_kills.role_by_event(run):
             return None
+    elif kill.signal.sender.command is None and (was_deleted(run) or removal_of(run)):
+        return None  # the runtime, gone before its name could be read
     ending = _ending(run, EndedBy.PROCESS, _PROCESS_REASONS[origin], kill.is_likely)
     ending.signal = signal_name(kill.signal.number)
     ending.sender = sender_record(run, kill.signal.sender)
@@ -161,8 +176,9 @@ def _by_a_probe(run: Run, role: Role, is_likely: bool) -> Ending:
     ending.probe.status = failure.status if failure else None
     ending.checkup = run.evidence.checkup
     settings, killed_at = probe_of(run.spec, role), run.stopped_at or run.ended_at
+    grace = (settings and settings.termination_grace_period_seconds) or run.pod.spec.termination_grace_period_seconds
     if killed_at and not run.stop_signal and run.died_of(SIGKILL):
-        killed_at -= run.pod.spec.termination_grace_period_seconds
+        killed_at -= grace
     usage, name = run.evidence.usage, run.spec.name
     if seen := probe_reason(ending.probe, ending.checkup, usage, run.pod, name, settings, killed_at):
         ending.reason = seen.word
@@ -197,7 +213,9 @@ def _was_stopped_on_purpose(run: Run) -> bool:
 
 
 def _by_the_grace_period(run: Run) -> Ending | None:
-    """For a container that was stopped on purpose. None if it obeyed in time."""
+    """For a container that was stopped on purpose. None if it obeyed in time, or its pod asks for no time."""
+    if run.pod.spec.termination_grace_period_seconds == 0:
+        return None
     shutdown = run.evidence.shutdown
     if not run.runtime_kill:
         if run.is_traced or not run.died_of(SIGKILL) or run.evidence.terminated.was_lost:
@@ -284,7 +302,8 @@ def attribute(evidence: EndingEvidence) -> Ending | None:
         return None
     if _was_stopped_on_purpose(run):
         return _by_the_grace_period(run)
-    return _by_the_kubelet(run) or _by_the_runtime(run) or _by_itself(run)
+    ending = _by_the_kubelet(run) or _by_the_runtime(run) or _by_itself(run)
+    return None if ending and ending.by not in _PROBES and was_restarted_with_its_pod(run) else ending
 
 
 def needs_events(evidence: EndingEvidence) -> bool:
@@ -295,7 +314,7 @@ def needs_events(evidence: EndingEvidence) -> bool:
         return False
     if ending.by == EndedBy.EVICTION:
         return ending.reason is None
-    if ending.by in (EndedBy.LIVENESS_PROBE, EndedBy.STARTUP_PROBE) or ending.reason == EndingReason.THROUGH_RUNTIME:
+    if ending.by in _PROBES or ending.reason == EndingReason.THROUGH_RUNTIME:
         return True
     if was_deleted(run) or not run.may_have_been_stopped:
         return False
@@ -304,4 +323,7 @@ def needs_events(evidence: EndingEvidence) -> bool:
     if ending.by == EndedBy.UNKNOWN and run.code_signal in (SIGKILL, SIGTERM) and not run.is_traced:
         return True
     may_have_obeyed = ending.by == EndedBy.ITSELF or ending.reason == EndingReason.FROM_CONTAINER
-    return may_have_obeyed and probe_kills.role_by_timing(run) is not None
+    # The pod's status tells of an eviction only once all its containers have ended, and never of a static pod's new file.
+    has_a_sibling = any(status.name != run.spec.name for status in run.pod.running_containers)
+    may_hide_a_reason = run.pod.mirror or (has_a_sibling and run.is_restarted_after_success)
+    return may_have_obeyed and (may_hide_a_reason or probe_kills.role_by_timing(run) is not None)

@@ -17,7 +17,7 @@ class EndingEvidence(Struct, frozen=True):
     pod: Pod  # as last seen, with its probes and what disrupted it
     container: str
     terminated: Terminated
-    boot_time: float
+    boot_time: float  # by the API server's clock
     usage: UsageStatus  # the pod's last minute. It has `oom` if the kernel killed in this run of the container
     signals: Reading[ContainerSignals]
     faults: Reading[list[LoggedFault]]  # of the whole node, in the last minute
@@ -27,5 +27,7 @@ class EndingEvidence(Struct, frozen=True):
     had_started: bool | None = None  # whether this run had passed its startup probe
     was_replaced: bool = False  # its image or its resources were changed during this run
     is_gone: bool = False  # the pod's object
+    noticed_at: float = 0  # its end, since boot
+    clock_skew: int = 0  # added to a time that the kubelet wrote, it gives the API server's
     checkup: Checkup | None = None
     shutdown: Shutdown | None = None

@@ -27,7 +27,7 @@ def kubelet_was_ending_the_pod(run: Run) -> bool:
 
 def _role_that_ended_the_pod(run: Run) -> Role | None:
     """If a probe kills the last container and none is restarted, the kubelet stops the whole pod, and names no probe."""
-    if run.pod.spec.restart_policy != "Never" or run.is_native_sidecar or was_deleted(run):
+    if run.restart_policy != "Never" or was_deleted(run):
         return None
     role = role_by_timing(run) if kubelet_was_ending_the_pod(run) else None
     probe = role and probe_of(run.spec, role)
@@ -72,6 +72,8 @@ def telling_failure(run: Run, role: Role) -> ProbeFailure | None:
 
 
 def events_clear_the_probe(run: Run, role: Role) -> bool:
-    """Whether the kubelet would have told of a kill, since it had dropped no Event."""
+    """Whether the kubelet gave another reason, or would have told of a kill, since it had dropped no Event."""
+    if run.restart_policy != "Never" and kubelet_was_ending_the_pod(run):
+        return True
     sent = sum(event.count or 1 for event in run.pod_events)
     return 0 < sent < _EVENTS_WHILE_THROTTLED and not _failures(run, role)

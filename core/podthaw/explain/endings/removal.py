@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from podthaw.api.ending import EndedBy, EndingReason, Eviction
 from podthaw.api.record import unix_seconds
-from podthaw.explain.endings.run import SIGKILL, SIGTERM, Run
+from podthaw.explain.endings.run import RESTARTING_ALL, SIGKILL, SIGTERM, Run
 from podthaw.explain.nodes.eviction_message import SHUTDOWN_REASONS, SHUTDOWN_WORDS, eviction_of
 from podthaw.kube.pods import Pod
 
@@ -122,9 +122,12 @@ def is_sidecar_at_pods_end(run: Run) -> bool:
     endings = [status.state.terminated for status in pod.status.container_statuses]
     is_retried = pod.spec.restart_policy == "OnFailure"
     are_done = bool(endings) and all(ending and not (is_retried and ending.exit_code) for ending in endings)
-    return (pod.finished or are_done) and _ended_after(run, _last_end(pod))
+    ends = [run.kubelets_time(ending.finished_at) for ending in endings if ending]
+    return (pod.finished or are_done) and _ended_after(run, max(filter(None, ends), default=None))
 
 
-def _last_end(pod: Pod) -> float | None:
-    endings = filter(None, (status.state.terminated for status in pod.status.container_statuses))
-    return max(filter(None, (unix_seconds(ending.finished_at) for ending in endings)), default=None)
+def was_restarted_with_its_pod(run: Run) -> bool:
+    """Whether the kubelet killed it because another container's exit met the restart rule RestartAllContainers."""
+    condition = run.pod.condition("AllContainersRestarting")
+    is_restarting = (condition and condition.status == "True") or run.evidence.terminated.reason == RESTARTING_ALL
+    return bool(is_restarting and (run.runtime_signal or (not run.is_traced and run.code_signal == SIGKILL)))

@@ -1,6 +1,9 @@
 """One run of a container that has ended: its times, and the signals and Events that belong to it."""
 
+from datetime import datetime, timedelta
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from podthaw.api.record import unix_seconds
 from podthaw.explain.endings.evidence import EndingEvidence
@@ -11,6 +14,8 @@ from podthaw.usage.signals import ContainerSignals, SentSignal
 
 SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGKILL, SIGUSR1, SIGUSR2, SIGTERM = 1, 2, 3, 6, 9, 10, 12, 15
 SLACK_SECONDS = 5  # for the kubelet to act, and for times that are rounded to seconds
+# The reason that the kubelet gives a container which it has removed for the restart rule RestartAllContainers.
+RESTARTING_ALL = "RestartingAllContainers"
 _LAST_SIGNAL = 64
 _RELOAD_SIGNALS = (SIGHUP, SIGUSR1, SIGUSR2)
 # Linux's numbers, which are not those of a laptop that reads a recording.
@@ -31,23 +36,28 @@ def signal_of_exit_code(code: int | None) -> int | None:
 
 
 class Run:
-    """All times are Unix seconds, except those of the signals, which `seconds_before_end` takes."""
+    """Times are Unix seconds by the API server's clock, except those of the signals, which `seconds_before_end` takes."""
 
     def __init__(self, evidence: EndingEvidence, spec: ContainerSpec) -> None:
         self.evidence = evidence
         self.spec = spec
         self.pod = evidence.pod
-        # For a container that was lost, the runtime or the kubelet makes up a code.
-        self.code = None if evidence.terminated.was_lost else evidence.terminated.exit_code
+        terminated = evidence.terminated
+        has_a_made_up_code = terminated.was_lost or terminated.reason == RESTARTING_ALL
+        self.code = None if has_a_made_up_code else terminated.exit_code
         self.code_signal = signal_of_exit_code(self.code)
         self.trace: ContainerSignals = value_or(evidence.signals, ContainerSignals(is_complete=False))
         # Only then does a missing signal prove that none was sent.
         self.is_traced = self.trace.is_complete and self.trace.ended_at is not None
-        started_at = unix_seconds(evidence.terminated.started_at)
-        self.started_at = started_at if started_at and started_at > 0 else None
-        self.ended_at = unix_seconds(evidence.terminated.finished_at)
-        if self.trace.ended_at is not None and (self.ended_at is None or self.ended_at <= 0):
+        self.started_at = self.kubelets_time(terminated.started_at)
+        self.ended_at = self.kubelets_time(terminated.finished_at)
+        if self.ended_at is None and self.trace.ended_at is not None:
             self.ended_at = evidence.boot_time + self.trace.ended_at
+
+    def kubelets_time(self, stamp: datetime | None) -> float | None:
+        """Converts it from the node's clock. The runtime gives 1970 for a time that it does not know."""
+        seconds = unix_seconds(stamp)
+        return seconds + self.evidence.clock_skew if seconds and seconds > 0 else None
 
     def seconds_before_end(self, since_boot: float) -> float:
         """0 if the time of the end is unknown."""
@@ -64,10 +74,14 @@ class Run:
         return self.code_signal == number and self.trace.init_was_killed is not False
 
     @property
+    def restart_policy(self) -> str | None:
+        return self.spec.restart_policy or self.pod.spec.restart_policy
+
+    @property
     def is_restarted_after_success(self) -> bool:
         if self.spec in self.pod.spec.init_containers:
             return self.is_native_sidecar
-        return (self.spec.restart_policy or self.pod.spec.restart_policy) == "Always"
+        return self.restart_policy == "Always"
 
     @property
     def is_unwanted(self) -> bool:
@@ -86,12 +100,16 @@ class Run:
 
     @cached_property
     def stop_signal(self) -> SentSignal | None:
-        """The runtime's request to stop. An image can choose any signal for it."""
-        grace = self.pod.grace_seconds + SLACK_SECONDS
+        """The runtime's request to stop. An image can choose any signal for it.
+
+        One that the container outlived by more than its grace period, with no SIGKILL, was a reload or was given up.
+        """
+        grace = max(self.pod.grace_seconds, self.spec.probe_grace_seconds or 0) + SLACK_SECONDS
+        was_pursued = self.runtime_kill is not None or self.pod.deadline is not None
         for signal in self.sent:
             if signal.sender.is_runtime and signal.to_init and signal.number != SIGKILL:
-                was_a_reload = signal.number in _RELOAD_SIGNALS and self.seconds_before_end(signal.at) > grace
-                if not was_a_reload:
+                is_recent = self.seconds_before_end(signal.at) <= grace
+                if is_recent or (was_pursued and signal.number not in _RELOAD_SIGNALS):
                     return signal
         return None
 
@@ -124,8 +142,19 @@ class Run:
 
     @cached_property
     def pod_events(self) -> list[Event]:
+        """Those that the rules read are the kubelet's, so their times are converted."""
         events = self.evidence.events
-        return [] if events is None or isinstance(events, Unread) else events
+        if events is None or isinstance(events, Unread):
+            return []
+        skew = timedelta(seconds=self.evidence.clock_skew)
+        return [
+            replace(
+                event,
+                first_timestamp=event.first_timestamp and event.first_timestamp + skew,
+                last_timestamp=event.last_timestamp and event.last_timestamp + skew,
+            )
+            for event in events
+        ]
 
     def events(self, reason: str) -> list[Event]:
         """Those of this container or the whole pod that were last seen during this run, the newest first."""

@@ -53,10 +53,12 @@ def _unit_of(cgroup: str | None) -> str | None:
 
 
 def sender_record(run: Run, sender: SignalSender) -> Sender:
-    """With nothing of a process in another namespace's pod, or in a pod that is not known."""
+    """With nothing of a process in another namespace's pod, or in a pod or a cgroup that is not known."""
     origin = origin_of(run, sender)
     record = Sender(sender.pid, sender.command, origin, sender.parent)
     if origin == Origin.NODE:
+        if sender.cgroup is None:
+            return Sender(origin=origin)
         record.unit = _unit_of(sender.cgroup)
     elif origin == Origin.OTHER_POD:
         other = run.evidence.pod_of(sender.pod_uid or "")

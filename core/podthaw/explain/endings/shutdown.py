@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from podthaw.api.shutdown import Hindrance, Shutdown, ShutdownReason
 from podthaw.kube.pods import Pod
-from podthaw.text import duration_in_words, printable
+from podthaw.text import as_text, duration_in_words
 from podthaw.usage.samples import TICKS_PER_SECOND
 from podthaw.usage.signals import ContainerSignals, SentSignal
 from podthaw.usage.stopping import StoppingProcess
@@ -253,7 +253,7 @@ _LONGER = "raise terminationGracePeriodSeconds"
 def _slow_in_words(shutdown: Shutdown, who: str, signal: str) -> tuple[str, str]:
     got = f"{who} got {signal}" if not shutdown.is_likely else f"{who} handles {signal}"
     if shutdown.child:
-        child = printable(shutdown.child)
+        child = as_text(shutdown.child)
         return (
             f"{got}, and its child {child} kept running: it is slow to shut down, or the signal was not passed on.",
             f"Start {child} with exec, so that it gets the signal. If it does and needs the time, {_LONGER}.",
@@ -286,7 +286,7 @@ def _delay_in_words(shutdown: Shutdown, signal: str) -> tuple[str, str]:
 def shutdown_in_words(shutdown: Shutdown) -> tuple[str, str]:
     """A sentence that says why, and the next step. Both fit a container that still runs, and one that was killed."""
     reason, signal = shutdown.reason, shutdown.signal or "SIGTERM"
-    command = printable(shutdown.command or "?")
+    command = as_text(shutdown.command or "?")
     who = f"PID 1 ({command})" if shutdown.is_pid_1 is not False else f"The process {command}"
     who += f" of container {shutdown.container}"
     if reason == ShutdownReason.NO_HANDLER:
@@ -301,7 +301,7 @@ def shutdown_in_words(shutdown: Shutdown) -> tuple[str, str]:
     if reason == ShutdownReason.BLOCKED:
         return f"{who} blocks {signal}, and has left it pending.", f"Unblock {signal} in the program, and exit on it."
     if reason == ShutdownReason.NOT_PASSED_ON:
-        child = printable(shutdown.child or "its child")
+        child = as_text(shutdown.child or "its child")
         does = "catches" if shutdown.has_handler else "has no handler for"
         step = f"Start {child} directly or with exec, so that it gets the signal, or forward {signal} to it in a trap."
         if shutdown.child in _IDLERS:

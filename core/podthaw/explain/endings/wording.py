@@ -22,7 +22,7 @@ from podthaw.api.usage import (
 )
 from podthaw.explain.endings.run import signal_name, signal_of_exit_code
 from podthaw.explain.endings.shutdown import shutdown_in_words
-from podthaw.text import count, duration_in_words, format_byte_rate, format_bytes, printable
+from podthaw.text import as_text, count, duration_in_words, format_byte_rate, format_bytes
 from podthaw.usage.oom import describe_memory_parts, died_of_dirty_pages, outlives_restarts
 
 _NULL_PAGE = 0x1000
@@ -76,11 +76,6 @@ _REMOVALS: dict[str | None, str] = {
     EndingReason.CRITICAL_POD: "was preempted by the kubelet, to make room for a critical pod",
     EndingReason.NODE_SHUTDOWN: "was ended for the shutdown of its node",
 }
-
-
-def _name(text: str) -> str:
-    """A pod chooses these names, and must not make one pass for a command."""
-    return printable(text).replace("`", "'")
 
 
 def _code(ending: Ending) -> str:
@@ -148,15 +143,15 @@ def _is_near_null(address: str) -> bool:
 def _fault_in_words(fault: Fault) -> str:
     if fault.address:
         null = " (a null pointer)" if _is_near_null(fault.address) else ""
-        did = f"tried to {_ACCESSES.get(fault.access, 'reach')} address {_name(fault.address)}{null}"
+        did = f"tried to {_ACCESSES.get(fault.access, 'reach')} address {as_text(fault.address)}{null}"
     else:
-        did = f"faulted ({_name(fault.kind)})" if fault.kind else "faulted"
-    where = f", in {_name(fault.library)}" if fault.library else ""
+        did = f"faulted ({as_text(fault.kind)})" if fault.kind else "faulted"
+    where = f", in {as_text(fault.library)}" if fault.library else ""
     if fault.offset:
-        where += f" at offset {_name(fault.offset)}"
+        where += f" at offset {as_text(fault.offset)}"
     elif fault.mapping_offset:
-        where += f" at offset {_name(fault.mapping_offset)} of its code segment"
-    return f"The thread {_name(fault.command)} {did}{where}."
+        where += f" at offset {as_text(fault.mapping_offset)} of its code segment"
+    return f"The thread {as_text(fault.command)} {did}{where}."
 
 
 def _fault(ending: Ending, status: UsageStatus) -> list[str]:
@@ -200,7 +195,7 @@ def _oom_killer(ending: Ending, status: UsageStatus) -> list[str]:
         return [first, f"Its memory limit was {format_bytes(limit)}." if limit else ""]
     victim = oom.victims[0]
     second = (
-        f"The kernel chose {_name(victim.command)} (PID {victim.pid}), which held {format_bytes(victim.rss_bytes)}."
+        f"The kernel chose {as_text(victim.command)} (PID {victim.pid}), which held {format_bytes(victim.rss_bytes)}."
     )
     facts = []
     if oom.memory and (parts := describe_memory_parts(oom.memory)):
@@ -225,7 +220,7 @@ def _probe(ending: Ending, status: UsageStatus) -> list[str]:
     if probe is None:
         return [f"{first}.", _how_it_stopped(ending)]
     if probe.request:
-        first += f" ({_name(probe.request)})"
+        first += f" ({as_text(probe.request)})"
     if probe.status:
         first += f", which got status {probe.status}"
     elif probe.symptom == "Timeout":
@@ -242,15 +237,15 @@ def _eviction_in_words(eviction: Eviction) -> tuple[str, str]:
     if eviction.limit_bytes is not None:
         limit = format_bytes(eviction.limit_bytes)
         if eviction.volume:
-            return f"the emptyDir {_name(eviction.volume)} outgrew its sizeLimit of {limit}", ""
-        whose = f"container {_name(eviction.container)}" if eviction.container else "the pod"
+            return f"the emptyDir {as_text(eviction.volume)} outgrew its sizeLimit of {limit}", ""
+        whose = f"container {as_text(eviction.container)}" if eviction.container else "the pod"
         return f"{whose} outgrew its ephemeral-storage limit of {limit}", ""
-    why = f"the node was low on {_name(eviction.resource or 'a resource')}"
+    why = f"the node was low on {as_text(eviction.resource or 'a resource')}"
     if eviction.available_bytes is not None and eviction.threshold_bytes is not None:
         why += f", with {format_bytes(eviction.available_bytes)} left of the {format_bytes(eviction.threshold_bytes)} that must stay free"
     if eviction.used_bytes is None:
         return why, ""
-    who = f"Container {_name(eviction.container)}" if eviction.container else "The pod"
+    who = f"Container {as_text(eviction.container)}" if eviction.container else "The pod"
     request = f"a request of {format_bytes(eviction.request_bytes)}" if eviction.request_bytes else "no request"
     return why, f"{who} used {format_bytes(eviction.used_bytes)}, with {request}."
 
@@ -276,7 +271,7 @@ def _node_restart(ending: Ending, status: UsageStatus) -> list[str]:
     if ending.reason == EndingReason.NODE_SHUTDOWN:
         return _removal(ending, status)
     if ending.is_likely:
-        return [f"Container {ending.container} ended just before its node rebooted{_code(ending)}, probably for that."]
+        return [f"Container {ending.container} ended around a reboot of its node{_code(ending)}, probably for that."]
     return [
         f"Container {ending.container} was running when its node went down, and the node has booted since.",
         "The time of this ending is when the runtime noticed.",
@@ -292,9 +287,9 @@ def _grace_period(ending: Ending, status: UsageStatus) -> list[str]:
 
 
 def _sender_in_words(sender: Sender) -> str:
-    ids = [f"PID {sender.pid}" if sender.pid else "", f"child of {_name(sender.parent)}" if sender.parent else ""]
+    ids = [f"PID {sender.pid}" if sender.pid else "", f"child of {as_text(sender.parent)}" if sender.parent else ""]
     details = ", ".join(filter(None, ids))
-    who = _name(sender.command) if sender.command else "a process"
+    who = as_text(sender.command) if sender.command else "a process"
     if details:
         who += f" ({details})"
     if sender.origin == Origin.CONTAINER:
@@ -303,7 +298,7 @@ def _sender_in_words(sender: Sender) -> str:
         return f"{who} in another container of its pod"
     if sender.origin == Origin.OTHER_POD:
         return f"{who} in the pod {sender.pod}" if sender.pod else f"{who} in a pod that is not known in this namespace"
-    return f"{who} on the node, in {_name(sender.unit)}" if sender.unit else f"{who} on the node"
+    return f"{who} on the node, in {as_text(sender.unit)}" if sender.unit else f"{who} on the node"
 
 
 def _process(ending: Ending, status: UsageStatus) -> list[str]:
@@ -321,7 +316,7 @@ def _process(ending: Ending, status: UsageStatus) -> list[str]:
     signal = f"{ending.signal or 'a signal'} from {_sender_in_words(ending.sender or Sender())}"
     if ending.child:
         return [
-            f"{who} {_probably(ending)}ended{_code(ending)} because its process {_name(ending.child)} got {signal}."
+            f"{who} {_probably(ending)}ended{_code(ending)} because its process {as_text(ending.child)} got {signal}."
         ]
     return [f"{who} was {_probably(ending)}ended{_code(ending)} by {signal}."]
 
@@ -367,5 +362,5 @@ def ending_in_words(status: UsageStatus) -> str:
     if ending is None:
         return ""
     if ending.by not in _WORDINGS:  # from a newer podthaw
-        return ending.message or f"Container {ending.container} was ended by {_name(ending.by)}{_code(ending)}."
+        return ending.message or f"Container {ending.container} was ended by {as_text(ending.by)}{_code(ending)}."
     return " ".join(filter(None, _WORDINGS[ending.by](ending, status)))

@@ -20,7 +20,7 @@ from podthaw.api.record import parse_time
 from podthaw.api.usage import CPU_CONTENDED, FROZEN, IO_STALLED, LISTEN_OVERFLOW, MEMORY_STALLED, UsageStatus
 from podthaw.kube.pod_spec import PortCheck, Probe
 from podthaw.kube.pods import Pod
-from podthaw.text import count, listing, printable
+from podthaw.text import as_text, count, listing, printable
 
 ISTIO_PORTS = (15020, 15021)  # Istio rewrites each probe to ask its proxy
 
@@ -113,12 +113,7 @@ def wait_in_words(wait: ThreadWait) -> str:
     who = f"{wait.command} (PID {wait.pid})"
     if wait.threads > 1:
         who = f"{wait.threads:,} threads of {who}"
-    return _as_text(f"{who} waited for {wait.waits_for}")
-
-
-def _as_text(words: str) -> str:
-    """A process's name or a path must not pass for a command."""
-    return printable(words).replace("`", "'")
+    return as_text(f"{who} waited for {wait.waits_for}")
 
 
 def _symptom(probe: FailedProbe) -> str:
@@ -184,7 +179,7 @@ def _halted(facts: _Facts) -> Seen | None:
     if checkup.frozen or (checkup.frozen is None and facts.has_condition(FROZEN)):
         return Seen(ProbeReason.FROZEN, "Its cgroup was frozen, so none of its processes could run.")
     if checkup.stopped:
-        sentence = f"Its process {_as_text(checkup.stopped)} was stopped, by a signal or a debugger."
+        sentence = f"Its process {as_text(checkup.stopped)} was stopped, by a signal or a debugger."
         return Seen(ProbeReason.STOPPED, sentence, is_likely=not (facts.was_silent or facts.queued))
     return None
 
@@ -269,7 +264,7 @@ def _wrong_address(facts: _Facts) -> Seen | None:
     if all(is_loopback_host(one.address) for one in facts.on_port) and not is_loopback_host(facts.target):
         sentence = f"It listened only on the loopback address {where}, and the kubelet connects to the pod's IP."
         return Seen(ProbeReason.LOOPBACK, sentence, is_likely)
-    target = _as_text(facts.target or "")
+    target = as_text(facts.target or "")
     if all((":" in one.address) != (":" in target) for one in facts.on_port):
         family = "IPv6" if ":" in target else "IPv4"
         sentence = f"It listened only on {where}, and the kubelet connects over {family}, to {target}."
@@ -311,7 +306,7 @@ def _no_listener(facts: _Facts) -> Seen:
     if held := _deadlocked(facts) or slowed or _blocked(facts) or _stalled_start(facts):
         return held._replace(sentence=f"{held.sentence} {nothing} yet{others}.")
     if checkup.peers:
-        doing = f" It waited for {_as_text(listing(checkup.peers))}."
+        doing = f" It waited for {as_text(listing(checkup.peers))}."
     elif checkup.is_idle:
         doing = " It was idle."
     elif checkup.millicores:
