@@ -666,6 +666,10 @@ spec:
                         connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
                         resolver: {description: True if it is the first name server in the pod's resolv.conf., type: boolean}
                       required: [condition, address]
+                  fullPorts:
+                    description: 'With ListenOverflow: the ports at which connections wait to be accepted.'
+                    type: array
+                    items: {type: integer}
               checkups:
                 description: 'For each running container that is not ready: what it listens on, and what its threads wait
                   for.'
@@ -2395,6 +2399,10 @@ spec:
                             connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
                             resolver: {description: True if it is the first name server in the pod's resolv.conf., type: boolean}
                           required: [condition, address]
+                      fullPorts:
+                        description: 'With ListenOverflow: the ports at which connections wait to be accepted.'
+                        type: array
+                        items: {type: integer}
                   checkups:
                     description: 'For each running container that is not ready: what it listens on, and what its threads wait
                       for.'
@@ -3155,6 +3163,10 @@ spec:
                         connections: {description: How many of the pod's sockets with it are in that trouble., type: integer}
                         resolver: {description: True if it is the first name server in the pod's resolv.conf., type: boolean}
                       required: [condition, address]
+                  fullPorts:
+                    description: 'With ListenOverflow: the ports at which connections wait to be accepted.'
+                    type: array
+                    items: {type: integer}
               checkups:
                 description: 'For each running container that is not ready: what it listens on, and what its threads wait
                   for.'

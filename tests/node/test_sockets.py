@@ -33,6 +33,7 @@ def create_pod(node, name, *commands, **spec):
         "image": node.image,
         "command": ["sh", "-c", "".join(f"{PROGRAM} {command} & " for command in commands) + "wait"],
         "volumeMounts": [{"name": "test", "mountPath": "/test"}],
+        "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
     }
     spec = {
         "nodeName": node.name,

@@ -32,7 +32,10 @@ static int bound(int type) {
 static void deafen(int fd) {
     struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
     struct sock_fprog program = {1, &drop};
-    setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program);
+    if (setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program)) {  // for TCP it can take NET_ADMIN
+        perror("SO_ATTACH_FILTER");
+        exit(1);
+    }
 }
 
 // -1 if there is no connection after 4 s.

@@ -207,6 +207,7 @@ def test_a_queue_that_overflows_is_named_with_its_port_and_process(pod):
     message = only(status, LISTEN_OVERFLOW).message
     assert "port 8080 overflows, and drops about 6 attempts to connect a minute" in message
     assert "holds 5 connections" in message and f"(PID {pod.process.pid})" in message
+    assert status.sockets.full_ports == [8080]
     assert pod.run(100, is_idle=True).conditions == []
 
 

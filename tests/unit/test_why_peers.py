@@ -77,9 +77,17 @@ def test_a_broken_service_is_the_root_cause(dump, statuses):
 
 
 @pytest.mark.parametrize("address", ["10.96.0.12", "10.244.0.9"])
-@pytest.mark.parametrize(("kind", "cause"), [("ListenOverflow", "ListenOverflow"), ("ZombiesPiling", "PeerUnanswered")])
-def test_only_what_silences_a_ready_peer_explains_it(dump, statuses, address, kind, cause):
-    statuses[database(dump)["metadata"]["uid"]] = UsageStatus(conditions=[Condition(kind, "True", "So", "So.", ago(9))])
+@pytest.mark.parametrize(
+    ("kind", "port", "cause"),
+    [
+        ("ListenOverflow", 5432, "ListenOverflow"),
+        ("ListenOverflow", 9187, "PeerUnanswered"),
+        ("ZombiesPiling", 5432, "PeerUnanswered"),
+    ],
+)
+def test_only_what_silences_a_ready_peer_explains_it(dump, statuses, address, kind, port, cause):
+    conditions = [Condition(kind, "True", "So", "So.", ago(9))]
+    statuses[database(dump)["metadata"]["uid"]] = UsageStatus(conditions=conditions, sockets=Sockets([], [port]))
     unanswered(statuses, dump.pod(), address)
     assert why(dump)["cause"] == cause
 

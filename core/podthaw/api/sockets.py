@@ -19,3 +19,5 @@ class Peer(Record):
 class Sockets(Record):
     peers: list[Peer] = []
     """The other ends that the pod's conditions name."""
+    full_ports: list[int] = []
+    """With ListenOverflow: the ports at which connections wait to be accepted."""

@@ -14,6 +14,7 @@ from podthaw.api.sockets import Sockets
 from podthaw.api.usage import (
     CONDITIONS,
     FROZEN,
+    LISTEN_OVERFLOW,
     THREAD_PINNED,
     ConditionBlocker,
     Container,
@@ -201,8 +202,11 @@ def _add_conditions(status: UsageStatus, frame: PodFrame, context: MessageContex
         status.unchecked = [kind for kind in CONDITIONS if kind in conditions.unchecked and kind not in frame.raised]
     for field, value in conditions.figures.items():
         _put(status, field, value)
-    if peers := [peer for condition in conditions.raised.values() for peer in condition.finding.peers]:
-        status.sockets = Sockets(peers)
+    peers = [peer for condition in conditions.raised.values() for peer in condition.finding.peers]
+    listeners = frame.history.sockets.listeners if LISTEN_OVERFLOW in frame.raised else None
+    full_ports = [listener.port for listener in listeners.groups if listener.count] if listeners else []
+    if peers or full_ports:
+        status.sockets = Sockets(peers, full_ports)
 
 
 def status_of_frame(frame: PodFrame, context: MessageContext) -> UsageStatus:

@@ -27,8 +27,7 @@ SOCKET_CONDITIONS = (usage.NEAR_PORT_LIMIT, usage.LISTEN_OVERFLOW, usage.PEER_UN
 
 _DNS_PORT = 53
 _SERVICE_LABEL = "kubernetes.io/service-name"
-# These keep a pod that is still Ready from answering a connect.
-_SILENCING = (usage.LISTEN_OVERFLOW, usage.FROZEN, usage.HUNG)
+_SILENCING = (usage.FROZEN, usage.HUNG)  # these keep a pod that is still Ready from answering on any port
 
 _LOCAL_STEP = (
     "The address is the pod's own, so see what its server does: `kubectl podthaw inspect {pod} -n {namespace}`."
@@ -173,6 +172,17 @@ class NamedPeers:
             step = context.step(_NAMED_STEP, peer=name, peer_namespace=subject.namespace or context.namespace)
         return step + (_MTU if self._condition.reason == "Data" else "")
 
+    def _silencing(self, server: Pod, service: Service | None) -> tuple[str, ...]:
+        """The server's conditions that would explain the silence. A full queue does only for its own TCP port."""
+        port = self._peers[0][0].port
+        targets = {own.target for own in service.spec.ports if own.port == port} if service else {port}
+        declared = (own for container in server.spec.all_containers for own in container.ports or ())
+        targets |= {own.container_port for own in declared if own.name and own.name in targets}
+        status = self._context.bundle.usage.get(server.metadata.uid)
+        full_ports = status.sockets.full_ports if status and status.sockets else []
+        is_its_queue = self._condition.reason != "DNS" and not targets.isdisjoint(full_ports)
+        return (*_SILENCING, usage.LISTEN_OVERFLOW) if is_its_queue else _SILENCING
+
     def to_follow(self) -> tuple[Subject | None, tuple[str, ...]]:
         """A Finding's `caused_by` and `only_by`. What else is wrong with a Ready pod does not explain its silence."""
         named = self._peers[0][1] if self._peers else None
@@ -180,13 +190,14 @@ class NamedPeers:
             return None, ()
         context = self._context
         if named.pod:
-            return named.subject, _SILENCING if is_ready(named.pod) else ()
+            return named.subject, self._silencing(named.pod, None) if is_ready(named.pod) else ()
         if named.service and named.service.spec.selector:
             pods = ServiceContext(named.service, context.bundle).pods
             if any(pod.metadata.uid == context.pod.metadata.uid for pod in pods):  # it calls its own Service
                 return None, ()
             for pod in pods:
                 status = context.bundle.usage.get(pod.metadata.uid)
-                if status and is_ready(pod) and any(condition.type in _SILENCING for condition in status.conditions):
-                    return Subject.of_pod(pod), _SILENCING
+                silencing = self._silencing(pod, named.service)
+                if status and is_ready(pod) and any(condition.type in silencing for condition in status.conditions):
+                    return Subject.of_pod(pod), silencing
         return named.subject, ()
