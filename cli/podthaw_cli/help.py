@@ -14,10 +14,10 @@ EXAMPLES = {
     },
     "why": {
         "why -A": "all that is broken, the gravest first",
-        "why shop/db-0": "one pod, as NAMESPACE/NAME",
+        "why shop/db-0": "one pod, as NAMESPACE/NAME, also if it is gone",
         "why deploy web -n shop": "one workload; also svc/web, pvc/data, ns/shop or node/node1",
         "why nodes": "every object of a kind",
-        "why web --since 12h": "also trouble that is over",
+        "why web --since 12h": "also trouble that is over, with a timeline",
         "why --from dump.tar.gz": "from saved objects; - reads them from a pipe",
     },
     "check": {
@@ -35,7 +35,7 @@ EXAMPLES = {
         "top nodes": "whole nodes",
         "top -A --at 03:10": "as it was then",
     },
-    "describe": {"describe db-0": "why that pod is slow", "describe node/node1": "what uses that node"},
+    "describe": {"describe db-0": "why it hangs or is slow", "describe node/node1": "what uses that node"},
     "inspect": {
         "inspect db-0": "what it is doing now",
         "inspect db-0 --seconds 20s --flamegraph db.svg": "for longer, with a flame graph",

@@ -71,7 +71,7 @@ def top(scope: Scope, **options: Any) -> None:
 @scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *OFFLINE_OPTIONS)
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: sentences, and then tables.")
 def describe(scope: Scope, output: str | None) -> None:
-    """Say why a pod is slow, growing or killed, and then give its figures.
+    """Say why a pod is hung, slow, growing or killed, and then give its figures.
 
     With node/NAME, say what uses that node.
     """
@@ -118,12 +118,13 @@ def recommend(scope: Scope, **options: Any) -> None:
 @subject_argument("[NAME | KIND/NAME | KIND]")
 @scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS)
 @output_option
-@click.option("--since", metavar="TIME", help="Also tell of trouble that is over, since then. Such as 12h or 03:10.")
+@click.option("--since", metavar="TIME", help="Add past trouble and a timeline, since then. Such as 12h or 03:10.")
 @click.option("-w", "--watch", is_flag=True, help="Ask again until interrupted, and print the answer when it changes.")
 def why(scope: Scope, **options: Any) -> None:
     """Say what is broken, why, and what to do.
 
     Name a pod, a workload, a Service, a claim, a namespace or a node, or nothing for all that is in scope.
+    With podthaw in the cluster, it also says who ended a container, even if the pod is gone.
     """
     from podthaw_cli.commands.why import show_why
 
