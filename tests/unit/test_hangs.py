@@ -16,6 +16,7 @@ from podthaw.bundle import archive, capture
 from podthaw.bundle.recording import Recording
 from podthaw.explain.running.hang_steps import ADVICE
 from podthaw.node import dead_mounts
+from podthaw.node.hangs import HangReader
 from podthaw.node.threads import pod_of_process
 from podthaw.node.tree import LiveTree
 from podthaw.usage.status import pod_usage
@@ -288,12 +289,12 @@ def test_an_interruptible_wait_names_the_stopped_fuse_server(scene):
 
 
 def test_a_stack_that_cannot_be_read_costs_one_thread_and_the_hang_is_still_told(scene, monkeypatch):
-    monkeypatch.setattr("podthaw.node.hangs._DETAILS_SECONDS", 0.1)
+    monkeypatch.setattr("podthaw.node.hang_details._DETAILS_SECONDS", 0.1)
     scene.node.process(10, state="D", wchan="odd_driver_wait")
     with scene.node.hanging("proc/10/task/10/stack"):
         scene.wait(120)
         assert scene.conditions()["Hung"].reason == "UnknownWait"
-        assert scene.sampler.hangs._reader._pool.workers == 1
+        assert scene.sampler.hangs._reader._details._pool.workers == 1
 
 
 def test_a_watch_that_has_stopped_leaves_both_unchecked(scene, monkeypatch):
@@ -353,10 +354,10 @@ def test_a_handle_is_found_stale_after_its_folder_was_deleted(scene, server):
 
 def captured(scene):
     """The pod's status from two samples of the scene, replayed."""
-    samples = []
+    samples, reader = [], HangReader(is_thorough=True)
     for uptime in (1000, 1012):
         put(scene.root / "proc/uptime", f"{uptime}.00 0.00\n")
-        samples.append(capture.keep_what_is_read(LiveTree(str(scene.root)), with_evidence=False))
+        samples.append(capture.keep_what_is_read(LiveTree(str(scene.root)), False, reader))
     [usage] = Replay(Recording(samples), Scope(None, all_namespaces=True)).usages()
     return usage.status
 
@@ -366,6 +367,11 @@ def test_a_capture_holds_what_a_replay_needs_for_both_conditions(scene, server):
     scene.node.process(10, **RPC_WAIT)
     lose(scene, server, errno.ESTALE)
     assert [(c.type, c.reason) for c in captured(scene).conditions] == [("Hung", "NFS"), ("DeadMount", "StaleHandle")]
+
+
+def test_a_capture_asks_a_healthy_server_once_and_its_replay_counts_that_answer(scene, server):
+    scene.mount("nfs4", "files:/export")
+    assert "DeadMount" not in captured(scene).unchecked and len(server.calls) == 1
 
 
 def test_a_recording_does_not_call_a_disk_checked_whose_options_it_left_out(scene):

@@ -263,8 +263,11 @@ class DeadMountReader:
             return
         for seen, path in questions:
             key = mount_key(seen.mount)
+            answer = tree.measure(_recorded_as(seen), partial(answers.get, root + path))
+            if answer is None and not tree.is_live:  # a capture does not ask in every sample
+                continue
             self._asked_at[key] = now
-            if answer := tree.measure(_recorded_as(seen), partial(answers.get, root + path)):
+            if answer:
                 self._answers[key] = answer
             else:
                 self._answers.pop(key, None)

@@ -6,35 +6,26 @@ The kernel keeps no list of such threads, and one can hide among hundreds that a
    volumes have most of that budget. It skips a pod that has not run since its last sweep, and takes at once a pod that
    is under suspicion, and a process that the sampler has seen in state D;
 2. reads again each thread that was waiting. One that has not been scheduled since is still in the same wait;
-3. for a wait that has lasted, reads the stack, the file's mount, the suspended devices and the FUSE server.
+3. for a wait that has lasted, has `hang_details` read the stack, the file's mount, the suspended devices and the FUSE server.
 
-`wchan` and `status` take no lock that a hung task holds. The files of step 3 do, so a pool reads them.
+`wchan` and `status` take no lock that a hung task holds.
 `explain.kernel_waits` then judges the result, by the same rule as for a terminating pod.
 """
 
 import math
-import os
-import re
 from collections.abc import Mapping
-from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from podthaw.api.evidence import Sharing
-from podthaw.api.stuck import Evidence, TaskEvidence
-from podthaw.node import fuse, parse, waits
+from podthaw.node import parse, waits
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.dead_mounts import DeadMountReader, MountsReading
 from podthaw.node.discovery import PodCgroups, detect_layout, find_pods, list_pod
+from podthaw.node.hang_details import HangDetails
 from podthaw.node.hung_mounts import HungMountReader
-from podthaw.node.mount_tables import ContainerMount, NodeMounts, mounts_of_process
-from podthaw.node.mounts import devices_on, suspended_devices
-from podthaw.node.pool import DeadlinePool
-from podthaw.node.threads import is_gone, read_status, read_waits
+from podthaw.node.mount_tables import NodeMounts
+from podthaw.node.threads import is_gone, read_status
 from podthaw.node.tree import Tree
-from podthaw.text import clip
-from podthaw.usage.hangs import DeadMount, FuseServer, Hang, Hangs, MountFault, PodMount
+from podthaw.usage.hangs import DeadMount, Hang, Hangs, MountFault
 from podthaw.usage.samples import TaskSample
 
 # How many threads of the whole node one reading sweeps, by the kind of pod.
@@ -44,25 +35,14 @@ _THREADS_OF_SUSPECTS = 2000
 _SUSPECT_SWEEP_SECONDS = 120  # between two such sweeps of a pod that stays under suspicion
 _MAX_THREADS = 20_000  # of one pod
 _MAX_FOLLOWED = 16  # waiting threads of one pod
-_DETAILS_SECONDS = 2
-_FUSE_SEARCH_SECONDS = 300
 _JITTER_SECONDS = 1
 _RECORDING_PATIENCE_SECONDS = 10
-# The system calls whose first argument is the descriptor that they wait for, as a stack names them.
-_ON_A_DESCRIPTOR = re.compile(
-    r"(?:ksys|__\w+?_sys)_(?:p?(?:read|write)(?:64|v2?)?|f(?:data)?sync|fallocate|ftruncate|getdents64|syncfs)$"
-)
 
 
 class _Waiting(NamedTuple):
     task: TaskSample
     since: float  # it has not been scheduled since then
     retrying_since: float  # each reading since then found it waiting for the same kind of server
-
-
-class _Details(NamedTuple):
-    task: TaskSample  # with its stack
-    mounts: list[ContainerMount]  # those that it can be waiting for
 
 
 class PodHints(NamedTuple):
@@ -141,64 +121,15 @@ def _waiting_thread(tree: Tree, pid: int, tid: int, container_id: str | None) ->
     return None, data is not None
 
 
-def _open_file(tree: Tree, task: TaskSample) -> str | None:
-    """The file that the thread waits for. `syscall` has the call's number and arguments: `74 0x3 0x0 0x1 …`."""
-    if not (tree.is_live and any(map(_ON_A_DESCRIPTOR.match, task.stack))):
-        return None
-    call = re.match(rb"\d+ 0x([0-9a-f]{1,8}) ", tree.glance(f"proc/{task.pid}/task/{task.tid}/syscall") or b"")
-    try:
-        return call and parse.path_text(os.readlink(f"{tree.prefix}proc/{task.pid}/fd/{int(call[1], 16)}"))
-    except OSError:
-        return None
-
-
-def _read_details(tree: Tree, tasks: list[TaskSample]) -> list[_Details]:
-    """Of threads of one process. These reads can hang."""
-    tasks = [replace(task) for task in tasks]
-    mounts = mounts_of_process(tree, tasks[0].pid, tasks[0].tid) or []
-    details = []
-    for task, (_, _, stack) in zip(tasks, read_waits(tree, tasks), strict=True):
-        task.stack = stack
-        possible = mounts
-        if (path := _open_file(tree, task)) and path.startswith("/"):
-            above = [seen for seen in mounts if f"{path}/".startswith(f"{seen.mount.path.rstrip('/')}/")]
-            possible = sorted(above, key=lambda seen: len(seen.mount.path))[-1:]
-        details.append(_Details(task, possible))
-    return details
-
-
-def _suspended_below(tree: Tree, mounts: list[PodMount]) -> list[str]:
-    """Any other suspended device is not to blame, and its name can be another tenant's."""
-    devices = {mount.on_node.device for mount in mounts}
-    names = {mount.on_node.source.rpartition("/")[2] for mount in mounts}
-    return [name for name in suspended_devices(tree) if name in names or devices & devices_on(tree, name)][:8]
-
-
-def _as_evidence(task: TaskSample) -> TaskEvidence:
-    return TaskEvidence(
-        task.pid,
-        task.tid,
-        clip(task.status.command, 64),
-        task.status.state,
-        task.wchan,
-        list(task.stack),
-        steady=True,
-        ran=False,
-        core_dumping=task.status.core_dumping,
-        modules=list(task.modules[:8]),
-    )
-
-
 class HangReader:
     """Use it from one thread, for every sample of one node. `is_thorough` is for a recording, and skips nothing."""
 
     def __init__(self, is_thorough: bool = False) -> None:
         self._is_thorough = is_thorough
-        self._pool = DeadlinePool(8)
+        self._details = HangDetails(finds_fuse_servers=not is_thorough)
         self._threads: dict[str, _PodThreads] = {}
         self._dead_mounts = DeadMountReader()
         self._hung_mounts = HungMountReader()
-        self._fuse_servers: dict[str, tuple[float, FuseServer | None]] = {}  # by device, with the time of the search
 
     def read_recording(self, tree: Tree) -> dict[str, Hangs]:
         """The next sample of a recording that is being made or replayed."""
@@ -226,9 +157,6 @@ class HangReader:
             if threads.waiting:
                 self._follow(tree, threads, now)
         self._sweep_all(cgroups, pods, hints, mounts, now)
-        self._fuse_servers = {
-            d: found for d, found in self._fuse_servers.items() if now - found[0] < _FUSE_SEARCH_SECONDS
-        }
         readings = {}
         for uid, threads in self._threads.items():
             dead = mounts[uid].dead
@@ -332,7 +260,7 @@ class HangReader:
         is_brief = self._is_thorough and not lasting
         if is_brief:
             lasting = [tid for tid, since in since_by_tid.items() if since < now or tree.is_live]
-        details = self._details(tree, [threads.waiting[tid].task for tid in lasting])
+        details = self._details.read(tree, [threads.waiting[tid].task for tid in lasting])
         for task, _ in details:
             if waits.is_by_design(task.wchan, task.stack):
                 threads.excused[task.tid] = task.status.switches
@@ -341,60 +269,5 @@ class HangReader:
         details = [found for found in details if found.task.tid in threads.waiting]
         if not details:
             return None
-        mounts = self._pod_mounts(node, uid, details)
-        tasks = [found.task for found in details]
-        suspended = _suspended_below(tree, mounts)
-        sharing = [Sharing(m.on_node.device, None, fuse.waiting_requests(tree, m.on_node)) for m in mounts]
-        sharing += [Sharing(name) for name in suspended]
-        evidence = Evidence(
-            "",
-            complete=False,
-            tasks=list(map(_as_evidence, tasks)),
-            mounts=[mount.on_node for mount in mounts],
-            suspended_devices=suspended,
-            sharing=sharing,
-        )
-        leaders = {task.pid: read_status(tree, task.pid, task.pid) for task in tasks}
-        return Hang(
-            min(since_by_tid[task.tid] for task in tasks),
-            evidence,
-            mounts,
-            {task.tid: task.container_id for task in tasks},
-            {pid: clip(status.command, 64) for pid, status in leaders.items() if status},
-            None if self._is_thorough else self._fuse_server(tree, evidence, now),
-            is_brief,
-        )
-
-    def _details(self, tree: Tree, tasks: list[TaskSample]) -> list[_Details]:
-        """A thread whose stack cannot be read in time is still told, by its wchan."""
-        by_pid: dict[int, list[TaskSample]] = {}
-        for task in tasks:
-            by_pid.setdefault(task.pid, []).append(task)
-        jobs = {pid: partial(_read_details, tree, own) for pid, own in by_pid.items()}
-        results = self._pool.run(jobs, _DETAILS_SECONDS) if tree.is_live else {pid: job() for pid, job in jobs.items()}
-        return [found for pid, own in by_pid.items() for found in results.get(pid) or [_Details(t, []) for t in own]]
-
-    def _pod_mounts(self, node: NodeMounts, uid: str, details: list[_Details]) -> list[PodMount]:
-        """One for each filesystem. The runtime's init has the node's mounts, and no path in a container yet."""
-        mounts: dict[str, PodMount] = {}
-        for task, possible in details:
-            if waits.is_runtime_init(task.status.command):
-                on_node = [*node.volumes_of(uid), *(seen.mount for seen in possible)]
-                mounts = {mount.device: node.describe(uid, mount, None) for mount in reversed(on_node)} | mounts
-            else:
-                mounts = {
-                    s.mount.device: node.describe(uid, s.mount, s.mount.path) for s in reversed(possible)
-                } | mounts
-        return list(mounts.values())
-
-    def _fuse_server(self, tree: Tree, evidence: Evidence, now: float) -> FuseServer | None:
-        """Of the one FUSE mount that has requests waiting. The search is dear, so its result is cached."""
-        busy = {entry.device for entry in evidence.sharing if entry.waiting_requests}
-        mounts = [mount for mount in evidence.mounts if mount.device in busy]
-        if len(mounts) != 1:
-            return None
-        if mounts[0].device not in self._fuse_servers:
-            self._fuse_servers[mounts[0].device] = now, fuse.find_server(tree, mounts[0])
-        _, server = self._fuse_servers[mounts[0].device]
-        status = server and read_status(tree, server.pid, server.pid)
-        return replace(server, state=status.state) if server and status else None
+        since = min(since_by_tid[task.tid] for task, _ in details)
+        return self._details.describe(tree, node, uid, details, since, is_brief, now)
