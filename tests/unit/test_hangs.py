@@ -15,7 +15,7 @@ from podthaw.api.usage import ConditionBlocker, UsageStatus
 from podthaw.bundle import archive, capture
 from podthaw.bundle.recording import Recording
 from podthaw.explain.running.hang_steps import ADVICE
-from podthaw.node import dead_mounts
+from podthaw.node import dead_mounts, parse
 from podthaw.node.hangs import HangReader
 from podthaw.node.threads import pod_of_process
 from podthaw.node.tree import LiveTree
@@ -460,6 +460,28 @@ def test_a_filesystem_after_errors(scene, before, after, reason):
     scene.mount("ext4", "/dev/sdb", options=after)
     scene.wait(30)
     assert [c.reason for c in scene.conditions().values()] == ([reason] if reason else [])
+
+
+@pytest.mark.parametrize(
+    ("options", "function", "error_after", "is_dead"),
+    [
+        ("rw,errors=remount-ro", "trigger_test_error", 50, True),
+        ("rw", "ext4_journal_check_start", 50, True),
+        ("rw", "ext4_lookup", 50, False),
+        ("rw,errors=remount-ro", "trigger_test_error", -50, False),
+    ],
+)
+def test_an_ext4_that_still_says_rw_after_errors(scene, options, function, error_after, is_dead):
+    scene.mount("ext4", "/dev/sdb", options=options)
+    scene.node.process(900, "jbd2/sdb-8", start=10_000)
+    device = next(line for line in (scene.root / "proc/1/mountinfo").read_text().splitlines() if "/dev/sdb" in line)
+    put(scene.root / f"sys/dev/block/{device.split()[2]}/uevent", "DEVNAME=sdb\n")
+    error_at = parse.boot_time((scene.root / "proc/stat").read_bytes()) + 100 + error_after
+    files = {"errors_count": 1, "last_error_func": function, "last_error_time": error_at, "journal_task": 900}
+    for name, value in files.items():
+        put(scene.root / f"sys/fs/ext4/sdb/{name}", f"{value}\n")
+    scene.wait(30)
+    assert [c.reason for c in scene.conditions().values()] == (["ReadOnly"] if is_dead else [])
 
 
 def test_a_pod_that_mounts_the_nodes_root_is_not_blamed_for_the_mounts_in_it(scene, server):

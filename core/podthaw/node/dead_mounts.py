@@ -39,7 +39,7 @@ from podthaw.node.threads import read_status
 from podthaw.node.tree import Tree, node_root
 from podthaw.node.waits import is_runtime_init, is_shim
 from podthaw.usage.hangs import DeadMount, MountFault
-from podthaw.usage.samples import Mount
+from podthaw.usage.samples import TICKS_PER_SECOND, Mount
 
 _NFS = ("nfs", "nfs4")
 _UNCHECKED = ("cifs", "smb3", "ceph", "lustre")
@@ -296,7 +296,10 @@ class DeadMountReader:
         return None if is_old else answer
 
     def _fault_in_options(self, tree: Tree, node: NodeMounts, mount: Mount) -> MountFault | None:
-        """After errors the filesystem is read-only, while its mounts still say rw. Recent ext4 has flags instead."""
+        """After errors the filesystem is read-only, while its mounts still say rw. Recent ext4 has flags instead.
+
+        Stable kernels such as 6.1.176 show neither, so there the time of ext4's last error tells.
+        """
         options = node.filesystem_options.get(mount.device, set())
         if b"shutdown" in options:
             return MountFault.SHUT_DOWN
@@ -304,12 +307,32 @@ class DeadMountReader:
             return MountFault.READ_ONLY
         if b"rw" in options:
             self._was_writable.add(mount.device)
-        elif b"ro" in options and (mount.device in self._was_writable or _has_ext4_errors(tree, mount)):
+            if _has_aborted_its_journal(tree, mount, options):
+                return MountFault.READ_ONLY
+        elif b"ro" in options and (mount.device in self._was_writable or _ext4_with_errors(tree, mount)):
             return MountFault.READ_ONLY
         return None
 
 
-def _has_ext4_errors(tree: Tree, mount: Mount) -> bool:
-    """The device's uevent file has a line such as `DEVNAME=dm-0`."""
+def _ext4_with_errors(tree: Tree, mount: Mount) -> str | None:
+    """Its folder in sysfs. The device's uevent file has a line such as `DEVNAME=dm-0`."""
+    if not mount.type.startswith("ext"):
+        return None
     name = re.search(rb"(?m)^DEVNAME=([\w-]+)$", tree.read(f"sys/dev/block/{mount.device}/uevent") or b"")
-    return bool(name and parse.number(tree.read(f"sys/fs/ext4/{name[1].decode()}/errors_count")))
+    folder = name and f"sys/fs/ext4/{name[1].decode()}"
+    return folder if folder and parse.number(tree.read(f"{folder}/errors_count")) else None
+
+
+def _has_aborted_its_journal(tree: Tree, mount: Mount, options: set[bytes]) -> bool:
+    """The count of errors stays until an fsck, so the last must be younger than the mount, which began the journal's thread."""
+    if (folder := _ext4_with_errors(tree, mount)) is None:
+        return False
+    found_it_aborted = (tree.read(f"{folder}/last_error_func") or b"").strip() == b"ext4_journal_check_start"
+    if not (b"errors=remount-ro" in options or found_it_aborted):
+        return False
+    journal = parse.stat(tree.read(f"proc/{parse.number(tree.read(f'{folder}/journal_task'))}/stat"), tree.page_size)
+    boot_time = parse.boot_time(tree.read("proc/stat", whole=True))
+    error_at = parse.number(tree.read(f"{folder}/last_error_time"))
+    if journal is None or boot_time is None or error_at is None:
+        return False
+    return error_at > boot_time + journal.start_ticks / TICKS_PER_SECOND
