@@ -116,6 +116,28 @@ def test_threads_that_all_wait_for_good_are_deadlocked_only_if_they_have_a_port_
     assert node.seen(pod, Role.READINESS).word == word
 
 
+TAKE_TURNS = """
+import fcntl, os, socket, sys, time
+server = socket.create_server(("127.0.0.1", 0))
+for _ in range(2):
+    if not os.fork():
+        fcntl.lockf(lock := open(sys.argv[1], "w"), fcntl.LOCK_EX)
+        server.accept() if sys.argv[2] == "accept" else time.sleep(60)
+time.sleep(0.1)
+print(server.getsockname()[1], flush=True)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize(("holder", "word"), [("accept", "NothingSeen"), ("sleep", "Blocked")])
+def test_workers_that_wait_for_their_turn_to_accept_are_not_blocked(node, tmp_path, holder, word):
+    pod = node.start(sys.executable, "-SIc", TAKE_TURNS, tmp_path / "lock", holder)
+    settle(pod)
+    node.declare(pod, ready=False, readinessProbe=http(pod.port))
+    node.run(14)
+    assert node.seen(pod, Role.READINESS).word == word
+
+
 POLLS_A_FILE = """
 import ctypes, mmap, sys, threading, time
 with open(sys.argv[1], "w+b") as file:

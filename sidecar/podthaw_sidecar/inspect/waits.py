@@ -24,6 +24,7 @@ from podthaw_sidecar.inspect.sleepers import COPIES, Call, Descriptor, Sleeper, 
 _MAX_WAITS = 30
 _MAX_THREADS = 1000
 _READ_SECONDS = 10
+_TURN_TO_ACCEPT = "its turn to accept clients"
 _PRIVATE_FUTEX = 128  # FUTEX_PRIVATE_FLAG: only a thread of the same process can wake it
 
 # Any system call can be held up in one of these, before or during its own wait.
@@ -114,10 +115,17 @@ def _is_in_lock_cycle(sleeper: Sleeper, pod: PodThreads) -> bool:
     return at is sleeper and bool(followed)
 
 
+def _is_an_accept_lock(holders: Sequence[Sleeper]) -> bool:
+    """Workers can take turns to accept, as in a pre-forking server. The lock's holder is then the one that sleeps in accept."""
+    return len(holders) == 1 and holders[0].call == Call.ACCEPT
+
+
 def _futex(sleeper: Sleeper, pod: PodThreads) -> _Description:
     if owner := pod.owner(sleeper):
         if _is_in_lock_cycle(sleeper, pod):
             return WaitObject.FUTEX, Standstill.DEADLOCKED, f"a mutex that {_thread(owner)} holds"
+        if _is_an_accept_lock([owner]):
+            return WaitObject.FUTEX, Standstill.WAITS_FOR_WORK, _TURN_TO_ACCEPT
         return WaitObject.FUTEX, Standstill.BLOCKED, f"a mutex that {_thread(owner)} holds"
     if not sleeper.waits_without_end:
         return WaitObject.FUTEX, Standstill.RESTS, "a futex, with a timeout or with wake-ups"
@@ -190,6 +198,8 @@ def _copy(sleeper: Sleeper, pod: PodThreads) -> _Description:
 
 
 def _file_lock(sleeper: Sleeper, pod: PodThreads) -> _Description:
+    if _is_an_accept_lock([one for one in pod.sleepers if one.pid == sleeper.holder]):
+        return WaitObject.FILE_LOCK, Standstill.WAITS_FOR_WORK, _TURN_TO_ACCEPT
     file = sleeper.descriptors[0].target if sleeper.descriptors else "a file"
     holder = sleeper.holder and pod.name(sleeper.holder)
     if not holder and (wait := _storage_wait(sleeper)):
