@@ -140,6 +140,7 @@ def test_the_last_minute_tells_the_culprit_of_an_eviction_where_the_kubelet_name
     assert dump.causes() == ["NodeMemoryPressure"]
     dump.ending(pod, "Eviction", exitCode=137, status={"memory": {"workingSetBytes": 3 << 30}})
     assert_finding(dump.finding(), "EvictedForOwnUse", "3072Mi")
+    assert "3072Mi working set" in dump.run("-o", "wide").out
 
 
 @pytest.fixture
@@ -298,6 +299,22 @@ def test_the_last_minute_is_shown(dump, command, is_gone):
         assert fact in text
 
 
+def test_a_terminating_pod_with_a_finding_is_not_also_called_left_out(dump):
+    pod = dump.pod(metadata={"deletionTimestamp": ago(-20), "deletionGracePeriodSeconds": 30})
+    assert "Left out: 1 terminating pod" in dump.run().err
+    status = {"validUntil": ago(-60), "shutdowns": [{"container": "app", "reason": "SignalIgnored"}]}
+    dump.add("PodUsage", "api-x2k9p", spec={"podUID": pod["metadata"]["uid"]}, status=status)
+    assert dump.causes() == ["SignalIgnored"] and "Left out" not in dump.run().err
+
+
+def test_a_saved_checkup_counts_without_a_condition(dump):
+    pod = dump.pod(ready=False, container={"readinessProbe": {"httpGet": {"port": 8080}}})
+    checkup = {"container": "app", "at": ago(5), "listeners": [{"address": "127.0.0.1", "port": 8080}]}
+    status = {"validUntil": ago(-60), "checkups": [checkup]}
+    dump.add("PodUsage", "api-x2k9p", spec={"podUID": pod["metadata"]["uid"]}, status=status)
+    assert dump.causes() == ["ListensOnLoopback"]
+
+
 def test_a_last_minute_is_not_passed_off_as_an_earlier_pods(dump):
     dump.ending("late", "Process", workload=API, earlier=[(600, "early")], status={"cpu": {"millicores": 7}}, **BY_CRON)
     assert "The last minute of container app in late" in dump.run("early", "-o", "wide").out
@@ -324,6 +341,15 @@ def test_a_job_that_its_liveness_probe_killed_is_told_by_the_api_alone(dump, sub
     summary = dump.finding(*subject)["summary"]
     assert "was killed by its liveness probe" in summary and "500" in summary
     assert ("counts as Succeeded" in summary) == (code == 0)
+
+
+@pytest.mark.parametrize(("uid", "is_its_own"), [("hash", True), ("hash-of-the-file-before", False)])
+def test_a_static_pods_events_are_found_by_its_config_hash(dump, uid, is_its_own):
+    mirror = {"annotations": {"kubernetes.io/config.mirror": "hash"}}
+    pod = dump.pod(ready=False, container={"readinessProbe": {"httpGet": {"port": 8080}}}, metadata=mirror)
+    event = dump.event(pod, "Unhealthy", "Readiness probe failed: HTTP probe failed with statuscode: 503", count=9)
+    event["involvedObject"]["uid"] = uid
+    assert ("503" in dump.finding()["summary"]) == is_its_own
 
 
 def test_a_probe_that_failed_long_before_a_job_ended_is_not_blamed(dump):
@@ -385,6 +411,7 @@ def test_a_saved_pod_usage_counts_while_it_is_fresh(dump, valid_until, causes):
         {"by": "GracePeriod", "shutdown": {"container": "app", "reason": "SignalNotPassedOn", "command": "{x}"}},
         {"by": "Fault", "fault": {"command": "a", "address": "zz"}, "startedAt": "never"},
         {"sender": []},
+        {"by": "GracePeriod", "shutdown": {"container": "app", "reason": "SignalIgnored", "signal": "`reboot`"}},
     ],
     ids=lambda fields: "-".join(fields),
 )
@@ -395,4 +422,6 @@ def test_a_hostile_record_neither_breaks_the_answer_nor_reaches_the_terminal(dum
     text = dump.run("--since", "12h", "-o", "wide")
     document = json.dumps(dump.answer("--since", "12h"))
     assert "api-x2k9p" in text.out and len(text.out) < 10_000 and len(document) < 20_000
-    assert "\x1b" not in text.out + text.err and "hunter2" not in text.out + document
+    others = [in_process(command, "api-x2k9p", "--from", dump.folder).out for command in ("describe", "snapshots")]
+    for printed in (text.out + text.err, document, *others):
+        assert not any(bad in printed for bad in ("\x1b", "hunter2", "`reboot`"))

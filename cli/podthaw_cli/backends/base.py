@@ -5,7 +5,7 @@ the helpers that the backends share, and two views of any backend's figures: the
 (`flagged_usages`), and a moment of the past (`PastUsage`).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -107,6 +107,14 @@ class Backend(Protocol):
 
 class NoSuchPod(NotFound):
     """No pod of that name runs."""
+
+
+def flagged_by_uid(usages: Iterable[PodUsage]) -> dict[str, UsageStatus]:
+    return {
+        usage.spec.pod_uid: usage.status
+        for usage in usages
+        if usage.status.conditions or usage.status.shutdowns or usage.status.checkups
+    }
 
 
 def snapshots_in_scope(

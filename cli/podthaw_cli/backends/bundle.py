@@ -48,6 +48,7 @@ from podthaw.usage.status import status_of_frame
 from podthaw_cli.backends.base import (
     NoSuchPod,
     as_stuck_pod,
+    flagged_by_uid,
     has_finished_since,
     not_yet_stuck_notices,
     snapshots_in_scope,
@@ -176,10 +177,7 @@ class Replay:
     def flagged(self) -> dict[str, UsageStatus]:
         uids = [uid for uid in self._histories if self._selected(uid, self._pods.get(uid))] if self._present else []
         saved = [usage for usage in self.recording.usages if not is_stale(usage.status, self.estimated_now())]
-        usages = [*saved, *map(self._usage, uids)]
-        return {
-            usage.spec.pod_uid: usage.status for usage in usages if usage.status.conditions or usage.status.shutdowns
-        }
+        return flagged_by_uid([*saved, *map(self._usage, uids)])
 
     def harm_done_to(self, pod: Pod) -> list[str]:
         own = [event for event in self.recording.events if event.involved_object.uid == pod.metadata.uid]

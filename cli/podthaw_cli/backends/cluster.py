@@ -59,6 +59,7 @@ from podthaw_cli.backends.base import (
     NOT_INSTALLED,
     NoSuchPod,
     as_stuck_pod,
+    flagged_by_uid,
     has_finished_since,
     not_yet_stuck_notices,
     snapshots_in_scope,
@@ -191,12 +192,7 @@ class Cluster:
             if not isinstance(error, ApiError) or error.status not in (403, 404):  # stuck() tells of both
                 self.notices.append(f"The pods' conditions could not be read: {first_line(error)}")
             return {}
-        fresh = [usage for usage in usages if _is_fresh(usage, self.now())]
-        return {
-            usage.spec.pod_uid: usage.status
-            for usage in fresh
-            if usage.status.conditions or usage.status.shutdowns or usage.status.checkups
-        }
+        return flagged_by_uid(usage for usage in usages if _is_fresh(usage, self.now()))
 
     def objects(self) -> ApiReader:
         return self._objects

@@ -284,6 +284,10 @@ class Bundle:
         """Oldest first."""
         metadata = found.metadata
         uid = None if isinstance(found, Node) else metadata.uid  # the kubelet gives the node's name as its UID
+        if isinstance(found, Pod) and found.mirror:  # the kubelet gives the config hash, and others the mirror's UID
+            events = self.answer(ListEvents(Subject(found.KIND.name, metadata.name, metadata.namespace)))
+            own = (None, uid, found.cgroup_uid)
+            return events if isinstance(events, Unread) else [one for one in events if one.involved_object.uid in own]
         return self.answer(ListEvents(Subject(found.KIND.name, metadata.name, metadata.namespace, uid)))
 
     def events_with(self, found: ApiObject | Pod, *reasons: str) -> list[Event]:

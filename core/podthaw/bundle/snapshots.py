@@ -11,7 +11,7 @@ from podthaw.api.ending import Ending
 from podthaw.api.record import Json, format_time, parse_time
 from podthaw.api.usage import PodSnapshot, PodUsage, SnapshotReason
 from podthaw.masking import clip_before_masking, mask
-from podthaw.text import clip, printable
+from podthaw.text import as_text, clip, printable
 
 RecordT = TypeVar("RecordT", PodSnapshot, PodUsage)
 
@@ -41,7 +41,7 @@ def _bounded(value: Any, key: str = "") -> Any:
             return _checked_time(value)
         if key in _FREE_TEXT:
             return clip(printable(mask(clip_before_masking(value), _MAX_MESSAGE)), _MAX_MESSAGE)
-        return clip(printable(value[: _MAX_TEXT + 1]), _MAX_TEXT)
+        return clip(as_text(value[: _MAX_TEXT + 1]), _MAX_TEXT)
     if type(value) is int:
         return max(-_MAX_NUMBER, min(value, _MAX_NUMBER))
     return value

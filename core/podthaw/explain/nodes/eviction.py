@@ -127,8 +127,7 @@ def _removal_on_record(context: PodContext) -> EndingRecord | None:
 def _as_recorded(context: PodContext, record: EndingRecord) -> Finding:
     step = context.step(ending_step(record.status), container=record.ending.container)
     words = record_in_words(record)
-    finding = context.finding(cause_of(record), words, step, is_likely=record.is_likely, since=ended_at(context.pod))
-    return replace(finding, record=record)
+    return context.finding(cause_of(record), words, step, is_likely=record.is_likely, since=ended_at(context.pod))
 
 
 def _explainer(context: PodContext) -> Callable[[PodContext], Finding] | None:
@@ -171,7 +170,7 @@ def ended_by_its_node(context: PodContext) -> Iterator[Result]:
             yield rejected(context)
     elif explain := _explainer(context):
         if still_matters(context) or lasting_pressure(context, _kubelets_message(pod)):
-            yield explain(context)
+            yield replace(explain(context), record=_removal_on_record(context))
         else:
             # It adds no finding, and keeps the later stages from explaining the exit code of the kill.
             yield Includes(context.subject)
