@@ -710,7 +710,6 @@ spec:
                           address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                           port: {description: Its TCP port., type: integer}
                           queued: {description: Connections that wait to be accepted., type: integer}
-                          backlog: {description: How many may wait., type: integer}
                           isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                               could not be read.', type: boolean}
                         required: [address, port]
@@ -865,7 +864,6 @@ spec:
                             address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                             port: {description: Its TCP port., type: integer}
                             queued: {description: Connections that wait to be accepted., type: integer}
-                            backlog: {description: How many may wait., type: integer}
                             isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                                 could not be read.', type: boolean}
                           required: [address, port]
@@ -2444,7 +2442,6 @@ spec:
                                 type: string}
                               port: {description: Its TCP port., type: integer}
                               queued: {description: Connections that wait to be accepted., type: integer}
-                              backlog: {description: How many may wait., type: integer}
                               isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if
                                   that could not be read.', type: boolean}
                             required: [address, port]
@@ -2601,7 +2598,6 @@ spec:
                                   type: string}
                                 port: {description: Its TCP port., type: integer}
                                 queued: {description: Connections that wait to be accepted., type: integer}
-                                backlog: {description: How many may wait., type: integer}
                                 isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if
                                     that could not be read.', type: boolean}
                               required: [address, port]
@@ -3207,7 +3203,6 @@ spec:
                           address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                           port: {description: Its TCP port., type: integer}
                           queued: {description: Connections that wait to be accepted., type: integer}
-                          backlog: {description: How many may wait., type: integer}
                           isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                               could not be read.', type: boolean}
                         required: [address, port]
@@ -3362,7 +3357,6 @@ spec:
                             address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                             port: {description: Its TCP port., type: integer}
                             queued: {description: Connections that wait to be accepted., type: integer}
-                            backlog: {description: How many may wait., type: integer}
                             isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                                 could not be read.', type: boolean}
                           required: [address, port]

@@ -688,7 +688,6 @@ spec:
                           address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                           port: {description: Its TCP port., type: integer}
                           queued: {description: Connections that wait to be accepted., type: integer}
-                          backlog: {description: How many may wait., type: integer}
                           isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                               could not be read.', type: boolean}
                         required: [address, port]
@@ -843,7 +842,6 @@ spec:
                             address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                             port: {description: Its TCP port., type: integer}
                             queued: {description: Connections that wait to be accepted., type: integer}
-                            backlog: {description: How many may wait., type: integer}
                             isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                                 could not be read.', type: boolean}
                           required: [address, port]
@@ -2422,7 +2420,6 @@ spec:
                                 type: string}
                               port: {description: Its TCP port., type: integer}
                               queued: {description: Connections that wait to be accepted., type: integer}
-                              backlog: {description: How many may wait., type: integer}
                               isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if
                                   that could not be read.', type: boolean}
                             required: [address, port]
@@ -2579,7 +2576,6 @@ spec:
                                   type: string}
                                 port: {description: Its TCP port., type: integer}
                                 queued: {description: Connections that wait to be accepted., type: integer}
-                                backlog: {description: How many may wait., type: integer}
                                 isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if
                                     that could not be read.', type: boolean}
                               required: [address, port]
@@ -3185,7 +3181,6 @@ spec:
                           address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                           port: {description: Its TCP port., type: integer}
                           queued: {description: Connections that wait to be accepted., type: integer}
-                          backlog: {description: How many may wait., type: integer}
                           isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                               could not be read.', type: boolean}
                         required: [address, port]
@@ -3340,7 +3335,6 @@ spec:
                             address: {description: 'The address that it is bound to, such as 0.0.0.0, :: or 127.0.0.1.', type: string}
                             port: {description: Its TCP port., type: integer}
                             queued: {description: Connections that wait to be accepted., type: integer}
-                            backlog: {description: How many may wait., type: integer}
                             isOwn: {description: 'In a checkup: whether a process of that container holds it. Absent if that
                                 could not be read.', type: boolean}
                           required: [address, port]

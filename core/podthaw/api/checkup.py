@@ -49,8 +49,6 @@ class Listener(Record):
     """Its TCP port."""
     queued: int | None = None
     """Connections that wait to be accepted."""
-    backlog: int | None = None
-    """How many may wait."""
     is_own: bool | None = None
     """In a checkup: whether a process of that container holds it. Absent if that could not be read."""
 

@@ -237,11 +237,10 @@ def _not_accepting(facts: _Facts) -> Seen | None:
         return None
     waiting = f"{count(facts.queued, 'connection')} waited to be accepted"
     holder = ", which another process than its own holds," if all(one.is_own is False for one in facts.on_port) else ""
-    is_at_backlog = any(one.backlog is not None and (one.queued or 0) > one.backlog for one in facts.on_port)
     # The kernel counts overflows for the whole network, so they are this port's only if no other queue is in use.
     is_only_queue = not any(one.queued for one in facts.checkup.listeners or () if one.port != facts.port)
     overflows = facts.checkup.listen_overflows or facts.has_condition(LISTEN_OVERFLOW)
-    if is_at_backlog or (overflows and is_only_queue):
+    if overflows and is_only_queue:
         sentence = f"The accept queue of port {facts.port}{holder} was full: {waiting}, and new ones were dropped."
         return Seen(ProbeReason.QUEUE_FULL, sentence)
     sentence = f"Port {facts.port}{holder} was open, but {waiting}."
