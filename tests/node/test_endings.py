@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from podthaw.api.kinds import DEPLOYMENT, EVENT, JOB, POD, POD_USAGE, SNAPSHOT
-from tests.support.kube import dig, until
+from podthaw.api.record import NAMESPACE
+from tests.support.kube import TOP, dig, until
 from tests.support.real_node import FILES, SLOWDOWN
 from tests.support.workloads import build_workloads
 
@@ -219,6 +220,88 @@ def test_endings_that_look_alike_are_told_apart_after_their_pods_and_events_are_
     if not loop_has_folded(snapshots):
         misses.append("the crash loop of two pods is not one record")
     assert not misses, "\n".join(misses)
+
+
+def told_endings(node):
+    """The records' endings by workload, printed."""
+    found = {}
+    for snapshot in ended(node):
+        found[snapshot["spec"]["workload"]] = ending = snapshot["status"]["ending"]
+        print(snapshot["spec"]["workload"], ending["by"], ending.get("reason"), ending["count"], ending["message"])
+    return found
+
+
+def test_an_ending_is_also_a_mark_an_event_and_a_log_line_and_explains_a_pod_that_still_fails(node, kube):
+    namespace, quick = node.namespace, PROBE | {"initialDelaySeconds": 5}
+    for name, app in {
+        "deadlocks": container("app", ["serve-deadlock", 8080], livenessProbe=quick),
+        "never-starts": container("app", ["serve", 9090], startupProbe=quick),
+        "victim": container("app", ["to-be-killed"]),
+    }.items():
+        create_deployment(node, name, 1, pod_spec(node, app, restart="Always", grace=5))
+    create(node, POD, "late", pod_spec(node, container("app", ["obeys", 0])) | {"activeDeadlineSeconds": 30})
+    create(node, POD, "stopped", pod_spec(node, container("app", ["obeys", 1])))
+    forced = create(node, POD, "forced", pod_spec(node, container("app", ["no-handler"])))
+    until(lambda: len(list(kube.items(POD, namespace))) == 6 and all_have_started(node), 240 * SLOWDOWN)
+    time.sleep(12)
+
+    node.sh(f"touch {FILES}/end")
+    kube.delete_pod(forced, grace=0)
+    stopped = dig(kube.get(POD, "stopped", namespace), "status.containerStatuses.0.containerID").rpartition("/")[2]
+    node.sh(f"ctr -n k8s.io tasks kill {stopped}")
+    other = kube.new_namespace(labels={"pod-security.kubernetes.io/enforce": "privileged"})
+    killer = pod_spec(node, container("app", ["reaper", node.sh("pgrep -nx to-be-killed")])) | {"hostPID": True}
+    kube.create(POD, POD.document({"name": "secret-agent", "namespace": other}, spec=killer))
+    expected = {
+        "Deployment/deadlocks": ("LivenessProbe", "Deadlocked"),
+        "Deployment/never-starts": ("StartupProbe", "WrongPort"),
+        "Deployment/victim": ("Process", "FromOtherPod"),
+        "Pod/late": ("Deadline", None),
+        "Pod/stopped": ("Process", "ThroughRuntime"),
+        "Pod/forced": ("GracePeriod", "NoSignalHandler"),
+    }
+    wait_at_most(150, lambda: {s["spec"]["workload"] for s in ended(node)} >= expected.keys())
+    kube.kubectl("delete", "namespace", other, "--wait=false")
+    time.sleep(20)  # for the history's next batch
+    endings = told_endings(node)
+    for arguments in (["why"], ["snapshots", "deploy/deadlocks"], ["describe", "stopped"], ["history", "stopped"]):
+        print(f"$ podthaw {' '.join(arguments)}", kube.cli(*arguments, "-n", namespace).stdout, sep="\n")
+    findings = json.loads(kube.cli("why", "-n", namespace, "-o", "json").stdout)["findings"]
+    log = kube.kubectl("logs", "-n", NAMESPACE, node.sidecar()["metadata"]["name"])
+    lines = [json.loads(line) for line in log.splitlines() if line.startswith("{") and namespace in line]
+    events = [event for event in kube.items(EVENT, namespace) if event["reason"] == "ContainerEnded"]
+    history = kube.cli("history", "stopped", "-n", namespace).stdout
+    kube.kubectl("delete", "deployments", "--all", "-n", namespace, "--wait=false")
+
+    assert {name: (ending["by"], ending.get("reason")) for name, ending in endings.items()} == expected
+    assert not any(name in json.dumps([endings, events]) for name in ("secret-agent", "reaper", other))
+    causes = {finding["subject"]["name"]: finding["cause"] for finding in findings}
+    assert (causes["deadlocks"], causes["never-starts"]) == ("Deadlocked", "ProbeWrongPort")
+    assert {line["by"] for line in lines} == {by for by, _ in expected.values()}
+    assert len(events) == len(expected)
+    assert endings["Pod/stopped"]["message"] in " ".join(history.split())
+
+
+def test_a_reboot_is_told_of_the_containers_that_it_ended(lab, node, kube):
+    node.running(create(node, POD, "job", pod_spec(node, container("app", ["obeys", 0]))))
+    server = pod_spec(node, container("app", ["obeys", 0]), restart="Always")
+    node.running(create(node, POD, "server", server))
+    time.sleep(20)  # for the history's next batch
+    boot, driver = node.sh("cat /proc/sys/kernel/random/boot_id"), os.environ.get("LAB_DRIVER", "systemd")
+    node.sh("sync; systemd-run -q --on-active=1 sh -c 'echo b > /proc/sysrq-trigger'")
+    time.sleep(15)
+    until(lambda: node.sh("cat /proc/sys/kernel/random/boot_id", check=False) not in ("", boot), 240)
+    node.run("env", f"DRIVER={driver}", "bash", "-s", stdin=(TOP / "lab/join").read_bytes())
+    wait_at_most(300, lambda: len(ended(node)) == 2)
+    endings = told_endings(node)
+    print(kube.cli("why", "--since", "10m", "-n", node.namespace).stdout)
+    node.end_bystander()  # it has restarted too
+    node.bystander, namespace = None, node.namespace
+    node.start_bystander()
+    node.namespace = namespace
+    assert {name: ending["by"] for name, ending in endings.items()} == dict.fromkeys(
+        ("Pod/job", "Pod/server"), "NodeRestart"
+    )
 
 
 def start_healthy_workloads(node):

@@ -473,7 +473,7 @@ def test_a_filesystem_after_errors(scene, before, after, reason):
 )
 def test_an_ext4_that_still_says_rw_after_errors(scene, options, function, error_after, is_dead):
     scene.mount("ext4", "/dev/sdb", options=options)
-    scene.node.process(900, "jbd2/sdb-8", start=10_000)
+    scene.node.process(900, "jbd2/sdb-8", start=100)
     device = next(line for line in (scene.root / "proc/1/mountinfo").read_text().splitlines() if "/dev/sdb" in line)
     put(scene.root / f"sys/dev/block/{device.split()[2]}/uevent", "DEVNAME=sdb\n")
     error_at = parse.boot_time((scene.root / "proc/stat").read_bytes()) + 100 + error_after
