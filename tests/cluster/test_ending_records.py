@@ -113,7 +113,7 @@ def test_three_nodes_give_one_record_that_outlives_them_and_is_read_without_an_o
         assert "DaemonSet/web, container app: Ended by LivenessProbe (exit code 1), 3 times" in text
         assert "web-0" in text and "db" not in text
     print(text := cli("describe", "web-0"))
-    assert "ended by LivenessProbe" in text and "web-2" not in text  # whose details the record has
+    assert "killed by its liveness probe" in text and "web-2" not in text  # whose details the record has
     assert "Container app of web-2 ended. DaemonSet/web has ended that way 3 times" in cli("describe", "web-2")
 
     checked = ("check", "--ignore=history,why", "--max-memory=100Mi")
