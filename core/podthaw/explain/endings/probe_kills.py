@@ -30,7 +30,7 @@ def _role_that_ended_the_pod(run: Run) -> Role | None:
     if run.restart_policy != "Never" or was_deleted(run):
         return None
     role = role_by_timing(run) if kubelet_was_ending_the_pod(run) else None
-    probe = role and probe_of(run.spec, role)
+    probe = probe_of(run.spec, role) if role else None
     if role is None or probe is None:
         return None
     failures = _failures(run, role)
