@@ -57,6 +57,13 @@ def test_it_covers_a_minute_and_nothing_of_the_next_run_though_the_end_is_report
     assert last_pids(history, "old") == {10}
 
 
+def test_the_runtimes_init_is_not_taken_for_a_program_that_exits_at_once():
+    history = play(5, lambda second: {"old": 200})
+    assert last_minute(history, "old", 1000, 1001, NAMING).memory.working_set_bytes
+    history.tables[0].processes[10].stat.command = "runc:[2:INIT]"
+    assert last_minute(history, "old", 1000, 1001, NAMING) == UsageStatus()
+
+
 def test_a_busy_neighbour_in_the_pod_is_not_counted():
     history = play(95, lambda second: {"other": 700 if second < 91 else 2000, "old": 100})
     status = last_minute(history, "old", 1000, 1094, NAMING)

@@ -37,8 +37,9 @@ from podthaw.node.mount_tables import (
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.threads import read_status
 from podthaw.node.tree import Tree, node_root
-from podthaw.node.waits import is_runtime_init, is_shim
+from podthaw.node.waits import is_shim
 from podthaw.usage.hangs import DeadMount, MountFault
+from podthaw.usage.processes import is_runtime_init
 from podthaw.usage.samples import TICKS_PER_SECOND, Mount
 
 _NFS = ("nfs", "nfs4")

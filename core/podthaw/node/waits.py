@@ -93,11 +93,6 @@ def is_by_design(wchan: str | None, stack: Sequence[str]) -> bool:
     return bool(_VFORK.match(innermost)) or _has(_FILE_LOCK, wchan, stack) or _has(_CORE_DUMP, wchan, stack)
 
 
-def is_runtime_init(command: str) -> bool:
-    """True for the process that sets a container's mounts up, and then becomes its first."""
-    return command.startswith("runc:[") or command == "crun"
-
-
 def awaits_its_namespace(wchan: str | None, stack: Sequence[str]) -> bool:
     """True for a container's init that is exiting and waits for its other processes.
 

@@ -17,7 +17,7 @@ from podthaw.kube.pods import Pod
 from podthaw.usage import rates
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
-from podthaw.usage.processes import is_sandboxed, sandboxes
+from podthaw.usage.processes import is_runtime_init, is_sandboxed, sandboxes
 from podthaw.usage.recent import IDLE_NS, LAST_MINUTE_SECONDS, PodHistory
 from podthaw.usage.samples import CgroupSample, PodSample, ProcessTable
 from podthaw.usage.status import conditions_of, status_of_frame
@@ -90,11 +90,22 @@ def _looks_alone(tables: Sequence[ProcessTable], samples: Sequence[PodSample], k
     return all(sample.containers.keys() - hidden <= {key} for sample in samples)
 
 
+def _set_up_until(history: PodHistory, key: str) -> float:
+    """When the container was last seen to hold only the runtime's init, whose figures are not the program's."""
+    for table in reversed(history.tables):
+        commands = [process.stat.command for process in table.processes.values() if process.container_id == key]
+        if commands and all(map(is_runtime_init, commands)):
+            return table.at
+    return float("-inf")
+
+
 def _as_if_alone(history: PodHistory, key: str, since: float, ended_at: float, pod: Pod | None) -> PodHistory | None:
-    samples = [s for s in (*history.earlier_samples, *history.samples) if key in s.containers and s.at <= ended_at]
+    set_up_until = _set_up_until(history, key)
+    samples = [s for s in (*history.earlier_samples, *history.samples) if key in s.containers]
+    samples = [sample for sample in samples if set_up_until < sample.at <= ended_at]
     if not samples or ended_at - samples[-1].at > _STALE_SECONDS:
         return None
-    tables = [table for table in history.tables if table.listed.get(key) and table.at <= ended_at]
+    tables = [table for table in history.tables if table.listed.get(key) and set_up_until < table.at <= ended_at]
     own = PodHistory(None)
     for sample in samples:
         figures = _own_figures(sample, key)
@@ -113,7 +124,7 @@ def _as_if_alone(history: PodHistory, key: str, since: float, ended_at: float, p
             if own.cpu.latest is None or at - own.cpu.latest[0] >= _MIN_STEP_SECONDS:
                 own.cpu.add(at, highest_ns)
 
-    levels = [level for level in history.levels if since <= level.at <= ended_at]
+    levels = [level for level in history.levels if max(since, samples[0].at) <= level.at <= ended_at]
     held = [
         sample.containers[key].working_set_bytes for sample in samples if sample.at >= since or sample is samples[-1]
     ]

@@ -183,3 +183,8 @@ def sandboxes(table: ProcessTable) -> set[str | None]:
     """The containers that look like a sandbox: those with an infra process, and empty ones, since CRI-O can drop it."""
     empty = {key for key, listed in table.listed.items() if key and not listed and table.complete and table.processes}
     return empty | {sample.container_id for sample in table.processes.values() if sample.is_infra}
+
+
+def is_runtime_init(command: str) -> bool:
+    """True for the process that sets a container's mounts up, and then becomes its first."""
+    return command.startswith("runc:[") or command == "crun"

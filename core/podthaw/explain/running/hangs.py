@@ -8,11 +8,11 @@ from podthaw.explain.kernel_waits import Blockage, blockage_of
 from podthaw.explain.running.hang_steps import ADVICE
 from podthaw.explain.running.inputs import Results, context_of, frame_of
 from podthaw.node import mount_paths
-from podthaw.node.waits import is_runtime_init
 from podthaw.reading import Unread
 from podthaw.text import capitalised, clip, count, duration_in_words, join_with_or, listing
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.hangs import Hang, HungMount, MountFault, PodMount
+from podthaw.usage.processes import is_runtime_init
 
 _MAX_FACTS_LENGTH = 700  # so that the advice still fits into the message
 _SERVER_STATES = {"T": "is stopped by a signal", "t": "is stopped by a tracer", "D": "itself waits in the kernel"}

@@ -14,7 +14,6 @@ from podthaw.explain.running.inputs import (
     process_name,
 )
 from podthaw.kube.pods import Pod
-from podthaw.node.waits import is_runtime_init
 from podthaw.reading import Unread
 from podthaw.text import capitalised, duration_in_words, format_byte_rate, format_bytes, listing
 from podthaw.usage.frame import PodFrame
@@ -30,6 +29,7 @@ from podthaw.usage.oom import (
     oom_of,
     outlives_restarts,
 )
+from podthaw.usage.processes import is_runtime_init
 from podthaw.usage.samples import PodSample
 from podthaw.usage.trends import JUDGED_AFTER_SECONDS, BytesByHolder, Growth, MemoryPoint
 
