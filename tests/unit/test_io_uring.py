@@ -23,7 +23,7 @@ def server(scene, wchan, second_thread="S", read_per_second=0):
     for index, node, pod, app in scene.samples():
         node.process(100, "server", threads=3, wchan="futex_wait_queue")
         node.process(100, "ring", threads=3, tid=101, wchan=wchan)
-        node.process(100, "logger", second_thread, threads=3, tid=102, wchan="folio_wait_bit")
+        node.process(100, "logger", second_thread, threads=3, tid=102, wchan="folio_wait_bit", switches=1 + index)
         app.set_pids(100)
         pod.set_stall("io", 10 * index)
         pod.write("", io_stat=f"8:0 rbytes={5000 + read_per_second * 10 * index} wbytes=0 rios=1\n")
