@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from podthaw.api.evidence import Sharing
 from podthaw.api.stuck import Evidence, TaskEvidence
-from podthaw.node import fuse, parse, waits
+from podthaw.node import fuse, parse
 from podthaw.node.mount_tables import ContainerMount, NodeMounts, mounts_of_process
 from podthaw.node.mounts import devices_on, suspended_devices
 from podthaw.node.pool import DeadlinePool
@@ -20,6 +20,7 @@ from podthaw.node.threads import read_status, read_waits
 from podthaw.node.tree import Tree
 from podthaw.text import clip
 from podthaw.usage.hangs import FuseServer, Hang, PodMount
+from podthaw.usage.processes import is_runtime_init
 from podthaw.usage.samples import TaskSample
 
 _DETAILS_SECONDS = 2
@@ -87,7 +88,7 @@ def _pod_mounts(node: NodeMounts, uid: str, details: list[ThreadDetails]) -> lis
     """One for each filesystem. The runtime's init has the node's mounts, and no path in a container yet."""
     mounts: dict[str, PodMount] = {}
     for task, possible in details:
-        if waits.is_runtime_init(task.status.command):
+        if is_runtime_init(task.status.command):
             on_node = [*node.volumes_of(uid), *(seen.mount for seen in possible)]
             mounts = {mount.device: node.describe(uid, mount, None) for mount in reversed(on_node)} | mounts
         else:
