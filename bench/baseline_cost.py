@@ -1,11 +1,11 @@
 """Today's sidecar against that of the commit BENCH_BASELINE, during the same seconds. Each has a node of its own with
-the headline load of the part `sidecar`. They swap nodes halfway."""
+the headline load of the part `sidecar`, or with BENCH_LOADS=crashloop that load. They swap nodes halfway."""
 
 import os
 import time
 from contextlib import ExitStack
 
-from bench.loads import Node, at_work
+from bench.loads import Node, at_work, crash_loop
 from bench.rig import IMAGE_ENVIRONMENT, SECONDS, control_plane, cpu_seconds, peak_mib, scrape
 from bench.sidecar_cost import WARM_UP_SECONDS
 from tests.support.released import environment_of
@@ -37,8 +37,9 @@ def measure():
         if not (baseline := environment_of(commit, plane.folder)):
             raise SystemExit(f"bench: this clone has no commit {commit}")
         binary, plane.processes["operator"] = build_workloads(plane.folder), plane.operator()
+        load = crash_loop if os.environ.get("BENCH_LOADS") == "crashloop" else at_work
         for node in (a, b):
-            at_work(node, binary)
+            load(node, binary)
         runs = [_side_by_side(plane, nodes, ({}, baseline)) for nodes in ((a, b), (b, a))]
         for index, name in enumerate(("Today", commit)):
             figures = [f"{run[index][0]:.1f} millicores and {run[index][1]:.1f} MiB" for run in runs]
