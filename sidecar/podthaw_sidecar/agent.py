@@ -199,7 +199,8 @@ class Agent:
             return  # a static pod outlives its mirror
         if (history := sampler.history(pod.cgroup_uid)) is None:
             return
-        if old and new and is_ready(old) and not is_ready(new) and new.deadline is None:
+        has_turned_unready = old and new and is_ready(old) and not is_ready(new) and new.deadline is None
+        if has_turned_unready and pod.running_containers:  # a crash explains itself, and leaves no thread to read
             sampler.hangs.suspect(pod.cgroup_uid)
         if new and new.oom_killed - (old.oom_killed if old else set()):
             sampler.report_oom_killed(pod.cgroup_uid, new.oom_killed, old=old is None)

@@ -211,6 +211,14 @@ def test_a_queue_that_overflows_is_named_with_its_port_and_process(pod):
     assert pod.run(100, is_idle=True).conditions == []
 
 
+def test_the_queue_of_a_server_that_has_long_been_idle_is_told_within_three_minutes(pod):
+    pod.do("server = listen(8080, backlog=1)")
+    pod.run(20)
+    pod.run(130, is_idle=True)
+    pod.do("clients = [create_connection(('127.0.0.1', 8080)) for _ in range(2)]")
+    only(pod.run(180, "connect_in_background(8080); held.clear()", is_idle=True), LISTEN_OVERFLOW)
+
+
 def test_one_burst_of_overflows_raises_nothing(pod):
     pod.do("server = listen(8080, backlog=1); [connect_in_background(8080) for _ in range(30)]; held.clear()")
     assert_all_well(pod, pod.run(200))

@@ -148,6 +148,10 @@ class SocketReader:
     ) -> SocketSample | None:
         """Returns the last sample again if no new one is due."""
         last = self._last
+        if last and last.counters.tcp_sockets == 0 and at > last.at:
+            with guard(pid):
+                if self._has_tcp_sockets(pid):  # a new listener moves no packet
+                    last = None
         if last and at - last.at < _SOON_SECONDS:
             return last
         if last and snmp is self._snmp and not (last.is_following or self._tcp_is_owed):  # no packet has moved
@@ -172,6 +176,10 @@ class SocketReader:
         sample.is_following |= self._tcp.follows_trouble or self._dns.follows_trouble
         self._last, self._snmp = sample, snmp
         return sample
+
+    def _has_tcp_sockets(self, pid: int) -> bool:
+        files = (("sockstat", b"TCP"), ("sockstat6", b"TCP6"))
+        return any(sockstat_count(self._tree.read(f"proc/{pid}/net/{name}"), row, b"inuse") for name, row in files)
 
     def _is_due(self, at: float, counters: SocketCounters, last: SocketSample, is_accepting: bool) -> bool:
         """Whether it is time to read more than net/snmp. A listener whose queue is full completes no connection."""

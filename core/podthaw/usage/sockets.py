@@ -187,6 +187,11 @@ class SocketHistory(NamedTuple):
     def is_following(self) -> bool:
         return self.latest is not None and self.latest.is_following
 
+    @property
+    def can_change_while_idle(self) -> bool:
+        """The kernel queues and drops connections for a listener that never runs."""
+        return self.latest is not None and (self.latest.is_following or bool(self.latest.counters.tcp_sockets))
+
     def add(self, sample: SocketSample | None) -> "SocketHistory":
         before = self.latest
         if sample is before:

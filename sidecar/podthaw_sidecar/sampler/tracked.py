@@ -346,7 +346,7 @@ class TrackedPod:
                 self._cpu_at = max(self._cpu_at, now)
             self._sample_in_detail(self._clock(), changed, node_is_crowded)
             dormant = cpu_ns == self._table_cpu_ns and now - self.table_at < _IDLE_TABLE_SECONDS
-            is_wanted = has_drifted or not dormant or history.had_traffic or history.sockets.is_following
+            is_wanted = has_drifted or not dormant or history.had_traffic or history.sockets.can_change_while_idle
             is_recent = (
                 has_drifted and ran and not has_condition and not rounds.is_due(self._thorough_at + _TABLE_SECONDS)
             )
