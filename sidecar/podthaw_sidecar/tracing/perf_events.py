@@ -30,7 +30,7 @@ _DATA_HEAD, _DATA_TAIL = 1024, 1032  # in a ring's first page
 _POSITION = struct.Struct("=Q")
 
 HEADER = struct.Struct("=IHH")  # of each record: its type, flags and size
-RECORD_LOST, RECORD_EXIT, RECORD_SAMPLE, RECORD_CGROUP = 2, 4, 9, 19
+RECORD_EXIT, RECORD_SAMPLE, RECORD_CGROUP = 4, 9, 19
 # After the header: the running task's PID and TID in our PID namespace, the time, and the size of the tracepoint's data.
 _SAMPLE = struct.Struct("=IIQI")
 SAMPLE_DATA = HEADER.size + _SAMPLE.size
