@@ -154,7 +154,9 @@ def wait_at_most(seconds, condition):
 
 
 def all_have_started(node):
-    statuses = [dig(pod, "status.containerStatuses") for pod in node.kube.items(POD, node.namespace)]
+    """The kubelet can drop the container's ID from the status of a pod that it has evicted."""
+    pods = [pod for pod in node.kube.items(POD, node.namespace) if dig(pod, "status.phase") != "Failed"]
+    statuses = [dig(pod, "status.containerStatuses") for pod in pods]
     return all(statuses) and all(one.get("containerID") for of_pod in statuses for one in of_pod)
 
 
