@@ -917,6 +917,14 @@ spec:
                         containerID: {description: The start of the runtime's ID., type: string}
                       required: [at, podName, nodeName]
                 required: [container, at, by, count, firstAt]
+              storage:
+                description: What it takes of the node's disks. Absent until there was a reason to measure it.
+                type: object
+                properties:
+                  writableLayerBytes: {description: What its containers have written outside any volume., type: integer}
+                  emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
+                  logBytes: {description: Its containers' logs., type: integer}
+                  deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
             x-kubernetes-map-type: atomic
           diagnosis:
             description: Why the pod is stuck terminating, if it is.
@@ -1391,6 +1399,131 @@ spec:
                     killedBy: {description: When the kubelet should have killed them at the latest., type: string}
                     namespace: {description: The pod's namespace., type: string}
                   required: [podUID, podName, processes, deletedAt, killedBy]
+              filesystems:
+                description: The filesystems that hold the node's root, the kubelet's folder, the logs and the images.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    path: {description: Its mount point on the node., type: string}
+                    usedBytes: {description: What its files take., type: integer}
+                    sizeBytes: {description: Its size., type: integer}
+                    usedInodes: {description: Inodes in use. Absent where the filesystem has no fixed number of them., type: integer}
+                    inodes: {description: All its inodes., type: integer}
+                  required: [path]
+              conditions:
+                description: What is wrong with the node, the gravest first. Each is present only while it is true.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type: {description: What the condition is about., type: string}
+                    status: {description: 'True, False or Unknown.', type: string}
+                    reason: {description: 'The reason, as one word for programs.', type: string}
+                    message: {description: 'The reason, for people.', type: string}
+                    lastTransitionTime: {description: When the status last changed., type: string}
+                    observedGeneration: {description: The metadata.generation that this describes., type: integer}
+                  required: [type, status, reason, message, lastTransitionTime]
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys: [type]
+              findings:
+                description: 'The same in full: who caused each, who suffers, and what to do. It also has those that ended
+                  lately.'
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type: {description: The type of its condition., type: string}
+                    reason: {description: 'A narrower word, such as Dead or Hung.', type: string}
+                    summary: {description: 'What is wrong, with the deciding facts, and who caused it.', type: string}
+                    nextStep: {description: What to do., type: string}
+                    about: {description: 'The daemon, mount point, device or limit. It tells two findings of one type apart.',
+                      type: string}
+                    since: {description: 'When it began, or else when it was first seen.', type: string}
+                    likely: {description: Whether the evidence would fit another cause too., type: boolean}
+                    warning: {description: 'Whether nothing fails yet, or any more. Such a finding explains no pod''s present
+                        trouble.', type: boolean}
+                    secondsLeft: {description: 'At the present pace, the time from sampledAt until the limit in the summary
+                        is reached.', type: integer}
+                    culprits:
+                      description: Who caused it, the heaviest first.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          pod:
+                            description: Its pod. Absent for a process outside pods.
+                            type: object
+                            properties:
+                              name: {description: 'The pod''s name, or its UID where the name is unknown.', type: string}
+                              namespace: {description: Its namespace., type: string}
+                              uid: {description: Its UID., type: string}
+                            required: [name]
+                          unit: {description: 'Its systemd unit, where it is in no pod.', type: string}
+                          pid: {description: 'The process ID on the node, where one process is to blame.', type: integer}
+                          command: {description: The kernel's short name of that process., type: string}
+                          detail: {description: 'What it holds or does, such as "4.2Gi in the emptyDir cache". It names nothing
+                              outside its pod.', type: string}
+                    victims:
+                      description: The pods that suffer from it.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name: {description: 'The pod''s name, or its UID where the name is unknown.', type: string}
+                          namespace: {description: Its namespace., type: string}
+                          uid: {description: Its UID., type: string}
+                        required: [name]
+                    omittedVictims: {description: How many more do., type: integer}
+                    wholeNode: {description: Whether every pod of the node can suffer from it., type: boolean}
+                    quotes:
+                      description: The lines of the kernel or of a daemon that it rests on.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          source: {description: 'Who said it: event, kubelet, runtime, kernel, node or admission.', type: string}
+                          text: {description: 'The error, with its secrets masked. A long one loses its middle, since its
+                              reason stands at the end.', type: string}
+                          at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
+                          unrecognised: {description: 'Whether the error has a form that podthaw does not know. Such an error
+                              is told, and names no cause.', type: boolean}
+                          incidental: {description: Whether such an error only mentions the pod or one of its containers.
+                              It then bears on no verdict., type: boolean}
+                        required: [source, text]
+                    remedies:
+                      description: What a PodRelease can ask for, least destructive first.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          action: {description: 'What podthaw can do, such as AbortFuse.', type: string}
+                          target: {description: 'What it acts on: a mount, a device, a PID, a unit, a cgroup, a hook, a finalizer
+                              or the pod''s UID.', type: string}
+                          summary: {description: The same in words., type: string}
+                          destroys: {description: What is lost by it., type: string}
+                          affects:
+                            description: The other pods that it reaches, as namespace/name, or by UID where the name is unknown.
+                            type: array
+                            items: {type: string}
+                          affectsUnknown: {description: 'Whether it may reach pods that are not listed, since the search for
+                              them did not finish.', type: boolean}
+                          wholeNode: {description: Whether it reaches every pod of the node., type: boolean}
+                          byHand: {description: The same as a command on the node., type: string}
+                          id: {description: 'Names this action on this target, done in this way. It changes if, say, a plain
+                              unmount becomes a forced one.', type: string}
+                          offeredSince: {description: When it was first put on record. A PodRelease that is older is not taken
+                              to mean it., type: string}
+                          changedAt: {description: 'When the targets on offer for this action last changed, or one came to
+                              reach more pods.', type: string}
+                        required: [action, target, summary, destroys]
+                    endedAt: {description: 'When it was last found, if it is over. It is kept for a while, since it explains
+                        what happened then.', type: string}
+                  required: [type, reason, summary, nextStep]
+              unchecked:
+                description: The conditions that could not be judged. Absent where none was.
+                type: array
+                items: {type: string}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---
@@ -2653,6 +2786,14 @@ spec:
                             containerID: {description: The start of the runtime's ID., type: string}
                           required: [at, podName, nodeName]
                     required: [container, at, by, count, firstAt]
+                  storage:
+                    description: What it takes of the node's disks. Absent until there was a reason to measure it.
+                    type: object
+                    properties:
+                      writableLayerBytes: {description: What its containers have written outside any volume., type: integer}
+                      emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
+                      logBytes: {description: Its containers' logs., type: integer}
+                      deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -3410,6 +3551,14 @@ spec:
                         containerID: {description: The start of the runtime's ID., type: string}
                       required: [at, podName, nodeName]
                 required: [container, at, by, count, firstAt]
+              storage:
+                description: What it takes of the node's disks. Absent until there was a reason to measure it.
+                type: object
+                properties:
+                  writableLayerBytes: {description: What its containers have written outside any volume., type: integer}
+                  emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
+                  logBytes: {description: Its containers' logs., type: integer}
+                  deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---

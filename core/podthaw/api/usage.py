@@ -5,9 +5,11 @@ from enum import StrEnum
 from msgspec import field
 
 from podthaw.api.checkup import Checkup
+from podthaw.api.disks import Filesystem, Storage
 from podthaw.api.ending import Ending
 from podthaw.api.evidence import Blocked
 from podthaw.api.health import SidecarHealth
+from podthaw.api.node_health import NodeFinding
 from podthaw.api.record import Condition, Identity, Record
 from podthaw.api.shutdown import ForceDeleted, Shutdown
 from podthaw.api.sockets import Sockets
@@ -424,6 +426,8 @@ class UsageStatus(Record):
     """For each container that was asked to stop and still runs: why."""
     ending: Ending | None = None
     """In a snapshot with the reason Ended: who ended the container, and how."""
+    storage: Storage | None = None
+    """What it takes of the node's disks. Absent until there was a reason to measure it."""
 
 
 class PodUsage(Record):
@@ -530,6 +534,14 @@ class NodeStatus(Record):
     """The pods that are most over their CPU request, and the heaviest by CPU, memory and disk I/O."""
     force_deleted_pods: list[ForceDeleted] = []
     """Pods whose object was removed while their containers still ran, and that still run. They become orphans if that lasts."""
+    filesystems: list[Filesystem] = []
+    """The filesystems that hold the node's root, the kubelet's folder, the logs and the images."""
+    conditions: list[Condition] = []
+    """What is wrong with the node, the gravest first. Each is present only while it is true."""
+    findings: list[NodeFinding] = []
+    """The same in full: who caused each, who suffers, and what to do. It also has those that ended lately."""
+    unchecked: list[str] | None = None
+    """The conditions that could not be judged. Absent where none was."""
 
 
 class NodeUsage(Record):

@@ -1,0 +1,23 @@
+"""The readers of a node's checks, by the check's name."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from podthaw.node.discovery import CgroupLayout
+from podthaw.node.tree import Tree
+from podthaw.reading import Reading
+from podthaw.usage.node_checks import NodeScene
+
+FactsT = TypeVar("FactsT", covariant=True)
+
+
+class NodeReader(Protocol[FactsT]):
+    """It may remember its earlier reads, and it may block: the sidecar runs it apart from the sampler and the others."""
+
+    seconds: float  # until the next read. A reader shortens this while something is wrong
+
+    def read(self, tree: Tree, layout: CgroupLayout, scene: NodeScene, thorough: bool = False) -> Reading[FactsT]:
+        """`thorough` is for a capture, which reads once: it makes the dear reads even with no sign of trouble."""
+
+
+READERS: dict[str, Callable[[], NodeReader[Any]]] = {}

@@ -1,0 +1,23 @@
+"""The table of a node's checks. The sidecar, `capture --node` and a replay all work from it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from podthaw.api.node_health import NodeFinding
+from podthaw.reading import Unread
+from podthaw.usage.node_checks import NodeScene
+
+FactsT = TypeVar("FactsT")
+
+
+@dataclass(frozen=True)
+class NodeCheck(Generic[FactsT]):
+    name: str  # its reader has the same name in `bundle.node_readers`
+    facts: type[FactsT]
+    types: tuple[str, ...]  # the conditions that are unchecked without the facts
+    # An Unread, whose `what` is a condition's type, says that this one could not be judged.
+    analyze: Callable[[FactsT, NodeScene], Iterable[NodeFinding | Unread]]
+
+
+CHECKS: list[NodeCheck[Any]] = []

@@ -1,0 +1,36 @@
+"""What the readers and the analyzers of a node's checks are given.
+
+A check has two halves. Its reader, in `node`, returns a record of facts that names pods by UID. Its analyzer, in
+`explain.node_health`, turns that record into findings. A capture stores the record, so a replay runs the same analyzer.
+"""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from podthaw.api.node_health import PodName
+from podthaw.api.record import format_time
+from podthaw.api.stuck import NodeServices
+from podthaw.kube.pods import Pod
+from podthaw.usage.frame import PodFrame
+from podthaw.usage.node import NodeLoad
+
+
+class NodeScene(NamedTuple):
+    """What is known of the node apart from any one check."""
+
+    name: str
+    at: float  # seconds since boot, as are all times in a check's record
+    boot_time: float  # by the API server's clock
+    pods: Mapping[str, Pod] = MappingProxyType({})  # by the UID in the cgroup's name
+    frame_of: Callable[[str], PodFrame | None] = lambda uid: None
+    load: NodeLoad = NodeLoad()
+    services: NodeServices | None = None
+    raised: frozenset[str] = frozenset()  # the conditions that hold now, which clear at a lower threshold
+
+    def pod_name(self, uid: str) -> PodName:
+        pod = self.pods.get(uid)
+        return PodName(pod.metadata.name, pod.metadata.namespace, pod.metadata.uid) if pod else PodName(uid, uid=uid)
+
+    def date(self, since_boot: float) -> str:
+        return format_time(self.boot_time + since_boot)
