@@ -979,6 +979,7 @@ spec:
     - {name: Available-Memory, type: integer, jsonPath: .status.memoryAvailableBytes}
     - {name: Pods, type: integer, jsonPath: .status.pods}
     - {name: Orphans, type: integer, jsonPath: .status.orphanedPods}
+    - {name: Trouble, type: string, jsonPath: '.status.conditions[0].type'}
     - {name: Top-Service, type: string, jsonPath: '.status.services[0].name'}
     - {name: Cgroups, type: string, jsonPath: .status.cgroupVersion}
     - {name: Sampled, type: date, jsonPath: .status.sampledAt}

@@ -30,6 +30,7 @@ from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.history.answers import HistoryResponder
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.inspect.inspector import Inspector
+from podthaw_sidecar.node_health.runner import NodeHealth
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.endings import EndingPublisher
 from podthaw_sidecar.publish.metrics import ClusterFacts, Exposition
@@ -67,6 +68,7 @@ class Agent:
         self._force_deletions = ForceDeletions(context)
         self._pods = LocalPods(context, self._pod_changed)
         context.pod_of = lambda uid: self._pods.by_cgroup.get(uid)
+        self._node_health = NodeHealth(context, self._pods)
         self._kubelet = evidence.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)
@@ -77,7 +79,7 @@ class Agent:
             context, self._pods, EvidenceCollector(context, self._pods, self._kubelet), stuck_pods.wake
         )
         self._inspector = Inspector(context, self._pods, inspections.wake)
-        self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids)
+        self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids, self._node_health)
         self._node.force_deleted = lambda: self._force_deletions.running
         self._recorder = recorder = Recorder(context, self._pods, history) if history else None
         self._signals = signals = SignalWatch(sampler.tree, clock)
@@ -105,6 +107,7 @@ class Agent:
         self._kills = KillPublisher(context, self._pods, self._snapshots)
         publishing = Loop("Publishing", self._publish, _PUBLISH_SECONDS)
         sampler.kills.on_kill = publishing.wake
+        self._node_health.on_finding = publishing.wake
         self._loops = [
             stuck_pods,
             inspections,
@@ -170,6 +173,8 @@ class Agent:
             if may_publish and self._node.cache.listed:
                 afterwards.callback(self._node.step, health)
                 afterwards.callback(self._force_deletions.step)
+            if self._node.cache.listed:
+                afterwards.callback(self._node_health.resume)
             if may_publish and self._pods.cache.listed and self._snapshots.cache.listed:
                 afterwards.callback(self._ending_publisher.step)
                 self._kills.step()

@@ -145,6 +145,7 @@ DEFINITIONS = [
             _column("Available-Memory", ".status.memoryAvailableBytes", "integer"),
             _column("Pods", ".status.pods", "integer"),
             _column("Orphans", ".status.orphanedPods", "integer"),
+            _column("Trouble", ".status.conditions[0].type"),
             _column("Top-Service", ".status.services[0].name"),
             _column("Cgroups", ".status.cgroupVersion"),
             _SAMPLED,

@@ -19,6 +19,7 @@ SIGNALS_VARIABLE = "PODTHAW_SIGNALS"  # "off" keeps the sidecar from tracing sig
 HISTORY_VARIABLE = "PODTHAW_HISTORY"  # the folder in which a sidecar keeps its history
 NODE_LABEL = f"{GROUP}/node"
 ORPHANS_LABEL = f"{GROUP}/orphans"
+SICK_LABEL = f"{GROUP}/sick"  # on a NodeUsage that has conditions
 FROZEN_LABEL = f"{GROUP}/frozen-pods"  # on a NodeUsage that lists any
 RESOLVED_LABEL = f"{GROUP}/resolved"  # on a StuckPod: when, in Unix seconds
 UNRESOLVED = f"!{RESOLVED_LABEL}"

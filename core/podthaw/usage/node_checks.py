@@ -27,6 +27,7 @@ class NodeScene(NamedTuple):
     load: NodeLoad = NodeLoad()
     services: NodeServices | None = None
     raised: frozenset[str] = frozenset()  # the conditions that hold now, which clear at a lower threshold
+    starved: bool = False  # the sidecar gets too little CPU, so dear reads should wait
 
     def pod_name(self, uid: str) -> PodName:
         pod = self.pods.get(uid)

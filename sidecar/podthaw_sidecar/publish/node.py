@@ -1,4 +1,4 @@
-"""Writes the NodeUsage: the node's figures, its orphans, and how well this sidecar works.
+"""Writes the NodeUsage: the node's figures, its findings, its orphans, and how well this sidecar works.
 
 What the operator or the person on call should hear of is written at once. A change in the figures waits for the node's
 share of the write budget, and anything else for the heartbeat. Where the NodeUsage cannot be written, `SidecarHealthCheck`
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from podthaw.api.config import SETTINGS_NAME
 from podthaw.api.health import UNREPORTED_REASON, HealthProblem, SidecarHealth
 from podthaw.api.kinds import DAEMON_SET, NODE_USAGE
-from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, Json, format_time, to_json
+from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, SICK_LABEL, Json, format_time, to_json
 from podthaw.api.shutdown import ForceDeleted
 from podthaw.api.usage import NodeSpec, NodeStatus, Orphan, Unavailable
 from podthaw.health import HEALTH_WINDOW_SECONDS, sidecar_problems
@@ -29,6 +29,8 @@ from podthaw.usage.figures import differs
 from podthaw.usage.node import consumer_millicores
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.history.recorder import Recorder
+from podthaw_sidecar.node_health.changes import findings_changed
+from podthaw_sidecar.node_health.runner import NodeHealth
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.pods import PodPublisher
 from podthaw_sidecar.sampler.loop import clock
@@ -210,12 +212,22 @@ def _top_consumers_differ(old: NodeStatus, new: NodeStatus) -> bool:
     return any(map(has_changed, before.keys() | after.keys()))
 
 
+def _filesystems_differ(old: NodeStatus, new: NodeStatus) -> bool:
+    return len(old.filesystems) != len(new.filesystems) or any(
+        differs(before.used_bytes, after.used_bytes, (after.size_bytes or 0) // 50, 0)
+        or differs(before.used_inodes, after.used_inodes, (after.inodes or 0) // 50, 0)
+        for before, after in zip(old.filesystems, new.filesystems, strict=True)
+    )
+
+
 def _is_worth_a_write(old: NodeStatus, new: NodeStatus) -> bool:
     used = [status.cpu.millicores if status.cpu else None for status in (old, new)]
     return (
         _is_urgent(old, new)
         or (old.pods, old.unavailable) != (new.pods, new.unavailable)
         or old.frozen_terminating_pods != new.frozen_terminating_pods
+        or [finding.summary for finding in old.findings] != [finding.summary for finding in new.findings]
+        or _filesystems_differ(old, new)
         or differs(used[0], used[1], 100, 0.2)
         or _top_consumers_differ(old, new)
         or differs(old.memory_available_bytes, new.memory_available_bytes, 64 << 20, 0.1)
@@ -224,12 +236,18 @@ def _is_worth_a_write(old: NodeStatus, new: NodeStatus) -> bool:
 
 class NodePublisher:
     def __init__(
-        self, context: SidecarContext, pods: LocalPods, usages: PodPublisher, stuck_uids: Callable[[], set[str]]
+        self,
+        context: SidecarContext,
+        pods: LocalPods,
+        usages: PodPublisher,
+        stuck_uids: Callable[[], set[str]],
+        checks: NodeHealth,
     ) -> None:
         self._context = context
         self._pods = pods
         self._usages = usages
         self._stuck_uids = stuck_uids
+        self._checks = checks
         self.collector = NodeReader(context.sampler, context.pod_of).collector(lambda: context.boot_time)
         self._written: NodeStatus | None = None
         self._heartbeat_at = self._written_at = float("-inf")
@@ -278,11 +296,20 @@ class NodePublisher:
             force_deleted_pods=self.force_deleted()[:_MAX_LISTED],
             sidecar=health,
         )
-        flags = {ORPHANS_LABEL: status.orphans, FROZEN_LABEL: status.frozen_terminating_pods}
+        status = self._checks.add_to(status)
+        if status.findings and status.sampled_at is None:
+            status.sampled_at = format_time(context.client.now())  # a finding's time left counts from it
+        flags = {
+            ORPHANS_LABEL: status.orphans,
+            FROZEN_LABEL: status.frozen_terminating_pods,
+            SICK_LABEL: status.conditions,
+        }
         labels = context.labels | {label: "true" for label, listed in flags.items() if listed}
         uid, found = next(iter(self.cache.values()), (None, {}))
         labelled = uid is not None and labels == {key: found[key] for key in (*context.labels, *flags) if key in found}
-        urgent = _is_urgent(written or NodeStatus(), status) and not self._retry.refusals
+        old = written or NodeStatus()
+        has_news = _is_urgent(old, status) or findings_changed(old, status, now - self._written_at)
+        urgent = has_news and not self._retry.refusals
         within_its_share = (now - self._written_at) * context.budget.per_second * NODE_SHARE >= 1
         due = (
             written is None
@@ -304,7 +331,7 @@ class NodePublisher:
         self._retry.accepted()
         self._written_at = now
         heartbeat = self._usages.heartbeat_seconds * 0.9
-        if health.problems:
+        if health.problems or any(not f.warning and f.ended_at is None for f in status.findings):
             heartbeat *= _DEGRADED_SHARE
         self._written = status
         self._heartbeat_at = now + heartbeat

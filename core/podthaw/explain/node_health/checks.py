@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from podthaw.api.disks import Filesystem
 from podthaw.api.node_health import NodeFinding
+from podthaw.api.stuck import NodeServices
 from podthaw.reading import Unread
 from podthaw.usage.node_checks import NodeScene
 
@@ -18,6 +20,8 @@ class NodeCheck(Generic[FactsT]):
     types: tuple[str, ...]  # the conditions that are unchecked without the facts
     # An Unread, whose `what` is a condition's type, says that this one could not be judged.
     analyze: Callable[[FactsT, NodeScene], Iterable[NodeFinding | Unread]]
+    filesystems: Callable[[FactsT], list[Filesystem]] = lambda facts: []  # for the NodeUsage
+    services: Callable[[FactsT], NodeServices | None] = lambda facts: None  # for every check's scene
 
 
 CHECKS: list[NodeCheck[Any]] = []

@@ -1,0 +1,1 @@
+"""Runs the checks of the node itself, and tracks what they find."""
