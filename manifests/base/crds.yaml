@@ -813,6 +813,9 @@ spec:
                       requestBytes: {description: What it had requested., type: integer}
                       availableBytes: {description: What the node had left., type: integer}
                       thresholdBytes: {description: The kubelet evicts when less than this is left., type: integer}
+                      heaviestUser: {description: 'Who had taken the most of it, in words. A pod of another namespace is not
+                          named.', type: string}
+                      isHeaviestUser: {description: Whether that was the evicted pod itself., type: boolean}
                   deadlineSeconds: {description: 'For Deadline: the pod''s activeDeadlineSeconds.', type: integer}
                   probe:
                     description: 'For LivenessProbe and StartupProbe: that probe.'
@@ -925,6 +928,21 @@ spec:
                   emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
                   logBytes: {description: Its containers' logs., type: integer}
                   deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
+              nodeFaults:
+                description: What is wrong with its node, if this pod causes it or may suffer from it. It names no other pod.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type: {description: The type of the node's condition., type: string}
+                    reason: {description: 'A narrower word, such as Dead or Hung.', type: string}
+                    role: {description: 'This pod''s part in it: Culprit, Contributor, Victim, or Bystander of a fault of
+                        the whole node.', type: string}
+                    detail: {description: 'For a Culprit or a Contributor: what this pod holds or does.', type: string}
+                    since: {description: 'When it began, or else when it was first seen.', type: string}
+                    likely: {description: Whether the evidence would fit another cause too., type: boolean}
+                    warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
+                  required: [type, reason, role]
             x-kubernetes-map-type: atomic
           diagnosis:
             description: Why the pod is stuck terminating, if it is.
@@ -2680,6 +2698,9 @@ spec:
                           requestBytes: {description: What it had requested., type: integer}
                           availableBytes: {description: What the node had left., type: integer}
                           thresholdBytes: {description: The kubelet evicts when less than this is left., type: integer}
+                          heaviestUser: {description: 'Who had taken the most of it, in words. A pod of another namespace
+                              is not named.', type: string}
+                          isHeaviestUser: {description: Whether that was the evicted pod itself., type: boolean}
                       deadlineSeconds: {description: 'For Deadline: the pod''s activeDeadlineSeconds.', type: integer}
                       probe:
                         description: 'For LivenessProbe and StartupProbe: that probe.'
@@ -2795,6 +2816,22 @@ spec:
                       emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
                       logBytes: {description: Its containers' logs., type: integer}
                       deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
+                  nodeFaults:
+                    description: What is wrong with its node, if this pod causes it or may suffer from it. It names no other
+                      pod.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        type: {description: The type of the node's condition., type: string}
+                        reason: {description: 'A narrower word, such as Dead or Hung.', type: string}
+                        role: {description: 'This pod''s part in it: Culprit, Contributor, Victim, or Bystander of a fault
+                            of the whole node.', type: string}
+                        detail: {description: 'For a Culprit or a Contributor: what this pod holds or does.', type: string}
+                        since: {description: 'When it began, or else when it was first seen.', type: string}
+                        likely: {description: Whether the evidence would fit another cause too., type: boolean}
+                        warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
+                      required: [type, reason, role]
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -3448,6 +3485,9 @@ spec:
                       requestBytes: {description: What it had requested., type: integer}
                       availableBytes: {description: What the node had left., type: integer}
                       thresholdBytes: {description: The kubelet evicts when less than this is left., type: integer}
+                      heaviestUser: {description: 'Who had taken the most of it, in words. A pod of another namespace is not
+                          named.', type: string}
+                      isHeaviestUser: {description: Whether that was the evicted pod itself., type: boolean}
                   deadlineSeconds: {description: 'For Deadline: the pod''s activeDeadlineSeconds.', type: integer}
                   probe:
                     description: 'For LivenessProbe and StartupProbe: that probe.'
@@ -3560,6 +3600,21 @@ spec:
                   emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
                   logBytes: {description: Its containers' logs., type: integer}
                   deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
+              nodeFaults:
+                description: What is wrong with its node, if this pod causes it or may suffer from it. It names no other pod.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type: {description: The type of the node's condition., type: string}
+                    reason: {description: 'A narrower word, such as Dead or Hung.', type: string}
+                    role: {description: 'This pod''s part in it: Culprit, Contributor, Victim, or Bystander of a fault of
+                        the whole node.', type: string}
+                    detail: {description: 'For a Culprit or a Contributor: what this pod holds or does.', type: string}
+                    since: {description: 'When it began, or else when it was first seen.', type: string}
+                    likely: {description: Whether the evidence would fit another cause too., type: boolean}
+                    warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
+                  required: [type, reason, role]
             x-kubernetes-map-type: atomic
         required: [spec]
 ---

@@ -129,6 +129,10 @@ class Eviction(Record):
     """What the node had left."""
     threshold_bytes: int | None = None
     """The kubelet evicts when less than this is left."""
+    heaviest_user: str | None = None
+    """Who had taken the most of it, in words. A pod of another namespace is not named."""
+    is_heaviest_user: bool | None = None
+    """Whether that was the evicted pod itself."""
 
 
 class FailedProbe(Record):

@@ -1,5 +1,7 @@
 """What is wrong with a node, by the node's own evidence: the conditions of a NodeUsage, and the findings behind them."""
 
+from enum import StrEnum
+
 from podthaw.api.evidence import Quote
 from podthaw.api.record import Record
 from podthaw.api.stuck import RemedyRecord
@@ -107,3 +109,27 @@ class NodeFinding(Record):
     """What a PodRelease can ask for, least destructive first."""
     ended_at: str | None = None
     """When it was last found, if it is over. It is kept for a while, since it explains what happened then."""
+
+
+class FaultRole(StrEnum):
+    CULPRIT = "Culprit"  # the heaviest
+    CONTRIBUTOR = "Contributor"
+    VICTIM = "Victim"
+    BYSTANDER = "Bystander"  # of a fault of the whole node
+
+
+class NodeFault(Record):
+    type: str
+    """The type of the node's condition."""
+    reason: str
+    """A narrower word, such as Dead or Hung."""
+    role: str
+    """This pod's part in it: Culprit, Contributor, Victim, or Bystander of a fault of the whole node."""
+    detail: str | None = None
+    """For a Culprit or a Contributor: what this pod holds or does."""
+    since: str | None = None
+    """When it began, or else when it was first seen."""
+    likely: bool = False
+    """Whether the evidence would fit another cause too."""
+    warning: bool = False
+    """Whether nothing fails yet, or any more."""

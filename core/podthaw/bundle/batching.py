@@ -11,7 +11,7 @@ from typing import Any
 
 from podthaw.api.kinds import EVENT, Kind
 from podthaw.bundle.index import EventIndex, ObjectIndex
-from podthaw.bundle.model import Get, ListAll, ListEvents, ObjectReader, Query, ReadLog
+from podthaw.bundle.model import Get, GetNodeUsage, ListAll, ListEvents, ListNodeUsages, ObjectReader, Query, ReadLog
 from podthaw.reading import Reading, Unread
 
 MAX_LOGS = 120  # each is a request to a kubelet
@@ -81,10 +81,19 @@ class BatchCollector:
                 return events.about(subject)
         return _TOO_MANY_LOGS
 
+    def _node_usages(self, queries: Sequence[Query[Any]]) -> dict[Query[Any], Any]:
+        """Many nodes' are read with one list."""
+        wanted = [query for query in queries if isinstance(query, GetNodeUsage)]
+        if len(wanted) < _MIN_QUERIES_FOR_A_LIST:
+            return {}
+        listed = self._reader.read(ListNodeUsages())
+        return {query: listed if isinstance(listed, Unread) else listed.get(query.node) for query in wanted}
+
     def __call__(self, queries: Sequence[Query[Any]]) -> list[Reading[Any]]:
         self._read(self._lists_worth_reading(queries))
         logs = [query for query in queries if isinstance(query, ReadLog)][: MAX_LOGS - self._logs_read]
         self._logs_read += len(logs)
         others = [query for query in queries if not isinstance(query, ReadLog) and not self._index_for(query)]
-        readings = self._read([*others, *logs])
+        readings = self._node_usages(others)
+        readings |= self._read([query for query in (*others, *logs) if query not in readings])
         return [readings[query] if query in readings else self._from_index(query) for query in queries]

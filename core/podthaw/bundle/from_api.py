@@ -11,10 +11,10 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from podthaw.api.evidence import Quote
-from podthaw.api.kinds import CONFIG_MAP, EVENT, NAMESPACES, NODE, POD, SECRET, SNAPSHOT, Kind
-from podthaw.api.record import Json, format_time, from_json
+from podthaw.api.kinds import CONFIG_MAP, EVENT, NAMESPACES, NODE, NODE_USAGE, POD, SECRET, SNAPSHOT, Kind
+from podthaw.api.record import SICK_LABEL, Json, format_time, from_json
 from podthaw.api.stuck import StuckSpec
-from podthaw.api.usage import PodSnapshot
+from podthaw.api.usage import NodeStatus, NodeUsage, PodSnapshot
 from podthaw.bundle.case import is_by_admission, tells_of_starting, tells_of_stopping
 from podthaw.bundle.container_logs import MAX_HEAD_BYTES, MAX_READ_LINES, MAX_TAIL_BYTES, log_lines
 from podthaw.bundle.index import EventIndex
@@ -22,9 +22,11 @@ from podthaw.bundle.model import (
     ApiFacts,
     DryRun,
     Get,
+    GetNodeUsage,
     ListAll,
     ListEvents,
     ListEventsWithReason,
+    ListNodeUsages,
     ListPlugins,
     ListRemaining,
     ListSnapshots,
@@ -36,7 +38,7 @@ from podthaw.bundle.model import (
     Subject,
 )
 from podthaw.bundle.related import RelatedObjects, is_plugin
-from podthaw.bundle.snapshots import checked_snapshot
+from podthaw.bundle.snapshots import checked_node_status, checked_snapshot
 from podthaw.history.endings import REASON_LABEL
 from podthaw.kube.client import ApiError, Client, if_allowed
 from podthaw.kube.nodes import Node
@@ -260,6 +262,24 @@ class ApiReader:
             return Unread(str(query), NO_PODTHAW)
         return found
 
+    def _node_usages(self, query: Query[Any], **selectors: object) -> Reading[dict[str, NodeStatus]]:
+        found = {}
+        try:
+            for text in self._client.raw_items(NODE_USAGE, None, **selectors):
+                with suppress(msgspec.ValidationError):  # that node then counts as one with no report
+                    usage = msgspec.json.decode(text, type=NodeUsage)
+                    found[usage.metadata.name] = checked_node_status(usage.status)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return Unread(str(query), NO_PODTHAW)
+        return found
+
+    def _node_usage(self, query: GetNodeUsage) -> Reading[NodeStatus | None]:
+        """By a list, whose 404 tells a missing CRD from a missing object."""
+        found = self._node_usages(query, fieldSelector=f"metadata.name={query.node}")
+        return found if isinstance(found, Unread) else found.get(query.node)
+
     def _answer(self, query: Query[Any]) -> object:
         match query:
             case Get(kind) | ListAll(kind) if kind == SECRET:
@@ -281,6 +301,10 @@ class ApiReader:
                 return self._remaining(resource, group, namespace)
             case ListSnapshots():
                 return self._snapshots(query)
+            case GetNodeUsage():
+                return self._node_usage(query)
+            case ListNodeUsages(only_sick):
+                return self._node_usages(query, labelSelector=SICK_LABEL if only_sick else None)
         raise TypeError(query)
 
     def read(self, query: Query[T]) -> Reading[T]:

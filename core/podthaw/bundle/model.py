@@ -18,7 +18,8 @@ from msgspec import Struct
 
 from podthaw.api.evidence import Blocked, Quote
 from podthaw.api.kinds import NODE, POD, Kind
-from podthaw.api.record import Record
+from podthaw.api.node_health import NodeFinding
+from podthaw.api.record import Record, parse_time
 from podthaw.api.stuck import DeletedClaim, Evidence, NodeServices, Phase, StuckPod
 from podthaw.kube.nodes import Node
 from podthaw.kube.objects import ApiObject, Event, ObjectCondition
@@ -29,7 +30,7 @@ from podthaw.node.services import services_by_node_object
 from podthaw.reading import Reading, Unread, unread_among, value_or
 
 if TYPE_CHECKING:  # the operator has no use for these modules
-    from podthaw.api.usage import PodSnapshot, UsageStatus
+    from podthaw.api.usage import NodeStatus, PodSnapshot, UsageStatus
     from podthaw.history.model import PodPast
     from podthaw.usage.frame import PodFrame
 
@@ -156,6 +157,24 @@ class ListSnapshots(Query[list["PodSnapshot"]], frozen=True):
         return f"the PodSnapshots of {self.namespace or 'the cluster'}"
 
 
+class GetNodeUsage(Query["NodeStatus | None"], frozen=True):
+    """The answer is None if the node has no NodeUsage."""
+
+    node: str
+
+    def __str__(self) -> str:
+        return f"the NodeUsage of {self.node}"
+
+
+class ListNodeUsages(Query[dict[str, "NodeStatus"]], frozen=True):
+    """By the node's name."""
+
+    only_sick: bool = False  # those that their sidecars have labelled, which are few even in a large cluster
+
+    def __str__(self) -> str:
+        return "the NodeUsages"
+
+
 class NotCollected(Exception):
     def __init__(self, query: Query[Any]) -> None:
         self.query = query
@@ -235,6 +254,7 @@ class Bundle:
     now: float | None = None  # by the API server's clock, or the recording's
     since: float | None = None  # trouble that is over counts if it lasted beyond this time
     asked_about: Subject | None = None  # the object that the user named
+    asked_nodes: frozenset[str] = frozenset()  # the nodes that the question is about, and not only leads to
     is_saved: bool = False  # then a list can hold only some of its kind, and the time can be an estimate
     now_may_lag: bool = False  # the files hold no heartbeat, so they can be much younger than their last timestamp
     looks_closer: bool = False  # all else is well in a small scope, so the logs of Ready pods are worth reading
@@ -293,6 +313,26 @@ class Bundle:
     def events_with(self, found: ApiObject | Pod, *reasons: str) -> list[Event]:
         """Newest first. Empty if they could not be read, which the answer then lists."""
         return [event for event in reversed(value_or(self.events_of(found), [])) if event.reason in reasons]
+
+    def is_stale(self, status: "NodeStatus") -> bool:
+        """Whether the node's sidecar has missed a heartbeat."""
+        return status.valid_until is not None and self.now is not None and parse_time(status.valid_until) < self.now
+
+    def node_status(self, node: str) -> "Reading[NodeStatus]":
+        """The status of the node's NodeUsage. One that is missing or stale is Unread, and never a well node."""
+        status = self.answer(query := GetNodeUsage(node))
+        if isinstance(status, Unread):
+            return status
+        if status is None or not (status.sampled_at or status.sidecar or self.is_saved):
+            return Unread(str(query), "no sidecar has reported from there")
+        if self.is_stale(status):
+            return Unread(str(query), f"its sidecar's next report was due by {status.valid_until}")
+        return status
+
+    def node_findings(self, node: str) -> Reading[list[NodeFinding]]:
+        """What is wrong with the node now, by its own evidence. It takes the query GetNodeUsage."""
+        status = self.node_status(node)
+        return status if isinstance(status, Unread) else [one for one in status.findings if one.ended_at is None]
 
     def derive(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Computes once what many analyzers need from the same answers, such as the pods of each claim."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import EVENT, NAMESPACES, NODE, POD, SNAPSHOT, Kind
 from podthaw.api.record import API_VERSION, Record, parse_time, to_json
-from podthaw.api.usage import PodSnapshot, PodUsage
+from podthaw.api.usage import NodeStatus, PodSnapshot, PodUsage
 from podthaw.bundle.archive import (
     MAX_ENTRIES,
     SAMPLE,
@@ -31,9 +31,11 @@ from podthaw.bundle.log_owners import SavedLogs
 from podthaw.bundle.model import (
     ApiFacts,
     Get,
+    GetNodeUsage,
     ListAll,
     ListEvents,
     ListEventsWithReason,
+    ListNodeUsages,
     ListPlugins,
     ListRemaining,
     ListSnapshots,
@@ -50,7 +52,7 @@ from podthaw.history import codec
 from podthaw.history.model import NodeHistory
 from podthaw.json_input import JsonLimits
 from podthaw.kube.nodes import Lease, Node, bare_node
-from podthaw.kube.objects import ApiObject, Event
+from podthaw.kube.objects import ApiObject, Event, ObjectMetadata
 from podthaw.kube.pods import Pod, drop_details
 from podthaw.kube.records import bare_object, bears_on_deletion
 from podthaw.node import parse
@@ -87,6 +89,7 @@ class Recording(Struct):
     container_logs: SavedLogs = field(default_factory=SavedLogs)
     snapshots: list[PodSnapshot] | None = None
     usages: list[PodUsage] = []  # as saved with kubectl
+    node_usages: dict[str, NodeStatus] = {}  # the same, by the node's name
 
     @property
     def boot_time(self) -> int | None:
@@ -129,6 +132,7 @@ class Recording(Struct):
         times = [moment.timestamp() for moment in moments if moment]
         statuses = [snapshot.status for snapshot in self.snapshots or ()]
         stamps = [status.ending.at if status.ending else status.sampled_at for status in statuses]
+        stamps += [status.sampled_at for status in self.node_usages.values()]
         return max([*times, *map(parse_time, filter(None, stamps))], default=None)
 
 
@@ -225,6 +229,10 @@ class RecordingReader:
                 return self._remaining(resource, group, namespace) or NOT_WORTH_TELLING
             case ListSnapshots():
                 return self._snapshots(query)
+            case GetNodeUsage(node):
+                return self._recording.node_usages.get(node) or Unread(str(query), NOT_SAVED)
+            case ListNodeUsages():
+                return self._recording.node_usages or Unread(str(query), NOT_SAVED)
         raise TypeError(query)
 
     def read(self, query: Query[T]) -> Reading[T]:
@@ -326,9 +334,12 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> Sa
     recording.lists_every_pod = bool(whole)
     recording.events = found.events
     recording.nodes = list(found.nodes.values())
+    if not (found.nodes or found.pods):  # NodeUsages alone are enough to ask about their nodes
+        recording.nodes = [Node(ObjectMetadata(name), NODE.api_version, NODE.name) for name in found.node_usages]
     recording.objects = found.objects
     recording.listed = found.listed
     recording.usages = found.usages
+    recording.node_usages = found.node_usages
     if found.snapshots or any(kind == SNAPSHOT.name for kind, _ in found.listed):
         recording.snapshots = list(found.snapshots.values())
     recording.container_logs = found.container_logs

@@ -12,14 +12,14 @@ from typing import Any
 
 import msgspec
 
-from podthaw.api.kinds import POD_USAGE, SNAPSHOT
-from podthaw.api.usage import PodSnapshot, PodUsage
+from podthaw.api.kinds import NODE_USAGE, POD_USAGE, SNAPSHOT
+from podthaw.api.usage import NodeStatus, PodSnapshot, PodUsage
 from podthaw.bundle import compression, pasted
 from podthaw.bundle.archive import Content, as_text, first_bytes, is_daemon_log
 from podthaw.bundle.log_owners import SavedLogs
 from podthaw.bundle.saved_logs import LogFile, LogReader
 from podthaw.bundle.saved_text import CHUNK, MAX_OBJECTS, WithoutLogs, starts_with_objects, with_kinds
-from podthaw.bundle.snapshots import saved_snapshot, saved_usage
+from podthaw.bundle.snapshots import saved_node_usage, saved_snapshot, saved_usage
 from podthaw.errors import UnusableInput, first_line
 from podthaw.kube.nodes import Node
 from podthaw.kube.objects import ApiObject, Event, in_core_terms
@@ -59,6 +59,7 @@ class SavedFiles:
         self.objects: list[ApiObject] = []
         self.snapshots: dict[tuple[str | None, str], PodSnapshot] = {}  # by namespace and name
         self.usages: list[PodUsage] = []
+        self.node_usages: dict[str, NodeStatus] = {}  # by the node's name
         self.listed: set[tuple[str, str | None]] = set()  # kinds of which a whole list was saved, with its namespace
         self.container_logs = SavedLogs()
         self.log_lines: list[LogLine] = []
@@ -223,6 +224,9 @@ class SavedFiles:
         elif kind == SNAPSHOT.name:
             snapshot = saved_snapshot(document)
             self.snapshots[snapshot.metadata.namespace, snapshot.metadata.name] = snapshot
+        elif kind == NODE_USAGE.name:
+            usage = saved_node_usage(document)
+            self.node_usages[usage.metadata.name] = usage.status
         elif kind == POD_USAGE.name:
             self.usages.append(saved_usage(document))
         elif record_type(kind, str(document.get("apiVersion") or "")) or (

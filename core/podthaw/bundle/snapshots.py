@@ -1,4 +1,4 @@
-"""Checks PodSnapshots and saved PodUsages on their way into a Bundle, so that an analyzer can trust their times, counts and sizes.
+"""Checks PodSnapshots, NodeUsages and saved PodUsages on their way into a Bundle, so that an analyzer can trust their times, counts and sizes.
 
 One from a saved file is anybody's input: a field can be absent, huge or hostile.
 """
@@ -9,18 +9,18 @@ import msgspec
 
 from podthaw.api.ending import Ending
 from podthaw.api.record import Json, format_time, parse_time
-from podthaw.api.usage import PodSnapshot, PodUsage, SnapshotReason
+from podthaw.api.usage import NodeStatus, NodeUsage, PodSnapshot, PodUsage, SnapshotReason
 from podthaw.masking import clip_before_masking, mask
 from podthaw.text import as_text, clip, printable
 
-RecordT = TypeVar("RecordT", PodSnapshot, PodUsage)
+RecordT = TypeVar("RecordT", PodSnapshot, PodUsage, NodeUsage)
 
 _MAX_TEXT = 320  # a workload's kind and name
 _MAX_MESSAGE = 1000
 _MAX_ITEMS = 64
 _MAX_NUMBER = 1 << 62
-_FREE_TEXT = ("message", "waitsFor", "request", "seen")
-_TIMES = ("at", "firstAt", "startedAt", "sampledAt", "validUntil", "lastTransitionTime")
+_FREE_TEXT = ("message", "waitsFor", "request", "seen", "summary", "nextStep", "text", "byHand")
+_TIMES = ("at", "firstAt", "startedAt", "sampledAt", "validUntil", "lastTransitionTime", "reportedAt")
 
 
 def _checked_time(text: str) -> str:
@@ -68,6 +68,17 @@ def checked_snapshot(snapshot: PodSnapshot) -> PodSnapshot:
     return snapshot
 
 
+def checked_node_status(status: NodeStatus) -> NodeStatus:
+    """Raises ValidationError for a time that is none."""
+    times = [status.sampled_at, status.valid_until, status.sidecar.reported_at if status.sidecar else None]
+    for finding in status.findings:
+        times += [finding.since, finding.ended_at, *(quote.at for quote in finding.quotes)]
+    for time in times:
+        if time is not None:
+            _checked_time(time)
+    return status
+
+
 def _saved(document: Json, record: type[RecordT]) -> RecordT:
     return msgspec.convert(_bounded(msgspec.to_builtins(msgspec.convert(document, record, strict=False))), record)
 
@@ -75,6 +86,13 @@ def _saved(document: Json, record: type[RecordT]) -> RecordT:
 def saved_usage(document: Json) -> PodUsage:
     """Raises ValidationError for one that cannot be used."""
     return _saved(document | {"diagnosis": None}, PodUsage)
+
+
+def saved_node_usage(document: Json) -> NodeUsage:
+    """Raises ValidationError for one that cannot be used."""
+    usage = _saved(document, NodeUsage)
+    checked_node_status(usage.status)
+    return usage
 
 
 def saved_snapshot(document: Json) -> PodSnapshot:
