@@ -2075,12 +2075,12 @@ spec:
             description: What this object is about.
             type: object
             properties:
-              stuckPod: {description: The name of the StuckPod., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
+              stuckPod: {description: The name of the StuckPod. Give either this or nodeName., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
                 maxLength: 253}
               podUID: {description: 'The pod''s UID, so that a successor of the same name is never touched.', type: string,
                 pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
-              action: {description: The action of one of the diagnosis's remedies., type: string, pattern: '^[A-Za-z]+$',
-                maxLength: 63}
+              action: {description: 'The action of one of the remedies on offer. With nodeName and no action, it only asks
+                  for status.offer.', type: string, pattern: '^[A-Za-z]+$', maxLength: 63}
               target: {description: That remedy's target. It may be left out where the action is offered for only one., type: string,
                 maxLength: 1024}
               dryRun: {description: 'Whether to make every check, and say what would be done.', type: boolean}
@@ -2100,7 +2100,12 @@ spec:
                   wholeNode: {description: Whether it may reach every pod of the node., type: boolean}
               remedyID: {description: 'That remedy''s id. Default: the id that it had when this was created.', type: string,
                 maxLength: 1024}
-            required: [stuckPod, podUID, action]
+              nodeName: {description: The node whose daemon or running pod is to be repaired. The label podthaw.dev/node must
+                  name it too., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', maxLength: 253}
+              namespace: {description: The running pod's namespace., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
+                maxLength: 253}
+              podName: {description: The running pod's name. Absent for the node's kubelet and runtime., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
+                maxLength: 253}
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another PodRelease'}
           status:
@@ -2128,6 +2133,78 @@ spec:
               remedyID: {description: The id of the remedy that was approved., type: string}
               rehearsal: {description: 'Rehearsed, once a dry run has succeeded. kubectl get shows it in place of the phase.',
                 type: string}
+              requestedAt: {description: When the operator let the node go ahead with a repair., type: string}
+              offer:
+                description: The node's answer to a PodRelease with no action.
+                type: object
+                properties:
+                  summary: {description: 'What holds the running pod, or what is wrong with the node''s kubelet or runtime,
+                      or that nothing is.', type: string}
+                  well: {description: 'Whether everything was read, and nothing was found.', type: boolean}
+                  remedies:
+                    description: What a PodRelease can ask for, least destructive first.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        action: {description: 'What podthaw can do, such as AbortFuse.', type: string}
+                        target: {description: 'What it acts on: a mount, a device, a PID, a unit, a cgroup, a hook, a finalizer
+                            or the pod''s UID.', type: string}
+                        summary: {description: The same in words., type: string}
+                        destroys: {description: What is lost by it., type: string}
+                        affects:
+                          description: The other pods that it reaches, as namespace/name, or by UID where the name is unknown.
+                          type: array
+                          items: {type: string}
+                        affectsUnknown: {description: 'Whether it may reach pods that are not listed, since the search for
+                            them did not finish.', type: boolean}
+                        wholeNode: {description: Whether it reaches every pod of the node., type: boolean}
+                        byHand: {description: The same as a command on the node., type: string}
+                        id: {description: 'Names this action on this target, done in this way. It changes if, say, a plain
+                            unmount becomes a forced one.', type: string}
+                        offeredSince: {description: When it was first put on record. A PodRelease that is older is not taken
+                            to mean it., type: string}
+                        changedAt: {description: 'When the targets on offer for this action last changed, or one came to reach
+                            more pods.', type: string}
+                      required: [action, target, summary, destroys]
+                  nextStep: {description: What to do where there is no remedy., type: string}
+                required: [summary]
+              actions:
+                description: The node's record of a repair, which keeps it from being carried out twice.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    id: {description: The request's id., type: string}
+                    action: {description: 'The action, such as KillAndThaw or ForceDelete.', type: string}
+                    at: {description: When it began., type: string}
+                    outcome: {description: 'Started, Succeeded, Failed, Refused, Interrupted or DryRun.', type: string}
+                    detail: {description: 'What was done, or would have been.', type: string}
+                    target: {description: The remedy's target., type: string}
+                    release: {description: The PodRelease that asked for it. Absent if podthaw acted by itself., type: string}
+                    requestedBy: {description: The API user who created that PodRelease., type: string}
+                    refusedByOperator: {description: 'Whether the operator refused the PodRelease, so that the node was never
+                        asked.', type: boolean}
+                    dryRun: {description: Whether it was only a rehearsal., type: boolean}
+                    bystanders:
+                      description: The other pods that it harmed. With the outcome DryRun or Refused, those that it would
+                        have harmed.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          namespace: {description: The pod's namespace., type: string}
+                          name: {description: The pod's name., type: string}
+                          uid: {description: The pod's UID., type: string}
+                          harm: {description: 'MountBroken, RequestsFailed, ProcessKilled or RejectedByKubelet.', type: string}
+                          workload: {description: 'Its controller, as kind/name. Absent if nothing would recreate it.', type: string}
+                          terminating: {description: Whether it was being deleted already., type: boolean}
+                        required: [namespace, name, uid, harm]
+                    bystandersUnknown: {description: 'Whether there may be more, since the search for them did not finish.',
+                      type: boolean}
+                  required: [id, action, at, outcome, detail]
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys: [id]
         required: [spec]
 ---
 apiVersion: apiextensions.k8s.io/v1

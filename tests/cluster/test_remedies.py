@@ -29,7 +29,8 @@ from tests.support.fake_node import Cgroup
 from tests.support.kube import until
 from tests.support.remedy_scenes import OTHER_UID, RemedyScene
 
-REMEDIES = [action for action in NODE_ACTIONS if action not in ("Kill", "KillAndThaw")]  # those two: test_crashes.py
+# The others are in test_crashes.py and test_repairs.py.
+REMEDIES = [action for action in NODE_ACTIONS if action not in ("Kill", "KillAndThaw", "Thaw")]
 
 
 class Crash(BaseException):

@@ -270,7 +270,7 @@ def test_no_action_that_was_not_offered_and_approved_and_none_outside_its_target
                 ended.add(asked.id)
 
     check()
-    assert {action for action, approved in seen if approved} == set(Action)
+    assert {action for action, approved in seen if approved} == set(Action) - {Action.THAW}  # for no stuck pod
     assert {action for action, approved in seen if not approved} == set(get_args(AutomaticAction))
 
 

@@ -1,4 +1,9 @@
-"""PodRelease."""
+"""PodRelease: approves one remedy, once.
+
+One that names a StuckPod is carried out through that record. One that names a node is a *repair*: a remedy for the
+node's kubelet or runtime, or for a running pod, that keeps every pod. Nothing is stuck then, so the PodRelease is its own
+record. The sidecar writes `status.offer` and `status.actions`, and the operator the rest.
+"""
 
 from enum import StrEnum
 from typing import Annotated
@@ -7,6 +12,7 @@ from msgspec import Meta, field
 
 from podthaw.api.config import Name
 from podthaw.api.record import Identity, Json, Record, from_json, parse_time
+from podthaw.api.stuck import ActionRecord, RemedyRecord
 
 BROKEN_BY_RELEASE = "BrokenByRelease"  # the reason of the Event on a pod that another pod's remedy has harmed
 REHEARSED = "Rehearsed"
@@ -32,12 +38,12 @@ class Reach(Record):
 
 
 class ReleaseSpec(Record):
-    stuck_pod: Name
-    """The name of the StuckPod."""
-    pod_uid: Name
+    stuck_pod: Name = ""
+    """The name of the StuckPod. Give either this or nodeName."""
+    pod_uid: Name = ""
     """The pod's UID, so that a successor of the same name is never touched."""
-    action: Annotated[str, Meta(pattern=r"^[A-Za-z]+$", max_length=63)]
-    """The action of one of the diagnosis's remedies."""
+    action: Annotated[str, Meta(pattern=r"^[A-Za-z]+$", max_length=63)] = ""
+    """The action of one of the remedies on offer. With nodeName and no action, it only asks for status.offer."""
     target: Text | None = None
     """That remedy's target. It may be left out where the action is offered for only one."""
     dry_run: bool = False
@@ -48,6 +54,29 @@ class ReleaseSpec(Record):
     """Whom the remedy may reach. Default: whom the StuckPod named when this was created."""
     remedy_id: Text | None = None
     """That remedy's id. Default: the id that it had when this was created."""
+    node_name: Name | None = None
+    """The node whose daemon or running pod is to be repaired. The label podthaw.dev/node must name it too."""
+    namespace: Name | None = None
+    """The running pod's namespace."""
+    pod_name: Name | None = None
+    """The running pod's name. Absent for the node's kubelet and runtime."""
+
+    @property
+    def subject(self) -> str:
+        if self.pod_name:
+            return f"{self.namespace}/{self.pod_name}"
+        return self.stuck_pod or f"node/{self.node_name}"
+
+
+class Offer(Record):
+    summary: str
+    """What holds the running pod, or what is wrong with the node's kubelet or runtime, or that nothing is."""
+    well: bool = False
+    """Whether everything was read, and nothing was found."""
+    remedies: list[RemedyRecord] = []
+    """What a PodRelease can ask for, least destructive first."""
+    next_step: str | None = None
+    """What to do where there is no remedy."""
 
 
 class ReleaseStatus(Record):
@@ -65,6 +94,12 @@ class ReleaseStatus(Record):
     """The id of the remedy that was approved."""
     rehearsal: str | None = None
     """Rehearsed, once a dry run has succeeded. kubectl get shows it in place of the phase."""
+    requested_at: str | None = None
+    """When the operator let the node go ahead with a repair."""
+    offer: Offer | None = None
+    """The node's answer to a PodRelease with no action."""
+    actions: list[ActionRecord] = []
+    """The node's record of a repair, which keeps it from being carried out twice."""
 
     @property
     def finished(self) -> bool:
@@ -81,8 +116,12 @@ class PodRelease(Record):
         return self.status.finished
 
     @property
+    def is_repair(self) -> bool:
+        return self.spec.node_name is not None
+
+    @property
     def action_id(self) -> str:
-        """The id of its request and of its entry in the StuckPod's actions, so that it is carried out once at most."""
+        """The id of its request and of its entry in the actions, so that it is carried out once at most."""
         return self.metadata.uid
 
     @property

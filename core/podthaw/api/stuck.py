@@ -93,6 +93,7 @@ class Action(StrEnum):
     UNMOUNT = "Unmount"
     ABORT_FUSE = "AbortFuse"
     KILL_ORPHANS = "KillOrphans"
+    THAW = "Thaw"
 
 
 class Outcome(StrEnum):

@@ -110,6 +110,15 @@ _ENTRIES = (
         target_is_per_pod=False,
     ),
     _on_the_node(
+        Action.THAW,
+        (),  # it is only a repair: a pod that is being deleted must not run again
+        doing="Thawing.",
+        destroys="Any backup, checkpoint or migration for which it was frozen.",
+        summary="thaw {frozen} on {node}",
+        by_hand="echo {thawed} > {file}",
+        awaits_grace=False,
+    ),
+    _on_the_node(
         Action.LIFT_LIMITS,
         {Cause.STARVED},
         doing="Lifting the limits of the killed tasks.",
@@ -179,7 +188,7 @@ _ENTRIES = (
         {Cause.RUNTIME_DOWN, Cause.RUNTIME_STUCK, Cause.KUBELET_STUCK, Cause.VOLUME_UNMOUNT, Cause.NODE_UNREACHABLE},
         doing="Restarting the service.",
         destroys="The node's open exec, log and port-forward streams.",
-        summary="restart {unit} on {node}",
+        summary="{verb} {unit} on {node}",
         by_hand="systemctl restart {unit}",
         awaits_grace=False,
         target_is_per_pod=False,
@@ -275,6 +284,14 @@ _ENTRIES = (
 
 ACTIONS: dict[str, ActionEntry] = {entry.action: entry for entry in _ENTRIES}
 NODE_ACTIONS = tuple(name for name, entry in ACTIONS.items() if entry.carried_out_by is Component.SIDECAR)
+# All that may be done to a node's daemon or to a running pod. None of them kills a pod's process.
+REPAIR_ACTIONS = (
+    Action.RESUME_PROCESS,
+    Action.THAW,
+    Action.UNFREEZE_FILESYSTEM,
+    Action.RESUME_DEVICE,
+    Action.RESTART_SERVICE,
+)
 
 
 def _applies(entry: ActionEntry, case: Case) -> bool:

@@ -13,7 +13,7 @@ from string import Formatter
 from podthaw.api.stuck import Action, NodeServices
 from podthaw.bundle.case import Case
 from podthaw.node.services import DISTRIBUTION_SOCKETS, STANDARD_SOCKETS, Manager, kubelet_unit
-from podthaw.remedy.model import Remedy
+from podthaw.remedy.model import FrozenTarget, Remedy
 
 # In the evidence a long name is cut, and a byte that is not text becomes an escape that a real name could hold too.
 _INEXACT = re.compile(r"…|\\x[89a-f][0-9a-f]")
@@ -82,8 +82,14 @@ def adapt_by_hand(command: str, remedy: Remedy, case: Case) -> str | None:
     manager = services_of(case).manager
     if remedy.action is Action.REMOVE_SANDBOX:
         return None if manager in (Manager.TALOS, Manager.BOTTLEROCKET) else command.replace("crictl", _crictl(case))
-    if manager == Manager.TALOS and remedy.action is Action.RESUME_PROCESS and remedy.whole_node:
+    if manager == Manager.TALOS and remedy.action in (Action.RESUME_PROCESS, Action.THAW) and remedy.whole_node:
         return None  # no pod starts while the kubelet or the runtime is stopped
+    if isinstance(remedy.target, FrozenTarget) and manager == Manager.SYSTEMD:
+        # Whoever froze it goes on taking it for frozen, unless it thaws it too.
+        if remedy.target.unit:
+            return f"systemctl thaw {{unit}}; {command}"
+        if remedy.target.container_ids:
+            return f"ctr -n k8s.io task resume {{container}} || {command}"
     return command
 
 

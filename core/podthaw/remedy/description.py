@@ -14,8 +14,8 @@ from podthaw.remedy.commands import (
     services_of,
     socket_of,
 )
-from podthaw.remedy.model import Remedy, UnmountTarget
-from podthaw.text import clip, printable
+from podthaw.remedy.model import Remedy, ServiceTarget, UnmountTarget
+from podthaw.text import clip, listing, printable
 
 _UNCLEAN_CRIO = (
     "If crio does not stop in time, systemd kills it; from 1.31 it then checks its storage, and wipes all images and "
@@ -26,7 +26,9 @@ _UNCLEAN_CRIO = (
 def _destroys(remedy: Remedy) -> str:
     """The catalog's sentence, and what this target adds to it."""
     sentences = [ACTIONS[remedy.action].destroys]
-    if remedy.action is Action.RESTART_SERVICE:
+    if isinstance(remedy.target, ServiceTarget):
+        if remedy.target.is_down:
+            sentences = ["Nothing by itself, since it does not run."]
         if remedy.target.name in AGENT_UNITS:
             sentences.append("The kubelet and the runtime both restart with it.")
         elif not holds_the_kubelet(remedy.target.name):
@@ -44,6 +46,9 @@ def _destroys(remedy: Remedy) -> str:
         )
     elif remedy.action is Action.UNMOUNT and harm_of(remedy) is Harm.REQUESTS_FAILED:
         sentences.append("The pending reads and writes of every pod that shares the filesystem fail.")
+    if remedy.pending_kills:
+        pids = listing(map(str, remedy.pending_kills), 5)
+        sentences.append(f"PID {pids} has been sent SIGKILL already, and ends as soon as it can run.")
     return " ".join(sentences)
 
 

@@ -183,14 +183,43 @@ class DeviceTarget(RemedyTarget, frozen=True):
 
 class ServiceTarget(RemedyTarget, frozen=True):
     unit: str
+    is_down: bool = False  # it has no process, so the restart only starts it
 
     @property
     def name(self) -> str:
         return self.unit
 
     @property
+    def identity(self) -> TargetIdentity:
+        return TargetIdentity(how="start" if self.is_down else "")
+
+    @property
     def placeholders(self) -> dict[str, str]:
-        return {"unit": self.unit}
+        return {"unit": self.unit, "verb": "start" if self.is_down else "restart"}
+
+
+class FrozenTarget(RemedyTarget, frozen=True):
+    """The cgroups of a running pod or of a daemon that were frozen themselves."""
+
+    cgroups: tuple[str, ...]  # in the freezer's hierarchy
+    is_cgroup_v2: bool
+    description: str
+    pod_uid: str | None = None
+    unit: str | None = None  # a daemon's, since systemd may have frozen it
+    container_ids: tuple[str, ...] = ()  # those that containerd may have paused
+
+    @property
+    def name(self) -> str:
+        return self.pod_uid or self.cgroups[0]
+
+    @property
+    def identity(self) -> TargetIdentity:
+        return TargetIdentity(how=" ".join(self.cgroups))
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        values = {"frozen": self.description, "unit": self.unit or "", "container": "".join(self.container_ids[:1])}
+        return values | freezer_placeholders(self.cgroups[0], self.is_cgroup_v2) if len(self.cgroups) == 1 else values
 
 
 def removal_patch(finalizer: str) -> str:
@@ -215,9 +244,10 @@ class Remedy(Struct, frozen=True):
     target: RemedyTarget
     affects: list[str] | None = []  # the other pods that it reaches. None if the search for them did not finish
     whole_node: bool = False
+    pending_kills: tuple[int, ...] = ()  # the PIDs of a running pod that a SIGKILL ends as soon as they can run
 
     @property
     def id(self) -> str:
         """A PodRelease is pinned to this, so it must stay the same from release to release."""
-        parts = [self.action, self.target.name, *self.target.identity]
+        parts = [self.action, self.target.name, *self.target.identity, *self.pending_kills]
         return digest(ascii([str(part) for part in parts]))
