@@ -15,6 +15,10 @@ class HoldCause(CauseWord):
     POD_TERMINATING = "PodTerminating"
     POD_NOT_DELETED = "PodNotDeleted"
     CLAIM_BOUND = "ClaimBound"
+    SNAPSHOT_UNDER_WAY = "SnapshotUnderWay"
+    COPY_UNDER_WAY = "CopyUnderWay"
+    NOT_DETACHED = "VolumeNotDetached"
+    CONVERSION_FAILS = "ConversionWebhookFails"
     API_UNAVAILABLE = "ApiUnavailable"
     CONTENT_UNREAD = "ContentUnread"
     CONTROLLER_ERROR = "ControllerError"
@@ -35,13 +39,20 @@ _USUAL_OWNERS = {
     "batch.kubernetes.io/job-tracking": "the Job controller",
     "foregroundDeletion": "the garbage collector",
     "orphan": "the garbage collector",
+    "service.kubernetes.io/load-balancer-cleanup": "the cloud's controller, once it has deleted the load balancer",
+    "resource.kubernetes.io/delete-protection": "kube-controller-manager, once no pod uses the devices",
+    "external-provisioner.volume.kubernetes.io/finalizer": "the driver's csi-provisioner, once it has deleted the disk",
+    "provisioner.storage.kubernetes.io/cloning-protection": "the driver's csi-provisioner",
+    "snapshot.storage.kubernetes.io": "the snapshot-controller",
+    "external-attacher": "the driver's csi-attacher",
     "kueue.x-k8s.io/managed": "Kueue",
     "workflows.argoproj.io/status": "Argo Workflows",
 }
 
 
 def with_its_owner(finalizer: str) -> str:
-    owner = _USUAL_OWNERS.get(finalizer) or f"the controller of {finalizer.partition('/')[0]}"
+    domain = finalizer.partition("/")[0]
+    owner = _USUAL_OWNERS.get(finalizer) or _USUAL_OWNERS.get(domain) or f"the controller of {domain}"
     return f"{finalizer} (usually removed by {owner})"
 
 

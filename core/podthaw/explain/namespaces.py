@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from podthaw.api.kinds import API_SERVICE, CLAIM, NAMESPACES, POD
+from podthaw.api.kinds import API_SERVICE, CLAIM, POD
 from podthaw.api.stuck import Cause
 from podthaw.bundle.model import Bundle, Get, ListAll, ListRemaining, Query, Subject
 from podthaw.explain.blockers import CHECK_CONTROLLERS, HoldCause, held_by_finalizers, held_by_pod
 from podthaw.explain.engine import KindAnalyzers
 from podthaw.explain.finding import Finding
+from podthaw.explain.namespace_errors import explain_controller_error
 from podthaw.explain.storage.claims import PROTECTION
+from podthaw.explain.storage.holders import behind_the_finalizers
 from podthaw.kube.pods import Pod
 from podthaw.kube.policies import Namespace
 from podthaw.kube.services import ApiService
@@ -23,6 +25,8 @@ from podthaw.text import count, listing
 _GROUP_VERSION = re.compile(r"(?:: |, )([a-z0-9][a-z0-9.-]*)/(v\d\w*): ")
 # Some resources are remaining: pods. has 2 resource instances, widgets.example.com has 1 resource instances
 _REMAINING = re.compile(r"([a-z0-9-]+)\.([a-z0-9.-]*) has (\d{1,9}) resource instances")
+# Failed to delete all resource types, 1 remaining: unexpected items still remain in namespace: shop for gvr: /v1, …
+_ONLY_PODS_REMAIN = re.compile(r"(?:[^:]*: )?unexpected items still remain(?:(?!webhook).)*")
 _MAX_RESOURCES = 20
 _DISCOVERY_FAILURE = "NamespaceDeletionDiscoveryFailure"
 
@@ -31,7 +35,6 @@ _REPAIR_API = (
     "This destroys that API for the whole cluster, and leaves behind whatever it stored."
 )
 _LIST = "Have someone who may see them run `kubectl get {resource} -n {namespace} -o yaml`. This destroys nothing."
-_MEND = "Mend what the error names; the namespace's controller retries. This destroys nothing."
 _FINALIZE = (
     "Repair that controller. Only it, or a write to the namespace's finalize subresource, removes the finalizer."
 )
@@ -88,18 +91,17 @@ def _remaining_content(namespace: Namespace, bundle: Bundle) -> Iterator[Finding
         elif isinstance(query, ListRemaining):
             for found in listed:
                 # The claim's protection ends with its pods, which are listed themselves.
-                yield from held_by_finalizers(found, resource, but=PROTECTION if found.kind == CLAIM.name else None)
+                but = PROTECTION if found.kind == CLAIM.name else None
+                yield from behind_the_finalizers(found, resource, bundle, but)
 
 
-def _controller_errors(namespace: Namespace, has_pods: bool) -> Iterator[Finding]:
+def _controller_errors(namespace: Namespace, bundle: Bundle, has_pods: bool) -> Iterator[Finding]:
     types = ["NamespaceDeletionContentFailure", "NamespaceDeletionGroupVersionParsingFailure"]
     if not _failing_apis(namespace):
         types.append(_DISCOVERY_FAILURE)
     for error in filter(None, map(_messages(namespace).get, types)):
-        if has_pods and "unexpected items still remain" in error:  # which only says that there are pods
-            continue
-        summary = f"Its controller reports: {gist(quote('', error))}"
-        yield Finding(Subject(NAMESPACES.name, namespace.metadata.name), HoldCause.CONTROLLER_ERROR, summary, _MEND)
+        if not (has_pods and _ONLY_PODS_REMAIN.fullmatch(error)):
+            yield from explain_controller_error(namespace.metadata.name, error, bundle)
 
 
 def _what_holds_it(namespace: Namespace, bundle: Bundle) -> list[Finding]:
@@ -112,7 +114,7 @@ def _what_holds_it(namespace: Namespace, bundle: Bundle) -> list[Finding]:
         *map(held_by_pod, pods),
         *_remaining_content(namespace, bundle),
         *held_by_finalizers(namespace, "namespace"),
-        *_controller_errors(namespace, has_pods=bool(pods)),
+        *_controller_errors(namespace, bundle, has_pods=bool(pods)),
     ]
     if foreign := [finalizer for finalizer in namespace.spec.finalizers if finalizer != "kubernetes"]:
         summary = f"It waits for the controller of {listing(foreign)}, in spec.finalizers."

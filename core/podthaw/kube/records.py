@@ -4,12 +4,12 @@ import msgspec
 from msgspec.structs import replace
 
 from podthaw.api.record import Json
-from podthaw.kube import nodes, policies, services, storage, workloads
+from podthaw.kube import extensions, nodes, policies, services, storage, workloads
 from podthaw.kube.objects import ApiObject
 
 RECORDS: dict[str, type[ApiObject]] = {
     record.KIND.name: record
-    for module in (nodes, policies, services, storage, workloads)
+    for module in (extensions, nodes, policies, services, storage, workloads)
     for record in vars(module).values()
     if isinstance(record, type) and issubclass(record, ApiObject) and record is not ApiObject
 }
@@ -31,6 +31,8 @@ def object_of(document: Json, kind: str) -> ApiObject:
 
 # The kinds that a recording keeps whole, since they tell what holds a pod, a claim or a namespace.
 _KEPT_WHOLE = (
+    extensions.DeviceClaim,
+    extensions.VolumeSnapshot,
     policies.Namespace,
     services.ApiService,
     storage.Claim,

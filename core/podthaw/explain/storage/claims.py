@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from podthaw.bundle.model import Bundle, Subject
-from podthaw.explain.blockers import CHECK_CONTROLLERS, HoldCause, held_by_finalizers, held_by_pod
+from podthaw.explain.blockers import CHECK_CONTROLLERS, HoldCause, held_by_pod
 from podthaw.explain.engine import KindAnalyzers, Result
 from podthaw.explain.finding import Finding, Impact
 from podthaw.explain.pod_context import kubectl_name
 from podthaw.explain.quoting import quote_event
 from podthaw.explain.storage.binding import not_bound, waits_for_a_pod
 from podthaw.explain.storage.causes import StorageCause
+from podthaw.explain.storage.holders import behind_the_finalizers
 from podthaw.explain.storage.provisioning import is_resizing, not_resized
 from podthaw.explain.storage.users import ClaimContext
 from podthaw.kube.pods import Pod
@@ -88,7 +89,7 @@ def _what_holds_it(claim: Claim, bundle: Bundle) -> Iterator[Finding]:
     yield from map(held_by_pod, users)
     if not claim.terminating:
         return
-    yield from held_by_finalizers(claim, "pvc", but=PROTECTION)
+    yield from behind_the_finalizers(claim, "pvc", bundle, but=PROTECTION)
     if PROTECTION in claim.metadata.finalizers and not users and not isinstance(pods, Unread):
         summary = f"No pod uses the claim, yet it still has the finalizer {PROTECTION}."
         yield Finding(

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from podthaw.api.evidence import QuoteSource
 from podthaw.bundle.model import Bundle, Subject
-from podthaw.explain.blockers import CHECK_CONTROLLERS, HoldCause, held_by_finalizers
+from podthaw.explain.blockers import CHECK_CONTROLLERS, HoldCause
 from podthaw.explain.engine import KindAnalyzers
 from podthaw.explain.finding import Finding, Impact
 from podthaw.explain.pod_context import kubectl_name
 from podthaw.explain.quoting import quote_event
 from podthaw.explain.storage.causes import StorageCause
 from podthaw.explain.storage.errors import storage_error_gist
+from podthaw.explain.storage.holders import behind_the_finalizers
 from podthaw.explain.storage.users import owners_of, users_of
 from podthaw.kube.storage import Claim, PersistentVolume
 from podthaw.quotes import quote
@@ -87,7 +88,7 @@ def _what_holds_it(volume: PersistentVolume, bundle: Bundle) -> list[Finding]:
         return list(map(_held_by_claim, bound))
     if not volume.terminating:
         return []
-    findings = held_by_finalizers(volume, "pv", but=_PROTECTION)
+    findings = behind_the_finalizers(volume, "pv", bundle, but=_PROTECTION)
     if _PROTECTION in volume.metadata.finalizers:
         summary = f"No claim was found that is bound to it, yet it still has the finalizer {_PROTECTION}."
         findings.append(

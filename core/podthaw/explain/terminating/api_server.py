@@ -27,7 +27,7 @@ _POLICY_DENIES = NextStep(
     "Exempt the pod from the policy: `kubectl edit validatingadmissionpolicy {name}`. "
     "This destroys the protection that the policy gave it.",
 )
-_REFUSERS = (
+REFUSERS = (
     (WEBHOOK_DOWN, _WEBHOOK_DOWN, "The admission webhook {} cannot be called"),
     (WEBHOOK_DENIES, _WEBHOOK_DENIES, "The admission webhook {} refuses"),
     (POLICY_DENIES, _POLICY_DENIES, "The admission policy {} refuses"),
@@ -44,7 +44,7 @@ def admission_blocked(case: Case) -> Finding | None:
         request = f"the removal of the finalizer {pod.metadata.finalizers[0]}"
     else:
         return None
-    for pattern, step, subject in _REFUSERS:
+    for pattern, step, subject in REFUSERS:
         if match := pattern.search(said.text):
             summary = f"{subject.format(match[1])}, which blocks {request}, and force will not help: {gist(said)}"
             return stuck_because(
