@@ -14,6 +14,8 @@ KERNEL_OOPS = "KernelOops"
 KERNEL_LOCKUP = "KernelLockup"
 HARDWARE_ERROR = "HardwareError"
 NET_DEVICE_STUCK = "NetDeviceStuck"
+INTERFACE_DOWN = "InterfaceDown"
+NEIGHBOR_TABLE_FULL = "NeighborTableFull"
 DISK_FILLING = "DiskFilling"
 INODES_FILLING = "InodesFilling"
 LOW_MEMORY = "LowMemory"
@@ -36,6 +38,8 @@ NODE_CONDITIONS = {
     KERNEL_LOCKUP: "A CPU of the node was stuck in the kernel.",
     HARDWARE_ERROR: "The node's hardware reports errors.",
     NET_DEVICE_STUCK: "The node's kernel cannot free a network device.",
+    INTERFACE_DOWN: "A network interface of the node is down, or does not send.",
+    NEIGHBOR_TABLE_FULL: "The node's ARP or IPv6 neighbor table is full.",
     DISK_FILLING: "A disk of the node is filling up.",
     INODES_FILLING: "A disk of the node is running out of inodes.",
     LOW_MEMORY: "The node is running out of memory.",

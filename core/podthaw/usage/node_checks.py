@@ -27,6 +27,8 @@ class NodeScene(NamedTuple):
     load: NodeLoad = NodeLoad()
     services: NodeServices | None = None
     raised: frozenset[str] = frozenset()  # the conditions that hold now, which clear at a lower threshold
+    clock_skew: int | None = None  # the API server's clock less the node's. None if the API server was not asked
+    joined_at: float | None = None  # the Node's creationTimestamp
     starved: bool = False  # the sidecar gets too little CPU, so dear reads should wait
 
     def pod_name(self, uid: str) -> PodName:
