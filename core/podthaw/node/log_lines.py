@@ -88,6 +88,14 @@ _RUNTIME_ERRORS = re.compile(
 )
 # Messages with these words can quote a container's spec, its commands or its output.
 _MAY_QUOTE_SPEC = re.compile(r"(?i)start|creat|pull|RunPodSandbox|hook|probe|exec|attach|log|Error syncing")
+#   F1225 10:00:00.000000 …
+#   time="2026-12-25T10:00:00Z" level=fatal msg=…
+_FATAL_LEVEL = re.compile(r'F\d{4} |time="[^"]*" level=(?:fatal|panic) ')
+# The kubelet logs these as errors, and then exits.
+_FATAL_MESSAGE = re.compile(
+    r"command failed|Failed to (?:run kubelet|start ContainerManager|start cAdvisor|listen and serve|initialize internal)"
+)
+_PLUGIN_FAILED = re.compile(r"failed to load plugin")  # only a warning, though containerd then serves no CRI
 _IS_GONE = re.compile(r"code = NotFound|not found$")  # every pod's removal causes such errors
 _UID = re.compile(r"(?:\b(?<!pvc-)|(?<=pod))[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}")  # pvc-UID is a volume
 _ID = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
@@ -230,6 +238,19 @@ def _parse_line(line: str, is_wrapped: bool = False) -> _Message | None:
             return _Message(QuoteSource.KUBELET, is_error, line[klog.end() :], {})
         return _Message(QuoteSource.KUBELET, is_error, _unquoted(klog[2]), _fields(line, klog.end()))
     return _from_json(line) if line.startswith('{"') else None
+
+
+def daemon_error(line: str) -> tuple[str, bool] | None:
+    """The error in a line of a kubelet or a runtime, and whether the daemon exits on it."""
+    if (message := _parse_line(line)) is None:
+        return None
+    error = message.fields.get("err") or message.fields.get("error")
+    text = f"{message.text}: {error}" if error else message.text
+    if _FATAL_LEVEL.match(line) or (message.is_error and _FATAL_MESSAGE.match(message.text)):
+        return text.removeprefix("command failed: "), True
+    if _PLUGIN_FAILED.match(message.text) or (message.is_error and not _MAY_QUOTE_SPEC.search(message.text, 0, 100)):
+        return text, False
+    return None
 
 
 class LogLine(Record):

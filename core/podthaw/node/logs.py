@@ -100,12 +100,21 @@ def _line_text(line: bytes) -> str:
 
 
 def journal_backwards(root: str) -> Iterator[LogEntry] | None:
-    """Runs the node's own journalctl, which knows the format of its journal. None if the node has none."""
+    """The last minutes of every unit that can hold a kubelet or a runtime. None if the node has no journal."""
+    return _journalctl(root, [f"--since=-{_WINDOW_SECONDS}s", *(f"_SYSTEMD_UNIT={unit}.service" for unit in _UNITS)])
+
+
+def unit_journal_backwards(root: str, unit: str, seconds: float) -> Iterator[LogEntry] | None:
+    """One unit's lines of this boot, with what systemd itself says of it."""
+    return _journalctl(root, ["--boot", f"--since=-{seconds:.0f}s", f"--unit={unit}"])
+
+
+def _journalctl(root: str, selection: list[str]) -> Iterator[LogEntry] | None:
+    """Runs the node's own journalctl, which knows the format of its journal."""
     if not _has_journal(root):
         return None
     # Newest first, so that the deadline and the cap cost the oldest lines.
-    command = ["journalctl", "--quiet", "--no-pager", "--all", "--reverse", "--output=short-iso"]
-    command += [f"--since=-{_WINDOW_SECONDS}s", *(f"_SYSTEMD_UNIT={unit}.service" for unit in _UNITS)]
+    command = ["journalctl", "--quiet", "--no-pager", "--all", "--reverse", "--output=short-iso", *selection]
     child = subprocess.Popen(
         command if root == "/" else ["chroot", root, *command],
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,

@@ -23,7 +23,7 @@ _DOCKERSHIM_SOCKET = "/run/dockershim.sock"  # containerd's, on older Bottlerock
 SOCKETS = tuple(
     path.removeprefix("/") for path in (*DISTRIBUTION_SOCKETS.values(), *STANDARD_SOCKETS, _DOCKERSHIM_SOCKET)
 )
-_STATE_FOLDERS = {"run/crio": "cri-o"} | {
+STATE_FOLDERS = {"run/crio": "cri-o"} | {
     f"{state}/io.containerd.runtime.v2.task/k8s.io": "containerd"
     for state in (
         "run/containerd",
@@ -101,7 +101,7 @@ def _ask(root: str, path: str, daemons: Sequence[Neighbour], deadline: float) ->
 
 def _without_a_socket(root: str, daemons: Sequence[Neighbour]) -> RuntimeSample:
     """A runtime that is shut down removes its socket, and leaves the folders of the containers that still run."""
-    for folder, name in _STATE_FOLDERS.items():
+    for folder, name in STATE_FOLDERS.items():
         if not daemons and os.path.isdir(root + folder):
             return RuntimeSample(RuntimeEvidence(name, RuntimeReply.GONE, None, "it has no process and no socket"))
     return RuntimeSample(unasked="the runtime, for which no CRI socket was found")

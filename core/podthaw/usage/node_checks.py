@@ -16,6 +16,11 @@ from podthaw.usage.frame import PodFrame
 from podthaw.usage.node import NodeLoad
 
 
+class KubeletLease(NamedTuple):
+    renewed_at: float  # by the node's wall clock
+    seconds: int  # for which a renewal holds
+
+
 class NodeScene(NamedTuple):
     """What is known of the node apart from any one check."""
 
@@ -30,6 +35,7 @@ class NodeScene(NamedTuple):
     clock_skew: int | None = None  # the API server's clock less the node's. None if the API server was not asked
     joined_at: float | None = None  # the Node's creationTimestamp
     starved: bool = False  # the sidecar gets too little CPU, so dear reads should wait
+    kubelet_lease: Callable[[], KubeletLease | None] = lambda: None  # asks the API server. None if that fails
 
     def pod_name(self, uid: str) -> PodName:
         pod = self.pods.get(uid)
