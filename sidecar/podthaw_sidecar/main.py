@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from podthaw.api.record import HISTORY_VARIABLE, SIDECAR_PORT
+from podthaw.api.record import CPU_WEIGHT_VARIABLE, HISTORY_VARIABLE, POD_UID_VARIABLE, SIDECAR_PORT
 from podthaw.errors import UnusableInput
 from podthaw.memory import collect_regularly, refuse_huge_pages
 from podthaw.node.discovery import CGROUP_ROOT
@@ -77,7 +77,7 @@ def sidecar(
     listen = _address(listen, standalone, unauthenticated)
     configure_logging()
     refuse_huge_pages()
-    sampler = Sampler(root)
+    sampler = Sampler(root, os.environ.get(POD_UID_VARIABLE), int(os.environ.get(CPU_WEIGHT_VARIABLE, "0")))
     agent = None
     if node and not standalone:
         from podthaw_sidecar.agent import Agent  # the Kubernetes client is half of the sidecar's memory

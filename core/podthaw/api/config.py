@@ -162,6 +162,8 @@ class ConfigSpec(Record):
     """The sidecar's tolerations. Default: every taint."""
     resources: Resources | None = None
     """The sidecar's resources. Default: requests of 15m and 80Mi, and a limit of 384Mi, which leaves room for perf."""
+    cpu_weight_millicores: Annotated[int, Meta(ge=0, le=4000)] = 250
+    """Where CPUs are short, the sidecar competes as if it had requested this much. It reserves nothing. 0 leaves it to the request."""
     priority_class_name: Name = "system-node-critical"
     """The sidecar's priority class."""
     intervals: Intervals = field(default_factory=Intervals)

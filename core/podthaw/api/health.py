@@ -7,6 +7,7 @@ from podthaw.api.record import GROUP, Record
 OPERATOR_LEASE = "podthaw-operator"
 HEALTH_ANNOTATION = f"{GROUP}/health"  # on that Lease: OperatorHealth, as JSON
 UNREPORTED_REASON = "SidecarDegraded"  # of the Event that a sidecar posts when it cannot write its NodeUsage
+STARVED = "Starved"  # the reason of a sidecar's problem while it sheds work
 
 
 class Health(StrEnum):

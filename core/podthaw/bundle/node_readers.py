@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from podthaw.node.crowding import CrowdingReader
 from podthaw.node.discovery import CgroupLayout
 from podthaw.node.tree import Tree
 from podthaw.reading import Reading
@@ -20,4 +21,6 @@ class NodeReader(Protocol[FactsT]):
         """`thorough` is for a capture, which reads once: it makes the dear reads even with no sign of trouble."""
 
 
-READERS: dict[str, Callable[[], NodeReader[Any]]] = {}
+READERS: dict[str, Callable[[], NodeReader[Any]]] = {
+    "crowding": CrowdingReader,
+}

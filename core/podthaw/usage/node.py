@@ -21,6 +21,8 @@ PODS, SERVICES, KERNEL = "pods", "services", "kernel"
 _BY_OVER_REQUEST, _BY_CPU, _BY_MEMORY, _BY_IO = 5, 3, 4, 2  # how many of the heaviest are listed
 _BUSY_MILLICORES = 100
 _MAX_BUSY_SERVICES = 3
+_MAX_NAMED = 3
+_NAMED_SHARE = 0.2  # of the heaviest's excess
 _CROWDED_SHARE = 0.6  # of the node's CPUs. Below it a task that is ready soon finds a free one
 
 PodOf = Callable[[str], Pod | None]  # by the UID in the cgroup's name
@@ -39,9 +41,13 @@ def consumer_io_rate(consumer: Consumer) -> int:
     return (io.read_bytes_per_second or 0) + (io.write_bytes_per_second or 0)
 
 
+def request_millicores(consumer: Consumer) -> int:
+    return (consumer.cpu and consumer.cpu.request_millicores) or 0
+
+
 def millicores_over_request(consumer: Consumer) -> int:
     """CPU use above the pod's request. A service has no request, so all of its use counts."""
-    return consumer_millicores(consumer) - ((consumer.cpu and consumer.cpu.request_millicores) or 0)
+    return consumer_millicores(consumer) - request_millicores(consumer)
 
 
 class NodeLoad(Struct, frozen=True):
@@ -57,6 +63,7 @@ class NodeLoad(Struct, frozen=True):
     working_set_bytes: int | None = None
     swap_free_bytes: int | None = None
     io_uring: bool = False  # a pod waits there, which counts as the node's I/O pressure too
+    window_seconds: float = 0
 
     @property
     def crowded(self) -> bool | None:
@@ -67,6 +74,20 @@ class NodeLoad(Struct, frozen=True):
     def named_pods(self, pod_of: PodOf) -> dict[str, Consumer]:
         """`pods`, each with its real name and its CPU request where its object is known."""
         return {uid: _named(used, pod) if (pod := pod_of(uid)) else used for uid, used in self.pods.items()}
+
+
+def most_over_request(load: NodeLoad, pod_of: PodOf) -> list[tuple[str | None, Consumer]]:
+    """Who takes a crowded node's CPUs, each with its UID if it is a pod.
+
+    A pod that has just started has no figures yet. So nobody is named who takes little beside the use that is unaccounted
+    for: the largest of the known pods can be the new one's victim.
+    """
+    users = [*load.named_pods(pod_of).items(), *((None, service) for service in load.services)]
+    users.sort(key=lambda entry: -millicores_over_request(entry[1]))
+    unaccounted = (load.millicores or 0) - sum(consumer_millicores(used) for _, used in users)
+    largest = millicores_over_request(users[0][1]) if users else 0
+    least = max(0, _NAMED_SHARE * largest, unaccounted / 2)
+    return [entry for entry in users[:_MAX_NAMED] if millicores_over_request(entry[1]) > least]
 
 
 def _named(consumer: Consumer, pod: Pod) -> Consumer:
@@ -188,6 +209,7 @@ def node_load_of(samples: Sequence[NodeSample], histories: Mapping[str, PodHisto
         working_set_bytes=latest.whole.working_set_bytes,
         swap_free_bytes=latest.swap_free_bytes,
         io_uring=any(history.waits_in_io_uring for history in histories.values()),
+        window_seconds=seconds,
     )
 
 

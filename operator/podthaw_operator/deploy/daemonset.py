@@ -5,9 +5,11 @@ import msgspec
 from podthaw.api.config import ConfigSpec
 from podthaw.api.kinds import SIDECAR_NAME, VIRTUAL_NODE_LABELS, operator_container
 from podthaw.api.record import (
+    CPU_WEIGHT_VARIABLE,
     HISTORY_VARIABLE,
     HOME_VARIABLE,
     LOGS_VARIABLE,
+    POD_UID_VARIABLE,
     SIDECAR_LABELS,
     SIDECAR_PORT,
     SIGNALS_VARIABLE,
@@ -42,6 +44,8 @@ def daemon_set_spec(config: ConfigSpec, operator_pod: Json) -> Json:
         {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         {"name": HOME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}},
         {"name": HISTORY_VARIABLE, "value": _HISTORY},
+        {"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+        {"name": CPU_WEIGHT_VARIABLE, "value": str(config.cpu_weight_millicores)},
     ]
     if not config.evidence.logs:
         # This setting is a variable, so that it also holds for a capture that is run in the sidecar's container.

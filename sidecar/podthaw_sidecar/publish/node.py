@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from podthaw.api.config import SETTINGS_NAME
-from podthaw.api.health import UNREPORTED_REASON, HealthProblem, SidecarHealth
+from podthaw.api.health import STARVED, UNREPORTED_REASON, HealthProblem, SidecarHealth
 from podthaw.api.kinds import DAEMON_SET, NODE_USAGE
 from podthaw.api.record import FROZEN_LABEL, ORPHANS_LABEL, SICK_LABEL, Json, format_time, to_json
 from podthaw.api.shutdown import ForceDeleted
@@ -47,6 +47,11 @@ _UNREPORTED_SECONDS = 5  # how long the NodeUsage has to report a problem before
 _MIN_EVENT_GAP_SECONDS = 30
 _REPEAT_SECONDS = 1800  # an Event lasts an hour
 _STARTUP_GRACE_SECONDS = 60  # for settings and cgroups, which a new node is still getting
+
+_STARVED_MESSAGE = (
+    "It gets too little CPU to keep up. It still follows each pod's totals, but its lists of processes can be a minute "
+    "or two old, and short peaks, hangs and full disks show late."
+)
 
 
 class _Counts(NamedTuple):
@@ -130,6 +135,8 @@ class SidecarHealthCheck:
         heartbeat = self._usages.heartbeat_seconds if context.budget.per_second else 0
         health.problems = sidecar_problems(health, sampler.intervals.sample_seconds, heartbeat, sampler.last_error)
         health.problems += self._blind_spots(last.at) + [b.problem for b in self._backoffs() if b.problem]
+        if sampler.is_starved:
+            health.problems.append(HealthProblem(STARVED, _STARVED_MESSAGE))
         if recorder:
             health.problems += recorder.problems
         self.latest = health

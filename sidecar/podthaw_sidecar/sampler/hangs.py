@@ -20,6 +20,7 @@ from podthaw_sidecar.sampler.tracked import TrackedPod
 log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 15
+_STARVED_SECONDS = 45
 _STALE_SECONDS = 120  # without a result, after which every pod counts as unchecked
 _SUSPECT_SECONDS = 120
 _UNCHECKED = Hangs()
@@ -64,7 +65,14 @@ class HangWatch:
             cgroups = CgroupReader(self._tree, layout)
             self._results.append(self._reader.read(cgroups, pods, hints, at, patience))
 
-    def tick(self, now: float, layout: CgroupLayout, pods: Mapping[str, TrackedPod], sustained_seconds: float) -> None:
+    def tick(
+        self,
+        now: float,
+        layout: CgroupLayout,
+        pods: Mapping[str, TrackedPod],
+        sustained_seconds: float,
+        is_starved: bool,
+    ) -> None:
         """From the sampler's thread."""
         if self._results:
             self._answered_at = now
@@ -72,7 +80,8 @@ class HangWatch:
         elif now - self._answered_at > _STALE_SECONDS:
             self._answered_at = float("inf")
             self._store({}, pods)
-        if now - self._asked_at >= min(_EVERY_SECONDS, sustained_seconds / 2) - 0.5:
+        every = _STARVED_SECONDS if is_starved else min(_EVERY_SECONDS, sustained_seconds / 2)
+        if now - self._asked_at >= every - 0.5:
             self._asked_at = now
             cgroups = {uid: pod.cgroups for uid, pod in pods.items()}
             self._requests.append(_Request(now, layout, cgroups, self._hints(now, pods), sustained_seconds))

@@ -8,6 +8,9 @@ Each tick, once a second:
 4. matches OOM kills to pods, and updates the conditions of the pods that have a new sample;
 5. replaces `Sampler.view`.
 
+While the sidecar is starved of CPU, it sheds the dearest work: it reads the processes of a few pods in each round, and
+looks for hangs less often. Counters, conditions and OOM kills go on, since they are what names a noisy neighbour.
+
 Only the loop's thread changes a pod's history. Other threads read the view, and reach the loop through queues.
 """
 
@@ -43,6 +46,7 @@ from podthaw.usage.trends import Burn
 from podthaw_sidecar.sampler import tracked
 from podthaw_sidecar.sampler.hangs import HangWatch
 from podthaw_sidecar.sampler.oom import KillWatch
+from podthaw_sidecar.sampler.starvation import Starvation, raise_cpu_weight
 from podthaw_sidecar.sampler.tracked import TrackedPod
 from podthaw_sidecar.sampler.view import NodeView
 
@@ -57,6 +61,7 @@ _FULL_WALK_SECONDS = 60
 _PROCESS_SHARE = 0.5  # of the interval, that a tick waits for /proc
 _DEPARTED_SECONDS = 60  # the runtime's report of an OOM kill can come after the cgroup is gone
 _MAX_DEPARTED = 200
+_MAX_TABLES_WHILE_STARVED = 6  # in each round
 _SWITCH_SECONDS = 0.001  # after each of its many reads, the loop waits this long for a thread that is computing
 
 
@@ -73,7 +78,10 @@ class _Departed(NamedTuple):
 class Sampler:
     """Only the loop's own thread touches a tracked pod. Every other reads `view`, which each tick replaces."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, own_pod_uid: str | None = None, weight_millicores: int = 0) -> None:
+        self.own_pod_uid = own_pod_uid
+        self._weight_millicores = weight_millicores
+        self.starvation = Starvation()
         self.tree = PollingTree(root)
         self.intervals = Intervals()
         self.pool = DeadlinePool()
@@ -112,6 +120,10 @@ class Sampler:
         """Whether the view is too old to be published."""
         return not self.ticks or clock() - self.last_tick > stalled_after_seconds(self.intervals.sample_seconds)
 
+    @property
+    def is_starved(self) -> bool:
+        return self.starvation.lasts(clock())
+
     def look_closely(self, uid: str) -> None:
         """From any thread: the next tick reads all of the pod's cgroup files, however idle it is."""
         self._to_sample_in_full.append(uid)
@@ -142,6 +154,8 @@ class Sampler:
             interval = self.intervals.sample_seconds
             missed = int((now - due) // interval)
             self.missed_ticks += missed
+            if missed:
+                self.starvation.note_late_tick(now, interval)
             due += (missed + 1) * interval
 
     def try_tick(self) -> None:
@@ -160,9 +174,11 @@ class Sampler:
         self._take_messages()
         self._take_gpus(began)
         self._take_tables()
-        self._read_processes(self._sample_cgroups(began))
+        is_starved = self.starvation.lasts(began)
+        due = self._sample_cgroups(began)
+        self._read_processes(self._worth_most(due) if is_starved else due)
         self._match_kills()
-        self.hangs.tick(began, self._reader.layout, self._pods, self.intervals.sustained_seconds)
+        self.hangs.tick(began, self._reader.layout, self._pods, self.intervals.sustained_seconds, is_starved)
         around = self._fresh_surroundings(began)
         analyzed = self._update_conditions(around)
         pods = self._pods
@@ -256,6 +272,12 @@ class Sampler:
             analyzed[uid] = update_conditions(uid, pod.history, around, window, hold_seconds).cgroups
             pod.mark_changed()
         return analyzed
+
+    def _worth_most(self, due: list[TrackedPod]) -> list[TrackedPod]:
+        """Those that are left out stay due."""
+        if not self._rounds.is_on:
+            return []
+        return sorted(due, key=lambda pod: pod.table_at)[:_MAX_TABLES_WHILE_STARVED]
 
     def _read_processes(self, due: list[TrackedPod]) -> None:
         due.sort(key=lambda pod: pod.table_at)  # whoever the deadline cut off goes first next time
@@ -358,3 +380,6 @@ class Sampler:
             elif set(pod.cgroups.roots) != set(roots):
                 pod.cgroups = replace(pod.cgroups, roots=roots)
                 pod.samples_owed = 1
+        if self._weight_millicores and (own := self._pods.get(self.own_pod_uid or "")):
+            # At each walk, since systemd writes the old weight back when it reloads.
+            raise_cpu_weight(self.tree, self._reader.layout, own.cgroups, self._weight_millicores)

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from podthaw.api import node_health
 from podthaw.api.disks import Filesystem
 from podthaw.api.node_health import NodeFinding
 from podthaw.api.stuck import NodeServices
+from podthaw.explain.node_health.crowding import cpu_crowded
 from podthaw.reading import Unread
+from podthaw.usage.crowding import Crowding
 from podthaw.usage.node_checks import NodeScene
 
 FactsT = TypeVar("FactsT")
@@ -24,4 +27,6 @@ class NodeCheck(Generic[FactsT]):
     services: Callable[[FactsT], NodeServices | None] = lambda facts: None  # for every check's scene
 
 
-CHECKS: list[NodeCheck[Any]] = []
+CHECKS: list[NodeCheck[Any]] = [
+    NodeCheck("crowding", Crowding, (node_health.CPU_CROWDED,), cpu_crowded),
+]

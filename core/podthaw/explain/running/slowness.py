@@ -1,7 +1,5 @@
 """Tells apart what holds a pod back: its own quota, a crowded node, the hypervisor, or a disk."""
 
-from collections.abc import Callable
-
 from podthaw.api.usage import CPU_CONTENDED, IO_STALLED, THROTTLED, Consumer
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.finding import Finding
@@ -11,7 +9,7 @@ from podthaw.text import capitalised, format_bytes, join_with_and
 from podthaw.usage import rates
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import CgroupFrame, PodFrame
-from podthaw.usage.node import consumer_io_rate, consumer_millicores, millicores_over_request
+from podthaw.usage.node import consumer_io_rate, consumer_millicores, most_over_request
 from podthaw.usage.recent import window_of
 
 _MIN_THROTTLED_TIME = 0.05  # as a share. A pod that seldom wakes can be throttled in most of its few periods
@@ -89,22 +87,14 @@ def _waiting_share(frame: PodFrame) -> float | None:
     return share - max(_throttled_time(cgroup) or 0 for cgroup in frame.cgroups.values())
 
 
-def _heaviest(
-    frame: PodFrame, context: MessageContext, weight: Callable[[Consumer], int]
-) -> list[tuple[str, Consumer]]:
-    """The node's heaviest users, each with a name. This pod's readers may have no right to names in other namespaces."""
+def _name_for_a_tenant(uid: str | None, user: Consumer, frame: PodFrame, context: MessageContext) -> str:
+    """This pod's readers may have no right to names in other namespaces."""
+    if uid is None:
+        return f"the service {user.name}"
+    if uid == frame.uid:
+        return "this pod itself"
     own_namespace = context.pod and (context.pod.metadata.namespace or "default")
-    named = [(f"the service {service.name}", service) for service in frame.node.services]
-    for uid, pod in frame.node.named_pods(context.pod_of).items():
-        if uid == frame.uid:
-            name = "this pod itself"
-        elif pod.namespace == own_namespace:
-            name = f"the pod {pod.name}"
-        else:
-            name = "a pod in another namespace"
-        named.append((name, pod))
-    named.sort(key=lambda entry: -weight(entry[1]))
-    return [entry for entry in named[:_MAX_NAMED] if weight(entry[1]) > max(0, 0.2 * weight(named[0][1]))]
+    return f"the pod {user.name}" if user.namespace == own_namespace else "a pod in another namespace"
 
 
 def _use_and_request(consumer: Consumer) -> str:
@@ -117,7 +107,10 @@ def _use_and_request(consumer: Consumer) -> str:
 def _describe_crowded_node(frame: PodFrame, context: MessageContext, share: float) -> str:
     node = frame.node
     over = join_with_and(
-        [f"{name} ({_use_and_request(used)})" for name, used in _heaviest(frame, context, millicores_over_request)]
+        [
+            f"{_name_for_a_tenant(uid, user, frame, context)} ({_use_and_request(user)})"
+            for uid, user in most_over_request(node, context.pod_of)
+        ]
     )
     culprits = f"Most over their share: {over}. " if over else ""
     return (
@@ -157,10 +150,13 @@ def cpu_contended(subject: Subject, bundle: Bundle) -> Results:
 def _describe_disk_users(frame: PodFrame, context: MessageContext) -> str:
     if frame.node.millicores is None:  # the node's figures are unknown
         return ""
+    heaviest = [*((None, service) for service in frame.node.services), *frame.node.named_pods(context.pod_of).items()]
+    heaviest.sort(key=lambda entry: -consumer_io_rate(entry[1]))
     users = join_with_and(
         [
-            f"{name} ({format_bytes(consumer_io_rate(used))} a second)"
-            for name, used in _heaviest(frame, context, consumer_io_rate)
+            f"{_name_for_a_tenant(uid, user, frame, context)} ({format_bytes(consumer_io_rate(user))} a second)"
+            for uid, user in heaviest[:_MAX_NAMED]
+            if consumer_io_rate(user) > 0.2 * consumer_io_rate(heaviest[0][1])
         ]
     )
     return f" The heaviest use of the node's disks is by {users}." if users else " No pod or service moves any data."

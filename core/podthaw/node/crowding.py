@@ -1,0 +1,70 @@
+"""Follows whether a node's CPUs are all busy. It reads no file, so it costs a starved sidecar next to nothing."""
+
+from podthaw.api.node_health import CPU_CROWDED
+from podthaw.api.usage import CPU_CONTENDED, Consumer
+from podthaw.node.discovery import CgroupLayout
+from podthaw.node.tree import Tree
+from podthaw.reading import Reading, Unread
+from podthaw.usage.conditions import MessageContext
+from podthaw.usage.crowding import Crowding, HeavyUser
+from podthaw.usage.node import consumer_millicores, most_over_request, request_millicores
+from podthaw.usage.node_checks import NodeScene
+from podthaw.usage.status import status_of_frame
+
+_BUSY_SHARE, _STILL_BUSY_SHARE = 0.9, 0.75
+_STEAL_PERCENT, _STILL_STEAL_PERCENT = 25, 12
+_LASTING_SECONDS = 30  # a start-up or a burst takes all the CPUs too
+_QUIET_SECONDS, _BUSY_SECONDS = 15.0, 5.0
+
+
+def _pod_user(uid: str, used: Consumer, scene: NodeScene) -> HeavyUser:
+    frame = scene.frame_of(uid)
+    busiest = next(iter(status_of_frame(frame, MessageContext()).processes), None) if frame else None
+    if busiest is None or not busiest.millicores:
+        return HeavyUser(uid, True, consumer_millicores(used), request_millicores(used))
+    return HeavyUser(uid, True, consumer_millicores(used), request_millicores(used), busiest.pid, busiest.command)
+
+
+def _service_user(used: Consumer) -> HeavyUser:
+    busiest = used.busiest_process
+    return HeavyUser(
+        used.name, False, consumer_millicores(used), 0, busiest and busiest.pid, busiest and busiest.command
+    )
+
+
+def _heavy_users(scene: NodeScene) -> list[HeavyUser]:
+    return [
+        _pod_user(uid, used, scene) if uid else _service_user(used)
+        for uid, used in most_over_request(scene.load, scene.pods.get)
+    ]
+
+
+def _is_waiting(uid: str, scene: NodeScene) -> bool:
+    frame = scene.frame_of(uid)
+    return frame is not None and CPU_CONTENDED in frame.history.conditions.tracked
+
+
+class CrowdingReader:
+    def __init__(self) -> None:
+        self.seconds = _QUIET_SECONDS
+        self._since: float | None = None
+
+    def read(self, tree: Tree, layout: CgroupLayout, scene: NodeScene, thorough: bool = False) -> Reading[Crowding]:
+        load = scene.load
+        if load.millicores is None or not load.cpus:
+            return Unread(CPU_CROWDED, "there is no figure for the node's CPU use")
+        self.seconds = _BUSY_SECONDS if load.crowded else _QUIET_SECONDS
+        capacity = 1000 * load.cpus
+        is_raised = CPU_CROWDED in scene.raised
+        is_busy = load.millicores >= capacity * (_STILL_BUSY_SHARE if is_raised else _BUSY_SHARE)
+        is_stolen = (load.steal_percent or 0) >= (_STILL_STEAL_PERCENT if is_raised else _STEAL_PERCENT)
+        if not (is_busy or is_stolen):
+            self._since = None
+            return Crowding(capacity, load.millicores)
+        if self._since is None:
+            self._since = load.at - load.window_seconds
+        if scene.at - self._since < _LASTING_SECONDS and not thorough:
+            return Crowding(capacity, load.millicores)
+        waiting = [uid for uid in load.pods if _is_waiting(uid, scene)]
+        steal = load.steal_percent if is_stolen else None
+        return Crowding(capacity, load.millicores, steal, self._since, _heavy_users(scene), waiting)
