@@ -191,7 +191,7 @@ def snapshots(scope: Scope, output: str | None) -> None:
     "--fail-on",
     metavar="CONDITIONS",
     multiple=True,
-    help="Also fail on these, such as Throttled,MemoryGrowing, or on all.",
+    help="Also fail on these, such as Throttled,MemoryGrowing, or on all. nodes adds every condition of the pods' nodes.",
 )
 @click.option(
     "--ignore",

@@ -14,7 +14,7 @@ import msgspec
 from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
 from podthaw.api.kinds import CONFIG_MAP
 from podthaw.api.record import Json
-from podthaw.api.usage import SnapshotReason
+from podthaw.api.usage import NodeStatus, SnapshotReason
 from podthaw.explain.pod_status import is_ready
 from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
@@ -30,6 +30,7 @@ from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.history.answers import HistoryResponder
 from podthaw_sidecar.history.recorder import BATCH_SECONDS, Recorder
 from podthaw_sidecar.inspect.inspector import Inspector
+from podthaw_sidecar.node_health.events import NodeEvents
 from podthaw_sidecar.node_health.runner import NodeHealth
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.endings import EndingPublisher
@@ -69,6 +70,7 @@ class Agent:
         self._pods = LocalPods(context, self._pod_changed)
         context.pod_of = lambda uid: self._pods.by_cgroup.get(uid)
         self._node_health = NodeHealth(context, self._pods)
+        self._node_events = NodeEvents(context)
         self._kubelet = evidence.KubeletWatch(client, node)
         self._snapshots = Snapshots(context)
         self._usages = PodPublisher(context, self._pods, self._snapshots)
@@ -171,6 +173,7 @@ class Agent:
                 if not context.sampler.stalled:
                     afterwards.callback(self._usages.step)
             if may_publish and self._node.cache.listed:
+                afterwards.callback(self._post_node_events)
                 afterwards.callback(self._node.step, health)
                 afterwards.callback(self._force_deletions.step)
             if self._node.cache.listed:
@@ -178,6 +181,9 @@ class Agent:
             if may_publish and self._pods.cache.listed and self._snapshots.cache.listed:
                 afterwards.callback(self._ending_publisher.step)
                 self._kills.step()
+
+    def _post_node_events(self) -> None:
+        self._node_events.post(self._node_health.add_to(NodeStatus()).conditions)
 
     def _post_health_if_unreported(self) -> None:
         if self._health.post_if_unreported(self._node.reported):
@@ -224,4 +230,6 @@ class Agent:
         self._shutdowns.asked_to_stop(pod_uid, container_id)
 
     def _cluster_facts(self) -> ClusterFacts:
-        return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest, self._endings.reports.counts)
+        checks = self._node_health.add_to(NodeStatus())
+        endings = self._endings.reports.counts
+        return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest, endings, checks)

@@ -59,7 +59,17 @@ def contract():
             found |= dict(_fields(f"json {command} {name}", schema))
     for name, command in (("podthaw", podthaw), ("podthaw-sidecar", sidecar), ("podthaw-operator", operator)):
         found |= dict(_flags(name, command))
-    for table in ("POD", "CONTAINER", "CONDITION", "GPU", "SAMPLER", "CLUSTER"):
+    for table in (
+        "POD",
+        "CONTAINER",
+        "CONDITION",
+        "GPU",
+        "SAMPLER",
+        "CLUSTER",
+        "NODE_CONDITION",
+        "FORECAST",
+        "FILESYSTEM",
+    ):
         for series in getattr(sidecar_metrics, f"{table}_SERIES"):
             found[f"metric podthaw_{series.name}"] = "counter" if series.name.endswith("_total") else "gauge"
     for family in (

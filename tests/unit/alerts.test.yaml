@@ -206,3 +206,166 @@ tests:
             exp_annotations: {summary: "Prometheus cannot scrape 2 of podthaw's pods, so their alerts cannot fire. Its Targets page has the error."}
           - exp_labels: {severity: warning, job: podthaw}
             exp_annotations: {summary: "Prometheus cannot scrape 1 of podthaw's pods, so their alerts cannot fire. Its Targets page has the error."}
+  - interval: 1m
+    input_series:
+      - {series: 'podthaw_pod_condition{namespace="shop",pod="db",condition="DiskFilling"}', values: 1+0x20}
+      - {series: 'podthaw_node_condition{node="diskfailing",condition="DiskFailing"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="filesystemreadonly",condition="FilesystemReadOnly"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="kubeletunhealthy",condition="KubeletUnhealthy"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="runtimeunhealthy",condition="RuntimeUnhealthy"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="kerneloops",condition="KernelOops"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="kernellockup",condition="KernelLockup"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="hardwareerror",condition="HardwareError"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="netdevicestuck",condition="NetDeviceStuck"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="interfacedown",condition="InterfaceDown"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="neighbortablefull",condition="NeighborTableFull"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="diskfilling",condition="DiskFilling"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="inodesfilling",condition="InodesFilling"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="lowmemory",condition="LowMemory"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="nearpidlimit",condition="NearPIDLimit"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="nearfilehandlelimit",condition="NearFileHandleLimit"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="nearinotifylimit",condition="NearInotifyLimit"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="nearconntracklimit",condition="NearConntrackLimit"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="podaddressesleaked",condition="PodAddressesLeaked"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="taskshung",condition="TasksHung"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="cpucrowded",condition="CPUCrowded"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="clockoff",condition="ClockOff"}', values: 0 1+0x18 0}
+      - {series: 'podthaw_node_condition{node="rebooted",condition="Rebooted"}', values: 0 1+0x18 0}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: PodDiskFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, pod: db}
+            exp_annotations: {summary: "A pod is running out of disk space. Run: podthaw describe -n shop db"}
+      - {eval_time: 0m, alertname: NodeDiskFailing}
+      - eval_time: 1m
+        alertname: NodeDiskFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, node: diskfailing}
+            exp_annotations: {summary: "A disk of diskfailing returns errors. Run: podthaw why node/diskfailing"}
+      - {eval_time: 0m, alertname: NodeFilesystemReadOnly}
+      - eval_time: 1m
+        alertname: NodeFilesystemReadOnly
+        exp_alerts:
+          - exp_labels: {severity: critical, node: filesystemreadonly}
+            exp_annotations: {summary: "A filesystem of filesystemreadonly has gone read-only. Run: podthaw why node/filesystemreadonly"}
+      - {eval_time: 1m, alertname: NodeKubeletUnhealthy}
+      - eval_time: 2m
+        alertname: NodeKubeletUnhealthy
+        exp_alerts:
+          - exp_labels: {severity: critical, node: kubeletunhealthy}
+            exp_annotations: {summary: "The kubelet on kubeletunhealthy does not work. Run: podthaw why node/kubeletunhealthy"}
+      - {eval_time: 1m, alertname: NodeRuntimeUnhealthy}
+      - eval_time: 2m
+        alertname: NodeRuntimeUnhealthy
+        exp_alerts:
+          - exp_labels: {severity: critical, node: runtimeunhealthy}
+            exp_annotations: {summary: "The container runtime on runtimeunhealthy does not work. Run: podthaw why node/runtimeunhealthy"}
+      - {eval_time: 0m, alertname: NodeKernelOops}
+      - eval_time: 1m
+        alertname: NodeKernelOops
+        exp_alerts:
+          - exp_labels: {severity: warning, node: kerneloops}
+            exp_annotations: {summary: "The kernel of kerneloops has hit a bug. Run: podthaw why node/kerneloops"}
+      - {eval_time: 0m, alertname: NodeKernelLockup}
+      - eval_time: 1m
+        alertname: NodeKernelLockup
+        exp_alerts:
+          - exp_labels: {severity: warning, node: kernellockup}
+            exp_annotations: {summary: "A CPU of kernellockup was stuck in the kernel. Run: podthaw why node/kernellockup"}
+      - {eval_time: 0m, alertname: NodeHardwareError}
+      - eval_time: 1m
+        alertname: NodeHardwareError
+        exp_alerts:
+          - exp_labels: {severity: warning, node: hardwareerror}
+            exp_annotations: {summary: "The hardware of hardwareerror reports errors. Run: podthaw why node/hardwareerror"}
+      - {eval_time: 2m, alertname: NodeNetDeviceStuck}
+      - eval_time: 3m
+        alertname: NodeNetDeviceStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, node: netdevicestuck}
+            exp_annotations: {summary: "The kernel of netdevicestuck cannot free a network device. Run: podthaw why node/netdevicestuck"}
+      - {eval_time: 2m, alertname: NodeInterfaceDown}
+      - eval_time: 3m
+        alertname: NodeInterfaceDown
+        exp_alerts:
+          - exp_labels: {severity: warning, node: interfacedown}
+            exp_annotations: {summary: "A network interface of interfacedown is down, or does not send. Run: podthaw why node/interfacedown"}
+      - {eval_time: 0m, alertname: NodeNeighborTableFull}
+      - eval_time: 1m
+        alertname: NodeNeighborTableFull
+        exp_alerts:
+          - exp_labels: {severity: warning, node: neighbortablefull}
+            exp_annotations: {summary: "The ARP or IPv6 neighbor table of neighbortablefull is full. Run: podthaw why node/neighbortablefull"}
+      - {eval_time: 0m, alertname: NodeDiskFilling}
+      - eval_time: 1m
+        alertname: NodeDiskFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, node: diskfilling}
+            exp_annotations: {summary: "A disk of diskfilling is filling up. Run: podthaw why node/diskfilling"}
+      - {eval_time: 0m, alertname: NodeInodesFilling}
+      - eval_time: 1m
+        alertname: NodeInodesFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, node: inodesfilling}
+            exp_annotations: {summary: "A disk of inodesfilling is running out of inodes. Run: podthaw why node/inodesfilling"}
+      - {eval_time: 1m, alertname: NodeLowMemory}
+      - eval_time: 2m
+        alertname: NodeLowMemory
+        exp_alerts:
+          - exp_labels: {severity: warning, node: lowmemory}
+            exp_annotations: {summary: "lowmemory is running out of memory. Run: podthaw why node/lowmemory"}
+      - {eval_time: 0m, alertname: NodeNearPIDLimit}
+      - eval_time: 1m
+        alertname: NodeNearPIDLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, node: nearpidlimit}
+            exp_annotations: {summary: "nearpidlimit is running out of PIDs. Run: podthaw why node/nearpidlimit"}
+      - {eval_time: 0m, alertname: NodeNearFileHandleLimit}
+      - eval_time: 1m
+        alertname: NodeNearFileHandleLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, node: nearfilehandlelimit}
+            exp_annotations: {summary: "nearfilehandlelimit is running out of file handles. Run: podthaw why node/nearfilehandlelimit"}
+      - {eval_time: 2m, alertname: NodeNearInotifyLimit}
+      - eval_time: 3m
+        alertname: NodeNearInotifyLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, node: nearinotifylimit}
+            exp_annotations: {summary: "nearinotifylimit is running out of inotify instances or watches. Run: podthaw why node/nearinotifylimit"}
+      - {eval_time: 0m, alertname: NodeNearConntrackLimit}
+      - eval_time: 1m
+        alertname: NodeNearConntrackLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, node: nearconntracklimit}
+            exp_annotations: {summary: "The conntrack table of nearconntracklimit is nearly full. Run: podthaw why node/nearconntracklimit"}
+      - {eval_time: 5m, alertname: NodePodAddressesLeaked}
+      - eval_time: 6m
+        alertname: NodePodAddressesLeaked
+        exp_alerts:
+          - exp_labels: {severity: warning, node: podaddressesleaked}
+            exp_annotations: {summary: "Pod addresses on podaddressesleaked are reserved for pods that are gone. Run: podthaw why node/podaddressesleaked"}
+      - {eval_time: 0m, alertname: NodeTasksHung}
+      - eval_time: 1m
+        alertname: NodeTasksHung
+        exp_alerts:
+          - exp_labels: {severity: warning, node: taskshung}
+            exp_annotations: {summary: "The kernel of taskshung reports tasks that hang. Run: podthaw why node/taskshung"}
+      - {eval_time: 15m, alertname: NodeCPUCrowded}
+      - eval_time: 16m
+        alertname: NodeCPUCrowded
+        exp_alerts:
+          - exp_labels: {severity: info, node: cpucrowded}
+            exp_annotations: {summary: "The CPUs of cpucrowded are all busy, and pods wait for them. Run: podthaw why node/cpucrowded"}
+      - {eval_time: 5m, alertname: NodeClockOff}
+      - eval_time: 6m
+        alertname: NodeClockOff
+        exp_alerts:
+          - exp_labels: {severity: warning, node: clockoff}
+            exp_annotations: {summary: "The clock of clockoff is off. Run: podthaw why node/clockoff"}
+      - {eval_time: 0m, alertname: NodeRebooted}
+      - eval_time: 1m
+        alertname: NodeRebooted
+        exp_alerts:
+          - exp_labels: {severity: info, node: rebooted}
+            exp_annotations: {summary: "rebooted has restarted. Run: podthaw why node/rebooted"}

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 import yaml
 
+from podthaw.api.node_health import NODE_CONDITIONS
 from podthaw.api.stuck import Action, Cause
 from podthaw.api.usage import CONDITIONS
 from podthaw.explain.finding import CauseWord
@@ -126,6 +127,11 @@ def test_alert_rules():
 def test_every_condition_has_a_tested_alert_and_a_row_in_the_docs():
     tested, page = (TOP / "tests/unit/alerts.test.yaml").read_text(), (TOP / "docs/conditions.md").read_text()
     assert [kind for kind in CONDITIONS if f"alertname: Pod{kind}\n" not in tested or f"| `{kind}` |" not in page] == []
+
+
+def test_every_condition_of_a_node_has_a_tested_alert():
+    tested = (TOP / "tests/unit/alerts.test.yaml").read_text()
+    assert [kind for kind in NODE_CONDITIONS if f"alertname: Node{kind}\n" not in tested] == []
 
 
 def test_workflows():

@@ -229,6 +229,153 @@ spec:
         severity: info
       annotations:
         summary: 'A pod does not close its connections. Run: podthaw describe -n {{`{{`}} $labels.namespace }} {{`{{`}} $labels.pod }}'
+    - alert: PodDiskFilling
+      expr: max by (namespace, pod) (podthaw_pod_condition{condition="DiskFilling"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'A pod is running out of disk space. Run: podthaw describe -n {{`{{`}} $labels.namespace }} {{`{{`}} $labels.pod }}'
+    - alert: NodeDiskFailing
+      expr: max by (node) (podthaw_node_condition{condition="DiskFailing"}) == 1
+      labels:
+        severity: critical
+      annotations:
+        summary: 'A disk of {{`{{`}} $labels.node }} returns errors. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeFilesystemReadOnly
+      expr: max by (node) (podthaw_node_condition{condition="FilesystemReadOnly"}) == 1
+      labels:
+        severity: critical
+      annotations:
+        summary: 'A filesystem of {{`{{`}} $labels.node }} has gone read-only. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeKubeletUnhealthy
+      expr: max by (node) (podthaw_node_condition{condition="KubeletUnhealthy"}) == 1
+      for: 1m
+      labels:
+        severity: critical
+      annotations:
+        summary: 'The kubelet on {{`{{`}} $labels.node }} does not work. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeRuntimeUnhealthy
+      expr: max by (node) (podthaw_node_condition{condition="RuntimeUnhealthy"}) == 1
+      for: 1m
+      labels:
+        severity: critical
+      annotations:
+        summary: 'The container runtime on {{`{{`}} $labels.node }} does not work. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeKernelOops
+      expr: max by (node) (podthaw_node_condition{condition="KernelOops"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The kernel of {{`{{`}} $labels.node }} has hit a bug. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeKernelLockup
+      expr: max by (node) (podthaw_node_condition{condition="KernelLockup"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'A CPU of {{`{{`}} $labels.node }} was stuck in the kernel. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeHardwareError
+      expr: max by (node) (podthaw_node_condition{condition="HardwareError"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The hardware of {{`{{`}} $labels.node }} reports errors. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeNetDeviceStuck
+      expr: max by (node) (podthaw_node_condition{condition="NetDeviceStuck"}) == 1
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The kernel of {{`{{`}} $labels.node }} cannot free a network device. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeInterfaceDown
+      expr: max by (node) (podthaw_node_condition{condition="InterfaceDown"}) == 1
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: 'A network interface of {{`{{`}} $labels.node }} is down, or does not send. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeNeighborTableFull
+      expr: max by (node) (podthaw_node_condition{condition="NeighborTableFull"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The ARP or IPv6 neighbor table of {{`{{`}} $labels.node }} is full. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeDiskFilling
+      expr: max by (node) (podthaw_node_condition{condition="DiskFilling"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'A disk of {{`{{`}} $labels.node }} is filling up. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeInodesFilling
+      expr: max by (node) (podthaw_node_condition{condition="InodesFilling"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'A disk of {{`{{`}} $labels.node }} is running out of inodes. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeLowMemory
+      expr: max by (node) (podthaw_node_condition{condition="LowMemory"}) == 1
+      for: 1m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{`{{`}} $labels.node }} is running out of memory. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeNearPIDLimit
+      expr: max by (node) (podthaw_node_condition{condition="NearPIDLimit"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{`{{`}} $labels.node }} is running out of PIDs. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeNearFileHandleLimit
+      expr: max by (node) (podthaw_node_condition{condition="NearFileHandleLimit"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{`{{`}} $labels.node }} is running out of file handles. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeNearInotifyLimit
+      expr: max by (node) (podthaw_node_condition{condition="NearInotifyLimit"}) == 1
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{`{{`}} $labels.node }} is running out of inotify instances or watches. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeNearConntrackLimit
+      expr: max by (node) (podthaw_node_condition{condition="NearConntrackLimit"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The conntrack table of {{`{{`}} $labels.node }} is nearly full. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodePodAddressesLeaked
+      expr: max by (node) (podthaw_node_condition{condition="PodAddressesLeaked"}) == 1
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: 'Pod addresses on {{`{{`}} $labels.node }} are reserved for pods that are gone. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeTasksHung
+      expr: max by (node) (podthaw_node_condition{condition="TasksHung"}) == 1
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The kernel of {{`{{`}} $labels.node }} reports tasks that hang. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeCPUCrowded
+      expr: max by (node) (podthaw_node_condition{condition="CPUCrowded"}) == 1
+      for: 15m
+      labels:
+        severity: info
+      annotations:
+        summary: 'The CPUs of {{`{{`}} $labels.node }} are all busy, and pods wait for them. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeClockOff
+      expr: max by (node) (podthaw_node_condition{condition="ClockOff"}) == 1
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The clock of {{`{{`}} $labels.node }} is off. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: NodeRebooted
+      expr: max by (node) (podthaw_node_condition{condition="Rebooted"}) == 1
+      labels:
+        severity: info
+      annotations:
+        summary: '{{`{{`}} $labels.node }} has restarted. Run: podthaw why node/{{`{{`}} $labels.node }}'
     - alert: PodthawSidecarNotSampling
       expr: max by (node) (podthaw_sidecar_last_tick_age_seconds) > 90
       for: 2m

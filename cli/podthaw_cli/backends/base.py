@@ -77,8 +77,8 @@ class Backend(Protocol):
     def past(self, spec: HistorySpec, timeout: float | None = None) -> HistoryResult:
         """The nodes' history. `timeout` shortens the wait for a silent one. Raises NoHistory if it cannot be asked for."""
 
-    def nodes(self) -> list[NodeUsage]:
-        """The figures of the nodes in scope. Empty if the user may not read them."""
+    def nodes(self, with_checks: bool = True) -> list[NodeUsage]:
+        """The figures of the nodes in scope. Empty if the user may not read them. This machine's checks take seconds."""
 
     def pods(self) -> list[Pod] | None:
         """Those in scope, in any phase. None if they cannot be read, or a recording has no objects."""

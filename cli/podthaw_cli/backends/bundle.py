@@ -10,7 +10,7 @@ from typing import Any
 
 from podthaw.api.history import HistorySpec
 from podthaw.api.kinds import NAMESPACES, Kind
-from podthaw.api.record import NAMESPACE, Identity, digest, format_time
+from podthaw.api.record import NAMESPACE, Identity, digest, format_time, unix_seconds
 from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Evidence, Phase, StuckPod
 from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageSpec, UsageStatus
@@ -40,6 +40,7 @@ from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.hangs import Hangs
 from podthaw.usage.node import node_load_of, node_status
+from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.oom import take_unlogged_kill, with_memory_details
 from podthaw.usage.oom_log import OomKill
 from podthaw.usage.recent import PodHistory
@@ -62,6 +63,7 @@ from podthaw_cli.backends.history import (
     placements_from_history,
     placements_from_pods,
 )
+from podthaw_cli.backends.node_checks import record_checks, with_recorded_checks
 from podthaw_cli.backends.shutdowns import recorded_shutdowns
 from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import THIS_NODE, Scope
@@ -281,15 +283,29 @@ class Replay:
     def _histories(self) -> dict[str, PodHistory]:
         return _replay(self.recording.samples)
 
-    def nodes(self) -> list[NodeUsage]:
+    def _frame(self, uid: str) -> PodFrame | None:
+        return PodFrame(self._histories[uid], uid=uid) if uid in self._histories else None
+
+    def nodes(self, with_checks: bool = True) -> list[NodeUsage]:
         trees = self.recording.samples
+        if not trees:
+            saved = self.recording.node_usages
+            return [NodeUsage(Identity(n), NodeSpec(n), saved[n]) for n in saved if self._scope.node in (None, n)]
         name = self._node or THIS_NODE
-        if not trees or (self._node and self._scope.node not in (None, self._node)):
+        if self._node and self._scope.node not in (None, self._node):
             return []
         first_and_last = [trees[0], trees[-1]] if len(trees) > 1 else trees
         samples = [survey_node(tree) for tree in first_and_last]
-        status = node_status(samples, node_load_of(samples, self._histories), self._pods.get)
+        load = node_load_of(samples, self._histories)
+        status = node_status(samples, load, self._pods.get)
         status.sampled_at = None if (now := self.now()) is None else format_time(now)
+        if with_checks:
+            pods = {uid: pod for uid, pod in self._pods.items() if pod.spec.node_name == self._node}
+            scene = NodeScene(name, samples[-1].at, self.recording.boot_time or 0, pods, self._frame, load)
+            for node in self.recording.nodes:
+                if node.metadata.name == name:
+                    scene = scene._replace(joined_at=unix_seconds(node.metadata.creation_timestamp))
+            status = with_recorded_checks(status, trees[-1], scene)
         return [NodeUsage(Identity(name), NodeSpec(name), status)]
 
     def usages(self) -> list[PodUsage]:
@@ -399,9 +415,11 @@ class Local(Replay):
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(Recording([]), scope)
+        self._has_checks = False
 
     def _sample(self, with_evidence: bool) -> None:
         self.recording = Recording(capture_samples(self._scope.root, 2, _LOCAL_SECONDS, with_evidence))
+        self._has_checks = False
         for cached in ("_present", "_histories"):
             self.__dict__.pop(cached, None)
 
@@ -409,10 +427,13 @@ class Local(Replay):
         self._sample(with_evidence=False)
         return super().usages()
 
-    def nodes(self) -> list[NodeUsage]:
+    def nodes(self, with_checks: bool = True) -> list[NodeUsage]:
         if not self.recording.samples:
             self._sample(with_evidence=False)
-        return super().nodes()
+        if with_checks and not self._has_checks:
+            record_checks(self._scope.root, self.recording.samples[-1])
+            self._has_checks = True
+        return super().nodes(with_checks)
 
     def stuck(self, pods: list[Pod] | None = None) -> list[StuckPod]:
         self._sample(with_evidence=True)

@@ -345,7 +345,7 @@ class Cluster:
             for pod in pods
         ]
 
-    def nodes(self) -> list[NodeUsage]:
+    def nodes(self, with_checks: bool = True) -> list[NodeUsage]:
         with self.explaining():
             return self._node_usages() or []
 

@@ -20,6 +20,7 @@ from podthaw.memory import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
 from podthaw.reading import Unread, value_or
 from podthaw.text import count
 from podthaw_cli.backends.installation import kubectl
+from podthaw_cli.backends.node_checks import copy_checks, record_checks
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import parse_moment
@@ -67,6 +68,7 @@ def _strip_samples(recording: Recording) -> None:
     """Drops what no reader uses. It works in place, so that memory never holds two copies of all samples."""
     for number, tree in enumerate(recording.samples):
         recording.samples[number] = keep_what_is_read(tree)
+        copy_checks(tree, recording.samples[number])
 
 
 def _history_of(scope: Scope, node: str, since: str) -> list[NodeHistory]:
@@ -149,6 +151,7 @@ def write_capture(
     else:
         with _cap_memory_within_cgroup():
             recording = Recording(capture_samples(scope.root, samples, interval))
+            record_checks(scope.root, recording.samples[-1])
             _write(recording, path)
     if to_stdout:
         return

@@ -7,7 +7,8 @@ from string import ascii_letters
 
 from podthaw.api.ending import EndedBy
 from podthaw.api.history import HistorySpec
-from podthaw.api.kinds import POD
+from podthaw.api.kinds import NODE, POD
+from podthaw.api.node_health import NODE_CONDITIONS
 from podthaw.api.record import format_time, parse_time
 from podthaw.api.usage import (
     CONDITIONS,
@@ -32,6 +33,7 @@ from podthaw_cli.backends import open_backend
 from podthaw_cli.backends.base import NOT_INSTALLED, Backend, has_finished_since, require_clock
 from podthaw_cli.backends.history import NoHistory, hole_notices
 from podthaw_cli.backends.team import LIMITED_VIEW
+from podthaw_cli.commands.check_nodes import NODE_WORDS, node_problems
 from podthaw_cli.commands.check_rules import (
     NOT_MEASURED,
     CheckBundle,
@@ -97,18 +99,30 @@ def _criteria(max_cpu: str | None, max_memory: str | None, fail_on: Sequence[str
     words = [word.strip() for text in fail_on for word in text.split(",")]
     failing = {CRASH_LOOPING}
     named = set()
+    node_words = {word.lower(): kind for word, kind in NODE_WORDS.items()}
+    of_nodes: set[str] = set()
+    named_of_nodes = set()
     for word in words:
         if word.lower() == "all":
             failing.update(CONDITIONS)
         elif word.lower() in by_lowercase:
             named.add(by_lowercase[word.lower()])
+        elif word.lower() == "nodes":
+            of_nodes.update(NODE_CONDITIONS)
+        elif word.lower() in node_words:
+            named_of_nodes.add(node_words[word.lower()])
         else:
-            raise UnusableInput(f"--fail-on takes all, or some of {', '.join(known)}; not {word!r}")
+            raise UnusableInput(
+                f"--fail-on takes all, or some of {', '.join(known)}; "
+                f"or nodes, or a node's condition such as KubeletUnhealthy; not {word!r}"
+            )
     return Criteria(
         max_millicores=None if max_cpu is None else _millicores(max_cpu),
         max_memory_bytes=None if max_memory is None else _bytes(max_memory),
         fail_on=failing | named,
         required=named,
+        of_nodes=frozenset(of_nodes | named_of_nodes),
+        required_of_nodes=frozenset(named_of_nodes),
     )
 
 
@@ -333,7 +347,10 @@ def run_check(
         ]  # also those that never ran
         is_empty = is_empty and not (checked or explanation.findings or unread)
         notices += unused_notices(explanation) + caveats(explanation)
-    findings = [finding for finding in findings if finding.cause not in ignored.causes]
+    of_nodes = list(node_problems(backend, bundle, criteria))
+    told = {(finding.subject.name, finding.cause) for finding in of_nodes if finding.cause != NOT_MEASURED}
+    findings = [f for f in findings if f.subject.kind != NODE.name or (f.subject.name, f.cause) not in told]
+    findings = [finding for finding in (*of_nodes, *findings) if finding.cause not in ignored.causes]
 
     span = f" since {local_time(bundle.start)}" if has_since else ""
     refusal = None

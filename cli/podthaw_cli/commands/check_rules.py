@@ -66,6 +66,8 @@ class Criteria(NamedTuple):
     max_memory_bytes: int | None
     fail_on: set[str]  # types of condition
     required: set[str]  # those that the user named one by one: a pod also fails if one of them could not be judged
+    of_nodes: frozenset[str] = frozenset()  # the same two, for the conditions of nodes
+    required_of_nodes: frozenset[str] = frozenset()
 
 
 @dataclass(kw_only=True)

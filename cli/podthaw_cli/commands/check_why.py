@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from podthaw.api.kinds import CLAIM, NAMESPACES, NODE, POD, SERVICE
+from podthaw.api.node_health import NODE_CONDITIONS
 from podthaw.api.stuck import Cause
 from podthaw.api.usage import CONDITIONS, CRASH_LOOPING, FAILED, NOT_READY, OOM_KILLED, RESTARTED
 from podthaw.bundle.model import ListAll, Subject
@@ -54,7 +55,18 @@ class Ignored(NamedTuple):
 
 def _cause_words() -> list[str]:
     of_why = [str(word) for group in CauseWord.__subclasses__() for word in group]
-    return [STUCK, LEAKED, CRASH_LOOPING, FAILED, RESTARTED, NOT_READY, *CONDITIONS, *map(str, Cause), *of_why]
+    return [
+        STUCK,
+        LEAKED,
+        CRASH_LOOPING,
+        FAILED,
+        RESTARTED,
+        NOT_READY,
+        *CONDITIONS,
+        *NODE_CONDITIONS,
+        *map(str, Cause),
+        *of_why,
+    ]
 
 
 def _kind_words() -> dict[str, str]:

@@ -52,7 +52,7 @@ def _neighbours(backend: Backend, scope: Scope, usage: PodUsage) -> list[str]:
     flags = {condition.type for condition in usage.status.conditions} & {CPU_CONTENDED, IO_STALLED}
     if not flags:
         return []
-    nodes = backend.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes()
+    nodes = backend.about(replace(scope, pod=None, node=usage.spec.node_name)).nodes(with_checks=False)
     if not nodes and backend.is_team:
         return ["Which pods of other namespaces compete with it is in the NodeUsage, which you may not read."]
     sentences = []

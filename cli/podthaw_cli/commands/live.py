@@ -39,7 +39,7 @@ _FRAME_SECONDS = 5
 def _frame(backend: Backend, scope: Scope) -> LiveFrame:
     backend.notices.clear()
     usages = flagged_usages(backend)
-    nodes = backend.nodes()
+    nodes = backend.nodes(with_checks=False)
     notices = [] if backend.is_saved else list(backend.notices)
     if not usages and (hint := scope_hint(backend, scope)):
         notices.append(hint)

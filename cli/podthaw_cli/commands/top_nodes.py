@@ -8,6 +8,7 @@ from podthaw.api.usage import NodeStatus, NodeUsage
 from podthaw.errors import NotFound, UnusableInput
 from podthaw_cli.backends import NO_USAGE
 from podthaw_cli.backends.base import Backend
+from podthaw_cli.render.node_health import node_flags
 from podthaw_cli.render.output import Row, cores, print_items, print_table, share, size
 from podthaw_cli.render.tables import freshness
 from podthaw_cli.scope import Scope
@@ -28,7 +29,7 @@ def _row(node: NodeUsage, now: float | None) -> Row:
     status = node.status
     cpu, memory = _millicores(status), status.memory_working_set_bytes
     figures = cores(cpu), share(cpu, 1000 * (status.cpus or 0)), size(memory), share(memory, status.memory_total_bytes)
-    return node.metadata.name, freshness(status, now), *figures, status.pods
+    return node.metadata.name, freshness(status, now), *figures, status.pods, node_flags(status)
 
 
 def node_usages(backend: Backend, scope: Scope) -> list[NodeUsage]:
@@ -47,5 +48,5 @@ def print_nodes(nodes: list[NodeUsage], output: str | None, sort_by: str, now: f
     if output in ("json", "yaml"):
         print_items(NODE_USAGE, nodes, output)
     else:
-        header = ("NODE", "AGE", "CPU", "CPU/ALL", "MEMORY", "MEM/ALL", "PODS")
+        header = ("NODE", "AGE", "CPU", "CPU/ALL", "MEMORY", "MEM/ALL", "PODS", "FLAG")
         print_table(header, [_row(node, now) for node in nodes])

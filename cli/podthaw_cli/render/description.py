@@ -32,6 +32,7 @@ from podthaw.usage.oom import describe_memory_parts
 from podthaw_cli.freshness import is_doubtful, is_stale
 from podthaw_cli.render import tables
 from podthaw_cli.render.checkups import print_checkups
+from podthaw_cli.render.node_health import FILESYSTEM_HEADER, filesystem_rows, trouble_sentences
 from podthaw_cli.render.output import UNKNOWN_CELL, Row, cores, format_age, print_table, say, size
 
 _LARGE_BYTES = 32 << 20
@@ -351,10 +352,12 @@ def print_node(usage: NodeUsage, now: float | None, flagged: list[PodUsage]) -> 
     status = usage.status
     columns = ("CPU", "MEMORY", "READ/S", "WRITE/S")
     say(f"node/{usage.metadata.name}{_about_sampling(usage, now)}")
-    for sentence in _node_remarks(status):
+    for sentence in (*trouble_sentences(status, now), *_node_remarks(status)):
         paragraph(sentence)
     for entry in status.unavailable:
-        paragraph(f"Not available: {entry.value}, because {entry.reason}.")
+        if entry.value not in (status.unchecked or ()):
+            paragraph(f"Not available: {entry.value}, because {entry.reason}.")
+    _table(FILESYSTEM_HEADER, filesystem_rows(status))
     _table(("FLAGGED-POD", "FLAG"), ((tables.full_usage_name(u), tables.flags_of(u.status)) for u in flagged))
     if status.parts:
         whole = Consumer("the node", cpu=status.cpu, memory=Memory(status.memory_working_set_bytes))

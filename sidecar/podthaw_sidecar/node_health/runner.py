@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from podthaw.api.kinds import NODE_USAGE
+from podthaw.api.kinds import NODE, NODE_USAGE
 from podthaw.api.node_health import CPU_CROWDED, KUBELET_UNHEALTHY, RUNTIME_UNHEALTHY, NodeFinding
 from podthaw.api.record import from_json, parse_time
 from podthaw.api.stuck import NodeServices
@@ -59,6 +59,7 @@ class NodeHealth:
         self._tracker = FindingTracker()
         self._services: NodeServices | None = None
         self._changed = threading.Condition()  # guards the tracker and the results
+        self._joined_at: float | None = None
         self._recalled = False
         self._started = False
         self.on_finding: Callable[[], None] = lambda: None
@@ -78,6 +79,8 @@ class NodeHealth:
         context = self._context
         own = f"metadata.name={context.node}"  # a sidecar may list, but not get
         try:
+            if node := context.client.get(NODE, context.node):
+                self._joined_at = parse_time(node["metadata"]["creationTimestamp"])
             for document in context.client.items(NODE_USAGE, fieldSelector=own, resourceVersion="0", limit=None):
                 status = from_json(document.get("status", {}), NodeStatus)
                 if status.sampled_at:
@@ -141,7 +144,9 @@ class NodeHealth:
             context.sampler.surroundings,
             self._services,
             raised,
-            self._is_starved(),
+            clock_skew=context.clock_skew,
+            joined_at=self._joined_at,
+            starved=self._is_starved(),
         )
 
     def _is_starved(self) -> bool:

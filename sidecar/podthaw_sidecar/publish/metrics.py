@@ -10,10 +10,12 @@ from typing import NamedTuple, TypeVar
 
 from prometheus_client import ProcessCollector, generate_latest
 
+from podthaw.api.disks import Filesystem
 from podthaw.api.health import SidecarHealth
-from podthaw.api.usage import Gpu, Orphan
+from podthaw.api.node_health import NODE_CONDITIONS
+from podthaw.api.usage import Gpu, NodeStatus, Orphan
 from podthaw.kube.pods import Pod
-from podthaw.text import short_id
+from podthaw.text import printable, short_id
 from podthaw.usage.figures import FIGURES, Metric
 from podthaw.usage.frame import CgroupFrame, PodFrame
 from podthaw_sidecar.sampler.loop import Sampler, clock
@@ -31,6 +33,7 @@ class ClusterFacts(NamedTuple):
     orphans: list[Orphan] | None
     health: SidecarHealth | None
     endings: Mapping[str, int]  # by who ended the container
+    checks: NodeStatus  # only what the node's checks say
 
 
 POD_SERIES: Table[PodFrame] = {figure.pod_metric: figure.pod_scraper() for figure in FIGURES if figure.pod_metric}
@@ -48,6 +51,20 @@ GPU_SERIES: Table[Gpu] = {
 }
 ENDING_SERIES: Table[int] = {
     Metric("container_endings_total", "Containers of this node that ended badly, by who ended them."): lambda n: n
+}
+NODE_CONDITION_SERIES: Table[int] = {
+    Metric(
+        "node_condition", "1 if the node has the condition, and 0 if not. Absent while it is unchecked."
+    ): lambda n: n
+}
+FORECAST_SERIES: Table[int] = {
+    Metric("node_seconds_to_limit", "The time until the node reaches a condition's limit, at this pace."): lambda n: n
+}
+FILESYSTEM_SERIES: Table[Filesystem] = {
+    Metric("node_filesystem_used_bytes", "What the files of a filesystem take."): lambda f: f.used_bytes,
+    Metric("node_filesystem_size_bytes", "The size of a filesystem."): lambda f: f.size_bytes,
+    Metric("node_filesystem_used_inodes", "The inodes that a filesystem has in use."): lambda f: f.used_inodes,
+    Metric("node_filesystem_inodes", "All the inodes of a filesystem."): lambda f: f.inodes,
 }
 SAMPLER_SERIES: Table[Sampler] = {
     Metric("sidecar_ticks_total", "Samples taken."): lambda s: s.ticks,
@@ -96,6 +113,19 @@ def _lines(table: Table[T], subjects: Mapping[str, T]) -> list[str]:
             if (value := read(subject)) is not None
         ]
     return lines
+
+
+def _node_lines(status: NodeStatus) -> list[str]:
+    conditions = {_labels(condition=kind): 0 for kind in NODE_CONDITIONS if kind not in (status.unchecked or ())}
+    conditions |= {_labels(condition=condition.type): 1 for condition in status.conditions}
+    forecasts: dict[str, int] = {}
+    for finding in status.findings:
+        if finding.seconds_left is not None:
+            labels = _labels(condition=finding.type)
+            forecasts[labels] = min(finding.seconds_left, forecasts.get(labels, finding.seconds_left))
+    filesystems = {_labels(path=printable(filesystem.path)): filesystem for filesystem in status.filesystems}
+    lines = _lines(NODE_CONDITION_SERIES, conditions) + _lines(FORECAST_SERIES, forecasts)
+    return lines + _lines(FILESYSTEM_SERIES, filesystems)
 
 
 def _containers(frame: PodFrame, pod_labels: str, pod: Pod | None) -> Iterator[tuple[str, CgroupFrame]]:
@@ -148,6 +178,6 @@ class Exposition:
         lines += _lines(GPU_SERIES, gpus) + _lines(SAMPLER_SERIES, {"": self._sampler})
         if self._cluster_facts:
             facts = self._cluster_facts()
-            lines += _lines(CLUSTER_SERIES, {"": facts})
+            lines += _lines(CLUSTER_SERIES, {"": facts}) + _node_lines(facts.checks)
             lines += _lines(ENDING_SERIES, {_labels(by=by): count for by, count in facts.endings.items()})
         return "".join(lines).encode() + generate_latest(self._process)
