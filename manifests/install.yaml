@@ -967,6 +967,8 @@ spec:
                     likely: {description: Whether the evidence would fit another cause too., type: boolean}
                     warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
                   required: [type, reason, role]
+              starved: {description: 'Whether the sidecar was short of CPU when it wrote this, so that it may have missed
+                  peaks and details.', type: boolean}
             x-kubernetes-map-type: atomic
           diagnosis:
             description: Why the pod is stuck terminating, if it is.
@@ -2933,6 +2935,8 @@ spec:
                         likely: {description: Whether the evidence would fit another cause too., type: boolean}
                         warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
                       required: [type, reason, role]
+                  starved: {description: 'Whether the sidecar was short of CPU when it wrote this, so that it may have missed
+                      peaks and details.', type: boolean}
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -3716,6 +3720,8 @@ spec:
                     likely: {description: Whether the evidence would fit another cause too., type: boolean}
                     warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
                   required: [type, reason, role]
+              starved: {description: 'Whether the sidecar was short of CPU when it wrote this, so that it may have missed
+                  peaks and details.', type: boolean}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---

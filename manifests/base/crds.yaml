@@ -945,6 +945,8 @@ spec:
                     likely: {description: Whether the evidence would fit another cause too., type: boolean}
                     warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
                   required: [type, reason, role]
+              starved: {description: 'Whether the sidecar was short of CPU when it wrote this, so that it may have missed
+                  peaks and details.', type: boolean}
             x-kubernetes-map-type: atomic
           diagnosis:
             description: Why the pod is stuck terminating, if it is.
@@ -2911,6 +2913,8 @@ spec:
                         likely: {description: Whether the evidence would fit another cause too., type: boolean}
                         warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
                       required: [type, reason, role]
+                  starved: {description: 'Whether the sidecar was short of CPU when it wrote this, so that it may have missed
+                      peaks and details.', type: boolean}
                 x-kubernetes-map-type: atomic
               profile:
                 description: Functions and system calls.
@@ -3694,6 +3698,8 @@ spec:
                     likely: {description: Whether the evidence would fit another cause too., type: boolean}
                     warning: {description: 'Whether nothing fails yet, or any more.', type: boolean}
                   required: [type, reason, role]
+              starved: {description: 'Whether the sidecar was short of CPU when it wrote this, so that it may have missed
+                  peaks and details.', type: boolean}
             x-kubernetes-map-type: atomic
         required: [spec]
 ---

@@ -9,7 +9,18 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import NAMESPACES, NODE, POD, QUOTA, Kind
 from podthaw.api.stuck import Phase, StuckPod
-from podthaw.bundle.model import Bundle, Get, ListAll, ListEventsWithReason, ListSnapshots, ListStuck, Query, Subject
+from podthaw.bundle.model import (
+    Bundle,
+    Get,
+    GetNodeUsage,
+    ListAll,
+    ListEventsWithReason,
+    ListNodeUsages,
+    ListSnapshots,
+    ListStuck,
+    Query,
+    Subject,
+)
 from podthaw.bundle.recording import NOT_SAVED
 from podthaw.errors import NotFound, UnusableInput
 from podthaw.explain.blockers import HoldCause
@@ -17,6 +28,7 @@ from podthaw.explain.engine import Conclusion, Engine, settle
 from podthaw.explain.finding import Finding, Impact
 from podthaw.explain.kinds import KINDS
 from podthaw.explain.nodes.drain import drain_blocked_by
+from podthaw.explain.nodes.evidence import SICK_NODES
 from podthaw.explain.nodes.kind import unready_bystanders
 from podthaw.explain.past.focus import WORKLOADS, owners_among
 from podthaw.explain.terminating.on_record import finding_on_record, subject_of_stuck_pod
@@ -196,6 +208,9 @@ class Investigation:
             known = [*known, *refusals]
             if self._backend.namespace is not None:
                 known = [*known, *self._blocked_drains(subjects)]
+        bundle.asked_nodes = frozenset(subject.name for subject in subjects if subject.kind == NODE.name)
+        if bundle.pods or bundle.asked_nodes:  # or else each pod would be analyzed twice
+            bundle.collect_all(self._collect, [SICK_NODES])
         conclusion = self._engine.explain(subjects, known)
         if self._is_worth_a_closer_look(conclusion):
             bundle.looks_closer = True
@@ -208,7 +223,8 @@ class Investigation:
         records |= {uid: record for uid, record in bundle.stuck.items() if uid in touched}
         state = self._engine.state(bundle.asked_about) if bundle.asked_about and not findings else None
         # Where the nodes' records would have decided, the finding itself says that they are missing.
-        answers = [answer for query, answer in bundle.answers.items() if not isinstance(query, ListSnapshots)]
+        optional = (ListSnapshots, ListNodeUsages, GetNodeUsage)
+        answers = [answer for query, answer in bundle.answers.items() if not isinstance(query, optional)]
         readings = [*answers, *conclusion.unjudged, *self._unchecked]
         unchecked = dict.fromkeys(r for r in readings if isinstance(r, Unread) and r != NOT_WORTH_TELLING)
         return Explanation(bundle, findings, list(records.values()), conclusion.visited, list(unchecked), state)

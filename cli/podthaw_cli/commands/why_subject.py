@@ -3,9 +3,10 @@
 import dataclasses
 
 from podthaw.api.kinds import NAMESPACES, NODE, POD, Kind
-from podthaw.bundle.model import Get, Subject
+from podthaw.bundle.model import Get, GetNodeUsage, Subject
 from podthaw.errors import NotFound, UnusableInput
-from podthaw.kube.objects import ApiObject
+from podthaw.kube.nodes import Node
+from podthaw.kube.objects import ApiObject, ObjectMetadata
 from podthaw.reading import NOT_WORTH_TELLING, Unread
 from podthaw.text import listing
 from podthaw_cli.backends.base import Backend
@@ -37,6 +38,8 @@ def _find(backend: Backend, kind: Kind, name: str) -> ApiObject:
     [found] = backend.collect([Get(kind, name, namespace)])
     if isinstance(found, ApiObject):
         return found
+    if kind == NODE and backend.is_saved and not isinstance(backend.collect([GetNodeUsage(name)])[0], Unread):
+        return Node(ObjectMetadata(name), NODE.api_version, NODE.name)  # its own evidence was saved, and its object not
     if isinstance(found, Unread) and found != NOT_WORTH_TELLING:
         raise UnusableInput(f"cannot read {found}")
     raise missing

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from podthaw.api.evidence import Quote
 from podthaw.api.kinds import NAMESPACES, POD, STUCK_POD
+from podthaw.api.node_health import Culprit, NodeFinding
 from podthaw.api.record import Record, format_time, to_json
-from podthaw.api.stuck import StuckPod
+from podthaw.api.stuck import RemedyRecord, StuckPod
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.endings.brief import cause_in_brief, ending_in_brief
 from podthaw.explain.endings.records import EndingRecord
 from podthaw.explain.finding import Certainty, Change, Finding
+from podthaw.explain.node_health.roles import culprit_in_words
 from podthaw.explain.past.entry import Entry
 from podthaw.explain.past.series import Series
 from podthaw.explain.past.timeline import Past
@@ -23,10 +25,11 @@ from podthaw.kube.objects import ApiObject
 from podthaw.kube.pods import Pod
 from podthaw.quotes import gist
 from podthaw.reading import Unread
-from podthaw.text import capitalised, clip, count, join_with_and, listing
+from podthaw.text import capitalised, clip, count, duration_in_words, join_with_and, listing
 from podthaw_cli.render.blockers import as_blocker, print_blockers
 from podthaw_cli.render.endings import print_last_minute_of
 from podthaw_cli.render.output import as_document, duration, notify, print_document, print_field, say
+from podthaw_cli.render.remedies import cost_of
 from podthaw_cli.render.stuck_pods import print_quote, print_stuck_pods
 from podthaw_cli.render.timeline import print_timeline
 from podthaw_cli.times import local_time, with_local_times
@@ -72,6 +75,12 @@ class FindingDocument(Record):
     since: str | None = None
     change: Change | None = None
     over: bool = False
+    # For a node's own finding.
+    reason: str | None = None
+    warning: bool = False
+    culprits: list[Culprit] = []
+    remedies: list[RemedyRecord] = []
+    seconds_left: int | None = None  # from now
 
 
 class Unchecked(Record):
@@ -106,8 +115,12 @@ def _reference(subject: Subject) -> Reference:
     return Reference(subject.kind, subject.name, subject.namespace)
 
 
-def _as_document(finding: Finding) -> FindingDocument:
-    return FindingDocument(
+def _seconds_left(finding: Finding, now: float | None) -> int | None:
+    return None if finding.runs_out_at is None or now is None else max(0, round(finding.runs_out_at - now))
+
+
+def _as_document(finding: Finding, now: float | None) -> FindingDocument:
+    document = FindingDocument(
         _reference(finding.subject),
         str(finding.cause),
         finding.certainty.value,
@@ -119,6 +132,13 @@ def _as_document(finding: Finding) -> FindingDocument:
         finding.change,
         finding.is_over,
     )
+    if found := finding.evidence:
+        document.reason = found.reason
+        document.warning = found.warning
+        document.culprits = found.culprits
+        document.remedies = [] if finding.is_over else found.remedies
+        document.seconds_left = _seconds_left(finding, now)
+    return document
 
 
 def _timeline_document(entry: Entry) -> TimelineDocument:
@@ -155,7 +175,8 @@ def print_explanation_document(explanation: Explanation, output: str) -> None:
         document["blockers"] = [to_json(as_blocker(finding, explanation.bundle)) for finding in explanation.blockers]
     unchecked = [Unchecked(unread.what, unread.why) for unread in (*explanation.unchecked, *_unsettled(explanation))]
     timeline = None if explanation.timeline is None else list(map(_timeline_document, explanation.timeline))
-    report = WhyReport(list(map(_as_document, explanation.findings)), unchecked, timeline, _fate_in_words(explanation))
+    findings = [_as_document(finding, explanation.bundle.now) for finding in explanation.findings]
+    report = WhyReport(findings, unchecked, timeline, _fate_in_words(explanation))
     print_document(document | to_json(report), output)
     notify(*caveats(explanation))
 
@@ -172,7 +193,11 @@ def _counts(subjects: Iterable[Subject]) -> str:
 
 def _heading(finding: Finding, now: float | None) -> str:
     parts = [finding.cause if finding.certainty == Certainty.CONFIRMED else f"{finding.cause} (Likely)"]
-    if pods := sum(subject.kind == POD.name for subject in finding.affects):
+    if finding.evidence and finding.evidence.warning and finding.is_weak and not finding.is_over:
+        parts.append("a warning")
+    elif pods := sum(subject.kind == POD.name for subject in finding.affects):
+        if found := finding.evidence:
+            pods = max(pods, len(found.victims) + (found.omitted_victims or 0))
         parts.append(count(pods + (finding.subject.kind == POD.name), "pod"))
     if finding.is_over:
         parts.append("in the past")
@@ -195,14 +220,41 @@ def _affected_in_words(finding: Finding, limit: int) -> str:
     return listing(map(name, sorted(finding.affects, key=lambda subject: subject.kind == POD.name)), limit)
 
 
-def _print_finding(finding: Finding, now: float | None, wide: bool, is_alone: bool) -> None:
+def _print_time_left(finding: Finding, now: float | None) -> None:
+    if finding.runs_out_at is None:
+        return
+    at = local_time(finding.runs_out_at, "%H:%M:%S")
+    if (seconds := _seconds_left(finding, now)) is None:
+        print_field("Time left", f"until about {at}, at that pace.")
+    elif seconds:
+        print_field("Time left", f"about {duration_in_words(seconds)} from now (until {at}), at that pace.")
+    else:
+        print_field("Time left", f"none, if that pace has held: it was due at {at}.")
+
+
+def _print_culprits_and_remedies(finding: Finding, found: NodeFinding, wide: bool, by_hand: bool) -> None:
+    for remedy in () if finding.is_over else found.remedies:
+        print_field("Remedy", f"{remedy.action}: {remedy.summary}. {cost_of(remedy)}")
+        if by_hand and remedy.by_hand:
+            print_field("By hand", remedy.by_hand)
+    culprits = list(filter(None, map(culprit_in_words, found.culprits)))
+    if len(culprits) > 1 or (culprits and wide):  # the summary names the first
+        print_field("Heaviest", listing(culprits, _UNLIMITED if wide else 3))
+    if found.whole_node and not finding.affects and not finding.is_weak:
+        print_field("Affects", "every pod of the node")
+
+
+def _print_finding(finding: Finding, now: float | None, wide: bool, is_alone: bool, is_saved: bool) -> None:
     say(_heading(finding, now))
     print_field("Why", finding.summary)
     if finding.change and any(field not in finding.summary for field in finding.change.fields):
         print_field("Changed", _change_in_words(finding.change, _UNLIMITED if wide else _MAX_CHANGES))
+    _print_time_left(finding, now)
     print_field("Next step", finding.next_step)
+    if finding.evidence:
+        _print_culprits_and_remedies(finding, finding.evidence, wide, by_hand=wide or is_saved)
     reaches_others = any(subject.kind != POD.name for subject in finding.affects)
-    if finding.affects and (wide or is_alone or reaches_others):
+    if finding.affects and (wide or is_alone or reaches_others or finding.evidence):
         print_field("Affects", _affected_in_words(finding, _UNLIMITED if wide else 4))
     if wide or is_alone:
         untold = [quote for quote in finding.quotes if quote.text.rstrip(".") not in finding.summary]
@@ -247,7 +299,7 @@ def _print_findings(explanation: Explanation, now: float | None, wide: bool) -> 
         if index:
             say()
         if not is_stuck_pod:
-            _print_finding(finding, now, wide, is_alone)
+            _print_finding(finding, now, wide, is_alone, is_saved)
             if stuck:
                 say()
         print_stuck_pods(stuck, now, wide, is_saved, is_alone)

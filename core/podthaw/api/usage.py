@@ -430,6 +430,8 @@ class UsageStatus(Record):
     """What it takes of the node's disks. Absent until there was a reason to measure it."""
     node_faults: list[NodeFault] = []
     """What is wrong with its node, if this pod causes it or may suffer from it. It names no other pod."""
+    starved: bool = False
+    """Whether the sidecar was short of CPU when it wrote this, so that it may have missed peaks and details."""
 
 
 class PodUsage(Record):

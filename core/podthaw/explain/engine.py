@@ -15,6 +15,7 @@ An analyzer relates to others through what it yields:
   variant         Findings with the same subject, cause and variant are told once. It is often a container's name.
   group           Fifty pods wait for one NFS server. Findings of one group are told once, whatever their subjects.
   impact          Takes the place of the subject's own. The gravest among that and the affected objects' sets the rank.
+  precedence      Orders one subject's findings among themselves: a failed disk comes before the kubelet that it killed.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -150,6 +151,20 @@ def _rank(finding: Finding) -> tuple[object, ...]:
     return finding.impact, is_uncertain, finding.is_weak, -len(finding.affects), subject.namespace or "", subject.name
 
 
+def _ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """A subject's findings that have a precedence keep the ranks that they have won, and share them out by it."""
+    ranked = sorted(findings, key=_rank)
+    places: dict[Subject, list[int]] = {}
+    for place, finding in enumerate(ranked):
+        if finding.precedence is not None:
+            places.setdefault(finding.subject, []).append(place)
+    for own in places.values():
+        ordered = sorted((ranked[place] for place in own), key=lambda finding: finding.precedence or ())
+        for place, finding in zip(own, ordered, strict=True):
+            ranked[place] = finding
+    return ranked
+
+
 class Engine:
     """Answers one question. It adds to the Bundle what the analyzers ask for."""
 
@@ -224,7 +239,7 @@ class Engine:
         impacts = self._settle(touched, self._impact_on)
         finished = self._settle(range(len(merged)), lambda index: self._finished(merged[index], impacts))
         unjudged = [result for own in results.values() for result in own if isinstance(result, Unread)]
-        return Conclusion(sorted(finished.values(), key=_rank), list(results), unjudged)
+        return Conclusion(_ranked(finished.values()), list(results), unjudged)
 
     def blockers(self, held: ApiObject) -> list[Finding]:
         """What would keep the object from being deleted, whether or not it is. Each stuck pod stands for itself."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from podthaw.api.evidence import Quote
+from podthaw.api.node_health import NodeFinding
 from podthaw.api.record import Record
 from podthaw.api.sockets import Peer
 from podthaw.api.stuck import Stage
@@ -69,6 +70,11 @@ class Finding(Struct, frozen=True):
     group: str | None = None
     impact: Impact | None = None
     affects: tuple[Subject, ...] = ()
+    precedence: tuple[int, ...] | None = None
+
+    # For a node's own finding.
+    evidence: NodeFinding | None = None  # with its culprits and remedies
+    runs_out_at: float | None = None
 
     # For an object that does not go away.
     blocker: str = ""  # the cgroup, mount, process, finalizer or node

@@ -21,6 +21,7 @@ from podthaw.explain.finding import CauseWord, Certainty, Finding, Impact, Inclu
 from podthaw.explain.nodes.causes import NOT_READY_CAUSES, NodeCause
 from podthaw.explain.nodes.eviction import being_removed, ended_by_its_node
 from podthaw.explain.nodes.node import on_a_sick_node
+from podthaw.explain.nodes.ties import with_its_node
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import is_ready, last_exit, own_containers
 from podthaw.explain.probes.failures import cut_short_by_a_probe, killed_by_a_probe, not_ready
@@ -152,8 +153,8 @@ def _first_trouble(pod: Pod, bundle: Bundle) -> list[Result]:
     results = _ask_the_stages(context)
     is_waiting = bundle.now_may_lag and not pod.finished and is_ready(pod) is False
     if is_waiting and not any(isinstance(result, Finding) for result in results) and not context.events:
-        return _without_patience(pod, bundle)
-    return results
+        results = _without_patience(pod, bundle)
+    return results if pod.finished and not results else with_its_node(context, results)
 
 
 def _state(pod: Pod, bundle: Bundle) -> str:

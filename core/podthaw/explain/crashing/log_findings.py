@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from podthaw.bundle.model import Subject
 from podthaw.explain.control_plane import CLUSTER_DNS
 from podthaw.explain.crashing.backends import listens_elsewhere
@@ -237,6 +239,10 @@ def _runs_as(case: _Case) -> _Detail:
     return _Detail(f"It runs as {_user(case)}.")
 
 
+ON_THE_NODES_DISK = "OnNodeDisk"  # the reason of a finding with one of these causes
+FILE_ERRORS = (LogCause.NO_SPACE_LEFT, LogCause.READ_ONLY_FILESYSTEM, LogCause.VOLUME_IO_ERROR)
+
+
 class _Place(NamedTuple):
     path: str | None
     mount: VolumeMount | None = None
@@ -262,6 +268,19 @@ class _Place(NamedTuple):
             f"the volume {self.volume.name}{f' ({backing})' if backing else ''}, mounted at {self.mount.mount_path}"
         )
         return f"{self.path} is on {volume}" if self.path else f"The file is probably on {volume}"
+
+
+def _is_on_the_nodes_disk(case: _Case) -> bool:
+    """Whether the error's file is, or must be, on the node's own disk, and is meant to be writable."""
+    place, volumes = _place_of(case), case.context.pod.spec.volumes
+    if place.mount and place.volume:
+        is_local = place.volume.host_path is not None or place.volume.empty_dir is not None
+        return is_local and not place.volume.is_in_memory and not place.mount.read_only
+    if _security(case)[0].read_only_root_filesystem or re.search(
+        r"/(?:dev|sys|proc)/|shared memory", case.error.message
+    ):
+        return False
+    return place.path is not None or not any(volume.telling or volume.is_in_memory for volume in volumes)
 
 
 def _holds_data(volume: Volume) -> bool:
@@ -445,7 +464,7 @@ def log_finding(
     if previous:
         step = for_the_run_before(step)
     account = context.pod.spec.service_account_name or "default"
-    return context.finding(
+    finding = context.finding(
         cause,
         in_two_sentences(lead, f'It {meaning}: "{error.gist}".', detail.fact),
         context.step(step, container=container, account=account, **detail.values),
@@ -455,3 +474,6 @@ def log_finding(
         group=detail.group,
         caused_by=detail.caused_by,
     )
+    if cause in FILE_ERRORS and _is_on_the_nodes_disk(_Case(context, spec, error)):
+        return replace(finding, reason=ON_THE_NODES_DISK)
+    return finding

@@ -243,11 +243,12 @@ def _eviction_in_words(eviction: Eviction) -> tuple[str, str]:
     why = f"the node was low on {as_text(eviction.resource or 'a resource')}"
     if eviction.available_bytes is not None and eviction.threshold_bytes is not None:
         why += f", with {format_bytes(eviction.available_bytes)} left of the {format_bytes(eviction.threshold_bytes)} that must stay free"
+    heaviest = f"The heaviest user was {as_text(eviction.heaviest_user)}." if eviction.heaviest_user else ""
     if eviction.used_bytes is None:
-        return why, ""
+        return why, heaviest
     who = f"Container {as_text(eviction.container)}" if eviction.container else "The pod"
     request = f"a request of {format_bytes(eviction.request_bytes)}" if eviction.request_bytes else "no request"
-    return why, f"{who} used {format_bytes(eviction.used_bytes)}, with {request}."
+    return why, f"{who} used {format_bytes(eviction.used_bytes)}, with {request}. {heaviest}".rstrip()
 
 
 def _removal(ending: Ending, status: UsageStatus) -> list[str]:

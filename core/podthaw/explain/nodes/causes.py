@@ -1,5 +1,6 @@
 """The cause words for nodes, for drains, and for pods that their node ended or refused."""
 
+from podthaw.api.node_health import KUBELET_UNHEALTHY, RUNTIME_UNHEALTHY
 from podthaw.explain.finding import CauseWord
 
 
@@ -25,6 +26,8 @@ class NodeCause(CauseWord):
 
 # For `only_by`: what can keep a node from being Ready.
 NOT_READY_CAUSES = (
+    KUBELET_UNHEALTHY,
+    RUNTIME_UNHEALTHY,
     NodeCause.KUBELET_NOT_REPORTING,
     NodeCause.KUBELET_RESTARTING,
     NodeCause.NODES_UNREACHABLE,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from podthaw.api.kinds import can_run_a_sidecar
 from podthaw.api.record import format_time
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain import pods
@@ -13,6 +14,7 @@ from podthaw.explain.finding import Finding, Impact, Includes
 from podthaw.explain.nodes.causes import NodeCause
 from podthaw.explain.nodes.conditions import PRESSURES, condition_findings, initialization, node_problems
 from podthaw.explain.nodes.drain import drain_findings, is_draining, is_evictable, unfinished_drain
+from podthaw.explain.nodes.evidence import gaps_in, status_of, what_was_checked, with_own_evidence, with_true_victims
 from podthaw.explain.nodes.host import is_named, node_finding
 from podthaw.explain.nodes.readiness import (
     JOINING_SECONDS,
@@ -100,7 +102,7 @@ def _was_not_ready(node: Node, bundle: Bundle) -> Iterator[Finding]:
     yield replace(finding, impact=Impact.LEFTOVER)
 
 
-def _troubles(node: Node, bundle: Bundle) -> Iterator[Result]:
+def _by_the_api(node: Node, bundle: Bundle) -> Iterator[Result]:
     """While a node is not Ready its pods cannot end, so its drain is not looked at."""
     not_ready = _not_ready(node, bundle)
     if not_ready:
@@ -114,12 +116,24 @@ def _troubles(node: Node, bundle: Bundle) -> Iterator[Result]:
         yield from drain_findings(node, bundle)
 
 
+def _troubles(node: Node, bundle: Bundle) -> Iterator[Result]:
+    name, status = node.metadata.name, status_of(node, bundle)
+    results = list(_by_the_api(node, bundle))
+    if name in bundle.asked_nodes and can_run_a_sidecar(node.metadata.labels):
+        yield from gaps_in(name, status, bundle)
+    if isinstance(status, Unread):
+        yield from results
+        return
+    yield from with_own_evidence(node, [result for result in results if isinstance(result, Finding)], status, bundle)
+    yield from (result for result in results if not isinstance(result, Finding))
+
+
 def _holders(node: Node, bundle: Bundle) -> Iterator[Finding]:
     """An autoscaler such as Karpenter keeps a finalizer on a deleted Node until it has drained it."""
     if not node.terminating:
         return
     results = list(_troubles(node, bundle))
-    if findings := [result for result in results if isinstance(result, Finding)]:
+    if findings := [result for result in results if isinstance(result, Finding) and not result.is_weak]:
         yield from findings
     elif is_named(node, bundle) or bundle.has_lasted(node.metadata.deletion_timestamp, LEAVING_SECONDS):
         pod = next((result.subject for result in results if isinstance(result, Includes)), None)
@@ -128,7 +142,7 @@ def _holders(node: Node, bundle: Bundle) -> Iterator[Finding]:
         yield from (replace(finding, caused_by=pod) for finding in holders)
 
 
-def _state(node: Node, bundle: Bundle) -> str:
+def _readiness(node: Node, bundle: Bundle) -> str:
     if node.ready_condition is None:
         return "does not say whether it is Ready"
     if not node.ready:
@@ -151,10 +165,14 @@ def _state(node: Node, bundle: Bundle) -> str:
     )
 
 
+def _state(node: Node, bundle: Bundle) -> str:
+    return _readiness(node, bundle) + what_was_checked(node.metadata.name, bundle)
+
+
 def _impact(node: Node, bundle: Bundle) -> Impact | None:
     if not node.ready or node_problems(node):
         return Impact.DEGRADED
     return Impact.BLOCKED if is_draining(node) else None
 
 
-ANALYZERS = KindAnalyzers(Node, [_troubles], holders=_holders, state=_state, impact=_impact)
+ANALYZERS = KindAnalyzers(Node, [_troubles], holders=_holders, state=_state, impact=_impact, annotate=with_true_victims)

@@ -2,13 +2,19 @@
 
 Under pressure the kubelet first evicts the pods that exceed their requests, however small they are. So its words "has
 larger consumption of" blame a pod that uses a few KiB and requests nothing. Only the pod's share of the node tells a
-culprit from a bystander.
+culprit from a bystander, unless the node's sidecar has seen who took the most.
 """
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from podthaw.api.ending import Eviction
+from podthaw.api.node_health import FaultRole
+from podthaw.api.record import unix_seconds
 from podthaw.bundle.model import Subject
 from podthaw.explain.finding import Finding
+from podthaw.explain.node_health.roles import culprit_in_words, fault_of
 from podthaw.explain.nodes.causes import EvictionCause
 from podthaw.explain.nodes.conditions import FREE_INODES, PRESSURES
 from podthaw.explain.nodes.ending import ended_at, quote_ending
@@ -21,12 +27,13 @@ from podthaw.explain.nodes.eviction_message import (
     THRESHOLD,
     USE,
 )
+from podthaw.explain.nodes.ties import shortage_behind
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import own_containers
 from podthaw.kube.objects import ObjectCondition
 from podthaw.kube.pod_spec import parse_quantity
 from podthaw.quotes import gist
-from podthaw.text import format_bytes
+from podthaw.text import as_text, format_bytes
 
 _CULPRIT_SHARE = 0.1  # of what the node can allocate
 _CULPRIT_BYTES = 1 << 30  # if the node's size is unknown
@@ -53,6 +60,9 @@ _REQUEST_MEMORY = (
 _REQUEST_STORAGE = (
     "Have it write less to its logs and outside its volumes, or move that data to a PersistentVolumeClaim. "
     "An ephemeral-storage request and limit in {owner} get it a node with room, and protect its neighbours."
+)
+_STOP_THE_LEAK = (
+    "Find what piles up processes or threads in {owner}. The kubelet's podPidsLimit protects its neighbours."
 )
 _DESCRIBE = (
     "Read its Events and its node's: `kubectl describe pod {pod} -n {namespace}`, `kubectl describe node {node}`."
@@ -152,7 +162,7 @@ def _for_its_own_use(context: PodContext, message: str, kind: str) -> Finding | 
     )
 
 
-def _as_a_bystander(context: PodContext, message: str, kind: str) -> Finding:
+def _as_a_bystander(context: PodContext, message: str, kind: str, heaviest_user: str) -> Finding:
     """It has the cause and the subject of the node's own finding, so that the two are told as one."""
     pod, uses = context.pod, _known_uses(context, message, kind)
     still = f", and still has {kind}" if lasting_pressure(context, message) else ""
@@ -160,7 +170,9 @@ def _as_a_bystander(context: PodContext, message: str, kind: str) -> Finding:
     summary = f"Node {_shortage(context, message, kind)}{still}, so its kubelet {did} pods such as {pod.metadata.name}."
     # The kubelet's figure for a container leaves the pod's volumes out.
     on_disk = [v.name for v in pod.spec.volumes if v.empty_dir is not None and not v.is_in_memory]
-    if kind == "DiskPressure" and on_disk and did == "evicted":
+    if heaviest_user:
+        summary += f" The heaviest user was {heaviest_user}."
+    elif kind == "DiskPressure" and on_disk and did == "evicted":
         used = f"Its {uses[0].who} used only {_use_in_words(uses[0])}, but" if uses else "It may be the cause:"
         summary += f" {used} the kubelet does not say how much its emptyDir {on_disk[0]} held."
     elif uses:
@@ -174,6 +186,50 @@ def _as_a_bystander(context: PodContext, message: str, kind: str) -> Finding:
         since=ended_at(pod),
         subject=Subject.of_node(pod.spec.node_name or ""),
     )
+
+
+def _recorded_eviction(context: PodContext) -> Eviction | None:
+    """If it says who had taken the most. It lasts longer than the node's finding, and a namespace's team may read it."""
+    records = filter(None, map(context.ending_of, own_containers(context.pod)))
+    evictions = (record.ending.eviction for record in records if record.is_latest)
+    return next((eviction for eviction in evictions if eviction and eviction.heaviest_user), None)
+
+
+def _as_the_heaviest(context: PodContext, message: str, kind: str, who: str) -> Finding:
+    summary = f"The kubelet evicted the pod when node {_shortage(context, message, kind)}. The heaviest user was {who}."
+    steps = {"MemoryPressure": _REQUEST_MEMORY, "DiskPressure": _REQUEST_STORAGE}
+    return context.finding(
+        EvictionCause.OWN_USE,
+        summary,
+        context.step(steps.get(kind, _STOP_THE_LEAK)),
+        quotes=[quote_ending(context.pod, message)],
+        since=ended_at(context.pod),
+        variant=kind,
+    )
+
+
+def _for_a_shortage(context: PodContext, message: str, kind: str) -> Finding:
+    pod, match = context.pod, LOW_ON.search(message) or HAD_CONDITION.search(message)
+    shortage = shortage_behind(context, match and match[1], unix_seconds(ended_at(pod)))
+    found = shortage.evidence if shortage else None
+    recorded = _recorded_eviction(context)
+    if recorded and recorded.is_heaviest_user:
+        return _as_the_heaviest(context, message, kind, as_text(recorded.heaviest_user or ""))
+    if found and (fault := fault_of(found, pod)) and fault.role == FaultRole.CULPRIT:
+        detail = f" ({as_text(fault.detail)})" if fault.detail else ""
+        return _as_the_heaviest(context, message, kind, f"this pod itself{detail}")
+    # A finding that lasts names whoever has the most now, which is someone else once the culprit is evicted too.
+    then = as_text(recorded.heaviest_user or "") if recorded else ""
+    if own_use := _for_its_own_use(context, message, kind):
+        who = then or (culprit_in_words(found.culprits[0]) if found and found.culprits else "")
+        return replace(own_use, summary=f"{own_use.summary} The heaviest user was {who}.") if who else own_use
+    if shortage is None:
+        return _as_a_bystander(context, message, kind, then)
+    did = "rejected" if HAD_CONDITION.search(message) else "evicted"
+    summary = f"{shortage.summary} For that, the kubelet {did} pods such as {pod.metadata.name}."
+    if then and not (found and found.culprits and found.culprits[0].pod):
+        summary += f" The heaviest user then was {then}."
+    return replace(shortage, summary=summary, quotes=[quote_ending(pod, message), *shortage.quotes])
 
 
 def evicted(context: PodContext, message: str) -> Finding:
@@ -194,6 +250,6 @@ def evicted(context: PodContext, message: str) -> Finding:
         why = f" because it wrote more than its containers' total ephemeral-storage limit of {match[1]}."
         return finding(EvictionCause.STORAGE_LIMIT, why, context.step(_RAISE_STORAGE_LIMIT))
     if kind := _pressure_type(message):
-        return _for_its_own_use(context, message, kind) or _as_a_bystander(context, message, kind)
+        return _for_a_shortage(context, message, kind)
     why = f", for a reason that podthaw does not know: {gist(said, 300)}" if message else ", and gave no reason."
     return finding(EvictionCause.EVICTED, why, context.step(_DESCRIBE))

@@ -9,12 +9,13 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from podthaw.api.record import format_time
+from podthaw.api.record import format_time, parse_time
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.bundle.related import is_network_plugin
 from podthaw.explain.control_plane import SYSTEM_NAMESPACE
 from podthaw.explain.finding import Finding
 from podthaw.explain.nodes.causes import NodeCause
+from podthaw.explain.nodes.evidence import last_report, reported_at
 from podthaw.explain.nodes.host import (
     how_to_restart_kubelet,
     how_to_restart_runtime,
@@ -29,7 +30,7 @@ from podthaw.kube.pods import Pod
 from podthaw.quotes import gist
 from podthaw.reading import Unread, value_or
 from podthaw.remedy.commands import fill
-from podthaw.text import capitalised, clip, duration_in_words, listing
+from podthaw.text import capitalised, clip, duration_in_words, listing, printable
 
 JOINING_SECONDS = 300
 LEAVING_SECONDS = 600  # an autoscaler stops the machine first, and the Node goes later
@@ -316,6 +317,8 @@ def _many_silent(node: Node, ready: ObjectCondition, bundle: Bundle) -> Finding 
     summary = summaries.get(node.metadata.name)
     if summary is None:
         return None
+    if _sidecar_outlives(node, ready, bundle):
+        summary += " Where podthaw's sidecar still reports, the machine and its network are up: suspect the kubelets."
     since, quotes = ready.last_transition_time, [quote_node_condition(ready)]
     finding = node_finding(node, NodeCause.NODES_UNREACHABLE, summary, _CHECK_WHAT_THEY_SHARE, since, quotes)
     return replace(finding, group=summary)
@@ -327,6 +330,31 @@ def _reports_later(node: Node, moment: datetime | None) -> bool:
     return moment is not None and any(beat and beat > moment for beat in beats)
 
 
+def _sidecar_outlives(node: Node, ready: ObjectCondition, bundle: Bundle) -> bool:
+    """Whether podthaw's sidecar has reported since the kubelet fell silent, and still does."""
+    status, since = last_report(node.metadata.name, bundle), ready.last_transition_time
+    if status is None or since is None or bundle.is_stale(status):
+        return False
+    return (reported_at(status) or 0) > since.timestamp()
+
+
+def _what_the_sidecars_silence_adds(node: Node, ready: ObjectCondition, bundle: Bundle) -> str | None:
+    """None unless it fell silent with the kubelet. It needs neither the kubelet nor the runtime to go on reporting."""
+    status, since = last_report(node.metadata.name, bundle), ready.last_transition_time
+    if status is None or since is None or status.valid_until is None or not bundle.is_stale(status):
+        return None
+    last, due = reported_at(status), parse_time(status.valid_until)
+    if last is None or last > since.timestamp() or due < since.timestamp() - _LAST_WORDS_SECONDS:
+        return None
+    words = (
+        f" podthaw's sidecar there has not reported since {format_time(last)} either, so the machine is probably off, "
+        "frozen or cut off from the API server."
+    )
+    if lasting := [found for found in status.findings if found.ended_at is None]:
+        words += f" Its last report had {printable(lasting[0].type)}: {printable(lasting[0].summary)}"
+    return words
+
+
 def _kubelet_silent(node: Node, ready: ObjectCondition, bundle: Bundle) -> Finding:
     name, since = node.metadata.name, ready.last_transition_time
     quotes = [quote_node_condition(ready)]
@@ -336,9 +364,17 @@ def _kubelet_silent(node: Node, ready: ObjectCondition, bundle: Bundle) -> Findi
         return node_finding(node, NodeCause.KUBELET_NOT_REPORTING, summary, step, since, quotes)
     when = f" at {format_time(since.timestamp())}" if since else ""
     summary = f"Node {name} is NotReady: its kubelet stopped posting status{when}."
-    if _reports_later(node, since):
+    if _sidecar_outlives(node, ready, bundle):
+        summary += (
+            " podthaw's sidecar there still reports, so the machine and its way to the API server are up, and the fault "
+            "is the kubelet's, such as an expired certificate."
+        )
+        step = f"{capitalised(how_to_restart_kubelet(node))}."
+    elif _reports_later(node, since):
         summary += " Another agent on it still reports, so the machine is up and the kubelet is down."
         step = f"{capitalised(how_to_restart_kubelet(node))}."
+    elif both_silent := _what_the_sidecars_silence_adds(node, ready, bundle):
+        summary += both_silent
     else:
         summary += " The kubelet is down, or the machine is off or cut off from the API server."
     strains = [

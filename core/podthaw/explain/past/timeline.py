@@ -9,10 +9,13 @@ from functools import partial
 from typing import NamedTuple
 
 from podthaw.api.kinds import DAEMON_SET, DEPLOYMENT, JOB, NODE, STATEFUL_SET
-from podthaw.api.record import format_time
+from podthaw.api.node_health import REBOOTED
+from podthaw.api.record import format_time, parse_time
 from podthaw.bundle.model import Bundle, Collector, ListAll, ListEventsWithReason, Subject
 from podthaw.explain.engine import settle
 from podthaw.explain.finding import Change
+from podthaw.explain.node_health.roles import culprit_in_words
+from podthaw.explain.nodes.evidence import sick_status
 from podthaw.explain.nodes.readiness import JOINING_SECONDS
 from podthaw.explain.past.entry import Entry, EntryType, folded
 from podthaw.explain.past.focus import Focus, NodePasts, owner_of_pod, owners_among, pods_in_focus
@@ -32,7 +35,7 @@ from podthaw.kube.nodes import Node
 from podthaw.kube.objects import Event
 from podthaw.kube.workloads import DaemonSet, Deployment, Job, StatefulSet
 from podthaw.reading import Unread, value_or
-from podthaw.text import clip
+from podthaw.text import clip, printable
 
 _NODE_EVENTS = {"Rebooted": "was rebooted", "NodeNotReady": "became not Ready", "SystemOOM": "ran out of memory"}
 _SAME_CHANGE_SECONDS = 60
@@ -121,9 +124,26 @@ def _node_conditions(node: Node, bundle: Bundle) -> Iterator[Entry]:
         yield Entry(changed.timestamp(), EntryType.NODE, subject, what, condition.type, detail=condition.message)
 
 
+def _node_findings(name: str, bundle: Bundle) -> Iterator[Entry]:
+    status, subject = sick_status(name, bundle), Subject.of_node(name)
+    for found in status.findings if status else ():
+        if found.since is None:
+            continue
+        began, summary = parse_time(found.since), printable(found.summary)
+        if found.type == REBOOTED:
+            yield Entry(began, EntryType.NODE, subject, _NODE_EVENTS["Rebooted"], found.type, detail=summary)
+            continue
+        what = f"{'had' if found.ended_at else 'got'} {found.type} ({found.reason})"
+        if found.culprits and (who := culprit_in_words(found.culprits[0])):
+            what += f" through {who}"
+        until = parse_time(found.ended_at) if found.ended_at else None
+        yield Entry(began, EntryType.NODE, subject, printable(what), found.type, until, detail=summary)
+
+
 def _node(name: str, bundle: Bundle, events: list[Event]) -> _Part:
     node = bundle.find(Node, name)
     entries = list(_node_conditions(node, bundle)) if node else []
+    entries += _node_findings(name, bundle)
     for event in events:
         what = _NODE_EVENTS[event.reason]
         if not any(e.summary == what and abs(e.at - event.last_seen) <= _SAME_CHANGE_SECONDS for e in entries):

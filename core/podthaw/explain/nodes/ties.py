@@ -1,0 +1,255 @@
+"""Ties a pod's findings to its node's, and tells a pod that it is the culprit.
+
+A node's finding takes the place of a pod's only if it reaches the pod, and the pod shows the error that this fault gives.
+A pod that crashes for a bug of its own keeps its finding, however sick its node is. An administrator's answer comes from
+the NodeUsage. A namespace's team gets the nameless form from the pod's own PodUsage.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from podthaw.api import node_health, usage
+from podthaw.api.ending import EndingReason
+from podthaw.api.node_health import NODE_CONDITIONS, FaultRole, NodeFault, NodeFinding
+from podthaw.api.usage import NodeStatus
+from podthaw.explain.crashing.log_findings import FILE_ERRORS, ON_THE_NODES_DISK
+from podthaw.explain.crashing.log_patterns import LogCause
+from podthaw.explain.endings.causes import ExitCause
+from podthaw.explain.engine import Result
+from podthaw.explain.finding import Certainty, Finding, Includes
+from podthaw.explain.node_health.roles import fault_of, is_victim, shortage_at
+from podthaw.explain.nodes.evidence import SICK_NODES, as_finding, is_guess_at, sick_status, starvation, starved
+from podthaw.explain.pod_context import PodContext
+from podthaw.explain.probes.causes import ProbeCause
+from podthaw.explain.starting.causes import StartCause
+from podthaw.reading import Unread
+from podthaw.text import as_text, listing, printable
+
+_ASK = "`kubectl podthaw why node/{node}` says who causes it and what to do. It takes the right to read NodeUsages."
+_STOP_IT = (
+    "Make {owner} use less, or stop it. A cluster administrator sees more with `kubectl podthaw why node/{node}`."
+)
+_CLOSE_SECONDS = 300  # a fault can be found this long after its first effects
+
+_ROOTS = (node_health.DISK_FAILING, node_health.FILESYSTEM_READ_ONLY)  # of a daemon that fails
+_DAEMONS = (node_health.KUBELET_UNHEALTHY, node_health.RUNTIME_UNHEALTHY)
+_TIMEOUTS = (LogCause.CONNECTION_TIMED_OUT, LogCause.DNS_UNAVAILABLE, usage.PEER_UNANSWERED, ProbeCause.UNREACHABLE)
+_SLOW = (ProbeCause.TIMEOUT, ProbeCause.TOO_EARLY, ProbeCause.NOT_ACCEPTING, usage.LISTEN_OVERFLOW)
+
+
+class _Symptoms(NamedTuple):
+    """How a fault of the node shows in a pod's finding."""
+
+    causes: tuple[str, ...] = ()  # or reasons
+    errors: str | None = None  # a pattern for its quotes, if it is about the node already
+    of_victims: tuple[str, ...] = ()  # these count only if the node names the pod as a victim
+    vague: tuple[str, ...] = ()  # these have many other causes
+
+
+_SYMPTOMS = {
+    node_health.DISK_FAILING: _Symptoms(
+        (LogCause.VOLUME_IO_ERROR, LogCause.READ_ONLY_FILESYSTEM),
+        r"input/output error|structure needs cleaning|read-only file system",
+        (usage.HUNG, usage.IO_STALLED, usage.DEAD_MOUNT, LogCause.DATA_CORRUPT, ProbeCause.BLOCKED),
+    ),
+    node_health.FILESYSTEM_READ_ONLY: _Symptoms(
+        (LogCause.READ_ONLY_FILESYSTEM, LogCause.VOLUME_IO_ERROR), r"read-only file system", (usage.DEAD_MOUNT,)
+    ),
+    node_health.DISK_FILLING: _Symptoms((LogCause.NO_SPACE_LEFT,)),
+    node_health.INODES_FILLING: _Symptoms((LogCause.NO_SPACE_LEFT,)),
+    node_health.LOW_MEMORY: _Symptoms(
+        (ExitCause.NODE_OUT_OF_MEMORY, EndingReason.NODE_MEMORY, "NodeOutOfMemory"),
+        r"cannot allocate memory",
+        (ExitCause.OOM_KILLED_BY_NODE, usage.MEMORY_STALLED),
+    ),
+    node_health.NEAR_PID_LIMIT: _Symptoms(
+        errors=r"resource temporarily unavailable|new OS thread", vague=(LogCause.THREADS_EXHAUSTED,)
+    ),
+    node_health.NEAR_FILE_HANDLE_LIMIT: _Symptoms(errors=r"too many open files in system"),
+    node_health.NEAR_INOTIFY_LIMIT: _Symptoms((LogCause.INOTIFY_LIMIT,), r"inotify"),
+    node_health.NEAR_CONNTRACK_LIMIT: _Symptoms(of_victims=(ProbeCause.TIMEOUT,), vague=_TIMEOUTS),
+    node_health.NEIGHBOR_TABLE_FULL: _Symptoms(vague=_TIMEOUTS),
+    node_health.INTERFACE_DOWN: _Symptoms(vague=_TIMEOUTS),
+    node_health.POD_ADDRESSES_LEAKED: _Symptoms((StartCause.POD_ADDRESSES_EXHAUSTED,)),
+    node_health.NET_DEVICE_STUCK: _Symptoms(vague=(StartCause.RUNTIME_TIMEOUT,)),
+    node_health.CPU_CROWDED: _Symptoms(("CrowdedNode",), of_victims=_SLOW),
+}
+# Errors that only that fault gives, whoever reports them. Go says "expired or is not yet valid" of both, and then which.
+_TELLTALES = {
+    node_health.NEAR_FILE_HANDLE_LIMIT: r"too many open files in system|\bENFILE\b",
+    node_health.CLOCK_OFF: r"(?<!or is )not yet valid|current time \S+ is before|NotYetValid|NOT_YET_VALID"
+    r"|used before issued|RequestTimeTooSkewed|clock skew",
+}
+
+
+class _Fault(NamedTuple):
+    own: NodeFault
+    finding: Finding  # about the node
+    found: NodeFinding
+    is_victim: bool
+
+
+def _from_the_node(context: PodContext, node: str, status: NodeStatus) -> Iterator[_Fault]:
+    for found in status.findings:
+        named = is_victim(found, context.pod)
+        is_a_past_kill = named and found.type == node_health.LOW_MEMORY
+        if found.ended_at is None or is_a_past_kill:
+            # A finding that names no victim can still explain the very error that it gives.
+            own = fault_of(found, context.pod) or NodeFault(found.type, found.reason, "")
+            yield _Fault(own, as_finding(found, node, status), found, named)
+
+
+def _from_its_usage(context: PodContext, node: str) -> Iterator[_Fault]:
+    status = context.bundle.usage.get(context.pod.metadata.uid)
+    for own in status.node_faults if status else ():
+        is_culprit = own.role == FaultRole.CULPRIT
+        summary = NODE_CONDITIONS.get(own.type, f"The node has {own.type}.")
+        step = context.step(_STOP_IT if is_culprit else _ASK)
+        found = NodeFinding(own.type, own.reason, summary, step, None, own.since, own.likely, own.warning)
+        found.whole_node = own.role == FaultRole.BYSTANDER
+        yield _Fault(own, as_finding(found, node), found, own.role == FaultRole.VICTIM)
+
+
+def _says(finding: Finding, pattern: str | None) -> bool:
+    return pattern is not None and any(re.search(pattern, quote.text, re.IGNORECASE) for quote in finding.quotes)
+
+
+def _tie(symptom: Finding, fault: _Fault) -> Certainty | None:
+    """How sure it is that the fault causes the pod's finding. None if nothing shows that."""
+    found, is_of_the_node = fault.found, symptom.subject == fault.finding.subject
+    if symptom.evidence or symptom.is_over:  # an eviction, which has been matched by its time
+        return None
+    if is_of_the_node and found.ended_at is None and is_guess_at(symptom, found):
+        return Certainty.CONFIRMED
+    symptoms, words = _SYMPTOMS.get(found.type, _Symptoms()), {symptom.cause, symptom.reason}
+    if found.warning or found.ended_at:  # an OOM kill outlasts the shortage that it ends
+        is_a_kill = found.type == node_health.LOW_MEMORY and fault.is_victim
+        return Certainty.CONFIRMED if is_a_kill and words & {*symptoms.causes, ExitCause.OOM_KILLED_BY_NODE} else None
+    is_on_that_disk = fault.is_victim or (symptom.reason == ON_THE_NODES_DISK and found.whole_node)
+    if symptom.cause in FILE_ERRORS and not is_on_that_disk:
+        return None
+    if words & set(symptoms.causes) or (fault.is_victim and words & {*symptoms.of_victims, *symptoms.vague}):
+        return Certainty.CONFIRMED
+    is_named_or_whole = fault.is_victim or found.whole_node or found.type not in _ROOTS
+    if _says(symptom, _TELLTALES.get(found.type)) or (
+        is_of_the_node and is_named_or_whole and _says(symptom, symptoms.errors)
+    ):
+        return Certainty.CONFIRMED
+    began_before = symptom.since and fault.finding.since and symptom.since < fault.finding.since - _CLOSE_SECONDS
+    if symptom.cause in symptoms.vague and not symptom.caused_by and not began_before:
+        return Certainty.LIKELY
+    return None
+
+
+def _as_its_cause(context: PodContext, fault: _Fault, symptom: Finding | None, tie: Certainty) -> Finding:
+    """Only a question that does not cover the node gets the pod's side of it, since all pods share one finding."""
+    finding, name = fault.finding, context.pod.metadata.name
+    finding = replace(finding, affects=(*finding.affects, context.subject, *([context.owner] if symptom else [])))
+    if symptom:
+        finding = replace(finding, is_weak=False)
+    if finding.subject.name in context.bundle.asked_nodes:
+        return finding
+    if symptom is None:
+        verb = "may come to suffer" if fault.found.warning else "suffers"
+        return replace(finding, summary=f"{finding.summary} The pod {name} {verb} from it.")
+    if symptom.subject == finding.subject:
+        words = f"The pod {name} suffers from it."
+    else:
+        words = f"That is {'probably ' if tie == Certainty.LIKELY else ''}why the pod {name} has {symptom.cause}."
+    certainty = Certainty.LIKELY if tie == Certainty.LIKELY else finding.certainty
+    quotes = [*symptom.quotes[:1], *finding.quotes]
+    return replace(finding, summary=f"{finding.summary} {words}", quotes=quotes, certainty=certainty)
+
+
+def _as_the_culprit(context: PodContext, fault: _Fault) -> Finding:
+    finding, own = fault.finding, fault.own
+    node, is_heaviest = finding.subject.name, own.role == FaultRole.CULPRIT
+    does = "is the one that causes" if is_heaviest else "adds to"
+    if is_heaviest and own.likely:
+        does = "probably causes"
+    detail = f": {as_text(own.detail)}" if own.detail and own.detail not in finding.summary else ""
+    lead = f"The pod {context.pod.metadata.name} {does} {finding.cause} on node {node}{detail}."
+    return replace(
+        finding,
+        subject=context.owner,
+        summary=f"{lead} {finding.summary}",
+        variant=f"{node} {finding.variant}",
+        is_weak=finding.is_weak or not is_heaviest,
+        precedence=None,
+    )
+
+
+def _with_faults(context: PodContext, results: list[Result], faults: list[_Fault]) -> Iterator[Result]:
+    bundle, node = context.bundle, faults[0].finding.subject
+    covers_the_node = node.name in bundle.asked_nodes
+    told: list[_Fault] = []
+    for result in results:
+        ties = [(f, tie) for f in faults if (tie := _tie(result, f))] if isinstance(result, Finding) else []
+        if context.pod.finished:  # it may have ended long before, unless the node names it
+            ties = [(f, tie) for f, tie in ties if f.is_victim]
+        # Its own finding has the figures, and the limit to set.
+        ties = [(f, tie) for f, tie in ties if (f.own.role, f.own.type) != (FaultRole.CULPRIT, node_health.LOW_MEMORY)]
+        if not ties or not isinstance(result, Finding):
+            yield result
+            continue
+        for fault, tie in ties:
+            if fault.own.role != FaultRole.CULPRIT or covers_the_node:
+                told.append(fault)
+                yield _as_its_cause(context, fault, result, tie)
+    if covers_the_node or context.pod.finished:
+        return
+    leads_to_the_node = Includes(node) in results
+    has_a_failed_daemon = any(fault.own.type in _DAEMONS for fault in told)
+    untold = []
+    for fault in faults:
+        role = fault.own.role
+        if fault in told or fault.found.ended_at:
+            continue
+        if role == FaultRole.CULPRIT or (role == FaultRole.CONTRIBUTOR and context.is_named):
+            yield _as_the_culprit(context, fault)
+        elif role == FaultRole.VICTIM and (bundle.asked_about or not fault.finding.is_weak):
+            yield _as_its_cause(context, fault, None, Certainty.CONFIRMED)
+        elif role == FaultRole.BYSTANDER and has_a_failed_daemon and fault.own.type in _ROOTS:
+            yield fault.finding
+        elif role == FaultRole.BYSTANDER and not fault.finding.is_weak and not leads_to_the_node:
+            untold.append(fault.finding.cause)
+    if untold:
+        why = f"it has {listing(untold)}, and nothing ties that to what you asked about; ask `why node/{node.name}`"
+        yield Unread(f"node/{node.name}", why)
+
+
+def with_its_node(context: PodContext, results: list[Result]) -> list[Result]:
+    """It makes no request of its own: all pods share the list of sick nodes."""
+    node, bundle = context.pod.spec.node_name, context.bundle
+    if node is None:
+        return results
+    status = sick_status(node, bundle)
+    gaps: list[Result] = []
+    if status is None:
+        is_unread = isinstance(bundle.answer(SICK_NODES), Unread)
+        faults = list(_from_its_usage(context, node)) if is_unread or bundle.is_saved else []
+        if (published := bundle.usage.get(context.pod.metadata.uid)) and published.starved:
+            gaps.append(starved(node))
+    elif bundle.is_stale(status):
+        faults = []
+        if lasting := [printable(found.type) for found in status.findings if found.ended_at is None]:
+            gaps.append(Unread(f"node/{node}", f"it had {listing(lasting)} when its sidecar stopped reporting"))
+    else:
+        faults = list(_from_the_node(context, node, status))
+        gaps += starvation(node, status)
+    if faults:
+        results = list(_with_faults(context, results, faults))
+    return [*results, *gaps] if gaps else results
+
+
+def shortage_behind(context: PodContext, resource: str | None, at: float | None) -> Finding | None:
+    """The node's finding about what the pod was evicted for. It may be over."""
+    node = context.pod.spec.node_name or ""
+    status = sick_status(node, context.bundle)
+    if status is None or at is None or context.bundle.is_stale(status):
+        return None
+    found = shortage_at(status.findings, resource, at)
+    return replace(as_finding(found, node, status), is_weak=False) if found else None
