@@ -26,7 +26,7 @@ def test_the_neighbour_is_named_within_a_minute_and_a_frozen_pod_is_still_freed(
     hog = node.create("hog", wait_then_spin, resources={"requests": {"cpu": "600m"}})
     victim, frozen, hog = map(node.running, (victim, frozen, hog))
     node.freeze(node.cgroup(frozen))
-    until(lambda: kube.usage(hog) and not crowded(), 180)
+    until(lambda: kube.usage(hog) and status()["cpu"]["millicores"] < 1400, 180, "the node has calmed down")
     missed_before = missed()
 
     node.sh(f"kill -USR1 {node.pids(hog)[0]}")

@@ -104,6 +104,12 @@ def test_a_neighbour_is_named_once_it_has_lasted_and_a_burst_is_not(findings):
     assert finding.summary.endswith("1 pod waits for a CPU: pod hog uses 1750m with no request.")
 
 
+def test_a_burst_that_ends_as_the_neighbour_begins_is_not_blamed(findings):
+    assert not findings(100, victim=200, starter=1750) and not findings(115, victim=200, starter=700, hog=1050)
+    [finding] = findings(130, victim=200, starter=0, hog=1750)
+    assert [culprit.pod.name for culprit in finding.culprits] == ["hog"]
+
+
 def test_a_node_that_one_job_fills_is_well(findings):
     assert not findings(100, hog=1950, idle=0) and not findings(200, hog=1950, idle=0)
 

@@ -32,13 +32,6 @@ def _service_user(used: Consumer) -> HeavyUser:
     )
 
 
-def _heavy_users(scene: NodeScene) -> list[HeavyUser]:
-    return [
-        _pod_user(uid, used, scene) if uid else _service_user(used)
-        for uid, used in most_over_request(scene.load, scene.pods.get)
-    ]
-
-
 def _is_waiting(uid: str, scene: NodeScene) -> bool:
     frame = scene.frame_of(uid)
     return frame is not None and CPU_CONTENDED in frame.history.conditions.tracked
@@ -48,6 +41,7 @@ class CrowdingReader:
     def __init__(self) -> None:
         self.seconds = _QUIET_SECONDS
         self._since: float | None = None
+        self._heavy_since: dict[str, float] = {}  # by a pod's UID or a service's name
 
     def read(self, tree: Tree, layout: CgroupLayout, scene: NodeScene, thorough: bool = False) -> Reading[Crowding]:
         load = scene.load
@@ -60,11 +54,28 @@ class CrowdingReader:
         is_stolen = (load.steal_percent or 0) >= (_STILL_STEAL_PERCENT if is_raised else _STEAL_PERCENT)
         if not (is_busy or is_stolen):
             self._since = None
+            self._heavy_since = {}
             return Crowding(capacity, load.millicores)
+        began = load.at - load.window_seconds
         if self._since is None:
-            self._since = load.at - load.window_seconds
-        if scene.at - self._since < _LASTING_SECONDS and not thorough:
+            self._since = began
+        heavy = most_over_request(load, scene.pods.get)
+        keys = [uid or used.name for uid, used in heavy]
+        self._heavy_since = {key: self._heavy_since.get(key, began) for key in keys}
+
+        def has_lasted(since: float) -> bool:
+            return thorough or scene.at - since >= _LASTING_SECONDS
+
+        # While the heaviest is new, the others may be only its victims, or what the window has left of an earlier burst.
+        is_settled = is_raised or is_stolen or not heavy or has_lasted(self._heavy_since[keys[0]])
+        if not (has_lasted(self._since) and is_settled):
             return Crowding(capacity, load.millicores)
+        users = [
+            _pod_user(uid, used, scene) if uid else _service_user(used)
+            for rank, (uid, used) in enumerate(heavy)
+            if rank == 0 or has_lasted(self._heavy_since[keys[rank]])
+        ]
         waiting = [uid for uid in load.pods if _is_waiting(uid, scene)]
-        steal = load.steal_percent if is_stolen else None
-        return Crowding(capacity, load.millicores, steal, self._since, _heavy_users(scene), waiting)
+        return Crowding(
+            capacity, load.millicores, load.steal_percent if is_stolen else None, self._since, users, waiting
+        )
