@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from podthaw.node.crowding import CrowdingReader
+from podthaw.node.daemons import DaemonReader
 from podthaw.node.discovery import CgroupLayout
 from podthaw.node.tree import Tree
 from podthaw.reading import Reading
@@ -23,4 +24,5 @@ class NodeReader(Protocol[FactsT]):
 
 READERS: dict[str, Callable[[], NodeReader[Any]]] = {
     "crowding": CrowdingReader,
+    "daemons": DaemonReader,
 }

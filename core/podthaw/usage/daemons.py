@@ -63,7 +63,7 @@ class Daemon(Record):
     recovered_at: float | None = None  # when it was last amiss, if it is well now
     restarts: int = 0  # in the last ten minutes
     tracer: Tracer | None = None
-    frozen_cgroup: str | None = None
+    frozen_cgroup: str | None = None  # the one that was frozen itself, in the freezer's hierarchy
     wait: KernelWait | None = None  # the most telling one among its threads
     socket: str | None = None  # a runtime's
     refusal: str | None = None  # why that socket takes no call
@@ -75,3 +75,4 @@ class DaemonFacts(Record):
     kubelet: Daemon | None = None  # absent if it was never found, so that nothing is known
     runtime: Daemon | None = None
     services: NodeServices | None = None
+    is_cgroup_v2: bool = True

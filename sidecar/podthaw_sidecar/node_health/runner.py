@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from podthaw.api.kinds import NODE, NODE_USAGE
+from podthaw.api.kinds import LEASE, NODE, NODE_USAGE
 from podthaw.api.node_health import CPU_CROWDED, KUBELET_UNHEALTHY, RUNTIME_UNHEALTHY, NodeFinding
 from podthaw.api.record import from_json, parse_time
 from podthaw.api.stuck import NodeServices
@@ -24,7 +24,7 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.watch import start_thread
 from podthaw.masking import mask
 from podthaw.reading import Reading, Unread
-from podthaw.usage.node_checks import NodeScene
+from podthaw.usage.node_checks import KubeletLease, NodeScene
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.node_health.tracker import FindingTracker
 from podthaw_sidecar.pods import LocalPods
@@ -147,7 +147,15 @@ class NodeHealth:
             clock_skew=context.clock_skew,
             joined_at=self._joined_at,
             starved=self._is_starved(),
+            kubelet_lease=self._kubelet_lease,
         )
+
+    def _kubelet_lease(self) -> KubeletLease | None:
+        try:
+            spec = (self._context.client.get(LEASE, self._context.node, "kube-node-lease") or {})["spec"]
+            return KubeletLease(parse_time(spec["renewTime"]), spec["leaseDurationSeconds"])
+        except (ApiError, KeyError, ValueError):
+            return None
 
     def _is_starved(self) -> bool:
         return getattr(self._context.sampler, "is_starved", False)

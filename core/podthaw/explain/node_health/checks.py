@@ -9,8 +9,10 @@ from podthaw.api.disks import Filesystem
 from podthaw.api.node_health import NodeFinding
 from podthaw.api.stuck import NodeServices
 from podthaw.explain.node_health.crowding import cpu_crowded
+from podthaw.explain.node_health.daemons import daemon_findings
 from podthaw.reading import Unread
 from podthaw.usage.crowding import Crowding
+from podthaw.usage.daemons import DaemonFacts
 from podthaw.usage.node_checks import NodeScene
 
 FactsT = TypeVar("FactsT")
@@ -29,4 +31,11 @@ class NodeCheck(Generic[FactsT]):
 
 CHECKS: list[NodeCheck[Any]] = [
     NodeCheck("crowding", Crowding, (node_health.CPU_CROWDED,), cpu_crowded),
+    NodeCheck(
+        "daemons",
+        DaemonFacts,
+        (node_health.KUBELET_UNHEALTHY, node_health.RUNTIME_UNHEALTHY),
+        daemon_findings,
+        services=lambda facts: facts.services,
+    ),
 ]

@@ -1,0 +1,104 @@
+"""Tells whether a runtime answers on its CRI socket, for a fraction of the CPU and none of the memory that `cri` takes.
+
+It writes one fixed gRPC call as HTTP/2 frames (RFC 9113), and reads only the headers of the frames that come back. A call
+stays open until it is answered, so a slow runtime is not taken for one that hangs.
+"""
+
+import select
+import socket
+import struct
+from enum import Enum, auto
+
+_DATA, _HEADERS, _RESET, _SETTINGS, _GOAWAY = 0, 1, 3, 4, 7
+_END_STREAM, _END_HEADERS = 1, 4
+_FRAME_HEADER_BYTES = 9
+_MAX_ANSWER_BYTES = 1 << 20
+# As in the kubelet's own check, ListContainers takes the lock of each container. Version would take none.
+_ROUTE = "/runtime.v1.RuntimeService/ListContainers"
+_UNKNOWN_ONLY = bytes.fromhex("0a0412020803")  # filter {state {state: CONTAINER_UNKNOWN}}, which keeps the answer empty
+
+
+class Pong(Enum):
+    ANSWERED = auto()
+    SILENT = auto()
+    REFUSED = auto()  # nothing listens, or the call ended with an error
+
+
+def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
+    return len(payload).to_bytes(3) + bytes((kind, flags)) + stream.to_bytes(4) + payload
+
+
+def _request(route: str, message: bytes) -> bytes:
+    fields = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": route,
+        ":authority": "localhost",
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    # HPACK's plainest form: a zero, and then the name and the value, each after its length.
+    headers = "".join(f"\0{chr(len(name))}{name}{chr(len(value))}{value}" for name, value in fields.items())
+    return (
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+        + _frame(_SETTINGS, 0, 0, b"")
+        + _frame(_HEADERS, _END_HEADERS, 1, headers.encode())
+        + _frame(_DATA, _END_STREAM, 1, b"\0" + len(message).to_bytes(4) + message)
+    )
+
+
+_REQUEST = _request(_ROUTE, _UNKNOWN_ONLY)
+
+
+def _outcome(received: bytes) -> Pong:
+    """A call that succeeds has a DATA frame. One that fails ends with its headers."""
+    start = 0
+    while start + _FRAME_HEADER_BYTES <= len(received):
+        kind, flags = received[start + 3], received[start + 4]
+        if kind == _DATA:
+            return Pong.ANSWERED
+        if kind in (_RESET, _GOAWAY) or (kind == _HEADERS and flags & _END_STREAM):
+            return Pong.REFUSED
+        start += _FRAME_HEADER_BYTES + int.from_bytes(received[start : start + 3])
+    return Pong.SILENT
+
+
+class Ping:
+    """One call. Raises a PermissionError if the socket is not ours to use."""
+
+    def __init__(self, path: str) -> None:
+        self.server_pid: int | None = None  # of the process that listens, even if it is stopped
+        self._received = b""
+        self._pong = Pong.SILENT
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            self._socket.connect(path)
+            pid, _uid, _gid = struct.unpack("iII", self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            self.server_pid = pid or None
+            self._socket.sendall(_REQUEST)
+        except OSError as error:
+            self.close()
+            if isinstance(error, PermissionError):
+                raise
+            if not isinstance(error, BlockingIOError):  # that is a backlog full of calls that it has not accepted
+                self._pong = Pong.REFUSED
+
+    def wait(self, seconds: float) -> Pong:
+        """Waits for up to `seconds` of silence. Call it again to see whether the answer has come since."""
+        while self._pong is Pong.SILENT and self._socket.fileno() >= 0:
+            poll = select.poll()
+            poll.register(self._socket, select.POLLIN)
+            if not poll.poll(1000 * seconds):
+                return Pong.SILENT
+            try:
+                data = self._socket.recv(65536)
+            except OSError:
+                data = b""
+            self._received += data
+            is_broken = not data or len(self._received) > _MAX_ANSWER_BYTES
+            self._pong = Pong.REFUSED if is_broken else _outcome(self._received)
+        self.close()
+        return self._pong
+
+    def close(self) -> None:
+        self._socket.close()
