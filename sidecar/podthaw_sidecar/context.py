@@ -2,10 +2,12 @@
 
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from podthaw.api.config import CONFIG_NAME, ConfigSpec, Settings, config_of
 from podthaw.api.kinds import CONFIG, HISTORY_ANSWER, INSPECTION, NODE, STUCK_POD, Kind
+from podthaw.api.node_health import NodeFinding
 from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
 from podthaw.kube.client import ApiError, Client, resource_of
@@ -31,6 +33,7 @@ class SidecarContext:
     writes: int = 0
     configured: bool = False
     pod_of: PodOf = field(default=lambda uid: None)
+    node_findings: Callable[[], list[NodeFinding]] = field(default=list)  # also those that have ended
 
     @property
     def labels(self) -> dict[str, str]:

@@ -13,12 +13,12 @@ from podthaw.api.kinds import NAMESPACES, Kind
 from podthaw.api.record import NAMESPACE, Identity, digest, format_time, unix_seconds
 from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Evidence, Phase, StuckPod
-from podthaw.api.usage import NodeSpec, NodeUsage, PodSnapshot, PodUsage, UsageSpec, UsageStatus
+from podthaw.api.usage import NodeSpec, NodeStatus, NodeUsage, PodSnapshot, PodUsage, UsageSpec, UsageStatus
 from podthaw.bundle import archive
 from podthaw.bundle.capture import capture_samples, survey, survey_node, survey_node_totals
 from podthaw.bundle.case import case_of
 from podthaw.bundle.from_node import evidence_of, read_base_sources, read_sources
-from podthaw.bundle.model import Bundle, Query, Subject
+from podthaw.bundle.model import Bundle, GetNodeUsage, ListNodeUsages, Query, Subject
 from podthaw.bundle.recording import Recording, RecordingReader, unpack_recording
 from podthaw.bundle.sources import PodOfInterest
 from podthaw.explain.running.conditions import update_conditions
@@ -171,7 +171,21 @@ class Replay:
         return RecordingReader(self.recording)
 
     def collect(self, queries: Sequence[Query[Any]]) -> list[Reading[Any]]:
-        return [self._reader.read(query) for query in queries]
+        return list(map(self._read, queries))
+
+    def _read(self, query: Query[Any]) -> Reading[Any]:
+        if self.recording.samples and isinstance(query, ListNodeUsages):
+            return self.recording.node_usages | self._recorded_node
+        if self.recording.samples and isinstance(query, GetNodeUsage) and query.node in self._recorded_node:
+            return self._recorded_node[query.node]
+        return self._reader.read(query)
+
+    @cached_property
+    def _recorded_node(self) -> dict[str, NodeStatus]:
+        """By its name. A NodeUsage that was saved beside a recording with no checks says more than that."""
+        nodes = {usage.metadata.name: usage.status for usage in self.nodes()}
+        saved = self.recording.node_usages
+        return {name: status for name, status in nodes.items() if status.findings or name not in saved}
 
     def pods(self) -> list[Pod] | None:
         return self.listed_pods

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from podthaw.api.kinds import CLAIM, NAMESPACES, NODE, POD, SERVICE
-from podthaw.api.node_health import NODE_CONDITIONS
+from podthaw.api.node_health import CPU_CROWDED, NODE_CONDITIONS
 from podthaw.api.stuck import Cause
 from podthaw.api.usage import CONDITIONS, CRASH_LOOPING, FAILED, NOT_READY, OOM_KILLED, RESTARTED
 from podthaw.bundle.model import ListAll, Subject
@@ -137,6 +137,10 @@ def _is_only_a_condition(finding: Finding, has_since: bool) -> bool:
     """Those are for --fail-on, unless one leaves a Service without pods. An OOM kill fails unless it is before --since."""
     if finding.cause == OOM_KILLED and not has_since:
         return False
+    if finding.evidence and finding.is_weak:  # a node's warning
+        return True
+    if finding.cause == CPU_CROWDED:
+        return not any(subject.kind == SERVICE.name for subject in finding.affects)
     return finding.cause in CONDITIONS and not any(subject.kind == SERVICE.name for subject in finding.affects)
 
 

@@ -26,6 +26,7 @@ from podthaw.api.usage import UsageStatus
 from podthaw.explain.endings.attribution import attribute, needs_events
 from podthaw.explain.endings.evidence import EndingEvidence
 from podthaw.explain.endings.wording import ending_in_words
+from podthaw.explain.node_health.roles import with_heaviest_user
 from podthaw.kube.pods import Pod, Terminated, bare_id
 from podthaw.kube.watch import Loop
 from podthaw.reading import Reading, Unread
@@ -286,6 +287,9 @@ class EndingWatch:
         ending.recent = [self._occurrence(run, ending)]
         if ending.by != EndedBy.OOM_KILLER:
             status.oom = None  # it was a child's, which has a snapshot of its own
+        if ending.eviction:
+            findings = self._context.node_findings()
+            ending.eviction = with_heaviest_user(ending.eviction, findings, run.pod, parse_time(ending.at))
         status.ending = ending
         ending.message = ending_in_words(status)
         self.reports.add(EndedRun(run.pod, run.id, ending), now)

@@ -38,6 +38,7 @@ from podthaw_sidecar.checkups.watch import Published
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.changes import OFF_BY_TWO, ChangeTracker, PodSummary, summarise_frame
+from podthaw_sidecar.publish.node_faults import NodeFaults
 from podthaw_sidecar.publish.snapshots import Snapshots
 from podthaw_sidecar.sampler.view import NodeView, PodView
 
@@ -212,6 +213,7 @@ class PodPublisher:
         self._shutdowns: dict[str, list[Shutdown]] = {}
         self.checkups: Callable[[], dict[str, Published]] = dict  # by the cgroup's UID
         self._checkups: dict[str, Published] = {}
+        self._node_faults = NodeFaults()
         self.cache = WatchCache(
             context.client,
             POD_USAGE,
@@ -248,6 +250,7 @@ class PodPublisher:
         self._note_checkups(now)
         wanted = {pod.metadata.uid: pod for uid, pod in pods.items() if self._update_entry(view, uid, pod)}
         window = context.settings.config.intervals.window_seconds
+        self._note_node_faults(now, window)
         due = [uid for uid in wanted if self._entries[uid].due(now, window) or uid not in self._objects]
         self._running = sum(not entry.finished for entry in self._entries.values())
         self._due_since = {uid: self._due_since.get(uid, now) for uid in due}
@@ -284,6 +287,18 @@ class PodPublisher:
             pod = self._pods.by_cgroup.get(uid)
             if old != new and pod and pod.is_live and (entry := self._entries.get(pod.metadata.uid)):
                 entry.heartbeat_at = min(entry.heartbeat_at, now)
+
+    def _is_in_trouble(self, uid: str) -> bool:
+        entry = self._entries.get(uid)
+        latest = entry.changes.latest if entry else None
+        return entry is not None and bool(entry.states.conditions or (latest and latest.conditions))
+
+    def _note_node_faults(self, now: float, window: float) -> None:
+        """A change brings the pod's heartbeat forward. It is never urgent, since one fault can reach every pod."""
+        findings = [finding for finding in self._context.node_findings() if finding.ended_at is None]
+        for uid in self._node_faults.update(findings, self._pods.by_cgroup, self._is_in_trouble):
+            if (entry := self._entries.get(uid)) and not entry.finished:
+                entry.heartbeat_at = min(entry.heartbeat_at, max(now, entry.written_at + window))
 
     def _note_lateness(self, now: float) -> None:
         """Only a change that waits counts as late. A heartbeat that waits leaves no wrong figure."""
@@ -360,6 +375,8 @@ class PodPublisher:
                 self._snapshots.take(SnapshotReason.SUSTAINED_BURN, pod, frame.timeline())
         if pod.metadata.uid in self._shutdowns or cgroup_uid in self._checkups:
             return True
+        if pod.metadata.uid in self._node_faults.of_pod:
+            return True
         if pod.metadata.uid not in self._objects and self._turnover.is_too_young(entry.began_at, view.at):
             return entry.notable
         return config.publishing.pods == "All" or entry.notable
@@ -409,6 +426,8 @@ class PodPublisher:
         status.shutdowns = self._shutdowns.get(metadata.uid, [])
         if published := self._checkups.get(pod.cgroup_uid):
             status.checkups = published.checkups
+        status.node_faults = self._node_faults.of_pod.get(metadata.uid, [])
+        status.starved = context.sampler.is_starved
         status.valid_until = self.valid_until()
         if (identity := self._objects.get(metadata.uid)) is None:
             return
