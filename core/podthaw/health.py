@@ -33,6 +33,7 @@ class ComponentStatus(Record):
     unavailable: list[Unavailable] = []
     problems: list[HealthProblem] = []
     mode: str | None = None  # the operator's remediation mode
+    node_conditions: list[str] = []  # what is wrong with a sidecar's node, which says nothing of podthaw's own health
 
     @property
     def name(self) -> str:
@@ -119,6 +120,8 @@ def sidecar_status(node: str, facts: NodeFacts, now: float) -> ComponentStatus:
         for name in set(status.__struct_fields__) & set(health.__struct_fields__):
             setattr(status, name, getattr(health, name))
     silence = _why_silent(facts, now)
+    if facts.usage and not silence:
+        status.node_conditions = [condition.type for condition in facts.usage.conditions]
     if facts.event and (not health or facts.event[0] > parse_time(health.reported_at)):
         status.problems = [HealthProblem("CannotReport", f"At {format_time(facts.event[0])} it said: {facts.event[1]}")]
     elif silence:

@@ -16,7 +16,9 @@ from podthaw.kube import client, watch
 from podthaw.node import teardown
 from podthaw.usage.samples import LoadSample
 from podthaw_sidecar.actions.pod_tasks import PodKiller
+from podthaw_sidecar.node_health import runner
 from podthaw_sidecar.sampler.loop import Sampler
+from tests.support import scripted_checks as scripted
 
 CRASHED = 86
 
@@ -42,6 +44,7 @@ def inject(
     broken_sampler=False,
     calm=False,
     tell_collections=False,
+    scripted_checks=False,
 ):
     real_time = time.time
     time.time = lambda: real_time() + skew
@@ -63,6 +66,10 @@ def inject(
     if tell_collections:
         memory.COLLECTION_SECONDS = 0.2
         gc.callbacks.append(lambda phase, info: os.write(2, f"{phase} of generation {info['generation']}\n".encode()))
+    if scripted_checks:
+        runner.CHECKS[:] = scripted.CHECKS
+        runner.READERS.update(scripted.READERS)
+        runner._LATE_SECONDS = 3
     if short_watches:
         watch.WATCH_SECONDS, client._WATCH_SLACK_SECONDS = (3, 4), 2
     if account:  # a folder that stands for the mounted service account

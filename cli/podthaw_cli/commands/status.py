@@ -2,6 +2,7 @@
 
 from podthaw.api.health import Health
 from podthaw.api.kinds import NODE
+from podthaw.api.node_health import NODE_CONDITIONS
 from podthaw.api.record import to_json
 from podthaw.errors import UnusableInput
 from podthaw.health import ComponentStatus, describe_component
@@ -23,6 +24,8 @@ _HEADER = (
     "REFUSED",
     "CANNOT-READ",
 )
+_MAX_UNCHECKED = 2  # more are counted, and -o wide lists them
+_MAX_SICK_NODES = 10
 _MODES = {
     "Off": "podthaw only diagnoses",
     "DryRun": "podthaw records what it would do, and does nothing",
@@ -35,7 +38,10 @@ def _row(status: ComponentStatus, now: float) -> Row:
     missed = None
     if status.samples is not None:
         missed = f"{(status.missed_samples or 0) + (status.failed_samples or 0)}/{status.samples}"
-    unreadable = ",".join(entry.value for entry in status.unavailable)
+    values = [entry.value for entry in status.unavailable]
+    if len(unchecked := [value for value in values if value in NODE_CONDITIONS]) > _MAX_UNCHECKED:
+        values = [value for value in values if value not in unchecked] + [count(len(unchecked), "node condition")]
+    unreadable = ",".join(values)
     if not unreadable and reported and status.node:
         unreadable = "nothing"
     return (
@@ -61,6 +67,14 @@ def _print_unavailable(components: list[ComponentStatus]) -> None:
         say(f"Not read on {listing(nodes)}, {reason}.")
 
 
+def _print_sick_nodes(components: list[ComponentStatus]) -> None:
+    sick = [status for status in components if status.node_conditions]
+    for status in sick[:_MAX_SICK_NODES]:
+        say(f"The node {status.node} has {listing(status.node_conditions)}. Run: podthaw why node/{status.node}")
+    if more := len(sick[_MAX_SICK_NODES:]):
+        say(f"podthaw top nodes flags {count(more, 'more node')}.")
+
+
 def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
     print_table(_HEADER, [_row(status, now) for status in components])
     unwell = [status for status in components if status.state != Health.HEALTHY]
@@ -71,6 +85,7 @@ def _print(components: list[ComponentStatus], now: float, wide: bool) -> None:
         _print_unavailable(components)
     if not unwell:
         say(f"podthaw is healthy on {count(len(components) - 1, 'node')}.")
+    _print_sick_nodes(components)
     if (mode := components[0].mode) in _MODES:
         say(f"The mode is {mode}: {_MODES[mode]}.")
 

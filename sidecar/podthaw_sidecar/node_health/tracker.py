@@ -37,6 +37,7 @@ class _Tracked:
     check: str | None  # None if the sidecar before this one found it
     flapping: bool = False
     seen_to_end: bool = False
+    is_from_this_boot: bool = True
 
     def is_about(self, finding: NodeFinding) -> bool:
         return (self.finding.type, self.finding.about) == (finding.type, finding.about)
@@ -60,8 +61,9 @@ class FindingTracker:
         """Takes over what the sidecar before this one wrote last."""
         for finding in findings:
             found_at = parse_time(finding.ended_at) if finding.ended_at else written_at
-            is_over = finding.ended_at is not None or written_at < booted_at
-            self._end(_Tracked(finding, found_at, None, seen_to_end=is_over))
+            is_from_this_boot = found_at >= booted_at
+            is_over = finding.ended_at is not None or not is_from_this_boot
+            self._end(_Tracked(finding, found_at, None, seen_to_end=is_over, is_from_this_boot=is_from_this_boot))
 
     def update(self, check: str, types: Iterable[str], result: CheckResult, now: float) -> None:
         before = [tracked for tracked in self._present if tracked.check == check]
@@ -95,7 +97,7 @@ class FindingTracker:
     def _begun(self, check: str, finding: NodeFinding, now: float) -> _Tracked:
         new = _Tracked(replace(finding, since=finding.since or format_time(now)), now, check)
         last = next((tracked for tracked in self._ended if tracked.is_about(finding)), None)
-        if last is None or not last.is_same_trouble(finding):
+        if last is None or not (last.is_from_this_boot and last.is_same_trouble(finding)):
             return new
         came_straight_back = now - last.found_at < _RETURN_SECONDS
         if came_straight_back or not last.seen_to_end:

@@ -309,7 +309,7 @@ class NodePublisher:
         flags = {
             ORPHANS_LABEL: status.orphans,
             FROZEN_LABEL: status.frozen_terminating_pods,
-            SICK_LABEL: status.conditions,
+            SICK_LABEL: status.findings or any(problem.reason == STARVED for problem in health.problems),
         }
         labels = context.labels | {label: "true" for label, listed in flags.items() if listed}
         uid, found = next(iter(self.cache.values()), (None, {}))
