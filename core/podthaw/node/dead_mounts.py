@@ -297,22 +297,34 @@ class DeadMountReader:
         return None if is_old else answer
 
     def _fault_in_options(self, tree: Tree, node: NodeMounts, mount: Mount) -> MountFault | None:
-        """After errors the filesystem is read-only, while its mounts still say rw. Recent ext4 has flags instead.
-
-        Stable kernels such as 6.1.176 show neither, so there the time of ext4's last error tells.
-        """
         options = node.filesystem_options.get(mount.device, set())
-        if b"shutdown" in options:
-            return MountFault.SHUT_DOWN
-        if b"emergency_ro" in options:
-            return MountFault.READ_ONLY
         if b"rw" in options:
             self._was_writable.add(mount.device)
-            if _has_aborted_its_journal(tree, mount, options):
-                return MountFault.READ_ONLY
-        elif b"ro" in options and (mount.device in self._was_writable or _ext4_with_errors(tree, mount)):
+        return fault_in_options(tree, mount, options, mount.device in self._was_writable)
+
+
+def fault_in_options(tree: Tree, mount: Mount, options: set[bytes], was_writable: bool) -> MountFault | None:
+    """After errors the filesystem is read-only, while its mounts still say rw. Recent ext4 has flags instead.
+
+    Stable kernels such as 6.1.176 show neither, so there the time of ext4's last error tells.
+    """
+    if b"shutdown" in options:
+        return MountFault.SHUT_DOWN
+    if b"emergency_ro" in options:
+        return MountFault.READ_ONLY
+    if b"rw" in options:
+        if _has_aborted_its_journal(tree, mount, options):
             return MountFault.READ_ONLY
-        return None
+    elif b"ro" in options and (was_writable or _ext4_with_errors(tree, mount)):
+        return MountFault.READ_ONLY
+    return None
+
+
+def shut_down_xfs(tree: Tree, paths: list[str]) -> set[str]:
+    """Those of the node's XFS mount points whose filesystem has shut down."""
+    root = node_root(tree.prefix).rstrip("/")
+    answers = _call([root + path for path in paths], is_nfs=False) if paths and tree.is_live else None
+    return {path for path in paths if answers and answers.get(root + path) in _FAULTS}
 
 
 def _ext4_with_errors(tree: Tree, mount: Mount) -> str | None:

@@ -36,6 +36,7 @@ class KernelLog:
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
         self.ended = False  # /dev/kmsg never ends, but a plain file in its place does
+        self.overruns = 0  # how often records were overwritten before they were read
 
     def __enter__(self) -> Self:
         return self
@@ -52,7 +53,8 @@ class KernelLog:
         for _ in range(_MAX_RECORDS):
             try:
                 data = os.read(self._descriptor, 65536)
-            except BrokenPipeError:  # records were overwritten meanwhile
+            except BrokenPipeError:
+                self.overruns += 1
                 continue
             except BlockingIOError:
                 return

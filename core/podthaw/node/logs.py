@@ -109,6 +109,13 @@ def unit_journal_backwards(root: str, unit: str, seconds: float) -> Iterator[Log
     return _journalctl(root, ["--boot", f"--since=-{seconds:.0f}s", f"--unit={unit}"])
 
 
+def previous_boot_backwards(root: str) -> Iterator[LogEntry] | None:
+    """The last lines of the kernel and of systemd in the boot before this one."""
+    return _journalctl(
+        root, ["--boot=-1", "--lines=2000", "_TRANSPORT=kernel", "+", "_PID=1", "+", "_COMM=systemd-logind"]
+    )
+
+
 def _journalctl(root: str, selection: list[str]) -> Iterator[LogEntry] | None:
     """Runs the node's own journalctl, which knows the format of its journal."""
     if not _has_journal(root):
