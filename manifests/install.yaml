@@ -3778,6 +3778,14 @@ spec:
                   large.', type: integer, minimum: 1}
               placements: {description: 'The operator answers too: which nodes had pods, deleted nodes included, and which
                   pods leaked processes.', type: boolean}
+              capture:
+                description: Answer with a recording of the one named node instead. Only in podthaw's own namespace, for those
+                  who may exec there.
+                type: object
+                properties:
+                  samples: {description: How many samples to take., type: integer, minimum: 1, maximum: 600}
+                  intervalMilliseconds: {description: The time between them., type: integer, minimum: 100, maximum: 600000}
+                required: [samples, intervalMilliseconds]
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another HistoryRequest'}
           status:
@@ -3815,7 +3823,7 @@ spec:
             type: object
             properties:
               nodeName: {description: The node that answers. Empty for the operator., type: string}
-              part: {description: 'Which part of its answer this is, from 1.', type: integer}
+              part: {description: 'Which part of its answer this is, from 1. Part 0 says that a capture has begun.', type: integer}
               parts: {description: How many parts there are., type: integer}
             required: [nodeName, part, parts]
           status:
@@ -3824,6 +3832,7 @@ spec:
             properties:
               data: {description: 'The part, compressed. podthaw history -o json gives it in a form that is meant for programs.',
                 type: string}
+              problem: {description: Why a capture failed., type: string}
         required: [spec]
 ---
 apiVersion: v1
@@ -4260,6 +4269,27 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: podthaw-release}
 spec: {policyName: podthaw-release, validationActions: [Deny]}
+---
+# A recording shows a whole node, so asking for one takes the right that taking it with kubectl exec would.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: podthaw-capture}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [podthaw.dev], apiVersions: ["*"], operations: [CREATE], resources: [historyrequests]}
+  validations:
+    - expression: >-
+        !has(dyn(object.spec).capture)
+        || authorizer.group('').resource('pods').subresource('exec').namespace(request.namespace).check('create').allowed()
+      reason: Forbidden
+      message: a capture of a node is only for those who may exec in podthaw's pods
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: podthaw-capture}
+spec: {policyName: podthaw-capture, validationActions: [Deny]}
 ---
 # Usage writes get a small share of the API server of their own: under load they wait, and nobody else does.
 apiVersion: flowcontrol.apiserver.k8s.io/v1

@@ -3756,6 +3756,14 @@ spec:
                   large.', type: integer, minimum: 1}
               placements: {description: 'The operator answers too: which nodes had pods, deleted nodes included, and which
                   pods leaked processes.', type: boolean}
+              capture:
+                description: Answer with a recording of the one named node instead. Only in podthaw's own namespace, for those
+                  who may exec there.
+                type: object
+                properties:
+                  samples: {description: How many samples to take., type: integer, minimum: 1, maximum: 600}
+                  intervalMilliseconds: {description: The time between them., type: integer, minimum: 100, maximum: 600000}
+                required: [samples, intervalMilliseconds]
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another HistoryRequest'}
           status:
@@ -3793,7 +3801,7 @@ spec:
             type: object
             properties:
               nodeName: {description: The node that answers. Empty for the operator., type: string}
-              part: {description: 'Which part of its answer this is, from 1.', type: integer}
+              part: {description: 'Which part of its answer this is, from 1. Part 0 says that a capture has begun.', type: integer}
               parts: {description: How many parts there are., type: integer}
             required: [nodeName, part, parts]
           status:
@@ -3802,4 +3810,5 @@ spec:
             properties:
               data: {description: 'The part, compressed. podthaw history -o json gives it in a form that is meant for programs.',
                 type: string}
+              problem: {description: Why a capture failed., type: string}
         required: [spec]

@@ -1007,6 +1007,42 @@ spec:
   validationActions:
   - Deny
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podthaw-capture
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - podthaw.dev
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - historyrequests
+  validations:
+  - expression: '!has(dyn(object.spec).capture) || authorizer.group('''').resource(''pods'').subresource(''exec'').namespace(request.namespace).check(''create'').allowed()'
+    reason: Forbidden
+    message: a capture of a node is only for those who may exec in podthaw's pods
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podthaw-capture
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+spec:
+  policyName: podthaw-capture
+  validationActions:
+  - Deny
+---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration
 metadata:

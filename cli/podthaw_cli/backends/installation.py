@@ -33,9 +33,11 @@ RETIRED_OBJECTS = [
 ]
 
 
-def _run(command: list[str], stdin: bytes, purpose: str) -> bytes:
+def _run(command: list[str], stdin: bytes, purpose: str, seconds: float | None = None) -> bytes:
     try:
-        result = subprocess.run(command, input=stdin, capture_output=True, check=False)
+        result = subprocess.run(command, input=stdin, capture_output=True, check=False, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise UnusableInput(f"cannot {purpose}: there was no answer in {seconds:.0f} s") from None
     except OSError as error:
         raise UnusableInput(f"cannot {purpose}: it needs {command[0]} ({error.strerror})") from error
     if result.returncode:
@@ -50,12 +52,12 @@ def _connection_flags(scope: Scope, context: str, user: str, group: str) -> list
     return [f"--{flag}={value}" for flag, value in given if value]
 
 
-def kubectl(scope: Scope, *arguments: str, purpose: str, stdin: bytes = b"") -> bytes:
+def kubectl(scope: Scope, *arguments: str, purpose: str, stdin: bytes = b"", seconds: float | None = None) -> bytes:
     """`purpose` completes "cannot ..." in the error."""
     flags = _connection_flags(scope, "context", "as", "as-group")
     if scope.as_uid:
         flags.append(f"--as-uid={scope.as_uid}")
-    return _run(["kubectl", *flags, *arguments], stdin, purpose)
+    return _run(["kubectl", *flags, *arguments], stdin, purpose, seconds)
 
 
 def helm(scope: Scope, *arguments: str, purpose: str) -> bytes:

@@ -19,7 +19,6 @@ from podthaw.history.model import NodeHistory
 from podthaw.memory import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
 from podthaw.reading import Unread, value_or
 from podthaw.text import count
-from podthaw_cli.backends.installation import kubectl
 from podthaw_cli.backends.node_checks import copy_checks, record_checks
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope
@@ -82,8 +81,9 @@ def _history_of(scope: Scope, node: str, since: str) -> list[NodeHistory]:
 
 
 def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
-    """Records through `kubectl exec`, so that the cluster's own authorisation decides who may see a whole node."""
+    """Either way, the cluster's own authorisation decides who may see a whole node: whoever may exec in its sidecar."""
     from podthaw.api.kinds import NODE
+    from podthaw_cli.backends import node_capture
     from podthaw_cli.backends.cluster import Cluster
     from podthaw_cli.commands.suggestions import near_hint, with_hint
 
@@ -93,8 +93,11 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
             raise UnusableInput(with_hint(f'the node "{node}" was not found', near_hint(cluster, NODE, node)))
         if (sidecar := cluster.sidecars().get(node)) is None:
             raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
-        command = ["podthaw", "capture", "-", f"--samples={samples}", f"--interval={interval}"]
-        packed = kubectl(scope, "exec", "-n", cluster.home, sidecar, "--", *command, purpose=f"record {node}")
+        if reason := node_capture.why_exec_cannot_work(cluster, scope, node, sidecar):
+            notify(f"Recording {node} through the API server ({reason}).")
+            packed = node_capture.through_the_api(cluster, node, samples, interval)
+        else:
+            packed = node_capture.through_exec(cluster, scope, node, sidecar, samples, interval)
         recording = unpack_recording(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
         _strip_samples(recording)  # an older sidecar masks less
         add_api_objects(recording, cluster, node)

@@ -12,6 +12,15 @@ PLACEMENTS_LABEL = f"{GROUP}/placements"  # the same, on the operator's answer
 HISTORY_REQUEST_SECONDS = 120  # how long a request is answered. The operator deletes it after twice as long
 MAX_NAMED_NODES = 50
 MAX_HISTORY_POINTS = 5000
+MAX_CAPTURE_BYTES = 8 << 20  # compressed. They lie in etcd until the command has fetched them
+MAX_CAPTURE_SECONDS = 120
+
+
+class CaptureSpec(Record):
+    samples: Annotated[int, Meta(ge=1, le=600)]
+    """How many samples to take."""
+    interval_milliseconds: Annotated[int, Meta(ge=100, le=600_000)]
+    """The time between them."""
 
 
 class HistorySpec(Record):
@@ -39,6 +48,8 @@ class HistorySpec(Record):
     """The length of a step, in place of points, unless that would make the answer too large."""
     placements: bool = False
     """The operator answers too: which nodes had pods, deleted nodes included, and which pods leaked processes."""
+    capture: CaptureSpec | None = None
+    """Answer with a recording of the one named node instead. Only in podthaw's own namespace, for those who may exec there."""
 
 
 class HistoryStatus(Record):
@@ -56,7 +67,7 @@ class AnswerSpec(Record):
     node_name: str
     """The node that answers. Empty for the operator."""
     part: int
-    """Which part of its answer this is, from 1."""
+    """Which part of its answer this is, from 1. Part 0 says that a capture has begun."""
     parts: int
     """How many parts there are."""
 
@@ -64,6 +75,8 @@ class AnswerSpec(Record):
 class AnswerStatus(Record):
     data: str = ""
     """The part, compressed. podthaw history -o json gives it in a form that is meant for programs."""
+    problem: str | None = None
+    """Why a capture failed."""
 
 
 class HistoryAnswer(Record):

@@ -10,6 +10,7 @@ import math
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 
 from podthaw.api.history import HISTORY_REQUEST_SECONDS, REQUEST_LABEL, AnswerSpec, AnswerStatus, HistoryRequest
 from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NAMESPACES
@@ -21,6 +22,7 @@ from podthaw.kube.client import ApiError
 from podthaw.kube.watch import WatchCache
 from podthaw.text import clip
 from podthaw_sidecar.context import SidecarContext
+from podthaw_sidecar.history.captures import Captures
 from podthaw_sidecar.history.query import HistoryQuery, read_history
 from podthaw_sidecar.history.recorder import Recorder
 from podthaw_sidecar.history.writer import HistoryUnavailable
@@ -61,6 +63,7 @@ class HistoryResponder:
     ) -> None:
         self._context, self._pods, self._recorder = context, pods, recorder
         self._done: set[str] = set()  # the UIDs of the requests that were answered
+        self._captures = Captures(context)
         self._answer_limit = _RateLimit()
         self._refusal_limit = _RateLimit()
         self.cache = WatchCache(context.client, HISTORY_REQUEST, self._for_this_node, lambda *_: wake())
@@ -70,6 +73,8 @@ class HistoryResponder:
         spec = request.spec
         node = self._context.node
         if spec.node_names and node not in spec.node_names:
+            return None
+        if spec.capture and (spec.node_names != [node] or request.metadata.namespace != self._context.client.home):
             return None
         # Every sidecar caches every tenant's requests, so their size is bounded. Clipping makes no invalid value valid.
         spec.node_names = [node] * len(spec.node_names)  # only their number is used
@@ -90,6 +95,10 @@ class HistoryResponder:
             metadata = request.metadata
             is_old = context.client.now() - parse_time(metadata.creation_timestamp or "") > HISTORY_REQUEST_SECONDS
             if metadata.uid in self._done or is_old:
+                continue
+            if request.spec.capture:
+                self._done.add(metadata.uid)
+                self._captures.begin(request, partial(self._write_part, metadata))
                 continue
             nodes = len(request.spec.node_names) or context.settings.sidecars
             if (report := self._rate_limited_report(request, nodes)) is None:
@@ -178,22 +187,22 @@ class HistoryResponder:
                 usages.append(PodUsage(identity, spec, published_usage(context, history, pod)))
         return usages
 
-    def _write(self, request: Identity, parts: list[str]) -> None:
+    def _write_part(self, request: Identity, number: int, parts: int, status: AnswerStatus) -> None:
         context = self._context
-        for number, data in enumerate(parts, 1):
-            metadata = {
-                "name": fit_name(request.name, f"{digest(f'{request.uid}{context.node}')}-{number}"),
-                "namespace": request.namespace,
-                "labels": {REQUEST_LABEL: request.uid},
-                "ownerReferences": [HISTORY_REQUEST.reference(request.name, request.uid)],
-            }
-            spec = AnswerSpec(context.node, number, len(parts))
-            try:
-                context.client.create(
-                    HISTORY_ANSWER, HISTORY_ANSWER.document(metadata, spec=spec, status=AnswerStatus(data))
-                )
-            except ApiError as error:
-                if not error.about_one_object:
-                    raise
-                log.info("Cannot answer the HistoryRequest %s: %s", request.name, error)
-                return
+        metadata = {
+            "name": fit_name(request.name, f"{digest(f'{request.uid}{context.node}')}-{number}"),
+            "namespace": request.namespace,
+            "labels": {REQUEST_LABEL: request.uid},
+            "ownerReferences": [HISTORY_REQUEST.reference(request.name, request.uid)],
+        }
+        spec = AnswerSpec(context.node, number, parts)
+        context.client.create(HISTORY_ANSWER, HISTORY_ANSWER.document(metadata, spec=spec, status=status))
+
+    def _write(self, request: Identity, parts: list[str]) -> None:
+        try:
+            for number, data in enumerate(parts, 1):
+                self._write_part(request, number, len(parts), AnswerStatus(data))
+        except ApiError as error:
+            if not error.about_one_object:
+                raise
+            log.info("Cannot answer the HistoryRequest %s: %s", request.name, error)
