@@ -1255,6 +1255,14 @@ spec:
                         command: {description: The kernel's short name., type: string}
                         millicores: {description: Its CPU use., type: integer}
                       required: [pid, command, millicores]
+                    largestProcess:
+                      description: 'For the pods and services that hold most memory: the process with most of it.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: 'Its resident memory, when it was last read.', type: integer}
+                      required: [pid, command, rssBytes]
                   required: [name]
               services:
                 description: The heaviest cgroups outside pods, by CPU, memory and disk I/O.
@@ -1342,6 +1350,14 @@ spec:
                         command: {description: The kernel's short name., type: string}
                         millicores: {description: Its CPU use., type: integer}
                       required: [pid, command, millicores]
+                    largestProcess:
+                      description: 'For the pods and services that hold most memory: the process with most of it.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: 'Its resident memory, when it was last read.', type: integer}
+                      required: [pid, command, rssBytes]
                   required: [name]
               heaviestPods:
                 description: The pods that are most over their CPU request, and the heaviest by CPU, memory and disk I/O.
@@ -1429,6 +1445,14 @@ spec:
                         command: {description: The kernel's short name., type: string}
                         millicores: {description: Its CPU use., type: integer}
                       required: [pid, command, millicores]
+                    largestProcess:
+                      description: 'For the pods and services that hold most memory: the process with most of it.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: 'Its resident memory, when it was last read.', type: integer}
+                      required: [pid, command, rssBytes]
                   required: [name]
               forceDeletedPods:
                 description: Pods whose object was removed while their containers still ran, and that still run. They become

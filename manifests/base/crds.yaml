@@ -1233,6 +1233,14 @@ spec:
                         command: {description: The kernel's short name., type: string}
                         millicores: {description: Its CPU use., type: integer}
                       required: [pid, command, millicores]
+                    largestProcess:
+                      description: 'For the pods and services that hold most memory: the process with most of it.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: 'Its resident memory, when it was last read.', type: integer}
+                      required: [pid, command, rssBytes]
                   required: [name]
               services:
                 description: The heaviest cgroups outside pods, by CPU, memory and disk I/O.
@@ -1320,6 +1328,14 @@ spec:
                         command: {description: The kernel's short name., type: string}
                         millicores: {description: Its CPU use., type: integer}
                       required: [pid, command, millicores]
+                    largestProcess:
+                      description: 'For the pods and services that hold most memory: the process with most of it.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: 'Its resident memory, when it was last read.', type: integer}
+                      required: [pid, command, rssBytes]
                   required: [name]
               heaviestPods:
                 description: The pods that are most over their CPU request, and the heaviest by CPU, memory and disk I/O.
@@ -1407,6 +1423,14 @@ spec:
                         command: {description: The kernel's short name., type: string}
                         millicores: {description: Its CPU use., type: integer}
                       required: [pid, command, millicores]
+                    largestProcess:
+                      description: 'For the pods and services that hold most memory: the process with most of it.'
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        rssBytes: {description: 'Its resident memory, when it was last read.', type: integer}
+                      required: [pid, command, rssBytes]
                   required: [name]
               forceDeletedPods:
                 description: Pods whose object was removed while their containers still ran, and that still run. They become

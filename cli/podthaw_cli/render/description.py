@@ -130,6 +130,15 @@ def _about_cpu(status: NodeStatus) -> Iterator[str]:
         yield sentence
 
 
+def _about_the_largest(status: NodeStatus) -> Iterator[str]:
+    largest = max((*status.heaviest_pods, *status.services), key=consumer_working_set, default=None)
+    if largest and (process := largest.largest_process):
+        yield (
+            f"{consumer_name(largest)} holds most memory, {format_bytes(consumer_working_set(largest))}. Its largest "
+            f"process is {process.command} (PID {process.pid}), with {format_bytes(process.rss_bytes)}."
+        )
+
+
 def _node_remarks(status: NodeStatus) -> Iterator[str]:
     yield from _about_cpu(status)
     total, available = status.memory_total_bytes, status.memory_available_bytes
@@ -139,6 +148,7 @@ def _node_remarks(status: NodeStatus) -> Iterator[str]:
         )
         short = "only " if available < total / 10 else ""
         yield f"It has {short}{format_bytes(available)} of {format_bytes(total)} available.{f' In use: {parts}.' if parts else ''}"
+    yield from _about_the_largest(status)
     pressure = status.pressure or Pressure()
     yield from _about_io_uring(pressure, "A pod")
     disk_percent = None if pressure.io_uring else pressure.io_percent
@@ -363,8 +373,11 @@ def print_node(usage: NodeUsage, now: float | None, flagged: list[PodUsage]) -> 
         whole = Consumer("the node", cpu=status.cpu, memory=Memory(status.memory_working_set_bytes))
         _table(("PART", *columns[:2]), (_consumer_cells(part)[:3] for part in (*status.parts, whole)))
     _table(
-        ("SERVICE", *columns, "BUSIEST-PROCESS"),
-        ((*_consumer_cells(s), s.busiest_process and s.busiest_process.command) for s in status.services),
+        ("SERVICE", *columns, "BUSIEST-PROCESS", "LARGEST-PROCESS"),
+        (
+            (*_consumer_cells(s), *(process and process.command for process in (s.busiest_process, s.largest_process)))
+            for s in status.services
+        ),
     )
     _table(
         ("POD", *columns, "CPU-REQUEST"),

@@ -134,7 +134,7 @@ def _describe_process(process: RecordedProcess, past: PodPast, figure: str) -> s
     text = f"{process.command} (PID {process.pid})"
     if process.by_children:
         text = f"short-lived children of {text}"
-    service = None if past.run.namespace else process.container_id  # in a node's history it holds the service's name
+    service = None if past.run.namespace else process.container_id  # in a node's history it names the service or pod
     if where := past.run.container_names.get(process.container_id or "", service):
         text += f" in {where}"
     return f"{text}, {figure}"
@@ -146,7 +146,7 @@ def _cpu_peak(step: HistoryStep, past: PodPast) -> _Peak:
 
 
 def _memory_peak(step: HistoryStep, past: PodPast) -> _Peak:
-    culprit = culprit_of_memory(step)
+    culprit = culprit_of_memory(step, of_a_node=past.run.namespace is None)
     process = _describe_process(culprit, past, f"{size(culprit.rss_bytes)} when it was read") if culprit else None
     return _Peak(past, "memory", step.memory_peak_at, size(_PEAK_MEMORY(step)), process)
 
@@ -326,7 +326,7 @@ def _time(seconds: int | None) -> str | None:
 
 def _process_record(process: RecordedProcess, past: PodPast) -> PastProcess:
     container = past.run.container_names.get(process.container_id or "", process.container_id)
-    rss = process.rss_bytes if past.run.namespace else None
+    rss = process.rss_bytes if past.run.namespace else process.rss_bytes or None
     return PastProcess(process.pid, process.command, container, process.millicores, rss, process.by_children)
 
 
@@ -343,7 +343,9 @@ def _point(step: HistoryStep, past: PodPast) -> Point:
         step.peak_working_set_bytes,
         _time(step.memory_peak_at),
         [_process_record(process, past) for process in step.busiest],
-        _process_record(step.largest, past) if step.largest and past.run.namespace else None,
+        _process_record(step.largest, past)
+        if step.largest and (past.run.namespace or step.largest.rss_bytes)
+        else None,
         step.gpus.percent if step.gpus else None,
         step.gpus.memory_bytes if step.gpus else None,
     )

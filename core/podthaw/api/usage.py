@@ -474,6 +474,15 @@ class BusiestProcess(Record):
     """Its CPU use."""
 
 
+class LargestProcess(Record):
+    pid: int
+    """The process ID on the node."""
+    command: str
+    """The kernel's short name."""
+    rss_bytes: int
+    """Its resident memory, when it was last read."""
+
+
 class Consumer(Record):
     name: str
     """A service's cgroup, such as containerd.service; a pod's name, or its UID where that is unknown; or a part of the node."""
@@ -487,6 +496,8 @@ class Consumer(Record):
     """Disk I/O."""
     busiest_process: BusiestProcess | None = None
     """For a busy service, or for the kernel's part: the process that uses most of its CPU."""
+    largest_process: LargestProcess | None = None
+    """For the pods and services that hold most memory: the process with most of it."""
 
 
 class NodeStatus(Record):

@@ -24,7 +24,7 @@ from podthaw.kube.pod_spec import ContainerSpec
 from podthaw.kube.pods import Pod
 from podthaw.text import clip, short_id
 from podthaw.usage import rates
-from podthaw.usage.node import NodeLoad, consumer_millicores, consumer_working_set
+from podthaw.usage.node import NodeLoad, PodOf, consumer_millicores, consumer_working_set
 from podthaw.usage.oom import describe_oom
 from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import CgroupSample
@@ -235,7 +235,20 @@ def condition_mark(condition: Condition, until: int) -> HistoryMark:
     return HistoryMark(condition.type, str(at), at, until, condition.message, condition.reason)
 
 
-def node_seconds(node: NodeLoad, at: int, until: int) -> PodSeconds:
+def _largest_of_the_node(node: NodeLoad, pod_of: PodOf) -> list[RecordedProcess]:
+    """The largest process of the pod or service that holds most memory. Its `container_id` says which that is."""
+    owners = [*node.pods.values(), *node.services]
+    owner = max((one for one in owners if one.largest_process), key=consumer_working_set, default=None)
+    if owner is None or (process := owner.largest_process) is None:
+        return []
+    name = owner.name
+    if name in node.pods:
+        pod = pod_of(name)
+        name = f"pod {pod.full_name if pod else name}"
+    return [RecordedProcess(process.pid, process.command, None, process.rss_bytes, container_id=name)]
+
+
+def node_seconds(node: NodeLoad, at: int, until: int, pod_of: PodOf) -> PodSeconds:
     """The node is read once in each window, so its figures are that window's. Services stand in for containers."""
 
     def columns(millicores: int | None, held: int | None) -> CgroupSeconds:
@@ -250,4 +263,7 @@ def node_seconds(node: NodeLoad, at: int, until: int) -> PodSeconds:
     for service in node.services:
         if busy := service.busiest_process:
             processes.append(RecordedProcess(busy.pid, busy.command, busy.millicores, 0, container_id=service.name))
-    return PodSeconds(at, until, series, dict.fromkeys(range(until - at), processes) if processes else {})
+    # A busy process counts only for the seconds that list it, and the largest holds until the next that has any.
+    seconds = range(until - at if processes else 1)
+    processes += _largest_of_the_node(node, pod_of)
+    return PodSeconds(at, until, series, dict.fromkeys(seconds, processes) if processes else {})

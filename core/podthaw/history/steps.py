@@ -34,6 +34,7 @@ _BESIDE_PEAK_SECONDS = 3
 _SAME_BURST_SECONDS = 15
 _STEADY_FACTOR = 3  # two seconds whose CPU use differs by less are taken to have the same busy processes
 _CULPRIT_SHARE = 0.1  # a process that held less of a memory peak is not named as its cause
+_NODE_CULPRIT_SHARE = 0.02  # the same for a node, which many pods share
 _MAX_PARTS = 64  # a Downsampler merges a step's parts once it has so many, to bound its memory
 
 
@@ -141,9 +142,10 @@ def _largest_around(seconds: PodSeconds, at_peak: int) -> RecordedProcess | None
     return max(candidates, key=lambda process: process.rss_bytes, default=None)
 
 
-def culprit_of_memory(step: HistoryStep) -> RecordedProcess | None:
+def culprit_of_memory(step: HistoryStep, of_a_node: bool = False) -> RecordedProcess | None:
     """The largest process, if it explains the peak. A peak can also be cache, a tmpfs, or a short-lived process."""
-    explains_peak = step.largest and step.largest.rss_bytes >= _CULPRIT_SHARE * (step.peak_working_set_bytes or 0)
+    share = _NODE_CULPRIT_SHARE if of_a_node else _CULPRIT_SHARE
+    explains_peak = step.largest and step.largest.rss_bytes >= share * (step.peak_working_set_bytes or 0)
     return step.largest if explains_peak else None
 
 

@@ -37,7 +37,7 @@ _ZOMBIE_SEARCH_READS = 128
 IoBytes = tuple[int, int] | None
 
 
-def _count_descriptors(folder: str) -> bytes | None:
+def count_descriptors(folder: str) -> bytes | None:
     """Counts the entries of /proc/PID/fd.
 
     From Linux 6.2 that is the folder's size. A plain folder's size is something else.
@@ -54,7 +54,7 @@ def add_open_files(tree: Tree, sample: ProcessSample, before: ProcessSample | No
     """The limit seldom changes, so it is read again only when the count has."""
     folder = f"proc/{sample.stat.pid}"
     sample.open_files = parse.number(
-        tree.measure(f"{folder}/fd-count", lambda: _count_descriptors(f"{tree.prefix}{folder}/fd"))
+        tree.measure(f"{folder}/fd-count", lambda: count_descriptors(f"{tree.prefix}{folder}/fd"))
     )
     if before and before.open_files == sample.open_files and before.stat.command == sample.stat.command:
         sample.open_files_limit = before.open_files_limit

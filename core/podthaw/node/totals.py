@@ -13,14 +13,18 @@ _MAX_SERVICES = 300
 _MAX_DEPTH = 6
 _MAX_PROCESSES = 300  # of one service
 _MAX_CHILD_CGROUPS = 64
+_MAX_LARGE_SERVICES = 3
+_LARGE_SERVICE_BYTES = 64 << 20
+_LARGEST_SECONDS = 900
+_CHANGE_SHARE = 0.15
 _ADDED_UP = ("cpu_ns", "working_set_bytes", "read_bytes", "write_bytes")
 
 
-def _dirs(layout: CgroupLayout, path: str) -> Dirs:
+def cgroup_dirs(layout: CgroupLayout, path: str) -> Dirs:
     return {controller: mount + path for mount, controllers in layout.hierarchies.items() for controller in controllers}
 
 
-def _divide(tree: Tree, mount: str) -> tuple[list[str], list[str]]:
+def divide_cgroups(tree: Tree, mount: str) -> tuple[list[str], list[str]]:
     """The cgroups that hold all pods, and those of the services. None of them lies inside another."""
     pods = []
     services = []
@@ -43,7 +47,7 @@ def _own_cgroup(reader: CgroupReader) -> CgroupSample | None:
 
     /proc then shows its host, and the kubelet reads this too.
     """
-    dirs = _dirs(reader.layout, "")
+    dirs = cgroup_dirs(reader.layout, "")
     # The machine's own root has no memory.current on v2, and only it has a release_agent on v1.
     if reader.memory_bytes(dirs) is None or reader.tree.read(f"{dirs['memory']}/release_agent") is not None:
         return None
@@ -65,9 +69,9 @@ def _machine(tree: Tree, busy_ticks: int | None, meminfo: bytes | None) -> Cgrou
     )
 
 
-def _processes(reader: CgroupReader, folder: str, with_children: bool) -> dict[int, Stat]:
+def cgroup_pids(reader: CgroupReader, folder: str, with_children: bool) -> list[int]:
+    """A few hundred at most."""
     tree = reader.tree
-    proc = DeadlineTree(tree)
     folders = [folder]
     if with_children:
         for parent in folders:
@@ -76,8 +80,44 @@ def _processes(reader: CgroupReader, folder: str, with_children: bool) -> dict[i
     pids = sorted({pid for path in folders for pid in reader.members(path) or () if pid})
     if len(pids) > _MAX_PROCESSES:  # the oldest, such as kswapd, and the youngest
         pids = pids[: _MAX_PROCESSES // 2] + pids[-_MAX_PROCESSES // 2 :]
-    stats = (parse.stat(proc.read(f"proc/{pid}/stat"), tree.page_size) for pid in pids)
+    return pids
+
+
+def _processes(reader: CgroupReader, folder: str, with_children: bool) -> dict[int, Stat]:
+    proc = DeadlineTree(reader.tree)
+    pids = cgroup_pids(reader, folder, with_children)
+    stats = (parse.stat(proc.read(f"proc/{pid}/stat"), proc.page_size) for pid in pids)
     return {stat.pid: stat for stat in stats if stat}
+
+
+class LargestProcesses:
+    """The largest process of each service that holds much memory. One is read again once its memory has changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[float, int, Stat | None]] = {}  # when it was read, and the working set then
+
+    def read(self, tree: Tree, layout: CgroupLayout, sample: NodeSample) -> dict[str, Stat]:
+        """By the service's path."""
+        mount = layout.mount_of("memory")
+        sizes = sorted(
+            ((service.working_set_bytes or 0, path) for path, service in sample.services.items()), reverse=True
+        )
+        known = {}
+        for size, path in sizes[:_MAX_LARGE_SERVICES]:
+            if mount is None or size < _LARGE_SERVICE_BYTES:
+                break
+            earlier = self._known.get(path)
+            if (
+                earlier
+                and sample.at - earlier[0] < _LARGEST_SECONDS
+                and abs(size - earlier[1]) < _CHANGE_SHARE * earlier[1]
+            ):
+                known[path] = earlier
+            else:
+                stats = sample.processes.get(path) or _processes(CgroupReader(tree, layout), mount + path, True)
+                known[path] = sample.at, size, max(stats.values(), key=lambda stat: stat.rss_bytes, default=None)
+        self._known = known
+        return {path: stat for path, (_, _, stat) in known.items() if stat}
 
 
 def read_node(
@@ -96,12 +136,12 @@ def read_node(
     else:
         used = whole.working_set_bytes
         available = None if total is None or used is None else max(0, total - used)
-    pod_paths, service_paths = _divide(tree, mount)
-    parts = [reader.totals(_dirs(layout, path)) for path in pod_paths]
+    pod_paths, service_paths = divide_cgroups(tree, mount)
+    parts = [reader.totals(cgroup_dirs(layout, path)) for path in pod_paths]
     pods = CgroupSample()
     for name in _ADDED_UP:
         pods.set(name, rates.total(part.get(name) for part in parts))
-    services = {path: reader.totals(_dirs(layout, path)) for path in service_paths}
+    services = {path: reader.totals(cgroup_dirs(layout, path)) for path in service_paths}
     steal_ns = None if steal_ticks is None else steal_ticks * NS_PER_TICK
     sample = NodeSample(at, parse.cpu_count(stat), whole, steal_ns, total, available, pods, services, {})
     sample.swap_free_bytes = parse.meminfo_bytes(meminfo, b"SwapFree")

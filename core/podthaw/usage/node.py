@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from podthaw.api.usage import BusiestProcess, Consumer, Cpu, Io, Memory, NodeStatus, Pressure
+from podthaw.api.usage import BusiestProcess, Consumer, Cpu, Io, LargestProcess, Memory, NodeStatus, Pressure
 from podthaw.kube.pods import Pod
 from podthaw.text import clip, printable
 from podthaw.usage import rates
 from podthaw.usage.rates import percent_of_time
 from podthaw.usage.recent import PodHistory, window_of
-from podthaw.usage.samples import NS_PER_TICK, CgroupSample, NodeSample
+from podthaw.usage.samples import NS_PER_TICK, CgroupSample, NodeSample, Stat
 
 PODS, SERVICES, KERNEL = "pods", "services", "kernel"
 _BY_OVER_REQUEST, _BY_CPU, _BY_MEMORY, _BY_IO = 5, 3, 4, 2  # how many of the heaviest are listed
@@ -127,6 +127,11 @@ def _busiest_process(samples: Sequence[NodeSample], path: str) -> BusiestProcess
     return max(used, key=lambda process: process.millicores, default=None)
 
 
+def _largest_process(stats: Iterable[Stat]) -> LargestProcess | None:
+    largest = max(stats, key=lambda stat: stat.rss_bytes, default=None)
+    return LargestProcess(largest.pid, largest.command, largest.rss_bytes) if largest and largest.rss_bytes else None
+
+
 def _span(samples: Sequence[NodeSample]) -> float:
     return samples[-1].at - samples[0].at
 
@@ -184,7 +189,10 @@ def busy_services(samples: Sequence[NodeSample]) -> list[str]:
     return [path for path, service in ranked[:_MAX_BUSY_SERVICES] if consumer_millicores(service) >= _BUSY_MILLICORES]
 
 
-def node_load_of(samples: Sequence[NodeSample], histories: Mapping[str, PodHistory]) -> NodeLoad:
+def node_load_of(
+    samples: Sequence[NodeSample], histories: Mapping[str, PodHistory], largest: Mapping[str, Stat] | None = None
+) -> NodeLoad:
+    """`largest` has the largest process of services whose processes are not in the samples."""
     used = _millicores(samples)
     stolen = _rate(((sample.at, sample.steal_ns) for sample in samples), 1e-6)
     seconds = _span(samples)
@@ -197,6 +205,15 @@ def node_load_of(samples: Sequence[NodeSample], histories: Mapping[str, PodHisto
         )
         for uid, history in histories.items()
     }
+    for uid in sorted(pods, key=lambda uid: consumer_working_set(pods[uid]))[-_BY_MEMORY:]:
+        if tables := histories[uid].tables:
+            pods[uid].largest_process = _largest_process(process.stat for process in tables[-1].processes.values())
+    services = _services(samples)
+    for path, service in services.items():
+        if stats := latest.processes.get(path):
+            service.largest_process = _largest_process(stats.values())
+        elif largest and path in largest:
+            service.largest_process = _largest_process([largest[path]])
     steal = None if used is None or stolen is None else round(100 * stolen / max(used + stolen, _BUSY_MILLICORES))
     return NodeLoad(
         at=latest.at,
@@ -205,7 +222,7 @@ def node_load_of(samples: Sequence[NodeSample], histories: Mapping[str, PodHisto
         steal_percent=steal,
         available_bytes=latest.available_bytes,
         pods=pods,
-        services=list(_services(samples).values()),
+        services=list(services.values()),
         working_set_bytes=latest.whole.working_set_bytes,
         swap_free_bytes=latest.swap_free_bytes,
         io_uring=any(history.waits_in_io_uring for history in histories.values()),

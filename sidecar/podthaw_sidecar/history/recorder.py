@@ -174,7 +174,9 @@ class Recorder:
     def _note_node(self, batch: Batch, seconds: dict[str, PodSeconds], stored: dict[str, _Stored], now: float) -> None:
         sampler = self._context.sampler
         if now - sampler.surroundings.at < stalled_after_seconds(sampler.intervals.window_seconds):
-            seconds[runs.NODE_UID] = runs.node_seconds(sampler.surroundings, batch.at, batch.until)
+            seconds[runs.NODE_UID] = runs.node_seconds(
+                sampler.surroundings, batch.at, batch.until, self._context.pod_of
+            )
             stored[runs.NODE_UID] = _Stored()
             if runs.NODE_UID not in self._stored:
                 batch.runs.append(Sighting(PodRun(runs.NODE_UID, None, self._context.node), batch.at, batch.until))

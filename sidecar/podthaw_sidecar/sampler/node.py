@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from podthaw.api.record import format_time
 from podthaw.api.usage import NodeStatus, Tasks, Unavailable
 from podthaw.node import parse
-from podthaw.node.totals import read_node
+from podthaw.node.totals import LargestProcesses, read_node
 from podthaw.usage import rates
 from podthaw.usage.node import PodOf, busy_services, node_load_of, node_status
 from podthaw.usage.processes import count_tasks, is_sandboxed
@@ -74,6 +74,7 @@ class NodeReader:
         self._sampler = sampler
         self._pod_of = pod_of
         self._samples: list[NodeSample] = []
+        self._largest = LargestProcesses()
 
     def collector(self, boot_time: Callable[[], float]) -> SlowCollector[NodeStatus]:
         def seconds_after(status: NodeStatus | None) -> float:
@@ -89,7 +90,8 @@ class NodeReader:
         latest = read_node(tree, view.layout, clock(), lambda sample: busy_services([*earlier, sample]))
         self._samples = [*earlier, latest]
         histories = {uid: history for uid in view.pods if (history := view.history(uid))}
-        self._sampler.surroundings = around = node_load_of(self._samples, histories)
+        largest = self._largest.read(tree, view.layout, latest)
+        self._sampler.surroundings = around = node_load_of(self._samples, histories, largest)
         status = node_status(self._samples, around, self._pod_of)
         status.sampled_at = format_time(boot_time + latest.at)
         status.cgroup_version = view.layout.version
