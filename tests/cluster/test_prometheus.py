@@ -5,6 +5,7 @@ import subprocess
 import pytest
 import yaml
 
+from podthaw.api.disks import Filesystem
 from podthaw.api.kinds import DAEMON_SET, DEPLOYMENT, POD
 from podthaw.api.record import NAMESPACE
 from podthaw.kube.client import ApiError, Client
@@ -18,6 +19,7 @@ from tests.support.kube import TOP, until
 from tests.support.metrics import account_token
 from tests.support.prometheus import Prometheus, job_of
 from tests.support.sampling import Rig, uid
+from tests.support.scripted_checks import script
 
 
 def serve_a_troubled_pod(folder, monkeypatch):
@@ -40,7 +42,8 @@ def serve_a_troubled_pod(folder, monkeypatch):
 
 
 def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, kube, tmp_path, monkeypatch):
-    operator, node = world.start_operator(), world.node("v2")
+    operator, node = world.start_operator(), world.node("v2", faults={"scripted_checks": True})
+    script(node.tree.root, "disk", filesystems=[Filesystem("/", 1 << 30, 2 << 30, 10, 20)])
     busy, released = node.run("busy"), node.run("released")
     busy.set_memory(1 << 20, limit=2 << 20)
     busy.cgroup.write("", cpu_pressure="some avg10=0.00 total=1\n")

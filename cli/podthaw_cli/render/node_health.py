@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from podthaw.api import node_health as types
+from podthaw.api.health import STARVED
 from podthaw.api.node_health import NODE_CONDITIONS, NodeFinding
 from podthaw.api.usage import NodeStatus
 from podthaw.text import join_with_and
@@ -12,7 +13,7 @@ from podthaw_cli.render.output import Row, format_age, share, size
 FILESYSTEM_HEADER = ("FILESYSTEM", "USED", "SIZE", "USED/SIZE", "INODES", "INODES/ALL")
 
 _MAX_ENDED = 3
-# Twenty types are too many to read in one sentence. A type that is in no group is named by itself.
+# The types are too many to read in one sentence. A type that is in no group is named by itself.
 _GROUPS = {
     "kubelet": (types.KUBELET_UNHEALTHY,),
     "runtime": (types.RUNTIME_UNHEALTHY,),
@@ -69,6 +70,8 @@ def trouble_sentences(status: NodeStatus, now: float | None) -> Iterator[str]:
     elif not present and (well := [kind for kind in NODE_CONDITIONS if kind not in status.unchecked]):
         verb = "was" if is_stale(status, now) else "is"
         yield f"Nothing {verb} wrong among what was checked: {_in_words(well)}."
+    if status.sidecar:
+        yield from (f"Its sidecar is starved. {p.message}" for p in status.sidecar.problems if p.reason == STARVED)
     ended = [finding for finding in status.findings if finding.ended_at is not None]
     for finding in ended[:_MAX_ENDED]:
         yield _ended(finding, status, now)

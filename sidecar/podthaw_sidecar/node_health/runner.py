@@ -146,7 +146,7 @@ class NodeHealth:
             raised,
             clock_skew=context.clock_skew,
             joined_at=self._joined_at,
-            starved=self._is_starved(),
+            starved=context.sampler.is_starved,
             kubelet_lease=self._kubelet_lease,
         )
 
@@ -156,9 +156,6 @@ class NodeHealth:
             return KubeletLease(parse_time(spec["renewTime"]), spec["leaseDurationSeconds"])
         except (ApiError, KeyError, ValueError):
             return None
-
-    def _is_starved(self) -> bool:
-        return getattr(self._context.sampler, "is_starved", False)
 
     def _read(self, running: _RunningCheck) -> tuple[Reading[Any], CheckResult]:
         sampler = self._context.sampler
@@ -190,5 +187,5 @@ class NodeHealth:
             if is_news:
                 self.on_finding()
             running.asked.wait(seconds)
-            if self._is_starved() and not _NEVER_POSTPONED.intersection(running.check.types):
+            if self._context.sampler.is_starved and not _NEVER_POSTPONED.intersection(running.check.types):
                 running.asked.wait(_POSTPONE_SECONDS)
