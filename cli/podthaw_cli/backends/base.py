@@ -87,7 +87,7 @@ class Backend(Protocol):
         """`pods` spares it listing those in scope again."""
 
     def flagged(self) -> dict[str, UsageStatus]:
-        """By UID, the fresh status of each pod in scope that has a condition, a checkup or a shutdown. No node is asked."""
+        """By UID, the fresh status of each pod in scope that has a condition or other trouble. No node is asked."""
 
     def harm_done_to(self, pod: Pod) -> list[str]:
         """The messages of the Events which say that another pod's remedy harmed this one, and how it recovers."""
@@ -110,10 +110,11 @@ class NoSuchPod(NotFound):
 
 
 def flagged_by_uid(usages: Iterable[PodUsage]) -> dict[str, UsageStatus]:
+    statuses = {usage.spec.pod_uid: usage.status for usage in usages}
     return {
-        usage.spec.pod_uid: usage.status
-        for usage in usages
-        if usage.status.conditions or usage.status.shutdowns or usage.status.checkups
+        uid: status
+        for uid, status in statuses.items()
+        if status.conditions or status.shutdowns or status.checkups or status.node_faults or status.starved
     }
 
 

@@ -76,6 +76,7 @@ from podthaw_cli.scope import Scope
 _INSTALL = "install it with kubectl podthaw install --image IMAGE (docs/install.md)"
 _MAX_TROUBLES = 5
 _MAX_NAMES = 20_000
+_TROUBLE_FIELDS = (b'"conditions":', b'"shutdowns":', b'"checkups":', b'"nodeFaults":', b'"starved":')
 
 
 def _has_old_evidence(record: StuckPod, now: float) -> bool:
@@ -173,7 +174,7 @@ class Cluster:
         return [
             msgspec.json.decode(text, type=PodUsage)
             for text in texts
-            if b'"conditions":' in text or b'"shutdowns":' in text or b'"checkups":' in text
+            if any(field in text for field in _TROUBLE_FIELDS)
         ]
 
     def _cached_usages_with_conditions(self) -> list[PodUsage]:

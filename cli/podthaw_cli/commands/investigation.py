@@ -34,7 +34,7 @@ from podthaw.explain.past.focus import WORKLOADS, owners_among
 from podthaw.explain.terminating.on_record import finding_on_record, subject_of_stuck_pod
 from podthaw.explain.workloads.quotas import untraceable_refusals
 from podthaw.explain.workloads.unlisted import FAILED_CREATE, examine_controller, unlisted_controllers
-from podthaw.kube.nodes import Node
+from podthaw.kube.nodes import Node, node_by_name
 from podthaw.kube.objects import ApiObject
 from podthaw.kube.pods import Pod
 from podthaw.kube.policies import Quota
@@ -53,7 +53,8 @@ _NO_OBJECTS = Unread("Kubernetes' objects", "there are only the kernel's files")
 
 
 def _is_all_well(conclusion: Conclusion) -> bool:
-    return all(finding.impact == Impact.LEFTOVER for finding in conclusion.findings)
+    """A node's warning explains no pod's trouble, so it must not end the search."""
+    return all(f.impact == Impact.LEFTOVER or (f.evidence and f.is_weak) for f in conclusion.findings)
 
 
 def _with_team_step(finding: Finding, is_held: bool) -> Finding:
@@ -122,6 +123,16 @@ class Investigation:
             self._bundle.store(query, NOT_WORTH_TELLING if isinstance(found, Unread) else found)
             subjects.append(Subject(NAMESPACES.name, namespace))
         return subjects
+
+    def _nodes_without_an_object(self, subjects: list[Subject]) -> list[Subject]:
+        """Of a recording or this machine, if their own evidence has findings."""
+        bundle = self._bundle
+        bundle.collect_all(self._collect, [SICK_NODES])
+        sick = [name for name, status in value_or(bundle.answer(SICK_NODES), {}).items() if status.findings]
+        names = [name for name in sick if self._scope.node in (None, name)]
+        for name, found in zip(names, self._collect([Get(NODE, name) for name in names]), strict=True):
+            bundle.store(Get(NODE, name), found if isinstance(found, Node) else node_by_name(name))
+        return [subject for subject in map(Subject.of_node, names) if subject not in subjects]
 
     def _refused_controllers(self, listed: list[Subject]) -> tuple[list[Subject], list[Finding]]:
         """Those that are not listed: as further subjects, or as findings if only their Events are known."""
@@ -251,6 +262,12 @@ class Investigation:
             self._unchecked.append(_NO_OBJECTS)
         elif not pods_only:
             subjects += self._listed_objects()
+        if (
+            backend.is_saved
+            and backend.namespace is None
+            and not (self._scope.pod or self._scope.selector or pods_only)
+        ):
+            subjects += self._nodes_without_an_object(subjects)
         if pods is None and backend.is_saved and not self._scope.local:
             self._unchecked.append(Unread(POD.plural, NOT_SAVED))
         self._unchecked += [Unread("a part of the files", reason) for reason in backend.unread]

@@ -5,8 +5,8 @@ import dataclasses
 from podthaw.api.kinds import NAMESPACES, NODE, POD, Kind
 from podthaw.bundle.model import Get, GetNodeUsage, Subject
 from podthaw.errors import NotFound, UnusableInput
-from podthaw.kube.nodes import Node
-from podthaw.kube.objects import ApiObject, ObjectMetadata
+from podthaw.kube.nodes import node_by_name
+from podthaw.kube.objects import ApiObject
 from podthaw.reading import NOT_WORTH_TELLING, Unread
 from podthaw.text import listing
 from podthaw_cli.backends.base import Backend
@@ -39,7 +39,7 @@ def _find(backend: Backend, kind: Kind, name: str) -> ApiObject:
     if isinstance(found, ApiObject):
         return found
     if kind == NODE and backend.is_saved and not isinstance(backend.collect([GetNodeUsage(name)])[0], Unread):
-        return Node(ObjectMetadata(name), NODE.api_version, NODE.name)  # its own evidence was saved, and its object not
+        return node_by_name(name)  # its own evidence was saved, and its object not
     if isinstance(found, Unread) and found != NOT_WORTH_TELLING:
         raise UnusableInput(f"cannot read {found}")
     raise missing

@@ -51,8 +51,8 @@ from podthaw.errors import UnusableInput, first_line
 from podthaw.history import codec
 from podthaw.history.model import NodeHistory
 from podthaw.json_input import JsonLimits
-from podthaw.kube.nodes import Lease, Node, bare_node
-from podthaw.kube.objects import ApiObject, Event, ObjectMetadata
+from podthaw.kube.nodes import Lease, Node, bare_node, node_by_name
+from podthaw.kube.objects import ApiObject, Event
 from podthaw.kube.pods import Pod, drop_details
 from podthaw.kube.records import bare_object, bears_on_deletion
 from podthaw.node import parse
@@ -335,7 +335,7 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> Sa
     recording.events = found.events
     recording.nodes = list(found.nodes.values())
     if not (found.nodes or found.pods):  # NodeUsages alone are enough to ask about their nodes
-        recording.nodes = [Node(ObjectMetadata(name), NODE.api_version, NODE.name) for name in found.node_usages]
+        recording.nodes = list(map(node_by_name, found.node_usages))
     recording.objects = found.objects
     recording.listed = found.listed
     recording.usages = found.usages

@@ -97,6 +97,11 @@ def _is_node_trouble(condition: ObjectCondition) -> bool:
     return condition.status == "True" and _NODE_TROUBLE.search(condition.type) is not None
 
 
+def node_by_name(name: str) -> Node:
+    """Stands in for a node whose own evidence was saved without its object."""
+    return Node(ObjectMetadata(name), NODE.api_version, NODE.name)
+
+
 def bare_node(node: Node) -> Node:
     """For a recording, which people pass on: its conditions, and what tells which service runs the kubelet."""
     labels = {key: value for key, value in node.metadata.labels.items() if key in _PLATFORM_LABELS}
