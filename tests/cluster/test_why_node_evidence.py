@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from podthaw.api.kinds import NAMESPACES, NODE, NODE_USAGE, POD, POD_USAGE
+from podthaw.api.kinds import NAMESPACES, NODE, NODE_USAGE, POD, POD_USAGE, SNAPSHOT
 from podthaw.api.node_health import Culprit, NodeFinding, PodName
 from podthaw.api.record import SICK_LABEL, format_time, to_json
 from podthaw.explain.node_health.roles import faults_to_publish
@@ -16,7 +16,8 @@ from tests.support.access import can
 from tests.support.apps import create_app
 from tests.support.dump import HASH
 from tests.support.in_process import in_process
-from tests.support.kube import until
+from tests.support.kube import dig, until
+from tests.support.scripted_checks import script
 
 WEB = f"web-{HASH}-0"
 
@@ -98,3 +99,39 @@ def test_a_team_learns_its_part_and_no_name_of_another_namespace(kube, shop):
     assert "secret-team/secret-job" in shop.why(WEB, "-n", shop.name).out
     shop.report(filling(shop.web))
     until(lambda: f"causes DiskFilling on node {shop.name}: 9Gi in the emptyDir cache" in answer(), what=answer)
+
+
+def test_the_sidecar_tells_a_culprit_and_an_evicted_pod_in_their_own_namespaces(world, kube):
+    world.configure(intervals={"windowSeconds": 5}, publishing={"pods": "Notable"})
+    world.start_operator()
+    node = world.node("v2", faults={"scripted_checks": True})
+    elsewhere = kube.new_namespace()
+    hog, victim = node.run("hog", namespace=elsewhere).pod, node.run("victim").pod
+    node.run("bystander")
+    finding = filling(PodName("hog", elsewhere, hog["metadata"]["uid"]))
+    finding.whole_node = True
+    script(node.tree.root, "disk", finding)
+
+    def faults():
+        return dig(kube.get(POD_USAGE, "hog", elsewhere), "status.nodeFaults")
+
+    [fault] = until(faults, 30)
+    assert (fault["role"], fault["detail"]) == ("Culprit", "9Gi in the emptyDir cache")
+    assert kube.get(POD_USAGE, "bystander", world.namespace) is None
+
+    [status] = kube.get(POD, "victim", world.namespace)["status"]["containerStatuses"]
+    ended = {"exitCode": 137, "containerID": status["containerID"], "finishedAt": format_time(kube.now())}
+    message = "The node was low on resource: ephemeral-storage. Threshold quantity: 2Gi, available: 1843Mi."
+    statuses = [status | {"state": {"running": None, "terminated": ended}, "ready": False}]
+    world.set_status(victim, phase="Failed", reason="Evicted", message=message, containerStatuses=statuses)
+
+    def endings():
+        return [one["status"]["ending"] for one in kube.items(SNAPSHOT, world.namespace) if dig(one, "status.ending")]
+
+    [ending] = until(endings, 30)
+    assert "The heaviest user was a pod of another namespace." in ending["message"] and elsewhere not in str(ending)
+    printed = kube.cli("why", "victim", "-n", world.namespace).stdout
+    print(printed)
+    assert f"{elsewhere}/hog has 9Gi" in printed
+    script(node.tree.root, "disk")
+    until(lambda: not faults(), 20)

@@ -63,6 +63,7 @@ class NodeHealth:
         self._recalled = False
         self._started = False
         self.on_finding: Callable[[], None] = lambda: None
+        context.node_findings = self.with_ended
 
     def resume(self) -> None:
         """Call it before the NodeUsage is first written, and again until the pods are listed: a finding needs their names."""
@@ -109,6 +110,11 @@ class NodeHealth:
     def findings(self) -> list[NodeFinding]:
         """What is wrong now, the gravest first."""
         return [finding for finding in self.add_to(NodeStatus()).findings if finding.ended_at is None]
+
+    def with_ended(self) -> list[NodeFinding]:
+        with self._changed:
+            self._expire()
+            return self._tracker.findings(self._context.client.now())
 
     def add_to(self, status: NodeStatus) -> NodeStatus:
         """The status, with what the checks say."""

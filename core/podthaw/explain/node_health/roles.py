@@ -39,6 +39,8 @@ def is_victim(finding: NodeFinding, pod: Pod) -> bool:
 
 def fault_of(finding: NodeFinding, pod: Pod) -> NodeFault | None:
     """None if the finding does not reach the pod."""
+    if finding.type == node_health.REBOOTED:  # the record of each container's ending tells that
+        return None
     own = [culprit for culprit in finding.culprits if _is_that_pod(culprit.pod, pod)]
     if own and own[0] is finding.culprits[0]:
         role = FaultRole.CULPRIT
@@ -79,7 +81,9 @@ def shortage_at(findings: Iterable[NodeFinding], resource: str | None, at: float
         and (finding.since is None or parse_time(finding.since) - _FOUND_LATE_SECONDS <= at)
         and (finding.ended_at is None or at <= parse_time(finding.ended_at) + lag)
     ]
-    return min(fitting, key=lambda finding: (finding.warning, not finding.culprits), default=None)
+    return min(
+        fitting, key=lambda finding: (not finding.whole_node, finding.warning, not finding.culprits), default=None
+    )
 
 
 def with_heaviest_user(eviction: Eviction, findings: Iterable[NodeFinding], pod: Pod, at: float) -> Eviction:

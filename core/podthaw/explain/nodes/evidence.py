@@ -189,7 +189,7 @@ def with_own_evidence(node: Node, guesses: Iterable[Finding], status: NodeStatus
     for guess in guesses:
         matches = [i for i, found in enumerate(counting) if found.ended_at is None and is_guess_at(guess, found)]
         if matches:
-            first = min(matches, key=lambda index: counting[index].warning)
+            first = min(matches, key=lambda index: (not counting[index].whole_node, counting[index].warning))
             own[first] = in_place_of(own[first], guess)
         elif guess.cause != NodeCause.RECOVERED or not any(found.type in _OUTAGES for found in counting):
             others.append(guess)

@@ -14,7 +14,7 @@ from podthaw.api.node_health import FaultRole
 from podthaw.api.record import unix_seconds
 from podthaw.bundle.model import Subject
 from podthaw.explain.finding import Finding
-from podthaw.explain.node_health.roles import culprit_in_words, fault_of
+from podthaw.explain.node_health.roles import culprit_in_words, fault_of, is_victim
 from podthaw.explain.nodes.causes import EvictionCause
 from podthaw.explain.nodes.conditions import FREE_INODES, PRESSURES
 from podthaw.explain.nodes.ending import ended_at, quote_ending
@@ -226,7 +226,9 @@ def _for_a_shortage(context: PodContext, message: str, kind: str) -> Finding:
     if shortage is None:
         return _as_a_bystander(context, message, kind, then)
     did = "rejected" if HAD_CONDITION.search(message) else "evicted"
-    summary = f"{shortage.summary} For that, the kubelet {did} pods such as {pod.metadata.name}."
+    summary = shortage.summary
+    if found and (found.warning or not is_victim(found, pod)):  # or else it tells of this eviction itself
+        summary += f" For that, the kubelet {did} pods such as {pod.metadata.name}."
     if then and not (found and found.culprits and found.culprits[0].pod):
         summary += f" The heaviest user then was {then}."
     return replace(shortage, summary=summary, quotes=[quote_ending(pod, message), *shortage.quotes])

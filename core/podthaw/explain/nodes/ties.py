@@ -97,8 +97,8 @@ def _from_the_node(context: PodContext, node: str, status: NodeStatus) -> Iterat
         named = is_victim(found, context.pod)
         is_a_past_kill = named and found.type == node_health.LOW_MEMORY
         if found.ended_at is None or is_a_past_kill:
-            # A finding that names no victim can still explain the very error that it gives.
-            own = fault_of(found, context.pod) or NodeFault(found.type, found.reason, "")
+            # A finding that does not reach the pod can still explain the very error that it gives.
+            own = fault_of(found, context.pod) or NodeFault(found.type, found.reason, role="")
             yield _Fault(own, as_finding(found, node, status), found, named)
 
 
@@ -132,7 +132,7 @@ def _tie(symptom: Finding, fault: _Fault) -> Certainty | None:
     if symptom.cause in FILE_ERRORS and not is_on_that_disk:
         return None
     if words & set(symptoms.causes) or (fault.is_victim and words & {*symptoms.of_victims, *symptoms.vague}):
-        return Certainty.CONFIRMED
+        return Certainty.of(is_likely=not (fault.own.role or is_of_the_node))
     is_named_or_whole = fault.is_victim or found.whole_node or found.type not in _ROOTS
     if _says(symptom, _TELLTALES.get(found.type)) or (
         is_of_the_node and is_named_or_whole and _says(symptom, symptoms.errors)
@@ -153,8 +153,8 @@ def _as_its_cause(context: PodContext, fault: _Fault, symptom: Finding | None, t
     if finding.subject.name in context.bundle.asked_nodes:
         return finding
     if symptom is None:
-        verb = "may come to suffer" if fault.found.warning else "suffers"
-        return replace(finding, summary=f"{finding.summary} The pod {name} {verb} from it.")
+        words = f"That concerns the pod {name}." if fault.found.warning else f"The pod {name} suffers from it."
+        return replace(finding, summary=f"{finding.summary} {words}")
     if symptom.subject == finding.subject:
         words = f"The pod {name} suffers from it."
     else:
@@ -203,10 +203,12 @@ def _with_faults(context: PodContext, results: list[Result], faults: list[_Fault
         return
     leads_to_the_node = Includes(node) in results
     has_a_failed_daemon = any(fault.own.type in _DAEMONS for fault in told)
+    # Its own finding says what it waits for, which is the deeper cause.
+    is_hung = any(isinstance(result, Finding) and result.cause == usage.HUNG for result in results)
     untold = []
     for fault in faults:
         role = fault.own.role
-        if fault in told or fault.found.ended_at:
+        if fault in told or fault.found.ended_at or (is_hung and fault.own.type == node_health.TASKS_HUNG):
             continue
         if role == FaultRole.CULPRIT or (role == FaultRole.CONTRIBUTOR and context.is_named):
             yield _as_the_culprit(context, fault)
