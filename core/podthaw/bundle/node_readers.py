@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from podthaw.node.clock import ClockReader
 from podthaw.node.crowding import CrowdingReader
 from podthaw.node.daemons import DaemonReader
 from podthaw.node.discovery import CgroupLayout
+from podthaw.node.interfaces import InterfaceReader
+from podthaw.node.kernel_reports import KernelReader
+from podthaw.node.reboot import RebootReader
 from podthaw.node.tree import Tree
 from podthaw.reading import Reading
 from podthaw.usage.node_checks import NodeScene
@@ -25,4 +29,8 @@ class NodeReader(Protocol[FactsT]):
 READERS: dict[str, Callable[[], NodeReader[Any]]] = {
     "crowding": CrowdingReader,
     "daemons": DaemonReader,
+    "kernel": KernelReader,
+    "interfaces": InterfaceReader,
+    "clock": ClockReader,
+    "reboot": RebootReader,
 }

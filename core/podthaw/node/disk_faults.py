@@ -54,7 +54,7 @@ def disk_filesystems(tree: Tree) -> list[DiskFilesystem] | None:
     return list(found.values())
 
 
-def container_pids(tree: Tree, layout: CgroupLayout, skip: set[str]) -> Iterator[tuple[str, list[int]]]:
+def one_pid_per_container(tree: Tree, layout: CgroupLayout, skip: set[str]) -> Iterator[tuple[str, list[int]]]:
     """Each pod's UID, with one process of each container that runs. runc and shims still see the node's mounts."""
     cgroups = CgroupReader(tree, layout)
     for uid, roots in find_pods(tree, layout).roots.items():
@@ -152,7 +152,7 @@ class DiskFaultReader:
             return
         present = find_pods(tree, layout).roots
         self._devices_by_pod = {uid: devices for uid, devices in self._devices_by_pod.items() if uid in present}
-        for uid, pids in container_pids(tree, layout, skip=set(self._devices_by_pod)):
+        for uid, pids in one_pid_per_container(tree, layout, skip=set(self._devices_by_pod)):
             mounts = [seen for pid in pids for seen in mounts_of_process(tree, pid, pid) or ()]
             if pids:
                 self._devices_by_pod[uid] = {seen.mount.device for seen in mounts if not seen.is_nested}

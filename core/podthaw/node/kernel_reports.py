@@ -16,7 +16,7 @@ from podthaw.masking import mask
 from podthaw.node import parse
 from podthaw.node.block_devices import is_attached, mapped_name
 from podthaw.node.discovery import CgroupLayout
-from podthaw.node.disk_faults import DiskFaultReader, container_pids
+from podthaw.node.disk_faults import DiskFaultReader, one_pid_per_container
 from podthaw.node.hung_tasks import HungTaskReader, detector_problem, is_named
 from podthaw.node.kmsg import KernelLog, open_log
 from podthaw.node.threads import read_status, unit_or_pod_of
@@ -68,7 +68,7 @@ def _arp_entries(tree: Tree, layout: CgroupLayout) -> dict[str, int]:
     """All network namespaces share one limit. /proc/PID/net/arp has a heading, and a line for each entry of one."""
     nodes_own = _namespace(tree, 1, "net")
     pids = {"": 1}
-    for uid, running in container_pids(tree, layout, skip=set()):
+    for uid, running in one_pid_per_container(tree, layout, skip=set()):
         if running and _namespace(tree, running[0], "net") not in (nodes_own, None):
             pids[uid] = running[0]
     counts = {uid: sum(1 for _ in tree.lines(f"proc/{pid}/net/arp")) - 1 for uid, pid in pids.items()}

@@ -10,9 +10,12 @@ from podthaw.api.node_health import NodeFinding
 from podthaw.api.stuck import NodeServices
 from podthaw.explain.node_health.crowding import cpu_crowded
 from podthaw.explain.node_health.daemons import daemon_findings
+from podthaw.explain.node_health.kernel import KERNEL_TYPES, kernel_reports
+from podthaw.explain.node_health.machine import clock_off, interfaces_down, rebooted
 from podthaw.reading import Unread
 from podthaw.usage.crowding import Crowding
 from podthaw.usage.daemons import DaemonFacts
+from podthaw.usage.kernel import ClockFacts, InterfaceFacts, KernelFacts, RebootFacts
 from podthaw.usage.node_checks import NodeScene
 
 FactsT = TypeVar("FactsT")
@@ -38,4 +41,8 @@ CHECKS: list[NodeCheck[Any]] = [
         daemon_findings,
         services=lambda facts: facts.services,
     ),
+    NodeCheck("kernel", KernelFacts, KERNEL_TYPES, kernel_reports),
+    NodeCheck("interfaces", InterfaceFacts, (node_health.INTERFACE_DOWN,), interfaces_down),
+    NodeCheck("clock", ClockFacts, (node_health.CLOCK_OFF,), clock_off),
+    NodeCheck("reboot", RebootFacts, (node_health.REBOOTED,), rebooted),
 ]
