@@ -456,6 +456,27 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: podthaw-release}
 spec: {policyName: podthaw-release, validationActions: [Deny]}
 ---
+# A recording shows a whole node, so asking for one takes the right that taking it with kubectl exec would.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: podthaw-capture}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [podthaw.dev], apiVersions: ["*"], operations: [CREATE], resources: [historyrequests]}
+  validations:
+    - expression: >-
+        !has(dyn(object.spec).capture)
+        || authorizer.group('').resource('pods').subresource('exec').namespace(request.namespace).check('create').allowed()
+      reason: Forbidden
+      message: a capture of a node is only for those who may exec in podthaw's pods
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: podthaw-capture}
+spec: {policyName: podthaw-capture, validationActions: [Deny]}
+---
 # Usage writes get a small share of the API server of their own: under load they wait, and nobody else does.
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration

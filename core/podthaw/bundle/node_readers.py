@@ -9,6 +9,11 @@ from podthaw.node.daemons import DaemonReader
 from podthaw.node.discovery import CgroupLayout
 from podthaw.node.interfaces import InterfaceReader
 from podthaw.node.kernel_reports import KernelReader
+from podthaw.node.limits.addresses import AddressReader
+from podthaw.node.limits.conntrack import ConntrackReader
+from podthaw.node.limits.counters import FileHandleReader, PidReader
+from podthaw.node.limits.inotify import InotifyReader
+from podthaw.node.limits.memory import MemoryReader
 from podthaw.node.reboot import RebootReader
 from podthaw.node.tree import Tree
 from podthaw.reading import Reading
@@ -33,4 +38,10 @@ READERS: dict[str, Callable[[], NodeReader[Any]]] = {
     "interfaces": InterfaceReader,
     "clock": ClockReader,
     "reboot": RebootReader,
+    "memory": MemoryReader,
+    "pids": PidReader,
+    "file-handles": FileHandleReader,
+    "inotify": InotifyReader,
+    "conntrack": ConntrackReader,
+    "addresses": AddressReader,
 }

@@ -11,12 +11,16 @@ from podthaw.api.stuck import NodeServices
 from podthaw.explain.node_health.crowding import cpu_crowded
 from podthaw.explain.node_health.daemons import daemon_findings
 from podthaw.explain.node_health.kernel import KERNEL_TYPES, kernel_reports
+from podthaw.explain.node_health.limits import file_handles, inotify, pids
 from podthaw.explain.node_health.machine import clock_off, interfaces_down, rebooted
+from podthaw.explain.node_health.memory import low_memory
+from podthaw.explain.node_health.network import addresses, conntrack
 from podthaw.reading import Unread
 from podthaw.usage.crowding import Crowding
 from podthaw.usage.daemons import DaemonFacts
 from podthaw.usage.kernel import ClockFacts, InterfaceFacts, KernelFacts, RebootFacts
 from podthaw.usage.node_checks import NodeScene
+from podthaw.usage.node_limits import AddressFacts, ConntrackFacts, Counted, InotifyFacts, MemoryFacts
 
 FactsT = TypeVar("FactsT")
 
@@ -45,4 +49,10 @@ CHECKS: list[NodeCheck[Any]] = [
     NodeCheck("interfaces", InterfaceFacts, (node_health.INTERFACE_DOWN,), interfaces_down),
     NodeCheck("clock", ClockFacts, (node_health.CLOCK_OFF,), clock_off),
     NodeCheck("reboot", RebootFacts, (node_health.REBOOTED,), rebooted),
+    NodeCheck("memory", MemoryFacts, (node_health.LOW_MEMORY,), low_memory),
+    NodeCheck("pids", Counted, (node_health.NEAR_PID_LIMIT,), pids),
+    NodeCheck("file-handles", Counted, (node_health.NEAR_FILE_HANDLE_LIMIT,), file_handles),
+    NodeCheck("inotify", InotifyFacts, (node_health.NEAR_INOTIFY_LIMIT,), inotify),
+    NodeCheck("conntrack", ConntrackFacts, (node_health.NEAR_CONNTRACK_LIMIT,), conntrack),
+    NodeCheck("addresses", AddressFacts, (node_health.POD_ADDRESSES_LEAKED,), addresses),
 ]
