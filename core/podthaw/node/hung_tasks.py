@@ -61,7 +61,7 @@ def _describe(tree: Tree, report: KernelReport, pid: int, tid: int) -> HungTask:
     fitting = {m.mount.device: m.mount for m in seen if not m.is_nested and m.mount.type.startswith(wait.filesystems)}
     if len(fitting) == 1:
         [mount] = fitting.values()
-        task.mount = NodeMounts(tree).describe(uid, mount, None).mount
+        task.mount = NodeMounts(tree).describe(uid, mount, None).on_node
         names = {mapped_name(tree, name) for name in devices_under(tree, mount.device, mount.source)}
         task.suspended_devices = [name for name in suspended_devices(tree) if name in names]
     return task

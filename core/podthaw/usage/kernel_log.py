@@ -126,8 +126,8 @@ _PATTERNS = (
     # Unpoison: Software-unpoisoned page 0x1a2b3
     (Kind.UNPOISONED, r"(?:Memory failure: )?Unpoison: Software-unpoisoned page"),
     # EDAC MC0: 1 UE memory read error on CPU_SrcID#0_MC#0_Chan#1_DIMM#0 (channel:1 slot:0 page:0x1a2b3 …
-    (Kind.UNCORRECTED, r"EDAC MC\d+: \d+ UE .*on .* \(.*page:0x"),
-    (Kind.CORRECTED, r"EDAC MC\d+: \d+ CE .*on .* \(.*page:0x"),
+    (Kind.UNCORRECTED, r"EDAC MC\d+: \d+ UE [\w -]{0,80}on .* \(.*page:0x"),
+    (Kind.CORRECTED, r"EDAC MC\d+: \d+ CE [\w -]{0,80}on .* \(.*page:0x"),
     # Without the number in braces, it is the firmware's record of the boot before.
     # {1}[Hardware Error]: event severity: recoverable
     (Kind.UNCORRECTED, r"\{\d+\}\[Hardware Error\]: event severity: (?:recoverable|fatal)"),

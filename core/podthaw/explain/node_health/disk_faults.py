@@ -136,10 +136,10 @@ def _stopped(filesystem: TroubledFilesystem, facts: KernelFacts, scene: NodeScen
     else:
         why = " after errors in its own data" if errors else ""
     summary = (
-        f"The filesystem of {_filesystem(filesystem)} ({filesystem.type}{on}) {what}{why}, so "
+        f"The filesystem of {_filesystem(filesystem)}, {filesystem.type}{on}, {what}{why}, so "
         f"{'reads and writes fail' if is_shut_down else 'every write fails'}. {_who_suffers([filesystem], scene)}"
     )
-    if not (said or errors):
+    if not (said or errors or facts.log_problem):
         summary += " The kernel's log does not say why."
     if filesystem.is_node_disk:
         step = _REPLACE_THE_DISK
