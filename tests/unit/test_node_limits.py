@@ -196,6 +196,23 @@ def test_each_user_has_a_limit_of_its_own(rig):
     assert [victim.name for victim in finding.victims] == ["tenant"]
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs to change its user")
+def test_the_sweep_keeps_to_its_budget_and_returns_soonest_to_another_users_holder(rig, monkeypatch):
+    cgroup = rig.pod("crowd")
+    for _ in range(30):
+        rig.start(cgroup, "files", 100)
+    tenant = rig.start(rig.pod("tenant"), "instances", 1, AS_USER="54321")
+    set_inotify(rig)
+    rig.read("inotify")
+    reader, read = rig.readers["inotify"], []
+    original = reader._read_process
+    monkeypatch.setattr(
+        reader, "_read_process", lambda tree, pid, *rest: read.append(pid) or original(tree, pid, *rest)
+    )
+    assert not rig.read("inotify", 10, seconds=30)
+    assert read.count(tenant) >= 8 and 10 <= len(read) - read.count(tenant) <= 20
+
+
 def test_a_refusal_is_told_even_if_the_holder_is_out_of_sight(rig, monkeypatch):
     set_inotify(rig)
     rig.start(rig.pod("innocent"), "instances", 2)
@@ -239,9 +256,9 @@ def test_real_tracked_connections_name_their_pod_and_destination(rig, files):
     assert "come from pod shop/chatty (127.0.0.1), and 100% go from there to 127.0.0.53:9999 (UDP)" in finding.summary
 
 
-def set_conntrack(rig, entries, dropped=0, clashes=0, pid=1):
+def set_conntrack(rig, entries, dropped=0, clashes=0, evicted=0, pid=1):
     header = "entries clashres found new invalid ignore delete chainlength insert insert_failed drop early_drop"
-    row = f"{entries:08x} " + "00000000 " * 8 + f"{clashes:08x} {dropped + clashes:08x} 00000000"
+    row = f"{entries:08x} " + "00000000 " * 8 + f"{clashes:08x} {dropped + clashes:08x} {evicted:08x}"
     rig.set(f"{pid}/net/stat/nf_conntrack", f"{header}\n{row}\n{row}")
     rig.set("sys/net/netfilter/nf_conntrack_max", 100)
 
@@ -258,6 +275,11 @@ def test_clashes_are_no_overflow_and_a_flood_from_outside_names_the_pod_behind_t
     [finding] = rig.read("conntrack")
     assert finding.reason == "AtLimit" and "dropped 40 packets in the last 15 seconds" in finding.summary
     assert "100% of them go to pod shop/web" in finding.summary
+    set_conntrack(rig, 95, dropped=30, clashes=7, evicted=5)
+    rig.set("sys/net/netfilter/nf_conntrack_max", 200)
+    assert not rig.read("conntrack")
+    set_conntrack(rig, 20, dropped=30, clashes=7, evicted=9)
+    assert "was a moment ago" in rig.read("conntrack")[0].summary
 
 
 def test_a_capture_finds_a_pods_own_full_table_and_its_ipv6_address(rig):

@@ -60,7 +60,7 @@ def conntrack(facts: ConntrackFacts, scene: NodeScene) -> Iterator[NodeFinding]:
         if table.dropped:
             harm = f"The kernel dropped {count(table.dropped, 'packet')} in the last {duration_in_words(table.seconds)}, so {who} can time out."
         elif table.overflowed:
-            harm = f"The table has reached that limit, so {who} can time out."
+            harm = f"The table is full, or was a moment ago, so {who} can time out."
         else:
             harm = f"At the limit, the kernel drops {who}."
         raise_it = (

@@ -30,7 +30,7 @@ from podthaw.usage.node_limits import ConntrackFacts, ConntrackTable, Flows, is_
 
 _SAMPLED_ENTRIES = 4000  # the table is in the order of a hash, so its start is a fair sample
 _MAX_FLOWS = 3
-_PODS_PER_READ = 3
+_PODS_PER_READ = 2
 _MAX_WATCHED_PODS = 4
 _MAX_TRIED_PROCESSES = 8
 _FULL_SHARE = 0.99
@@ -139,6 +139,7 @@ class ConntrackReader:
         self._earlier: dict[str | None, _Earlier] = {}  # by the pod, with None for the node
         self._samples: dict[str | None, RestedScan[tuple[int, list[Flows], list[Flows]]]] = {}
         self._waiting: list[str] = []
+        self._limit = 0
 
     def read(
         self, tree: Tree, layout: CgroupLayout, scene: NodeScene, thorough: bool = False
@@ -161,7 +162,8 @@ class ConntrackReader:
             for uid, pid in (_pod_networks(tree, layout) if thorough else self._pods_due(tree, scene)).items():
                 if own := parse_counters(tree.read(f"proc/{pid}/net/stat/nf_conntrack", whole=True)):
                     namespaces[uid] = pid, own
-        earlier, self._earlier = self._earlier, {}
+        earlier = self._earlier if limit <= self._limit else {}  # drops under a lower limit are over
+        self._earlier, self._limit = {}, limit
         facts = ConntrackFacts(limit)
         for key, (pid, counted) in namespaces.items():
             table = self._judge(key, counted, earlier.get(key), limit, scene)

@@ -3,7 +3,7 @@
 The kernel shows no counter, and counting takes a look at every descriptor of every process. So two cheap cues decide when to:
 
 - A probe makes one instance with one watch, and closes it. That tells at once when root has none left.
-- A sweep reads a few hundred descriptors at each read: those of new processes first, and then those read longest ago. That
+- A sweep reads a few hundred descriptors at each read: those of new processes first, and then mostly other users'. That
   finds other users, and a limit that is only near.
 
 Only a fresh count of every process, or the probe, leads to a finding.
@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 _SWEEP_READS = 200  # at each read of the check, in descriptors
 _READS_PER_PROCESS = 10  # what listing one costs, in descriptors
 _WATCHES_PER_READ = 3
-_HOLDER_HASTE = 10  # a process that uses inotify, and that the probe does not cover, is read so many times as often
+# So many times as often as root's processes, which the probe covers, the sweep reads:
+_OTHER_USER_HASTE = 10
+_LIKELY_HASTE = 100  # one of another user that uses inotify, or that it has read only as it started
 _MAX_USERS = 4
 _MAX_PODS = 250
 _IN_DELETE_SELF = 0x400
@@ -123,6 +125,7 @@ class InotifyReader:
     def __init__(self) -> None:
         self._holdings: dict[int, _Holding] = {}
         self._read_at: dict[int, float] = {}
+        self._haste: dict[int, int] = {}
         self._copies: set[tuple[int, int]] = set()
         self._budget = 0
         self._count: RestedScan[InotifyFacts] = RestedScan()
@@ -153,7 +156,8 @@ class InotifyReader:
     def _read_process(self, tree: Tree, pid: int, now: float, deadline: float) -> int:
         """Returns what that has cost, in descriptors."""
         folder = f"{tree.prefix}proc/{pid}"
-        self._read_at[pid] = now
+        is_new = self._counted is not None and pid not in self._haste
+        self._read_at[pid], self._haste[pid] = now, 1
         self._holdings.pop(pid, None)
         watches: dict[int, int] = {}
         reads = _READS_PER_PROCESS
@@ -169,6 +173,9 @@ class InotifyReader:
                     break
         if watches and (process := holders.read_process(tree, pid)):
             self._holdings[pid] = _Holding(process, _charged_uid(tree, process), watches)
+        with suppress(OSError):
+            if os.stat(f"{folder}/task").st_uid != ROOT:
+                self._haste[pid] = _LIKELY_HASTE if watches or is_new else _OTHER_USER_HASTE
         return reads + _READS_PER_PROCESS * len(watches) + sum(watches.values()) // _WATCHES_PER_READ
 
     def _sweep(self, tree: Tree, now: float) -> None:
@@ -177,13 +184,11 @@ class InotifyReader:
         if self._budget <= 0:
             return
         pids = holders.all_pids(tree)
-        for gone in self._read_at.keys() - pids:
-            del self._read_at[gone]
+        for gone in self._haste.keys() - pids:
+            del self._read_at[gone], self._haste[gone]
             self._holdings.pop(gone, None)
-        waited = {pid: now - self._read_at.get(pid, float("-inf")) for pid in pids}
-        for pid, holding in self._holdings.items():
-            if holding.uid != ROOT:
-                waited[pid] *= _HOLDER_HASTE
+        waited = dict.fromkeys(pids, float("inf"))
+        waited |= {pid: (now - self._read_at[pid]) * haste for pid, haste in self._haste.items()}
         deadline = time.monotonic() + holders.SCAN_SECONDS
         for pid in sorted(waited, key=waited.__getitem__, reverse=True):
             self._budget -= self._read_process(tree, pid, now, deadline)
@@ -202,7 +207,7 @@ class InotifyReader:
     ) -> InotifyFacts:
         deadline = time.monotonic() + holders.SCAN_SECONDS
         known = set(self._holdings)
-        self._holdings, self._read_at, self._copies = {}, {}, set()
+        self._holdings, self._copies = {}, set()
         # If time runs out, the likeliest have been read: the known holders, and then the youngest.
         for pid in sorted(holders.all_pids(tree), key=lambda pid: (pid in known, pid), reverse=True):
             if time.monotonic() < deadline:
