@@ -87,6 +87,7 @@ def _spec(pod: Pod, document: Json) -> PodSpec:
     in_memory = [volume for volume in spec.volumes if volume.is_in_memory][:_MAX_ITEMS]
     in_memory_names = {volume.name for volume in in_memory}
     of_plugins = [volume for volume in spec.telling_volumes if volume.host_path]  # by which a CSI plugin is known
+    claims_and_csi = [volume for volume in spec.volumes if volume.csi or pod.claim_of(volume)][:_MAX_ITEMS]
 
     def containers(specs: list[ContainerSpec], key: str) -> list[ContainerSpec]:
         return [
@@ -101,7 +102,7 @@ def _spec(pod: Pod, document: Json) -> PodSpec:
         containers(spec.containers, "containers"),
         containers(spec.init_containers, "initContainers"),
         _resources(spec.resources),
-        of_plugins + in_memory,
+        of_plugins + in_memory + claims_and_csi,
         spec.resource_claims[:_MAX_ITEMS],
         restart_policy=spec.restart_policy,
         active_deadline_seconds=spec.active_deadline_seconds,

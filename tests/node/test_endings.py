@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from podthaw.api.kinds import DEPLOYMENT, EVENT, JOB, POD, POD_USAGE, SNAPSHOT
+from podthaw.api.kinds import DEPLOYMENT, EVENT, JOB, NODE_USAGE, POD, POD_USAGE, SNAPSHOT
 from podthaw.api.record import NAMESPACE
 from tests.support.kube import TOP, dig, until
 from tests.support.real_node import FILES, SLOWDOWN
@@ -297,6 +297,8 @@ def test_a_reboot_is_told_of_the_containers_that_it_ended(lab, node, kube):
     wait_at_most(300, lambda: len(ended(node)) == 2)
     endings = told_endings(node)
     print(kube.cli("why", "--since", "10m", "-n", node.namespace).stdout)
+    print(kube.cli("why", f"node/{node.name}").stdout)
+    conditions = dig(kube.get(NODE_USAGE, node.name), "status.conditions") or ()
     node.end_bystander()  # it has restarted too
     node.bystander, namespace = None, node.namespace
     node.start_bystander()
@@ -304,6 +306,7 @@ def test_a_reboot_is_told_of_the_containers_that_it_ended(lab, node, kube):
     assert {name: ending["by"] for name, ending in endings.items()} == dict.fromkeys(
         ("Pod/job", "Pod/server"), "NodeRestart"
     )
+    assert [condition["reason"] for condition in conditions if condition["type"] == "Rebooted"] == ["Unclean"]
 
 
 def start_healthy_workloads(node):

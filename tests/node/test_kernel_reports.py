@@ -94,7 +94,7 @@ def test_the_kernels_reports_name_their_devices_and_pods_and_end_with_their_faul
     shop = lab.namespace
     # By the type: words of its summary, and its victims.
     expected = {
-        "DiskFailing": ([FAILING, f"{shop}-data", "I/O errors"], {"db", "backup"}),
+        "DiskFailing": ([FAILING, f"the claim {shop}/data", "I/O errors"], {"db", "backup"}),
         "FilesystemReadOnly": ([FAILING, "has gone read-only"], {"db", "backup"}),
         "TasksHung": ([f"{shop}/writer", "the suspended block device podthaw-test"], {"writer"}),
         "HardwareError": (["A page of memory has failed", f"{shop}/poisoned"], {"poisoned"}),
@@ -153,6 +153,6 @@ def test_the_kernels_reports_name_their_devices_and_pods_and_end_with_their_faul
     with suppress(AssertionError):
         until(lambda: not still_raised(), 150)
     misses = [f"{kind} was not told rightly" for kind in expected if kind not in seen]
-    misses += [f"`why` lacks {finding['type']}" for finding in findings if finding["type"] not in answer]
+    misses += [f"`why` lacks {f['type']}" for f in findings if f["summary"][:40] not in " ".join(answer.split())]
     misses += [f"{kind} has outlasted its fault" for kind in still_raised()]
     assert not misses, json.dumps(findings, indent=1)

@@ -22,6 +22,7 @@ from podthaw.node.tree import LiveTree
 from podthaw.reading import Unread
 from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.samples import ProcessSample, ProcessTable
+from podthaw_sidecar.trimming import trimmed_pod
 from tests.support.fake_node import BOOT_TIME, ROOT_MOUNT, FakeNode, put
 from tests.support.kube import until
 
@@ -120,6 +121,16 @@ def test_a_failing_disk_is_followed_up_to_its_volume_and_the_pods_that_use_it(ma
     assert names(failing.victims) == ["db", "web"] and not (failing.warning or failing.whole_node)
     assert machine.check(700)["DiskFailing"].warning
     assert machine.check(3000) == {}
+
+
+@pytest.mark.parametrize(("others", "words"), [([], "pvc-1 of the claim shop/data,"), (["logs"], "pvc-1,")])
+def test_the_claim_is_named_where_the_pod_has_only_one(machine, others, words):
+    volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in (*others, "data")]
+    metadata = {"name": "db", "namespace": "shop", "uid": DB}
+    machine.pods[DB] = trimmed_pod({"metadata": metadata, "spec": {"volumes": volumes}})
+    machine.mount_volume()
+    machine.say(WRITE_FAILED.format("sdb"))
+    assert words in machine.check()["DiskFailing"].summary
 
 
 def test_the_errors_of_a_disk_that_had_the_name_before_do_not_count(machine):

@@ -23,6 +23,7 @@ from podthaw.usage.samples import Mount
 #   483 25 253:0 / /mnt/disk rw,relatime shared:187 - ext4 /dev/mapper/data ro,errors=remount-ro
 #   512 25 0:5 /sdb /var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices/publish/pvc-1234/UID rw - devtmpfs udev rw
 _ON_A_DISK = re.compile(rb" - (?:ext[234]|xfs|btrfs|f2fs) |/volumeDevices/")
+_MAY_BE_CLAIMED = re.compile(r"/kubernetes\.io~(?:csi|local-volume)/|/csi/volumeDevices/")
 _RAW_BLOCK = "block device"
 _RAW_BLOCK_POD = re.compile(r"/([0-9a-f-]{32,36})$")
 _NODE_FOLDERS = (*mount_paths.NODE_FOLDERS, "/var/lib/containerd", "/var/lib/containers", "/var/lib/docker", "/var/log")
@@ -85,6 +86,18 @@ def _volume_name(mounts: list[Mount]) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
+def _claimants(filesystems: list[DiskFilesystem]) -> dict[str, str]:
+    """By a device's number, a pod for which that is the only CSI or local volume on a disk.
+
+    A mount's path names the PersistentVolume and not the claim, so only such a pod's spec tells which claim it is.
+    """
+    devices_by_pod: dict[str, set[str]] = {}
+    for mount in (mount for filesystem in filesystems for mount in filesystem.mounts):
+        if _MAY_BE_CLAIMED.search(mount.path) and (uid := _volume_user(mount)):
+            devices_by_pod.setdefault(uid, set()).add(mount.device)
+    return {devices.pop(): uid for uid, devices in devices_by_pod.items() if len(devices) == 1}
+
+
 class DiskFaultReader:
     def __init__(self) -> None:
         self._shut_down_paths: set[str] = set()
@@ -115,7 +128,8 @@ class DiskFaultReader:
             if (fault or failing.intersection(all_devices)) and len(troubled) < _MAX_FILESYSTEMS:
                 troubled.append((filesystem, fault, all_devices))
         self._read_pods(tree, layout, now, is_needed=bool(troubled))
-        return [self._describe(tree, reports, *entry) for entry in troubled]
+        claimants = _claimants(filesystems) if troubled else {}
+        return [self._describe(tree, reports, claimants, *entry) for entry in troubled]
 
     def _logged_faults(
         self, tree: Tree, filesystems: list[DiskFilesystem], reports: KernelReports
@@ -161,6 +175,7 @@ class DiskFaultReader:
         self,
         tree: Tree,
         reports: KernelReports,
+        claimants: dict[str, str],
         filesystem: DiskFilesystem,
         fault: MountFault | None,
         all_devices: list[str],
@@ -180,4 +195,5 @@ class DiskFaultReader:
             bool(node_folders),
             None if node_folders else _volume_name(filesystem.mounts),
             sorted(users),
+            claimants.get(first.device),
         )

@@ -49,11 +49,12 @@ def _blocked_threads(tree: Tree) -> Iterator[tuple[int, Status]]:
             yield tid, status
 
 
-def _describe(tree: Tree, report: KernelReport, pid: int, tid: int) -> HungTask:
+def _describe(tree: Tree, report: KernelReport, tid: int, status: Status) -> HungTask:
+    pid = status.pid or tid
     unit, uid = unit_or_pod_of(tree, pid)
     patient = DeadlineTree(tree)
     stack = parse.stack(patient.read(f"proc/{tid}/stack")) or parse.stack(patient.read(f"proc/{tid}/wchan"))
-    task = HungTask(replace(report, pid=tid, pod_uid=uid, unit=unit), stack[:_MAX_STACK])
+    task = HungTask(replace(report, command=status.command, pid=tid, pod_uid=uid, unit=unit), stack[:_MAX_STACK])
     wait = wait_of(None, task.stack)
     if uid is None or wait is None:
         return task
@@ -61,7 +62,7 @@ def _describe(tree: Tree, report: KernelReport, pid: int, tid: int) -> HungTask:
     fitting = {m.mount.device: m.mount for m in seen if not m.is_nested and m.mount.type.startswith(wait.filesystems)}
     if len(fitting) == 1:
         [mount] = fitting.values()
-        task.mount = NodeMounts(tree).describe(uid, mount, None).on_node
+        task.mount = NodeMounts(tree).describe(uid, mount, mount.path)
         names = {mapped_name(tree, name) for name in devices_under(tree, mount.device, mount.source)}
         task.suspended_devices = [name for name in suspended_devices(tree) if name in names]
     return task
@@ -100,7 +101,7 @@ class HungTaskReader:
                 self._watched.pop(report.about, None)
                 reports.forget(report)
             elif thorough or now - watched.since >= _CONFIRM_SECONDS:
-                watched.task = watched.task or _describe(tree, report, watched.status.pid or watched.tid, watched.tid)
+                watched.task = watched.task or _describe(tree, report, watched.tid, watched.status)
                 tasks.append(watched.task)
         return tasks
 

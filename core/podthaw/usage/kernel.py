@@ -4,8 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from podthaw.api.stuck import MountEvidence
-from podthaw.usage.hangs import MountFault
+from podthaw.usage.hangs import MountFault, PodMount
 from podthaw.usage.kernel_log import KernelReport
 from podthaw.usage.node_checks import NodeScene
 
@@ -26,6 +25,9 @@ class TroubledFilesystem(Struct, omit_defaults=True):
     is_node_disk: bool = False
     volume: str | None = None  # the PersistentVolume's name, or an inline volume's
     pod_uids: list[str] = []
+    claimant_uid: str | None = (
+        None  # a pod for which the kubelet has mounted it, and no other volume that may be a claim
+    )
 
 
 class HungTask(Struct, omit_defaults=True):
@@ -33,7 +35,7 @@ class HungTask(Struct, omit_defaults=True):
 
     report: KernelReport  # its PID is the node's
     stack: tuple[str, ...] = ()
-    mount: MountEvidence | None = None  # its pod's only volume of the kind that it waits for
+    mount: PodMount | None = None  # its pod's only volume of the kind that it waits for
     suspended_devices: list[str] = []  # under that volume
 
 

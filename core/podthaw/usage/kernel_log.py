@@ -84,7 +84,7 @@ _PATTERNS = (
     (
         Kind.SHUT_DOWN,
         rf"XFS \({_DEVICE}\): (?:(?:Log I/O|I/O Error|Metadata I/O|Corruption of|All device|Block device|User initiated)"
-        r".* Shutting down filesystem|User initiated shutdown|Filesystem has been shut down)",
+        r".* Shutting down filesystem|xfs_do_force_shutdown\(|User initiated shutdown|Filesystem has been shut down)",
     ),
     # EXT4-fs error (device sdb): ext4_lookup:1855: inode #2: comm ls: deleted inode referenced: 12
     (Kind.CORRUPTION, rf"EXT4-fs error \(device {_DEVICE}\)"),

@@ -33,8 +33,15 @@ def _device(name: str, facts: KernelFacts) -> str:
     return f"{as_text(facts.mapped_names[name])} ({name})" if name in facts.mapped_names else name
 
 
-def _filesystem(filesystem: TroubledFilesystem) -> str:
-    return f"the volume {as_text(filesystem.volume)}" if filesystem.volume else as_text(filesystem.path)
+def _filesystem(filesystem: TroubledFilesystem, scene: NodeScene) -> str:
+    if filesystem.volume is None:
+        return as_text(filesystem.path)
+    volume = f"the volume {as_text(filesystem.volume)}"
+    pod = scene.pods.get(filesystem.claimant_uid or "")
+    if pod is None or len(pod.claims) != 1:
+        return volume
+    is_inline = any(own.csi and own.name == filesystem.volume for own in pod.spec.volumes)
+    return volume if is_inline else f"{volume} of the claim {pod.metadata.namespace}/{as_text(pod.claims[0])}"
 
 
 def _users(filesystems: list[TroubledFilesystem], scene: NodeScene) -> list[PodName]:
@@ -75,7 +82,7 @@ def _failing(
     error: KernelReport, filesystems: list[TroubledFilesystem], facts: KernelFacts, scene: NodeScene
 ) -> NodeFinding:
     device = _device(error.about, facts)
-    held = listing(map(_filesystem, filesystems))
+    held = listing(_filesystem(filesystem, scene) for filesystem in filesystems)
     exposed = [filesystem for filesystem in filesystems if error.about in filesystem.devices]
     is_node_disk = any(filesystem.is_node_disk for filesystem in exposed)
     # A filesystem that has stopped sends its device no more writes, so silence is no sign of health.
@@ -136,7 +143,7 @@ def _stopped(filesystem: TroubledFilesystem, facts: KernelFacts, scene: NodeScen
     else:
         why = " after errors in its own data" if errors else ""
     summary = (
-        f"The filesystem of {_filesystem(filesystem)}, {filesystem.type}{on}, {what}{why}, so "
+        f"The filesystem of {_filesystem(filesystem, scene)}, {filesystem.type}{on}, {what}{why}, so "
         f"{'reads and writes fail' if is_shut_down else 'every write fails'}. {_who_suffers([filesystem], scene)}"
     )
     if not (said or errors or facts.log_problem):

@@ -250,9 +250,8 @@ def _hung_tasks(waits_for: str, tasks: list[HungTask], scene: NodeScene) -> Node
     summary = f"The task {_task(first.report, scene)} hangs, waiting for {waits_for}"
     summary += f" in {as_text(first.stack[0])}." if first.stack and wait is None else "."
     if first.mount:
-        summary += (
-            f" Its pod's only volume of that kind is {as_text(first.mount.path)} ({as_text(first.mount.source)})."
-        )
+        volume = first.mount.volume or first.mount.on_node.path
+        summary += f" Its pod's only volume of that kind is {as_text(volume)} ({as_text(first.mount.on_node.source)})."
     if len(tasks) > 1:
         in_pods = f", in {pod_list(victims)}" if len(victims) > 1 else ""
         summary += f" The kernel reports {count(len(tasks), 'such task')}{in_pods}."
