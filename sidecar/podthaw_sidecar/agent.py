@@ -78,7 +78,10 @@ class Agent:
         stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _RESYNC_SECONDS)
         inspections = Loop("Inspecting", lambda: self._inspector.step(), _RESYNC_SECONDS)
         self._stuck = StuckPods(
-            context, self._pods, EvidenceCollector(context, self._pods, self._kubelet), stuck_pods.wake
+            context,
+            self._pods,
+            EvidenceCollector(context, self._pods, self._kubelet, lambda: self._node_health.findings),
+            stuck_pods.wake,
         )
         self._inspector = Inspector(context, self._pods, inspections.wake)
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids, self._node_health)

@@ -19,11 +19,23 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, Generic
 
+from podthaw.api.evidence import NodeFault
 from podthaw.api.kinds import LEASE
+from podthaw.api.node_health import NodeFinding
 from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence, new_id
 from podthaw.bundle.from_node import evidence_of, read_base_sources, read_sources
-from podthaw.bundle.sources import KUBELET_SOURCE, LOGS_SOURCE, SOURCES, Observed, PodOfInterest, PodsOfInterest
+from podthaw.bundle.sources import (
+    KUBELET_SOURCE,
+    LOGS_SOURCE,
+    NODE_SOURCE,
+    PLUGINS_SOURCE,
+    SOURCES,
+    Observed,
+    PodOfInterest,
+    PodsOfInterest,
+)
+from podthaw.explain.terminating.node_faults import faults_that_bear_on
 from podthaw.kube.client import Client
 from podthaw.node.tree import Tree
 from podthaw_sidecar.context import SidecarContext
@@ -72,7 +84,7 @@ class KubeletWatch:
 class CachedRead(Generic[Observed]):
     """Caches a costly read of the whole node, which would otherwise be repeated while many pods are stuck.
 
-    Use it only for a source that proves nothing and carries its own times, as log lines do.
+    Use it only for a source that proves nothing, and on which no remedy rests that it could make out of date.
     """
 
     def __init__(self, read: Callable[[Tree, PodsOfInterest], Mapping[str, Observed]]) -> None:
@@ -109,13 +121,22 @@ class RuntimeWatch:
 
 
 class EvidenceCollector:
-    def __init__(self, context: SidecarContext, pods: LocalPods, kubelet: KubeletWatch) -> None:
+    def __init__(
+        self,
+        context: SidecarContext,
+        pods: LocalPods,
+        kubelet: KubeletWatch,
+        node_findings: Callable[[], list[NodeFinding]] = list,
+    ) -> None:
+        self._node_findings = node_findings
         self._context = context
         self._pods = pods
         self._kubelet = kubelet
         readers: dict[str, Any] = {
             KUBELET_SOURCE.name: self._kubelet_waits,
             LOGS_SOURCE.name: CachedRead(LOGS_SOURCE.read),
+            NODE_SOURCE.name: self._node_faults,
+            PLUGINS_SOURCE.name: CachedRead(PLUGINS_SOURCE.read),
         }
         self._sources = [replace(source, read=readers.get(source.name, source.read)) for source in SOURCES]
         self._runtime = RuntimeWatch()
@@ -123,6 +144,10 @@ class EvidenceCollector:
 
     def _kubelet_waits(self, tree: Tree, subjects: PodsOfInterest) -> dict[str, int]:
         return {uid: self._kubelet.waited_seconds(self._pods.deletion_seen.get(uid)) for uid in subjects}
+
+    def _node_faults(self, tree: Tree, subjects: PodsOfInterest) -> dict[str, list[NodeFault]]:
+        findings = self._node_findings()
+        return {uid: faults_that_bear_on(uid, findings) for uid in subjects}
 
     def _subject(self, uid: str) -> PodOfInterest:
         pod = self._pods.last_known(uid)

@@ -152,7 +152,7 @@ def test_a_stolen_token_has_the_rights_that_the_page_lists(world):
     assert writes - {"securitycontextconstraints"} == {"events"}
     assert "configmaps" not in rights(sidecar, world.namespace)[0]
 
-    everywhere = READ_BY_BOTH | STORAGE | {"statefulsets", "customresourcedefinitions"}
+    everywhere = READ_BY_BOTH | STORAGE | {"statefulsets", "resourceclaims", "customresourcedefinitions"}
     assert rights(operator, world.namespace) == (everywhere, {"events", "pods"})
     own = {"configmaps", "daemonsets", "leases"}
     assert rights(operator, NAMESPACE) == (everywhere | own | {"deployments"}, {"events", "pods"} | own)

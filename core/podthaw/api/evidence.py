@@ -125,6 +125,34 @@ class MountHelper(Record):
     """The kind of its wait, such as NFS."""
 
 
+class PluginProcess(Record):
+    pid: int
+    """The process ID on the node."""
+    command: str
+    """The kernel's short name."""
+    state: str
+    """The kernel's state letter, of the thread that tells most."""
+    function: str | None = None
+    """The kernel function it waits in."""
+    waits_for: str | None = None
+    """The kind of its wait, such as NFS, or NetDevice while the kernel cannot free a network device."""
+    frozen: bool = False
+    """Whether its cgroup is frozen."""
+    pod_uid: str | None = None
+    """The UID of the pod in which it runs."""
+    pod: str | None = None
+    """That pod, as namespace/name."""
+
+
+class NodeFault(Record):
+    type: str
+    """The type of the NodeUsage's condition."""
+    summary: str
+    """What is wrong, and who caused it."""
+    quotes: list[Quote] = []
+    """The lines of the kernel or of a daemon that it rests on."""
+
+
 class Blocked(Record):
     kind: str
     """PersistentVolumeClaim, VolumeAttachment, StatefulSet or Namespace."""

@@ -11,7 +11,17 @@ from enum import StrEnum
 from msgspec import field
 
 from podthaw.api.config import Name
-from podthaw.api.evidence import Blocked, Holder, MountHelper, Quote, RuntimeEvidence, Sharing, Tracer
+from podthaw.api.evidence import (
+    Blocked,
+    Holder,
+    MountHelper,
+    NodeFault,
+    PluginProcess,
+    Quote,
+    RuntimeEvidence,
+    Sharing,
+    Tracer,
+)
 from podthaw.api.record import Condition, Identity, Json, Record, fit_name, from_json
 from podthaw.masking import mask_mount_source
 
@@ -45,6 +55,7 @@ class Cause(StrEnum):
     STUCK_IN_KERNEL = "StuckInKernel"
     KUBELET_STUCK = "KubeletStuck"
     NODE_OVERLOADED = "NodeOverloaded"
+    NODE_DISK = "NodeDisk"
     UNKNOWN = "Unknown"
 
 
@@ -233,6 +244,12 @@ class TaskEvidence(Record):
     """Whether the runtime started it, or an ancestor, in a running container, as it does a hook or a probe."""
 
 
+class DiskFault(StrEnum):
+    READ_ONLY = "ReadOnly"
+    GONE = "Gone"
+    OFFLINE = "Offline"
+
+
 class MountEvidence(Record):
     path: str
     """The mount point on the node."""
@@ -246,6 +263,10 @@ class MountEvidence(Record):
     """Whether it is a volume or container root of the pod, which must be unmounted before the pod is gone."""
     node_disk: bool = False
     """Whether its device also holds the node's root or the kubelet's folder."""
+    disks: list[str] = []
+    """The block devices under it, as the kernel's log names them."""
+    fault: str | None = None
+    """Gone or Offline if one of those is. ReadOnly if it is a disk of the node that takes no writes."""
 
     def __post_init__(self) -> None:
         self.source = mask_mount_source(self.source)  # a stored object or recording may hold it unmasked
@@ -326,6 +347,14 @@ class Evidence(Record):
     """Where the processes that trace it belong."""
     services: NodeServices | None = None
     """How the kubelet and the runtime are run. Absent if nothing tells."""
+    failed_node_disks: list[MountEvidence] = []
+    """The filesystems with the kubelet's or the runtime's state that have a fault."""
+    network_calls: list[PluginProcess] = []
+    """The CNI plugins that were tearing down its network in both samples, or that wait for a network device."""
+    halted_plugins: list[PluginProcess] = []
+    """Processes in the pods of CSI, CNI and DRA plugins that stay stopped, blocked or frozen."""
+    node_faults: list[NodeFault] = []
+    """What the node's own checks find that can hold it up, the gravest first."""
 
 
 class RemedyRecord(Record):

@@ -32,7 +32,7 @@ _SAVED_READ_SECONDS = 600  # a saved sample cannot hang, and may be large
 
 # The end of a line of mountinfo, with the type, the source and the filesystem's options:
 #   - cifs //files/my\040share rw,username=me
-_FILESYSTEM = re.compile(rb" - (\S+) (\S*).*")
+_FILESYSTEM = re.compile(rb" - (\S+) (\S*)( ro\b)?.*")
 
 _pool = DeadlinePool()
 
@@ -73,10 +73,10 @@ def survey_node_totals(tree: Tree) -> NodeSample:
 
 
 def _without_secrets(filesystem: re.Match[bytes]) -> bytes:
-    """The options can hold user names and keys, and nothing reads them."""
+    """The options can hold user names and keys, so only `ro` is kept."""
     source = filesystem[2].decode(errors="surrogateescape").replace("\\040", " ")
     masked = mask_mount_source(source).replace(" ", "\\040").encode(errors="surrogateescape")
-    return b" - %b %b -" % (filesystem[1], masked)
+    return b" - %b %b%b" % (filesystem[1], masked, filesystem[3] or b" -")
 
 
 class _Tee(Tree):

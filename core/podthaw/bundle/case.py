@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
-from podthaw.api.evidence import Holder, MountHelper, Tracer
+from podthaw.api.evidence import Holder, MountHelper, NodeFault, PluginProcess, Tracer
 from podthaw.api.stuck import (
     CgroupEvidence,
     Evidence,
@@ -85,6 +85,14 @@ class Case(Struct, frozen=True):
     @property
     def mount_helpers(self) -> list[MountHelper]:
         return self.evidence.mount_helpers if self.evidence else []
+
+    @property
+    def network_calls(self) -> list[PluginProcess]:
+        return self.evidence.network_calls if self.evidence else []
+
+    @property
+    def node_faults(self) -> list[NodeFault]:
+        return self.evidence.node_faults if self.evidence else []
 
     @property
     def stopped_shim(self) -> Neighbour | None:
@@ -244,7 +252,7 @@ def is_at_or_below(path: str | None, top: str) -> bool:
     return path is not None and (path == top or path.startswith(top + "/"))
 
 
-def name_process(process: TaskEvidence | Neighbour | Holder | MountHelper | Tracer) -> str:
+def name_process(process: TaskEvidence | Neighbour | Holder | MountHelper | PluginProcess | Tracer) -> str:
     return f"{process.command} (PID {process.pid})" if process.command else f"PID {process.pid}"
 
 

@@ -231,6 +231,8 @@ class ApiFacts(Record):
     unasked: list[str] = []
     servers: dict[str, str] = {}  # of its NFS volumes, by the name of each one's folder
     deleted_claims: list[DeletedClaim] = []
+    device_drivers: dict[str, str | None] = {}  # its DRA drivers, each with its node plugin as namespace/name
+    plugins_down: dict[str, str] = {}  # for each of the plugins named here whose pod does not run, its state in words
 
 
 class ObjectReader(Protocol):

@@ -7,6 +7,7 @@ from podthaw.api.evidence import Blocked
 from podthaw.api.kinds import ATTACHMENT, CLAIM, NAMESPACES, STATEFUL_SET, Kind
 from podthaw.api.stuck import ClaimFate, DeletedClaim
 from podthaw.bundle.model import ApiFacts, Bundle, CsiDriver, Get, ListPlugins, ObjectReader, ObjectT, Query
+from podthaw.kube.extensions import DeviceClaim
 from podthaw.kube.pods import Pod
 from podthaw.kube.policies import Namespace
 from podthaw.kube.storage import Claim, CsiNode, CsiVolume, PersistentVolume, VolumeAttachment
@@ -38,6 +39,21 @@ def is_network_plugin(pod: Pod) -> bool:
 
 def is_csi_plugin(pod: Pod, driver: str) -> bool:
     return _mounts_host_folder(pod, f"/plugins/{driver}/")
+
+
+def device_claim_names(pod: Pod) -> list[str]:
+    """A claim that was made from a template has its name in the pod's status."""
+    claims = [*pod.spec.resource_claims, *pod.status.resource_claim_statuses, pod.status.extended_resource_claim_status]
+    return list(dict.fromkeys(claim.resource_claim_name for claim in claims if claim and claim.resource_claim_name))
+
+
+def _why_down(plugin: Pod) -> str | None:
+    for status in plugin.status.container_statuses:
+        if status.waiting_reason:
+            return f"its container {status.name} is in {status.waiting_reason}"
+        if status.state.terminated:
+            return f"its container {status.name} has ended"
+    return None
 
 
 def _attachment_name(volume: CsiVolume, node: str) -> str:
@@ -136,6 +152,13 @@ class RelatedObjects:
             for driver in self._facts.drivers:
                 driver.registered = any(known.name == driver.name for known in csi_node.spec.drivers or ())
 
+    def _find_device_drivers(self) -> None:
+        namespace = self._pod.metadata.namespace
+        for name in device_claim_names(self._pod)[:_MAX_CLAIMS]:
+            claim = self._get(DeviceClaim, name, namespace) or self._read(Get(DeviceClaim.BETA_KIND, name, namespace))
+            if isinstance(claim, DeviceClaim):
+                self._facts.device_drivers |= dict.fromkeys(claim.drivers)
+
     def _find_plugins(self, node: str) -> None:
         plugins = [pod for pod in value_or(self._read(ListPlugins(node)), []) if pod.deadline is None]
         network_pods = [pod.full_name for pod in plugins if is_network_plugin(pod)]
@@ -143,6 +166,12 @@ class RelatedObjects:
         for driver in self._facts.drivers:
             serving = (pod.full_name for pod in plugins if is_csi_plugin(pod, driver.name))
             driver.pod = next(serving, None)
+        device_drivers = self._facts.device_drivers
+        for name in device_drivers:  # a DRA driver keeps its socket where a CSI driver does
+            device_drivers[name] = next((pod.full_name for pod in plugins if is_csi_plugin(pod, name)), None)
+        named = {*self._facts.network_pods, *device_drivers.values(), *(driver.pod for driver in self._facts.drivers)}
+        down = {pod.full_name: _why_down(pod) for pod in plugins if pod.full_name in named}
+        self._facts.plugins_down = {name: state for name, state in down.items() if state}
 
     def facts(self, stopping_fails: bool = False) -> ApiFacts:
         """The node's pods are listed only where a plugin can be at fault."""
@@ -160,7 +189,9 @@ class RelatedObjects:
         if node is not None and not pod.kubelet_is_done:
             if facts.drivers:
                 self._find_registered_drivers(node)
-            if facts.drivers or stopping_fails:
+            if not pod.finished:
+                self._find_device_drivers()
+            if facts.drivers or facts.device_drivers or stopping_fails:
                 self._find_plugins(node)
         facts.unasked = self._bundle.unread
         return facts

@@ -5,6 +5,8 @@
     runtime   the container runtime's sandboxes and containers, over CRI
     logs      errors in the logs of the kubelet, the runtime and the kernel
     holders   who keeps a mount busy, once the pod's own tasks no longer do
+    plugins   which processes of the CSI, CNI and DRA plugins' pods do not get on, once the pod's own tasks are gone
+    node      what the node's own checks find
     reach     whom a remedy would affect: the pods that share a filesystem, and where a tracer belongs
 
 `from_node` reads them, and folds their parts into one Evidence.
@@ -19,7 +21,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from podthaw.api.evidence import Holder, Sharing, Tracer
+from podthaw.api.evidence import Holder, NodeFault, PluginProcess, Sharing, Tracer
 from podthaw.api.record import LOGS_VARIABLE, Record
 from podthaw.api.stuck import Evidence, MountEvidence
 from podthaw.bundle.case import Case
@@ -36,6 +38,7 @@ from podthaw.node.log_lines import (
     quotes_about,
 )
 from podthaw.node.mounts import devices_on, find_holders, mounted_devices
+from podthaw.node.plugins import find_halted_plugins
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.roles import correct_sandbox_flags
 from podthaw.node.runtime import PodInRuntime, RuntimeSample, read_runtime
@@ -147,6 +150,45 @@ def _summarise_kubelet(before: int | None, after: int, subject: PodOfInterest) -
 
 
 KUBELET_SOURCE = EvidenceSource("kubelet", _read_kubelet, _summarise_kubelet, recorded_as=int)
+
+
+def _read_node(tree: Tree, subjects: PodsOfInterest) -> dict[str, list[NodeFault]]:
+    """The sidecar, which runs the node's checks, puts its own reader in this one's place."""
+    return {}
+
+
+def _summarise_node(before: list[NodeFault] | None, after: list[NodeFault], subject: PodOfInterest) -> Evidence:
+    return Evidence("", complete=True, node_faults=after)
+
+
+NODE_SOURCE = EvidenceSource("node", _read_node, _summarise_node, recorded_as=list[NodeFault], proves_absence=False)
+
+
+def _awaits_a_plugin(subject: PodOfInterest) -> bool:
+    return not subject.kubelet_is_done and Case.of_evidence(subject.seen).no_task_left
+
+
+def _read_plugins(tree: Tree, subjects: PodsOfInterest) -> dict[str, list[PluginProcess]]:
+    if not any(map(_awaits_a_plugin, subjects.values())):
+        return {}
+    return {WHOLE_NODE: find_halted_plugins(LiveTree(tree.prefix))}
+
+
+def _summarise_plugins(
+    before: list[PluginProcess] | None, after: list[PluginProcess], subject: PodOfInterest
+) -> Evidence:
+    halted = [replace(process, pod=subject.pod_names(process.pod_uid or "")) for process in after]
+    return Evidence("", complete=True, halted_plugins=halted if _awaits_a_plugin(subject) else [])
+
+
+PLUGINS_SOURCE = EvidenceSource(
+    "plugins",
+    _read_plugins,
+    _summarise_plugins,
+    recorded_as=list[PluginProcess],
+    builds_on=("kernel",),
+    proves_absence=False,
+)
 
 
 class NodeLogs(Record):
@@ -305,6 +347,8 @@ SOURCES: tuple[EvidenceSource[Any], ...] = (
     KERNEL_SOURCE,
     KUBELET_SOURCE,
     LOGS_SOURCE,
+    NODE_SOURCE,
+    PLUGINS_SOURCE,
     REACH_SOURCE,
     RUNTIME_SOURCE,
 )

@@ -7,13 +7,14 @@ first.
 
 from collections.abc import Mapping
 
-from podthaw.api.evidence import MountHelper
+from podthaw.api.evidence import MountHelper, PluginProcess
 from podthaw.api.stuck import FROZEN_STATES, CgroupEvidence, Evidence, MountEvidence, Neighbour, TaskEvidence
 from podthaw.masking import mask_mount_source
 from podthaw.node import roles
+from podthaw.node.plugins import describe_plugin
 from podthaw.node.waits import KUBELETS, awaits_its_namespace, is_shim, wait_of
 from podthaw.text import clip, count, short_id
-from podthaw.usage.samples import LoadSample, PodState, TaskSample
+from podthaw.usage.samples import LoadSample, Mount, PodState, TaskSample
 
 # When a whole node counts as starved. One pod that hits its own limit, or hangs on its own disk, must not count.
 _RUNNABLE_PER_CPU = 6  # each then gets a sixth of a CPU, and a teardown of 5 s takes the 30 that count as stuck
@@ -188,18 +189,30 @@ def _cgroups(before: PodState | None, after: PodState) -> list[CgroupEvidence]:
     return sorted(cgroups, key=lambda cgroup: (not cgroup.self_frozen, cgroup.freezer not in FROZEN_STATES))
 
 
+def _network_calls(before: PodState | None, after: PodState) -> list[PluginProcess]:
+    earlier = {call.task.pid for call in before.network_calls} if before else set()
+    lasting = [describe_plugin(call.task) for call in after.network_calls if call.task.pid in earlier]
+    return sorted(lasting, key=lambda process: process.state in "RS")[:4]
+
+
+def _mount(mount: Mount, is_held: bool, is_node_disk: bool) -> MountEvidence:
+    return MountEvidence(
+        clip(mount.path, _MAX_PATH_LENGTH),
+        clip(mount.type, 64),
+        clip(mask_mount_source(mount.source), 200),
+        mount.device,
+        is_held,
+        is_node_disk,
+        list(mount.disks),
+        mount.fault,
+    )
+
+
 def _mounts(state: PodState) -> list[MountEvidence]:
     held_devices = {mount.device for mount in state.held_mounts}
     others = [mount for mount in state.visible_mounts if mount.device not in held_devices]
     mounts = [
-        MountEvidence(
-            clip(mount.path, _MAX_PATH_LENGTH),
-            clip(mount.type, 64),
-            clip(mask_mount_source(mount.source), 200),
-            mount.device,
-            mount in state.held_mounts,
-            mount.device in state.node_devices,
-        )
+        _mount(mount, mount in state.held_mounts, mount.device in state.node_devices)
         for mount in state.held_mounts + others
     ]
     return sorted(mounts, key=lambda mount: mount.type in ("tmpfs", "overlay"))
@@ -238,4 +251,6 @@ def compare_samples(evidence_id: str, before: PodState | None, after: PodState, 
         mount_helpers=_hung_helpers(before, after),
         overload=_overload(before.load if before else None, after.load),
         services=after.services,
+        failed_node_disks=[_mount(mount, is_held=False, is_node_disk=True) for mount in after.failed_node_disks],
+        network_calls=_network_calls(before, after),
     )

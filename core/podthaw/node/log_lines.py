@@ -20,12 +20,13 @@ import msgspec
 
 from podthaw.api.evidence import Quote, QuoteSource
 from podthaw.api.record import Record
-from podthaw.api.stuck import Evidence
+from podthaw.api.stuck import Evidence, MountEvidence
 from podthaw.masking import mask
 from podthaw.node import parse
 from podthaw.node.mount_paths import server_of
 from podthaw.node.waits import wait_of
 from podthaw.quotes import quote
+from podthaw.usage import kernel_log
 
 LogEntry = tuple[float | None, str]  # one line of a log, and its time
 
@@ -101,7 +102,7 @@ _UID = re.compile(r"(?:\b(?<!pvc-)|(?<=pod))[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_
 _ID = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
 _MAX_KERNEL_LINES = 64
-# The kernel's known errors, each with its kind of topic. The pattern's group completes the topic, as in "device sda".
+# The kernel's known errors, each with its kind of topic. The pattern's group completes the topic, as in "server files".
 _KERNEL_ERRORS = [
     (topic, re.compile(pattern))
     for topic, pattern in (
@@ -117,18 +118,13 @@ _KERNEL_ERRORS = [
         ("filesystem", r"lib(ceph): (?:mon|osd|mds)\d+ .*(?:socket closed|socket error|connect error)"),
         # Lustre: fs-OST0001-osc-…: Connection to fs-OST0001 (at 10.0.0.8@tcp) was lost; …
         ("filesystem", r"(?i)(lustre)(?:Error)?: .*Connection to .* was lost"),
-        # I/O error, dev sdb, sector 2048 op 0x1:(WRITE) …
-        ("device", r"(?:blk_update_request: |print_req_error: )?[\w/ ]{1,30} error, dev ([\w-]+),"),
-        # Buffer I/O error on dev dm-3, logical block 0, async page read
-        ("device", r"Buffer I/O error on dev(?:ice)? ([\w-]+),"),
-        # XFS (sdb): log I/O error -5
-        ("device", r"(?:EXT4-fs error \(device |XFS \()([\w-]+)\): .*(?:comm |I/O [Ee]rror|[Ss]hut(?:ting)? ?down)"),
         # NVRM: Xid (PCI:0000:3b:00): 79, …
         ("gpu", r"NVRM: (?:Xid|GPU .* has fallen off the bus)()"),
         # [drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring gfx timeout, …
         ("gpu", r"(?:\[drm:amdgpu_\w+.*|amdgpu .*)(?:ring \S+ timeout|GPU reset)()"),
     )
 ]
+_NET_DEVICE = "network device"
 #   nfs: server 10.0.0.5 OK
 _RECOVERED = re.compile(r"nfs: server (\S+) OK")
 
@@ -382,33 +378,54 @@ def quotes_about(lines: Iterable[LogLine], names: Collection[str]) -> list[Quote
     return incidental + [said for said in quotes if not said.incidental][-_MAX_PER_POD:]
 
 
+def _topic_of(text: str, line: kernel_log.KernelLine | None) -> str | None:
+    if line and line.kind in kernel_log.STORAGE_KINDS:
+        return f"device {line.about}"
+    if line and line.kind is kernel_log.Kind.NET_DEVICE:
+        return _NET_DEVICE
+    for topic, pattern in _KERNEL_ERRORS:
+        if match := pattern.match(text):
+            return f"{topic} {match[1].lower() if topic == 'filesystem' else match[1]}"
+    return None
+
+
 def known_kernel_lines(entries: Iterable[LogEntry]) -> list[LogLine]:
     """The latest error about each task, server and device, oldest first."""
     found: dict[str, LogEntry] = {}
     for at, text in entries:
         if recovered := _RECOVERED.match(text):
             found.pop(f"server {recovered[1]}", None)
-        for topic, pattern in _KERNEL_ERRORS:
-            if match := pattern.match(text):
-                about = f"{topic} {match[1].lower() if topic == 'filesystem' else match[1]}"
-                found.pop(about, None)
-                found[about] = at, text
-                break
+        line = kernel_log.parse_line(text)
+        if line and line.kind is kernel_log.Kind.MOUNTED:
+            found.pop(f"device {line.about}", None)
+        elif about := _topic_of(text, line):
+            found.pop(about, None)
+            found[about] = at, text
         if len(found) > _MAX_KERNEL_LINES:
             del found[next(iter(found))]
     return [LogLine(quote(QuoteSource.KERNEL, text, at), [about]) for about, (at, text) in found.items()]
 
 
+def device_names(mount: MountEvidence) -> set[str]:
+    """The names that the kernel's log has for the devices under a mount. Without sysfs, its source suggests them."""
+    if mount.disks:
+        return set(mount.disks)
+    if not mount.source.startswith("/dev/"):
+        return set()
+    name = mount.source.rpartition("/")[2]
+    # The disk of a partition, such as nvme0n1p2, sda1 or xvda1.
+    disk = re.sub(r"(?<=\d)p\d+$|(?<=^[svh]d[a-z])\d+$|(?<=^xvd[a-z])\d+$", "", name)
+    return {f"dm-{mount.device.partition(':')[2]}"} if mount.source.startswith("/dev/mapper/") else {name, disk}
+
+
 def kernel_topics(evidence: Evidence) -> set[str]:
     """The topics of `known_kernel_lines` that concern this pod: its tasks, servers, filesystems, devices and GPU."""
     topics = {f"task {task.command}:{task.tid}" for task in evidence.tasks}
-    for mount in evidence.mounts:
-        name = mount.source.rpartition("/")[2]
-        # The disk of a partition, such as nvme0n1p2, sda1 or xvda1.
-        disk = re.sub(r"(?<=\d)p\d+$|(?<=^[svh]d[a-z])\d+$|(?<=^xvd[a-z])\d+$", "", name)
-        mapped = f"dm-{mount.device.partition(':')[2]}" if mount.source.startswith("/dev/mapper/") else name
+    for mount in (*evidence.mounts, *evidence.failed_node_disks):
         topics |= {f"server {server_of(mount)}", f"filesystem {mount.type}"}
-        topics |= {f"device {device}" for device in (name, disk, mapped)}
+        topics |= {f"device {name}" for name in device_names(mount)}
+    if all(task.sandbox for task in evidence.tasks) and (evidence.tasks or evidence.network_calls):
+        topics.add(_NET_DEVICE)
     waits = (wait_of(task.wchan, task.stack) for task in evidence.tasks)
     if any(task.outlived_kill and not task.stack for task in evidence.tasks) or any(w and w.spins for w in waits):
         topics.add("gpu ")

@@ -39,7 +39,7 @@ _STATM = re.compile(rb"\d+ (\d{1,14}) ")
 _FRAME = re.compile(rb"^(?:\[<[0-9a-f]+>\] )?([A-Za-z_][\w.]*)", re.MULTILINE)
 # /proc/PID/mountinfo:
 #   36 35 0:52 / /mnt/my\040data rw,relatime shared:1 - nfs4 files:/export rw,vers=4.2
-_MOUNT = re.compile(rb"^\d+ \d+ (\d+:\d+) (\S+) (\S+) \S+(?: \S+)*? - (\S+) (\S*)", re.MULTILINE)
+_MOUNT = re.compile(rb"^\d+ \d+ (\d+:\d+) (\S+) (\S+) \S+(?: \S+)*? - (\S+) (\S*)( ro\b)?", re.MULTILINE)
 
 Transfers = dict[str, tuple[int, int]]  # bytes read and written, by major:minor
 
@@ -302,8 +302,8 @@ def mountinfo(data: bytes | None) -> list[Mount] | None:
     if not found or len(found) != len((data or b"").strip().split(b"\n")):
         return None
     return [
-        Mount(_unescape(path), text(kind), _unescape(source), text(device), _unescape(root))
-        for device, root, path, kind, source in found
+        Mount(_unescape(path), text(kind), _unescape(source), text(device), _unescape(root), bool(read_only))
+        for device, root, path, kind, source, read_only in found
     ]
 
 

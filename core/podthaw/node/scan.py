@@ -6,7 +6,7 @@ that they hold up, and `read_services` reads how the node runs its daemons.
 
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _DAEMONS = (*KUBELETS, *RUNTIMES)
 _HELPER = re.compile(r"u?mount(?:\.\w+)?|fusermount3?")
 # The first line of /proc/PID/status, such as "Name:\tkubelet".
 _WANTED = re.compile(rb"Name:\t(?:%s)\n" % "|".join([*_DAEMONS, _HELPER.pattern]).encode())
+_PARENT = re.compile(rb"\nPPid:\t(\d{1,10})\n")
 # Separate pools, so that a scan whose reads all hang cannot keep the mount programs from being read.
 _scan_pool = DeadlinePool(8)
 _helper_pool = DeadlinePool(8)
@@ -57,6 +58,7 @@ class ProcessScan(NamedTuple):
     finished: bool  # every process was looked at, so no daemon and no mount program was missed
     helpers: Sequence[TaskSample] = ()  # mount and umount, which a CSI plugin runs inside its own pod
     has_all_zombies: bool = True
+    children: Mapping[int, list[int]] = {}  # by the parent's PID, but for those listed above
 
 
 class _Scanned(NamedTuple):
@@ -66,6 +68,7 @@ class _Scanned(NamedTuple):
     pod_uid: str | None = None
     was_read: bool = True
     is_unread_zombie: bool = False
+    parent: int | None = None  # only of the other processes
 
 
 def _read(tree: Tree, pid: int) -> _Scanned:
@@ -85,7 +88,10 @@ def _glance_at(tree: Tree, pid: int) -> _Scanned:
         return _read(tree, pid)
     if b"\nState:\tZ" in glance:
         return _Scanned(is_unread_zombie=True)
-    return _read(tree, pid) if _WANTED.match(glance) else _Scanned()
+    if _WANTED.match(glance):
+        return _read(tree, pid)
+    parent = _PARENT.search(glance)
+    return _Scanned(parent=int(parent[1]) if parent else None)
 
 
 def _for_each(
@@ -110,7 +116,11 @@ def scan_processes(tree: Tree, first: Iterable[int] = ()) -> ProcessScan:
     zombie_pids = [pid for pid, entry in scanned.items() if entry.is_unread_zombie]
     zombies = _for_each(tree, _read, zombie_pids, _SCAN_SECONDS - (time.monotonic() - began))
     helpers: list[TaskSample] = []
-    scan = ProcessScan([], [], finished, helpers, has_all_zombies=finished and len(zombies) == len(zombie_pids))
+    children: dict[int, list[int]] = {}
+    for pid, entry in scanned.items():
+        if entry.parent:
+            children.setdefault(entry.parent, []).append(pid)
+    scan = ProcessScan([], [], finished, helpers, finished and len(zombies) == len(zombie_pids), children)
     for pid, (status, pod_uid, *_) in (scanned | zombies).items():
         if status is None:
             continue

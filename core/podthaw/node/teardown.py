@@ -13,8 +13,10 @@ from podthaw.api.stuck import FROZEN_STATES
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import CgroupLayout, MemberCgroup, PodCgroups, detect_layout, find_pods, list_pod
+from podthaw.node.mount_devices import MountDevices
 from podthaw.node.mount_paths import NODE_FOLDERS
 from podthaw.node.mounts import pod_mounts, suspended_devices
+from podthaw.node.plugins import read_network_calls
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.roles import is_infra, is_monitor, may_be_first
 from podthaw.node.scan import read_helpers, read_services, scan_processes
@@ -198,6 +200,9 @@ class StateReader:
         self._add_waits(states)
         daemons = {daemon.pid: daemon.status for daemon in self._scan.daemons if daemon.status}
         helpers, helper_gaps = read_helpers(self._tree, self._scan)
+        network_calls = read_network_calls(self._tree, self._scan)
+        devices = MountDevices(self._tree)
+        failed_node_disks = devices.failed_node_disks(self._mounts)
         node_gaps = self._node_gaps(helper_gaps)
         load = read_load(self._proc)
         kubelets_first = sorted(self._scan.daemons, key=lambda daemon: (not daemon.is_kubelet, daemon.pid))
@@ -207,7 +212,11 @@ class StateReader:
             state.load = load
             state.services = services
             state.helpers = [helper for helper in helpers if helper.target is None or uid in helper.target]
+            state.network_calls = [call for call in network_calls if call.target in (None, uid)]
+            state.failed_node_disks = failed_node_disks
             self._add_surroundings(state)
+            state.held_mounts = list(map(devices.with_disks, state.held_mounts))
+            state.visible_mounts = list(map(devices.with_disks, state.visible_mounts))
             self._note_missed_zombies(state)
             state.gaps += node_gaps
         return states

@@ -202,7 +202,7 @@ class TaskSample(Struct):
 
 
 class HelperSample(Struct):
-    """A mount or umount program, or a thread of the kubelet, that waits in the kernel."""
+    """A mount or umount program, a CNI plugin, or a thread of the kubelet that waits in the kernel."""
 
     task: TaskSample
     target: str | None
@@ -233,6 +233,9 @@ class Mount(Struct):
     source: str
     device: str
     root: str
+    is_read_only: bool = False  # the filesystem, through all its mounts
+    disks: tuple[str, ...] = ()  # these two are read only for a stuck pod
+    fault: str | None = None
 
 
 class PodState(Struct):
@@ -253,6 +256,8 @@ class PodState(Struct):
     daemons: dict[int, Status] = {}  # the kubelet and the runtime
     cgroup_folders: list[str] = []
     helpers: list[HelperSample] = []
+    network_calls: list[HelperSample] = []
+    failed_node_disks: list[Mount] = []
     node_devices: set[str] = set()  # of the node's root and the kubelet's folder
     load: LoadSample | None = None
     services: NodeServices | None = None

@@ -4,6 +4,7 @@ from podthaw.api.stuck import Action, Cause, MountEvidence, Stage
 from podthaw.bundle.case import Case, name_processes, pod_values
 from podthaw.explain.finding import Finding
 from podthaw.explain.kernel_waits import Blockage, blockage_of
+from podthaw.explain.terminating.disks import device_trouble
 from podthaw.explain.terminating.reports import kernel_quotes
 from podthaw.explain.terminating.steps import RELEASE_COMMAND, SOME_MOUNT, NextStep, on_the_node, stuck_because
 from podthaw.explain.terminating.suggestions import on_a_mount, other_users
@@ -48,6 +49,11 @@ _SOME_SUSPENDED_DEVICE = NextStep(
 _BLOCK_DEVICE = NextStep(
     "BlockDevice",
     f"Look for I/O errors on {{device}} in {_KERNEL_LOG}, and restore the path to the storage. This destroys nothing.",
+)
+_LOST_DEVICE = NextStep(
+    "LostDevice",
+    "Attach {device} to {node} again, or restore the way to it, which destroys nothing. If the task still waits then, "
+    "drain and reboot the node, which destroys the work of every pod on it.",
 )
 _GPU = NextStep("GPU", "Drain and reboot {node}. This destroys the work of every pod on it.")
 _UNKNOWN_WAIT = NextStep(
@@ -136,6 +142,9 @@ def _on_one_mount(case: Case, wait: WaitKind, mount: MountEvidence, summary: str
     values = {"mount": mount.path, "server": server or mount.source, "device": mount.source}
     if mount.type == "virtiofs":
         step = _VIRTIOFS
+    elif wait.blocker == "BlockDevice" and (trouble := device_trouble(case, mount)[0]):
+        summary = f"The device {mount.source} {trouble}. {summary}"
+        step = _LOST_DEVICE
     elif wait in WAITS:
         step = _STEP_BY_WAIT[wait.blocker]
     else:
@@ -166,10 +175,11 @@ def blocked_io(case: Case) -> Finding | None:
         return stuck_because(
             case, Cause.BLOCKED_IO, "Unknown", f"The kernel {waiting}{module}{logged}", Stage.STOP, _UNKNOWN_WAIT
         )
-    if blockage.suspended:
+    # A device that is suspended elsewhere on the node is a guess, and a failed one below the pod is not.
+    if blockage.suspended and (blockage.is_seen_below or not any(mount.fault for mount in suspects)):
         return _on_a_suspended_device(case, blockage, waiting)
     named = " or ".join(f"{mount.source} on {mount.path}" for mount in suspects[:3])
-    what = blockage.waiting_for
+    what = blockage._replace(suspended=[]).waiting_for
     if named:
         what += f" ({named})"
     summary = f"{capitalised(what)} {waiting}{logged}"

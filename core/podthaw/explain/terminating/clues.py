@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from podthaw.api.evidence import Quote, QuoteSource
 from podthaw.api.stuck import MountEvidence
-from podthaw.bundle.case import Case, is_by_admission, tells_of_starting
+from podthaw.bundle.case import Case, is_at_or_below, is_by_admission, tells_of_starting
 from podthaw.explain.terminating.reports import (
     NETWORK_ERROR,
     last_step_failures,
     steps_after_the_unmount,
     stop_failures,
     unmount_failures,
+    volume_failures,
 )
 from podthaw.kube.objects import Event
 from podthaw.kube.pods import Pod
@@ -27,6 +28,22 @@ from podthaw.quotes import quote
 
 # open /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/pvc-1/vol_data.json: no such file or directory
 LOST_VOL_DATA = re.compile(r"(/[^\s\[\]\"]+)/vol_data\.json")
+# remove /var/lib/kubelet/pods/UID/volumes/kubernetes.io~nfs/data: directory not empty
+_NOT_EMPTY = re.compile(
+    r"(?:remove|rmdir\(?\)?(?: volume at path)?) (/[\w./-]+/pods/([0-9a-f-]{32,36})/volumes/[\w.~-]+/[\w.-]+(?:/mount)?): "
+    r"directory not empty"
+)
+
+
+def filled_mount_point(case: Case) -> tuple[str, Quote] | None:
+    """The pod's own folder that cannot be removed since files lie in it, and the error that says so."""
+    for said in volume_failures(case):
+        match = _NOT_EMPTY.search(said.text)
+        if not match or match[2] != (case.pod and case.pod.cgroup_uid) or "/.." in match[1]:
+            continue
+        if not any(is_at_or_below(mount.path, match[1]) for mount in case.held_mounts):
+            return match[1], said
+    return None
 
 
 def lost_vol_data(case: Case) -> Quote | None:

@@ -15,6 +15,7 @@ from podthaw.bundle.case import (
 )
 from podthaw.explain.finding import Finding
 from podthaw.explain.terminating.clues import has_started, last_start_event
+from podthaw.explain.terminating.known_errors import STOP_ERRORS
 from podthaw.explain.terminating.reports import (
     as_reported,
     device_failures,
@@ -264,6 +265,8 @@ def not_killed(case: Case) -> Finding | None:
         return stuck_because(case, Cause.NOT_KILLED, name_process(shim), summary, Stage.STOP, _NOT_KILLED)
     ending = f"; {as_reported(errors[0])}" if errors else "."
     summary = f"No SIGKILL has reached {who}, long past the deadline{ending}"
+    if meaning := next(filter(None, (STOP_ERRORS.find(said.text) for said in errors)), None):
+        summary = f"No SIGKILL has reached {who}, since {meaning.clause}{ending}"
     if sidecar := _native_sidecar(pod, killable):
         early = (
             ", since the pod was deleted before its other containers had started" if has_started(pod) is False else ""
@@ -278,4 +281,5 @@ def not_killed(case: Case) -> Finding | None:
         _NOT_KILLED,
         quotes=errors[:1],
         may_be_slowness=only_timeouts(errors),
+        further_step=("To keep it from happening again,", meaning.step) if meaning else None,
     )

@@ -15,12 +15,23 @@ therefore not make a deletion look safe.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from podthaw.api.evidence import Quote
+from podthaw.api.evidence import Quote, QuoteSource
 from podthaw.api.stuck import Cause, Diagnosis, Evidence, Safety
 from podthaw.bundle.case import Case
 from podthaw.explain.analyzer import drop_superseded
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating import api_server, blocked_io, containers, kubelet, reports, runtime, tasks, volumes
+from podthaw.explain.terminating import (
+    api_server,
+    blocked_io,
+    containers,
+    disks,
+    kubelet,
+    network,
+    reports,
+    runtime,
+    tasks,
+    volumes,
+)
 from podthaw.explain.terminating.safety import force_deletion
 from podthaw.explain.terminating.unknown import unknown
 from podthaw.masking import clip_middle
@@ -43,11 +54,12 @@ _KERNEL_RULES: dict[Cause, Callable[[Case], Finding | None]] = {
 KERNEL_CAUSES = tuple(_KERNEL_RULES)
 _RULES = (
     *_KERNEL_RULES.values(),
+    disks.node_disk,
     runtime.runtime_down,
     containers.hook_running,
     containers.never_started,
     containers.not_killed,
-    runtime.network_teardown,
+    network.network_teardown,
     runtime.runtime_stuck,
     volumes.device_unprepare,
     volumes.volume_unmount,
@@ -81,6 +93,7 @@ def _quotes(case: Case, finding: Finding) -> list[Quote]:
         *reports.failures(case),
         *reversed(unknown_errors),
         *reports.kernel_quotes(case),
+        *(Quote(QuoteSource.NODE, f"{fault.type}: {fault.summary}") for fault in case.node_faults),
         *reports.node_quotes(case),
     )
     chosen: list[Quote] = []

@@ -4,7 +4,14 @@ from podthaw.api.stuck import Cause, Neighbour, Stage
 from podthaw.bundle.case import Case, kubelet_not_done, name_process
 from podthaw.bundle.model import NodeState
 from podthaw.explain.finding import Finding
-from podthaw.explain.terminating.clues import LOST_VOL_DATA, lost_vol_data, refusal_of_the_delete, unconfirmed_volumes
+from podthaw.explain.terminating.clues import (
+    LOST_VOL_DATA,
+    filled_mount_point,
+    lost_vol_data,
+    refusal_of_the_delete,
+    unconfirmed_volumes,
+)
+from podthaw.explain.terminating.known_errors import LAST_STEP_ERRORS
 from podthaw.explain.terminating.reports import (
     last_step_failures,
     node_quotes,
@@ -12,6 +19,7 @@ from podthaw.explain.terminating.reports import (
     unmount_failures,
 )
 from podthaw.explain.terminating.steps import (
+    BLOCKED_DAEMON,
     KUBELET_READMITS,
     RELEASE_COMMAND,
     RESTART_COST,
@@ -66,6 +74,7 @@ def kubelet_stuck(case: Case) -> Finding | None:
         or refusal_of_the_delete(case)
         or stop_failures(case)
         or unmount_failures(case)
+        or filled_mount_point(case)
     ):
         return None
     quotes = last_step_failures(case)[:1]
@@ -77,6 +86,9 @@ def kubelet_stuck(case: Case) -> Finding | None:
     if not quotes and not case.shows_nothing_left:
         return None
     logged = f": {gist(quotes[0])}" if quotes else "."
+    if quotes and (meaning := LAST_STEP_ERRORS.find(quotes[0].text)):
+        summary = f"Nothing of the pod runs, but {meaning.clause}{logged}"
+        return stuck_because(case, Cause.KUBELET_STUCK, "kubelet", summary, Stage.OBJECT, meaning.step, quotes=quotes)
     if cgroups and (not quotes or "cgroup" in quotes[0].text):
         blocker = cgroups[0]
         summary = (
@@ -122,8 +134,7 @@ _KUBELET_DOWN_ON_PURPOSE = NextStep(
 )
 _NODE_NOT_READY = NextStep(
     "NodeNotReady",
-    "Mend what the condition names; `kubectl describe node {node}` shows it with the node's events. "
-    "This destroys nothing.",
+    "`kubectl podthaw why node/{node}` says what the condition means, and what to do. This destroys nothing.",
 )
 _NODE_GONE = NextStep(
     "NodeGone",
@@ -136,8 +147,8 @@ def _describe_kubelet_process(daemons: list[Neighbour]) -> str:
     kubelet = next((daemon for daemon in daemons if daemon.command in KUBELETS), None)
     if kubelet is None:
         return "has no kubelet process"
-    state = "stopped by a signal" if kubelet.state in ("T", "t") else "there but silent"
-    return f"{name_process(kubelet)} is {state}"
+    states = {"T": "stopped by a signal", "t": "stopped by a signal", "D": "blocked in the kernel"}
+    return f"{name_process(kubelet)} is {states.get(kubelet.state or '', 'there but silent')}"
 
 
 def node_unreachable(case: Case) -> Finding | None:
@@ -165,6 +176,8 @@ def node_unreachable(case: Case) -> Finding | None:
     if case.evidence and case.evidence.daemons and case.node is not NodeState.GONE:
         daemons = case.evidence.daemons
         summary += f" The machine is up, and {_describe_kubelet_process(daemons)}."
+        if any(daemon.command in KUBELETS and daemon.state == "D" for daemon in daemons):
+            return stuck_because(case, Cause.NODE_UNREACHABLE, node, summary, Stage.NOTICE, BLOCKED_DAEMON)
         restart = restart_the_kubelet(case)
         stopped = [daemon for daemon in daemons if daemon.command in KUBELETS and daemon.state == "T"]
         suggested = [resume_process(daemon) for daemon in stopped[:1]] + restart.suggested

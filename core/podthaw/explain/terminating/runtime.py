@@ -1,26 +1,26 @@
-"""Rules that blame the container runtime or the network plugin: RuntimeDown, NetworkTeardown and RuntimeStuck."""
+"""Rules that blame the container runtime: RuntimeDown and RuntimeStuck."""
 
 import re
 
 from podthaw.api.evidence import Quote, RuntimeReply
 from podthaw.api.stuck import Action, Cause, Neighbour, Stage
-from podthaw.bundle.case import Case, kubelet_at_work, kubelet_not_done, name_process, pod_values
+from podthaw.bundle.case import Case, kubelet_not_done, name_process
 from podthaw.explain.finding import Finding
 from podthaw.explain.terminating.clues import busy_rootfs
+from podthaw.explain.terminating.known_errors import STOP_ERRORS
 from podthaw.explain.terminating.reports import (
     NETWORK_ERROR,
-    node_quotes,
     only_timeouts,
     runtime_conditions,
     stop_failures,
     unmount_failures,
 )
 from podthaw.explain.terminating.steps import (
+    BLOCKED_DAEMON,
     RELEASE_COMMAND,
     RESTART_COST,
     STOPPED_SHIM,
     NextStep,
-    on_the_node,
     stuck_because,
 )
 from podthaw.explain.terminating.suggestions import restart_the_runtime, resume_process
@@ -28,7 +28,7 @@ from podthaw.kube.pods import Pod, bare_id
 from podthaw.node.waits import RUNTIMES
 from podthaw.quotes import gist
 from podthaw.remedy.model import PodTarget, Remedy
-from podthaw.text import short_id
+from podthaw.text import capitalised, short_id
 
 # RuntimeDown
 
@@ -114,6 +114,10 @@ def runtime_down(case: Case) -> Finding | None:
         slow = True
     else:
         return None
+    if processes and all(process.state == "D" for process in processes):
+        return stuck_because(
+            case, Cause.RUNTIME_DOWN, name or "runtime", summary, Stage.STOP, BLOCKED_DAEMON, quotes=reported
+        )
     return stuck_because(
         case,
         Cause.RUNTIME_DOWN,
@@ -126,72 +130,6 @@ def runtime_down(case: Case) -> Finding | None:
         may_be_slowness=slow,
         suggested=restart.suggested,
         further_step=None if restart.suggested else ("Instead,", restart.step),
-    )
-
-
-# NetworkTeardown
-
-_RETRIES = "The kubelet retries. Force deletion can leak the pod's address."
-_NETWORK_PLUGIN = NextStep(
-    "NetworkPlugin",
-    "Mend what the error names, or restart the network plugin: `kubectl delete pod {other_pod} -n {other_namespace}`. "
-    f"This destroys nothing, though new pods on {{node}} wait until it is back. {_RETRIES}",
-)
-_NETWORK_TEARDOWN = NextStep(
-    "NetworkTeardown",
-    "Mend what the error names, or restart the network plugin, which is among "
-    f"`kubectl get pods -A -o wide --field-selector spec.nodeName={{node}}`. This destroys nothing. {_RETRIES}",
-)
-_BUSY_NETWORK_NAMESPACE = NextStep(
-    "BusyNetworkNamespace",
-    "Something on {node} still has the network namespace mounted, usually a container that mounts the node's /run "
-    f"without propagation. Restart that, or on old kernels: {on_the_node('sysctl fs.may_detach_mounts=1')}. "
-    "This destroys nothing.",
-)
-# plugin type="calico" failed (delete): …
-_PLUGIN = re.compile(r'(?:plugin type=|CNI network )\\*"([\w.-]+)')
-
-
-def _plugin_pod(case: Case, plugin: str | None) -> str | None:
-    """The network plugin's pod. If there are several, such as Multus beside Calico, the one that the error names."""
-    pods = case.facts.network_pods
-    named = [pod for pod in pods if plugin and plugin.partition("-")[0] in pod.partition("/")[2]] or pods
-    return named[0] if len(named) == 1 else None
-
-
-def _network_error(case: Case) -> Quote | None:
-    """A plugin that is not ready fails every teardown, which counts for a pod that is seen to have a sandbox."""
-    unready = [said for said in node_quotes(case) if "NetworkPluginNotReady" in said.text and case.tasks]
-    return next(
-        (said for said in stop_failures(case) + unready if NETWORK_ERROR.search(said.text) or said in unready), None
-    )
-
-
-def network_teardown(case: Case) -> Finding | None:
-    """The network plugin fails to remove the sandbox."""
-    said = _network_error(case)
-    if kubelet_at_work(case) is None or said is None or (case.evidence and not case.no_task_left):
-        return None
-    plugin = next(reversed(_PLUGIN.findall(said.text)), None)
-    values: dict[str, str] = {}
-    if "netns" in said.text and "resource busy" in said.text:
-        lead = "The sandbox's network namespace is busy, and cannot be removed"
-        step = _BUSY_NETWORK_NAMESPACE
-    else:
-        who = f"The network plugin {plugin}" if plugin else "The network plugin"
-        lead = f"{who} cannot tear down the sandbox's network"
-        step = _NETWORK_TEARDOWN
-        if plugin_pod := _plugin_pod(case, plugin):
-            step, values = _NETWORK_PLUGIN, pod_values(plugin_pod)
-    return stuck_because(
-        case,
-        Cause.NETWORK_TEARDOWN,
-        "network",
-        f"{lead}: {gist(said)}",
-        Stage.NETWORK,
-        step,
-        values=values,
-        quotes=[said],
     )
 
 
@@ -253,9 +191,16 @@ def runtime_stuck(case: Case) -> Finding | None:
     if shim := case.stopped_shim:
         if shim.state == "D":
             summary = f"The shim {name_process(shim)} is blocked. {summary}"
+            step, suggested = BLOCKED_DAEMON, []
         else:
             summary = f"The shim {name_process(shim)} is stopped. {summary}"
             step, suggested = STOPPED_SHIM, [resume_process(shim)]
+    elif meaning := next(filter(None, (STOP_ERRORS.find(said.text) for said in errors)), None):
+        # Removing the sandbox begins with the call that fails.
+        summary = f"{capitalised(meaning.clause)}. {summary}"
+        step, suggested = meaning.step, []
+        if meaning.restart_helps:
+            step, suggested = _RUNTIME_DOWN if restart.suggested else restart.step, restart.suggested
     slow = only_timeouts(errors) and shim is None
     if slow and case.evidence is None:
         summary = f"{summary.rstrip('.')}. {_NO_EVIDENCE}"

@@ -46,6 +46,8 @@ def _doubt_of_the_kernel(case: Case, evidence: Evidence) -> str | None:
         if helper.mount:
             return f"{name_process(helper)} is still at work on {helper.mount}, and could yet mount it."
         return f"{name_process(helper)} hangs, and its mount could not be read. It may be one of the pod's."
+    if calls := case.network_calls:
+        return f"The network plugin {name_process(calls[0])} has not finished, and may still hold the pod's address."
     return None
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from podthaw.api.evidence import Quote
 from podthaw.api.kinds import POD
+from podthaw.api.node_health import NODE_CONDITIONS
 from podthaw.api.stuck import Action, Cause, Stage
 from podthaw.bundle.case import Case
 from podthaw.bundle.model import Subject
@@ -26,6 +27,15 @@ from podthaw.remedy.commands import (
 from podthaw.remedy.model import Remedy
 
 _MAX_SLOWNESS_SECONDS = 900  # an overloaded node does not explain a teardown that takes longer
+# These causes say where the teardown waits, and a fault of the node can be why.
+_MAY_LIE_DEEPER = (
+    Cause.UNKNOWN,
+    Cause.STUCK_IN_KERNEL,
+    Cause.RUNTIME_DOWN,
+    Cause.NODE_UNREACHABLE,
+    Cause.NODE_OVERLOADED,
+)
+_ASK_ABOUT_THE_NODE = "`kubectl podthaw why node/{node}` says more about the node's own trouble."
 
 
 class NextStep(NamedTuple):
@@ -49,6 +59,11 @@ SOME_MOUNT = NextStep(
 )
 STOPPED_SHIM = NextStep(
     "StoppedShim", f"Resume the shim: {RELEASE_COMMAND}. This destroys nothing; the kubelet then stops the pod."
+)
+BLOCKED_DAEMON = NextStep(
+    "BlockedDaemon",
+    "No kill or restart ends a wait in the kernel. `kubectl podthaw why node/{node}` shows what it waits for, usually a "
+    "disk or a mount. Restore that, which destroys nothing, or else drain and reboot the node.",
 )
 NO_TARGET = NextStep(
     "Unnamed",
@@ -121,6 +136,13 @@ def stuck_because(
     if further_step:
         lead, further = further_step
         text += f" {lead} {further.text[0].lower()}{further.text[1:]}"
+
+    if case.node_faults and (may_be_slowness or cause in _MAY_LIE_DEEPER):
+        # The fixed sentences name no pod, since the summary goes into an Event.
+        troubles = dict.fromkeys(NODE_CONDITIONS.get(fault.type, fault.type) for fault in case.node_faults)
+        summary = f"{summary.rstrip('.')}. {' '.join(troubles)}"
+        if "why node/" not in text:
+            text += f" {_ASK_ABOUT_THE_NODE}"
 
     if may_be_slowness and (case.overdue_seconds or 0) < _MAX_SLOWNESS_SECONDS:
         superseded_by += (Cause.NODE_OVERLOADED,)

@@ -24,7 +24,7 @@ from podthaw.remedy.commands import fill
 from podthaw.remedy.model import removal_patch
 from podthaw.text import clip, listing, printable
 
-_NODE_WIDE = (Cause.NODE_UNREACHABLE, Cause.RUNTIME_DOWN, Cause.NODE_OVERLOADED)
+_NODE_WIDE = (Cause.NODE_UNREACHABLE, Cause.RUNTIME_DOWN, Cause.NODE_OVERLOADED, Cause.NODE_DISK)
 _SERVICE_ACCOUNT = "system:serviceaccount:"
 _SHOW_THE_REST = "With their rights, `kubectl podthaw why {pod} -n {namespace}` gives the details and the remedy."
 # /var/lib/kubelet/pods/UID/volumes/kubernetes.io~csi/NAME/mount, or .../pods/UID/volume-subpaths/NAME/app/0
@@ -123,6 +123,10 @@ BY_CAUSE = {
     Cause.NODE_OVERLOADED: TeamMessage(
         "The pod's teardown is slow, and its node {node} is overloaded.", "take load off {node}", "Wait a few minutes."
     ),
+    Cause.NODE_DISK: TeamMessage(
+        "A disk of {node} has failed, so the node cannot finish with the pod.",
+        "drain {node}, and to repair or replace it",
+    ),
     Cause.UNKNOWN: TeamMessage(
         "No cause was found{unseen}.", "read the kubelet's log on {node}", f"Read the events in {_DESCRIBE}."
     ),
@@ -192,6 +196,18 @@ BY_STEP = {
     "CsiPluginFails": _CSI_PLUGIN,
     "CsiPlugin": _CSI_PLUGIN,
     "StaleSubPath": TeamMessage(f"{_STILL_MOUNTED}, through a subPath whose target is probably stale.", _RELEASE),
+    "NodeDiskFull": TeamMessage(
+        "A disk of {node} is full, so the node cannot finish with the pod.", "free space on {node}"
+    ),
+    "NetDeviceLeaked": TeamMessage(
+        "The kernel of {node} cannot free a network interface, so the pod's network stays.", _REBOOT
+    ),
+    "FilesInMountPoint": TeamMessage(
+        "Files lie in the folder of {volume} on {node}, though it is unmounted. They can be data that the pod meant to write to it.",
+        "move them away, and to keep them for you",
+    ),
+    "DeviceFailed": TeamMessage(f"{_STILL_MOUNTED}, and the disk behind it has failed.", "restore that disk"),
+    "CheckServer": _DEAD_SERVER,
     "WebhookDown": TeamMessage(
         f"An admission webhook cannot be called, which blocks {_REFUSED}", "bring its backend back"
     ),

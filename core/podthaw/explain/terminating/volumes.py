@@ -1,7 +1,8 @@
 """Rules for what is left once the containers have ended: DeviceUnprepare and VolumeUnmount.
 
-VolumeUnmount tries the reasons for which a mount can stay in turn: a process holds it, its server is dead, it is a
-stale subPath, or its CSI plugin fails. If none is seen, it names the likeliest.
+VolumeUnmount tries the reasons for which a mount can stay in turn: a process holds it, its server is dead, its
+plugin does not run, its device has failed, it is a stale subPath, or the error is a known one. If none is seen, it names
+the likeliest, and suggests nothing that could lose data.
 """
 
 import re
@@ -11,18 +12,29 @@ from msgspec.structs import replace
 
 from podthaw.api.evidence import Holder, MountHelper, Quote
 from podthaw.api.kinds import POD
-from podthaw.api.stuck import Action, Cause, MountEvidence, Stage
+from podthaw.api.stuck import Action, Cause, DiskFault, MountEvidence, Stage
 from podthaw.bundle.case import Case, kubelet_at_work, kubelet_not_done, name_process, pod_values
 from podthaw.bundle.model import CsiDriver, Subject
+from podthaw.bundle.related import device_claim_names
 from podthaw.explain.finding import Finding
 from podthaw.explain.terminating.clues import (
     busy_rootfs,
+    filled_mount_point,
     left_mounted,
     lost_vol_data,
     may_hold_devices,
     may_still_start,
     unconfirmed_volumes,
 )
+from podthaw.explain.terminating.disks import device_trouble
+from podthaw.explain.terminating.known_errors import (
+    DEAD_MOUNT,
+    DEVICE_FAILED,
+    IO_ERROR,
+    MOUNTED_ERRORS,
+    UNMOUNTED_ERRORS,
+)
+from podthaw.explain.terminating.plugins import fault_of_plugin
 from podthaw.explain.terminating.reports import (
     as_reported,
     device_failures,
@@ -45,7 +57,7 @@ from podthaw.kube.pods import Pod
 from podthaw.node import mount_paths
 from podthaw.node.waits import KUBELETS, RUNTIMES, WAITS
 from podthaw.quotes import gist
-from podthaw.remedy.commands import LIST_HOLDERS
+from podthaw.remedy.commands import KUBELET_LOG, LIST_HOLDERS
 from podthaw.remedy.model import Remedy, UnmountMethod, UnmountTarget
 from podthaw.text import listing
 
@@ -69,17 +81,16 @@ _SOME_DRA_DRIVER_FAILS = NextStep(
     "Find the driver with `kubectl describe resourceclaims -n {namespace}`, and its node plugin among "
     f"{_LIST_PODS_ON_NODE}. Read that plugin's log, and restart it or bring it back. {_KUBELET_THEN_FINISHES}",
 )
+_NAMED_DRA_DRIVER_FAILS = NextStep(
+    "NamedDraDriverFails",
+    f"Look for the node plugin of {{driver}} among {_LIST_PODS_ON_NODE}. If it is gone, bring it back, also if you meant "
+    f"to uninstall it. Otherwise read its log, and restart it. {_KUBELET_THEN_FINISHES}",
+)
 # DRA driver gpu.example.com is not registered
 # plugin name gpu.example.com not found in the list of registered DRA plugins
 _DRA_DRIVER_UNREGISTERED = re.compile(
     r"DRA driver ([\w.-]+) is not registered|plugin name ([\w.-]+) not found in the list"
 )
-
-
-def _claim_names(pod: Pod) -> list[str]:
-    """A claim that was made from a template has its name in the pod's status."""
-    claims = [*pod.spec.resource_claims, *pod.status.resource_claim_statuses, pod.status.extended_resource_claim_status]
-    return list(dict.fromkeys(claim.resource_claim_name for claim in claims if claim and claim.resource_claim_name))
 
 
 def _stopped_short_of_its_final_phase(case: Case, pod: Pod) -> bool:
@@ -100,7 +111,7 @@ def device_unprepare(case: Case) -> Finding | None:
     errors = device_failures(case)
     if not errors and not _stopped_short_of_its_final_phase(case, pod):
         return None
-    claims = _claim_names(pod)
+    claims = device_claim_names(pod)
     devices = f"the devices of the ResourceClaim {listing(claims)}" if claims else "its devices"
     lead = "The pod's containers have ended, but"
     if errors and (match := _DRA_DRIVER_UNREGISTERED.search(errors[0].text)):
@@ -118,14 +129,33 @@ def device_unprepare(case: Case) -> Finding | None:
             shared_by=shared_by,
             quotes=errors[:1],
         )
+    drivers = case.facts.device_drivers
+    for driver, plugin_pod in drivers.items():
+        if fault := fault_of_plugin(case, plugin_pod):
+            summary = (
+                f"{lead} only the DRA driver {driver} can release {devices}, and its node plugin {fault.explanation}."
+            )
+            return stuck_because(
+                case,
+                Cause.DEVICE_UNPREPARE,
+                driver,
+                summary,
+                Stage.DEVICES,
+                fault.step,
+                values=fault.values,
+                quotes=errors[:1],
+            )
+    who = f"DRA driver {listing(drivers)}".strip()
     if errors:
-        summary = f"{lead} its DRA driver fails to release {devices}: {gist(errors[0])}"
+        summary = f"{lead} its {who} fails to release {devices}: {gist(errors[0])}"
     else:
         summary = (
-            f"{lead} the kubelet has not called it finished. It first has the DRA driver release {devices}, "
+            f"{lead} the kubelet has not called it finished. It first has the {who} release {devices}, "
             "so suspect that driver. No error of it was seen."
         )
     step, values = (_DRA_DRIVER_FAILS, {"claim": claims[0]}) if len(claims) == 1 else (_SOME_DRA_DRIVER_FAILS, {})
+    if len(drivers) == 1:
+        step, values = _NAMED_DRA_DRIVER_FAILS, {"driver": next(iter(drivers))}
     blocker = claims[0] if claims else "devices"
     return stuck_because(
         case,
@@ -208,8 +238,22 @@ _UNMOUNT_BY_HAND = NextStep(
 )
 _UNMOUNT_FAILS = NextStep(
     "UnmountFails",
-    "Mend what the error names; `kubectl describe pod {pod} -n {namespace}` lists the pod's volumes. "
+    f"podthaw does not know this error. Read what comes before it in the kubelet's log: {KUBELET_LOG}. "
     "This destroys nothing.",
+)
+_MOVE_AWAY = """sh -c 'mountpoint -q "$0" || {{ mv "$0" "$(mktemp -d "$1".XXXX)" && mkdir "$0"; }}' {folder} {rescue}"""
+_FILES_IN_MOUNT_POINT = NextStep(
+    "FilesInMountPoint",
+    f"Move them away: {on_the_node(_MOVE_AWAY)}. This destroys nothing, and the kubelet then finishes. They can be data "
+    "that the pod meant to write to the volume, so look through them before you delete them.",
+)
+_UNMOUNT_DEAD = NextStep(
+    "UnmountDead", f"Unmount it: {RELEASE_COMMAND}. This destroys nothing more: what was not written is lost already."
+)
+_CHECK_SERVER = NextStep(
+    "CheckServer",
+    "Check that the server {server} answers from {node}, which destroys nothing. podthaw offers to unmount it by force "
+    "once the kernel or a hung unmount shows that it does not.",
 )
 _KILLABLE_WAITS = ("NFS", "CIFS", "Ceph")  # SIGKILL does not end a wait for a disk
 _WAYS_OF_HOLDING = {
@@ -333,6 +377,44 @@ def _dead_server(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount
     return None
 
 
+def _halted_plugin(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount | None:
+    for mount in left:
+        if (driver := case.driver_of(mount)) and (fault := fault_of_plugin(case, driver.pod)):
+            explanation = f"{_describe_plugin(driver.name)} {fault.explanation}"
+            return _StuckMount(mount, explanation, fault.step, fault.values, f"{driver.name} on {pod.spec.node_name}")
+    return None
+
+
+def _failed_device(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount | None:
+    errors = [said.text for said in unmount_failures(case)]
+    if any(_CSI_DRIVER_UNREGISTERED.search(text) or "is busy" in text for text in errors):
+        return None
+    for mount in left:
+        trouble, logged = device_trouble(case, mount)
+        if mount.fault or (trouble and errors):  # an error that the kernel once logged need not keep it mounted
+            # The last unmount of a filesystem writes to its device, and so would wait for one that is only offline.
+            suggested = [] if mount.fault == DiskFault.OFFLINE else _suggest_unmount(case, mount)
+            explanation = f"its device {mount.source} {trouble}"
+            return _StuckMount(mount, explanation, DEVICE_FAILED, quotes=logged, suggested=suggested)
+    return None
+
+
+def _known_error(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount | None:
+    for said in unmount_failures(case):
+        named = [mount for mount in left if (mount_paths.csi_volume(mount.path) or mount.path) in said.text]
+        if (meaning := MOUNTED_ERRORS.find(said.text)) is None:
+            continue
+        mount = (named or left)[0]
+        if meaning.restart_helps:
+            return _StuckMount(mount, meaning.clause, *_plugin_step(case.driver_of(mount)), quotes=[said])
+        suggested = (
+            _suggest_unmount(case, mount) if meaning in (DEAD_MOUNT, IO_ERROR) and (named or len(left) == 1) else []
+        )
+        step = _UNMOUNT_DEAD if suggested and meaning == DEAD_MOUNT else meaning.step
+        return _StuckMount(mount, meaning.clause, step, quotes=[said], suggested=suggested)
+    return None
+
+
 def _stale_sub_path(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount | None:
     mount = next((mount for mount in left if mount_paths.is_sub_path(mount.path)), None)
     errors = unmount_failures(case)
@@ -343,7 +425,7 @@ def _stale_sub_path(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMo
     return _StuckMount(mount, explanation, _STALE_SUB_PATH, suggested=_suggest_unmount(case, mount))
 
 
-def _csi_plugin(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount | None:
+def _plugin_or_error(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount | None:
     errors = unmount_failures(case)
     unregistered = next(filter(None, (_CSI_DRIVER_UNREGISTERED.search(said.text) for said in errors)), None)
     unregistered_name = unregistered[1] if unregistered else None
@@ -356,6 +438,8 @@ def _csi_plugin(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount 
             return _StuckMount(
                 mount, explanation, _CSI_PLUGIN_GONE, shared_by=name and f"{name} on {pod.spec.node_name}"
             )
+    if known := _known_error(case, pod, left):
+        return known
     if not csi or not errors:
         return None
     mount, driver = next(((m, d) for m, d in csi if (mount_paths.csi_volume(m.path) or "") in errors[0].text), csi[0])
@@ -379,13 +463,16 @@ def _likeliest_reason(case: Case, mount: MountEvidence) -> _StuckMount:
         )
     if server:
         explanation = f"{lead}. Suspect its server {server}"
+        errors = unmount_failures(case)
+        if not errors or not only_timeouts(errors):
+            return _StuckMount(mount, explanation, _CHECK_SERVER, {"server": server}, server)
         unmount = _suggest_unmount(case, mount, by_force=True)
         return _StuckMount(mount, explanation, _DEAD_SERVER, {"server": server}, server, suggested=unmount)
     return _StuckMount(mount, lead, _UNMOUNT_BY_HAND, suggested=_suggest_unmount(case, mount))
 
 
 def _observed_reason(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount | None:
-    for check in (_held_by_a_process, _dead_server, _stale_sub_path, _csi_plugin):
+    for check in (_held_by_a_process, _dead_server, _halted_plugin, _failed_device, _stale_sub_path, _plugin_or_error):
         if stuck := check(case, pod, left):
             return stuck
     return None
@@ -465,9 +552,45 @@ def volume_unmount(case: Case) -> Finding | None:
         return None
     if hung := case.hung_unmount:
         return _unmount_hangs(case, hung)
-    finding = _still_mounted(case, pod)
+    finding = _files_in_the_mount_point(case) or _still_mounted(case, pod)
     # Until the devices are released, the kubelet does not try to unmount anything.
     return finding and replace(finding, superseded_by=(*finding.superseded_by, Cause.DEVICE_UNPREPARE))
+
+
+def _files_in_the_mount_point(case: Case) -> Finding | None:
+    if (found := filled_mount_point(case)) is None:
+        return None
+    folder, said = found
+    name = folder.removesuffix("/mount").rpartition("/")[2]
+    summary = (
+        f"The volume {name} is unmounted, but files lie in its mount point, on the node's own disk, and the kubelet "
+        "removes only an empty folder. Something wrote there while the volume was not mounted."
+    )
+    values = {"folder": folder, "rescue": f"{folder.rpartition('/pods/')[0]}/rescued-{name}"}
+    return stuck_because(
+        case, Cause.VOLUME_UNMOUNT, folder, summary, Stage.VOLUMES, _FILES_IN_MOUNT_POINT, values=values, quotes=[said]
+    )
+
+
+def _no_mount_is_seen(case: Case, said: Quote) -> Finding:
+    """Only the error tells, since there is no evidence, or the unmount itself has worked."""
+    drivers = [driver for driver in case.facts.drivers if driver.volume in said.text] or case.facts.drivers
+    driver = drivers[0] if len(drivers) == 1 and "kubernetes.io/csi" in said.text else None
+    plugin = _describe_plugin(driver.name if driver else None)
+    step, values = _plugin_step(driver) if "rpc error" in said.text else (_UNMOUNT_FAILS, {})
+    why = ""
+    if driver and (fault := fault_of_plugin(case, driver.pod)):
+        why, step, values = f": {plugin} {fault.explanation}", fault.step, fault.values
+    elif _CSI_DRIVER_UNREGISTERED.search(said.text) or _NO_SOCKET.search(said.text):
+        why, step = f": {plugin} is not running on the node", _CSI_PLUGIN_GONE
+    elif meaning := UNMOUNTED_ERRORS.find(said.text):
+        why = f": {meaning.clause}"
+        if not meaning.restart_helps:
+            step = meaning.step
+    summary = f"A volume cannot be unmounted{why}. Meanwhile {as_reported(said, 400)}"
+    return stuck_because(
+        case, Cause.VOLUME_UNMOUNT, "volume", summary, Stage.VOLUMES, step, values=values, quotes=[said]
+    )
 
 
 def _still_mounted(case: Case, pod: Pod) -> Finding | None:
@@ -481,11 +604,7 @@ def _still_mounted(case: Case, pod: Pod) -> Finding | None:
         errors = stop_failures(case)
     ending = f" Meanwhile {as_reported(errors[0], 400)}" if errors else ""
     if not left:
-        if not errors:
-            return None
-        step = _CSI_PLUGIN_GONE if _CSI_DRIVER_UNREGISTERED.search(errors[0].text) else _UNMOUNT_FAILS
-        summary = f"A volume cannot be unmounted.{ending}"
-        return stuck_because(case, Cause.VOLUME_UNMOUNT, "volume", summary, Stage.VOLUMES, step, quotes=errors[:1])
+        return _no_mount_is_seen(case, errors[0]) if errors else None
     found = _observed_reason(case, pod, left)
     if found is None and not errors and unrecognised_failures(case):  # the kubelet fails at an earlier step
         return None
