@@ -1849,6 +1849,12 @@ spec:
                         held: {description: 'Whether it is a volume or container root of the pod, which must be unmounted
                             before the pod is gone.', type: boolean}
                         nodeDisk: {description: Whether its device also holds the node's root or the kubelet's folder., type: boolean}
+                        disks:
+                          description: The block devices under it, as the kernel's log names them.
+                          type: array
+                          items: {type: string}
+                        fault: {description: Gone or Offline if one of those is. ReadOnly if it is a disk of the node that
+                            takes no writes., type: string}
                       required: [path, type, source, device]
                   shims:
                     description: The runtime's processes that are parents of its containers.
@@ -2013,6 +2019,83 @@ spec:
                       distributionUnit: {description: 'The service of k3s, RKE2, k0s or MicroK8s that holds the kubelet.',
                         type: string}
                     required: [manager]
+                  failedNodeDisks:
+                    description: The filesystems with the kubelet's or the runtime's state that have a fault.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        path: {description: The mount point on the node., type: string}
+                        type: {description: The filesystem type., type: string}
+                        source: {description: 'The device or the remote export, with any login masked.', type: string}
+                        device: {description: 'major:minor.', type: string}
+                        held: {description: 'Whether it is a volume or container root of the pod, which must be unmounted
+                            before the pod is gone.', type: boolean}
+                        nodeDisk: {description: Whether its device also holds the node's root or the kubelet's folder., type: boolean}
+                        disks:
+                          description: The block devices under it, as the kernel's log names them.
+                          type: array
+                          items: {type: string}
+                        fault: {description: Gone or Offline if one of those is. ReadOnly if it is a disk of the node that
+                            takes no writes., type: string}
+                      required: [path, type, source, device]
+                  networkCalls:
+                    description: The CNI plugins that were tearing down its network in both samples, or that wait for a network
+                      device.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        state: {description: 'The kernel''s state letter, of the thread that tells most.', type: string}
+                        function: {description: The kernel function it waits in., type: string}
+                        waitsFor: {description: 'The kind of its wait, such as NFS, or NetDevice while the kernel cannot free
+                            a network device.', type: string}
+                        frozen: {description: Whether its cgroup is frozen., type: boolean}
+                        podUID: {description: The UID of the pod in which it runs., type: string}
+                        pod: {description: 'That pod, as namespace/name.', type: string}
+                      required: [pid, command, state]
+                  haltedPlugins:
+                    description: Processes in the pods of CSI, CNI and DRA plugins that stay stopped, blocked or frozen.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        pid: {description: The process ID on the node., type: integer}
+                        command: {description: The kernel's short name., type: string}
+                        state: {description: 'The kernel''s state letter, of the thread that tells most.', type: string}
+                        function: {description: The kernel function it waits in., type: string}
+                        waitsFor: {description: 'The kind of its wait, such as NFS, or NetDevice while the kernel cannot free
+                            a network device.', type: string}
+                        frozen: {description: Whether its cgroup is frozen., type: boolean}
+                        podUID: {description: The UID of the pod in which it runs., type: string}
+                        pod: {description: 'That pod, as namespace/name.', type: string}
+                      required: [pid, command, state]
+                  nodeFaults:
+                    description: What the node's own checks find that can hold it up, the gravest first.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        type: {description: The type of the NodeUsage's condition., type: string}
+                        summary: {description: 'What is wrong, and who caused it.', type: string}
+                        quotes:
+                          description: The lines of the kernel or of a daemon that it rests on.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              source: {description: 'Who said it: event, kubelet, runtime, kernel, node or admission.', type: string}
+                              text: {description: 'The error, with its secrets masked. A long one loses its middle, since
+                                  its reason stands at the end.', type: string}
+                              at: {description: 'When it was last said. For a node''s condition, since when it holds.', type: string}
+                              unrecognised: {description: 'Whether the error has a form that podthaw does not know. Such an
+                                  error is told, and names no cause.', type: boolean}
+                              incidental: {description: Whether such an error only mentions the pod or one of its containers.
+                                  It then bears on no verdict., type: boolean}
+                            required: [source, text]
+                      required: [type, summary]
                 required: [id, complete]
                 x-kubernetes-map-type: atomic
               actions:
@@ -3888,6 +3971,7 @@ rules:
   # What a stuck pod holds up, and whether its volumes' drivers are on its node.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   # To tell an uninstall from a deleted PodthawConfig.

@@ -153,12 +153,14 @@ class RemedyScene:
     def Unmount(self):
         self.node.process(1, "systemd")  # a process that cannot be read would leave the outcome in doubt
         self.node.set_mounts((self.volume, "nfs4", "192.0.2.9:/export"), ("/mnt/other", "nfs4", "192.0.2.9:/other"))
+        put(self.root / "dev/kmsg", "5,1,999000000,-;nfs: server 192.0.2.9 not responding, still trying\n")
         self._calls("unmount", f"{self.root}/proc/1", self.volume, "force")
         self.react = lambda: self.node.set_mounts()
 
     def Unmount_ceph(self):
         self.Unmount()
         self.node.set_mounts((self.volume, "ceph", "192.0.2.9:6789,192.0.2.10:6789:/volumes/a"))
+        put(self.root / "dev/kmsg", "4,1,999000000,-;libceph: mon0 (1)192.0.2.9:6789 socket closed (con state OPEN)\n")
 
     def RestartService_crio(self):
         self.task()

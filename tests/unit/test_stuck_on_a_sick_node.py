@@ -15,7 +15,7 @@ from podthaw.node.log_lines import known_kernel_lines, known_lines
 from podthaw.node.mount_devices import MountDevices
 from podthaw.node.tree import LiveTree
 from podthaw.usage.samples import Mount
-from tests.support.fake_node import BOOT_TIME, FakeNode, put
+from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process
 from tests.unit.test_causes_above_the_kernel import DONE, SANDBOX, TIMEOUT, expect, nothing_left, only_the_sandbox
 
@@ -39,6 +39,9 @@ def ended(scene, error=None, facts=None, **options):
     plugin = scene.pod(name="plugin-k2x7p", namespace="kube-system", uid=PLUGIN_UID)
     scene.save("pods.json", scene.pod(overdue=300, running=False, **options), plugin)
     scene.witnesses()
+    sandboxes = [{"id": container_id("sandbox")[:12], "state": "Ready"}] if (scene.folder / "1/proc/6").exists() else []
+    runtime = {"name": "containerd", "reply": "Answered"}
+    scene.answer("runtime", {"runtime": runtime, "pods": {scene.uid: {"sandboxes": sandboxes}}})
     if error:
         scene.save("events.json", scene.event("FailedKillPod" if "illing" in error else "", error))
     if facts:
@@ -228,8 +231,13 @@ def test_a_network_plugin_is_restarted_only_where_that_helps(scene, error, words
 def test_a_sandbox_is_not_removed_through_the_call_that_fails(scene, error, words, offered):
     only_the_sandbox(scene)
     ended(scene, stop_error(error))
-    scene.answer("runtime", {"runtime": {"name": "containerd", "reply": "Answered"}})
     assert actions(expect(scene, "RuntimeStuck", words)) == offered
+
+
+def test_another_plugins_pod_is_not_restarted_for_one_that_was_uninstalled(scene):
+    only_the_sandbox(scene)
+    ended(scene, stop_error('plugin type="calico" failed (delete): Unauthorized'), {"networkPods": [PLUGIN]})
+    assert "plugin-k2x7p" not in expect(scene, "NetworkTeardown", "whether it was uninstalled")["nextStep"]
 
 
 # The pods of plugins
@@ -311,6 +319,7 @@ def test_another_pods_folder_is_never_moved(scene):
     [
         ("rpc error: code = NotFound desc = volume not mounted", False, "Unmounting is no use", []),
         ("remove FOLDER: device or resource busy", False, "another mount namespace", []),
+        ("umount: FOLDER: target is busy", False, "keeps it busy", []),
         ("unlinkat FOLDER/a: operation not permitted", False, "chattr", []),
         ("stat FOLDER: transport endpoint is not connected", True, "the mount is dead", ["Unmount"]),
         ("stat FOLDER: input/output error", True, "returns I/O errors", ["Unmount"]),

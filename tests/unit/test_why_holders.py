@@ -18,6 +18,7 @@ CONVERSION = (
         ('Internal error occurred: failed calling webhook "guard.example.com": EOF', "AdmissionBlocked", "guard", "back"),
         ('unable to transform key "/registry/secrets/shop/a"', "ControllerError", "cannot decrypt", "KMS"),
         ("content is not a list: []unstructured.Unstructured", "ControllerError", "cannot list", "APIService"),
+        ("Internal error occurred: error resolving resource", "ControllerError", "caBundle", "spec.conversion"),
         ("a riddle", "ControllerError", "a riddle", "log of kube-controller-manager"),
     ],
 )  # fmt: skip
@@ -52,3 +53,13 @@ def test_a_volume_whose_disk_cannot_be_deleted_keeps_its_finalizer(dump):
     finding = dump.finding("pv/pv-1")
     assert_finding(finding, "VolumeReclaimFailed", "UnauthorizedOperation")
     assert "IAM role" in finding["nextStep"]
+
+
+def test_an_attachment_that_failed_is_not_called_attached(dump):
+    dump.none_of("PersistentVolumeClaim")
+    dump.add("PersistentVolume", "pv-1", DELETED | {"finalizers": ["external-attacher/disk-example-com"]})
+    spec = {"nodeName": "node1", "source": {"persistentVolumeName": "pv-1"}}
+    dump.add("VolumeAttachment", "csi-1", spec=spec, status={"attachError": {"message": "is marked for deletion"}})
+    finding = dump.finding("pv/pv-1")
+    assert_finding(finding, "VolumeNotDetached", "that failed: is marked for deletion")
+    assert "kubectl delete volumeattachment csi-1" in finding["nextStep"]

@@ -171,6 +171,12 @@ rules:
   verbs:
   - get
 - apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - get
+- apiGroups:
   - apps
   resources:
   - statefulsets

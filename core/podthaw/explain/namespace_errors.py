@@ -53,6 +53,14 @@ _MEANINGS = PatternTable(
             ),
         ),
         (
+            r"error resolving resource",
+            (
+                "The API server cannot serve one of the CRDs, usually for a broken caBundle of its conversion webhook.",
+                "Find the CRD for which `kubectl get NAME -n {namespace}` gives this error, and correct its "
+                "spec.conversion, or else its schema. The API server's log has the reason. This destroys nothing.",
+            ),
+        ),
+        (
             r"database space exceeded",
             (
                 "etcd is over its quota, and takes no writes.",

@@ -1,5 +1,6 @@
 """Tells whether the block devices under a stuck pod's mounts, and under the node's own state, still work."""
 
+from collections.abc import Collection
 from functools import cache, partial
 
 from msgspec.structs import replace
@@ -10,7 +11,8 @@ from podthaw.node.block_devices import devices_under
 from podthaw.node.tree import LiveTree, Tree
 from podthaw.usage.samples import Mount
 
-_STATE_FOLDERS = ("/var/lib/kubelet/pods/", "/var/lib/containerd/", "/var/lib/containers/", "/var/lib/rancher/")
+_STATE_FOLDERS = ("/var/lib/kubelet/pods/", "/var/lib/rancher/")
+_RUNTIME_FOLDERS = {"containerd": "/var/lib/containerd/", "crio": "/var/lib/containers/storage/"}
 _WRITABLE_TYPES = ("ext", "xfs", "btrfs", "f2fs")  # an image such as squashfs is read-only by design
 _OFFLINE_STATES = (b"offline", b"transport-offline", b"dead")  # of SCSI and of an NVMe controller
 _WORKS = "Works"
@@ -47,9 +49,11 @@ class MountDevices:
             return mount
         return replace(mount, fault=None if answer[0] == _WORKS else answer[0][:16], disks=tuple(answer[1:9]))
 
-    def failed_node_disks(self, mounts: list[Mount]) -> list[Mount]:
+    def failed_node_disks(self, mounts: list[Mount], daemons: Collection[str]) -> list[Mount]:
+        """`daemons` are the names of those that run. If no runtime does, either may have died of its disk."""
+        in_use = [folder for name, folder in _RUNTIME_FOLDERS.items() if name in daemons]
         failed: dict[str, Mount] = {}
-        for folder in _STATE_FOLDERS:
+        for folder in (*_STATE_FOLDERS, *(in_use or _RUNTIME_FOLDERS.values())):
             above = [mount for mount in reversed(mounts) if folder.startswith(f"{mount.path.rstrip('/')}/")]
             mount = max(above, key=lambda mount: len(mount.path), default=None)
             if mount is None or not mount.type.startswith(_WRITABLE_TYPES):

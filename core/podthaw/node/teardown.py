@@ -202,7 +202,7 @@ class StateReader:
         helpers, helper_gaps = read_helpers(self._tree, self._scan)
         network_calls = read_network_calls(self._tree, self._scan)
         devices = MountDevices(self._tree)
-        failed_node_disks = devices.failed_node_disks(self._mounts)
+        failed_node_disks = devices.failed_node_disks(self._mounts, [daemon.command for daemon in self._scan.daemons])
         node_gaps = self._node_gaps(helper_gaps)
         load = read_load(self._proc)
         kubelets_first = sorted(self._scan.daemons, key=lambda daemon: (not daemon.is_kubelet, daemon.pid))

@@ -41,6 +41,10 @@ _DETACH_BY_HAND = (
     "Make sure at the storage's side that the disk is detached from {node}. Then remove the attachment's finalizer: "
     "`kubectl edit volumeattachment {name}`. If the disk is still in use there, this can destroy its data."
 )
+_DELETE_ATTACHMENT = (
+    "If no pod waits for the volume: `kubectl delete volumeattachment {name}`. This destroys nothing, since its driver "
+    "first makes sure that the disk is detached."
+)
 _START_ATTACHER = (
     "Check that the controller pod of the driver {driver} runs, and read the log of its csi-attacher. "
     "This destroys nothing."
@@ -107,6 +111,11 @@ def _attachments(volume: ApiObject, bundle: Bundle) -> Iterator[Finding]:
         elif attachment.terminating:
             summary += f", and its driver {spec.attacher} has not answered the request to detach it."
             step = _START_ATTACHER
+        elif not attachment.status.attached and (error := _error_of(attachment.status.attach_error)):
+            summary = (
+                f"The volume {volume.metadata.name} is held by an attachment to {spec.node_name} that failed: {error}"
+            )
+            step = _DELETE_ATTACHMENT
         else:
             summary += ", and Kubernetes has not asked to detach it yet."
             step = _DETACH_BY_HAND if node_is_gone else _AWAIT_UNMOUNT

@@ -81,7 +81,7 @@ STOP_ERRORS = PatternTable(
 
 # Tearing down the network
 
-_CNI_TOKEN = NextStep("CniToken", "The plugin's pod writes a new token when it starts, so it has to be restarted.")
+_CNI_TOKEN = NextStep("CniToken", "The plugin's pod writes a new token when it starts.")
 _CNI_FORBIDDEN = NextStep(
     "CniForbidden",
     "Apply the plugin's manifest again, in the version that runs, which restores its ServiceAccount and ClusterRole. "
@@ -89,8 +89,7 @@ _CNI_FORBIDDEN = NextStep(
 )
 _CNI_FILES = NextStep(
     "CniFiles",
-    "If the plugin was uninstalled, remove its file from /etc/cni/net.d on {node}. Otherwise its pod writes what is "
-    "missing when it starts.",
+    "The plugin's pod writes its program and its files in /etc/cni/net.d when it starts.",
 )
 _CNI_AGENT = NextStep("CniAgent", "The agent has to run on {node} before any pod there can go.")
 _CNI_NO_API = NextStep(
@@ -182,6 +181,11 @@ _MOUNTED_ELSEWHERE = NextStep(
     f"""propagation: {on_the_node('''sh -c 'grep -l "$0" /proc/[0-9]*/mountinfo' {uid}''')}. Restart that, which """
     "destroys its unsaved state.",
 )
+_HELD = NextStep(
+    "HeldOutOfSight",
+    f"Find the mount with {on_the_node('grep {uid} /proc/mounts')}, and its holder with `fuser -m` there, which destroys "
+    "nothing. Stop that process, and the kubelet then unmounts it.",
+)
 _NOT_MOUNTED = NextStep(
     "NotMounted",
     "Unmounting is no use. Upgrade the driver, or the kubelet for a built-in volume, to one that takes this for success. "
@@ -264,6 +268,7 @@ UNMOUNTED_ERRORS = PatternTable(
             r"(?:unlinkat|remove|rename|rmdir) .{1,800}: device or resource busy",
             Meaning("its folder is still a mount point in another mount namespace", _MOUNTED_ELSEWHERE),
         ),
+        (r"(?:target|device) is busy", Meaning("a process or another mount keeps it busy", _HELD)),
         *_ANY_UNMOUNT,
     ],
     re.IGNORECASE,

@@ -29,6 +29,11 @@ _RESTART = NextStep(
 _FIND_AND_RESTART = NextStep(
     "FindNetworkPlugin", f"Delete its pod, which is among {_AMONG_THE_PODS}. This destroys nothing. {_RETRIES}"
 )
+_MAYBE_UNINSTALLED = NextStep(
+    "PluginUninstalled",
+    "Check whether it was uninstalled. Then install it again until its old pods are gone, or remove its file from /etc/cni/net.d on "
+    f"{{node}}. Otherwise delete its pod, which is among {_AMONG_THE_PODS}. This destroys nothing. {_RETRIES}",
+)
 _NETWORK_PLUGIN = NextStep(
     "NetworkPlugin",
     "Read the plugin's log: `kubectl logs {other_pod} -n {other_namespace} --all-containers`. This destroys nothing. "
@@ -138,7 +143,10 @@ def _failed_call(case: Case, said: Quote) -> Finding:
     step, values = _log_step(plugin_pod)
     if meaning is None:
         return _finding(case, f"{lead}: {gist(said)}", step, values, [said])
-    restart = ("To restart it,", _RESTART if plugin_pod else _FIND_AND_RESTART)
+    if plugin and plugin.partition("-")[0] not in (plugin_pod or "").partition("/")[2]:
+        restart = ("No pod of its name was found, so", _MAYBE_UNINSTALLED)
+    else:
+        restart = ("To restart it,", _RESTART if plugin_pod else _FIND_AND_RESTART)
     return stuck_because(
         case,
         Cause.NETWORK_TEARDOWN,

@@ -355,7 +355,8 @@ def _dead_server(case: Case, pod: Pod, left: list[MountEvidence]) -> _StuckMount
             continue
         kinds = [wait.blocker for wait in WAITS if wait.filesystems and mount.type.startswith(wait.filesystems)]
         hung = next((h for h in helpers if h.mount == mount.path or (h.mount is None and h.waits_for in kinds)), None)
-        logged = [said for said in kernel_quotes(case) if server in said.text]
+        addresses = server.split(",")  # Ceph has several
+        logged = [said for said in kernel_quotes(case) if any(address in said.text for address in addresses)]
         if hung is None and not logged:
             continue
         proof = f"{name_process(hung)} waits for it" if hung else "the kernel says so"
