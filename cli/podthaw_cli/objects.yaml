@@ -50,6 +50,7 @@ rules:
   # What a stuck pod holds up, and whether its volumes' drivers are on its node.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   # To tell an uninstall from a deleted PodthawConfig.
