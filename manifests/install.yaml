@@ -100,8 +100,9 @@ spec:
                     description: Limits, by resource name.
                     type: object
                     additionalProperties: {x-kubernetes-int-or-string: true, minimum: 0, pattern: '^[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?$'}
-              cpuWeightMillicores: {description: 'Where CPUs are short, the sidecar competes as if it had requested this much.
-                  It reserves nothing. 0 leaves it to the request.', type: integer, minimum: 0, maximum: 4000, default: 250}
+              cpuWeightMillicores: {description: 'Where CPUs are short, the sidecar and the operator compete as if each had
+                  requested this much. It reserves nothing. 0 leaves it to the request.', type: integer, minimum: 0, maximum: 4000,
+                default: 250}
               priorityClassName: {description: The sidecar's priority class., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
                 maxLength: 253, default: system-node-critical}
               intervals:
@@ -4285,7 +4286,9 @@ spec:
         size(variables.pod.containers) == 1 && variables.container.?command.orValue([]) == ['podthaw-sidecar']
       message: the podthaw operator may run only one container, with the command podthaw-sidecar
     - expression: >-
-        !variables.pod.?enableServiceLinks.orValue(true) && variables.container.?env.orValue([]).all(e, e in [
+        !variables.pod.?enableServiceLinks.orValue(true) && variables.container.?env.orValue([]).all(e,
+        (e.name == 'PODTHAW_CPU_WEIGHT_MILLICORES' && e.?value.orValue('').matches('^[0-9]{1,4}$')) || e in [
+        dyn({'name': dyn('PODTHAW_POD_UID'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'metadata.uid'}})}),
         dyn({'name': dyn('NODE_NAME'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'spec.nodeName'}})}),
         dyn({'name': dyn('PODTHAW_NAMESPACE'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'metadata.namespace'}})}),
         dyn({'name': 'PODTHAW_HISTORY', 'value': '/var/lib/podthaw'}),

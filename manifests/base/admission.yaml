@@ -154,7 +154,9 @@ spec:
         size(variables.pod.containers) == 1 && variables.container.?command.orValue([]) == ['podthaw-sidecar']
       message: the podthaw operator may run only one container, with the command podthaw-sidecar
     - expression: >-
-        !variables.pod.?enableServiceLinks.orValue(true) && variables.container.?env.orValue([]).all(e, e in [
+        !variables.pod.?enableServiceLinks.orValue(true) && variables.container.?env.orValue([]).all(e,
+        (e.name == 'PODTHAW_CPU_WEIGHT_MILLICORES' && e.?value.orValue('').matches('^[0-9]{1,4}$')) || e in [
+        dyn({'name': dyn('PODTHAW_POD_UID'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'metadata.uid'}})}),
         dyn({'name': dyn('NODE_NAME'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'spec.nodeName'}})}),
         dyn({'name': dyn('PODTHAW_NAMESPACE'), 'valueFrom': dyn({'fieldRef': {'apiVersion': 'v1', 'fieldPath': 'metadata.namespace'}})}),
         dyn({'name': 'PODTHAW_HISTORY', 'value': '/var/lib/podthaw'}),

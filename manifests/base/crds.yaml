@@ -78,8 +78,9 @@ spec:
                     description: Limits, by resource name.
                     type: object
                     additionalProperties: {x-kubernetes-int-or-string: true, minimum: 0, pattern: '^[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?$'}
-              cpuWeightMillicores: {description: 'Where CPUs are short, the sidecar competes as if it had requested this much.
-                  It reserves nothing. 0 leaves it to the request.', type: integer, minimum: 0, maximum: 4000, default: 250}
+              cpuWeightMillicores: {description: 'Where CPUs are short, the sidecar and the operator compete as if each had
+                  requested this much. It reserves nothing. 0 leaves it to the request.', type: integer, minimum: 0, maximum: 4000,
+                default: 250}
               priorityClassName: {description: The sidecar's priority class., type: string, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$',
                 maxLength: 253, default: system-node-critical}
               intervals:

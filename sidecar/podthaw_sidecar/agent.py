@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
-from podthaw.api.kinds import CONFIG_MAP
+from podthaw.api.kinds import CONFIG_MAP, OPERATOR_NAME
 from podthaw.api.record import Json
 from podthaw.api.usage import NodeStatus, SnapshotReason
 from podthaw.explain.pod_status import is_ready
@@ -200,12 +200,17 @@ class Agent:
         if self._pods.deletion_seen:
             self._kubelet.poll()
 
+    def _is_the_operator(self, pod: Pod) -> bool:
+        return pod.metadata.namespace == self._context.client.home and pod.workload == f"Deployment/{OPERATOR_NAME}"
+
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         sampler = self._context.sampler
         pod = new or old
         assert pod is not None
         if new and self._pods.by_cgroup.get(new.cgroup_uid) is not new:
             return  # it does not own the cgroup that it claims
+        if new and new.is_live and self._is_the_operator(new):
+            sampler.operator_pod_uid = new.cgroup_uid
         self._shutdowns.pod_changed(old, new)
         self._force_deletions.pod_changed(old, new)
         self._endings.pod_changed(old, new)

@@ -47,6 +47,8 @@ def test_the_neighbour_is_named_within_a_minute_and_a_frozen_pod_is_still_freed(
     assert seconds < 60 * SLOWDOWN
 
     kube.delete_pod(frozen)
-    until(lambda: dig(kube.record(frozen), "actions.0.outcome") == "Succeeded", 300 * SLOWDOWN, "the pod is thawed")
+    until(
+        lambda: dig(kube.record(frozen), "status.actions.0.outcome") == "Succeeded", 300 * SLOWDOWN, "the pod is thawed"
+    )
     print(f"Missed {missed() - missed_before:.0f} samples in {time.monotonic() - began:.0f} s")
     node.sh(f"kill -KILL {node.pids(hog)[0]}")

@@ -34,6 +34,10 @@ def test_only_its_own_weight_is_raised_and_never_lowered(tmp_path, version, file
         path.write_text(f"{before}\n")
     Sampler(str(tmp_path), uid(1), millicores).tick()
     assert (int(own.read_text()), int(other.read_text())) == (after, before)
+    beside_the_operator = Sampler(str(tmp_path), uid(1), millicores)
+    beside_the_operator.operator_pod_uid = uid(2)
+    beside_the_operator.tick()
+    assert int(other.read_text()) == after
 
 
 def test_a_pause_is_no_starvation_and_repeated_lateness_is_until_it_has_stopped():

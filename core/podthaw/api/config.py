@@ -163,7 +163,7 @@ class ConfigSpec(Record):
     resources: Resources | None = None
     """The sidecar's resources. Default: requests of 15m and 80Mi, and a limit of 384Mi, which leaves room for perf."""
     cpu_weight_millicores: Annotated[int, Meta(ge=0, le=4000)] = 250
-    """Where CPUs are short, the sidecar competes as if it had requested this much. It reserves nothing. 0 leaves it to the request."""
+    """Where CPUs are short, the sidecar and the operator compete as if each had requested this much. It reserves nothing. 0 leaves it to the request."""
     priority_class_name: Name = "system-node-critical"
     """The sidecar's priority class."""
     intervals: Intervals = field(default_factory=Intervals)

@@ -79,7 +79,8 @@ class Sampler:
     """Only the loop's own thread touches a tracked pod. Every other reads `view`, which each tick replaces."""
 
     def __init__(self, root: str, own_pod_uid: str | None = None, weight_millicores: int = 0) -> None:
-        self.own_pod_uid = own_pod_uid
+        self._own_pod_uid = own_pod_uid
+        self.operator_pod_uid: str | None = None  # if it runs on this node. Nothing is released without it
         self._weight_millicores = weight_millicores
         self.starvation = Starvation()
         self.tree = PollingTree(root)
@@ -380,6 +381,10 @@ class Sampler:
             elif set(pod.cgroups.roots) != set(roots):
                 pod.cgroups = replace(pod.cgroups, roots=roots)
                 pod.samples_owed = 1
-        if self._weight_millicores and (own := self._pods.get(self.own_pod_uid or "")):
-            # At each walk, since systemd writes the old weight back when it reloads.
-            raise_cpu_weight(self.tree, self._reader.layout, own.cgroups, self._weight_millicores)
+        self._raise_own_weights()
+
+    def _raise_own_weights(self) -> None:
+        """At each walk of the cgroups, since systemd writes the old weight back when it reloads."""
+        for uid in (self._own_pod_uid, self.operator_pod_uid):
+            if self._weight_millicores and uid and uid in self._pods:
+                raise_cpu_weight(self.tree, self._reader.layout, self._pods[uid].cgroups, self._weight_millicores)

@@ -1,8 +1,8 @@
 """Keeps the sidecar a witness on a node that is short of CPU, which is when it is needed most.
 
 A CPU request reserves room on the node, and is also the pod's weight when CPUs are short. The sidecar needs little room,
-but a request that small is the lowest weight there is. So it raises the weight of its own pod's cgroup. That changes when
-it gets the CPU time that it uses, and not how much it uses.
+but a request that small is the lowest weight there is. So it raises the weight of its own pod's cgroup, and of the
+operator's. That changes when they get the CPU time that they use, and not how much they use.
 
 If its ticks are late all the same, it counts as starved, and sheds work until they are on time again.
 """
@@ -52,4 +52,4 @@ def raise_cpu_weight(tree: LiveTree, layout: CgroupLayout, pod: PodCgroups, mill
     try:
         Path(tree.prefix + path).write_text(str(wanted))
     except OSError as error:
-        log.warning("Cannot raise the sidecar's CPU weight: %s", error)
+        log.warning("Cannot raise podthaw's CPU weight: %s", error)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from podthaw.api.kinds import SIDECAR_NAME
+from podthaw.api.kinds import OPERATOR_NAME, SIDECAR_NAME
 from podthaw.api.node_health import CPU_CROWDED, MAX_VICTIMS, Culprit, NodeFinding
 from podthaw.text import count, join_with_and, printable
 from podthaw.usage.crowding import Crowding, HeavyUser
@@ -52,7 +52,7 @@ def _step(culprit: Culprit) -> str:
 
 def _is_our_own(uid: str, scene: NodeScene) -> bool:
     pod = scene.pods.get(uid)
-    return pod is not None and pod.workload == f"DaemonSet/{SIDECAR_NAME}"
+    return pod is not None and pod.workload in (f"DaemonSet/{SIDECAR_NAME}", f"Deployment/{OPERATOR_NAME}")
 
 
 def cpu_crowded(facts: Crowding, scene: NodeScene) -> Iterator[NodeFinding]:
