@@ -2176,11 +2176,14 @@ spec:
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     - {name: Detail, type: string, jsonPath: .status.detail}
     - {name: Target, type: string, jsonPath: .status.target, priority: 1}
+    - {name: Node, type: string, jsonPath: .spec.nodeName, priority: 1}
+    - {name: Running-Pod, type: string, jsonPath: .spec.podName, priority: 1}
     subresources:
       status: {}
     schema:
       openAPIV3Schema:
-        description: Approves one remedy of a StuckPod, once. It is refused unless it can begin within five minutes.
+        description: Approves one remedy of a StuckPod, a node or a running pod, once. It is refused unless it can begin within
+          five minutes.
         type: object
         properties:
           spec:
@@ -2220,6 +2223,13 @@ spec:
                 maxLength: 253}
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another PodRelease'}
+            - {rule: has(self.stuckPod) != has(self.nodeName), message: give either stuckPod or nodeName}
+            - {rule: '!has(self.stuckPod) || (has(self.podUID) && has(self.action) && !has(self.podName))', message: 'stuckPod
+                needs podUID and action, and takes no podName'}
+            - {rule: '!has(self.nodeName) || (has(self.podName) == has(self.podUID) && has(self.podName) == has(self.__namespace__))',
+              message: 'a running pod needs all of namespace, podName and podUID, and a node none of them'}
+            - {rule: '!has(self.nodeName) || !has(self.action) || (has(self.target) && has(self.reach) && has(self.remedyID))',
+              message: 'an action with nodeName needs the target, reach and remedyID of the remedy on offer'}
           status:
             description: What podthaw found.
             type: object
@@ -2253,6 +2263,7 @@ spec:
                   summary: {description: 'What holds the running pod, or what is wrong with the node''s kubelet or runtime,
                       or that nothing is.', type: string}
                   well: {description: 'Whether everything was read, and nothing was found.', type: boolean}
+                  inDoubt: {description: 'Whether it is too early to tell, as while a daemon restarts. Ask again.', type: boolean}
                   remedies:
                     description: What a PodRelease can ask for, least destructive first.
                     type: array
@@ -3968,7 +3979,7 @@ rules:
     verbs: [patch]
   # patch and delete serve ForceDelete, RemoveFinalizers and dry runs. An admission policy confines them to pods that are already terminating.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   # What a stuck pod holds up, and whether its volumes' drivers are on its node.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}
@@ -4015,10 +4026,10 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [podsnapshots], verbs: [list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [nodeusages], verbs: [list, watch, create, patch]}
-  - {apiGroups: [podthaw.dev], resources: [stuckpods, podinspections, historyrequests], verbs: [list, watch]}
+  - {apiGroups: [podthaw.dev], resources: [stuckpods, podreleases, podinspections, historyrequests], verbs: [list, watch]}
   - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   - apiGroups: [podthaw.dev]
-    resources: [podusages/status, nodeusages/status, stuckpods/status, podinspections/status]
+    resources: [podusages/status, nodeusages/status, stuckpods/status, podreleases/status, podinspections/status]
     verbs: [patch]
   - {apiGroups: [podthaw.dev], resources: [podthawconfigs, podreleases], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
@@ -4093,6 +4104,8 @@ metadata: {name: podthaw-release}
 rules:
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch]}
+  # To find the node or the running pod that is named, with no right to read a pod's spec.
+  - {apiGroups: [podthaw.dev], resources: [nodeusages, podusages], verbs: [get]}
 ---
 # Bind this to whoever scrapes podthaw.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -4375,6 +4388,11 @@ spec:
     - expression: object.spec.?requestedBy.orValue('') == request.userInfo.username
       message: spec.requestedBy must be your own name, as kubectl auth whoami shows it
       messageExpression: "'spec.requestedBy must be your own name, which is ' + request.userInfo.username"
+    # A sidecar finds its node's PodReleases by that label. A name that is too long for a label is shortened in it.
+    - expression: >-
+        !has(object.spec.nodeName) || size(object.spec.nodeName) > 63
+        || object.metadata.?labels[?'podthaw.dev/node'].orValue('') == object.spec.nodeName
+      message: a PodRelease with spec.nodeName needs that name in the label podthaw.dev/node too
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -26,6 +26,7 @@ EXAMPLES = {
     },
     "release": {
         "release db-0": "show the remedy, and ask",
+        "release node/worker-1": "bring back its kubelet or runtime",
         "release --all -n shop --dry-run": "what would be done for each stuck pod",
     },
     "top": {

@@ -144,11 +144,15 @@ def why(scope: Scope, **options: Any) -> None:
     type=WholeSeconds(1),
     default=180,
     metavar="LENGTH",
-    help="For the action, and again for the pod to go. Default: 3m.",
+    help="For the action, and again for its effect. Default: 3m.",
 )
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Also print the PodRelease.")
 def release(scope: Scope, **options: Any) -> int:
-    """Show a stuck pod's remedy, ask, have it carried out, and follow the pod. Exit 1 unless it goes."""
+    """Show the remedy for a pod or a node, ask, and have it carried out. Exit 1 unless it helps.
+
+    A stuck pod is followed until it is gone. A running pod is thawed, or its filesystem or device is, and is kept.
+    With node/NAME, the kubelet or the runtime is resumed, started or restarted, and no pod is deleted.
+    """
     from podthaw_cli.commands.release import run_release
 
     return run_release(scope, **options)

@@ -46,7 +46,7 @@ rules:
     verbs: [patch]
   # patch and delete serve ForceDelete, RemoveFinalizers and dry runs. An admission policy confines them to pods that are already terminating.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   # What a stuck pod holds up, and whether its volumes' drivers are on its node.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}
@@ -93,10 +93,10 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [podsnapshots], verbs: [list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [nodeusages], verbs: [list, watch, create, patch]}
-  - {apiGroups: [podthaw.dev], resources: [stuckpods, podinspections, historyrequests], verbs: [list, watch]}
+  - {apiGroups: [podthaw.dev], resources: [stuckpods, podreleases, podinspections, historyrequests], verbs: [list, watch]}
   - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   - apiGroups: [podthaw.dev]
-    resources: [podusages/status, nodeusages/status, stuckpods/status, podinspections/status]
+    resources: [podusages/status, nodeusages/status, stuckpods/status, podreleases/status, podinspections/status]
     verbs: [patch]
   - {apiGroups: [podthaw.dev], resources: [podthawconfigs, podreleases], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
@@ -171,6 +171,8 @@ metadata: {name: podthaw-release}
 rules:
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch]}
+  # To find the node or the running pod that is named, with no right to read a pod's spec.
+  - {apiGroups: [podthaw.dev], resources: [nodeusages, podusages], verbs: [get]}
 ---
 # Bind this to whoever scrapes podthaw.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -453,6 +455,11 @@ spec:
     - expression: object.spec.?requestedBy.orValue('') == request.userInfo.username
       message: spec.requestedBy must be your own name, as kubectl auth whoami shows it
       messageExpression: "'spec.requestedBy must be your own name, which is ' + request.userInfo.username"
+    # A sidecar finds its node's PodReleases by that label. A name that is too long for a label is shortened in it.
+    - expression: >-
+        !has(object.spec.nodeName) || size(object.spec.nodeName) > 63
+        || object.metadata.?labels[?'podthaw.dev/node'].orValue('') == object.spec.nodeName
+      message: a PodRelease with spec.nodeName needs that name in the label podthaw.dev/node too
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

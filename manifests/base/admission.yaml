@@ -243,6 +243,11 @@ spec:
     - expression: object.spec.?requestedBy.orValue('') == request.userInfo.username
       message: spec.requestedBy must be your own name, as kubectl auth whoami shows it
       messageExpression: "'spec.requestedBy must be your own name, which is ' + request.userInfo.username"
+    # A sidecar finds its node's PodReleases by that label. A name that is too long for a label is shortened in it.
+    - expression: >-
+        !has(object.spec.nodeName) || size(object.spec.nodeName) > 63
+        || object.metadata.?labels[?'podthaw.dev/node'].orValue('') == object.spec.nodeName
+      message: a PodRelease with spec.nodeName needs that name in the label podthaw.dev/node too
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -2154,11 +2154,14 @@ spec:
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     - {name: Detail, type: string, jsonPath: .status.detail}
     - {name: Target, type: string, jsonPath: .status.target, priority: 1}
+    - {name: Node, type: string, jsonPath: .spec.nodeName, priority: 1}
+    - {name: Running-Pod, type: string, jsonPath: .spec.podName, priority: 1}
     subresources:
       status: {}
     schema:
       openAPIV3Schema:
-        description: Approves one remedy of a StuckPod, once. It is refused unless it can begin within five minutes.
+        description: Approves one remedy of a StuckPod, a node or a running pod, once. It is refused unless it can begin within
+          five minutes.
         type: object
         properties:
           spec:
@@ -2198,6 +2201,13 @@ spec:
                 maxLength: 253}
             x-kubernetes-validations:
             - {rule: self == oldSelf, message: 'the spec is immutable: create another PodRelease'}
+            - {rule: has(self.stuckPod) != has(self.nodeName), message: give either stuckPod or nodeName}
+            - {rule: '!has(self.stuckPod) || (has(self.podUID) && has(self.action) && !has(self.podName))', message: 'stuckPod
+                needs podUID and action, and takes no podName'}
+            - {rule: '!has(self.nodeName) || (has(self.podName) == has(self.podUID) && has(self.podName) == has(self.__namespace__))',
+              message: 'a running pod needs all of namespace, podName and podUID, and a node none of them'}
+            - {rule: '!has(self.nodeName) || !has(self.action) || (has(self.target) && has(self.reach) && has(self.remedyID))',
+              message: 'an action with nodeName needs the target, reach and remedyID of the remedy on offer'}
           status:
             description: What podthaw found.
             type: object
@@ -2231,6 +2241,7 @@ spec:
                   summary: {description: 'What holds the running pod, or what is wrong with the node''s kubelet or runtime,
                       or that nothing is.', type: string}
                   well: {description: 'Whether everything was read, and nothing was found.', type: boolean}
+                  inDoubt: {description: 'Whether it is too early to tell, as while a daemon restarts. Ask again.', type: boolean}
                   remedies:
                     description: What a PodRelease can ask for, least destructive first.
                     type: array

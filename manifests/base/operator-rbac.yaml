@@ -23,7 +23,7 @@ rules:
     verbs: [patch]
   # patch and delete serve ForceDelete, RemoveFinalizers and dry runs. An admission policy confines them to pods that are already terminating.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   # What a stuck pod holds up, and whether its volumes' drivers are on its node.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattachments], verbs: [get]}

@@ -10,10 +10,10 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [podusages], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [podsnapshots], verbs: [list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [nodeusages], verbs: [list, watch, create, patch]}
-  - {apiGroups: [podthaw.dev], resources: [stuckpods, podinspections, historyrequests], verbs: [list, watch]}
+  - {apiGroups: [podthaw.dev], resources: [stuckpods, podreleases, podinspections, historyrequests], verbs: [list, watch]}
   - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [create]}
   - apiGroups: [podthaw.dev]
-    resources: [podusages/status, nodeusages/status, stuckpods/status, podinspections/status]
+    resources: [podusages/status, nodeusages/status, stuckpods/status, podreleases/status, podinspections/status]
     verbs: [patch]
   - {apiGroups: [podthaw.dev], resources: [podthawconfigs, podreleases], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}

@@ -46,3 +46,5 @@ metadata: {name: podthaw-release}
 rules:
   - {apiGroups: [podthaw.dev], resources: [podreleases], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch]}
+  # To find the node or the running pod that is named, with no right to read a pod's spec.
+  - {apiGroups: [podthaw.dev], resources: [nodeusages, podusages], verbs: [get]}

@@ -21,6 +21,7 @@ from podthaw.kube.client import Client
 from podthaw.kube.pods import Pod
 from podthaw.kube.watch import Backoff, Loop, WatchCache, start_thread
 from podthaw_sidecar import evidence
+from podthaw_sidecar.actions.repairs import RepairReleases
 from podthaw_sidecar.checkups.watch import Checkups
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.endings.force_deleted import ForceDeletions
@@ -77,12 +78,9 @@ class Agent:
         self._usages.lingering = lambda: self._shutdowns.lingering
         stuck_pods = Loop("Working on stuck pods", self._work_on_stuck_pods, _RESYNC_SECONDS)
         inspections = Loop("Inspecting", lambda: self._inspector.step(), _RESYNC_SECONDS)
-        self._stuck = StuckPods(
-            context,
-            self._pods,
-            EvidenceCollector(context, self._pods, self._kubelet, lambda: self._node_health.findings),
-            stuck_pods.wake,
-        )
+        observer = EvidenceCollector(context, self._pods, self._kubelet, lambda: self._node_health.findings)
+        self._stuck = StuckPods(context, self._pods, observer, stuck_pods.wake)
+        self._repairs = RepairReleases(context, observer, self._stuck.remediator, self._node_health, stuck_pods.wake)
         self._inspector = Inspector(context, self._pods, inspections.wake)
         self._node = NodePublisher(context, self._pods, self._usages, self._stuck.stuck_uids, self._node_health)
         self._node.force_deleted = lambda: self._force_deletions.running
@@ -104,7 +102,7 @@ class Agent:
         answering = Loop("Answering HistoryRequests", lambda: self._answers.step(), _RESYNC_SECONDS)
         self._answers = HistoryResponder(context, self._pods, recorder, answering.wake)
         self._health = SidecarHealthCheck(context, self._pods, self._usages, self._backoffs, recorder)
-        parts = (self._snapshots, self._usages, self._stuck, self._inspector, self._node, self._answers)
+        parts = (self._snapshots, self._usages, self._stuck, self._repairs, self._inspector, self._node, self._answers)
         self._history_loops = [answering]
         if recorder:
             self._history_loops.append(Loop("Recording", recorder.record, BATCH_SECONDS))
@@ -195,6 +193,7 @@ class Agent:
     def _work_on_stuck_pods(self) -> None:
         if self._pods.cache.listed:
             self._stuck.step()
+            self._repairs.step()
 
     def _watch_kubelet(self) -> None:
         if self._pods.deletion_seen:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from podthaw.api.config import CONFIG_NAME, ConfigSpec, Settings, config_of
-from podthaw.api.kinds import CONFIG, HISTORY_ANSWER, INSPECTION, NODE, STUCK_POD, Kind
+from podthaw.api.kinds import CONFIG, HISTORY_ANSWER, INSPECTION, NODE, RELEASE, STUCK_POD, Kind
 from podthaw.api.node_health import NodeFinding
 from podthaw.api.record import NODE_LABEL, Json, node_label
 from podthaw.api.usage import UsageStatus
@@ -20,7 +20,7 @@ from podthaw.usage.recent import PodHistory
 from podthaw.usage.status import status_of_frame
 from podthaw_sidecar.sampler.loop import Sampler, clock
 
-_ANSWERS = (STUCK_POD.plural, INSPECTION.plural, HISTORY_ANSWER.plural)
+_ANSWERS = (STUCK_POD.plural, RELEASE.plural, INSPECTION.plural, HISTORY_ANSWER.plural)
 
 
 @dataclass

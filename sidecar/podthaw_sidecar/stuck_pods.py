@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from podthaw.api.kinds import STUCK_POD
 from podthaw.api.record import UNRESOLVED
 from podthaw.api.stuck import Phase, StuckPod, stuck_pod_of
 from podthaw.kube.watch import WatchCache
+from podthaw.remedy.catalog import sidecars_part
 from podthaw.remedy.urgency import awaits_an_action
 from podthaw_sidecar.actions.runner import Job, OwnStatus, Remediator
 from podthaw_sidecar.context import SidecarContext
@@ -27,7 +29,7 @@ class StuckPods:
     ) -> None:
         self._context = context
         self._observer = observer
-        self._remediator = Remediator(context, pods, observer)
+        self.remediator = Remediator(context, pods, observer)
         self._pods = pods
         self._wake = wake
         self._statuses: dict[str, OwnStatus] = {}
@@ -58,9 +60,13 @@ class StuckPods:
                 self._status_of(record).set_evidence(
                     replace(evidence[record.spec.pod_uid], probe_id=record.spec.probe_id)
                 )
-            jobs = [Job(r, request, evidence[r.spec.pod_uid], self._status_of(r)) for r, request in requested]
-            self._remediator.run(jobs, time.monotonic())
-        if self._remediator.follow_slow_actions():
+            check = self.remediator.checks.check
+            jobs = [
+                Job(request, partial(check, r, request, evidence[r.spec.pod_uid]), self._status_of(r))
+                for r, request in requested
+            ]
+            self.remediator.run(jobs, time.monotonic())
+        if self.remediator.follow_slow_actions():
             self._wake_soon()
         for status in self._statuses.values():
             if status.unsaved:
@@ -95,6 +101,7 @@ class StuckPods:
         return probe_id is not None and not answered and record.status.phase != Phase.RESOLVED
 
     def _adopt(self, record: StuckPod) -> OwnStatus:
-        status = OwnStatus(self._context, record)
-        self._remediator.close_interrupted(record.spec, status)
+        written = sidecars_part(record.status)
+        status = OwnStatus(self._context, STUCK_POD, record.metadata, written.actions, written.evidence)
+        self.remediator.close_interrupted(record.spec.pod_uid, status)
         return status

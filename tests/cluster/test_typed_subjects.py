@@ -38,7 +38,7 @@ def test_subjects_and_suggestions(world, kube):
         f"describe typed-db-0 -n {typo}": f"Did you mean pod/typed-db-0 -n {namespace}?",
         f"inspect typed-db-0 -n {typo}": f"There is no namespace {typo}",
         f"inspect deploy/web -n {namespace}": "inspect takes a pod, and not deployment/web",
-        f"release deploy/web -n {namespace} --yes": "release takes a pod, and not deployment/web",
+        f"release deploy/web -n {namespace} --yes": "release takes a pod or a node, and not deployment/web",
         f"release pod typed-db-0 -n {typo} --yes": f"Did you mean {namespace}",
         f"release {namespace}/typed-db-0 --yes": f"no pod typed-db-0 is stuck in the namespace {namespace}",
         f"why ingress/web -n {namespace}": "does not know the kind ingress",

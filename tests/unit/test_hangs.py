@@ -566,5 +566,20 @@ def test_why_tells_all_pods_of_one_dead_server_once(dump, publish):
     assert {found["name"] for found in (finding["subject"], *finding["affects"])} >= {"idle", "busy", "new"}
 
 
-def test_no_step_offers_a_release():
-    assert not [reason for reason, advice in ADVICE.items() if "release" in advice.brief + advice.step]
+@pytest.mark.parametrize(
+    ("kind", "reason", "annotation", "is_offered"),
+    [
+        ("Hung", "FrozenFilesystem", None, True),
+        ("Hung", "SuspendedDevice", None, True),
+        ("Frozen", "FUSE", None, True),
+        ("Hung", "FUSE", None, False),
+        ("Hung", "FrozenFilesystem", "podthaw.dev/remediation", False),
+        ("Frozen", "FUSE", "kubernetes.io/config.mirror", False),
+    ],
+)
+def test_a_step_offers_a_release_only_where_it_can_work(dump, publish, kind, reason, annotation, is_offered):
+    pod = dump.pod("db", state=running(600))
+    pod["metadata"]["annotations"] = {annotation: "x"} if annotation else {}
+    publish(pod, kind, reason, "/mnt/data")
+    step = dump.finding("-n", "shop")["nextStep"]
+    assert ("`kubectl podthaw release db -n shop`" in step, "may be in progress" in step) == (is_offered, is_offered)

@@ -153,6 +153,7 @@ rules:
   resources:
   - nodes
   verbs:
+  - get
   - list
   - watch
 - apiGroups:
@@ -348,6 +349,7 @@ rules:
   - podthaw.dev
   resources:
   - stuckpods
+  - podreleases
   - podinspections
   - historyrequests
   verbs:
@@ -365,6 +367,7 @@ rules:
   - podusages/status
   - nodeusages/status
   - stuckpods/status
+  - podreleases/status
   - podinspections/status
   verbs:
   - patch
@@ -582,6 +585,13 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - nodeusages
+  - podusages
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -1000,6 +1010,8 @@ spec:
   - expression: object.spec.?requestedBy.orValue('') == request.userInfo.username
     message: spec.requestedBy must be your own name, as kubectl auth whoami shows it
     messageExpression: '''spec.requestedBy must be your own name, which is '' + request.userInfo.username'
+  - expression: '!has(object.spec.nodeName) || size(object.spec.nodeName) > 63 || object.metadata.?labels[?''podthaw.dev/node''].orValue('''') == object.spec.nodeName'
+    message: a PodRelease with spec.nodeName needs that name in the label podthaw.dev/node too
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -1,22 +1,26 @@
 """StuckPods and PodReleases in the cluster. The role podthaw-release is enough for all of it."""
 
-from contextlib import AbstractContextManager
+import time
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from podthaw.api.kinds import RELEASE, STUCK_POD
-from podthaw.api.record import UNRESOLVED, fit_name
-from podthaw.api.release import PodRelease, ReleaseSpec, release_of
+from podthaw.api.kinds import NODE, NODE_USAGE, POD, POD_USAGE, RELEASE, STUCK_POD
+from podthaw.api.record import NODE_LABEL, UNRESOLVED, Json, fit_name, node_label
+from podthaw.api.release import Offer, PodRelease, ReleaseSpec, release_of
 from podthaw.api.stuck import ClaimFate, Phase, RemedyRecord, StuckPod, new_id, stuck_pod_of
 from podthaw.bundle.from_api import ApiReader, read_pod
 from podthaw.bundle.related import RelatedObjects
 from podthaw.errors import UnusableInput
-from podthaw.kube.client import ApiError
+from podthaw.kube.client import ApiError, if_allowed
+from podthaw.kube.pods import pod_of
 from podthaw.remedy.approval import reach_of
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.proposals import PodRemedy, Proposal
 
+POLL_SECONDS = 0.5
+_MAX_OFFER_SECONDS = 90
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
@@ -62,14 +66,52 @@ class Releases:
         diagnosis = replace(diagnosis, deleted_claims=list(claims.values()))
         return replace(record, status=replace(record.status, diagnosis=diagnosis))
 
-    def create(self, record: StuckPod, remedy: RemedyRecord, dry_run: bool) -> PodRelease:
-        """The PodRelease names the remedy and its reach as they were shown, however long the user took to answer."""
+    def node_to_repair(self, name: str) -> ReleaseSpec | None:
+        """None if there is no such node. The role podthaw-release reads only its NodeUsage."""
         with self._explaining():
-            name, uid = record.metadata.name, record.spec.pod_uid
-            spec = ReleaseSpec(
-                name, uid, remedy.action, remedy.target, dry_run, self._user, reach_of(remedy), remedy.id
-            )
-            document = RELEASE.document({"name": fit_name(name, new_id()[:5])}, spec=spec)
+            found = if_allowed(lambda: self._client.get(NODE, name)) or self._client.get(NODE_USAGE, name)
+            return ReleaseSpec(node_name=name) if found else None
+
+    def pod_to_repair(self, namespace: str, name: str) -> ReleaseSpec | None:
+        """None unless such a pod is on a node, and not being deleted. The role podthaw-release reads only its PodUsage."""
+        with self._explaining():
+            if document := if_allowed(lambda: self._client.get(POD, name, namespace)):
+                pod = pod_of(document)
+                uid, node = pod.metadata.uid, pod.spec.node_name if pod.deadline is None else None
+            elif usage := if_allowed(lambda: self._client.get(POD_USAGE, name, namespace)):
+                uid, node = usage["spec"]["podUID"], usage["spec"].get("nodeName")
+            else:
+                return None
+            return ReleaseSpec(pod_uid=uid, node_name=node, namespace=namespace, pod_name=name) if node else None
+
+    def offer(self, subject: ReleaseSpec, timeout: float) -> Offer:
+        """Asks the node what is wrong and what is on offer, with a PodRelease that has no action and is deleted again."""
+        seconds = min(timeout, _MAX_OFFER_SECONDS)
+        deadline = time.monotonic() + seconds
+        question = self._post(subject)
+        try:
+            while (offer := self.release(question).status.offer) is None:
+                if time.monotonic() > deadline:
+                    silence = f"podthaw's sidecar on {subject.node_name} gave no answer in {seconds:.0f} s."
+                    why = self.cluster.troubles([subject.node_name]) or ["The node may be down or cut off."]
+                    raise UnusableInput(" ".join([silence, *why, "Nothing more can be done from here."]))
+                time.sleep(POLL_SECONDS)
+            return offer
+        finally:
+            with suppress(UnusableInput):  # it expires by itself too
+                self.withdraw(question)
+
+    def create(self, subject: ReleaseSpec, remedy: RemedyRecord, dry_run: bool) -> PodRelease:
+        """The PodRelease names the remedy and its reach as they were shown, however long the user took to answer."""
+        approved = replace(subject, action=remedy.action, target=remedy.target, dry_run=dry_run)
+        return self._post(replace(approved, reach=reach_of(remedy), remedy_id=remedy.id))
+
+    def _post(self, spec: ReleaseSpec) -> PodRelease:
+        metadata: Json = {"name": fit_name(spec.subject.replace("/", "."), new_id()[:5])}
+        if spec.node_name:
+            metadata["labels"] = {NODE_LABEL: node_label(spec.node_name)}
+        with self._explaining():
+            document = RELEASE.document(metadata, spec=replace(spec, requested_by=self._user))
             return release_of(self._client.request("POST", RELEASE.path(), document))
 
     def release(self, known: PodRelease) -> PodRelease:

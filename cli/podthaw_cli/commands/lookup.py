@@ -100,7 +100,7 @@ def wrong_kind(backend: Backend, scope: Scope, takes: Takes) -> str:
     why = f"podthaw why {typed}" + (f" -n {scope.namespace}" if scope.namespace else "")
     if pods := _pods_of_workload(backend, scope):
         return f"{refusal}: name one of its pods ({listing(sorted(pods))}), or run {why}"
-    if scope.kind == NODE.name and takes.command in ("recommend", "release"):
+    if scope.kind == NODE.name and takes.command == "recommend":
         return f"{refusal}: give --node {scope.name or 'NAME'} for its pods"
     return f"{refusal}: run {why} to see what is wrong with it"
 

@@ -2,6 +2,7 @@
 
 The command does nothing to a pod itself. It creates a PodRelease, which the operator and the sidecar check and carry out.
 `Follower` waits for each PodRelease to end, and then for its pods to go. The live view uses it too.
+A node or a running pod goes to `repair.py`.
 """
 
 import sys
@@ -12,17 +13,19 @@ from typing import NamedTuple
 
 import click
 
-from podthaw.api.kinds import POD, RELEASE
-from podthaw.api.release import PodRelease, ReleasePhase
+from podthaw.api.kinds import NODE, POD, RELEASE
+from podthaw.api.release import PodRelease, ReleasePhase, ReleaseSpec
 from podthaw.api.stuck import Action, ActionRecord, Cause, Phase, Reason, StuckPod
 from podthaw.bundle.model import Subject
 from podthaw.errors import UnusableInput
 from podthaw.explain.terminating.diagnosis import KERNEL_CAUSES
 from podthaw.text import count, listing
 from podthaw_cli.backends.cluster import Cluster
-from podthaw_cli.backends.releases import Releases
+from podthaw_cli.backends.releases import POLL_SECONDS, Releases
 from podthaw_cli.commands.lookup import Takes, scope_of, wrong_kind
-from podthaw_cli.commands.suggestions import as_typed, did_you_mean, near_names, scope_hint, with_hint
+from podthaw_cli.commands.release_steps import ask_approval, await_end, choose_remedy, require_a_terminal
+from podthaw_cli.commands.repair import Repair
+from podthaw_cli.commands.suggestions import as_typed, did_you_mean, near_hint, near_names, scope_hint, with_hint
 from podthaw_cli.proposals import PodRemedy, Proposal, proposals_for, remedies_of
 from podthaw_cli.render.output import as_document, notify, print_document, print_items, say
 from podthaw_cli.render.remedies import bystander_lines, full_pod_name, question_lines
@@ -30,8 +33,6 @@ from podthaw_cli.render.stuck_pods import print_stuck_pods
 from podthaw_cli.scope import Scope
 from podthaw_cli.subjects import SHORT_NAMES, TypedSubject, known_kind, parse_subject, unknown_kind
 
-_POLL_SECONDS = 0.5
-_QUIET_SECONDS = 5  # a release may be pending this long before the reason is printed
 _PASSING_SECONDS = 25  # the kubelet's retries pass through other causes on their way
 _LASTING_CAUSES = (*KERNEL_CAUSES, Cause.FINALIZER, Cause.ADMISSION_BLOCKED)
 
@@ -127,36 +128,9 @@ class Follower:
         return None if record.status.phase == Phase.RESOLVED else record
 
     def _await_end(self, member: PodRemedy, dry_run: bool) -> PodRelease:
-        release = self._releases.create(member.record, member.remedy, dry_run)
-        began = time.monotonic()
-        last_detail = None
-        try:
-            while not (release := self._releases.release(release)).finished:
-                waited = time.monotonic() - began
-                status = release.status
-                if waited > self._timeout:
-                    raise UnusableInput(self._give_up(member, release))
-                if waited > _QUIET_SECONDS and status.phase == ReleasePhase.PENDING and status.detail != last_detail:
-                    last_detail = status.detail or ""
-                    self._tell(last_detail)
-                time.sleep(_POLL_SECONDS)
-        except KeyboardInterrupt:
-            self._tell(f"{self._withdraw(release)}.")
-            raise
-        return release
-
-    def _withdraw(self, release: PodRelease) -> str:
-        """Deletes a release that has not begun, so that nothing happens after the user has stopped watching."""
-        name = release.metadata.name
-        if self._releases.release(release).status.phase not in (None, ReleasePhase.PENDING):
-            return f"It has begun; see kubectl get podrelease {name}"
-        self._releases.withdraw(release)
-        return f"The PodRelease {name} was withdrawn"
-
-    def _give_up(self, member: PodRemedy, release: PodRelease) -> str:
-        why = release.status.detail or "The operator has not answered."
-        troubles = self._releases.cluster.troubles([member.record.spec.node_name])
-        return " ".join([f"no outcome in {self._timeout:.0f} s.", why, *troubles, self._withdraw(release)])
+        record = member.record
+        release = self._releases.create(ReleaseSpec(record.metadata.name, record.spec.pod_uid), member.remedy, dry_run)
+        return await_end(self._releases, release, record.spec.node_name, self._tell, self._timeout)
 
     def _await_pods(self, proposal: Proposal, release: PodRelease) -> list[StuckPod]:
         """Waits for the pods to go. Returns those that stay for a reason that will not pass, or beyond the timeout."""
@@ -182,7 +156,7 @@ class Follower:
                     self._tell(f"Waiting for the kubelet. {record.status.diagnosis.summary}")
             if staying == len(left) or now - began > self._timeout:
                 break
-            time.sleep(_POLL_SECONDS * max(1, len(left) / 10))
+            time.sleep(POLL_SECONDS * max(1, len(left) / 10))
         return left
 
 
@@ -218,7 +192,7 @@ def _find_record(source: Cluster, whole: Scope, records: list[StuckPod], typed: 
     if typed.kind not in (None, POD.name):
         if any((r.spec.namespace, r.spec.pod_name) == (typed.prefix, name) for r in records):
             raise UnusableInput(f"{typed.prefix} is also a kind, so name that pod as pod/{name} -n {typed.prefix}")
-        raise UnusableInput(wrong_kind(cluster, scope, Takes("release")))
+        raise UnusableInput(wrong_kind(cluster, scope, Takes("release", (POD.name, NODE.name))))
     found = [r for r in records if r.spec.pod_uid == name] or [
         r for r in records if r.spec.pod_name == name and cluster.namespace in (None, r.spec.namespace)
     ]
@@ -240,24 +214,25 @@ def _choose(record: StuckPod, action: str | None, target: str | None) -> PodReme
         return f"{name} is not diagnosed yet: try again in a few seconds"
     if not remedies:
         return f"podthaw has no remedy for {name}. {diagnosis.summary} Next step: {diagnosis.next_step}"
-    fitting = [r for r in remedies if action in (None, r.action) and target in (None, r.target)]
-    if not fitting:
-        offered = listing((f"--action {remedy.action} --target {remedy.target}" for remedy in remedies), 6)
-        return f"that is not on offer for {name}, whose cause is {diagnosis.cause}: choose {offered}"
-    if len(targets := [remedy.target for remedy in fitting if remedy.action == fitting[0].action]) > 1:
-        return (
-            f"{fitting[0].action} is offered for several targets of {name}: choose with --target, {listing(targets, 8)}"
-        )
-    return PodRemedy(record, fitting[0])
+    chosen = choose_remedy(remedies, name, action, target, diagnosis.cause)
+    return chosen if isinstance(chosen, str) else PodRemedy(record, chosen)
 
 
-def _ask_approval(proposal: Proposal, must_ask: bool) -> bool:
-    for line in question_lines(proposal):
-        say(line)
-    if must_ask and not click.confirm("Go on?", default=False):
-        say("Nothing was done.")
-        return False
-    return True
+def _to_repair(releases: Releases, whole: Scope, records: list[StuckPod], typed: TypedSubject) -> ReleaseSpec | None:
+    """The node or the running pod that was named. None for a stuck pod, and for a name that `_find_record` refuses."""
+    name = typed.name or ""
+    if typed.kind == NODE.name:
+        if any((r.spec.namespace, r.spec.pod_name) == (typed.prefix, name) for r in records):
+            return None
+        if node := releases.node_to_repair(name):
+            return node
+        raise UnusableInput(with_hint(f"there is no node {name}", near_hint(releases.cluster, NODE, name)))
+    if typed.kind not in (None, POD.name):
+        return None
+    namespace = releases.cluster.about(scope_of(whole, typed)).namespace
+    is_stuck = any(name == r.spec.pod_uid or (namespace, name) == (r.spec.namespace, r.spec.pod_name) for r in records)
+    pod = releases.pod_to_repair(namespace, name) if namespace and not is_stuck else None
+    return pod if pod and whole.node in (None, pod.node_name) else None
 
 
 def _action_named(name: str | None) -> str | None:
@@ -275,7 +250,7 @@ def _release(
     for index, proposal in enumerate(proposals):
         if index:
             click.echo()
-        if not _ask_approval(releases.with_current_claims(proposal), must_ask=not (yes or dry_run)):
+        if not ask_approval(question_lines(releases.with_current_claims(proposal)), must_ask=not (yes or dry_run)):
             succeeded = False
             continue
         result = follower.run(proposal, dry_run)
@@ -299,14 +274,15 @@ def run_release(
     output: str | None,
 ) -> int:
     if bool(pods) == every_pod:
-        raise UnusableInput("name the pods to release, or give --all, and not both")
+        raise UnusableInput("name the pods or the node to release, or give --all, and not both")
     named_pods = _named_pods(pods)
     cluster = Cluster(scope)
     releases = Releases(cluster)
     records = sorted(releases.open_records(), key=full_pod_name)
     on_the_node = [record for record in records if scope.node in (None, record.spec.node_name)]
+    to_repair = {typed: found for typed in named_pods if (found := _to_repair(releases, scope, records, typed))}
     if pods:
-        named = [_find_record(cluster, scope, on_the_node, typed) for typed in named_pods]
+        named = [_find_record(cluster, scope, on_the_node, typed) for typed in named_pods if typed not in to_repair]
         wanted = list({record.metadata.name: record for record in named}.values())
     else:
         wanted = [record for record in on_the_node if cluster.namespace in (None, record.spec.namespace)]
@@ -315,14 +291,19 @@ def run_release(
     if pods and left_out:
         raise UnusableInput(left_out[0])
     proposals = proposals_for([choice for choice in choices if isinstance(choice, PodRemedy)], records)
-    if proposals and not (yes or dry_run or sys.stdin.isatty()):
-        remedy = proposals[0].members[0].remedy
-        raise UnusableInput(f"there is no terminal to ask on: give --yes to {remedy.summary}, or --dry-run to see more")
+    if proposals and not (yes or dry_run):
+        require_a_terminal(proposals[0].members[0].remedy)
+    repairs = [Repair(releases, subject, _action_named(action), target, timeout) for subject in to_repair.values()]
     notify(*(f"Left out: {why}" for why in left_out))
-    if not choices:
+    if not choices and not repairs:
         notify(with_hint(f"No stuck pods {cluster.where}.", scope_hint(cluster, scope)))
     with redirect_stdout(sys.stderr if output else sys.stdout):  # with -o, stdout carries only the document
         made, succeeded = _release(releases, proposals, dry_run, yes, timeout)
+        for repair in repairs:
+            release, worked = repair.run(dry_run, yes)
+            if release:
+                made.append(release)
+            succeeded = succeeded and worked
     if output and len(named_pods) != 1:
         print_items(RELEASE, made, output)
     elif output and made:

@@ -1,5 +1,6 @@
 """A remedy in words: what it destroys, which other pods it reaches, and what the user is asked to approve."""
 
+from podthaw.api.release import Offer
 from podthaw.api.stuck import ActionRecord, ClaimFate, DeletedClaim, Harm, Outcome, RemedyRecord, StuckPod
 from podthaw.remedy.bystanders import HOW_TO_REMOUNT, harmed_by, how_to_restart
 from podthaw.text import count, listing
@@ -81,4 +82,13 @@ def question_lines(proposal: Proposal) -> list[str]:
     for member in proposal.members:
         if diagnosis := member.record.status.diagnosis:
             lines += [_claim_line(member.record, claim) for claim in diagnosis.deleted_claims]
+    return lines
+
+
+def repair_question_lines(subject: str, offer: Offer, remedy: RemedyRecord) -> list[str]:
+    """The same for a node or a running pod."""
+    lines = [f"{subject}: {offer.summary}", f"Remedy:  {remedy.summary}. No pod is deleted.", cost_of(remedy)]
+    for other in offer.remedies:
+        if other is not remedy:
+            lines.append(f"Or, with --action {other.action} --target {other.target}: {other.summary}. {cost_of(other)}")
     return lines

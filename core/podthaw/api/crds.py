@@ -99,6 +99,22 @@ _MILLICORES = _column("Millicores", ".status.cpu.millicores", "integer")
 _WORKING_SET = _column("Working-Set", ".status.memory.workingSetBytes", "integer")
 _TOP_PROCESS = _column("Top-Process", ".status.processes[0].command")
 _NODE = _column("Node", ".spec.nodeName", wide=True)
+_RELEASE_RULES = [
+    {"rule": "self == oldSelf", "message": "the spec is immutable: create another PodRelease"},
+    {"rule": "has(self.stuckPod) != has(self.nodeName)", "message": "give either stuckPod or nodeName"},
+    {
+        "rule": "!has(self.stuckPod) || (has(self.podUID) && has(self.action) && !has(self.podName))",
+        "message": "stuckPod needs podUID and action, and takes no podName",
+    },
+    {
+        "rule": "!has(self.nodeName) || (has(self.podName) == has(self.podUID) && has(self.podName) == has(self.__namespace__))",
+        "message": "a running pod needs all of namespace, podName and podUID, and a node none of them",
+    },
+    {
+        "rule": "!has(self.nodeName) || !has(self.action) || (has(self.target) && has(self.reach) && has(self.remedyID))",
+        "message": "an action with nodeName needs the target, reach and remedyID of the remedy on offer",
+    },
+]
 
 DEFINITIONS = [
     Definition(
@@ -171,7 +187,7 @@ DEFINITIONS = [
     ),
     Definition(
         kinds.RELEASE,
-        "Approves one remedy of a StuckPod, once. It is refused unless it can begin within five minutes.",
+        "Approves one remedy of a StuckPod, a node or a running pod, once. It is refused unless it can begin within five minutes.",
         release.ReleaseSpec,
         release.ReleaseStatus,
         [
@@ -184,8 +200,10 @@ DEFINITIONS = [
             _AGE,
             _column("Detail", ".status.detail"),
             _column("Target", ".status.target", wide=True),
+            _NODE,
+            _column("Running-Pod", ".spec.podName", wide=True),
         ],
-        [{"rule": "self == oldSelf", "message": "the spec is immutable: create another PodRelease"}],
+        _RELEASE_RULES,
     ),
     Definition(
         kinds.INSPECTION,

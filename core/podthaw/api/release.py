@@ -2,7 +2,8 @@
 
 One that names a StuckPod is carried out through that record. One that names a node is a *repair*: a remedy for the
 node's kubelet or runtime, or for a running pod, that keeps every pod. Nothing is stuck then, so the PodRelease is its own
-record. The sidecar writes `status.offer` and `status.actions`, and the operator the rest.
+record. The sidecar writes `status.actions`, and the operator the rest. One with no action only asks what is on offer,
+and the sidecar writes its whole status.
 """
 
 from enum import StrEnum
@@ -73,6 +74,8 @@ class Offer(Record):
     """What holds the running pod, or what is wrong with the node's kubelet or runtime, or that nothing is."""
     well: bool = False
     """Whether everything was read, and nothing was found."""
+    in_doubt: bool = False
+    """Whether it is too early to tell, as while a daemon restarts. Ask again."""
     remedies: list[RemedyRecord] = []
     """What a PodRelease can ask for, least destructive first."""
     next_step: str | None = None

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from podthaw.api.evidence import Holder, MountHelper, NodeFault, PluginProcess, Tracer
+from podthaw.api.record import Json
 from podthaw.api.stuck import (
     CgroupEvidence,
     Evidence,
@@ -179,6 +180,14 @@ class Case(Struct, frozen=True):
 
     def driver_of(self, mount: MountEvidence) -> CsiDriver | None:
         return next((driver for driver in self.facts.drivers if driver.volume == csi_volume(mount.path)), None)
+
+
+class RepairSubject(Struct, frozen=True):
+    """The node or the running pod that a PodRelease asks to repair."""
+
+    reference: Json  # for an Event
+    annotations: dict[str, str]  # the node's, or the pod's and its namespace's
+    pod: Pod | None = None
 
 
 def tells_of_starting(event: Event) -> bool:

@@ -15,10 +15,12 @@ from podthaw.explain.kernel_waits import blockage_of
 from podthaw.explain.terminating.blocked_io import blocked_io
 from podthaw.explain.terminating.suggestions import restart_a_daemon
 from podthaw.kube.pods import Pod
+from podthaw.node.services import AGENT_UNITS
+from podthaw.node.waits import RUNTIMES
 from podthaw.remedy.catalog import REPAIR_ACTIONS
 from podthaw.remedy.description import describe_remedy
 from podthaw.remedy.model import FrozenTarget, ProcessTarget, Remedy, ServiceTarget
-from podthaw.text import listing
+from podthaw.text import clip, listing, printable
 
 _CATCHES_UP = "The kubelet then stops the pods that were deleted or evicted meanwhile."
 
@@ -54,8 +56,10 @@ def daemon_repairs(services: NodeServices | None, daemon: SickDaemon) -> list[Re
     if daemon.pid and daemon.is_stopped:
         remedies.append(Remedy(Action.RESUME_PROCESS, ProcessTarget(daemon.pid, daemon.command, name), whole_node=True))
     if daemon.restart_helps and not daemon.frozen_cgroup:
+        # The runtime of k3s, RKE2 or k0s can be dead while its unit, which is the kubelet's, still runs.
+        is_down = daemon.pid is None and not (daemon.command in RUNTIMES and daemon.unit in AGENT_UNITS)
         for restart in restart_a_daemon(_daemon_case("", services), daemon.command, daemon.unit).suggested:
-            remedies.append(replace(restart, target=ServiceTarget(restart.target.name, is_down=daemon.pid is None)))
+            remedies.append(replace(restart, target=ServiceTarget(restart.target.name, is_down)))
     return remedies
 
 
@@ -105,8 +109,8 @@ def pod_repairs(pod: Pod, evidence: Evidence) -> Repairs:
     case = Case.of_evidence(evidence, pod.metadata.uid, pod.spec.node_name)
     found = _frozen(case, pod) or _hung(case)
     if found is None:
-        if evidence.task_count == 0:
-            return Repairs(Offer("It has no process on its node."))
+        if case.no_task_left:
+            return Repairs(Offer("No container of it runs."))
         if evidence.task_count is None or not evidence.complete:
             return Repairs(Offer(f"Nothing was seen to hold it, but {listing(evidence.gaps, 2)}."))
         return Repairs(Offer("It is not frozen, and waits for no filesystem or device.", well=True))
@@ -115,4 +119,5 @@ def pod_repairs(pod: Pod, evidence: Evidence) -> Repairs:
     held = [task for task in case.tasks if case.held_by_freezer(task) or (blockage and task in blockage.tasks)]
     killed = tuple(sorted({task.pid for task in held if task.kill_pending}))
     remedies = [replace(remedy, pending_kills=killed) for remedy in remedies]
-    return Repairs(Offer(summary, remedies=[describe_remedy(case, remedy) for remedy in remedies]), remedies)
+    records = [describe_remedy(case, remedy) for remedy in remedies]
+    return Repairs(Offer(clip(printable(summary), 1000), remedies=records), remedies)

@@ -1,4 +1,4 @@
-"""Read-only calls of the Container Runtime Interface. The field numbers are those of cri-api's v1/api.proto.
+"""Calls of the Container Runtime Interface. The field numbers are those of cri-api's v1/api.proto.
 
 Only the fields that are declared here are decoded. So no label is kept, and no annotation but the source of a pod.
 Every call raises an OSError if it fails, and a TimeoutError if the runtime does not answer.
@@ -128,9 +128,13 @@ class NotServed(OSError):
 async def _call(
     channel: Channel, method: str, answer: type[_Response], request: BaseMessage | None = None
 ) -> _Response:
-    request = request or Empty()
-    route = f"/runtime.v1.RuntimeService/{method}"
-    async with channel.request(route, Cardinality.UNARY_UNARY, type(request), answer) as stream:
+    return await _request(channel, f"/runtime.v1.RuntimeService/{method}", answer, request or Empty())
+
+
+async def _request(
+    channel: Channel, route: str, answer: type[_Response], request: BaseMessage, metadata: dict[str, str] | None = None
+) -> _Response:
+    async with channel.request(route, Cardinality.UNARY_UNARY, type(request), answer, metadata=metadata) as stream:
         await stream.send_message(request, end=True)
         message = await stream.recv_message()
     return message or answer()
@@ -153,6 +157,13 @@ def call(
     path: str, seconds: float, method: str, answer: type[_Response], request: BaseMessage | None = None
 ) -> _Response:
     return _with_channel(path, seconds, lambda channel: _call(channel, method, answer, request))
+
+
+def call_tasks(path: str, seconds: float, method: str, answer: type[_Response], request: BaseMessage) -> _Response:
+    """Calls containerd's own service for tasks, which shares the socket. CRI knows no paused container."""
+    route = f"/containerd.services.tasks.v1.Tasks/{method}"
+    metadata = {"containerd-namespace": "k8s.io"}
+    return _with_channel(path, seconds, lambda channel: _request(channel, route, answer, request, metadata))
 
 
 def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:

@@ -3,15 +3,18 @@
 from typing import NamedTuple
 
 from podthaw.api.config import Remediation
-from podthaw.api.release import PodRelease, Reach, ReleaseSpec
+from podthaw.api.record import REMEDIATION_ANNOTATION
+from podthaw.api.release import Offer, PodRelease, Reach, ReleaseSpec
 from podthaw.api.stuck import Action, Diagnosis, Reason, RemedyRecord, StuckPod
-from podthaw.bundle.case import Case
-from podthaw.remedy.catalog import ACTIONS
+from podthaw.bundle.case import Case, RepairSubject
+from podthaw.kube.pods import opted_out
+from podthaw.remedy.catalog import ACTIONS, REPAIR_ACTIONS
 from podthaw.remedy.policy import WAITING_FOR_GRACE, Decision, must_wait, objection
 from podthaw.text import count, listing
 
 APPROVAL_VALID_SECONDS = 300  # an older approval may rest on a situation that has changed
-LOOK_AGAIN = "Look at the pod again with kubectl podthaw release, which approves exactly what it shows."
+REPAIR_REQUEST_SECONDS = 75  # for the node to begin a repair, for which it first takes its evidence
+LOOK_AGAIN = "Look at it again with kubectl podthaw release, which approves exactly what it shows."
 
 
 class Approval(NamedTuple):
@@ -81,7 +84,7 @@ def unapproved_reach(remedy: RemedyRecord, approved: Reach) -> str | None:
     if remedy.whole_node:
         return "It would now reach the whole node, which was not approved."
     if more := set(remedy.affects) - set(approved.affects):
-        return f"It would now reach {count(len(more), 'pod')} more than was approved; the StuckPod names them all."
+        return f"It would now reach {count(len(more), 'pod')} more than was approved. {LOOK_AGAIN}"
     if remedy.affects_unknown and not approved.affects_unknown:
         return "It is no longer known which other pods it would reach."
     return None
@@ -96,11 +99,19 @@ def decide_approved(
     """
     if forbidden := objection(case.pod, case.overdue_seconds, config, namespace_annotations):
         return forbidden
-    remedy = next((r for r in diagnosis.remedies if (r.action, r.target) == (approval.action, approval.target)), None)
+    decision = _decide_among(diagnosis.remedies, _list_remedies(diagnosis), config, approval)
+    if decision.action and must_wait(case, decision, approved=True):
+        return Decision(Reason.WAITING, WAITING_FOR_GRACE)
+    return decision
+
+
+def _decide_among(remedies: list[RemedyRecord], situation: str, config: Remediation, approval: Approval) -> Decision:
+    """The approved remedy, if it is still on offer and would do no more than was approved."""
+    remedy = next((r for r in remedies if (r.action, r.target) == (approval.action, approval.target)), None)
     if remedy is None:
         return Decision(
             Reason.NOT_OFFERED,
-            f"{approval.action} of {approval.target} is no longer on offer. {_list_remedies(diagnosis)} {LOOK_AGAIN}",
+            f"{approval.action} of {approval.target} is no longer on offer. {situation} {LOOK_AGAIN}",
         )
     if approval.remedy_id not in (None, remedy.id):
         return Decision(
@@ -111,5 +122,32 @@ def decide_approved(
     entry = ACTIONS[remedy.action]
     dry_run = approval.dry_run or config.mode == "DryRun"
     finalizers = (remedy.target,) if entry.action is Action.REMOVE_FINALIZERS else ()
-    decision = Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, finalizers, remedy.target)
-    return Decision(Reason.WAITING, WAITING_FOR_GRACE) if must_wait(case, decision, approved=True) else decision
+    return Decision(Reason.RELEASING, entry.doing, entry.action, dry_run, finalizers, remedy.target)
+
+
+def why_not_repairable(subject: RepairSubject | None) -> str | None:
+    if subject is None:
+        return "It is gone, was replaced, or is not on that node."
+    pod = subject.pod
+    if pod and pod.deadline is not None:
+        return "The pod is being deleted. It gets a StuckPod once it is overdue, and can then be released."
+    if pod and pod.mirror:  # anyone can annotate a pod as the mirror of another, and so get around that one's opt-out
+        return "podthaw does not act on a static pod."
+    return None
+
+
+def repair_objection(spec: ReleaseSpec, subject: RepairSubject | None, config: Remediation) -> str | None:
+    """What forbids a repair, whatever the evidence shows."""
+    if spec.action not in REPAIR_ACTIONS:
+        return f"{spec.action} is not done to a node or a running pod. Only {', '.join(REPAIR_ACTIONS)} are."
+    if subject is None or why_not_repairable(subject):
+        return why_not_repairable(subject)
+    if subject.pod is None and opted_out(subject.annotations):
+        return f"The node has the annotation {REMEDIATION_ANNOTATION}."
+    forbidden = objection(None, None, config, subject.annotations)
+    return forbidden.message if forbidden else None
+
+
+def decide_repair(offer: Offer, config: Remediation, approval: Approval) -> Decision:
+    """As `decide_approved`, once nothing objects to a repair. A decision with no action is a refusal."""
+    return _decide_among(offer.remedies, offer.summary, config, approval)

@@ -14,7 +14,7 @@ from podthaw.remedy.commands import (
     services_of,
     socket_of,
 )
-from podthaw.remedy.model import Remedy, ServiceTarget, UnmountTarget
+from podthaw.remedy.model import FrozenTarget, Remedy, ServiceTarget, UnmountTarget
 from podthaw.text import clip, listing, printable
 
 _UNCLEAN_CRIO = (
@@ -35,7 +35,7 @@ def _destroys(remedy: Remedy) -> str:
             sentences.append("On some systems, such as OpenShift, the kubelet restarts with it.")
         sentences.append(
             "A restarted kubelet before 1.35 takes pods with a readiness probe out of their Services for a moment. "
-            "It also kills pods whose node selector or affinity no longer matches; podthaw refuses if there is one."
+            "It also kills pods whose node selector, affinity or tolerations no longer match; podthaw refuses if there is one."
         )
         if daemon_of(remedy.target.name) == "crio":
             sentences.append(_UNCLEAN_CRIO)
@@ -46,6 +46,8 @@ def _destroys(remedy: Remedy) -> str:
         )
     elif remedy.action is Action.UNMOUNT and harm_of(remedy) is Harm.REQUESTS_FAILED:
         sentences.append("The pending reads and writes of every pod that shares the filesystem fail.")
+    elif isinstance(remedy.target, FrozenTarget) and remedy.target.pod_uid:
+        sentences.append("A signal that was sent meanwhile, as after a failed liveness probe, then takes effect.")
     if remedy.pending_kills:
         pids = listing(map(str, remedy.pending_kills), 5)
         sentences.append(f"PID {pids} has been sent SIGKILL already, and ends as soon as it can run.")

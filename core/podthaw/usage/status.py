@@ -38,7 +38,7 @@ from podthaw.usage.recent import HotThread, PodHistory, window_of
 _MAX_MESSAGE_LENGTH = 900
 _MAX_TMPFS = 3
 _MAX_GPUS = 16
-_FROZEN = "The pod's cgroup, or one inside it, is frozen. podthaw leaves it alone unless the pod is deleted."
+_FROZEN = "The pod's cgroup, or one inside it, is frozen. Unless the pod is deleted, podthaw thaws it only on request."
 _DECLARED = [(figure.field, figure) for figure in FIGURES if figure.field and figure.over_window]
 _GROUPS = {field.name: get_args(field.type)[0] for field in fields(UsageStatus) if get_args(field.type)}
 

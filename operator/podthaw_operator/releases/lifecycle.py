@@ -8,6 +8,8 @@ The first step pins the release to the remedy that was on offer when it was crea
 long after that: behind another release, after an outage, or through a watch that lags. By then the StuckPod may offer
 to kill a different process. So each remedy on record says since when it has been offered, and when its action's offers
 last changed. A release is compared with those times, and never with the moment at which the operator happened to see it.
+
+`repair_status` does the same for a repair. Its spec must name the target, the reach and the id, so it is pinned from the start.
 """
 
 from enum import Enum, auto
@@ -21,6 +23,7 @@ from podthaw.api.stuck import ActionRecord, Diagnosis, Outcome, Reason, RemedyRe
 from podthaw.remedy.approval import (
     APPROVAL_VALID_SECONDS,
     LOOK_AGAIN,
+    REPAIR_REQUEST_SECONDS,
     approval_in,
     decide_approved,
     pod_mismatch,
@@ -28,6 +31,7 @@ from podthaw.remedy.approval import (
     requested_remedy,
     unapproved_reach,
 )
+from podthaw.remedy.catalog import ACTIONS
 from podthaw.remedy.policy import Decision, objection, reaches_others
 from podthaw_operator.stuck.observation import StepFacts
 
@@ -165,6 +169,26 @@ def _hold(release: PodRelease, need: Need, why: str) -> ReleaseProgress:
     return ReleaseProgress(need, _status(release, ReleasePhase.RUNNING if asked else ReleasePhase.PENDING, why))
 
 
+def _cluster_wide_wait(nodes_healthy: bool, within_rate_limit: bool) -> str | None:
+    if not nodes_healthy:
+        return "Paused: more nodes are not Ready than remediation.maxUnhealthyNodesPercent allows, or their state is unknown."
+    return None if within_rate_limit else "Waiting, since the limit of actions per minute is reached."
+
+
+def _gone_stale(release: PodRelease) -> ReleaseProgress:
+    held_by = f" {release.status.detail}" if release.status.phase == ReleasePhase.PENDING else ""
+    return _end(
+        release, f"It has gone stale: it could not begin within {APPROVAL_VALID_SECONDS} s of its approval.{held_by}"
+    )
+
+
+def _after_the_start(release: PodRelease, action: ActionRecord, age: float) -> ReleaseProgress:
+    if action.outcome == Outcome.STARTED and age > APPROVAL_VALID_SECONDS + _OUTCOME_SECONDS:
+        return _end(release, "The sidecar began it, and fell silent.")
+    need = Need.OUTCOME if action.outcome == Outcome.STARTED else Need.NOTHING
+    return ReleaseProgress(need, _status_from_outcome(release, action))
+
+
 def _check_before_acting(facts: StepFacts, release: PodRelease) -> ReleaseProgress:
     """Make each check that stands between a pinned release and its action."""
     observation = facts.observation
@@ -183,11 +207,8 @@ def _check_before_acting(facts: StepFacts, release: PodRelease) -> ReleaseProgre
         return _hold(release, Need.WAIT, decision.message)
     if decision.action is None:
         return _end(release, decision.message)
-    if not observation.nodes_healthy:
-        why = "Paused: more nodes are not Ready than remediation.maxUnhealthyNodesPercent allows, or their state is unknown."
+    if why := _cluster_wide_wait(observation.nodes_healthy, observation.within_rate_limit):
         return _hold(release, Need.WAIT, why)
-    if not observation.within_rate_limit:
-        return _hold(release, Need.WAIT, "Waiting, since the limit of actions per minute is reached.")
     return ReleaseProgress(Need.ACTION, _status(release, ReleasePhase.RUNNING, decision.message), decision)
 
 
@@ -196,11 +217,7 @@ def release_progress(facts: StepFacts, release: PodRelease) -> ReleaseProgress:
     age = facts.now.wall - release.created_at
     request = facts.spec.request
     if action := _outcome_on_record(release, record):
-        if action.outcome == Outcome.STARTED and age > APPROVAL_VALID_SECONDS + _OUTCOME_SECONDS:
-            return _end(release, "The sidecar began it, and fell silent.")
-        return ReleaseProgress(
-            Need.OUTCOME if action.outcome == Outcome.STARTED else Need.NOTHING, _status_from_outcome(release, action)
-        )
+        return _after_the_start(release, action, age)
     if request and request.id == release.action_id and facts.request_seconds > 0 and facts.present:
         return ReleaseProgress(Need.OUTCOME, release.status)
     if why := pod_mismatch(release, record):
@@ -210,14 +227,36 @@ def release_progress(facts: StepFacts, release: PodRelease) -> ReleaseProgress:
             release, "The pod is not terminating." if facts.observation.pod else "The pod is gone, or was replaced."
         )
     if age > APPROVAL_VALID_SECONDS:
-        held_by = f" {release.status.detail}" if release.status.phase == ReleasePhase.PENDING else ""
-        return _end(
-            release,
-            f"It has gone stale: it could not begin within {APPROVAL_VALID_SECONDS} s of its approval.{held_by}",
-        )
+        return _gone_stale(release)
     if release.status.phase is None:
         pinned = _pin(release, record)
         if isinstance(pinned, str):
             return _refuse(release, pinned)
         release = replace(release, status=pinned)
     return _check_before_acting(facts, release)
+
+
+def repair_status(
+    release: PodRelease, now: float, forbidden: str | None, nodes_healthy: bool, within_rate_limit: bool
+) -> ReleaseStatus:
+    """The next status of a PodRelease that names a node. Its `requested_at` lets the sidecar go ahead."""
+    spec, status = release.spec, release.status
+    age = now - release.created_at
+    if status.actions:
+        return _after_the_start(release, status.actions[0], age).status
+    if status.requested_at:
+        if now - parse_time(status.requested_at) > REPAIR_REQUEST_SECONDS + 2 * _WRITE_SECONDS:
+            return _end(release, f"The sidecar on {spec.node_name} did not answer.").status
+        return status
+    if age > APPROVAL_VALID_SECONDS:
+        return _gone_stale(release).status
+    if not spec.action:  # a question, which the sidecar answers by itself
+        return status
+    if forbidden:
+        return _end(release, forbidden).status
+    if why := _cluster_wide_wait(nodes_healthy, within_rate_limit):
+        return _hold(release, Need.WAIT, why).status
+    running = _status(release, ReleasePhase.RUNNING, ACTIONS[spec.action].doing)
+    return replace(
+        running, target=spec.target, reach=spec.reach, remedy_id=spec.remedy_id, requested_at=format_time(now)
+    )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import RELEASE, STUCK_POD
 from podthaw.api.record import parse_time
-from podthaw.api.release import PodRelease, ReleasePhase, ReleaseStatus, release_of
+from podthaw.api.release import PodRelease, ReleasePhase, ReleaseSpec, ReleaseStatus, release_of
 from podthaw.api.stuck import stuck_pod_of
 from podthaw.kube.client import ApiError, Client
 from podthaw.kube.events import post_event
@@ -24,6 +24,10 @@ from podthaw_operator.stuck import retention
 
 def asked_by(requested_by: str | None) -> str:
     return f"Requested by {requested_by or 'an unknown user'}."
+
+
+def outcome_of(spec: ReleaseSpec, status: ReleaseStatus) -> str | None:
+    return "DryRun" if spec.dry_run and status.phase == ReleasePhase.SUCCEEDED else status.phase
 
 
 def read_unfinished(client: Client, cached: PodRelease) -> PodRelease | None:
@@ -41,14 +45,15 @@ def write_status(client: Client, release: PodRelease, status: ReleaseStatus) -> 
     identity = release.metadata
     spec = release.spec
     metadata = {"name": identity.name, "uid": identity.uid, "resourceVersion": identity.resource_version}
-    written = client.apply(RELEASE, RELEASE.document(metadata, status=status), "status")
-    if not release_of(written).finished:
+    own_part = replace(status, offer=None, actions=[])  # those two are the sidecar's
+    written = client.apply(RELEASE, RELEASE.document(metadata, status=own_part), "status")
+    if not release_of(written).finished or not spec.action:
         return
     action = spec.action if spec.action in ACTIONS else "Unknown"
-    outcome = "DryRun" if spec.dry_run and status.phase == ReleasePhase.SUCCEEDED else status.phase
+    outcome = outcome_of(spec, status)
     metrics.RELEASES_TOTAL.labels(action, outcome, printable(spec.requested_by or "")).inc()
     with suppress(ApiError):  # the Event only repeats the status
-        message = f"{spec.action} for {spec.stuck_pod}: {clip(status.detail or '', 600)} {asked_by(spec.requested_by)}"
+        message = f"{spec.action} for {spec.subject}: {clip(status.detail or '', 600)} {asked_by(spec.requested_by)}"
         subject = RELEASE.reference(identity.name, identity.uid)
         warning = status.phase != ReleasePhase.SUCCEEDED
         post_event(client, subject, "end", f"Release{outcome}", message, warning)
@@ -59,6 +64,8 @@ def end_strays(context: OperatorContext) -> None:
     if not context.leading:
         return
     for cached in context.releases.values():
+        if cached.is_repair:
+            continue
         with log_object_errors(f"Tending the PodRelease {cached.metadata.name}"):
             document = context.client.get(STUCK_POD, cached.spec.stuck_pod)
             if document is not None and not retention.retired(document):

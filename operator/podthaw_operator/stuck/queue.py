@@ -33,6 +33,7 @@ from podthaw.kube.watch import Loop
 from podthaw.remedy.policy import ActionLimiter
 from podthaw.remedy.urgency import Urgency, min_probe_intervals
 from podthaw_operator.context import OperatorContext
+from podthaw_operator.releases.repairs import RepairReleases
 from podthaw_operator.stuck.machine import State
 from podthaw_operator.stuck.reconciler import Reconciler
 
@@ -53,6 +54,7 @@ class WorkQueue:
         self._reconcilers: dict[str, Reconciler] = {}
         self._due: dict[str, float] = {}
         self._limiter = ActionLimiter()
+        self._repairs = RepairReleases(context, self._limiter)
         self._resync_at = 0.0
         self.yields_to_opener = False  # set while StuckPods wait to be created. Only an action is more urgent
         self.loop = Loop("Working on stuck pods", self._step, 1)
@@ -122,6 +124,7 @@ class WorkQueue:
         if time.monotonic() >= self._resync_at:
             self._resync()
             self._resync_at = time.monotonic() + _RESYNC_SECONDS
+        self._repairs.step()
         now = time.monotonic()
         reconcilers = self.reconcilers()
         with self._lock:

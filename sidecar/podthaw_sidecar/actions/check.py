@@ -13,16 +13,27 @@ import msgspec
 
 from podthaw.api.config import Remediation
 from podthaw.api.kinds import NODE, POD, RELEASE
-from podthaw.api.record import Json
+from podthaw.api.record import Json, parse_time
 from podthaw.api.release import PodRelease, release_of
 from podthaw.api.stuck import Evidence, Request, StuckPod, StuckSpec
 from podthaw.bundle.case import Case, case_of
 from podthaw.bundle.from_api import ApiReader, annotations_of_namespace, read_pod
 from podthaw.bundle.model import ApiFacts, Bundle, DryRun
+from podthaw.bundle.repair_subject import read_repair_subject
+from podthaw.explain.repairs import Repairs
 from podthaw.explain.terminating.diagnosis import examine
 from podthaw.kube.objects import Event
 from podthaw.kube.pods import Pod, pod_of
-from podthaw.remedy.approval import APPROVAL_VALID_SECONDS, Approval, approval_in, decide_approved, pod_mismatch
+from podthaw.remedy.approval import (
+    APPROVAL_VALID_SECONDS,
+    REPAIR_REQUEST_SECONDS,
+    Approval,
+    approval_in,
+    decide_approved,
+    decide_repair,
+    pod_mismatch,
+    repair_objection,
+)
 from podthaw.remedy.bystanders import bystanders_of
 from podthaw.remedy.catalog import NODE_ACTIONS
 from podthaw.remedy.policy import ACTION_REQUEST_SECONDS, ActionLimiter, decide
@@ -54,10 +65,50 @@ class RequestCheck:
 
     def check(self, record: StuckPod, request: Request, evidence: Evidence) -> Refusal | Permit:
         """`evidence` is what this sidecar has just seen. A permit counts against the node's limit."""
-        document = self._client.get(RELEASE, request.release) if request.release else None
-        release = release_of(document) if document else None
+        release = self._read_release(request)
         answer = self._check(record, request, evidence, release)
         return answer._replace(requested_by=release.spec.requested_by if release else None)
+
+    def check_repair(self, request: Request, repairs: Repairs, evidence: Evidence) -> Refusal | Permit:
+        """The same for a daemon or a running pod. `repairs` is what this sidecar has just found."""
+        release = self._read_release(request)
+        answer = self._check_repair(request, repairs, evidence, release)
+        return answer._replace(requested_by=release.spec.requested_by if release else None)
+
+    def _read_release(self, request: Request) -> PodRelease | None:
+        document = self._client.get(RELEASE, request.release) if request.release else None
+        return release_of(document) if document else None
+
+    def _read_config(self) -> Remediation | Refusal:
+        try:
+            return self._context.read_config().remediation
+        except msgspec.ValidationError as error:
+            return Refusal(f"This sidecar is older than the configuration, and cannot read it: {error}.")
+
+    def _check_repair(
+        self, request: Request, repairs: Repairs, evidence: Evidence, release: PodRelease | None
+    ) -> Refusal | Permit:
+        approval = self._approval(None, request, release)
+        if isinstance(approval, Refusal):
+            return approval
+        assert release is not None
+        requested_at = release.status.requested_at
+        if requested_at is None or self._client.now() - parse_time(requested_at) > REPAIR_REQUEST_SECONDS:
+            return Refusal("The sidecar came to it too late, so the operator's checks no longer hold.")
+        if isinstance(config := self._read_config(), Refusal):
+            return config
+        subject = read_repair_subject(self._client, release.spec)
+        if forbidden := repair_objection(release.spec, subject, config):
+            return Refusal(forbidden)
+        decision = decide_repair(repairs.offer, config, approval)
+        if decision.action is None:
+            return Refusal(decision.message)
+        remedy = next(r for r in repairs.remedies if (r.action, r.target.name) == (decision.action, decision.target))
+        if refusal := self._apply_rate_limit(config, decision.dry_run):
+            return refusal
+        pod = subject.pod if subject else None
+        # No repair harms another pod, so there are no bystanders.
+        return Permit(release.spec.pod_uid, pod, remedy, evidence, self._rejected_after_a_restart, [], decision.dry_run)
 
     def _check(
         self, record: StuckPod, request: Request, evidence: Evidence, release: PodRelease | None
@@ -75,10 +126,8 @@ class RequestCheck:
         is_approved_orphan = pod is None and approval is not None and self._is_orphan(spec)
         if not (is_on_this_node or is_approved_orphan):
             return Refusal("No pod with this name and UID is on this node.")
-        try:
-            config = self._context.read_config().remediation
-        except msgspec.ValidationError as error:
-            return Refusal(f"This sidecar is older than the configuration, and cannot read it: {error}.")
+        if isinstance(config := self._read_config(), Refusal):
+            return config
         known = pod or self._pods.last_known(spec.pod_uid)
         case = self.case_of(spec.pod_uid, pod, evidence)
         annotations = annotations_of_namespace(self._client, known.metadata.namespace if known else spec.namespace)
@@ -122,10 +171,11 @@ class RequestCheck:
         bundle.now = self._client.now()
         return case_of(uid, bundle)
 
-    def _approval(self, record: StuckPod, request: Request, release: PodRelease | None) -> Approval | Refusal:
+    def _approval(self, record: StuckPod | None, request: Request, release: PodRelease | None) -> Approval | Refusal:
+        """A repair has no record."""
         if release is None or release.action_id != request.id or release.finished:
             return Refusal(f"The PodRelease {request.release} is gone, has finished, or is not this request's.")
-        if why := pod_mismatch(release, record):
+        if record and (why := pod_mismatch(release, record)):
             return Refusal(why)
         if self._client.now() - release.created_at > APPROVAL_VALID_SECONDS + ACTION_REQUEST_SECONDS:
             return Refusal("The PodRelease has gone stale.")
@@ -185,12 +235,29 @@ def matches_node(spec: Json, node: Json) -> bool:
     return required is None or any(_term_holds(term, node) for term in required.get("nodeSelectorTerms") or ())
 
 
+def _tolerates(toleration: Json, taint: Json) -> bool:
+    if toleration.get("effect", "") not in ("", taint["effect"]) or toleration.get("key", "") not in ("", taint["key"]):
+        return False
+    return toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", "")
+
+
+def tolerates_node(spec: Json, node: Json) -> bool:
+    """The kubelet minds only NoExecute, and not for how long it is tolerated."""
+    taints = [taint for taint in node.get("spec", {}).get("taints") or () if taint["effect"] == "NoExecute"]
+    return all(any(_tolerates(toleration, taint) for toleration in spec.get("tolerations") or ()) for taint in taints)
+
+
 def rejected_after_a_restart(pods: Iterable[Json], node: Json) -> list[Pod]:
     """The running pods that a restarted kubelet would kill, from the API's own documents.
 
     At its start the kubelet admits every pod anew, and rejects one whose nodeSelector or required node affinity does not
-    match the node's present labels (generalFilter in pkg/kubelet/lifecycle/predicate.go). Pods that have finished or are
-    being deleted lose nothing.
+    match the node's present labels, or that is not static and does not tolerate its taints (generalFilter in
+    pkg/kubelet/lifecycle/predicate.go). Pods that have finished or are being deleted lose nothing.
     """
-    unmatched = [pod_of(document) for document in pods if not matches_node(document["spec"], node)]
-    return [pod for pod in unmatched if not pod.finished and pod.deadline is None]
+    rejected = []
+    for document in pods:
+        pod = pod_of(document)
+        fits = matches_node(document["spec"], node) and (pod.mirror or tolerates_node(document["spec"], node))
+        if not fits and not pod.finished and pod.deadline is None:
+            rejected.append(pod)
+    return rejected

@@ -27,7 +27,7 @@ TargetT = TypeVar("TargetT", bound=RemedyTarget)
 class Permit(NamedTuple):
     """Permission to carry out one remedy. The remedy and the pod are as the sidecar itself found them."""
 
-    pod_uid: str
+    pod_uid: str  # empty for the repair of a daemon
     pod: Pod | None  # as last seen, for an orphan
     remedy: Remedy
     evidence: Evidence

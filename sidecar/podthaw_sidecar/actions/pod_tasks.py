@@ -1,7 +1,7 @@
 """The executors that act on a pod's own tasks and cgroups: Kill, KillAndThaw, KillOrphans, KillHook and LiftLimits.
 
 Each reads the pod's tasks from the node again, since the lists in the evidence are cut short. None ever freezes a
-cgroup, and a cgroup is thawed only after every task in it has been killed.
+cgroup, and they thaw a cgroup only after every task in it has been killed.
 """
 
 import errno

@@ -1,4 +1,4 @@
-"""Takes each request for an action from its check to its outcome, and records each step in the StuckPod.
+"""Takes each request for an action from its check to its outcome, and records each step in the StuckPod or PodRelease.
 
 An action is carried out only after its start has been written to the API. A sidecar that dies midway therefore leaves a
 record with the outcome Started, and the next one closes that record without acting again.
@@ -6,22 +6,22 @@ record with the outcome Started, and the next one closes that record without act
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podthaw.api.kinds import STUCK_POD
-from podthaw.api.record import format_time, parse_time, to_json
-from podthaw.api.stuck import Action, ActionRecord, Evidence, Outcome, Request, StuckPod, StuckSpec, StuckStatus
+from podthaw.api.kinds import Kind
+from podthaw.api.record import Identity, format_time, parse_time, to_json
+from podthaw.api.stuck import Action, ActionRecord, Evidence, Outcome, Request, StuckStatus
 from podthaw.kube.client import ApiError
 from podthaw.remedy.bystanders import harm_of
-from podthaw.remedy.catalog import ACTIONS, sidecars_part
+from podthaw.remedy.catalog import ACTIONS
 from podthaw.remedy.model import Remedy
 from podthaw.text import clip, printable
 from podthaw_sidecar.actions.check import Refusal, RequestCheck
-from podthaw_sidecar.actions.executor import Executor, Impossible, RecordedAction
+from podthaw_sidecar.actions.executor import Executor, Impossible, Permit, RecordedAction
 from podthaw_sidecar.context import SidecarContext
 from podthaw_sidecar.evidence import EvidenceCollector
 from podthaw_sidecar.pods import LocalPods
@@ -33,15 +33,22 @@ _MAX_SAMPLE_AGE_SECONDS = 20  # from the end of the sidecar's own samples to the
 
 
 class OwnStatus:
-    """The part of one StuckPod's status that the sidecar owns: the evidence, and its own actions."""
+    """The part of a StuckPod's or a repair's status that the sidecar owns: the evidence, and its own actions."""
 
-    def __init__(self, context: SidecarContext, record: StuckPod) -> None:
+    def __init__(
+        self,
+        context: SidecarContext,
+        kind: Kind,
+        identity: Identity,
+        actions: list[ActionRecord],
+        evidence: Evidence | None = None,
+    ) -> None:
         """Takes over what an earlier sidecar wrote."""
         self._context = context
-        self._identity = record.metadata
-        written = sidecars_part(record.status)
-        self.evidence = written.evidence
-        self.actions = {action.id: action for action in written.actions}
+        self._kind = kind
+        self._identity = identity
+        self.evidence = evidence
+        self.actions = {action.id: action for action in actions}
         self.unsaved = False
 
     def set_evidence(self, evidence: Evidence) -> None:
@@ -62,11 +69,11 @@ class OwnStatus:
                 action.bystanders = []
         status = StuckStatus(evidence=self.evidence, actions=actions)
         try:
-            self._context.write_status(STUCK_POD, to_json(self._identity), to_json(status))
+            self._context.write_status(self._kind, to_json(self._identity), to_json(status))
         except ApiError as error:
             if not error.may_be_about_one_object:
                 raise
-            log.warning("Cannot write to the StuckPod %s: %s", self._identity.name, error)
+            log.warning("Cannot write to the %s %s: %s", self._kind.name, self._identity.name, error)
         else:
             self.unsaved = False
 
@@ -79,9 +86,8 @@ def _effect_key(remedy: Remedy, pod_uid: str) -> tuple[str, ...]:
 
 
 class Job(NamedTuple):
-    record: StuckPod
     request: Request
-    evidence: Evidence  # taken for this request
+    check: Callable[[], Refusal | Permit]  # against evidence that was taken for this request
     status: OwnStatus
 
     def record_outcome(self, outcome: Outcome, detail: str) -> None:
@@ -98,13 +104,13 @@ class Remediator:
     def __init__(self, context: SidecarContext, pods: LocalPods, observer: EvidenceCollector) -> None:
         self._tree = context.sampler.tree
         self._client = context.client
-        self._check = RequestCheck(context, pods, observer)
+        self.checks = RequestCheck(context, pods, observer)
         self._under_way: list[_RunningAction] = []
 
-    def close_interrupted(self, spec: StuckSpec, status: OwnStatus) -> None:
+    def close_interrupted(self, pod_uid: str, status: OwnStatus) -> None:
         """Gives an outcome to each action that an earlier sidecar started and did not finish."""
         for action in [action for action in status.actions.values() if action.outcome == Outcome.STARTED]:
-            begun = RecordedAction(spec.pod_uid, action.target or "", self._client.now() - parse_time(action.at))
+            begun = RecordedAction(pod_uid, action.target or "", self._client.now() - parse_time(action.at))
             outcome, detail = executor_of(action.action).resume(self._tree, begun)
             status.set_action(replace(action, outcome=outcome, detail=detail))
 
@@ -134,7 +140,7 @@ class Remediator:
     def _begin(self, job: Job, observed_at: float, done: set[tuple[str, ...]]) -> _RunningAction | None:
         """Returns the action once the request is permitted and its start is on record."""
         request = job.request
-        permit = self._check.check(job.record, request, job.evidence)
+        permit = job.check()
         opened = ActionRecord(
             request.id,
             request.action,
@@ -178,7 +184,7 @@ class Remediator:
 
 def executor_of(action: str) -> type[Executor]:
     # Imported on use: the CRI client takes 3 MiB, and most nodes never have a stuck pod.
-    from podthaw_sidecar.actions import pod_tasks, processes, services, storage
+    from podthaw_sidecar.actions import pod_tasks, processes, services, storage, thaw
 
     executors: dict[str, type[Executor]] = {
         Action.ABORT_FUSE: storage.AbortFuse,
@@ -195,5 +201,6 @@ def executor_of(action: str) -> type[Executor]:
         Action.KILL_HOLDER: processes.KillHolder,
         Action.KILL_TRACER: processes.KillTracer,
         Action.RESUME_PROCESS: processes.ResumeProcess,
+        Action.THAW: thaw.Thaw,
     }
     return executors[action]

@@ -1,5 +1,6 @@
 """The executors that ask another daemon to act: RemoveSandbox the container runtime, and RestartService systemd."""
 
+import re
 import threading
 import time
 from dataclasses import dataclass
@@ -42,6 +43,10 @@ _STOP_SECONDS = 8  # a daemon that hangs ignores SIGTERM, and systemd would wait
 _CLEAN_STOP_SECONDS = 120
 _CHANGING = ("deactivating", "activating")
 _MAX_UNITS = 20
+_DOCKER_UNITS = ("docker.service", "snap.docker.dockerd.service")
+# "live-restore": true
+_LIVE_RESTORE = re.compile(rb'"live-restore"\s*:\s*true')
+_DRAIN_FIRST = "Drain the node, and then restart it by hand."
 
 
 @dataclass
@@ -138,6 +143,18 @@ def _holds_containers(tree: LiveTree, cgroup: str) -> bool:
     return False
 
 
+def _docker_stops_its_containers(tree: LiveTree, unit: str, state: dict[str, str]) -> bool:
+    """dockerd does so itself as it ends, whatever its KillMode, unless it is seen to have live-restore."""
+    if unit not in _DOCKER_UNITS or not (pid := int(state.get("MainPID") or 0)):
+        return False
+    files = DeadlineTree(tree)
+    arguments = (files.read(f"proc/{pid}/cmdline") or b"").split(b"\0")
+    if b"--live-restore" in arguments or b"--live-restore=true" in arguments:
+        return False
+    has_another_file = any(argument.startswith(b"--config-file") for argument in arguments)
+    return has_another_file or not _LIVE_RESTORE.search(files.read(f"proc/{pid}/root/etc/docker/daemon.json") or b"")
+
+
 class RestartService(SingleStep[ServiceTarget]):
     """Has systemd restart the runtime or the kubelet, if the containers outlive that."""
 
@@ -157,15 +174,17 @@ class RestartService(SingleStep[ServiceTarget]):
         except OSError as error:
             raise Impossible(f"The node's systemd cannot be asked: {first_line(error)}.") from error
         self._old_pid = int(self._state.get("MainPID") or 0)
+        if self.target.is_down and self._old_pid:
+            raise Impossible(f"{self._unit} runs again, and only its start was approved.")
         if any(map(holds_the_kubelet, self._units)):
             self._require_that_the_kubelet_keeps_every_pod()
 
     def _require_that_the_kubelet_keeps_every_pod(self) -> None:
         if rejected := self.permit.rejected_after_a_restart():
             raise Impossible(
-                f"The restarted kubelet would kill {count(len(rejected), 'running pod')} whose node selector or "
-                "affinity no longer matches the node; the StuckPod's actions name them. Restore the node's labels, "
-                "or delete those pods yourself, and then ask again.",
+                f"The restarted kubelet would kill {count(len(rejected), 'running pod')} whose node selector, "
+                "affinity or tolerations no longer match the node; status.actions names them. Restore the node's labels "
+                "and taints, or delete those pods yourself, and then ask again.",
                 [as_bystander(pod, Harm.REJECTED_BY_KUBELET) for pod in rejected],
             )
 
@@ -177,7 +196,14 @@ class RestartService(SingleStep[ServiceTarget]):
             cgroup = state.get("ControlGroup")
             mode = state.get("KillMode")
             if cgroup and mode not in ("process", "none") and _holds_containers(self.tree, cgroup):
-                raise Impossible(f"The restart would kill running containers: {unit} holds them, with KillMode={mode}.")
+                raise Impossible(
+                    f"The restart would kill running containers: {unit} holds them, with KillMode={mode}. {_DRAIN_FIRST}"
+                )
+            if _docker_stops_its_containers(self.tree, unit, state):
+                raise Impossible(
+                    f"The restart would kill running containers: {unit} restarts with it, and is not seen to have "
+                    f"live-restore. {_DRAIN_FIRST}"
+                )
             units += sorted({name for key in _RESTARTED_WITH_IT for name in state.get(key, "").split()} - set(units))
             if len(units) > _MAX_UNITS:
                 raise Impossible(f"More than {_MAX_UNITS} units would be restarted with {self._unit}.")

@@ -136,7 +136,7 @@ class NodeHealth:
         running.result = result
         self._tracker.update(running.check.name, running.check.types, result, self._context.client.now())
 
-    def _scene(self) -> NodeScene:
+    def scene(self) -> NodeScene:
         """It only refers to what the sampler and the watch hold, so its cost does not grow with the pods."""
         context = self._context
         with self._changed:
@@ -167,10 +167,10 @@ class NodeHealth:
         sampler = self._context.sampler
         check = running.check
         try:
-            facts = running.reader.read(sampler.tree, sampler.view.layout, self._scene())
+            facts = running.reader.read(sampler.tree, sampler.view.layout, self.scene())
             if not isinstance(facts, Unread):
                 self._services = check.services(facts) or self._services
-            return facts, run_analyzer(check, facts, self._scene())
+            return facts, run_analyzer(check, facts, self.scene())
         except Exception as error:
             if repr(error) != running.last_error:
                 log.exception("The check of %s failed", check.name)

@@ -1,6 +1,6 @@
 """What to do about Hung and DeadMount, by the condition's reason.
 
-The pod is not being deleted, so no step for Hung ends it, and none is a PodRelease.
+The pod is not being deleted, so no step for Hung ends it, and a PodRelease is offered only for a repair.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,12 @@ class Advice(NamedTuple):
     brief: str  # ends the condition's message
     step: str = ""  # takes its place in `why`. {blocker} is the server, the device or the mount point on the node
     is_shared: bool = False  # the blocker is a server, which is the same for pods on other nodes
+    repair: str = ""  # takes the step's place for a pod that `podthaw release` acts on
 
 
+RELEASE_COMMAND = "`kubectl podthaw release {pod} -n {namespace}`"
+_UNFREEZE = f"`{DEBUG_PREFIX}fsfreeze -u {{blocker}}`"
+_RESUME = f"`{DEBUG_PREFIX}dmsetup resume {{blocker}}`"
 _KERNEL_LOG = f"`{DEBUG_PREFIX}dmesg`"
 _GOES_ON = "The pod then goes on by itself, and a restart does not help before that."
 _PLUGINS = "`kubectl get pods -A -o wide --field-selector spec.nodeName={node}`"
@@ -50,13 +54,15 @@ ADVICE: dict[str, Advice] = {
     "Virtiofs": Advice("Restore the virtiofs server, which runs on the machine that hosts the node."),
     "FrozenFilesystem": Advice(
         f"Unfreeze it, unless a snapshot is still being taken. {_GOES_ON}",
-        f"Unfreeze it: `{DEBUG_PREFIX}fsfreeze -u {{blocker}}`. This destroys any snapshot that is being taken of it. "
-        f"{_GOES_ON}",
+        f"Unfreeze it: {_UNFREEZE}. This destroys any snapshot that is being taken of it. {_GOES_ON}",
+        repair=f"A backup or a snapshot may be in progress, which unfreezing destroys. If none is: {RELEASE_COMMAND}, "
+        f"which keeps the pod, or by hand {_UNFREEZE}. {_GOES_ON}",
     ),
     "SuspendedDevice": Advice(
         f"Resume it, unless a snapshot or a resize is still under way. {_GOES_ON}",
-        f"Resume it: `{DEBUG_PREFIX}dmsetup resume {{blocker}}`. This can destroy the snapshot or resize for which it was "
-        f"suspended. {_GOES_ON}",
+        f"Resume it: {_RESUME}. This can destroy the snapshot or resize for which it was suspended. {_GOES_ON}",
+        repair=f"A backup, a snapshot or a resize may be in progress, which resuming can destroy. If none is: "
+        f"{RELEASE_COMMAND}, which keeps the pod, or by hand {_RESUME}. {_GOES_ON}",
     ),
     "BlockDevice": Advice(
         "Look for I/O errors in the node's kernel log, and restore the path to the storage.",

@@ -9,7 +9,9 @@ from podthaw.api import usage
 from podthaw.api.record import Condition, parse_time
 from podthaw.explain.finding import Finding
 from podthaw.explain.pod_context import PodContext
+from podthaw.explain.running.hang_steps import RELEASE_COMMAND
 from podthaw.explain.running.peers import SOCKET_CONDITIONS, NamedPeers
+from podthaw.kube.pods import Pod, opted_out
 from podthaw.text import printable
 from podthaw.usage.oom import FOR_A_MEMORY_VOLUME, FOR_DIRTY_PAGES
 
@@ -23,6 +25,10 @@ _EASING, _BURSTS = "Easing", "Bursts"
 _ADVICE = re.compile(r"(?:Raise|Restart|Mount|No request or limit helps|If it should be)\b")
 _MEMORY_STEPS = (FOR_DIRTY_PAGES, FOR_A_MEMORY_VOLUME)
 _INSPECT = "See what its processes do: `kubectl podthaw inspect {pod} -n {namespace}`."
+_THAW = (
+    "A backup or a checkpoint may be in progress, which a thaw destroys: `kubectl podthaw describe {pod} -n {namespace}` "
+    f"says since when. If none is, thaw it with {RELEASE_COMMAND}, which keeps the pod."
+)
 _STEPS = {
     usage.FROZEN: "Find out who froze it, such as a checkpoint or a pause in the runtime, and have them thaw it. "
     "`kubectl podthaw describe {pod} -n {namespace}` says since when.",
@@ -52,11 +58,18 @@ def _conditions(context: PodContext) -> list[Condition]:
     return [c for c in status.conditions if c.status == "True" and c.type not in usage.POD_STATES]
 
 
+def may_be_repaired(pod: Pod) -> bool:
+    """Whether `podthaw release` acts on the running pod, as far as its own object tells."""
+    return pod.deadline is None and not pod.mirror and not opted_out(pod.metadata.annotations)
+
+
 def summary_and_step(context: PodContext, condition: Condition) -> tuple[str, str]:
     message = printable(condition.message) or usage.CONDITIONS.get(condition.type, "")
     if condition.type in SOCKET_CONDITIONS:
         peers = NamedPeers(context, condition)
         return peers.with_names(message), peers.step() or context.step(_STEPS[condition.type])
+    if condition.type == usage.FROZEN and may_be_repaired(context.pod):
+        return message, context.step(_THAW)
     facts, _, last = message.rpartition(". ")
     if (
         facts and (last in _MEMORY_STEPS or _ADVICE.match(last)) and "`" not in last

@@ -13,7 +13,7 @@ from podthaw.bundle.model import Bundle, NodeSummary, Subject
 from podthaw.explain.finding import Finding
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.running.hang_steps import ADVICE
-from podthaw.explain.running.published import condition_finding
+from podthaw.explain.running.published import condition_finding, may_be_repaired
 from podthaw.remedy.commands import adapt_step
 from podthaw.text import printable
 from podthaw.usage.hangs import MountFault
@@ -41,7 +41,8 @@ def _pods_hung_on_servers(bundle: Bundle) -> dict[str, Subject]:
 def _finding(context: PodContext, condition: Condition, blocker: str) -> Finding:
     advice = ADVICE[condition.reason]
     services = NodeSummary.of(context.node).services if context.node else None
-    step = context.step(adapt_step(advice.step or advice.brief, services), blocker=blocker)
+    text = advice.repair if advice.repair and may_be_repaired(context.pod) else advice.step or advice.brief
+    step = context.step(adapt_step(text, services), blocker=blocker)
     facts = printable(condition.message).removesuffix(f" {advice.brief}")
     finding = replace(condition_finding(context, condition, facts, step), variant=condition.reason)
     if blocker:
