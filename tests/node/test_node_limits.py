@@ -96,7 +96,7 @@ def test_five_limits_each_used_up_by_one_pod(lab, kube, tmp_path):
         ]
         misses += await_findings(lab, "node-limits", expected)
         # A full table refuses a new shell too, so the one that fills it also puts it right.
-        lab.sh(f"trap 'sysctl -qw {CONNTRACK}={usual}' EXIT; sysctl -qw {CONNTRACK}=1500; sleep 50")
+        lab.sh(f"trap 'sysctl -qw {CONNTRACK}={usual}' EXIT; sysctl -qw {CONNTRACK}=1500; sleep 65")
         expected = [("NearConntrackLimit", "AtLimit", f"{who}flows", "The kernel dropped")]
         misses += await_findings(lab, "node-conntrack-full", expected, 30, ended=True)
     finally:

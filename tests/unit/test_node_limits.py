@@ -222,6 +222,16 @@ def test_a_refusal_is_told_even_if_the_holder_is_out_of_sight(rig, monkeypatch):
     assert finding.reason == "AtLimit" and finding.whole_node and not finding.culprits
 
 
+def test_a_capture_keeps_the_holder_for_a_replay(rig, tmp_path_factory):
+    pid = rig.start(rig.pod("leaky"), "instances", 10)
+    set_inotify(rig, instances=10)
+    path = tmp_path_factory.mktemp("capture") / "node.tar.gz"
+    in_process("capture", path, "--root", rig.root, "--samples=1")
+    [usage] = json.loads(in_process("top", "nodes", "--from", path, "-o", "json").out)["items"]
+    [finding] = [one for one in usage["status"]["findings"] if one["type"] == "NearInotifyLimit"]
+    assert (finding["culprits"][0]["pod"]["uid"], finding["culprits"][0]["pid"]) == (uid(0), pid)
+
+
 def needs(*command):
     try:
         subprocess.run(command, check=True, capture_output=True)

@@ -132,7 +132,7 @@ def _name_pods(tree: Tree, layout: CgroupLayout, scene: NodeScene, flows: list[F
 
 
 class ConntrackReader:
-    seconds: float = 15
+    seconds: float = 20
 
     def __init__(self) -> None:
         self._netlink: NetlinkTable | None = None

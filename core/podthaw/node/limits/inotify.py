@@ -3,7 +3,7 @@
 The kernel shows no counter, and counting takes a look at every descriptor of every process. So two cheap cues decide when to:
 
 - A probe makes one instance with one watch, and closes it. That tells at once when root has none left.
-- A sweep reads a few hundred descriptors at each read: those of new processes first, and then mostly other users'. That
+- A sweep reads a limited number of descriptors at each read: those of new processes first, and then mostly other users'. That
   finds other users, and a limit that is only near.
 
 Only a fresh count of every process, or the probe, leads to a finding.
@@ -31,7 +31,7 @@ from podthaw.usage.node_limits import ROOT, InotifyFacts, InotifyUser, is_near
 if TYPE_CHECKING:
     import ctypes
 
-_SWEEP_READS = 200  # at each read of the check, in descriptors
+_SWEEP_READS = 160  # at each read of the check, in descriptors
 _READS_PER_PROCESS = 10  # what listing one costs, in descriptors
 _WATCHES_PER_READ = 3
 # So many times as often as root's processes, which the probe covers, the sweep reads:
@@ -137,6 +137,8 @@ class InotifyReader:
         )
         if instances is None or watches is None or not tree.is_live:
             return Unread("the limits in /proc/sys/fs/inotify cannot be read")
+        if tree.prefix == "/" and os.geteuid() != ROOT:
+            return Unread("only root may read every process's descriptors")
         limits = {False: instances, True: watches}
         raised = NEAR_INOTIFY_LIMIT in scene.raised
         refused = probe()

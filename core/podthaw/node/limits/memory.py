@@ -17,7 +17,7 @@ from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.node_limits import OOM_KILL_SECONDS, Holder, MemoryFacts, MemoryRoom, NodeKill
 from podthaw.usage.oom_log import OomKill, OomLogParser
 
-_QUIET_SECONDS, _LOW_SECONDS = 15, 5
+_QUIET_SECONDS, _LOW_SECONDS = 20, 5
 _TREND_SECONDS = 10  # between two points of the trend
 _TREND_POINTS = 4
 _MIN_FALL = 1 << 20  # from one point to the next
