@@ -326,6 +326,25 @@ def test_k3s_beside_dockers_containerd(host):
     assert "runtime is down with it" in found.summary
 
 
+def test_a_second_containerd_in_no_unit_does_not_stand_in_for_a_dead_one(host):
+    host.kubelet()
+    host.runtime(unit="../system/runtime", socket="system/run/containerd.sock")  # as on Talos
+    runtime = host.runtime(unit="../podruntime/runtime")
+    assert host.read() == []
+    host.end(runtime)
+    assert [(found.type, found.reason) for found in host.watch(30)] == [("RuntimeUnhealthy", "Dead")]
+
+
+def test_a_kubelet_that_is_killed_while_the_runtime_is_stopped_is_no_symptom(host, pair):
+    pair[1].send_signal(signal.SIGSTOP)
+    host.end(pair[0])
+    host.watch(30)
+    host.skipped += 10
+    found = host.read()
+    assert [finding.reason for finding in found] == ["Stopped", "Dead"]
+    assert "--action RestartService --target kubelet.service" in found[1].next_step
+
+
 def test_a_runtime_that_serves_no_cri(host):
     host.kubelet()
     host.runtime(service="containerd.services.containers.v1.Containers")

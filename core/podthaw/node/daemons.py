@@ -29,7 +29,7 @@ from podthaw.node.runtime import SOCKETS, STATE_FOLDERS
 from podthaw.node.services import Manager, daemon_of, kubelet_unit, runtime_unit
 from podthaw.node.threads import read_status, read_tasks, read_waits, unit_in, unit_or_pod_of
 from podthaw.node.tree import LiveTree, Tree, node_root
-from podthaw.node.waits import KUBELETS, wait_of
+from podthaw.node.waits import wait_of
 from podthaw.text import clip, printable
 from podthaw.usage.daemons import Daemon, DaemonFacts, DaemonLog, KernelWait, Trouble, UnitState
 from podthaw.usage.node_checks import NodeScene
@@ -99,6 +99,7 @@ class _Followed:
         self.command = command
         self.unit = unit
         self.stat: Stat | None = None
+        self.cgroup: bytes | None = None  # /proc/PID/cgroup of its last process
         self.idle_since: float | None = None  # it has made no read or write since
         self._calls: tuple[int | None, int | None] = (None, None)
         self._read_at = 0.0
@@ -126,8 +127,8 @@ class _Followed:
         if stat := self._stat(pid):
             self.stat = stat
             self.command = clip(printable(stat.command), 64)
-            unit = unit_in(self._tree.read(f"proc/{pid}/cgroup") or b"")
-            self.unit = unit or self.unit
+            self.cgroup = self._tree.read(f"proc/{pid}/cgroup")
+            self.unit = unit_in(self.cgroup or b"") or self.unit
             self._calls = (None, None)
             self._details_of = None
             self._runnable.clear()
@@ -199,14 +200,20 @@ class _Followed:
         pause = min(max(_MIN_DETAILS_SECONDS, age / 4), _MAX_DETAILS_SECONDS)
         if trouble is self._details_of and now - self._details_at < pause:
             return
+        is_same_trouble = trouble is self._details_of
         self._details_at, self._details_of = now, trouble
         root = node_root(self._tree.prefix)
-        self.unit_state = state = read_unit_state(root, self.unit) if self.unit and has_ended else None
+        state = read_unit_state(root, self.unit) if self.unit and has_ended else None
         if has_ended:
             seconds = RESTART_WINDOW_SECONDS + (now - state.ended_at if state and state.ended_at else age)
         else:
             seconds = min(now - self.started_at, age + 60)
-        self._log = read_daemon_log(root, self.unit, self._speaker, has_ended, seconds)
+        log = read_daemon_log(root, self.unit, self._speaker, has_ended, seconds)
+        # A read that timed out, or a log that has rotated, must not take away what was known.
+        if state or not is_same_trouble:
+            self.unit_state = state
+        if log.error or not (is_same_trouble and self._log and (self._log.error or log.unread)):
+            self._log = log
 
     @property
     def _is_main_process(self) -> bool:
@@ -419,18 +426,19 @@ class DaemonReader:
         if self._services is None or (self._kubelet is None and any(d.is_kubelet for d in daemons)):
             self._services = scan.read_services(tree, daemons, find_pods(tree, layout).kubelet_services)
         if self._kubelet is None or self._kubelet.stat is None:
-            self._find_kubelet(tree, daemons, self._services, now, found.finished)
+            has_none = found.finished and not any(daemon.is_kubelet for daemon in found.daemons)
+            self._find_kubelet(tree, daemons, self._services, now, has_none)
         if self._runtime is None or self._runtime.stat is None:
             self._find_runtime(tree, daemons, self._services, scene, now, found.finished)
         return found.finished
 
     def _find_kubelet(
-        self, tree: Tree, daemons: list[scan.Daemon], services: NodeServices, now: float, saw_all: bool
+        self, tree: Tree, daemons: list[scan.Daemon], services: NodeServices, now: float, has_none: bool
     ) -> None:
         kubelet = self._kubelet or _Followed(tree, "kubelet", kubelet_unit(services), QuoteSource.KUBELET)
-        if pid := _choose(tree, daemons, KUBELETS, kubelet.unit, only_that_unit=False):
+        if pid := _kubelet_among(tree, daemons, kubelet.unit):
             kubelet.adopt(pid, now)
-        if kubelet.stat or (self._kubelet is None and saw_all and _is_down(tree, services, kubelet.unit)):
+        if kubelet.stat or (self._kubelet is None and has_none and _is_down(tree, services, kubelet.unit)):
             self._kubelet = kubelet
 
     def _find_runtime(
@@ -458,7 +466,7 @@ class DaemonReader:
             unit = runtime_unit(services, command, socket and f"/{socket}")
             runtime = _Followed(tree, command, unit, QuoteSource.RUNTIME)
         self._socket = self._socket or socket
-        namesake = _choose(tree, daemons, (runtime.command,), runtime.unit, only_that_unit=True)
+        namesake = _runtime_among(tree, daemons, runtime)
         if self._socket and (pid := pid or namesake):  # a new process may not listen yet
             runtime.adopt(pid, now)
         elif namesake:  # it may serve on a socket that we do not know, or not listen yet
@@ -472,14 +480,24 @@ def _is_in_doubt(facts: DaemonFacts) -> bool:
     return any(daemon and daemon.suspected and not daemon.trouble for daemon in (facts.kubelet, facts.runtime))
 
 
-def _choose(
-    tree: Tree, daemons: list[scan.Daemon], commands: tuple[str, ...], unit: str | None, only_that_unit: bool
-) -> int | None:
-    """The PID of the daemon. A namesake in a login's scope is a command such as `k3s kubectl` or `kubelet --version`."""
-    units = {d.pid: unit_in(tree.read(f"proc/{d.pid}/cgroup") or b"") for d in daemons if d.command in commands}
-    in_unit = [pid for pid, found in units.items() if found == unit]
-    elsewhere = [pid for pid, found in units.items() if not (only_that_unit or (found or "").startswith("session-"))]
-    return min(in_unit or elsewhere, default=None)
+def _kubelet_among(tree: Tree, daemons: list[scan.Daemon], unit: str | None) -> int | None:
+    """The one in its unit, or else one started some other way. A k3s in a login's scope is only `k3s kubectl`."""
+    candidates = []
+    for daemon in daemons:
+        found = unit_in(tree.read(f"proc/{daemon.pid}/cgroup") or b"")
+        if daemon.command == "kubelet" or (daemon.is_kubelet and not (found or "").startswith("session-")):
+            candidates.append((found != unit, daemon.pid))
+    return min(candidates)[1] if candidates else None
+
+
+def _runtime_among(tree: Tree, daemons: list[scan.Daemon], runtime: _Followed) -> int | None:
+    """Only one in the runtime's unit or cgroup, since Docker, Talos and Bottlerocket run a second containerd."""
+    for daemon in daemons:
+        cgroup = tree.read(f"proc/{daemon.pid}/cgroup") or b""
+        is_in_place = cgroup == runtime.cgroup or (runtime.unit is not None and unit_in(cgroup) == runtime.unit)
+        if daemon.command == runtime.command and is_in_place:
+            return daemon.pid
+    return None
 
 
 def _is_down(tree: Tree, services: NodeServices, unit: str | None) -> bool:

@@ -56,8 +56,11 @@ def _follows_from_the_runtime(kubelet: Daemon, runtime: Daemon, now: float) -> b
     if (error := _fatal_error(kubelet)) and not _ABOUT_THE_RUNTIME.search(error.text):
         return False
     if runtime.suspected:
-        has_just_failed = abs((kubelet.since or 0) - (runtime.since or 0)) < 15  # systemd stops a dependent unit first
-        return error is not None or has_just_failed or (kubelet.since or 0) > (runtime.since or 0)
+        # systemd stops a unit that depends on the runtime a moment before it.
+        began_after = (kubelet.since or 0) > (runtime.since or 0) - 15
+        if kubelet.trouble == Trouble.NO_HEARTBEAT:  # a kubelet that starts waits for the runtime first
+            return began_after and runtime.trouble is not None
+        return error is not None or (began_after and runtime.pid is None)
     is_coming_back = runtime.recovered_at is not None and now - runtime.recovered_at < _CATCH_UP_SECONDS
     return error is not None and kubelet.trouble == Trouble.RESTARTING and is_coming_back
 
