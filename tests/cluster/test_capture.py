@@ -10,6 +10,7 @@ from tests.support.kube import dig, items, throughout, until
 
 
 def test_a_capture_goes_through_the_api_server_for_those_who_may_exec(world, kube, tmp_path):
+    world.start_operator()
     node = world.node("v2")
     node.run("web")
     until(lambda: dig(kube.get(NODE_USAGE, node.name), "status"))

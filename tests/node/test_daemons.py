@@ -65,6 +65,7 @@ def mend(node, finding):
     command = re.search("`kubectl podthaw (release .*?)`", finding["nextStep"])[1]
     result = node.kube.cli(*shlex.split(command), "--yes", f"--as={ON_CALL}")
     print(f"$ kubectl podthaw {command}\n{result.stdout}{result.stderr}")
+    assert "works again" in result.stdout + result.stderr
     until(lambda: not present(node), 90, lambda: present(node))
     assert containers(node) == before and node.pids(node.bystander) == pids
 

@@ -6,6 +6,7 @@ HistoryRequest in podthaw's namespace, which an admission policy allows only to 
 
 import base64
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from podthaw.api.history import (
@@ -56,26 +57,38 @@ def through_exec(cluster: Cluster, scope: Scope, node: str, sidecar: str, sample
     )
 
 
-def _gather(client: Client, request: Identity) -> bytes:
-    """Raises a ValueError that says why there is no recording."""
+def _answers(client: Client, request: Identity) -> Iterator[HistoryAnswer | None]:
+    """Each answer as it comes, and None every few seconds."""
     selector = f"{REQUEST_LABEL}={request.uid}"
-    parts: dict[int, str] = {}
-    version = ""  # so the watch begins with the answers that are there already
-    began = time.monotonic()
-    while time.monotonic() - began < (2 * HISTORY_REQUEST_SECONDS if parts else _RECEIPT_SECONDS):
+    version = ""
+    for page, documents in client.streamed_pages(HISTORY_ANSWER, request.namespace, labelSelector=selector):
+        yield from (from_json(document, HistoryAnswer) for document in documents)
+        version = page["metadata"]["resourceVersion"]
+    while True:
         for event in client.watch(HISTORY_ANSWER, request.namespace, False, version, 2, labelSelector=selector):
             version = event["object"]["metadata"]["resourceVersion"]
-            if event["type"] != "ADDED":
-                continue
-            answer = from_json(event["object"], HistoryAnswer)
-            if answer.status.problem:
-                raise ValueError(answer.status.problem)
-            if answer.spec.part == 1 and not answer.status.data.startswith(_GZIP_IN_BASE64):
-                raise ValueError(_UPGRADE)
-            parts[answer.spec.part] = answer.status.data
-            total = answer.spec.parts
-            if total and parts.keys() >= set(range(1, total + 1)):
-                return b"".join(base64.b64decode(parts[number]) for number in range(1, total + 1))
+            if event["type"] == "ADDED":
+                yield from_json(event["object"], HistoryAnswer)
+        yield None
+
+
+def _gather(client: Client, request: Identity) -> bytes:
+    """Raises a ValueError that says why there is no recording."""
+    parts: dict[int, str] = {}
+    began = time.monotonic()
+    for answer in _answers(client, request):
+        if answer is None:
+            if time.monotonic() - began > (2 * HISTORY_REQUEST_SECONDS if parts else _RECEIPT_SECONDS):
+                break
+            continue
+        if answer.status.problem:
+            raise ValueError(answer.status.problem)
+        if answer.spec.part == 1 and not answer.status.data.startswith(_GZIP_IN_BASE64):
+            raise ValueError(_UPGRADE)
+        parts[answer.spec.part] = answer.status.data
+        numbers = range(1, answer.spec.parts + 1)
+        if numbers and parts.keys() >= set(numbers):
+            return b"".join(base64.b64decode(parts[number]) for number in numbers)
     raise ValueError("its sidecar did not finish in time" if parts else "its sidecar does not answer either")
 
 
