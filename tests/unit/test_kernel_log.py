@@ -40,6 +40,8 @@ Oops - Oops: general protection fault, probably for non-canonical address 0xdead
 Oops - Internal error: Oops - BUG: 00000000f2000800 [#1] SMP
 Bug - BUG: Bad page state in process java  pfn:1a2b3
 MemoryFailure - Memory failure: 0x1a2b3: Sending SIGBUS to java:4711 due to hardware memory corruption
+Unpoisoned - Memory failure: Unpoison: Software-unpoisoned page 0x1a2b3
+Unpoisoned - Unpoison: 0x1a2b3: software-unpoisoned page
 Uncorrected - EDAC MC0: 1 UE memory read error on CPU_SrcID#0_MC#0_Chan#1_DIMM#0 (channel:1 slot:0 page:0x1a2b3 offset:0x0 grain:32)
 Corrected - {1}[Hardware Error]: event severity: corrected
 NetDevice eth0 unregister_netdevice: waiting for eth0 to become free. Usage count = 1
@@ -61,6 +63,7 @@ def test_a_line_is_known(row):
     [
         "operation not supported error, dev loop0, sector 0 op 0x9:(WRITE_ZEROES) flags 0x800800 phys_seg 0 prio class 2",
         "critical target error, dev sda, sector 4096 op 0x3:(DISCARD) flags 0x0 phys_seg 1 prio class 2",
+        "invalid error, dev sda, sector 8 op 0x1:(WRITE) flags 0x8800 phys_seg 1 prio class 0",
         "EXT4-fs (sdb): re-mounted. Opts: errors=remount-ro",
         "EXT4-fs (sdb): error count since last fsck: 3",
         "BTRFS info (device sdb): bdev /dev/sdb errs: wr 7, rd 0, flush 0, corrupt 0, gen 0",  # at each mount, for good

@@ -48,13 +48,15 @@ LOCKUP_KINDS = (Kind.HARD_LOCKUP, Kind.SOFT_LOCKUP, Kind.RCU_STALL, Kind.WORKQUE
 _DEVICE = r"(?P<about>[\w!-]{1,32})"
 _TASK = r"(?P<command>.{0,60}):(?P<pid>\d{1,10})"
 _BTRFS = rf"BTRFS \w+ \(device {_DEVICE}(?::? state \w+)?\): "
+# The statuses by which a healthy device turns a request down.
+_REFUSALS = "operation not supported|nonblocking retry|invalid|duration limit|open zones|active zones"
 _PATTERNS = (
     # I/O error, dev sdb, sector 2048 op 0x1:(WRITE) flags 0x800 phys_seg 1 prio class 2
     # print_req_error: critical medium error, dev sdb, sector 2048
     # A device may refuse to discard or to zero a range, and the kernel then does without.
     (
         Kind.IO_ERROR,
-        r"(?:blk_update_request: |print_req_error: )?(?!operation not supported|nonblocking retry)[A-Za-z/ ]{1,30} error, "
+        rf"(?:blk_update_request: |print_req_error: )?(?!{_REFUSALS})[A-Za-z/ ]{{1,30}} error, "
         rf"dev {_DEVICE}, sector \d+\b(?! op 0x\w+:\((?:DISCARD|WRITE_ZEROES|WRITE_SAME)\))",
     ),
     # Buffer I/O error on dev dm-3, logical block 0, lost async page write
@@ -123,8 +125,9 @@ _PATTERNS = (
         r"(?:Memory failure: 0x[0-9a-f]+: |MCE: )(?:Sending SIGBUS to|Killing) (?P<command>(?:\\x..|[^\\]){0,15}):(?P<pid>\d{1,10}) "
         r"due to hardware memory corruption(?: fault at [0-9a-f]+)?$",
     ),
-    # Unpoison: Software-unpoisoned page 0x1a2b3
-    (Kind.UNPOISONED, r"(?:Memory failure: )?Unpoison: Software-unpoisoned page"),
+    # Memory failure: Unpoison: Software-unpoisoned page 0x1a2b3
+    # Unpoison: 0x1a2b3: software-unpoisoned page
+    (Kind.UNPOISONED, r"(?:Memory failure: )?Unpoison: (?:S|0x[0-9a-f]+: s)oftware-unpoisoned page"),
     # EDAC MC0: 1 UE memory read error on CPU_SrcID#0_MC#0_Chan#1_DIMM#0 (channel:1 slot:0 page:0x1a2b3 …
     (Kind.UNCORRECTED, r"EDAC MC\d+: \d+ UE [\w -]{0,80}on .* \(.*page:0x"),
     (Kind.CORRECTED, r"EDAC MC\d+: \d+ CE [\w -]{0,80}on .* \(.*page:0x"),
