@@ -15,7 +15,7 @@ _MAX_CONTAINERS = 64  # of each kind, plus every container that has run
 _MAX_ITEMS = 16
 _LONGEST_NAME = 253
 _LONGEST_MESSAGE = 500
-_RESOURCES = ("cpu", "memory")
+_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _CONDITIONS = ("PodReadyToStartContainers", "Ready", "AllContainersRestarting")
 _BY_THE_KUBELET = "TerminationByKubelet"
 
@@ -40,14 +40,14 @@ def revision_of(pod: Pod, container: str) -> int | None:
     return spec.revision if isinstance(spec, TrimmedContainer) else None
 
 
-def _cpu_and_memory(quantities: Quantities) -> Quantities:
+def _quantities(quantities: Quantities) -> Quantities:
     return {name: quantities[name] for name in _RESOURCES if name in quantities}
 
 
 def _resources(resources: Requests | None) -> Requests | None:
     if resources is None:
         return None
-    return Requests(_cpu_and_memory(resources.requests), _cpu_and_memory(resources.limits or {}) or None)
+    return Requests(_quantities(resources.requests), _quantities(resources.limits or {}) or None)
 
 
 def _clip_check(check: PortCheck | None) -> None:
@@ -86,6 +86,7 @@ def _spec(pod: Pod, document: Json) -> PodSpec:
     reported = {status.name for status in pod.statuses}
     in_memory = [volume for volume in spec.volumes if volume.is_in_memory][:_MAX_ITEMS]
     in_memory_names = {volume.name for volume in in_memory}
+    on_disk = [v for v in spec.volumes if v.empty_dir and v.empty_dir.limit_bytes and not v.is_in_memory][:_MAX_ITEMS]
     of_plugins = [volume for volume in spec.telling_volumes if volume.host_path]  # by which a CSI plugin is known
     claims_and_csi = [volume for volume in spec.volumes if volume.csi or pod.claim_of(volume)][:_MAX_ITEMS]
 
@@ -102,11 +103,12 @@ def _spec(pod: Pod, document: Json) -> PodSpec:
         containers(spec.containers, "containers"),
         containers(spec.init_containers, "initContainers"),
         _resources(spec.resources),
-        of_plugins + in_memory + claims_and_csi,
+        of_plugins + in_memory + on_disk + claims_and_csi,
         spec.resource_claims[:_MAX_ITEMS],
         restart_policy=spec.restart_policy,
         active_deadline_seconds=spec.active_deadline_seconds,
         host_network=spec.host_network,
+        priority=spec.priority,
     )
 
 

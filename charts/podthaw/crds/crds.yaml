@@ -931,6 +931,14 @@ spec:
                   emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
                   logBytes: {description: Its containers' logs., type: integer}
                   deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
+                  volumeBytes: {description: Its hostPaths and claims that are folders of the node's own disk. Other pods
+                      may share them., type: integer}
+                  atLeast: {description: 'Whether a folder had too many files to count them all, so that the figures are lower
+                      bounds.', type: boolean}
+                  measuredAt: {description: 'When the figures were measured. For a pod that writes little, that can be hours
+                      before sampledAt.', type: string}
+                  secondsToLimit: {description: 'With DiskFilling, the time from sampledAt until the limit in its message
+                      is reached.', type: integer}
               nodeFaults:
                 description: What is wrong with its node, if this pod causes it or may suffer from it. It names no other pod.
                 type: array
@@ -1458,6 +1466,10 @@ spec:
                     sizeBytes: {description: Its size., type: integer}
                     usedInodes: {description: Inodes in use. Absent where the filesystem has no fixed number of them., type: integer}
                     inodes: {description: All its inodes., type: integer}
+                    availableBytes: {description: What a process other than root can still write. The kubelet counts this.,
+                      type: integer}
+                    evictionThresholdBytes: {description: 'The kubelet evicts pods when less than this is available. Absent
+                        if it has none, or it could not be read.', type: integer}
                   required: [path]
               conditions:
                 description: What is wrong with the node, the gravest first. Each is present only while it is true.
@@ -3016,6 +3028,14 @@ spec:
                       emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
                       logBytes: {description: Its containers' logs., type: integer}
                       deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
+                      volumeBytes: {description: Its hostPaths and claims that are folders of the node's own disk. Other pods
+                          may share them., type: integer}
+                      atLeast: {description: 'Whether a folder had too many files to count them all, so that the figures are
+                          lower bounds.', type: boolean}
+                      measuredAt: {description: 'When the figures were measured. For a pod that writes little, that can be
+                          hours before sampledAt.', type: string}
+                      secondsToLimit: {description: 'With DiskFilling, the time from sampledAt until the limit in its message
+                          is reached.', type: integer}
                   nodeFaults:
                     description: What is wrong with its node, if this pod causes it or may suffer from it. It names no other
                       pod.
@@ -3802,6 +3822,14 @@ spec:
                   emptyDirBytes: {description: Its emptyDirs on disk., type: integer}
                   logBytes: {description: Its containers' logs., type: integer}
                   deletedOpenBytes: {description: 'Files that are deleted, and that its processes still hold open.', type: integer}
+                  volumeBytes: {description: Its hostPaths and claims that are folders of the node's own disk. Other pods
+                      may share them., type: integer}
+                  atLeast: {description: 'Whether a folder had too many files to count them all, so that the figures are lower
+                      bounds.', type: boolean}
+                  measuredAt: {description: 'When the figures were measured. For a pod that writes little, that can be hours
+                      before sampledAt.', type: string}
+                  secondsToLimit: {description: 'With DiskFilling, the time from sampledAt until the limit in its message
+                      is reached.', type: integer}
               nodeFaults:
                 description: What is wrong with its node, if this pod causes it or may suffer from it. It names no other pod.
                 type: array

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from podthaw.api.disks import Storage
 from podthaw.api.usage import (
     CONDITIONS,
     CRASH_LOOPING,
@@ -314,6 +315,20 @@ def _figures(status: UsageStatus) -> Iterator[tuple[str, str]]:
         )
 
 
+def _storage(storage: Storage | None, now: float | None) -> str:
+    if storage is None:
+        return ""
+    sizes = _join_known(
+        ("writable layers {}", size(storage.writable_layer_bytes)),
+        ("emptyDirs {}", size(storage.empty_dir_bytes or None)),
+        ("logs {}", size(storage.log_bytes)),
+        ("volumes on the node's disk {}", size(storage.volume_bytes)),
+        ("deleted but open {}", size(storage.deleted_open_bytes or None)),
+    )
+    age = f" (measured {format_age(storage.measured_at, now)} ago)" if storage.measured_at and now else ""
+    return sizes and f"{'at least: ' if storage.at_least else ''}{sizes}{age}"
+
+
 def print_last_minute(status: UsageStatus, whose: str) -> None:
     """Of the record of an ending. `whose` is such as "container app"."""
     figures = [(label, text) for label, text in _figures(status) if text]
@@ -337,7 +352,8 @@ def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[s
     if status.unchecked:
         paragraph(f"Not checked, for lack of figures or of time: {join_with_and(status.unchecked)}.")
     state = [("State", _pod_state(pod)), *(("Exited", text) for text in _exits(pod))] if pod else []
-    if figures := [(label, text) for label, text in (*state, *_figures(status)) if text]:
+    storage = "Storage", _storage(status.storage, now)
+    if figures := [(label, text) for label, text in (*state, *_figures(status), storage) if text]:
         say()
         for label, text in figures:
             say(f"  {label:<9}{text}")

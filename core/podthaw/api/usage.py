@@ -43,6 +43,7 @@ NEAR_MEMORY_LIMIT = "NearMemoryLimit"
 MEMORY_GROWING = "MemoryGrowing"
 MEMORY_STALLED = "MemoryStalled"
 TMPFS_FULL = "TmpfsFull"
+DISK_FILLING = "DiskFilling"
 NEAR_OPEN_FILES_LIMIT = "NearOpenFilesLimit"
 NEAR_TASK_LIMIT = "NearTaskLimit"
 THROTTLED = "Throttled"
@@ -66,6 +67,7 @@ CONDITIONS = {
     MEMORY_GROWING: "Memory grows steadily, and will run out.",
     MEMORY_STALLED: "The pod waits for memory to be reclaimed.",
     TMPFS_FULL: "A tmpfs, such as /dev/shm, is nearly full.",
+    DISK_FILLING: "The pod is running out of storage, or fills its node's disk.",
     NEAR_OPEN_FILES_LIMIT: "A process is running out of file descriptors.",
     NEAR_TASK_LIMIT: "The pod is running out of PIDs.",
     NEAR_PORT_LIMIT: "Connections to one address are using up the local ports.",

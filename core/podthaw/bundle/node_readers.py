@@ -7,6 +7,7 @@ from podthaw.node.clock import ClockReader
 from podthaw.node.crowding import CrowdingReader
 from podthaw.node.daemons import DaemonReader
 from podthaw.node.discovery import CgroupLayout
+from podthaw.node.disks import DiskReader
 from podthaw.node.interfaces import InterfaceReader
 from podthaw.node.kernel_reports import KernelReader
 from podthaw.node.limits.addresses import AddressReader
@@ -34,6 +35,7 @@ class NodeReader(Protocol[FactsT]):
 READERS: dict[str, Callable[[], NodeReader[Any]]] = {
     "crowding": CrowdingReader,
     "daemons": DaemonReader,
+    "disks": DiskReader,
     "kernel": KernelReader,
     "interfaces": InterfaceReader,
     "clock": ClockReader,

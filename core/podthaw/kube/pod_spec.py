@@ -183,6 +183,12 @@ class SecretSource(Record):
 
 class EmptyDirSource(Record):
     medium: str | None = None
+    size_limit: str | float | None = None
+
+    @property
+    def limit_bytes(self) -> int:
+        """0 if there is none."""
+        return int(parse_quantity(self.size_limit or "") or 0)
 
 
 class Volume(Record):

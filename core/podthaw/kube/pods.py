@@ -28,6 +28,7 @@ _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _HASH_ANNOTATION = "kubernetes.io/config.hash"
 _KEPT_ANNOTATIONS = (_MIRROR_ANNOTATION, _HASH_ANNOTATION, REMEDIATION_ANNOTATION)
 _LONGEST_MESSAGE = 1000
+_SYSTEM_CRITICAL_PRIORITY = 2_000_000_000
 _SANDBOX_READY, _READY = "PodReadyToStartContainers", "Ready"
 
 
@@ -233,6 +234,11 @@ class Pod(Record):
     @property
     def controller(self) -> Owner | None:
         return controller_among(self.metadata.owner_references)
+
+    @property
+    def is_critical(self) -> bool:
+        """The kubelet never evicts such a pod."""
+        return self.mirror or (self.spec.priority or 0) >= _SYSTEM_CRITICAL_PRIORITY
 
     @property
     def is_daemon(self) -> bool:

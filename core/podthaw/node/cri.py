@@ -104,6 +104,21 @@ class AnnotatedSandboxes(BaseMessage):
     items: Annotated[list[AnnotatedSandbox], Field(1)] = field(default_factory=list)
 
 
+@dataclass
+class UInt64Value(BaseMessage):
+    value: Annotated[int, Field(1)] = 0
+
+
+@dataclass
+class FilesystemUsage(BaseMessage):
+    used_bytes: Annotated[UInt64Value, Field(3)] = field(default_factory=UInt64Value)
+
+
+@dataclass
+class ImageFsInfo(BaseMessage):
+    image_filesystems: Annotated[list[FilesystemUsage], Field(1)] = field(default_factory=list)
+
+
 class Codec(CodecBase):
     __content_subtype__ = "proto"
 

@@ -117,3 +117,19 @@ def read_runtime(root: str, node_daemons: Sequence[Neighbour]) -> RuntimeSample:
                 return reading
             readings.append(reading)
     return readings[0] if readings else _without_a_socket(root, daemons)
+
+
+def image_store_bytes(root: str) -> int | None:
+    """What the runtime says that its unpacked images take. None if it does not answer."""
+    for path in SOCKETS:
+        if os.path.exists(root + path):
+            from podthaw.node import cri
+
+            try:
+                answer = cri.call(root + path, 2, "ImageFsInfo", cri.ImageFsInfo)
+            except cri.NotServed:
+                continue
+            except OSError:
+                return None
+            return sum(usage.used_bytes.value for usage in answer.image_filesystems) or None
+    return None

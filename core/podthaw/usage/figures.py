@@ -135,6 +135,18 @@ def _traffic(name: str, metric: str, help_text: str, field: str | None = None, h
     )
 
 
+def _storage(kind: str, help_text: str) -> Figure:
+    """A series has no age, so it is absent once the figure is old."""
+    name = f"{kind}_bytes"
+
+    def value(frame: "PodFrame") -> int | None:
+        disk = frame.history.disk
+        return getattr(disk.storage, name, None) if disk and frame.at - disk.measured_at < _FRESH_SECONDS else None
+
+    return Figure(name, f"storage.{name}", pod_metric=Metric(f"pod_storage_{name}", help_text), pod_value=value)
+
+
+_FRESH_SECONDS = 300
 _CPU_CHANGE = ChangeThreshold(15, 0.08)
 _MEMORY_CHANGE = ChangeThreshold(4 << 20, 0.1)
 _WORKING_SET = "Memory in use less inactive file cache."
@@ -312,6 +324,10 @@ FIGURES = (
         container_metric=Metric("container_io_written_bytes_total", "Written to block devices."),
         columns=(Column("WRITE/S", Unit.BYTES, wide=True),),
     ),
+    _storage("writable_layer", "Written outside any volume. Absent unless measured in the last 5 minutes."),
+    _storage("empty_dir", "In emptyDirs on disk. Absent unless measured in the last 5 minutes."),
+    _storage("log", "In its containers' logs. Absent unless measured in the last 5 minutes."),
+    _storage("deleted_open", "In deleted files that it holds open. Absent unless measured in the last 5 minutes."),
     _traffic("received_bytes", "receive_bytes", "Received, without loopback.", "receive_bytes_per_second", "RX/S"),
     _traffic("sent_bytes", "transmit_bytes", "Sent, without loopback.", "transmit_bytes_per_second", "TX/S"),
     _traffic("dropped_packets", "dropped_packets", "Packets that the pod's interfaces dropped."),

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from podthaw.usage import rates
 from podthaw.usage.conditions import PodConditions
+from podthaw.usage.disks import PodDisk
 from podthaw.usage.gpus import GpuReading
 from podthaw.usage.hangs import Hangs
 from podthaw.usage.oom_log import OomKill
@@ -120,6 +121,7 @@ class PodHistory:
         self.sockets = SocketHistory()
         self.gpus: GpuReading | None = None
         self.hangs = Hangs()
+        self.disk: PodDisk | None = None  # None where nothing checks the disks
         self.last_kill: OomKill | None = None
         self._latest_kills: Sequence[OomKill] = ()
         self.kills_accounted_for = 0  # those of `oom_kills` that were reported, or are older than this history

@@ -231,6 +231,9 @@ def status_of_frame(frame: PodFrame, context: MessageContext) -> UsageStatus:
     )
     _add_declared_figures(status, frame.pod)
     _add_extras(status, frame)
+    if (disk := frame.history.disk) and disk.storage:
+        measured_at = None if boot_time is None else format_time(boot_time + disk.measured_at)
+        status.storage = replace(disk.storage, measured_at=measured_at)
     _add_conditions(status, frame, context)
     if pod:
         _add_requests(status, pod)

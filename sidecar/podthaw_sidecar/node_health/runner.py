@@ -63,6 +63,8 @@ class NodeHealth:
         self._recalled = False
         self._started = False
         self.on_finding: Callable[[], None] = lambda: None
+        if disks := self._running.get("disks"):
+            context.sampler.disks.latest = lambda: disks.facts  # with no lock, which the sampler must not wait for
         context.node_findings = self.with_ended
 
     def resume(self) -> None:

@@ -45,6 +45,7 @@ class PodSummary(NamedTuple):
     unchecked: frozenset[str] = frozenset()
     gpu_percent: int | None = None
     gpu_memory_bytes: int | None = None
+    storage_bytes: int = 0
 
     def get(self, name: str) -> int | None:
         value: int | None = getattr(self, name) if hasattr(self, name) else dict(self.others).get(name)
@@ -94,6 +95,7 @@ def summarise_frame(frame: PodFrame) -> PodSummary:
         unchecked=history.conditions.unchecked or frozenset(),
         gpu_percent=gpu_percent,
         gpu_memory_bytes=gpu_memory_bytes,
+        storage_bytes=history.disk.total_bytes if history.disk else 0,
     )
 
 
@@ -117,6 +119,7 @@ def is_material(old: PodSummary, new: PodSummary) -> bool:
         or found_the_busy_thread
         or differs(old.gpu_percent, new.gpu_percent, 10, 0.1)
         or differs(old.gpu_memory_bytes, new.gpu_memory_bytes, 64 << 20, 0.1)
+        or differs(old.storage_bytes, new.storage_bytes, 4 << 20, 0.1)
         or (old.pattern != new.pattern and (old.hot or new.hot))
         or old.containers != new.containers
         or old.conditions != new.conditions

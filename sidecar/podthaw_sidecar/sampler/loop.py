@@ -44,6 +44,7 @@ from podthaw.usage.recent import PodHistory
 from podthaw.usage.samples import ProcessTable
 from podthaw.usage.trends import Burn
 from podthaw_sidecar.sampler import tracked
+from podthaw_sidecar.sampler.disks import DiskFeed
 from podthaw_sidecar.sampler.hangs import HangWatch
 from podthaw_sidecar.sampler.oom import KillWatch
 from podthaw_sidecar.sampler.starvation import Starvation, raise_cpu_weight
@@ -95,6 +96,7 @@ class Sampler:
         self._pods: dict[str, TrackedPod] = {}
         self.kills = KillWatch(self.tree, clock)
         self.hangs = HangWatch(root)
+        self.disks = DiskFeed()
         self.surroundings = NodeLoad()  # replaced whole, by whoever reads the node's figures
         self._departed: dict[str, _Departed] = {}
         self._oom_reports: deque[tuple[str, set[str], bool]] = deque()
@@ -180,6 +182,7 @@ class Sampler:
         self._read_processes(self._worth_most(due) if is_starved else due)
         self._match_kills()
         self.hangs.tick(began, self._reader.layout, self._pods, self.intervals.sustained_seconds, is_starved)
+        self.disks.tick(began, self._pods)
         around = self._fresh_surroundings(began)
         analyzed = self._update_conditions(around)
         pods = self._pods

@@ -10,6 +10,7 @@ from podthaw.api.node_health import NodeFinding
 from podthaw.api.stuck import NodeServices
 from podthaw.explain.node_health.crowding import cpu_crowded
 from podthaw.explain.node_health.daemons import daemon_findings
+from podthaw.explain.node_health.disks import disks_filling
 from podthaw.explain.node_health.kernel import KERNEL_TYPES, kernel_reports
 from podthaw.explain.node_health.limits import file_handles, inotify, pids
 from podthaw.explain.node_health.machine import clock_off, interfaces_down, rebooted
@@ -18,6 +19,7 @@ from podthaw.explain.node_health.network import addresses, conntrack
 from podthaw.reading import Unread
 from podthaw.usage.crowding import Crowding
 from podthaw.usage.daemons import DaemonFacts
+from podthaw.usage.disks import DiskFacts
 from podthaw.usage.kernel import ClockFacts, InterfaceFacts, KernelFacts, RebootFacts
 from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.node_limits import AddressFacts, ConntrackFacts, Counted, InotifyFacts, MemoryFacts
@@ -55,4 +57,11 @@ CHECKS: list[NodeCheck[Any]] = [
     NodeCheck("inotify", InotifyFacts, (node_health.NEAR_INOTIFY_LIMIT,), inotify),
     NodeCheck("conntrack", ConntrackFacts, (node_health.NEAR_CONNTRACK_LIMIT,), conntrack),
     NodeCheck("addresses", AddressFacts, (node_health.POD_ADDRESSES_LEAKED,), addresses),
+    NodeCheck(
+        "disks",
+        DiskFacts,
+        (node_health.DISK_FILLING, node_health.INODES_FILLING),
+        disks_filling,
+        filesystems=lambda facts: facts.filesystems,
+    ),
 ]

@@ -18,7 +18,7 @@ from podthaw.api.kinds import POD
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.analyzer import Analyzer, analyze
 from podthaw.explain.finding import Finding
-from podthaw.explain.running import exhaustion, hangs, memory, slowness, sockets
+from podthaw.explain.running import disks, exhaustion, hangs, memory, slowness, sockets
 from podthaw.reading import Unread
 from podthaw.usage.conditions import MessageContext, PodConditions, track_condition
 from podthaw.usage.frame import PodFrame
@@ -33,6 +33,7 @@ ANALYZERS: dict[str, Analyzer] = {
     usage.MEMORY_GROWING: memory.memory_growing,
     usage.MEMORY_STALLED: memory.memory_stalled,
     usage.TMPFS_FULL: memory.tmpfs_full,
+    usage.DISK_FILLING: disks.disk_filling,
     usage.NEAR_OPEN_FILES_LIMIT: exhaustion.near_open_files_limit,
     usage.NEAR_TASK_LIMIT: exhaustion.near_task_limit,
     usage.NEAR_PORT_LIMIT: sockets.near_port_limit,

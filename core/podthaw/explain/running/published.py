@@ -9,6 +9,7 @@ from podthaw.api import usage
 from podthaw.api.record import Condition, parse_time
 from podthaw.explain.finding import Finding
 from podthaw.explain.pod_context import PodContext
+from podthaw.explain.running.disks import DISK_STEPS
 from podthaw.explain.running.hang_steps import RELEASE_COMMAND
 from podthaw.explain.running.peers import SOCKET_CONDITIONS, NamedPeers
 from podthaw.kube.pods import Pod, opted_out
@@ -37,6 +38,7 @@ _STEPS = {
     usage.NEAR_MEMORY_LIMIT: "Raise the memory limit of {owner}, or free what holds the memory.",
     usage.MEMORY_GROWING: "Find the leak, and replace the pod before its memory runs out. A higher limit only buys time.",
     usage.MEMORY_STALLED: "See who uses the node's memory: `kubectl podthaw top -A --node {node}`. Move them, or this pod.",
+    usage.DISK_FILLING: "`kubectl podthaw describe {pod} -n {namespace}` shows what its files take.",
     usage.NEAR_TASK_LIMIT: "Stop what piles up processes or threads, or raise the limit on PIDs.",
     usage.NEAR_PORT_LIMIT: "Make the client reuse a bounded pool of connections, and close those that it is done with. "
     "Replacing the pod frees the ports for now, and a wider sysctl net.ipv4.ip_local_port_range only buys time.",
@@ -70,6 +72,8 @@ def summary_and_step(context: PodContext, condition: Condition) -> tuple[str, st
         return peers.with_names(message), peers.step() or context.step(_STEPS[condition.type])
     if condition.type == usage.FROZEN and may_be_repaired(context.pod):
         return message, context.step(_THAW)
+    if condition.type == usage.DISK_FILLING and condition.reason in DISK_STEPS:
+        return message, context.step(DISK_STEPS[condition.reason])
     facts, _, last = message.rpartition(". ")
     if (
         facts and (last in _MEMORY_STEPS or _ADVICE.match(last)) and "`" not in last
