@@ -6,12 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+from tempfile import TemporaryDirectory
 
 import msgspec
 import pytest
 
 from podthaw.api.record import format_time
 from podthaw.explain.node_health.disks import disks_filling
+from podthaw.node import cri
 from podthaw.node import disks as reader_module
 from podthaw.node.discovery import detect_layout
 from podthaw.node.disk_walk import folder_size
@@ -22,6 +24,7 @@ from podthaw.usage.disks import DiskFacts, add_point, steady_growth
 from podthaw.usage.node_checks import NodeScene
 from podthaw_sidecar.trimming import trimmed_pod
 from tests.support.fake_node import BOOT_TIME, container_id, put
+from tests.support.grpc_server import serving
 from tests.support.sampling import Rig, uid
 
 MIB = 1 << 20
@@ -331,6 +334,24 @@ def test_a_claim_and_figures_that_stop_coming(disk):
     disk.tick()
     disk.tick()
     assert disk.usage().storage is None and "DiskFilling" in disk.usage().unchecked
+
+
+def test_a_capture_names_the_largest_holder_and_asks_the_runtime_for_its_images(disk):
+    pid = disk.add_pod(0, "large")
+    disk.write(0, "deleted", 90 * MIB)
+    disk.used = 880 * MIB
+    answer = cri.ImageFsInfo([cri.FilesystemUsage(cri.UInt64Value(300 * MIB))])
+    (disk.root / "run/containerd").mkdir(parents=True)
+    with serving() as serve, TemporaryDirectory() as short:  # a socket's path has at most 108 bytes
+        os.symlink(disk.root, root := f"{short}/root")
+        routes = {"/runtime.v1.ImageService/ImageFsInfo": (cri.Empty, lambda request: answer)}
+        serve(f"{root}/run/containerd/containerd.sock", routes)
+        tree = LiveTree(root)
+        facts = disk.reader.read(tree, detect_layout(tree), NodeScene("node1", disk.now, BOOT_TIME), thorough=True)
+    [finding] = disks_filling(facts, NodeScene("node1", disk.now, BOOT_TIME, disk.pods))
+    assert (finding.reason, finding.likely) == ("PastThreshold", True)
+    assert [(culprit.pod.name, culprit.pid) for culprit in finding.culprits] == [("large", pid)]
+    assert "include 300Mi of images and 90Mi of deleted files" in finding.summary
 
 
 def growth_of(used_at, seconds, step=15):

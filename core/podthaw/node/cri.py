@@ -181,6 +181,13 @@ def call_tasks(path: str, seconds: float, method: str, answer: type[_Response], 
     return _with_channel(path, seconds, lambda channel: _request(channel, route, answer, request, metadata))
 
 
+def image_filesystems(path: str, seconds: float) -> list[FilesystemUsage]:
+    route = "/runtime.v1.ImageService/ImageFsInfo"
+    return _with_channel(
+        path, seconds, lambda channel: _request(channel, route, ImageFsInfo, Empty())
+    ).image_filesystems
+
+
 def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:
     """The pod's sandboxes by their full ID, each with the pod's source: api, or for a static pod, file or http."""
     return {

@@ -117,7 +117,9 @@ class DiskMap:
             return _resolve(self.root, upper_dir)
         found = [own for own in self._by_device.get(mount.device, ()) if is_within(mount.root, own.root)]
         own = max(found, key=lambda one: (len(one.root), -len(one.path)), default=None)
-        return own and os.path.normpath(os.path.join(own.path, os.path.relpath(mount.root, own.root)))
+        if own is None:
+            return None
+        return os.path.normpath(os.path.join(own.path, os.path.relpath(mount.root, own.root)))
 
     def is_managed(self, path: str) -> bool:
         """Whether it is in a folder of the kubelet's or the runtime's."""

@@ -126,10 +126,10 @@ def image_store_bytes(root: str) -> int | None:
             from podthaw.node import cri
 
             try:
-                answer = cri.call(root + path, 2, "ImageFsInfo", cri.ImageFsInfo)
+                filesystems = cri.image_filesystems(root + path, 2)
             except cri.NotServed:
                 continue
             except OSError:
                 return None
-            return sum(usage.used_bytes.value for usage in answer.image_filesystems) or None
+            return sum(usage.used_bytes.value for usage in filesystems) or None
     return None
