@@ -151,6 +151,7 @@ def test_a_capture_its_stripped_copy_and_this_machine_give_the_same_findings(roo
         assert [(c["type"], c["message"]) for c in status["conditions"]] == [(KUBELET_UNHEALTHY, DEAD.summary)]
         assert {"value": DISK_FILLING, "reason": "statfs hangs"} in status["unavailable"]
         assert KUBELET_UNHEALTHY not in status["unchecked"] and CLOCK_OFF in status["unchecked"]
+        assert "KubeletUnhealthy" in (told := in_process("why", *source).out).splitlines()[0] and DEAD.summary in told
 
 
 def test_a_check_that_hangs_costs_a_capture_only_its_own_facts(root, monkeypatch):

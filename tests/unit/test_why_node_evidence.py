@@ -83,10 +83,13 @@ def test_a_stale_report_is_no_evidence(dump):
     dump.pod("api")
     answer = dump.run("node/node1")
     assert "has checked" not in answer.out and "next report was due by" in answer.err
+    dump.node("node2")
+    report(dump, node="node2", age=4000)
+    assert "the NodeUsage of node1, the NodeUsage of node2 (stale" in dump.run("nodes").err
     assert "it had DiskFailing when its sidecar stopped reporting" in dump.run("api").err
 
 
-@pytest.mark.parametrize(("age", "words"), [(5, "still reports, so the machine"), (700, "has not reported since")])
+@pytest.mark.parametrize(("age", "words"), [(5, "has reported since, so the machine"), (700, "has not reported since")])
 def test_the_sidecars_report_tells_a_silent_kubelet_from_a_lost_machine(dump, age, words):
     dump.silent_node("node2", since=600)
     report(dump, node="node2", age=age)
@@ -219,7 +222,7 @@ def test_a_fault_of_the_whole_node_costs_writes_only_for_its_culprit_and_the_pod
 
 
 def test_nodeusages_alone_are_enough_and_their_text_stays_text(dump, tmp_path):
-    usage = report(dump, found("DiskFailing", summary="sda \x1b[2Jfails."))
+    usage = report(dump, found("DiskFailing", summary="sda \x1b[2Jfails.", secondsLeft=10**30))
     (saved := tmp_path / "usages.json").write_text(json.dumps({"kind": "List", "items": [usage]}))
     for question in ([], ["nodes"], ["node/node1"]):
         printed = in_process("why", *question, "--from", saved).out

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec.structs import replace
 
 from podthaw.api.kinds import JOB
+from podthaw.api.node_health import DISK_FAILING, DISK_FILLING, FILESYSTEM_READ_ONLY, INODES_FILLING
 from podthaw.api.stuck import Cause
 from podthaw.bundle.model import Bundle, ListStuck, Subject
 from podthaw.explain.crashing.exits import crashing
@@ -42,6 +43,7 @@ from podthaw.text import count, duration_in_words
 _PATIENCE_SECONDS = 300  # for a pod that is not ready and shows no error
 _AGE_UNKNOWN = "The files do not show how long this has lasted, so it may only be starting."
 _LOOK = "Read its Events and its log: `kubectl describe pod {pod} -n {namespace}`, `kubectl logs {pod} -n {namespace} --all-containers`."
+_DISK_FAULTS = (DISK_FAILING, FILESYSTEM_READ_ONLY, DISK_FILLING, INODES_FILLING)
 
 
 class PodCause(CauseWord):
@@ -60,6 +62,8 @@ def _stuck_terminating(pod: Pod, bundle: Bundle) -> Iterator[Finding]:
     if diagnosis.cause in (Cause.NODE_UNREACHABLE, Cause.RUNTIME_DOWN) and pod.spec.node_name:
         node = Subject.of_node(pod.spec.node_name)
         finding = replace(finding, caused_by=node, only_by=(*NOT_READY_CAUSES, NodeCause.GONE))
+    elif diagnosis.cause == Cause.NODE_DISK and pod.spec.node_name:
+        finding = replace(finding, caused_by=Subject.of_node(pod.spec.node_name), only_by=_DISK_FAULTS)
     yield finding
 
 

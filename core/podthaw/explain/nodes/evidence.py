@@ -22,6 +22,7 @@ from podthaw.text import join_with_and, listing, printable
 MAX_NODES_READ_IN_FULL = 200  # of more, only the NodeUsages that are labelled as sick
 SICK_NODES = ListNodeUsages(only_sick=True)
 _STARVED_REASONS = ("Starved", "MissedSamples")
+_MAX_SECONDS_LEFT = 365 * 86400  # a saved file can hold any number
 _ORDER = list(NODE_CONDITIONS)
 
 _SILENT = (NodeCause.KUBELET_NOT_REPORTING, NodeCause.NODES_UNREACHABLE, NodeCause.NOT_READY)
@@ -85,7 +86,7 @@ def as_finding(found: NodeFinding, node: str, status: NodeStatus | None = None) 
         summary += f" That ended at {found.ended_at}."
     runs_out_at = None
     if found.seconds_left is not None and status and status.sampled_at and not is_over:
-        runs_out_at = parse_time(status.sampled_at) + found.seconds_left
+        runs_out_at = parse_time(status.sampled_at) + min(max(found.seconds_left, 0), _MAX_SECONDS_LEFT)
     is_past = (is_over and not is_unknown) or found.type == node_health.REBOOTED
     is_weak = found.warning or is_past
     place = _ORDER.index(found.type) if found.type in _ORDER else len(_ORDER)
@@ -161,6 +162,8 @@ def gaps_in(node: str, status: Reading[NodeStatus], bundle: Bundle) -> Iterator[
         yield Unread("the node's own evidence, its NodeUsage", status.why)
     elif isinstance(bundle.answers.get(SICK_NODES), Unread):  # then it is the same for all nodes
         yield NOT_WORTH_TELLING if bundle.is_saved else Unread("the nodes' own evidence", status.why)
+    elif isinstance(last := bundle.answers.get(GetNodeUsage(node)), NodeStatus) and bundle.is_stale(last):
+        yield Unread(f"the NodeUsage of {node}", "stale: ask `podthaw status`")  # one line for all such nodes
     else:
         yield status
 

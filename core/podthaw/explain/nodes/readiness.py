@@ -366,8 +366,8 @@ def _kubelet_silent(node: Node, ready: ObjectCondition, bundle: Bundle) -> Findi
     summary = f"Node {name} is NotReady: its kubelet stopped posting status{when}."
     if _sidecar_outlives(node, ready, bundle):
         summary += (
-            " podthaw's sidecar there still reports, so the machine and its way to the API server are up, and the fault "
-            "is the kubelet's, such as an expired certificate."
+            " podthaw's sidecar there has reported since, so the machine and its way to the API server were up, and the "
+            "fault is the kubelet's, such as an expired certificate."
         )
         step = f"{capitalised(how_to_restart_kubelet(node))}."
     elif _reports_later(node, since):

@@ -219,7 +219,7 @@ def _with_faults(context: PodContext, results: list[Result], faults: list[_Fault
         elif role == FaultRole.BYSTANDER and not fault.finding.is_weak and not leads_to_the_node:
             untold.append(fault.finding.cause)
     if untold:
-        why = f"it has {listing(untold)}, and nothing ties that to what you asked about; ask `why node/{node.name}`"
+        why = f"it has {listing(untold)}, and nothing ties that to what you asked about; ask `why node/NAME`"
         yield Unread(f"node/{node.name}", why)
 
 
