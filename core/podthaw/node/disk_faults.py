@@ -118,7 +118,7 @@ class DiskFaultReader:
         errors = reports.of(Kind.IO_ERROR, Kind.CORRUPTION)
         failing = {report.about for report in errors if now - report.last_at < REPORT_SECONDS}
         logged = self._logged_faults(tree, filesystems, reports)
-        troubled = []
+        troubled: list[tuple[DiskFilesystem, MountFault | None, list[str]]] = []
         for filesystem in filesystems:
             first = filesystem.mounts[0]
             fault = logged.get(first.device) or self._fault(tree, filesystem)
