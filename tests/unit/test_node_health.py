@@ -180,3 +180,12 @@ def test_a_recording_with_no_facts_is_unchecked_and_not_well(scene):
     described = in_process("describe", "node/node1", "--from", scene.folder).out
     assert "(the recording was made without it)" in described and "Nothing is wrong" not in described
     assert "unchecked" in in_process("top", "nodes", "--from", scene.folder).out
+
+
+def test_why_answers_from_a_capture_and_from_this_machine(root):
+    script(root, "kubelet", DEAD)
+    recording = capture(root)
+    (recording / "node.json").write_text(json.dumps({"kind": "Node", "metadata": {"name": "node1"}}))
+    for arguments in (("node/node1", "--from", recording), ("--from", recording), ("--local", "--root", root)):
+        findings = json.loads(in_process("why", *arguments, "-o", "json").out)["findings"]
+        assert [finding["cause"] for finding in findings] == [KUBELET_UNHEALTHY], arguments

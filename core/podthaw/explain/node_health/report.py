@@ -49,7 +49,7 @@ def not_checked(check: NodeCheck[Any], why: str) -> CheckResult:
 
 def run_analyzer(check: NodeCheck[Any], facts: Reading[Any], scene: NodeScene) -> CheckResult:
     if isinstance(facts, Unread):
-        return not_checked(check, str(facts))
+        return not_checked(check, facts.why if facts.what in check.types else str(facts))
     findings = []
     unchecked = {}
     for result in check.analyze(facts, scene):
