@@ -37,7 +37,7 @@ def blockers(kube, *arguments):
 
 def test_a_namespace_in_which_a_conversion_webhook_lived(tmp_path):
     """On its own API server, since such a CRD keeps every namespace from being deleted."""
-    with ControlPlane(tmp_path, controllers=False) as plane:
+    with ControlPlane(tmp_path) as plane:
         kube, namespace = plane.kube, plane.kube.new_namespace()
         widget = Kind("stable.example.com/v1", "Widget")
         crd = define(kube, widget, "v2")
@@ -54,7 +54,7 @@ def test_a_namespace_in_which_a_conversion_webhook_lived(tmp_path):
         def found():
             return [one for one in blockers(kube, f"ns/{namespace}") if one["kind"] == CRD.name]
 
-        [blocker] = until(found, 90, lambda: blockers(kube, f"ns/{namespace}"))
+        [blocker] = until(found, 45, lambda: blockers(kube, f"ns/{namespace}"))
         assert blocker["name"] == crd and f"{namespace}/converter, in this very namespace" in blocker["summary"]
         kube.kubectl(*shlex.split(blocker["nextStep"].split("`")[1])[1:])
         until(lambda: not kube.get(NAMESPACES, namespace), 90)

@@ -155,7 +155,9 @@ class RelatedObjects:
     def _find_device_drivers(self) -> None:
         namespace = self._pod.metadata.namespace
         for name in device_claim_names(self._pod)[:_MAX_CLAIMS]:
-            claim = self._get(DeviceClaim, name, namespace) or self._read(Get(DeviceClaim.BETA_KIND, name, namespace))
+            claim = self._read(Get(DeviceClaim.KIND, name, namespace))
+            if claim is None:
+                claim = self._read(Get(DeviceClaim.BETA_KIND, name, namespace))
             if isinstance(claim, DeviceClaim):
                 self._facts.device_drivers |= dict.fromkeys(claim.drivers)
 
