@@ -84,7 +84,7 @@ def test_the_command_asks_follows_the_pod_and_tells_who_asked(world, kube):
 
     assert "give --yes" in kube.cli(*command, status=2, stdin=subprocess.DEVNULL).stderr
     assert "not on offer" in kube.cli(*command, "--action=abortfuse", "--yes", status=2).stderr
-    assert "no pod bystander is stuck" in kube.cli("release", "bystander", "-n", world.namespace, status=2).stderr
+    assert "has nothing to release" in kube.cli("release", "bystander", "-n", world.namespace, status=2).stderr
     assert "ask for the role podthaw-release" in kube.cli(*command[:-1], "--as=bob", "--yes", status=2).stderr
     declined = on_a_terminal(kube, b"\n", *command)
     assert declined.returncode == 1 and "Go on? [y/N]" in declined.stdout and not list(kube.items(RELEASE))
