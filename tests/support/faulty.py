@@ -63,6 +63,7 @@ def inject(
         logging.getLogger(Sampler.__module__).disabled = True
     if calm:  # the machine's own load is that of the other tests, and on an overloaded node nothing is killed
         teardown.read_load = lambda tree: LoadSample(4, 1, 0, 0, 0, 80, 0)
+        runner.CHECKS[:] = [check for check in runner.CHECKS if check.name != "crowding"]
     if tell_collections:
         memory.COLLECTION_SECONDS = 0.2
         gc.callbacks.append(lambda phase, info: os.write(2, f"{phase} of generation {info['generation']}\n".encode()))
