@@ -26,10 +26,9 @@ def _pod_user(uid: str, used: Consumer, scene: NodeScene) -> HeavyUser:
 
 
 def _service_user(used: Consumer) -> HeavyUser:
-    busiest = used.busiest_process
-    return HeavyUser(
-        used.name, False, consumer_millicores(used), 0, busiest and busiest.pid, busiest and busiest.command
-    )
+    if (busiest := used.busiest_process) is None:
+        return HeavyUser(used.name, False, consumer_millicores(used))
+    return HeavyUser(used.name, False, consumer_millicores(used), 0, busiest.pid, busiest.command)
 
 
 def _is_waiting(uid: str, scene: NodeScene) -> bool:
