@@ -129,8 +129,10 @@ def test_every_condition_has_a_tested_alert_and_a_row_in_the_docs():
     assert [kind for kind in CONDITIONS if f"alertname: Pod{kind}\n" not in tested or f"| `{kind}` |" not in page] == []
 
 
-def test_every_condition_of_a_node_has_a_tested_alert():
+def test_every_condition_of_a_node_has_a_tested_alert_and_a_row_in_the_docs():
     tested = (TOP / "tests/unit/alerts.test.yaml").read_text()
+    table = (TOP / "docs/nodes.md").read_text().split("## The conditions")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE) == list(NODE_CONDITIONS)
     assert [kind for kind in NODE_CONDITIONS if f"alertname: Node{kind}\n" not in tested] == []
 
 
