@@ -369,3 +369,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, node: rebooted}
             exp_annotations: {summary: "rebooted has restarted. Run: podthaw why node/rebooted"}
+  - interval: 1m
+    input_series:
+      - {series: 'podthaw_node_condition{condition="DiskFailing",node="blind"}', values: 1+0x5 stale}
+      - {series: 'podthaw_node_condition{condition="DiskFailing",node="sick"}', values: 1+0x20}
+      - {series: 'podthaw_node_condition{condition="DiskFailing",node="mended"}', values: 1+0x4 0 stale}
+      - {series: 'podthaw_node_condition{condition="DiskFailing",node="gone"}', values: 1+0x5 stale}
+      - {series: 'podthaw_sidecar_last_tick_age_seconds{node="blind"}', values: 1+0x20}
+      - {series: 'podthaw_sidecar_last_tick_age_seconds{node="sick"}', values: 1+0x20}
+      - {series: 'podthaw_sidecar_last_tick_age_seconds{node="mended"}', values: 1+0x20}
+      - {series: 'podthaw_sidecar_last_tick_age_seconds{node="gone"}', values: 1+0x5 stale}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: PodthawNodeCheckBlind}
+      - eval_time: 10m
+        alertname: PodthawNodeCheckBlind
+        exp_alerts:
+          - exp_labels: {severity: warning, node: blind, condition: DiskFailing}
+            exp_annotations: {summary: "blind had DiskFailing, and may still: podthaw can no longer check it. Run: podthaw why node/blind"}
