@@ -1579,6 +1579,8 @@ spec:
                         required: [action, target, summary, destroys]
                     endedAt: {description: 'When it was last found, if it is over. It is kept for a while, since it explains
                         what happened then.', type: string}
+                    interrupted: {description: Whether it has endedAt only because its check can no longer judge it. Then
+                        it may not be over., type: boolean}
                   required: [type, reason, summary, nextStep]
               unchecked:
                 description: The conditions that could not be judged. Absent where none was.

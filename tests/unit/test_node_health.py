@@ -1,6 +1,7 @@
 """How the findings of a node's checks are held, bounded, written, recorded and replayed."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -11,16 +12,18 @@ from podthaw.api.node_health import (
     KUBELET_UNHEALTHY,
     MAX_VICTIMS,
     NODE_CONDITIONS,
+    TASKS_HUNG,
     Culprit,
     NodeFinding,
     PodName,
 )
-from podthaw.api.record import format_time
+from podthaw.api.record import Condition, format_time
 from podthaw.api.stuck import RemedyRecord
 from podthaw.api.usage import NodeStatus
 from podthaw.explain.node_health.report import MAX_PRESENT_FINDINGS, CheckResult, gravest_first, run_analyzer
 from podthaw.usage.node_checks import NodeScene
 from podthaw_cli.backends import node_checks
+from podthaw_sidecar.node_health import events
 from podthaw_sidecar.node_health.changes import findings_changed
 from podthaw_sidecar.node_health.tracker import FindingTracker
 from tests.support import scripted_checks
@@ -68,8 +71,28 @@ def test_a_finding_that_could_not_be_judged_for_a_while_keeps_its_since():
     tracker = FindingTracker()
     read(tracker, 100, DEAD)
     assert read(tracker, 110, unchecked=True) == [span(100, 100)]
-    assert tracker.raised == {KUBELET_UNHEALTHY}
+    assert tracker.raised == {KUBELET_UNHEALTHY} and tracker.findings(110)[0].interrupted
     assert read(tracker, 900, DEAD) == [span(100)]
+    read(tracker, 1000)
+    read(tracker, 1010, unchecked=True)
+    assert [finding.interrupted for finding in tracker.findings(1010)] == [False]
+
+
+def test_a_hung_task_is_seen_to_run_again_though_it_has_used_up_the_kernels_reports():
+    tracker = FindingTracker()
+    for now, findings in ((100, [replace(DEAD, type=TASKS_HUNG)]), (110, [])):
+        tracker.update("kernel", (TASKS_HUNG, CLOCK_OFF), CheckResult(findings, {TASKS_HUNG: "used up"}), now)
+    assert [(bool(one.ended_at), one.interrupted) for one in tracker.findings(110)] == [(True, False)]
+
+
+def test_a_condition_that_keeps_coming_back_has_one_event_in_ten_minutes(monkeypatch):
+    clock, posted = SimpleNamespace(now=0), []
+    monkeypatch.setattr(events, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(events, "post_event", lambda *arguments, host: posted.append(clock.now))
+    poster = events.NodeEvents(SimpleNamespace(may_write=lambda **_: True, client=None, node_owner=dict, node="n"))
+    for clock.now in range(0, 3000, 10):
+        poster.post([Condition(DISK_FILLING, "True", "Full", "It is full.", format_time(min(clock.now, 1000)))])
+    assert posted == [0, 600, 1200]
 
 
 @pytest.mark.parametrize(("booted_at", "expected"), [(0, [span(100)]), (510, [span(520), span(100, 500)])])

@@ -15,6 +15,8 @@ from podthaw.node.log_lines import known_kernel_lines, known_lines
 from podthaw.node.mount_devices import MountDevices
 from podthaw.node.tree import LiveTree
 from podthaw.usage.samples import Mount
+from podthaw_cli.backends import node_checks
+from tests.support import scripted_checks
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process
 from tests.unit.test_causes_above_the_kernel import DONE, SANDBOX, TIMEOUT, expect, nothing_left, only_the_sandbox
@@ -118,6 +120,39 @@ def test_the_disk_is_blamed_only_for_an_error_of_its_own(scene, error, fault, ca
     diagnosis = expect(scene, cause, words)
     assert (actions(diagnosis) == []) == (cause == "NodeDisk") and "ops/backup" not in diagnosis["summary"]
     assert bool(fault) == any("ops/backup" in said["text"] for said in diagnosis["quotes"])
+
+
+def test_a_plugins_own_read_only_root_is_not_the_nodes_disk(scene):
+    nothing_left(scene)
+    ended(scene, unmount_error("rpc error: code = Internal desc = open /tmp/state: read-only file system"))
+    expect(scene, "VolumeUnmount")
+
+
+def record_findings(scene, monkeypatch, *findings):
+    monkeypatch.setattr(node_checks, "CHECKS", scripted_checks.CHECKS)
+    facts = {"at": 1010, "facts": {"findings": list(map(to_json, findings))}}
+    put(scene.folder / "1/sources/check-disk.json", json.dumps(facts))
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "whole_node", "cause"),
+    [
+        ("read-only file system", "FilesystemReadOnly", True, "FilesystemReadOnly"),
+        ("no space left on device", "InodesFilling", True, "InodesFilling"),
+        ("read-only file system", "DiskFilling", True, "NodeDisk"),
+        ("input/output error", "DiskFailing", False, "NodeDisk"),  # of another pod's volume
+    ],
+)
+def test_a_stuck_pod_is_led_only_to_the_fault_of_that_disk(scene, monkeypatch, error, kind, whole_node, cause):
+    only_the_sandbox(scene)
+    ended(scene, stop_error(f"{STATUS_FILE}: {error}"))
+    record_findings(scene, monkeypatch, NodeFinding(kind, "So", "It is so.", "Mend it.", whole_node=whole_node))
+    question = ("why", "db-0", "-n", "shop", "--from", scene.folder)
+    answer = json.loads(in_process(*question, "-o", "json").out)
+    assert [finding["cause"] for finding in answer["findings"]] == [cause]
+    assert "Force delete: Unsafe" in in_process(*question).out
+    quotes = [said["text"] for said in answer["items"][0]["status"]["diagnosis"]["quotes"]]
+    assert (f"{kind}: It is so." in quotes) == whole_node
 
 
 def test_a_runtime_that_died_of_a_full_disk_is_not_restarted(scene):

@@ -1,12 +1,15 @@
 """`why` with a node's own findings, from saved objects. tests/cluster has the rights and the requests."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from podthaw.api.ending import Eviction
-from podthaw.api.node_health import NodeFinding
+from podthaw.api.node_health import NODE_CONDITIONS, NodeFinding
 from podthaw.api.record import from_json, to_json
+from podthaw.bundle.batching import BatchCollector
+from podthaw.bundle.model import GetNodeUsage, ListNodeUsages
 from podthaw.explain.node_health.roles import with_heaviest_user
 from podthaw.kube.pods import pod_of
 from podthaw_sidecar.publish.node_faults import NodeFaults
@@ -17,6 +20,7 @@ LOW_ON_DISK = (
     "The node was low on resource: ephemeral-storage. Threshold quantity: 2Gi, available: 1843Mi. "
     "Container app was using 64Ki, request is 0, has larger consumption of ephemeral-storage."
 )
+NO_ADDRESS = 'Failed to create pod sandbox: plugin type="bridge" failed (add): failed to allocate for range 0: no IP addresses available in range set: 10.244.0.1-10.244.0.254'
 HOG = {"pod": {"name": "hog", "namespace": "batch", "uid": "uid-of-hog"}, "detail": "9Gi in the emptyDir cache"}
 RESTART = {"action": "RestartKubelet", "target": "kubelet.service", "summary": "Restart kubelet.service"}
 RESTART |= {"destroys": "Nothing.", "wholeNode": True, "byHand": "systemctl restart kubelet"}
@@ -116,7 +120,7 @@ def test_an_ended_finding_shows_only_with_since_unless_its_check_went_blind(dump
     answer = dump.answer("node/node1", "--since", "1h")
     assert [(finding["cause"], finding["over"]) for finding in answer["findings"]] == [("LowMemory", True)]
     assert [(entry["until"], "batch/hog" in entry["summary"]) for entry in answer["timeline"]] == [(ago(300), True)]
-    usage["status"]["unchecked"] = ["LowMemory"]
+    usage["status"]["findings"][0]["interrupted"] = True
     assert "could not be checked since" in dump.finding("node/node1")["summary"]
 
 
@@ -168,8 +172,7 @@ def test_a_crash_that_the_fault_does_not_explain_stays_its_own(dump, kind, log):
 
 def test_a_pod_that_gets_no_address_is_told_once_with_its_node(dump):
     pod = dump.pod("api", waiting("ContainerCreating"))
-    error = 'Failed to create pod sandbox: plugin type="bridge" failed (add): failed to allocate for range 0: no IP addresses available in range set: 10.244.0.1-10.244.0.254'
-    dump.event(pod, "FailedCreatePodSandBox", error, first=500, count=30)
+    dump.event(pod, "FailedCreatePodSandBox", NO_ADDRESS, first=500, count=30)
     report(dump, found("PodAddressesLeaked"))
     assert [dump.causes(question) for question in ("api", "node/node1", "-A")] == [["PodAddressesLeaked"]] * 3
 
@@ -227,3 +230,161 @@ def test_nodeusages_alone_are_enough_and_their_text_stays_text(dump, tmp_path):
     for question in ([], ["nodes"], ["node/node1"]):
         printed = in_process("why", *question, "--from", saved).out
         assert printed.startswith("node/node1: DiskFailing") and "\x1b" not in printed
+
+
+DATA = {
+    "spec": {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]},
+    "container": {"volumeMounts": [{"name": "data", "mountPath": "/data"}]},
+}
+READ_ONLY_ROOT = DATA | {"container": DATA["container"] | {"securityContext": {"readOnlyRootFilesystem": True}}}
+TIMED_OUT = "fatal: dial tcp 203.0.113.7:5432: i/o timeout"
+
+
+@pytest.mark.parametrize(
+    ("kind", "whole_node", "log", "options", "is_the_nodes"),
+    [
+        ("DiskFilling", True, "write /data/x: no space left on device", DATA, False),
+        ("FilesystemReadOnly", False, "open /tmp/x: read-only file system", READ_ONLY_ROOT, False),
+        ("DiskFailing", True, "open /tmp/x: read-only file system", READ_ONLY_ROOT, False),
+        ("FilesystemReadOnly", False, "open /data/x: read-only file system", READ_ONLY_ROOT, True),
+        ("DiskFailing", False, "read /data/x: input/output error", DATA, True),
+    ],
+)
+def test_a_victims_file_error_is_the_nodes_only_if_that_fault_can_give_it(
+    dump, kind, whole_node, log, options, is_the_nodes
+):
+    pod = crashing(dump, f"fatal: {log}", **options)
+    report(dump, found(kind, wholeNode=whole_node, victims=[name_of(pod)]))
+    about = [finding["subject"]["name"] for finding in dump.findings("api")]
+    assert about == (["node1"] if is_the_nodes else ["api", "node1"])
+
+
+def test_a_timeout_keeps_its_own_finding_beside_a_full_conntrack_table_that_reaches_the_pod(dump):
+    crashing(dump, TIMED_OUT)
+    [finding] = report(dump, found("NearConntrackLimit"))["status"]["findings"]
+    own, nodes = dump.findings("api")
+    assert (own["cause"], nodes["certainty"]) == ("ConnectionTimedOut", "Likely")
+    assert "probably why the pod api has ConnectionTimedOut" in nodes["summary"]
+    assert sorted(dump.causes("-A")) == ["ConnectionTimedOut", "NearConntrackLimit"]
+    for change in ({"since": ago(5)}, {"since": ago(900), "wholeNode": False, "victims": [HOG["pod"]]}):
+        finding |= change  # it began long after the timeouts, or is the table of another pod's network namespace
+        assert dump.causes("api") == ["ConnectionTimedOut"]
+
+
+def with_condition(dump, pod, kind, reason, since=100):
+    status = {"sampledAt": ago(0), "validUntil": ago(-300), "conditions": [condition(kind, True, reason, "So.", since)]}
+    spec = {"podUID": pod["metadata"]["uid"], "nodeName": "node1"}
+    return dump.add("PodUsage", pod["metadata"]["name"], apiVersion="podthaw.dev/v1", spec=spec, status=status)
+
+
+def test_a_hung_pod_keeps_the_finding_that_says_what_it_waits_for(dump):
+    pod = dump.pod("api")
+    with_condition(dump, pod, "Hung", "NFS")
+    usage = report(dump, found("TasksHung", wholeNode=False, victims=[name_of(pod)]))
+    assert dump.causes("api") == ["Hung"]
+    usage["status"]["findings"] = [found("DiskFailing", victims=[name_of(pod)])]
+    assert dump.causes("api") == ["Hung", "DiskFailing"]
+
+
+def test_an_oom_kill_is_laid_to_the_shortage_of_its_own_time(dump):
+    pod = dump.pod("api")
+    with_condition(dump, pod, "OOMKilled", "NodeOutOfMemory", since=1500)
+    usage = report(dump, found("LowMemory", "BelowThreshold", since=ago(60), culprits=[HOG]))
+    assert dump.causes("api") == ["OOMKilled"]
+    kill = {"since": ago(1500), "endedAt": ago(1200), "wholeNode": False, "victims": [name_of(pod)]}
+    usage["status"]["findings"] = [found("LowMemory", "OOMKill", culprits=[HOG], **kill)]
+    assert dump.finding("api")["culprits"] == [HOG]
+    assert "LowMemory" in checked(dump)
+
+
+def test_a_monitoring_agents_condition_gives_way_only_to_a_finding_of_the_same_thing(dump):
+    dump.node1["status"]["conditions"].append(condition("ReadonlyFilesystem", True, "FilesystemIsReadOnly"))
+    usage = report(dump, found("FilesystemReadOnly"))
+    assert dump.causes("node/node1") == ["FilesystemReadOnly"]
+    usage["status"]["findings"] = [found("ClockOff")]
+    assert sorted(dump.causes("node/node1")) == ["ClockOff", "NodeProblem"]
+
+
+def test_a_finding_that_was_seen_to_end_stays_over_when_its_check_goes_blind_later(dump):
+    pod = dump.pod("api")
+    hung = found("TasksHung", endedAt=ago(300), wholeNode=False, victims=[name_of(pod)])
+    report(dump, hung, unchecked=["TasksHung"])
+    assert dump.findings("node/node1") == [] and "TasksHung" not in dump.run("api").err
+    hung["interrupted"] = True
+    assert "it had TasksHung when that could last be checked" in dump.run("api").err
+    assert checked(dump, "--fail-on", "nodes", "--ignore", "why") == ["TasksHung"]
+
+
+def test_a_culprit_that_is_only_suspected_is_not_called_the_heaviest_user_for_sure(dump):
+    pod = evicted(dump)
+    suspected = found("DiskFilling", likely=True, culprits=[HOG | {"pod": name_of(pod)}])
+    report(dump, suspected)
+    eviction = with_heaviest_user(Eviction("ephemeral-storage"), [from_json(suspected, NodeFinding)], pod_of(pod), NOW)
+    assert eviction.heaviest_user.startswith("probably this pod")
+    assert "was probably this pod itself" in dump.finding("api")["summary"]
+
+
+def test_a_fault_that_explains_nothing_hides_no_other_finding(dump):
+    dump.node1["spec"] = {"unschedulable": True}
+    scheduled = condition(
+        "PodScheduled", False, "Unschedulable", "0/1 nodes are available: 1 node(s) were unschedulable."
+    )
+    dump.pod("api", node=None, status={"conditions": [scheduled]})
+    before = dump.causes("api")
+    report(dump, found("ClockOff"))
+    assert dump.causes("api") == before != []
+
+
+def test_a_pod_that_a_nodes_pressure_keeps_away_is_led_to_who_causes_it(dump):
+    dump.node1["spec"] = {"taints": [{"key": "node.kubernetes.io/disk-pressure", "effect": "NoSchedule"}]}
+    dump.node1["status"]["conditions"].append(condition("DiskPressure", True))
+    message = "0/1 nodes are available: 1 node(s) had untolerated taint {node.kubernetes.io/disk-pressure: }."
+    dump.pod("api", node=None, status={"conditions": [condition("PodScheduled", False, "Unschedulable", message)]})
+    report(dump, found("DiskFilling", culprits=[HOG]), found("ClockOff"))
+    assert dump.causes("api") == ["DiskFilling"]
+
+
+def checked(dump, *options):
+    answer = in_process("check", "-A", "--from", dump.write(), "-o", "json", *options, status=None)
+    dump.notices = answer.err
+    return [item["problem"] for item in json.loads(answer.out)["items"]]
+
+
+@pytest.mark.parametrize("kind", NODE_CONDITIONS)
+def test_check_passes_well_pods_beside_a_fault_that_a_ci_runner_can_have_all_along(dump, kind):
+    pod = dump.pod("api")
+    [finding] = report(dump, found(kind, culprits=[{"pod": name_of(pod)}]))["status"]["findings"]
+    is_grave = kind in ("DiskFailing", "FilesystemReadOnly", "KubeletUnhealthy", "RuntimeUnhealthy")
+    assert checked(dump) == ([kind] if is_grave else [])
+    assert is_grave or f"node/node1 ({kind})" in dump.notices
+    finding["warning"] = True
+    assert checked(dump) == [] and checked(dump, "--fail-on", "nodes") == [kind]
+
+
+@pytest.mark.parametrize("trouble", ["pressure", "eviction", "no address"])
+def test_check_fails_on_a_nodes_finding_where_it_failed_without_it(dump, trouble):
+    kind = "DiskFilling"
+    dump.pod("well")
+    if trouble == "pressure":
+        dump.node1["status"]["conditions"].append(condition("DiskPressure", True))
+    elif trouble == "eviction":
+        evicted(dump)
+    else:
+        pod = dump.pod("api", waiting("ContainerCreating"))
+        dump.event(pod, "FailedCreatePodSandBox", NO_ADDRESS, first=500, count=30)
+        kind = "PodAddressesLeaked"
+    [before] = checked(dump)
+    report(dump, found(kind))
+    assert checked(dump) == [kind] and checked(dump, "--ignore", before) == []
+
+
+def test_many_nodes_usages_are_read_with_one_list():
+    asked = []
+
+    def read(query):
+        asked.append(query)
+        return {"node0": "its status"}
+
+    queries = [GetNodeUsage(f"node{number}") for number in range(50)]
+    assert BatchCollector(SimpleNamespace(read=read))(queries) == ["its status", *[None] * 49]
+    assert asked == [ListNodeUsages()]

@@ -376,6 +376,13 @@ spec:
         severity: info
       annotations:
         summary: '{{`{{`}} $labels.node }} has restarted. Run: podthaw why node/{{`{{`}} $labels.node }}'
+    - alert: PodthawNodeCheckBlind
+      expr: max by (node, condition) (last_over_time(podthaw_node_condition[1h])) == 1 unless on (node, condition) podthaw_node_condition and on (node) podthaw_sidecar_last_tick_age_seconds
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{`{{`}} $labels.node }} had {{`{{`}} $labels.condition }}, and may still: podthaw can no longer check it. Run: podthaw why node/{{`{{`}} $labels.node }}'
     - alert: PodthawSidecarNotSampling
       expr: max by (node) (podthaw_sidecar_last_tick_age_seconds) > 90
       for: 2m

@@ -10,6 +10,7 @@ from typing import Any
 
 from podthaw.api.history import HistorySpec
 from podthaw.api.kinds import NAMESPACES, Kind
+from podthaw.api.node_health import NodeFinding
 from podthaw.api.record import NAMESPACE, Identity, digest, format_time, unix_seconds
 from podthaw.api.release import BROKEN_BY_RELEASE
 from podthaw.api.stuck import Evidence, Phase, StuckPod
@@ -23,6 +24,7 @@ from podthaw.bundle.recording import Recording, RecordingReader, unpack_recordin
 from podthaw.bundle.sources import PodOfInterest
 from podthaw.explain.running.conditions import update_conditions
 from podthaw.explain.terminating.diagnosis import examine, is_stuck_in_the_kernel
+from podthaw.explain.terminating.node_faults import faults_that_bear_on
 from podthaw.explain.terminating.on_record import STUCK_AFTER_SECONDS
 from podthaw.history.coverage import Leak
 from podthaw.history.endings import fold
@@ -352,6 +354,9 @@ class Replay:
         names = self._pods[uid].container_names if uid in self._pods else {}
         return PodOfInterest(uid, names, self._pod_name(uid), self._pod_name)
 
+    def _node_findings(self) -> list[NodeFinding]:
+        return [finding for status in self._recorded_node.values() for finding in status.findings]
+
     def _evidence(self, uids: list[str]) -> dict[str, Evidence]:
         if not self.recording.samples:
             return {}
@@ -363,6 +368,7 @@ class Replay:
         for uid, subject in subjects.items():
             found[uid] = evidence_of(digest(f"{uid}{now}"), uid, subject, earlier[0] if earlier else None, last)
             found[uid].sampled_at = None if now is None else format_time(now)
+            found[uid].node_faults = found[uid].node_faults or faults_that_bear_on(uid, self._node_findings())
         return found
 
     def _bundle(self, uids: list[str]) -> Bundle:
@@ -448,6 +454,9 @@ class Local(Replay):
             record_checks(self._scope.root, self.recording.samples[-1])
             self._has_checks = True
         return super().nodes(with_checks)
+
+    def _node_findings(self) -> list[NodeFinding]:
+        return []  # the checks can take 45 s, so only a question about the node waits for them
 
     def stuck(self, pods: list[Pod] | None = None) -> list[StuckPod]:
         self._sample(with_evidence=True)

@@ -44,7 +44,7 @@ from podthaw_cli.commands.check_rules import (
     present_states,
     unjudged_conditions,
 )
-from podthaw_cli.commands.check_why import Ignored, joined, parse_ignored, unread_lists, unused_notices
+from podthaw_cli.commands.check_why import Ignored, joined, node_notices, parse_ignored, unread_lists, unused_notices
 from podthaw_cli.commands.investigation import Investigation
 from podthaw_cli.commands.suggestions import scope_hint, with_hint
 from podthaw_cli.freshness import is_doubtful
@@ -338,6 +338,7 @@ def run_check(
     is_empty = is_scope_empty(bundle, findings)
     checked = list(bundle.subjects.values())
     notices = _notices(bundle, criteria, has_since)
+    of_nodes = list(node_problems(backend, bundle, criteria))
     if not ignored.why:
         explanation = Investigation(backend, scope, reads_logs=False).of_scope(bundle.stuck_pods)
         unread = list(unread_lists(explanation, backend.namespace))
@@ -346,8 +347,7 @@ def run_check(
             Subject.of_pod(pod) for pod in bundle.pods.values() if not pod.finished
         ]  # also those that never ran
         is_empty = is_empty and not (checked or explanation.findings or unread)
-        notices += unused_notices(explanation) + caveats(explanation)
-    of_nodes = list(node_problems(backend, bundle, criteria))
+        notices += unused_notices(explanation) + node_notices(explanation, of_nodes + findings) + caveats(explanation)
     told = {(finding.subject.name, finding.cause) for finding in of_nodes if finding.cause != NOT_MEASURED}
     findings = [f for f in findings if f.subject.kind != NODE.name or (f.subject.name, f.cause) not in told]
     findings = [finding for finding in (*of_nodes, *findings) if finding.cause not in ignored.causes]

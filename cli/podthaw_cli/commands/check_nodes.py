@@ -41,9 +41,10 @@ def _of_node(name: str, status: NodeStatus, criteria: Criteria, start: int) -> I
         if finding.ended_at is None:
             found.add(finding.type)
             yield Finding(subject, finding.type, finding.summary, finding.next_step)
-        elif finding.type not in found and parse_time(finding.ended_at) >= start:
+        elif finding.type not in found and (finding.interrupted or parse_time(finding.ended_at) >= start):
             found.add(finding.type)
-            yield Finding(subject, finding.type, f"Until {local_time(parse_time(finding.ended_at))}: {finding.summary}")
+            when = f"{'Unchecked since' if finding.interrupted else 'Until'} {local_time(parse_time(finding.ended_at))}"
+            yield Finding(subject, finding.type, f"{when}: {finding.summary}")
     unchecked = NODE_CONDITIONS if status.unchecked is None else status.unchecked
     reasons = {entry.value: entry.reason for entry in status.unavailable}
     for kind in unchecked:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from podthaw.api import node_health
 from podthaw.api.kinds import CLAIM, NAMESPACES, NODE, POD, SERVICE
-from podthaw.api.node_health import CPU_CROWDED, NODE_CONDITIONS
+from podthaw.api.node_health import NODE_CONDITIONS
 from podthaw.api.stuck import Cause
 from podthaw.api.usage import CONDITIONS, CRASH_LOOPING, FAILED, NOT_READY, OOM_KILLED, RESTARTED
 from podthaw.bundle.model import ListAll, Subject
@@ -42,6 +43,13 @@ _JOB_FAILURES = (
     JobCause.FAILED_BY_POLICY,
 )
 _IDLE_CAUSES = (WorkloadCause.SCALED_TO_ZERO, ServiceCause.NO_PODS, ServiceCause.NO_ENDPOINTS)
+# These fail by themselves. A CI runner can have a node's other faults all along, since kind shares its kernel and limits.
+_GRAVE_FAULTS = (
+    node_health.DISK_FAILING,
+    node_health.FILESYSTEM_READ_ONLY,
+    node_health.KUBELET_UNHEALTHY,
+    node_health.RUNTIME_UNHEALTHY,
+)
 
 
 class Ignored(NamedTuple):
@@ -137,11 +145,24 @@ def _is_only_a_condition(finding: Finding, has_since: bool) -> bool:
     """Those are for --fail-on, unless one leaves a Service without pods. An OOM kill fails unless it is before --since."""
     if finding.cause == OOM_KILLED and not has_since:
         return False
-    if finding.evidence and finding.is_weak:  # a node's warning
-        return True
-    if finding.cause == CPU_CROWDED:
-        return not any(subject.kind == SERVICE.name for subject in finding.affects)
     return finding.cause in CONDITIONS and not any(subject.kind == SERVICE.name for subject in finding.affects)
+
+
+def _is_failure(finding: Finding, ignored: Ignored, has_since: bool) -> bool:
+    """A node's own finding fails if one of those that it stands for would."""
+    if finding.evidence is None:
+        return not _is_only_a_condition(finding, has_since)
+    if not finding.stands_for:
+        return finding.cause in _GRAVE_FAULTS and not finding.is_weak
+    causes = [cause for cause in finding.stands_for if cause not in ignored.causes]
+    return not all(_is_only_a_condition(replace(finding, cause=cause), has_since) for cause in causes)
+
+
+def node_notices(explanation: Explanation, problems: Sequence[Finding]) -> list[str]:
+    failed = {problem.cause for problem in problems if problem.subject.kind == NODE.name}
+    passed = [f for f in explanation.findings if f.evidence and f.cause not in failed]
+    words = listing(dict.fromkeys(f"{name_to_ask_about(f.subject)} ({f.cause})" for f in passed))
+    return [f"Passed, unless you give --fail-on nodes: {words}. podthaw why says more."] if passed else []
 
 
 def _is_unused(finding: Finding) -> bool:
@@ -194,7 +215,7 @@ def joined(problems: list[Finding], explanation: Explanation, ignored: Ignored, 
         is_ignored = finding.cause in ignored.causes or finding.subject.kind in ignored.kinds or _is_unused(finding)
         is_ignored = is_ignored or finding.cause in tuple(GraceCause)  # on its way out, and not stuck yet
         is_over = start is not None and _ended_before(finding, explanation, start)
-        if not (is_told or is_ignored or is_over or _is_only_a_condition(finding, start is not None)):
+        if not (is_told or is_ignored or is_over) and _is_failure(finding, ignored, start is not None):
             roots.append(_as_problem(finding))
     return [*roots, *own.values()]
 

@@ -52,9 +52,9 @@ def _present(finding: NodeFinding, now: float | None) -> str:
     return f"{finding.type}{age}: {hedge}{finding.summary}"
 
 
-def _ended(finding: NodeFinding, status: NodeStatus, now: float | None) -> str:
+def _ended(finding: NodeFinding, now: float | None) -> str:
     when = f"{format_age(finding.ended_at, now)} ago" if now else f"at {finding.ended_at}"
-    if finding.type in (status.unchecked or ()):
+    if finding.interrupted:
         return f"{finding.type}, last seen {when} and not checked since: {finding.summary}"
     return f"Over: {finding.type}, last seen {when}: {finding.summary}"
 
@@ -74,7 +74,7 @@ def trouble_sentences(status: NodeStatus, now: float | None) -> Iterator[str]:
         yield from (f"Its sidecar is starved. {p.message}" for p in status.sidecar.problems if p.reason == STARVED)
     ended = [finding for finding in status.findings if finding.ended_at is not None]
     for finding in ended[:_MAX_ENDED]:
-        yield _ended(finding, status, now)
+        yield _ended(finding, now)
     by_reason: dict[str, list[str]] = {}
     reasons = {entry.value: entry.reason for entry in status.unavailable}
     for kind in status.unchecked or ():

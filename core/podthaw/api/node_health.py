@@ -113,6 +113,8 @@ class NodeFinding(Record):
     """What a PodRelease can ask for, least destructive first."""
     ended_at: str | None = None
     """When it was last found, if it is over. It is kept for a while, since it explains what happened then."""
+    interrupted: bool = False
+    """Whether it has endedAt only because its check can no longer judge it. Then it may not be over."""
 
 
 class FaultRole(StrEnum):

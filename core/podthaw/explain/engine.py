@@ -15,6 +15,8 @@ An analyzer relates to others through what it yields:
   variant         Findings with the same subject, cause and variant are told once. It is often a container's name.
   group           Fifty pods wait for one NFS server. Findings of one group are told once, whatever their subjects.
   impact          Takes the place of the subject's own. The gravest among that and the affected objects' sets the rank.
+  stands_for      A node's own finding explains only the trouble whose finding it has replaced: a clock that is off does
+                  not keep a pod from being scheduled there.
   precedence      Orders one subject's findings among themselves: a failed disk comes before the kubelet that it killed.
 """
 
@@ -92,6 +94,16 @@ def _key_of(finding: Finding) -> Hashable:
     return (finding.cause, finding.group) if finding.group else (finding.subject, finding.cause, finding.variant)
 
 
+def explains_nothing(root: Finding) -> bool:
+    return root.is_weak or (root.evidence is not None and not root.stands_for)
+
+
+def _can_cause(root: Finding, finding: Finding) -> bool:
+    if finding.only_by:
+        return not root.is_weak and any(cause in finding.only_by for cause in (root.cause, *root.stands_for))
+    return not explains_nothing(root)
+
+
 class _Roots:
     """The root causes of each subject, from the results of all that were visited."""
 
@@ -111,10 +123,7 @@ class _Roots:
         fallbacks: list[Finding] = []
         for finding in drop_superseded([result for result in results if isinstance(result, Finding)]):
             deeper = self.of(finding.caused_by, chain) if finding.caused_by else []
-            deeper = [root for root in deeper if not root.is_weak]
-            if finding.only_by:
-                deeper = [root for root in deeper if root.cause in finding.only_by]
-            if deeper:
+            if deeper := [root for root in deeper if _can_cause(root, finding)]:
                 roots += deeper
             elif finding.is_fallback:
                 fallbacks.append(finding)
@@ -123,7 +132,7 @@ class _Roots:
         for result in results:
             if isinstance(result, Includes):
                 roots += self.of(result.subject, chain)
-        return fallbacks + roots if all(root.is_weak for root in roots) else roots
+        return fallbacks + roots if all(map(explains_nothing, roots)) else roots
 
 
 def _merged(told: Iterable[Finding], reached: Mapping[Subject, list[Finding]]) -> list[Finding]:
@@ -138,10 +147,11 @@ def _merged(told: Iterable[Finding], reached: Mapping[Subject, list[Finding]]) -
                 affected[key] |= dict.fromkeys((subject, root.subject, *root.affects))
     merged = []
     for key, findings in alike.items():
-        best = min(findings.values(), key=lambda finding: finding.certainty != Certainty.CONFIRMED)
+        best = min(findings.values(), key=lambda one: (one.certainty != Certainty.CONFIRMED, one.is_weak))
         since = min((finding.since for finding in findings.values() if finding.since), default=None)
         affects = tuple(subject for subject in affected[key] if subject != best.subject)
-        merged.append(replace(best, since=since, affects=affects))
+        stands_for = tuple(dict.fromkeys(cause for finding in findings.values() for cause in finding.stands_for))
+        merged.append(replace(best, since=since, affects=affects, stands_for=stands_for))
     return merged
 
 

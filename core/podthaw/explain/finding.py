@@ -75,6 +75,7 @@ class Finding(Struct, frozen=True):
     # For a node's own finding.
     evidence: NodeFinding | None = None  # with its culprits and remedies
     runs_out_at: float | None = None
+    stands_for: tuple[str, ...] = ()  # the causes of the findings whose place it has taken
 
     # For an object that does not go away.
     blocker: str = ""  # the cgroup, mount, process, finalizer or node

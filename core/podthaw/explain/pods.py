@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec.structs import replace
 
 from podthaw.api.kinds import JOB
-from podthaw.api.node_health import DISK_FAILING, DISK_FILLING, FILESYSTEM_READ_ONLY, INODES_FILLING
 from podthaw.api.stuck import Cause
 from podthaw.bundle.model import Bundle, ListStuck, Subject
 from podthaw.explain.crashing.exits import crashing
@@ -22,7 +21,7 @@ from podthaw.explain.finding import CauseWord, Certainty, Finding, Impact, Inclu
 from podthaw.explain.nodes.causes import NOT_READY_CAUSES, NodeCause
 from podthaw.explain.nodes.eviction import being_removed, ended_by_its_node
 from podthaw.explain.nodes.node import on_a_sick_node
-from podthaw.explain.nodes.ties import with_its_node
+from podthaw.explain.nodes.ties import with_its_node, with_its_nodes_disk
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.pod_status import is_ready, last_exit, own_containers
 from podthaw.explain.probes.failures import cut_short_by_a_probe, killed_by_a_probe, not_ready
@@ -43,7 +42,6 @@ from podthaw.text import count, duration_in_words
 _PATIENCE_SECONDS = 300  # for a pod that is not ready and shows no error
 _AGE_UNKNOWN = "The files do not show how long this has lasted, so it may only be starting."
 _LOOK = "Read its Events and its log: `kubectl describe pod {pod} -n {namespace}`, `kubectl logs {pod} -n {namespace} --all-containers`."
-_DISK_FAULTS = (DISK_FAILING, FILESYSTEM_READ_ONLY, DISK_FILLING, INODES_FILLING)
 
 
 class PodCause(CauseWord):
@@ -63,7 +61,7 @@ def _stuck_terminating(pod: Pod, bundle: Bundle) -> Iterator[Finding]:
         node = Subject.of_node(pod.spec.node_name)
         finding = replace(finding, caused_by=node, only_by=(*NOT_READY_CAUSES, NodeCause.GONE))
     elif diagnosis.cause == Cause.NODE_DISK and pod.spec.node_name:
-        finding = replace(finding, caused_by=Subject.of_node(pod.spec.node_name), only_by=_DISK_FAULTS)
+        finding = with_its_nodes_disk(finding, pod.spec.node_name, bundle)
     yield finding
 
 

@@ -7,12 +7,12 @@ A finding also leaves the present ones when its check can no longer judge it, or
 end, so it keeps its `since` if the next judgement finds it again. Whatever has left is kept for an hour.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from podthaw.api.node_health import NodeFinding
+from podthaw.api.node_health import TASKS_HUNG, NodeFinding
 from podthaw.api.record import format_time, parse_time
 from podthaw.explain.node_health.report import CheckResult, gravest_first
 
@@ -62,10 +62,10 @@ class FindingTracker:
         for finding in findings:
             found_at = parse_time(finding.ended_at) if finding.ended_at else written_at
             is_from_this_boot = found_at >= booted_at
-            is_over = finding.ended_at is not None or not is_from_this_boot
+            is_over = (finding.ended_at is not None and not finding.interrupted) or not is_from_this_boot
             self._end(_Tracked(finding, found_at, None, seen_to_end=is_over, is_from_this_boot=is_from_this_boot))
 
-    def update(self, check: str, types: Iterable[str], result: CheckResult, now: float) -> None:
+    def update(self, check: str, types: Collection[str], result: CheckResult, now: float) -> None:
         before = [tracked for tracked in self._present if tracked.check == check]
         after: list[_Tracked] = []
         for finding in gravest_first(result.findings):
@@ -83,6 +83,8 @@ class FindingTracker:
                 self._end(missing)
         self._present = [tracked for tracked in self._present if tracked.check != check] + after
         judged = set(types) - set(result.unchecked)
+        if judged and TASKS_HUNG in types:  # a known task is followed to its end, also once the kernel reports no more
+            judged.add(TASKS_HUNG)
         for tracked in self._ended:
             if tracked.finding.type in judged and tracked.check in (check, None):
                 tracked.seen_to_end = True
@@ -126,4 +128,5 @@ class FindingTracker:
             if finding.seconds_left is not None:
                 finding = replace(finding, seconds_left=max(0, round(finding.seconds_left + tracked.found_at - now)))
             present.append(finding)
-        return gravest_first(present) + [tracked.finding for tracked in self._ended]
+        ended = [replace(tracked.finding, interrupted=not tracked.seen_to_end) for tracked in self._ended]
+        return gravest_first(present) + ended

@@ -239,7 +239,8 @@ def _runs_as(case: _Case) -> _Detail:
     return _Detail(f"It runs as {_user(case)}.")
 
 
-ON_THE_NODES_DISK = "OnNodeDisk"  # the reason of a finding with one of these causes
+# The reason of a finding with one of these causes, if its file is in a place that is meant to be writable.
+ON_THE_NODES_DISK, ON_A_VOLUME = "OnNodeDisk", "OnVolume"
 FILE_ERRORS = (LogCause.NO_SPACE_LEFT, LogCause.READ_ONLY_FILESYSTEM, LogCause.VOLUME_IO_ERROR)
 
 
@@ -270,17 +271,19 @@ class _Place(NamedTuple):
         return f"{self.path} is on {volume}" if self.path else f"The file is probably on {volume}"
 
 
-def _is_on_the_nodes_disk(case: _Case) -> bool:
-    """Whether the error's file is, or must be, on the node's own disk, and is meant to be writable."""
+def _writable_place(case: _Case) -> str:
+    """Where the error's file is, or must be. Empty if that is unknown, in memory, or meant to be read-only."""
     place, volumes = _place_of(case), case.context.pod.spec.volumes
     if place.mount and place.volume:
+        if place.mount.read_only or place.volume.is_in_memory or not _holds_data(place.volume):
+            return ""
         is_local = place.volume.host_path is not None or place.volume.empty_dir is not None
-        return is_local and not place.volume.is_in_memory and not place.mount.read_only
-    if _security(case)[0].read_only_root_filesystem or re.search(
-        r"/(?:dev|sys|proc)/|shared memory", case.error.message
-    ):
-        return False
-    return place.path is not None or not any(volume.telling or volume.is_in_memory for volume in volumes)
+        return ON_THE_NODES_DISK if is_local else ON_A_VOLUME
+    is_special = re.search(r"/(?:dev|sys|proc)/|shared memory", case.error.message)
+    if is_special or _security(case)[0].read_only_root_filesystem:
+        return ""
+    is_known = place.path is not None or not any(volume.telling or volume.is_in_memory for volume in volumes)
+    return ON_THE_NODES_DISK if is_known else ""
 
 
 def _holds_data(volume: Volume) -> bool:
@@ -474,6 +477,4 @@ def log_finding(
         group=detail.group,
         caused_by=detail.caused_by,
     )
-    if cause in FILE_ERRORS and _is_on_the_nodes_disk(_Case(context, spec, error)):
-        return replace(finding, reason=ON_THE_NODES_DISK)
-    return finding
+    return replace(finding, reason=_writable_place(_Case(context, spec, error))) if cause in FILE_ERRORS else finding

@@ -101,4 +101,6 @@ def with_heaviest_user(eviction: Eviction, findings: Iterable[NodeFinding], pod:
         who = culprit_in_words(culprit)
     else:
         who = "a pod of another namespace" if culprit.pod.namespace else "another pod"
+    if finding.likely:
+        who = f"probably {who}"
     return replace(eviction, heaviest_user=who, is_heaviest_user=is_itself)

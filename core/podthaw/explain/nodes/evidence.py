@@ -76,18 +76,16 @@ def subject_of_pod(pod: PodName) -> Subject:
 
 def as_finding(found: NodeFinding, node: str, status: NodeStatus | None = None) -> Finding:
     """`status` is the one that has it."""
-    is_over = found.ended_at is not None
-    # A check that can no longer read ends its findings too, which says nothing of the fault.
-    is_unknown = is_over and status is not None and found.type in (status.unchecked or ())
+    is_over = found.ended_at is not None and not found.interrupted
     summary = printable(found.summary)
-    if is_unknown:
+    if found.interrupted:
         summary += f" That was last seen at {found.ended_at}, and could not be checked since."
     elif is_over:
         summary += f" That ended at {found.ended_at}."
     runs_out_at = None
-    if found.seconds_left is not None and status and status.sampled_at and not is_over:
+    if found.seconds_left is not None and status and status.sampled_at and found.ended_at is None:
         runs_out_at = parse_time(status.sampled_at) + min(max(found.seconds_left, 0), _MAX_SECONDS_LEFT)
-    is_past = (is_over and not is_unknown) or found.type == node_health.REBOOTED
+    is_past = is_over or found.type == node_health.REBOOTED
     is_weak = found.warning or is_past
     place = _ORDER.index(found.type) if found.type in _ORDER else len(_ORDER)
     return Finding(
@@ -97,9 +95,9 @@ def as_finding(found: NodeFinding, node: str, status: NodeStatus | None = None) 
         printable(found.next_step),
         found.reason,
         found.quotes,
-        certainty=Certainty.of(found.likely or is_unknown),
+        certainty=Certainty.of(found.likely or found.interrupted),
         since=parse_time(found.since) if found.since else None,
-        is_over=is_over and not is_unknown,
+        is_over=is_over,
         is_weak=is_weak,
         variant=f"{found.about or ''} {found.ended_at or ''}",
         impact=Impact.LEFTOVER if is_past else Impact.DEGRADED,
@@ -168,32 +166,33 @@ def gaps_in(node: str, status: Reading[NodeStatus], bundle: Bundle) -> Iterator[
         yield status
 
 
-def _still_counts(found: NodeFinding, status: NodeStatus, bundle: Bundle) -> bool:
-    if found.ended_at is None or found.type in (status.unchecked or ()):
+def _still_counts(found: NodeFinding, bundle: Bundle) -> bool:
+    if found.ended_at is None or found.interrupted:
         return True
     return bundle.since is not None and parse_time(found.ended_at) >= bundle.since
 
 
-def in_place_of(own: Finding, guess: Finding) -> Finding:
+def _in_place_of(own: Finding, guess: Finding) -> Finding:
     affects = tuple(dict.fromkeys((*own.affects, *guess.affects)))
     summary = own.summary
     if guess.cause in _PRESSURES and guess.reason:
         summary += f" The node has {guess.reason}, so its kubelet evicts pods and refuses new ones."
     precedence = own.precedence and (own.precedence[0], False, own.precedence[2])
-    return replace(own, summary=summary, affects=affects, is_weak=False, precedence=precedence)
+    stands_for = (*own.stands_for, guess.cause)
+    return replace(own, summary=summary, affects=affects, is_weak=False, precedence=precedence, stands_for=stands_for)
 
 
 def with_own_evidence(node: Node, guesses: Iterable[Finding], status: NodeStatus, bundle: Bundle) -> list[Finding]:
     """The node's own findings, and then those from the API that they do not cover."""
     name = node.metadata.name
-    counting = [found for found in status.findings if _still_counts(found, status, bundle)]
+    counting = [found for found in status.findings if _still_counts(found, bundle)]
     own = [as_finding(found, name, status) for found in counting]
     others = []
     for guess in guesses:
         matches = [i for i, found in enumerate(counting) if found.ended_at is None and is_guess_at(guess, found)]
         if matches:
             first = min(matches, key=lambda index: (not counting[index].whole_node, counting[index].warning))
-            own[first] = in_place_of(own[first], guess)
+            own[first] = _in_place_of(own[first], guess)
         elif guess.cause != NodeCause.RECOVERED or not any(found.type in _OUTAGES for found in counting):
             others.append(guess)
     if name not in bundle.asked_nodes:  # a warning is no answer to a question about a pod that led here

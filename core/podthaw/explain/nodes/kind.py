@@ -9,7 +9,7 @@ from podthaw.api.record import format_time
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain import pods
 from podthaw.explain.blockers import held_by_finalizers
-from podthaw.explain.engine import KindAnalyzers, Result
+from podthaw.explain.engine import KindAnalyzers, Result, explains_nothing
 from podthaw.explain.finding import Finding, Impact, Includes
 from podthaw.explain.nodes.causes import NodeCause
 from podthaw.explain.nodes.conditions import PRESSURES, condition_findings, initialization, node_problems
@@ -133,7 +133,7 @@ def _holders(node: Node, bundle: Bundle) -> Iterator[Finding]:
     if not node.terminating:
         return
     results = list(_troubles(node, bundle))
-    if findings := [result for result in results if isinstance(result, Finding) and not result.is_weak]:
+    if findings := [result for result in results if isinstance(result, Finding) and not explains_nothing(result)]:
         yield from findings
     elif is_named(node, bundle) or bundle.has_lasted(node.metadata.deletion_timestamp, LEAVING_SECONDS):
         pod = next((result.subject for result in results if isinstance(result, Includes)), None)

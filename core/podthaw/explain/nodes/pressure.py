@@ -212,16 +212,17 @@ def _for_a_shortage(context: PodContext, message: str, kind: str) -> Finding:
     pod, match = context.pod, LOW_ON.search(message) or HAD_CONDITION.search(message)
     shortage = shortage_behind(context, match and match[1], unix_seconds(ended_at(pod)))
     found = shortage.evidence if shortage else None
+    hedge = "probably " if found and found.likely else ""
     recorded = _recorded_eviction(context)
     if recorded and recorded.is_heaviest_user:
         return _as_the_heaviest(context, message, kind, as_text(recorded.heaviest_user or ""))
     if found and (fault := fault_of(found, pod)) and fault.role == FaultRole.CULPRIT:
         detail = f" ({as_text(fault.detail)})" if fault.detail else ""
-        return _as_the_heaviest(context, message, kind, f"this pod itself{detail}")
+        return _as_the_heaviest(context, message, kind, f"{hedge}this pod itself{detail}")
     # A finding that lasts names whoever has the most now, which is someone else once the culprit is evicted too.
     then = as_text(recorded.heaviest_user or "") if recorded else ""
     if own_use := _for_its_own_use(context, message, kind):
-        who = then or (culprit_in_words(found.culprits[0]) if found and found.culprits else "")
+        who = then or (hedge + culprit_in_words(found.culprits[0]) if found and found.culprits else "")
         return replace(own_use, summary=f"{own_use.summary} The heaviest user was {who}.") if who else own_use
     if shortage is None:
         return _as_a_bystander(context, message, kind, then)
@@ -231,7 +232,8 @@ def _for_a_shortage(context: PodContext, message: str, kind: str) -> Finding:
         summary += f" For that, the kubelet {did} pods such as {pod.metadata.name}."
     if then and not (found and found.culprits and found.culprits[0].pod):
         summary += f" The heaviest user then was {then}."
-    return replace(shortage, summary=summary, quotes=[quote_ending(pod, message), *shortage.quotes])
+    quotes = [quote_ending(pod, message), *shortage.quotes]
+    return replace(shortage, summary=summary, quotes=quotes, stands_for=(PRESSURES[kind].cause,))
 
 
 def evicted(context: PodContext, message: str) -> Finding:

@@ -1,8 +1,9 @@
 """Ties a pod's findings to its node's, and tells a pod that it is the culprit.
 
 A node's finding takes the place of a pod's only if it reaches the pod, and the pod shows the error that this fault gives.
-A pod that crashes for a bug of its own keeps its finding, however sick its node is. An administrator's answer comes from
-the NodeUsage. A namespace's team gets the nameless form from the pod's own PodUsage.
+A pod that crashes for a bug of its own keeps its finding, however sick its node is. So does one whose trouble has many
+causes, such as a timeout: it gets the node's finding beside its own, as Likely. An administrator's answer comes from the
+NodeUsage. A namespace's team gets the nameless form from the pod's own PodUsage.
 """
 
 import re
@@ -15,7 +16,8 @@ from podthaw.api import node_health, usage
 from podthaw.api.ending import EndingReason
 from podthaw.api.node_health import NODE_CONDITIONS, FaultRole, NodeFault, NodeFinding
 from podthaw.api.usage import NodeStatus
-from podthaw.explain.crashing.log_findings import FILE_ERRORS, ON_THE_NODES_DISK
+from podthaw.bundle.model import Bundle, Subject
+from podthaw.explain.crashing.log_findings import FILE_ERRORS, ON_A_VOLUME, ON_THE_NODES_DISK
 from podthaw.explain.crashing.log_patterns import LogCause
 from podthaw.explain.endings.causes import ExitCause
 from podthaw.explain.engine import Result
@@ -25,6 +27,7 @@ from podthaw.explain.nodes.evidence import SICK_NODES, as_finding, is_guess_at, 
 from podthaw.explain.pod_context import PodContext
 from podthaw.explain.probes.causes import ProbeCause
 from podthaw.explain.starting.causes import StartCause
+from podthaw.explain.terminating.disks import NO_SPACE
 from podthaw.reading import Unread
 from podthaw.text import as_text, listing, printable
 
@@ -35,6 +38,7 @@ _STOP_IT = (
 _CLOSE_SECONDS = 300  # a fault can be found this long after its first effects
 
 _ROOTS = (node_health.DISK_FAILING, node_health.FILESYSTEM_READ_ONLY)  # of a daemon that fails
+_FILLING = (node_health.DISK_FILLING, node_health.INODES_FILLING)
 _DAEMONS = (node_health.KUBELET_UNHEALTHY, node_health.RUNTIME_UNHEALTHY)
 _TIMEOUTS = (LogCause.CONNECTION_TIMED_OUT, LogCause.DNS_UNAVAILABLE, usage.PEER_UNANSWERED, ProbeCause.UNREACHABLE)
 _SLOW = (ProbeCause.TIMEOUT, ProbeCause.TOO_EARLY, ProbeCause.NOT_ACCEPTING, usage.LISTEN_OVERFLOW)
@@ -45,7 +49,7 @@ class _Symptoms(NamedTuple):
 
     causes: tuple[str, ...] = ()  # or reasons
     errors: str | None = None  # a pattern for its quotes, if it is about the node already
-    of_victims: tuple[str, ...] = ()  # these count only if the node names the pod as a victim
+    of_victims: tuple[str, ...] = ()  # as `vague`, but only if the node names the pod as a victim
     vague: tuple[str, ...] = ()  # these have many other causes
 
 
@@ -63,10 +67,10 @@ _SYMPTOMS = {
     node_health.LOW_MEMORY: _Symptoms(
         (ExitCause.NODE_OUT_OF_MEMORY, EndingReason.NODE_MEMORY, "NodeOutOfMemory"),
         r"cannot allocate memory",
-        (ExitCause.OOM_KILLED_BY_NODE, usage.MEMORY_STALLED),
+        (usage.MEMORY_STALLED,),
     ),
     node_health.NEAR_PID_LIMIT: _Symptoms(
-        errors=r"resource temporarily unavailable|new OS thread", vague=(LogCause.THREADS_EXHAUSTED,)
+        (LogCause.THREADS_EXHAUSTED,), r"resource temporarily unavailable|new OS thread"
     ),
     node_health.NEAR_FILE_HANDLE_LIMIT: _Symptoms(errors=r"too many open files in system"),
     node_health.NEAR_INOTIFY_LIMIT: _Symptoms((LogCause.INOTIFY_LIMIT,), r"inotify"),
@@ -117,6 +121,13 @@ def _says(finding: Finding, pattern: str | None) -> bool:
     return pattern is not None and any(re.search(pattern, quote.text, re.IGNORECASE) for quote in finding.quotes)
 
 
+def _is_on_that_disk(symptom: Finding, fault: _Fault) -> bool:
+    """A victim of a full disk is only first in the order of eviction. One of a failed disk has it mounted."""
+    if symptom.reason == ON_A_VOLUME:
+        return fault.is_victim and fault.found.type in _ROOTS
+    return symptom.reason == ON_THE_NODES_DISK and (fault.is_victim or fault.found.whole_node)
+
+
 def _tie(symptom: Finding, fault: _Fault) -> Certainty | None:
     """How sure it is that the fault causes the pod's finding. None if nothing shows that."""
     found, is_of_the_node = fault.found, symptom.subject == fault.finding.subject
@@ -125,21 +136,23 @@ def _tie(symptom: Finding, fault: _Fault) -> Certainty | None:
     if is_of_the_node and found.ended_at is None and is_guess_at(symptom, found):
         return Certainty.CONFIRMED
     symptoms, words = _SYMPTOMS.get(found.type, _Symptoms()), {symptom.cause, symptom.reason}
-    if found.warning or found.ended_at:  # an OOM kill outlasts the shortage that it ends
-        is_a_kill = found.type == node_health.LOW_MEMORY and fault.is_victim
-        return Certainty.CONFIRMED if is_a_kill and words & {*symptoms.causes, ExitCause.OOM_KILLED_BY_NODE} else None
-    is_on_that_disk = fault.is_victim or (symptom.reason == ON_THE_NODES_DISK and found.whole_node)
-    if symptom.cause in FILE_ERRORS and not is_on_that_disk:
+    began_before = symptom.since and fault.finding.since and symptom.since < fault.finding.since - _CLOSE_SECONDS
+    if found.type == node_health.LOW_MEMORY:  # an OOM kill outlasts the shortage that it ends
+        if fault.is_victim and words & {*symptoms.causes, ExitCause.OOM_KILLED_BY_NODE}:
+            return Certainty.CONFIRMED
+        if began_before:
+            return None
+    if found.warning or found.ended_at or (symptom.cause in FILE_ERRORS and not _is_on_that_disk(symptom, fault)):
         return None
-    if words & set(symptoms.causes) or (fault.is_victim and words & {*symptoms.of_victims, *symptoms.vague}):
+    if words & set(symptoms.causes):
         return Certainty.of(is_likely=not (fault.own.role or is_of_the_node))
     is_named_or_whole = fault.is_victim or found.whole_node or found.type not in _ROOTS
     if _says(symptom, _TELLTALES.get(found.type)) or (
         is_of_the_node and is_named_or_whole and _says(symptom, symptoms.errors)
     ):
         return Certainty.CONFIRMED
-    began_before = symptom.since and fault.finding.since and symptom.since < fault.finding.since - _CLOSE_SECONDS
-    if symptom.cause in symptoms.vague and not symptom.caused_by and not began_before:
+    vague = {*symptoms.vague, *(symptoms.of_victims if fault.is_victim else ())}
+    if fault.own.role and words & vague and not symptom.caused_by and not began_before:
         return Certainty.LIKELY
     return None
 
@@ -148,8 +161,8 @@ def _as_its_cause(context: PodContext, fault: _Fault, symptom: Finding | None, t
     """Only a question that does not cover the node gets the pod's side of it, since all pods share one finding."""
     finding, name = fault.finding, context.pod.metadata.name
     finding = replace(finding, affects=(*finding.affects, context.subject, *([context.owner] if symptom else [])))
-    if symptom:
-        finding = replace(finding, is_weak=False)
+    if symptom and tie == Certainty.CONFIRMED:
+        finding = replace(finding, is_weak=False, stands_for=(symptom.cause,))
     if finding.subject.name in context.bundle.asked_nodes:
         return finding
     if symptom is None:
@@ -182,29 +195,37 @@ def _as_the_culprit(context: PodContext, fault: _Fault) -> Finding:
     )
 
 
+def _may_be_its_cause(context: PodContext, fault: _Fault) -> bool:
+    if context.pod.finished and not fault.is_victim:  # it may have ended long before
+        return False
+    if fault.own.role != FaultRole.CULPRIT:
+        return True
+    # A culprit keeps its own finding unless the node is asked about. One of memory has the limit to set, so it stays.
+    return fault.own.type != node_health.LOW_MEMORY and fault.finding.subject.name in context.bundle.asked_nodes
+
+
 def _with_faults(context: PodContext, results: list[Result], faults: list[_Fault]) -> Iterator[Result]:
     bundle, node = context.bundle, faults[0].finding.subject
     covers_the_node = node.name in bundle.asked_nodes
     told: list[_Fault] = []
+    kept: list[Finding] = []
     for result in results:
-        ties = [(f, tie) for f in faults if (tie := _tie(result, f))] if isinstance(result, Finding) else []
-        if context.pod.finished:  # it may have ended long before, unless the node names it
-            ties = [(f, tie) for f, tie in ties if f.is_victim]
-        # Its own finding has the figures, and the limit to set.
-        ties = [(f, tie) for f, tie in ties if (f.own.role, f.own.type) != (FaultRole.CULPRIT, node_health.LOW_MEMORY)]
-        if not ties or not isinstance(result, Finding):
+        if not isinstance(result, Finding):
             yield result
             continue
+        ties = [(f, tie) for f in faults if _may_be_its_cause(context, f) and (tie := _tie(result, f))]
+        if all(tie != Certainty.CONFIRMED for _, tie in ties):
+            kept.append(result)
+            yield result
         for fault, tie in ties:
-            if fault.own.role != FaultRole.CULPRIT or covers_the_node:
-                told.append(fault)
-                yield _as_its_cause(context, fault, result, tie)
+            told.append(fault)
+            yield _as_its_cause(context, fault, result, tie)
     if covers_the_node or context.pod.finished:
         return
     leads_to_the_node = Includes(node) in results
     has_a_failed_daemon = any(fault.own.type in _DAEMONS for fault in told)
     # Its own finding says what it waits for, which is the deeper cause.
-    is_hung = any(isinstance(result, Finding) and result.cause == usage.HUNG for result in results)
+    is_hung = any(finding.cause == usage.HUNG for finding in kept)
     untold = []
     for fault in faults:
         role = fault.own.role
@@ -213,7 +234,8 @@ def _with_faults(context: PodContext, results: list[Result], faults: list[_Fault
         if role == FaultRole.CULPRIT or (role == FaultRole.CONTRIBUTOR and context.is_named):
             yield _as_the_culprit(context, fault)
         elif role == FaultRole.VICTIM and (bundle.asked_about or not fault.finding.is_weak):
-            yield _as_its_cause(context, fault, None, Certainty.CONFIRMED)
+            beside = _as_its_cause(context, fault, None, Certainty.CONFIRMED)
+            yield replace(beside, is_weak=True) if kept else beside  # the pod's own trouble comes first
         elif role == FaultRole.BYSTANDER and has_a_failed_daemon and fault.own.type in _ROOTS:
             yield fault.finding
         elif role == FaultRole.BYSTANDER and not fault.finding.is_weak and not leads_to_the_node:
@@ -242,9 +264,20 @@ def with_its_node(context: PodContext, results: list[Result]) -> list[Result]:
     else:
         faults = list(_from_the_node(context, node, status))
         gaps += starvation(node, status)
+        if blind := [printable(f.type) for f in status.findings if f.interrupted and fault_of(f, context.pod)]:
+            gaps.append(Unread(f"node/{node}", f"it had {listing(blind)} when that could last be checked"))
     if faults:
         results = list(_with_faults(context, results, faults))
     return [*results, *gaps] if gaps else results
+
+
+def with_its_nodes_disk(stuck: Finding, node: str, bundle: Bundle) -> Finding:
+    """Leads NodeDisk to the node's finding of that very fault, and not to a volume's or a forecast."""
+    status = sick_status(node, bundle)
+    kinds = _FILLING if stuck.blocker == NO_SPACE else _ROOTS
+    fitting = [f.type for f in (status.findings if status else ()) if f.whole_node and not (f.warning or f.ended_at)]
+    only_by = tuple(kind for kind in kinds if kind in fitting)
+    return replace(stuck, caused_by=Subject.of_node(node), only_by=only_by) if only_by else stuck
 
 
 def shortage_behind(context: PodContext, resource: str | None, at: float | None) -> Finding | None:

@@ -14,15 +14,18 @@ from podthaw.bundle.case import Case
 from podthaw.explain.finding import Finding
 from podthaw.explain.terminating.reports import (
     as_reported,
+    device_failures,
     failures,
     kernel_quotes,
     node_quotes,
     unknown_errors_of,
+    unmount_failures,
 )
 from podthaw.explain.terminating.steps import NextStep, stuck_because
 from podthaw.node.log_lines import device_names
 from podthaw.quotes import gist
 
+NO_SPACE = "disk space"  # the blocker, if the disk is full
 _DISK_FAILED = NextStep(
     "NodeDiskFailed",
     "No restart helps. Drain the node, so that its pods are made elsewhere: `kubectl drain {node} --ignore-daemonsets "
@@ -66,9 +69,13 @@ def device_trouble(case: Case, mount: MountEvidence) -> tuple[str, list[Quote]]:
 def _errors_of_the_disk(case: Case) -> dict[str, Quote]:
     """By the error's name. A daemon that is down has its last error in the node's findings."""
     last_errors = [said for fault in case.node_faults for said in fault.quotes]
+    # A plugin's paths are its own container's, except for the kubelet's folder.
+    of_plugins = [said for said in (*unmount_failures(case), *device_failures(case)) if "rpc error" in said.text]
     found: dict[str, Quote] = {}
     for said in (*failures(case), *reversed(unknown_errors_of(case)), *node_quotes(case), *last_errors):
         for path, error in _DISK_ERROR.findall(said.text):
+            if said in of_plugins and "/kubelet/" not in path:
+                continue
             # inotify has the same error for having no watch left.
             if _NODE_PATH.search(path) and not _OTHER_FILESYSTEM.search(path) and "inotify" not in said.text:
                 found.setdefault(error.lower(), said)
@@ -110,7 +117,7 @@ def node_disk(case: Case) -> Finding | None:
         what = "is full, or out of inodes"
         if fault:
             what = "is out of inodes" if fault.type == INODES_FILLING else "is full"
-        error, step = full, _DISK_FULL
+        blocker, error, step = NO_SPACE, full, _DISK_FULL
     else:
         return None
     summary = f"The node's disk {what}, so the runtime and the kubelet cannot finish with the pod."
