@@ -296,6 +296,28 @@ def test_a_runtime_that_answers_late_does_not_hang(host, pair):
         time.sleep(0.05)
 
 
+def test_a_runtime_that_listens_before_it_serves_is_given_time_to_start(host, pair):
+    """As CRI-O does, which restores its containers in between."""
+    host.end(pair[1])
+    host.fill_log(host.runtime())
+    assert host.watch(80) == []
+    assert [found.reason for found in host.watch(60)] == ["Hung"]
+
+
+def test_a_runtime_whose_threads_cannot_be_read_in_time_is_not_called_hung(host, pair, monkeypatch):
+    host.fill_log(pair[1])
+    monkeypatch.setattr(daemons, "_STACK_SECONDS", 0)
+    assert host.watch(40) == [] and host.facts.runtime.suspected
+
+
+@pytest.mark.parametrize(("wait", "causes"), [(None, 1), (KernelWait(1, "pipe_write"), 2)])
+def test_a_kubelet_that_waits_in_silence_for_a_hung_runtime_is_a_symptom(wait, causes):
+    kubelet = Daemon("kubelet", 7, "kubelet.service", "Hung", suspected=True, since=60, wait=wait)
+    runtime = Daemon("containerd", 8, "containerd.service", "Hung", suspected=True, since=50)
+    found = list(daemon_findings(DaemonFacts(kubelet, runtime), NodeScene("node1", 100, 0)))
+    assert found[0].type == "RuntimeUnhealthy" and len(found) == causes
+
+
 def test_a_lease_counts_only_while_the_api_server_answers(host, pair):
     host.pods = {"a": pod("a", ready="False")}
     assert host.watch(100) == []  # an outage
@@ -354,6 +376,7 @@ def test_a_runtime_that_serves_no_cri(host):
     assert host.watch(60) == []
     [found] = host.watch(60)
     assert found.reason == "NotServing" and host.facts.runtime.refusal in found.summary
+    assert "a restart begins that anew" in found.next_step
 
 
 def test_a_node_with_no_known_daemon_is_unchecked(host):

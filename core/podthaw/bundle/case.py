@@ -63,6 +63,11 @@ class Case(Struct, frozen=True):
         """For questions that the node's evidence answers without the pod's object."""
         return cls(evidence=evidence, uid=uid, node_name=node_name)
 
+    @classmethod
+    def of_node(cls, services: NodeServices | None, node_name: str | None = None) -> "Case":
+        """For the remedies of a node's daemons, which concern no pod."""
+        return cls(node_services=services, node_name=node_name)
+
     @property
     def now(self) -> float | None:
         deadline = self.pod.deadline if self.pod else None

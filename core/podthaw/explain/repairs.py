@@ -42,10 +42,6 @@ class Repairs(NamedTuple):
     remedies: list[Remedy] = []  # those of the offer, with their whole targets
 
 
-def _daemon_case(node: str, services: NodeServices | None) -> Case:
-    return Case(node_name=node, node_services=services)
-
-
 def daemon_repairs(services: NodeServices | None, daemon: SickDaemon) -> list[Remedy]:
     """The least destructive comes first."""
     name = f"{daemon.command} (PID {daemon.pid})"
@@ -58,14 +54,14 @@ def daemon_repairs(services: NodeServices | None, daemon: SickDaemon) -> list[Re
     if daemon.restart_helps and not daemon.frozen_cgroup:
         # The runtime of k3s, RKE2 or k0s can be dead while its unit, which is the kubelet's, still runs.
         is_down = daemon.pid is None and not (daemon.command in RUNTIMES and daemon.unit in AGENT_UNITS)
-        for restart in restart_a_daemon(_daemon_case("", services), daemon.command, daemon.unit).suggested:
+        for restart in restart_a_daemon(Case.of_node(services), daemon.command, daemon.unit).suggested:
             remedies.append(replace(restart, target=ServiceTarget(restart.target.name, is_down)))
     return remedies
 
 
 def daemon_remedies(node: str, services: NodeServices | None, daemon: SickDaemon) -> list[RemedyRecord]:
     """The same for a NodeFinding. Empty where podthaw can do nothing, as on Talos for a restart."""
-    records = [describe_remedy(_daemon_case(node, services), remedy) for remedy in daemon_repairs(services, daemon)]
+    records = [describe_remedy(Case.of_node(services, node), remedy) for remedy in daemon_repairs(services, daemon)]
     return [replace(record, destroys=f"{record.destroys} {_CATCHES_UP}") for record in records]
 
 

@@ -101,6 +101,7 @@ class _Followed:
         self.stat: Stat | None = None
         self.cgroup: bytes | None = None  # /proc/PID/cgroup of its last process
         self.idle_since: float | None = None  # it has made no read or write since
+        self.is_starting = False  # it was seen to end, and its successor has answered no call yet
         self._calls: tuple[int | None, int | None] = (None, None)
         self._read_at = 0.0
         self._ends = deque[float](maxlen=100)
@@ -142,6 +143,7 @@ class _Followed:
         if stat is None or stat.start_ticks != self.stat.start_ticks:
             self.stat = self.idle_since = self._details_of = None
             self._ends.append(now)
+            self.is_starting = True
             return
         io = self._tree.read(f"proc/{stat.pid}/io")
         calls = parse.keyed(io, b"syscr:"), parse.keyed(io, b"syscw:")
@@ -186,11 +188,12 @@ class _Followed:
                 task.wchan, task.stack = wchan, stack
             return tasks
 
-        tasks = _stack_pool.run({pid: read}, _STACK_SECONDS).get(pid, [])
-        self._wait = _telling_wait(tasks)
-        if self._wait and self._wait.wchan in _FREEZER_WAITS:
-            return Trouble.FROZEN
-        self._runnable.append(any(task.status.state == "R" for task in tasks))
+        # A read that runs out of time, as on a starved node, does not count towards a hang.
+        if tasks := _stack_pool.run({pid: read}, _STACK_SECONDS).get(pid):
+            self._wait = _telling_wait(tasks)
+            if self._wait and self._wait.wchan in _FREEZER_WAITS:
+                return Trouble.FROZEN
+            self._runnable.append(any(task.status.state == "R" for task in tasks))
         return Trouble.STARVED if 2 * sum(self._runnable) > len(self._runnable) else Trouble.HUNG
 
     def read_details(self, trouble: Trouble, now: float) -> None:
@@ -389,10 +392,14 @@ class DaemonReader:
         path = node_root(tree.prefix) + (self._socket or "")
         if trouble is None:
             pong = self._ping(path)
-            if pong is Pong.SILENT:
-                trouble = runtime.kind_of_silence()
-            elif pong is Pong.REFUSED:
+            # CRI-O listens before it restores its containers, and answers only after that.
+            may_be_loading = runtime.is_starting and now - runtime.started_at < _START_SECONDS
+            if pong is Pong.ANSWERED:
+                runtime.is_starting = False
+            elif pong is Pong.REFUSED or may_be_loading:
                 trouble = Trouble.NOT_SERVING
+            else:
+                trouble = runtime.kind_of_silence()
         daemon = runtime.judge(trouble, now, now, thorough)
         daemon.socket = self._socket and f"/{self._socket}"
         if daemon.trouble == Trouble.NOT_SERVING:

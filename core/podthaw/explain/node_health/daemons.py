@@ -51,14 +51,16 @@ def _fatal_error(daemon: Daemon) -> Quote | None:
 
 
 def _follows_from_the_runtime(kubelet: Daemon, runtime: Daemon, now: float) -> bool:
-    if kubelet.trouble not in (*_ENDED, Trouble.NO_HEARTBEAT):
+    # A kubelet that starts waits for the runtime's first answer, and does nothing else until then.
+    may_be_waiting = kubelet.trouble == Trouble.NO_HEARTBEAT or (kubelet.trouble == Trouble.HUNG and not kubelet.wait)
+    if kubelet.trouble not in _ENDED and not may_be_waiting:
         return False
     if (error := _fatal_error(kubelet)) and not _ABOUT_THE_RUNTIME.search(error.text):
         return False
     if runtime.suspected:
         # systemd stops a unit that depends on the runtime a moment before it.
         began_after = (kubelet.since or 0) > (runtime.since or 0) - 15
-        if kubelet.trouble == Trouble.NO_HEARTBEAT:  # a kubelet that starts waits for the runtime first
+        if may_be_waiting:
             return began_after and runtime.trouble is not None
         return error is not None or (began_after and runtime.pid is None)
     is_coming_back = runtime.recovered_at is not None and now - runtime.recovered_at < _CATCH_UP_SECONDS
@@ -279,7 +281,7 @@ def _step_without_a_repair(daemon: Daemon, is_kubelet: bool, facts: DaemonFacts,
         if _fatal_error(daemon):
             return f"Correct the flag, file or setting in that error, or undo the node's last change. Another restart will not help. For more, see {log}."
         return f"Find out why it ends, in {log}. Another restart will not help."
-    advice = restart_a_daemon(Case(node_name=node, node_services=facts.services), daemon.command, daemon.unit)
+    advice = restart_a_daemon(Case.of_node(facts.services, node), daemon.command, daemon.unit)
     return fill(advice.step.text, advice.values | {"node": node})
 
 
@@ -308,10 +310,18 @@ def _finding(
         step = _repair_step(daemon, remedies, scene.name, is_only_one)
     else:
         step = _step_without_a_repair(daemon, is_kubelet, facts, scene.name)
+    otherwise = step[0].lower() + step[1:]
     if daemon.tracer:
-        step = f"Detach the tracer, or end it with `kill {daemon.tracer.pid}` as root on the node. Otherwise {step[0].lower()}{step[1:]}"
+        step = (
+            f"Detach the tracer, or end it with `kill {daemon.tracer.pid}` as root on the node. Otherwise {otherwise}"
+        )
     elif daemon.trouble == Trouble.NO_HEARTBEAT:
-        step = f"Check its route to the API server, and its client certificate. If both are good, {step[0].lower()}{step[1:]}"
+        step = f"Check its route to the API server, and its client certificate. If both are good, {otherwise}"
+    elif daemon.trouble == Trouble.NOT_SERVING:
+        step = (
+            f"See {_log_command(daemon, is_kubelet, facts, scene.name)}. If it is still loading its containers, wait: "
+            f"a restart begins that anew. Otherwise correct any error there, and {otherwise}"
+        )
     elif daemon.wait and (daemon.wait.wchan or "").endswith(_LOG_WAITS):
         step = f"{step} If it hangs again, look at what reads its log, usually systemd-journald."
     error = _last_error(daemon)
