@@ -1,6 +1,7 @@
 """What is on offer for a running pod or a daemon, and the executors' own checks. The guards are in tests/cluster."""
 
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -14,7 +15,9 @@ from podthaw.explain.repairs import SickDaemon, daemon_remedies, daemon_repairs,
 from podthaw.kube.pods import pod_of
 from podthaw.node import cri
 from podthaw.node.tree import LiveTree
+from podthaw.remedy.policy import ActionLimiter
 from podthaw_operator.releases.lifecycle import repair_status
+from podthaw_operator.releases.repairs import RepairReleases
 from podthaw_sidecar.actions import children, thaw
 from podthaw_sidecar.actions.check import tolerates_node
 from podthaw_sidecar.actions.executor import Impossible, Permit
@@ -87,8 +90,8 @@ def test_a_pod_that_cannot_be_read_is_not_called_well(scene):
     assert not look(scene).offer.well
 
 
-@pytest.mark.parametrize("is_paused", [True, False])
-def test_what_containerd_paused_is_resumed_through_it(scene, is_paused):
+def freeze_under_containerd(scene, task_status):
+    """Returns the list of the containers that containerd is asked to resume."""
     resumed = []
 
     def resume(request):
@@ -99,13 +102,26 @@ def test_what_containerd_paused_is_resumed_through_it(scene, is_paused):
     answers = {"Version": cri.Version("containerd"), "Status": cri.StatusResponse()}
     answers |= {"ListPodSandbox": cri.Sandboxes(), "ListContainers": cri.Containers()}
     routes = {f"/runtime.v1.RuntimeService/{name}": (cri.Empty, lambda _, a=a: a) for name, a in answers.items()}
-    state = thaw.TaskResponse(thaw.Task(4 if is_paused else 2))
+    state = thaw.TaskResponse(thaw.Task(task_status))
     routes["/containerd.services.tasks.v1.Tasks/Get"] = thaw.TaskRequest, lambda _: state
     routes["/containerd.services.tasks.v1.Tasks/Resume"] = thaw.TaskRequest, resume
     (scene.root / "run/containerd").mkdir(parents=True)
     scene.serve(scene.root / "run/containerd/containerd.sock", routes)
     scene.task()
     scene.app.set_freezer("FROZEN")
+    return resumed
+
+
+@pytest.mark.parametrize("task_status", [0, 5], ids=["UNKNOWN", "PAUSING"])
+def test_nothing_is_thawed_while_containerd_is_busy_with_it(scene, task_status):
+    freeze_under_containerd(scene, task_status)
+    with pytest.raises(Impossible, match="checkpoint"):
+        executor(scene, look(scene).remedies[0])
+
+
+@pytest.mark.parametrize("is_paused", [True, False])
+def test_what_containerd_paused_is_resumed_through_it(scene, is_paused):
+    resumed = freeze_under_containerd(scene, 4 if is_paused else 2)
     thawing = executor(scene, look(scene).remedies[0])
     thawing.carry_out()
     assert thawing.verify(0).outcome == "Succeeded" and resumed == ([container_id("app")] if is_paused else [])
@@ -183,3 +199,16 @@ def test_a_repair_expires_while_it_waits_and_when_the_node_is_silent():
     assert repair_status(asked, 350, None, True, True) == asked.status
     silent = repair_status(asked, 500, None, True, True)
     assert silent.phase == "Failed" and "may have been carried out" in silent.detail
+
+
+@pytest.mark.parametrize("requested_at", ["soon", "2999-01-01T00:00:00Z"])
+def test_a_sidecar_cannot_halt_the_operator_with_a_bad_time_in_its_repair(requested_at):
+    document = {
+        "metadata": {"name": "r", "creationTimestamp": format_time(0)},
+        "spec": {"nodeName": "n", "action": "Thaw"},
+        "status": {"phase": "Running", "requestedAt": requested_at},
+    }
+    client = SimpleNamespace(items=lambda kind: [document], now=lambda: 10)
+    context = SimpleNamespace(client=client, releases=SimpleNamespace(listed=True, values=list))
+    RepairReleases(context, ActionLimiter()).step()  # which comes before the work on every stuck pod
+    assert repair_status(release_of(document), 10, None, True, True).phase == "Failed"

@@ -104,6 +104,13 @@ class ReleaseStatus(Record):
     actions: list[ActionRecord] = []
     """The node's record of a repair, which keeps it from being carried out twice."""
 
+    def seconds_since_request(self, now: float) -> float:
+        """Infinite unless `requested_at` is a time. A sidecar's token can write any text there, or a time in the future."""
+        try:
+            return abs(now - parse_time(self.requested_at or ""))
+        except ValueError:
+            return float("inf")
+
     @property
     def finished(self) -> bool:
         return self.phase not in (None, ReleasePhase.PENDING, ReleasePhase.RUNNING)

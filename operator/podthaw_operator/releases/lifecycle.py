@@ -245,7 +245,7 @@ def repair_status(
     if status.actions:
         return _after_the_start(release, status.actions[0], age).status
     if status.requested_at:
-        if now - parse_time(status.requested_at) > REPAIR_REQUEST_SECONDS + 2 * _WRITE_SECONDS:
+        if status.seconds_since_request(now) > REPAIR_REQUEST_SECONDS + 2 * _WRITE_SECONDS:
             return _end(release, f"The sidecar on {spec.node_name} did not answer.").status
         return status
     if age > APPROVAL_VALID_SECONDS:

@@ -8,7 +8,7 @@ the work queue's thread, so that repairs and stuck pods share one rate limit.
 import time
 
 from podthaw.api.kinds import RELEASE
-from podthaw.api.record import Json, parse_time
+from podthaw.api.record import Json
 from podthaw.api.release import PodRelease, ReleasePhase, ReleaseStatus, release_of
 from podthaw.bundle.repair_subject import read_repair_subject
 from podthaw.explain.terminating.team import requester_for
@@ -51,7 +51,7 @@ class RepairReleases:
         """Counts an earlier leader's repairs against the rate limit."""
         for release in [release_of(document) for document in self._client.items(RELEASE)]:
             if release.status.requested_at:
-                age = max(0, self._client.now() - parse_time(release.status.requested_at))
+                age = release.status.seconds_since_request(self._client.now())
                 dry_run = release.spec.dry_run or any(map(is_dry_run, release.status.actions))
                 self._limiter.record(time.monotonic() - age, release.spec.node_name, dry_run)
         self._counted_earlier_ones = True

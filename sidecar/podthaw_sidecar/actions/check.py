@@ -13,7 +13,7 @@ import msgspec
 
 from podthaw.api.config import Remediation
 from podthaw.api.kinds import NODE, POD, RELEASE
-from podthaw.api.record import Json, parse_time
+from podthaw.api.record import Json
 from podthaw.api.release import PodRelease, release_of
 from podthaw.api.stuck import Evidence, Request, StuckPod, StuckSpec
 from podthaw.bundle.case import Case, case_of
@@ -92,8 +92,7 @@ class RequestCheck:
         if isinstance(approval, Refusal):
             return approval
         assert release is not None
-        requested_at = release.status.requested_at
-        if requested_at is None or self._client.now() - parse_time(requested_at) > REPAIR_REQUEST_SECONDS:
+        if release.status.seconds_since_request(self._client.now()) > REPAIR_REQUEST_SECONDS:
             return Refusal("The sidecar came to it too late, so the operator's checks no longer hold.")
         if isinstance(config := self._read_config(), Refusal):
             return config

@@ -23,7 +23,7 @@ from podthaw_sidecar.actions.executor import Impossible, Permit, RecordedAction,
 from podthaw_sidecar.actions.pod_tasks import PodKiller, write_kernel_file
 
 # The field numbers are those of containerd's services/tasks/v1/tasks.proto and types/task/task.proto.
-_PAUSED = 4
+_UNKNOWN, _PAUSED, _PAUSING = 0, 4, 5
 
 
 @dataclass
@@ -48,13 +48,17 @@ def _is_frozen(tree: LiveTree, cgroup: str) -> bool | None:
 
 
 def _is_paused(socket: str, container_id: str) -> bool:
+    """The shim does not answer during a checkpoint. containerd gives up on it after 2 s, and calls the task unknown."""
+    request = TaskRequest(container_id)
     try:
-        task = cri.call_tasks(socket, CRI_TIMEOUT_SECONDS, "Get", TaskResponse, TaskRequest(container_id))
+        status = cri.call_tasks(socket, CRI_TIMEOUT_SECONDS, "Get", TaskResponse, request).process.status
     except TimeoutError:
-        raise OSError("containerd does not say whether it paused it, as while it takes a checkpoint") from None
+        status = _UNKNOWN
     except OSError:  # it knows no such task
         return False
-    return task.process.status == _PAUSED
+    if status in (_UNKNOWN, _PAUSING):
+        raise Impossible("containerd is still busy with it, as while it takes a checkpoint.")
+    return status == _PAUSED
 
 
 class Thaw(SingleStep[FrozenTarget]):
@@ -62,28 +66,30 @@ class Thaw(SingleStep[FrozenTarget]):
         super().__init__(tree, permit)
         if not any(_is_frozen(tree, cgroup) for cgroup in self.target.cgroups):
             raise Impossible("It is no longer frozen, or its cgroup cannot be read.")
+        self._socket = ""
+        self._paused: list[str] = []
+        self._remark = self._ask_containerd() if self.target.container_ids else ""
 
-    def plan(self) -> str:
-        return f"thaw {self.target.description}"
-
-    def _resume_through_containerd(self) -> str:
-        """Returns the end of the outcome's sentence."""
+    def _ask_containerd(self) -> str:
+        """Finds the containers that it has paused, and returns the end of the outcome's sentence."""
         root = node_root(self.tree.prefix)
         runtime = read_runtime(root, self.permit.evidence.daemons).runtime
         if runtime is None or runtime.socket is None or runtime.reply != RuntimeReply.ANSWERED:
             return "; containerd could not be asked, and if it had paused it, it will go on refusing exec"
-        socket = root + runtime.socket.lstrip("/")
-        paused = [key for key in self.target.container_ids if _is_paused(socket, key)]
-        for key in paused:
-            try:
-                cri.call_tasks(socket, CRI_TIMEOUT_SECONDS, "Resume", cri.Empty, TaskRequest(key))
-            except TimeoutError:
-                raise OSError("containerd did not resume it in time") from None
-        return ", which containerd had paused" if paused else ""
+        self._socket = root + runtime.socket.lstrip("/")
+        self._paused = [key for key in self.target.container_ids if _is_paused(self._socket, key)]
+        return ", which containerd had paused" if self._paused else ""
+
+    def plan(self) -> str:
+        return f"thaw {self.target.description}"
 
     def act(self) -> str:
         target = self.target
-        remark = self._resume_through_containerd() if target.container_ids else ""
+        for key in self._paused:
+            try:
+                cri.call_tasks(self._socket, CRI_TIMEOUT_SECONDS, "Resume", cri.Empty, TaskRequest(key))
+            except TimeoutError:
+                raise OSError("containerd did not resume it in time") from None
         if target.unit:
             with suppress(OSError):  # it was not systemd that froze it, or the node has none
                 systemctl(self.tree, "thaw", "--", target.unit)
@@ -92,7 +98,7 @@ class Thaw(SingleStep[FrozenTarget]):
         for cgroup in target.cgroups:
             if _is_frozen(self.tree, cgroup):
                 write_kernel_file(f"{self.tree.prefix}{layout.mount_of('freezer')}{cgroup}/{file}", value)
-        return f"Thawed {target.description}{remark}"
+        return f"Thawed {target.description}{self._remark}"
 
     @classmethod
     def missing_effect(cls, tree: LiveTree, begun: RecordedAction) -> str | None:
