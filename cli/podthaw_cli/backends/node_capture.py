@@ -72,12 +72,13 @@ def _answers(client: Client, request: Identity) -> Iterator[HistoryAnswer | None
         yield None
 
 
-def _gather(client: Client, request: Identity) -> bytes:
+def _gather(client: Client, request: Identity, node: str) -> bytes:
     """Raises a ValueError that says why there is no recording."""
     parts: dict[int, str] = {}
     began = time.monotonic()
     for answer in _answers(client, request):
-        if answer is None:
+        # Any node's sidecar can write an answer, but admission holds it to its own node's name.
+        if answer is None or answer.spec.node_name != node:
             if time.monotonic() - began > (2 * HISTORY_REQUEST_SECONDS if parts else _RECEIPT_SECONDS):
                 break
             continue
@@ -100,7 +101,7 @@ def through_the_api(cluster: Cluster, node: str, samples: int, interval: float) 
     try:
         if request.spec.capture is None:  # an older CRD drops the field
             raise ValueError(_UPGRADE)
-        return _gather(client, request.metadata)
+        return _gather(client, request.metadata, node)
     except ValueError as error:
         raise UnusableInput(f"cannot record {node}: {error}") from error
     finally:

@@ -94,7 +94,10 @@ def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Record
         if (sidecar := cluster.sidecars().get(node)) is None:
             raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
         if reason := node_capture.why_exec_cannot_work(cluster, scope, node, sidecar):
-            notify(f"Recording {node} through the API server ({reason}).")
+            notify(
+                f"Recording {node} through the API server ({reason}).",
+                f"Until it is fetched, whoever may view {cluster.home} can read the recording.",
+            )
             packed = node_capture.through_the_api(cluster, node, samples, interval)
         else:
             packed = node_capture.through_exec(cluster, scope, node, sidecar, samples, interval)

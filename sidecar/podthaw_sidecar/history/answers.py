@@ -187,7 +187,7 @@ class HistoryResponder:
                 usages.append(PodUsage(identity, spec, published_usage(context, history, pod)))
         return usages
 
-    def _write_part(self, request: Identity, number: int, parts: int, status: AnswerStatus) -> None:
+    def _write_part(self, request: Identity, number: int, parts: int, status: AnswerStatus) -> bool:
         context = self._context
         metadata = {
             "name": fit_name(request.name, f"{digest(f'{request.uid}{context.node}')}-{number}"),
@@ -196,7 +196,8 @@ class HistoryResponder:
             "ownerReferences": [HISTORY_REQUEST.reference(request.name, request.uid)],
         }
         spec = AnswerSpec(context.node, number, parts)
-        context.client.create(HISTORY_ANSWER, HISTORY_ANSWER.document(metadata, spec=spec, status=status))
+        document = HISTORY_ANSWER.document(metadata, spec=spec, status=status)
+        return context.client.create(HISTORY_ANSWER, document) is not None
 
     def _write(self, request: Identity, parts: list[str]) -> None:
         try:

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 _PART_BYTES = 512 << 10  # etcd takes 1.5 MB
 _TIMEOUT_SECONDS = 200  # the operator deletes the request after 240
 
-WriteAnswer = Callable[[int, int, AnswerStatus], None]  # takes the part's number, and how many parts there are
+# Takes the part's number and how many parts there are. It returns False if that part exists already.
+WriteAnswer = Callable[[int, int, AnswerStatus], bool]
 
 
 def _record(root: str, spec: CaptureSpec) -> bytes:
@@ -71,7 +72,9 @@ class Captures:
 
     def _run(self, spec: CaptureSpec, write: WriteAnswer) -> None:
         try:
-            write(0, 0, AnswerStatus())
+            if not write(0, 0, AnswerStatus()):  # the recording may be what killed the last sidecar
+                write(1, 1, AnswerStatus(problem="its sidecar restarted midway: try again, with fewer samples"))
+                return
             try:
                 packed = _record(self._context.sampler.tree.prefix, spec)
             except OSError as error:
