@@ -106,6 +106,14 @@ def test_five_limits_each_used_up_by_one_pod(lab, kube, tmp_path):
 
 
 def test_leaked_addresses_keep_a_pod_from_starting_until_the_next_step_releases_them(lab, kube):
+    # Two more that must stay: one that is set aside, and one of a container that runs and is no sandbox of the runtime's.
+    lab.sh(
+        f"""cd {ADDRESSES}; set -- $(for n in $(seq 200 254); do [ -e 10.244.0.$n ] || echo 10.244.0.$n; done)
+        echo spared > $1
+        id=$(grep -hoE '[0-9a-f]{{64}}' /proc/{lab.sidecar_pid()}/cgroup | tail -1)
+        printf '%s\\r\\nspared' $id > $2""",
+        f"grep -l spared {ADDRESSES}/10.* | xargs -r rm",
+    )
     live = set(lab.sh(f"ls {ADDRESSES}").split())
     lab.sh(
         f"""cd {ADDRESSES}; for n in $(seq 2 254); do

@@ -239,6 +239,19 @@ def needs(*command):
         pytest.skip(f"needs {command}")
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_user_namespace_is_charged_to_the_user_who_made_it(rig, depth):
+    """As a browser's sandbox or a rootless builder is. The user cannot reach the test's folder, so it is given a descriptor."""
+    as_user = ("setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", *("unshare", "-Ur") * depth)
+    needs(*as_user, "true")
+    (rig.root / "proc/1/ns").symlink_to("/proc/self/ns")
+    launch = ("sh", "-c", f'exec 3<"$0"; exec {" ".join(as_user)} /proc/self/fd/3 "$@"')
+    rig.start(rig.pod("builder"), "instances", 9, before=launch)
+    set_inotify(rig, instances=10)
+    [finding] = rig.read("inotify")
+    assert finding.about == "instances of user 54321" and not finding.whole_node
+
+
 @pytest.mark.parametrize("noun", ["instances", "watches"])
 def test_the_probe_tells_which_limit_the_kernel_enforces(noun):
     """In a user namespace of its own, which has limits of its own."""
@@ -345,6 +358,16 @@ def test_a_second_address_a_new_sandbox_and_podmans_network_are_no_leak_and_ask_
     assert not rig.read("addresses", thorough=True, seconds=1000)
 
 
+def test_an_address_of_a_container_that_runs_or_one_that_is_set_aside_is_no_leak(rig, runtime):
+    """The runtime has lost its record of the first kind, or another runtime shares the network."""
+    for number in range(3, 7):
+        reserve(rig, f"10.244.0.{number}", f"unlisted{number}")
+        rig.set(f"{100 + number}/cgroup", f"0::/machine.slice/libpod-{container_id(f'unlisted{number}')}.scope")
+        put(path := rig.root / f"var/lib/cni/networks/pods/10.244.0.{number + 4}", "router\r\neth0")
+        os.utime(path, (0, 0))
+    assert not rig.read("addresses", 2) and not rig.unchecked
+
+
 def test_leaked_addresses_are_counted_against_the_range(rig, runtime):
     reserve(rig, "10.244.0.3", "ending")
     for number in range(4, 10):
@@ -396,6 +419,18 @@ def test_low_memory_blames_who_exceeds_its_request_and_tells_the_time_left(rig, 
     set_memory(rig, 8100)
     [finding] = rig.read("memory")
     assert (finding.reason, finding.warning, finding.seconds_left) == ("BelowThreshold", False, None)
+
+
+def test_a_node_that_is_packed_within_its_requests_is_well_until_little_is_left(rig, kubelet):
+    holding(rig, rig.node.service("k3s.service"), 30, "k3s", GIB)
+    for used in (7400, 7403, 7406, 7409, 7412, 7415):
+        set_memory(rig, used)
+        assert not rig.read("memory") and not rig.unchecked
+    assert rig.readers["memory"].seconds == 20
+    holding(rig, rig.pod("new"), 21, "java", 1200 * MIB)
+    set_memory(rig, 7850)
+    [finding] = rig.read("memory")
+    assert (finding.reason, finding.seconds_left, blamed(finding)[0]) == ("NearThreshold", None, ("new", "java"))
 
 
 def test_active_cache_is_no_shortage_until_the_kubelet_evicts_for_it(rig, kubelet):

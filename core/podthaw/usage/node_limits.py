@@ -4,6 +4,7 @@ A reader looks for the holders only while a limit is near, so an empty list of t
 """
 
 from podthaw.api.record import Record
+from podthaw.usage.growth import Growth
 
 ROOT = 0
 OOM_KILL_SECONDS = 600  # how long a node stays flagged after it ran out of memory
@@ -11,6 +12,8 @@ _RAISE_SHARE, _KEEP_SHARE = 0.9, 0.8
 _MEMORY_MARGIN_SHARE = 0.1
 _MAX_MEMORY_MARGIN = 2 << 30
 _KEEP_MARGIN_FACTOR = 1.25
+_NOTABLE_LEAK_SHARE = 0.1  # of the range. A few leaked addresses harm nothing while many are free
+_NOTABLE_LEAK = 25  # where the range's size is unknown, or huge
 
 
 def is_near(used: int, limit: int, raised: bool) -> bool:
@@ -100,6 +103,12 @@ class AddressRange(Record):
     size: int | None = None
     subnet: str | None = None
 
+    @property
+    def is_notable(self) -> bool:
+        if self.leaked >= _NOTABLE_LEAK or self.size is None:
+            return self.leaked >= _NOTABLE_LEAK
+        return self.leaked >= _NOTABLE_LEAK_SHARE * self.size or self.reserved >= _RAISE_SHARE * self.size
+
 
 class AddressFacts(Record):
     ranges: list[AddressRange] = []  # those with a leak
@@ -128,9 +137,9 @@ class MemoryRoom(Record):
     def is_evicting(self) -> bool:
         return bool(self.threshold_bytes) and self.to_eviction < 0
 
-    def is_low(self, raised: bool) -> bool:
+    def is_low(self, raised: bool, margin_share: float = 1) -> bool:
         """The working set includes active cache. A node that is merely full of that is low only once the kubelet evicts."""
-        margin = min(_MEMORY_MARGIN_SHARE * self.total_bytes, _MAX_MEMORY_MARGIN)
+        margin = margin_share * min(_MEMORY_MARGIN_SHARE * self.total_bytes, _MAX_MEMORY_MARGIN)
         if raised:
             margin *= _KEEP_MARGIN_FACTOR
         return self.is_evicting or self.reclaimable_bytes - (self.threshold_bytes or 0) < margin
@@ -150,7 +159,7 @@ class NodeKill(Record):
 class MemoryFacts(Record):
     room: MemoryRoom  # the tighter of the two
     confirmed: bool = False
-    falling_bytes_per_second: int | None = None
+    growth: Growth | None = None  # of what cannot be reclaimed. Only while it is low
     holders: list[Holder] = []  # those furthest over their request first
     kill: NodeKill | None = None
     unexplained_kill: bool = False  # there was one lately, and the kernel's log cannot tell whose memory ran out

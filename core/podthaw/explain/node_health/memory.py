@@ -6,11 +6,12 @@ from podthaw.api.node_health import LOW_MEMORY, Culprit, NodeFinding
 from podthaw.explain.node_health.holders import culprit_of, owner_words, process_words, where_in
 from podthaw.reading import Unread
 from podthaw.text import count, duration_in_words, format_byte_rate, format_bytes
+from podthaw.usage.growth import FORECAST_REACH
 from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.node_limits import Holder, MemoryFacts, MemoryRoom, NodeKill
 
 _MIN_EXCESS_SHARE = 0.05  # of all memory. Nobody is blamed for being less far over its request
-_MAX_FORECAST_SECONDS = 3600
+_TIGHT_SHARE = 1 / 3  # of the margin. With more left, a node is flagged only if it fills or a pod is to blame
 _RESERVE = (
     "Move pods off the node, and raise the kubelet's systemReserved and kubeReserved or the pods' memory requests."
 )
@@ -65,14 +66,18 @@ def _how_low(room: MemoryRoom) -> str:
     return f"{text}, and the kubelet evicts pods below {threshold}."
 
 
-def _running_low(facts: MemoryFacts, scene: NodeScene) -> NodeFinding:
+def _running_low(facts: MemoryFacts, scene: NodeScene) -> NodeFinding | None:
     room = facts.room
     who, step, culprits = _blame(facts.holders, room.total_bytes, scene)
     sentences = [_how_low(room), who]
-    pace, seconds_left = facts.falling_bytes_per_second, None
-    if pace and 0 < room.left_bytes <= _MAX_FORECAST_SECONDS * pace:
-        seconds_left = round(room.left_bytes / pace)
-        sentences.insert(1, f"At {format_byte_rate(pace)}, that leaves about {duration_in_words(seconds_left)}.")
+    raised = LOW_MEMORY in scene.raised
+    growth, seconds_left = facts.growth, None
+    if growth and room.left_bytes > 0 and growth.uses_up(room.left_bytes, FORECAST_REACH * (1.5 if raised else 1)):
+        seconds_left = round(room.left_bytes / growth.per_second)
+        pace = format_byte_rate(growth.per_second)
+        sentences.insert(1, f"At {pace}, that leaves about {duration_in_words(seconds_left)}.")
+    elif facts.holders and not any(culprit.pod for culprit in culprits) and not room.is_low(raised, _TIGHT_SHARE):
+        return None
     return NodeFinding(
         LOW_MEMORY,
         "BelowThreshold" if room.is_evicting else "NearThreshold",
@@ -112,8 +117,8 @@ def _ran_out(kill: NodeKill, total: int, scene: NodeScene) -> NodeFinding:
 def low_memory(facts: MemoryFacts, scene: NodeScene) -> Iterator[NodeFinding | Unread]:
     if facts.kill:
         yield _ran_out(facts.kill, facts.room.total_bytes, scene)
-    if facts.confirmed:
-        yield _running_low(facts, scene)
+    if facts.confirmed and (finding := _running_low(facts, scene)):
+        yield finding
     elif facts.unexplained_kill and not facts.kill:
         yield Unread(
             LOW_MEMORY, "a process was OOM-killed, and without the kernel's log it is unknown whose memory ran out"

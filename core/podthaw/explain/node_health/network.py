@@ -7,11 +7,9 @@ from podthaw.api.node_health import NEAR_CONNTRACK_LIMIT, POD_ADDRESSES_LEAKED, 
 from podthaw.explain.node_health.holders import pod_words
 from podthaw.text import as_text, count, duration_in_words
 from podthaw.usage.node_checks import NodeScene
-from podthaw.usage.node_limits import AddressFacts, AddressRange, ConntrackFacts, ConntrackTable, Flows
+from podthaw.usage.node_limits import AddressFacts, ConntrackFacts, ConntrackTable, Flows
 
 _MIN_FLOW_SHARE = 0.25  # nobody is blamed for less of the table
-_NOTABLE_LEAK_SHARE = 0.1  # of the range. A few leaked addresses harm nothing while many are free
-_NOTABLE_LEAK = 25  # where the range's size is unknown, or huge
 
 
 def _flow_culprit(uid: str, detail: str, scene: NodeScene) -> Culprit:
@@ -83,23 +81,21 @@ def conntrack(facts: ConntrackFacts, scene: NodeScene) -> Iterator[NodeFinding]:
 
 
 def _release_command(folder: str, socket: str | None) -> str:
-    """It removes nothing unless the runtime lists its sandboxes, and spares a sandbox that is being made."""
+    """It spares a sandbox that the runtime lists, that has a process or that is being made, and a file that holds no ID.
+
+    A file is removed only once grep has named it, so a step that fails removes nothing.
+    """
     endpoint = f" -r {shlex.quote(f'unix://{socket}')}" if socket else ""
     return (
-        f'ids=$(crictl{endpoint} pods -q) && [ -n "$ids" ] && '
-        f"find {shlex.quote(folder)} -type f -name '[0-9a-f]*[.:]*' -mmin +5 "
-        '! -exec grep -qF "$ids" {} \\; -delete'
+        f'listed=$(crictl{endpoint} pods -q) && [ -n "$listed" ] && '
+        "running=$(grep -hosE '[0-9a-f]{64}' /proc/[0-9]*/cgroup | sort -u) && [ -n \"$running\" ] && "
+        f"find {shlex.quote(folder)} -type f -name '[0-9a-f]*[.:]*' -mmin +5 | xargs -r grep -lE '^[0-9a-f]{{64}}' | "
+        'xargs -r grep -LF -e "$listed" -e "$running" | xargs -r rm'
     )
 
 
-def _is_notable(found: AddressRange) -> bool:
-    if found.leaked >= _NOTABLE_LEAK or found.size is None:
-        return found.leaked >= _NOTABLE_LEAK
-    return found.leaked >= _NOTABLE_LEAK_SHARE * found.size or found.reserved >= (1 - _NOTABLE_LEAK_SHARE) * found.size
-
-
 def addresses(facts: AddressFacts, scene: NodeScene) -> Iterator[NodeFinding]:
-    for found in filter(_is_notable, facts.ranges):
+    for found in (one for one in facts.ranges if one.is_notable):
         left = None if found.size is None else max(0, found.size - found.reserved)
         summary = (
             f"Sandboxes that are gone still hold {found.leaked:,} of the {found.reserved:,} pod addresses that are reserved in "

@@ -5,7 +5,8 @@ The plugin keeps a folder for each network, with a file for each address. The fi
     /var/lib/cni/networks/cbr0/10.244.1.17      5a5a…5a5a\\r\\neth0
 
 Routinely the names are compared with the pods' addresses. The runtime is asked only about what that leaves. Podman and
-nerdctl use the same plugin, so a network counts only if a pod has an address in it.
+nerdctl use the same plugin, so a network counts only if a pod has an address in it. An address is not leaked while a process
+has the ID in its cgroup, whatever the runtime lists, or if its file holds something else than an ID.
 """
 
 import json
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 from podthaw.api.evidence import RuntimeReply
 from podthaw.node import parse
 from podthaw.node.discovery import CgroupLayout
+from podthaw.node.limits.holders import all_pids
 from podthaw.node.runtime import read_runtime
 from podthaw.node.tree import LiveTree, Tree, node_root
 from podthaw.reading import Reading, Unread
@@ -34,15 +36,16 @@ _RECHECK_SECONDS = 600
 _MAX_FILES = 5000
 _MAX_NETWORKS = 20
 _ADDRESS = re.compile(r"[\d.]{7,15}|[0-9a-f]{0,4}:[0-9a-f:]{1,38}")
+_ID = re.compile(rb"[0-9a-f]{64}")
 # /run/flannel/subnet.env
 #   FLANNEL_SUBNET=10.244.1.1/24
 _FLANNEL_SUBNET = re.compile(rb"(?m)^FLANNEL_(?:IPV6_)?SUBNET=(\S+)")
-_OTHER_IPAM = "no pod has an address from the host-local plugin, and other IPAMs keep their records elsewhere"
+_OTHER_IPAM = "only the host-local IPAM plugin is checked, and no pod here has an address from it"
 
 
 class _Reservation(NamedTuple):
     address: str
-    sandbox: str  # its short ID
+    sandbox: str | None  # its short ID. None if the address was set aside in another way
     age_seconds: float
 
 
@@ -51,7 +54,13 @@ def _reservations(node: LiveTree, folder: str, addresses: frozenset[str]) -> Ite
         with suppress(OSError):
             age = time.time() - os.stat(f"{node.prefix}{folder}/{address}").st_mtime
             if (content := node.read(f"{folder}/{address}")) is not None:
-                yield _Reservation(address, short_id(parse.text(content).partition("\r")[0].strip()), age)
+                found = _ID.match(content)
+                yield _Reservation(address, short_id(found[0].decode()) if found else None, age)
+
+
+def _running_ids(tree: Tree) -> set[str]:
+    cgroups = (tree.glance(f"proc/{pid}/cgroup") or b"" for pid in all_pids(tree))
+    return {short_id(found.decode()) for cgroup in cgroups for found in _ID.findall(cgroup)}
 
 
 def _configured_ranges(node: LiveTree, network: str) -> Iterator[dict[str, Any]]:
@@ -88,6 +97,19 @@ def _add_size(found: AddressRange, node: LiveTree, reserved: list[str]) -> None:
             found.size = min(sum(size for _, size in spans.values()), 1 << 62)
 
 
+def _leaks(node: LiveTree, files: dict[str, list[_Reservation]], live: set[str], now: float) -> Iterator[AddressRange]:
+    for folder, listed in files.items():
+        for is_ipv6 in (False, True):
+            family = [file for file in listed if (":" in file.address) == is_ipv6]
+            leaked = [f for f in family if f.sandbox and f.sandbox not in live and f.age_seconds >= _SETTLED_SECONDS]
+            if leaked:
+                found = AddressRange(f"/{parse.path_text(folder)}", is_ipv6, len(family), len(leaked))
+                found.examples = [file.address for file in leaked[:3]]
+                found.before_boot = sum(file.age_seconds > now for file in leaked)
+                _add_size(found, node, [file.address for file in family])
+                yield found
+
+
 class AddressReader:
     seconds: float = 60
 
@@ -112,7 +134,7 @@ class AddressReader:
         if not any(unexplained.values()):
             self._facts = AddressFacts()
         elif (networks if self._facts.ranges else unexplained) != self._listed or scene.at >= self._recheck_at:
-            facts = self._look_closer(node, networks, in_use, scene.at)
+            facts = self._look_closer(tree, node, networks, in_use, scene.at)
             if isinstance(facts, Unread):
                 self._listed = {}
                 return facts
@@ -121,12 +143,13 @@ class AddressReader:
         return self._facts
 
     def _look_closer(
-        self, node: LiveTree, networks: dict[str, frozenset[str]], in_use: set[str], now: float
+        self, tree: Tree, node: LiveTree, networks: dict[str, frozenset[str]], in_use: set[str], now: float
     ) -> Reading[AddressFacts]:
         files = {folder: list(_reservations(node, folder, addresses)) for folder, addresses in networks.items()}
         every = [file for listed in files.values() for file in listed]
-        live = {file.sandbox for file in every if file.address in in_use}  # which covers a pod's second address
-        doubtful = [file for file in every if file.sandbox not in live]
+        # By ID, which covers a pod's second address.
+        live = {file.sandbox for file in every if file.sandbox and file.address in in_use}
+        doubtful = [file for file in every if file.sandbox and file.sandbox not in live]
         waits = [_SETTLED_SECONDS - file.age_seconds for file in doubtful if file.age_seconds < _SETTLED_SECONDS]
         self._recheck_at = now + min([_RECHECK_SECONDS, *waits])
         if len(waits) == len(doubtful):
@@ -138,14 +161,7 @@ class AddressReader:
         ours = {folder: listed for folder, listed in files.items() if any(file.sandbox in live for file in listed)}
         if not ours:
             return Unread(_OTHER_IPAM)
-        facts = AddressFacts(socket=sample.runtime.socket)
-        for folder, listed in ours.items():
-            for is_ipv6 in (False, True):
-                family = [file for file in listed if (":" in file.address) == is_ipv6]
-                if leaked := [f for f in family if f.sandbox not in live and f.age_seconds >= _SETTLED_SECONDS]:
-                    found = AddressRange(f"/{parse.path_text(folder)}", is_ipv6, len(family), len(leaked))
-                    found.examples = [file.address for file in leaked[:3]]
-                    found.before_boot = sum(file.age_seconds > now for file in leaked)
-                    _add_size(found, node, [file.address for file in family])
-                    facts.ranges.append(found)
-        return facts
+        ranges = list(_leaks(node, ours, live, now))
+        if any(found.is_notable for found in ranges):
+            ranges = list(_leaks(node, ours, live | _running_ids(tree), now))
+        return AddressFacts(ranges, sample.runtime.socket)

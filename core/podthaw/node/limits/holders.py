@@ -49,12 +49,12 @@ class RestedScan(Generic[T]):
     def __init__(self) -> None:
         self._last: tuple[object, float, T] | None = None
 
-    def get(self, key: object, now: float, scan: Callable[[], T]) -> T:
+    def get(self, key: object, now: float, scan: Callable[[], T], is_urgent: bool = True) -> T:
         if self._last is None or self._last[0] != key or now >= self._last[1]:
             began = time.thread_time()
             result = scan()
             rest = min(max(_MIN_REPEAT_SECONDS, _REST_FACTOR * (time.thread_time() - began)), _MAX_REPEAT_SECONDS)
-            self._last = key, now + rest, result
+            self._last = key, now + (rest if is_urgent else _MAX_REPEAT_SECONDS), result
         return self._last[2]
 
     def forget(self) -> None:

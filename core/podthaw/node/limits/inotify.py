@@ -10,11 +10,13 @@ Only a fresh count of every process, or the probe, leads to a finding.
 """
 
 import errno
+import fcntl
 import os
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, cmp_to_key
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,6 +44,7 @@ _MAX_PODS = 250
 _IN_DELETE_SELF = 0x400
 _KCMP = {"x86_64": 312, "aarch64": 272}
 _KCMP_FILE = 0
+_NS_GET_PARENT, _NS_GET_OWNER_UID = 0xB702, 0xB704
 
 
 class _Limit(NamedTuple):
@@ -92,11 +95,17 @@ def _count_watches(path: str) -> int:
 
 
 def _charged_uid(tree: Tree, process: ProcessFacts) -> int:
-    """What a user namespace holds is charged to the user who made it, and the runtime makes a pod's."""
-    with suppress(OSError):
-        if os.readlink(f"{tree.prefix}proc/{process.pid}/ns/user") != os.readlink(f"{tree.prefix}proc/1/ns/user"):
-            return ROOT
-    return process.uid
+    """What a user namespace holds is charged to the user who made the outermost one. That of a pod is made by root."""
+    uid = process.uid
+    with suppress(OSError), ExitStack() as stack:
+        of_the_node = os.stat(f"{tree.prefix}proc/1/ns/user")
+        namespace = os.open(f"{tree.prefix}proc/{process.pid}/ns/user", os.O_RDONLY)
+        stack.callback(os.close, namespace)
+        while not os.path.samestat(os.fstat(namespace), of_the_node):
+            uid = int.from_bytes(fcntl.ioctl(namespace, _NS_GET_OWNER_UID, bytes(4)), sys.byteorder)
+            namespace = fcntl.ioctl(namespace, _NS_GET_PARENT)
+            stack.callback(os.close, namespace)
+    return uid
 
 
 def _compare_files(one: tuple[int, int], other: tuple[int, int]) -> int:

@@ -1,7 +1,6 @@
 """Reads how far the node is from the kubelet's eviction threshold and from the OOM killer, and who holds its memory."""
 
-from collections import deque
-from itertools import pairwise
+from functools import partial
 
 from podthaw.api.node_health import LOW_MEMORY
 from podthaw.node import kmsg, parse
@@ -13,15 +12,13 @@ from podthaw.node.limits.holders import MAX_HOLDERS, AllPodsCgroup, RestedScan
 from podthaw.node.threads import unit_in
 from podthaw.node.tree import Tree
 from podthaw.reading import Reading, Unread
+from podthaw.usage.growth import Point, add_point, steady_growth
 from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.node_limits import OOM_KILL_SECONDS, Holder, MemoryFacts, MemoryRoom, NodeKill
 from podthaw.usage.oom_log import OomKill, OomLogParser
 
 _QUIET_SECONDS, _LOW_SECONDS = 20, 5
-_TREND_SECONDS = 10  # between two points of the trend
-_TREND_POINTS = 4
-_MIN_FALL = 1 << 20  # from one point to the next
-_UNEVEN_FACTOR = 3
+_RESCAN_STEPS = 50  # the holders are read again once what is left has moved by one such part of the total
 _MAX_KILLED_PODS = 50
 _MEMINFO = (b"MemTotal", b"MemAvailable", b"AnonPages", b"Cached", b"Buffers", b"Inactive(file)", b"SwapFree")
 
@@ -130,7 +127,7 @@ class MemoryReader:
         self._config = KubeletConfigReader()
         self._kills = _NodeKills()
         self._holders: RestedScan[list[Holder]] = RestedScan()
-        self._trend: deque[tuple[float, int]] = deque(maxlen=_TREND_POINTS)
+        self._used: list[Point] = []
         self._was_low = False
 
     def read(self, tree: Tree, layout: CgroupLayout, scene: NodeScene, thorough: bool = False) -> Reading[MemoryFacts]:
@@ -149,25 +146,19 @@ class MemoryReader:
         room = min(rooms, key=lambda one: (not one.is_low(raised), one.left_bytes))
         is_low = room.is_low(raised)
         facts = MemoryFacts(room, confirmed=is_low and (self._was_low or raised or thorough or room.is_evicting))
+        # A node that is packed within its requests stays low for good, with no finding, and must not cost more for that.
+        self.seconds = _LOW_SECONDS if is_low and (raised or not self._was_low) else _QUIET_SECONDS
         self._was_low = is_low
-        self.seconds = _LOW_SECONDS if is_low else _QUIET_SECONDS
-        facts.falling_bytes_per_second = self._pace(scene.at, node.reclaimable_bytes)
+        if not self._used or scene.at > self._used[-1][0]:
+            add_point(self._used, scene.at, node.total_bytes - node.reclaimable_bytes)
         if facts.confirmed:
-            key = room.pods_only, room.is_evicting
-            facts.holders = self._holders.get(key, scene.at, lambda: _heaviest(tree, layout, scene, room.pods_only))
+            facts.growth = steady_growth(self._used)
+            key = room.pods_only, room.is_evicting, raised, room.left_bytes * _RESCAN_STEPS // room.total_bytes
+            scan = partial(_heaviest, tree, layout, scene, room.pods_only)
+            facts.holders = self._holders.get(key, scene.at, scan, is_urgent=raised)
         else:
             self._holders.forget()
         self._kills.update(tree, layout, scene)
         facts.kill = self._kills.latest
         facts.unexplained_kill = scene.at - self._kills.unexplained_at <= OOM_KILL_SECONDS
         return facts
-
-    def _pace(self, now: float, free: int) -> int | None:
-        """None unless free memory has fallen at an even pace. One large allocation says nothing of the next."""
-        if not self._trend or now - self._trend[-1][0] >= _TREND_SECONDS:
-            self._trend.append((now, free))
-        steps = [(was - left, at - was_at) for (was_at, was), (at, left) in pairwise(self._trend)]
-        if len(steps) < _TREND_POINTS - 1 or any(fall < _MIN_FALL for fall, _ in steps):
-            return None
-        paces = [fall / seconds for fall, seconds in steps]
-        return round(sum(paces) / len(paces)) if max(paces) <= _UNEVEN_FACTOR * min(paces) else None
