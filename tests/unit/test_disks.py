@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
@@ -13,14 +14,15 @@ import pytest
 
 from podthaw.api.record import format_time
 from podthaw.explain.node_health.disks import disks_filling
-from podthaw.node import cri
+from podthaw.node import cri, disk_places
 from podthaw.node import disks as reader_module
 from podthaw.node.discovery import detect_layout
 from podthaw.node.disk_walk import folder_size
 from podthaw.node.disks import DiskReader
-from podthaw.node.kubelet_config import KubeletConfigReader
+from podthaw.node.kubelet_config import KubeletConfig, KubeletConfigReader
 from podthaw.node.tree import LiveTree
-from podthaw.usage.disks import DiskFacts, add_point, steady_growth
+from podthaw.usage.disks import DiskFacts
+from podthaw.usage.growth import add_point, steady_growth
 from podthaw.usage.node_checks import NodeScene
 from podthaw_sidecar.trimming import trimmed_pod
 from tests.support.fake_node import BOOT_TIME, container_id, put
@@ -60,14 +62,14 @@ class Disk(Rig):
         free, inodes = size - used, INODES - self.inodes
         return os.statvfs_result((1, 1, size, free, max(0, free - reserved), INODES, inodes, inodes, 0, 255))
 
-    def add_pod(self, number, name, limit=None, size_limit=None, priority=0, host_path=None):
+    def add_pod(self, number, name, limit=None, size_limit=None, priority=0, host_path=None, **spec):
         container = {"name": "app", "resources": {"limits": {"ephemeral-storage": limit} if limit else {}}}
         volume = {"name": "cache", "emptyDir": {"sizeLimit": size_limit}}
         status = {"name": "app", "containerID": f"containerd://{container_id('app')}", "state": {"running": {}}}
         self.pods[uid(number)] = trimmed_pod(
             {
                 "metadata": {"name": name, "namespace": "shop", "uid": uid(number)},
-                "spec": {"containers": [container], "volumes": [volume], "priority": priority},
+                "spec": {"containers": [container], "volumes": [volume], "priority": priority} | spec,
                 "status": {"phase": "Running", "containerStatuses": [status]},
             }
         )
@@ -308,6 +310,76 @@ def test_a_pods_own_limit(disk, limits, reason, words):
     assert not disk.flags()
 
 
+def limited(name, limit):
+    return {"name": name, "resources": {"limits": {"ephemeral-storage": limit}}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_sidecar", "is_evicted"), [("layer", False, True), ("emptyDir", False, False), ("layer", True, False)]
+)
+def test_a_containers_limit_counts_no_empty_dir_and_binds_no_sidecar(disk, kind, is_sidecar, is_evicted):
+    disk.used = 100 * MIB
+    app, other = limited("app", "20Mi"), limited("other", "1Gi")
+    if is_sidecar:
+        disk.add_pod(0, "two", containers=[other], initContainers=[app | {"restartPolicy": "Always"}])
+    else:
+        disk.add_pod(0, "two", containers=[app, other])
+    for _ in range(9):
+        disk.write(0, kind, 2 * MIB)
+        disk.step()
+    assert [flag.reason for flag in disk.flags()] == (["ContainerLimit"] if is_evicted else [])
+
+
+def test_a_limit_is_unchecked_until_its_pod_is_measured_and_such_pods_go_first(disk, monkeypatch):
+    for number in range(4):
+        disk.add_pod(number, f"pod{number}", limit="40Mi" if number == 2 else None)
+    disk.reader._budget = 0
+    disk.step()
+    assert [key for key, pod in disk.facts.pods.items() if not pod.is_checked] == [uid(2)]
+    measure, order = disk.reader._measure_one, []
+    monkeypatch.setattr(disk.reader, "_measure_one", lambda *args: order.append(args[4]) or measure(*args))
+    disk.reader._budget = 1
+    disk.step()
+    assert order[0] == uid(2) and disk.facts.pods[uid(2)].is_checked
+
+
+@pytest.mark.parametrize(
+    ("kind", "access", "is_checked"),
+    [("nfs4", "rw", False), ("fuse.s3fs", "rw", False), ("nfs4", "ro", True), ("tmpfs", "rw", True)],
+)
+def test_a_volume_that_can_fill_and_is_not_watched_is_unchecked(disk, kind, access, is_checked):
+    disk.add_pod(0, "web")
+    path = f"/var/lib/kubelet/pods/{uid(0)}/volumes/kubernetes.io~csi/pvc-1/mount"
+    with open(disk.root / "proc/1/mountinfo", "a") as table:
+        table.write(f"70 1 0:70 / {path} {access} - {kind} server:/export rw\n")
+    disk.step()
+    assert ("DiskFilling" not in disk.usage().unchecked) == is_checked
+
+
+def test_a_pod_that_only_sends_is_not_taken_for_the_writer_of_its_host_path(disk):
+    disk.add_pod(0, "shipper", host_path="/srv/spool")
+
+    def spool_and_ship():
+        put(disk.root / f"srv/spool/{disk.now}", bytes(5 * MIB))
+        disk.write(0, Path("/dev/null"), 5 * MIB)
+
+    finding = disk.until_found(spool_and_ship)
+    assert finding.likely and [culprit.pid for culprit in finding.culprits] == [None] and not disk.flags()
+
+
+def test_what_a_pod_holds_open_takes_bounded_memory_and_a_large_file_is_still_seen(disk, monkeypatch):
+    monkeypatch.setattr(disk_places, "_MAX_OPEN_FILES", 5, raising=False)
+    pid = disk.add_pod(0, "hoarder")
+    for number in range(30):
+        disk.write(0, disk.path(0, "emptyDir").with_name(str(number)), 1)
+    disk.write(0, "deleted", 2 * MIB)
+    tree = LiveTree(str(disk.root))
+    surveyor = disk_places.Surveyor(tree, disk_places.DiskMap(tree, KubeletConfig()), uid(0), 100)
+    measured = surveyor.pod({"app": [pid]}, None, disk_places.Activity())
+    assert len(measured.activity.file_bytes) == 6
+    assert [place.bytes for place in measured.places if place.kind == "DeletedOpen"] == [2 * MIB]
+
+
 def test_logs_that_are_rotated_below_the_limit_raise_nothing(disk):
     disk.used = 100 * MIB
     disk.add_pod(0, "chatty", limit="60Mi")
@@ -318,7 +390,7 @@ def test_logs_that_are_rotated_below_the_limit_raise_nothing(disk):
 
 
 def test_a_claim_and_figures_that_stop_coming(disk):
-    disk.add_pod(0, "db")
+    disk.add_pod(0, "db", volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "data-db"}}])
     path = f"/var/lib/kubelet/pods/{uid(0)}/volumes/kubernetes.io~csi/pvc-1/mount"
     with open(disk.root / "proc/1/mountinfo", "a") as table:
         table.write(f"70 1 8:16 / {path} rw - ext4 /dev/sdb rw\n")
@@ -328,7 +400,7 @@ def test_a_claim_and_figures_that_stop_coming(disk):
 
     flag = disk.until_found(write, disk.flags)
     print(flag.message)
-    assert flag.reason == "VolumeSize" and "The volume pvc-1" in flag.message
+    assert flag.reason == "VolumeSize" and "The volume pvc-1 of the claim shop/data-db holds" in flag.message
     assert disk.usage().storage.seconds_to_limit == pytest.approx((100 * MIB - disk.claim_used) / MIB * 3, rel=0.1)
     disk.now += 200
     disk.tick()
@@ -388,6 +460,13 @@ def test_a_walk_counts_as_du_does_and_stays_in_its_folder(tmp_path):
     assert folder_size(str(tmp_path), "/top", (), 2, 5).is_partial
     top.joinpath(*"d" * 60).mkdir(parents=True)
     assert folder_size(str(tmp_path), "/top", (), 100, 5).is_partial
+
+
+def test_a_walk_does_not_keep_tmpfiles_from_removing_an_old_folder(tmp_path):
+    put(tmp_path / "tmp/old/file", "")
+    os.utime(tmp_path / "tmp/old", (1000, 1000))
+    assert folder_size(str(tmp_path), "/tmp", (), 100, 5).inodes == 3
+    assert os.stat(tmp_path / "tmp/old").st_atime == 1000
 
 
 MEMORY_ONLY = "evictionHard: {memory.available: 1Gi}"

@@ -25,7 +25,8 @@ from podthaw.usage.disks import Kind, Place, Writer, is_within
 from podthaw.usage.samples import Mount
 
 # A statfs of these is answered by the kernel itself.
-_LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
+LOCAL_TYPES = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
+_IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
 _IMAGE_FOLDERS = ("/var/lib/rancher/k3s/agent/containerd", "/var/lib/containerd", "/var/lib/containers")
 _NODE_FOLDERS = ("/var/log", "/tmp", "/var/tmp", "/var/crash", "/var/lib/systemd", "/var/cache", "/root", "/home")
 #   612 25 0:52 / /run/containerd/…/rootfs rw,relatime shared:301 - overlay overlay rw,lowerdir=…,upperdir=/var/lib/…/fs,…
@@ -35,6 +36,7 @@ _FDINFO = re.compile(rb"flags:\s+([0-7]+)\nmnt_id:\s+(\d+)")
 _NOT_ON_DISK = ("/dev/", "/proc/", "/sys/", "/memfd:")
 _MAX_MOUNTS = 5000
 _MAX_DESCRIPTORS = 4096  # of one process
+_MAX_OPEN_FILES = 1000  # of one owner, and as many again of the large ones
 _MAX_FOLDERS = 64  # of one kind in one pod
 _MAX_FILES = 8  # that become places of their own
 _NOTABLE_BYTES = 1 << 20
@@ -86,19 +88,20 @@ class DiskMap:
         self.images_dir = _resolve(root, folders[0]) if folders else self.kubelet_dir
         self.nodefs = self.mount_of(self.kubelet_dir)
         self.imagefs = self.mount_of(self.images_dir)
-        writable = {line.mount.device for line in lines if line.is_writable and line.mount.type in _LOCAL}
+        writable = {line.mount.device for line in lines if line.is_writable and line.mount.type in LOCAL_TYPES}
         others = filter(None, map(self.mount_of, ("/", "/var/log", self.logs_dir)))
         self.disks: dict[str, Mount] = {}  # by device
         for mount in (self.nodefs, self.imagefs, *(other for other in others if other.device in writable)):
             if mount:
                 self.disks.setdefault(mount.device, mount)
-        self.volumes: dict[str, list[tuple[str, Mount]]] = {}  # by pod: those with a filesystem of their own, by name
+        # By pod: those with a filesystem of their own, by name. One that is not local gets no statvfs, and is unchecked.
+        self.volumes: dict[str, list[tuple[str, Mount]]] = {}
         self._by_device: dict[str, list[Mount]] = {}
         for _, mount, is_writable, _ in lines:
             if volume := mount_paths.pod_volume(mount.path):
-                if is_writable and mount.type in _LOCAL and mount.device not in self.disks:
+                if is_writable and mount.type not in _IN_MEMORY and mount.device not in self.disks:
                     self.volumes.setdefault(volume.pod_uid, []).append((volume.name, mount))
-            elif not mount_paths.is_sub_path(mount.path) and (mount.type in _LOCAL or mount.device in self.disks):
+            elif not mount_paths.is_sub_path(mount.path) and (mount.type in LOCAL_TYPES or mount.device in self.disks):
                 self._by_device.setdefault(mount.device, []).append(mount)
 
     def mount_of(self, path: str) -> Mount | None:
@@ -140,11 +143,18 @@ class _OpenFile(NamedTuple):
     is_written: bool
 
 
+class _Written(NamedTuple):
+    """In bytes, from /proc/PID/io."""
+
+    anywhere: int  # to sockets too, and to the pipe that ends in the container's log
+    to_disk: int
+
+
 class Activity(NamedTuple):
     """What the next measurement of the same owner is compared with, to tell who writes."""
 
     file_bytes: Mapping[tuple[str, int], int] = {}  # by device and inode
-    written: Mapping[int, int] = {}  # by PID
+    written: Mapping[int, _Written] = {}  # by PID
     place_bytes: Mapping[str, int] = {}  # by path
 
 
@@ -167,7 +177,7 @@ class Surveyor:
         self._max_entries = max_entries
         self._places: dict[str, Place] = {}  # by path
         self._files: dict[tuple[str, int], _OpenFile] = {}
-        self._written: dict[int, int] = {}
+        self._written: dict[int, _Written] = {}
         self._container_of: dict[int, str] = {}
         self._tables: dict[str, dict[int, MountLine]] = {}  # by mount namespace
         self._other_disks: dict[str, tuple[str, Mount]] = {}
@@ -237,6 +247,8 @@ class Surveyor:
         except OSError:
             return {}
         if not self._tables.get(namespace):
+            if sum(map(len, self._tables.values())) > _MAX_MOUNTS:  # each process can have a namespace of its own
+                self._tables.clear()
             self._tables[namespace] = {line.id: line for line in _mount_lines(self._tree, pid)}
         return self._tables[namespace]
 
@@ -244,8 +256,8 @@ class Surveyor:
         tree = self._tree
         deadline = time.monotonic() + _SCAN_SECONDS
         for pid in pids:
-            if self._uid and (written := parse.keyed(tree.read(f"proc/{pid}/io"), b"wchar:")) is not None:
-                self._written[pid] = written
+            if self._uid and (io := tree.read(f"proc/{pid}/io")):
+                self._written[pid] = _Written(parse.keyed(io, b"wchar:") or 0, parse.keyed(io, b"write_bytes:") or 0)
             names = tree.first_names(f"proc/{pid}/fd", _MAX_DESCRIPTORS)
             self._has_all_files &= len(names) < _MAX_DESCRIPTORS
             for name in names:
@@ -275,10 +287,14 @@ class Surveyor:
             return
         status = os.stat(link)
         known = self._files.get((device, status.st_ino))
-        if stat.S_ISREG(status.st_mode) and not (known and known.is_written):
-            path = os.path.normpath(os.path.join(folder, os.path.relpath(name, line.mount.path)))
-            file = _OpenFile(pid, name, path, device, status.st_blocks * 512, status.st_nlink == 0, is_written)
-            self._files[device, status.st_ino] = file
+        if not stat.S_ISREG(status.st_mode) or (known and known.is_written):
+            return
+        size, is_deleted = status.st_blocks * 512, status.st_nlink == 0
+        if len(self._files) >= _MAX_OPEN_FILES * (2 if size >= _NOTABLE_BYTES else 1):
+            self._has_all_files &= not is_deleted
+            return
+        path = os.path.normpath(os.path.join(folder, os.path.relpath(name, line.mount.path)))
+        self._files[device, status.st_ino] = _OpenFile(pid, name, path, device, size, is_deleted, is_written)
 
     def _writer(self, pid: int) -> Writer | None:
         process = parse.stat(self._tree.read(f"proc/{pid}/stat"), self._tree.page_size)
@@ -296,7 +312,13 @@ class Surveyor:
             return self._writer(max(by_pid, key=by_pid.__getitem__))
         in_any_container = place.kind in (Kind.EMPTY_DIR, Kind.VOLUME)
         pids = [pid for pid in self._written if in_any_container or self._container_of[pid] == place.name]
-        busy = [pid for pid in pids if self._written[pid] - before.written.get(pid, self._written[pid]) >= gained / 2]
+        busy = []
+        for pid in pids:
+            now = self._written[pid]
+            then = before.written.get(pid, now)
+            wrote = now.anywhere - then.anywhere if place.kind == Kind.LOG else now.to_disk - then.to_disk
+            if wrote >= gained / 2:
+                busy.append(pid)
         if gained > 0 and len(busy) == 1:
             return self._writer(busy[0])
         return self._writer(pids[0]) if len(pids) == 1 and place.kind != Kind.VOLUME else None

@@ -1,5 +1,6 @@
 """Adds up what a folder takes on its disk, within a budget. A pod controls all that is in it, and can change it meanwhile."""
 
+import fcntl
 import os
 import stat
 import sys
@@ -53,6 +54,9 @@ class _Walk:
         self.is_partial = False
 
     def add_folder(self, descriptor: int, path: str, depth: int) -> None:
+        if sys.platform == "linux":
+            with suppress(PermissionError):  # systemd-tmpfiles spares a folder that was read lately
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_NOATIME)
         with os.scandir(descriptor) as entries:
             for entry in entries:
                 self._entries_left -= 1

@@ -23,7 +23,7 @@ from podthaw.api.node_health import DISK_FILLING
 from podthaw.kube.pods import Pod
 from podthaw.node import parse
 from podthaw.node.discovery import CgroupLayout, CgroupSubtree, find_pods, list_pod
-from podthaw.node.disk_places import Activity, DiskMap, Measurement, Surveyor
+from podthaw.node.disk_places import LOCAL_TYPES, Activity, DiskMap, Measurement, Surveyor
 from podthaw.node.disk_walk import lower_io_priority
 from podthaw.node.kubelet_config import KubeletConfig, KubeletConfigReader
 from podthaw.node.pool import DeadlinePool
@@ -32,21 +32,8 @@ from podthaw.node.threads import pod_of_process
 from podthaw.node.tree import LiveTree, Tree
 from podthaw.reading import Reading, Unread
 from podthaw.text import short_id
-from podthaw.usage.disks import (
-    FORECAST_REACH,
-    Bound,
-    DiskFacts,
-    Gauge,
-    Growth,
-    Kind,
-    NodeDisk,
-    Place,
-    PodDisk,
-    Point,
-    Writer,
-    add_point,
-    steady_growth,
-)
+from podthaw.usage.disks import Bound, DiskFacts, Gauge, Kind, NodeDisk, Place, PodDisk, Writer, with_claim
+from podthaw.usage.growth import FORECAST_REACH, Growth, Point, add_point, steady_growth
 from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.samples import Mount
 
@@ -174,13 +161,12 @@ def _limits(pod: Pod | None, places: list[Place], has_one_disk: bool) -> Iterato
             counted = [place for place in places if (place.kind, place.name) == (Kind.EMPTY_DIR, volume.name)]
             yield Bound.EMPTY_DIR, volume.name, limit, counted
     kinds = (Kind.LAYER, Kind.LOG) if has_one_disk else (Kind.LOG,)
-    limits = {spec.name: int(spec.limit(_STORAGE) or 0) for spec in pod.long_running_containers}
-    at_start = [int(spec.limit(_STORAGE) or 0) for spec in pod.spec.init_containers]
-    if whole := max([sum(limits.values()), *at_start]):
+    running = sum(spec.limit(_STORAGE) or 0 for spec in pod.long_running_containers)
+    if whole := int(max([running, *(spec.limit(_STORAGE) or 0 for spec in pod.spec.init_containers)])):
         yield Bound.POD, "", whole, [place for place in places if place.kind in _EPHEMERAL]
-    for name, limit in limits.items():
-        if 0 < limit < whole:
-            yield Bound.CONTAINER, name, limit, [p for p in places if p.name == name and p.kind in kinds]
+    for spec in pod.spec.containers:  # a sidecar's limit only adds to the pod's
+        if 0 < (limit := int(spec.limit(_STORAGE) or 0)) < whole:
+            yield Bound.CONTAINER, spec.name, limit, [p for p in places if p.name == spec.name and p.kind in kinds]
 
 
 def _notable(places: list[Place], of_inodes: bool) -> tuple[Place, ...]:
@@ -218,11 +204,15 @@ class DiskReader:
         if not disks.disks:
             return Unread(DISK_FILLING, "the node's mounts cannot be read")
         self._follow_pods(tree, layout, scene, thorough)
-        volumes = {uid: list(mounts) for uid, mounts in disks.volumes.items()}
+        volumes = {
+            uid: [(with_claim(name, scene.pods.get(uid)), mount) for name, mount in mounts]
+            for uid, mounts in disks.volumes.items()
+        }
         for uid, owner in self._owners.items():
             if uid and owner.last and owner.last.other_disks:
                 volumes.setdefault(uid, []).extend(owner.last.other_disks)
-        mounts = {mount.device: mount for own in volumes.values() for _, mount in own} | disks.disks
+        mounts = {mount.device: mount for own in volumes.values() for _, mount in own if mount.type in LOCAL_TYPES}
+        mounts |= disks.disks
         gauges = self._read_gauges(disks, mounts, now)
         own = {device: gauges[device] for device in disks.disks if device in gauges}
         is_survey = thorough or self._needs_survey(own, now)
@@ -317,9 +307,11 @@ class DiskReader:
             pod = scene.pods.get(uid or "")
             created = pod.metadata.creation_timestamp if pod else None
             born_at = created.timestamp() - scene.boot_time if created else None
+            room = min((limit for _, _, limit, _ in _limits(pod, [], True)), default=float("inf"))
             self._owners[uid] = _Owner(
                 born_at if born_at and now - born_at < _REMEMBER_SECONDS else None,
-                room=min((limit for _, _, limit, _ in _limits(pod, [], True)), default=float("inf")),
+                disk=PodDisk(is_checked=room == float("inf")),
+                room=room,
                 gained_before=self._gained,
             )
         self._gone = [entry for entry in self._gone if now - entry[0] < _REMEMBER_SECONDS][-200:]
@@ -330,7 +322,8 @@ class DiskReader:
                 self._owners[uid].written += consumer.io.write_bytes_per_second * passed
 
     def _due(self, scene: NodeScene, is_survey: bool) -> list[tuple[str | None, bool]]:
-        """Who is to be measured, and whether that is urgent. The urgent come first, and then the longest unmeasured."""
+        """Who is to be measured, and whether that is urgent. The urgent come first, then the longest unmeasured, and
+        then those with the lowest limit."""
         due = []
         for uid, owner in self._owners.items():
             age = scene.at - owner.measured_at
@@ -343,7 +336,8 @@ class DiskReader:
             has_written = age > 25 and min(gained, owner.written) > _WRITTEN_BYTES
             if (has_written or age > _ROUTINE_SECONDS) and uid and _runs(scene, uid):
                 due.append((uid, False))
-        return sorted(due, key=lambda entry: (not entry[1], self._owners[entry[0]].measured_at))
+        owners = self._owners
+        return sorted(due, key=lambda entry: (not entry[1], owners[entry[0]].measured_at, owners[entry[0]].room))
 
     def _measure(self, tree: Tree, layout: CgroupLayout, scene: NodeScene, is_survey: bool) -> None:
         due = [entry for entry in self._due(scene, is_survey) if entry[1] or self._budget > 0]
@@ -354,7 +348,7 @@ class DiskReader:
         disks = DiskMap(tree, self._config)  # afresh, since a new container can get the device number of an old one
         if any(uid and uid not in self._cgroups and _runs(scene, uid) for uid, _ in due):
             self._cgroups = find_pods(tree, layout).roots
-        log_folders = {name.rpartition("_")[2]: name for name in _names(disks.root + disks.logs_dir[1:])}
+        log_folders = {name.rpartition("_")[2]: name for name in LiveTree(disks.root).names(disks.logs_dir[1:])}
         if not due[0][1]:
             self._budget -= time.thread_time() - cpu_began
         for uid, is_urgent in due:
@@ -534,13 +528,6 @@ def _statvfs(root: str, mount: Mount) -> os.statvfs_result | None:
         return os.statvfs(path)
     except OSError:
         return None
-
-
-def _names(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
 
 
 def _pids_outside_pods(tree: Tree) -> Iterator[int]:

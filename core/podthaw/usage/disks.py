@@ -1,29 +1,19 @@
 """The facts of the check of disk space and inodes, and the rules that its reader and its analyzers share.
 
-    Gauge   something that can run out: a disk of the node up to the kubelet's threshold, a volume, or a pod's limit
-    Place   somewhere that takes up a node's disk: an emptyDir, a container's log, a deleted file
-
-A short burst looks like the start of a flood, so a forecast reaches only a few times as far as the growth has lasted.
+Gauge   something that can run out: a disk of the node up to the kubelet's threshold, a volume, or a pod's limit
+Place   somewhere that takes up a node's disk: an emptyDir, a container's log, a deleted file
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
 from enum import StrEnum
-from itertools import pairwise
 
 from msgspec import Struct
 
 from podthaw.api.disks import Filesystem, Storage
+from podthaw.kube.pods import Pod
+from podthaw.usage.growth import FORECAST_REACH, Growth
 
-FORECAST_REACH = 4  # times as long as the growth has lasted
-_MAX_FORECAST_SECONDS = 6 * 3600
-_WINDOWS = (45, 60, 90, 135, 200, 300, 450, 700, 1000, 1500, 2400, 3600, 5400)  # seconds
-_RECENT_POINTS = 40
-_OLD_POINT_SECONDS = 90
 _CULPRIT_SHARE = 0.1
 _NEARLY_FULL_SHARE = 0.02
-
-Point = tuple[float, int]  # when, and how much was in use
 
 
 class Kind(StrEnum):
@@ -42,11 +32,6 @@ class Bound(StrEnum):
     CONTAINER = "ContainerLimit"
     EMPTY_DIR = "EmptyDirLimit"
     VOLUME = "VolumeSize"
-
-
-class Growth(Struct, frozen=True):
-    per_second: float
-    seconds: float  # for which it has kept that pace
 
 
 class Writer(Struct, frozen=True, omit_defaults=True):
@@ -110,9 +95,7 @@ class Gauge(Struct, frozen=True, omit_defaults=True):
         return self.available <= min(self.size // 200, 16 if self.of_inodes else 1 << 20)
 
     def runs_out(self, reach: float = FORECAST_REACH) -> bool:
-        if self.growth is None or (left := self.seconds_left) is None:
-            return False
-        return left <= reach * min(self.growth.seconds, _MAX_FORECAST_SECONDS / FORECAST_REACH)
+        return self.growth is not None and self.growth.uses_up(self.room, reach)
 
     def is_short(self, slack: float = 1) -> bool:
         """`slack` above 1 makes it true earlier. A node often rests just above its threshold, where image GC holds it."""
@@ -179,53 +162,8 @@ def is_within(path: str, folder: str) -> bool:
     return bool(folder) and (path == folder or path.startswith(folder.rstrip("/") + "/"))
 
 
-def add_point(points: list[Point], at: float, used: int) -> None:
-    """Older points are downsampled, and those beyond the longest window are dropped."""
-    points.append((at, used))
-    old = len(points) - _RECENT_POINTS
-    if old > 0 and points[old][0] - points[old - 1][0] < _OLD_POINT_SECONDS:
-        del points[old]
-    while len(points) > 2 and at - points[1][0] > _WINDOWS[-1]:
-        del points[0]
-
-
-def _used_at(points: Sequence[Point], at: float) -> float:
-    index = max(1, bisect_left(points, (at, 0)))
-    (began, first), (ended, last) = points[index - 1], points[index]
-    return first + (last - first) * (at - began) / (ended - began)
-
-
-def _has_stopped(points: Sequence[Point], per_second: float) -> bool:
-    """Whether it has paused for much longer than it did before. Some writers write in bursts."""
-    pause = longest_pause = 0.0
-    for (earlier, before), (at, used) in pairwise(points):
-        if used - before > per_second * (at - earlier) / 4:
-            longest_pause = max(longest_pause, pause)
-            pause = 0
-        else:
-            pause += at - earlier
-    return pause > 1.5 * longest_pause + 20
-
-
-def steady_growth(points: Sequence[Point]) -> Growth | None:
-    """Over the longest window in which each third grew about as much, at the pace of the shortest such window."""
-    if len(points) < 4:
-        return None
-    now, used = points[-1]
-    found: list[Growth] = []
-    for seconds in _WINDOWS:
-        began = now - seconds
-        if began < points[0][0]:
-            break
-        first = _used_at(points, began)
-        # One jump between two distant points would look steady.
-        if used <= first or began > points[-3][0] - 1:
-            continue
-        marks = (first, _used_at(points, began + seconds / 3), _used_at(points, now - seconds / 3), used)
-        if all(0.2 <= (after - before) / (used - first) <= 0.45 for before, after in pairwise(marks)):
-            found.append(Growth((used - first) / seconds, seconds))
-    if not found:
-        return None
-    growth = [one for one in found if abs(one.per_second / found[0].per_second - 1) <= 0.2][-1]
-    recent = points[max(0, bisect_left(points, (now - growth.seconds, 0)) - 1) :]
-    return None if _has_stopped(recent, growth.per_second) else growth
+def with_claim(volume: str, pod: Pod | None) -> str:
+    """A mount's path names the PersistentVolume. Whose that is can be told only in a pod with one claim."""
+    if pod is None or len(pod.claims) != 1 or any(own.name == volume for own in pod.spec.volumes if own.csi):
+        return volume
+    return f"{volume} of the claim {pod.metadata.namespace}/{pod.claims[0]}"

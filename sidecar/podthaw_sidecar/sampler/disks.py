@@ -24,7 +24,7 @@ class DiskFeed:
         for uid, pod in pods.items():
             new = facts.pods.get(uid) if facts else _UNCHECKED
             old = (pod.view.history if pod.view else pod.history).disk
-            if new is old:
+            if new is old or new == old:
                 continue
             before, after = old or PodDisk(), new or PodDisk()
             if before.gauges or after.gauges or before.is_checked != after.is_checked:

@@ -10,7 +10,8 @@ from podthaw.explain.node_health.disk_words import amount, held, held_and_by, pa
 from podthaw.explain.nodes.eviction_message import LOW_ON
 from podthaw.reading import Unread
 from podthaw.text import capitalised, format_bytes, join_with_and, listing
-from podthaw.usage.disks import FORECAST_REACH, DiskFacts, Gauge, Kind, NodeDisk, Place
+from podthaw.usage.disks import DiskFacts, Gauge, Kind, NodeDisk, Place
+from podthaw.usage.growth import FORECAST_REACH
 from podthaw.usage.node_checks import NodeScene
 
 _PRESSURE_SECONDS = 300  # the kubelet's default evictionPressureTransitionPeriod

@@ -6,7 +6,8 @@ from podthaw.explain.finding import Finding
 from podthaw.explain.node_health.disk_words import amount, held_and_by, pace, time_left
 from podthaw.explain.running.inputs import Results, context_of, frame_of
 from podthaw.reading import Unread
-from podthaw.usage.disks import FORECAST_REACH, Bound, Gauge
+from podthaw.usage.disks import Bound, Gauge
+from podthaw.usage.growth import FORECAST_REACH
 
 # What has the limit, and what the limit is called.
 _LIMITS = {
@@ -75,7 +76,7 @@ def disk_filling(subject: Subject, bundle: Bundle) -> Results:
     gauge = min((gauge for gauge in disk.gauges if gauge.is_short(slack)), key=_urgency, default=None)
     if gauge is None:
         if not disk.is_checked:
-            yield Unread(DISK_FILLING, "its files could not all be measured")
+            yield Unread(DISK_FILLING, "its files and volumes could not all be measured")
         return
     left = gauge.seconds_left or 0
     when = time_left(gauge) + context_of(subject, bundle).at_time(gauge.at + left)
