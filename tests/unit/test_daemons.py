@@ -6,15 +6,20 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 import pytest
+from pure_protobuf.annotations import Field
+from pure_protobuf.message import BaseMessage
 
 from podthaw.api.evidence import QuoteSource
 from podthaw.api.stuck import NodeServices
 from podthaw.explain.node_health.daemons import daemon_findings, sick_daemons
 from podthaw.kube.pods import pod_of
-from podthaw.node import daemon_logs, daemons, logs
+from podthaw.node import cri, daemon_logs, daemons, logs
+from podthaw.node.cri_ping import Ping, Pong
 from podthaw.node.daemon_logs import parse_unit_state, summarise_log
 from podthaw.node.daemons import DaemonReader
 from podthaw.node.discovery import detect_layout
@@ -22,6 +27,7 @@ from podthaw.node.tree import LiveTree
 from podthaw.reading import Unread
 from podthaw.usage.daemons import Daemon, DaemonFacts, KernelWait, UnitState
 from podthaw.usage.node_checks import KubeletLease, NodeScene
+from tests.support import grpc_server
 from tests.support.fake_node import put
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads real processes")
@@ -377,6 +383,32 @@ def test_a_runtime_that_serves_no_cri(host):
     [found] = host.watch(60)
     assert found.reason == "NotServing" and host.facts.runtime.refusal in found.summary
     assert "a restart begins that anew" in found.next_step
+
+
+@dataclass
+class StateValue(BaseMessage):
+    state: Annotated[int, Field(1)] = 0
+
+
+@dataclass
+class ContainerFilter(BaseMessage):
+    state: Annotated[StateValue | None, Field(2)] = None
+
+
+@dataclass
+class ListContainersRequest(BaseMessage):
+    filter: Annotated[ContainerFilter | None, Field(1)] = None
+
+
+def test_the_ping_asks_for_a_state_that_docker_knows(host):
+    def list_containers(request):
+        if request.filter.state.state == 3:  # cri-dockerd passes CONTAINER_UNKNOWN on
+            raise ValueError("invalid filter 'status=unknown'")
+        return cri.Empty()
+
+    with grpc_server.serving() as serve:
+        serve("cri.sock", {"/runtime.v1.RuntimeService/ListContainers": (ListContainersRequest, list_containers)})
+        assert Ping("cri.sock").wait(5) is Pong.ANSWERED
 
 
 def test_a_node_with_no_known_daemon_is_unchecked(host):

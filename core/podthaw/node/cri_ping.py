@@ -15,7 +15,8 @@ _FRAME_HEADER_BYTES = 9
 _MAX_ANSWER_BYTES = 1 << 20
 # As in the kubelet's own check, ListContainers takes the lock of each container. Version would take none.
 _ROUTE = "/runtime.v1.RuntimeService/ListContainers"
-_UNKNOWN_ONLY = bytes.fromhex("0a0412020803")  # filter {state {state: CONTAINER_UNKNOWN}}, which keeps the answer empty
+# filter {state {state: CONTAINER_CREATED}}, which keeps the answer short. Docker refuses CONTAINER_UNKNOWN.
+_CREATED_ONLY = bytes.fromhex("0a021200")
 
 
 class Pong(Enum):
@@ -47,7 +48,7 @@ def _request(route: str, message: bytes) -> bytes:
     )
 
 
-_REQUEST = _request(_ROUTE, _UNKNOWN_ONLY)
+_REQUEST = _request(_ROUTE, _CREATED_ONLY)
 
 
 def _outcome(received: bytes) -> Pong:
