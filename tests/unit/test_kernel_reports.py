@@ -272,6 +272,7 @@ def test_an_oops_names_the_pod_of_the_process_that_it_killed_and_stays_as_a_warn
     put(machine.root / "proc/sys/kernel/tainted", "128\n")
     oops = machine.check()["KernelOops"]
     assert "in map of the module acme" in oops.summary and "java (PID 4711) of the pod shop/web" in oops.summary
+    assert oops.likely  # the pod ran at that moment, and need not be the cause
     assert not oops.warning and machine.check(100_000)["KernelOops"].warning
     machine.readers.clear()  # the sidecar restarts, and the log has wrapped
     assert machine.check()["KernelOops"].reason == "Tainted"

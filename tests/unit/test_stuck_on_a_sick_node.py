@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +18,7 @@ from podthaw.node.mount_devices import MountDevices
 from podthaw.node.tree import LiveTree
 from podthaw.usage.samples import Mount
 from podthaw_cli.backends import node_checks
+from podthaw_sidecar import evidence
 from tests.support import scripted_checks
 from tests.support.fake_node import BOOT_TIME, FakeNode, container_id, put
 from tests.support.in_process import in_process
@@ -126,6 +129,19 @@ def test_a_plugins_own_read_only_root_is_not_the_nodes_disk(scene):
     nothing_left(scene)
     ended(scene, unmount_error("rpc error: code = Internal desc = open /tmp/state: read-only file system"))
     expect(scene, "VolumeUnmount")
+
+
+def test_the_sidecar_puts_the_findings_that_reach_a_pod_into_its_evidence(tmp_path, monkeypatch):
+    monkeypatch.setattr(evidence, "_GAP_SECONDS", 0)
+    tree = LiveTree(str(FakeNode(tmp_path / "node", "v2").root))
+    context = SimpleNamespace(sampler=SimpleNamespace(tree=tree), client=SimpleNamespace(now=time.time))
+    pods = SimpleNamespace(last_known=lambda uid: None, by_cgroup={}, deletion_seen={})
+    finding = NodeFinding("DiskFailing", "IOErrors", "sdb fails.", "Mend it.", victims=[PodName("db", uid="a-1")])
+    collector = evidence.EvidenceCollector(context, pods, evidence.KubeletWatch(None, "node1"), lambda: [finding])
+    faults = {
+        uid: [fault.summary for fault in one.node_faults] for uid, one in collector.observe({"a-1", "b-2"}).items()
+    }
+    assert faults == {"a-1": ["sdb fails."], "b-2": []}
 
 
 def record_findings(scene, monkeypatch, *findings):

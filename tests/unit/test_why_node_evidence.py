@@ -78,7 +78,7 @@ def test_a_well_node_says_what_was_checked_and_what_was_not(dump):
     unavailable = [{"value": "NearConntrackLimit", "reason": "the module is not loaded"}]
     report(dump, unchecked=["NearConntrackLimit"], unavailable=unavailable)
     answer = dump.run("node/node1")
-    assert "has checked its kubelet, runtime, disks" in answer.out and "conntrack" not in answer.out
+    assert "has checked its kubelet, runtime, disk space" in answer.out and "conntrack" not in answer.out
     assert "Not checked: NearConntrackLimit (the module is not loaded)" in answer.err
 
 

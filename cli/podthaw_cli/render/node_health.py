@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from podthaw.api import node_health as types
 from podthaw.api.health import STARVED
-from podthaw.api.node_health import NODE_CONDITIONS, NodeFinding
+from podthaw.api.node_health import NODE_CONDITIONS, NodeFinding, topics_of
 from podthaw.api.usage import NodeStatus
 from podthaw.text import join_with_and
 from podthaw_cli.freshness import is_stale
@@ -13,37 +12,10 @@ from podthaw_cli.render.output import Row, format_age, share, size
 FILESYSTEM_HEADER = ("FILESYSTEM", "USED", "SIZE", "USED/SIZE", "INODES", "INODES/ALL")
 
 _MAX_ENDED = 3
-# The types are too many to read in one sentence. A type that is in no group is named by itself.
-_GROUPS = {
-    "kubelet": (types.KUBELET_UNHEALTHY,),
-    "runtime": (types.RUNTIME_UNHEALTHY,),
-    "disk space": (types.DISK_FILLING,),
-    "inodes": (types.INODES_FILLING,),
-    "disk errors": (types.DISK_FAILING, types.FILESYSTEM_READ_ONLY),
-    "memory": (types.LOW_MEMORY,),
-    "CPU": (types.CPU_CROWDED,),
-    "PIDs": (types.NEAR_PID_LIMIT,),
-    "file handles": (types.NEAR_FILE_HANDLE_LIMIT,),
-    "inotify": (types.NEAR_INOTIFY_LIMIT,),
-    "conntrack": (types.NEAR_CONNTRACK_LIMIT,),
-    "pod addresses": (types.POD_ADDRESSES_LEAKED,),
-    "network": (types.INTERFACE_DOWN, types.NEIGHBOR_TABLE_FULL),
-    "kernel log": (
-        types.KERNEL_OOPS,
-        types.KERNEL_LOCKUP,
-        types.HARDWARE_ERROR,
-        types.NET_DEVICE_STUCK,
-        types.TASKS_HUNG,
-    ),
-    "clock": (types.CLOCK_OFF,),
-    "reboots": (types.REBOOTED,),
-}
 
 
 def _in_words(kinds: list[str]) -> str:
-    whole = {name: group for name, group in _GROUPS.items() if set(group) <= set(kinds)}
-    rest = [kind for kind in kinds if not any(kind in group for group in whole.values())]
-    return join_with_and([*whole, *rest])
+    return join_with_and(topics_of(kinds))
 
 
 def _present(finding: NodeFinding, now: float | None) -> str:

@@ -53,9 +53,40 @@ NODE_CONDITIONS = {
     CLOCK_OFF: "The node's clock is off.",
     REBOOTED: "The node has restarted.",
 }
+# The types are too many to read in one sentence.
+_TOPICS = {
+    "kubelet": (KUBELET_UNHEALTHY,),
+    "runtime": (RUNTIME_UNHEALTHY,),
+    "disk space": (DISK_FILLING,),
+    "inodes": (INODES_FILLING,),
+    "disk errors": (DISK_FAILING, FILESYSTEM_READ_ONLY),
+    "memory": (LOW_MEMORY,),
+    "CPU": (CPU_CROWDED,),
+    "PIDs": (NEAR_PID_LIMIT,),
+    "file handles": (NEAR_FILE_HANDLE_LIMIT,),
+    "inotify": (NEAR_INOTIFY_LIMIT,),
+    "conntrack": (NEAR_CONNTRACK_LIMIT,),
+    "pod addresses": (POD_ADDRESSES_LEAKED,),
+    "network": (INTERFACE_DOWN, NEIGHBOR_TABLE_FULL),
+    "kernel log": (
+        KERNEL_OOPS,
+        KERNEL_LOCKUP,
+        HARDWARE_ERROR,
+        NET_DEVICE_STUCK,
+        TASKS_HUNG,
+    ),
+    "clock": (CLOCK_OFF,),
+    "reboots": (REBOOTED,),
+}
 
 MAX_CULPRITS = 5
 MAX_VICTIMS = 20
+
+
+def topics_of(kinds: list[str]) -> list[str]:
+    """Each topic whose types are all among these, and then the other types by themselves."""
+    whole = {name: group for name, group in _TOPICS.items() if set(group) <= set(kinds)}
+    return [*whole, *(kind for kind in kinds if not any(kind in group for group in whole.values()))]
 
 
 class PodName(Record):

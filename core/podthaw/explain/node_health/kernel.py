@@ -149,6 +149,7 @@ def _oops(facts: KernelFacts, scene: NodeScene) -> Iterator[NodeFinding]:
     step = f"Save {DMESG} for a report. {_REBOOT} Update {update} if it comes back."
     finding = _from_reports(node_health.KERNEL_OOPS, reports, scene, summary, step, _CRASH_SECONDS)
     finding.culprits = _culprits([first], scene, "the kernel hit the bug while it ran this process")
+    finding.likely = bool(finding.culprits)  # an interrupt's bug shows in whichever task was running
     if has_oops and first.pod_uid:
         finding.victims = [scene.pod_name(first.pod_uid)]
     yield finding

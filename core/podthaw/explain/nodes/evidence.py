@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from podthaw.api import node_health
 from podthaw.api.health import HealthProblem
 from podthaw.api.kinds import POD
-from podthaw.api.node_health import NODE_CONDITIONS, NodeFinding, PodName
+from podthaw.api.node_health import NODE_CONDITIONS, NodeFinding, PodName, topics_of
 from podthaw.api.record import parse_time
 from podthaw.api.usage import NodeStatus
 from podthaw.bundle.model import Bundle, GetNodeUsage, ListNodeUsages, Subject
@@ -54,23 +54,9 @@ _AGENTS_CONDITIONS = {
 }
 _PRESSURES = (NodeCause.DISK_PRESSURE, NodeCause.MEMORY_PRESSURE, NodeCause.PID_PRESSURE)
 _OUTAGES = (node_health.KUBELET_UNHEALTHY, node_health.RUNTIME_UNHEALTHY, node_health.REBOOTED)
-_CHECKED = {
-    "kubelet": (node_health.KUBELET_UNHEALTHY,),
-    "runtime": (node_health.RUNTIME_UNHEALTHY,),
-    "disks": (node_health.DISK_FILLING, node_health.INODES_FILLING, node_health.FILESYSTEM_READ_ONLY),
-    "memory": (node_health.LOW_MEMORY,),
-    "CPU": (node_health.CPU_CROWDED,),
-    "PIDs": (node_health.NEAR_PID_LIMIT,),
-    "file handles": (node_health.NEAR_FILE_HANDLE_LIMIT,),
-    "inotify": (node_health.NEAR_INOTIFY_LIMIT,),
-    "conntrack": (node_health.NEAR_CONNTRACK_LIMIT,),
-    "pod addresses": (node_health.POD_ADDRESSES_LEAKED,),
-    "kernel log": (node_health.DISK_FAILING, node_health.KERNEL_OOPS, node_health.TASKS_HUNG),
-    "clock": (node_health.CLOCK_OFF,),
-}
 
 
-def subject_of_pod(pod: PodName) -> Subject:
+def _subject_of_pod(pod: PodName) -> Subject:
     return Subject(POD.name, pod.name, pod.namespace, pod.uid)
 
 
@@ -101,7 +87,7 @@ def as_finding(found: NodeFinding, node: str, status: NodeStatus | None = None) 
         is_weak=is_weak,
         variant=f"{found.about or ''} {found.ended_at or ''}",
         impact=Impact.LEFTOVER if is_past else Impact.DEGRADED,
-        affects=tuple(map(subject_of_pod, found.victims)),
+        affects=tuple(map(_subject_of_pod, found.victims)),
         precedence=(is_past, is_weak, place),
         evidence=found,
         runs_out_at=runs_out_at,
@@ -213,7 +199,8 @@ def what_was_checked(node: str, bundle: Bundle) -> str:
     status = bundle.node_status(node)
     if isinstance(status, Unread) or status.unchecked is None:
         return ""
-    checked = [name for name, types in _CHECKED.items() if not set(types) & set(status.unchecked)]
+    topics = topics_of([kind for kind in NODE_CONDITIONS if kind not in status.unchecked])
+    checked = [topic for topic in topics if topic not in NODE_CONDITIONS]  # only those that were checked in full
     words = f". podthaw has checked its {join_with_and(checked)}" if checked else ""
     if ended := [printable(found.type) for found in status.findings if found.ended_at]:
         words += f". It had {listing(ended)} lately, which --since 1h shows"
