@@ -496,3 +496,8 @@ def test_the_kubelets_threshold(tmp_path, monkeypatch, config, flags, drop_in, t
     assert read.threshold(["nodefs.available", "imagefs.available"], 1000) == (
         threshold or (150, "imagefs.available<15%")
     )
+
+
+def test_the_command_imports_the_readers_where_there_is_no_posix():
+    as_on_windows = "import os, sys, shutil, subprocess; sys.modules['fcntl'] = None; del os.O_DIRECTORY, os.O_NOFOLLOW"
+    subprocess.run([sys.executable, "-c", f"{as_on_windows}; import podthaw.bundle.node_readers"], check=True)

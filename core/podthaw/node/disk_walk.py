@@ -1,6 +1,5 @@
 """Adds up what a folder takes on its disk, within a budget. A pod controls all that is in it, and can change it meanwhile."""
 
-import fcntl
 import os
 import stat
 import sys
@@ -11,7 +10,6 @@ from typing import NamedTuple
 
 _MAX_DEPTH = 48  # each level holds two descriptors
 _MAX_HARD_LINKS = 20_000
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30}
 _LOWEST_BEST_EFFORT = 2 << 13 | 7  # in the idle class a walk could wait for ever, with a folder's lock held
 
@@ -30,13 +28,22 @@ def lower_io_priority() -> None:
         ctypes.CDLL(None).syscall(number, 1, 0, _LOWEST_BEST_EFFORT)
 
 
+def _open_child(parent: int, name: str) -> int:
+    """It keeps the folder's atime where it may, since systemd-tmpfiles spares a folder that was read lately."""
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    try:
+        return os.open(name, flags | getattr(os, "O_NOATIME", 0), dir_fd=parent)
+    except PermissionError:
+        return os.open(name, flags, dir_fd=parent)
+
+
 def _open_folder(root: str, path: str) -> int:
     """No part of `path` may be a symlink."""
     descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     for name in filter(None, path.split("/")):
         parent = descriptor
         try:
-            descriptor = os.open(name, _FOLDER, dir_fd=parent)
+            descriptor = _open_child(parent, name)
         finally:
             os.close(parent)
     return descriptor
@@ -54,9 +61,6 @@ class _Walk:
         self.is_partial = False
 
     def add_folder(self, descriptor: int, path: str, depth: int) -> None:
-        if sys.platform == "linux":
-            with suppress(PermissionError):  # systemd-tmpfiles spares a folder that was read lately
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_NOATIME)
         with os.scandir(descriptor) as entries:
             for entry in entries:
                 self._entries_left -= 1
@@ -89,7 +93,7 @@ class _Walk:
         if is_folder and depth >= _MAX_DEPTH:
             self.is_partial = True
         elif is_folder:
-            descriptor = os.open(name, _FOLDER, dir_fd=parent)
+            descriptor = _open_child(parent, name)
             try:
                 self.add_folder(descriptor, path, depth + 1)
             finally:

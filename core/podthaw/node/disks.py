@@ -531,9 +531,9 @@ def _statvfs(root: str, mount: Mount) -> os.statvfs_result | None:
 
 
 def _pids_outside_pods(tree: Tree) -> Iterator[int]:
-    for name in filter(str.isdecimal, tree.names("proc")):
-        if tree.first_names(f"proc/{name}/fd", 1) and pod_of_process(tree, int(name)) is None:
-            yield int(name)
+    for pid in tree.pids():
+        if tree.first_names(f"proc/{pid}/fd", 1) and pod_of_process(tree, pid) is None:
+            yield pid
 
 
 def _containers(

@@ -45,8 +45,7 @@ def _device_descriptor(tree: LiveTree, pid: int) -> str | None:
 def _search(tree: LiveTree, mount: MountEvidence) -> FuseServer | None:
     """Recent kernels name the connection in fdinfo, as `fuse_connection: 115`. On others the server is the process
     that was given the mount point, or the only one on a node with only one connection."""
-    pids = [int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()]
-    holders = {pid: number for pid in pids if (number := _device_descriptor(tree, pid))}
+    holders = {pid: number for pid in tree.pids() if (number := _device_descriptor(tree, pid))}
     is_only_one = len(LiveTree(node_root(tree.prefix)).names(mount_paths.FUSE_CONNECTIONS)) == len(holders) == 1
     for pid, number in holders.items():
         connection = descriptor_field(tree.read(f"proc/{pid}/fdinfo/{number}"), b"fuse_connection")

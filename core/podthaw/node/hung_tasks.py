@@ -42,8 +42,7 @@ def detector_problem(tree: Tree) -> str | None:
 
 
 def _blocked_threads(tree: Tree) -> Iterator[tuple[int, Status]]:
-    pids = (int(name) for name in tree.names("proc") if name.isascii() and name.isdigit())
-    threads = ((pid, tid) for pid in pids for tid in list_threads(tree, pid))
+    threads = ((pid, tid) for pid in tree.pids() for tid in list_threads(tree, pid))
     for pid, tid in islice(threads, _MAX_SEARCHED_THREADS):
         if (status := read_status(tree, pid, tid)) and status.state == "D":
             yield tid, status

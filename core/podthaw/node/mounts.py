@@ -145,9 +145,7 @@ _search_order = _SearchOrder()
 def find_holders(tree: LiveTree, mounts: list[MountEvidence], among: list[int] | None = None) -> MountHolderSearch:
     """The processes that keep these mounts busy, `among` these PIDs or else of the whole node."""
     by_tail = {_tail(mount.path): mount for mount in mounts}
-    pids = among or _search_order.in_order(
-        int(name) for name in tree.names("proc") if name.isascii() and name.isdigit()
-    )
+    pids = among or _search_order.in_order(tree.pids())
     jobs = {(tree.prefix, pid): partial(_holds, tree, pid, by_tail) for pid in pids}
     results = _holder_pool.run(jobs, _HOLDERS_SECONDS)
     holders = [holder for key in sorted(results) for holder in results[key] or ()]

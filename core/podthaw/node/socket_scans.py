@@ -8,7 +8,6 @@ import ipaddress
 import os
 import re
 import stat
-import threading
 import time
 from bisect import insort
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +20,7 @@ import msgspec
 
 from podthaw.node import parse, sockets
 from podthaw.node.mounts import can_be_reached, pod_mounts
+from podthaw.node.network_namespace import in_network_namespace
 from podthaw.node.sockets import SocketRow, host_of
 from podthaw.node.threads import open_files
 from podthaw.node.tree import LiveTree, Tree
@@ -55,7 +55,6 @@ _FIRST_CLIENT_PORT = 1024
 _MANY_RETRANSMITS = 4  # in a row, which the loss of a few packets does not explain
 _MANY_PEERS = 20  # that answer
 _PILED_UP = 3  # connections to one peer. A prober has one, or two while they overlap
-_CLONE_NEWNET = 0x40000000
 
 # nameserver 10.96.0.10
 _NAME_SERVER = re.compile(rb"^nameserver[ \t]+([0-9a-fA-F.:]{2,45})\s", re.MULTILINE)
@@ -184,22 +183,13 @@ class _TcpTally:
 
 
 def _read_port_settings(process: str) -> bytes | None:
-    """/proc/sys/net shows the network namespace of the thread that reads it. So a thread enters the pod's, and ends there."""
-    import ctypes  # most sidecars never get here
+    """/proc/sys/net shows the network namespace of the thread that reads it."""
 
-    set_namespace = ctypes.CDLL(None).setns
-    values: list[bytes | None] = []
+    def read() -> bytes:
+        names = ("ip_local_port_range", "tcp_tw_reuse")
+        return b"".join(LiveTree().read(f"proc/sys/net/ipv4/{name}") or b"" for name in names)
 
-    def read() -> None:
-        with suppress(OSError), open(f"{process}/ns/net", "rb") as namespace:
-            if set_namespace(namespace.fileno(), _CLONE_NEWNET) == 0:
-                names = ("ip_local_port_range", "tcp_tw_reuse")
-                values.extend([LiveTree().read(f"proc/sys/net/ipv4/{name}") for name in names])
-
-    thread = threading.Thread(target=read, name="port-range", daemon=True)
-    thread.start()
-    thread.join(_MAX_SECONDS)
-    return b"".join(filter(None, values)) or None
+    return in_network_namespace(f"{process}/ns/net", read, _MAX_SECONDS) or None
 
 
 def port_settings(tree: Tree, pid: int) -> PortSettings | None:

@@ -70,6 +70,9 @@ class Tree(ABC):
         """As `names`, for a folder whose size a pod controls."""
         return self.names(path)[:limit]
 
+    def pids(self) -> list[int]:
+        return [int(name) for name in self.names("proc") if name.isascii() and name.isdigit()]
+
     def lines(self, path: str) -> Iterator[bytes]:
         """The lines with their newlines, and none if the file cannot be read. For a table whose size a pod controls."""
         return io.BytesIO(self.read(path, whole=True) or b"")

@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 from podthaw.api.evidence import RuntimeReply
 from podthaw.node import parse
 from podthaw.node.discovery import CgroupLayout
-from podthaw.node.limits.holders import all_pids
 from podthaw.node.runtime import read_runtime
 from podthaw.node.tree import LiveTree, Tree, node_root
 from podthaw.reading import Reading, Unread
@@ -59,7 +58,7 @@ def _reservations(node: LiveTree, folder: str, addresses: frozenset[str]) -> Ite
 
 
 def _running_ids(tree: Tree) -> set[str]:
-    cgroups = (tree.glance(f"proc/{pid}/cgroup") or b"" for pid in all_pids(tree))
+    cgroups = (tree.glance(f"proc/{pid}/cgroup") or b"" for pid in tree.pids())
     return {short_id(found.decode()) for cgroup in cgroups for found in _ID.findall(cgroup)}
 
 

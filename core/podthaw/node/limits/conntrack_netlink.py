@@ -7,14 +7,15 @@ an attribute  length:2 type:2, and a value that is padded to 4 bytes. A value is
 import os
 import socket
 import struct
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
 from typing import NamedTuple
 
+from podthaw.node.network_namespace import in_network_namespace
+
 _NETLINK_NETFILTER = 12
-_CLONE_NEWNET = 0x40000000
 _SECONDS = 5
 _GET, _GET_STATS_BY_CPU, _GET_STATS = 0x101, 0x104, 0x105
 _REQUEST, _DUMP = 0x1, 0x300
@@ -54,23 +55,12 @@ def _attributes(data: bytes) -> dict[int, bytes]:
 
 
 def _socket_in(namespace: str) -> socket.socket:
-    """A socket stays in the namespace in which it was made. So a thread enters that, and ends there."""
-    import ctypes
-
-    made = []
-
-    def make() -> None:
-        with suppress(OSError), open(namespace, "rb") as file:
-            if ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0:
-                made.append(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER))
-
-    thread = threading.Thread(target=make, name="conntrack-socket", daemon=True)
-    thread.start()
-    thread.join(_SECONDS)
-    if not made:
+    """A socket stays in the namespace in which it was made."""
+    make = partial(socket.socket, socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
+    if (link := in_network_namespace(namespace, make, _SECONDS)) is None:
         raise OSError("no netlink socket can be opened in its network namespace")
-    made[0].settimeout(_SECONDS)
-    return made[0]
+    link.settimeout(_SECONDS)
+    return link
 
 
 def _ask(link: socket.socket, kind: int, dump: bool) -> Iterator[dict[int, bytes]]:

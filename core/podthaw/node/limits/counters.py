@@ -136,7 +136,7 @@ class FileHandleReader(_CounterReader):
 
     def _scan(self, tree: Tree, layout: CgroupLayout, counted: Counted) -> tuple[list[Holder], bool]:
         deadline = time.monotonic() + holders.SCAN_SECONDS
-        pids = holders.all_pids(tree)
+        pids = tree.pids()
         counts = {pid: _descriptors(tree, pid) for pid in pids if time.monotonic() < deadline}
         ranked = sorted((pid for pid in counts if counts[pid]), key=counts.__getitem__, reverse=True)[:_MAX_RANKED]
         processes = (holders.read_process(tree, pid) for pid in ranked)

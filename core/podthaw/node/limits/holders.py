@@ -69,10 +69,6 @@ def read_process(tree: Tree, pid: int) -> ProcessFacts | None:
     return ProcessFacts(pid, parse.text(name[1]), uid, kib << 10, threads)
 
 
-def all_pids(tree: Tree) -> list[int]:
-    return [int(name) for name in tree.names("proc") if name.isdigit()]
-
-
 def with_top_process(holder: Holder, amounts: Iterable[tuple[ProcessFacts, int]]) -> Holder:
     """Names the command that holds most, and its heaviest process."""
     by_command = defaultdict(list)

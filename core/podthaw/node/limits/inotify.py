@@ -10,7 +10,6 @@ Only a fresh count of every process, or the probe, leads to a finding.
 """
 
 import errno
-import fcntl
 import os
 import sys
 import time
@@ -96,6 +95,8 @@ def _count_watches(path: str) -> int:
 
 def _charged_uid(tree: Tree, process: ProcessFacts) -> int:
     """What a user namespace holds is charged to the user who made the outermost one. That of a pod is made by root."""
+    import fcntl  # Windows has none
+
     uid = process.uid
     with suppress(OSError), ExitStack() as stack:
         of_the_node = os.stat(f"{tree.prefix}proc/1/ns/user")
@@ -194,7 +195,7 @@ class InotifyReader:
         self._budget = min(self._budget + _SWEEP_READS, _SWEEP_READS)
         if self._budget <= 0:
             return
-        pids = holders.all_pids(tree)
+        pids = tree.pids()
         for gone in self._haste.keys() - pids:
             del self._read_at[gone], self._haste[gone]
             self._holdings.pop(gone, None)
@@ -220,7 +221,7 @@ class InotifyReader:
         known = set(self._holdings)
         self._holdings, self._copies = {}, set()
         # If time runs out, the likeliest have been read: the known holders, and then the youngest.
-        for pid in sorted(holders.all_pids(tree), key=lambda pid: (pid in known, pid), reverse=True):
+        for pid in sorted(tree.pids(), key=lambda pid: (pid in known, pid), reverse=True):
             if time.monotonic() < deadline:
                 self._read_process(tree, pid, now, deadline)
         facts = InotifyFacts(complete=time.monotonic() < deadline)
