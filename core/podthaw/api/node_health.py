@@ -97,6 +97,10 @@ class PodName(Record):
     uid: str | None = None
     """Its UID."""
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
 
 class Culprit(Record):
     pod: PodName | None = None

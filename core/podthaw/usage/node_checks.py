@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from podthaw.api.node_health import PodName
+from podthaw.api.node_health import Culprit, PodName
 from podthaw.api.record import format_time
 from podthaw.api.stuck import NodeServices
 from podthaw.kube.pods import Pod
@@ -40,6 +40,13 @@ class NodeScene(NamedTuple):
     def pod_name(self, uid: str) -> PodName:
         pod = self.pods.get(uid)
         return PodName(pod.metadata.name, pod.metadata.namespace, pod.metadata.uid) if pod else PodName(uid, uid=uid)
+
+    def culprit(self, uid: str | None, unit: str | None, pid: int | None, command: str | None, detail: str) -> Culprit:
+        return Culprit(self.pod_name(uid) if uid else None, unit, pid, command, detail)
+
+    def memory_request(self, uid: str | None) -> float:
+        pod = self.pods.get(uid or "")
+        return (pod and pod.request("memory")) or 0
 
     def date(self, since_boot: float) -> str:
         return format_time(self.boot_time + since_boot)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from podthaw.api.kinds import OPERATOR_NAME, SIDECAR_NAME
-from podthaw.api.node_health import CPU_CROWDED, MAX_VICTIMS, Culprit, NodeFinding
-from podthaw.text import count, join_with_and, printable
+from podthaw.api.node_health import CPU_CROWDED, Culprit, NodeFinding
+from podthaw.text import as_text, count, join_with_and
 from podthaw.usage.crowding import Crowding, HeavyUser
 from podthaw.usage.node_checks import NodeScene
 
@@ -32,14 +32,11 @@ def _culprit(user: HeavyUser, scene: NodeScene) -> Culprit:
 
 
 def _name(culprit: Culprit) -> str:
-    pod = culprit.pod
-    if pod is None:
-        return f"the service {culprit.unit}"
-    return f"pod {pod.namespace}/{pod.name}" if pod.namespace else f"pod {pod.name}"
+    return f"pod {culprit.pod.full_name}" if culprit.pod else f"the service {culprit.unit}"
 
 
 def _in_words(culprit: Culprit) -> str:
-    process = f", most of all in {printable(culprit.command)} (PID {culprit.pid})" if culprit.command else ""
+    process = f", most of all in {as_text(culprit.command)} (PID {culprit.pid})" if culprit.command else ""
     return f"{_name(culprit)} uses {culprit.detail}{process}"
 
 
@@ -86,6 +83,5 @@ def cpu_crowded(facts: Crowding, scene: NodeScene) -> Iterator[NodeFinding]:
         step,
         since=scene.date(facts.since),
         culprits=culprits,
-        victims=[scene.pod_name(uid) for uid in victims[:MAX_VICTIMS]],
-        omitted_victims=max(0, len(victims) - MAX_VICTIMS) or None,
+        victims=[scene.pod_name(uid) for uid in victims],
     )

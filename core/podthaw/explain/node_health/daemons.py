@@ -171,8 +171,8 @@ def _wait_sentence(wait: KernelWait | None) -> str:
 def _tracer(daemon: Daemon, scene: NodeScene) -> list[Culprit]:
     if (tracer := daemon.tracer) is None:
         return []
-    pod = scene.pod_name(tracer.pod_uid) if tracer.pod_uid else None
-    return [Culprit(pod, tracer.unit, tracer.pid, tracer.command, "traces a daemon of the node, and keeps it stopped")]
+    detail = "traces a daemon of the node, and keeps it stopped"
+    return [scene.culprit(tracer.pod_uid, tracer.unit, tracer.pid, tracer.command, detail)]
 
 
 def _tracer_name(culprits: list[Culprit]) -> str:
@@ -181,7 +181,7 @@ def _tracer_name(culprits: list[Culprit]) -> str:
     tracer = culprits[0]
     name = f"the tracer {as_text(tracer.command or '')} (PID {tracer.pid})"
     if tracer.pod:
-        return f"{name} of the pod {'/'.join(filter(None, (tracer.pod.namespace, tracer.pod.name)))}"
+        return f"{name} of the pod {tracer.pod.full_name}"
     return f"{name} of {tracer.unit}" if tracer.unit else name
 
 

@@ -7,6 +7,7 @@ from podthaw.api.node_health import DISK_FAILING, FILESYSTEM_READ_ONLY, NodeFind
 from podthaw.quotes import quote
 from podthaw.remedy.commands import DEBUG_PREFIX, fill
 from podthaw.text import as_text, count, listing
+from podthaw.usage.disks import with_claim
 from podthaw.usage.hangs import MountFault
 from podthaw.usage.kernel import REPORT_SECONDS, KernelFacts, TroubledFilesystem
 from podthaw.usage.kernel_log import KernelReport, Kind
@@ -26,7 +27,7 @@ def quotes_of(reports: list[KernelReport], scene: NodeScene) -> list[Quote]:
 
 
 def pod_list(pods: list[PodName]) -> str:
-    return listing(f"{pod.namespace}/{pod.name}" if pod.namespace else pod.name for pod in pods)
+    return listing(pod.full_name for pod in pods)
 
 
 def _device(name: str, facts: KernelFacts) -> str:
@@ -36,12 +37,8 @@ def _device(name: str, facts: KernelFacts) -> str:
 def _filesystem(filesystem: TroubledFilesystem, scene: NodeScene) -> str:
     if filesystem.volume is None:
         return as_text(filesystem.path)
-    volume = f"the volume {as_text(filesystem.volume)}"
     pod = scene.pods.get(filesystem.claimant_uid or "")
-    if pod is None or len(pod.claims) != 1:
-        return volume
-    is_inline = any(own.csi and own.name == filesystem.volume for own in pod.spec.volumes)
-    return volume if is_inline else f"{volume} of the claim {pod.metadata.namespace}/{as_text(pod.claims[0])}"
+    return f"the volume {as_text(with_claim(filesystem.volume, pod))}"
 
 
 def _users(filesystems: list[TroubledFilesystem], scene: NodeScene) -> list[PodName]:

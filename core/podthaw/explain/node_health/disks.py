@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from podthaw.api.node_health import DISK_FILLING, INODES_FILLING, MAX_CULPRITS, MAX_VICTIMS, Culprit, NodeFinding
+from podthaw.api.node_health import DISK_FILLING, INODES_FILLING, Culprit, NodeFinding
 from podthaw.explain.node_health.disk_words import amount, held, held_and_by, pace, time_left
 from podthaw.explain.nodes.eviction_message import LOW_ON
 from podthaw.reading import Unread
@@ -41,14 +41,9 @@ _STEPS = {
 _SEARCH = "Find what takes it, on the node: `du -x{option} -d3 {path} | sort -{order} | tail`. Or give the node a larger disk."
 
 
-def _pod(scene: NodeScene, uid: str) -> str:
-    name = scene.pod_name(uid)
-    return f"{name.namespace}/{name.name}" if name.namespace else name.name
-
-
 def _owner(scene: NodeScene, place: Place) -> str | None:
     if place.pod:
-        return f"pod {place.pod_name or _pod(scene, place.pod)}"
+        return f"pod {place.pod_name or scene.pod_name(place.pod).full_name}"
     return f"the unit {place.writer.unit}" if place.writer and place.writer.unit else None
 
 
@@ -187,10 +182,10 @@ def _finding(facts: DiskFacts, scene: NodeScene, disk: NodeDisk, gauge: Gauge) -
     sentences = [_state(gauge, reason, facts.thresholds_are_assumed, scene), *_who(scene, disk, gauge, blamed, is_sure)]
     victims = evicted
     if evicted:
-        sentences.append(f"The kubelet has evicted {listing(_pod(scene, uid) for uid in evicted)}.")
+        sentences.append(f"The kubelet has evicted {listing(scene.pod_name(uid).full_name for uid in evicted)}.")
     elif gauge.threshold and (first := _next_evicted(scene, disk, gauge)):
         victims = [first]
-        sentences.append(f"The kubelet would evict {_pod(scene, first)} first.")
+        sentences.append(f"The kubelet would evict {scene.pod_name(first).full_name} first.")
     is_sure_of_threshold = not facts.thresholds_are_assumed or reason in ("Full", "Evicted")
     return NodeFinding(
         kind,
@@ -202,9 +197,8 @@ def _finding(facts: DiskFacts, scene: NodeScene, disk: NodeDisk, gauge: Gauge) -
         likely=(bool(blamed) and not is_sure) or not is_sure_of_threshold,
         warning=reason == "Filling",
         seconds_left=round(gauge.seconds_left or 0) if reason == "Filling" else None,
-        culprits=[_culprit(scene, gauge, place) for place in blamed[:MAX_CULPRITS]],
-        victims=[scene.pod_name(uid) for uid in victims[:MAX_VICTIMS]],
-        omitted_victims=len(victims[MAX_VICTIMS:]) or None,
+        culprits=[_culprit(scene, gauge, place) for place in blamed],
+        victims=[scene.pod_name(uid) for uid in victims],
         whole_node=reason != "Filling",
     )
 

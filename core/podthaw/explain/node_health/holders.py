@@ -11,8 +11,7 @@ MIN_SHARE = 0.1  # nobody is blamed for less of what is in use
 
 
 def pod_words(uid: str, scene: NodeScene) -> str:
-    pod = scene.pod_name(uid)
-    return f"pod {pod.namespace}/{pod.name}" if pod.namespace else f"pod {pod.name}"
+    return f"pod {scene.pod_name(uid).full_name}"
 
 
 def owner_words(holder: Holder, scene: NodeScene) -> str:
@@ -39,8 +38,7 @@ def where_in(holder: Holder, amount_words: Callable[[int], str] = "{:,}".format)
 
 
 def culprit_of(holder: Holder, detail: str, scene: NodeScene) -> Culprit:
-    pod = scene.pod_name(holder.pod_uid) if holder.pod_uid else None
-    return Culprit(pod, holder.unit, holder.pid, holder.command, detail)
+    return scene.culprit(holder.pod_uid, holder.unit, holder.pid, holder.command, detail)
 
 
 def blamed(holders: Sequence[Holder], used: int) -> list[Holder]:

@@ -64,16 +64,13 @@ def _task(report: KernelReport, scene: NodeScene) -> str:
     """Such as "java (PID 4711) of the pod shop/web"."""
     task = f"{as_text(report.command or 'a task')} (PID {report.pid})"
     if report.pod_uid:
-        return f"{task} of the pod {pod_list([scene.pod_name(report.pod_uid)])}"
+        return f"{task} of the pod {scene.pod_name(report.pod_uid).full_name}"
     return f"{task} of {as_text(report.unit)}" if report.unit else task
 
 
 def _culprits(reports: list[KernelReport], scene: NodeScene, detail: str) -> list[Culprit]:
     by_owner = {report.pod_uid or report.unit: report for report in reports if report.pod_uid or report.unit}
-    return [
-        Culprit(scene.pod_name(r.pod_uid) if r.pod_uid else None, r.unit, r.pid, r.command, detail)
-        for r in by_owner.values()
-    ]
+    return [scene.culprit(r.pod_uid, r.unit, r.pid, r.command, detail) for r in by_owner.values()]
 
 
 def _code(report: KernelReport) -> str:
@@ -217,7 +214,7 @@ def _neighbor_tables(facts: KernelFacts, scene: NodeScene) -> Iterator[NodeFindi
         ]
         summary = f"The {table} table, which the node and all its pods share, is full, so packets to new neighbors are dropped."
         if heavy:
-            holder = f"The pod {pod_list([scene.pod_name(heavy[0])])}" if heavy[0] else "The node's own network"
+            holder = f"The pod {scene.pod_name(heavy[0]).full_name}" if heavy[0] else "The node's own network"
             summary += f" {holder} holds {entries[heavy[0]]:,} of the {total:,} entries."
         elif entries:
             summary += f" No one pod holds many of the {total:,} entries."

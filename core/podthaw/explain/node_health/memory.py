@@ -17,16 +17,11 @@ _RESERVE = (
 )
 
 
-def _request(holder: Holder, scene: NodeScene) -> float:
-    pod = scene.pods.get(holder.pod_uid or "")
-    return (pod and pod.request("memory")) or 0
-
-
 def _holding(holder: Holder, scene: NodeScene) -> str:
     held = format_bytes(holder.amount)
     if holder.pod_uid not in scene.pods:
         return held
-    request = _request(holder, scene)
+    request = scene.memory_request(holder.pod_uid)
     return f"{held} on a request of {format_bytes(request)}" if request else f"{held} and no request"
 
 
@@ -34,7 +29,7 @@ def _blame(holders: Sequence[Holder], total: int, scene: NodeScene) -> tuple[str
     """A sentence, the next step, and the culprits."""
     if not holders:
         return "Who holds it could not be read.", _RESERVE, []
-    ranked = sorted(((h.amount - _request(h, scene), h) for h in holders), key=lambda entry: -entry[0])
+    ranked = sorted(((h.amount - scene.memory_request(h.pod_uid), h) for h in holders), key=lambda entry: -entry[0])
     named = [holder for excess, holder in ranked if excess >= max(_MIN_EXCESS_SHARE * total, ranked[0][0] / 4)]
     first = ranked[0][1]
     who = f"{owner_words(first, scene)}, with {_holding(first, scene)}"

@@ -65,7 +65,7 @@ def faults_to_publish(findings: Iterable[NodeFinding], pod: Pod, is_in_trouble: 
 def culprit_in_words(culprit: Culprit) -> str:
     """Such as "the pod shop/api-1 (4Gi in the emptyDir cache)". Empty if it names nobody."""
     if pod := culprit.pod:
-        who = f"the pod {pod.namespace}/{pod.name}" if pod.namespace else f"the pod {pod.name}"
+        who = f"the pod {pod.full_name}"
     else:
         who = culprit.unit or (f"the process {culprit.command}" if culprit.command else "")
     return as_text(f"{who} ({culprit.detail})" if who and culprit.detail else who or culprit.detail or "")

@@ -49,8 +49,7 @@ def _of_all_pods(cgroups: CgroupReader, folder: str) -> MemoryRoom | None:
 
 def _over_request(holder: Holder, scene: NodeScene) -> float:
     """The kubelet evicts by this too. A pod that keeps to its request is not what has made the node short."""
-    pod = scene.pods.get(holder.pod_uid or "")
-    return holder.amount - ((pod and pod.request("memory")) or 0)
+    return holder.amount - scene.memory_request(holder.pod_uid)
 
 
 def _heaviest(tree: Tree, layout: CgroupLayout, scene: NodeScene, pods_only: bool) -> list[Holder]:
