@@ -82,6 +82,14 @@ def test_a_well_node_says_what_was_checked_and_what_was_not(dump):
     assert "Not checked: NearConntrackLimit (the module is not loaded)" in answer.err
 
 
+def test_an_ipam_that_is_never_checked_is_mentioned_only_to_who_asks_about_the_node(dump):
+    dump.pod("api", waiting("ContainerCreating"))
+    report(dump, unchecked=["PodAddressesLeaked"])
+    assert "PodAddressesLeaked" in dump.run("node/node1").err
+    assert "node/node1" not in dump.run("api").err and "node/node1" not in dump.run("nodes").err
+    assert checked(dump, "--fail-on", "nodes", "--ignore", "why") == []
+
+
 def test_a_stale_report_is_no_evidence(dump):
     report(dump, found("DiskFailing"), age=3000)
     dump.pod("api")

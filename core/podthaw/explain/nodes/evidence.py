@@ -140,8 +140,9 @@ def gaps_in(node: str, status: Reading[NodeStatus], bundle: Bundle) -> Iterator[
         elif is_named:
             reasons = {one.value: one.reason for one in status.unavailable}
             yield from (Unread(printable(kind), printable(reasons.get(kind, ""))) for kind in status.unchecked)
-        elif status.unchecked:
-            yield Unread(f"node/{node}", f"only for {printable(listing(status.unchecked))}; `why node/NAME` says why")
+        # Most IPAMs are never checked, which would be a note under every answer in such a cluster.
+        elif kinds := [kind for kind in status.unchecked if kind != node_health.POD_ADDRESSES_LEAKED]:
+            yield Unread(f"node/{node}", f"only for {printable(listing(kinds))}; `why node/NAME` says why")
     elif is_named:
         yield Unread("the node's own evidence, its NodeUsage", status.why)
     elif isinstance(bundle.answers.get(SICK_NODES), Unread):  # then it is the same for all nodes
