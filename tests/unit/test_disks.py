@@ -1,5 +1,6 @@
 """Real files and real writers under a fake node. Only the clock and the disk's size are made up."""
 
+import json
 import os
 import random
 import re
@@ -24,9 +25,11 @@ from podthaw.node.tree import LiveTree
 from podthaw.usage.disks import DiskFacts
 from podthaw.usage.growth import add_point, steady_growth
 from podthaw.usage.node_checks import NodeScene
+from podthaw_cli.backends import node_checks
 from podthaw_sidecar.trimming import trimmed_pod
 from tests.support.fake_node import BOOT_TIME, container_id, put
 from tests.support.grpc_server import serving
+from tests.support.in_process import in_process
 from tests.support.sampling import Rig, uid
 
 MIB = 1 << 20
@@ -380,6 +383,18 @@ def test_what_a_pod_holds_open_takes_bounded_memory_and_a_large_file_is_still_se
     assert [place.bytes for place in measured.places if place.kind == "DeletedOpen"] == [2 * MIB]
 
 
+def test_a_namespace_for_each_process_does_not_pile_up_mount_tables(disk, monkeypatch):
+    monkeypatch.setattr(disk_places, "_MAX_MOUNTS", 2)
+    disk.add_pod(0, "unsharer")
+    pids = [disk.add_writer(key) for key in "abcdef"]
+    for key in "abcdef":
+        disk.write(key, disk.path(0, "emptyDir").with_name(key), 1)
+    tree = LiveTree(str(disk.root))
+    surveyor = disk_places.Surveyor(tree, disk_places.DiskMap(tree, KubeletConfig()), uid(0), 100)
+    assert len(surveyor.pod({"app": pids}, None, disk_places.Activity()).activity.file_bytes) >= 6
+    assert sum(map(len, surveyor._tables.values())) <= 4
+
+
 def test_logs_that_are_rotated_below_the_limit_raise_nothing(disk):
     disk.used = 100 * MIB
     disk.add_pod(0, "chatty", limit="60Mi")
@@ -424,6 +439,17 @@ def test_a_capture_names_the_largest_holder_and_asks_the_runtime_for_its_images(
     assert (finding.reason, finding.likely) == ("PastThreshold", True)
     assert [(culprit.pod.name, culprit.pid) for culprit in finding.culprits] == [("large", pid)]
     assert "include 300Mi of images and 90Mi of deleted files" in finding.summary
+
+
+def test_a_recording_has_a_pods_storage_and_leaves_its_limits_unchecked(disk, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(node_checks, "CHECKS", [check for check in node_checks.CHECKS if check.name == "disks"])
+    disk.add_pod(0, "large")
+    disk.write(0, "emptyDir", 5 * MIB)
+    path = tmp_path_factory.mktemp("capture") / "node.tar.gz"
+    in_process("capture", path, "--root", disk.root, "--samples=1")
+    [usage] = json.loads(in_process("top", "pods", "-A", "--from", path, "-o", "json").out)["items"]
+    assert usage["status"]["storage"]["emptyDirBytes"] == pytest.approx(5 * MIB, rel=0.01)
+    assert "DiskFilling" in usage["status"]["unchecked"]
 
 
 def growth_of(used_at, seconds, step=15):

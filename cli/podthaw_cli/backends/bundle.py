@@ -39,6 +39,7 @@ from podthaw.node.tree import Tree
 from podthaw.reading import Reading
 from podthaw.text import listing
 from podthaw.usage.conditions import MessageContext
+from podthaw.usage.disks import PodDisk
 from podthaw.usage.frame import PodFrame
 from podthaw.usage.hangs import Hangs
 from podthaw.usage.node import node_load_of, node_status
@@ -65,7 +66,7 @@ from podthaw_cli.backends.history import (
     placements_from_history,
     placements_from_pods,
 )
-from podthaw_cli.backends.node_checks import record_checks, with_recorded_checks
+from podthaw_cli.backends.node_checks import record_checks, recorded_pod_disks, with_recorded_checks
 from podthaw_cli.backends.shutdowns import recorded_shutdowns
 from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import THIS_NODE, Scope
@@ -91,6 +92,7 @@ def _replay(samples: list[Tree]) -> dict[str, PodHistory]:
     """
     cpus = parse.cpu_count(samples[-1].read("proc/stat"))
     logged = logged_kills(samples[-1])
+    disks = recorded_pod_disks(samples[-1])
     found: dict[str, PodHistory] = {}
     nodes: list[NodeSample] = []
     hang_reader = HangReader(is_thorough=True)
@@ -112,6 +114,7 @@ def _replay(samples: list[Tree]) -> dict[str, PodHistory]:
             history.hangs = hangs.get(uid, Hangs())
             if tree is samples[-1]:
                 _add_kills(history, [kill for kill in logged if kill.pod_uid == uid])
+                history.disk = disks.get(uid, PodDisk(is_checked=False))
             update_conditions(uid, history, around, window=float("inf"), hold_seconds=0)
     return present
 

@@ -22,6 +22,7 @@ from podthaw.node.discovery import detect_layout
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.tree import LiveTree, MemoryTree, Tree
 from podthaw.reading import Reading, Unread
+from podthaw.usage.disks import DiskFacts, PodDisk
 from podthaw.usage.node_checks import NodeScene
 from podthaw_cli.scope import THIS_NODE
 
@@ -78,6 +79,14 @@ def _stored(check: NodeCheck[Any], sample: Tree) -> _Stored[Any] | None:
     if stored.facts is None:
         return _Stored(problem=mask(stored.problem or f"the recording's {_path(check)} is empty"))
     return stored
+
+
+def recorded_pod_disks(sample: Tree) -> dict[str, PodDisk]:
+    """By the pod's UID. Each is unchecked, since a capture knows neither its limits nor how fast it grows."""
+    stored = _stored(next(check for check in CHECKS if check.facts is DiskFacts), sample)
+    facts: DiskFacts | None = stored.facts if stored else None
+    pods = facts.pods if facts else {}
+    return {uid: PodDisk(pod.storage, pod.measured_at, is_checked=False) for uid, pod in pods.items()}
 
 
 def copy_checks(source: Tree, sample: Tree) -> None:
