@@ -83,9 +83,10 @@ def _stored(check: NodeCheck[Any], sample: Tree) -> _Stored[Any] | None:
 
 def recorded_pod_disks(sample: Tree) -> dict[str, PodDisk]:
     """By the pod's UID. Each is unchecked, since a capture knows neither its limits nor how fast it grows."""
-    stored = _stored(next(check for check in CHECKS if check.facts is DiskFacts), sample)
-    facts: DiskFacts | None = stored.facts if stored else None
-    pods = facts.pods if facts else {}
+    pods: dict[str, PodDisk] = {}
+    for check in CHECKS:
+        if check.facts is DiskFacts and (stored := _stored(check, sample)) and stored.facts:
+            pods = stored.facts.pods
     return {uid: PodDisk(pod.storage, pod.measured_at, is_checked=False) for uid, pod in pods.items()}
 
 
