@@ -2110,6 +2110,7 @@ spec:
                               incidental: {description: Whether such an error only mentions the pod or one of its containers.
                                   It then bears on no verdict., type: boolean}
                             required: [source, text]
+                        hasRemedy: {description: Whether `podthaw release node/NAME` offers anything for it., type: boolean}
                       required: [type, summary]
                 required: [id, complete]
                 x-kubernetes-map-type: atomic

@@ -3,8 +3,8 @@
 import time
 
 from podthaw.api.kinds import NODE_USAGE
-from tests.support.kube import dig, until
-from tests.support.real_node import SLOWDOWN
+from tests.support.kube import until
+from tests.support.real_node import ON_CALL, SLOWDOWN
 
 WORK = "/test/workloads"
 
@@ -46,9 +46,9 @@ def test_the_neighbour_is_named_within_a_minute_and_a_frozen_pod_is_still_freed(
     assert not any("this pod itself" in message for message in blamed), blamed
     assert seconds < 60 * SLOWDOWN
 
-    kube.delete_pod(frozen)
-    until(
-        lambda: dig(kube.record(frozen), "status.actions.0.outcome") == "Succeeded", 300 * SLOWDOWN, "the pod is thawed"
-    )
+    asked = time.monotonic()
+    print(kube.cli("release", "frozen", "-n", node.namespace, "--yes", f"--as={ON_CALL}").stderr)
+    print(f"Thawed after {time.monotonic() - asked:.0f} s")
+    assert node.pids(frozen) and crowded()
     print(f"Missed {missed() - missed_before:.0f} samples in {time.monotonic() - began:.0f} s")
     node.sh(f"kill -KILL {node.pids(hog)[0]}")

@@ -125,6 +125,16 @@ def test_the_disk_is_blamed_only_for_an_error_of_its_own(scene, error, fault, ca
     assert bool(fault) == any("ops/backup" in said["text"] for said in diagnosis["quotes"])
 
 
+@pytest.mark.parametrize("has_remedy", [True, False])
+def test_a_dead_kubelet_is_the_cause_while_its_node_still_counts_as_ready(scene, has_remedy):
+    only_the_sandbox(scene)
+    ended(scene, stop_error("rpc error: code = Canceled desc = context canceled"))
+    scene.answer("node", [{"type": "KubeletUnhealthy", "summary": "It is not running.", "hasRemedy": has_remedy}])
+    diagnosis = expect(scene, "NodeUnreachable", "its kubelet does not work")
+    assert "RemoveSandbox" not in actions(diagnosis) and diagnosis["forceDelete"] != "Safe"
+    assert has_remedy or (actions(diagnosis) == [] and "why node/node1" in diagnosis["nextStep"])
+
+
 def test_a_plugins_own_read_only_root_is_not_the_nodes_disk(scene):
     nothing_left(scene)
     ended(scene, unmount_error("rpc error: code = Internal desc = open /tmp/state: read-only file system"))

@@ -151,6 +151,8 @@ class NodeFault(Record):
     """What is wrong, and who caused it."""
     quotes: list[Quote] = []
     """The lines of the kernel or of a daemon that it rests on."""
+    has_remedy: bool = False
+    """Whether `podthaw release node/NAME` offers anything for it."""
 
 
 class Blocked(Record):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from podthaw.api.evidence import Holder, MountHelper, NodeFault, PluginProcess, Tracer
+from podthaw.api.node_health import KUBELET_UNHEALTHY
 from podthaw.api.record import Json
 from podthaw.api.stuck import (
     CgroupEvidence,
@@ -75,11 +76,18 @@ class Case(Struct, frozen=True):
 
     @property
     def kubelet_away(self) -> bool:
-        """True if the node is down, unless its kubelet says so itself: that kubelet is up, and still stops pods."""
+        """True if the node is down, unless its kubelet says so itself: that kubelet is up, and still stops pods.
+
+        The sidecar sees a dead kubelet well before the Node stops being Ready.
+        """
         reported_by_kubelet = any(
             c.type == "Ready" and c.status == "False" and (c.reason or c.message) for c in self.node_troubles
         )
-        return self.node_down and not reported_by_kubelet
+        return self.kubelet_fault is not None or (self.node_down and not reported_by_kubelet)
+
+    @property
+    def kubelet_fault(self) -> NodeFault | None:
+        return next((fault for fault in self.node_faults if fault.type == KUBELET_UNHEALTHY), None)
 
     @property
     def nothing_runs(self) -> bool:

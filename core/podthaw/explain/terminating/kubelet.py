@@ -136,6 +136,10 @@ _NODE_NOT_READY = NextStep(
     "NodeNotReady",
     "`kubectl podthaw why node/{node}` says what the condition means, and what to do. This destroys nothing.",
 )
+_KUBELET_BEYOND_RESTART = NextStep(
+    "KubeletBeyondRestart",
+    "`kubectl podthaw why node/{node}` says what is wrong with the kubelet, and what to do. This destroys nothing.",
+)
 _NODE_GONE = NextStep(
     "NodeGone",
     "Make sure that the machine is off, then: `kubectl delete pod {pod} -n {namespace} --force`. "
@@ -153,7 +157,7 @@ def _describe_kubelet_process(daemons: list[Neighbour]) -> str:
 
 def node_unreachable(case: Case) -> Finding | None:
     """No kubelet answers for the pod."""
-    if case.pod is None or not case.node_down or not (node := case.pod.spec.node_name):
+    if case.pod is None or not (case.node_down or case.kubelet_away) or not (node := case.pod.spec.node_name):
         return None
     not_ready = [said for said in node_quotes(case) if said.text.startswith("Ready=")]
     if not case.kubelet_away:
@@ -172,7 +176,11 @@ def node_unreachable(case: Case) -> Finding | None:
             superseded_by=(Cause.RUNTIME_DOWN,),
         )
     state = "no longer exists" if case.node is NodeState.GONE else "is not Ready"
+    if not case.node_down:
+        state = "counts as Ready although its kubelet does not work"
     summary = f"The node {node} {state}, so no kubelet stops the pod or confirms that it has stopped."
+    if case.kubelet_fault and not case.kubelet_fault.has_remedy:  # a restart would not help, as in a loop
+        return stuck_because(case, Cause.NODE_UNREACHABLE, node, summary, Stage.NOTICE, _KUBELET_BEYOND_RESTART)
     if case.evidence and case.evidence.daemons and case.node is not NodeState.GONE:
         daemons = case.evidence.daemons
         summary += f" The machine is up, and {_describe_kubelet_process(daemons)}."

@@ -15,4 +15,7 @@ def faults_that_bear_on(uid: str, findings: list[NodeFinding]) -> list[NodeFault
         if not (finding.warning or finding.ended_at or finding.type in _HOLD_UP_NO_TEARDOWN)
         and (finding.whole_node or any(victim.uid == uid for victim in finding.victims))
     ]
-    return [NodeFault(finding.type, finding.summary, finding.quotes[:2]) for finding in bearing[:_MAX_FAULTS]]
+    return [
+        NodeFault(finding.type, finding.summary, finding.quotes[:2], bool(finding.remedies))
+        for finding in bearing[:_MAX_FAULTS]
+    ]

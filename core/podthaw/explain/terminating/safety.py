@@ -71,6 +71,8 @@ def _doubt_of_the_runtime(evidence: Evidence) -> str | None:
 def _doubt_of_the_node(case: Case) -> str | None:
     if case.node_down:
         return "The kernel shows nothing of the pod, but the node is not Ready and may not know of the deletion."
+    if case.kubelet_fault:
+        return "The kernel shows nothing of the pod, but the kubelet does not work and may not know of the deletion."
     if case.node is NodeState.UNKNOWN:
         return "The kernel shows nothing of the pod, but whether its node is Ready is not known."
     return None
