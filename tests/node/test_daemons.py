@@ -26,6 +26,8 @@ def present(node):
 @pytest.fixture
 def well(lab):
     until(lambda: not set(TYPES) & set(dig(lab.kube.get(NODE_USAGE, lab.name), "status.unchecked") or ()), 120)
+    # A kubelet that is still starting would die of a runtime that is stopped now.
+    until(lambda: lab.sh("curl -sm 5 http://127.0.0.1:10248/healthz", check=False) == "ok", 120, "the kubelet is up")
     assert not present(lab)
     yield lab
     lab.clean_up()

@@ -254,6 +254,14 @@ def test_a_kubelet_that_fails_on_a_dead_runtime_is_a_symptom(host, pair):
     assert host.watch(30) == []
 
 
+def test_a_kubelet_that_died_of_a_runtime_that_is_back_only_needs_a_start(host, pair):
+    host.units["kubelet.service"] = UnitState("loaded", "failed", "exit-code", 0, 1)
+    host.journals["kubelet.service"] = [NO_RUNTIME, *BAD_FLAG[1:]]
+    host.end(pair[0])
+    [found] = host.watch(30)
+    assert found.next_step.startswith("The runtime that it could not reach is back, so start it")
+
+
 def test_a_stopped_a_frozen_and_a_traced_daemon(host, pair):
     kubelet, runtime = pair
     runtime.send_signal(signal.SIGSTOP)

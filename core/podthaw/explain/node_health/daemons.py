@@ -28,6 +28,8 @@ _ENDED = (Trouble.DEAD, Trouble.RESTARTING)
 _CATCH_UP_SECONDS = 120  # for a kubelet that was failing on the runtime to run again
 #   failed to run Kubelet: validate service connection: validate CRI v1 runtime API for endpoint "unix:///run/…
 _ABOUT_THE_RUNTIME = re.compile(r"(?i)\bCRI\b|(?:containerd|crio|cri-dockerd)\.sock|(?:container|remote) runtime")
+# failed to run Kubelet: validate service connection: validate CRI v1 runtime API for endpoint "unix:///…": rpc error: code = Unavailable
+_NO_RUNTIME = re.compile(r"runtime API for endpoint .{0,300}code = (?:Unavailable|DeadlineExceeded)")
 _SIGNALS = {
     1: "SIGHUP",
     2: "SIGINT",
@@ -245,13 +247,17 @@ def _log_command(daemon: Daemon, is_kubelet: bool, facts: DaemonFacts, node: str
     return fill("`journalctl -u {unit} -n 50` on {node}", values)
 
 
-def _repair_step(daemon: Daemon, remedies: list[RemedyRecord], node: str, is_only_one: bool) -> str:
+def _repair_step(daemon: Daemon, facts: DaemonFacts, remedies: list[RemedyRecord], node: str, is_only_one: bool) -> str:
     remedy = remedies[0]
     lead, cost = _REMEDY_WORDS[Action(remedy.action)]
     if daemon.pid is None:
         lead = "Unless it was stopped on purpose, start it" if _was_stopped(daemon) else "Start it"
         cost = "Running containers outlive that."
-    if _fatal_error(daemon):
+    error = _fatal_error(daemon)
+    runtime_is_well = facts.runtime is not None and facts.runtime.pid is not None and not facts.runtime.suspected
+    if error and daemon is facts.kubelet and runtime_is_well and _NO_RUNTIME.search(error.text):
+        lead = f"The runtime that it could not reach is back, so {lead.lower()}"
+    elif error:
         lead = f"Remove the cause of that error, or it will end again. Then {lead.lower()}"
     command = f"kubectl podthaw release node/{node}"
     if len(remedies) > 1 or not is_only_one:
@@ -307,7 +313,7 @@ def _finding(
     sentences.append(f"{effect}: {waiting}." if waiting else f"{effect}.")
     remedies = daemon_remedies(scene.name, facts.services, _as_sick(daemon, facts))
     if remedies:
-        step = _repair_step(daemon, remedies, scene.name, is_only_one)
+        step = _repair_step(daemon, facts, remedies, scene.name, is_only_one)
     else:
         step = _step_without_a_repair(daemon, is_kubelet, facts, scene.name)
     otherwise = step[0].lower() + step[1:]
