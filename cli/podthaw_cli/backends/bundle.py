@@ -140,7 +140,7 @@ class Replay:
             self.notices.append(
                 f"Not read: {'; '.join(unread[:_MAX_UNREAD_SHOWN])}{_and_others(unread[_MAX_UNREAD_SHOWN:])}."
             )
-        if not recording.samples and scope.recording is not None:
+        if not (recording.samples or recording.node_usages) and scope.recording is not None:
             self.notices.append("There are saved objects and no kernel files, so there is no evidence from any node.")
         if len(recording.samples) == 1:
             self.notices.append("There is one sample, so there are no rates and nothing counts as stuck in the kernel.")

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from msgspec.structs import replace
 
 from podthaw.api.node_health import CPU_CROWDED
 from podthaw.api.usage import NodeStatus
@@ -124,5 +123,4 @@ def with_recorded_checks(status: NodeStatus, sample: Tree, scene: NodeScene) -> 
     else:
         results = [(check, not_checked(check, _NOT_RECORDED)) for check in CHECKS]
     findings = gravest_first(finding for _, result in results for finding in result.findings)
-    dated = [replace(finding, since=finding.since or scene.date(scene.at)) for finding in findings]
-    return with_checks(status, dated, results, scene.boot_time + scene.at)
+    return with_checks(status, findings, results, scene.boot_time + scene.at)

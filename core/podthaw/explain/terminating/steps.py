@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from podthaw.api.evidence import Quote
 from podthaw.api.kinds import POD
-from podthaw.api.node_health import NODE_CONDITIONS
+from podthaw.api.node_health import KUBELET_UNHEALTHY, NODE_CONDITIONS, RUNTIME_UNHEALTHY
 from podthaw.api.stuck import Action, Cause, Stage
 from podthaw.bundle.case import Case
 from podthaw.bundle.model import Subject
@@ -35,6 +35,7 @@ _MAY_LIE_DEEPER = (
     Cause.NODE_UNREACHABLE,
     Cause.NODE_OVERLOADED,
 )
+_SAME_FAULT = {Cause.NODE_UNREACHABLE: KUBELET_UNHEALTHY, Cause.RUNTIME_DOWN: RUNTIME_UNHEALTHY}
 _ASK_ABOUT_THE_NODE = "`kubectl podthaw why node/{node}` says more about the node's own trouble."
 
 
@@ -139,8 +140,8 @@ def stuck_because(
 
     if case.node_faults and (may_be_slowness or cause in _MAY_LIE_DEEPER):
         # The fixed sentences name no pod, since the summary goes into an Event.
-        troubles = dict.fromkeys(NODE_CONDITIONS.get(fault.type, fault.type) for fault in case.node_faults)
-        summary = f"{summary.rstrip('.')}. {' '.join(troubles)}"
+        others = dict.fromkeys(fault.type for fault in case.node_faults if fault.type != _SAME_FAULT.get(cause))
+        summary = " ".join([f"{summary.rstrip('.')}.", *(NODE_CONDITIONS.get(kind, kind) for kind in others)])
         if "why node/" not in text:
             text += f" {_ASK_ABOUT_THE_NODE}"
 
