@@ -123,4 +123,7 @@ def with_recorded_checks(status: NodeStatus, sample: Tree, scene: NodeScene) -> 
     else:
         results = [(check, not_checked(check, _NOT_RECORDED)) for check in CHECKS]
     findings = gravest_first(finding for _, result in results for finding in result.findings)
+    for finding in findings:
+        if finding.since and finding.since >= scene.date(scene.at):  # only the capture's own first sight of it
+            finding.since = None
     return with_checks(status, findings, results, scene.boot_time + scene.at)
