@@ -21,6 +21,7 @@ from podthaw.api.record import Condition, format_time
 from podthaw.api.stuck import RemedyRecord
 from podthaw.api.usage import NodeStatus
 from podthaw.explain.node_health.report import MAX_PRESENT_FINDINGS, CheckResult, gravest_first, run_analyzer
+from podthaw.node.pool import DeadlinePool
 from podthaw.usage.node_checks import NodeScene
 from podthaw_cli.backends import node_checks
 from podthaw_sidecar.node_health import events
@@ -149,6 +150,7 @@ def test_what_is_written_at_once(change, age, is_written):
 def root(tmp_path, monkeypatch):
     monkeypatch.setattr(node_checks, "CHECKS", scripted_checks.CHECKS)
     monkeypatch.setattr(node_checks, "READERS", scripted_checks.READERS)
+    monkeypatch.setattr(node_checks, "_pool", DeadlinePool())  # another test's check may still hang in the shared one
     monkeypatch.setattr("podthaw_cli.backends.bundle._LOCAL_SECONDS", 0)
     return FakeNode(tmp_path / "node", "v2").root
 

@@ -1,7 +1,7 @@
 """Replays the sick nodes that tests/node recorded.
 
-kubelet-dead and containerd-hung are captures, whose facts go through the analyzers. The others hold the Node, its pods and
-the NodeUsage that the sidecar wrote.
+kubelet-dead, containerd-hung and plugins-stopped are captures, whose facts go through the analyzers. The others hold the
+Node, its pods and the NodeUsage that the sidecar wrote.
 """
 
 import json
@@ -32,6 +32,11 @@ CASES = [
     ("disk-deleted", "log", "DiskFilling", "That concerns the pod log.", "/deleted"),
     ("disk-evicted", NODE, "DiskFilling", "/empty-dir had 68Mi in the emptyDir data", "The files are gone"),
     ("disk-evicted", "empty-dir", "EvictedForOwnUse", "The heaviest user was this pod itself (68Mi", "write less"),
+    ("kernel-reports", NODE, "DiskFailing", "/data, returns I/O errors", "Restarting a pod does not mend it"),
+    ("kernel-reports", "scanner", "NeighborTableFull", "holds 95 of the 100 entries", "scans its network"),
+    ("kernel-reports", "writer", "TasksHung", "the suspended block device podthaw-test", "how to release it"),
+    ("plugins-stopped", "db", "VolumeUnmount", "(PID 6176) is stopped by a signal", "kill -CONT 6176"),
+    ("plugins-stopped", "files", "VolumeUnmount", "files lie in its mount point", "Move them away"),
 ]
 
 
@@ -58,6 +63,17 @@ def test_a_pod_that_is_stuck_for_a_dead_kubelet_is_not_laid_to_the_runtime():
     diagnosis = item["status"]["diagnosis"]
     assert (diagnosis["cause"], diagnosis["forceDelete"]) == ("NodeUnreachable", "Unsafe")
     assert diagnosis["summary"].endswith("has no kubelet process.")
+
+
+def test_a_pod_is_not_safe_to_force_while_the_kubelets_second_try_to_stop_it_hangs():
+    """The capture lacks the CNI plugin's call, so only the timeout of the first try tells."""
+    [item] = json.loads(run("why", "plugins-stopped", "network", "-o", "json").out)["items"]
+    diagnosis = item["status"]["diagnosis"]
+    assert (diagnosis["cause"], diagnosis["forceDelete"], diagnosis.get("remedies")) == (
+        "NetworkTeardown",
+        "Unsafe",
+        None,
+    )
 
 
 def test_check_passes_a_forecast_and_fails_the_disk_pressure_that_follows():

@@ -255,6 +255,19 @@ def test_a_cni_plugin_that_does_not_return_is_blamed_by_its_own_pod(scene, is_ow
     assert (actions(expect(scene, cause, words)) == []) == is_own
 
 
+def test_a_stopped_cni_plugin_is_named_before_any_error_and_also_in_a_copy(scene, tmp_path):
+    """The runtime ends the sandbox's process before it calls the plugin."""
+    for _, node, pod, _ in scene.samples():
+        pod.remove()
+        node.daemon(800, "containerd", "system.slice/containerd.service")
+        node.process(7001, "calico", ppid=800, state="T")
+        put(node.root / "proc/7001/cni-del", scene.uid)
+    ended(scene)
+    expect(scene, "NetworkTeardown", "kill -CONT 7001", verdict="Unknown")
+    in_process("capture", tmp_path / "copy.tar.gz", "--from", scene.folder)
+    assert "kill -CONT 7001" in in_process("why", "-n", "shop", "--from", tmp_path / "copy.tar.gz").out
+
+
 def test_only_the_pods_uid_is_taken_from_a_real_plugins_environment():
     environment = {"CNI_COMMAND": "DEL", "CNI_ARGS": f"K8S_POD_NAME=a;K8S_POD_UID={PLUGIN_UID};B=1", "TOKEN": "hunter2"}
     with subprocess.Popen(["/bin/sh", "-c", "echo; read x"], env=environment, stdin=-1, stdout=-1) as process:

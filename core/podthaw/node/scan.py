@@ -78,7 +78,7 @@ def _read(tree: Tree, pid: int) -> _Scanned:
         return _Scanned(was_read=not tree.is_live or is_gone(tree, pid))
     if status.state == "Z" or status.command in _DAEMONS or _HELPER.fullmatch(status.command):
         return _Scanned(status, pod_of_process(tree, pid))
-    return _Scanned()
+    return _Scanned(parent=status.ppid)
 
 
 def _glance_at(tree: Tree, pid: int) -> _Scanned:

@@ -165,9 +165,12 @@ def network_teardown(case: Case) -> Finding | None:
     pod = kubelet_at_work(case)
     if pod is None or (case.evidence and not case.no_task_left):
         return None
-    sandbox_is_left = not pod.kubelet_is_done and bool(case.tasks or stop_failures(case))
+    # The runtime ends the sandbox's process before it calls the plugin. The pod gets its final phase only after both.
+    is_in_a_call = case.network_calls and not pod.finished
+    sandbox_is_left = not pod.kubelet_is_done and bool(case.tasks or stop_failures(case) or is_in_a_call)
     if sandbox_is_left and (finding := _leaked_device(case)):
         return finding
-    if said := _network_error(case):
+    is_halted = sandbox_is_left and any(map(fault_of_process, case.network_calls[:1]))  # which says more than its error
+    if not is_halted and (said := _network_error(case)):
         return _failed_call(case, said)
     return _hung_call(case) if sandbox_is_left else None

@@ -18,6 +18,7 @@ from podthaw.quotes import gist, quote
 _MAX_LOG_AGE_SECONDS = 180
 _MAX_EVENT_AGE_SECONDS = 600
 _RETRY_SECONDS = 30
+_HUNG_RETRY_SECONDS = 150  # a call that has timed out can do so again
 
 # failed to destroy network for sandbox "5a5a…": plugin type="calico" failed (delete): …
 NETWORK_ERROR = re.compile(r"destroy network|network namespace|\bnetns\b|\bCNI\b|cni plugin|networkPlugin|tear ?down network|plugin type=")  # fmt: skip
@@ -74,7 +75,9 @@ def _stopping_has_since_worked(case: Case, said: Quote, later_steps: list[Quote]
         return False
     if at is None or stopped.last_transition_time is None:
         return at is None
-    return at < stopped.last_transition_time.timestamp() and (case.now is None or case.now - at > _RETRY_SECONDS)
+    timed_out = _TIMEOUT.search(said.text) or "signal: killed" in said.text  # as the runtime ends a late CNI plugin
+    retry_seconds = _HUNG_RETRY_SECONDS if timed_out and not case.pod.finished else _RETRY_SECONDS
+    return at < stopped.last_transition_time.timestamp() and (case.now is None or case.now - at > retry_seconds)
 
 
 def _is_of_a_later_step(said: Quote) -> bool:
