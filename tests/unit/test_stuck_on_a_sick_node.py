@@ -181,6 +181,17 @@ def test_a_stuck_pod_is_led_only_to_the_fault_of_that_disk(scene, monkeypatch, e
     assert (f"{kind}: It is so." in quotes) == whole_node
 
 
+def test_another_volumes_failed_disk_does_not_list_the_stuck_pod(scene, monkeypatch):
+    only_the_sandbox(scene)
+    ended(scene, stop_error(f"{STATUS_FILE}: input/output error"))
+    own, other = (
+        NodeFinding("DiskFailing", "So", f"{a} fails.", "", about=a, whole_node=a == "vda") for a in ("vda", "sdb")
+    )
+    record_findings(scene, monkeypatch, own, other)
+    answer = json.loads(in_process("why", "db-0", "-n", "shop", "--from", scene.folder, "-o", "json").out)
+    assert answer["findings"] and not any("sdb" in finding["summary"] for finding in answer["findings"])
+
+
 def test_a_runtime_that_died_of_a_full_disk_is_not_restarted(scene):
     only_the_sandbox(scene)
     ended(scene)

@@ -275,7 +275,9 @@ def with_its_nodes_disk(stuck: Finding, node: str, bundle: Bundle) -> Finding:
     """Leads NodeDisk to the node's finding of that very fault, and not to a volume's or a forecast."""
     status = sick_status(node, bundle)
     kinds = _FILLING if stuck.blocker == NO_SPACE else _ROOTS
-    fitting = [f.type for f in (status.findings if status else ()) if f.whole_node and not (f.warning or f.ended_at)]
+    present = [f for f in (status.findings if status else ()) if not (f.warning or f.ended_at)]
+    # The engine follows a cause to every finding of that type, which would blame a volume's disk for this pod too.
+    fitting = {f.type for f in present if f.whole_node} - {f.type for f in present if not f.whole_node}
     only_by = tuple(kind for kind in kinds if kind in fitting)
     return replace(stuck, caused_by=Subject.of_node(node), only_by=only_by) if only_by else stuck
 
