@@ -102,6 +102,7 @@ def test_five_limits_each_used_up_by_one_pod(lab, kube, tmp_path):
     finally:
         lab.clean_up()
     assert not misses, "\n".join(misses)
+    kube.kubectl("delete", "pod", "-n", lab.namespace, *HOARDERS)  # 70 instances are near the usual limit too
     await_well(lab, *types)
 
 

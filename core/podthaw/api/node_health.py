@@ -159,7 +159,7 @@ class FaultRole(StrEnum):
     BYSTANDER = "Bystander"  # of a fault of the whole node
 
 
-class NodeFault(Record):
+class PartInFault(Record):
     type: str
     """The type of the node's condition."""
     reason: str

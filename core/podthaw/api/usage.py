@@ -9,7 +9,7 @@ from podthaw.api.disks import Filesystem, Storage
 from podthaw.api.ending import Ending
 from podthaw.api.evidence import Blocked
 from podthaw.api.health import SidecarHealth
-from podthaw.api.node_health import NodeFault, NodeFinding
+from podthaw.api.node_health import NodeFinding, PartInFault
 from podthaw.api.record import Condition, Identity, Record
 from podthaw.api.shutdown import ForceDeleted, Shutdown
 from podthaw.api.sockets import Sockets
@@ -430,7 +430,7 @@ class UsageStatus(Record):
     """In a snapshot with the reason Ended: who ended the container, and how."""
     storage: Storage | None = None
     """What it takes of the node's disks. Absent until there was a reason to measure it."""
-    node_faults: list[NodeFault] = []
+    node_faults: list[PartInFault] = []
     """What is wrong with its node, if this pod causes it or may suffer from it. It names no other pod."""
     starved: bool = False
     """Whether the sidecar was short of CPU when it wrote this, so that it may have missed peaks and details."""

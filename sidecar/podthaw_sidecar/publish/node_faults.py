@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Mapping
 
-from podthaw.api.node_health import NodeFault, NodeFinding
+from podthaw.api.node_health import NodeFinding, PartInFault
 from podthaw.explain.node_health.roles import faults_to_publish
 from podthaw.kube.pods import Pod
 
 
-def _essence(faults: list[NodeFault]) -> list[tuple[object, ...]]:
+def _essence(faults: list[PartInFault]) -> list[tuple[object, ...]]:
     """Without the figures in a culprit's detail, which wait for the pod's next write."""
     return [(fault.type, fault.reason, fault.role, fault.warning) for fault in faults]
 
 
 class NodeFaults:
     def __init__(self) -> None:
-        self.of_pod: dict[str, list[NodeFault]] = {}  # by the pod's UID
+        self.of_pod: dict[str, list[PartInFault]] = {}  # by the pod's UID
 
     def update(
         self, findings: list[NodeFinding], pods: Mapping[str, Pod], is_in_trouble: Callable[[str], bool]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from podthaw.api import node_health
 from podthaw.api.ending import Eviction
-from podthaw.api.node_health import Culprit, FaultRole, NodeFault, NodeFinding, PodName
+from podthaw.api.node_health import Culprit, FaultRole, NodeFinding, PartInFault, PodName
 from podthaw.api.record import parse_time
 from podthaw.kube.pods import Pod
 from podthaw.text import as_text
@@ -37,7 +37,7 @@ def is_victim(finding: NodeFinding, pod: Pod) -> bool:
     return any(_is_that_pod(victim, pod) for victim in finding.victims)
 
 
-def fault_of(finding: NodeFinding, pod: Pod) -> NodeFault | None:
+def fault_of(finding: NodeFinding, pod: Pod) -> PartInFault | None:
     """None if the finding does not reach the pod."""
     if finding.type == node_health.REBOOTED:  # the record of each container's ending tells that
         return None
@@ -53,10 +53,10 @@ def fault_of(finding: NodeFinding, pod: Pod) -> NodeFault | None:
     else:
         return None
     detail = own[0].detail if own else None
-    return NodeFault(finding.type, finding.reason, role, detail, finding.since, finding.likely, finding.warning)
+    return PartInFault(finding.type, finding.reason, role, detail, finding.since, finding.likely, finding.warning)
 
 
-def faults_to_publish(findings: Iterable[NodeFinding], pod: Pod, is_in_trouble: bool) -> list[NodeFault]:
+def faults_to_publish(findings: Iterable[NodeFinding], pod: Pod, is_in_trouble: bool) -> list[PartInFault]:
     """A pod that is well is not told of a fault of the whole node, which would cost a write for every pod."""
     faults = filter(None, (fault_of(finding, pod) for finding in findings))
     return [fault for fault in faults if fault.role != FaultRole.BYSTANDER or (is_in_trouble and not fault.warning)]

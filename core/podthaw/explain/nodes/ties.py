@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from podthaw.api import node_health, usage
 from podthaw.api.ending import EndingReason
-from podthaw.api.node_health import NODE_CONDITIONS, FaultRole, NodeFault, NodeFinding
+from podthaw.api.node_health import NODE_CONDITIONS, FaultRole, NodeFinding, PartInFault
 from podthaw.api.usage import NodeStatus
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.crashing.log_findings import FILE_ERRORS, ON_A_VOLUME, ON_THE_NODES_DISK
@@ -90,7 +90,7 @@ _TELLTALES = {
 
 
 class _Fault(NamedTuple):
-    own: NodeFault
+    own: PartInFault
     finding: Finding  # about the node
     found: NodeFinding
     is_victim: bool
@@ -102,7 +102,7 @@ def _from_the_node(context: PodContext, node: str, status: NodeStatus) -> Iterat
         is_a_past_kill = named and found.type == node_health.LOW_MEMORY
         if found.ended_at is None or is_a_past_kill:
             # A finding that does not reach the pod can still explain the very error that it gives.
-            own = fault_of(found, context.pod) or NodeFault(found.type, found.reason, role="")
+            own = fault_of(found, context.pod) or PartInFault(found.type, found.reason, role="")
             yield _Fault(own, as_finding(found, node, status), found, named)
 
 
