@@ -57,7 +57,8 @@ def cpu_seconds_by_thread(pid):
     names = {one["os_thread_id"]: one["thread_name"] for one in json.loads(subprocess.check_output(dump))}
     used = Counter()
     for thread in psutil.Process(pid).threads():
-        used[names.get(thread.id)] += thread.user_time + thread.system_time
+        # In nanoseconds. The times in stat come in steps of 10 ms, which is all that a light thread uses in a minute.
+        used[names.get(thread.id)] += int(Path(f"/proc/{pid}/task/{thread.id}/schedstat").read_text().split()[0]) / 1e9
     return used
 
 

@@ -15,6 +15,7 @@ from podthaw.api.config import SETTINGS_KEY, SETTINGS_NAME, Settings
 from podthaw.api.kinds import CONFIG_MAP, OPERATOR_NAME
 from podthaw.api.record import Json
 from podthaw.api.usage import NodeStatus, SnapshotReason
+from podthaw.explain.node_health.report import conditions_of
 from podthaw.explain.pod_status import is_ready
 from podthaw.kube.access import MetricsAccess
 from podthaw.kube.client import Client
@@ -184,7 +185,8 @@ class Agent:
                 self._kills.step()
 
     def _post_node_events(self) -> None:
-        self._node_events.post(self._node_health.add_to(NodeStatus()).conditions)
+        if findings := self._node_health.with_ended():
+            self._node_events.post(conditions_of(findings, self._context.client.now()))
 
     def _post_health_if_unreported(self) -> None:
         if self._health.post_if_unreported(self._node.reported):

@@ -40,9 +40,18 @@ class CrowdingReader:
     def __init__(self) -> None:
         self.seconds = _QUIET_SECONDS
         self._since: float | None = None
+        self._ranked: tuple[float, Crowding] | None = None
         self._heavy_since: dict[str, float] = {}  # by a pod's UID or a service's name
 
     def read(self, tree: Tree, layout: CgroupLayout, scene: NodeScene, thorough: bool = False) -> Reading[Crowding]:
+        """A node that stays busy is ranked once for each window of its figures, and not at each read."""
+        if self._ranked and self._ranked[0] == scene.load.at and not thorough:
+            return self._ranked[1]
+        facts = self._read(scene, thorough)
+        self._ranked = (scene.load.at, facts) if isinstance(facts, Crowding) and facts.since is not None else None
+        return facts
+
+    def _read(self, scene: NodeScene, thorough: bool) -> Reading[Crowding]:
         load = scene.load
         if load.millicores is None or not load.cpus:
             return Unread(CPU_CROWDED, "there is no figure for the node's CPU use")
@@ -69,12 +78,14 @@ class CrowdingReader:
         is_settled = is_raised or is_stolen or not heavy or has_lasted(self._heavy_since[keys[0]])
         if not (has_lasted(self._since) and is_settled):
             return Crowding(capacity, load.millicores)
+        waiting = [uid for uid in load.pods if _is_waiting(uid, scene)]
+        if not waiting:
+            return Crowding(capacity, load.millicores, since=self._since)
         users = [
             _pod_user(uid, used, scene) if uid else _service_user(used)
             for rank, (uid, used) in enumerate(heavy)
             if rank == 0 or has_lasted(self._heavy_since[keys[rank]])
         ]
-        waiting = [uid for uid in load.pods if _is_waiting(uid, scene)]
         return Crowding(
             capacity, load.millicores, load.steal_percent if is_stolen else None, self._since, users, waiting
         )

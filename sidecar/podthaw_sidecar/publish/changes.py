@@ -8,14 +8,14 @@ the pod whose published status is the most wrong goes first.
 import math
 from typing import NamedTuple
 
-from podthaw.api.usage import DEAD_MOUNT, HUNG, Pattern
+from podthaw.api.usage import DEAD_MOUNT, DISK_FILLING, HUNG, Pattern
 from podthaw.usage.figures import FIGURES, differs
 from podthaw.usage.frame import PodFrame
 
 _MATERIAL = {figure.name: figure.material for figure in FIGURES if figure.material}
 _BUSY_MILLICORES = 100
 # Every pod is unchecked for these in its first seconds. That they were checked waits for the next write.
-_CHECKED_LATE = {HUNG, DEAD_MOUNT}
+_CHECKED_LATE = {DISK_FILLING, HUNG, DEAD_MOUNT}
 _HEAT = "heat"
 _DOUBLED = 1.75  # less than 2, since the figure that was written can be a tenth too high
 # These are added to both sides of a ratio, so that 1m against 3m is no large error.
