@@ -99,6 +99,15 @@ def test_a_dead_kubelet_is_captured_and_started(well, tmp_path):
     mend(well, finding)
 
 
+def test_a_pod_whose_deletion_a_dying_kubelet_cuts_off_is_put_down_to_the_kubelet(well):
+    pod = well.start("going", "trap '' TERM; sleep 1d", grace=8)
+    well.kube.delete_pod(pod)
+    well.sh("sleep 2; systemctl stop kubelet", "systemctl start kubelet")
+    diagnosis = well.diagnosed(pod, "NodeUnreachable")["diagnosis"]
+    assert [remedy["action"] for remedy in diagnosis["remedies"]] == ["RestartService"]
+    assert well.kube.cli("why", f"node/{well.name}").stdout.startswith(f"node/{well.name}: KubeletUnhealthy")
+
+
 def test_a_containerd_that_hangs_on_its_log_is_captured_and_restarted(well, tmp_path):
     well.sh(f"mkfifo {LOG}", f"rm {LOG}")
     well.background("log", f"-p KillSignal=SIGKILL sh -c 'exec cat <>{LOG} >/dev/null'")
