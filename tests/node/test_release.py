@@ -87,8 +87,9 @@ def test_a_fuse_connection_that_a_running_pod_shares(lab, kube):
 def test_a_sandbox_that_nobody_stops_is_removed_through_the_runtime(lab, kube):
     pod = lab.start("sandbox", IDLE, grace=1)
     sandbox = lab.sh(f"pgrep -x pause -P $(ps -o ppid= -p {lab.pids(pod)[0]} | xargs)")
-    # Until the node turns not Ready, a kubelet that is stopped looks like a runtime that does not finish.
-    lab.sh(f"pkill -STOP -x kubelet; kill -9 {lab.pids(pod)[0]}", "pkill -CONT -x kubelet")
+    # Until the node turns not Ready, a kubelet that gets next to no CPU looks like a runtime that does not finish.
+    quota = "systemctl set-property --runtime kubelet CPUQuotaPeriodSec=1s CPUQuota="
+    lab.sh(f"{quota}0.1%; sleep 1; kill -9 {lab.pids(pod)[0]}", quota)
     kube.delete_pod(pod)
     kube.record_with(pod, "status.diagnosis.remedies.0.action", "RemoveSandbox")
     result = kube.cli("release", "sandbox", "-n", lab.namespace, "--yes", "--timeout=25", status=1)

@@ -135,6 +135,16 @@ def test_a_dead_kubelet_is_the_cause_while_its_node_still_counts_as_ready(scene,
     assert has_remedy or (actions(diagnosis) == [] and "why node/node1" in diagnosis["nextStep"])
 
 
+def test_a_stopped_kubelet_is_resumed_with_no_word_of_what_a_restart_costs(scene):
+    only_the_sandbox(scene)
+    for _, node, _, _ in scene.samples():
+        node.daemon(700, "kubelet", "system.slice/kubelet.service", state="T")
+    ended(scene)
+    scene.answer("node", [{"type": "KubeletUnhealthy", "summary": "It is stopped.", "hasRemedy": True}])
+    step = expect(scene, "NodeUnreachable", "stopped by a signal")["nextStep"]
+    assert "--action ResumeProcess`. This destroys nothing." in step
+
+
 def test_a_plugins_own_read_only_root_is_not_the_nodes_disk(scene):
     nothing_left(scene)
     ended(scene, unmount_error("rpc error: code = Internal desc = open /tmp/state: read-only file system"))

@@ -129,6 +129,9 @@ _NODE_UNREACHABLE = NextStep(
 _KUBELET_DOWN = NextStep(
     "KubeletDown", f"Unless it was stopped on purpose, bring the kubelet back: {RELEASE_COMMAND}. {RESTART_COST}"
 )
+_KUBELET_STOPPED = NextStep(
+    "KubeletStopped", f"Unless it was stopped on purpose, resume the kubelet: {RELEASE_COMMAND}. This destroys nothing."
+)
 _KUBELET_DOWN_ON_PURPOSE = NextStep(
     "KubeletDownOnPurpose", "If the kubelet was stopped on purpose, leave it, which destroys nothing."
 )
@@ -190,9 +193,8 @@ def node_unreachable(case: Case) -> Finding | None:
         stopped = [daemon for daemon in daemons if daemon.command in KUBELETS and daemon.state == "T"]
         suggested = [resume_process(daemon) for daemon in stopped[:1]] + restart.suggested
         if suggested:
-            return stuck_because(
-                case, Cause.NODE_UNREACHABLE, node, summary, Stage.NOTICE, _KUBELET_DOWN, suggested=suggested
-            )
+            step = _KUBELET_STOPPED if stopped else _KUBELET_DOWN
+            return stuck_because(case, Cause.NODE_UNREACHABLE, node, summary, Stage.NOTICE, step, suggested=suggested)
         return stuck_because(
             case,
             Cause.NODE_UNREACHABLE,
