@@ -5,6 +5,7 @@ import pytest
 from podthaw.api.node_health import CPU_CROWDED
 from podthaw.api.usage import Consumer, Cpu
 from podthaw.explain.node_health.crowding import cpu_crowded
+from podthaw.kube.pods import pod_of
 from podthaw.node.crowding import CrowdingReader
 from podthaw.usage.node import NodeLoad, most_over_request
 from podthaw.usage.node_checks import NodeScene
@@ -122,3 +123,9 @@ def test_steal_blames_no_pod(findings):
     findings(100, used=1000, steal=50, victim=950)
     [finding] = findings(130, used=1000, steal=50, victim=950)
     assert (finding.reason, finding.culprits) == ("Steal", [])
+
+
+def test_a_culprit_that_has_just_been_deleted_keeps_its_name():
+    gone = pod_of({"metadata": {"name": "hog", "namespace": "shop", "uid": uid(1)}})
+    scene = NodeScene("node1", 0, 0, last_known={uid(1): gone}.get)
+    assert (scene.pod_name(uid(1)).name, scene.pod_name(uid(2)).name) == ("hog", uid(2))

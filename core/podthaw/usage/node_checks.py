@@ -36,9 +36,10 @@ class NodeScene(NamedTuple):
     joined_at: float | None = None  # the Node's creationTimestamp
     starved: bool = False  # the sidecar gets too little CPU, so dear reads should wait
     kubelet_lease: Callable[[], KubeletLease | None] = lambda: None  # asks the API server. None if that fails
+    last_known: Callable[[str], Pod | None] = lambda uid: None  # figures still show a pod that has just gone
 
     def pod_name(self, uid: str) -> PodName:
-        pod = self.pods.get(uid)
+        pod = self.pods.get(uid) or self.last_known(uid)
         return PodName(pod.metadata.name, pod.metadata.namespace, pod.metadata.uid) if pod else PodName(uid, uid=uid)
 
     def culprit(self, uid: str | None, unit: str | None, pid: int | None, command: str | None, detail: str) -> Culprit:

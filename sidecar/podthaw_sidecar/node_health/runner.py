@@ -156,6 +156,7 @@ class NodeHealth:
             joined_at=self._joined_at,
             starved=context.sampler.is_starved,
             kubelet_lease=self._kubelet_lease,
+            last_known=self._pods.last_known,
         )
 
     def _kubelet_lease(self) -> KubeletLease | None:
