@@ -18,6 +18,7 @@ from podthaw.explain.running.peers import SOCKET_CONDITIONS
 from podthaw.node import socket_scans
 from podthaw.node.sockets import listener_of, listening_rows
 from podthaw.node.tree import LiveTree, MemoryTree
+from podthaw.usage.sockets import SocketGroup, _close_wait, sampling_rank
 from podthaw.usage.status import pod_usage
 from podthaw_cli.backends.bundle import _replay
 from podthaw_sidecar.sampler import loop
@@ -146,6 +147,15 @@ def test_a_client_that_never_closes_is_named_with_its_peer_until_it_does(pod, ho
     assert peers(status) == [(host, 5432)]
     pod.do("held.clear()")
     assert pod.run(120, is_idle=True).conditions == []
+
+
+def test_a_leak_is_followed_although_newer_sockets_get_lower_inode_numbers():
+    def group(inodes):
+        return SocketGroup("10.0.0.1", 80, len(inodes), inodes=tuple(sorted(inodes, key=sampling_rank)[:16]))
+
+    seen = _close_wait(None, group(range(5000, 5140)), 0)
+    assert _close_wait(seen, group([*range(5000, 5140), *range(3000, 3100)]), 10).times == 2
+    assert _close_wait(seen, group(range(3000, 3140)), 10).times == 1
 
 
 def test_a_server_that_never_closes_is_told_by_its_port(pod):

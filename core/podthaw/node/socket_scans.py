@@ -32,6 +32,7 @@ from podthaw.usage.sockets import (
     PortSettings,
     SocketGroup,
     TcpScan,
+    sampling_rank,
 )
 
 ScanT = TypeVar("ScanT", TcpScan, GroupScan)
@@ -69,12 +70,12 @@ class _Sockets:
 
     def __init__(self) -> None:
         self.count = self.retransmits = 0
-        self.inodes: list[int] = []  # the lowest, which are about the oldest
+        self.inodes: list[int] = []
 
     def add(self, row: SocketRow) -> None:
         self.count += 1
         self.retransmits = max(self.retransmits, int(row.retransmits, 16))
-        insort(self.inodes, int(row.inode))
+        insort(self.inodes, int(row.inode), key=sampling_rank)
         del self.inodes[_MAX_INODES:]
 
     def group(self, host: bytes, port: bytes) -> SocketGroup:

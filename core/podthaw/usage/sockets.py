@@ -49,7 +49,7 @@ class SocketGroup(Struct, gc=False, omit_defaults=True):
     port: int
     count: int
     pid: int | None = None  # of a process that holds one of them
-    inodes: tuple[int, ...] = ()  # of the oldest few
+    inodes: tuple[int, ...] = ()  # a few, the first by `sampling_rank`
     time_wait: int = 0  # of `count`
     retransmits: int = 0  # the most of any of them
     is_connecting: bool = False
@@ -164,11 +164,23 @@ def _still_seen(before: Sightings, groups: tuple[SocketGroup, ...], at: float) -
     return recent | {group.key: _seen_again(before.get(group.key), group, at) for group in groups}
 
 
+def sampling_rank(inode: int) -> int:
+    """Shuffles inode numbers the same way each time. Their own order is not that of age: each CPU has its own batch."""
+    return inode * 2654435761 % (1 << 32)
+
+
+def _have_stayed(before: SocketGroup, after: SocketGroup) -> bool:
+    """Judged by those of the earlier sample that no newer socket has pushed out of the later one."""
+    last = max(map(sampling_rank, after.inodes), default=0)
+    expected = {inode for inode in before.inodes if sampling_rank(inode) <= last}
+    return bool(expected) and 2 * len(expected.intersection(after.inodes)) >= len(expected)
+
+
 def _close_wait(before: Sighting | None, group: SocketGroup | None, at: float) -> Sighting | None:
-    """It goes on only while the oldest sockets stay. A busy server always has others that it is about to close."""
+    """It goes on only while the same sockets stay. A busy server always has others that it is about to close."""
     if group is None or group.count < MANY_CLOSE_WAIT:
         return None
-    if before and 2 * len(set(before.group.inodes) & set(group.inodes)) >= len(group.inodes):
+    if before and _have_stayed(before.group, group):
         return _seen_again(before, group, at)
     return _seen_again(None, group, at)
 
