@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 import time
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -15,6 +16,8 @@ from bench.rig import MIB, cpu_seconds, every
 from podthaw.api.kinds import POD
 from podthaw.api.record import format_time
 from tests.support.fake_node import FakeNode, container_id, put
+from tests.support.kube import TOP, until
+from tests.support.stand_in_daemons import KUBELET, RUNTIME, SOCKET
 
 _ACCOUNT_SECONDS = 0.1
 _JOB_SECONDS = 5
@@ -92,6 +95,25 @@ class Node(ExitStack):
         plane.add_node(name)
         self.callback(lambda: [self._end(uid) for uid in list(self.processes)])
         every(self, _ACCOUNT_SECONDS, self._account)
+        self._add_daemons()
+        self._add_kernel_log()
+
+    def _add_daemons(self):
+        """Without them, the sidecar would keep searching for a kubelet and a runtime, and never call one."""
+        socket = self.tree.root / SOCKET
+        socket.parent.mkdir(parents=True)
+        for program in ([KUBELET, "kubelet", "0.5"], [RUNTIME, "containerd", socket, "runtime.v1.RuntimeService"]):
+            daemon = subprocess.Popen([sys.executable, "-c", *program], stdout=subprocess.DEVNULL, cwd=TOP)
+            self.callback(daemon.wait)
+            self.callback(daemon.kill)
+        until(socket.exists)
+
+    def _add_kernel_log(self):
+        """A pipe that is held open is as quiet as a well kernel's log."""
+        path = self.tree.root / "dev/kmsg"
+        path.parent.mkdir()
+        os.mkfifo(path)
+        self.callback(os.close, os.open(path, os.O_RDWR))
 
     def _account(self):
         for work in list(self._work.values()):

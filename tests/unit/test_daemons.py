@@ -29,32 +29,10 @@ from podthaw.usage.daemons import Daemon, DaemonFacts, KernelWait, UnitState
 from podthaw.usage.node_checks import KubeletLease, NodeScene
 from tests.support import grpc_server
 from tests.support.fake_node import put
+from tests.support.stand_in_daemons import KUBELET, RUNTIME, SOCKET
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads real processes")
 
-SOCKET = "run/containerd/containerd.sock"
-# Both log all the time, so both block once nobody reads their log, as the real ones do.
-KUBELET = """
-import os, sys, time
-open("/proc/self/comm", "w").write(sys.argv[1])
-while True:
-    os.write(1, b".")
-    time.sleep(0.002)
-"""
-RUNTIME = """
-import asyncio, os, sys
-from podthaw.node import cri
-from tests.support.grpc_server import start
-open("/proc/self/comm", "w").write(sys.argv[1])
-def answer(request):
-    os.write(1, b".")
-    return cri.Empty()
-async def main():
-    await start(sys.argv[2], {f"/{sys.argv[3]}/ListContainers": (cri.Empty, answer)})
-    os.write(1, b".")
-    await asyncio.Event().wait()
-asyncio.run(main())
-"""
 # The systemd lines and the kubelet's error are as public reports show them.
 BAD_FLAG = [
     'E0823 13:53:14.926448    8691 run.go:72] "command failed" err="failed to parse kubelet flag: unknown flag: --fast"',
@@ -104,7 +82,7 @@ class Host:
         return child
 
     def kubelet(self, name="kubelet", unit="kubelet.service"):
-        return self.start(KUBELET, unit, name)
+        return self.start(KUBELET, unit, name, "0.002")
 
     def runtime(self, name="containerd", unit="containerd.service", socket=SOCKET, service="runtime.v1.RuntimeService"):
         (self.root / socket).parent.mkdir(parents=True, exist_ok=True)
