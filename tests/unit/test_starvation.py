@@ -7,6 +7,7 @@ from podthaw.api.usage import Consumer, Cpu
 from podthaw.explain.node_health.crowding import cpu_crowded
 from podthaw.kube.pods import pod_of
 from podthaw.node.crowding import CrowdingReader
+from podthaw.usage.crowding import Crowding, HeavyUser
 from podthaw.usage.node import NodeLoad, most_over_request
 from podthaw.usage.node_checks import NodeScene
 from podthaw_sidecar.sampler.loop import Sampler
@@ -129,3 +130,11 @@ def test_a_culprit_that_has_just_been_deleted_keeps_its_name():
     gone = pod_of({"metadata": {"name": "hog", "namespace": "shop", "uid": uid(1)}})
     scene = NodeScene("node1", 0, 0, last_known={uid(1): gone}.get)
     assert (scene.pod_name(uid(1)).name, scene.pod_name(uid(2)).name) == ("hog", uid(2))
+
+
+@pytest.mark.parametrize(("namespace", "is_a_victim"), [("podthaw-system", False), ("shop", True)])
+def test_only_the_sidecar_in_podthaws_namespace_is_left_out_of_the_victims(namespace, is_a_victim):
+    owner = {"kind": "DaemonSet", "name": "podthaw-sidecar", "controller": True}
+    pod = pod_of({"metadata": {"name": "a", "namespace": namespace, "uid": "a", "ownerReferences": [owner]}})
+    facts = Crowding(2000, 2000, None, 10, [HeavyUser("hog", True, 1900)], ["a"])
+    assert bool(list(cpu_crowded(facts, NodeScene("node1", 100, 0, {"a": pod})))) is is_a_victim

@@ -278,3 +278,12 @@ def node_root(prefix: str) -> str:
     With hostPID they can be reached through PID 1, so the sidecar mounts none. Any --root other than / is used as it is.
     """
     return _INIT_ROOT if prefix == "/" and os.access(_INIT_ROOT, os.X_OK) else prefix
+
+
+def write_kernel_file(path: str, value: bytes) -> None:
+    """Writes to a file that exists. It never creates one."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, value)
+    finally:
+        os.close(descriptor)

@@ -90,6 +90,12 @@ def most_over_request(load: NodeLoad, pod_of: PodOf) -> list[tuple[str | None, C
     return [entry for entry in users[:_MAX_NAMED] if millicores_over_request(entry[1]) > least]
 
 
+def use_and_request(millicores: int, request: int | None, is_pod: bool) -> str:
+    if request:
+        return f"{millicores}m on a request of {request}m"
+    return f"{millicores}m with no request" if is_pod else f"{millicores}m"
+
+
 def _named(consumer: Consumer, pod: Pod) -> Consumer:
     cpu = replace(consumer.cpu or Cpu(), request_millicores=rates.scaled(pod.request("cpu"), 1000))
     return replace(consumer, name=pod.metadata.name, namespace=pod.metadata.namespace or "default", cpu=cpu)

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from podthaw.api.node_health import Culprit, PodName
-from podthaw.api.record import format_time
+from podthaw.api.record import NAMESPACE, format_time
 from podthaw.api.stuck import NodeServices
 from podthaw.kube.pods import Pod
 from podthaw.usage.frame import PodFrame
@@ -37,6 +37,7 @@ class NodeScene(NamedTuple):
     starved: bool = False  # the sidecar gets too little CPU, so dear reads should wait
     kubelet_lease: Callable[[], KubeletLease | None] = lambda: None  # asks the API server. None if that fails
     last_known: Callable[[str], Pod | None] = lambda uid: None  # figures still show a pod that has just gone
+    home: str = NAMESPACE  # where podthaw's own pods run
 
     def pod_name(self, uid: str) -> PodName:
         pod = self.pods.get(uid) or self.last_known(uid)

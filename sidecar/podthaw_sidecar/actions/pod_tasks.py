@@ -21,7 +21,7 @@ from podthaw.node.roles import exec_trees, is_monitor, sandbox_pids
 from podthaw.node.runtime import CRI_TIMEOUT_SECONDS, read_runtime
 from podthaw.node.teardown import TaskLister
 from podthaw.node.threads import list_threads, read_waits
-from podthaw.node.tree import DeadlineTree, LiveTree, node_root
+from podthaw.node.tree import DeadlineTree, LiveTree, node_root, write_kernel_file
 from podthaw.node.waits import is_shim
 from podthaw.remedy.model import HookTarget, LimitTarget
 from podthaw.text import count, listing, short_id
@@ -34,15 +34,6 @@ _PIDFDS_AT_ONCE = 128
 _V2_LIMITS = {"cpu.max": b"max", "memory.max": b"max", "memory.high": b"max"}
 # The limit with swap must never be below the one without.
 _V1_LIMITS = {"cpu.cfs_quota_us": b"-1", "memory.memsw.limit_in_bytes": b"-1", "memory.limit_in_bytes": b"-1"}
-
-
-def write_kernel_file(path: str, value: bytes) -> None:
-    """Writes to a file that exists. It never creates one."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
-    try:
-        os.write(descriptor, value)
-    finally:
-        os.close(descriptor)
 
 
 class PodKiller:

@@ -8,13 +8,12 @@ from podthaw.node import parse
 from podthaw.node.mount_paths import FUSE_CONNECTIONS
 from podthaw.node.mounts import find_holders, mapped_device
 from podthaw.node.scan import ProcessScan, read_helpers, scan_processes
-from podthaw.node.tree import DeadlineTree, LiveTree, node_root
+from podthaw.node.tree import DeadlineTree, LiveTree, node_root, write_kernel_file
 from podthaw.remedy.model import DeviceTarget, MountTarget, UnmountMethod, UnmountTarget
 from podthaw.text import listing
 from podthaw.usage.samples import Mount
 from podthaw_sidecar.actions.children import system_call
 from podthaw_sidecar.actions.executor import Impossible, Permit, RecordedAction, SingleStep
-from podthaw_sidecar.actions.pod_tasks import write_kernel_file
 from podthaw_sidecar.actions.processes import signal_if
 
 _DETACH_SECONDS = 5

@@ -16,11 +16,11 @@ from podthaw.node import cri
 from podthaw.node.cgroups import CgroupReader
 from podthaw.node.discovery import detect_layout
 from podthaw.node.runtime import CRI_TIMEOUT_SECONDS, read_runtime
-from podthaw.node.tree import DeadlineTree, LiveTree, node_root
+from podthaw.node.tree import DeadlineTree, LiveTree, node_root, write_kernel_file
 from podthaw.remedy.model import FrozenTarget
 from podthaw_sidecar.actions.children import systemctl
 from podthaw_sidecar.actions.executor import Impossible, Permit, RecordedAction, SingleStep
-from podthaw_sidecar.actions.pod_tasks import PodKiller, write_kernel_file
+from podthaw_sidecar.actions.pod_tasks import PodKiller
 
 # The field numbers are those of containerd's services/tasks/v1/tasks.proto and types/task/task.proto.
 _UNKNOWN, _PAUSED, _PAUSING = 0, 4, 5

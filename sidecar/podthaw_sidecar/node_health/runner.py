@@ -111,7 +111,7 @@ class NodeHealth:
     @property
     def findings(self) -> list[NodeFinding]:
         """What is wrong now, the gravest first."""
-        return [finding for finding in self.add_to(NodeStatus()).findings if finding.ended_at is None]
+        return [finding for finding in self.with_ended() if finding.ended_at is None]
 
     def with_ended(self) -> list[NodeFinding]:
         with self._changed:
@@ -157,6 +157,7 @@ class NodeHealth:
             starved=context.sampler.is_starved,
             kubelet_lease=self._kubelet_lease,
             last_known=self._pods.last_known,
+            home=context.client.home,
         )
 
     def _kubelet_lease(self) -> KubeletLease | None:

@@ -9,11 +9,10 @@ If its ticks are late all the same, it counts as starved, and sheds work until t
 
 import logging
 from collections import deque
-from pathlib import Path
 
 from podthaw.node import parse
 from podthaw.node.discovery import CgroupLayout, PodCgroups
-from podthaw.node.tree import LiveTree
+from podthaw.node.tree import LiveTree, write_kernel_file
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +49,6 @@ def raise_cpu_weight(tree: LiveTree, layout: CgroupLayout, pod: PodCgroups, mill
     if present is None or present >= wanted:
         return
     try:
-        Path(tree.prefix + path).write_text(str(wanted))
+        write_kernel_file(tree.prefix + path, b"%d" % wanted)
     except OSError as error:
         log.warning("Cannot raise podthaw's CPU weight: %s", error)

@@ -6,6 +6,7 @@ from podthaw.api.kinds import OPERATOR_NAME, SIDECAR_NAME
 from podthaw.api.node_health import CPU_CROWDED, Culprit, NodeFinding
 from podthaw.text import as_text, count, join_with_and
 from podthaw.usage.crowding import Crowding, HeavyUser
+from podthaw.usage.node import use_and_request
 from podthaw.usage.node_checks import NodeScene
 
 _CULPRITS_SHARE = 0.25  # of the node's CPUs. With less taken beyond the requests, the node is only full
@@ -18,17 +19,10 @@ _FOR_A_SERVICE = "See on the node what {name} does. If it must run, cap it with 
 _FOR_STEAL = "No request or limit helps. Drain the node, or give it a machine type with CPUs of its own."
 
 
-def _use(user: HeavyUser) -> str:
-    used = f"{user.millicores}m"
-    if user.is_pod:
-        used += f" on a request of {user.request_millicores}m" if user.request_millicores else " with no request"
-    return used
-
-
 def _culprit(user: HeavyUser, scene: NodeScene) -> Culprit:
-    if user.is_pod:
-        return Culprit(pod=scene.pod_name(user.name), pid=user.pid, command=user.command, detail=_use(user))
-    return Culprit(unit=user.name, pid=user.pid, command=user.command, detail=_use(user))
+    uid, unit = (user.name, None) if user.is_pod else (None, user.name)
+    use = use_and_request(user.millicores, user.request_millicores, user.is_pod)
+    return scene.culprit(uid, unit, user.pid, user.command, use)
 
 
 def _name(culprit: Culprit) -> str:
@@ -49,7 +43,9 @@ def _step(culprit: Culprit) -> str:
 
 def _is_our_own(uid: str, scene: NodeScene) -> bool:
     pod = scene.pods.get(uid)
-    return pod is not None and pod.workload in (f"DaemonSet/{SIDECAR_NAME}", f"Deployment/{OPERATOR_NAME}")
+    if pod is None or pod.metadata.namespace != scene.home:
+        return False
+    return pod.workload in (f"DaemonSet/{SIDECAR_NAME}", f"Deployment/{OPERATOR_NAME}")
 
 
 def cpu_crowded(facts: Crowding, scene: NodeScene) -> Iterator[NodeFinding]:

@@ -9,7 +9,13 @@ from podthaw.text import capitalised, format_bytes, join_with_and
 from podthaw.usage import rates
 from podthaw.usage.conditions import MessageContext
 from podthaw.usage.frame import CgroupFrame, PodFrame
-from podthaw.usage.node import consumer_io_rate, consumer_millicores, most_over_request
+from podthaw.usage.node import (
+    consumer_io_rate,
+    consumer_millicores,
+    most_over_request,
+    request_millicores,
+    use_and_request,
+)
 from podthaw.usage.recent import window_of
 
 _MIN_THROTTLED_TIME = 0.05  # as a share. A pod that seldom wakes can be throttled in most of its few periods
@@ -98,10 +104,7 @@ def _name_for_a_tenant(uid: str | None, user: Consumer, frame: PodFrame, context
 
 
 def _use_and_request(consumer: Consumer) -> str:
-    used = f"{consumer_millicores(consumer)}m"
-    if consumer.cpu and consumer.cpu.request_millicores:
-        return f"{used} on a request of {consumer.cpu.request_millicores}m"
-    return f"{used} with no request" if consumer.namespace else used
+    return use_and_request(consumer_millicores(consumer), request_millicores(consumer), bool(consumer.namespace))
 
 
 def _describe_crowded_node(frame: PodFrame, context: MessageContext, share: float) -> str:
