@@ -35,6 +35,10 @@ CASES = [
     ("kernel-reports", NODE, "DiskFailing", "/data, returns I/O errors", "Restarting a pod does not mend it"),
     ("kernel-reports", "scanner", "NeighborTableFull", "holds 95 of the 100 entries", "scans its network"),
     ("kernel-reports", "writer", "TasksHung", "the suspended block device podthaw-test", "how to release it"),
+    ("conntrack-full", NODE, "NearInotifyLimit", "/instances, with 70", "max_user_instances=280"),
+    ("conntrack-full", "flows", "NearConntrackLimit", "97% of them come from", "keep-alive"),
+    ("addresses-leaked", "waiting", "PodAddressesLeaked", "248 of the 253", "Release them on the node"),
+    ("low-memory", NODE, "LowMemory", "/hog, with 3015Mi and no request", "Set a memory limit"),
     ("plugins-stopped", "db", "VolumeUnmount", "(PID 6176) is stopped by a signal", "kill -CONT 6176"),
     ("plugins-stopped", "files", "VolumeUnmount", "files lie in its mount point", "Move them away"),
 ]
