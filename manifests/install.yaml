@@ -1060,6 +1060,7 @@ spec:
               cgroupVersion: {description: 'v1, v2 or hybrid.', type: string}
               cgroupDriver: {description: 'systemd or cgroupfs, judged by the names of pod cgroups.', type: string}
               kernel: {description: The kernel's release., type: string}
+              bootID: {description: 'The boot that this report is from, as in the Node''s nodeInfo.', type: string}
               cpus: {description: Online CPUs., type: integer}
               cpu:
                 description: CPU use of the whole node.

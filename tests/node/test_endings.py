@@ -297,6 +297,7 @@ def test_a_reboot_is_told_of_the_containers_that_it_ended(lab, node, kube):
     wait_at_most(300, lambda: len(ended(node)) == 2)
     endings = told_endings(node)
     print(kube.cli("why", "--since", "10m", "-n", node.namespace).stdout)
+    wait_at_most(60, lambda: "Rebooted" in kube.cli("why", f"node/{node.name}").stdout)
     print(kube.cli("why", f"node/{node.name}").stdout)
     conditions = dig(kube.get(NODE_USAGE, node.name), "status.conditions") or ()
     node.end_bystander()  # it has restarted too

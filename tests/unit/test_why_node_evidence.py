@@ -74,6 +74,16 @@ def test_the_root_comes_first_and_takes_the_place_of_the_apis_guess(dump):
     assert "RestartKubelet: Restart kubelet.service." in printed and "systemctl restart kubelet" in printed
 
 
+@pytest.mark.parametrize(("boot", "age", "counts"), [("old", 120, False), ("new", 120, True), ("old", 10, True)])
+def test_a_report_from_before_a_reboot_does_not_pass_for_a_check(dump, boot, age, counts):
+    ready = condition("Ready", True, "KubeletReady", since=30) | {"lastHeartbeatTime": ago(0)}
+    dump.node("node2", status={"conditions": [ready], "nodeInfo": {"bootID": "new"}})
+    report(dump, node="node2", age=age, bootID=boot)
+    answer = dump.run("node/node2")
+    assert ("podthaw has checked" in answer.out) is counts
+    assert ("has rebooted since its sidecar's last report" in answer.out + answer.err) is not counts
+
+
 def test_a_well_node_says_what_was_checked_and_what_was_not(dump):
     unavailable = [{"value": "NearConntrackLimit", "reason": "the module is not loaded"}]
     report(dump, unchecked=["NearConntrackLimit"], unavailable=unavailable)

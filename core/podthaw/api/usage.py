@@ -515,6 +515,8 @@ class NodeStatus(Record):
     """systemd or cgroupfs, judged by the names of pod cgroups."""
     kernel: str | None = None
     """The kernel's release."""
+    boot_id: str | None = None
+    """The boot that this report is from, as in the Node's nodeInfo."""
     cpus: int | None = None
     """Online CPUs."""
     cpu: Cpu | None = None

@@ -54,6 +54,7 @@ class NodeInfo(Record):
     architecture: str = ""
     operating_system: str = ""
     container_runtime_version: str = ""
+    boot_id: str = ""
 
 
 class NodeObjectStatus(ObjectStatus):

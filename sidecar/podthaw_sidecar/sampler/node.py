@@ -96,6 +96,7 @@ class NodeReader:
         status.sampled_at = format_time(boot_time + latest.at)
         status.cgroup_version = view.layout.version
         status.kernel = parse.text(tree.read("proc/sys/kernel/osrelease") or b"").strip()[:100] or None
+        status.boot_id = parse.text(tree.read("proc/sys/kernel/random/boot_id") or b"").strip()[:36] or None
         self._add_pods(status, list(view.pods.values()))
         if self._sampler.kills.problem:
             status.unavailable.append(Unavailable("oomVictims", self._sampler.kills.problem))

@@ -107,10 +107,25 @@ def sick_status(node: str, bundle: Bundle) -> NodeStatus | None:
     return value_or(bundle.answer(SICK_NODES), {}).get(node)
 
 
+def _is_from_an_earlier_boot(status: NodeStatus, node: Node) -> bool:
+    """The IDs alone do not prove it, since a node that is a container can have an ID of its own."""
+    info, ready = node.status.node_info, node.ready_condition
+    if not (info and info.boot_id and status.boot_id and ready and ready.last_transition_time):
+        return False
+    return info.boot_id != status.boot_id and (reported_at(status) or 0) < ready.last_transition_time.timestamp()
+
+
+def _status_of_this_boot(node: Node, bundle: Bundle) -> Reading[NodeStatus]:
+    status = bundle.node_status(node.metadata.name)
+    if not isinstance(status, Unread) and _is_from_an_earlier_boot(status, node):
+        return Unread(str(GetNodeUsage(node.metadata.name)), "the node has rebooted since its sidecar's last report")
+    return status
+
+
 def status_of(node: Node, bundle: Bundle) -> Reading[NodeStatus]:
     name = node.metadata.name
     if len(bundle.asked_nodes) <= MAX_NODES_READ_IN_FULL or not node.ready:
-        return bundle.node_status(name)
+        return _status_of_this_boot(node, bundle)
     if isinstance(listed := bundle.answer(SICK_NODES), Unread):
         return listed
     if name in listed and not bundle.is_stale(listed[name]):
@@ -195,9 +210,9 @@ def with_true_victims(node: Node, finding: Finding, bundle: Bundle) -> Finding:
     return replace(finding, affects=own.affects, impact=own.impact)
 
 
-def what_was_checked(node: str, bundle: Bundle) -> str:
+def what_was_checked(node: Node, bundle: Bundle) -> str:
     """Further sentences for a node with no finding, without the last full stop."""
-    status = bundle.node_status(node)
+    status = _status_of_this_boot(node, bundle)
     if isinstance(status, Unread) or status.unchecked is None:
         return ""
     topics = topics_of([kind for kind in NODE_CONDITIONS if kind not in status.unchecked])

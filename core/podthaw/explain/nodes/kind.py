@@ -166,7 +166,7 @@ def _readiness(node: Node, bundle: Bundle) -> str:
 
 
 def _state(node: Node, bundle: Bundle) -> str:
-    return _readiness(node, bundle) + what_was_checked(node.metadata.name, bundle)
+    return _readiness(node, bundle) + what_was_checked(node, bundle)
 
 
 def _impact(node: Node, bundle: Bundle) -> Impact | None:
