@@ -15,6 +15,7 @@ SETS = {
     "node": [f"kubernetes-node={KUBERNETES}"],
     "checks": ["kubernetes-helm=4", "prometheus", "actionlint"],
     "helm3": ["kubernetes-helm=3"],
+    "k9s": ["k9s=0.50.18", "tmux"],
     "kind": ["kubernetes-kind=0.31.0"],  # kind-config.yaml names the node image that goes with it
     # What the node tests inspect.
     "python": ["python=3.13"],
