@@ -18,6 +18,7 @@ from podthaw_cli.options import (
     OFFLINE_OPTIONS,
     ROOT_OPTIONS,
     SELECTION_OPTIONS,
+    VISIT_OPTIONS,
     Seconds,
     WholeSeconds,
     at_option,
@@ -50,7 +51,7 @@ def podthaw(scope: Scope) -> None:
 
 @podthaw.command()
 @subject_argument("[POD | KIND/NAME | KIND]")
-@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS)
+@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS, *VISIT_OPTIONS)
 @output_option
 @click.option("--containers", is_flag=True, help="One row for each container.")
 @click.option("--processes", is_flag=True, help="The process tree of each pod.")
@@ -68,7 +69,7 @@ def top(scope: Scope, **options: Any) -> None:
 
 @podthaw.command()
 @subject_argument("POD | node/NAME", required=True)
-@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *OFFLINE_OPTIONS)
+@scoped(*CONNECTION_OPTIONS, *NAMESPACE_OPTIONS, *OFFLINE_OPTIONS, *VISIT_OPTIONS)
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: sentences, and then tables.")
 def describe(scope: Scope, output: str | None) -> None:
     """Say why a pod is hung, slow, growing or killed, and then give its figures.
@@ -116,7 +117,7 @@ def recommend(scope: Scope, **options: Any) -> None:
 
 @podthaw.command()
 @subject_argument("[NAME | KIND/NAME | KIND]")
-@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS)
+@scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS, *VISIT_OPTIONS)
 @output_option
 @click.option("--since", metavar="TIME", help="Add past trouble and a timeline, since then. Such as 12h or 03:10.")
 @click.option("-w", "--watch", is_flag=True, help="Ask again until interrupted, and print the answer when it changes.")

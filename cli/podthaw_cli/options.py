@@ -97,6 +97,13 @@ OFFLINE_OPTIONS = (
     *FROM_OPTIONS,
     *ROOT_OPTIONS,
 )
+VISIT_OPTIONS = (
+    click.option(
+        "--visit", is_flag=True, help="Where a node has no sidecar, read it with a short-lived privileged pod."
+    ),
+    click.option("--visit-image", metavar="IMAGE", help="For that pod. Default: a stock Python image."),
+    click.option("--visit-namespace", metavar="NAME", help="Where to create that pod. It must allow privileged pods."),
+)
 at_option = click.option("--at", metavar="TIME", help="Go back to that time, such as 2h, 03:10 or 2026-01-31T03:10Z.")
 output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Default: a table.")
 
@@ -117,6 +124,22 @@ def _limits_for_file(recording: str) -> Iterator[None]:
         ) from error
 
 
+def _check_visit(scope: Scope, values: dict[str, Any]) -> None:
+    """A visit is privileged, so nothing but --visit itself starts one."""
+    if not scope.visit:
+        for option, value in (("--visit-image", scope.visit_image), ("--visit-namespace", scope.visit_namespace)):
+            if value is not None:
+                raise UnusableInput(f"{option} does nothing without --visit, which sends a privileged pod to the node")
+    elif scope.recording or values.get("original"):
+        raise UnusableInput("--visit reads a cluster's nodes, and --from a file: give only one")
+    elif scope.local or values.get("here"):
+        raise UnusableInput("--visit reads a cluster's nodes, and --local this machine: give only one")
+    elif values.get("at"):
+        raise UnusableInput("a visit sees a node as it is now, so it does not go with --at")
+    elif values.get("watch"):
+        raise UnusableInput("a visit looks once, so it does not go with --watch")
+
+
 def scoped(*options: Decorator) -> Decorator:
     """Adds the options, and hands their values to the command as one Scope."""
 
@@ -124,6 +147,7 @@ def scoped(*options: Decorator) -> Decorator:
         @wraps(command)
         def with_scope(**values: Any) -> Any:
             scope = Scope(**{field.name: values.pop(field.name) for field in fields(Scope) if field.name in values})
+            _check_visit(scope, values)
             if (recording := scope.recording or values.get("original")) is None:
                 return command(scope, **values)
             is_standard_input = str(recording) == "-"

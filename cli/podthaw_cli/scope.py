@@ -23,6 +23,9 @@ class Scope:
     as_user: str | None = None
     as_groups: tuple[str, ...] = ()
     as_uid: str | None = None
+    visit: bool = False  # may send a privileged pod to nodes that have no sidecar
+    visit_image: str | None = None  # None for the stock image
+    visit_namespace: str | None = None  # of that pod. None for the default
     words: tuple[str, ...] = ()  # the subject as it was typed. `answer_about` sets `kind`, `name` and `pod` from it
     kind: str | None = None  # None if only a name was typed
     name: str | None = None  # None for all of the kind
