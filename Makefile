@@ -45,8 +45,8 @@ bench: $(VENV)  ## what podthaw costs; see docs/performance.md
 	$(BIN)/python -m bench $(ARGS)
 
 lock:  ## needs uv
-	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --generate-hashes pyproject.toml -o requirements.lock
-	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra dev -c requirements.lock pyproject.toml -o requirements-dev.lock
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --generate-hashes --extra cluster pyproject.toml -o requirements.lock
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --all-extras -c requirements.lock pyproject.toml -o requirements-dev.lock
 
 $(VENV): pyproject.toml requirements-dev.lock
 	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
