@@ -14,6 +14,7 @@ SETS = {
     "cluster": [f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "etcd"],
     "node": [f"kubernetes-node={KUBERNETES}"],
     "checks": ["kubernetes-helm=4", "prometheus", "actionlint"],
+    "alertmanager": [],
     "helm3": ["kubernetes-helm=3"],
     "k9s": ["k9s=0.50.18", "tmux"],
     "kind": ["kubernetes-kind=0.31.0"],  # kind-config.yaml names the node image that goes with it
@@ -22,6 +23,11 @@ SETS = {
     "go": ["go-nocgo"],
     "java": ["openjdk=21"],
     "nodejs": ["nodejs=22"],
+}
+# What conda-forge lacks, by set: the program, and the Debian packages that may hold it.
+FROM_DEBIAN = {
+    "checks": ("promtool", ("promtool", "prometheus")),
+    "alertmanager": ("prometheus-alertmanager", ("prometheus-alertmanager",)),
 }
 CACHE = Path(os.environ.get("PODTHAW_CACHE", Path.home() / ".cache" / "podthaw"))
 
@@ -33,22 +39,23 @@ async def install_with_rattler(specs: list[str], prefix: Path) -> None:
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
-def add_promtool(folder: Path) -> None:
-    """conda-forge's Prometheus lacks it. Debian's package is only unpacked, since installing it starts a server."""
-    if found := shutil.which("promtool"):
+def add_from_debian(folder: Path, program: str, packages: tuple[str, ...]) -> None:
+    """Debian's package is only unpacked, since installing it starts a server."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if found := shutil.which(program):
         shutil.copy(found, folder)
         return
     if not shutil.which("apt-get"):
-        raise RuntimeError("promtool is missing: put it on the PATH")
+        raise RuntimeError(f"{program} is missing: put it on the PATH")
     if os.geteuid() == 0:
         subprocess.run(["apt-get", "update", "-qq"], capture_output=True, check=False)
     with tempfile.TemporaryDirectory() as scratch:
-        for package in ("promtool", "prometheus"):
+        for package in packages:
             if subprocess.run(["apt-get", "download", package], cwd=scratch, capture_output=True).returncode == 0:
                 subprocess.run(["dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), scratch], check=True)
-                shutil.copy(Path(scratch, "usr/bin/promtool"), folder)
+                shutil.copy(Path(scratch, "usr/bin", program), folder)
                 return
-    raise RuntimeError("promtool is missing: put it on the PATH, or run apt-get update")
+    raise RuntimeError(f"{program} is missing: put it on the PATH, or run apt-get update")
 
 
 def ensure(name: str) -> Path:
@@ -58,15 +65,15 @@ def ensure(name: str) -> Path:
     with prefix.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # parallel test workers ask at once
         if not stamp.exists() or stamp.read_text() != " ".join(specs):
-            print(f"Installing {', '.join(specs)} (once)", file=sys.stderr)
+            print(f"Installing {', '.join(specs) or name} (once)", file=sys.stderr)
             shutil.rmtree(prefix, ignore_errors=True)
-            if shutil.which("micromamba"):
+            if specs and shutil.which("micromamba"):
                 command = ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge", *specs]
                 subprocess.run(command, check=True, stdout=sys.stderr)
-            else:
+            elif specs:
                 asyncio.run(install_with_rattler(specs, prefix))
-            if "prometheus" in specs:
-                add_promtool(prefix / "bin")
+            if name in FROM_DEBIAN:
+                add_from_debian(prefix / "bin", *FROM_DEBIAN[name])
             stamp.write_text(" ".join(specs))
     return prefix / "bin"
 
