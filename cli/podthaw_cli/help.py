@@ -65,6 +65,7 @@ EXAMPLES = {
         "install --mode DryRun --timeout 3m": "only report what it would remedy",
     },
     "uninstall": {"uninstall": "remove all of it", "uninstall --keep-history": "leave the history on the nodes"},
+    "k9s": {"k9s": "save it with: podthaw k9s > ~/.config/k9s/plugins/podthaw.yaml"},
     "completion": {"completion bash": "load it with: source <(podthaw completion bash)"},
 }
 

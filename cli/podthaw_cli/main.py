@@ -293,6 +293,21 @@ def uninstall(scope: Scope, **options: Any) -> int:
     return run_uninstall(scope, **options)
 
 
+@podthaw.command(options_metavar="")
+@click.argument("from_k9s", nargs=-1, metavar="")
+def k9s(from_k9s: tuple[str, ...]) -> None:
+    """Print a plugin file for k9s, which puts why, history and inspect on Shift-Y, Shift-H and Shift-E.
+
+    Save it in ~/.config/k9s/plugins, or on macOS in ~/Library/Application Support/k9s/plugins.
+    """
+    from podthaw_cli.commands.k9s import answer_key, print_plugin
+
+    if from_k9s:
+        answer_key(from_k9s)
+    else:
+        print_plugin()
+
+
 @podthaw.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:

@@ -33,6 +33,8 @@ class KubeContext(NamedTuple):
     cluster: Json
     user: Json
     namespace: str | None
+    cluster_name: str = ""
+    user_name: str = ""
 
 
 def kubeconfig_paths(explicit: str | None) -> list[Path]:
@@ -70,7 +72,9 @@ def load_context(files: list[Path], context: str | None) -> KubeContext:
     if "server" not in (cluster := entries.get(("cluster", str(chosen.get("cluster"))), {})):
         raise ValueError(f"the context {context} names no cluster with a server")
     namespace = chosen.get("namespace")
-    return KubeContext(cluster, entries.get(("user", str(chosen.get("user"))), {}), namespace and str(namespace))
+    user_name = str(chosen.get("user", ""))
+    user = entries.get(("user", user_name), {})
+    return KubeContext(cluster, user, namespace and str(namespace), str(chosen["cluster"]), user_name)
 
 
 class Credential(NamedTuple):
