@@ -109,7 +109,7 @@ output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml"
 
 
 @contextmanager
-def _limits_for_file(recording: str) -> Iterator[None]:
+def limits_for_file(recording: str) -> Iterator[None]:
     """Turns too much memory, or an absurd number, into an error. A file that is valid in its format can cause both."""
     refusal = (
         f"{recording} is too large: answering from it would take more than {COMMAND_MEBIBYTES} MiB of memory. "
@@ -153,7 +153,7 @@ def scoped(*options: Decorator) -> Decorator:
             is_standard_input = str(recording) == "-"
             if is_standard_input and sys.stdin and sys.stdin.isatty():
                 click.echo("Paste the objects, and then press Ctrl-D.", err=True)
-            with _limits_for_file("standard input" if is_standard_input else str(recording)):
+            with limits_for_file("standard input" if is_standard_input else str(recording)):
                 return command(scope, **values)
 
         decorated: Callable[..., Any] = with_scope

@@ -26,6 +26,7 @@ class Scope:
     visit: bool = False  # may send a privileged pod to nodes that have no sidecar
     visit_image: str | None = None  # None for the stock image
     visit_namespace: str | None = None  # of that pod. None for the default
+    skips_logs: bool = False  # reads no container's log, and tells that it did not
     words: tuple[str, ...] = ()  # the subject as it was typed. `answer_about` sets `kind`, `name` and `pod` from it
     kind: str | None = None  # None if only a name was typed
     name: str | None = None  # None for all of the kind

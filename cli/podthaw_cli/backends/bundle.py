@@ -66,6 +66,7 @@ from podthaw_cli.backends.history import (
     placements_from_history,
     placements_from_pods,
 )
+from podthaw_cli.backends.logs import collect_in_scope
 from podthaw_cli.backends.node_checks import record_checks, recorded_pod_disks, with_recorded_checks
 from podthaw_cli.backends.shutdowns import recorded_shutdowns
 from podthaw_cli.freshness import is_stale
@@ -176,7 +177,7 @@ class Replay:
         return RecordingReader(self.recording)
 
     def collect(self, queries: Sequence[Query[Any]]) -> list[Reading[Any]]:
-        return list(map(self._read, queries))
+        return collect_in_scope(lambda wanted: map(self._read, wanted), queries, self._scope)
 
     def _read(self, query: Query[Any]) -> Reading[Any]:
         if self.recording.samples and isinstance(query, ListNodeUsages):

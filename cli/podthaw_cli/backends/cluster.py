@@ -69,6 +69,7 @@ from podthaw_cli.backends.base import (
 from podthaw_cli.backends.cluster_history import ClusterHistory, request_history, running_sidecars
 from podthaw_cli.backends.fresh import UsageRefresher
 from podthaw_cli.backends.history import HistoryResult
+from podthaw_cli.backends.logs import collect_in_scope
 from podthaw_cli.backends.team import LIMITED_VIEW, TRUSTED_SECONDS, as_of_now, published_record, with_team_steps
 from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import Scope
@@ -157,7 +158,7 @@ class Cluster:
 
     def collect(self, queries: Sequence[Query[Any]]) -> list[Reading[Any]]:
         with self.explaining():
-            return self._collector(queries)
+            return collect_in_scope(self._collector, queries, self._scope)
 
     def pods(self) -> list[Pod] | None:
         scope = self._scope

@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from podthaw.api.history import MAX_HISTORY_POINTS, HistorySpec
 from podthaw.api.kinds import NODE, POD
 from podthaw.api.record import format_time, to_json
 from podthaw.errors import NotFound, UnusableInput
-from podthaw.history.model import WHOLE
+from podthaw.history.model import WHOLE, PodPast
 from podthaw.history.steps import ONE_STEP_SECONDS
 from podthaw_cli.backends import open_backend
 from podthaw_cli.backends.base import Backend, require_clock
@@ -19,7 +20,7 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.subjects import WORKLOAD_KINDS
 from podthaw_cli.times import local_time, parse_length, parse_moment
 
-_TAKES = Takes("history", (POD.name, *WORKLOAD_KINDS, NODE.name), custom_kinds=True)
+TAKES = Takes("history", (POD.name, *WORKLOAD_KINDS, NODE.name), custom_kinds=True)
 _POINTS = 900  # for JSON and CSV: every second that a node has
 _POINTS_PER_COLUMN = 4  # of a chart
 _DEFAULT_SECONDS = 3600
@@ -32,9 +33,16 @@ def _points_for(seconds: int, step_seconds: int | None, output: str | None) -> i
     return _POINTS if output else _POINTS_PER_COLUMN * chart_width()
 
 
-def _show(
+class FoundHistory(NamedTuple):
+    title: str
+    pasts: list[tuple[str, PodPast]]  # each with the name of its node
+    notices: list[str]
+    late_start: list[str]  # a notice, if the history begins after the span does
+
+
+def read_history(
     backend: Backend, scope: Scope, since: str | None, until: str | None, step: str | None, output: str | None
-) -> None:
+) -> FoundHistory:
     is_node = scope.kind == NODE.name
     if is_node:
         backend = backend.about(replace(scope, node=scope.name))
@@ -67,14 +75,21 @@ def _show(
             *answers.late_start(start),
         ]
         raise NotFound(" ".join(sentences))
+    return FoundHistory(title, found, [*notices, *backend.notices], answers.late_start(start))
+
+
+def _show(
+    backend: Backend, scope: Scope, since: str | None, until: str | None, step: str | None, output: str | None
+) -> None:
+    title, found, notices, _ = read_history(backend, scope, since, until, step, output)
     if output == "csv":
         print_csv(found)
     elif output:
         print_document({"items": [to_json(history_of(node, past)) for node, past in found]}, output)
     else:
         print_history(title, found)
-    notify(*notices, *backend.notices)
+    notify(*notices)
 
 
 def show_history(scope: Scope, since: str | None, until: str | None, step: str | None, output: str | None) -> None:
-    answer_about(open_backend(scope), scope, _TAKES, partial(_show, since=since, until=until, step=step, output=output))
+    answer_about(open_backend(scope), scope, TAKES, partial(_show, since=since, until=until, step=step, output=output))

@@ -32,6 +32,7 @@ from podthaw_cli.sizing import Recommendation, WorkloadTemplate, recommendations
 from podthaw_cli.subjects import WORKLOAD_KINDS
 from podthaw_cli.times import parse_length, parse_moment
 
+TAKES = Takes("recommend", (POD.name, *WORKLOAD_KINDS), whole_kinds=True, custom_kinds=True)
 _MIB = 1 << 20
 
 _AMOUNTS = (("request_millicores", cores), ("limit_millicores", cores), ("request_bytes", size), ("limit_bytes", size))
@@ -161,11 +162,15 @@ def _row(item: Recommendation, wide: bool) -> Row:
     return *row, *cpu, share(used.throttled_percent, 100), *memory
 
 
+def short_watch_notes(items: Sequence[Recommendation]) -> list[str]:
+    if any(item.recommended and item.observed_seconds < _A_DAY_SECONDS for item in items):
+        return ["What was watched for less than a day may not have had its daily peak."]
+    return []
+
+
 def _notes(items: Sequence[Recommendation]) -> list[str]:
     notes = [f"{item.workload}, {item.container}: {note}" for item in items for note in item.notes]
-    if any(item.recommended and item.observed_seconds < _A_DAY_SECONDS for item in items):
-        notes.append("What was watched for less than a day may not have had its daily peak.")
-    return notes
+    return notes + short_watch_notes(items)
 
 
 def _print_table(items: list[Recommendation], wide: bool) -> None:
@@ -244,7 +249,15 @@ def _of_kind(pasts: list[PodPast], scope: Scope) -> list[PodPast]:
     return [past for past in pasts if workload_of(past.run).startswith(f"{scope.kind}/")]
 
 
-def _show(source: Backend, scope: Scope, since: str, min_seconds: int, output: str | None) -> None:
+class Advice(NamedTuple):
+    backend: Backend
+    items: list[Recommendation]
+    templates: WorkloadTemplates
+    pasts: list[PodPast]
+    notices: list[str]
+
+
+def read_advice(source: Backend, scope: Scope, since: str, min_seconds: int) -> Advice:
     pod, workload = scope.pod, scope.workload if scope.name else None
     matches = parse_selector(scope.selector or "")
     backend = source.about(replace(scope, selector=None))
@@ -265,6 +278,11 @@ def _show(source: Backend, scope: Scope, since: str, min_seconds: int, output: s
         raise NotFound(" ".join([f"there is no history of {what} {backend.where}.", *notices]))
     if backend.is_saved and any(not item.raises_only and not item.workload.startswith("Pod/") for item in items):
         notices.append("A recording holds one node's history. Pods on other nodes may have used more.")
+    return Advice(backend, items, templates, pasts, notices)
+
+
+def _show(source: Backend, scope: Scope, since: str, min_seconds: int, output: str | None) -> None:
+    backend, items, templates, pasts, notices = read_advice(source, scope, since, min_seconds)
     if output == "patch":
         _print_patches(items, templates, pasts, notices)
     elif output in ("json", "yaml"):
@@ -278,5 +296,4 @@ def _show(source: Backend, scope: Scope, since: str, min_seconds: int, output: s
 
 def show_recommendations(scope: Scope, since: str, min_span: str, output: str | None) -> None:
     show = partial(_show, since=since, min_seconds=parse_length("--min-span", min_span), output=output)
-    takes = Takes("recommend", (POD.name, *WORKLOAD_KINDS), whole_kinds=True, custom_kinds=True)
-    answer_about(open_backend(scope), scope, takes, show)
+    answer_about(open_backend(scope), scope, TAKES, show)

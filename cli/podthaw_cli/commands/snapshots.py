@@ -16,7 +16,7 @@ from podthaw_cli.render.output import cores, notify, print_items, print_table, s
 from podthaw_cli.scope import Scope
 from podthaw_cli.subjects import WORKLOAD_KINDS, is_of_workload
 
-_TAKES = Takes("snapshots", (POD.name, *WORKLOAD_KINDS), whole_kinds=True, custom_kinds=True)
+TAKES = Takes("snapshots", (POD.name, *WORKLOAD_KINDS), whole_kinds=True, custom_kinds=True)
 
 
 def _is_of(snapshot: PodSnapshot, kind: str, name: str | None) -> bool:
@@ -58,22 +58,33 @@ def _print_snapshot(snapshot: PodSnapshot, now: float | None, in_full: bool, wid
             say("  The lightest processes are left out.")
 
 
-def _show(backend: Backend, scope: Scope, output: str | None) -> None:
+def read_snapshots(backend: Backend, scope: Scope) -> list[PodSnapshot]:
+    """The oldest first."""
     snapshots = sorted(backend.snapshots(moved=True), key=_time_of)
     if scope.kind and scope.workload:
         snapshots = [snapshot for snapshot in snapshots if _is_of(snapshot, scope.kind, scope.name)]
+    return snapshots
+
+
+def why_there_are_none(backend: Backend, scope: Scope) -> str:
+    subject = scope.pod or (scope.name and scope.workload)
+    hint = scope_hint(backend, scope) or name_hint(backend, scope, TAKES.kinds if scope.workload else [POD.name])
+    return with_hint(f"No snapshots {f'of {subject} ' if subject else ''}{backend.where}.", hint)
+
+
+def _show(backend: Backend, scope: Scope, output: str | None) -> None:
+    snapshots = read_snapshots(backend, scope)
     notify(*dict.fromkeys(backend.notices))
     if output in ("json", "yaml"):
         print_items(SNAPSHOT, snapshots, output)
         return
     subject = scope.pod or (scope.name and scope.workload)
     if not snapshots:
-        hint = scope_hint(backend, scope) or name_hint(backend, scope, _TAKES.kinds if scope.workload else [POD.name])
-        notify(with_hint(f"No snapshots {f'of {subject} ' if subject else ''}{backend.where}.", hint))
+        notify(why_there_are_none(backend, scope))
     wide = output == "wide"
     for snapshot in snapshots:
         _print_snapshot(snapshot, backend.now(), in_full=bool(subject) or wide, wide=wide)
 
 
 def show_snapshots(scope: Scope, output: str | None) -> None:
-    answer_about(open_backend(scope), scope, _TAKES, partial(_show, output=output))
+    answer_about(open_backend(scope), scope, TAKES, partial(_show, output=output))

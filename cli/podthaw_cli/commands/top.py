@@ -25,7 +25,7 @@ from podthaw_cli.render.tables import SORT_KEYS, group_usages, sort_usages, tota
 from podthaw_cli.scope import Scope
 from podthaw_cli.subjects import WORKLOAD_KINDS, is_of_workload
 
-_TAKES = Takes("top", (POD.name, *WORKLOAD_KINDS, NAMESPACES.name, NODE.name), whole_kinds=True)
+TAKES = Takes("top", (POD.name, *WORKLOAD_KINDS, NAMESPACES.name, NODE.name), whole_kinds=True)
 _WATCH_SECONDS = 3
 _PROCESS_SORT_KEYS: dict[str, Callable[[Process], Any]] = {
     "cpu": lambda process: -(process.tree_millicores or 0),
@@ -118,6 +118,13 @@ def _of_subject(usages: list[PodUsage], scope: Scope) -> list[PodUsage]:
     return [u for u in usages if is_of_workload(u.metadata.name, u.spec.workload, scope.kind, scope.name)]
 
 
+def pod_usages(backend: Backend, scope: Scope, past: PastUsage | None, may_be_gone: bool = False) -> list[PodUsage]:
+    usages = _of_subject(past.usages(past.at) if past else flagged_usages(backend), scope)
+    if not (usages or may_be_gone) and scope.name and scope.kind in WORKLOAD_KINDS:
+        raise NotFound(f"no pod of {scope.kind.lower()}/{scope.name} runs {backend.where}")
+    return usages
+
+
 def _print_pods(backend: Backend, scope: Scope, table: _Table, past: PastUsage | None, usages: list[PodUsage]) -> None:
     output, view = table.output, table.view
     if output in ("json", "yaml"):
@@ -137,7 +144,7 @@ def _print_pods(backend: Backend, scope: Scope, table: _Table, past: PastUsage |
         notify(NOT_FLAGGED)
 
 
-def _selection(scope: Scope) -> Scope:
+def pod_selection(scope: Scope) -> Scope:
     """The pods that a node or a namespace stands for."""
     if scope.kind == NODE.name:
         return scope.on_named_node()
@@ -152,7 +159,7 @@ def _clear_if(watch: bool) -> None:
 
 
 def _show(source: Backend, asked: Scope, table: _Table, watch: bool, at: str | None) -> None:
-    scope = _selection(asked)
+    scope = pod_selection(asked)
     backend = source if scope is asked else source.about(scope)
     is_plain = table.view == "pods" and not table.group_by
     shows_nodes = scope.kind == NODE.name and is_plain and not (at or scope.selector)
@@ -166,9 +173,7 @@ def _show(source: Backend, asked: Scope, table: _Table, watch: bool, at: str | N
             _clear_if(watch)
             print_nodes(nodes, table.output, table.sort_by, backend.now())
         else:
-            usages = _of_subject(past.usages(past.at) if past else flagged_usages(backend), scope)
-            if is_first and not usages and scope.name and scope.kind in WORKLOAD_KINDS:
-                raise NotFound(f"no pod of {scope.kind.lower()}/{scope.name} runs {backend.where}")
+            usages = pod_usages(backend, scope, past, may_be_gone=not is_first)
             _clear_if(watch)
             _print_pods(backend, scope, table, past, sort_usages(usages, table.sort_by))
             if is_first and not usages and (hint := scope_hint(backend, dataclasses.replace(scope, kind=None))):
@@ -202,4 +207,4 @@ def show_top(
         raise UnusableInput("--at does not go with --threads, which are not recorded")
     table = _Table(output, view, group_by, sort_by)
     source = open_backend(scope, for_figures=True)
-    answer_about(source, scope, _TAKES, lambda backend, asked: _show(backend, asked, table, watch, at))
+    answer_about(source, scope, TAKES, lambda backend, asked: _show(backend, asked, table, watch, at))

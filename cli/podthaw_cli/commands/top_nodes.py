@@ -18,7 +18,7 @@ def _millicores(status: NodeStatus) -> int | None:
     return status.cpu.millicores if status.cpu else None
 
 
-_SORT_KEYS: dict[str, Callable[[NodeStatus], Any]] = {
+NODE_SORT_KEYS: dict[str, Callable[[NodeStatus], Any]] = {
     "cpu": lambda status: -(_millicores(status) or 0),
     "memory": lambda status: -(status.memory_working_set_bytes or 0),
     "name": lambda status: 0,
@@ -44,7 +44,7 @@ def node_usages(backend: Backend, scope: Scope) -> list[NodeUsage]:
 
 
 def print_nodes(nodes: list[NodeUsage], output: str | None, sort_by: str, now: float | None) -> None:
-    nodes = sorted(nodes, key=lambda node: (_SORT_KEYS[sort_by](node.status), node.metadata.name))
+    nodes = sorted(nodes, key=lambda node: (NODE_SORT_KEYS[sort_by](node.status), node.metadata.name))
     if output in ("json", "yaml"):
         print_items(NODE_USAGE, nodes, output)
     else:

@@ -57,6 +57,10 @@ def _without_pods_told_of(notices: list[str], explanation: Explanation) -> list[
     return [notice for notice in notices if notice not in counted] + not_yet_stuck_notices(len(leaving - told))
 
 
+def notices_of(backend: Backend, explanation: Explanation) -> list[str]:
+    return [*_namespace_notices(explanation), *dict.fromkeys(_without_pods_told_of(backend.notices, explanation))]
+
+
 def _print(
     backend: Backend, scope: Scope, found: ApiObject | None, explanation: Explanation, output: str | None
 ) -> None:
@@ -68,8 +72,7 @@ def _print(
         has_wider_view = not (scope.all_namespaces or backend.is_saved or backend.is_team or found or scope.pod)
         print_explanation(explanation, found, backend.where, backend.now(), output == "wide", has_wider_view)
     is_all_clear = not (explanation.findings or explanation.records)
-    notices = [notice for notice in backend.notices if not (is_all_clear and notice == NOT_INSTALLED)]
-    notify(*_namespace_notices(explanation), *dict.fromkeys(_without_pods_told_of(notices, explanation)))
+    notify(*(notice for notice in notices_of(backend, explanation) if not (is_all_clear and notice == NOT_INSTALLED)))
 
 
 def _require_scope(backend: Backend, scope: Scope, explanation: Explanation) -> None:
@@ -117,7 +120,7 @@ def _pod_or_namesake(backend: Backend, scope: Scope, since: str | None, history:
     return answer
 
 
-def _ask(source: Backend, scope: Scope, since: str | None, history: HistoryCache) -> _Answer:
+def ask_why(source: Backend, scope: Scope, since: str | None, history: HistoryCache) -> _Answer:
     return answer_about(source, scope, _TAKES, partial(_pod_or_namesake, since=since, history=history))
 
 
@@ -128,7 +131,7 @@ def _watch(source: Backend, scope: Scope, since: str | None, output: str | None)
     while True:
         began = time.monotonic()
         try:
-            backend, asked, found, explanation = _ask(source, scope, since, history)
+            backend, asked, found, explanation = ask_why(source, scope, since, history)
         except UnusableInput as error:
             if shown is None:
                 raise
@@ -154,4 +157,4 @@ def show_why(scope: Scope, output: str | None, since: str | None = None, watch: 
     if watch:
         _watch(source, scope, since, output)
     else:
-        _print(*_ask(source, scope, since, HistoryCache()), output)
+        _print(*ask_why(source, scope, since, HistoryCache()), output)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from podthaw.api.evidence import Quote
 from podthaw.api.kinds import NAMESPACES, POD, STUCK_POD
 from podthaw.api.node_health import Culprit, NodeFinding
-from podthaw.api.record import Record, format_time, to_json
+from podthaw.api.record import Json, Record, format_time, to_json
 from podthaw.api.stuck import RemedyRecord, StuckPod
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.endings.brief import cause_in_brief, ending_in_brief
@@ -169,15 +169,19 @@ def _unchecked_lines(unchecked: list[Unread]) -> list[str]:
     return [f"Not checked: {listing(whats, 12)}{f' ({why})' if why else ''}." for why, whats in by_reason.items()]
 
 
-def print_explanation_document(explanation: Explanation, output: str) -> None:
-    document: dict[str, object] = {"items": [as_document(STUCK_POD, record) for record in explanation.records]}
+def explanation_document(explanation: Explanation) -> Json:
+    document: Json = {"items": [as_document(STUCK_POD, record) for record in explanation.records]}
     if explanation.blockers is not None:
         document["blockers"] = [to_json(as_blocker(finding, explanation.bundle)) for finding in explanation.blockers]
     unchecked = [Unchecked(unread.what, unread.why) for unread in (*explanation.unchecked, *_unsettled(explanation))]
     timeline = None if explanation.timeline is None else list(map(_timeline_document, explanation.timeline))
     findings = [_as_document(finding, explanation.bundle.now) for finding in explanation.findings]
     report = WhyReport(findings, unchecked, timeline, _fate_in_words(explanation))
-    print_document(document | to_json(report), output)
+    return document | to_json(report)
+
+
+def print_explanation_document(explanation: Explanation, output: str) -> None:
+    print_document(explanation_document(explanation), output)
     notify(*caveats(explanation))
 
 
@@ -334,7 +338,7 @@ def _unsettled(explanation: Explanation) -> list[Unread]:
     return [Unread(listing(names), why) for names, why in reasons if names]
 
 
-def _all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> str:
+def all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> str:
     subject = explanation.bundle.asked_about
     if _unsettled(explanation):
         what = f"{name_to_ask_about(subject)} {explanation.state}. " if subject and explanation.state else ""
@@ -352,7 +356,7 @@ def _all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> st
     return f"There are no pods, workloads or Services to check {where}.{hint}"
 
 
-def _recent_in_words(recent: Sequence[Series]) -> str:
+def recent_in_words(recent: Sequence[Series]) -> str:
     times = sum(series.times for series in recent)
     how_many = f"{'at least ' if any(series.is_at_least for series in recent) else ''}{count(times, 'bad ending')}"
     where = listing(dict.fromkeys(kubectl_name(series.subject) for series in recent))
@@ -383,9 +387,9 @@ def print_explanation(
     elif explanation.findings or explanation.records:
         _print_findings(explanation, now, wide)
     elif not fate:
-        say(_all_clear(explanation, where, has_wider_view))
+        say(all_clear(explanation, where, has_wider_view))
     if explanation.recent:
-        say(_recent_in_words(explanation.recent))
+        say(recent_in_words(explanation.recent))
     if explanation.past and explanation.timeline is not None:
         print_timeline(explanation.timeline, explanation.past.since, explanation.past.focus.namespace, wide)
     notify(*caveats(explanation))

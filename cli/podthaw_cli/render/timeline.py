@@ -14,8 +14,8 @@ _MAX_SUMMARY = 150
 _DAY = "%b %d"
 
 
-def _most_telling(entries: list[Entry]) -> list[Entry]:
-    """In order. Routine goes first, then what has had a line before, then the least grave, then the oldest."""
+def by_importance(entries: list[Entry]) -> list[int]:
+    """The entries' indexes. Routine comes last, before it what has had a line already, the least grave, and the oldest."""
     seen: Counter[object] = Counter()
     ranks = []
     for entry in entries:
@@ -24,8 +24,11 @@ def _most_telling(entries: list[Entry]) -> list[Entry]:
         seen[key] += 1
         rank = -1 if entry.type in (EntryType.NODE, EntryType.ROLLOUT) else gravity(entry.reason)
         ranks.append((entry.type in ROUTINE, is_a_repeat, rank, -entry.at))
-    kept = sorted(range(len(entries)), key=ranks.__getitem__)[:_MAX_LINES]
-    return [entries[index] for index in sorted(kept)]
+    return sorted(range(len(entries)), key=ranks.__getitem__)
+
+
+def _most_telling(entries: list[Entry]) -> list[Entry]:
+    return [entries[index] for index in sorted(by_importance(entries)[:_MAX_LINES])]
 
 
 def _how_often(entry: Entry) -> str:
