@@ -44,8 +44,9 @@ bench: $(VENV)  ## what podthaw costs; see docs/performance.md
 	@scripts/need cc openssl libseccomp.so.2 prometheus-process-exporter atop /usr/bin/time
 	$(BIN)/python -m bench $(ARGS)
 
-lock:  ## needs uv
+lock:  ## needs uv; pins the image, then the command line alone (krew, the action), then development
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --generate-hashes --extra cluster pyproject.toml -o requirements.lock
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --generate-hashes -c requirements.lock pyproject.toml -o requirements-cli.lock
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --all-extras -c requirements.lock pyproject.toml -o requirements-dev.lock
 
 $(VENV): pyproject.toml requirements-dev.lock

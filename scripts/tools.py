@@ -16,6 +16,7 @@ SETS = {
     "checks": ["kubernetes-helm=4", "prometheus", "actionlint"],
     "alertmanager": [],
     "helm3": ["kubernetes-helm=3"],
+    "krew": ["kubectl-krew"],
     "k9s": ["k9s=0.50.18", "tmux"],
     "kind": ["kubernetes-kind=0.31.0"],  # kind-config.yaml names the node image that goes with it
     # What the node tests inspect.

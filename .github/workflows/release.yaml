@@ -16,6 +16,15 @@ jobs:
           test "$(.venv/bin/podthaw --version)" = "podthaw ${GITHUB_REF_NAME#v}"
           echo "REPOSITORY=${{ vars.REGISTRY }}/${GITHUB_REPOSITORY,,}" >> "$GITHUB_ENV"
           echo "VERSION=${GITHUB_REF_NAME#v}" >> "$GITHUB_ENV"
+      - name: Build the wheel, and krew's archive and manifest
+        run: |
+          .venv/bin/python -m build --wheel --no-isolation
+          .venv/bin/python -m scripts.krew.package dist/*.whl "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+      - name: Install them with krew, before anything is published
+        run: |
+          export KREW_ROOT=$RUNNER_TEMP/krew
+          "$(.venv/bin/python scripts/tools.py krew)/kubectl-krew" install --manifest dist/podthaw.yaml --archive dist/*.tar.gz
+          test "$("$KREW_ROOT/bin/kubectl-podthaw" --version)" = "podthaw $VERSION"
       - uses: docker/setup-qemu-action@v3
       - uses: docker/setup-buildx-action@v3
       - uses: docker/login-action@v3
@@ -29,9 +38,8 @@ jobs:
           platforms: linux/amd64,linux/arm64
           push: true
           tags: ${{ env.REPOSITORY }}:${{ env.VERSION }}
-      - name: Build the wheel, the chart and install.yaml
+      - name: Build the chart and install.yaml
         run: |
-          .venv/bin/python -m build --wheel
           sed -i "s|localhost/podthaw|$REPOSITORY|" charts/podthaw/values.yaml manifests/install.yaml
           "$(.venv/bin/python scripts/tools.py checks)/helm" package charts/podthaw --destination dist
           cp manifests/install.yaml dist/
