@@ -108,7 +108,7 @@ class Connection:
         self.namespace = self._context.namespace or "default"
 
     def _load(self) -> None:
-        cluster, user, _ = self._context
+        cluster, user = self._context.cluster, self._context.user
         settings = Configuration()
         settings.connection_pool_maxsize = 16
         if "exec" in user and not _STATIC_CREDENTIALS & user.keys():
