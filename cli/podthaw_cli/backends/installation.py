@@ -52,12 +52,16 @@ def _connection_flags(scope: Scope, context: str, user: str, group: str) -> list
     return [f"--{flag}={value}" for flag, value in given if value]
 
 
-def kubectl(scope: Scope, *arguments: str, purpose: str, stdin: bytes = b"", seconds: float | None = None) -> bytes:
-    """`purpose` completes "cannot ..." in the error."""
+def kubectl_command(scope: Scope, *arguments: str) -> list[str]:
     flags = _connection_flags(scope, "context", "as", "as-group")
     if scope.as_uid:
         flags.append(f"--as-uid={scope.as_uid}")
-    return _run(["kubectl", *flags, *arguments], stdin, purpose, seconds)
+    return ["kubectl", *flags, *arguments]
+
+
+def kubectl(scope: Scope, *arguments: str, purpose: str, stdin: bytes = b"", seconds: float | None = None) -> bytes:
+    """`purpose` completes "cannot ..." in the error."""
+    return _run(kubectl_command(scope, *arguments), stdin, purpose, seconds)
 
 
 def helm(scope: Scope, *arguments: str, purpose: str) -> bytes:
