@@ -17,6 +17,7 @@ SETS = {
     "alertmanager": [],
     "helm3": ["kubernetes-helm=3"],
     "krew": ["kubectl-krew"],
+    "installers": ["uv", "pipx"],
     "k9s": ["k9s=0.50.18", "tmux"],
     "kind": ["kubernetes-kind=0.31.0"],  # kind-config.yaml names the node image that goes with it
     # What the node tests inspect.
