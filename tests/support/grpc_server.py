@@ -6,9 +6,18 @@ import threading
 from contextlib import contextmanager
 
 from grpclib.const import Cardinality, Handler
+from grpclib.encoding.base import CodecBase
 from grpclib.server import Server
 
-from podthaw.node.cri import Codec
+
+class Codec(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message, message_type):
+        return bytes(message)
+
+    def decode(self, data, message_type):
+        return message_type.loads(data)
 
 
 class _Routes:

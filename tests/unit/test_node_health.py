@@ -20,6 +20,7 @@ from podthaw.api.node_health import (
 from podthaw.api.record import Condition, format_time
 from podthaw.api.stuck import RemedyRecord
 from podthaw.api.usage import NodeStatus
+from podthaw.bundle import checks
 from podthaw.explain.node_health.report import MAX_PRESENT_FINDINGS, CheckResult, gravest_first, run_analyzer
 from podthaw.node.pool import DeadlinePool
 from podthaw.usage.node_checks import NodeScene
@@ -149,8 +150,8 @@ def test_what_is_written_at_once(change, age, is_written):
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     monkeypatch.setattr(node_checks, "CHECKS", scripted_checks.CHECKS)
-    monkeypatch.setattr(node_checks, "READERS", scripted_checks.READERS)
-    monkeypatch.setattr(node_checks, "_pool", DeadlinePool())  # another test's check may still hang in the shared one
+    monkeypatch.setattr(checks, "READERS", scripted_checks.READERS)
+    monkeypatch.setattr(checks, "_pool", DeadlinePool())  # another test's check may still hang in the shared one
     monkeypatch.setattr("podthaw_cli.backends.bundle._LOCAL_SECONDS", 0)
     return FakeNode(tmp_path / "node", "v2").root
 
@@ -180,7 +181,7 @@ def test_a_capture_its_stripped_copy_and_this_machine_give_the_same_findings(roo
 
 
 def test_a_check_that_hangs_costs_a_capture_only_its_own_facts(root, monkeypatch):
-    monkeypatch.setattr(node_checks, "_READ_SECONDS", 0.5)
+    monkeypatch.setattr(checks, "CHECKS_SECONDS", 0.5)
     script(root, "kubelet", hangs=True)
     script(root, "disk", FILLING)
     try:

@@ -19,7 +19,7 @@ from podthaw.api.record import format_time
 from podthaw.api.stuck import Evidence
 from podthaw.bundle.from_node import read_sources
 from podthaw.bundle.sources import WHOLE_NODE, PodOfInterest
-from podthaw.node import cri, logs, mounts, runtime
+from podthaw.node import cri, grpc, logs, mounts, runtime
 from podthaw.node.log_lines import known_lines
 from podthaw.node.tree import LiveTree
 from podthaw.quotes import gist, quote
@@ -98,9 +98,9 @@ def answers(ready=True):
 
 def test_time_in_which_we_do_not_run_is_not_the_runtimes_silence(live, serve, monkeypatch):
     serve(path := live.socket("run/containerd/containerd.sock"), **answers())
-    decode = cri.Codec.decode
-    monkeypatch.setattr(cri.Codec, "decode", lambda *a: (time.sleep(0.8 * (a[2] is not cri.Empty)), decode(*a))[1])
-    assert cri.list_everything(str(path), 2).name == "containerd"
+    wait = grpc.Channel._wait
+    monkeypatch.setattr(grpc.Channel, "_wait", lambda channel: (time.sleep(0.4), wait(channel)))
+    assert cri.list_everything(str(path), 1).name == "containerd"
 
 
 def test_no_log_is_read_for_pods_that_the_kubelet_is_done_with(live):

@@ -13,8 +13,6 @@ import shutil
 import time
 from contextlib import closing, suppress
 
-from podthaw_cli.visit.collector import DEFAULT_IMAGE, Call
-
 from podthaw.api.kinds import JOB
 from podthaw.errors import first_line
 from podthaw.kube.client import ApiError, Client
@@ -22,6 +20,7 @@ from podthaw.text import duration_in_words
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.render.output import notify
 from podthaw_cli.scope import Scope
+from podthaw_cli.visit.collector import DEFAULT_IMAGE, Call
 from podthaw_cli.visit.interrupts import deferred_interrupts, is_interrupted_twice, raise_if_interrupted
 from podthaw_cli.visit.job import DEFAULT_NAMESPACE, NAME_PREFIX, VisitJob
 from podthaw_cli.visit.lifeline import SILENCE_SECONDS

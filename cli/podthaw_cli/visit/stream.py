@@ -9,12 +9,11 @@ import time
 from contextlib import suppress
 from io import FileIO
 
-from podthaw_cli.visit.collector import Call
-
 from podthaw.masking import mask
 from podthaw.text import clip
 from podthaw_cli.backends.installation import kubectl_command
 from podthaw_cli.scope import Scope
+from podthaw_cli.visit.collector import Call
 from podthaw_cli.visit.interrupts import POLL_SECONDS, raise_if_interrupted
 from podthaw_cli.visit.job import CONTAINER, VisitJob, lifeline_command
 from podthaw_cli.visit.lifeline import BEAT, SILENCE_SECONDS

@@ -7,12 +7,14 @@ through the same readers finds what it needs. Unlike the sidecar's sampler, thes
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
+from podthaw.bundle.checks import CheckRecorder
 from podthaw.bundle.from_node import StoredReading, read_sources, recording_files
 from podthaw.bundle.sources import EvidenceSource, Observed, PodOfInterest
 from podthaw.errors import UnusableInput
+from podthaw.kube.pods import Pod
 from podthaw.masking import mask_mount_source
 from podthaw.node import parse
 from podthaw.node.cgroups import CgroupReader
@@ -26,6 +28,7 @@ from podthaw.node.totals import read_node
 from podthaw.node.tree import DeadlineTree, LiveTree, MemoryTree, Tree
 from podthaw.usage.samples import NodeSample, PodSample, ProcessTable
 
+VERSION = 1  # of the recording's format
 _READS_PER_POD = 50_000  # processes, and again threads
 _READ_SECONDS = 10
 _SAVED_READ_SECONDS = 600  # a saved sample cannot hang, and may be large
@@ -153,15 +156,47 @@ def keep_what_is_read(source: Tree, with_evidence: bool = True, hangs: HangReade
     return tee.copy()
 
 
-def capture_samples(root: str, samples: int, interval: float, with_evidence: bool = True) -> list[Tree]:
-    live = LiveTree(root)
+def _require_a_node(live: LiveTree) -> None:
     if parse.uptime(live.read("proc/uptime")) is None or not live.is_dir(CGROUP_ROOT):
-        where = os.path.abspath(root)
+        where = os.path.abspath(live.prefix)
         raise UnusableInput(f"{where} has no readable proc/uptime and {CGROUP_ROOT}: run this on a Linux node")
+
+
+def _take_samples(live: LiveTree, samples: int, interval: float, with_evidence: bool, hangs: HangReader) -> list[Tree]:
     taken: list[Tree] = []
-    hangs = HangReader(is_thorough=True)
     for index in range(samples):
         if index:
             time.sleep(interval)
         taken.append(keep_what_is_read(live, with_evidence, hangs))
     return taken
+
+
+def capture_samples(root: str, samples: int, interval: float, with_evidence: bool = True) -> list[Tree]:
+    """Only the samples, without the node's checks."""
+    live = LiveTree(root)
+    _require_a_node(live)
+    return _take_samples(live, samples, interval, with_evidence, HangReader(is_thorough=True))
+
+
+def record_node(live: LiveTree, samples: int, interval: float, pods: Iterable[Pod] = ()) -> list[Tree]:
+    """The samples, with the node's checks in the last. There is one more if a wait in the kernel turns into a hang."""
+    _require_a_node(live)
+    checks = CheckRecorder(live.prefix, pods)
+    checks.survey_disks()
+    hangs = HangReader(is_thorough=True)
+    taken = _take_samples(live, samples, interval, True, hangs)
+    if hangs.wait_for_a_hang(live):
+        taken.append(keep_what_is_read(live, True, hangs))
+    checks.record(taken[-1])
+    return taken
+
+
+def pack_samples(samples: list[Tree]) -> dict[str, bytes | None]:
+    """The files of a recording that has only samples. An empty folder is None."""
+    page_size = samples[0].page_size if samples else Tree.page_size
+    entries: dict[str, bytes | None] = {"version": b"%d\n" % VERSION, "page-size": b"%d\n" % page_size}
+    for number, tree in enumerate(samples):
+        assert isinstance(tree, MemoryTree)
+        entries |= {f"{number}/{path}": None for path, children in tree.folders.items() if path and not children}
+        entries |= {f"{number}/{path}": data for path, data in tree.files.items()}
+    return entries

@@ -4,23 +4,17 @@ Only the fields that are declared here are decoded. So no label is kept, and no 
 Every call raises an OSError if it fails, and a TimeoutError if the runtime does not answer.
 """
 
-import asyncio
-import math
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
-from grpclib.client import Channel
-from grpclib.const import Cardinality, Status
-from grpclib.encoding.base import CodecBase
-from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from pure_protobuf.annotations import Field
 from pure_protobuf.exceptions import ProtobufValueError
 from pure_protobuf.message import BaseMessage
 
+from podthaw.node.grpc import Channel
+from podthaw.node.grpc import NotServed as NotServed
+
 _Response = TypeVar("_Response", bound=BaseMessage)
-_Result = TypeVar("_Result")
-_WAIT_SECONDS = 0.1
 
 
 @dataclass
@@ -119,16 +113,6 @@ class ImageFsInfo(BaseMessage):
     image_filesystems: Annotated[list[FilesystemUsage], Field(1)] = field(default_factory=list)
 
 
-class Codec(CodecBase):
-    __content_subtype__ = "proto"
-
-    def encode(self, message: Any, message_type: Any) -> bytes:
-        return bytes(message)
-
-    def decode(self, data: bytes, message_type: Any) -> Any:
-        return message_type.loads(data)
-
-
 class RuntimeListing(NamedTuple):
     name: str
     conditions: list[RuntimeCondition]
@@ -136,56 +120,47 @@ class RuntimeListing(NamedTuple):
     containers: list[ListedContainer]
 
 
-class NotServed(OSError):
-    """The socket's server has no CRI, as with the containerd that Docker runs."""
-
-
-async def _call(
-    channel: Channel, method: str, answer: type[_Response], request: BaseMessage | None = None
-) -> _Response:
-    return await _request(channel, f"/runtime.v1.RuntimeService/{method}", answer, request or Empty())
-
-
-async def _request(
+def _request(
     channel: Channel, route: str, answer: type[_Response], request: BaseMessage, metadata: dict[str, str] | None = None
 ) -> _Response:
-    async with channel.request(route, Cardinality.UNARY_UNARY, type(request), answer, metadata=metadata) as stream:
-        await stream.send_message(request, end=True)
-        message = await stream.recv_message()
-    return message or answer()
+    message = channel.call(route, bytes(request), metadata or {})
+    try:
+        return answer.loads(message)
+    except (ProtobufValueError, ValueError, EOFError) as error:
+        raise OSError(f"its answer broke off ({error})") from error
 
 
-async def _list(channel: Channel) -> RuntimeListing:
-    return RuntimeListing(
-        (await _call(channel, "Version", Version)).runtime_name,
-        (await _call(channel, "Status", StatusResponse)).status.conditions,
-        (await _call(channel, "ListPodSandbox", Sandboxes)).items,
-        (await _call(channel, "ListContainers", Containers)).items,
-    )
+def _call(channel: Channel, method: str, answer: type[_Response], request: BaseMessage | None = None) -> _Response:
+    return _request(channel, f"/runtime.v1.RuntimeService/{method}", answer, request or Empty())
 
 
 def list_everything(path: str, seconds: float) -> RuntimeListing:
-    return _with_channel(path, seconds, _list)
+    with Channel(path, seconds) as channel:
+        return RuntimeListing(
+            _call(channel, "Version", Version).runtime_name,
+            _call(channel, "Status", StatusResponse).status.conditions,
+            _call(channel, "ListPodSandbox", Sandboxes).items,
+            _call(channel, "ListContainers", Containers).items,
+        )
 
 
 def call(
     path: str, seconds: float, method: str, answer: type[_Response], request: BaseMessage | None = None
 ) -> _Response:
-    return _with_channel(path, seconds, lambda channel: _call(channel, method, answer, request))
+    with Channel(path, seconds) as channel:
+        return _call(channel, method, answer, request)
 
 
 def call_tasks(path: str, seconds: float, method: str, answer: type[_Response], request: BaseMessage) -> _Response:
     """Calls containerd's own service for tasks, which shares the socket. CRI knows no paused container."""
     route = f"/containerd.services.tasks.v1.Tasks/{method}"
-    metadata = {"containerd-namespace": "k8s.io"}
-    return _with_channel(path, seconds, lambda channel: _request(channel, route, answer, request, metadata))
+    with Channel(path, seconds) as channel:
+        return _request(channel, route, answer, request, {"containerd-namespace": "k8s.io"})
 
 
 def image_filesystems(path: str, seconds: float) -> list[FilesystemUsage]:
-    route = "/runtime.v1.ImageService/ImageFsInfo"
-    return _with_channel(
-        path, seconds, lambda channel: _request(channel, route, ImageFsInfo, Empty())
-    ).image_filesystems
+    with Channel(path, seconds) as channel:
+        return _request(channel, "/runtime.v1.ImageService/ImageFsInfo", ImageFsInfo, Empty()).image_filesystems
 
 
 def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:
@@ -195,33 +170,3 @@ def sandboxes_of(path: str, seconds: float, uid: str) -> dict[str, str | None]:
         for sandbox in call(path, seconds, "ListPodSandbox", AnnotatedSandboxes).items
         if sandbox.metadata.uid == uid
     }
-
-
-def _with_channel(path: str, seconds: float, calls: Callable[[Channel], Awaitable[_Result]]) -> _Result:
-    """Connects to the socket, and makes the calls under one timeout."""
-
-    async def with_timeout() -> _Result:
-        channel = Channel(path=path, codec=Codec())
-        pending = asyncio.ensure_future(calls(channel))
-        # A call that is given up on ends with an error that nobody awaits, which asyncio would log as a traceback.
-        pending.add_done_callback(lambda task: task.cancelled() or task.exception())
-        try:
-            # The timeout counts short waits, so that time in which this process got no CPU is not blamed on the runtime.
-            for _ in range(math.ceil(seconds / _WAIT_SECONDS)):
-                done, _ = await asyncio.wait([pending], timeout=_WAIT_SECONDS)
-                if done:
-                    return pending.result()
-            raise TimeoutError
-        finally:
-            pending.cancel()
-            channel.close()
-
-    try:
-        return asyncio.run(with_timeout())
-    except GRPCError as error:
-        message = error.message or error.status.name
-        if error.status is Status.UNIMPLEMENTED:
-            raise NotServed(message) from error
-        raise OSError(message) from error
-    except (ProtocolError, StreamTerminatedError, ProtobufValueError, ValueError, EOFError) as error:
-        raise OSError(f"its answer broke off ({error})") from error

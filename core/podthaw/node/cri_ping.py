@@ -9,9 +9,8 @@ import socket
 import struct
 from enum import Enum, auto
 
-_DATA, _HEADERS, _RESET, _SETTINGS, _GOAWAY = 0, 1, 3, 4, 7
-_END_STREAM, _END_HEADERS = 1, 4
-_FRAME_HEADER_BYTES = 9
+from podthaw.node.grpc import DATA, END_STREAM, FRAME_HEADER_BYTES, GOAWAY, HEADERS, PREFACE, RESET, request_frames
+
 _MAX_ANSWER_BYTES = 1 << 20
 # As in the kubelet's own check, ListContainers takes the lock of each container. Version would take none.
 _ROUTE = "/runtime.v1.RuntimeService/ListContainers"
@@ -25,42 +24,19 @@ class Pong(Enum):
     REFUSED = auto()  # nothing listens, or the call ended with an error
 
 
-def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
-    return len(payload).to_bytes(3) + bytes((kind, flags)) + stream.to_bytes(4) + payload
-
-
-def _request(route: str, message: bytes) -> bytes:
-    fields = {
-        ":method": "POST",
-        ":scheme": "http",
-        ":path": route,
-        ":authority": "localhost",
-        "content-type": "application/grpc",
-        "te": "trailers",
-    }
-    # HPACK's plainest form: a zero, and then the name and the value, each after its length.
-    headers = "".join(f"\0{chr(len(name))}{name}{chr(len(value))}{value}" for name, value in fields.items())
-    return (
-        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-        + _frame(_SETTINGS, 0, 0, b"")
-        + _frame(_HEADERS, _END_HEADERS, 1, headers.encode())
-        + _frame(_DATA, _END_STREAM, 1, b"\0" + len(message).to_bytes(4) + message)
-    )
-
-
-_REQUEST = _request(_ROUTE, _CREATED_ONLY)
+_REQUEST = PREFACE + request_frames(1, _ROUTE, _CREATED_ONLY, {})
 
 
 def _outcome(received: bytes) -> Pong:
     """A call that succeeds has a DATA frame. One that fails ends with its headers."""
     start = 0
-    while start + _FRAME_HEADER_BYTES <= len(received):
+    while start + FRAME_HEADER_BYTES <= len(received):
         kind, flags = received[start + 3], received[start + 4]
-        if kind == _DATA:
+        if kind == DATA:
             return Pong.ANSWERED
-        if kind in (_RESET, _GOAWAY) or (kind == _HEADERS and flags & _END_STREAM):
+        if kind in (RESET, GOAWAY) or (kind == HEADERS and flags & END_STREAM):
             return Pong.REFUSED
-        start += _FRAME_HEADER_BYTES + int.from_bytes(received[start : start + 3])
+        start += FRAME_HEADER_BYTES + int.from_bytes(received[start : start + 3])
     return Pong.SILENT
 
 

@@ -5,6 +5,7 @@
     a pod has a limit             that pod, once the disks have gained an eighth of its room, and then while it grows
     a pod is new, or has written  that pod, as far as a small budget of CPU time goes
     otherwise                     each pod about once an hour, from the same budget
+    a capture                     a survey before its samples, and two more after them if a disk has grown meanwhile
 
 A place that has gone is remembered for a while, so the pod that filled a disk is still named after its eviction.
 """
@@ -33,7 +34,7 @@ from podthaw.node.tree import LiveTree, Tree
 from podthaw.reading import Reading, Unread
 from podthaw.text import short_id
 from podthaw.usage.disks import Bound, DiskFacts, Gauge, Kind, NodeDisk, Place, PodDisk, Writer, with_claim
-from podthaw.usage.growth import FORECAST_REACH, Growth, Point, add_point, steady_growth
+from podthaw.usage.growth import FORECAST_REACH, Growth, Point, add_point, brief_growth, steady_growth
 from podthaw.usage.node_checks import NodeScene
 from podthaw.usage.samples import Mount
 
@@ -55,6 +56,8 @@ _URGENT_ENTRIES = 200_000
 _WRITTEN_BYTES = 16 << 20
 _MEASURE_SECONDS = 15  # for all the owners of one read
 _MEASUREMENTS_TO_LIMIT = 40  # in the time that a growing pod has left
+_CAPTURE_STEP_SECONDS = 2  # between the surveys of a capture
+_NOTABLE_GAIN = {False: 256 << 10, True: 50}  # in one such step: in bytes, and in inodes
 _MAX_PLACES = 12
 _MAX_PIDS = 512  # of one container
 _STORAGE = "ephemeral-storage"
@@ -185,6 +188,7 @@ class DiskReader:
         self._map: DiskMap | None = None
         self._mapped: tuple[float, set[str]] = (0, set())  # when, and the pods that had started by then
         self._levels: dict[tuple[str, bool], _Level] = {}  # by device, and whether it counts inodes
+        self._gauged: dict[str, Mount] = {}  # by device
         self._owners: dict[str | None, _Owner] = {}
         self._gone: list[tuple[float, _Track]] = []
         self._cgroups: dict[str, list[CgroupSubtree]] = {}
@@ -194,12 +198,42 @@ class DiskReader:
         self._survey_cost = 0.0
         self._image_bytes: int | None = None
         self._budget = _ROUTINE_BURST_SECONDS
+        self._is_brief = False  # all its reads lie within one capture
+        self._surveyed: tuple[float, Reading[DiskFacts]] | None = None  # the last thorough read, and when it began
+
+    def read_growth(self, tree: Tree, layout: CgroupLayout, scene: NodeScene) -> Reading[DiskFacts]:
+        """For a capture, after its first thorough read. If a disk has grown since, this finds how fast, and where."""
+        if self._surveyed is None:
+            return self.read(tree, layout, scene, thorough=True)
+        began, facts = self._surveyed
+        first_at = self._read_at or scene.at
+        if not self._has_grown():
+            return facts
+        self._is_brief = True
+        for _ in range(2):
+            time.sleep(max(0, self._surveyed[0] + _CAPTURE_STEP_SECONDS - time.monotonic()))
+            facts = self.read(tree, layout, scene._replace(at=first_at + time.monotonic() - began), thorough=True)
+        return facts
+
+    def _has_grown(self) -> bool:
+        assert self._map is not None
+        jobs = {device: partial(_statvfs, self._map.root, mount) for device, mount in self._gauged.items()}
+        for device, status in self._stat_pool.run(jobs, 2).items():
+            if status is None:
+                continue
+            used = {False: (status.f_blocks - status.f_bfree) * status.f_frsize, True: status.f_files - status.f_ffree}
+            for of_inodes, notable in _NOTABLE_GAIN.items():
+                level = self._levels.get((device, of_inodes))
+                if level and used[of_inodes] - level.points[-1][1] >= notable:
+                    return True
+        return False
 
     def read(self, tree: Tree, layout: CgroupLayout, scene: NodeScene, thorough: bool = False) -> Reading[DiskFacts]:
         if not tree.is_live:
             return Unread(DISK_FILLING, "the recording has no figures of the disks")
         tree = LiveTree(tree.prefix)  # a capture stores the facts, and none of the files behind them
         now = scene.at
+        began = time.monotonic()
         disks = self._disk_map(tree, scene)
         if not disks.disks:
             return Unread(DISK_FILLING, "the node's mounts cannot be read")
@@ -213,6 +247,7 @@ class DiskReader:
                 volumes.setdefault(uid, []).extend(owner.last.other_disks)
         mounts = {mount.device: mount for own in volumes.values() for _, mount in own if mount.type in LOCAL_TYPES}
         mounts |= disks.disks
+        self._gauged = mounts
         gauges = self._read_gauges(disks, mounts, now)
         own = {device: gauges[device] for device in disks.disks if device in gauges}
         is_survey = thorough or self._needs_survey(own, now)
@@ -230,7 +265,10 @@ class DiskReader:
         is_urgent = any(gauge.runs_out() and (gauge.seconds_left or 0) < 600 for pair in own.values() for gauge in pair)
         self.seconds = _SHORT_SECONDS if is_urgent else _EVERY_SECONDS
         unread = tuple(mount.path for device, mount in disks.disks.items() if device not in own)
-        return DiskFacts(now, found, self._pod_disks(found, volumes, gauges), unread, self._config.is_assumed)
+        facts = DiskFacts(now, found, self._pod_disks(found, volumes, gauges), unread, self._config.is_assumed)
+        if thorough:
+            self._surveyed = began, facts
+        return facts
 
     def _disk_map(self, tree: Tree, scene: NodeScene) -> DiskMap:
         """A pod's volumes are mounted by the time that it has started."""
@@ -267,7 +305,7 @@ class DiskReader:
                     add_point(level.points, now, used)
                 signals = [f"{role}.{'inodesFree' if of_inodes else 'available'}" for role in roles]
                 threshold, signal = self._config.threshold(signals, size)
-                growth = _growth(level.points, available - threshold)
+                growth = _growth(level.points, available - threshold, self._is_brief)
                 gauge = Gauge(bound, mount.path, of_inodes, used, size, available, growth, threshold, signal, now)
                 if gauge.is_short(_EARLY):
                     level.short_at = now
@@ -330,7 +368,7 @@ class DiskReader:
             gained = self._gained - owner.gained_before
             is_near_limit = scene.at >= owner.due_at or gained > owner.room / 8 or (owner.disk.gauges and age > 60)
             if is_survey or is_near_limit:
-                if age >= max(owner.cost / _URGENT_CPU_SHARE, 1):
+                if self._is_brief or age >= max(owner.cost / _URGENT_CPU_SHARE, 1):
                     due.append((uid, True))
                 continue
             has_written = age > 25 and min(gained, owner.written) > _WRITTEN_BYTES
@@ -409,7 +447,7 @@ class DiskReader:
                 points.clear()
             else:
                 add_point(points, now, used - sum(logs) if logs_fit else used)
-            growth = steady_growth(points)
+            growth = brief_growth(points) if self._is_brief else steady_growth(points)
             earlier_at, earlier = points[max(-3, -len(points))] if points else (now, 0)
             if points and points[-1][1] > earlier:
                 left = (limit - used) * (now - earlier_at) / (points[-1][1] - earlier)
@@ -510,8 +548,10 @@ def _roles(disks: DiskMap) -> tuple[tuple[str, Mount | None], ...]:
     return ("nodefs", disks.nodefs), ("imagefs", disks.imagefs)
 
 
-def _growth(points: list[Point], room: int) -> Growth | None:
+def _growth(points: list[Point], room: int, is_brief: bool) -> Growth | None:
     """None also where no pace could matter, or the growth is too small to have taken the disk past its threshold."""
+    if is_brief:  # a disk that is past its threshold has no use for a forecast, and its places still show their gains
+        return brief_growth(points) if room > 0 else None
     gained = points[-1][1] - min(map(itemgetter(1), points))
     growth = steady_growth(points) if gained * _EARLY * FORECAST_REACH >= room else None
     return growth if growth and 2 * growth.per_second * growth.seconds > -room else None

@@ -8,11 +8,14 @@ The kernel keeps no list of such threads, and one can hide among hundreds that a
 2. reads again each thread that was waiting. One that has not been scheduled since is still in the same wait;
 3. for a wait that has lasted, has `hang_details` read the stack, the file's mount, the suspended devices and the FUSE server.
 
+A capture is too short for step 2, so it also asks the scheduler when each waiting thread last ran.
+
 `wchan` and `status` take no lock that a hung task holds.
 `explain.kernel_waits` then judges the result, by the same rule as for a terminating pod.
 """
 
 import math
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,6 +25,7 @@ from podthaw.node.dead_mounts import DeadMountReader, MountsReading
 from podthaw.node.discovery import PodCgroups, detect_layout, find_pods, list_pod
 from podthaw.node.hang_details import HangDetails
 from podthaw.node.hung_mounts import HungMountReader
+from podthaw.node.last_run import seconds_asleep
 from podthaw.node.mount_tables import NodeMounts
 from podthaw.node.threads import is_gone, read_status
 from podthaw.node.tree import Tree
@@ -37,6 +41,7 @@ _MAX_THREADS = 20_000  # of one pod
 _MAX_FOLLOWED = 16  # waiting threads of one pod
 _JITTER_SECONDS = 1
 _RECORDING_PATIENCE_SECONDS = 10
+_POLL_SECONDS = 0.25
 
 
 class _Waiting(NamedTuple):
@@ -80,14 +85,18 @@ class _PodThreads:
         self.waiting: dict[int, _Waiting] = {}  # by TID
         self.excused: dict[int, int | None] = {}  # the context switches of each thread whose wait is by design
 
-    def look_at(self, tree: Tree, pid: int, tid: int, container_id: str | None, now: float) -> bool:
+    def look_at(
+        self, tree: Tree, pid: int, tid: int, container_id: str | None, now: float, backdates: bool = False
+    ) -> bool:
         """Starts to follow the thread if it waits. False if it could not be read."""
         if tid in self.waiting:
             return True
         task, was_read = _waiting_thread(tree, pid, tid, container_id)
         is_excused = task is not None and tid in self.excused and self.excused[tid] == task.status.switches
         if task and not is_excused and len(self.waiting) < _MAX_FOLLOWED:
-            self.waiting[tid] = _Waiting(task, now, now)
+            asleep = (seconds_asleep(tree, pid, tid) or 0) if backdates else 0
+            since = now - asleep if asleep >= _JITTER_SECONDS else now
+            self.waiting[tid] = _Waiting(task, since, since)
         return was_read
 
 
@@ -121,6 +130,11 @@ def _waiting_thread(tree: Tree, pid: int, tid: int, container_id: str | None) ->
     return None, data is not None
 
 
+def _has_not_run(tree: Tree, task: TaskSample) -> bool:
+    status = read_status(tree, task.pid, task.tid)
+    return status is not None and status.switches is not None and status.switches == task.status.switches
+
+
 class HangReader:
     """Use it from one thread, for every sample of one node. `is_thorough` is for a recording, and skips nothing."""
 
@@ -130,13 +144,33 @@ class HangReader:
         self._threads: dict[str, _PodThreads] = {}
         self._dead_mounts = DeadMountReader()
         self._hung_mounts = HungMountReader()
+        self._read_at = 0.0
 
     def read_recording(self, tree: Tree) -> dict[str, Hangs]:
         """The next sample of a recording that is being made or replayed."""
         layout = detect_layout(tree)
         pods = {uid: list_pod(tree, layout, uid, roots) for uid, roots in find_pods(tree, layout).roots.items()}
-        now = parse.uptime(tree.read("proc/uptime")) or 0.0
+        self._read_at = now = parse.uptime(tree.read("proc/uptime")) or 0.0
         return self.read(CgroupReader(tree, layout), pods, {}, now, _RECORDING_PATIENCE_SECONDS)
+
+    def wait_for_a_hang(self, live: Tree) -> bool:
+        """After a capture's last sample, follows each wait that has lasted, though not for long enough to be a hang.
+
+        True once one is long enough, so that another sample would show it. False as soon as all have ended.
+        """
+        enough = _RECORDING_PATIENCE_SECONDS - _JITTER_SECONDS
+        young: list[_Waiting] = []
+        for threads in list(self._threads.values()):
+            waits_of_pod = list(threads.waiting.values())
+            if all(self._read_at - waiting.since < enough for waiting in waits_of_pod):
+                young += [waiting for waiting in waits_of_pod if self._read_at - waiting.since >= _JITTER_SECONDS]
+        deadline = time.monotonic() + enough
+        while young := [waiting for waiting in young if _has_not_run(live, waiting.task)]:
+            now = parse.uptime(live.read("proc/uptime")) or 0.0
+            if all(now - waiting.since >= enough for waiting in young) or time.monotonic() > deadline:
+                return True
+            time.sleep(_POLL_SECONDS)
+        return False
 
     def read(
         self,
@@ -240,7 +274,7 @@ class HangReader:
             spent = len(pod.containers) + len({pid for pid, _, _ in listed})
         chosen, threads.unswept = threads.unswept[:budget], threads.unswept[budget:]
         for pid, tid, container_id in chosen:
-            threads.missed_some |= not threads.look_at(cgroups.tree, pid, tid, container_id, now)
+            threads.missed_some |= not threads.look_at(cgroups.tree, pid, tid, container_id, now, self._is_thorough)
         if not threads.unswept:
             threads.is_checked = not threads.missed_some
         return spent + len(chosen)

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 FORECAST_REACH = 4  # times as long as the growth has lasted
 _MAX_FORECAST_SECONDS = 6 * 3600
+_BRIEF_FORECAST_SECONDS = 1800
 _WINDOWS = (45, 60, 90, 135, 200, 300, 450, 700, 1000, 1500, 2400, 3600, 5400)  # seconds
 _RECENT_POINTS = 40
 _OLD_POINT_SECONDS = 90
@@ -18,13 +19,15 @@ _OLD_POINT_SECONDS = 90
 Point = tuple[float, int]  # when, and how much was in use
 
 
-class Growth(Struct, frozen=True):
+class Growth(Struct, frozen=True, omit_defaults=True):
     per_second: float
     seconds: float  # for which it has kept that pace
+    is_brief: bool = False  # a capture saw only these few seconds, so when it began is unknown
 
     def uses_up(self, room: float, reach: float = FORECAST_REACH) -> bool:
         """Whether the room is gone within the time that a forecast reaches."""
-        return room / self.per_second <= reach * min(self.seconds, _MAX_FORECAST_SECONDS / FORECAST_REACH)
+        seconds = _BRIEF_FORECAST_SECONDS / FORECAST_REACH if self.is_brief else self.seconds
+        return room / self.per_second <= reach * min(seconds, _MAX_FORECAST_SECONDS / FORECAST_REACH)
 
 
 def add_point(points: list[Point], at: float, used: int) -> None:
@@ -77,3 +80,12 @@ def steady_growth(points: Sequence[Point]) -> Growth | None:
     growth = [one for one in found if abs(one.per_second / found[0].per_second - 1) <= 0.2][-1]
     recent = points[max(0, bisect_left(points, (now - growth.seconds, 0)) - 1) :]
     return None if _has_stopped(recent, growth.per_second) else growth
+
+
+def brief_growth(points: Sequence[Point]) -> Growth | None:
+    """Of a capture's few points, if it grew at a similar pace between each two."""
+    paces = [(used - before) / (at - earlier) for (earlier, before), (at, used) in pairwise(points) if at > earlier]
+    if len(paces) < 2 or min(paces) <= max(0, max(paces) / 4):
+        return None
+    (began, first), (now, used) = points[0], points[-1]
+    return Growth((used - first) / (now - began), now - began, is_brief=True)

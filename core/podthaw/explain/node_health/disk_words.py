@@ -31,6 +31,13 @@ def time_left(gauge: Gauge) -> str:
     return f"in about {duration_in_words(max(1, gauge.seconds_left or 0))}"
 
 
+def how_brief(gauge: Gauge) -> str:
+    """A sentence to follow a forecast that rests on a capture's few seconds."""
+    if gauge.growth is None or not gauge.growth.is_brief:
+        return ""
+    return f" That pace was measured over only {duration_in_words(gauge.growth.seconds)}."
+
+
 def held(gauge: Gauge, place: Place) -> str:
     """Such as "4Gi in the emptyDir cache, growing by 60Mi a minute"."""
     size = amount(gauge, place.amount(gauge.of_inodes))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from podthaw.api.node_health import DISK_FILLING, INODES_FILLING, Culprit, NodeFinding
-from podthaw.explain.node_health.disk_words import amount, held, held_and_by, pace, time_left
+from podthaw.explain.node_health.disk_words import amount, held, held_and_by, how_brief, pace, time_left
 from podthaw.explain.nodes.eviction_message import LOW_ON
 from podthaw.reading import Unread
 from podthaw.text import capitalised, format_bytes, join_with_and, listing
@@ -119,7 +119,9 @@ def _state(gauge: Gauge, reason: str, is_assumed: bool, scene: NodeScene) -> str
     assert gauge.growth is not None
     outcome = f"reaches {threshold}" if gauge.threshold else "runs out"
     when = f"{time_left(gauge)}, at {scene.date(scene.at + (gauge.seconds_left or 0))}"
-    return f"{disk} {outcome} {when}. It has {left}, and loses {pace(gauge, gauge.growth.per_second)}."
+    return (
+        f"{disk} {outcome} {when}. It has {left}, and loses {pace(gauge, gauge.growth.per_second)}.{how_brief(gauge)}"
+    )
 
 
 def _who(scene: NodeScene, disk: NodeDisk, gauge: Gauge, blamed: list[Place], is_sure: bool) -> Iterator[str]:
@@ -187,14 +189,15 @@ def _finding(facts: DiskFacts, scene: NodeScene, disk: NodeDisk, gauge: Gauge) -
         victims = [first]
         sentences.append(f"The kubelet would evict {scene.pod_name(first).full_name} first.")
     is_sure_of_threshold = not facts.thresholds_are_assumed or reason in ("Full", "Evicted")
+    is_brief = gauge.growth is not None and gauge.growth.is_brief
     return NodeFinding(
         kind,
         reason,
         " ".join(sentences),
         _next_step(scene, disk, gauge, blamed),
         about=gauge.name,
-        since=scene.date(scene.at - gauge.growth.seconds) if gauge.growth else None,
-        likely=(bool(blamed) and not is_sure) or not is_sure_of_threshold,
+        since=scene.date(scene.at - gauge.growth.seconds) if gauge.growth and not is_brief else None,
+        likely=(bool(blamed) and not is_sure) or not is_sure_of_threshold or is_brief,
         warning=reason == "Filling",
         seconds_left=round(gauge.seconds_left or 0) if reason == "Filling" else None,
         culprits=[_culprit(scene, gauge, place) for place in blamed],

@@ -3,7 +3,7 @@
 from podthaw.api.usage import DISK_FILLING
 from podthaw.bundle.model import Bundle, Subject
 from podthaw.explain.finding import Finding
-from podthaw.explain.node_health.disk_words import amount, held_and_by, pace, time_left
+from podthaw.explain.node_health.disk_words import amount, held_and_by, how_brief, pace, time_left
 from podthaw.explain.running.inputs import Results, context_of, frame_of
 from podthaw.reading import Unread
 from podthaw.usage.disks import Bound, Gauge
@@ -39,7 +39,7 @@ def _about_a_limit(gauge: Gauge, when: str) -> str:
         summary += " It is full, so writes to it fail."
     elif gauge.growth and gauge.room > 0:
         outcome = "it is full" if is_volume else "the kubelet evicts the pod"
-        summary += f" It gains {pace(gauge, gauge.growth.per_second)}, so {outcome} {when}."
+        summary += f" It gains {pace(gauge, gauge.growth.per_second)}, so {outcome} {when}.{how_brief(gauge)}"
     elif is_volume:
         summary += f" Only {amount(gauge, gauge.available)} can still be written."
     else:
@@ -59,7 +59,7 @@ def _about_the_node(gauge: Gauge, when: str) -> str:
         return f"{summary} The disk is full."
     if gauge.room <= 0:
         return f"{summary} The disk is past the threshold at which the kubelet evicts pods."
-    return f"{summary} {'The kubelet begins to evict pods' if gauge.threshold else 'The disk is full'} {when}."
+    return f"{summary} {'The kubelet begins to evict pods' if gauge.threshold else 'The disk is full'} {when}.{how_brief(gauge)}"
 
 
 def _urgency(gauge: Gauge) -> float:
