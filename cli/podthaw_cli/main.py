@@ -118,7 +118,12 @@ def recommend(scope: Scope, **options: Any) -> None:
 @podthaw.command()
 @subject_argument("[NAME | KIND/NAME | KIND]")
 @scoped(*CONNECTION_OPTIONS, *SELECTION_OPTIONS, *OFFLINE_OPTIONS, *VISIT_OPTIONS)
-@output_option
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["json", "yaml", "wide", "markdown"]),
+    help="Default: sentences. markdown is one page for a ticket.",
+)
 @click.option("--since", metavar="TIME", help="Add past trouble and a timeline, since then. Such as 12h or 03:10.")
 @click.option("-w", "--watch", is_flag=True, help="Ask again until interrupted, and print the answer when it changes.")
 def why(scope: Scope, **options: Any) -> None:

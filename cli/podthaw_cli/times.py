@@ -2,6 +2,9 @@
 
 import re
 import time as clock
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime, time, timedelta, timezone, tzinfo
 
 from podthaw.errors import UnusableInput
@@ -92,9 +95,22 @@ def parse_moment(flag: str, text: str, now: float) -> int:
     return int(moment)
 
 
+_zone_to_print: ContextVar[tzinfo | None] = ContextVar("zone_to_print", default=None)  # None for this machine's
+
+
+@contextmanager
+def in_utc() -> Iterator[None]:
+    """For a text that is read in other time zones."""
+    token = _zone_to_print.set(UTC)
+    try:
+        yield
+    finally:
+        _zone_to_print.reset(token)
+
+
 def local_time(seconds: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     try:
-        return datetime.fromtimestamp(seconds).astimezone().strftime(form)
+        return datetime.fromtimestamp(seconds).astimezone(_zone_to_print.get()).strftime(form)
     except (ValueError, OverflowError):  # Go's zero time is in the year 1, which a time zone can push out of range
         return "an unknown time"
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from podthaw.bundle.model import Subject
 from podthaw.explain.finding import Finding
 from podthaw_cli.render.check import SAVED_FILE, as_junit, as_markdown
+from tests.support.markdown import parsed
 
 WEB = Subject("Pod", "web", "shop", "uid-1")
 
@@ -16,8 +17,9 @@ WEB = Subject("Pod", "web", "shop", "uid-1")
 def test_reports_for_ci_keep_any_text_as_text(text):
     findings = [Finding(WEB, "OOMKilled", f"<b>|[x](http://y) @team\n{text}")]
     assert len(ElementTree.fromstring(as_junit(findings, [], [text]).encode()).findall("*/testcase/failure")) == 1
-    [row] = [line for line in as_markdown(findings, "Checked", []).split("\n") if line.startswith("| OOM")]
-    assert row.replace("\\\\", "").replace("\\|", "").count("|") == 5 and "<b>" not in row and "@team" not in row
+    page = parsed(as_markdown(findings, text, [text]))
+    assert page.blocks.count("td_open") == 4 and page.blocks.count("list_item_open") == 1
+    assert "<b>|[x](http://y)" in page.code and "@team" in "".join(page.code)
 
 
 def test_each_subject_is_one_test_case():

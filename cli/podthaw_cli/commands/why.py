@@ -1,10 +1,12 @@
 """`podthaw why`: the root causes of whatever is wrong with one object, or with everything in scope."""
 
+import shlex
 import time
 from dataclasses import replace
 from functools import partial
 
 from podthaw.api.kinds import NAMESPACES
+from podthaw.api.record import format_time
 from podthaw.errors import NotFound, UnusableInput
 from podthaw.kube.objects import ApiObject
 from podthaw.kube.policies import Namespace
@@ -17,6 +19,7 @@ from podthaw_cli.commands.suggestions import API_KINDS, as_typed, scope_hint
 from podthaw_cli.commands.why_past import (
     HistoryCache,
     of_what_is_gone,
+    with_lead_up,
     with_recent_endings,
     with_the_past,
     with_timeline,
@@ -24,10 +27,11 @@ from podthaw_cli.commands.why_past import (
 from podthaw_cli.commands.why_subject import find_subject, namesake
 from podthaw_cli.render.explanation import Explanation, print_explanation, print_explanation_document
 from podthaw_cli.render.output import notify, say
+from podthaw_cli.render.ticket import print_ticket
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import local_time
 
-_Answer = tuple[Backend, Scope, ApiObject | None, Explanation]
+Answer = tuple[Backend, Scope, ApiObject | None, Explanation]
 
 _TAKES = Takes("why", API_KINDS, whole_kinds=True)
 _WATCH_SECONDS = 5
@@ -61,10 +65,36 @@ def notices_of(backend: Backend, explanation: Explanation) -> list[str]:
     return [*_namespace_notices(explanation), *dict.fromkeys(_without_pods_told_of(backend.notices, explanation))]
 
 
+def _question(scope: Scope, namespace: str | None, since: float | None) -> str:
+    """As a command that gives the same span later on. It has no path, which would tell of the asker's machine."""
+    words = ["podthaw", "why", *scope.words]
+    if namespace or not (scope.words or scope.local):
+        words += ["-n", namespace] if namespace else ["-A"]
+    options = {
+        "-l": scope.selector,
+        "--node": scope.node,
+        "--since": since and format_time(since),
+        "--context": scope.context,
+        "--from": scope.recording and scope.recording.name,
+    }
+    words += [word for option, value in options.items() if value for word in (option, value)]
+    words += [flag for flag, is_given in (("--local", scope.local), ("--visit", scope.visit)) if is_given]
+    return shlex.join(words)
+
+
+def _print_ticket(backend: Backend, scope: Scope, found: ApiObject | None, explanation: Explanation) -> None:
+    question = _question(scope, backend.namespace, explanation.bundle.since)
+    explanation = with_lead_up(backend, scope, with_recent_endings(backend, scope, explanation))
+    print_ticket(explanation, found, question, backend.where, backend.now(), notices_of(backend, explanation))
+
+
 def _print(
     backend: Backend, scope: Scope, found: ApiObject | None, explanation: Explanation, output: str | None
 ) -> None:
     explanation = with_timeline(backend, explanation)
+    if output == "markdown":
+        _print_ticket(backend, scope, found, explanation)
+        return
     if output in ("json", "yaml"):
         print_explanation_document(explanation, output)
     else:
@@ -88,7 +118,7 @@ def _require_scope(backend: Backend, scope: Scope, explanation: Explanation) -> 
     backend.notices.append(hint)  # its pods' processes can outlive it
 
 
-def _investigate(source: Backend, asked: Scope, since: str | None, history: HistoryCache) -> _Answer:
+def _investigate(source: Backend, asked: Scope, since: str | None, history: HistoryCache) -> Answer:
     scope, found = find_subject(source, asked)
     backend = source if scope is asked else source.about(scope)
     investigation = Investigation(backend, scope, since)
@@ -103,7 +133,7 @@ def _investigate(source: Backend, asked: Scope, since: str | None, history: Hist
     return backend, scope, found, explanation
 
 
-def _pod_or_namesake(backend: Backend, scope: Scope, since: str | None, history: HistoryCache) -> _Answer:
+def _pod_or_namesake(backend: Backend, scope: Scope, since: str | None, history: HistoryCache) -> Answer:
     """What exists comes before what is gone."""
     try:
         return _investigate(backend, scope, since, history)
@@ -120,7 +150,7 @@ def _pod_or_namesake(backend: Backend, scope: Scope, since: str | None, history:
     return answer
 
 
-def ask_why(source: Backend, scope: Scope, since: str | None, history: HistoryCache) -> _Answer:
+def ask_why(source: Backend, scope: Scope, since: str | None, history: HistoryCache) -> Answer:
     return answer_about(source, scope, _TAKES, partial(_pod_or_namesake, since=since, history=history))
 
 
@@ -153,6 +183,8 @@ def _watch(source: Backend, scope: Scope, since: str | None, output: str | None)
 def show_why(scope: Scope, output: str | None, since: str | None = None, watch: bool = False) -> None:
     if watch and scope.recording:
         raise UnusableInput("a recording does not change: leave out --watch")
+    if watch and output == "markdown":
+        raise UnusableInput("a page is written once: leave out --watch")
     source = open_backend(scope)
     if watch:
         _watch(source, scope, since, output)

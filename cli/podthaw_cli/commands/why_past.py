@@ -37,6 +37,7 @@ from podthaw_cli.scope import Scope
 from podthaw_cli.times import local_time, parse_moment
 
 _RECENT_SECONDS = 24 * 3600  # of the endings that an all-clear mentions
+_LEAD_UP_SECONDS = 3600  # before the first trouble, in a timeline that nobody gave a start
 _GONE_POD_SECONDS = 7 * 86400  # how far back a pod that is gone is looked for
 _HISTORY_TIMEOUT_SECONDS = 8  # since the last answer
 _UNKNOWN_POD_TIMEOUT_SECONDS = 1.5  # for a name that no record has, which is most often a typo
@@ -227,6 +228,23 @@ def with_recent_endings(backend: Backend, scope: Scope, explanation: Explanation
     snapshots = value_or(_snapshots(backend, bundle, SnapshotReason.ENDED, backend.namespace), [])
     recent = series_in(records_among(snapshots, backend.home), [], focus, bundle.now - _RECENT_SECONDS)
     return explanation._replace(recent=gravest_first(recent))
+
+
+def with_lead_up(backend: Backend, scope: Scope, explanation: Explanation) -> Explanation:
+    """Gives a timeline to an answer that was asked without --since. It asks no node, and changes no finding."""
+    bundle = explanation.bundle
+    if explanation.past or scope.local or bundle.now is None:
+        return explanation
+    began = min((finding.since for finding in explanation.findings if finding.since), default=bundle.now)
+    since = max(began - _LEAD_UP_SECONDS, bundle.now - _RECENT_SECONDS)
+    if explanation.fate or explanation.recent:
+        since = bundle.now - (_GONE_POD_SECONDS if explanation.fate else _RECENT_SECONDS)
+    focus = _focus_of(backend, scope, explanation)
+    past = Past(focus, since, series_in(value_or(_records(backend, bundle), []), [], focus, since), [])
+    bundle.since = since
+    told = with_timeline(backend, explanation._replace(past=past))
+    bundle.since = None
+    return told if told.timeline else explanation
 
 
 def with_timeline(backend: Backend, explanation: Explanation) -> Explanation:

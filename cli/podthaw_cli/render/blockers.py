@@ -2,8 +2,6 @@
 
 from datetime import datetime
 
-import click
-
 from podthaw.api.record import Record
 from podthaw.api.stuck import StuckPod
 from podthaw.bundle.model import Bundle
@@ -11,6 +9,7 @@ from podthaw.explain.blockers import HoldCause
 from podthaw.explain.finding import Finding
 from podthaw.kube.objects import ApiObject
 from podthaw_cli.render.output import (
+    LineKind,
     duration,
     print_field,
     say,
@@ -58,6 +57,7 @@ def print_blockers(
     records: list[StuckPod],
     now: float | None,
     wide: bool,
+    with_evidence: bool = False,
 ) -> None:
     """`records` are the StuckPods among the findings' subjects. Those pods come last, and in full."""
     say(_headline(held, since, bool(findings), now))
@@ -65,12 +65,12 @@ def print_blockers(
     blockers = [as_blocker(finding, bundle) for finding in findings if finding.subject.uid not in stuck_uids]
     shown = blockers if wide else blockers[:_MAX_BLOCKERS]
     for blocker in shown:
-        click.echo()
-        say(f"{blocker.kind} {namespaced_name(blocker.namespace, blocker.name)}")
+        say()
+        say(f"{blocker.kind} {namespaced_name(blocker.namespace, blocker.name)}", LineKind.HEADING)
         print_field("Why", blocker.summary)
         print_field("Next step", blocker.next_step)
     if len(blockers) > len(shown):
         say(f"And {len(blockers) - len(shown)} more, which -o wide shows.")
     if records:
-        click.echo()
-        print_stuck_pods(records, now, wide, bundle.is_saved)
+        say()
+        print_stuck_pods(records, now, wide, bundle.is_saved, with_evidence=with_evidence)

@@ -1,13 +1,13 @@
 """The reports of `check`: a table, JSON, JUnit XML and Markdown. Programs read the fields of the JSON, so they must stay."""
 
-import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from podthaw.api.record import Record, format_time, to_json
 from podthaw.bundle.model import Subject
 from podthaw.explain.finding import Finding
-from podthaw.text import clip, printable
+from podthaw.text import printable
+from podthaw_cli.render.markdown import prose, table
 from podthaw_cli.render.output import print_document, print_table, say
 
 SAVED_FILE = Subject("File", "")  # the subject of a finding about a recording's own files
@@ -82,21 +82,11 @@ def as_junit(findings: Sequence[Finding], pods: Sequence[Subject], notices: Sequ
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _escape_markdown(text: str | None) -> str:
-    """Text from the cluster must not become markup, a link or a mention."""
-    escaped = re.sub(r"([\\`*_\[\]<>|~&$!#])", r"\\\1", clip(printable(text or "-"), 1000))
-    return re.sub(r"(@|://|www\.)", lambda match: f"{match[0][:-1]}<span>{match[0][-1]}</span>", escaped)
-
-
 def as_markdown(findings: Sequence[Finding], summary: str, notices: Sequence[str]) -> str:
-    lines = [f"### podthaw check {'failed' if findings else 'passed'}", "", _escape_markdown(summary), ""]
+    lines = [f"### podthaw check {'failed' if findings else 'passed'}", "", prose(summary), ""]
     if findings:
-        lines += ["| Problem | Namespace | Pod | Detail |", "|---|---|---|---|"]
-        lines += [
-            f"| {' | '.join(map(_escape_markdown, _row(finding)))} |" for finding in findings[:_MAX_MARKDOWN_ROWS]
-        ]
-        lines.append("")
+        lines += [table(("Problem", "Namespace", "Pod", "Detail"), map(_row, findings[:_MAX_MARKDOWN_ROWS])), ""]
     if len(findings) > _MAX_MARKDOWN_ROWS:
         notices = [f"Only the first {_MAX_MARKDOWN_ROWS} problems are listed.", *notices]
-    lines += [f"- {_escape_markdown(notice)}" for notice in notices]
+    lines += [f"- {prose(notice)}" for notice in notices]
     return "\n".join([*lines, ""])

@@ -34,7 +34,7 @@ from podthaw_cli.freshness import is_doubtful, is_stale
 from podthaw_cli.render import tables
 from podthaw_cli.render.checkups import print_checkups
 from podthaw_cli.render.node_health import FILESYSTEM_HEADER, filesystem_rows, trouble_sentences
-from podthaw_cli.render.output import UNKNOWN_CELL, Row, cores, format_age, print_table, say, size
+from podthaw_cli.render.output import UNKNOWN_CELL, LineKind, Row, cores, format_age, print_table, say, size
 
 _LARGE_BYTES = 32 << 20
 _BUSY_MILLICORES = 200
@@ -333,13 +333,13 @@ def print_last_minute(status: UsageStatus, whose: str) -> None:
     """Of the record of an ending. `whose` is such as "container app"."""
     figures = [(label, text) for label, text in _figures(status) if text]
     if not figures:
-        say(f"  The last minute of {whose} was not measured.")
+        say(f"  The last minute of {whose} was not measured.", LineKind.EVIDENCE)
         return
     if status.conditions:
         figures.append(("Flagged", join_with_and([condition.type for condition in status.conditions])))
-    say(f"  The last minute of {whose} (network and waits are its pod's):")
+    say(f"  The last minute of {whose} (network and waits are its pod's):", LineKind.EVIDENCE)
     for label, text in figures:
-        say(f"    {label:<9}{text}")
+        say(f"    {label:<9}{text}", LineKind.EVIDENCE)
 
 
 def print_pod(usage: PodUsage, pod: Pod | None, now: float | None, first: list[str], last: list[str]) -> None:

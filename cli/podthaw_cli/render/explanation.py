@@ -28,7 +28,7 @@ from podthaw.reading import Unread
 from podthaw.text import capitalised, clip, count, duration_in_words, join_with_and, listing
 from podthaw_cli.render.blockers import as_blocker, print_blockers
 from podthaw_cli.render.endings import print_last_minute_of
-from podthaw_cli.render.output import as_document, duration, notify, print_document, print_field, say
+from podthaw_cli.render.output import LineKind, as_document, duration, notify, print_document, print_field, say
 from podthaw_cli.render.remedies import cost_of
 from podthaw_cli.render.stuck_pods import print_quote, print_stuck_pods
 from podthaw_cli.render.timeline import print_timeline
@@ -240,7 +240,7 @@ def _print_culprits_and_remedies(finding: Finding, found: NodeFinding, wide: boo
     for remedy in () if finding.is_over else found.remedies:
         print_field("Remedy", f"{remedy.action}: {remedy.summary}. {cost_of(remedy)}")
         if by_hand and remedy.by_hand:
-            print_field("By hand", remedy.by_hand)
+            print_field("By hand", remedy.by_hand, LineKind.COMMAND)
     culprits = list(filter(None, map(culprit_in_words, found.culprits)))
     if len(culprits) > 1 or (culprits and wide):  # the summary names the first
         print_field("Heaviest", listing(culprits, _UNLIMITED if wide else 3))
@@ -248,8 +248,10 @@ def _print_culprits_and_remedies(finding: Finding, found: NodeFinding, wide: boo
         print_field("Affects", "every pod of the node")
 
 
-def _print_finding(finding: Finding, now: float | None, wide: bool, is_alone: bool, is_saved: bool) -> None:
-    say(_heading(finding, now))
+def _print_finding(
+    finding: Finding, now: float | None, wide: bool, is_alone: bool, is_saved: bool, with_evidence: bool
+) -> None:
+    say(_heading(finding, now), LineKind.HEADING)
     print_field("Why", finding.summary)
     if finding.change and any(field not in finding.summary for field in finding.change.fields):
         print_field("Changed", _change_in_words(finding.change, _UNLIMITED if wide else _MAX_CHANGES))
@@ -258,14 +260,14 @@ def _print_finding(finding: Finding, now: float | None, wide: bool, is_alone: bo
     if finding.evidence:
         _print_culprits_and_remedies(finding, finding.evidence, wide, by_hand=wide or is_saved)
     reaches_others = any(subject.kind != POD.name for subject in finding.affects)
-    if finding.affects and (wide or is_alone or reaches_others or finding.evidence):
+    if finding.affects and (wide or is_alone or with_evidence or reaches_others or finding.evidence):
         print_field("Affects", _affected_in_words(finding, _UNLIMITED if wide else 4))
-    if wide or is_alone:
+    if wide or is_alone or with_evidence:
         untold = [quote for quote in finding.quotes if quote.text.rstrip(".") not in finding.summary]
         brief = [replace(quote, text=gist(quote, _QUOTE_LENGTH)) for quote in untold[:_MAX_QUOTES]]
-        for quote in finding.quotes if wide else brief:
+        for quote in finding.quotes if wide or with_evidence else brief:
             print_quote(quote, now)
-    if wide and finding.record:
+    if (wide or with_evidence) and finding.record:
         print_last_minute_of(finding.record.snapshot, finding.record.ending, finding.record.is_latest)
 
 
@@ -289,7 +291,7 @@ def _print_brief(findings: list[Finding], now: float | None) -> None:
         say(f"  The rest: {listing((f'{number} {cause}' for cause, number in causes), 6)}.")
 
 
-def _print_findings(explanation: Explanation, now: float | None, wide: bool) -> None:
+def _print_findings(explanation: Explanation, now: float | None, wide: bool, with_evidence: bool) -> None:
     """A stuck pod is printed from its record, which says more than its finding."""
     findings, is_saved = explanation.findings, explanation.bundle.is_saved
     records = {record.spec.pod_uid: record for record in explanation.records}
@@ -303,15 +305,15 @@ def _print_findings(explanation: Explanation, now: float | None, wide: bool) -> 
         if index:
             say()
         if not is_stuck_pod:
-            _print_finding(finding, now, wide, is_alone, is_saved)
+            _print_finding(finding, now, wide, is_alone, is_saved, with_evidence)
             if stuck:
                 say()
-        print_stuck_pods(stuck, now, wide, is_saved, is_alone)
+        print_stuck_pods(stuck, now, wide, is_saved, is_alone, with_evidence)
     if len(findings) > len(in_full):
         _print_brief(findings[len(in_full) :], now)
     if records and findings:
         say()
-    print_stuck_pods(list(records.values()), now, wide, is_saved, not findings)
+    print_stuck_pods(list(records.values()), now, wide, is_saved, not findings, with_evidence)
 
 
 def _has_just_restarted(pod: Pod, bundle: Bundle) -> bool:
@@ -373,9 +375,18 @@ def caveats(explanation: Explanation) -> list[str]:
 
 
 def print_explanation(
-    explanation: Explanation, named: ApiObject | None, where: str, now: float | None, wide: bool, has_wider_view: bool
+    explanation: Explanation,
+    named: ApiObject | None,
+    where: str,
+    now: float | None,
+    wide: bool,
+    has_wider_view: bool,
+    with_evidence: bool = False,
 ) -> None:
-    """`now` is None if the time is only an estimate. Times are then given as they are, and not as ages."""
+    """`now` is None if the time is only an estimate. Times are then given as they are, and not as ages.
+
+    `with_evidence` gives each finding the quotes, stacks and figures that `wide` does, and shortens the rest as usual.
+    """
     bundle = explanation.bundle
     if explanation.past or any(finding.is_over for finding in explanation.findings):  # as the timeline has them
         findings = [replace(finding, summary=with_local_times(finding.summary)) for finding in explanation.findings]
@@ -383,9 +394,9 @@ def print_explanation(
     if fate := _fate_in_words(explanation):
         say(with_local_times(fate))
     if named and (deleted := named.metadata.deletion_timestamp) and explanation.blockers is not None:
-        print_blockers(named, deleted, explanation.blockers, bundle, explanation.records, now, wide)
+        print_blockers(named, deleted, explanation.blockers, bundle, explanation.records, now, wide, with_evidence)
     elif explanation.findings or explanation.records:
-        _print_findings(explanation, now, wide)
+        _print_findings(explanation, now, wide, with_evidence)
     elif not fate:
         say(all_clear(explanation, where, has_wider_view))
     if explanation.recent:

@@ -6,8 +6,11 @@ import re
 import shutil
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import click
 
@@ -32,6 +35,41 @@ _COLOURS = {
 }
 
 Row = Sequence[object]
+
+
+class LineKind(Enum):
+    TEXT = auto()
+    HEADING = auto()
+    FIELD = auto()
+    COMMAND = auto()  # a field that is one command
+    EVIDENCE = auto()  # a quote, a stack, figures or a table's row, whose spacing counts
+    NOTICE = auto()
+
+
+class Line(NamedTuple):
+    kind: LineKind
+    text: str
+    label: str = ""  # of a field
+
+
+_collected: ContextVar[list[Line] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collected_lines() -> Iterator[list[Line]]:
+    """What would be printed goes into the list, for another layout of the same words."""
+    lines: list[Line] = []
+    token = _collected.set(lines)
+    try:
+        yield lines
+    finally:
+        _collected.reset(token)
+
+
+def _is_collected(kind: LineKind, text: str, label: str = "") -> bool:
+    if (lines := _collected.get()) is not None:
+        lines.append(Line(kind, printable(text), label))
+    return lines is not None
 
 
 def cores(millicores: int | None) -> str:
@@ -75,8 +113,9 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
-def say(text: str = "") -> None:
-    click.echo(printable(text))
+def say(text: str = "", kind: LineKind = LineKind.TEXT) -> None:
+    if not _is_collected(kind, text):
+        click.echo(printable(text))
 
 
 def _wrapped(text: str, width: int) -> list[str]:
@@ -90,8 +129,10 @@ def _wrapped(text: str, width: int) -> list[str]:
     return lines
 
 
-def print_field(label: str, text: str) -> None:
+def print_field(label: str, text: str, kind: LineKind = LineKind.FIELD) -> None:
     """On a terminal the text is wrapped. Into a pipe it stays one line, for grep."""
+    if _is_collected(kind, text, label):
+        return
     lines = [text]
     if sys.stdout.isatty():
         lines = _wrapped(printable(text), max(_MIN_FIELD_WIDTH, shutil.get_terminal_size().columns - _FIELD_INDENT))
@@ -100,15 +141,25 @@ def print_field(label: str, text: str) -> None:
         say(" " * _FIELD_INDENT + line)
 
 
+def print_verdict(label: str, verdict: str, reason: str) -> None:
+    # The verdict is coloured, so it bypasses `printable`, and must not carry a control character.
+    verdict = verdict if verdict.isalpha() else "?"
+    if not _is_collected(LineKind.FIELD, f"{verdict}. {reason}", label):
+        click.echo(f"  {label}: {paint(verdict)}. {printable(reason)}")
+
+
 def notify(*notices: str) -> None:
     for notice in notices:
-        click.echo(printable(notice), err=True)
+        if not _is_collected(LineKind.NOTICE, notice):
+            click.echo(printable(notice), err=True)
 
 
 def print_table(header: Row, rows: Iterable[Row], indent: str = "") -> None:
     lines = [[cell(value) for value in row] for row in (header, *rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     for line in lines:
+        if _is_collected(LineKind.EVIDENCE, "  ".join(map(str.ljust, line, widths)).rstrip()):
+            continue
         padded = (paint(text) + " " * (width - _width(text)) for text, width in zip(line, widths, strict=True))
         click.echo(indent + "  ".join(padded).rstrip())
 

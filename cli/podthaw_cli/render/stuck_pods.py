@@ -4,7 +4,6 @@ A stuck pod's Finding gives the cause, the next step and the quotes. Its StuckPo
 on force deletion, the remedies on offer, the actions that were taken, and the node's evidence.
 """
 
-import click
 from msgspec.structs import replace
 
 from podthaw.api.evidence import Quote, RuntimeReply
@@ -14,10 +13,11 @@ from podthaw.explain.finding import Finding
 from podthaw.explain.terminating.on_record import finding_on_record, subject_of_stuck_pod
 from podthaw.text import count, listing
 from podthaw_cli.render.output import (
+    LineKind,
     format_age,
-    paint,
     print_field,
     print_table,
+    print_verdict,
     say,
 )
 from podthaw_cli.render.remedies import cost_of, full_pod_name
@@ -51,7 +51,7 @@ def _print_stacks(tasks: list[TaskEvidence]) -> None:
         if task.stack:
             tids_by_stack.setdefault(tuple(task.stack), []).append(str(task.tid))
     for stack, tids in tids_by_stack.items():
-        say(f"    Kernel stack of {listing(tids, 8)}: {' < '.join(stack)}")
+        say(f"    Kernel stack of {listing(tids, 8)}: {' < '.join(stack)}", LineKind.EVIDENCE)
 
 
 def _print_evidence(evidence: Evidence | None, now: float | None, detailed: bool) -> None:
@@ -70,19 +70,16 @@ def _print_evidence(evidence: Evidence | None, now: float | None, detailed: bool
     if detailed:
         _print_stacks(tasks)
         if evidence.truncated:
-            say("    The evidence lists only the most telling tasks, cgroups and mounts.")
+            say("    The evidence lists only the most telling tasks, cgroups and mounts.", LineKind.EVIDENCE)
 
 
 def _print_advice(finding: Finding, diagnosis: Diagnosis, by_hand: bool) -> None:
-    # The verdict is coloured, so it bypasses `printable`, and must not carry a control character.
-    verdict = diagnosis.force_delete if diagnosis.force_delete.isalpha() else "?"
-    click.echo(f"  Force delete: {paint(verdict)}", nl=False)
-    say(f". {diagnosis.force_delete_reason}")
+    print_verdict("Force delete", diagnosis.force_delete, diagnosis.force_delete_reason)
     print_field("Next step", finding.next_step)
     for remedy in diagnosis.remedies:
         print_field("Remedy", f"{remedy.action}: {remedy.summary}. {cost_of(remedy)}")
         if by_hand and remedy.by_hand:
-            print_field("By hand", remedy.by_hand)
+            print_field("By hand", remedy.by_hand, LineKind.COMMAND)
 
 
 def _print_action(action: ActionRecord, now: float | None) -> None:
@@ -94,7 +91,7 @@ def print_quote(quote: Quote, now: float | None) -> None:
     when = ""
     if quote.at:
         when = f", {format_age(quote.at, now)} ago" if now else f", at {quote.at}"
-    print_field("Reported", f"({quote.source}{when}) {quote.text}")
+    print_field("Reported", f"({quote.source}{when}) {quote.text}", LineKind.EVIDENCE)
 
 
 def _print_stuck_pod(finding: Finding, record: StuckPod, now: float | None, detailed: bool, by_hand: bool) -> None:
@@ -127,16 +124,21 @@ def _print_stuck_pod(finding: Finding, record: StuckPod, now: float | None, deta
 def _print_heading(finding: Finding, group: list[StuckPod]) -> None:
     first = group[0]
     if len(group) > 1 and first.status.diagnosis:
-        say(f"{len(group)} pods, {first.status.diagnosis.group}")
+        say(f"{len(group)} pods, {first.status.diagnosis.group}", LineKind.HEADING)
         print_field("Pods", listing(map(full_pod_name, group), 20))
         print_field("For example", full_pod_name(first))
     else:
         where = f" on {first.spec.node_name}" if first.spec.node_name else ""
-        say(f"{full_pod_name(first)}{where}: {finding.cause} ({first.status.phase})")
+        say(f"{full_pod_name(first)}{where}: {finding.cause} ({first.status.phase})", LineKind.HEADING)
 
 
 def print_stuck_pods(
-    records: list[StuckPod], now: float | None, wide: bool, is_saved: bool = False, is_alone: bool = True
+    records: list[StuckPod],
+    now: float | None,
+    wide: bool,
+    is_saved: bool = False,
+    is_alone: bool = True,
+    with_evidence: bool = False,
 ) -> None:
     """Pods that one fault holds are printed as one group, unless `wide`.
 
@@ -146,9 +148,13 @@ def print_stuck_pods(
     record_of = {id(finding): record for finding, record in zip(findings, records, strict=True)}
     for index, group in enumerate(in_groups(findings)):
         if index:
-            click.echo()
+            say()
         members = [record_of[id(finding)] for finding in group]
         _print_heading(group[0], members)
         _print_stuck_pod(
-            group[0], members[0], now, detailed=wide or (is_alone and len(records) == 1), by_hand=wide or is_saved
+            group[0],
+            members[0],
+            now,
+            detailed=wide or with_evidence or (is_alone and len(records) == 1),
+            by_hand=wide or is_saved,
         )

@@ -27,7 +27,7 @@ def by_importance(entries: list[Entry]) -> list[int]:
     return sorted(range(len(entries)), key=ranks.__getitem__)
 
 
-def _most_telling(entries: list[Entry]) -> list[Entry]:
+def most_telling(entries: list[Entry]) -> list[Entry]:
     return [entries[index] for index in sorted(by_importance(entries)[:_MAX_LINES])]
 
 
@@ -41,14 +41,20 @@ def _how_often(entry: Entry) -> str:
     return f", {'at least ' if entry.is_at_least else ''}{entry.times:,} times until {until}"
 
 
-def _print_entry(entry: Entry, namespace: str | None, wide: bool) -> None:
+def entry_in_words(entry: Entry, namespace: str | None, wide: bool = False) -> tuple[str, str]:
+    """The object's name, and what happened to it."""
     subject = entry.subject
     name = kubectl_name(subject) + (f" -n {subject.namespace}" if subject.namespace not in (None, namespace) else "")
     summary = entry.summary if wide else clip(entry.summary, _MAX_SUMMARY)
-    say(f"  {local_time(entry.at, '%H:%M:%S')}  {name}: {summary}{_how_often(entry)}")
+    return name, summary + _how_often(entry)
+
+
+def _print_entry(entry: Entry, namespace: str | None, wide: bool) -> None:
+    name, summary = entry_in_words(entry, namespace, wide)
+    say(f"  {local_time(entry.at, '%H:%M:%S')}  {name}: {summary}")
     if not wide:
         return
-    pods = [pod for pod in entry.pods if pod != subject.name]
+    pods = [pod for pod in entry.pods if pod != entry.subject.name]
     changes = entry.change.fields if entry.change else []
     for line in (entry.detail, pods and f"Pods: {listing(pods, 10)}", *(one for one in changes if one not in summary)):
         if line:
@@ -61,7 +67,7 @@ def print_timeline(entries: list[Entry], since: float, namespace: str | None, wi
         say(f"Nothing is on record since {local_time(since)}.")
         return
     say(f"Timeline since {local_time(since)}:")
-    shown = entries if wide else _most_telling(entries)
+    shown = entries if wide else most_telling(entries)
     day = local_time(since, _DAY)
     for entry in shown:
         if (own_day := local_time(entry.at, _DAY)) != day:
