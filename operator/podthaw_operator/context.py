@@ -101,6 +101,7 @@ class OperatorContext:
         self.sidecars: int | None = None  # how many nodes should run one
         self.deploy_problem: str | None = None
         self.degraded: str | None = None  # what is wrong with podthaw itself
+        self.problems: set[tuple[str | None, str]] = set()  # the same as nodes and reasons. The operator has no node
 
     def start(self, after_list: Callable[[], None]) -> None:
         for cache in self.caches:

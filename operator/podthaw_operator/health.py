@@ -30,7 +30,6 @@ class OperatorHealthCheck:
         self._version = version()
         self._sidecars: list[ComponentStatus] = []
         self._next_reading = 0.0
-        self._problems: set[tuple[str | None, str]] = set()
         self._check_operator()
 
     def _check_operator(self) -> OperatorHealth:
@@ -64,10 +63,10 @@ class OperatorHealthCheck:
         """Set `context.degraded` only when the problems change, or every check would write the PodthawConfig."""
         degraded = [component for component in components if component.state == Health.DEGRADED]
         problems = {(component.node, problem.reason) for component in degraded for problem in component.problems}
-        if problems == self._problems:
+        if problems == self._context.problems:
             return
         more = f" {len(degraded) - _MAX_QUOTED} more sidecars are degraded." if len(degraded) > _MAX_QUOTED else ""
         words = " ".join(clip(describe_component(component), 800) for component in degraded[:_MAX_QUOTED])
-        self._problems = problems
+        self._context.problems = problems
         self._context.degraded = f"{words}{more} Run: podthaw status" if degraded else None
         self._on_change()

@@ -129,7 +129,7 @@ class Operator:
         context.on_release = self._release_changed
         context.on_config = self._reconsider_all
         metrics.REGISTRY.register(
-            metrics.OperatorCollector(lambda: context.leading, self._open_cases, lambda: bool(context.degraded))
+            metrics.OperatorCollector(lambda: context.leading, self._open_cases, lambda: context.problems)
         )
 
     def _expire(self) -> None:
@@ -147,10 +147,9 @@ class Operator:
     def _stuck_namespaces(self) -> dict[str, str | None]:
         return {r.spec.pod_uid: r.spec.namespace for r in self._queue.reconcilers() if r.spec}
 
-    def _open_cases(self) -> list[tuple[str, ...]]:
-        """The namespace, phase and cause of each unresolved StuckPod."""
+    def _open_cases(self) -> list[metrics.OpenCase]:
         return [
-            (r.spec.namespace or "", *r.labels) for r in self._queue.reconcilers() if r.spec and r.labels and r.is_open
+            metrics.OpenCase(r.spec, *r.labels) for r in self._queue.reconcilers() if r.spec and r.labels and r.is_open
         ]
 
     def _reconsider_all(self) -> None:

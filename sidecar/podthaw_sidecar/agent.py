@@ -241,4 +241,7 @@ class Agent:
     def _cluster_facts(self) -> ClusterFacts:
         checks = self._node_health.add_to(NodeStatus())
         endings = self._endings.reports.counts
-        return ClusterFacts(self._context.writes, self._node.orphans, self._health.latest, endings, checks)
+        crashes = self._endings.troubles.crashes(clock())
+        evictions = self._endings.troubles.evictions(clock())
+        health = self._health.latest
+        return ClusterFacts(self._context.writes, self._node.orphans, health, endings, checks, crashes, evictions)

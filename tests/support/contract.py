@@ -69,6 +69,11 @@ def contract():
         "NODE_CONDITION",
         "FORECAST",
         "FILESYSTEM",
+        "CONDITION_INFO",
+        "NODE_INFO",
+        "PROBLEM_INFO",
+        "CRASH",
+        "EVICTION",
     ):
         for series in getattr(sidecar_metrics, f"{table}_SERIES"):
             found[f"metric podthaw_{series.name}"] = "counter" if series.name.endswith("_total") else "gauge"

@@ -1,8 +1,10 @@
-"""A real Prometheus, and the scrape job of a PodMonitor."""
+"""A real Prometheus and Alertmanager, and the scrape job of a PodMonitor."""
 
 import base64
 import json
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlencode
 
 from scripts import tools
@@ -14,9 +16,9 @@ _META = "__meta_kubernetes_"
 
 
 class Prometheus(Process):
-    def __init__(self, folder, jobs):
+    def __init__(self, folder, jobs, **settings):
         self.port = free_port()
-        config = {"scrape_configs": [job | {"scrape_interval": "1s"} for job in jobs]}
+        config = {"scrape_configs": [job | {"scrape_interval": "1s"} for job in jobs], **settings}
         put(folder / "prometheus.yaml", json.dumps(config))
         super().__init__(
             folder / "prometheus.log",
@@ -29,6 +31,46 @@ class Prometheus(Process):
     def query(self, expression):
         answer = fetch(f"http://127.0.0.1:{self.port}/api/v1/query?{urlencode({'query': expression})}")
         return json.loads(answer)["data"]["result"] if answer else []
+
+
+class Alertmanager(Process):
+    """It has no gossip port, and sends each alert to a webhook on loopback, which appends it to `pages`."""
+
+    def __init__(self, folder):
+        self.port, self.pages = free_port(), []
+        pages = self.pages
+
+        class Webhook(BaseHTTPRequestHandler):
+            def do_POST(self):
+                pages.extend(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["alerts"])
+                self.send_response(200)
+                self.end_headers()
+
+            def log_message(self, *arguments):
+                pass
+
+        self._webhook = HTTPServer(("127.0.0.1", 0), Webhook)
+        threading.Thread(target=self._webhook.serve_forever, daemon=True).start()
+        config = {
+            "route": {"receiver": "pager", "group_by": ["..."], "group_wait": "1s", "group_interval": "1s"},
+            "receivers": [
+                {"name": "pager", "webhook_configs": [{"url": f"http://127.0.0.1:{self._webhook.server_port}/"}]}
+            ],
+        }
+        put(folder / "alertmanager.yaml", json.dumps(config))
+        super().__init__(
+            folder / "alertmanager.log",
+            tools.ensure("alertmanager") / "prometheus-alertmanager",
+            f"--config.file={folder}/alertmanager.yaml",
+            f"--storage.path={folder}/alertmanager",
+            f"--web.listen-address=127.0.0.1:{self.port}",
+            "--cluster.listen-address=",
+        )
+
+    def stop(self):
+        super().stop()
+        self._webhook.shutdown()
+        self._webhook.server_close()
 
 
 def job_of(monitor, kube):

@@ -40,6 +40,7 @@ from podthaw_sidecar.endings import events
 from podthaw_sidecar.endings.earlier import EarlierReports
 from podthaw_sidecar.endings.reports import EndedRun, EndingReports
 from podthaw_sidecar.endings.runs import Run, Runs
+from podthaw_sidecar.endings.troubles import SHOWN_SECONDS, WorkloadTroubles
 from podthaw_sidecar.history.writer import HistoryWriter
 from podthaw_sidecar.pods import LocalPods
 from podthaw_sidecar.publish.endings import EVENT_LIFE_SECONDS, EndingPublisher
@@ -106,6 +107,7 @@ class EndingWatch:
         self._waiting_for_events: list[_Gathered] = []
         self._bad_runs: dict[str, float] = {}  # by ID, when each was found to have ended badly
         self.reports = EndingReports(context.node)
+        self.troubles = WorkloadTroubles()
         self.loop = Loop("Watching containers end", self.step, _IDLE_SECONDS)
 
     def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
@@ -193,6 +195,10 @@ class EndingWatch:
         return not tables or tables[-1].listed.get(run.id) != 0
 
     def _gather_inherited(self, run: Run, earlier: EarlierReports, now: float) -> None:
+        # The sidecar before this one may have ended before a scrape. Unlike a crash, an eviction does not come again.
+        evicted = attribute(self._evidence(run)) if run.pod.status.reason == "Evicted" else None
+        if evicted and evicted.by == EndedBy.EVICTION:
+            self._add_trouble(run, evicted, UsageStatus(), now)
         if earlier.is_marked(run):
             self._bad_runs[run.id] = now
         elif not earlier.is_past(run) and (ending := attribute(evidence := self._evidence(run))):
@@ -279,6 +285,8 @@ class EndingWatch:
 
     def _conclude(self, run: Run, evidence: EndingEvidence, now: float) -> None:
         if attribute(evidence) is None:
+            if evidence.terminated.is_start_error and not run.is_inherited and run.pod.spec.container(run.container):
+                self.troubles.add_failed_start(run.pod, run.container, now)
             return
         status = self._last_minute(run, evidence)
         if (ending := attribute(replace(evidence, usage=status))) is None:
@@ -294,6 +302,12 @@ class EndingWatch:
         ending.message = ending_in_words(status)
         self.reports.add(EndedRun(run.pod, run.id, ending), now)
         self._publisher.add(run.pod, status)
+        self._add_trouble(run, ending, status, now)
+
+    def _add_trouble(self, run: Run, ending: Ending, status: UsageStatus, now: float) -> None:
+        """A new sidecar also finds endings that are days old, and those must page nobody."""
+        if not run.is_inherited or self._context.client.now() - parse_time(ending.at) < SHOWN_SECONDS:
+            self.troubles.add(run.pod, ending, status, self._context.node_findings(), now)
 
     def _run_deferred(self, now: float) -> None:
         undecided = {one.run.pod.cgroup_uid for one in self._waiting_for_events}

@@ -14,10 +14,12 @@ from podthaw.api.disks import Filesystem
 from podthaw.api.health import SidecarHealth
 from podthaw.api.node_health import NODE_CONDITIONS
 from podthaw.api.usage import Gpu, NodeStatus, Orphan
+from podthaw.explain.alert_text import node_detail, pod_condition_detail, workload_name
 from podthaw.kube.pods import Pod
 from podthaw.text import printable, short_id
 from podthaw.usage.figures import FIGURES, Metric
 from podthaw.usage.frame import CgroupFrame, PodFrame
+from podthaw_sidecar.endings.troubles import Trouble
 from podthaw_sidecar.sampler.loop import Sampler, clock
 
 _MAX_CONTAINERS = 64  # per pod
@@ -34,6 +36,8 @@ class ClusterFacts(NamedTuple):
     health: SidecarHealth | None
     endings: Mapping[str, int]  # by who ended the container
     checks: NodeStatus  # only what the node's checks say
+    crashes: Mapping[Trouble, int]
+    evictions: Mapping[Trouble, int]
 
 
 POD_SERIES: Table[PodFrame] = {figure.pod_metric: figure.pod_scraper() for figure in FIGURES if figure.pod_metric}
@@ -56,6 +60,22 @@ NODE_CONDITION_SERIES: Table[int] = {
     Metric(
         "node_condition", "1 if the node has the condition, and 0 if not. Absent while it is unchecked."
     ): lambda n: n
+}
+# What the alerts quote. These have series of their own, since a label that changes would restart an alert.
+CONDITION_INFO_SERIES: Table[int] = {
+    Metric("pod_condition_info", "The workload of a pod that has a condition, and the reason."): lambda one: one
+}
+NODE_INFO_SERIES: Table[int] = {
+    Metric("node_condition_info", "The reason and the culprit of a condition that the node has."): lambda one: one
+}
+PROBLEM_INFO_SERIES: Table[int] = {
+    Metric("sidecar_problem_info", "The reason of each problem of this sidecar's."): lambda one: one
+}
+CRASH_SERIES: Table[int] = {
+    Metric("workload_crashes", "Crashes in a row of one container. Absent 5 minutes after the last."): lambda n: n
+}
+EVICTION_SERIES: Table[int] = {
+    Metric("workload_evicted_pods", "Pods that the kubelet has evicted in the last 5 minutes."): lambda n: n
 }
 FORECAST_SERIES: Table[int] = {
     Metric("node_seconds_to_limit", "The time until the node reaches a condition's limit, at this pace."): lambda n: n
@@ -128,6 +148,30 @@ def _node_lines(status: NodeStatus) -> list[str]:
     return lines + _lines(FILESYSTEM_SERIES, filesystems)
 
 
+def _cause_lines(facts: ClusterFacts, pod_of: Callable[[str], Pod | None]) -> list[str]:
+    """No series while all is well."""
+    gravest: dict[str, str] = {}
+    for finding in facts.checks.findings:
+        if finding.ended_at is None and finding.type not in gravest:
+            detail = node_detail(finding, pod_of)
+            gravest[finding.type] = _labels(condition=finding.type, reason=finding.reason, detail=detail)
+    problems = facts.health.problems if facts.health else []
+    return [
+        *_lines(NODE_INFO_SERIES, dict.fromkeys(gravest.values(), 1)),
+        *_lines(PROBLEM_INFO_SERIES, {_labels(reason=problem.reason): 1 for problem in problems}),
+        *_lines(CRASH_SERIES, {_labels(**trouble._asdict()): n for trouble, n in facts.crashes.items()}),
+        *_lines(EVICTION_SERIES, {_labels(**trouble._asdict()): n for trouble, n in facts.evictions.items()}),
+    ]
+
+
+def _condition_info(frame: PodFrame, kind: str, pod_labels: str, pod: Pod | None) -> str:
+    tracked = frame.history.conditions.tracked.get(kind)
+    reason = tracked.finding.reason if tracked else ""
+    workload = workload_name(pod) if pod else ""
+    own = _labels(condition=kind, workload=workload, reason=reason, detail=pod_condition_detail(kind, reason))
+    return f"{pod_labels[:-1]},{own[1:]}"
+
+
 def _containers(frame: PodFrame, pod_labels: str, pod: Pod | None) -> Iterator[tuple[str, CgroupFrame]]:
     cgroups = frame.cgroups
     if pod:  # only the instance that runs now, so that no two series have the same labels
@@ -164,6 +208,7 @@ class Exposition:
         pods: dict[str, PodFrame] = {}
         containers: dict[str, CgroupFrame] = {}
         conditions: dict[str, int] = {}
+        reasons: dict[str, int] = {}
         gpus: dict[str, Gpu] = {}
         for frame, pod in self._pods():
             namespace, name = (pod.metadata.namespace or "", pod.metadata.name) if pod else ("", frame.uid)
@@ -172,12 +217,15 @@ class Exposition:
                 containers.update(_containers(frame, labels, pod))
                 for kind in frame.condition_types:
                     conditions[f'{labels[:-1]},condition="{kind}"}}'] = 1
+                    reasons[_condition_info(frame, kind, labels, pod)] = 1
                 for gpu in frame.gpus:
                     gpus[f"{labels[:-1]},{_labels(gpu=gpu.uuid)[1:]}"] = gpu
         lines = _lines(POD_SERIES, pods) + _lines(CONTAINER_SERIES, containers) + _lines(CONDITION_SERIES, conditions)
+        lines += _lines(CONDITION_INFO_SERIES, reasons)
         lines += _lines(GPU_SERIES, gpus) + _lines(SAMPLER_SERIES, {"": self._sampler})
         if self._cluster_facts:
             facts = self._cluster_facts()
             lines += _lines(CLUSTER_SERIES, {"": facts}) + _node_lines(facts.checks)
             lines += _lines(ENDING_SERIES, {_labels(by=by): count for by, count in facts.endings.items()})
+            lines += _cause_lines(facts, self._pod_of or (lambda uid: None))
         return "".join(lines).encode() + generate_latest(self._process)
