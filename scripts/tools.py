@@ -31,6 +31,7 @@ FROM_DEBIAN = {
     "checks": ("promtool", ("promtool", "prometheus")),
     "alertmanager": ("prometheus-alertmanager", ("prometheus-alertmanager",)),
 }
+_TEMPLATES = "usr/share/prometheus/alertmanager"
 CACHE = Path(os.environ.get("PODTHAW_CACHE", Path.home() / ".cache" / "podthaw"))
 
 
@@ -39,6 +40,13 @@ async def install_with_rattler(specs: list[str], prefix: Path) -> None:
 
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, target_prefix=prefix, show_progress=False)
+
+
+def _relocate_templates(unpacked: Path, program: Path) -> None:
+    """Debian's Alertmanager has no flag for its templates' path. This copy finds them when it is run in its own folder."""
+    shutil.copytree(unpacked / _TEMPLATES, program.parent / _TEMPLATES)
+    relative = _TEMPLATES.replace("/", "//", 1)  # as long as the absolute path
+    program.write_bytes(program.read_bytes().replace(f"/{_TEMPLATES}".encode(), relative.encode()))
 
 
 def add_from_debian(folder: Path, program: str, packages: tuple[str, ...]) -> None:
@@ -56,6 +64,8 @@ def add_from_debian(folder: Path, program: str, packages: tuple[str, ...]) -> No
             if subprocess.run(["apt-get", "download", package], cwd=scratch, capture_output=True).returncode == 0:
                 subprocess.run(["dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), scratch], check=True)
                 shutil.copy(Path(scratch, "usr/bin", program), folder)
+                if Path(scratch, _TEMPLATES).is_dir():
+                    _relocate_templates(Path(scratch), folder / program)
                 return
     raise RuntimeError(f"{program} is missing: put it on the PATH, or run apt-get update")
 

@@ -18,22 +18,35 @@ from tests.support.prometheus import Alertmanager, Prometheus, job_of
 from tests.support.scripted_checks import script
 
 SCRIPTED = {"scripted_checks": True}
+SHORTENED = ("PodStuckTerminating", "PodFrozen", "PodNearMemoryLimit", "PodProcessesOrphaned")
 LOW_ON_DISK = "The node was low on resource: ephemeral-storage. Threshold quantity: 2Gi, available: 1843Mi. "
 OVER_ITS_LIMIT = 'Usage of EmptyDir volume "cache" exceeds the limit "500Mi". '
 
 
-def owned_by(kind, name):
-    owner = {"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": name, "controller": True}
-    if kind != "Deployment":
-        return {"ownerReferences": [owner]}
-    replica_set = owner | {"kind": "ReplicaSet", "name": f"{name}-78c4"}
-    return {"ownerReferences": [replica_set], "labels": {"pod-template-hash": "78c4"}}
+def create_owner(kube, namespace, kind, name, **metadata):
+    """A real one, or the garbage collector would delete its pods. No controller acts on it here."""
+    api, labels = "batch/v1" if kind == "Job" else "apps/v1", {"app": name.partition("-")[0]}
+    pod = {"containers": [{"name": "app", "image": "none"}], "restartPolicy": "Never" if kind == "Job" else "Always"}
+    spec = {"template": {"metadata": {"labels": labels}, "spec": pod}}
+    if kind != "Job":
+        spec["selector"] = {"matchLabels": labels}
+    document = {"apiVersion": api, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
+    uid = kube.request("POST", f"/apis/{api}/namespaces/{namespace}/{kind.lower()}s", document)["metadata"]["uid"]
+    owner = {"apiVersion": api, "kind": kind, "name": name, "uid": uid, "controller": True}
+    return {"ownerReferences": [owner], "labels": labels | {"pod-template-hash": "78c4"}}
+
+
+def create_deployment(kube, namespace, name):
+    owned = create_owner(kube, namespace, "Deployment", name)
+    return create_owner(kube, namespace, "ReplicaSet", f"{name}-78c4", **owned)
 
 
 def start_monitoring(world, node, folder):
-    """The shipped rules, except that a stuck pod need not last for five minutes."""
+    """The shipped rules, except that those in SHORTENED do not wait for minutes."""
     rules = yaml.safe_load((TOP / "manifests/monitoring/alerts.yaml").read_text())
-    next(rule for rule in rules["groups"][0]["rules"] if rule["alert"] == "PodStuckTerminating")["for"] = "5s"
+    for rule in rules["groups"][0]["rules"]:
+        if rule["alert"] in SHORTENED:
+            rule["for"] = "5s"
     put(folder / "rules.yaml", json.dumps(rules))
     stand_for(world.operator, DEPLOYMENT, "podthaw-operator", world, node)
     stand_for(node.sidecar, DAEMON_SET, "podthaw-sidecar", world, node)
@@ -57,19 +70,25 @@ def evict(world, workload, message):
     world.set_status(workload.pod, phase="Failed", reason="Evicted", message=message, containerStatuses=end)
 
 
+def run_its_command(kube, summary):
+    return kube.cli(*shlex.split(summary.partition("Run: kubectl podthaw ")[2])).stdout
+
+
 @pytest.mark.slow
 def test_a_page_has_the_cause_and_a_command_that_answers(world, kube, tmp_path):
     world.start_operator()
     node, shop, other = world.node("v2", faults=SCRIPTED), world.namespace, kube.new_namespace()
     node.finishes_pods = False
-    web = node.run("web-78c4-a", **owned_by("Deployment", "web"))
-    api = node.run("api-78c4-a", **owned_by("Deployment", "api"))
+    web = node.run("web-78c4-a", **create_deployment(kube, shop, "web"))
+    api = node.run("api-78c4-a", **create_deployment(kube, shop, "api"))
     cache, typo, drained, late = (node.run(name) for name in ("cache", "typo", "drained", "late"))
-    replicas = [node.run(f"calm-{number}", **owned_by("StatefulSet", "calm")) for number in range(3)]
-    job = node.run("job-a", restart_policy="Never", **owned_by("Job", "job"))
-    hog = node.run("uploads-0", namespace=other, **owned_by("StatefulSet", "uploads")).pod["metadata"]
+    calm = create_owner(kube, shop, "StatefulSet", "calm")
+    replicas = [node.run(f"calm-{number}", **calm) for number in range(3)]
+    job = node.run("job-a", restart_policy="Never", **create_owner(kube, shop, "Job", "job"))
+    hog = node.run("uploads-0", namespace=other, **create_owner(kube, other, "StatefulSet", "uploads")).pod["metadata"]
     prometheus, pages = start_monitoring(world, node, tmp_path)
-    assert prometheus.query('{__name__=~"podthaw_(workload_.+|(pod|node)_condition_info|stuck_pod_info)"}') == []
+    of_trouble = prometheus.query('{__name__=~"podthaw_(workload_.+|(pod|node)_condition_info|stuck_pod_info)"}')
+    assert not of_trouble, json.dumps(of_trouble)
 
     # None of this pages: a restart of each replica, a Job that completes, and a drain.
     for replica in replicas:
@@ -129,7 +148,7 @@ def test_a_page_has_the_cause_and_a_command_that_answers(world, kube, tmp_path):
         gone.process.kill()
         kube.delete_pod(gone.pod, grace=0)
     for summary, answer in (expected | {disk: "uploads-0 fills /."}).items():
-        answered = kube.cli(*shlex.split(summary.partition("Run: kubectl podthaw ")[2])).stdout
+        answered = run_its_command(kube, summary)
         print(summary, answered, sep="\n")
         assert answer in answered
     node.sidecar.popen.terminate()
@@ -146,3 +165,35 @@ def test_a_page_has_the_cause_and_a_command_that_answers(world, kube, tmp_path):
     workloads = ["Deployment/api", "Deployment/web", "Pod/cache", "Pod/late", "Pod/typo"]
     assert about_workloads() == [(workload, "firing") for workload in workloads]
     assert len(prometheus.query('ALERTS{alertname=~"Workload.+",alertstate="firing"}')) == len(workloads)
+
+
+@pytest.mark.slow
+def test_the_pages_about_running_pods_and_leaked_processes(world, kube, tmp_path):
+    world.start_operator()
+    node, shop = world.node("v2", faults=SCRIPTED), world.namespace
+    frozen, leaked, greedy = (node.run(name) for name in ("frozen", "leaked", "greedy"))
+    full = node.run("db-0", **create_owner(kube, shop, "StatefulSet", "db"))
+    _, pages = start_monitoring(world, node, tmp_path)
+    frozen.freeze()
+    for cgroup in (full.cgroup, full.container):
+        cgroup.set_parts(anon=500 << 20, limit=512 << 20)
+    kube.delete_pod(leaked.pod, grace=0)
+    for number in range(3):
+        crash(world, greedy.pod, f"greedy-{number}" if number else greedy.key, 137, reason="OOMKilled")
+
+    expected = {  # what the page says, and what its command answers
+        "PodFrozen": (f"Pod {shop}/frozen is frozen and does no work (Pod/frozen on {node.name}).", "Frozen"),
+        "PodNearMemoryLimit": (f"near its memory limit (StatefulSet/db on {node.name}).", "512Mi"),
+        "PodProcessesOrphaned": (f"have outlived their pod. {shop}/leaked", "leaked"),
+        "PodOOMKilled": (f"Pod {shop}/greedy had a process OOM-killed", "OOM"),
+        "WorkloadCrashLooping": (f"On {node.name}, container app was OOM-killed.", "OOMKilled"),
+    }
+
+    def summaries():
+        return {page["labels"]["alertname"]: page["annotations"]["summary"] for page in pages}
+
+    until(lambda: summaries().keys() == expected.keys(), 90, summaries)
+    for alert, summary in summaries().items():
+        answered = run_its_command(kube, summary)
+        print(summary, answered, sep="\n")
+        assert expected[alert][0] in summary and expected[alert][1] in answered

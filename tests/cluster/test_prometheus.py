@@ -13,6 +13,7 @@ from podthaw.serving import Endpoints, serve
 from podthaw.usage.gpus import GpuUse
 from podthaw_sidecar.publish.metrics import Exposition
 from scripts import tools
+from tests.cluster.test_ending_watch import crash, ended, status
 from tests.support.control_plane import free_port
 from tests.support.fake_node import put
 from tests.support.kube import TOP, until
@@ -50,6 +51,10 @@ def test_every_query_of_the_dashboard_finds_series_in_a_real_prometheus(world, k
     released.freeze()
     for pod in (released.pod, world.create_pod("held", None, finalizers=["example.com/hold"])):
         kube.delete_pod(pod)
+    crashing, evicted = node.run("crashing"), node.run("evicted")
+    crash(world, crashing.pod, crashing.key, 1)
+    end = status(evicted.key, ended(evicted.key, 137))
+    world.set_status(evicted.pod, phase="Failed", reason="Evicted", containerStatuses=end)
     busy.cleaned_up = True  # the test writes this pod's counters itself
 
     ours = {

@@ -60,7 +60,7 @@ class Alertmanager(Process):
         put(folder / "alertmanager.yaml", json.dumps(config))
         super().__init__(
             folder / "alertmanager.log",
-            tools.ensure("alertmanager") / "prometheus-alertmanager",
+            *("env", "-C", tools.ensure("alertmanager"), "./prometheus-alertmanager"),
             f"--config.file={folder}/alertmanager.yaml",
             f"--storage.path={folder}/alertmanager",
             f"--web.listen-address=127.0.0.1:{self.port}",

@@ -9,7 +9,7 @@ import yaml
 from podthaw.api.ending import Ending, Eviction, Fault, Sender
 from podthaw.api.node_health import LOW_MEMORY, Culprit, NodeFinding, PodName
 from podthaw.api.stuck import Cause, StuckSpec
-from podthaw.api.usage import UsageStatus
+from podthaw.api.usage import Oom, UsageStatus
 from podthaw.explain.alert_text import STUCK_CAUSES, crash_detail, eviction_detail, node_detail, workload_name
 from podthaw_cli.main import podthaw
 from podthaw_operator.metrics import OpenCase, OperatorCollector
@@ -85,6 +85,19 @@ def test_one_namespace_cannot_crowd_out_another():
     storm = [(0, pod(owner=f"Job/j{n}", namespace=f"ci-{n % 10}"), ending()) for n in range(500)]
     shown = after(*storm, *storm, (0, pod(), ending())).crashes(0)
     assert len(shown) == 100 and "shop" in {trouble.namespace for trouble in shown}
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("OOMKiller ContainerLimit", "was OOM-killed at its memory limit of 32Mi"),
+        ("LivenessProbe Throttled", "was killed by its liveness probe: it was throttled by its CPU limit"),
+        ("Itself Error", "exited by itself with code 1"),
+    ],
+)
+def test_a_crash_says_who_ended_the_container(how, words):
+    status = UsageStatus(oom=Oom(limit_bytes=32 << 20))
+    assert crash_detail(ending(*how.split()), status) == f"container app {words}"
 
 
 def test_nothing_that_a_pod_chooses_gets_into_a_label():
