@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from podthaw.api.stuck import Outcome, Phase, StuckSpec
+from podthaw.api.stuck import Cause, Outcome, Phase, StuckSpec
 from podthaw.explain.alert_text import STUCK_CAUSES
 from podthaw.remedy import catalog
 
@@ -49,7 +49,8 @@ def _stuck_pod_info(cases: list[OpenCase]) -> Metric:
         alert = spec.node_name if phase == Phase.ORPHANED else (spec.namespace, cause)
         named[alert] += 1
         if named[alert] <= _MAX_NAMED:
-            detail = STUCK_CAUSES.get(cause, "")
+            only_runs_on = phase == Phase.ORPHANED and cause == Cause.UNKNOWN
+            detail = "it was removed while they ran" if only_runs_on else STUCK_CAUSES.get(cause, "")
             series.add((spec.namespace or "", spec.pod_name, spec.node_name or "", phase, cause, detail))
     for labels in series:
         info.add_metric(labels, 1)

@@ -184,7 +184,7 @@ def test_the_pages_about_running_pods_and_leaked_processes(world, kube, tmp_path
     expected = {  # what the page says, and what its command answers
         "PodFrozen": (f"Pod {shop}/frozen is frozen and does no work (Pod/frozen on {node.name}).", "Frozen"),
         "PodNearMemoryLimit": (f"near its memory limit (StatefulSet/db on {node.name}).", "512Mi"),
-        "PodProcessesOrphaned": (f"have outlived their pod. {shop}/leaked", "leaked"),
+        "PodProcessesOrphaned": (f"have outlived their pod. {shop}/leaked: it was removed while they ran.", "leaked"),
         "PodOOMKilled": (f"Pod {shop}/greedy had a process OOM-killed", "OOM"),
         "WorkloadCrashLooping": (f"On {node.name}, container app was OOM-killed.", "OOMKilled"),
     }
