@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from podthaw.api.record import Json
-from podthaw.errors import UnusableInput
+from podthaw.errors import UnusableInput, first_line
 
 # What each extra of pyproject.toml makes importable.
 EXTRA_MODULES = {
@@ -75,5 +75,5 @@ def exit_without_extra(extra: str) -> None:
     try:
         require_extra(extra)
     except UnusableInput as error:
-        print(f"{Path(sys.argv[0]).name}: {error}", file=sys.stderr)
+        print(f"{Path(sys.argv[0]).name}: {first_line(error)}", file=sys.stderr)
         sys.exit(2)
