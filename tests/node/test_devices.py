@@ -7,7 +7,8 @@ import pytest
 from podthaw.api.kinds import POD
 from tests.support.chain import apply
 from tests.support.dra_plugin import DRIVER, REASON, SOCKET
-from tests.support.kube import TOP, until
+from tests.support.kube import until
+from tests.support.plugin_files import copy_plugin
 from tests.support.real_node import FILES
 
 
@@ -21,9 +22,7 @@ def start_plugin(lab):
 
 @pytest.fixture
 def plugin(lab):
-    for name in ("dra_plugin.py", "grpc_server.py"):
-        script = f"mkdir -p {FILES}/tests/support; cat > {FILES}/tests/support/{name}"
-        lab.run("sh", "-c", script, stdin=(TOP / "tests/support" / name).read_bytes())
+    copy_plugin(lab, "dra_plugin")
     return start_plugin(lab)
 
 

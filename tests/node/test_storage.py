@@ -9,7 +9,8 @@ from podthaw.api.kinds import CLAIM, CSI_NODE, DAEMON_SET, POD
 from tests.support import csi_plugin
 from tests.support.chain import apply, csi_claim
 from tests.support.csi_plugin import DRIVER
-from tests.support.kube import TOP, dig, until
+from tests.support.kube import dig, until
+from tests.support.plugin_files import copy_plugin
 from tests.support.real_node import FILES
 
 IDLE = ["/test/workloads", "idle"]
@@ -49,9 +50,7 @@ class Plugin:
 
 @pytest.fixture
 def plugin(lab, kube, cgroup_options_restored):
-    for name in ("csi_plugin.py", "grpc_server.py"):
-        script = f"mkdir -p {FILES}/tests/support; cat > {FILES}/tests/support/{name}"
-        lab.run("sh", "-c", script, stdin=(TOP / "tests/support" / name).read_bytes())
+    copy_plugin(lab, "csi_plugin")
     driver = {"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": DRIVER}}
     apply(kube, driver | {"spec": {"attachRequired": False}}, *csi_claim(lab.namespace, DRIVER))
     plugin = Plugin(lab)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 
 SHOP, NODE = TOP / "docs/examples/shop.tar.gz", TOP / "docs/examples/node1.tar.gz"
 COMMIT_ALL = "git init -q && git add . && git -c user.name=test -c user.email=test@example.test commit -qm test"
+PACK_A_VISIT = "from podthaw_cli.visit.payload import pack; pack(bytes())"
 IMPORT_EVERY_MODULE = """
 import importlib, pkgutil, podthaw, podthaw_cli
 for package in (podthaw, podthaw_cli):
@@ -94,7 +95,7 @@ def test_the_command_needs_no_extra_and_the_other_programs_say_how_to_get_theirs
     for command in podthaw.commands:
         laptop.run(f"podthaw {command} --help")
     python = (tmp_path / "bin/podthaw").resolve().with_name("python")
-    laptop.run(f"{python} -c '{IMPORT_EVERY_MODULE}'")
+    laptop.run(f"{python} -c '{IMPORT_EVERY_MODULE}' && {python} -c '{PACK_A_VISIT}'")
 
     laptop.follow_advice("podthaw-sidecar --version")
     laptop.follow_advice("podthaw-operator --version")
@@ -134,6 +135,7 @@ def test_krew(krew, tmp_path):
     assert laptop.run("kubectl podthaw --help").stdout.startswith("Usage: kubectl podthaw ")
     assert laptop.run("podthaw --help").stdout.startswith("Usage: podthaw ")
     assert laptop.run("kubectl __complete podthaw wh").stdout.split() == ["why", ":4"]
+    laptop.run(f"store/podthaw/*/venv/bin/python -c '{PACK_A_VISIT}'")
 
     laptop.run("kubectl krew uninstall podthaw")
     assert list((tmp_path / "store").iterdir()) == []
