@@ -4,7 +4,7 @@ import inspect
 from typing import NamedTuple
 
 from podthaw.api.kinds import JOB, POD
-from podthaw.api.record import Json
+from podthaw.api.record import POD_UID_VARIABLE, Json
 from podthaw_cli.visit import lifeline
 
 NAME_PREFIX = "podthaw-visit-"
@@ -52,6 +52,7 @@ class VisitJob(NamedTuple):
             "image": self.image,
             "imagePullPolicy": "IfNotPresent",
             "command": lifeline_command("hold"),
+            "env": [{"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
             "resources": self.resources,
             "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
             # Over the runtime's own cgroup mount, which for a privileged container would reset the node's mount options.

@@ -96,6 +96,9 @@ def _run(client: Client, scope: Scope, job: VisitJob, call: Call) -> bytes:
                 raise
             is_created = True
             return run_in_pod(scope, job, await_running(client, job, watch, _tell), call)
+        except KeyboardInterrupt:
+            _tell(f"Removing the Job {job.namespace}/{job.name}. Press Ctrl-C again not to wait for its pod to go.")
+            raise
         finally:
             if not is_refused:
                 _remove(client, job, watch, may_be_in_flight=not is_created)
