@@ -244,22 +244,33 @@ def live(scope: Scope, at: str | None) -> None:
 
 @podthaw.command("capture")
 @click.argument("path", type=click.Path(path_type=Path, allow_dash=True, readable=False))
-@scoped(*CONNECTION_OPTIONS, *ROOT_OPTIONS)
-@click.option("--node", "from_node", metavar="NAME", help="Record this node of the cluster, through its sidecar.")
+@subject_argument("[POD | KIND/NAME]")
+@scoped(
+    *CONNECTION_OPTIONS,
+    click.option("-n", "--namespace", metavar="NAME", help="Record only this namespace, or the workload in it."),
+    *ROOT_OPTIONS,
+    *VISIT_OPTIONS,
+)
+@click.option("--node", "from_node", metavar="NAME", help="Record this whole node, or with -n only the pods on it.")
 @click.option("--local", "here", is_flag=True, help="Record this machine, which is the default.")
 @click.option(
     "--from",
     "original",
     type=click.Path(path_type=Path, allow_dash=True, readable=False),
     metavar="PATH",
-    help="Copy a recording, stripping its objects. - is standard input.",
+    help="Copy a recording, stripping its objects, or cut it. - is standard input.",
 )
 @click.option("--samples", type=click.IntRange(1, 600), default=2, help="Default: 2.")
 @click.option("--interval", type=Seconds(0.1, 600), default=2.0, metavar="LENGTH", help="Between samples. Default: 2s.")
-@click.option("--since", metavar="TIME", help="With --node, take the node's history along, such as 2h of it.")
+@click.option("--since", metavar="TIME", help="Take the nodes' history along, such as 2h of it.")
+@click.option("--logs", "with_logs", is_flag=True, help="With -n or a workload, add the logs that why reads, masked.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Default: a sentence.")
 def capture_command(scope: Scope, **options: Any) -> None:
-    """Write a recording to a folder, a .tar.gz, or with - to standard output."""
+    """Write a recording to a folder, a .tar.gz, or with - to standard output.
+
+    With -n, a workload or a pod, it holds what why needs for that, and no name from outside it. That takes only the
+    rights that why does. With --node alone it holds a whole node, and with neither this machine.
+    """
     from podthaw_cli.commands.capture import write_capture
 
     write_capture(scope, **options)

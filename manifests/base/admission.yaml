@@ -254,7 +254,8 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: podthaw-release}
 spec: {policyName: podthaw-release, validationActions: [Deny]}
 ---
-# A recording shows a whole node, so asking for one takes the right that taking it with kubectl exec would.
+# A recording shows a whole node, so asking for one takes the right that taking it with kubectl exec would,
+# or the verb capture, which only the role podthaw-capture has.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: podthaw-capture}
@@ -267,8 +268,9 @@ spec:
     - expression: >-
         !has(dyn(object.spec).capture)
         || authorizer.group('').resource('pods').subresource('exec').namespace(request.namespace).check('create').allowed()
+        || authorizer.group('podthaw.dev').resource('historyrequests').namespace(request.namespace).check('capture').allowed()
       reason: Forbidden
-      message: a capture of a node is only for those who may exec in podthaw's pods
+      message: a capture of a node is only for those who may exec in podthaw's pods, or have the role podthaw-capture
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

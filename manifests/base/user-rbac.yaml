@@ -48,3 +48,13 @@ rules:
   - {apiGroups: [podthaw.dev], resources: [stuckpods], verbs: [get, list, watch]}
   # To find the node or the running pod that is named, with no right to read a pod's spec.
   - {apiGroups: [podthaw.dev], resources: [nodeusages, podusages], verbs: [get]}
+---
+# Part of no built-in role: it reads the processes, stacks and mounts of any whole node, with no shell there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: podthaw-capture}
+rules:
+  # The admission policy podthaw-capture asks for the verb capture.
+  - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [get, create, delete, capture]}
+  - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}

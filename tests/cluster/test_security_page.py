@@ -100,7 +100,7 @@ def test_each_command_works_with_the_roles_of_its_row_and_names_a_role_without(w
     line = kube.cli("inspect", *here, "running", "--as", editor, status=2).stderr
     assert "ask for the role podthaw-inspect" in line
     line = kube.cli("capture", world.folder / "recording", "--node", node.name, "--as", editor, status=2).stderr
-    assert "ask for the role cluster-admin" in line
+    assert "ask for the role podthaw-capture" in line
 
     viewer, historian = (bind(kube, [role], None, f"{namespace}-{role}") for role in ("view", "podthaw-history"))
     for user, sign, *command in (

@@ -596,6 +596,37 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  name: podthaw-capture
+  {{- with merge (dict) (.Values.commonLabels | default dict) }}
+  labels: {{ toJson . }}
+  {{- end }}
+rules:
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - historyrequests
+  verbs:
+  - get
+  - create
+  - delete
+  - capture
+- apiGroups:
+  - podthaw.dev
+  resources:
+  - historyanswers
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
   name: podthaw-metrics
   {{- with merge (dict) (.Values.commonLabels | default dict) }}
   labels: {{ toJson . }}
@@ -1045,9 +1076,9 @@ spec:
       resources:
       - historyrequests
   validations:
-  - expression: '!has(dyn(object.spec).capture) || authorizer.group('''').resource(''pods'').subresource(''exec'').namespace(request.namespace).check(''create'').allowed()'
+  - expression: '!has(dyn(object.spec).capture) || authorizer.group('''').resource(''pods'').subresource(''exec'').namespace(request.namespace).check(''create'').allowed() || authorizer.group(''podthaw.dev'').resource(''historyrequests'').namespace(request.namespace).check(''capture'').allowed()'
     reason: Forbidden
-    message: a capture of a node is only for those who may exec in podthaw's pods
+    message: a capture of a node is only for those who may exec in podthaw's pods, or have the role podthaw-capture
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

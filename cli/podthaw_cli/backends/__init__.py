@@ -27,6 +27,10 @@ def open_backend(scope: Scope, for_figures: bool = False) -> "Backend":
     if scope.recording is None:
         return Local(scope)
     replay = Replay.of_file(scope.recording, scope)
-    if for_figures and not replay.recording.samples:
+    if answers := replay.recording.answers:
+        from podthaw_cli.backends.answers import AnsweredReplay
+
+        replay = AnsweredReplay(replay.recording, scope)
+    if for_figures and not (replay.recording.samples or (answers and answers.usages)):
         raise UnusableInput(NO_USAGE)
     return replay

@@ -1,7 +1,8 @@
 """Fetches a packed recording from a node's sidecar: through `kubectl exec`, or else through the API server.
 
 Exec has no limit on size and leaves nothing in etcd, but needs a working kubelet and runtime. The other way is a
-HistoryRequest in podthaw's namespace, which an admission policy allows only to those who may exec there.
+HistoryRequest in podthaw's namespace, which an admission policy allows only to those who may exec there, or who have
+the role podthaw-capture. Viewers of that namespace can read the answer on its way, so exec comes first for those who may.
 """
 
 import base64
@@ -17,9 +18,9 @@ from podthaw.api.history import (
     HistoryRequest,
     HistorySpec,
 )
-from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NODE_USAGE
+from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NODE_USAGE, POD
 from podthaw.api.node_health import KUBELET_UNHEALTHY, RUNTIME_UNHEALTHY
-from podthaw.api.record import Identity, from_json
+from podthaw.api.record import GROUP, Identity, from_json
 from podthaw.api.usage import NodeUsage
 from podthaw.errors import UnusableInput
 from podthaw.kube.client import ApiError, Client, if_allowed
@@ -27,6 +28,8 @@ from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.backends.installation import kubectl
 from podthaw_cli.scope import Scope
 
+ROLE = "podthaw-capture"
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _EXEC_START_SECONDS = 10  # an exec hangs, and does not fail, while the runtime does
 _EXEC_SLACK_SECONDS = 300
 _RECEIPT_SECONDS = 30
@@ -34,7 +37,27 @@ _GZIP_IN_BASE64 = "H4sI"
 _UPGRADE = "podthaw in this cluster is too old to send a recording through the API server: upgrade it"
 
 
+def _may(cluster: Cluster, **attributes: str) -> bool:
+    """In podthaw's namespace."""
+    review = {"spec": {"resourceAttributes": {"namespace": cluster.home, **attributes}}}
+    return cluster.client.request("POST", _ACCESS_REVIEWS, review).get("status", {}).get("allowed") is True
+
+
+def _may_exec(cluster: Cluster) -> bool:
+    return _may(cluster, verb="create", resource=POD.plural, subresource="exec")
+
+
+def require_the_right(cluster: Cluster) -> None:
+    """Only for a clear message: the API server decides again when it is asked for the recording."""
+    if not (_may_exec(cluster) or _may(cluster, verb="capture", group=GROUP, resource=HISTORY_REQUEST.plural)):
+        raise UnusableInput(
+            f"you may not record a whole node: ask for the role {ROLE}, or give -n to record your own namespace"
+        )
+
+
 def why_exec_cannot_work(cluster: Cluster, scope: Scope, node: str, sidecar: str) -> str | None:
+    if not _may_exec(cluster):
+        return "you may not exec in its sidecar"
     document = if_allowed(lambda: cluster.client.get(NODE_USAGE, node))
     conditions = (
         {condition.type for condition in from_json(document, NodeUsage).status.conditions} if document else set()

@@ -1,4 +1,4 @@
-"""`podthaw capture`: records this machine or a cluster's node, or makes a stripped copy of a recording."""
+"""`podthaw capture`: records this machine, a node, a namespace or a workload, or strips or cuts a recording."""
 
 import io
 import sys
@@ -11,15 +11,17 @@ from podthaw.api.history import MAX_HISTORY_POINTS, HistorySpec
 from podthaw.api.record import format_time
 from podthaw.api.usage import PodSnapshot
 from podthaw.bundle import archive, sources
-from podthaw.bundle.capture import add_readings, capture_samples, keep_what_is_read
+from podthaw.bundle.capture import add_readings, keep_what_is_read, record_node
 from podthaw.bundle.model import ListSnapshots
 from podthaw.bundle.recording import Recording, pack_recording, unpack_recording
+from podthaw.bundle.redaction import redacted
 from podthaw.errors import UnusableInput
 from podthaw.history.model import NodeHistory
 from podthaw.memory import COMMAND_GROWTH, MIB, memory_cap, own_cgroup_memory
+from podthaw.node.tree import LiveTree
 from podthaw.reading import Unread, value_or
 from podthaw.text import count
-from podthaw_cli.backends.node_checks import copy_checks, record_checks
+from podthaw_cli.backends.node_checks import copy_checks
 from podthaw_cli.render.output import notify, print_document
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import parse_moment
@@ -52,9 +54,10 @@ def add_api_objects(recording: Recording, cluster: "Cluster", node: str) -> None
     from podthaw.kube.pods import pod_of
 
     client = cluster.client
-    recording.pods = [pod_of(pod) for pod in client.items(POD, fieldSelector=f"spec.nodeName={node}")]
-    recording.lists_every_pod = True
-    recording.nodes = [from_json(client.request("GET", NODE.path(node)), Node)]
+    if recording.pods is None:  # a visit brings them, from before and after its samples
+        recording.pods = [pod_of(pod) for pod in client.items(POD, fieldSelector=f"spec.nodeName={node}")]
+        recording.lists_every_pod = True
+        recording.nodes = [from_json(client.request("GET", NODE.path(node)), Node)]
     for pod in (pod for pod in recording.pods if pod.deadline is not None):
         events = value_or(cluster.objects().events(pod), [])
         recording.events += events
@@ -80,30 +83,74 @@ def _history_of(scope: Scope, node: str, since: str) -> list[NodeHistory]:
     return answers.reports
 
 
+def _from_sidecar(
+    cluster: "Cluster", scope: Scope, node: str, sidecar: str, samples: int, interval: float
+) -> Recording:
+    """Either way, the cluster's own authorisation decides who may see a whole node."""
+    from podthaw_cli.backends import node_capture
+
+    if reason := node_capture.why_exec_cannot_work(cluster, scope, node, sidecar):
+        notify(
+            f"Recording {node} through the API server ({reason}).",
+            f"Until it is fetched, whoever may view {cluster.home} can read the recording.",
+        )
+        packed = node_capture.through_the_api(cluster, node, samples, interval)
+    else:
+        packed = node_capture.through_exec(cluster, scope, node, sidecar, samples, interval)
+    recording = unpack_recording(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
+    _strip_samples(recording)  # an older sidecar masks less
+    return recording
+
+
 def _from_node(scope: Scope, node: str, samples: int, interval: float) -> Recording:
-    """Either way, the cluster's own authorisation decides who may see a whole node: whoever may exec in its sidecar."""
     from podthaw.api.kinds import NODE
+    from podthaw.kube.client import if_allowed
     from podthaw_cli.backends import node_capture
     from podthaw_cli.backends.cluster import Cluster
+    from podthaw_cli.commands.capture_answers import add_answers_of_node
     from podthaw_cli.commands.suggestions import near_hint, with_hint
 
     cluster = Cluster(scope)
-    with cluster.explaining("cluster-admin"):
+    with cluster.explaining(f"{node_capture.ROLE}, and view across the cluster"):
+        if not (scope.visit or cluster.lacks_podthaw()):
+            node_capture.require_the_right(cluster)
         if cluster.client.get(NODE, node) is None:
             raise UnusableInput(with_hint(f'the node "{node}" was not found', near_hint(cluster, NODE, node)))
-        if (sidecar := cluster.sidecars().get(node)) is None:
-            raise UnusableInput(f"no podthaw sidecar runs on {node}: check kubectl get pods -n {cluster.home} -o wide")
-        if reason := node_capture.why_exec_cannot_work(cluster, scope, node, sidecar):
-            notify(
-                f"Recording {node} through the API server ({reason}).",
-                f"Until it is fetched, whoever may view {cluster.home} can read the recording.",
-            )
-            packed = node_capture.through_the_api(cluster, node, samples, interval)
+        sidecars = if_allowed(cluster.sidecars) if scope.visit else cluster.sidecars()
+        if sidecar := (sidecars or {}).get(node):
+            node_capture.require_the_right(cluster)
+            recording = _from_sidecar(cluster, scope, node, sidecar, samples, interval)
+        elif scope.visit:
+            from podthaw_cli.visit.node import visit_node
+
+            recording = visit_node(cluster, scope, node, samples, interval)
         else:
-            packed = node_capture.through_exec(cluster, scope, node, sidecar, samples, interval)
-        recording = unpack_recording(archive.read_tar(io.BytesIO(packed), f"the answer from {node}"), node)
-        _strip_samples(recording)  # an older sidecar masks less
+            raise UnusableInput(
+                f"no podthaw sidecar runs on {node}: add --visit, which records it with a short-lived privileged pod"
+            )
         add_api_objects(recording, cluster, node)
+        add_answers_of_node(recording, cluster, scope, node)
+    return recording
+
+
+def _cut(scope: Scope, with_logs: bool, since: str | None) -> Recording:
+    from podthaw_cli.backends import open_backend
+    from podthaw_cli.commands.capture_answers import cut_recording
+
+    return cut_recording(open_backend(scope), scope, with_logs, since)
+
+
+def _stripped(recording: Recording) -> Recording:
+    if recording.answers and recording.answers.cut.namespace:  # cut anew, which notes what goes with its logs
+        from podthaw_cli.backends.answers import AnsweredReplay
+        from podthaw_cli.commands.capture_answers import cut_recording
+
+        stripped = cut_recording(AnsweredReplay(recording, Scope()), Scope(), with_logs=False, since=None)
+        stripped.history = recording.history
+        return stripped
+    _strip_samples(recording)
+    if recording.answers:
+        recording.answers_document = redacted(recording.answers, with_logs=False)
     return recording
 
 
@@ -134,19 +181,31 @@ def write_capture(
     interval: float,
     output: str | None,
     since: str | None,
+    with_logs: bool,
 ) -> None:
-    if since and not from_node:
-        raise UnusableInput("--since needs --node, since only a sidecar has a history")
-    if [bool(from_node), here, original is not None].count(True) > 1:
+    is_cut = bool(scope.namespace or scope.words)
+    if is_cut and (here or scope.root != "/"):
+        raise UnusableInput(
+            "this machine's pods have no names or namespaces: record it whole, or leave out --local and --root"
+        )
+    if with_logs and not is_cut:
+        raise UnusableInput("--logs needs -n or a workload: a whole node's recording never holds a container's log")
+    if scope.visit and not (from_node or is_cut):
+        raise UnusableInput("--visit needs to know where to go: give --node, -n or a workload")
+    if since and not (from_node or is_cut):
+        raise UnusableInput("--since needs --node or -n, since only a sidecar has a history")
+    if not is_cut and [bool(from_node), here, original is not None].count(True) > 1:
         raise UnusableInput("give only one of --node, --local and --from")
     to_stdout = str(path) == "-"
     if to_stdout and sys.stdout.isatty():
         raise UnusableInput("a recording is binary: redirect it, or give a path")
     if not to_stdout:
         archive.require_free(path)
-    if original is not None:
-        recording = unpack_recording(archive.read_files(original), archive.name_of(original))
-        _strip_samples(recording)
+    if is_cut:
+        recording = _cut(replace(scope, node=from_node, recording=original), with_logs, since)
+        _write(recording, path)
+    elif original is not None:
+        recording = _stripped(unpack_recording(archive.read_files(original), archive.name_of(original)))
         notify(*(f"Left out: {reason}." for reason in recording.unread[:20]))
         _write(recording, path)
     elif from_node:
@@ -156,12 +215,14 @@ def write_capture(
         _write(recording, path)
     else:
         with _cap_memory_within_cgroup():
-            recording = Recording(capture_samples(scope.root, samples, interval))
-            record_checks(scope.root, recording.samples[-1])
+            recording = Recording(record_node(LiveTree(scope.root), samples, interval))
             _write(recording, path)
     if to_stdout:
         return
     if output:
         print_document({"path": str(path), "samples": len(recording.samples)}, output)
+    elif recording.answers and recording.answers.cut.namespace:
+        logs = "with the logs that why read: look through them before you share it" if with_logs else "without logs"
+        notify(f"Wrote {recording.answers.cut} ({count(len(recording.pods or ()), 'pod')}) to {path}, {logs}.")
     else:
         notify(f"Wrote {count(len(recording.samples), 'sample')} to {path}.")

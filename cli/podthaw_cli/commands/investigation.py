@@ -295,6 +295,7 @@ class Investigation:
     def of_object(self, found: ApiObject) -> Explanation:
         backend, bundle = self._backend, self._bundle
         subject = bundle.asked_about = Subject.of_object(found)
+        self._unchecked += [Unread("a part of the files", reason) for reason in backend.unread]
         can_be_held = KINDS[found.kind].holders is not None
         bundle.store(Get(found.KIND, subject.name, subject.namespace), found)
         if can_be_held:

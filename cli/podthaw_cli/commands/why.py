@@ -99,7 +99,9 @@ def _print(
         print_explanation_document(explanation, output)
     else:
         explanation = with_recent_endings(backend, scope, explanation)
-        has_wider_view = not (scope.all_namespaces or backend.is_saved or backend.is_team or found or scope.pod)
+        has_wider_view = not (
+            scope.all_namespaces or scope.recording or backend.is_saved or backend.is_team or found or scope.pod
+        )
         print_explanation(explanation, found, backend.where, backend.now(), output == "wide", has_wider_view)
     is_all_clear = not (explanation.findings or explanation.records)
     notify(*(notice for notice in notices_of(backend, explanation) if not (is_all_clear and notice == NOT_INSTALLED)))
@@ -186,6 +188,10 @@ def show_why(scope: Scope, output: str | None, since: str | None = None, watch: 
     if watch and output == "markdown":
         raise UnusableInput("a page is written once: leave out --watch")
     source = open_backend(scope)
+    if scope.recording:
+        from podthaw_cli.backends.answers import as_it_was_asked  # on use: the replay is slow to import
+
+        source, scope = as_it_was_asked(source, scope)
     if watch:
         _watch(source, scope, since, output)
     else:

@@ -10,8 +10,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from podthaw.api.kinds import EVENT, NAMESPACES, NODE, POD, SNAPSHOT, Kind
-from podthaw.api.record import API_VERSION, Record, parse_time, to_json
+from podthaw.api.record import API_VERSION, Json, Record, parse_time, to_json
 from podthaw.api.usage import NodeStatus, PodSnapshot, PodUsage
+from podthaw.bundle.answers import ANSWERS_FILE, Answers, answers_of
 from podthaw.bundle.archive import (
     MAX_ENTRIES,
     SAMPLE,
@@ -24,6 +25,7 @@ from podthaw.bundle.archive import (
     as_utf8,
     is_other_log,
 )
+from podthaw.bundle.capture import VERSION, pack_samples
 from podthaw.bundle.case import bears_on_termination
 from podthaw.bundle.from_node import SOURCES_FOLDER
 from podthaw.bundle.index import EventIndex, Indexed, ObjectIndex
@@ -64,12 +66,12 @@ from podthaw.text import short_id
 
 T = TypeVar("T")
 
-VERSION = 1
 _MAX_FOLDER_BYTES = 64 << 20
 _FACTS = "facts.json"
 _HISTORY = "history.json"
 # For facts.json and each source's file, which describe only one node.
 _NODE_JSON_LIMITS = JsonLimits(mebibytes=16, containers=250_000)
+_ANSWERS_LIMITS = JsonLimits(mebibytes=64, containers=1_000_000)
 
 
 class Recording(Struct):
@@ -90,6 +92,8 @@ class Recording(Struct):
     snapshots: list[PodSnapshot] | None = None
     usages: list[PodUsage] = []  # as saved with kubectl
     node_usages: dict[str, NodeStatus] = {}  # the same, by the node's name
+    answers: Answers | None = None
+    answers_document: Json | None = None  # the same as they are stored
 
     @property
     def boot_time(self) -> int | None:
@@ -275,7 +279,9 @@ def _samples(entries: Contents) -> tuple[str, list[MemoryTree]]:
             tree.add_file(path, data)
     if len(found) > 1 and "" not in found:
         raise UnusableInput(f"there are several recordings here ({', '.join(sorted(found)[:3])}): name one")
-    prefix = min(found, default="")
+    # A cut recording has no samples.
+    beside_answers = [name.removesuffix(ANSWERS_FILE) for name in entries if name.rpartition("/")[2] == ANSWERS_FILE]
+    prefix = min(found or beside_answers, default="")
     return prefix, [tree for _, tree in sorted(found.get(prefix, {}).items())]
 
 
@@ -298,6 +304,18 @@ def _facts(content: Content) -> dict[str, ApiFacts]:
     return msgspec.json.decode(data, type=dict[str, ApiFacts])
 
 
+def _add_answers(recording: Recording, content: Content) -> None:
+    """Without them a cut recording would pass for a whole one, so a damaged file refuses it."""
+    try:
+        data = as_utf8(content, _ANSWERS_LIMITS.max_bytes)
+        if excess := _ANSWERS_LIMITS.excess(data):
+            raise ValueError(excess)
+        document = msgspec.json.decode(data, type=dict)
+        recording.answers, recording.answers_document = answers_of(document), document
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise UnusableInput(f"{ANSWERS_FILE} cannot be read: {first_line(error)}") from error
+
+
 def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> SavedFiles:
     found = SavedFiles()
     for name, why in sorted((name, data) for name, data in entries.items() if isinstance(data, Skipped)):
@@ -318,6 +336,8 @@ def _add_saved_files(recording: Recording, entries: Contents, prefix: str) -> Sa
                 recording.facts = _facts(data)
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 found.unread.append(f"{_FACTS} cannot be read: {first_line(error)}")
+        elif own_name == ANSWERS_FILE:
+            _add_answers(recording, data)
         elif own_name == _HISTORY:
             try:
                 recording.history = codec.decode_reports(as_utf8(data, codec.LIMITS.max_bytes))
@@ -357,7 +377,9 @@ def _short_text(entries: Contents, name: str) -> str | None:
 def unpack_recording(entries: Contents, source: str) -> Recording:
     _refuse_too_many_folders(entries, source)
     prefix, trees = _samples(entries)
-    has_our_version = trees or _FACTS in entries  # must-gather has a file `version` of its own
+    has_our_version = (
+        trees or _FACTS in entries or prefix + ANSWERS_FILE in entries
+    )  # must-gather has a file `version` of its own
     given = _short_text(entries, f"{prefix}version") if has_our_version else None
     if given is not None and given != str(VERSION):
         raise UnusableInput(f"{source} has format version {given[:20]!r}, and this podthaw reads version {VERSION}")
@@ -368,7 +390,7 @@ def unpack_recording(entries: Contents, source: str) -> Recording:
     timed: list[Tree] = [tree for tree in trees if parse.uptime(tree.read("proc/uptime")) is not None]
     recording = Recording(timed or list(trees[-1:]))
     found = _add_saved_files(recording, entries, prefix)
-    has_objects = recording.objects or recording.nodes or recording.events or recording.snapshots
+    has_objects = recording.objects or recording.nodes or recording.events or recording.snapshots or recording.answers
     if not (trees or recording.pods is not None or has_objects):
         if found.other_forms:
             raise UnusableInput(found.other_forms[0])
@@ -416,12 +438,9 @@ def _pack_objects(recording: Recording) -> Entries:
 
 
 def pack_recording(recording: Recording) -> Entries:
-    page_size = recording.samples[0].page_size if recording.samples else Tree.page_size
-    entries: Entries = {"version": b"%d\n" % VERSION, "page-size": b"%d\n" % page_size}
-    for number, tree in enumerate(recording.samples):
-        assert isinstance(tree, MemoryTree)
-        entries |= {f"{number}/{path}": None for path, children in tree.folders.items() if path and not children}
-        entries |= {f"{number}/{path}": data for path, data in tree.files.items()}
+    entries: Entries = pack_samples(recording.samples)
     if recording.history is not None:
         entries[_HISTORY] = codec.encode_reports(recording.history)
+    if recording.answers_document is not None:
+        entries[ANSWERS_FILE] = json.dumps(recording.answers_document, separators=(",", ":")).encode()
     return entries | _pack_objects(recording)

@@ -1,0 +1,150 @@
+"""`capture` cut to a namespace or a workload: the replay's findings, and what the file must not hold."""
+
+import json
+import re
+import tarfile
+
+import pytest
+
+from podthaw.api.record import digest
+from tests.support.faults import ALL_FAULTS, DRAIN
+from tests.support.in_process import in_process
+from tests.support.kube import TOP
+
+RECORDINGS = TOP / "tests/recordings"
+QUICK = ("probe-port", "bad-revision", "no-memory-left", "volume-too-small", "webhook-gone", "kubelet-down")
+
+
+def answer(path, *question):
+    return json.loads(in_process("why", *question, "--from", path, "-o", "json").out)
+
+
+def cut(tmp_path, source, *arguments):
+    path = tmp_path / f"cut-{len(list(tmp_path.iterdir()))}.tar.gz"
+    in_process("capture", path, *arguments, "--from", source)
+    return path
+
+
+def text_of(path):
+    with tarfile.open(path) as archive:
+        return "\n".join(f"{one.name}\n{archive.extractfile(one).read().decode()}" for one in archive if one.isfile())
+
+
+def causes(document):
+    return [(finding["subject"], finding["cause"], finding["certainty"]) for finding in document["findings"]]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(f.name, marks=() if f.name in QUICK else pytest.mark.slow) for f in ALL_FAULTS if f is not DRAIN],
+)
+def test_a_cut_gives_the_findings_of_what_it_was_cut_from(name, tmp_path):
+    source, namespace = RECORDINGS / f"why/{name}.tar.gz", f"why-{name}"
+    expected = causes(answer(source, "-n", namespace))
+    assert expected and causes(answer(cut(tmp_path, source, "-n", namespace, "--logs"))) == expected
+
+
+def test_logs_come_only_on_request_and_a_finding_that_goes_with_them_is_told(tmp_path):
+    source, scope = RECORDINGS / "why/ready-and-refused.tar.gz", ("-n", "why-ready-and-refused")
+    with_logs = cut(tmp_path, source, *scope, "--logs")
+    assert "password authentication" in text_of(with_logs)
+    for path in (cut(tmp_path, source, *scope), cut(tmp_path, with_logs)):
+        assert "password authentication" not in text_of(path)
+        unchecked = str(answer(path, "deploy/web")["unchecked"])
+        assert "--logs" in unchecked and "found LoginRefused for deployment/web" in unchecked
+        in_process("check", "--from", path, "--ignore=history", status=1)
+
+
+def test_a_changed_command_is_told_and_not_kept(tmp_path):
+    path = cut(tmp_path, RECORDINGS / "why/bad-revision.tar.gz", "deploy/web", "-n", "why-bad-revision")
+    assert "exec cat" not in text_of(path) and "sleep 3600" not in text_of(path) and "packed" not in text_of(path)
+    assert answer(path)["findings"][0]["change"]["fields"] == ["command changed"]
+
+
+def test_no_environment_value_hook_or_last_words_are_kept(tmp_path):
+    container = {"name": "app", "image": "web:1", "env": [{"name": "MODE", "value": "s3cr3t-value"}]}
+    template = {"spec": {"containers": [container | {"args": ["s3cr3t-argument"]}]}}
+    ended = {"terminated": {"exitCode": 1, "reason": "Error", "message": "s3cr3t-last-words"}}
+    hook = 'Exec lifecycle hook ([sh -c s3cr3t-hook]) for Container "app" in Pod "web" failed'
+    metadata = {"name": "web", "namespace": "shop", "uid": "1", "annotations": {"note": "s3cr3t-note"}}
+    pod = {"kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+    pod["status"] = {"phase": "Failed", "containerStatuses": [{"name": "app", "state": ended}]}
+    selector = {"selector": {"matchLabels": {"app": "web"}}, "replicas": 1, "template": template}
+    owner = {"kind": "Deployment", "name": "web", "uid": "2", "controller": True}
+    deployment = {"kind": "Deployment", "metadata": metadata | {"uid": "2"}, "spec": selector}
+    revision = metadata | {"name": "web-1", "uid": "3", "labels": {"app": "web"}, "ownerReferences": [owner]}
+    replicas = {"kind": "ReplicaSet", "metadata": revision, "spec": selector}
+    event = {"kind": "Event", "involvedObject": metadata | {"kind": "Pod"}, "reason": "Failed", "message": hook}
+    (saved := tmp_path / "saved.json").write_text(
+        json.dumps({"kind": "List", "items": [pod, deployment, replicas, event]})
+    )
+    text = text_of(cut(tmp_path, saved, "-n", "shop"))
+    assert "web-1" in text and "lifecycle hook" in text
+    assert "s3cr3t" not in text and digest("s3cr3t-value") not in text
+
+
+def test_a_workloads_cut_names_no_other_pod_and_is_about_that_workload(tmp_path):
+    source = RECORDINGS / "why/init-waits.tar.gz"
+    path = cut(tmp_path, source, "deploy/web", "-n", "why-init-waits", "--logs")
+    with tarfile.open(source) as archive:
+        [other] = {part for name in archive.getnames() for part in name.split("/") if part.startswith("ledger-")}
+    assert other not in text_of(path)
+    assert causes(answer(path)) == causes(answer(source, "deploy/web", "-n", "why-init-waits"))
+    assert "was cut to deployment/web" in in_process("why", "-n", "bank", "--from", path, status=2).err
+
+
+def nodes_pods(source):
+    with tarfile.open(source) as archive:
+        [name] = [name for name in archive.getnames() if name.endswith("pods.json")]
+        return [pod["metadata"] for pod in json.load(archive.extractfile(name))["items"]]
+
+
+@pytest.mark.parametrize("name", ["fuse-shared-v2", "held-volume-v2", "csi-gone-v2", "finalizer-v2"])
+def test_a_cut_of_a_node_keeps_each_verdict_and_no_neighbours_name(name, tmp_path):
+    source = RECORDINGS / f"{name}.tar.gz"
+    pods = nodes_pods(source)
+    own = [pod for pod in pods if "deletionTimestamp" in pod][-1]
+    [before] = answer(source, own["name"], "-n", own["namespace"])["items"]
+    path = cut(tmp_path, source, own["name"], "-n", own["namespace"])
+    for question in ((), ("-A",), ("pods", "-A")):
+        for after in answer(path, *question)["items"]:
+            assert after["spec"] == before["spec"]
+    [after] = answer(path)["items"]
+    for field in ("cause", "forceDelete"):
+        assert after["status"]["diagnosis"][field] == before["status"]["diagnosis"][field]
+    text = text_of(path)
+    names = {pod["name"] for pod in pods if pod["name"] not in own["name"]}
+    names |= {pod["namespace"] for pod in pods} - {own["namespace"], "podthaw-system", "kube-system", "default"}
+    assert len(names) > 1 and [name for name in names if re.search(rf'"{name}"|/{name}\b(?!-)', text)] == []
+    assert "/proc/" not in "".join(tarfile.open(path).getnames())  # noqa: SIM115
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-9],
+        lambda text: text.replace('"at":1', '"at":1e300,"x":1', 1),
+        lambda text: text.replace('"creationTimestamp":"', '"creationTimestamp":"x'),
+    ],
+)
+def test_damaged_answers_refuse_the_recording(damage, tmp_path):
+    folder = tmp_path / "cut"
+    in_process("capture", folder, "-n", "why-probe-port", "--from", RECORDINGS / "why/probe-port.tar.gz")
+    (folder / "answers.json").write_text(damage((folder / "answers.json").read_text()))
+    assert "answers.json cannot be read" in in_process("why", "--from", folder, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-n", "shop", "--local"], "record it whole"),
+        (["--logs"], "--logs needs -n"),
+        (["--visit"], "give --node"),
+        (["svc/web", "-n", "why-probe-port", "--from", RECORDINGS / "why/probe-port.tar.gz"], "a workload or a pod"),
+        (["deploy/wbe", "-n", "why-probe-port", "--from", RECORDINGS / "why/probe-port.tar.gz"], "no Deployment wbe"),
+        (["-n", "bank", "--from", RECORDINGS / "why/probe-port.tar.gz"], "bank"),
+    ],
+)
+def test_what_cannot_be_cut_is_refused(arguments, words, tmp_path):
+    assert words in in_process("capture", tmp_path / "cut", *arguments, status=2).err
+    assert not (tmp_path / "cut").exists()
