@@ -139,6 +139,8 @@ def to_builtins(value: Any) -> Any:
         return {to_builtins(key): to_builtins(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return list(map(to_builtins, value))
+    if isinstance(value, Raw) and value:
+        return _json.loads(value)
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
     raise TypeError(f"the stand-in for msgspec cannot encode {type(value).__name__}")

@@ -6,6 +6,7 @@ This module and all that it imports are streamed to a stock Python. So they may 
 
 import os
 import select
+import signal
 import sys
 import threading
 import zlib
@@ -82,27 +83,53 @@ def _record(request: VisitRequest) -> bytes:
     return answer
 
 
-def _exit_when_nobody_reads() -> NoReturn:
-    poll = select.poll()
-    poll.register(_STDOUT, 0)  # an error or a hang-up is reported unasked
-    poll.poll()
+def _answer(request: bytes) -> bytes:
+    try:
+        return _record(msgspec.json.decode(request, type=VisitRequest))
+    except UnusableInput as error:
+        return _failure(str(error))
+    except Exception as error:
+        return _failure(f"the collector failed with {type(error).__name__}: {first_line(error)}")
+
+
+def _failure(why: str) -> bytes:
+    return f"{FAILURE}{why}\n".encode(errors="replace")
+
+
+def _exit(to_parent: int) -> NoReturn:
+    """A thread that is stuck in the kernel would keep the descriptors open, and the runtime waits for them to close."""
+    os.closerange(0, to_parent + 1)
     os._exit(0)
 
 
-def _failure(error: Exception) -> str:
-    if isinstance(error, UnusableInput):
-        return str(error)
-    return f"the collector failed with {type(error).__name__}: {first_line(error)}"
+def _exit_when_closed(to_parent: int) -> NoReturn:
+    poll = select.poll()
+    for output in (_STDOUT, to_parent):
+        poll.register(output, 0)  # an error or a hang-up is reported unasked
+    poll.poll()
+    _exit(to_parent)
+
+
+def _work(request: bytes, to_parent: int) -> NoReturn:
+    try:
+        threading.Thread(target=_exit_when_closed, args=(to_parent,), daemon=True).start()
+        sys.stdout.buffer.write(_answer(request))
+        sys.stdout.buffer.flush()
+    finally:
+        _exit(to_parent)
 
 
 def main(request: bytes) -> NoReturn:
-    threading.Thread(target=_exit_when_nobody_reads, daemon=True).start()
-    try:
-        answer = _record(msgspec.json.decode(request, type=VisitRequest))
-    except Exception as error:
-        answer = f"{FAILURE}{_failure(error)}\n".encode(errors="replace")
-    try:
-        sys.stdout.buffer.write(answer)
-        sys.stdout.buffer.flush()
-    finally:
-        os._exit(0)  # an orderly exit would take time, and could wait for a reader that hangs
+    """A process with a thread that is stuck in the kernel cannot end. So a child does the reading, and this one ends
+    once the child has closed its pipe. The loader has set an alarm for the deadline."""
+    seconds = signal.alarm(0)
+    from_child, to_parent = os.pipe()
+    if os.fork() == 0:
+        signal.alarm(seconds + 1)
+        os.close(from_child)
+        _work(request, to_parent)
+    os.close(to_parent)
+    if not select.select([from_child], [], [], seconds)[0]:
+        signal.alarm(1)  # stdout may be full
+        os.write(_STDOUT, _failure("the collector ran out of time: the node may be starved of CPU or disk I/O"))
+    os._exit(0)

@@ -22,6 +22,7 @@ _MARSHAL_VERSION = 4  # which every supported Python reads
 # At any depth, since some modules are imported on use:
 #   from podthaw.node import fuse, parse
 _OWN_IMPORT = re.compile(rb"^ *from (podthaw[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_TYPE_CHECKING = re.compile(rb"\nif TYPE_CHECKING:.*(?:\n    .*)+")
 
 
 def _top_file(name: str) -> Path:
@@ -53,7 +54,7 @@ def _own_files() -> dict[str, Path]:
         if path := _own_file(name):
             files[name] = path
             waiting.append(name.rpartition(".")[0] or name)
-            for module, members in _OWN_IMPORT.findall(path.read_bytes()):
+            for module, members in _OWN_IMPORT.findall(_TYPE_CHECKING.sub(b"", path.read_bytes())):
                 waiting.append(module.decode())
                 waiting += [(module + b"." + member).decode() for member in re.findall(rb"\w+", members)]
     return files

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 from podthaw.bundle.checks import CheckRecorder
-from podthaw.bundle.from_node import StoredReading, read_sources, recording_files
+from podthaw.bundle.from_node import StoredReading, read_base_sources, read_sources, recording_files
 from podthaw.bundle.sources import EvidenceSource, Observed, PodOfInterest
 from podthaw.errors import UnusableInput
 from podthaw.kube.pods import Pod
@@ -142,7 +142,9 @@ def _uids_with_volumes(tree: Tree) -> set[str]:
     return set(re.findall(r"/pods/([0-9a-f-]{32,36})/volume", mounts))
 
 
-def keep_what_is_read(source: Tree, with_evidence: bool = True, hangs: HangReader | None = None) -> Tree:
+def keep_what_is_read(
+    source: Tree, with_evidence: bool = True, hangs: HangReader | None = None, is_last: bool = True
+) -> Tree:
     """One sample of a recording. Give each the same `hangs`, so that a mount that does not answer is asked once."""
     hangs = hangs or HangReader(is_thorough=True)
     tee = _Tee(source)
@@ -152,7 +154,8 @@ def keep_what_is_read(source: Tree, with_evidence: bool = True, hangs: HangReade
     logged_kills(tee)
     _pool.run({hangs: partial(hangs.read_recording, tee)}, _READ_SECONDS)  # even a mount table can hang
     if with_evidence:
-        read_sources(tee, {uid: PodOfInterest(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
+        read = read_sources if is_last else read_base_sources  # a replay asks the others only of the last sample
+        read(tee, {uid: PodOfInterest(uid, {}) for uid in (*pod_uids(tee), *_uids_with_volumes(tee))})
     return tee.copy()
 
 
@@ -167,7 +170,7 @@ def _take_samples(live: LiveTree, samples: int, interval: float, with_evidence: 
     for index in range(samples):
         if index:
             time.sleep(interval)
-        taken.append(keep_what_is_read(live, with_evidence, hangs))
+        taken.append(keep_what_is_read(live, with_evidence, hangs, is_last=index == samples - 1))
     return taken
 
 

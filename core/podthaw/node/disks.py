@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -57,7 +58,7 @@ _WRITTEN_BYTES = 16 << 20
 _MEASURE_SECONDS = 15  # for all the owners of one read
 _MEASUREMENTS_TO_LIMIT = 40  # in the time that a growing pod has left
 _CAPTURE_STEP_SECONDS = 2  # between the surveys of a capture
-_NOTABLE_GAIN = {False: 256 << 10, True: 50}  # in one such step: in bytes, and in inodes
+_NOTABLE_GAIN = {False: 256 << 10, True: 50}  # in bytes, and in inodes
 _MAX_PLACES = 12
 _MAX_PIDS = 512  # of one container
 _STORAGE = "ephemeral-storage"
@@ -139,6 +140,20 @@ class _Level:
     surveyed_used: int = 0
 
 
+class _Survey(NamedTuple):
+    """A thorough read."""
+
+    began: float  # by time.monotonic
+    facts: DiskFacts
+    root: str
+    mounts: dict[str, Mount]  # by device, as are the gauges
+    gauges: dict[str, list[Gauge]]
+
+
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))
+
+
 def _total(places: list[Place], *kinds: Kind) -> int:
     return sum(place.bytes for place in places if place.kind in kinds)
 
@@ -188,7 +203,6 @@ class DiskReader:
         self._map: DiskMap | None = None
         self._mapped: tuple[float, set[str]] = (0, set())  # when, and the pods that had started by then
         self._levels: dict[tuple[str, bool], _Level] = {}  # by device, and whether it counts inodes
-        self._gauged: dict[str, Mount] = {}  # by device
         self._owners: dict[str | None, _Owner] = {}
         self._gone: list[tuple[float, _Track]] = []
         self._cgroups: dict[str, list[CgroupSubtree]] = {}
@@ -199,32 +213,37 @@ class DiskReader:
         self._image_bytes: int | None = None
         self._budget = _ROUTINE_BURST_SECONDS
         self._is_brief = False  # all its reads lie within one capture
-        self._surveyed: tuple[float, Reading[DiskFacts]] | None = None  # the last thorough read, and when it began
+        self._last_survey: _Survey | None = None
 
     def read_growth(self, tree: Tree, layout: CgroupLayout, scene: NodeScene) -> Reading[DiskFacts]:
         """For a capture, after its first thorough read. If a disk has grown since, this finds how fast, and where."""
-        if self._surveyed is None:
+        if (first := self._last_survey) is None:
             return self.read(tree, layout, scene, thorough=True)
-        began, facts = self._surveyed
-        first_at = self._read_at or scene.at
-        if not self._has_grown():
-            return facts
-        self._is_brief = True
-        for _ in range(2):
-            time.sleep(max(0, self._surveyed[0] + _CAPTURE_STEP_SECONDS - time.monotonic()))
-            facts = self.read(tree, layout, scene._replace(at=first_at + time.monotonic() - began), thorough=True)
+        facts: Reading[DiskFacts] = first.facts
+        if self._has_grown(first):
+            self._is_brief = True
+            began = first.began
+            for _ in range(2):
+                _sleep_until(began + _CAPTURE_STEP_SECONDS)
+                began = time.monotonic()
+                facts = self.read(tree, layout, scene._replace(at=first.facts.at + began - first.began), thorough=True)
         return facts
 
-    def _has_grown(self) -> bool:
-        assert self._map is not None
-        jobs = {device: partial(_statvfs, self._map.root, mount) for device, mount in self._gauged.items()}
+    def _has_grown(self, survey: _Survey) -> bool:
+        """Whether a filesystem has gained enough since that it, or a pod's limit, could run out."""
+        _sleep_until(survey.began + _CAPTURE_STEP_SECONDS / 2)
+        jobs = {device: partial(_statvfs, survey.root, mount) for device, mount in survey.mounts.items()}
+        seconds = time.monotonic() - survey.began
+        room_to_a_limit = min(owner.room for owner in self._owners.values())
         for device, status in self._stat_pool.run(jobs, 2).items():
             if status is None:
                 continue
-            used = {False: (status.f_blocks - status.f_bfree) * status.f_frsize, True: status.f_files - status.f_ffree}
-            for of_inodes, notable in _NOTABLE_GAIN.items():
-                level = self._levels.get((device, of_inodes))
-                if level and used[of_inodes] - level.points[-1][1] >= notable:
+            used_bytes = (status.f_blocks - status.f_bfree) * status.f_frsize
+            for gauge in survey.gauges.get(device, ()):
+                gained = (status.f_files - status.f_ffree if gauge.of_inodes else used_bytes) - gauge.used
+                room = gauge.room if gauge.of_inodes else min(gauge.room, room_to_a_limit)
+                growth = Growth(gained / seconds, seconds, is_brief=True)
+                if gained >= _NOTABLE_GAIN[gauge.of_inodes] and growth.uses_up(room, _EARLY * FORECAST_REACH):
                     return True
         return False
 
@@ -247,7 +266,6 @@ class DiskReader:
                 volumes.setdefault(uid, []).extend(owner.last.other_disks)
         mounts = {mount.device: mount for own in volumes.values() for _, mount in own if mount.type in LOCAL_TYPES}
         mounts |= disks.disks
-        self._gauged = mounts
         gauges = self._read_gauges(disks, mounts, now)
         own = {device: gauges[device] for device in disks.disks if device in gauges}
         is_survey = thorough or self._needs_survey(own, now)
@@ -267,7 +285,7 @@ class DiskReader:
         unread = tuple(mount.path for device, mount in disks.disks.items() if device not in own)
         facts = DiskFacts(now, found, self._pod_disks(found, volumes, gauges), unread, self._config.is_assumed)
         if thorough:
-            self._surveyed = began, facts
+            self._last_survey = _Survey(began, facts, disks.root, mounts, gauges)
         return facts
 
     def _disk_map(self, tree: Tree, scene: NodeScene) -> DiskMap:
@@ -343,7 +361,8 @@ class DiskReader:
             self._gone += [(now, track) for track in self._owners.pop(uid).tracks.values()]
         for uid in uids - self._owners.keys():
             pod = scene.pods.get(uid or "")
-            created = pod.metadata.creation_timestamp if pod else None
+            # A capture has not seen what the disk gained meanwhile, so any young pod would pass for the cause.
+            created = pod.metadata.creation_timestamp if pod and not thorough else None
             born_at = created.timestamp() - scene.boot_time if created else None
             room = min((limit for _, _, limit, _ in _limits(pod, [], True)), default=float("inf"))
             self._owners[uid] = _Owner(
@@ -510,13 +529,19 @@ class DiskReader:
         gone = [track.since(began, gauge.of_inodes) for _, track in self._gone if track.place.device == device]
         places += [replace(place, is_gone=True) for place in gone if (place.gained or 0) > 0]
         amounts = [used for at, used in level.points if at >= began] or [gauge.used]
-        return replace(
+        gauge = replace(
             gauge,
             places=_notable(places, gauge.of_inodes),
             is_compared=self._surveyed_before >= began,
             gained=max(amounts) - amounts[0],
             short_at=level.short_at if now - level.short_at < _REMEMBER_SECONDS else None,
         )
+        if self._is_brief and gauge.room <= 0:
+            # Whoever writes just now has not filled the disk, unless it holds much of what is over the threshold.
+            held = sum(place.amount(gauge.of_inodes) for place in gauge.growers)
+            if 2 * held <= -gauge.room or not held:
+                return replace(gauge, growth=None)
+        return gauge
 
     def _pod_disks(
         self, disks: tuple[NodeDisk, ...], volumes: dict[str, list[tuple[str, Mount]]], gauges: dict[str, list[Gauge]]
@@ -550,8 +575,8 @@ def _roles(disks: DiskMap) -> tuple[tuple[str, Mount | None], ...]:
 
 def _growth(points: list[Point], room: int, is_brief: bool) -> Growth | None:
     """None also where no pace could matter, or the growth is too small to have taken the disk past its threshold."""
-    if is_brief:  # a disk that is past its threshold has no use for a forecast, and its places still show their gains
-        return brief_growth(points) if room > 0 else None
+    if is_brief:
+        return brief_growth(points)
     gained = points[-1][1] - min(map(itemgetter(1), points))
     growth = steady_growth(points) if gained * _EARLY * FORECAST_REACH >= room else None
     return growth if growth and 2 * growth.per_second * growth.seconds > -room else None

@@ -6,6 +6,8 @@ A request could cost a call to an object store. And once a server has read one, 
 import os
 from functools import partial
 
+import msgspec
+
 from podthaw.api.stuck import MountEvidence
 from podthaw.node import mount_paths, parse
 from podthaw.node.mounts import descriptor_field
@@ -22,8 +24,12 @@ _MAX_FILES = 64  # of one process. A server opens /dev/fuse as it starts
 _pool = DeadlinePool(2)
 
 
+def _connection_file(mount: MountEvidence, name: str) -> str:
+    return f"{mount_paths.FUSE_CONNECTIONS}/{mount_paths.fuse_connection(mount)}/{name}"
+
+
 def _connection_number(tree: Tree, mount: MountEvidence, name: str) -> int | None:
-    path = f"{mount_paths.FUSE_CONNECTIONS}/{mount_paths.fuse_connection(mount)}/{name}"
+    path = _connection_file(mount, name)
     return parse.number(tree.measure(path, lambda: LiveTree(node_root(tree.prefix)).read(path)))
 
 
@@ -60,7 +66,14 @@ def _search(tree: LiveTree, mount: MountEvidence) -> FuseServer | None:
 
 def find_server(tree: Tree, mount: MountEvidence) -> FuseServer | None:
     """None if it cannot be told. This reads the open files of every process, so call it rarely."""
-    if not tree.is_live:
+
+    def search() -> bytes | None:
+        key = (tree.prefix, mount.device)
+        server = _pool.run({key: partial(_search, LiveTree(tree.prefix), mount)}, _SEARCH_SECONDS).get(key)
+        return msgspec.json.encode(server) if server else None
+
+    found = tree.measure(_connection_file(mount, "server.json"), search)
+    try:
+        return msgspec.json.decode(found, type=FuseServer) if found else None
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
-    key = (tree.prefix, mount.device)
-    return _pool.run({key: partial(_search, LiveTree(tree.prefix), mount)}, _SEARCH_SECONDS).get(key)

@@ -97,8 +97,7 @@ def _pod_mounts(node: NodeMounts, uid: str, details: list[ThreadDetails]) -> lis
 
 
 class HangDetails:
-    def __init__(self, finds_fuse_servers: bool) -> None:
-        self._finds_fuse_servers = finds_fuse_servers
+    def __init__(self) -> None:
         self._pool = DeadlinePool(8)
         self._fuse_servers: dict[str, tuple[float, FuseServer | None]] = {}  # by device, with the time of the search
 
@@ -143,7 +142,7 @@ class HangDetails:
             mounts,
             {task.tid: task.container_id for task in tasks},
             {pid: clip(status.command, 64) for pid, status in leaders.items() if status},
-            self._fuse_server(tree, evidence, now) if self._finds_fuse_servers else None,
+            None if is_brief else self._fuse_server(tree, evidence, now),
             is_brief,
         )
 

@@ -140,7 +140,7 @@ class HangReader:
 
     def __init__(self, is_thorough: bool = False) -> None:
         self._is_thorough = is_thorough
-        self._details = HangDetails(finds_fuse_servers=not is_thorough)
+        self._details = HangDetails()
         self._threads: dict[str, _PodThreads] = {}
         self._dead_mounts = DeadMountReader()
         self._hung_mounts = HungMountReader()
