@@ -25,7 +25,7 @@ test-node: $(VENV)  ## tests/node against the cluster that KUBECONFIG names, or 
 	@$(BIN)/python scripts/tools.py python go java nodejs >/dev/null  # the lab has no route out
 	$(if $(KUBECONFIG),,scripts/cluster) $(BIN)/pytest -v tests/node $(ARGS)
 
-demo: $(VENV)  ## a throwaway cluster, a busy pod, a full one, and one that hangs on a FUSE mount and is released
+demo: $(VENV)  ## a throwaway cluster in which why finds a missing Secret, throttling, a hung mount and an OOM kill
 	@scripts/cluster scripts/demo
 
 down: $(VENV)  ## removes the throwaway cluster

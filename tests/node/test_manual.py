@@ -23,7 +23,7 @@ DEMO_RELEASE=no scripts/demo
 CLEAN_UP = """
 kubectl annotate namespace default podthaw.dev/remediation-
 kubectl delete --ignore-not-found deployment/web namespace/shop pvc/data-db-0 pod/billing pod/uploads pod/bucket
-kubectl delete --ignore-not-found clusterrolebinding/on-call podthawconfig/default
+kubectl delete --ignore-not-found clusterrolebinding/on-call podthawconfig/default deployment/orders configmap/podthaw-demo
 """
 
 
