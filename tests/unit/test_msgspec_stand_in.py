@@ -73,6 +73,7 @@ def document_of(kind, chance, depth=0):
         int: [0, 1, -7, 2**53 + 1],
         float: [0, 0.0, 1.5, -1e-7, 1e22],
         str: TEXTS,
+        bytes: ["", "AP8="],
         datetime: [datetime(2026, 1, 5, 8, 0, 1, tzinfo=UTC).isoformat(), "2026-01-05T08:00:01.250000Z"],
         msgspec.Raw: ["a", ["kubepods", "pod1"]],
     }

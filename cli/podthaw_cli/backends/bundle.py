@@ -18,6 +18,7 @@ from podthaw.api.usage import NodeSpec, NodeStatus, NodeUsage, PodSnapshot, PodU
 from podthaw.bundle import archive
 from podthaw.bundle.capture import capture_samples, survey, survey_node, survey_node_totals
 from podthaw.bundle.case import case_of
+from podthaw.bundle.checks import record_checks
 from podthaw.bundle.from_node import evidence_of, read_base_sources, read_sources
 from podthaw.bundle.model import Bundle, GetNodeUsage, ListNodeUsages, Query, Subject
 from podthaw.bundle.recording import Recording, RecordingReader, unpack_recording
@@ -67,7 +68,7 @@ from podthaw_cli.backends.history import (
     placements_from_pods,
 )
 from podthaw_cli.backends.logs import collect_in_scope
-from podthaw_cli.backends.node_checks import record_checks, recorded_pod_disks, with_recorded_checks
+from podthaw_cli.backends.node_checks import recorded_pod_disks, with_recorded_checks
 from podthaw_cli.backends.shutdowns import recorded_shutdowns
 from podthaw_cli.freshness import is_stale
 from podthaw_cli.scope import THIS_NODE, Scope

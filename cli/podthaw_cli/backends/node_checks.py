@@ -6,7 +6,6 @@ import msgspec
 
 from podthaw.api.usage import NodeStatus
 from podthaw.bundle.checks import READ_AT_REPLAY, StoredCheck, check_path
-from podthaw.bundle.checks import record_checks as record_checks
 from podthaw.bundle.node_readers import READERS
 from podthaw.errors import first_line
 from podthaw.explain.node_health.checks import CHECKS, NodeCheck

@@ -5,6 +5,7 @@ msgspec then decodes and checks on the laptop. It does not check `Meta` constrai
 instantiated in a visit, so each one's `__init__` is compiled only at its first use.
 """
 
+import binascii
 import json as _json
 import math
 import sys
@@ -139,8 +140,10 @@ def to_builtins(value: Any) -> Any:
         return {to_builtins(key): to_builtins(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return list(map(to_builtins, value))
-    if isinstance(value, Raw) and value:
+    if isinstance(value, Raw):
         return _json.loads(value)
+    if isinstance(value, bytes):
+        return binascii.b2a_base64(value, newline=False).decode()
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
     raise TypeError(f"the stand-in for msgspec cannot encode {type(value).__name__}")
@@ -190,6 +193,8 @@ def _converted(value: Any, kind: Any) -> Any:
         return next((one for own in arguments if (one := _converted(value, own)) is not NODEFAULT), NODEFAULT)
     if kind is Raw:
         return Raw(encode(value))
+    if kind is bytes and found is str:
+        return binascii.a2b_base64(value, strict_mode=True)
     if kind is float and found is int:
         return float(value)
     if kind is datetime and found is str:

@@ -8,6 +8,7 @@ import marshal
 import re
 import zlib
 from collections.abc import Iterator
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER, find_spec
 from pathlib import Path
@@ -25,6 +26,7 @@ _OWN_IMPORT = re.compile(rb"^ *from (podthaw[\w.]*) import (\([^)]*|.*)", re.MUL
 _TYPE_CHECKING = re.compile(rb"\nif TYPE_CHECKING:.*(?:\n    .*)+")
 
 
+@cache
 def _top_file(name: str) -> Path:
     spec = find_spec(name)
     if spec is None or not (spec.origin or "").endswith(".py"):
@@ -77,20 +79,24 @@ def module_files() -> dict[str, Path]:
 
 
 def _packed(modules: dict[str, tuple[bool, bytes]]) -> bytes:
-    return zlib.compress(marshal.dumps(modules, _MARSHAL_VERSION), 2)
+    return zlib.compress(marshal.dumps(modules, _MARSHAL_VERSION), 1)
 
 
-def pack(request: bytes) -> bytes:
+@cache
+def _code() -> dict[str, bytes]:
+    """The same for each node."""
     source, bytecode = {}, {}
     for name, path in module_files().items():
         is_package = path.name == "__init__.py"
         source[name] = is_package, path.read_bytes()
         bytecode[name] = is_package, marshal.dumps(SourceFileLoader(name, str(path)).get_code(name))
-    payload = {
+    return {
         "importer": Path(__file__).with_name("importer.py").read_bytes(),
         "magic": MAGIC_NUMBER,
         "bytecode": _packed(bytecode),
         "source": _packed(source),
-        "request": request,
     }
-    return marshal.dumps(payload, _MARSHAL_VERSION)
+
+
+def pack(request: bytes) -> bytes:
+    return marshal.dumps(_code() | {"request": request}, _MARSHAL_VERSION)
