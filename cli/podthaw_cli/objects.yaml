@@ -174,6 +174,16 @@ rules:
   # To find the node or the running pod that is named, with no right to read a pod's spec.
   - {apiGroups: [podthaw.dev], resources: [nodeusages, podusages], verbs: [get]}
 ---
+# Part of no built-in role: it reads the processes, stacks and mounts of any whole node, with no shell there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: podthaw-capture}
+rules:
+  # The admission policy podthaw-capture asks for the verb capture.
+  - {apiGroups: [podthaw.dev], resources: [historyrequests], verbs: [get, create, delete, capture]}
+  - {apiGroups: [podthaw.dev], resources: [historyanswers], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
 # Bind this to whoever scrapes podthaw.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -466,7 +476,8 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: podthaw-release}
 spec: {policyName: podthaw-release, validationActions: [Deny]}
 ---
-# A recording shows a whole node, so asking for one takes the right that taking it with kubectl exec would.
+# A recording shows a whole node, so asking for one takes the right that taking it with kubectl exec would,
+# or the verb capture, which only the role podthaw-capture has.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: podthaw-capture}
@@ -479,8 +490,9 @@ spec:
     - expression: >-
         !has(dyn(object.spec).capture)
         || authorizer.group('').resource('pods').subresource('exec').namespace(request.namespace).check('create').allowed()
+        || authorizer.group('podthaw.dev').resource('historyrequests').namespace(request.namespace).check('capture').allowed()
       reason: Forbidden
-      message: a capture of a node is only for those who may exec in podthaw's pods
+      message: a capture of a node is only for those who may exec in podthaw's pods, or have the role podthaw-capture
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

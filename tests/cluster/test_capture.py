@@ -3,7 +3,7 @@
 import json
 import os
 
-from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NODE_USAGE, POD
+from podthaw.api.kinds import HISTORY_ANSWER, HISTORY_REQUEST, NODE_USAGE, POD, POD_USAGE
 from podthaw.api.record import NAMESPACE, SIDECAR_LABELS
 from tests.support.fake_node import put
 from tests.support.kube import dig, items, throughout, until
@@ -29,6 +29,23 @@ def test_a_capture_goes_through_the_api_server_for_those_who_may_exec(world, kub
     assert "through the API server (cannot exec: error dialing" in capture("r.tar.gz", "--interval=0.1")
     assert [usage["metadata"]["name"] for usage in items("top", "-A", "--from", tmp_path / "r.tar.gz")] == ["web"]
     assert "at most 120 s" in capture("long.tar.gz", "--samples=600", status=2)
+
+    recorder = f"{world.namespace}-recorder"
+    for role in ("view", "podthaw-capture"):
+        assert "ask for the role podthaw-capture" in capture("refused.tar.gz", "--as", recorder, status=2)
+        kube.kubectl(
+            "create", "clusterrolebinding", f"{recorder}-{role}", f"--clusterrole={role}", f"--user={recorder}"
+        )
+    until(lambda: kube.kubectl("get", "node", node.name, f"--as={recorder}", check=False).returncode == 0, 10)
+    assert "(you may not exec in its sidecar)" in capture("no-exec.tar.gz", "--interval=0.1", "--as", recorder)
+    assert len(items("top", "-A", "--from", tmp_path / "no-exec.tar.gz")) == 1
+
+    # The cut has the sidecar's figures, and takes no right to the node.
+    until(lambda: dig(kube.get(POD_USAGE, "web", world.namespace), "status.cpu"))
+    kube.cli("capture", tmp_path / "cut.tar.gz", "-n", world.namespace, "--since=10m")
+    [usage] = items("top", "--from", tmp_path / "cut.tar.gz")
+    assert usage["metadata"]["name"] == "web" and "cpu" in usage["status"]
+    kube.cli("history", "web", "--from", tmp_path / "cut.tar.gz")
     assert not list(kube.items(HISTORY_REQUEST, NAMESPACE))
     until(lambda: not list(kube.items(HISTORY_ANSWER, NAMESPACE)))
 

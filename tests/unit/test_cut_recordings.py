@@ -148,3 +148,29 @@ def test_damaged_answers_refuse_the_recording(damage, tmp_path):
 def test_what_cannot_be_cut_is_refused(arguments, words, tmp_path):
     assert words in in_process("capture", tmp_path / "cut", *arguments, status=2).err
     assert not (tmp_path / "cut").exists()
+
+
+def test_a_holder_outside_the_cut_loses_its_name_and_keeps_its_part(tmp_path):
+    source = RECORDINGS / "held-volume-v2.tar.gz"
+    [before] = answer(source, "volume")["items"]
+    [holder] = before["status"]["evidence"]["holders"]
+    path = cut(tmp_path, source, "volume", "-n", before["spec"]["namespace"])
+    assert holder["unit"] not in text_of(path) and f"{holder['command']} (PID" not in text_of(path)
+    assert re.search(
+        r"other-\d \(PID 906\) of other-\d has its working directory", in_process("why", "--from", path).out
+    )
+
+
+@pytest.mark.parametrize(
+    ("pod", "kept", "left_out"),
+    [
+        ("deleted", ["/tmp/spool", "disk_writer"], ["/log ", '"log"']),
+        ("log", ["A disk of the node is filling up"], ["/tmp/spool", "disk_writer", "/deleted", '"deleted"']),
+    ],
+)
+def test_a_nodes_finding_keeps_its_details_only_in_the_culprits_cut(pod, kept, left_out, tmp_path):
+    source = RECORDINGS / "sick-nodes/disk-deleted.tar.gz"
+    path = cut(tmp_path, source, pod, "-n", "test-9x67p")
+    assert causes(answer(path)) == causes(answer(source, pod))
+    assert all(words in str(answer(path)["findings"]) for words in kept)
+    assert [words for words in left_out if words in text_of(path)] == []

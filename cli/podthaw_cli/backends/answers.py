@@ -152,17 +152,11 @@ class AnsweredReplay(Replay):
         return {Subject.of_object(one)._replace(uid=None): one for one in found if isinstance(one, ApiObject | Pod)}
 
     def _read(self, query: Query[Any]) -> Reading[Any]:
-        key = key_of(query)
-        if not self._is_cut:
-            is_of_the_samples = key.query.endswith(("NodeUsage", "NodeUsages"))
-            if key in self._readings and not is_of_the_samples:
-                return self._readings[key]
-            saved = super()._read(query)
-            if isinstance(query, Get) and isinstance(better := self._from_a_whole_list(query), ApiObject | Pod):
-                return better
-            return saved
-        if key in self._readings:
+        if (key := key_of(query)) in self._readings:
             return self._readings[key]
+        if not self._is_cut:
+            found = self._from_a_whole_list(query) if isinstance(query, Get) else None
+            return found if isinstance(found, ApiObject | Pod) else super()._read(query)
         if isinstance(query, Get | ListAll):
             return self._from_a_whole_list(query)
         return LOGS_NOT_SAVED if isinstance(query, ReadLog) else Unread(str(query), NOT_SAVED)

@@ -17,7 +17,7 @@ from podthaw.api.record import Json, format_time
 from podthaw.api.usage import PodSnapshot
 from podthaw.bundle.answers import Answers, Cut, StoredAnswer, answers_of
 from podthaw.bundle.cutting import cut_answers
-from podthaw.bundle.model import ListSnapshots, Subject
+from podthaw.bundle.model import GetNodeUsage, ListEventsWithReason, ListNodeUsages, ListSnapshots, Subject
 from podthaw.bundle.recording import Recording
 from podthaw.bundle.redaction import redacted
 from podthaw.errors import UnusableInput
@@ -62,7 +62,11 @@ class _Questions:
         if self.transcript.now is not None:
             self.ask(scope, _PAST)
         subjects = [subject for finding in first.findings for subject in (finding.subject, *finding.affects)]
-        own = [one for one in subjects if one.kind in API_KINDS and one.namespace and scope.namespace in (None, one.namespace)]  # fmt: skip
+        own = [
+            one
+            for one in subjects
+            if one.kind in API_KINDS and one.namespace and scope.namespace in (None, one.namespace)
+        ]
         for subject in list(dict.fromkeys(own))[:_MAX_FOLLOW_UPS]:
             words = (f"{subject.kind}/{subject.name}",)
             with suppress(UnusableInput):  # it may be gone
@@ -80,7 +84,13 @@ def add_answers_of_node(recording: Recording, cluster: Backend, scope: Scope, no
     backend, _, _, first = questions.ask(scope)
     questions.ask_in_every_way(scope, first)
     questions.ask(replace(scope, node=None, words=(f"{NODE.name}/{node}",)))
-    stored = [answer for answer in questions.stored() if "NodeUsage" not in answer.key.query]
+    # The recording has the node's own evidence and endings already. Those of other nodes do not belong in it.
+    left_out = (GetNodeUsage.__name__, ListNodeUsages.__name__, ListSnapshots.__name__)
+    stored = [answer for answer in questions.stored() if answer.key.query not in left_out]
+    names = {subject.name for subject in questions.visited}
+    for answer in stored:
+        if answer.key.query == ListEventsWithReason.__name__ and answer.unread is None:
+            answer.value = [e for e in answer.value if e.involved_object.name in names or e.reporting_instance == node]
     recording.answers_document = redacted(Answers(Cut(node=node), pods=backend.pods(), answers=stored), with_logs=False)
 
 
@@ -189,9 +199,23 @@ def _missed(recording: Recording, live: Explanation, cut: Cut, inside: _Inside, 
     return missed
 
 
+def _visit_nodes(source: Backend, scope: Scope) -> list[str]:
+    """Those that `why --visit` would. Returns what the visits leave open."""
+    from podthaw_cli.commands.visiting import visit_nodes_of, with_what_visits_leave_open
+
+    backend, asked, found, first = ask_why(source, scope, None, HistoryCache())
+    _cut_of(backend, asked, found, scope.node, first)  # a subject that is refused must cost no visit
+    visit_nodes_of(backend, scope, first)
+    backend.notices.clear()
+    left_open = with_what_visits_leave_open(backend, scope, first._replace(unchecked=[])).unchecked
+    notify(*backend.notices, *(f"Not checked: {gap.what} ({gap.why})." for gap in left_open))
+    return list(map(str, left_open))
+
+
 def cut_recording(source: Backend, scope: Scope, with_logs: bool, since: str | None) -> Recording:
     """It has no samples: a kernel's files cannot be cut. What they tell of the cut's pods is in its answers."""
     source, scope = as_it_was_asked(source, scope)
+    left_open = _visit_nodes(source, scope) if scope.visit else []
     questions = _Questions(source, scope)
     backend, asked, found, live = questions.ask(scope)
     cut = _cut_of(backend, asked, found, scope.node, live)
@@ -222,7 +246,7 @@ def cut_recording(source: Backend, scope: Scope, with_logs: bool, since: str | N
         nodes = {pod.spec.node_name for pod in own} | {record.spec.node_name for record in answers.stuck}
         answers.nodes = [usage for usage in whole.nodes() if usage.metadata.name in nodes]
     answers.answers = questions.stored()
-    answers.missing = list(source.unread)
+    answers.missing = [*source.unread, *left_open]
     answers.notices = list(dict.fromkeys(backend.notices))
 
     document = redacted(answers, with_logs)

@@ -42,7 +42,9 @@ from podthaw.bundle.model import (
 )
 
 OUTSIDE = "outside what the recording was cut to"
-_WORKLOADS = [kind.name for kind in (DEPLOYMENT, STATEFUL_SET, DAEMON_SET, REPLICA_SET, JOB, CRON_JOB, CONTROLLER_REVISION)]  # fmt: skip
+_WORKLOADS = [
+    kind.name for kind in (DEPLOYMENT, STATEFUL_SET, DAEMON_SET, REPLICA_SET, JOB, CRON_JOB, CONTROLLER_REVISION)
+]
 _BUILT_IN_NAMESPACES = ("default", "kube-system", "kube-public", "kube-node-lease")
 _IN_EVERY_CLUSTER = frozenset(
     (
@@ -56,6 +58,7 @@ _NODE_FIELDS = (
     *("memoryTotalBytes", "memoryAvailableBytes", "memoryWorkingSetBytes", "unchecked", "unavailable", "sidecar"),
 )
 _POD_SPEC_FIELDS = ("nodeName", "resources", "overhead", "priority", "hostNetwork", "schedulerName")
+_PORT_FIELDS = ("containerPort", "hostPort", "protocol", "name")
 # These hold the API's own words, which a namespace called Running or v1 must not change.
 _NO_NAMES = ("query", "kind", "apiVersion", "type", "status", "phase", "cause", "source", "state", "by", "action")
 _NAME = re.compile(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?")
@@ -103,6 +106,9 @@ class Aliases:
             self._aliases[name] = next(self._unused)
             self._kept.add(self._aliases[name])
         return self._aliases[name]
+
+    def keep(self, names: Iterable[str]) -> None:
+        self._kept.update(names)
 
     def hide(self, *names: str | None) -> None:
         """Has them replaced in sentences too."""
@@ -182,6 +188,8 @@ class _Cutter:
         for part in (*statuses, *evidence):
             tasks = part["tasks"] if isinstance(part.get("tasks"), list) else part.get("processes", ())
             words.update(task.get("command", "") for task in tasks)
+            # The node's kubelet and runtime are nobody's workload, and a next step names their units.
+            map_strings(_only(part, ("daemons", "shims", "services")), note)
         return words
 
     def hide_object(self, subject: Subject) -> None:
@@ -220,15 +228,19 @@ class _Cutter:
         return pod is not None and self._is_inside(Subject(POD.name, pod["name"], pod.get("namespace")))
 
     def _node_finding(self, finding: Json) -> Json:
-        """Its sentences stay only if the cut is the one culprit. Otherwise it reads as it does for a team."""
+        """Its sentences stay only if the heaviest culprit, whom they tell of, is in the cut."""
         culprits = finding.get("culprits", [])
         own = [culprit for culprit in culprits if self._is_own_pod(culprit.get("pod"))]
+        self.aliases.keep(culprit.get("command", "") for culprit in own)
         self.hide_neighbours([culprit for culprit in culprits if culprit not in own])
+        for victim in finding.get("victims", ()):
+            self.hide_neighbours({"pod": victim})
         kept = _only(finding, ("type", "reason", "since", "likely", "warning", "secondsLeft", "wholeNode", "endedAt"))
         kept |= _only(finding, ["interrupted"])
         kept["victims"] = list(filter(self._is_own_pod, finding.get("victims", ())))
-        if own and own == culprits:
-            return kept | _only(finding, ("summary", "nextStep", "about", "culprits"))
+        self.aliases.hide(*(culprit.get("detail") for culprit in culprits if culprit not in own))
+        if own and own[0] == culprits[0]:
+            return kept | _only(finding, ("summary", "nextStep", "about")) | {"culprits": own}
         # The first culprit takes the blame, so one from outside must keep its place.
         unnamed = {"pod": {"name": "other", "namespace": "other"}}
         kept["culprits"] = [culprit if culprit in own else unnamed for culprit in culprits] if own else []
@@ -284,9 +296,9 @@ class _Cutter:
             kept_spec[field] = [
                 _only(container, ("resources", "restartPolicy"))
                 | {"name": self.aliases.of(container["name"])}
-                | {"ports": [_only(port, ("containerPort", "hostPort", "protocol")) for port in container.get("ports", ())]}
+                | {"ports": [_only(port, _PORT_FIELDS) for port in container.get("ports", ())]}
                 for container in spec.get(field, ())
-            ]  # fmt: skip
+            ]
             kept_status[statuses] = list(map(self._container_status, status.get(statuses, ())))
         if pod["metadata"].get("namespace") == self._namespace:  # it may use the same claim
             claims = [_only(volume, ["persistentVolumeClaim"]) for volume in spec.get("volumes", ())]
@@ -340,6 +352,8 @@ class _Cutter:
         key, value = dict(answer["key"]), answer.get("value")
         query = key["query"]
         subject = Subject(key.get("kind", ""), key.get("name", ""), key.get("namespace"))
+        if value in (None, []) and not answer.get("unread", {}).get("why") and "selector" not in key:
+            return answer  # a guess that led nowhere, such as the namespace invalid for the host ledger.invalid
         if subject.namespace not in (None, self._namespace):
             self.hide_object(Subject(NAMESPACES.name, subject.namespace or ""))
             if "selector" in key:

@@ -442,5 +442,7 @@ def pack_recording(recording: Recording) -> Entries:
     if recording.history is not None:
         entries[_HISTORY] = codec.encode_reports(recording.history)
     if recording.answers_document is not None:
-        entries[ANSWERS_FILE] = json.dumps(recording.answers_document, separators=(",", ":")).encode()
+        entries[ANSWERS_FILE] = data = json.dumps(recording.answers_document, separators=(",", ":")).encode()
+        if excess := _ANSWERS_LIMITS.excess(data):
+            raise UnusableInput(f"the recording would be too large to read ({excess}): cut it to one workload")
     return entries | _pack_objects(recording)

@@ -34,7 +34,7 @@ def _redact_template(part: Any, salt: str, key: str = "") -> Any:
         return part
     redacted: Json = {}
     for name, inner in part.items():
-        if name in _PRIVATE_LISTS:
+        if name in _PRIVATE_LISTS and inner:
             redacted[name] = {"value": _hidden(inner, salt)}  # a change of a `value` is told without the value
         elif name in _PRIVATE_MAPS and isinstance(inner, dict):
             redacted[name] = {entry: _hidden(value, salt) for entry, value in inner.items()}
