@@ -65,6 +65,11 @@ EXAMPLES = {
         "install --mode DryRun --timeout 3m": "only report what it would remedy",
     },
     "uninstall": {"uninstall": "remove all of it", "uninstall --keep-history": "leave the history on the nodes"},
+    "mcp": {
+        "mcp --context staging": "the command for an assistant's list of MCP servers",
+        "mcp --no-logs": "and keep containers' logs from the model",
+        "mcp --from node1.tar.gz": "answer from a recording",
+    },
     "k9s": {"k9s": "save it with: podthaw k9s > ~/.config/k9s/plugins/podthaw.yaml"},
     "completion": {"completion bash": "load it with: source <(podthaw completion bash)"},
 }

@@ -309,6 +309,33 @@ def uninstall(scope: Scope, **options: Any) -> int:
     return run_uninstall(scope, **options)
 
 
+@podthaw.command()
+@scoped(
+    *CONNECTION_OPTIONS,
+    click.option("-n", "--namespace", metavar="NAME", help="For a call that names none. Default: the context's."),
+    click.option(
+        "--from",
+        "recording",
+        type=click.Path(path_type=Path, allow_dash=True, readable=False),
+        metavar="PATH",
+        help="Answer from a recording, or saved objects.",
+    ),
+    click.option("--no-logs", "skips_logs", is_flag=True, help="Read no container's log."),
+)
+def mcp(scope: Scope) -> None:
+    """Serve read-only tools to an assistant, over the Model Context Protocol on standard input and output.
+
+    The tools are findings, usage, history, endings and recommendations. They use your own rights, and cannot release,
+    visit or inspect. What they answer, which includes quotes from containers' logs, goes to the model's provider.
+    """
+    from podthaw.extras import require_extra
+
+    require_extra("mcp")
+    from podthaw_cli.mcp.server import serve
+
+    serve(scope)
+
+
 @podthaw.command(options_metavar="")
 @click.argument("from_k9s", nargs=-1, metavar="")
 def k9s(from_k9s: tuple[str, ...]) -> None:

@@ -5,7 +5,8 @@ import os
 import ssl
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies_environment
@@ -87,24 +88,35 @@ def _tls_file_versions(settings: Configuration) -> list[tuple[int, int]]:
     return [(stat.st_mtime_ns, stat.st_size) for stat in map(os.stat, paths)]
 
 
+@contextmanager
+def _explaining(path: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UnusableInput:
+        raise
+    except Exception as error:  # the loaders pass on whatever YAML and files raise
+        named = path or os.environ.get("KUBECONFIG") or "~/.kube/config"
+        problem = f"cannot use the kubeconfig {named}: {first_line(error).rstrip('.')}"
+        raise UnusableInput(f"{problem}. Set KUBECONFIG or --context") from error
+
+
+def chosen_context(path: str | None, context: str | None) -> KubeContext:
+    """From the given kubeconfig, else KUBECONFIG, else ~/.kube/config. An empty one means the pod's service account."""
+    with _explaining(path):
+        files = kubeconfig_paths(path)
+        if files or path or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
+            return load_context(files, context)
+    return KubeContext({}, {}, None)
+
+
 class Connection:
     def __init__(self, path: str | None, context: str | None, impersonation: Impersonation) -> None:
-        """Uses the given kubeconfig, else KUBECONFIG, else ~/.kube/config, else the pod's service account."""
         self._lock = threading.Lock()  # so that one thread renews the credentials for all
         self._expires_at = float("inf")
-        self._context = KubeContext({}, {}, None)
-        try:
-            files = kubeconfig_paths(path)
-            if files or path or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-                self._context = load_context(files, context)
+        self._context = chosen_context(path, context)
+        with _explaining(path):
             self._impersonation = _impersonation_headers(self._context.user, impersonation)
             self._load()
-        except UnusableInput:
-            raise
-        except Exception as error:  # the loaders pass on whatever YAML and files raise
-            named = path or os.environ.get("KUBECONFIG") or "~/.kube/config"
-            problem = f"cannot use the kubeconfig {named}: {first_line(error).rstrip('.')}"
-            raise UnusableInput(f"{problem}. Set KUBECONFIG or --context") from error
         self.namespace = self._context.namespace or "default"
 
     def _load(self) -> None:

@@ -35,6 +35,7 @@ class KubeContext(NamedTuple):
     namespace: str | None
     cluster_name: str = ""
     user_name: str = ""
+    name: str = ""
 
 
 def kubeconfig_paths(explicit: str | None) -> list[Path]:
@@ -74,7 +75,7 @@ def load_context(files: list[Path], context: str | None) -> KubeContext:
     namespace = chosen.get("namespace")
     user_name = str(chosen.get("user", ""))
     user = entries.get(("user", user_name), {})
-    return KubeContext(cluster, user, namespace and str(namespace), str(chosen["cluster"]), user_name)
+    return KubeContext(cluster, user, namespace and str(namespace), str(chosen["cluster"]), user_name, str(context))
 
 
 class Credential(NamedTuple):
