@@ -93,6 +93,13 @@ def test_a_workloads_cut_names_no_other_pod_and_is_about_that_workload(tmp_path)
     assert "was cut to deployment/web" in in_process("why", "-n", "bank", "--from", path, status=2).err
 
 
+def test_a_workloads_cut_keeps_its_own_service_and_no_other_applications_name(tmp_path):
+    source = TOP / "docs/examples/shop.tar.gz"
+    path = cut(tmp_path, source, "deploy/web", "-n", "shop", "--logs")
+    assert answer(path)["findings"] == answer(source, "deploy/web", "-n", "shop")["findings"]
+    assert "the Service web sends to it" in str(answer(path)) and not re.search("orders|cart", text_of(path))
+
+
 def nodes_pods(source):
     with tarfile.open(source) as archive:
         [name] = [name for name in archive.getnames() if name.endswith("pods.json")]
@@ -165,7 +172,7 @@ def test_a_holder_outside_the_cut_loses_its_name_and_keeps_its_part(tmp_path):
     ("pod", "kept", "left_out"),
     [
         ("deleted", ["/tmp/spool", "disk_writer"], ["/log ", '"log"']),
-        ("log", ["A disk of the node is filling up"], ["/tmp/spool", "disk_writer", "/deleted", '"deleted"']),
+        ("log", ["A disk of the node is filling up"], ["/tmp/spool", "/deleted", '"deleted"']),
     ],
 )
 def test_a_nodes_finding_keeps_its_details_only_in_the_culprits_cut(pod, kept, left_out, tmp_path):

@@ -4,6 +4,7 @@ For a cut, it then replays the result. A finding that the replay misses, as for 
 that the recording cannot look healthier than the cluster did.
 """
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import cast
 import msgspec
 
 from podthaw.api.history import MAX_HISTORY_POINTS, HistorySpec
-from podthaw.api.kinds import NAMESPACES, NODE, POD
+from podthaw.api.kinds import NAMESPACES, NODE, POD, SERVICE
 from podthaw.api.record import Json, format_time
 from podthaw.api.usage import PodSnapshot
 from podthaw.bundle.answers import Answers, Cut, StoredAnswer, answers_of
@@ -253,7 +254,9 @@ def cut_recording(source: Backend, scope: Scope, with_logs: bool, since: str | N
     if since:
         in_cut = source.about(replace(around, node=cut.node))
         document["history"] = msgspec.to_builtins(_history(in_cut, cut, since, inside))
-    recording = _recording_of(cut_answers(document, inside, questions.visited, _others(whole, cut)))
+    sentences = " ".join(f"{finding.summary} {finding.next_step}" for finding in live.findings)
+    named = {Subject(SERVICE.name, word, cut.namespace) for word in re.findall(r"[a-z0-9-]+", sentences)}
+    recording = _recording_of(cut_answers(document, inside, questions.visited | named, _others(whole, cut)))
     assert recording.answers_document is not None
     missed = _missed(recording, live, cut, inside, with_logs)
     recording.answers_document["missing"] = [*recording.answers_document.get("missing", ()), *missed]

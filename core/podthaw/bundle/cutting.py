@@ -16,15 +16,19 @@ from itertools import count
 from typing import Any
 
 from podthaw.api.kinds import (
+    CLAIM,
     CONTROLLER_REVISION,
     CRON_JOB,
     DAEMON_SET,
     DEPLOYMENT,
+    DISRUPTION_BUDGET,
+    ENDPOINT_SLICE,
     JOB,
     LEASE,
     NAMESPACES,
     POD,
     REPLICA_SET,
+    SERVICE,
     STATEFUL_SET,
 )
 from podthaw.api.node_health import NODE_CONDITIONS
@@ -45,6 +49,7 @@ OUTSIDE = "outside what the recording was cut to"
 _WORKLOADS = [
     kind.name for kind in (DEPLOYMENT, STATEFUL_SET, DAEMON_SET, REPLICA_SET, JOB, CRON_JOB, CONTROLLER_REVISION)
 ]
+_OF_AN_APPLICATION = (SERVICE.name, ENDPOINT_SLICE.name, CLAIM.name, DISRUPTION_BUDGET.name)
 _BUILT_IN_NAMESPACES = ("default", "kube-system", "kube-public", "kube-node-lease")
 _IN_EVERY_CLUSTER = frozenset(
     (
@@ -144,6 +149,7 @@ class Aliases:
 class _Cutter:
     def __init__(self, document: Json, is_inside: IsInside, visited: set[Subject]) -> None:
         self._namespace: str = document["cut"]["namespace"]
+        self._is_whole_namespace = "name" not in document["cut"]
         self._is_inside = is_inside
         self._visited = visited
         self._uids = {pod["metadata"]["uid"] for pod in document.get("pods", ())}
@@ -157,6 +163,8 @@ class _Cutter:
             return False
         if subject.kind == POD.name or subject.kind in _WORKLOADS:
             return not self._is_inside(subject)
+        if subject.kind in _OF_AN_APPLICATION and not self._is_whole_namespace and subject not in self._visited:
+            return True
         return subject.namespace != self._namespace
 
     def _own_words(self, document: Json) -> set[str]:
@@ -308,7 +316,7 @@ class _Cutter:
     def object(self, kind: str, found: Json) -> Json:
         subject = _subject_of(kind, found)
         if claim := found.get("spec", {}).get("claimRef"):
-            self.hide_object(Subject("PersistentVolumeClaim", claim.get("name", ""), claim.get("namespace")))
+            self.hide_object(Subject(CLAIM.name, claim.get("name", ""), claim.get("namespace")))
             if claim.get("namespace") != self._namespace:  # its path or its export is another's mount
                 fields = ("capacity", "accessModes", "storageClassName", "volumeMode", "claimRef", "nodeAffinity")
                 return found | {"spec": _only(found["spec"], fields)}
@@ -319,6 +327,10 @@ class _Cutter:
         for owner in metadata.get("ownerReferences", ()):
             if owner.get("kind") != "Node":
                 self.aliases.hide(owner.get("name"))
+        # Such as app=orders, on the pod orders-5b5cfc86c8-srk5x
+        self.aliases.hide(
+            *(value for value in metadata.get("labels", {}).values() if subject.name.startswith(f"{value}-"))
+        )
         is_near = subject.namespace == self._namespace
         if is_near and (kind != POD.name or subject in self._visited):  # the answer leads to it
             return found
@@ -328,7 +340,7 @@ class _Cutter:
         if kind == POD.name:
             return self._stripped_pod(found) | {"metadata": metadata}
         spec = _only(found.get("spec", {}), ("replicas", "ports", "type", "clusterIP"))
-        if kind == "Service":
+        if kind == SERVICE.name:
             spec["selector"] = self._labels(found.get("spec", {}).get("selector") or {})
         kept = _only(found, ("apiVersion", "kind", "endpoints", "ports", "addressType"))
         for endpoint in kept.get("endpoints") or ():
@@ -386,7 +398,7 @@ class _Cutter:
 def cut_answers(document: Json, is_inside: IsInside, visited: set[Subject], others: Iterable[Subject]) -> Json:
     """The pods, StuckPods and usages of `document` are those of the cut already.
 
-    `is_inside` judges pods and workloads, and `visited` are those that `why` led to. Neither has UIDs. `others` are
+    `is_inside` judges pods and workloads, and `visited` are the objects that `why` led to or named. Neither has UIDs. `others` are
     further objects that exist, and that a sentence may name.
     """
     cutter = _Cutter(document, is_inside, visited)
