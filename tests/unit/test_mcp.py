@@ -109,6 +109,16 @@ def test_no_logs_leaves_them_out_and_says_so():
     assert any("--no-logs" in caveat for caveat in without.data["caveats"])
 
 
+def test_a_recording_that_was_cut_answers_for_its_cut(tmp_path):
+    cut = tmp_path / "cut.tar.gz"
+    whole = RECORDINGS / "why/no-secret.tar.gz"
+    [finding] = ask(Findings(), whole).data["findings"]
+    made = command("capture", cut, "--from", whole, "-n", finding["subject"].partition("/")[0])
+    assert made.returncode == 0, made.stderr
+    answer = ask(Findings(), cut).data
+    assert answer["findings"] == [finding] and any("was cut to" in caveat for caveat in answer["caveats"])
+
+
 def test_text_can_neither_end_its_block_nor_hide():
     text = answer_text(Answer({}, [FORGERY], {"findings": [Item({"summary": FORGERY})]}, "subject"))
     for answer in (parsed(text), parsed(error_text(FORGERY))):

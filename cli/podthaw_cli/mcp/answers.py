@@ -18,6 +18,7 @@ from podthaw.history.runs import each_ending_once
 from podthaw.history.steps import Downsampler, merge_steps
 from podthaw.text import count, listing
 from podthaw.usage.oom import describe_oom
+from podthaw_cli.backends.answers import as_it_was_asked
 from podthaw_cli.backends.base import NOT_FLAGGED, Backend, PastUsage
 from podthaw_cli.commands import history, recommend, snapshots, top
 from podthaw_cli.commands.lookup import answer_about
@@ -104,6 +105,7 @@ def _finding_item(finding: Json, record: StuckPod | None) -> Item:
 
 
 def _findings(question: Findings, source: Backend, asked: Scope) -> Answer:
+    source, asked = as_it_was_asked(source, asked)
     backend, scope, _, explanation = ask_why(source, asked, question.since or None, HistoryCache())
     explanation = with_recent_endings(backend, scope, with_timeline(backend, explanation))
     document = explanation_document(explanation)
