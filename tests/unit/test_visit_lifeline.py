@@ -42,8 +42,8 @@ def test_the_command_gets_its_input_without_the_beats(start):
 @pytest.mark.parametrize("closes", [True, False])
 def test_all_ends_when_the_client_goes_or_falls_silent(start, closes):
     hold = start("hold")
-    relay = start("relay", "0", sys.executable, "-c", FOR_GOOD)
-    relay.stdin.write(BEAT)
+    relay = start("relay", "1000000", sys.executable, "-c", FOR_GOOD)
+    relay.stdin.write(bytes(1_000_000))  # which the command never reads
     assert relay.stdout.readline() == b"started\n"
     if closes:
         relay.stdin.close()

@@ -41,35 +41,37 @@ def hold(path: str) -> int:
     return 0
 
 
-def _pass_on(pipe: int, data: bytes) -> None:
+def _receive(
+    fifo: int, seconds: float
+) -> "bytes | None":  # quoted, so that an old Python gets as far as the collector's message
+    """What the client has sent in that time, if anything. It is empty once the client is gone."""
+    if not select.select([0], [], [], seconds)[0]:
+        return None
     try:
-        while data:
-            data = data[os.write(pipe, data) :]
-    except BrokenPipeError:  # the command has failed, and its exit status will tell
-        pass
+        os.write(fifo, BEAT)
+        os.write(2, BEAT)
+        return os.read(0, 65536)
+    except OSError:
+        return b""
 
 
 def relay(path: str, input_bytes: str, *command: str) -> int:
     """Runs the command on the first `input_bytes` of stdin, and kills it if stdin ends or falls silent."""
     fifo = _open_fifo(path, os.O_RDWR)
-    child_stdin, pipe = os.pipe()
-    redirect = [(os.POSIX_SPAWN_DUP2, child_stdin, 0)]
-    child = os.posix_spawnp(command[0], command, os.environ, file_actions=redirect, setpgroup=0)
-    os.close(child_stdin)
-    remaining = int(input_bytes)
-    is_open = True
+    # A file, since a pipe to a command that is slow to read would hold up the beats.
+    with open(f"{path}.input", "w+b") as file:
+        os.unlink(file.name)
+        while remaining := int(input_bytes) - file.tell():
+            if not (data := _receive(fifo, SILENCE_SECONDS)):
+                return 1
+            file.write(data[:remaining])
+        file.flush()
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        redirect = [(os.POSIX_SPAWN_DUP2, file.fileno(), 0)]
+        child = os.posix_spawnp(command[0], command, os.environ, file_actions=redirect, setpgroup=0)
     heard_at = time.monotonic()
-    while time.monotonic() - heard_at < SILENCE_SECONDS:
-        if is_open and not remaining:
-            os.close(pipe)
-            is_open = False
-        if select.select([0], [], [], 0.1)[0]:
-            if not (data := os.read(0, 65536)):
-                break
-            _pass_on(fifo, BEAT)
-            _pass_on(2, BEAT)
-            _pass_on(pipe, data[:remaining])
-            remaining = max(0, remaining - len(data))
+    while time.monotonic() - heard_at < SILENCE_SECONDS and (data := _receive(fifo, 0.1)) != b"":
+        if data:
             heard_at = time.monotonic()
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
