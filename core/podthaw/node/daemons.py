@@ -552,7 +552,7 @@ def _serving_socket(root: str, sockets: list[str]) -> tuple[str | None, int | No
 
 
 def _refusal(path: str) -> str | None:
-    from podthaw.node import cri  # on use: it takes 3 MiB
+    from podthaw.node import cri  # on use: it takes 1 MiB
 
     try:
         cri.call(path, _STACK_SECONDS, "Version", cri.Version)

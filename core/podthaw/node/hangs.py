@@ -95,7 +95,7 @@ class _PodThreads:
         is_excused = task is not None and tid in self.excused and self.excused[tid] == task.status.switches
         if task and not is_excused and len(self.waiting) < _MAX_FOLLOWED:
             asleep = (seconds_asleep(tree, pid, tid) or 0) if backdates else 0
-            since = now - asleep if asleep >= _JITTER_SECONDS else now
+            since = max(0, now - asleep) if asleep >= _JITTER_SECONDS else now
             self.waiting[tid] = _Waiting(task, since, since)
         return was_read
 

@@ -81,7 +81,7 @@ def _ask(root: str, path: str, daemons: Sequence[Neighbour], deadline: float) ->
     if daemons and all(daemon.state in ("T", "t") for daemon in daemons):
         return RuntimeSample(RuntimeEvidence(name, RuntimeReply.SILENT, f"/{path}", "its process is stopped"))
     began = time.monotonic()
-    from podthaw.node import cri  # on use: it takes 3 MiB, and most nodes never have a stuck pod
+    from podthaw.node import cri  # on use: it takes 1 MiB, and most nodes never have a stuck pod
 
     try:
         seconds = max(CRI_TIMEOUT_SECONDS / 3, deadline - began)
