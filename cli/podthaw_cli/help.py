@@ -18,6 +18,7 @@ EXAMPLES = {
         "why deploy web -n shop": "one workload; also svc/web, pvc/data, ns/shop or node/node1",
         "why nodes": "every object of a kind",
         "why web --since 12h": "also trouble that is over, with a timeline",
+        "why -A --visit": "also what the nodes' kernels say, with nothing installed",
         "why --from dump.tar.gz": "from saved objects; - reads them from a pipe",
     },
     "check": {
@@ -34,6 +35,7 @@ EXAMPLES = {
         "top deploy/web --containers": "the containers of one workload",
         "top pod db-0 --threads": "the threads of one pod",
         "top nodes": "whole nodes",
+        "top --visit": "with nothing installed, through a short-lived pod",
         "top -A --at 03:10": "as it was then",
     },
     "describe": {"describe db-0": "why it hangs or is slow", "describe node/node1": "what uses that node"},

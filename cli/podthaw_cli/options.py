@@ -102,7 +102,7 @@ VISIT_OPTIONS = (
         "--visit", is_flag=True, help="Where a node has no sidecar, read it with a short-lived privileged pod."
     ),
     click.option("--visit-image", metavar="IMAGE", help="For that pod. Default: a stock Python image."),
-    click.option("--visit-namespace", metavar="NAME", help="Where to create that pod. It must allow privileged pods."),
+    click.option("--visit-namespace", metavar="NAME", help="Where to create that pod. Default: kube-system."),
 )
 at_option = click.option("--at", metavar="TIME", help="Go back to that time, such as 2h, 03:10 or 2026-01-31T03:10Z.")
 output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Default: a table.")

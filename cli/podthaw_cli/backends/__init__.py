@@ -18,6 +18,10 @@ def open_backend(scope: Scope, for_figures: bool = False) -> "Backend":
     """
     if scope.local and scope.recording is not None:
         raise UnusableInput("give --local or --from, not both")
+    if scope.visit:
+        from podthaw_cli.backends.visit import VisitingCluster
+
+        return VisitingCluster(scope)
     if not scope.local and scope.recording is None:
         from podthaw_cli.backends.cluster import Cluster
 

@@ -245,7 +245,7 @@ class Replay:
         unowned = sorted(uid for uid in self._present - self._pods.keys() if "-" in uid)
         leaks = [
             Leak(uid, self._node, namespaces.get(uid), evidence.task_count)
-            for uid, evidence in (self._evidence(unowned) if unowned else {}).items()
+            for uid, evidence in (self.evidence(unowned) if unowned else {}).items()
             if evidence.task_count
         ]
         return [leak for leak in leaks if self.namespace is None or leak.namespace in (None, self.namespace)]
@@ -362,7 +362,7 @@ class Replay:
     def _node_findings(self) -> list[NodeFinding]:
         return [finding for status in self._recorded_node.values() for finding in status.findings]
 
-    def _evidence(self, uids: list[str]) -> dict[str, Evidence]:
+    def evidence(self, uids: list[str]) -> dict[str, Evidence]:
         if not self.recording.samples:
             return {}
         subjects = {uid: self._subject(uid) for uid in uids}
@@ -383,7 +383,7 @@ class Replay:
         on_the_node = [
             uid for uid in uids if uid in self._present or (self._node and self._pods[uid].spec.node_name == self._node)
         ]
-        for uid, evidence in self._evidence(on_the_node).items():
+        for uid, evidence in self.evidence(on_the_node).items():
             bundle.evidence[self._pods[uid].metadata.uid if uid in self._pods else uid] = evidence
         for uid in uids:
             if pod := self._pods.get(uid):

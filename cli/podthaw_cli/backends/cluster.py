@@ -334,12 +334,15 @@ class Cluster:
         """One for each running pod. Where none is published, or it may be out of date, the node's sidecar is asked."""
         with self.explaining():
             published = self._published_usages()
-            known = {uid: usage for uid, usage in published.items() if usage.status.sampled_at}
             self.listed_pods = list(map(pod_of, self._pod_documents()))
             pods = [pod for pod in self.listed_pods if pod.spec.node_name and not pod.finished]
             if self._scope.pod and not pods:
                 raise NoSuchPod(f"no pod {self._scope.pod} runs {self.where}; podthaw history shows one that has ended")
-            self.notices += self._refresher.renew(known, pods, self._scope.pod, self.now())
+            return self._usages_of(pods, published)
+
+    def _usages_of(self, pods: list[Pod], published: dict[str, PodUsage]) -> list[PodUsage]:
+        known = {uid: usage for uid, usage in published.items() if usage.status.sampled_at}
+        self.notices += self._refresher.renew(known, pods, self._scope.pod, self.now())
         now = self.now()
         self._notify_of_troubles({p.spec.node_name for p in pods if not _is_fresh(known.get(p.metadata.uid), now)})
         return [

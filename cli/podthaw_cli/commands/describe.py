@@ -24,6 +24,7 @@ from podthaw_cli.backends import open_backend
 from podthaw_cli.backends.base import Backend, NoSuchPod, flagged_usages, with_pod_states
 from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.top_nodes import node_usages
+from podthaw_cli.commands.visiting import offer_visit_for_missing_figures, offering_a_visit, visit_for_figures
 from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render.description import consumer_name, over_their_share, paragraph, print_node, print_pod
 from podthaw_cli.render.endings import last_ending_of
@@ -116,6 +117,7 @@ def _print_pod(backend: Backend, scope: Scope, usage: PodUsage, pod: Pod | None)
 
 
 def _describe_pod(backend: Backend, scope: Scope, output: str | None) -> None:
+    visit_for_figures(backend, scope)
     try:
         usages = flagged_usages(backend, in_any_phase=True)
     except NoSuchPod:
@@ -133,6 +135,7 @@ def _describe_pod(backend: Backend, scope: Scope, output: str | None) -> None:
         if last:
             last.print_last_minute()
         return
+    offer_visit_for_missing_figures(backend, usages)
     pods = {pod.metadata.uid: pod for pod in backend.listed_pods or ()}
     if any(pod.finished for pod in pods.values()):
         final = {usage.spec.pod_uid: usage for usage in backend.finished(0)}
@@ -156,6 +159,7 @@ def _flagged_pods(backend: Backend) -> list[PodUsage]:
 
 
 def _describe_node(backend: Backend, scope: Scope, output: str | None) -> None:
+    visit_for_figures(backend, scope)
     nodes = node_usages(backend, scope)
     if output:
         print_items(NODE_USAGE, nodes, output)
@@ -167,9 +171,11 @@ def show_description(scope: Scope, output: str | None) -> None:
     def describe(backend: Backend, asked: Scope) -> None:
         if asked.kind == NODE.name:
             backend = backend.about(asked.on_named_node())
-            _describe_node(backend, asked.on_named_node(), output)
+            with offering_a_visit(backend, asked.on_named_node()):
+                _describe_node(backend, asked.on_named_node(), output)
         else:
-            _describe_pod(backend, asked, output)
+            with offering_a_visit(backend, asked):
+                _describe_pod(backend, asked, output)
         notify(*dict.fromkeys(backend.notices))
 
     answer_about(open_backend(scope), scope, _TAKES, describe)

@@ -300,9 +300,11 @@ class Investigation:
         bundle.store(Get(found.KIND, subject.name, subject.namespace), found)
         if can_be_held:
             self._add_stuck_pods_if_readable()
-        if backend.namespace is not None or backend.is_saved:
+        if backend.namespace is not None or backend.is_saved or self._scope.visit:
             bundle.usage = backend.flagged()
         subjects = [subject]
+        if found.KIND == NODE and self._scope.visit:
+            subjects += self._pods_that_a_visit_tells_of(subject.name)
         is_whole_scope = found.KIND == NAMESPACES and not found.terminating
         if is_whole_scope:
             pods = backend.pods() or []
@@ -316,6 +318,13 @@ class Investigation:
         known = {record.spec.pod_uid for record in explanation.records}
         more = [record for uid, record in bundle.stuck.items() if uid in holding - known]
         return explanation._replace(blockers=blockers, records=[*explanation.records, *more])
+
+    def _pods_that_a_visit_tells_of(self, node: str) -> list[Subject]:
+        """To ask about them later would take another visit."""
+        bundle, query = self._bundle, ListAll(POD, node=node)
+        bundle.collect_all(self._collect, [query])
+        pods = value_or(bundle.all(Pod, node=node), [])
+        return [Subject.of_pod(pod) for pod in pods if pod.metadata.uid in bundle.usage or pod.deadline is not None]
 
     def _force_deleted_of(self, subject: Subject, is_whole_scope: bool) -> list[Finding]:
         if subject.kind == NODE.name:

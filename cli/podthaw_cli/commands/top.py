@@ -18,6 +18,7 @@ from podthaw_cli.backends.base import NOT_FLAGGED, Backend, PastUsage, flagged_u
 from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.suggestions import scope_hint
 from podthaw_cli.commands.top_nodes import node_usages, print_nodes
+from podthaw_cli.commands.visiting import offer_visit_for_missing_figures, offering_a_visit, visit_for_figures
 from podthaw_cli.freshness import is_doubtful
 from podthaw_cli.render import description, tables
 from podthaw_cli.render.output import Row, notify, print_items, print_table
@@ -138,7 +139,7 @@ def _print_pods(backend: Backend, scope: Scope, table: _Table, past: PastUsage |
     else:
         _print(usages, scope, view, output == "wide", table.sort_by, backend.now())
         if view in ("processes", "threads") and any(usage.status.truncated for usage in usages):
-            hint = "" if past else " podthaw inspect POD shows them all."
+            hint = "" if past or scope.visit else " podthaw inspect POD shows them all."
             notify(f"Only the heaviest processes are listed.{hint}")
     if past or backend.listed_pods is None:
         notify(NOT_FLAGGED)
@@ -165,6 +166,7 @@ def _show(source: Backend, asked: Scope, table: _Table, watch: bool, at: str | N
     shows_nodes = scope.kind == NODE.name and is_plain and not (at or scope.selector)
     if is_plain and scope.kind not in (None, POD.name) and scope.name is None:
         table = table._replace(group_by="workload" if scope.kind in WORKLOAD_KINDS else scope.kind.lower())
+    visit_for_figures(backend, scope)
     past = PastUsage(backend, scope, at) if at else None
     is_first = True
     while True:
@@ -176,6 +178,8 @@ def _show(source: Backend, asked: Scope, table: _Table, watch: bool, at: str | N
             usages = pod_usages(backend, scope, past, may_be_gone=not is_first)
             _clear_if(watch)
             _print_pods(backend, scope, table, past, sort_usages(usages, table.sort_by))
+            if is_first:
+                offer_visit_for_missing_figures(backend, usages)
             if is_first and not usages and (hint := scope_hint(backend, dataclasses.replace(scope, kind=None))):
                 notify(hint)
         notify(*backend.notices)
@@ -207,4 +211,9 @@ def show_top(
         raise UnusableInput("--at does not go with --threads, which are not recorded")
     table = _Table(output, view, group_by, sort_by)
     source = open_backend(scope, for_figures=True)
-    answer_about(source, scope, TAKES, lambda backend, asked: _show(backend, asked, table, watch, at))
+
+    def show(backend: Backend, asked: Scope) -> None:
+        with offering_a_visit(backend, pod_selection(asked)):
+            _show(backend, asked, table, watch, at)
+
+    answer_about(source, scope, TAKES, show)

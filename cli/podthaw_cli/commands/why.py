@@ -16,6 +16,7 @@ from podthaw_cli.backends.base import NOT_INSTALLED, Backend, not_yet_stuck_noti
 from podthaw_cli.commands.investigation import Investigation
 from podthaw_cli.commands.lookup import Takes, answer_about
 from podthaw_cli.commands.suggestions import API_KINDS, as_typed, scope_hint
+from podthaw_cli.commands.visiting import visit_nodes_of, with_offer_of_a_visit, with_what_visits_leave_open
 from podthaw_cli.commands.why_past import (
     HistoryCache,
     of_what_is_gone,
@@ -91,7 +92,7 @@ def _print_ticket(backend: Backend, scope: Scope, found: ApiObject | None, expla
 def _print(
     backend: Backend, scope: Scope, found: ApiObject | None, explanation: Explanation, output: str | None
 ) -> None:
-    explanation = with_timeline(backend, explanation)
+    explanation = with_offer_of_a_visit(backend, with_timeline(backend, explanation))
     if output == "markdown":
         _print_ticket(backend, scope, found, explanation)
         return
@@ -156,6 +157,15 @@ def ask_why(source: Backend, scope: Scope, since: str | None, history: HistoryCa
     return answer_about(source, scope, _TAKES, partial(_pod_or_namesake, since=since, history=history))
 
 
+def _ask_with_visits(source: Backend, scope: Scope, since: str | None) -> Answer:
+    """The API's answer comes first. It tells which nodes matter, and a name with a typo then creates no pod."""
+    history = HistoryCache()
+    backend, _, _, explanation = ask_why(source, scope, since, history)
+    visit_nodes_of(backend, scope, explanation)
+    backend, asked, found, explanation = ask_why(source, scope, since, history)
+    return backend, asked, found, with_what_visits_leave_open(backend, scope, explanation)
+
+
 def _watch(source: Backend, scope: Scope, since: str | None, output: str | None) -> None:
     """Prints the answer again whenever its causes change. After the first answer, an error does not end it."""
     shown: object = None
@@ -194,5 +204,7 @@ def show_why(scope: Scope, output: str | None, since: str | None = None, watch: 
         source, scope = as_it_was_asked(source, scope)
     if watch:
         _watch(source, scope, since, output)
+    elif scope.visit:
+        _print(*_ask_with_visits(source, scope, since), output)
     else:
         _print(*ask_why(source, scope, since, HistoryCache()), output)

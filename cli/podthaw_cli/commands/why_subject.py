@@ -26,9 +26,8 @@ def _the_only(found: list[Subject], backend: Backend) -> Subject | None:
 
 def _find(backend: Backend, kind: Kind, name: str) -> ApiObject:
     namespace = backend.namespace if kind.namespaced else None
-    missing = NotFound(
-        f"there is no {kind.name} {name}" + f" {backend.where}" if kind.namespaced or backend.is_saved else ""
-    )
+    where = f" {backend.where}" if kind.namespaced or backend.is_saved else ""
+    missing = NotFound(f"there is no {kind.name} {name}{where}")
     if kind.namespaced and namespace is None:
         if (listed := backend.names(kind, None, name)) is None:
             raise UnusableInput(f"you may not list {kind.plural} in every namespace: give -n in place of -A")

@@ -56,6 +56,8 @@ class Explanation(NamedTuple):
     recent: Sequence[Series] = ()  # the last day's endings, beside an all-clear
     past: Past | None = None  # with --since
     timeline: list[Entry] | None = None
+    has_visited: bool = False  # then, as for a recording, remedies come with their commands
+    unseen_nodes: Sequence[str] = ()  # that --visit was to look at, and did not
 
 
 class Reference(Record):
@@ -249,7 +251,7 @@ def _print_culprits_and_remedies(finding: Finding, found: NodeFinding, wide: boo
 
 
 def _print_finding(
-    finding: Finding, now: float | None, wide: bool, is_alone: bool, is_saved: bool, with_evidence: bool
+    finding: Finding, now: float | None, wide: bool, is_alone: bool, by_hand: bool, with_evidence: bool
 ) -> None:
     say(_heading(finding, now), LineKind.HEADING)
     print_field("Why", finding.summary)
@@ -258,7 +260,7 @@ def _print_finding(
     _print_time_left(finding, now)
     print_field("Next step", finding.next_step)
     if finding.evidence:
-        _print_culprits_and_remedies(finding, finding.evidence, wide, by_hand=wide or is_saved)
+        _print_culprits_and_remedies(finding, finding.evidence, wide, by_hand=wide or by_hand)
     reaches_others = any(subject.kind != POD.name for subject in finding.affects)
     if finding.affects and (wide or is_alone or with_evidence or reaches_others or finding.evidence):
         print_field("Affects", _affected_in_words(finding, _UNLIMITED if wide else 4))
@@ -293,7 +295,7 @@ def _print_brief(findings: list[Finding], now: float | None) -> None:
 
 def _print_findings(explanation: Explanation, now: float | None, wide: bool, with_evidence: bool) -> None:
     """A stuck pod is printed from its record, which says more than its finding."""
-    findings, is_saved = explanation.findings, explanation.bundle.is_saved
+    findings, by_hand = explanation.findings, explanation.bundle.is_saved or explanation.has_visited
     records = {record.spec.pod_uid: record for record in explanation.records}
     is_alone = len(findings) <= 1
     in_full = findings if wide or len(findings) <= _MAX_IN_FULL + 2 else findings[:_MAX_IN_FULL]
@@ -305,15 +307,15 @@ def _print_findings(explanation: Explanation, now: float | None, wide: bool, wit
         if index:
             say()
         if not is_stuck_pod:
-            _print_finding(finding, now, wide, is_alone, is_saved, with_evidence)
+            _print_finding(finding, now, wide, is_alone, by_hand, with_evidence)
             if stuck:
                 say()
-        print_stuck_pods(stuck, now, wide, is_saved, is_alone, with_evidence)
+        print_stuck_pods(stuck, now, wide, by_hand, is_alone, with_evidence)
     if len(findings) > len(in_full):
         _print_brief(findings[len(in_full) :], now)
     if records and findings:
         say()
-    print_stuck_pods(list(records.values()), now, wide, is_saved, not findings, with_evidence)
+    print_stuck_pods(list(records.values()), now, wide, by_hand, not findings, with_evidence)
 
 
 def _has_just_restarted(pod: Pod, bundle: Bundle) -> bool:
@@ -342,6 +344,8 @@ def _unsettled(explanation: Explanation) -> list[Unread]:
 
 def all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> str:
     subject = explanation.bundle.asked_about
+    if unseen := explanation.unseen_nodes:
+        return f"It is not known whether all is well: nothing wrong was found, but no visit reached {listing(unseen)}."
     if _unsettled(explanation):
         what = f"{name_to_ask_about(subject)} {explanation.state}. " if subject and explanation.state else ""
         again = "save the objects again in a minute" if explanation.bundle.is_saved else "ask again, or give --watch"

@@ -24,10 +24,10 @@ from podthaw.text import count, listing
 
 _THAW = on_the_node("""sh -c 'echo $1 > "$0"' {file} {thawed}""")
 _FREEZE_AND_THAW = on_the_node("""sh -c 'echo FROZEN > "$0"; echo THAWED > "$0"' {file}""")
+THAWS_BY_ITSELF = "In Safe mode podthaw kills and thaws it by itself, unless its object is gone. To ask for that"
 _FROZEN = NextStep(
     "Frozen",
-    f"In Safe mode podthaw kills and thaws it by itself, unless its object is gone. To ask for that: {RELEASE_COMMAND}. "
-    "This destroys the frozen processes and their unsaved state.",
+    f"{THAWS_BY_ITSELF}: {RELEASE_COMMAND}. This destroys the frozen processes and their unsaved state.",
 )
 _FROZEN_ANCESTOR = NextStep(
     "FrozenAncestor",
