@@ -52,6 +52,7 @@ def test_logs_come_only_on_request_and_a_finding_that_goes_with_them_is_told(tmp
         assert "password authentication" not in text_of(path)
         unchecked = str(answer(path, "deploy/web")["unchecked"])
         assert "--logs" in unchecked and "found LoginRefused for deployment/web" in unchecked
+        assert in_process("why", "--from", path).out.startswith("It is not known whether all is well")
         in_process("check", "--from", path, "--ignore=history", status=1)
 
 

@@ -31,6 +31,7 @@ from podthaw.kube.pods import Pod
 from podthaw_cli.backends.answers import AnsweredReplay, Recorder, Transcript, as_it_was_asked
 from podthaw_cli.backends.base import Backend
 from podthaw_cli.commands.suggestions import API_KINDS
+from podthaw_cli.commands.visiting import visit_nodes_of, with_what_visits_leave_open
 from podthaw_cli.commands.why import Answer, ask_why
 from podthaw_cli.commands.why_past import HistoryCache, with_timeline
 from podthaw_cli.render.explanation import Explanation
@@ -202,8 +203,6 @@ def _missed(recording: Recording, live: Explanation, cut: Cut, inside: _Inside, 
 
 def _visit_nodes(source: Backend, scope: Scope) -> list[str]:
     """Those that `why --visit` would. Returns what the visits leave open."""
-    from podthaw_cli.commands.visiting import visit_nodes_of, with_what_visits_leave_open
-
     backend, asked, found, first = ask_why(source, scope, None, HistoryCache())
     _cut_of(backend, asked, found, scope.node, first)  # a subject that is refused must cost no visit
     visit_nodes_of(backend, scope, first)

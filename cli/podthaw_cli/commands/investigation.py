@@ -42,7 +42,7 @@ from podthaw.kube.selectors import parse_selector
 from podthaw.reading import NOT_WORTH_TELLING, Reading, Unread, value_or
 from podthaw_cli.backends.base import Backend
 from podthaw_cli.commands.force_deleted import force_deleted_findings, of_workloads
-from podthaw_cli.render.explanation import Explanation
+from podthaw_cli.render.explanation import MISSING_FROM_FILES, Explanation
 from podthaw_cli.render.remedies import full_pod_name
 from podthaw_cli.scope import Scope
 from podthaw_cli.times import parse_moment
@@ -270,7 +270,7 @@ class Investigation:
             subjects += self._nodes_without_an_object(subjects)
         if pods is None and backend.is_saved and not self._scope.local:
             self._unchecked.append(Unread(POD.plural, NOT_SAVED))
-        self._unchecked += [Unread("a part of the files", reason) for reason in backend.unread]
+        self._unchecked += [Unread(MISSING_FROM_FILES, reason) for reason in backend.unread]
         is_whole_scope = not (self._scope.pod or self._scope.local or pods_only)
         if self._scope.selector:
             force_deleted = of_workloads(force_deleted, owners_among(subjects, bundle))
@@ -287,7 +287,7 @@ class Investigation:
         if isinstance(listed := self._bundle.answer(query), Unread):
             raise UnusableInput(f"cannot read {listed}")
         self._bundle.usage = backend.flagged()
-        self._unchecked += [Unread("a part of the files", reason) for reason in backend.unread]
+        self._unchecked += [Unread(MISSING_FROM_FILES, reason) for reason in backend.unread]
         if kind == NODE and scope.node:
             listed = [found for found in listed if found.metadata.name == scope.node]
         return self._explain(list(map(Subject.of_object, listed)))
@@ -295,7 +295,7 @@ class Investigation:
     def of_object(self, found: ApiObject) -> Explanation:
         backend, bundle = self._backend, self._bundle
         subject = bundle.asked_about = Subject.of_object(found)
-        self._unchecked += [Unread("a part of the files", reason) for reason in backend.unread]
+        self._unchecked += [Unread(MISSING_FROM_FILES, reason) for reason in backend.unread]
         can_be_held = KINDS[found.kind].holders is not None
         bundle.store(Get(found.KIND, subject.name, subject.namespace), found)
         if can_be_held:

@@ -34,6 +34,7 @@ from podthaw_cli.render.stuck_pods import print_quote, print_stuck_pods
 from podthaw_cli.render.timeline import print_timeline
 from podthaw_cli.times import local_time, with_local_times
 
+MISSING_FROM_FILES = "a part of the files"  # the `what` of an Unread that rules an all-clear out
 _MAX_IN_FULL = 6  # with the brief ones, about one screen
 _MAX_BRIEF = 12
 _BRIEF_LENGTH = 160
@@ -346,6 +347,8 @@ def all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> str
     subject = explanation.bundle.asked_about
     if unseen := explanation.unseen_nodes:
         return f"It is not known whether all is well: nothing wrong was found, but no visit reached {listing(unseen)}."
+    if any(gap.what == MISSING_FROM_FILES for gap in explanation.unchecked):
+        return "It is not known whether all is well: nothing wrong was found, but the files lack a part."
     if _unsettled(explanation):
         what = f"{name_to_ask_about(subject)} {explanation.state}. " if subject and explanation.state else ""
         again = "save the objects again in a minute" if explanation.bundle.is_saved else "ask again, or give --watch"
