@@ -165,7 +165,11 @@ def _usage_caveats(noun: str, statuses: dict[str, UsageStatus | NodeStatus], now
 
 def _pod_item(usage: PodUsage, now: float | None, in_full: bool) -> Item:
     name, status = tables.full_usage_name(usage), to_json(usage.status)
-    document = {"pod": name, "freshness": _doubt(usage.status, now), "conditions": _conditions(usage.status, in_full)}
+    document: Json = {
+        "pod": name,
+        "freshness": _doubt(usage.status, now),
+        "conditions": _conditions(usage.status, in_full),
+    }
     document |= _figures(status)
     processes = [_pick(one, "command", "pid", "state", "millicores", "rssBytes") for one in status.get("processes", ())]
     if in_full:
@@ -180,7 +184,11 @@ def _pod_item(usage: PodUsage, now: float | None, in_full: bool) -> Item:
 
 def _node_item(node: NodeUsage, now: float | None, in_full: bool) -> Item:
     name, status = node.metadata.name, to_json(node.status)
-    document = {"node": name, "freshness": _doubt(node.status, now), "conditions": _conditions(node.status, in_full)}
+    document: Json = {
+        "node": name,
+        "freshness": _doubt(node.status, now),
+        "conditions": _conditions(node.status, in_full),
+    }
     document |= _pick(status.get("cpu", {}), "millicores")
     document |= _pick(status, "cpus", "memoryWorkingSetBytes", "memoryTotalBytes", "pods")
     if in_full:
@@ -270,7 +278,7 @@ def _history(question: History, backend: Backend, scope: Scope) -> Answer:
     is_alone = len(totals) == 1
     if not is_alone:
         totals = [_without(one, "busiestProcesses", "largestProcess", "containers") for one in totals]
-    marks = [
+    marks: list[Json] = [
         to_json(mark) | {"pod": None if is_alone else past.run.name}
         for node, past in found.pasts
         for mark in history_of(node, replace(past, steps={}, marks=list(each_ending_once(past.marks)))).marks
@@ -291,7 +299,7 @@ def _ending_item(snapshot: PodSnapshot, in_full: bool) -> Item:
     name = tables.namespaced_name(spec.namespace, spec.workload or spec.pod_name)
     # The message tells in words what the ending's other fields hold.
     fields = "container", "by", "reason", "isLikely", "exitCode", "signal", "count", "at", "message"
-    document = {"subject": name, "lastPod": spec.pod_name} | _pick(status["ending"], *fields)
+    document: Json = {"subject": name, "lastPod": spec.pod_name} | _pick(status["ending"], *fields)
     if document["count"] > 1:
         document |= _pick(status["ending"], "firstAt")
     if in_full:
