@@ -50,7 +50,7 @@ _VALUE_TYPES: dict[str, Any] = {
 }
 
 
-class QueryKey(Record, frozen=True):
+class QueryKey(msgspec.Struct, frozen=True, omit_defaults=True):
     """A Query as plain fields."""
 
     query: str
