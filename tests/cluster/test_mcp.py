@@ -117,3 +117,17 @@ def test_the_context_stays_and_a_credential_plugin_cannot_reach_the_protocol(wor
     with serving("--kubeconfig", path) as mcp:
         path.write_text(json.dumps(config | {"current-context": "other"}))
         assert mcp.data("findings")["scope"] == f"in the namespace {world.namespace}"
+
+
+def test_no_logs_asks_for_none(world):
+    pod = world.create_pod("crashing", world.node("v2", sidecar=False).name)
+    status = {"name": pod["spec"]["containers"][0]["name"], "image": "x", "imageID": "", "ready": False}
+    status |= {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "restartCount": 5}
+    world.set_status(pod, phase="Running", containerStatuses=[status | {"lastState": {"terminated": {"exitCode": 1}}}])
+    for options, reads_logs in (((), True), (("--no-logs",), False)):
+        proxy = world.proxy()
+        proxy.only, proxy.fault = "/log?", 500  # there is no kubelet to ask
+        with serving("--kubeconfig", world.plane.kubeconfig(world.plane.admin_token, proxy.url), *options) as mcp:
+            answer = mcp.call("findings", namespace=world.namespace)
+        assert answer.data["findings"] and ("--no-logs" in answer.text) != reads_logs
+        assert any("/log?" in path for _, _, path, _ in proxy.requests) == reads_logs
