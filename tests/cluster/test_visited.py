@@ -353,3 +353,15 @@ def test_the_real_collector_finds_a_throttled_pod(bare, tmp_path, monkeypatch):
     with running(node, burn):
         [finding] = bare.json("why", "--visit")["findings"]
     assert finding["cause"] == "Throttled" and "Container app" in finding["summary"] and "100m" in finding["summary"]
+
+
+def test_a_user_who_may_read_one_namespace_gets_the_answer_and_no_offer(bare):
+    bare.delete(bare.replay("n1", "fuse-shared-v2", without=["bystander"])["a"])
+    bare.kube.kubectl("create", "role", "pods", "--verb=get,list", "--resource=pods", "-n", bare.namespace)
+    bare.kube.kubectl("create", "rolebinding", "pods", "--role=pods", "--user=dev", "-n", bare.namespace)
+    can_list = "auth", "can-i", "list", "pods", "--as=dev", "-n", bare.namespace
+    until(lambda: bare.kube.kubectl(*can_list, check=False).returncode == 0)
+    assert causes(bare.json("why", "--as=dev", "--visit")) >= {("n1-b", "Hung")}
+    assert "Unsafe" in bare.ask("why", "n1-a", "--as=dev", "--visit").out
+    assert "Hung" in bare.ask("top", "--as=dev", "--visit").out
+    assert "--visit" not in bare.ask("why", "n1-a", "--as=dev").err

@@ -27,6 +27,7 @@ def why_no_visit(backend: Backend, name: str) -> str | None:
 
 def nodes_with_a_sidecar(backend: Backend, names: Sequence[str]) -> set[str]:
     """Those of them whose sidecar has reported in time."""
+    statuses: dict[str, object]
     if len(names) > _MAX_READ_ONE_BY_ONE:
         statuses = value_or(backend.collect([ListNodeUsages()])[0], {})
     else:
