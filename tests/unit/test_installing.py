@@ -136,6 +136,8 @@ def test_krew(krew, tmp_path):
     assert laptop.run("podthaw --help").stdout.startswith("Usage: podthaw ")
     assert laptop.run("kubectl __complete podthaw wh").stdout.split() == ["why", ":4"]
     laptop.run(f"store/podthaw/*/venv/bin/python -c '{PACK_A_VISIT}'")
+    laptop.follow_advice("kubectl podthaw mcp </dev/null")
+    laptop.run("store/podthaw/*/venv/bin/python -c 'import podthaw_cli.mcp.server'")
 
     laptop.run("kubectl krew uninstall podthaw")
     assert list((tmp_path / "store").iterdir()) == []
