@@ -19,7 +19,7 @@ def test_reports_for_ci_keep_any_text_as_text(text):
     assert len(ElementTree.fromstring(as_junit(findings, [], [text]).encode()).findall("*/testcase/failure")) == 1
     page = parsed(as_markdown(findings, text, [text]))
     assert page.blocks.count("td_open") == 4 and page.blocks.count("list_item_open") == 1
-    assert "<b>|[x](http://y)" in page.code and "@team" in "".join(page.code)
+    assert "<b>|[x](http://y)" in page.text and "@team" in "".join(page.code)
 
 
 def test_each_subject_is_one_test_case():
