@@ -1,7 +1,7 @@
 """What a visit runs on the node: a capture, whose recording goes to stdout as a .tar.gz.
 
 This module and all that it imports are streamed to a stock Python. So they may use only the standard library,
-`payload.LIBRARIES`, and the part of msgspec that `msgspec_stand_in` has.
+`payload.LIBRARIES`, and the parts of msgspec and psutil that their stand-ins have.
 """
 
 import os

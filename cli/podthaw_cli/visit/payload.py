@@ -16,7 +16,7 @@ from pathlib import Path
 from podthaw.errors import UnusableInput
 
 _ENTRY = "podthaw_cli.visit.on_node"
-_STAND_INS = {"msgspec": "podthaw_cli.visit.msgspec_stand_in"}
+_STAND_INS = {"msgspec": "podthaw_cli.visit.msgspec_stand_in", "psutil": "podthaw_cli.visit.psutil_stand_in"}
 # All pure Python. PyYAML does without its C extension.
 LIBRARIES = ("hpack", "pure_protobuf", "typing_extensions", "yaml")
 _MARSHAL_VERSION = 4  # which every supported Python reads

@@ -10,6 +10,8 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+import psutil
+
 from podthaw.node import parse
 from podthaw.node.mounts import can_be_reached, pod_mounts
 from podthaw.node.socket_reader import SocketReader
@@ -127,9 +129,8 @@ class WantedExtras(NamedTuple):
 
 
 def _disk_usage(path: str) -> bytes:
-    status = os.statvfs(path)
-    block = status.f_frsize
-    return b"used %d\nsize %d\n" % ((status.f_blocks - status.f_bfree) * block, status.f_blocks * block)
+    usage = psutil.disk_usage(path)
+    return b"used %d\nsize %d\n" % (usage.used, usage.total)
 
 
 class ExtrasReader:
