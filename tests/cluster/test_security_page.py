@@ -39,7 +39,11 @@ def bind(kube, roles, namespace, user):
 
 
 def test_the_table_has_every_command():
-    assert roles_table().keys() >= podthaw.commands.keys() - {"completion"}
+    assert roles_table().keys() >= podthaw.commands.keys() - {
+        "completion",
+        "k9s",
+        "mcp",
+    }  # the last two run other commands
 
 
 @pytest.mark.slow
@@ -69,7 +73,7 @@ def test_each_command_works_with_the_roles_of_its_row_and_names_a_role_without(w
         "release": ((*here, "stuck", "--dry-run"), "Would kill"),
     }
     table = roles_table()
-    assert {name for name, (roles, _) in table.items() if roles != ["cluster-admin"]} == {*commands, "live"}
+    assert {name for name, (roles, _) in table.items() if roles != ["cluster-admin"]} == {*commands, "live", "capture"}
 
     def user_for(name, roles):
         return bind(

@@ -176,7 +176,7 @@ def test_the_security_page_says_what_each_action_destroys():
     assert ACTIONS.keys() == set(Action)
 
 
-@pytest.mark.parametrize("block", [0, 2])
+@pytest.mark.parametrize("block", [1, 3])
 def test_the_readme_shows_what_its_first_commands_print(monkeypatch, block):
     monkeypatch.chdir(TOP)
     commands, shown = re.findall(r"```(?:sh)?\n(.*?)```", (TOP / "README.md").read_text(), re.DOTALL)[block:][:2]
