@@ -39,11 +39,8 @@ def bind(kube, roles, namespace, user):
 
 
 def test_the_table_has_every_command():
-    assert roles_table().keys() >= podthaw.commands.keys() - {
-        "completion",
-        "k9s",
-        "mcp",
-    }  # the last two run other commands
+    without_a_role_of_their_own = {"completion", "k9s", "mcp"}
+    assert roles_table().keys() >= podthaw.commands.keys() - without_a_role_of_their_own
 
 
 @pytest.mark.slow
