@@ -58,3 +58,11 @@ def test_a_broken_answer_is_an_error_and_never_an_empty_message(path, answer):
         threading.Thread(target=reply).start()
         with pytest.raises(OSError, match="its answer broke off"):
             cri.call(path, 5, "Version", cri.Version)
+
+
+def test_a_full_listen_queue_is_no_answer_and_not_a_refusal(path):
+    """A remedy takes any other error for "the runtime knows no such task", and goes on."""
+    with socket.create_server(path, family=socket.AF_UNIX, backlog=0), socket.socket(socket.AF_UNIX) as waiting:
+        waiting.connect(path)
+        with pytest.raises(TimeoutError):
+            cri.call(path, 0.2, "Version", cri.Version)

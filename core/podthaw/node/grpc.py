@@ -103,8 +103,10 @@ class Channel:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             self._socket.connect(path)
-        except OSError:
+        except OSError as error:
             self._socket.close()
+            if isinstance(error, BlockingIOError):
+                raise TimeoutError("its listen queue is full") from error
             raise
 
     def __enter__(self) -> Self:

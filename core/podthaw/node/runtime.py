@@ -90,7 +90,7 @@ def _ask(root: str, path: str, daemons: Sequence[Neighbour], deadline: float) ->
         return None
     except PermissionError:
         return RuntimeSample(unasked="the runtime, whose socket only root may use")
-    except (TimeoutError, BlockingIOError):  # BlockingIOError once the socket's backlog is full
+    except TimeoutError:
         return RuntimeSample(
             RuntimeEvidence(name, RuntimeReply.SILENT, f"/{path}", f"it did not answer in {seconds:.0f} s")
         )
