@@ -325,7 +325,7 @@ class DiskReader:
                 threshold, signal = self._config.threshold(signals, size)
                 growth = _growth(level.points, available - threshold, self._is_brief)
                 gauge = Gauge(bound, mount.path, of_inodes, used, size, available, growth, threshold, signal, now)
-                if gauge.is_short(_EARLY):
+                if gauge.is_short(_EARLY) or gauge.may_be_a_burst:  # its places will tell
                     level.short_at = now
                     if growth:
                         level.growing_since, level.grew_at = now - growth.seconds, now

@@ -8,7 +8,7 @@ The kernel keeps no list of such threads, and one can hide among hundreds that a
 2. reads again each thread that was waiting. One that has not been scheduled since is still in the same wait;
 3. for a wait that has lasted, has `hang_details` read the stack, the file's mount, the suspended devices and the FUSE server.
 
-A capture is too short for step 2, so it also asks the scheduler when each waiting thread last ran.
+A capture is too short to see a wait last. So in step 2 it also asks the scheduler when the thread last ran.
 
 `wchan` and `status` take no lock that a hung task holds.
 `explain.kernel_waits` then judges the result, by the same rule as for a terminating pod.
@@ -85,18 +85,14 @@ class _PodThreads:
         self.waiting: dict[int, _Waiting] = {}  # by TID
         self.excused: dict[int, int | None] = {}  # the context switches of each thread whose wait is by design
 
-    def look_at(
-        self, tree: Tree, pid: int, tid: int, container_id: str | None, now: float, backdates: bool = False
-    ) -> bool:
+    def look_at(self, tree: Tree, pid: int, tid: int, container_id: str | None, now: float) -> bool:
         """Starts to follow the thread if it waits. False if it could not be read."""
         if tid in self.waiting:
             return True
         task, was_read = _waiting_thread(tree, pid, tid, container_id)
         is_excused = task is not None and tid in self.excused and self.excused[tid] == task.status.switches
         if task and not is_excused and len(self.waiting) < _MAX_FOLLOWED:
-            asleep = (seconds_asleep(tree, pid, tid) or 0) if backdates else 0
-            since = max(0, now - asleep) if asleep >= _JITTER_SECONDS else now
-            self.waiting[tid] = _Waiting(task, since, since)
+            self.waiting[tid] = _Waiting(task, now, now)
         return was_read
 
 
@@ -211,7 +207,9 @@ class HangReader:
                 continue
             server = waits.server_wait(task.wchan, ())
             if task.status.switches is not None and task.status.switches == was.status.switches:
-                still_waiting[tid] = before._replace(task=task)
+                asleep = seconds_asleep(tree, was.pid, tid) if self._is_thorough else None
+                since = min(before.since, max(0, now - (asleep or 0)))
+                still_waiting[tid] = _Waiting(task, since, min(since, before.retrying_since))
             elif server and server is waits.server_wait(was.wchan, ()):
                 still_waiting[tid] = _Waiting(task, now, before.retrying_since)
             else:
@@ -274,7 +272,7 @@ class HangReader:
             spent = len(pod.containers) + len({pid for pid, _, _ in listed})
         chosen, threads.unswept = threads.unswept[:budget], threads.unswept[budget:]
         for pid, tid, container_id in chosen:
-            threads.missed_some |= not threads.look_at(cgroups.tree, pid, tid, container_id, now, self._is_thorough)
+            threads.missed_some |= not threads.look_at(cgroups.tree, pid, tid, container_id, now)
         if not threads.unswept:
             threads.is_checked = not threads.missed_some
         return spent + len(chosen)

@@ -1,8 +1,11 @@
-"""Tells from one look how long a sleeping thread has not run.
+"""Tells how long a sleeping thread has not run.
 
 The scheduler stamps a thread with its CPU's task clock each time that it runs. Each CPU has its own such clock, which
 leaves out interrupts and stolen time, so a stamp cannot be compared with the uptime. The reader moves itself to that CPU
 for a moment, and compares the stamp with its own. The task clock is never faster than time, so the result is a lower bound.
+
+That does not hold for a thread that is just waking: it can be on a new CPU, and still have the old one's stamp. So ask
+only about a thread that has stayed in its wait since an earlier sample.
 """
 
 import os

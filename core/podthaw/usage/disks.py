@@ -14,6 +14,11 @@ from podthaw.usage.growth import FORECAST_REACH, Growth
 
 _CULPRIT_SHARE = 0.1
 _NEARLY_FULL_SHARE = 0.02
+# A capture's few seconds of growth count only if the room is gone within so many seconds, or else is at most so many
+# times what the growers hold already. For a volume, in which no grower is known, so much of it must be in use.
+_IMMINENT_SECONDS = 60
+_MAX_ROOM_PER_HELD = 60
+_BURST_VOLUME_SHARE = 0.8
 
 
 class Kind(StrEnum):
@@ -95,7 +100,16 @@ class Gauge(Struct, frozen=True, omit_defaults=True):
         return self.available <= min(self.size // 200, 16 if self.of_inodes else 1 << 20)
 
     def runs_out(self, reach: float = FORECAST_REACH) -> bool:
-        return self.growth is not None and self.growth.uses_up(self.room, reach)
+        return self.growth is not None and self.growth.uses_up(self.room, reach) and not self.may_be_a_burst
+
+    @property
+    def may_be_a_burst(self) -> bool:
+        """In a capture, an image pull or a download grows as fast as a flood does."""
+        if not (self.growth and self.growth.is_brief) or self.room <= _IMMINENT_SECONDS * self.growth.per_second:
+            return False
+        if self.bound == Bound.VOLUME:
+            return self.used < _BURST_VOLUME_SHARE * self.size
+        return self.room > _MAX_ROOM_PER_HELD * sum(place.amount(self.of_inodes) for place in self.growers)
 
     def is_short(self, slack: float = 1) -> bool:
         """`slack` above 1 makes it true earlier. A node often rests just above its threshold, where image GC holds it."""

@@ -35,7 +35,8 @@ def how_brief(gauge: Gauge) -> str:
     """A sentence to follow a forecast that rests on a capture's few seconds."""
     if gauge.growth is None or not gauge.growth.is_brief:
         return ""
-    return f" That pace was measured over only {duration_in_words(gauge.growth.seconds)}."
+    seconds = duration_in_words(gauge.growth.seconds)
+    return f" That pace was measured over only {seconds}. A download looks the same, so look again before you act."
 
 
 def held(gauge: Gauge, place: Place) -> str:

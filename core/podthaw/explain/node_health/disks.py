@@ -11,7 +11,7 @@ from podthaw.explain.nodes.eviction_message import LOW_ON
 from podthaw.reading import Unread
 from podthaw.text import capitalised, format_bytes, join_with_and, listing
 from podthaw.usage.disks import DiskFacts, Gauge, Kind, NodeDisk, Place
-from podthaw.usage.growth import FORECAST_REACH
+from podthaw.usage.growth import FORECAST_REACH, Growth
 from podthaw.usage.node_checks import NodeScene
 
 _PRESSURE_SECONDS = 300  # the kubelet's default evictionPressureTransitionPeriod
@@ -164,7 +164,9 @@ def _reason(scene: NodeScene, disk: NodeDisk, gauge: Gauge, kind: str, evicted: 
         return "PastThreshold"
     reach = FORECAST_REACH * (1.5 if kind in scene.raised else 1)
     blamed, is_sure = _blamed(gauge)
-    if not is_sure and (disk.is_pulling or not gauge.is_compared):
+    if gauge.growth and gauge.growth.is_brief and disk.is_pulling and not any(place.pod for place in blamed):
+        reach /= 30  # to one minute
+    elif not is_sure and (disk.is_pulling or not gauge.is_compared):
         reach /= 4  # a pull ends by itself, and the next survey may name the culprit
     elif not blamed:
         reach /= 2
@@ -206,6 +208,16 @@ def _finding(facts: DiskFacts, scene: NodeScene, disk: NodeDisk, gauge: Gauge) -
     )
 
 
+def _burst_or_flood(scene: NodeScene, disk: NodeDisk, gauge: Gauge, growth: Growth) -> Unread:
+    owners = [owner for place in gauge.growers if (owner := _owner(scene, place))]
+    to = " to an image pull" if disk.is_pulling else f" to {owners[0]}" if owners else ""
+    return Unread(
+        INODES_FILLING if gauge.of_inodes else DISK_FILLING,
+        f"the disk at {gauge.name} loses {pace(gauge, growth.per_second)}{to}, but a few seconds cannot tell a burst "
+        "from a flood: look again in a minute",
+    )
+
+
 def disks_filling(facts: DiskFacts, scene: NodeScene) -> Iterator[NodeFinding | Unread]:
     for path in facts.unread:
         for kind in (DISK_FILLING, INODES_FILLING):
@@ -214,3 +226,5 @@ def disks_filling(facts: DiskFacts, scene: NodeScene) -> Iterator[NodeFinding | 
         for gauge in disk.gauges:
             if gauge.short_at is not None and (finding := _finding(facts, scene, disk, gauge)):
                 yield finding
+            elif gauge.growth and gauge.growth.is_brief and gauge.growth.uses_up(gauge.room):
+                yield _burst_or_flood(scene, disk, gauge, gauge.growth)
