@@ -2,7 +2,8 @@
 
 The kubelet turns every pod away under disk or PID pressure, except a critical one. But to admit a critical pod that
 does not fit, it evicts others, whatever the pod's preemptionPolicy. So the pod is critical only under such pressure,
-and only if it is known to fit.
+and only if it is known to fit. The kubelet can count pods that the API does not, such as an evicted one that it has yet
+to tear down. So a critical pod also requests nothing, unless its namespace forces it to, and leaves some slots spare.
 """
 
 from collections import Counter
@@ -28,6 +29,7 @@ _RIGHTS = (
 )
 _PRESSURES = ("DiskPressure", "PIDPressure")
 _MILLICORES = 250  # with no request, the collector would get next to no time on a busy node
+_SLOTS_FOR_A_CRITICAL_POD = 3
 OTHER_NAMESPACE = "name another namespace with --visit-namespace"
 
 
@@ -88,9 +90,9 @@ def _free_resources(client: Client, node: Node) -> dict[str, float] | None:
     return {name: number_of(amount) - taken[name] for name, amount in node.status.allocatable.items()}
 
 
-def _resource_choices(free: dict[str, float] | None) -> list[Json]:
+def _resource_choices(spare_cpus: float) -> list[Json]:
     """The best first. The others are for a namespace whose quota or LimitRange refuses it."""
-    millicores = min(_MILLICORES, int(free.get("cpu", 0) * 1000 / 2)) if free else 0
+    millicores = min(_MILLICORES, int(spare_cpus * 1000 / 2))
     small = {"cpu": "250m", "memory": "256Mi"}
     return [
         {"requests": {"cpu": f"{max(0, millicores)}m", "memory": "0"}, "limits": {"cpu": "2", "memory": "1Gi"}},
@@ -144,10 +146,17 @@ def fit_to_cluster(client: Client, job: VisitJob) -> VisitJob:
                 f"it has {join_with_and(pressures)} and admits only critical pods, which can evict others. To rule "
                 "that out, a visit must list the node's pods: ask for the right to list pods in all namespaces",
             )
+        if free.get(POD_SLOTS, 0) < _SLOTS_FOR_A_CRITICAL_POD:
+            raise CannotVisit(
+                job,
+                f"it has {join_with_and(pressures)} and runs nearly as many pods as its kubelet allows, so a visit "
+                "could evict one. Move some pods away",
+            )
         job = job._replace(priority_class=CRITICAL)
 
+    spare_cpus = free.get("cpu", 0) if free and not job.priority_class else 0
     refusals = []
-    for resources in _resource_choices(free):
+    for resources in _resource_choices(spare_cpus):
         candidate = job._replace(resources=resources)
         try:
             # A dry run of the Job would pass: Pod Security, quotas and most policies refuse only its pod.
