@@ -51,6 +51,13 @@ def test_what_has_no_way_by_hand_is_marked_and_a_further_question_visits_the_sam
     assert without_a_sidecar(step, scope) == step
 
 
+def test_a_further_visit_goes_to_the_same_cluster_as_the_same_user():
+    scope = Scope("/my files/config", "staging", as_user="ann", visit=True)
+    assert without_a_sidecar("`kubectl podthaw why -A -o yaml`", scope) == (
+        "`kubectl podthaw why -A -o yaml '--kubeconfig=/my files/config' --context=staging --as=ann --visit`"
+    )
+
+
 def test_only_a_debug_pod_that_looks_gives_way():
     assert "kubectl debug" not in with_visit_for_debug_pod(PRESSURES["DiskPressure"].step, "podthaw why --visit")
     unfreeze = ADVICE["FrozenFilesystem"].step

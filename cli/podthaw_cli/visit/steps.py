@@ -25,7 +25,10 @@ _LOOKS_AT_THE_NODE = re.compile(r"`kubectl debug node/\S+ -it --image=busybox --
 
 
 def _visit_options(scope: Scope) -> str:
-    words = ["--visit"]
+    """With the user's cluster, or the step would send privileged pods to that of the current context."""
+    from podthaw_cli.backends.installation import kubectl_command  # on use: it is slow to import
+
+    words = [*kubectl_command(scope)[1:], "--visit"]
     if scope.visit_image:
         words += ["--visit-image", scope.visit_image]
     if scope.visit_namespace:
