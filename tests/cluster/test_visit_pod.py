@@ -138,6 +138,7 @@ def test_a_collector_that_fails_or_is_killed(visits):
     [
         ("echo 'error: dial tcp: i/o timeout' >&2; exit 1", "exec into its pod failed (error: dial tcp"),
         ("exec sleep 60", "exec into its pod hangs"),
+        ("head -c 50000000 /dev/zero; exec sleep 60", "sends more than"),
         ("printf '\\0' >&2; exec sleep 60", "connection to its pod was lost"),
     ],
 )
@@ -203,6 +204,9 @@ def test_under_disk_pressure_the_pod_is_critical_only_if_it_evicts_nobody(visits
     assert visits.run(node) == b"x"
     assert visits.kubelet.pods[node]["spec"]["priority"] >= 2_000_000_000
     assert visits.resources(node)["requests"] == {"cpu": "0", "memory": "0"}
+    assert visits.run(roomy := visits.node(PRESSURE)) == b"x"
+    assert visits.resources(roomy)["requests"] == {"cpu": "0", "memory": "0"}
+    assert "nearly as many pods as" in visits.refusal(visits.node(PRESSURE, pods="1"))
     visits.add(LIMIT_RANGE, limits=[{"type": "Container", "min": {"cpu": "100m"}}])
     assert "too little cpu" in visits.refusal(node)
 

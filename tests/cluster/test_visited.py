@@ -1,5 +1,6 @@
 """--visit for why, describe and top, on a real API server. A recording or the real collector takes the pod's place."""
 
+import gzip
 import io
 import json
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from podthaw.api.kinds import NODE, POD
+from podthaw.api.record import format_time
 from podthaw.bundle import archive
 from podthaw.bundle.capture import pack_samples, record_node
 from podthaw.bundle.recording import Recording, pack_recording, unpack_recording
@@ -214,6 +216,43 @@ def test_samples_from_before_a_pod_was_deleted_are_no_evidence_that_it_has_stopp
     bare.answers["n1"] = delete_meanwhile
     [record] = bare.json("why", "late", "--visit")["items"]
     assert record["status"]["diagnosis"]["forceDelete"] == "Unknown" and "evidence" not in record["status"]
+
+
+def test_samples_from_before_a_container_started_are_no_evidence_that_it_has_stopped(bare):
+    """A pull that outlasts the pod's deletion still ends in a start."""
+    bare.replay("n1", "pinned-thread-v2")
+    bare.delete(bare.pod("slow", "n1"))
+    answer = bare.answers["n1"]
+
+    def start_meanwhile(call):
+        status = pod_status(bare.kube, is_broken=False)
+        status["containerStatuses"][0]["state"]["running"]["startedAt"] = format_time(bare.kube.now() + 2)
+        bare.kube.merge(POD, "slow/status", bare.namespace, {"status": status})
+        return answer
+
+    assert "evidence" in bare.json("why", "slow", "--visit")["items"][0]["status"]
+    bare.answers["n1"] = start_meanwhile
+    [record] = bare.json("why", "slow", "--visit")["items"]
+    assert record["status"]["diagnosis"]["forceDelete"] == "Unknown" and "evidence" not in record["status"]
+
+
+def test_a_pod_that_the_samples_lack_or_could_not_clear_of_a_hang_is_told(bare):
+    bare.replay("n1", "pinned-thread-v2")
+    bare.pod("unsampled", "n1")
+    assert bare.ask("why", "unsampled", "--visit").out.startswith("It is not known whether all is well")
+    entries = dict(archive.read_tar(io.BytesIO(bare.answers["n1"]), "n1"))
+    bare.answers["n1"] = packed({path: data for path, data in entries.items() if not path.endswith("/wchan")})
+    assert f"Not checked: a hang in {bare.namespace}/n1-burst" in bare.ask("why", "n1-burst", "--visit").err
+
+
+def test_a_node_tells_nothing_of_another_nodes_pod(bare):
+    theirs = bare.replay("n1", "pinned-thread-v2")["burn"]["metadata"]["uid"]
+    bare.plane.add_node("n2")
+    bare.pod("quiet", "n2")
+    bare.answers["n2"] = bare.answers.pop("n1")
+    assert theirs.replace("-", "_").encode() in gzip.decompress(bare.answers["n2"]).replace(b"-", b"_")
+    assert causes(bare.json("why", "--visit")) == set()
+    assert "Throttled" not in bare.ask("top", "--visit").out
 
 
 def test_an_orphan_is_one_that_is_older_than_the_visit(bare):

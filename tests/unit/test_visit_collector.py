@@ -1,5 +1,6 @@
 """The collector, in a real Python with no site-packages, on a fake node."""
 
+import io
 import json
 import marshal
 import os
@@ -254,6 +255,20 @@ def test_an_answer_that_is_cut_empty_or_foreign_is_one_line():
     assert "no answer" in problem_of(b"")
     foreign = problem_of(b"\x1b[2JWelcome, password=hunter2\nmore")
     assert "Welcome" in foreign and "\x1b" not in foreign and "hunter2" not in foreign
+
+
+def test_only_the_samples_of_an_answer_are_believed():
+    """A node that was broken into must not put objects into an answer or into a recording."""
+    entries = dict(archive.read_files(Path(__file__).parents[1] / "recordings/fuse-v2.tar.gz"))
+
+    def packed(entries):
+        archive.write_tar(entries, file := io.BytesIO())
+        return file.getvalue()
+
+    recording = recording_of(packed(entries), "node1")
+    assert "pods.json" in entries and recording.samples
+    assert (recording.pods, recording.nodes, recording.facts) == (None, [], {})
+    assert "has no samples" in problem_of(packed({"pods.json": entries["pods.json"]}))
 
 
 @contextmanager

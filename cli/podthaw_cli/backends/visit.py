@@ -56,7 +56,8 @@ class VisitedNode:
         first_uptime = parse.uptime(recording.samples[0].read("proc/uptime"))
         self.first_sight = (recording.boot_time or 0) + int(first_uptime or 0)  # by the node's clock
         self._replay = Replay(recording, Scope(all_namespaces=True))
-        self.usages = {usage.spec.pod_uid: usage for usage in self._replay.usages()}
+        own = {pod.metadata.uid for pod in recording.pods or ()}  # a node has no say about another node's pods
+        self.usages = {usage.spec.pod_uid: usage for usage in self._replay.usages() if usage.spec.pod_uid in own}
         [self.node] = self._replay.nodes()
         # The node's clock can be wrong, and ages are told by the API server's.
         self._sampled_at = format_time(min(max(recording.wall_time or 0, began_at), began_at + seconds))
@@ -71,8 +72,9 @@ class VisitedNode:
             finding.next_step = without_a_sidecar(finding.next_step, scope, name, finding.remedies)
 
     def evidence(self, pod: Pod) -> Evidence | None:
-        """None for a pod that was deleted after the visit began: the samples may be from before it started anything."""
-        if pod.deadline is None or pod.deadline - pod.grace_seconds > self._began_at:
+        """None if the pod was deleted, or started a container, after the visit began: the samples may be too early."""
+        starts = [status.running_since.timestamp() for status in pod.statuses if status.running_since]
+        if pod.deadline is None or max([pod.deadline - pod.grace_seconds, *starts]) > self._began_at:
             return None
         evidence = self._replay.evidence([pod.cgroup_uid])[pod.cgroup_uid]
         evidence.sampled_at = self._sampled_at

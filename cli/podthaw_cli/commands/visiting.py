@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import NODE
 from podthaw.api.stuck import Cause
-from podthaw.api.usage import CONDITIONS, PodUsage
+from podthaw.api.usage import CONDITIONS, HUNG, PodUsage
 from podthaw.bundle.model import ListAll, Subject
 from podthaw.errors import NotFound, UnusableInput
 from podthaw.explain.crashing.log_patterns import LogCause
@@ -21,7 +21,6 @@ from podthaw.explain.nodes.evidence import SICK_NODES
 from podthaw.explain.pod_status import is_ready
 from podthaw.explain.pods import PodCause
 from podthaw.explain.probes.causes import ProbeCause
-from podthaw.explain.starting.causes import StartCause
 from podthaw.kube.pods import Pod
 from podthaw.reading import NO_PODTHAW, Unread
 from podthaw.text import listing
@@ -33,7 +32,7 @@ from podthaw_cli.visit.reach import nodes_with_a_sidecar, why_no_visit
 from podthaw_cli.visit.steps import with_visit_for_debug_pod, without_a_sidecar
 
 if TYPE_CHECKING:
-    from podthaw_cli.backends.visit import VisitingCluster
+    from podthaw_cli.backends.visit import VisitingCluster, Visits
 
 _TOO_BRIEF = Unread(
     "how long this has lasted, slow leaks, and who ended a container",
@@ -41,7 +40,7 @@ _TOO_BRIEF = Unread(
 )
 _WHAT_IT_DOES = "which sends a short-lived privileged pod"
 _MAX_NODES_ASKED_ABOUT = 5  # for an offer, which must not slow the answer down
-# The node's own state can decide or deepen these.
+# The node's own state can decide or deepen these. A node that has no address or room for a new pod gains nothing.
 _GAINS_FROM_A_VISIT = {
     PodCause.UNEXPLAINED,
     ProbeCause.TIMEOUT,
@@ -54,8 +53,6 @@ _GAINS_FROM_A_VISIT = {
     NodeCause.MEMORY_PRESSURE,
     NodeCause.PID_PRESSURE,
     NodeCause.PROBLEM,
-    StartCause.NODE_OUT_OF_DISK,
-    StartCause.POD_ADDRESSES_EXHAUSTED,
     LogCause.NO_SPACE_LEFT,
     LogCause.VOLUME_IO_ERROR,
     LogCause.THREADS_EXHAUSTED,
@@ -116,6 +113,21 @@ def visit_nodes_of(backend: Backend, scope: Scope, explanation: Explanation) -> 
     _visit(backend, scope, _nodes_in(explanation))
 
 
+def _pods_left_open(visits: "Visits", explanation: Explanation) -> tuple[list[str], list[str]]:
+    """The running pods that no visit saw, and those that may hang. One whose node was not reached is told with that."""
+    unsampled, maybe_hung = [], []
+    for pod in _pods_among(explanation.visited, explanation):
+        node = pod.spec.node_name or ""
+        if not (pod.is_live and pod.running_containers) or node in visits.unseen or node in visits.with_sidecar:
+            continue
+        usage = visits.seen[node].usages.get(pod.metadata.uid) if node in visits.seen else None
+        if usage is None:
+            unsampled.append(pod.full_name)
+        elif HUNG in (usage.status.unchecked or ()):
+            maybe_hung.append(pod.full_name)
+    return unsampled, maybe_hung
+
+
 def with_what_visits_leave_open(backend: Backend, scope: Scope, explanation: Explanation) -> Explanation:
     """For the answer after the visits."""
     cluster = cast("VisitingCluster", backend)
@@ -137,11 +149,15 @@ def with_what_visits_leave_open(backend: Backend, scope: Scope, explanation: Exp
     findings = list(map(for_a_visited_node, explanation.findings))
     reasons = set(visits.unseen.values())
     unchecked = [*visits.gaps(), *(gap for gap in explanation.unchecked if gap.why not in reasons)]
+    unsampled, maybe_hung = _pods_left_open(visits, explanation)
+    if unsampled:
+        unchecked.append(Unread(listing(unsampled), "in no visit's samples, as when a pod has only just started"))
+    if maybe_hung:
+        unchecked.append(Unread(f"a hang in {listing(maybe_hung)}", "a thread was in a brief wait, or was not read"))
     if visits.seen:
         unchecked.append(_TOO_BRIEF)
-    return explanation._replace(
-        findings=findings, unchecked=unchecked, unseen_nodes=list(visits.unseen), has_visited=bool(visits.seen)
-    )
+    unseen = [*visits.unseen, *unsampled]
+    return explanation._replace(findings=findings, unchecked=unchecked, unseen=unseen, has_visited=bool(visits.seen))
 
 
 def _nodes_for_figures(backend: Backend, scope: Scope) -> list[str]:

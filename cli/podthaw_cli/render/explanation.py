@@ -58,7 +58,7 @@ class Explanation(NamedTuple):
     past: Past | None = None  # with --since
     timeline: list[Entry] | None = None
     has_visited: bool = False  # then, as for a recording, remedies come with their commands
-    unseen_nodes: Sequence[str] = ()  # that --visit was to look at, and did not
+    unseen: Sequence[str] = ()  # the nodes and pods that --visit was to look at, and did not
 
 
 class Reference(Record):
@@ -345,7 +345,7 @@ def _unsettled(explanation: Explanation) -> list[Unread]:
 
 def all_clear(explanation: Explanation, where: str, has_wider_view: bool) -> str:
     subject = explanation.bundle.asked_about
-    if unseen := explanation.unseen_nodes:
+    if unseen := explanation.unseen:
         return f"It is not known whether all is well: nothing wrong was found, but no visit reached {listing(unseen)}."
     if any(gap.what == MISSING_FROM_FILES for gap in explanation.unchecked):
         return "It is not known whether all is well: nothing wrong was found, but the files lack a part."

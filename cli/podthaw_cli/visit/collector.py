@@ -66,7 +66,7 @@ def collector_call(request: VisitRequest) -> Call:
 
 
 def recording_of(stdout: bytes, node: str) -> Recording:
-    """It has the node's samples and checks, and nothing from the API."""
+    """Only the node's samples and checks. A node has no say about the API's objects, so any others are dropped."""
     if not stdout.startswith(_GZIP):
         line = printable(mask(stdout[:2000].decode(errors="replace").strip().partition("\n")[0], 400))
         if line.startswith(FAILURE):
@@ -75,4 +75,7 @@ def recording_of(stdout: bytes, node: str) -> Recording:
             raise UnusableInput(f"the visit to {node} answered {line!r} in place of a recording: check --visit-image")
         raise UnusableInput(f"the visit to {node} ended with no answer, as when it runs out of time or memory")
     source = f"the answer from {node}"
-    return unpack_recording(archive.read_tar(io.BytesIO(stdout), source), source)
+    samples = unpack_recording(archive.read_tar(io.BytesIO(stdout), source), source).samples
+    if not samples:
+        raise UnusableInput(f"{source} has no samples: check --visit-image")
+    return Recording(samples)

@@ -17,6 +17,7 @@ from podthaw_cli.visit.collector import Call
 from podthaw_cli.visit.interrupts import POLL_SECONDS, raise_if_interrupted
 from podthaw_cli.visit.job import CONTAINER, VisitJob, lifeline_command
 from podthaw_cli.visit.lifeline import BEAT, SILENCE_SECONDS
+from podthaw_cli.visit.on_node import MAX_ANSWER_BYTES
 from podthaw_cli.visit.preflight import CannotVisit
 
 _KILLED = 137
@@ -80,6 +81,8 @@ def run_in_pod(scope: Scope, job: VisitJob, pod: str, call: Call) -> bytes:
             if time.monotonic() - max(stdout.heard_at, stderr.heard_at) > SILENCE_SECONDS:
                 what = "the connection to its pod was lost" if BEAT in stderr.data else "exec into its pod hangs"
                 raise CannotVisit(job, f"{what}, with no answer in {SILENCE_SECONDS} s. {_CHECK_EXEC}")
+            if max(len(stdout.data), len(stderr.data)) > MAX_ANSWER_BYTES:
+                raise CannotVisit(job, f"its pod sends more than {MAX_ANSWER_BYTES >> 20} MiB: check --visit-image")
             if time.monotonic() > deadline:
                 raise CannotVisit(job, f"the collector did not finish in {call.seconds:.0f} s")
             time.sleep(POLL_SECONDS)
