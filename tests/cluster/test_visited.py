@@ -236,13 +236,14 @@ def test_samples_from_before_a_container_started_are_no_evidence_that_it_has_sto
     assert record["status"]["diagnosis"]["forceDelete"] == "Unknown" and "evidence" not in record["status"]
 
 
-def test_a_pod_that_the_samples_lack_or_could_not_clear_of_a_hang_is_told(bare):
+def test_what_the_samples_leave_open_about_a_pod_is_told(bare):
     bare.replay("n1", "pinned-thread-v2")
     bare.pod("unsampled", "n1")
     assert bare.ask("why", "unsampled", "--visit").out.startswith("It is not known whether all is well")
     entries = dict(archive.read_tar(io.BytesIO(bare.answers["n1"]), "n1"))
     bare.answers["n1"] = packed({path: data for path, data in entries.items() if not path.endswith("/wchan")})
-    assert f"Not checked: a hang in {bare.namespace}/n1-burst" in bare.ask("why", "n1-burst", "--visit").err
+    told = bare.ask("why", "n1-burst", "--visit").err
+    assert f"Not checked: a hang in {bare.namespace}/n1-burst" in told and "Not checked: the disks of node/n1" in told
 
 
 def test_a_node_tells_nothing_of_another_nodes_pod(bare):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from podthaw.api.kinds import NODE
 from podthaw.api.stuck import Cause
-from podthaw.api.usage import CONDITIONS, HUNG, PodUsage
+from podthaw.api.usage import CONDITIONS, DISK_FILLING, HUNG, PodUsage
 from podthaw.bundle.model import ListAll, Subject
 from podthaw.errors import NotFound, UnusableInput
 from podthaw.explain.crashing.log_patterns import LogCause
@@ -154,6 +154,9 @@ def with_what_visits_leave_open(backend: Backend, scope: Scope, explanation: Exp
         unchecked.append(Unread(listing(unsampled), "in no visit's samples, as when a pod has only just started"))
     if maybe_hung:
         unchecked.append(Unread(f"a hang in {listing(maybe_hung)}", "a thread was in a brief wait, or was not read"))
+    for name in sorted(visits.seen.keys() - explanation.bundle.asked_nodes):  # an answer about a node tells its gaps
+        gaps = visits.seen[name].node.status.unavailable
+        unchecked += [Unread(f"the disks of node/{name}", gap.reason) for gap in gaps if gap.value == DISK_FILLING]
     if visits.seen:
         unchecked.append(_TOO_BRIEF)
     unseen = [*visits.unseen, *unsampled]
