@@ -74,6 +74,7 @@ class Visit:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
         )
         self.said = ""
         while not (found := re.search(f"{NAME_PREFIX}\\w+", self.said)):

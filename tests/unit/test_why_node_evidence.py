@@ -295,6 +295,15 @@ def with_condition(dump, pod, kind, reason, since=100):
     return dump.add("PodUsage", pod["metadata"]["name"], apiVersion="podthaw.dev/v1", spec=spec, status=status)
 
 
+@pytest.mark.parametrize(("reason", "findings"), [("NodeDisk", 1), ("EmptyDirLimit", 2)])
+@pytest.mark.parametrize("question", [["api"], [], ["-A"]])
+def test_a_pod_that_fills_its_nodes_disk_is_told_of_once(dump, question, reason, findings):
+    pod = dump.pod("api")
+    with_condition(dump, pod, "DiskFilling", reason)
+    report(dump, found("DiskFilling", warning=True, culprits=[HOG | {"pod": name_of(pod)}]))
+    assert dump.causes(*question) == ["DiskFilling"] * findings
+
+
 def test_a_hung_pod_keeps_the_finding_that_says_what_it_waits_for(dump):
     pod = dump.pod("api")
     with_condition(dump, pod, "Hung", "NFS")

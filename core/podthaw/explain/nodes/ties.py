@@ -30,6 +30,7 @@ from podthaw.explain.starting.causes import StartCause
 from podthaw.explain.terminating.disks import NO_SPACE
 from podthaw.reading import Unread
 from podthaw.text import as_text, listing, printable
+from podthaw.usage.disks import Bound
 
 _ASK = "`kubectl podthaw why node/{node}` says who causes it and what to do. It takes the right to read NodeUsages."
 _STOP_IT = (
@@ -204,6 +205,14 @@ def _may_be_its_cause(context: PodContext, fault: _Fault) -> bool:
     return fault.own.type != node_health.LOW_MEMORY and fault.finding.subject.name in context.bundle.asked_nodes
 
 
+def _is_repeated_by(finding: Finding, fault: _Fault) -> bool:
+    """A pod that fills its node's disk has a condition for it, and the node's finding says the same and more."""
+    if (finding.cause, finding.reason) != (usage.DISK_FILLING, Bound.NODE):
+        return False
+    is_of_a_disk = fault.found.type in (node_health.DISK_FILLING, node_health.INODES_FILLING)
+    return is_of_a_disk and fault.own.role == FaultRole.CULPRIT and bool(fault.found.culprits)
+
+
 def _with_faults(context: PodContext, results: list[Result], faults: list[_Fault]) -> Iterator[Result]:
     bundle, node = context.bundle, faults[0].finding.subject
     covers_the_node = node.name in bundle.asked_nodes
@@ -212,6 +221,8 @@ def _with_faults(context: PodContext, results: list[Result], faults: list[_Fault
     for result in results:
         if not isinstance(result, Finding):
             yield result
+            continue
+        if any(_is_repeated_by(result, fault) for fault in faults):
             continue
         ties = [(f, tie) for f in faults if _may_be_its_cause(context, f) and (tie := _tie(result, f))]
         if all(tie != Certainty.CONFIRMED for _, tie in ties):
