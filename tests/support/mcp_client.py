@@ -10,8 +10,8 @@ from typing import NamedTuple
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 
+from podthaw.words import max_tokens
 from podthaw_cli.mcp.fitting import MAX_TOKENS
-from podthaw_cli.mcp.tokens import max_tokens
 
 PODTHAW = str(Path(sys.executable).with_name("podthaw"))
 

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from podthaw.api.history import CaptureSpec, HistorySpec
 from podthaw.api.kinds import HISTORY_REQUEST, POD, RELEASE
 from podthaw.explain.endings.brief import gravity
+from podthaw.words import max_tokens
 from podthaw_cli.mcp.fitting import Answer, Item, answer_text, error_text
 from podthaw_cli.mcp.read_only import is_harmless
-from podthaw_cli.mcp.tokens import max_tokens
 from podthaw_cli.mcp.tools import Endings, Findings, History, Recommendations, Usage
 from podthaw_cli.mcp.worker import reply
 from podthaw_cli.scope import Scope
+from scripts import words
 from tests.support.mcp_client import PODTHAW, parsed, serving
 
 TOP = Path(__file__).parents[2]
@@ -135,6 +136,13 @@ def test_a_step_is_shown_whole_or_not_at_all():
 
 def test_unknown_text_counts_by_its_bytes():
     assert [max_tokens(text) for text in ("9f86d081", "wgwgwg", "語", " the")] == [8, 6, 3, 1]
+
+
+def test_the_word_list_is_made_of_sentences_and_fields_by_the_earliest_merge():
+    source = 'class A:\n    "Not this."\n    exit_code: int\n    text = "The pod"\n    pattern = "a|b"'
+    assert set(words.texts_in(source)) == {"exitCode", "The pod"}
+    assert words.count_tokens(" pod", {"Ġ p": 0, "o d": 1, "Ġp od": 2}) == 1
+    assert words.count_tokens(" pod", {"p o": 0, "Ġ p": 1, "o d": 2, "Ġp od": 3}) == 3
 
 
 _HOSTILE = st.builds(lambda text, times: text * times, st.text(min_size=1, max_size=4), st.sampled_from([1, 30, 900]))

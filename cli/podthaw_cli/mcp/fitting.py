@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from podthaw.api.record import Json
-from podthaw_cli.mcp.tokens import max_tokens
+from podthaw.words import max_tokens
 
 MAX_TOKENS = 2000
 FOR_A_PERSON = "ForAPersonToDecide"  # ends the name of each field that proposes a change
