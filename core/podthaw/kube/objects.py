@@ -10,10 +10,14 @@ from podthaw.api.kinds import Kind
 from podthaw.api.record import Json, Record
 from podthaw.kube.pod_spec import MAX_VALUE_LENGTH
 from podthaw.kube.pods import Owner
-from podthaw.masking import clip_before_masking, mask
+from podthaw.masking import MASK, clip_before_masking, mask
 
 # Kubernetes' own annotations are kept, but for two that can hold a whole object or a command line.
 _OWN_ANNOTATION = re.compile(r"(?:[^/]*\.)?kubernetes\.io/(?!last-applied-configuration|change-cause)")
+# These quote a probe's or a hook's URL, in whose query a secret can have any name:
+# Readiness probe failed: Get "http://10.244.0.31:8080/healthz?k=hunter2": context deadline exceeded
+_QUOTE_A_URL = ("Unhealthy", "ProbeWarning", "FailedPostStartHook", "FailedPreStopHook")
+_QUERY = re.compile(r'(?<=\?)[\w%.-]{1,100}=[^\s")\\]*')
 
 
 class ObjectReference(Record):
@@ -40,7 +44,7 @@ class Event(Record):
 
     def __post_init__(self) -> None:
         self.reason = mask(self.reason)
-        self.message = mask(self.message)
+        self.message = mask(_QUERY.sub(MASK, self.message) if self.reason in _QUOTE_A_URL else self.message)
 
     @property
     def container(self) -> str | None:

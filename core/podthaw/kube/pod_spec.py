@@ -11,7 +11,7 @@ from msgspec import field
 
 from podthaw.api.record import Record
 from podthaw.kube.selectors import LabelSelector, NodeSelector
-from podthaw.masking import mask
+from podthaw.masking import mask, mask_query
 
 MAX_VALUE_LENGTH = 253
 _SUFFIXES = {"": 1, "n": 1e-9, "u": 1e-6, "m": 1e-3} | {
@@ -70,7 +70,7 @@ class PortCheck(Record):
 
     def __post_init__(self) -> None:
         self.port = port_of(self.port)
-        self.path = self.path and mask(self.path, MAX_VALUE_LENGTH)
+        self.path = self.path and mask(mask_query(self.path), MAX_VALUE_LENGTH)
 
 
 class Probe(Record):

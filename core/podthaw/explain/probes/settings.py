@@ -4,7 +4,6 @@ from podthaw.api.ending import FailedProbe
 from podthaw.explain.probes.messages import Role, Symptom
 from podthaw.explain.probes.node_view import check_of
 from podthaw.kube.pod_spec import ContainerSpec, Probe
-from podthaw.masking import mask_query
 from podthaw.text import clip
 
 
@@ -43,7 +42,7 @@ def request_in_words(probe: Probe | None, number: int | None) -> str:
         return "exec" if probe and probe.exec is not None else ""
     port = f"port {number or check.port}"
     if probe.http_get:
-        return f"{check.scheme or 'HTTP'} GET {clip(mask_query(check.path or '/'), 80)} on {port}"
+        return f"{check.scheme or 'HTTP'} GET {clip(check.path or '/', 80)} on {port}"
     return f"gRPC on {port}" if probe.grpc else f"TCP on {port}"
 
 
