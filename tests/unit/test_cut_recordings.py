@@ -7,6 +7,9 @@ import tarfile
 import pytest
 
 from podthaw.api.record import digest
+from podthaw.bundle.cutting import Aliases
+from podthaw.bundle.model import Subject
+from podthaw_cli.commands import capture_answers
 from tests.support.faults import ALL_FAULTS, DRAIN
 from tests.support.in_process import in_process
 from tests.support.kube import TOP
@@ -182,3 +185,63 @@ def test_a_nodes_finding_keeps_its_details_only_in_the_culprits_cut(pod, kept, l
     assert causes(answer(path)) == causes(answer(source, pod))
     assert all(words in str(answer(path)["findings"]) for words in kept)
     assert [words for words in left_out if words in text_of(path)] == []
+
+
+@pytest.mark.parametrize("name", ["why/probe-port", "why/no-memory-left", "why/volume-too-small", "fuse-v2"])
+def test_a_neighbour_with_an_everyday_name_changes_no_sentence_and_no_command(name, tmp_path, monkeypatch):
+    everyday = "a node memory storage volume image port probe service deployment kubectl echo sys fuse release 8080"
+    others = [Subject("Namespace", word) for word in everyday.split()]
+    source = RECORDINGS / f"{name}.tar.gz"
+    namespace = name.replace("/", "-") if "/" in name else answer(source, "fuse")["items"][0]["spec"]["namespace"]
+    alone = in_process("why", "--from", cut(tmp_path, source, "-n", namespace, "--logs")).out
+    monkeypatch.setattr(capture_answers, "_others", lambda backend, cut: others)
+    among_others = in_process("why", "--from", cut(tmp_path, source, "-n", namespace, "--logs")).out
+    assert "Next step" in alone and re.sub(r"other-\d+", "", among_others) == re.sub(r"other-\d+", "", alone)
+
+
+def test_an_everyday_name_is_replaced_where_it_stands_as_a_name():
+    aliases = Aliases({"shop", "web"}, "shop")
+    aliases.namespaces |= {"storage", "service"}
+    aliases.hide("storage", "service", "node", "cache")
+    text = 'storage/cache, shop/cache, pod "cache", db.storage.svc, -n storage, cache_storage(1), node (PID 7)'
+    assert not re.search("storage|cache|node", str(aliases.replaced_in({"message": text, "name": "node"})))
+    prose = {
+        "message": "The node has no storage for service/web: see node/n1, /var/cache and storage.k8s.io",
+        "resource": "node",
+    }
+    assert aliases.replaced_in(prose) == prose
+
+
+def test_a_neighbours_name_stays_in_the_pods_own_paths(tmp_path):
+    container = {"name": "app", "image": "web:1", "volumeMounts": [{"name": "v", "mountPath": "/mnt/ledger"}]}
+    spec = {"containers": [container], "nodeSelector": {"pool": "payroll"}}
+    pods = [
+        {"kind": "Pod", "metadata": {"name": name, "namespace": namespace, "uid": name}, "spec": spec}
+        for name, namespace in (("web", "shop"), ("ledger", "payroll"))
+    ]
+    (saved := tmp_path / "saved.json").write_text(json.dumps({"kind": "List", "items": pods}))
+    text = text_of(cut(tmp_path, saved, "-n", "shop"))
+    assert "/mnt/ledger" in text and '"pool":"payroll"' in text
+
+
+def test_a_probes_query_reaches_neither_a_recording_nor_a_ticket(tmp_path):
+    folder = tmp_path / "saved"
+    with tarfile.open(RECORDINGS / "why/probe-port.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+        path.write_text(path.read_text().replace("/healthz", "/healthz?k=s3cr3t"))
+    page = in_process("why", "--from", folder, "-o", "markdown").out
+    assert "ProbeWrongPort" in page and "connection refused" in page and "s3cr3t" not in page
+    text = text_of(cut(tmp_path, folder, "-n", "why-probe-port"))
+    assert "/healthz?***" in text and "s3cr3t" not in text
+
+
+def test_the_nodes_own_helper_keeps_its_name(tmp_path):
+    source = RECORDINGS / "nfs-unmount-v2.tar.gz"
+    namespace = answer(source)["items"][0]["spec"]["namespace"]
+    assert "umount.nfs4 (PID" in in_process("why", "--from", cut(tmp_path, source, "-n", namespace)).out
+
+
+def test_a_cut_with_no_figures_says_why(tmp_path):
+    path = cut(tmp_path, RECORDINGS / "why/probe-port.tar.gz", "-n", "why-probe-port")
+    assert "was cut where no sidecar" in in_process("top", "--from", path, status=2).err

@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from podthaw_cli.backends.base import Backend
 
 NO_USAGE = "saved objects hold no usage: that takes a recording, which podthaw capture makes"
+_CUT_WITHOUT_USAGE = (
+    "the recording was cut where no sidecar measured its pods, so it holds no usage: capture takes --visit"
+)
 
 
 def open_backend(scope: Scope, for_figures: bool = False) -> "Backend":
@@ -36,5 +39,5 @@ def open_backend(scope: Scope, for_figures: bool = False) -> "Backend":
 
         replay = AnsweredReplay(replay.recording, scope)
     if for_figures and not (replay.recording.samples or (answers and answers.usages)):
-        raise UnusableInput(NO_USAGE)
+        raise UnusableInput(_CUT_WITHOUT_USAGE if answers else NO_USAGE)
     return replay

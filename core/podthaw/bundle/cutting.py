@@ -7,7 +7,8 @@ in two steps:
    there down to their sizes and states. It notes each name that it meets.
 2. `Aliases` replaces those names wherever they stand, also inside sentences, with other-1, other-2 and so on.
 
-A name that the cut itself has too stays, as do the names that every cluster has.
+A name that the cut itself has too stays, as do the names that every cluster has. A neighbour may be called
+`node`, `memory` or `umount`, so such an everyday word is replaced only where it stands as a name.
 """
 
 import re
@@ -44,6 +45,7 @@ from podthaw.bundle.model import (
     ReadLog,
     Subject,
 )
+from podthaw.words import is_everyday_word
 
 OUTSIDE = "outside what the recording was cut to"
 _WORKLOADS = [
@@ -65,11 +67,17 @@ _NODE_FIELDS = (
 _POD_SPEC_FIELDS = ("nodeName", "resources", "overhead", "priority", "hostNetwork", "schedulerName")
 _PORT_FIELDS = ("containerPort", "hostPort", "protocol", "name")
 # These hold the API's own words, which a namespace called Running or v1 must not change.
-_NO_NAMES = ("query", "kind", "apiVersion", "type", "status", "phase", "cause", "source", "state", "by", "action")
+_NO_NAMES = (
+    *("query", "kind", "apiVersion", "type", "status", "phase", "cause", "source", "state", "by", "action"),
+    "resource",
+)
 _NAME = re.compile(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?")
 _WORD = r"(?<![\w-])(?:{})(?![\w-])"
 # A pod as NAMESPACE/NAME, and as the kubelet writes it: NAME_NAMESPACE(UID)
 _WITH_NAMESPACE = re.compile(rf"(?<![\w/.-])({_NAME.pattern})/({_NAME.pattern})|({_NAME.pattern})_({_NAME.pattern})\(")
+# Where an everyday word is a name: -n WORD, pod WORD, "WORD", WORD (PID 7), db.WORD.svc and NAME_NAMESPACE(UID)
+_BEFORE_A_NAME = ("-n ", "pod/", "pod ", "pod(s) ", "namespace ")
+_AFTER_A_NAME = re.compile(rf" \(PID |\.svc\b|_{_NAME.pattern}\(")
 # System OOM encountered, victim process: java, pid: 4711
 _OOM_VICTIM = re.compile(r"(?<=victim process: ).*(?=, pid)")
 
@@ -97,7 +105,8 @@ def _subject_of(kind: str, document: Json) -> Subject:
 class Aliases:
     """The same name gets the same alias everywhere, so that the objects still refer to each other."""
 
-    def __init__(self, own_words: set[str]) -> None:
+    def __init__(self, own_words: set[str], own_namespace: str) -> None:
+        self._own_namespace = own_namespace
         self._kept = own_words | _IN_EVERY_CLUSTER
         self._aliases: dict[str, str] = {}
         self._unused = (alias for number in count(1) if (alias := f"other-{number}") not in self._kept)
@@ -127,6 +136,19 @@ class Aliases:
                 self.hide(name)
         return text
 
+    def _stands_as_a_name(self, match: re.Match[str]) -> bool:
+        word, text = match[0], match.string
+        before, after = text[max(0, match.start() - 70) : match.start()], text[match.end() : match.end() + 260]
+        if word == text or before.endswith(_BEFORE_A_NAME) or _AFTER_A_NAME.match(after):
+            return True
+        if (before[-1:], after[:1]) in (('"', '"'), ("_", "(")):
+            return True
+        for pair in _WITH_NAMESPACE.finditer(before + word + after):
+            if pair[1] and pair.start() <= len(before) < pair.end():  # shop/WORD, but not service/web
+                is_a_namespace = pair[1] == self._own_namespace or pair[1] in self.namespaces
+                return is_a_namespace and pair[2] in self._in_sentences
+        return False
+
     def replaced_in(self, document: Json) -> Json:
         map_strings(document, self._hide_pods_in)
         # Most are one word, and a large cluster has too many for one pattern.
@@ -135,7 +157,9 @@ class Aliases:
         word = re.compile(rf"(?<![A-Za-z0-9-]){_NAME.pattern}(?![A-Za-z0-9])")
 
         def alias(match: re.Match[str]) -> str:
-            return self.of(match[0]) if match[0] in self._in_sentences else match[0]
+            if match[0] not in self._in_sentences:
+                return match[0]
+            return match[0] if is_everyday_word(match[0]) and not self._stands_as_a_name(match) else self.of(match[0])
 
         def replace(key: str, text: str) -> str:
             if key in _NO_NAMES:
@@ -154,7 +178,7 @@ class _Cutter:
         self._visited = visited
         self._uids = {pod["metadata"]["uid"] for pod in document.get("pods", ())}
         self._uids |= {record["spec"]["podUID"] for record in document.get("stuck", ())}
-        self.aliases = Aliases(self._own_words(document))
+        self.aliases = Aliases(self._own_words(document), self._namespace)
 
     def _is_outside(self, subject: Subject) -> bool:
         if subject.kind == NAMESPACES.name:
@@ -173,14 +197,11 @@ class _Cutter:
         words.update(re.findall(r"other-\d+", str(document)))  # from an earlier cut
 
         def note(_: str, text: str) -> str:
-            words.add(text)
+            words.update((text, *_NAME.findall(text)))  # also the parts of a path or of an image's name
             return text
 
         for pod in document.get("pods", ()):
-            spec = pod.get("spec", {})
-            map_strings([pod["metadata"], _only(spec, ("nodeName", "containers", "initContainers", "volumes"))], note)
-            for container in (*spec.get("containers", ()), *spec.get("initContainers", ())):
-                words.update(_NAME.findall(container.get("image", "")))
+            map_strings(_only(pod, ("metadata", "spec")), note)
         for answer in document.get("answers", ()):
             key, value = answer["key"], answer.get("value")
             for found in value if isinstance(value, list) else [value]:
@@ -188,6 +209,8 @@ class _Cutter:
                     subject = _subject_of(key["kind"], found)
                     if not self._is_outside(subject):
                         words.add(subject.name)
+                        if subject.kind in _WORKLOADS:  # it may have no pod, or none of this revision
+                            map_strings(found.get("spec"), note)
         statuses = [
             *document.get("flagged", {}).values(),
             *(one.get("status", {}) for one in document.get("usages", ())),
@@ -196,7 +219,9 @@ class _Cutter:
         for part in (*statuses, *evidence):
             tasks = part["tasks"] if isinstance(part.get("tasks"), list) else part.get("processes", ())
             words.update(task.get("command", "") for task in tasks)
-            # The node's kubelet and runtime are nobody's workload, and a next step names their units.
+            # The node's kubelet, runtime and helpers are nobody's workload, and a next step names them.
+            for helpers in _only(part, ("mountHelpers", "networkCalls", "haltedPlugins")).values():
+                words.update(helper["command"] for helper in helpers)
             map_strings(_only(part, ("daemons", "shims", "services")), note)
         return words
 
