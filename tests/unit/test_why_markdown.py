@@ -94,3 +94,8 @@ def test_an_all_clear_says_what_was_not_checked_and_every_time_is_in_utc(monkeyp
 
 def test_it_does_not_go_with_watch():
     assert "leave out --watch" in in_process("why", "--local", "-w", "-o", "markdown", status=2).err
+
+
+def test_a_long_step_never_ends_in_half_a_command():
+    step = f"Run `kubectl get pods`. {'word ' * 285}Then `kubectl delete pod {'x' * 100} -n shop --dry-run=server`."
+    assert "`kubectl get pods`" in prose(step) and "delete" not in prose(step) and prose(step).endswith("…")

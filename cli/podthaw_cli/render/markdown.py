@@ -42,7 +42,11 @@ def _inline(match: re.Match[str]) -> str:
 
 def prose(text: str) -> str:
     """One line. A `command` in it stays a code span."""
-    words = map(_inline, _COMMAND_OR_WORD.finditer(clip(printable(text), _MAX_TEXT)))
+    whole = printable(text)
+    shown = clip(whole, _MAX_TEXT)
+    if shown != whole and shown.count("`") % 2:  # half a command can do harm
+        shown = shown.rpartition("`")[0] + "…"
+    words = map(_inline, _COMMAND_OR_WORD.finditer(shown))
     return _LIST_NUMBER.sub(r"\1\\\2", " ".join(words))
 
 
