@@ -34,3 +34,8 @@ def test_the_example_shows_the_demos_troubles_and_not_podthaws_own_work():
     causes = {finding["cause"] for finding in json.loads(in_process("why", "-o", "json", *recording).out)["findings"]}
     assert causes >= {"SecretNotFound", "Throttled", "OOMKilled", "BlockedIO"}
     assert "billing" in in_process("top", *recording).out.splitlines()[1]
+
+
+def test_a_stuck_pod_that_a_nodes_finding_affects_too_is_printed_once():
+    printed = in_process("why", "--from", str(pictures.RECORDING)).out
+    assert "TasksHung" in printed and printed.count("BlockedIO") == 1

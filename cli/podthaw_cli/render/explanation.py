@@ -300,9 +300,11 @@ def _print_findings(explanation: Explanation, now: float | None, wide: bool, wit
     records = {record.spec.pod_uid: record for record in explanation.records}
     is_alone = len(findings) <= 1
     in_full = findings if wide or len(findings) <= _MAX_IN_FULL + 2 else findings[:_MAX_IN_FULL]
+    with_a_finding = {finding.subject.uid for finding in findings}
     for index, finding in enumerate(findings):
         is_stuck_pod = finding.subject.uid in records
-        stuck = [records.pop(s.uid) for s in (finding.subject, *finding.affects) if s.uid and s.uid in records]
+        affected = [pod for pod in finding.affects if pod.uid not in with_a_finding]
+        stuck = [records.pop(s.uid) for s in (finding.subject, *affected) if s.uid and s.uid in records]
         if index >= len(in_full):
             continue
         if index:
