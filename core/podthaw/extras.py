@@ -16,8 +16,9 @@ from podthaw.errors import UnusableInput, first_line
 
 # What each extra of pyproject.toml makes importable.
 EXTRA_MODULES = {
-    "sidecar": ("elftools", "prometheus_client", "pynvml"),
-    "operator": ("kopf", "prometheus_client"),
+    "sidecar": ("elftools", "kubernetes", "prometheus_client", "pynvml"),
+    "operator": ("kopf", "kubernetes", "prometheus_client"),
+    "oidc": ("kubernetes",),
     "mcp": ("mcp",),
 }
 
@@ -56,7 +57,7 @@ def _installer_command(installer: str) -> list[str]:
     return [sys.executable, "-m", "pip", "install"]
 
 
-def require_extra(extra: str) -> None:
+def require_extra(extra: str, purpose: str = "this") -> None:
     """Raises UnusableInput with the command that installs the extra. Call it before importing what the extra brings."""
     if _has_extra(extra):
         return
@@ -64,7 +65,7 @@ def require_extra(extra: str) -> None:
     extras = ",".join(name for name in EXTRA_MODULES if name == extra or _has_extra(name))
     package = metadata.distribution("podthaw")
     command = _installer_command((package.read_text("INSTALLER") or "").strip())
-    problem = f"this needs the extra {extra}, which is not installed"
+    problem = f"{purpose} needs the extra {extra}, which is not installed"
     if source := _source_arguments(json.loads(package.read_text("direct_url.json") or "{}"), extras):
         raise UnusableInput(f"{problem}. Run: {shlex.join(command + source)}")
     raise UnusableInput(f"{problem}. In a clone of podthaw, run: {shlex.join([*command, f'.[{extras}]'])}")

@@ -11,7 +11,6 @@ is closed after one answer.
 import io
 import ipaddress
 import logging
-import os
 import socket
 import socketserver
 import ssl
@@ -26,6 +25,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, Protocol
 
+from podthaw import pem
 from podthaw.errors import UnusableInput
 from podthaw.text import clip
 
@@ -51,18 +51,6 @@ _OPENSSL_COMMAND = (
 )
 
 
-@contextmanager
-def _as_file(data: bytes) -> Iterator[str]:
-    """A pipe's path. Python loads a key only from a path, and the operator has no folder that it may write to."""
-    reading, writing = os.pipe()
-    try:
-        with open(writing, "wb") as pipe:
-            pipe.write(data)
-        yield f"/proc/self/fd/{reading}"
-    finally:
-        os.close(reading)
-
-
 def server_context() -> ssl.SSLContext:
     try:
         result = subprocess.run(_OPENSSL_COMMAND.split(), stdin=subprocess.DEVNULL, capture_output=True, check=False)
@@ -73,8 +61,8 @@ def server_context() -> ssl.SSLContext:
         raise UnusableInput(f"openssl made no certificate for /metrics (status {result.returncode}): {stderr}")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 or later
     context.options |= ssl.OP_NO_RENEGOTIATION
-    with _as_file(result.stdout) as certificate, _as_file(result.stdout) as key:
-        context.load_cert_chain(certificate, key)
+    with pem.as_file(result.stdout) as certificate_and_key:
+        context.load_cert_chain(certificate_and_key)
     return context
 
 

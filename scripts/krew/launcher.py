@@ -45,7 +45,7 @@ def set_up() -> None:
     python = find_python()
     print(f"Setting up podthaw in {VENV}, once. This downloads its pinned Python packages.", file=sys.stderr)
     pip = [str(VENV / "bin/python"), "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    pip += ["--no-deps", "--no-compile"]  # most of the Kubernetes client is never imported
+    pip += ["--no-deps", "--no-compile"]  # Python compiles what a command imports
     steps = [
         [python, "-I", "-m", "venv", "--clear", str(VENV)],
         # Only wheels: building a package would fetch build tools that nothing pins.

@@ -27,6 +27,12 @@ for package in (podthaw, podthaw_cli):
         if not module.name.startswith("podthaw_cli.mcp."):
             importlib.import_module(module.name)
 """
+EXPIRED_OIDC = """
+current-context: c
+contexts: [{name: c, context: {cluster: c, user: c}}]
+clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
+users: [{name: c, user: {auth-provider: {name: oidc, config: {id-token: e30.eyJleHAiOjF9.c2ln, refresh-token: r}}}}]
+"""
 
 
 class Laptop:
@@ -97,6 +103,11 @@ def test_the_command_needs_no_extra_and_the_other_programs_say_how_to_get_theirs
     python = (tmp_path / "bin/podthaw").resolve().with_name("python")
     laptop.run(f"{python} -c '{IMPORT_EVERY_MODULE}' && {python} -c '{PACK_A_VISIT}'")
 
+    laptop.run(f"{python} -c 'import kubernetes'", status=1)
+    (tmp_path / "config").write_text(EXPIRED_OIDC)
+    laptop.follow_advice("podthaw why --kubeconfig config")
+    laptop.run(f"{python} -c 'import kubernetes'")
+
     laptop.follow_advice("podthaw-sidecar --version")
     laptop.follow_advice("podthaw-operator --version")
     for program in ("podthaw-sidecar", "podthaw-operator"):
@@ -136,6 +147,8 @@ def test_krew(krew, tmp_path):
     assert laptop.run("podthaw --help").stdout.startswith("Usage: podthaw ")
     assert laptop.run("kubectl __complete podthaw wh").stdout.split() == ["why", ":4"]
     laptop.run(f"store/podthaw/*/venv/bin/python -c '{PACK_A_VISIT}'")
+    laptop.run("store/podthaw/*/venv/bin/python -c 'import podthaw.kube.client'")
+    assert not list(tmp_path.glob("store/podthaw/*/venv/lib/*/site-packages/kubernetes"))
     laptop.follow_advice("kubectl podthaw mcp </dev/null")
     laptop.run("store/podthaw/*/venv/bin/python -c 'import podthaw_cli.mcp.server'")
 

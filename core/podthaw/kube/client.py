@@ -1,7 +1,7 @@
-"""Sends JSON requests to the API server, over the kubernetes package's credentials and connection pool.
+"""Sends JSON requests to the API server.
 
-The package's generated API classes are not used: they double the process's memory and decode every field. Lists and
-watches are decoded as they arrive, so memory follows the largest object.
+The kubernetes package's generated API classes are not used: they double the process's memory and decode every field.
+Lists and watches are decoded as they arrive, so memory follows the largest object.
 
 Every failure is an ApiError. The client does not retry, but it obeys Retry-After for later writes. It also follows the
 server's clock, and remembers which writes the server refuses, for the health report.
@@ -170,7 +170,7 @@ class Client:
         self._paused_until: dict[str, float] = {}  # by resource
         self.on_write: Callable[[str], None] = lambda path: None
         self._server_clock: tuple[str, float] | None = None  # the last Date header, and our monotonic time then
-        self.server: str = self._connection.settings.host
+        self.server = self._connection.server
         self.namespace = self._connection.namespace  # the context's
         self.home = os.environ.get(HOME_VARIABLE) or NAMESPACE  # the namespace that podthaw is installed in
 

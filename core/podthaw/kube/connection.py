@@ -1,6 +1,5 @@
 """Where the API server is, how it is reached, and as whom: the same as for kubectl with the same files."""
 
-import ipaddress
 import os
 import ssl
 import threading
@@ -8,41 +7,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
-from urllib.parse import quote, urlsplit
-from urllib.request import getproxies_environment
+from urllib.parse import quote
 
 import urllib3
-from kubernetes import config as loaders
-from kubernetes.client import Configuration
-from kubernetes.client.rest import RESTClientObject
 
 from podthaw.api.record import Json
 from podthaw.errors import UnusableInput, first_line
-from podthaw.kube.kubeconfig import KubeContext, kubeconfig_paths, load_context, run_credential_plugin
-
-_STATIC_CREDENTIALS = {"token", "tokenFile", "username", "client-certificate", "client-certificate-data"}
-_MIN_CREDENTIAL_SECONDS = 10  # for a plugin whose clock says that everything has expired
-
-
-def _client_context(ca_file: str | None, cert_file: str | None, key_file: str | None, verify: bool) -> ssl.SSLContext:
-    """Checks the API server's certificate as kubectl does. Python's default context differs in two ways, by version:
-
-    - From 3.13 it refuses a CA with no key identifiers, which older EKS and GKE clusters have.
-    - Before 3.13 it refuses a CA file that holds only an intermediate.
-    """
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # checks the chain and the name, without VERIFY_X509_STRICT
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.hostname_checks_common_name = False
-    if not verify:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    elif ca_file:
-        context.load_verify_locations(ca_file)
-    else:
-        context.load_default_certs()
-    if cert_file:
-        context.load_cert_chain(cert_file, key_file)
-    return context
+from podthaw.kube import transport
+from podthaw.kube.credentials import KubeconfigUser, authorization, service_account
+from podthaw.kube.kubeconfig import KubeContext, kubeconfig_paths, load_context
 
 
 class Impersonation(NamedTuple):
@@ -63,29 +36,6 @@ def _impersonation_headers(user: Json, given: Impersonation) -> list[tuple[str, 
     if headers and not name:
         raise UnusableInput("a group or a UID can be impersonated only with a user: add --as")
     return [(key, str(value)) for key, value in (("Impersonate-User", name), *headers) if value]
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def _choose_proxy(settings: Configuration, cluster: Json) -> None:
-    server = urlsplit(settings.host)
-    if proxy := cluster.get("proxy-url"):
-        settings.no_proxy = None  # NO_PROXY is only about the environment's proxy
-    elif not _is_loopback(server.hostname or ""):
-        proxy = getproxies_environment().get(server.scheme)
-    if proxy and "://" not in proxy:
-        proxy = f"http://{proxy}"
-    # kubectl lets a SOCKS proxy resolve the server's name, which is often known only behind it.
-    settings.proxy = proxy and proxy.replace("socks5://", "socks5h://", 1)
-
-
-def _tls_file_versions(settings: Configuration) -> list[tuple[int, int]]:
-    paths = filter(None, (settings.ssl_ca_cert, settings.cert_file, settings.key_file))
-    return [(stat.st_mtime_ns, stat.st_size) for stat in map(os.stat, paths)]
 
 
 @contextmanager
@@ -111,59 +61,41 @@ def chosen_context(path: str | None, context: str | None) -> KubeContext:
 
 class Connection:
     def __init__(self, path: str | None, context: str | None, impersonation: Impersonation) -> None:
+        self._path = path
         self._lock = threading.Lock()  # so that one thread renews the credentials for all
-        self._expires_at = float("inf")
-        self._context = chosen_context(path, context)
+        self._tls_versions: list[object] | None = None
+        chosen = chosen_context(path, context)
+        self.namespace = chosen.namespace or "default"
         with _explaining(path):
-            self._impersonation = _impersonation_headers(self._context.user, impersonation)
-            self._load()
-        self.namespace = self._context.namespace or "default"
-
-    def _load(self) -> None:
-        cluster, user = self._context.cluster, self._context.user
-        settings = Configuration()
-        settings.connection_pool_maxsize = 16
-        if "exec" in user and not _STATIC_CREDENTIALS & user.keys():
-            user, expires_at = run_credential_plugin(user["exec"], cluster)
-            self._expires_at = max(expires_at, time.time() + _MIN_CREDENTIAL_SECONDS)
-        if cluster:
-            chosen = {
-                "current-context": "chosen",
-                "contexts": [{"name": "chosen", "context": {"cluster": "chosen", "user": "chosen"}}],
-                "clusters": [{"name": "chosen", "cluster": {k: v for k, v in cluster.items() if k != "proxy-url"}}],
-                "users": [{"name": "chosen", "user": {key: value for key, value in user.items() if key != "exec"}}],
-            }
-            loaders.load_kube_config_from_dict(chosen, None, settings, persist_config=False)
-            _choose_proxy(settings, cluster)
-        else:
-            loaders.load_incluster_config(settings)
-        self.settings = settings
-        self._make_pool()
+            self._impersonation = _impersonation_headers(chosen.user, impersonation)
+            if chosen.cluster:
+                self._cluster = chosen.cluster
+                self._renew = KubeconfigUser(chosen.cluster, chosen.user).credential
+            else:
+                self._cluster, self._renew = service_account()
+            self.server: str = self._cluster["server"].rstrip("/")
+            self._proxy = transport.choose_proxy(self._cluster, in_pod=not chosen.cluster)
+            self._credential = self._renew()
+            self._follow_certificates()
 
     def tls_context(self) -> ssl.SSLContext:
-        settings = self.settings
-        return _client_context(settings.ssl_ca_cert, settings.cert_file, settings.key_file, settings.verify_ssl)
+        return transport.tls_context(self._cluster, self._credential.user)
 
-    def _make_pool(self) -> None:
-        versions = _tls_file_versions(self.settings)
-        context = self.settings.proxy_ssl_context = self.tls_context()
-        pool: urllib3.PoolManager = RESTClientObject(self.settings).pool_manager
-        # Given the files too, urllib3 would load them again for each connection, while other threads use the context.
-        pool.connection_pool_kw.update(ssl_context=context, ca_certs=None, cert_file=None, key_file=None)
-        self.pool = pool
-        self._tls_versions = versions
-
-    def _follow_rotated_certificates(self) -> None:
-        with suppress(OSError):  # a file that is missing or half written: keep what was loaded, and try again next time
-            if _tls_file_versions(self.settings) != self._tls_versions:
-                self._make_pool()
+    def _follow_certificates(self) -> None:
+        """Makes the pool, and a new one when a file is rotated or a plugin gives another certificate."""
+        versions = transport.tls_versions(self._cluster, self._credential.user)
+        if versions != self._tls_versions:
+            self.pool = transport.make_pool(self._cluster, self._credential.user, self._proxy)
+            self._tls_versions = versions
 
     def headers(self) -> urllib3.HTTPHeaderDict:
-        """The credentials for the next request. A plugin's credentials are cached until they expire."""
+        """The credentials for the next request. They are cached until they expire."""
         with self._lock:
-            if time.time() >= self._expires_at:
-                self._load()
-            self._follow_rotated_certificates()
+            if time.time() >= self._credential.expires_at:
+                with _explaining(self._path):
+                    self._credential = self._renew()
+            with suppress(OSError):  # a file that is missing or half written: keep what was loaded, and try again
+                self._follow_certificates()
         headers = urllib3.HTTPHeaderDict(self._impersonation)
-        headers.update({auth["key"]: auth["value"] for auth in self.settings.auth_settings().values() if auth["value"]})
+        headers.update(authorization(self._credential.user))
         return headers
