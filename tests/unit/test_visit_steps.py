@@ -7,6 +7,7 @@ import pytest
 
 from podthaw.explain.nodes.conditions import PRESSURES
 from podthaw.explain.running.hang_steps import ADVICE
+from podthaw.remedy.commands import KUBELET_LOG
 from podthaw_cli.backends.bundle import Replay
 from podthaw_cli.scope import Scope
 from podthaw_cli.visit.steps import with_visit_for_debug_pod, without_a_sidecar
@@ -60,6 +61,10 @@ def test_a_further_visit_goes_to_the_same_cluster_as_the_same_user():
 
 def test_only_a_debug_pod_that_looks_gives_way():
     assert "kubectl debug" not in with_visit_for_debug_pod(PRESSURES["DiskPressure"].step, "podthaw why --visit")
+    step = f"Read its Events, and then the kubelet's log: {KUBELET_LOG}."
+    assert with_visit_for_debug_pod(step, "podthaw why --visit") == (
+        "Look at the node first: `podthaw why --visit`. Read its Events, and then the kubelet's log."
+    )
     unfreeze = ADVICE["FrozenFilesystem"].step
     assert with_visit_for_debug_pod(unfreeze, "podthaw why --visit") == unfreeze
 

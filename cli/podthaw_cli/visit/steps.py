@@ -22,6 +22,7 @@ _RELEASE_OR_BY_HAND = re.compile(r"`kubectl podthaw release [^`]*`,[^`.]* or (?=
 _READS_THE_NODE = re.compile(r"`(kubectl podthaw (?:top |describe |why (?:node/|pod/|-A -o ))(?![^`]*--visit)[^`]*)`")
 # Without --profile=sysadmin, such a pod can only look.
 _LOOKS_AT_THE_NODE = re.compile(r"`kubectl debug node/\S+ -it --image=busybox -- [^`]*`")
+_READS_A_LOG = re.compile(r": `kubectl debug node/\S+ -it --image=busybox -- chroot [^`]*`")
 
 
 def _visit_options(scope: Scope) -> str:
@@ -57,4 +58,6 @@ def without_a_sidecar(step: str, scope: Scope, node: str = "", remedies: Sequenc
 
 def with_visit_for_debug_pod(step: str, command: str) -> str:
     """Puts the command in the place of a debug pod that only looks. One that changes the node stays."""
+    if _READS_A_LOG.search(step):  # a visit reads more than that log, so it comes first
+        return f"Look at the node first: `{command}`. {_READS_A_LOG.sub('', step)}"
     return _LOOKS_AT_THE_NODE.sub(lambda _: f"`{command}`", step)
