@@ -14,7 +14,7 @@ from podthaw.explain.node_health.disks import disks_filling
 from podthaw.node import disks, hangs
 from podthaw.node.discovery import detect_layout
 from podthaw.node.last_run import seconds_asleep
-from podthaw.node.tree import LiveTree
+from podthaw.node.tree import LiveTree, MemoryTree
 from podthaw.reading import Unread
 from podthaw.usage.disks import Bound, Gauge
 from podthaw.usage.growth import Growth
@@ -80,6 +80,20 @@ def test_a_stamp_counts_only_for_a_wait_that_two_samples_saw(tmp_path, monkeypat
         verdicts.append([condition.type for condition in usage.status.conditions])
         node.process(10, wchan="request_wait_answer", stack=["request_wait_answer", "fuse_simple_request"])
     assert verdicts == [[], [], ["Hung"]]
+
+
+def test_a_check_that_waits_does_so_between_the_last_two_samples(tmp_path, monkeypatch):
+    FakeNode(tmp_path)
+    order = []
+
+    def reader(name):
+        return lambda: SimpleNamespace(read=lambda *_, thorough: order.append(name) or {})
+
+    monkeypatch.setattr("podthaw.bundle.checks.READERS", {name: reader(name) for name in ("daemons", "inotify")})
+    monkeypatch.setattr(capture, "keep_what_is_read", lambda *_: order.append("sample") or MemoryTree())
+    *_, last = capture.record_node(LiveTree(str(tmp_path)), 3, 0.2)
+    assert order == ["sample", "sample", "daemons", "sample", "inotify"]
+    assert all(b"facts" in last.read(f"sources/check-{name}.json") for name in ("daemons", "inotify"))
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ evidence and `request` for an action. The sidecar writes `status.evidence` and t
 operator writes the rest of the status, so each field, and each entry of `actions`, has one writer.
 """
 
-import uuid
 from enum import StrEnum
 
 from msgspec import field
@@ -497,6 +496,8 @@ class StuckPod(Record):
 
 def new_id() -> str:
     """For a probe, a piece of evidence or an action."""
+    import uuid  # on use: a visit would have to compile it
+
     return uuid.uuid4().hex[:12]
 
 

@@ -165,12 +165,22 @@ def _require_a_node(live: LiveTree) -> None:
         raise UnusableInput(f"{where} has no readable proc/uptime and {CGROUP_ROOT}: run this on a Linux node")
 
 
-def _take_samples(live: LiveTree, samples: int, interval: float, with_evidence: bool, hangs: HangReader) -> list[Tree]:
+def _take_samples(
+    live: LiveTree,
+    samples: int,
+    interval: float,
+    with_evidence: bool,
+    hangs: HangReader,
+    checks: CheckRecorder | None = None,
+) -> list[Tree]:
     taken: list[Tree] = []
     for index in range(samples):
+        is_last = index == samples - 1
         if index:
+            if checks and is_last:
+                checks.start_before_last_sample(interval)
             time.sleep(interval)
-        taken.append(keep_what_is_read(live, with_evidence, hangs, is_last=index == samples - 1))
+        taken.append(keep_what_is_read(live, with_evidence, hangs, is_last))
     return taken
 
 
@@ -187,7 +197,7 @@ def record_node(live: LiveTree, samples: int, interval: float, pods: Iterable[Po
     checks = CheckRecorder(live.prefix, pods)
     checks.survey_disks()
     hangs = HangReader(is_thorough=True)
-    taken = _take_samples(live, samples, interval, True, hangs)
+    taken = _take_samples(live, samples, interval, True, hangs, checks)
     if hangs.wait_for_a_hang(live):
         taken.append(keep_what_is_read(live, True, hangs))
     checks.record(taken[-1])

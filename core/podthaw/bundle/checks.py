@@ -3,6 +3,7 @@
 The facts lie there as sources/check-NAME.json. A podthaw that does not know those files ignores them.
 """
 
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -28,6 +29,8 @@ CHECKS_SECONDS = 45  # a hung daemon takes 20 s to confirm
 READ_AT_REPLAY = "crowding"
 _DISKS = "disks"
 _FIRST_SURVEY_SECONDS = 20
+_MOSTLY_WAITING = ("daemons", _DISKS)  # each compares reads that are seconds apart
+_WAITING_SECONDS = 2
 _pool = DeadlinePool()
 
 _Read = Callable[[Tree, CgroupLayout, NodeScene], Reading[Any]]
@@ -48,7 +51,7 @@ def _uptime(tree: Tree) -> float:
 
 
 class CheckRecorder:
-    """For one capture. Call its methods before the first sample and after the last, so that their work is in no rate."""
+    """For one capture. Most of its work comes before the first sample and after the last, so that it is in no rate."""
 
     def __init__(self, root: str, pods: Iterable[Pod] = ()) -> None:
         self._live = LiveTree(root)
@@ -56,6 +59,8 @@ class CheckRecorder:
         self._reads: dict[str, _Read] = {
             name: partial(reader().read, thorough=True) for name, reader in READERS.items() if name != READ_AT_REPLAY
         }
+        self._results: dict[str, StoredCheck[Any]] = {}
+        self._early: threading.Timer | None = None
 
     def _read(self, name: str, read: _Read) -> StoredCheck[Any]:
         live = self._live
@@ -72,13 +77,26 @@ class CheckRecorder:
         if _pool.run({(self, _DISKS): first}, _FIRST_SURVEY_SECONDS):
             self._reads[_DISKS] = disks.read_growth
 
+    def _run(self, names: Iterable[str]) -> None:
+        jobs = {name: partial(self._read, name, self._reads[name]) for name in names if name in self._reads}
+        self._results.update(_pool.run(jobs, CHECKS_SECONDS))
+
+    def start_before_last_sample(self, seconds: float) -> None:
+        """Lets the checks that mostly wait do so while the capture waits, for those seconds."""
+        self._early = threading.Timer(max(0, seconds - _WAITING_SECONDS), self._run, [_MOSTLY_WAITING])
+        self._early.daemon = True
+        self._early.start()
+
     def record(self, sample: Tree) -> None:
         assert isinstance(sample, MemoryTree)
-        jobs = {name: partial(self._read, name, read) for name, read in self._reads.items()}
-        results = _pool.run(jobs, CHECKS_SECONDS)
-        for name in jobs:
+        if self._early:
+            self._run(name for name in self._reads if name not in _MOSTLY_WAITING)
+            self._early.join()
+        else:
+            self._run(self._reads)
+        for name in self._reads:
             failed: StoredCheck[Any] = StoredCheck(problem=f"the check of {name} failed, or gave no answer in time")
-            sample.add_file(check_path(name), msgspec.json.encode(results.get(name, failed)))
+            sample.add_file(check_path(name), msgspec.json.encode(self._results.get(name, failed)))
 
 
 def record_checks(root: str, sample: Tree) -> None:

@@ -231,7 +231,7 @@ class DiskReader:
 
     def _has_grown(self, survey: _Survey) -> bool:
         """Whether a filesystem has gained enough since that it, or a pod's limit, could run out."""
-        _sleep_until(survey.began + _CAPTURE_STEP_SECONDS / 2)
+        _sleep_until(survey.began + _CAPTURE_STEP_SECONDS * 3 / 4)
         jobs = {device: partial(_statvfs, survey.root, mount) for device, mount in survey.mounts.items()}
         seconds = time.monotonic() - survey.began
         room_to_a_limit = min(owner.room for owner in self._owners.values())
