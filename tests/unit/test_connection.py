@@ -354,3 +354,13 @@ def test_the_bare_command_uses_a_pods_service_account(rig, pki, monkeypatch):
     assert who(client) == ("Bearer two", None)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "::1")
     assert Client("tests").server == f"https://[::1]:{rig.port}"
+
+
+def test_an_issuer_with_no_ca_in_the_kubeconfig_must_be_trusted_by_the_system(with_package, monkeypatch):
+    rig, user = with_package, with_package.oidc(time.time() - 7200)
+    ca = user["auth-provider"]["config"].pop("idp-certificate-authority")
+    with pytest.raises(UnusableInput, match=r"openid-configuration.*CERTIFICATE_VERIFY_FAILED"):
+        rig.client(user)
+    monkeypatch.setenv("SSL_CERT_FILE", ca)
+    who(rig.client(user))
+    assert rig.server.seen == ["first"]

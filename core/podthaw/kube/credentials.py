@@ -8,6 +8,7 @@ import base64
 import json
 import math
 import os
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,9 +60,12 @@ def _renew_in_place(provider: Json) -> None:
     if provider["name"] == "oidc" and not provider["config"].get("refresh-token"):
         raise UnusableInput("the kubeconfig's id-token has expired, and it has no refresh-token. Log in again")
     require_extra("oidc", f"renewing the kubeconfig's expired {provider['name']} token")
+    import certifi
     from kubernetes.client import Configuration
     from kubernetes.config import load_kube_config_from_dict
 
+    # With no CA, the package would take anyone's word for where to send the refresh token.
+    provider["config"].setdefault("idp-certificate-authority", ssl.get_default_verify_paths().cafile or certifi.where())
     only_the_provider = {
         "contexts": [{"name": "chosen", "context": {"cluster": "chosen", "user": "chosen"}}],
         "clusters": [{"name": "chosen", "cluster": {}}],
