@@ -11,8 +11,9 @@ from tests.support.kube import dig, throughout, until
 
 def team(kube, namespace, role):
     """Runs the command as a user with that role."""
-    kube.kubectl("create", "rolebinding", role, "-n", namespace, f"--clusterrole={role}", f"--user={role}")
-    user = "-n", namespace, f"--as={role}"
+    name = f"{role}-in-{namespace}"  # another test gives the user `role` that role across the cluster
+    kube.kubectl("create", "rolebinding", role, "-n", namespace, f"--clusterrole={role}", f"--user={name}")
+    user = "-n", namespace, f"--as={name}"
     until(lambda: kube.kubectl("auth", "can-i", "list", "podusages.podthaw.dev", *user, check=False).returncode == 0)
     return lambda *arguments, **options: in_process("--kubeconfig", kube.kubeconfig, *arguments, *user, **options)
 

@@ -54,7 +54,7 @@ def recorded(name):
         return recorded("stopped-shim-v2")[0], replace(evidence, runtime=runtime)
     replay = Replay.of_file(FOLDER / f"{name}.tar.gz", Scope(pod=next(case[1] for case in CASES if case[0] == name)))
     [pod] = [pod for pod in replay.pods() if pod.deadline is not None]
-    evidence = replay._evidence([pod.cgroup_uid])[pod.cgroup_uid]
+    evidence = replay.evidence([pod.cgroup_uid])[pod.cgroup_uid]
     # That recording is older than the sources that Safe needs once a test undoes the kubelet's last delete.
     return pod, replace(evidence, **WITNESSED) if name == "finalizer-v2" else evidence
 

@@ -151,7 +151,7 @@ def test_io_through_a_volume_on_a_loop_device_counts_once():
 def test_a_killed_init_of_a_nested_pid_namespace_is_not_the_kubelets_kill():
     recorded = Replay.of_file(FOLDER / "nested-pid-namespace-v1.tar.gz", Scope(pod="nest"))
     uid = recorded.pods()[0].cgroup_uid
-    evidence = to_json(recorded._evidence([uid])[uid])  # in its grace period it has no StuckPod to show that
+    evidence = to_json(recorded.evidence([uid])[uid])  # in its grace period it has no StuckPod to show that
     assert [task["command"] for task in evidence["tasks"] if task["killPending"]] == ["nested"]
     assert "killDelivered" not in evidence
 

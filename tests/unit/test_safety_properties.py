@@ -39,7 +39,7 @@ def case_of(name):
     replay = Replay(unpack_recording(files_of(name), name), Scope(pod=PODS[name]))
     [pod] = [pod for pod in replay.pods() if pod.deadline is not None]
     uid = pod.metadata.uid
-    bundle = Bundle(replay.now(), evidence={uid: replay._evidence([pod.cgroup_uid])[pod.cgroup_uid]})
+    bundle = Bundle(replay.now(), evidence={uid: replay.evidence([pod.cgroup_uid])[pod.cgroup_uid]})
     bundle.collect_pod(RecordingReader(replay.recording), pod)
     return bundle_case.case_of(uid, bundle)
 
