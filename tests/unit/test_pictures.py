@@ -39,3 +39,8 @@ def test_the_example_shows_the_demos_troubles_and_not_podthaws_own_work():
 def test_a_stuck_pod_that_a_nodes_finding_affects_too_is_printed_once():
     printed = in_process("why", "--from", str(pictures.RECORDING)).out
     assert "TasksHung" in printed and printed.count("BlockedIO") == 1
+
+
+def test_a_condition_does_not_seem_to_have_begun_with_the_recording():
+    printed = in_process("why", "billing", "--from", str(pictures.RECORDING)).out
+    assert "pod/billing -n default: Throttled\n" in printed

@@ -200,7 +200,17 @@ class Replay:
     def flagged(self) -> dict[str, UsageStatus]:
         uids = [uid for uid in self._histories if self._selected(uid, self._pods.get(uid))] if self._present else []
         saved = [usage for usage in self.recording.usages if not is_stale(usage.status, self.estimated_now())]
-        return flagged_by_uid([*saved, *map(self._usage, uids)])
+        return flagged_by_uid([*saved, *(self._without_first_sight(self._usage(uid)) for uid in uids)])
+
+    def _without_first_sight(self, usage: PodUsage) -> PodUsage:
+        """A condition that the first two samples show may have lasted for days, so its start is unknown."""
+        boot_time = self.recording.boot_time or 0
+        uptimes = (parse.uptime(tree.read("proc/uptime")) or 0 for tree in self.recording.samples[:2])
+        first_sight = {format_time(boot_time + uptime) for uptime in uptimes}
+        for condition in usage.status.conditions:
+            if condition.last_transition_time in first_sight:
+                condition.last_transition_time = ""
+        return usage
 
     def harm_done_to(self, pod: Pod) -> list[str]:
         own = [event for event in self.recording.events if event.involved_object.uid == pod.metadata.uid]
