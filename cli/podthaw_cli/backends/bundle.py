@@ -36,7 +36,7 @@ from podthaw.node import parse
 from podthaw.node.discovery import pod_uids
 from podthaw.node.hangs import HangReader
 from podthaw.node.kmsg import logged_kills
-from podthaw.node.tree import Tree
+from podthaw.node.tree import Tree, uptime_of
 from podthaw.reading import Reading
 from podthaw.text import listing
 from podthaw.usage.conditions import MessageContext
@@ -205,7 +205,7 @@ class Replay:
     def _without_first_sight(self, usage: PodUsage) -> PodUsage:
         """A condition that the first two samples show may have lasted for days, so its start is unknown."""
         boot_time = self.recording.boot_time or 0
-        uptimes = (parse.uptime(tree.read("proc/uptime")) or 0 for tree in self.recording.samples[:2])
+        uptimes = (uptime_of(tree) for tree in self.recording.samples[:2])
         first_sight = {format_time(boot_time + uptime) for uptime in uptimes}
         for condition in usage.status.conditions:
             if condition.last_transition_time in first_sight:

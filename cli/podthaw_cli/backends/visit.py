@@ -22,6 +22,7 @@ from podthaw.errors import UnusableInput
 from podthaw.kube.client import Client, if_allowed
 from podthaw.kube.pods import Pod
 from podthaw.node import parse
+from podthaw.node.tree import uptime_of
 from podthaw.reading import Reading, Unread, value_or
 from podthaw.text import listing
 from podthaw.usage.samples import TICKS_PER_SECOND
@@ -87,7 +88,7 @@ class VisitedNode:
 
     def _ran_before_the_visit(self, evidence: Evidence) -> bool:
         sample = self._replay.recording.samples[-1]
-        began = (parse.uptime(sample.read("proc/uptime")) or 0) - self._seconds
+        began = uptime_of(sample) - self._seconds
         stats = (parse.stat(sample.read(f"proc/{task.pid}/stat"), sample.page_size) for task in evidence.tasks)
         return any(stat and stat.start_ticks / TICKS_PER_SECOND < began for stat in stats)
 

@@ -25,7 +25,7 @@ from podthaw.node.pod_extras import WantedExtras
 from podthaw.node.pool import DeadlinePool
 from podthaw.node.processes import ProcessReader
 from podthaw.node.totals import read_node
-from podthaw.node.tree import DeadlineTree, LiveTree, MemoryTree, Tree
+from podthaw.node.tree import DeadlineTree, LiveTree, MemoryTree, Tree, uptime_of
 from podthaw.usage.samples import NodeSample, PodSample, ProcessTable
 
 VERSION = 1  # of the recording's format
@@ -40,17 +40,13 @@ _FILESYSTEM = re.compile(rb" - (\S+) (\S*)( ro\b)?.*")
 _pool = DeadlinePool()
 
 
-def _uptime(tree: Tree) -> float:
-    return parse.uptime(tree.read("proc/uptime")) or 0.0
-
-
 def survey(tree: Tree) -> Iterator[tuple[str, PodSample, ProcessTable | None]]:
     """Each pod's UID, cgroups and processes. The processes are None if they did not answer in time."""
     layout = detect_layout(tree)
     cgroups = CgroupReader(tree, layout)
     pods = [list_pod(tree, layout, uid, roots) for uid, roots in find_pods(tree, layout).roots.items()]
     # A capture keeps the first reading of each file, so the CPU counters are read right after the clock.
-    at = _uptime(tree)
+    at = uptime_of(tree)
     for dirs in (dirs for pod in pods for dirs in (pod.dirs, *pod.containers.values())):
         cgroups.cpu_ns(dirs)
     if tree.is_live:
@@ -67,12 +63,12 @@ def survey(tree: Tree) -> Iterator[tuple[str, PodSample, ProcessTable | None]]:
 
 def survey_node(tree: Tree) -> NodeSample:
     """One sample cannot tell which services are busy, so the processes of all are read."""
-    return read_node(tree, detect_layout(tree), _uptime(tree), lambda sample: ["", *sample.services])
+    return read_node(tree, detect_layout(tree), uptime_of(tree), lambda sample: ["", *sample.services])
 
 
 def survey_node_totals(tree: Tree) -> NodeSample:
     """Without the processes of any service."""
-    return read_node(tree, detect_layout(tree), _uptime(tree))
+    return read_node(tree, detect_layout(tree), uptime_of(tree))
 
 
 def _without_secrets(filesystem: re.Match[bytes]) -> bytes:

@@ -18,7 +18,7 @@ from podthaw.node import parse
 from podthaw.node.discovery import CgroupLayout, detect_layout
 from podthaw.node.disks import DiskReader
 from podthaw.node.pool import DeadlinePool
-from podthaw.node.tree import LiveTree, MemoryTree, Tree
+from podthaw.node.tree import LiveTree, MemoryTree, Tree, uptime_of
 from podthaw.reading import Reading, Unread
 from podthaw.usage.node_checks import NodeScene
 
@@ -46,10 +46,6 @@ def check_path(name: str) -> str:
     return f"{SOURCES_FOLDER}/check-{name}.json"
 
 
-def _uptime(tree: Tree) -> float:
-    return parse.uptime(tree.read("proc/uptime")) or 0
-
-
 class CheckRecorder:
     """For one capture. Most of its work comes before the first sample and after the last, so that it is in no rate."""
 
@@ -66,9 +62,11 @@ class CheckRecorder:
         live = self._live
         boot_time = parse.boot_time(live.read("proc/stat", whole=True)) or 0
         # The other readers would look for the pods' figures too, which only a sidecar has.
-        scene = NodeScene("", _uptime(live), boot_time, self._pods if name == _DISKS else {})
+        scene = NodeScene("", uptime_of(live), boot_time, self._pods if name == _DISKS else {})
         facts = read(live, detect_layout(live), scene)
-        return StoredCheck(problem=mask(str(facts))) if isinstance(facts, Unread) else StoredCheck(_uptime(live), facts)
+        return (
+            StoredCheck(problem=mask(str(facts))) if isinstance(facts, Unread) else StoredCheck(uptime_of(live), facts)
+        )
 
     def survey_disks(self) -> None:
         """Lets `record` tell what has grown since."""

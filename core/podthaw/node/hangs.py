@@ -28,7 +28,7 @@ from podthaw.node.hung_mounts import HungMountReader
 from podthaw.node.last_run import seconds_asleep
 from podthaw.node.mount_tables import NodeMounts
 from podthaw.node.threads import is_gone, read_status
-from podthaw.node.tree import Tree
+from podthaw.node.tree import Tree, uptime_of
 from podthaw.usage.hangs import DeadMount, Hang, Hangs, MountFault
 from podthaw.usage.samples import TaskSample
 
@@ -146,7 +146,7 @@ class HangReader:
         """The next sample of a recording that is being made or replayed."""
         layout = detect_layout(tree)
         pods = {uid: list_pod(tree, layout, uid, roots) for uid, roots in find_pods(tree, layout).roots.items()}
-        self._read_at = now = parse.uptime(tree.read("proc/uptime")) or 0.0
+        self._read_at = now = uptime_of(tree)
         return self.read(CgroupReader(tree, layout), pods, {}, now, _RECORDING_PATIENCE_SECONDS)
 
     def wait_for_a_hang(self, live: Tree) -> bool:
@@ -162,7 +162,7 @@ class HangReader:
                 young += [waiting for waiting in waits_of_pod if self._read_at - waiting.since >= _JITTER_SECONDS]
         deadline = time.monotonic() + enough
         while young := [waiting for waiting in young if _has_not_run(live, waiting.task)]:
-            now = parse.uptime(live.read("proc/uptime")) or 0.0
+            now = uptime_of(live)
             if all(now - waiting.since >= enough for waiting in young) or time.monotonic() > deadline:
                 return True
             time.sleep(_POLL_SECONDS)

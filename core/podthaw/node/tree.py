@@ -30,6 +30,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
+from podthaw.node import parse
 from podthaw.node.pool import DeadlinePool
 
 _CHUNK = 16384
@@ -287,3 +288,8 @@ def write_kernel_file(path: str, value: bytes) -> None:
         os.write(descriptor, value)
     finally:
         os.close(descriptor)
+
+
+def uptime_of(tree: Tree) -> float:
+    """The tree's clock, in seconds since boot. 0 if it has none."""
+    return parse.uptime(tree.read("proc/uptime")) or 0.0
