@@ -18,7 +18,7 @@ from podthaw.errors import UnusableInput, first_line
 EXTRA_MODULES = {
     "sidecar": ("elftools", "kubernetes", "prometheus_client", "pynvml"),
     "operator": ("kopf", "kubernetes", "prometheus_client"),
-    "oidc": ("kubernetes",),
+    "oidc": ("certifi", "kubernetes"),
     "mcp": ("mcp",),
 }
 

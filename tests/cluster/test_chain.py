@@ -39,7 +39,8 @@ def test_a_dry_run_changes_nothing_and_finds_the_webhook(world, kube, guard, ope
     before = kube.find(pod)
 
     def alone():
-        return kube.cli_items("why", "-n", world.namespace, "done")[0]["status"]["diagnosis"]
+        """It has a diagnosis once its second of grace is over."""
+        return until(lambda: kube.cli_items("why", "-n", world.namespace, "done"))[0]["status"]["diagnosis"]
 
     assert alone()["cause"] != "AdmissionBlocked" and kube.find(pod) == before
     guard(operation)

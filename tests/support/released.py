@@ -1,6 +1,7 @@
 """Runs the programs of an earlier commit."""
 
 import subprocess
+from pathlib import Path
 
 from tests.support.kube import TOP
 
@@ -11,4 +12,7 @@ def environment_of(commit, folder):
     if archive.returncode:
         return None
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    launcher = Path(folder, "sidecar/podthaw_sidecar/launcher.py")  # which today's podthaw-sidecar imports
+    if not launcher.exists():
+        launcher.write_text("from podthaw_sidecar.main import main\n")
     return {"PYTHONPATH": f"{folder}/core:{folder}/sidecar", "PYTHONDONTWRITEBYTECODE": ""}
