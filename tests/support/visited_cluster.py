@@ -5,6 +5,7 @@ program, this module is either that kubectl or a client that visits nodes.
 """
 
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -143,4 +144,5 @@ def _client(kubeconfig, namespace, script, *nodes):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits that it is ignored
     {"kubectl": _kubectl, "client": _client}[sys.argv[1]](*sys.argv[2:])
