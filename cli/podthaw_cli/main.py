@@ -22,6 +22,7 @@ from podthaw_cli.options import (
     Seconds,
     WholeSeconds,
     at_option,
+    from_option,
     output_option,
     pod_arguments,
     scoped,
@@ -253,13 +254,7 @@ def live(scope: Scope, at: str | None) -> None:
 )
 @click.option("--node", "from_node", metavar="NAME", help="Record this whole node, or with -n only the pods on it.")
 @click.option("--local", "here", is_flag=True, help="Record this machine, which is the default.")
-@click.option(
-    "--from",
-    "original",
-    type=click.Path(path_type=Path, allow_dash=True, readable=False),
-    metavar="PATH",
-    help="Copy a recording, stripping its objects, or cut it. - is standard input.",
-)
+@from_option("original", "Copy a recording, stripping its objects, or cut it. - is standard input.")
 @click.option("--samples", type=click.IntRange(1, 600), default=2, help="Default: 2.")
 @click.option("--interval", type=Seconds(0.1, 600), default=2.0, metavar="LENGTH", help="Between samples. Default: 2s.")
 @click.option("--since", metavar="TIME", help="Take the nodes' history along, such as 2h of it.")
@@ -313,13 +308,7 @@ def uninstall(scope: Scope, **options: Any) -> int:
 @scoped(
     *CONNECTION_OPTIONS,
     click.option("-n", "--namespace", metavar="NAME", help="For a call that names none. Default: the context's."),
-    click.option(
-        "--from",
-        "recording",
-        type=click.Path(path_type=Path, allow_dash=True, readable=False),
-        metavar="PATH",
-        help="Answer from a recording, or saved objects.",
-    ),
+    from_option("recording", "Answer from a recording, or saved objects."),
     click.option("--no-logs", "skips_logs", is_flag=True, help="Read no container's log."),
 )
 def mcp(scope: Scope) -> None:

@@ -83,15 +83,14 @@ SELECTION_OPTIONS = (
     *NODE_OPTIONS,
 )
 ROOT_OPTIONS = (click.option("--root", default="/", metavar="DIR", help="Where this machine's proc and sys are."),)
-FROM_OPTIONS = (
-    click.option(
-        "--from",
-        "recording",
-        type=click.Path(path_type=Path, allow_dash=True, readable=False),
-        metavar="PATH",
-        help="Read a recording, or saved objects. - is standard input.",
-    ),
-)
+
+
+def from_option(parameter: str, help_text: str) -> Decorator:
+    path = click.Path(path_type=Path, allow_dash=True, readable=False)
+    return click.option("--from", parameter, type=path, metavar="PATH", help=help_text)
+
+
+FROM_OPTIONS = (from_option("recording", "Read a recording, or saved objects. - is standard input."),)
 OFFLINE_OPTIONS = (
     click.option("--local", is_flag=True, help="Read this machine, not the cluster."),
     *FROM_OPTIONS,

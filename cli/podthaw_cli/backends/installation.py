@@ -19,6 +19,7 @@ from podthaw.api.kinds import (
 )
 from podthaw.api.record import NAMESPACE, Json
 from podthaw.errors import UnusableInput
+from podthaw.kube.client import is_allowed
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.scope import Scope
 
@@ -97,11 +98,7 @@ def installed_operator(cluster: Cluster) -> InstalledOperator | None:
 
 def require_cluster_admin(cluster: Cluster, command: str) -> None:
     """Call it before any change, so that a refusal leaves nothing half done."""
-    everything = {"resourceAttributes": {"group": "*", "resource": "*", "verb": "*"}}
-    review = cluster.client.request(
-        "POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {"spec": everything}
-    )
-    if not review["status"]["allowed"]:
+    if not is_allowed(cluster.client, group="*", resource="*", verb="*"):
         raise UnusableInput(f"access denied: {command} takes the role cluster-admin")
 
 

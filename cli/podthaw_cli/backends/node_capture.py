@@ -23,13 +23,12 @@ from podthaw.api.node_health import KUBELET_UNHEALTHY, RUNTIME_UNHEALTHY
 from podthaw.api.record import GROUP, Identity, from_json
 from podthaw.api.usage import NodeUsage
 from podthaw.errors import UnusableInput
-from podthaw.kube.client import ApiError, Client, if_allowed
+from podthaw.kube.client import ApiError, Client, if_allowed, is_allowed
 from podthaw_cli.backends.cluster import Cluster
 from podthaw_cli.backends.installation import kubectl
 from podthaw_cli.scope import Scope
 
 ROLE = "podthaw-capture"
-_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _EXEC_START_SECONDS = 10  # an exec hangs, and does not fail, while the runtime does
 _EXEC_SLACK_SECONDS = 300
 _RECEIPT_SECONDS = 30
@@ -39,8 +38,7 @@ _UPGRADE = "podthaw in this cluster is too old to send a recording through the A
 
 def _may(cluster: Cluster, **attributes: str) -> bool:
     """In podthaw's namespace."""
-    review = {"spec": {"resourceAttributes": {"namespace": cluster.home, **attributes}}}
-    return cluster.client.request("POST", _ACCESS_REVIEWS, review).get("status", {}).get("allowed") is True
+    return is_allowed(cluster.client, namespace=cluster.home, **attributes)
 
 
 def _may_exec(cluster: Cluster) -> bool:

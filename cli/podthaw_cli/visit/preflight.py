@@ -13,7 +13,7 @@ from podthaw.api.kinds import NODE, POD, can_run_a_sidecar
 from podthaw.api.record import Json, from_json
 from podthaw.errors import UnusableInput
 from podthaw.explain.scheduling.occupants import POD_SLOTS, number_of, requests_of
-from podthaw.kube.client import ApiError, Client, if_allowed
+from podthaw.kube.client import ApiError, Client, if_allowed, is_allowed
 from podthaw.kube.nodes import Node
 from podthaw.kube.pods import pod_of
 from podthaw.text import clip, join_with_and
@@ -39,16 +39,15 @@ class CannotVisit(UnusableInput):
 
 
 def _require_rights(client: Client, job: VisitJob) -> None:
-    def is_allowed(right: tuple[str, str, str]) -> bool:
+    def has(right: tuple[str, str, str]) -> bool:
         verb, group, path = right
         resource, _, subresource = path.partition("/")
-        asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
-        review = {"spec": {"resourceAttributes": asked | {"namespace": job.namespace}}}
-        answer = client.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
-        return bool(answer["status"]["allowed"])
+        return is_allowed(
+            client, verb=verb, group=group, resource=resource, subresource=subresource, namespace=job.namespace
+        )
 
     with ThreadPoolExecutor(len(_RIGHTS)) as pool:
-        answers = list(pool.map(is_allowed, _RIGHTS))
+        answers = list(pool.map(has, _RIGHTS))
     missing = [f"{verb} {path}" for (verb, _, path), allowed in zip(_RIGHTS, answers, strict=True) if not allowed]
     if missing:
         raise CannotVisit(

@@ -388,6 +388,13 @@ class Client:
             response.release_conn()
 
 
+def is_allowed(client: Client, **attributes: str) -> bool:
+    """Whether the user may do that, such as verb="list", resource="pods". It takes no right to ask."""
+    review = {"spec": {"resourceAttributes": attributes}}
+    answer = client.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+    return answer.get("status", {}).get("allowed") is True
+
+
 def if_allowed(read: Callable[[], T]) -> T | None:
     """The result, or None if the API server answers 403. `read` must finish its requests before it returns."""
     try:
